@@ -1,0 +1,47 @@
+"""What kerascov raises and warns with, and the checks on plain arguments."""
+
+import math
+import numbers
+import os
+import sys
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class InputError(ValueError):
+    """A model, data or argument that cannot be used. The message names the cause and the way out."""
+
+
+class KerascovWarning(UserWarning):
+    """A result is valid but may not mean what it seems to."""
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the caller's own line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, KerascovWarning, stacklevel=level)
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}; got {value!r}.")
+    return int(value)
+
+
+def real_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number; got {value!r}.")
+    if not low <= float(value) <= high:
+        raise InputError(f"{name} must lie between {low:g} and {high:g}; got {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+    return value
