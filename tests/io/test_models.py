@@ -1,0 +1,171 @@
+import json
+import zipfile
+
+import h5py
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from kerascov.core.errors import InputError, KerascovWarning
+from kerascov.io import load_model
+
+RNG = np.random.default_rng(0)
+
+
+def write_keras2(path, config, weights):
+    """An .h5 file laid out as Keras 2 wrote it."""
+    with h5py.File(path, "w") as file:
+        file.attrs.update(model_config=json.dumps(config), keras_version="2.8.0", backend="tensorflow")
+        root = file.create_group("model_weights")
+        root.attrs.update(layer_names=list(weights), keras_version="2.8.0", backend="tensorflow")
+        for layer, arrays in weights.items():
+            group = root.create_group(layer)
+            group.attrs["weight_names"] = [f"{layer}/w{i}:0" for i in range(len(arrays))]
+            for i, array in enumerate(arrays):
+                group[f"{layer}/w{i}:0"] = np.float32(array)
+    return path
+
+
+def layer(kind, name, source=None, call=0, **config):
+    nodes = [[[source, call, 0, {}]]] if source else []
+    return {"class_name": kind, "name": name, "config": {"name": name, **config}, "inbound_nodes": nodes}
+
+
+def graph(name, parts, output, call=0):
+    ends = {"input_layers": [[parts[0]["name"], 0, 0]], "output_layers": [[output, call, 0]]}
+    return {"class_name": "Functional", "name": name, "config": {"name": name, "layers": parts, **ends}}
+
+
+def instance_norm(x, gamma, beta):
+    return (x - x.mean((1, 2), keepdims=True)) / np.sqrt(x.var((1, 2), keepdims=True) + 1e-3) * gamma + beta
+
+
+def small():
+    return keras.Sequential([keras.Input((3,)), layers.Dense(4, activation="relu"), layers.Dense(2)])
+
+
+@pytest.mark.numerical
+@pytest.mark.parametrize("name", ["lenet1", "lenet4", "lenet5"])
+def test_keras_2_1_lenets_load_and_classify(shared, name):
+    path = shared.DATA / "models" / f"mnist_{name}_deephunter.h5"
+    before = path.read_bytes()
+    model = load_model(path)
+    with np.load(shared.DATA / "mnist.npz") as data:
+        x, y = data["x_test"][:500, ..., None] / 255, data["y_test"][:500]
+    # evaluate needs the stored loss and metric
+    assert model.evaluate(x, np.eye(10)[y], batch_size=500, verbose=0, return_dict=True)["accuracy"] > 0.96
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+def test_format_is_read_from_the_contents(tmp_path, suffix):
+    model, x = small(), RNG.random((5, 3))
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.save(tmp_path / f"model{suffix}")
+    loaded = load_model((tmp_path / f"model{suffix}").rename(tmp_path / "model.bin"))
+    np.testing.assert_array_equal(loaded(x), model(x))
+    assert loaded.loss.get_config()["from_logits"]
+
+
+@pytest.mark.numerical
+def test_addons_generator_becomes_plain_keras(tmp_path):
+    kernel, gamma, beta = RNG.normal(size=(1, 1, 3, 2)), RNG.normal(size=3), RNG.normal(size=3)
+    parts = [
+        layer("InputLayer", "image", batch_input_shape=[None, 6, 5, 2]),
+        layer("Conv2DTranspose", "up", "image", filters=3, kernel_size=[1, 1], groups=1, use_bias=False),
+        layer("Addons>InstanceNormalization", "norm", "up", groups=3, axis=-1, epsilon=1e-3),
+        layer("LeakyReLU", "act", "norm", alpha=0.2),
+    ]
+    path = write_keras2(tmp_path / "g.h5", graph("g", parts, "act"), {"up": [kernel], "norm": [gamma, beta]})
+    model, x = load_model(path), RNG.random((4, 6, 5, 2))
+    expected = instance_norm(x @ kernel[0, 0].T, gamma, beta)
+    np.testing.assert_allclose(model(x), np.maximum(expected, 0.2 * expected), atol=1e-4)
+    assert type(model.get_layer("norm")) is layers.GroupNormalization
+
+
+def test_addons_layer_in_a_keras_archive(tmp_path):
+    class InstanceNormalization(layers.GroupNormalization):
+        pass
+
+    gamma, beta, x = RNG.normal(size=2), RNG.normal(size=2), RNG.random((3, 4, 4, 2))
+    model = keras.Sequential([keras.Input((4, 4, 2)), InstanceNormalization(groups=2)])
+    model.set_weights([gamma, beta])
+    model.save(tmp_path / "new.keras")
+    with zipfile.ZipFile(tmp_path / "new.keras") as new, zipfile.ZipFile(tmp_path / "old.keras", "w") as old:
+        config = json.loads(new.read("config.json"))
+        config["config"]["layers"][1].update(
+            module="tensorflow_addons.layers.normalizations", registered_name="Addons>InstanceNormalization"
+        )
+        for name in new.namelist():
+            old.writestr(name, json.dumps(config) if name == "config.json" else new.read(name))
+    np.testing.assert_allclose(
+        load_model(tmp_path / "old.keras")(x), instance_norm(x, gamma, beta), atol=1e-4
+    )
+
+
+def test_keras_2_nested_backbone(tmp_path):
+    first, second, x = RNG.normal(size=(3, 4)), RNG.normal(size=(4, 2)), RNG.random((5, 3))
+    inner = [
+        layer("InputLayer", "a", batch_input_shape=[None, 3]),
+        layer("Dense", "d", "a", units=4, use_bias=False),
+    ]
+    parts = [
+        layer("InputLayer", "x", batch_input_shape=[None, 3]),
+        {**graph("backbone", inner, "d"), "inbound_nodes": [[["x", 0, 0, {}]]]},
+        layer("Dense", "head", "backbone", call=1, units=2, use_bias=False),
+    ]
+    path = write_keras2(tmp_path / "m.h5", graph("m", parts, "head"), {"backbone": [first], "head": [second]})
+    np.testing.assert_allclose(load_model(path)(x), x @ first @ second, atol=1e-5)
+
+
+def test_a_missing_loss_does_not_block_loading(tmp_path):
+    def private_loss(y, out):
+        return keras.ops.mean(out)
+
+    model = small()
+    model.compile("sgd", private_loss)
+    model.save(tmp_path / "m.keras")
+    with pytest.warns(KerascovWarning, match="compile"):
+        assert load_model(tmp_path / "m.keras").count_params() == 26
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+def test_custom_layers_are_named_and_can_be_supplied(tmp_path, suffix):
+    class Twice(layers.Layer):
+        def call(self, x):
+            return 2 * x
+
+    path = tmp_path / f"m{suffix}"
+    keras.Sequential([keras.Input((3,)), Twice()]).save(path)
+    with pytest.raises(InputError, match="Twice.*custom_objects"):
+        load_model(path)
+    np.testing.assert_array_equal(load_model(path, {"Twice": Twice})(np.ones((1, 3))), [[2, 2, 2]])
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+def test_code_is_refused(tmp_path, suffix):
+    keras.Sequential([keras.Input((3,)), layers.Lambda(lambda x: x + 1)]).save(tmp_path / f"m{suffix}")
+    with pytest.raises(InputError, match="holds Python code"):
+        load_model(tmp_path / f"m{suffix}")
+
+
+def test_other_files_get_the_way_out(tmp_path):
+    small().save_weights(tmp_path / "m.weights.h5")
+    small().save(tmp_path / "cut.keras")
+    (tmp_path / "cut.keras").write_bytes((tmp_path / "cut.keras").read_bytes()[:500])
+    (tmp_path / "served" / "1").mkdir(parents=True)
+    (tmp_path / "served" / "1" / "saved_model.pb").touch()
+    np.savez(tmp_path / "data.npz", x=[1])
+    parts = [layer("InputLayer", "x", batch_input_shape=[None, 3]), layer("TFOpLambda", "tf.abs", "x")]
+    write_keras2(tmp_path / "ops.h5", graph("m", parts, "tf.abs"), {})
+    for name, message in {
+        "m.weights.h5": "weights only.*load_weights",
+        "cut.keras": "incomplete",
+        "served": "SavedModel",
+        "data.npz": "no Keras model",
+        "ops.h5": "tf.abs.*keras.ops",
+        "absent.keras": "no model file",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            load_model(tmp_path / name)
