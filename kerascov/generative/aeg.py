@@ -1,0 +1,218 @@
+"""CAGFuzz's adversarial example generator: a CycleGAN whose reconstruction error is the mutation."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerascov.core.errors import InputError, one_of, whole_number
+from kerascov.core.space import InputSpace, array_bounds, check_bounds, space_config
+from kerascov.generative import networks
+
+# First-layer filters of the generators and of the discriminators, and Adam's rate.
+_SIZES = {"small": (16, 16, 1e-3), "paper": (32, 64, 2e-4)}
+_CYCLE_WEIGHT, _IDENTITY_WEIGHT = 10.0, 1.0
+
+
+@keras.saving.register_keras_serializable(package="kerascov")
+class AEG(keras.Model):
+    """A CycleGAN between two halves of the training images. Calling it gives Q(P(x)).
+
+    >>> aeg = AEG((28, 28, 1))
+    >>> aeg.compile()
+    >>> aeg.fit(x, epochs=20)
+
+    Args:
+        input_shape: (height, width, channels), or (height, width) for grey images without a channel axis.
+        size: "small" trains on a CPU in minutes; "paper" is the size that CAGFuzz published.
+        space: How the arrays relate to pixels. By default they are pixels in [0, 1].
+        normalization: "layer" normalises each image over all its values, as CAGFuzz's code does;
+            "instance" normalises each channel apart, as CycleGAN does.
+        seed: Fixes the initial weights and the split into domains.
+
+    Attributes:
+        p, q: The generators X → Y and Y → X, for images in [-1, 1].
+        d_x, d_y: The discriminators of the two domains.
+    """
+
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        size: str = "small",
+        *,
+        space: InputSpace | None = None,
+        normalization: str = "layer",
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not isinstance(input_shape, tuple | list) or len(input_shape) not in (2, 3):
+            raise InputError(
+                f"AEG makes images, so input_shape is (height, width, channels); got {input_shape!r}."
+            )
+        self.image_shape = tuple(whole_number("Each side of input_shape", side) for side in input_shape)
+        shape = (*self.image_shape, 1)[:3]
+        if shape[2] > 4:
+            raise InputError(
+                f"input_shape {self.image_shape} has {shape[2]} channels. AEG takes channels-last images "
+                "and no batch axis; transpose channels-first data."
+            )
+        self.size = one_of("size", size, _SIZES)
+        self.normalization = one_of("normalization", normalization, ("layer", "instance"))
+        self.seed = whole_number("seed", seed, 0)
+        self.space = InputSpace() if space is None else space
+        if not isinstance(self.space, InputSpace):
+            raise InputError(f"space must be a kerascov.InputSpace; got {space!r}.")
+        self._low, self._high = np.array(array_bounds(self.space, self.image_shape), "float32")
+        if not np.isfinite([self._low, self._high]).all() or (self._low >= self._high).any():
+            raise InputError("AEG needs finite bounds with low < high, to scale images to [-1, 1].")
+
+        wide, judge, _ = _SIZES[size]
+        groups, first = (1 if normalization == "layer" else -1), 100 * self.seed
+        self.p = networks.generator(shape, wide, groups, first, "p")
+        self.q = networks.generator(shape, wide, groups, first + 20, "q")
+        self.d_x = networks.discriminator(shape, judge, groups, first + 40, "d_x")
+        self.d_y = networks.discriminator(shape, judge, groups, first + 60, "d_y")
+        self._means = {
+            name: keras.metrics.Mean(name=name)
+            for name in ("adversarial", "cycle", "identity", "discriminator")
+        }
+        self.built = True
+
+    def call(self, x: Any) -> Any:
+        if isinstance(x, tuple | list):  # a batch of each domain, as fit passes them
+            x = x[0]
+        return self.mutate(x)
+
+    def translate(self, x: Any) -> Any:
+        """P(x), in the units of x."""
+        return self._from_unit(self.p(self._to_unit(x)))
+
+    def mutate(self, x: Any, noise: Any = 0.0) -> Any:
+        """Q(P(x) + noise). The noise is on the [-1, 1] scale, a number or shaped like x."""
+        middle = self.p(self._to_unit(x))
+        if not isinstance(noise, int | float):
+            noise = ops.reshape(noise, (-1, *middle.shape[1:]))
+        return self._from_unit(self.q(middle + ops.cast(noise, middle.dtype)))
+
+    def compile(self, optimizer: Any = None, **kwargs: Any) -> None:
+        """Set up training; by default Adam with β₁ = 0.5. The losses are built in."""
+        if kwargs.get("loss") is not None or kwargs.get("metrics"):
+            raise InputError("AEG has its own losses and metrics; compile takes only an optimizer.")
+        if optimizer is None:
+            optimizer = keras.optimizers.Adam(_SIZES[self.size][2], beta_1=0.5)
+        super().compile(optimizer, **kwargs)
+
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """Train as `keras.Model.fit` does.
+
+        Args:
+            x: An array of images, split at random into two fixed halves; a pair of arrays, which are the
+                two domains; or a dataset. A dataset yields `((batch of X, batch of Y),)`, or plain batches,
+                each of which is halved.
+            y: Class labels, to give both halves of an array the same share of each class.
+        """
+        if isinstance(x, np.ndarray | tuple | list) or ops.is_tensor(x):
+            x, y = self._domains(x, y), None
+        return super().fit(x, y, *args, **kwargs)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        # One sum serves all four networks, since each term reaches only the weights it is meant for.
+        # So Keras's own step trains the GAN, on every backend and with loss scaling.
+        first, second = x if isinstance(x, tuple | list) else (x[::2], x[::-1][::2])
+        terms = dict.fromkeys(self._means, 0.0)
+        for real, other, there, back, judge in (
+            (self._to_unit(first), self._to_unit(second), self.p, self.q, self.d_y),
+            (self._to_unit(second), self._to_unit(first), self.q, self.p, self.d_x),
+        ):
+            fake = there(real)
+            frozen = [ops.stop_gradient(weight.value) for weight in judge.trainable_variables]
+            verdict, _ = judge.stateless_call(frozen, judge.non_trainable_variables, fake)
+            terms["adversarial"] += _squared(verdict, 1)
+            terms["cycle"] += _absolute(back(fake), real)
+            terms["identity"] += _absolute(back(real), real)
+            terms["discriminator"] += (
+                _squared(judge(other), 1) + _squared(judge(ops.stop_gradient(fake)), 0)
+            ) / 2
+        for name, value in terms.items():
+            self._means[name].update_state(value)
+        generators = (
+            terms["adversarial"] + _CYCLE_WEIGHT * terms["cycle"] + _IDENTITY_WEIGHT * terms["identity"]
+        )
+        return generators + terms["discriminator"]
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "dtype": self.dtype_policy.name,
+            "input_shape": list(self.image_shape),
+            "size": self.size,
+            "space": space_config(self.space),
+            "normalization": self.normalization,
+            "seed": self.seed,
+            "format": 1,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "AEG":
+        config = dict(config)
+        if config.pop("format") != 1:
+            raise InputError("This AEG was saved by a newer kerascov; upgrade kerascov to load it.")
+        return cls(**{**config, "space": InputSpace(**config["space"])})
+
+    def _domains(self, x: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+        rng = np.random.default_rng(self.seed)
+        if isinstance(x, tuple | list):
+            if len(x) != 2 or labels is not None:
+                raise InputError("Give fit one array of images, or exactly two (the domains) and no labels.")
+            first, second = (self._checked(part) for part in x)
+            size = max(len(first), len(second))  # the smaller domain repeats
+            return first[np.arange(size) % len(first)], second[np.arange(size) % len(second)]
+        x = self._checked(x)
+        if len(x) < 2:
+            raise InputError("AEG needs at least two images, one for each domain.")
+        order = rng.permutation(len(x))
+        if labels is not None:
+            labels = np.asarray(labels)
+            if labels.shape[:1] != (len(x),):
+                raise InputError(f"There are {len(x)} images but the labels have shape {labels.shape}.")
+            labels = labels.reshape(len(x), -1)
+            classes = labels.argmax(1) if labels.shape[1] > 1 else labels[:, 0]
+            order = order[np.argsort(classes[order], kind="stable")]
+        pairs = rng.permutation(order[: len(x) // 2 * 2].reshape(-1, 2))
+        return x[pairs[:, 0]], x[rng.permutation(pairs[:, 1])]
+
+    def _checked(self, images: Any) -> np.ndarray:
+        x = np.asarray(images, "float32")
+        if self.image_shape[2:] == (1,) and x.shape[1:] == self.image_shape[:2]:
+            x = x[..., None]
+        if x.shape[1:] != self.image_shape or not len(x):
+            raise InputError(f"This AEG takes images of shape {self.image_shape}; got an array of {x.shape}.")
+        if not np.isfinite(x).all():
+            raise InputError("The images hold NaN or infinity. Remove or fill those values.")
+        check_bounds(self.space, x)
+        return x
+
+    def _to_unit(self, x: Any) -> Any:
+        x = ops.reshape(ops.cast(x, "float32"), (-1, *self.image_shape))
+        return ops.reshape(2 * (x - self._low) / (self._high - self._low) - 1, (-1, *self.p.input_shape[1:]))
+
+    def _from_unit(self, x: Any) -> Any:
+        x = ops.reshape(ops.cast(x, "float32"), (-1, *self.image_shape))
+        return ops.clip((x + 1) / 2 * (self._high - self._low) + self._low, self._low, self._high)
+
+
+def _squared(scores: Any, target: int) -> Any:
+    return ops.mean(ops.square(ops.cast(scores, "float32") - target))
+
+
+def _absolute(made: Any, real: Any) -> Any:
+    return ops.mean(ops.abs(ops.cast(made, "float32") - real))
