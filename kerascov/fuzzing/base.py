@@ -1,0 +1,102 @@
+"""What every fuzzer has in common: its limits and how it is called."""
+
+import contextlib
+import time
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+import keras
+
+from kerascov.core import data
+from kerascov.core.classifier import Classifier
+from kerascov.core.errors import InputError, real_number, whole_number
+from kerascov.core.space import InputSpace
+from kerascov.core.storage import PathLike
+from kerascov.core.threat import Threat, check_threat
+from kerascov.fuzzing.findings import Findings
+from kerascov.fuzzing.loop import Loop, fingerprint
+from kerascov.fuzzing.run import Run, Search
+
+
+class Fuzzer(ABC):
+    """The base of all fuzzers. To write your own, give `MutationFuzzer` a mutator.
+
+    Args:
+        threat: Every candidate is projected into it, around the root seed.
+        space: Without a threat, how the arrays relate to pixels. By default they are pixels in [0, 1].
+    """
+
+    # Without a threat, the L2 limit as a share of the seed's norm; None leaves only the bounds.
+    _relative_limit: ClassVar[float | None] = None
+
+    def __init__(self, threat: Threat | None = None, *, space: InputSpace | None = None) -> None:
+        self.threat = None if threat is None else check_threat(threat)
+        if space is not None and not isinstance(space, InputSpace):
+            raise InputError(f"space must be a kc.InputSpace; got {space!r}.")
+        if space is not None and threat is not None:
+            raise InputError("Give a threat or space=, not both: a threat has a space of its own.")
+        self.space = self.threat.space if self.threat else space or InputSpace()
+
+    def __call__(
+        self,
+        model: Any,
+        x: Any,
+        y: Any = None,
+        *,
+        budget: int | None = None,
+        time_limit: float | None = None,
+        seed: int = 0,
+        batch_size: int | None = None,
+        checkpoint: PathLike | None = None,
+        verbose: bool = True,
+    ) -> Findings:
+        """Search around the seeds `x` for inputs that the model gets wrong. Ctrl-C keeps what was found.
+
+        Args:
+            x, y: Seeds and labels, or a dataset. Without labels, the model's predictions stand in.
+            budget: The most candidates to try, shared evenly by the correctly classified seeds. If it is too
+                small for them all, a random subset is fuzzed. By default, the method's usual number per seed.
+            time_limit: Seconds after which no new round starts.
+            checkpoint: A file that is written every minute and on stopping. The same call resumes from it.
+        """
+        started = time.perf_counter()
+        budget = None if budget is None else whole_number("budget", budget, 0)
+        time_limit = None if time_limit is None else real_number("time_limit", time_limit, 0)
+        seed, name = whole_number("seed", seed, 0), type(self).__name__
+        seeds = data.whole(model, x, y)
+        run = Run(name, model, seeds, self.threat, self.space, self._relative_limit, batch_size)
+        settings = {"method": name, **_described(self), "labels": "predicted" if seeds.y is None else "given"}
+        with contextlib.closing(run.found), contextlib.closing(run.pool):
+            loop = Loop(self._search(run), budget, seed, settings, started)
+            return loop.finish(time_limit, None if checkpoint is None else Path(checkpoint), verbose)
+
+    @abstractmethod
+    def _search(self, run: Run) -> Search: ...
+
+    def __repr__(self) -> str:
+        shown = {
+            name: value for name, value in _described(self).items() if name != "space" or not self.threat
+        }
+        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in shown.items())})"
+
+
+def _described(owner: Any) -> dict[str, Any]:
+    """Settings as JSON that is equal in another process, so that a checkpoint can be matched to its call."""
+
+    def plain(value: Any) -> Any:
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        if isinstance(value, keras.Layer):  # a layer's name may be a counter, so it is no identity
+            return f"{type(value).__name__} {fingerprint(value.weights)}"
+        if isinstance(value, Classifier):
+            return _described(value)
+        if isinstance(value, Threat | InputSpace):
+            return repr(value)
+        if callable(value) or not hasattr(value, "__dict__"):
+            return getattr(value, "__qualname__", type(value).__qualname__)
+        return {"type": type(value).__name__, **_described(value)}
+
+    return {name: plain(value) for name, value in vars(owner).items() if not name.startswith("_")}

@@ -1,0 +1,131 @@
+"""FOL-Fuzz (Wang et al., "RobOT: Robustness-Oriented Testing for Deep Learning Systems")."""
+
+import numpy as np
+from keras import ops
+
+from kerascov import backend
+from kerascov.backend import Tensor
+from kerascov.core import losses, rows
+from kerascov.core.errors import InputError, one_of, real_number, whole_number
+from kerascov.core.space import InputSpace
+from kerascov.core.subject import Subject
+from kerascov.core.threat import Threat
+from kerascov.fuzzing.base import Fuzzer
+from kerascov.fuzzing.climbing import Climb, rivals
+from kerascov.fuzzing.run import Lane, Rows, Run, Search, indices
+
+_CONVERGED = 1e-18
+_STEP_SIZES = {"budget": 0.5, "gradient": 0.1}
+
+
+class FOLFuzz(Fuzzer):
+    """Climbs Σ p(rivals) − p(y) + weight × FOL, and queues the inputs whose FOL sets a record for their seed.
+
+    FOL is the L2 norm of the loss gradient, so each step takes a second derivative of the model.
+
+    Args:
+        threat: By default, an L2 ball of half the seed's norm, which can change an image's meaning.
+        step: "budget" moves `step_size` × eps in the direction of steepest ascent under the threat's norm.
+            "gradient" adds `step_size` × the raw gradient as the paper does, which hardly moves a
+            confident seed. Either is scaled by a random factor from 0.5 to 1.5.
+        step_size: By default 0.5 for "budget" and 0.1 for "gradient".
+        steps: Steps from each input taken off the queue.
+        max_pops: The most inputs taken off one seed's queue.
+        top_classes: How many classes are in the objective, the seed's own included.
+        weight: Of FOL in the objective.
+    """
+
+    _relative_limit = 0.5
+
+    def __init__(
+        self,
+        threat: Threat | None = None,
+        *,
+        step: str = "budget",
+        step_size: float | None = None,
+        steps: int = 3,
+        max_pops: int = 50,
+        top_classes: int = 5,
+        weight: float = 1.0,
+        space: InputSpace | None = None,
+    ) -> None:
+        super().__init__(threat, space=space)
+        self.step = one_of("step", step, _STEP_SIZES)
+        self.step_size = _STEP_SIZES[step] if step_size is None else real_number("step_size", step_size, 0)
+        self.steps = whole_number("steps", steps)
+        self.max_pops = whole_number("max_pops", max_pops)
+        self.top_classes = whole_number("top_classes", top_classes)
+        self.weight = real_number("weight", weight)
+
+    def _search(self, run: Run) -> Search:
+        return _Search(run, self)
+
+
+def scores(subject: Subject, x: Tensor, given: Rows, unit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """(logits, 1 − p(y), FOL), from the margin, so that none rounds to 0 on a confident input."""
+
+    def margin(x: Tensor) -> tuple[Tensor, Tensor]:
+        logits = subject.outputs(x, given["context"])
+        return subject.loss_scale * losses.soft_margin(logits, given["y"]), logits
+
+    scaled, logits, gradient = backend.value_and_grad(margin, x)
+    gradient = gradient * (unit / subject.loss_scale)
+    doubt = ops.sigmoid(scaled / subject.loss_scale)
+    return logits, doubt, doubt * ops.sqrt(rows.total(gradient * gradient) + 1e-24)
+
+
+class _Search(Climb):
+    choosy = True
+
+    def __init__(self, run: Run, fuzzer: FOLFuzz) -> None:
+        super().__init__(run)
+        self._fuzzer = fuzzer
+        self.steps, self.least, self.usual = fuzzer.steps, 2 * fuzzer.steps, 10 * fuzzer.steps
+        self.look = run.compile(self._look, "fol look", forward=1, backward=1)
+        # Differentiating the gradient runs through the network once more in each direction.
+        shared = {"weight": fuzzer.weight}
+        self.step = run.compile(self._step, ("fol step", fuzzer.step), forward=2, backward=2, shared=shared)
+
+    def _look(self, given: Rows, shared: Rows) -> Rows:
+        logits, _, fol = scores(self.run.subject, given["x"], given, shared["unit"])
+        return {"logits": logits, "fol": fol}
+
+    def _step(self, given: Rows, shared: Rows) -> Rows:
+        run, x, unit = self.run, given["x"], shared["unit"]
+
+        def objective(x: Tensor) -> tuple[Tensor, Rows]:
+            logits, doubt, fol = scores(run.subject, x, given, unit)
+            value = ops.sum(ops.softmax(logits) * given["rivals"], axis=1) + doubt + shared["weight"] * fol
+            return run.subject.loss_scale * value, {"logits": logits, "fol": fol}
+
+        try:
+            _, seen, gradient = backend.value_and_grad(objective, x)
+        except (LookupError, NotImplementedError) as error:
+            raise InputError(
+                f"FOLFuzz needs the model's second derivative, which it does not have ({error}). "
+                "DLFuzz and ADAPT need only the first."
+            ) from error
+        if self._fuzzer.step == "budget":
+            move = run.ball(given, shared).ascent(gradient)
+        else:
+            move = unit * unit * gradient / run.subject.loss_scale
+        return {**seen, "next": run.confine(x + rows.per_row(given["stride"], x) * move, given, shared)}
+
+    def open(self, lanes: list[Lane]) -> None:
+        super().open(lanes)
+        for lane in lanes:
+            lane.state["best"] = 0.0
+            lane.left = min(lane.left, self._fuzzer.max_pops * self.steps)
+
+    def aim(self, lanes: list[Lane], popped: list[Rows]) -> Rows:
+        logits = np.stack([entry["logits"] for entry in popped])
+        return {"rivals": rivals(logits, self.run.y[indices(lanes)], self._fuzzer.top_classes - 1)}
+
+    def stride(self, lanes: list[Lane]) -> Rows:
+        return {"stride": self._fuzzer.step_size * (0.5 + np.array([lane.rng.random() for lane in lanes]))}
+
+    def promising(self, lanes: list[Lane], seen: Rows, wrong: np.ndarray) -> np.ndarray:
+        best = np.array([lane.state["best"] for lane in lanes])
+        for lane, value in zip(lanes, np.maximum(best, seen["fol"]).tolist(), strict=True):
+            lane.state["best"] = value
+        return (seen["fol"] > best) | (seen["fol"] < _CONVERGED)

@@ -1,0 +1,225 @@
+"""One fuzzing run as its method sees it. Budget, bounds and success are enforced here, not by the method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov import backend
+from kerascov.backend import Tensor
+from kerascov.core import data, rows
+from kerascov.core.errors import InputError
+from kerascov.core.region import Region, check_inputs
+from kerascov.core.space import InputSpace
+from kerascov.core.subject import Subject
+from kerascov.core.threat import Threat
+from kerascov.fuzzing.store import Store, digest
+
+Rows = dict[str, Any]
+
+
+@dataclass(eq=False)
+class Lane:
+    """One seed's search. `state` is the method's own: a nest of arrays and numbers, so it can be saved."""
+
+    index: int
+    left: int  # candidates that it may still try
+    rng: np.random.Generator
+    state: dict[str, Any] = field(default_factory=dict)
+    done: bool = False
+
+
+class Search(ABC):
+    """A method's part of a run: how a set of lanes takes one round together."""
+
+    #: The fewest candidates worth giving a seed, and the number it gets when no budget is named.
+    least, usual = 1, 20
+    #: How many lanes run together. A method whose lanes share state must fix it, or batching would matter.
+    width: int | None = None
+    #: Whether it keeps cases in `Run.pool`.
+    pools = False
+
+    def __init__(self, run: "Run") -> None:
+        self.run = run
+        #: What the lanes share, in the form of `Lane.state`.
+        self.state: dict[str, Any] = {}
+
+    def admit(self, seeds: np.ndarray) -> np.ndarray:
+        """Which of the correctly classified seeds the method can use."""
+        return seeds
+
+    def begin(self, seeds: np.ndarray) -> None:  # noqa: B027 (optional)
+        """Set up `state` from the seeds that will be fuzzed. Not called on resuming."""
+
+    @abstractmethod
+    def open(self, lanes: list[Lane]) -> None:
+        """Give new lanes their state."""
+
+    @abstractmethod
+    def advance(self, lanes: list[Lane]) -> None:
+        """Let each lane try at least one candidate, through `Run.spend`, or mark it done."""
+
+    def coverage(self) -> dict[str, float]:
+        return {}
+
+
+class Run:
+    """The seeds, the model and the limits, with the only ways to spend budget and to record a case.
+
+    Args:
+        relative: Without a threat, cases stay within this share of their seed's L2 norm; None is no limit.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        model: Any,
+        seeds: data.Batch,
+        threat: Threat | None,
+        space: InputSpace,
+        relative: float | None,
+        batch_size: int | None,
+    ) -> None:
+        self.name, self.model, self.space = name, model, space
+        self.subject = Subject(model, seeds.x, classes_for=name)
+        self.x0, self.context = self.subject.split(seeds.x)
+        self.shape: tuple[int, ...] = self.x0.shape[1:]
+        self.batch_size = data.check_batch_size(batch_size, seeds.x)
+        self.limited = threat is not None or relative is not None
+        check_inputs(threat or Threat(0, space=space), self.x0)
+        self.region = Region.of(threat or Threat(1, "l2", space=space), self.shape)
+        self._scale = np.ones(len(self.x0), "float32")
+        if threat is None and relative is not None:
+            self._scale = relative * self._seed_norms()
+        #: What a change of 1 on the papers' [0, 1] scale is here; 0 for features that may not change.
+        self.unit = self._unit()
+        labels = None if seeds.y is None else self.subject.labels(seeds.y)
+        self.logits = self.subject.decision(self.subject.predict_logits(seeds.x, self.batch_size))
+        self.y: np.ndarray = self.logits.argmax(1).astype(np.int32) if labels is None else labels
+        self.salts = np.zeros(len(self.y), np.int64)
+        for i, array in enumerate(self.context):
+            self.salts ^= np.array([digest(row[None]) >> i for row in array])
+        self.found, self.pool = Store(self.shape), Store(self.shape)
+        self.counts = {"forward": len(self.y), "backward": 0, "tried": 0}
+        self.moved = np.zeros(len(self.y), bool)
+
+    def rows(self, index: np.ndarray, x: np.ndarray | None = None) -> Rows:
+        """What a compiled function needs to know about inputs `x`, which descend from the seeds `index`."""
+        x0 = self.x0[index]
+        context = [array[index] for array in self.context]
+        return {
+            "x": x0 if x is None else x,
+            "x0": x0,
+            "y": self.y[index],
+            "context": context,
+            "scale": self._scale[index],
+        }
+
+    def compile(
+        self,
+        function: Callable[[Rows, Rows], Any],
+        key: Hashable,
+        *,
+        forward: int = 0,
+        backward: int = 0,
+        models: Sequence[Any] = (),
+        shared: Rows | None = None,
+    ) -> Callable[[Rows], Any]:
+        """`function(rows, shared)` for any number of rows, each charged the passes named here."""
+        key = ("fuzzing", key, self.subject.key, self.region.norm, self.limited)
+        compiled = backend.compile(function, [self.subject.model, *models], key=key)
+        constants = {"region": self.region.arrays, "unit": self.unit, **(shared or {})}
+
+        def batched(given: Rows) -> Any:
+            count, size = data.count(given), self.batch_size
+            self.counts["forward"] += forward * count
+            self.counts["backward"] += backward * count
+            parts = (data.take(given, slice(i, i + size)) for i in range(0, count, size))
+            return data.concatenate([compiled(part, constants) for part in parts])
+
+        return batched
+
+    def ball(self, given: Rows, shared: Rows) -> Region:
+        """Inside a compiled function: each row's region."""
+        radius = shared["region"]["radius"] * rows.per_row(given["scale"], given["x0"])
+        return Region(self.region.norm, {**shared["region"], "radius": radius})
+
+    def confine(self, x: Tensor, given: Rows, shared: Rows) -> Tensor:
+        """Inside a compiled function: the nearest input that the run allows."""
+        region, x0 = self.ball(given, shared), given["x0"]
+        return region.snap(region.project(x, x0), x0) if self.limited else region.clip(x, x0)
+
+    def spend(self, lanes: Sequence[Lane]) -> None:
+        """Charge one candidate to each entry; a lane may be listed many times."""
+        for lane in lanes:
+            if lane.left <= 0:
+                raise RuntimeError(f"{self.name} overran the budget of seed {lane.index}.")
+            lane.left -= 1
+        self.counts["tried"] += len(lanes)
+
+    def wrong(self, given: Rows, index: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """Which candidates are misclassified, given the model's logits on those very arrays."""
+        broken = ~np.isfinite(logits).all(axis=1)
+        if broken.any():
+            raise InputError(
+                f"The model's output or gradient is NaN or infinite near seed {index[broken][0]}. Check "
+                "that the bounds hold only inputs that the model is defined on."
+            )
+        self.moved[index[_flat(given["x"] != given["x0"]).any(axis=1)]] = True
+        return logits.argmax(1) != given["y"]
+
+    def record(self, store: Store, index: np.ndarray, x: np.ndarray, logits: np.ndarray) -> None:
+        """Keep cases in `found` or in `pool`, after checking them against the limits."""
+        predicted = logits.argmax(1)
+        if not len(x):
+            return
+        arrays, x0 = self.region.arrays, self.x0[index]
+        delta = x - x0
+        # Seeds may lie a rounding error outside the box, and x0 + δ is rounded too.
+        slack = 1e-6 * np.maximum(np.abs(x), 1)
+        valid = _flat((x >= arrays["low"] - slack) & (x <= arrays["high"] + slack)).all(axis=1)
+        if self.limited:
+            radius = np.maximum(arrays["radius"], 1e-12)
+            reach = _flat(np.maximum(np.abs(delta) - slack, 0) / radius)
+            size = np.linalg.norm(reach, np.inf if self.region.norm == "linf" else 2, axis=1)
+            valid &= size <= 1.001 * self._scale[index] + 1e-6
+        if not valid.all() or (store is self.found and (predicted == self.y[index]).any()):
+            raise RuntimeError(f"{self.name} reported a case that is outside its limits or is no failure.")
+        pixels = _flat(delta / arrays["pixel"])
+        distances = np.linalg.norm(pixels, axis=1), np.abs(pixels).max(axis=1)
+        store.add(x, index, predicted, *distances, salts=self.salts[index])
+
+    def _seed_norms(self) -> np.ndarray:
+        low = self.region.low
+        norms = np.linalg.norm(
+            _flat((self.x0 - np.where(np.isfinite(low), low, 0)) / self.region.arrays["pixel"]), axis=1
+        )
+        if not norms.all():
+            raise InputError(
+                f"Seed {np.argmin(norms)} is blank, so a limit relative to its norm allows no change. "
+                f"Give {self.name} a threat, such as kc.Threat(eps=2, norm='l2')."
+            )
+        return norms.astype("float32")
+
+    def _unit(self) -> np.ndarray:
+        radius, width = self.region.radius, self.region.high - self.region.low
+        share = (radius / np.where(width > 0, width, np.inf)).max()
+        unit = radius / share if share > 0 else radius
+        return unit if self.limited else np.where(np.isfinite(width), width, self.region.arrays["pixel"])
+
+
+def indices(lanes: Sequence[Lane]) -> np.ndarray:
+    return np.array([lane.index for lane in lanes], np.int64)
+
+
+def rms_scaled(gradient: Tensor) -> Tensor:
+    """DeepXplore's normalisation: each row at a root mean square of about 1."""
+    size = ops.sqrt(ops.mean(gradient * gradient, axis=rows.feature_axes(gradient), keepdims=True))
+    return gradient / (size + 1e-5)
+
+
+def _flat(x: np.ndarray) -> np.ndarray:
+    return x.reshape(len(x), -1)
