@@ -1,0 +1,37 @@
+"""Tracing without running, and telling a trace from the loop bodies inside it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+
+def current_scope() -> Any:
+    """A value that compares equal only within one graph. A tensor cannot leave the scope that made it."""
+    if keras.backend.backend() == "jax":
+        import jax.core
+        import jax.extend.core
+
+        home = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state") else jax.core
+        return home.get_opaque_trace_state(None)
+    import tensorflow as tf
+
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def trace_only(function: Callable[[Any], None], sample: Any, rows: int) -> None:
+    """Call `function` on placeholders for `rows` inputs shaped like the arrays in `sample`."""
+    arrays = keras.tree.flatten(sample)
+
+    def flat(*tensors: Any) -> None:
+        function(keras.tree.pack_sequence_as(sample, list(tensors)))
+
+    if keras.backend.backend() == "jax":
+        import jax
+
+        jax.eval_shape(flat, *[jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype) for a in arrays])
+        return
+    import tensorflow as tf
+
+    specs = [tf.TensorSpec((rows, *a.shape[1:]), tf.as_dtype(a.dtype)) for a in arrays]
+    tf.function(flat, autograph=False).get_concrete_function(*specs)

@@ -1,0 +1,129 @@
+"""Record what every layer returns while a model is traced, and leave the model as it was."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+
+from kerascov.backend.tracing import current_scope
+
+# Hooks sit on the layers themselves, so two threads must not place and remove them at once.
+_LOCK = threading.RLock()
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of one layer."""
+
+    layer: Any
+    path: str  # such as "backbone/conv"; empty for the model itself
+    training: Any
+    argument: Any  # the first one, in its own structure
+    inputs: list[Any]
+    outputs: list[Any] = field(default_factory=list)
+    children: list["Call"] = field(default_factory=list)
+    reachable: bool = True  # False inside a loop or a branch, whose tensors cannot be read from outside
+
+    def walk(self) -> Iterator["Call"]:
+        """This call and those inside it, in the order in which they finished."""
+        for child in self.children:
+            yield from child.walk()
+        yield self
+
+
+def keras_names(layer: Any) -> list[str]:
+    """The names of the Keras classes that `layer` derives from."""
+    return [cls.__name__ for cls in type(layer).__mro__ if cls.__module__.startswith("keras.")]
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """The layers to descend into. Keras's own composites, such as LSTM and attention, stay whole."""
+    names = keras_names(layer)
+    if "Model" not in names and "Pipeline" not in names and names[0] != "Layer":
+        return []
+    inner = layer._flatten_layers(include_self=False, recursive=False)
+    return [child for child in inner if not isinstance(child, keras.layers.InputLayer)]
+
+
+def all_layers(model: Any) -> list[tuple[str, Any]]:
+    """Each distinct layer under `model`, with its path."""
+    found: dict[int, tuple[str, Any]] = {}
+
+    def visit(parent: Any, prefix: str) -> None:
+        for layer in sublayers(parent):
+            if id(layer) not in found and layer is not model:
+                found[id(layer)] = (prefix + layer.name, layer)
+                visit(layer, f"{prefix}{layer.name}/")
+
+    visit(model, "")
+    return list(found.values())
+
+
+def numbered(calls: list[Call]) -> dict[str, Call]:
+    """Calls by path. A second call at the same path is "path#2"."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for call in calls:
+        seen[call.path] += 1
+        named[call.path if seen[call.path] == 1 else f"{call.path}#{seen[call.path]}"] = call
+    return named
+
+
+@contextlib.contextmanager
+def recording(model: Any) -> Iterator[list[Call]]:
+    """Yield a list that fills with the outermost calls made to `model` or to its layers."""
+    outermost: list[Call] = []
+    stack: list[Call] = []
+    scope, thread = current_scope(), threading.get_ident()
+
+    def hook(layer: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            # A layer that is built on its first call runs once before that, only to infer shapes.
+            if threading.get_ident() != thread or in_symbolic_scope():
+                return forward(*args, **kwargs)
+            prefix = f"{stack[-1].path}/" if stack and stack[-1].path else ""
+            path = "" if layer is model else prefix + layer.name
+            call = Call(
+                layer, path, kwargs.get("training"), args[0] if args else None, _tensors(args or kwargs)
+            )
+            call.reachable = current_scope() == scope
+            (stack[-1].children if stack else outermost).append(call)
+            stack.append(call)
+            try:
+                outputs = forward(*args, **kwargs)
+            finally:
+                stack.pop()
+            call.outputs = _tensors(outputs)
+            return outputs
+
+        return hooked
+
+    with _LOCK, contextlib.ExitStack() as hooks:
+        for layer in [model, *(layer for _, layer in all_layers(model))]:
+            name = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
+            hooks.enter_context(replaced(layer, name, hook(layer, getattr(layer, name))))
+        yield outermost
+
+
+@contextlib.contextmanager
+def replaced(layer: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadow an attribute for a while, unseen by Keras's tracking of state."""
+    attributes = vars(layer)
+    had, before = name in attributes, attributes.get(name)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if had:
+            attributes[name] = before
+        else:
+            del attributes[name]
+
+
+def _tensors(structure: Any) -> list[Any]:
+    return [item for item in keras.tree.flatten(structure) if keras.ops.is_tensor(item)]

@@ -1,0 +1,113 @@
+"""Neuron values: how layer outputs become one row of numbers per input, and views of that row."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which neurons are read. They are numbered layer after layer."""
+
+    paths: tuple[str, ...]
+    widths: tuple[int, ...]
+    kinds: tuple[str, ...]  # class names of the layers
+    positions: tuple[int, ...]  # of the layers in the forward pass
+    granularity: str
+
+    @property
+    def size(self) -> int:
+        return sum(self.widths)
+
+    @property
+    def slices(self) -> list[slice]:
+        ends = itertools.accumulate(self.widths)
+        return [slice(end - width, end) for end, width in zip(ends, self.widths, strict=True)]
+
+    @property
+    def layer_of(self) -> np.ndarray:
+        """The index of each neuron's layer."""
+        return np.repeat(np.arange(len(self.widths), dtype="int32"), self.widths)
+
+
+def neuron_values(tensor: Any, axis: int, granularity: str) -> Any:
+    """Turn a float32 layer output into (inputs, neurons). `axis` does not count the batch axis."""
+    shape = tuple(tensor.shape)[1:]
+    if granularity == "element" or len(shape) <= 1:
+        return _flat(tensor)
+    axis %= len(shape)
+    if axis == len(shape) - 1 and len(shape) > 2 and None not in shape:
+        # Summing whole rows first keeps a CPU's vector units busy when the channels are few.
+        positions = int(np.prod(shape[:-1]))
+        rows = ops.sum(ops.reshape(tensor, (-1, shape[0], int(np.prod(shape[1:])))), axis=1)
+        return ops.sum(ops.reshape(rows, (-1, positions // shape[0], shape[-1])), axis=1) / positions
+    return ops.mean(tensor, axis=[other + 1 for other in range(len(shape)) if other != axis])
+
+
+def extremes(tensor: Any) -> tuple[Any, Any]:
+    """The least and greatest value per input. A lone scalar gets 0 and 1, which leaves it unscaled."""
+    flat = _flat(tensor)
+    if flat.shape[1] == 1:
+        return ops.zeros_like(flat[:, 0]), ops.ones_like(flat[:, 0])
+    return ops.min(flat, axis=1), ops.max(flat, axis=1)
+
+
+def _flat(tensor: Any) -> Any:
+    shape = tuple(tensor.shape)[1:]
+    if None in shape:
+        return ops.reshape(tensor, (ops.shape(tensor)[0], -1))
+    return tensor if len(shape) == 1 else ops.reshape(tensor, (-1, int(np.prod(shape))))
+
+
+class Neurons:
+    """One batch of neuron values, as a criterion sees it.
+
+    Attributes:
+        values: float32, (inputs, neurons), layer after layer.
+        layout: the layers' `paths`, `widths` and `slices` of `values`.
+        classes: the predicted class of each input, if the criterion sets `needs_classes`.
+    """
+
+    def __init__(self, layout: Layout, values: Any, low: Any = None, high: Any = None, classes: Any = None):
+        self.layout, self.values, self.classes = layout, values, classes
+        self._low, self._high = low, high
+        self._top: dict[int, Any] = {}
+
+    @property
+    def layers(self) -> list[Any]:
+        """`values`, split by layer."""
+        return [self.values[:, part] for part in self.layout.slices]
+
+    @functools.cached_property
+    def scaled(self) -> Any:
+        """`values` on a scale from 0 to 1, set by the extremes of each layer's output for each input."""
+        if self._low is None:
+            raise AttributeError("Set `needs_scaled = True` on a criterion that reads `neurons.scaled`.")
+        span = self._high - self._low
+        # Dividing by infinity maps a constant layer to 0, whatever rounding did to its means.
+        span = ops.where(span > 0, span, np.float32("inf"))
+        if self.layout.granularity == "channel":
+            layer = self.layout.layer_of
+            return (self.values - ops.take(self._low, layer, axis=1)) / ops.take(span, layer, axis=1)
+        parts = [(v - self._low[:, i : i + 1]) / span[:, i : i + 1] for i, v in enumerate(self.layers)]
+        return ops.concatenate(parts, axis=1)
+
+    def top(self, k: int) -> Any:
+        """The numbers of each layer's `k` largest neurons, in one row per input. Ties go to the lower."""
+        if k not in self._top:
+            parts = [
+                _largest(values, min(k, part.stop - part.start)) + part.start
+                for values, part in zip(self.layers, self.layout.slices, strict=True)
+            ]
+            self._top[k] = ops.concatenate(parts, axis=1)
+        return self._top[k]
+
+
+def _largest(values: Any, k: int) -> Any:
+    # A sort under XLA would put -0.0 below 0.0.
+    values = ops.where(values == 0, np.float32(0), values)
+    return ops.cast(ops.top_k(values, k)[1], "int32")

@@ -1,0 +1,97 @@
+"""Order a test suite by coverage, and score an order by how soon it finds the faults."""
+
+from typing import Any
+
+import numpy as np
+
+from kerascov.core.errors import InputError, warn
+
+_BITS_IN_BYTE = np.unpackbits(np.arange(256, dtype="uint8")[:, None], axis=1).sum(axis=1, dtype="uint8")
+
+
+def ctm(scores: Any) -> np.ndarray:
+    """Coverage-total order: indices by falling score. Ties go to the lower index and NaN comes last.
+
+    `scores` holds a number per input, or boolean profiles (inputs, items), whose sizes are the scores.
+    """
+    scores = np.asarray(scores)
+    if scores.ndim > 1:
+        scores = count_bits(pack(scores))
+    if scores.ndim != 1 or scores.dtype.kind not in "fiub":
+        raise InputError(
+            f"scores must hold one number per input; got {scores.dtype} of shape {scores.shape}."
+        )
+    return np.argsort(-scores.astype("float64"), kind="stable")
+
+
+def cam(profiles: Any, scores: Any = None) -> np.ndarray:
+    """Coverage-additional order: each pick is the input that covers the most items still uncovered.
+
+    Once nothing more can be covered, the rest follow in `ctm` order of `scores`, by default the sizes
+    of the boolean `profiles`, which have shape (inputs, items).
+    """
+    return cam_packed(pack(profiles), scores)
+
+
+def cam_packed(words: np.ndarray, scores: Any = None) -> np.ndarray:
+    # Gains only fall, so an old gain is an upper bound, and only the leaders need a fresh one.
+    bound = count_bits(words)
+    if scores is not None and np.shape(scores) != bound.shape:
+        raise InputError(f"There are {len(bound)} profiles, but scores has shape {np.shape(scores)}.")
+    fallback = ctm(bound if scores is None else scores)
+    uncovered = np.bitwise_or.reduce(words, axis=0)
+    picks = []
+    while uncovered.any():
+        fresh, block = np.zeros(len(bound), bool), 32
+        while not fresh[best := bound.argmax()]:
+            stale = np.flatnonzero(~fresh & (bound >= max(1, bound.max(where=fresh, initial=0))))
+            if len(stale) > block:
+                stale = stale[np.argpartition(bound[stale], -block)[-block:]]
+            bound[stale], fresh[stale] = count_bits(words[stale] & uncovered), True
+            block *= 8
+        picks.append(best)
+        uncovered &= ~words[best]
+        bound[best] = 0
+        if np.count_nonzero(uncovered) <= len(uncovered) // 2:
+            words, uncovered = words.compress(uncovered != 0, axis=1), uncovered[uncovered != 0]
+    return np.concatenate([np.array(picks, "int64"), fallback[~np.isin(fallback, picks)]])
+
+
+def apfd(order: Any, faults: Any) -> float:
+    """Average percentage of faults detected, as a share: 0.5 for a random order, near 1 for the best.
+
+    Args:
+        order: a permutation of the inputs' indices.
+        faults: a boolean per input, true where the model is wrong.
+    """
+    order, faults = np.asarray(order), np.asarray(faults)
+    if faults.ndim != 1 or not np.isin(faults, (0, 1)).all():
+        raise InputError("faults must hold one boolean per input, such as predicted != labels.")
+    count = len(faults)
+    if order.shape != faults.shape or not np.array_equal(np.sort(order), np.arange(count)):
+        raise InputError(f"order must be a permutation of 0 to {count - 1}, naming each input once.")
+    ranks = np.flatnonzero(faults[order.astype("int64")]) + 1
+    if not len(ranks):
+        warn(f"APFD is NaN: 0 of the {count} inputs are faults.")
+        return float("nan")
+    return float(1 - ranks.mean() / count + 0.5 / count)
+
+
+def pack(profiles: Any) -> np.ndarray:
+    """Boolean profiles as rows of 64-bit words."""
+    profiles = np.asarray(profiles)
+    if profiles.dtype != bool or profiles.ndim < 2:
+        raise InputError(
+            f"profiles must be booleans of shape (inputs, items); got {profiles.dtype} of shape "
+            f"{profiles.shape}. Tracker.profiles returns them."
+        )
+    packed = np.packbits(profiles.reshape(len(profiles), int(np.prod(profiles.shape[1:]))), axis=1)
+    words = np.zeros((len(packed), -(-packed.shape[1] // 8)), "uint64")
+    words.view("uint8")[:, : packed.shape[1]] = packed
+    return words
+
+
+def count_bits(words: np.ndarray) -> np.ndarray:
+    if hasattr(np, "bitwise_count"):
+        return np.bitwise_count(words).sum(axis=1, dtype="int64")
+    return _BITS_IN_BYTE[np.ascontiguousarray(words).view("uint8")].sum(axis=1, dtype="int64")

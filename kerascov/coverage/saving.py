@@ -1,0 +1,150 @@
+"""A ledger in a file, and the checks before two ledgers are combined."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kerascov.core import storage
+from kerascov.core.cost import Cost
+from kerascov.core.errors import InputError
+from kerascov.core.probe_neurons import Layout
+from kerascov.coverage.criterion import Criterion
+from kerascov.coverage.ledger import Ledger
+from kerascov.coverage.reference import Reference
+from kerascov.coverage.registry import BUILT_IN
+
+_KIND, _VERSION = "coverage tracker", 1
+
+
+class Stored(NamedTuple):
+    ledger: Ledger
+    weights: int | None
+    skipped: dict[str, str]
+    cost: Cost
+
+
+def save(
+    path: storage.PathLike,
+    ledger: Ledger,
+    presets: Sequence[Any],
+    weights: int | None,
+    skipped: dict[str, str],
+    cost: Cost,
+) -> None:
+    arrays, criteria = {}, []
+    for index, (name, criterion) in enumerate(ledger.criteria.items()):
+        layout = dataclasses.asdict(ledger.layouts[name])
+        ours = type(criterion) in BUILT_IN.values()
+        criteria.append(
+            {**_identity(criterion), "built_in": ours, "preset": presets[index], "layout": layout}
+        )
+        arrays |= {f"state.{index}.{key}": array for key, array in ledger.states[name].items()}
+    for index, reference in ledger.references.items():
+        arrays |= {f"reference.{index}.{key}": a for key, a in vars(reference).items() if a is not None}
+    header = {
+        "criteria": criteria,
+        "inputs": ledger.inputs,
+        "growth": [
+            (count, {name: float(v) for name, v in values.items()}) for count, values in ledger.growth
+        ],
+        "weights": weights,
+        "skipped": skipped,
+        "cost": dataclasses.asdict(cost),
+    }
+    storage.save_arrays(path, _KIND, _VERSION, header, arrays)
+
+
+def load(path: storage.PathLike, criteria: list[Criterion] | None, memory_limit: int) -> Stored:
+    header, arrays = storage.load_arrays(path, _KIND, _VERSION)
+
+    def group(prefix: str) -> dict[str, np.ndarray]:
+        return {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
+
+    entries = header["criteria"]
+    if criteria is None:
+        criteria = [_rebuilt(entry, path) for entry in entries]
+    _compare([_identity(c) for c in criteria], [{key: e[key] for key in _FIELDS} for e in entries], str(path))
+    layouts = [
+        Layout(**{k: v if isinstance(v, str) else tuple(v) for k, v in e["layout"].items()}) for e in entries
+    ]
+    ledger = Ledger(criteria, layouts, memory_limit)
+    references = {
+        i: Reference(**parts) for i in range(len(ledger.views)) if (parts := group(f"reference.{i}."))
+    }
+    if references:
+        ledger.use_references(references)
+    ledger.states = {name: group(f"state.{index}.") for index, name in enumerate(ledger.criteria)}
+    ledger.inputs, ledger.growth = header["inputs"], [tuple(point) for point in header["growth"]]
+    return Stored(ledger, header["weights"], header["skipped"], Cost(**header["cost"]))
+
+
+def transplant(stored: Ledger, fresh: Ledger) -> Ledger:
+    """Move a loaded state into a ledger made for the model at hand."""
+    _check_same_neurons(fresh, stored, "The stored state")
+    fresh.references, fresh.fitted = stored.references, stored.fitted
+    fresh.states, fresh.inputs, fresh.growth = stored.states, stored.inputs, stored.growth
+    return fresh
+
+
+def check_mergeable(ledger: Ledger, other: Ledger) -> None:
+    check_same_criteria(list(ledger.criteria.values()), list(other.criteria.values()), "The other tracker")
+    _check_same_neurons(ledger, other, "The other tracker")
+    ours, theirs = (
+        [a for r in side.references.values() for a in (r.low, r.high, r.mean)] for side in (ledger, other)
+    )
+    # Batch size moves the last bits of an activation, which is no reason to refuse.
+    if len(ours) != len(theirs) or not all(
+        np.allclose(a, b, 1e-4, 1e-5) for a, b in zip(ours, theirs, strict=True)
+    ):
+        raise InputError(
+            "The two trackers were adapted to different reference data or weights, so their sections and "
+            "buckets differ. Adapt one, save it, and load that file into the other."
+        )
+
+
+def check_same_criteria(ours: list[Criterion], theirs: list[Criterion], source: str) -> None:
+    _compare([_identity(c) for c in ours], [_identity(c) for c in theirs], source)
+
+
+_FIELDS = ("name", "class", "settings")
+
+
+def _identity(criterion: Criterion) -> dict[str, Any]:
+    return dict(zip(_FIELDS, (criterion.name, type(criterion).__name__, criterion.settings()), strict=True))
+
+
+def _compare(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], source: str) -> None:
+    if ours != theirs:
+        here, there = (", ".join(f"{e['name']} {e['settings']}" for e in side) for side in (ours, theirs))
+        raise InputError(
+            f"{source} has the criteria {there}, but this tracker has {here}. Give both the same."
+        )
+
+
+def _check_same_neurons(ours: Ledger, theirs: Ledger, source: str) -> None:
+    for name, layout in ours.layouts.items():
+        other = theirs.layouts[name]
+        # Not the paths: Keras numbers unnamed layers afresh each time a model is built.
+        if dataclasses.replace(layout, paths=other.paths) != other:
+            raise InputError(
+                f"{source} has '{name}' over {other.size:,} {other.granularity} neurons in {list(other.paths)}, "
+                f"but this tracker reads {layout.size:,} {layout.granularity} neurons in {list(layout.paths)}. "
+                "Use the same model, layers and granularity."
+            )
+
+
+def _rebuilt(entry: dict[str, Any], path: storage.PathLike) -> Criterion:
+    if not entry["built_in"]:
+        raise InputError(
+            f"{path} holds the criterion {entry['class']}, which is not part of kerascov. Pass the same "
+            "criteria again: Tracker(model, criteria=[...]).load(path)."
+        )
+    layout = entry["layout"]
+    return BUILT_IN[entry["class"].lower()](
+        **entry["settings"],
+        name=entry["name"],
+        layers=entry["preset"] or layout["paths"],
+        granularity=layout["granularity"],
+    )

@@ -1,0 +1,296 @@
+"""Coverage of a test suite: at once with `measure`, or step by step with a `Tracker`."""
+
+import contextlib
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov.core import data
+from kerascov.core.cost import Cost
+from kerascov.core.errors import InputError, one_of, warn, whole_number
+from kerascov.core.model import keras_model
+from kerascov.core.probe import Probe, Reading, peeked
+from kerascov.core.probe_taps import GRANULARITIES, Layers, Taps, is_preset
+from kerascov.core.storage import PathLike
+from kerascov.coverage import prioritization, saving
+from kerascov.coverage.criterion import Criterion
+from kerascov.coverage.ledger import Ledger
+from kerascov.coverage.registry import resolve
+from kerascov.coverage.result import CoverageResult, summarize
+from kerascov.coverage.surprise import SurpriseCoverage
+
+Criteria = str | Criterion | Sequence[str | Criterion] | None
+MEMORY_LIMIT = 2_000_000_000
+
+
+class Tracker:
+    """Accumulates the coverage of a test suite. One forward pass feeds all its criteria.
+
+    >>> tracker = Tracker(model, criteria=["nc", KMNC(sections=10)])
+    >>> tracker.adapt(x_train).update(x_test).result()["kmnc"]
+
+    Args:
+        criteria: Names or `Criterion` objects. By default NC, TKNC and TKNP, joined by KMNC, NBC and SNAC
+            once `adapt` is called.
+        layers, granularity: What counts as a neuron; see `kc.activations`.
+        memory_limit: In bytes. A larger state is refused before it is allocated.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        criteria: Criteria = None,
+        layers: Layers = None,
+        granularity: str = "channel",
+        *,
+        batch_size: int | None = None,
+        memory_limit: float = MEMORY_LIMIT,
+    ) -> None:
+        self.model = model
+        self.criteria = resolve(criteria, reference=False)
+        self.layers, self.granularity = layers, one_of("granularity", granularity, GRANULARITIES)
+        self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
+        whole = (
+            int(memory_limit) if isinstance(memory_limit, float) and memory_limit % 1 == 0 else memory_limit
+        )
+        self._memory_limit = whole_number("memory_limit", whole)
+        self._default_criteria = criteria is None
+        self._probe: Probe | None = None
+        self._ledger: Ledger | None = None
+        self._skipped: dict[str, str] = {}
+        self._weights: int | None = None  # the checksum of the weights behind the ranges and the state
+        self._cost = Cost()
+
+    def adapt(self, reference: Any) -> "Tracker":
+        """Fit ranges and traces to reference data, usually the training inputs, and empty the suite."""
+        criteria = resolve(None) if self._default_criteria else self.criteria
+        sample, batches = peeked(self.model, reference, self.batch_size)
+        start = time.perf_counter()
+        probe, ledger = self._open(sample, criteria)
+        needed = any(criterion.needs_reference for criterion in criteria)
+        count = ledger.adapt(probe.stream(batches, ledger.views)) if needed else 0
+        self.criteria, self._probe, self._ledger = criteria, probe, ledger
+        self._weights = checksum(self.model)
+        self._cost = Cost(forward=count, seconds=time.perf_counter() - start)
+        return self
+
+    def update(self, x: Any) -> "Tracker":
+        """Add inputs to the suite. After an error, none of them has been added."""
+        with self._reading(x) as (ledger, readings):
+            ledger.feed(readings)
+        return self
+
+    def result(self) -> CoverageResult:
+        """The coverage of the inputs added so far."""
+        if self._ledger is None:
+            return CoverageResult({criterion.name: 0.0 for criterion in self.criteria})
+        return summarize(self._ledger, self._skipped, self._cost)
+
+    def reset(self) -> "Tracker":
+        """Empty the suite. What `adapt` fitted stays."""
+        if self._ledger is not None:
+            self._ledger.reset()
+        self._cost = Cost()
+        return self
+
+    def gain(self, x: Any) -> dict[str, np.ndarray]:
+        """For each criterion, what each input would add to the suite by itself. Nothing is added."""
+        with self._reading(x) as (ledger, readings):
+            return data.concatenate([ledger.gain(ledger.profiles(reading)) for reading in readings])
+
+    def profiles(self, x: Any, criterion: str | None = None) -> np.ndarray:
+        """The items of one criterion that each input covers by itself, as booleans (inputs, items)."""
+        return np.concatenate([table for table, _ in self._tables(x, criterion, bytes_per_item=1)])
+
+    def prioritize(self, x: Any, criterion: str | None = None, method: str = "cam") -> np.ndarray:
+        """The inputs' indices in test order, by additional ("cam") or total ("ctm") coverage."""
+        one_of("method", method, ("cam", "ctm"))
+        words, scores = [], []
+        for table, surprise in self._tables(x, criterion, bytes_per_item=1 / 8 if method == "cam" else 0):
+            packed = prioritization.pack(table)
+            scores.append(prioritization.count_bits(packed) if surprise is None else surprise)
+            if method == "cam":
+                words.append(packed)
+        if method == "cam":
+            return prioritization.cam_packed(np.concatenate(words), np.concatenate(scores))
+        totals = np.concatenate(scores)
+        if len(totals) > 1 and (totals == totals[0]).all():
+            warn("All inputs have the same score, so the CTM order is just the given one. Use method='cam'.")
+        return prioritization.ctm(totals)
+
+    def merge(self, other: "Tracker") -> "Tracker":
+        """Add another tracker's suite to this one. Both need the same settings, weights and reference."""
+        if not isinstance(other, Tracker):
+            raise InputError(f"Can only merge a Tracker; got {type(other).__name__}.")
+        if other._ledger is None:
+            return self
+        if self._ledger is None:
+            self._adopt(other._ledger.copy(), other._weights, other._skipped, "The other tracker")
+        else:
+            saving.check_mergeable(self._ledger, other._ledger)
+            if self._holds_anything() and other._holds_anything() and self._weights != other._weights:
+                raise InputError(
+                    "The two trackers measured different weights, so their coverage does not add up."
+                )
+            self._weights = self._weights if self._holds_anything() else other._weights
+            self._ledger.merge(other._ledger)
+        self._cost += other._cost
+        return self
+
+    def save(self, path: PathLike) -> None:
+        """Write the suite's state and what `adapt` fitted to an `.npz` file. The model is not included."""
+        if self._ledger is None:
+            raise InputError("There is nothing to save yet. Call adapt or update first.")
+        choices = [self._choice(criterion)[0] for criterion in self.criteria]
+        presets = [choice if is_preset(choice) else None for choice in choices]
+        saving.save(path, self._ledger, presets, self._weights, self._skipped, self._cost)
+
+    def load(self, path: PathLike) -> "Tracker":
+        """Replace this tracker's state with a saved one.
+
+        A tracker made without `criteria` takes the file's. Criteria of your own must be passed again.
+        """
+        stored = saving.load(path, None if self._default_criteria else self.criteria, self._memory_limit)
+        self._adopt(stored.ledger, stored.weights, stored.skipped, str(path))
+        self._cost = stored.cost
+        if self._holds_anything() and stored.weights != checksum(self.model):
+            warn(f"{path} was measured on other weights than this model has now. Its result describes those.")
+        return self
+
+    def bind(self, sample: Any) -> Ledger:
+        """For kerascov's own fuzzers and attacks: the ledger, ready for batches shaped like `sample`."""
+        if self._probe is None or self._ledger is None:
+            probe, ledger = self._open(sample, self.criteria)
+            if self._ledger is not None:
+                ledger = saving.transplant(self._ledger, ledger)
+            self._probe, self._ledger = probe, ledger
+        self._ledger.check_adapted()
+        self._check_weights(self._ledger)
+        return self._ledger
+
+    @property
+    def probe(self) -> Probe:
+        """For kerascov's own use, after `bind`."""
+        if self._probe is None:
+            raise InputError("The tracker has seen no data yet. Call adapt or update first.")
+        return self._probe
+
+    def _choice(self, criterion: Criterion) -> tuple[Layers, str]:
+        layers = next(c for c in (criterion.layers, self.layers, criterion.default_layers) if c is not None)
+        return layers, criterion.granularity or self.granularity
+
+    def _open(self, sample: Any, criteria: list[Criterion]) -> tuple[Probe, Ledger]:
+        classes_for = next((type(c).__name__ for c in criteria if c.needs_classes), "")
+        probe = Probe(self.model, sample, classes_for)
+        return probe, self._new_ledger(probe.taps, criteria)
+
+    def _new_ledger(self, taps: Taps, criteria: list[Criterion]) -> Ledger:
+        choices = [self._choice(criterion) for criterion in criteria]
+        ledger = Ledger(criteria, [taps.layout(*choice) for choice in choices], self._memory_limit)
+        if any(is_preset(layers) and layers != "penultimate" for layers, _ in choices):
+            if taps.skipped != self._skipped:
+                taps.warn_of_skipped()
+            self._skipped = taps.skipped
+        return ledger
+
+    def _adopt(self, ledger: Ledger, weights: int | None, skipped: dict[str, str], source: str) -> None:
+        if not self._default_criteria:
+            saving.check_same_criteria(self.criteria, list(ledger.criteria.values()), source)
+        self._default_criteria &= [repr(c) for c in ledger.criteria.values()] in (
+            [repr(c) for c in resolve(None, reference)] for reference in (True, False)
+        )
+        self.criteria = list(ledger.criteria.values())
+        self._ledger, self._probe, self._weights, self._skipped = ledger, None, weights, skipped
+
+    def _holds_anything(self) -> bool:
+        return self._ledger is not None and bool(self._ledger.inputs or self._ledger.fitted)
+
+    def _check_weights(self, ledger: Ledger) -> None:
+        now = checksum(self.model)
+        if now != self._weights and ledger.fitted:
+            raise InputError(
+                f"The reference ranges of {', '.join(ledger.fitted)} belong to other weights: the model has "
+                "changed since they were fitted. Call adapt(reference) again."
+            )
+        if now != self._weights and ledger.inputs:
+            warn(
+                "The model's weights have changed, so this tracker now mixes coverage under other weights "
+                "with the new. Call reset() first to measure the present model alone."
+            )
+        self._weights = now
+
+    @contextlib.contextmanager
+    def _reading(self, x: Any) -> Iterator[tuple[Ledger, Iterator[Reading]]]:
+        start, count = time.perf_counter(), 0
+        sample, batches = peeked(self.model, x, self.batch_size)
+        ledger = self.bind(sample)
+
+        def readings() -> Iterator[Reading]:
+            nonlocal count
+            for reading in self.probe.stream(batches, ledger.views):
+                count += data.count(reading)
+                yield reading
+
+        yield ledger, readings()
+        self._cost += Cost(forward=count, seconds=time.perf_counter() - start)
+
+    def _tables(
+        self, x: Any, name: str | None, bytes_per_item: float
+    ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        """Each batch's dense profiles, with the surprise scores if the criterion has them."""
+        names = [criterion.name for criterion in self.criteria]
+        name = one_of("criterion", names[0] if name is None and len(names) == 1 else name, names)
+        with self._reading(x) as (ledger, readings):
+            criterion, layout = ledger.criteria[name], ledger.layouts[name]
+            if "covered" not in ledger.states[name]:
+                raise InputError(
+                    f"'{name}' has no fixed set of items, so inputs have no profile. Use nc or kmnc."
+                )
+            count = 0
+            for reading in readings:
+                count += data.count(reading)
+                needed = int(count * criterion.size(layout) * bytes_per_item)
+                ledger.check_memory(
+                    needed, f"The profiles of {count:,} inputs", "Use fewer layers or sections"
+                )
+                scores = None
+                if isinstance(criterion, SurpriseCoverage):
+                    neurons = ledger.neurons(reading, name)
+                    scores = ledger.fitted[name].score(neurons.values, neurons.classes)
+                    rows = criterion.bucket(scores)
+                else:
+                    rows = ledger.profiles(reading)[name]
+                yield criterion.dense(rows, layout), scores
+
+
+def measure(
+    model: Any,
+    x: Any,
+    reference: Any = None,
+    *,
+    criteria: Criteria = None,
+    layers: Layers = None,
+    granularity: str = "channel",
+    batch_size: int | None = None,
+    memory_limit: float = MEMORY_LIMIT,
+) -> CoverageResult:
+    """The coverage of the inputs `x`: NC, TKNC and TKNP, and with a `reference` KMNC, NBC and SNAC too.
+
+    `x` and `reference`, usually the training inputs, are arrays or datasets that `fit` accepts.
+    The other arguments are those of `Tracker`.
+    """
+    tracker = Tracker(model, criteria, layers, granularity, batch_size=batch_size, memory_limit=memory_limit)
+    if reference is not None:
+        tracker.adapt(reference)
+    return tracker.update(x).result()
+
+
+def checksum(model: Any) -> int:
+    total = 0
+    for weight in keras_model(model).weights:
+        total = zlib.crc32(np.ascontiguousarray(ops.convert_to_numpy(weight)).view("uint8"), total)
+    return total

@@ -1,0 +1,87 @@
+"""Surprise scores straight from a model and data."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kerascov.core import data
+from kerascov.core.errors import InputError, one_of
+from kerascov.core.probe import Probe, View, peeked
+from kerascov.core.probe_taps import Layers
+from kerascov.surprise.methods import DSA, LSA, MDSA, Surprise
+
+METHODS: dict[str, Any] = {"dsa": DSA, "lsa": LSA, "mdsa": MDSA}
+_MOST_TRACE_BYTES = 2_000_000_000
+_SCORED_VALUES = 1 << 20  # traces are scored in groups of this size, for large matrix products
+
+
+class Scorer:
+    """A method fitted to a model's reference traces, for scoring any number of batches."""
+
+    def __init__(
+        self,
+        model: Any,
+        reference: Any,
+        method: str | Surprise = "dsa",
+        layers: Layers = None,
+        batch_size: int | None = None,
+    ) -> None:
+        if reference is None:
+            raise InputError("Surprise is measured against reference data. Pass reference=x_train.")
+        if isinstance(method, Surprise):
+            self.method = type(method)(**method.settings())
+        else:
+            self.method = METHODS[one_of("method", method, METHODS)]()
+        self._model, self._batch_size = model, batch_size
+        sample, batches = peeked(model, reference, batch_size)
+        self._probe = Probe(model, sample, classes_for=type(self.method).__name__)
+        self._view = View(self._probe.taps.layout("penultimate" if layers is None else layers))
+        groups, held = [], 0
+        for traces, classes in self._traces(batches):
+            groups.append((traces, classes))
+            held += traces.nbytes
+            if held > _MOST_TRACE_BYTES:
+                raise InputError(
+                    f"The reference traces, of {traces.shape[1]:,} values each, take over {held / 1e9:.1f} GB. "
+                    "Use a smaller reference or narrower layers."
+                )
+        traces, classes = data.concatenate(groups)
+        #: The number of reference inputs, each of which took one forward pass.
+        self.references = len(traces)
+        self.method.adapt(traces, classes)
+
+    def __call__(self, x: Any) -> np.ndarray:
+        batches = data.batches(self._model, x, None, self._batch_size)
+        return np.concatenate([self.method.score(*group) for group in self._traces(batches)])
+
+    def _traces(self, batches: Iterator[data.Batch]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        waiting, held = [], 0
+        for reading in self._probe.stream(batches, [self._view]):
+            waiting.append((reading["values0"], reading["classes"]))
+            held += reading["values0"].size
+            if held >= _SCORED_VALUES:
+                yield data.concatenate(waiting)
+                waiting, held = [], 0
+        if waiting:
+            yield data.concatenate(waiting)
+
+
+def score(
+    model: Any,
+    x: Any,
+    reference: Any,
+    method: str | Surprise = "dsa",
+    *,
+    layers: Layers = None,
+    batch_size: int | None = None,
+) -> np.ndarray:
+    """One surprise score per input of `x`; higher is more surprising.
+
+    Args:
+        x, reference: Arrays or datasets. The reference is usually the training inputs; both are grouped
+            by the class that the model predicts, so no labels are needed.
+        method: "dsa", "lsa", "mdsa", or a `DSA`, `LSA` or `MDSA` whose settings are used.
+        layers: Whose channel means form the trace. The default is the input of the final dense layer.
+    """
+    return Scorer(model, reference, method, layers, batch_size)(x)
