@@ -1,0 +1,67 @@
+"""Find where a Keras model breaks, repair it, and prove the repair with a fresh attack."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from kerascov import attacks, callbacks, coverage, fuzzing, generative, metrics, selection, surprise, zoo
+    from kerascov.core.classifier import Classifier, Task
+    from kerascov.core.errors import InputError, KerascovWarning
+    from kerascov.core.probe import activations
+    from kerascov.core.space import InputSpace
+    from kerascov.core.threat import Threat
+    from kerascov.evaluation import evaluate, robustness_curve
+    from kerascov.io import load_model
+    from kerascov.training import harden
+
+# Names resolve on first use, so that importing kerascov does not load TensorFlow.
+_HOMES = {
+    "Classifier": "core.classifier",
+    "InputError": "core.errors",
+    "InputSpace": "core.space",
+    "KerascovWarning": "core.errors",
+    "Task": "core.classifier",
+    "Threat": "core.threat",
+    "activations": "core.probe",
+    "evaluate": "evaluation",
+    "harden": "training",
+    "load_model": "io",
+    "robustness_curve": "evaluation",
+}
+
+__all__ = [
+    "Classifier",
+    "InputError",
+    "InputSpace",
+    "KerascovWarning",
+    "Task",
+    "Threat",
+    "activations",
+    "attacks",
+    "callbacks",
+    "coverage",
+    "evaluate",
+    "fuzzing",
+    "generative",
+    "harden",
+    "load_model",
+    "metrics",
+    "robustness_curve",
+    "selection",
+    "surprise",
+    "zoo",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"kerascov.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"kerascov.{name}")
+    raise AttributeError(f"module 'kerascov' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

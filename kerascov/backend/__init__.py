@@ -1,0 +1,22 @@
+"""All that differs between TensorFlow and JAX. Internal."""
+
+from kerascov.backend.calling import call, squashing_recorded
+from kerascov.backend.compiled import Compiled, compile, memo
+from kerascov.backend.native import NAME, Tensor, native
+
+value_and_grad = native.value_and_grad
+while_loop = native.while_loop
+train_step_on = native.train_step_on
+
+__all__ = [
+    "NAME",
+    "Compiled",
+    "Tensor",
+    "call",
+    "compile",
+    "memo",
+    "squashing_recorded",
+    "train_step_on",
+    "value_and_grad",
+    "while_loop",
+]

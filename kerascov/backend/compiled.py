@@ -1,0 +1,112 @@
+"""Functions compiled once per model and reused across calls and batch sizes."""
+
+import types
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from keras import tree
+
+from kerascov.backend.native import native
+
+_ENTRIES_PER_MODEL = 64
+_PLAIN = (bool, int, float, str, types.FunctionType)
+_MEMOS: "weakref.WeakKeyDictionary[Any, tuple[Any, dict[Hashable, Any]]]" = weakref.WeakKeyDictionary()
+_MEMOS_WITHOUT_MODEL: dict[Hashable, Any] = {}
+
+
+def _structure(model: Any) -> tuple[Any, ...]:
+    """Changes when the model is edited in a way that makes a traced graph stale. Training does not."""
+    layers = [
+        [id(layer), layer.dtype_policy.name]
+        + [
+            (name, id(value) if callable(value) else value)
+            for name, value in vars(layer).items()
+            if isinstance(value, _PLAIN) and not name.startswith(("_", "stop_")) and "_function" not in name
+        ]
+        for layer in model._flatten_layers()
+    ]
+    return layers, [id(variable) for variable in model.weights]
+
+
+def memo(models: Any, key: Hashable) -> dict[Any, Any]:
+    """A dictionary that lasts as long as the (first) model does, unedited. It must not refer to the model."""
+    first, *others = _as_list(models) or [None]
+    entries = _MEMOS_WITHOUT_MODEL
+    if first is not None:
+        structure = _structure(first)
+        if first not in _MEMOS or _MEMOS[first][0] != structure:
+            _MEMOS[first] = structure, {}
+        entries = _MEMOS[first][1]
+    key = key, *((weakref.ref(other), repr(_structure(other))) for other in others)
+    entries[key] = entries.pop(key, {})
+    if len(entries) > _ENTRIES_PER_MODEL:
+        del entries[next(iter(entries))]
+    return entries[key]
+
+
+def _as_list(models: Any) -> list[Any]:
+    return list(models) if isinstance(models, Sequence) else [] if models is None else [models]
+
+
+def _as_array(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    narrower = {"float64": np.float32, "int64": np.int32}.get(array.dtype.name)
+    if array.dtype.kind in "SU":
+        narrower = object
+    return array if narrower is None else array.astype(narrower)
+
+
+class Compiled:
+    """See `compile`."""
+
+    def __init__(self, function: Callable[[Any, Any], Any], models: Any, key: Hashable, trim: bool) -> None:
+        self._function = function
+        self._models = _as_list(models)
+        self._variables = list({id(v): v for model in self._models for v in model.variables}.values())
+        self._traces = {} if key is None else memo(models, key)
+        self._trim = trim
+
+    def __call__(self, rows: Any, shared: Any = ()) -> Any:
+        flat_rows, flat_shared = ([_as_array(a) for a in tree.flatten(part)] for part in (rows, shared))
+        signature = (
+            repr(tree.map_structure(lambda _: 0, (rows, shared))),
+            *((array.shape[1:], array.dtype) for array in flat_rows),
+            *((array.shape, array.dtype) for array in flat_shared),
+        )
+        by_size = self._traces.setdefault(signature, {})
+        count = len(flat_rows[0])
+        size = native.batch_size_for(count, by_size)
+        if size not in (None, count):
+            flat_rows = [array[np.minimum(np.arange(size), count - 1)] for array in flat_rows]
+        if size not in by_size:
+
+            def structured(row_leaves: list[Any], shared_leaves: list[Any]) -> Any:
+                return self._function(
+                    tree.pack_sequence_as(rows, row_leaves), tree.pack_sequence_as(shared, shared_leaves)
+                )
+
+            by_size[size] = native.trace(structured, self._variables, flat_rows, flat_shared)
+        outputs = by_size[size](self._variables, flat_rows, flat_shared)
+        if self._trim and size not in (None, count):
+            return tree.map_structure(lambda array: array[:count], outputs)
+        return outputs
+
+
+def compile(
+    function: Callable[[Any, Any], Any], models: Any = None, *, key: Hashable = None, trim: bool = True
+) -> Compiled:
+    """Compile `function(rows, shared)`, to be called with NumPy arrays and to return them.
+
+    `rows` is a structure of arrays with one row per input. On TensorFlow their batch axis is unknown
+    while tracing; on JAX it is padded to one of a few sizes by repeating the last row. `shared` holds
+    arrays and numbers that may change without a new trace. 64-bit values become 32-bit.
+
+    Args:
+        models: The Keras model, or list of them, that the function calls. Their current weights are used.
+        key: Names the function and every setting it closes over. Traces are then kept with the first
+            model and reused by later calls with an equal key. It must not refer to a model.
+        trim: Every output has a row per input, so padding is cut off. If false, outputs come back whole.
+    """
+    return Compiled(function, models, key, trim)

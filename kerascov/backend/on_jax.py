@@ -1,0 +1,54 @@
+"""Tracing, gradients and loops on JAX."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+
+_SMALLEST_BATCH = 16
+_MOST_PADDING = 4
+
+
+def batch_size_for(rows: int, traced: Collection[int | None]) -> int | None:
+    """The size to pad a batch to: each new size costs a compilation, so there are few."""
+    wanted = max(_SMALLEST_BATCH, 1 << (rows - 1).bit_length())
+    return min((size for size in traced if size and rows <= size <= _MOST_PADDING * wanted), default=wanted)
+
+
+def trace(function: Callable[..., Any], variables: list[Any], rows: Any, shared: Any) -> Callable[..., Any]:
+    # The executable must not keep these alive, or the cache would keep the model.
+    borrowed: list[Any] = [function, variables]
+
+    def stateless(values: list[Any], rows: Any, shared: Any) -> Any:
+        with keras.StatelessScope(list(zip(borrowed[1], values, strict=True))):
+            return borrowed[0](rows, shared)
+
+    executable = jax.jit(stateless).lower([v.value for v in variables], rows, shared).compile()
+    borrowed.clear()
+
+    def run(variables: list[Any], rows: Any, shared: Any) -> Any:
+        return jax.tree.map(np.array, executable([v.value for v in variables], rows, shared))
+
+    return run
+
+
+def value_and_grad(function: Callable[[Any], tuple[Any, Any]], x: Any) -> tuple[Any, Any, Any]:
+    """Return (values, extra, gradient of the sum of values) for `function(x) -> (values, extra)`."""
+    values, pull_back, extra = jax.vjp(function, x, has_aux=True)
+    return values, extra, pull_back(jax.numpy.ones_like(values))[0]
+
+
+def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
+    """Apply `body` to a structure of tensors while `condition` holds."""
+    return jax.lax.while_loop(condition, body, state)
+
+
+def train_step_on(model: Any, step: Callable[..., Any], change: Callable[[Any], Any], *args: Any) -> Any:
+    """Run Keras's `step(*args)` on `change(data)`, where `change` sees the current weights."""
+    state, data = args
+    variables = [*model.trainable_variables, *model.non_trainable_variables]
+    with keras.StatelessScope(list(zip(variables, [*state[0], *state[1]], strict=True))):
+        data = change(data)
+    return step(state, data)

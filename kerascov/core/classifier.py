@@ -1,0 +1,51 @@
+"""How to judge a model, where that cannot be inferred. Both wrappers go wherever a model does."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from kerascov.core.errors import InputError, real_number
+
+
+@dataclass(frozen=True, eq=False)
+class Classifier:
+    """A classifier with its head, the inputs to perturb and its decision rule spelled out.
+
+    Args:
+        output: The name or position of the head to judge, if there are several.
+        inputs: The name or position of the input to perturb, if there are several. With a list of them,
+            a threat applies to their features flattened and joined in that order.
+        threshold: For two classes: class 1 is predicted when its probability is above this.
+        from_logits: Whether the head gives logits or probabilities. Inferred by default.
+    """
+
+    model: Any
+    _: KW_ONLY
+    output: str | int | None = None
+    inputs: str | int | Sequence[str | int] | None = None
+    threshold: float | None = None
+    from_logits: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.threshold is not None and not 0 < real_number("threshold", self.threshold) < 1:
+            raise InputError(f"threshold is a probability strictly between 0 and 1; got {self.threshold}.")
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A model without classes, such as a regression, with what counts as failing.
+
+    Both functions take `(y_true, y_pred)`, are written in `keras.ops`, and give one value per input.
+
+    Args:
+        loss: What attacks maximise.
+        failure: True where the prediction is unacceptable. "Accuracy" is the share that does not fail.
+        output, inputs: As for `Classifier`.
+    """
+
+    model: Any
+    _: KW_ONLY
+    loss: Callable[[Any, Any], Any]
+    failure: Callable[[Any, Any], Any]
+    output: str | int | None = None
+    inputs: str | int | Sequence[str | int] | None = None

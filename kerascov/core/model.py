@@ -1,0 +1,133 @@
+"""Checks on the model a user brings, and on the inputs given to it."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from kerascov.core.classifier import Classifier, Task
+from kerascov.core.errors import InputError
+
+
+def keras_model(model: Any) -> Any:
+    """The built Keras 3 model behind a model, a `Classifier` or a `Task`."""
+    model = model.model if isinstance(model, Classifier | Task) else model
+    if isinstance(model, str | os.PathLike):
+        raise InputError(
+            f"Expected a model but got the path {str(model)!r}. Open it with kc.load_model(path)."
+        )
+    if not isinstance(model, keras.Layer):
+        if any(
+            base.__module__.startswith(("tf_keras", "tensorflow.python.keras")) for base in type(model).mro()
+        ):
+            raise InputError(
+                "This is a Keras 2 (tf_keras) model, and kerascov needs Keras 3. Save it with "
+                "model.save('model.h5') and open that file with kc.load_model."
+            )
+        raise InputError(f"Expected a Keras 3 model; got {type(model).__name__}.")
+    if not model.built:
+        raise InputError(
+            f"The model {model.name!r} is unbuilt: it has no weights yet. Train it, or call it on a batch first."
+        )
+    return model
+
+
+def declared_inputs(model: Any) -> list[Any]:
+    """The model's symbolic inputs; none for a subclassed model."""
+    try:
+        return list(model.inputs or [])
+    except (AttributeError, ValueError):
+        return []
+
+
+def input_names(model: Any, x: Any) -> list[str]:
+    """A name for each array of `tree.flatten(x)`."""
+    declared = declared_inputs(model)
+    paths = ["/".join(map(str, path)) for path, _ in tree.flatten_with_path(x)]
+    if not isinstance(x, dict) and len(declared) == len(paths):
+        return [tensor.name for tensor in declared]
+    return [path or "input" for path in paths]
+
+
+def conform(model: Any, x: Any, first: int = 0, hint: str = "") -> Any:
+    """Check a batch against the model and return it in the types it takes. `first` is the index of row 0."""
+    arrays, declared = tree.flatten(x), _matching_inputs(model, x)
+    conformed = []
+    for array, tensor, name in zip(arrays, declared, input_names(model, x), strict=True):
+        which = f" for {name!r}" if len(arrays) > 1 else ""
+        if tensor is not None and not _fits(array.shape, tuple(tensor.shape)):
+            if _fits((1, *array.shape), tuple(tensor.shape)):
+                hint = hint or " That looks like a single input: add a batch axis with x[None]."
+            raise InputError(
+                f"The model takes shape {tuple(tensor.shape)}{which}, but got {array.shape}.{hint}"
+            )
+        array = _cast(array, None if tensor is None else str(tensor.dtype), which)
+        # The sum is finite when every value is, and far cheaper to test.
+        with np.errstate(all="ignore"):
+            suspect = array.dtype.kind == "f" and not np.isfinite(array.sum())
+        if suspect and not np.isfinite(array).all():
+            row = first + np.argwhere(~np.isfinite(array))[0, 0]
+            raise InputError(f"Input {row} holds NaN or infinity{which}. Remove or fill those values.")
+        conformed.append(array)
+    return tree.pack_sequence_as(x, conformed)
+
+
+def _matching_inputs(model: Any, x: Any) -> list[Any]:
+    declared, given = declared_inputs(model), len(tree.flatten(x))
+    if not declared:
+        return [None] * given
+    structure = getattr(model, "_inputs_struct", None)
+    by_name = structure if isinstance(structure, dict) else {tensor.name: tensor for tensor in declared}
+    if isinstance(x, dict) and set(x) == set(by_name):
+        return tree.flatten({name: by_name[name] for name in x})
+    if given != len(declared) or (isinstance(x, dict) and given > 1):
+        got = f"the keys {sorted(x)}" if isinstance(x, dict) else f"{given} array(s)"
+        raise InputError(f"The model takes the inputs {list(by_name)}, but got {got}.")
+    return declared
+
+
+def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:
+    # Keras adds or drops a trailing axis of size 1 by itself.
+    forms = (shape, (*shape, 1), shape[:-1] if shape[-1:] == (1,) else shape)
+    return any(
+        len(form) == len(expected)
+        and all(e in (None, s) for s, e in zip(form[1:], expected[1:], strict=True))
+        for form in forms
+    )
+
+
+def _cast(array: np.ndarray, dtype: str | None, which: str) -> np.ndarray:
+    if dtype == "string" or (dtype is None and array.dtype.kind in "SU"):
+        return array.astype(object)
+    if array.dtype.kind in "OSU":
+        try:
+            return array.astype(np.float32)
+        except (TypeError, ValueError) as error:
+            if dtype is None:
+                return array
+            raise InputError(
+                f"The model takes numbers{which}, but the data holds others: {error}."
+            ) from error
+    if dtype is None:
+        dtype = "int32" if array.dtype.kind == "i" else "float32"
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32 if "float" in dtype or array.dtype.kind == "f" else dtype, copy=False)
+
+
+@contextlib.contextmanager
+def explained(x: Any) -> Iterator[None]:
+    """Around a model's first call: if it cannot run on `x`, say so with the shapes given."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        shapes = ", ".join(str(tuple(array.shape[1:])) for array in tree.flatten(x))
+        raise InputError(
+            f"The model could not run on inputs of shape {shapes} each. Check the data's shape, and that a "
+            f"dataset is batched. It said: {error}"
+        ) from error

@@ -1,0 +1,64 @@
+"""Files that are whole or absent, carry a format version, and hold no pickle."""
+
+import contextlib
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from kerascov.core.errors import InputError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+_HEADER = "kerascov"
+
+
+@contextlib.contextmanager
+def atomic(path: PathLike) -> Iterator[Path]:
+    """Yield a temporary path with the same suffix, which replaces `path` once the block succeeds."""
+    target = Path(path)
+    if target.is_dir():
+        raise InputError(f"{target} is a folder. Give the name of a file.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex[:8]}.{target.name}")
+    try:
+        yield draft
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save_arrays(
+    path: PathLike, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any]
+) -> None:
+    """Write arrays and a JSON header as one `.npz` file."""
+    text = json.dumps({"kind": kind, "version": version, "header": header})
+    contents: dict[str, Any] = {name: np.asarray(array) for name, array in {**arrays, _HEADER: text}.items()}
+    for name, array in contents.items():
+        if array.dtype.hasobject:
+            raise InputError(f"{name!r} holds Python objects, which cannot be saved. Use a numeric array.")
+    with atomic(path) as draft, draft.open("wb") as file:
+        np.savez_compressed(file, **contents)
+
+
+def load_arrays(path: PathLike, kind: str, version: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Read (header, arrays) from a file of `save_arrays`, of format `version` or older."""
+    try:
+        with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
+            arrays = dict(archive)
+        stored = json.loads(str(arrays.pop(_HEADER)))
+        found_kind, found_version, header = stored["kind"], stored["version"], stored["header"]
+    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is damaged, or is not a {kind} file saved by kerascov.") from error
+    if found_kind != kind:
+        raise InputError(f"{path} is a {found_kind} file, not a {kind} file.")
+    if found_version > version:
+        raise InputError(
+            f"{path} has format version {found_version}; this kerascov reads up to {version}. Upgrade kerascov."
+        )
+    return header, arrays

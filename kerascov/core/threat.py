@@ -1,0 +1,78 @@
+"""What an attacker may do to an input."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kerascov.core.errors import InputError, one_of, whole_number
+from kerascov.core.space import InputSpace, numbers, plain, show
+
+
+class Threat:
+    """The changes allowed: those with ‖δ / eps‖ ≤ 1 that stay within the bounds.
+
+    Args:
+        eps: The budget, a number or one per channel or feature, in the units of the bounds.
+        norm: "linf" or "l2".
+        bounds: The range of valid values; (0, 1) unless `space` gives it. Ends may be infinite.
+        mask: True for the features that may change. The others stay bit for bit.
+        space: How the model's arrays relate to pixels. `eps` is then in pixels.
+        levels: Allow only this many evenly spaced values between the bounds. With 256, findings
+            still fool the model after being saved as 8-bit images.
+    """
+
+    def __init__(
+        self,
+        eps: ArrayLike,
+        norm: str = "linf",
+        bounds: tuple[ArrayLike, ArrayLike] | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        space: InputSpace | None = None,
+        levels: int | None = None,
+    ) -> None:
+        self.eps = plain(numbers("eps", eps))
+        if np.any(self.eps < 0):
+            raise InputError(f"eps cannot be negative; got {show(eps)}.")
+        self.norm = one_of("norm", norm, ("linf", "l2"))
+        if space is not None and not isinstance(space, InputSpace):
+            raise InputError(f"space must be a kc.InputSpace; got {space!r}.")
+        if space is not None and bounds is not None:
+            raise InputError("Give bounds= or space=, not both: an InputSpace has bounds of its own.")
+        self.space = space or (InputSpace() if bounds is None else InputSpace(bounds))
+        self.mask = None
+        if mask is not None:
+            values = numbers("mask", mask)
+            if not np.isin(values, (0, 1)).all():
+                raise InputError("mask must hold True for each feature that may change, and False elsewhere.")
+            self.mask = values.astype(bool)
+        self.levels = None if levels is None else whole_number("levels", levels, 2)
+        if levels is not None and not all(np.isfinite(bound).all() for bound in self.bounds):
+            raise InputError("levels= needs finite bounds.")
+
+    @property
+    def bounds(self) -> tuple[Any, Any]:
+        return self.space.bounds
+
+    def with_eps(self, eps: ArrayLike) -> "Threat":
+        """The same threat with another budget."""
+        return Threat(eps, self.norm, mask=self.mask, space=self.space, levels=self.levels)
+
+    def __repr__(self) -> str:
+        parts = [f"eps={show(self.eps)}", f"norm={self.norm!r}"]
+        if np.all(self.space.mean == 0) and np.all(self.space.std == 1):
+            parts.append(f"bounds=({show(self.bounds[0])}, {show(self.bounds[1])})")
+        else:
+            parts.append(f"space={self.space!r}")
+        if self.mask is not None:
+            parts.append(f"mask=<{int(self.mask.sum())} of {self.mask.size} may change>")
+        if self.levels is not None:
+            parts.append(f"levels={self.levels}")
+        return f"Threat({', '.join(parts)})"
+
+
+def check_threat(threat: Any) -> Threat:
+    if not isinstance(threat, Threat):
+        raise InputError(f"A threat is needed, such as threat=kc.Threat(eps=0.1); got {threat!r}.")
+    return threat

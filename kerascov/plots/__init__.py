@@ -1,0 +1,1 @@
+"""Figures from plain arrays. Internal: results offer them as `plot()`."""

@@ -1,0 +1,52 @@
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import kerascov as kc
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The module `benchmarks.shared`: real data and other people's models."""
+    from benchmarks import shared
+
+    if not shared.DATA.is_dir():
+        pytest.skip("needs the third-party data and models; set KERASCOV_DATA to their folder")
+    return shared
+
+
+@pytest.fixture(scope="session")
+def fashion():
+    """(x_train, y_train), (x_test, y_test), read-only so that a write to the caller's arrays fails."""
+    splits = kc.zoo.fashion_mnist_sample()
+    for array in keras.tree.flatten(splits):
+        array.flags.writeable = False
+    return splits
+
+
+@pytest.fixture(scope="session")
+def trained(fashion):
+    """A LeNet-1 trained on Fashion-MNIST. Shared: do not change it."""
+    keras.utils.set_random_seed(0)
+    model = kc.zoo.lenet(1)
+    model.compile(keras.optimizers.Adam(1e-2), "sparse_categorical_crossentropy")
+    x, y = fashion[0]
+    model.fit(x[:4096], y[:4096], batch_size=64, epochs=2, verbose=0)
+    return model
+
+
+@pytest.fixture(scope="session")
+def toy():
+    """The linear three-class model of the worked examples; its seed is (0.6, 0.4), of class 0."""
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, activation="softmax")])
+    model.set_weights([np.array([[2, -1, 0], [-1, 1, 2]], "float32"), np.array([0, 0, -0.5], "float32")])
+    return model
