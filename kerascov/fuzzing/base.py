@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 
 from kerascov.core import data
 from kerascov.core.classifier import Classifier
@@ -14,9 +15,11 @@ from kerascov.core.errors import InputError, real_number, whole_number
 from kerascov.core.space import InputSpace
 from kerascov.core.storage import PathLike
 from kerascov.core.threat import Threat, check_threat
+from kerascov.coverage import Criterion
 from kerascov.fuzzing.findings import Findings
-from kerascov.fuzzing.loop import Loop, fingerprint
+from kerascov.fuzzing.loop import Loop
 from kerascov.fuzzing.run import Run, Search
+from kerascov.fuzzing.store import fingerprint
 
 
 class Fuzzer(ABC):
@@ -46,6 +49,7 @@ class Fuzzer(ABC):
         *,
         budget: int | None = None,
         time_limit: float | None = None,
+        restart: bool = False,
         seed: int = 0,
         batch_size: int | None = None,
         checkpoint: PathLike | None = None,
@@ -58,6 +62,7 @@ class Fuzzer(ABC):
             budget: The most candidates to try, shared evenly by the correctly classified seeds. If it is too
                 small for them all, a random subset is fuzzed. By default, the method's usual number per seed.
             time_limit: Seconds after which no new round starts.
+            restart: Start a seed afresh when its search ends early, so that the whole budget is spent.
             checkpoint: A file that is written every minute and on stopping. The same call resumes from it.
         """
         started = time.perf_counter()
@@ -66,7 +71,12 @@ class Fuzzer(ABC):
         seed, name = whole_number("seed", seed, 0), type(self).__name__
         seeds = data.whole(model, x, y)
         run = Run(name, model, seeds, self.threat, self.space, self._relative_limit, batch_size)
-        settings = {"method": name, **_described(self), "labels": "predicted" if seeds.y is None else "given"}
+        settings = {
+            "method": name,
+            **_described(self),
+            "labels": "predicted" if seeds.y is None else "given",
+            "restart": bool(restart),
+        }
         with contextlib.closing(run.found), contextlib.closing(run.pool):
             loop = Loop(self._search(run), budget, seed, settings, started)
             return loop.finish(time_limit, None if checkpoint is None else Path(checkpoint), verbose)
@@ -91,9 +101,11 @@ def _described(owner: Any) -> dict[str, Any]:
             return [plain(item) for item in value]
         if isinstance(value, keras.Layer):  # a layer's name may be a counter, so it is no identity
             return f"{type(value).__name__} {fingerprint(value.weights)}"
+        if isinstance(value, np.ndarray):
+            return fingerprint(value)
         if isinstance(value, Classifier):
             return _described(value)
-        if isinstance(value, Threat | InputSpace):
+        if isinstance(value, Threat | InputSpace | Criterion):
             return repr(value)
         if callable(value) or not hasattr(value, "__dict__"):
             return getattr(value, "__qualname__", type(value).__qualname__)

@@ -38,6 +38,8 @@ class Findings(Result):
         seeds: How many were "given"; left out as "misclassified", "duplicate" or "disputed" (DeepXplore's
             models already disagreed); "fuzzed"; and of those "failing" and "unmoved" (no candidate differed).
         stop_reason: "budget", "exhausted" (every search ended first), "time_limit" or "interrupted".
+        cost: Passes through the model under test, and through DeepXplore's other models.
+        extra_passes: Those through CAGFuzz's "generator" networks and its feature "extractor".
         coverage: For a coverage-guided method, the criterion's value "before" and "after".
         pool: For a method that mutates, the cases that it kept for their coverage.
         settings: The method and its arguments. "labels" is "predicted" if none were given.
@@ -54,6 +56,7 @@ class Findings(Result):
     seeds: dict[str, int]
     stop_reason: str
     cost: Cost
+    extra_passes: dict[str, int]
     coverage: dict[str, float]
     settings: dict[str, Any]
     space: InputSpace = field(repr=False)

@@ -114,8 +114,12 @@ class _Search(Climb):
     def open(self, lanes: list[Lane]) -> None:
         super().open(lanes)
         for lane in lanes:
-            lane.state["best"] = 0.0
-            lane.left = min(lane.left, self._fuzzer.max_pops * self.steps)
+            lane.state.update(best=0.0, pops=0)
+
+    def after_pop(self, lanes: list[Lane]) -> None:
+        for lane in lanes:
+            lane.state["pops"] += 1
+            lane.done = not lane.state["queue"] or lane.state["pops"] == self._fuzzer.max_pops
 
     def aim(self, lanes: list[Lane], popped: list[Rows]) -> Rows:
         logits = np.stack([entry["logits"] for entry in popped])

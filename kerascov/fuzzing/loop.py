@@ -1,7 +1,6 @@
 """The fuzz loop: shares the budget among seeds, keeps the lanes full, stops, saves and resumes."""
 
 import contextlib
-import hashlib
 import json
 import signal
 import threading
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from keras import ops, tree
 
 from kerascov.core import random
 from kerascov.core.cost import Cost
@@ -20,23 +18,10 @@ from kerascov.core.progress import progress
 from kerascov.fuzzing import nests
 from kerascov.fuzzing.findings import Findings
 from kerascov.fuzzing.run import Lane, Search
-from kerascov.fuzzing.store import Store, digest, stacked
+from kerascov.fuzzing.store import Store, digest, fingerprint, stacked
 
 _KIND, _VERSION = "fuzzing checkpoint", 1
 CHECKPOINT_SECONDS = 60.0
-
-
-def fingerprint(arrays: Any) -> str:
-    """Identifies a nest of arrays or variables by its values."""
-    summary = hashlib.sha256()
-    for leaf in tree.flatten(arrays):
-        array = leaf if isinstance(leaf, np.ndarray) else ops.convert_to_numpy(leaf)
-        summary.update(
-            repr(array.tolist()).encode()
-            if array.dtype.hasobject
-            else np.ascontiguousarray(array).view(np.uint8).data
-        )
-    return summary.hexdigest()[:16]
 
 
 class Loop:
@@ -100,10 +85,20 @@ class Loop:
             self._refill()
             before = counts["tried"]
             self._search.advance(self._lanes)
-            self._lanes = [lane for lane in self._lanes if lane.left and not lane.done]
+            self._retire()
             advance(counts["tried"] - before)
         self._save(checkpoint)
         return "budget" if counts["tried"] == self._budget and len(self._order) else "exhausted"
+
+    def _retire(self) -> None:
+        self._lanes = [
+            lane for lane in self._lanes if lane.left and (self._settings["restart"] or not lane.done)
+        ]
+        again = [lane for lane in self._lanes if lane.done]
+        for lane in again:
+            lane.done = False
+        if again:
+            self._search.open(again)
 
     def _refill(self) -> None:
         room = (self._search.width or self._run.batch_size) - len(self._lanes)
@@ -129,6 +124,7 @@ class Loop:
             "settings": json.dumps(self._settings, sort_keys=True),
             "seeds or labels": fingerprint([run.x0, run.y, run.salts]),
             "model weights": fingerprint(run.subject.model.weights),
+            "layers or reference data": json.dumps(run.basis),
             "limits": fingerprint(run.region.arrays),
         }
 
@@ -182,6 +178,9 @@ class Loop:
             "tried": run.counts["tried"],
             "seeds": seeds,
             "stop_reason": reason,
+            "extra_passes": {
+                name: run.counts[name] for name in ("generator", "extractor") if name in run.counts
+            },
             "coverage": self._search.coverage() if self._search.state else {},
             "settings": self._settings,
             "space": run.space,

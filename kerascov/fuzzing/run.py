@@ -56,7 +56,7 @@ class Search(ABC):
 
     @abstractmethod
     def open(self, lanes: list[Lane]) -> None:
-        """Give new lanes their state."""
+        """Give new lanes their state, or start lanes afresh."""
 
     @abstractmethod
     def advance(self, lanes: list[Lane]) -> None:
@@ -85,6 +85,7 @@ class Run:
     ) -> None:
         self.name, self.model, self.space = name, model, space
         self.subject = Subject(model, seeds.x, classes_for=name)
+        self.sample = data.take(seeds.x, slice(8))
         self.x0, self.context = self.subject.split(seeds.x)
         self.shape: tuple[int, ...] = self.x0.shape[1:]
         self.batch_size = data.check_batch_size(batch_size, seeds.x)
@@ -104,6 +105,8 @@ class Run:
             self.salts ^= np.array([digest(row[None]) >> i for row in array])
         self.found, self.pool = Store(self.shape), Store(self.shape)
         self.counts = {"forward": len(self.y), "backward": 0, "tried": 0}
+        #: What else a checkpoint depends on: the neurons that guide the run, and their reference ranges.
+        self.basis: list[list[str]] = []
         self.moved = np.zeros(len(self.y), bool)
 
     def rows(self, index: np.ndarray, x: np.ndarray | None = None) -> Rows:

@@ -83,18 +83,15 @@ class AEG(keras.Model):
     def call(self, x: Any) -> Any:
         if isinstance(x, tuple | list):  # a batch of each domain, as fit passes them
             x = x[0]
-        return self.mutate(x)
+        return self._from_unit(self.q(self.p(self._to_unit(x))))
 
     def translate(self, x: Any) -> Any:
         """P(x), in the units of x."""
         return self._from_unit(self.p(self._to_unit(x)))
 
-    def mutate(self, x: Any, noise: Any = 0.0) -> Any:
-        """Q(P(x) + noise). The noise is on the [-1, 1] scale, a number or shaped like x."""
-        middle = self.p(self._to_unit(x))
-        if not isinstance(noise, int | float):
-            noise = ops.reshape(noise, (-1, *middle.shape[1:]))
-        return self._from_unit(self.q(middle + ops.cast(noise, middle.dtype)))
+    def translate_back(self, x: Any) -> Any:
+        """Q(x), in the units of x."""
+        return self._from_unit(self.q(self._to_unit(x)))
 
     def compile(self, optimizer: Any = None, **kwargs: Any) -> None:
         """Set up training; by default Adam with β₁ = 0.5. The losses are built in."""

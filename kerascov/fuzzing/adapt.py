@@ -1,0 +1,160 @@
+"""ADAPT (Lee, Cha, Lee and Oh, "Effective White-Box Testing of Deep Neural Networks with Adaptive
+Neuron-Selection Strategy")."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov.backend import Tensor
+from kerascov.core import losses
+from kerascov.core.probe_neurons import Layout
+from kerascov.core.space import InputSpace
+from kerascov.core.threat import Threat
+from kerascov.fuzzing.climbing import Climb
+from kerascov.fuzzing.neuron_climbing import NeuronClimb, NeuronFuzzer
+from kerascov.fuzzing.run import Lane, Rows, Run, Search
+
+FIXED, FEATURES = 17, 29
+_POPULATION, _HISTORY, _LIMIT = 100, 300, 5
+# Parts of class names, for all layer types but the seventh, "other".
+_TYPES = (
+    ("Normalization",),
+    ("Pooling",),
+    ("Conv",),
+    ("Dense",),
+    ("Activation", "ReLU", "ELU", "Softmax"),
+    ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate", "Dot"),
+)
+
+
+class ADAPT(NeuronFuzzer):
+    """Raises the neurons that a strategy ranks highest, and breeds strategies by the coverage they reach.
+
+    Each seed has its own coverage and strategies. Breeding starts after 100 restarts of a seed, which takes
+    a budget of a little over 300 for it; until then the strategies are random.
+
+    Args:
+        threat: By default, an L2 ball of half the seed's norm.
+        neurons: How many are raised at once.
+        steps: Steps from each input taken off the queue.
+        step_size: Multiplies the raw gradient, with inputs on a scale from 0 to 1.
+        threshold, layers: Those of the neuron coverage that guides it.
+    """
+
+    def __init__(
+        self,
+        threat: Threat | None = None,
+        *,
+        neurons: int = 10,
+        steps: int = 3,
+        step_size: float = 0.1,
+        threshold: float = 0.5,
+        layers: Any = None,
+        space: InputSpace | None = None,
+    ) -> None:
+        super().__init__(threat, space, neurons, steps, step_size, threshold, layers)
+
+    def _search(self, run: Run) -> Search:
+        return _Search(run, self)
+
+
+def fixed_features(layout: Layout, incoming: np.ndarray) -> np.ndarray:
+    """(neurons, 17): one of 4 depths, one of 6 ranks by incoming weight, and one of 7 layer types."""
+    rank = np.argsort(np.argsort(-incoming, kind="stable"))
+    types = [
+        next((i for i, parts in enumerate(_TYPES) if any(p in kind for p in parts)), 6)
+        for kind in layout.kinds
+    ]
+    groups = (
+        (4, layout.layer_of * 4 // len(layout.paths)),
+        (6, np.minimum(rank * 10 // layout.size, 5)),
+        (7, np.array(types)[layout.layer_of]),
+    )
+    return np.hstack([np.eye(size)[which] for size, which in groups])
+
+
+def neuron_scores(
+    strategies: np.ndarray, fixed: np.ndarray, counts: np.ndarray, failing: np.ndarray
+) -> np.ndarray:
+    """strategy · features, for each lane and neuron. The last 12 features come from the lane's coverage."""
+    rank = np.empty(counts.shape, np.int64)
+    np.put_along_axis(rank, np.argsort(-counts, axis=1, kind="stable"), np.arange(counts.shape[1]), axis=1)
+    decile = rank * 10 // np.maximum(np.count_nonzero(counts, axis=1, keepdims=True), 1)
+    by_count = np.take_along_axis(strategies, np.where(counts > 0, FIXED + 2 + decile, FIXED + 1), axis=1)
+    return strategies[:, :FIXED] @ fixed.T + failing * strategies[:, FIXED : FIXED + 1] + by_count
+
+
+def choose_parents(covered: np.ndarray, count: int) -> list[int]:
+    """Greedy set cover of the records' neurons, topped up with the records that cover most."""
+    chosen: list[int] = []
+    missing = covered.any(axis=0)
+    while missing.any() and len(chosen) < count:
+        chosen.append(int(np.count_nonzero(covered & missing, axis=1).argmax()))
+        missing &= ~covered[chosen[-1]]
+    rest = [i for i in np.argsort(-covered.sum(axis=1), kind="stable").tolist() if i not in chosen]
+    return chosen + rest[: count - len(chosen)]
+
+
+def breed(parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Two children for each pair, by uniform crossover and Gaussian noise."""
+    first, second = (np.tile(rng.permutation(parents), (2, 1)) for _ in range(2))
+    children = np.where(rng.random(first.shape) < 0.5, first, second)
+    return np.clip(children + rng.standard_normal(first.shape), -_LIMIT, _LIMIT)
+
+
+class _Search(NeuronClimb):
+    """A lane holds its strategies in the order of use, and for each the neurons that it `reached`."""
+
+    def __init__(self, run: Run, fuzzer: ADAPT) -> None:
+        super().__init__(run, fuzzer)
+        self._fixed = fixed_features(self.guide.layout, self.guide.incoming_weights())
+
+    def class_term(self, logits: Tensor, given: Rows) -> Tensor:
+        return 0.5 * ops.sigmoid(losses.soft_margin(logits, given["y"]))  # −p/2, up to a constant
+
+    def open(self, lanes: list[Lane]) -> None:
+        super().open(lanes)
+        for lane in lanes:
+            lane.state.update(
+                counts=(lane.state["root"] > self.threshold).astype(np.int32),
+                failing=np.zeros(self.size, bool),
+                strategies=lane.rng.uniform(-_LIMIT, _LIMIT, (_POPULATION, FEATURES)),
+                records=[],
+                reached=np.zeros(self.size, bool),
+            )
+
+    def aim(self, lanes: list[Lane], popped: list[Rows]) -> Rows:
+        strategies = np.stack([lane.state["strategies"][len(lane.state["records"])] for lane in lanes])
+        counts, failing = (np.stack([lane.state[name] for lane in lanes]) for name in ("counts", "failing"))
+        scores = neuron_scores(strategies, self._fixed, counts, failing)
+        # Many neurons have equal features; always taking the first of them would repeat candidates.
+        scores += 1e-6 * np.stack([lane.rng.random(self.size) for lane in lanes])
+        neurons = np.zeros(scores.shape, "float32")
+        np.put_along_axis(
+            neurons, np.argpartition(-scores, self.chosen - 1, axis=1)[:, : self.chosen], 1, axis=1
+        )
+        return {"neurons": neurons}
+
+    def promising(self, lanes: list[Lane], seen: Rows, wrong: np.ndarray) -> np.ndarray:
+        active = seen["scaled"] > self.threshold
+        gained = (active & (np.stack([lane.state["counts"] for lane in lanes]) == 0)).any(axis=1)
+        self.state["counts"] += active.sum(axis=0)
+        for lane, row, fails in zip(lanes, active, wrong, strict=True):
+            lane.state["counts"] += row
+            lane.state["reached"] |= row
+            if fails:
+                lane.state["failing"] |= row
+        return gained
+
+    def after_pop(self, lanes: list[Lane]) -> None:
+        finished = [lane for lane in lanes if not lane.state["queue"]]
+        for lane in finished:
+            state = lane.state
+            state["records"].append(np.packbits(state["reached"]))
+            state["reached"] = np.zeros(self.size, bool)
+            if len(state["records"]) == len(state["strategies"]):
+                state["records"], used = state["records"][-_HISTORY:], state["strategies"][-_HISTORY:]
+                parents = choose_parents(np.unpackbits(state["records"], axis=1) > 0, _POPULATION // 2)
+                state["strategies"] = np.concatenate([used, breed(used[parents], lane.rng)])
+        Climb.open(self, finished)  # back to the root, with the coverage kept

@@ -1,0 +1,183 @@
+"""CAGFuzz (Zhang, Ren, Dai and Dong, "Coverage-Guided Adversarial Generative Fuzzing Testing")."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kerascov import backend
+from kerascov.core.errors import InputError, one_of, real_number, whole_number
+from kerascov.core.space import array_bounds
+from kerascov.core.threat import Threat
+from kerascov.coverage import NC, Criterion
+from kerascov.fuzzing.base import Fuzzer
+from kerascov.fuzzing.guide import one_criterion
+from kerascov.fuzzing.mutation import Breed, Pick
+from kerascov.fuzzing.pictures import Pictures
+from kerascov.fuzzing.run import Lane, Rows, Run, Search
+from kerascov.generative import AEG, DeepFeatureFilter
+
+_FRUITLESS_PICKS = 3
+
+
+class CAGFuzz(Fuzzer):
+    """Mutates images through a CycleGAN, and keeps the mutants whose deep features match the root seed's.
+
+    The result holds the errors; its `pool` holds the correctly classified mutants that raised coverage.
+
+    Args:
+        aeg: A trained `kc.generative.AEG`. Its `space` says how the arrays relate to pixels.
+        threat: Optional. Mutants are also projected into it.
+        filter: By default `DeepFeatureFilter()`, which downloads VGG-19.
+        criterion, reference: As for `MutationFuzzer`. By default NC at 0.1.
+        gain: "parent" pools a mutant that covers more items than its parent, as the paper does; "suite"
+            one that covers an item nothing has yet. By default "parent" for NC and "suite" for the others.
+        candidates: Made from each parent picked: Q(P(x) + noise). A parent's first has no noise.
+        noise: Its standard deviation, where images span [-1, 1].
+        max_depth: The most times that one lineage goes through the generator.
+    """
+
+    def __init__(
+        self,
+        aeg: AEG,
+        threat: Threat | None = None,
+        *,
+        filter: DeepFeatureFilter | None = None,
+        criterion: str | Criterion | None = None,
+        reference: Any = None,
+        gain: str | None = None,
+        candidates: int = 10,
+        noise: float = 0.05,
+        max_depth: int = 5,
+    ) -> None:
+        if not isinstance(aeg, AEG):
+            raise InputError(
+                f"CAGFuzz needs a trained kc.generative.AEG; got {type(aeg).__name__}. To fuzz with another "
+                "generator, call it from the mutator of a MutationFuzzer."
+            )
+        super().__init__(threat, space=aeg.space if threat is None else None)
+        if not np.allclose(array_bounds(self.space, aeg.image_shape), (aeg._low, aeg._high), atol=1e-5):
+            raise InputError(
+                f"The threat has {self.space}, but the AEG was built for {aeg.space}. Use one space."
+            )
+        self.aeg = aeg
+        self.criterion = one_criterion(NC(0.1) if criterion is None else criterion, reference)
+        self._reference = reference
+        default = "parent" if isinstance(self.criterion, NC) else "suite"
+        self.gain = one_of("gain", default if gain is None else gain, ("parent", "suite"))
+        self.candidates = whole_number("candidates", candidates)
+        self.noise = real_number("noise", noise, 0)
+        self.max_depth = whole_number("max_depth", max_depth)
+        if filter is not None and not isinstance(filter, DeepFeatureFilter):
+            raise InputError(
+                f"filter must be a kc.generative.DeepFeatureFilter; got {type(filter).__name__}."
+            )
+        self.filter = filter or DeepFeatureFilter()
+
+    def _search(self, run: Run) -> Search:
+        return _Search(run, self)
+
+
+def recency(times: np.ndarray) -> np.ndarray:
+    """The chance of each entry of a pool to be picked, from the times at which they entered."""
+    weights = np.exp(times - times.max())
+    return weights / weights.sum()
+
+
+class _Search(Breed):
+    def __init__(self, run: Run, fuzzer: CAGFuzz) -> None:
+        aeg = fuzzer.aeg
+        Pictures(run.space, run.shape, run.name)  # refuses other data
+        if (*run.shape, 1)[:3] != (*aeg.image_shape, 1)[:3]:
+            raise InputError(
+                f"The AEG makes images of shape {aeg.image_shape}, but the seeds have {run.shape}."
+            )
+        super().__init__(run, fuzzer.criterion, fuzzer._reference, fuzzer.candidates)
+        self._fuzzer, self.usual = fuzzer, 2 * fuzzer.candidates
+        self._features = fuzzer.filter._reader(run.x0[:2], run.space, None)
+        self._there = backend.compile(lambda x, _: aeg.translate(x), aeg, key="translate")
+        self._back = backend.compile(lambda x, _: aeg.translate_back(x), aeg, key="translate back")
+        self._spread = (fuzzer.noise * (aeg._high - aeg._low) / 2).reshape(run.shape)
+        run.counts.update(generator=0, extractor=0)
+
+    def root(self, lane: Lane) -> Rows:
+        return {
+            **super().root(lane),
+            "time": 0,
+            "depth": 0,
+            "fruitless": 0,
+            "own": self.state["own"][lane.index],
+        }
+
+    def parents(self, lane: Lane, count: int) -> list[Rows]:
+        queue = lane.state["queue"]
+        return [queue[lane.rng.choice(len(queue), p=recency(np.array([entry["time"] for entry in queue])))]]
+
+    def advance(self, lanes: list[Lane]) -> None:
+        super().advance(lanes)
+        for lane in lanes:
+            lane.state["queue"] = [
+                entry
+                for entry in lane.state["queue"]
+                if entry["fruitless"] < _FRUITLESS_PICKS and entry["depth"] < self._fuzzer.max_depth
+            ]
+            lane.done = not lane.state["queue"]
+
+    def mutate(self, picks: list[Pick]) -> tuple[np.ndarray, Callable[[int], Rows]]:
+        translated = self._generate(self._there, np.stack([parent["x"] for _, parent, _ in picks]))
+        broods, lineages = [], []
+        for (lane, parent, count), image in zip(picks, translated, strict=True):
+            noise = lane.rng.standard_normal((count, *image.shape), "float32")
+            if parent["fuzzed"] == 1:
+                noise[0] = 0
+            broods.append(image + self._spread * noise)
+            parent["fruitless"] += 1  # until a mutant proves otherwise
+            lane.state["time"] = lane.state.get("time", 0) + 1
+            lineages += [{"time": lane.state["time"], "depth": parent["depth"] + 1, "fruitless": 0}] * count
+        return self._generate(self._back, np.concatenate(broods)), lineages.__getitem__
+
+    def sift(
+        self, picks: list[Pick], owner: np.ndarray, x: np.ndarray, wrong: np.ndarray, profiles: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, Rows]:
+        guide, criterion = self.guide, self.guide.criterion
+        own = criterion.gain(guide.empty(), profiles)
+        if self._fuzzer.gain == "parent":
+            gains = own > np.array([parent["own"] for _, parent, _ in picks])[owner]
+        else:
+            gains = criterion.gain(self.state["suite"], profiles) > 0
+        kept = self._filtered(picks, owner, x, np.flatnonzero(wrong | gains))
+        pooled = kept & ~wrong
+        if pooled.any():
+            self.state["suite"], added = guide.absorb(self.state["suite"], profiles[pooled])
+            if self._fuzzer.gain == "suite":
+                pooled[pooled] = added
+        for i in np.unique(owner[pooled | (kept & wrong)]):
+            picks[i][1]["fruitless"] = 0
+        return kept & wrong, pooled, {"own": own}
+
+    def _filtered(
+        self, picks: list[Pick], owner: np.ndarray, x: np.ndarray, useful: np.ndarray
+    ) -> np.ndarray:
+        """Which of the useful candidates pass. The extractor sees only them, and each seed once."""
+        kept = np.zeros(len(x), bool)
+        if not useful.size:
+            return kept
+        asking = np.unique(owner[useful])
+        unseen = [picks[i][0] for i in asking if "features" not in picks[i][0].state]
+        features = self._features(np.concatenate([x[useful], self.run.x0[[lane.index for lane in unseen]]]))
+        self.run.counts["extractor"] += len(features)
+        for lane, vector in zip(unseen, features[len(useful) :], strict=True):
+            lane.state["features"] = vector.copy()
+        for i in asking:
+            mine = np.flatnonzero(owner[useful] == i)
+            similarity = features[mine] @ picks[i][0].state["features"]
+            kept[useful[mine[self._fuzzer.filter.keep(similarity)]]] = True
+        return kept
+
+    def _generate(self, network: backend.Compiled, x: np.ndarray) -> np.ndarray:
+        size = self.run.batch_size
+        self.run.counts["generator"] += len(x)
+        made = np.concatenate([network(x[i : i + size]) for i in range(0, len(x), size)]).reshape(x.shape)
+        if not np.isfinite(made).all():
+            raise InputError("The AEG gives NaN: its training diverged. Train it again at a lower rate.")
+        return made

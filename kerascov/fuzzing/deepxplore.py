@@ -1,0 +1,204 @@
+"""DeepXplore (Pei, Cao, Yang and Jana, "DeepXplore: Automated Whitebox Testing of Deep Learning Systems")."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov import backend
+from kerascov.backend import Tensor
+from kerascov.core import data, losses, rows
+from kerascov.core.errors import InputError, one_of, real_number, whole_number
+from kerascov.core.model import conform, keras_model
+from kerascov.core.space import InputSpace
+from kerascov.core.subject import Subject
+from kerascov.core.threat import Threat
+from kerascov.coverage import NC
+from kerascov.fuzzing.base import Fuzzer
+from kerascov.fuzzing.guide import neuron_guide
+from kerascov.fuzzing.pictures import Pictures
+from kerascov.fuzzing.run import Lane, Rows, Run, Search, indices, rms_scaled
+
+
+class DeepXplore(Fuzzer):
+    """Pushes the model under test away from a class that other models keep. It needs no labels.
+
+    A case is recorded, and its seed's search ends, when the model leaves the seed's class and at least one
+    of the others disagrees with it.
+
+    Args:
+        other_models: One or more models of the same inputs and classes.
+        threat: Optional. Without one, only the constraint and the bounds limit a case.
+        constraint: "occlusion" changes one fixed rectangle; "light" changes all values alike; "blackout"
+            darkens random patches. These need images. None follows the gradient, on any data.
+        rectangle: For "occlusion": top, left, height and width.
+        patch: For "blackout": the side of a patch.
+        steps: The most steps from one seed.
+        step_size: As a share of the range.
+        push: The weight of the model's own logit, λ₁.
+        neuron_weight: The weight of one uncovered neuron of each model, λ₂.
+        threshold: That of the neuron coverage.
+    """
+
+    def __init__(
+        self,
+        other_models: Any,
+        threat: Threat | None = None,
+        *,
+        constraint: str | None = "occlusion",
+        rectangle: Sequence[int] = (0, 0, 10, 10),
+        patch: int = 6,
+        steps: int = 50,
+        step_size: float = 10 / 255,
+        push: float = 1.0,
+        neuron_weight: float = 0.1,
+        threshold: float = 0.5,
+        space: InputSpace | None = None,
+    ) -> None:
+        super().__init__(threat, space=space)
+        self.other_models = list(other_models) if isinstance(other_models, list | tuple) else [other_models]
+        if not [keras_model(model) for model in self.other_models]:
+            raise InputError("DeepXplore compares models, so it needs at least one other model.")
+        self.constraint = constraint and one_of("constraint", constraint, ("occlusion", "light", "blackout"))
+        if not isinstance(rectangle, Sequence) or len(rectangle) != 4:
+            raise InputError(f"rectangle is (top, left, height, width); got {rectangle!r}.")
+        self.rectangle = tuple(whole_number("rectangle", n, i // 2) for i, n in enumerate(rectangle))
+        self.patch, self.steps = whole_number("patch", patch), whole_number("steps", steps)
+        self.step_size, self.push = real_number("step_size", step_size, 0), real_number("push", push)
+        self.neuron_weight = real_number("neuron_weight", neuron_weight)
+        self.threshold = NC(threshold).threshold
+
+    def _search(self, run: Run) -> Search:
+        return _Search(run, self)
+
+
+def constrained(constraint: str | None, gradient: Tensor, window: Tensor) -> Tensor:
+    """The direction that a constraint allows. `window` is 1 on the rectangle or patch."""
+    if constraint == "light":
+        return ops.mean(gradient, axis=rows.feature_axes(gradient), keepdims=True) * window
+    if constraint == "blackout":
+        return -window * rows.per_row(ops.cast(rows.total(gradient * window) < 0, "float32"), gradient)
+    return gradient * window
+
+
+class _Search(Search):
+    """A round is one step. The pass that judges a lane's candidate also makes its next one."""
+
+    width = 128
+
+    def __init__(self, run: Run, fuzzer: DeepXplore) -> None:
+        super().__init__(run)
+        self._fuzzer, self.least, self.usual = fuzzer, fuzzer.steps, fuzzer.steps
+        if fuzzer.constraint:
+            self._sides = Pictures(
+                run.space, run.shape, f"DeepXplore's {fuzzer.constraint} constraint"
+            ).shape[:2]
+            if fuzzer.constraint == "occlusion" and np.greater_equal(fuzzer.rectangle[:2], self._sides).any():
+                raise InputError(
+                    f"The rectangle {fuzzer.rectangle} lies outside images of size {self._sides}."
+                )
+        self._others = [self._companion(model) for model in fuzzer.other_models]
+        self._guides = [
+            neuron_guide(run, fuzzer.threshold, None, one) for one in (run.subject, *self._others)
+        ]
+        key = "deepxplore", fuzzer.constraint, *(guide.key for guide in self._guides)
+        shared = {name: getattr(fuzzer, name) for name in ("step_size", "push", "neuron_weight")}
+        count, models = len(self._guides), [other.model for other in self._others]
+        self._step = run.compile(
+            self._climb, key, forward=count, backward=count, models=models, shared=shared
+        )
+
+    def _companion(self, model: Any) -> Subject:
+        run = self.run
+        other = Subject(model, conform(keras_model(model), run.sample), classes_for=run.name)
+        if other.model is run.subject.model:
+            raise InputError("other_models holds the model under test, which cannot disagree with itself.")
+        if other.classes != run.subject.classes or other._chosen != run.subject._chosen:
+            raise InputError(
+                f"The models must share their classes and perturbed inputs; {other.model.name!r} has "
+                f"{other.classes} classes and the model under test {run.subject.classes}."
+            )
+        return other
+
+    def _climb(self, given: Rows, shared: Rows) -> Rows:
+        scale = max(subject.loss_scale for subject in (self.run.subject, *self._others))
+
+        def objective(x: Tensor) -> tuple[Tensor, list[Rows]]:
+            total, seen = 0.0, []
+            for i, guide in enumerate(self._guides):
+                reading, values = guide.neurons(x, given)
+                total += (1.0 if i else -shared["push"]) * losses.pick(reading["logits"], given["y"])
+                total += shared["neuron_weight"] * losses.pick(values, given["neurons"][:, i])
+                seen.append(reading)
+            return scale * total, seen
+
+        _, seen, gradient = backend.value_and_grad(objective, given["x"])
+        direction = constrained(
+            self._fuzzer.constraint, rms_scaled(gradient * (shared["unit"] / scale)), given["window"]
+        )
+        x = given["x"] + shared["step_size"] * shared["unit"] * direction
+        return {"seen": seen, "next": self.run.confine(x, given, shared)}
+
+    def admit(self, seeds: np.ndarray) -> np.ndarray:
+        run = self.run
+        x = run.subject.join(*data.take((run.x0, run.context), seeds))
+        run.counts["forward"] += len(seeds) * len(self._others)
+        return seeds[
+            np.all([other.predict(x, run.batch_size) == run.y[seeds] for other in self._others], axis=0)
+        ]
+
+    def begin(self, seeds: np.ndarray) -> None:
+        covered = [np.zeros(guide.layout.size, bool) for guide in self._guides]
+        self.state = {"covered": covered, "seeds": covered[0].copy()}
+
+    def open(self, lanes: list[Lane]) -> None:
+        choices = [np.flatnonzero(~covered | covered.all()) for covered in self.state["covered"]]
+        for lane in lanes:
+            neurons = [int(lane.rng.choice(uncovered)) for uncovered in choices]
+            lane.state.update(x=self.run.x0[lane.index], steps=0, neurons=neurons)
+        seen = self._pass(lanes)[1]
+        self.state["seeds"] |= (seen[0]["scaled"] > self._fuzzer.threshold).any(axis=0)
+
+    def advance(self, lanes: list[Lane]) -> None:
+        run, index = self.run, indices(lanes)
+        run.spend(lanes)
+        given, seen = self._pass(lanes)
+        logits = seen[0]["logits"]
+        disputed = np.any([other["logits"].argmax(1) != logits.argmax(1) for other in seen[1:]], axis=0)
+        found = run.wrong(given, index, logits) & disputed
+        run.record(run.found, index[found], given["x"][found], logits[found])
+        for covered, reading in zip(self.state["covered"], seen, strict=True):
+            covered |= (reading["scaled"][found] > self._fuzzer.threshold).any(axis=0)
+        for lane, ended, x in zip(lanes, found, given["x"], strict=True):
+            lane.state["steps"] += 1
+            # Except under blackout, a step that changes nothing would repeat for ever.
+            stuck = self._fuzzer.constraint != "blackout" and np.array_equal(x, lane.state["x"])
+            lane.done = bool(ended or stuck or lane.state["steps"] == self._fuzzer.steps)
+
+    def coverage(self) -> dict[str, float]:
+        seeds = self.state["seeds"]
+        return {"before": float(seeds.mean()), "after": float((seeds | self.state["covered"][0]).mean())}
+
+    def _pass(self, lanes: list[Lane]) -> tuple[Rows, list[Rows]]:
+        """Read every model at each lane's input, and move the lane on."""
+        given = self.run.rows(indices(lanes), np.stack([lane.state["x"] for lane in lanes]))
+        neurons = np.array([lane.state["neurons"] for lane in lanes])
+        result = self._step({**given, "neurons": neurons, "window": self._windows(lanes)})
+        for lane, x in zip(lanes, result["next"], strict=True):
+            lane.state["x"] = x
+        return given, result["seen"]
+
+    def _windows(self, lanes: list[Lane]) -> np.ndarray:
+        fuzzer, shape = self._fuzzer, self.run.shape
+        if fuzzer.constraint in (None, "light"):
+            return np.ones((len(lanes),) + (1,) * len(shape), "float32")
+        windows = np.zeros((len(lanes), *self._sides), "float32")
+        for lane, window in zip(lanes, windows, strict=True):
+            top, left, height, width = fuzzer.rectangle
+            if fuzzer.constraint == "blackout":
+                height = width = fuzzer.patch
+                top, left = (int(lane.rng.integers(max(side - fuzzer.patch, 0) + 1)) for side in self._sides)
+            window[top : top + height, left : left + width] = 1
+        axis = 1 if self.run.space.data_format == "channels_first" else -1
+        return windows if len(shape) == 2 else np.expand_dims(windows, axis)

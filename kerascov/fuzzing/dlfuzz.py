@@ -1,0 +1,111 @@
+"""DLFuzz (Guo et al., "DLFuzz: Differential Fuzzing Testing of Deep Learning Systems")."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov.backend import Tensor
+from kerascov.core import losses
+from kerascov.core.errors import InputError, one_of
+from kerascov.core.space import InputSpace
+from kerascov.core.threat import Threat
+from kerascov.fuzzing.climbing import rivals
+from kerascov.fuzzing.neuron_climbing import NeuronClimb, NeuronFuzzer
+from kerascov.fuzzing.run import Lane, Rows, Run, Search, indices, rms_scaled
+
+STRATEGIES = ("most_covered", "least_covered", "top_weights", "near_threshold")
+
+
+class DLFuzz(NeuronFuzzer):
+    """Climbs towards the runner-up classes while raising chosen neurons; queues inputs that add coverage.
+
+    Args:
+        threat: By default, an L2 ball of half the seed's norm.
+        strategies: How neurons are chosen: any of "most_covered", "least_covered", "top_weights" and
+            "near_threshold". They share the `neurons` evenly.
+        steps: Steps from each input taken off the queue.
+        step_size: The root mean square of a step, as a share of the range.
+        threshold, layers: Those of the neuron coverage that guides it.
+    """
+
+    def __init__(
+        self,
+        threat: Threat | None = None,
+        *,
+        strategies: tuple[str, ...] | list[str] = STRATEGIES,
+        neurons: int = 10,
+        steps: int = 3,
+        step_size: float = 0.02,
+        threshold: float = 0.5,
+        layers: Any = None,
+        space: InputSpace | None = None,
+    ) -> None:
+        super().__init__(threat, space, neurons, steps, step_size, threshold, layers)
+        names = [strategies] if isinstance(strategies, str) else strategies
+        self.strategies = tuple(one_of("Each strategy", name, STRATEGIES) for name in names)
+        if not self.strategies:
+            raise InputError("strategies is empty. Name at least one, or leave it out for all.")
+
+    def _search(self, run: Run) -> Search:
+        return _Search(run, self)
+
+
+def preferences(
+    strategy: str, counts: np.ndarray, incoming: np.ndarray, scaled: np.ndarray, threshold: float
+) -> np.ndarray:
+    """How likely each neuron is to be drawn for each input. A negative entry is one to push down."""
+    if strategy == "near_threshold":
+        below, above = scaled <= threshold, scaled > threshold
+        return 1.0 * (below & (scaled >= threshold - 0.2)) - (above & (scaled <= threshold + 0.25))
+    weights = counts if strategy == "most_covered" else counts.max() - counts
+    if strategy == "top_weights":
+        weights = np.zeros(len(incoming))
+        weights[np.argsort(-incoming, kind="stable")[: -(-len(incoming) // 10)]] = 1
+    return np.broadcast_to(weights, scaled.shape)
+
+
+class _Search(NeuronClimb):
+    width = 128
+
+    def __init__(self, run: Run, fuzzer: DLFuzz) -> None:
+        super().__init__(run, fuzzer)
+        self._strategies, self._incoming = fuzzer.strategies, self.guide.incoming_weights()
+
+    def class_term(self, logits: Tensor, given: Rows) -> Tensor:
+        return 0.5 * ops.sum(logits * given["rivals"], axis=1) - losses.pick(logits, given["y"])
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return rms_scaled(gradient)
+
+    def entry(self, seen: Rows, row: int) -> Rows:
+        return {**super().entry(seen, row), "scaled": seen["scaled"][row].copy()}
+
+    def aim(self, lanes: list[Lane], popped: list[Rows]) -> Rows:
+        scaled = np.stack(
+            [entry.get("scaled", lane.state["root"]) for lane, entry in zip(lanes, popped, strict=True)]
+        )
+        neurons = np.zeros(scaled.shape, "float32")
+        for i, strategy in enumerate(self._strategies):
+            count = len(range(i, self.chosen, len(self._strategies)))
+            weights = preferences(strategy, self.state["counts"], self._incoming, scaled, self.threshold)
+            # Exponential clocks draw without replacement; the floor makes it uniform once weights run out.
+            clocks = np.stack([lane.rng.standard_exponential(self.size) for lane in lanes]) / (
+                np.abs(weights) + 1e-12
+            )
+            drawn = np.argpartition(np.where(neurons == 0, clocks, np.inf), max(count - 1, 0), axis=1)[
+                :, :count
+            ]
+            np.put_along_axis(
+                neurons, drawn, np.where(np.take_along_axis(weights, drawn, 1) < 0, -1, 1), axis=1
+            )
+        logits = np.stack([entry["logits"] for entry in popped])
+        return {"neurons": neurons, "rivals": rivals(logits, self.run.y[indices(lanes)], 4)}
+
+    def promising(self, lanes: list[Lane], seen: Rows, wrong: np.ndarray) -> np.ndarray:
+        active = seen["scaled"] > self.threshold
+        # A neuron that several lanes reach in one step counts for the first of them.
+        fresh = np.flatnonzero(active.any(axis=0) & (self.state["counts"] == 0))
+        gained = np.bincount(active[:, fresh].argmax(axis=0), minlength=len(lanes)) / self.size
+        self.state["counts"] += active.sum(axis=0)
+        return gained > 0.01 / np.array([lane.state["number"] for lane in lanes])
