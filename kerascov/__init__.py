@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     from kerascov.core.threat import Threat
     from kerascov.evaluation import evaluate, robustness_curve
     from kerascov.io import load_model
-    from kerascov.training import harden
+    from kerascov.training import AdversarialTraining, harden
 
 # Names resolve on first use, so that importing kerascov does not load TensorFlow.
 _HOMES = {
+    "AdversarialTraining": "training",
     "Classifier": "core.classifier",
     "InputError": "core.errors",
     "InputSpace": "core.space",
@@ -32,6 +33,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "AdversarialTraining",
     "Classifier",
     "InputError",
     "InputSpace",

@@ -5,6 +5,7 @@ from kerascov.backend.compiled import Compiled, compile, memo
 from kerascov.backend.native import NAME, Tensor, native
 
 value_and_grad = native.value_and_grad
+vjp = native.vjp
 while_loop = native.while_loop
 train_step_on = native.train_step_on
 
@@ -18,5 +19,6 @@ __all__ = [
     "squashing_recorded",
     "train_step_on",
     "value_and_grad",
+    "vjp",
     "while_loop",
 ]

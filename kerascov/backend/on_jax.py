@@ -40,6 +40,12 @@ def value_and_grad(function: Callable[[Any], tuple[Any, Any]], x: Any) -> tuple[
     return values, extra, pull_back(jax.numpy.ones_like(values))[0]
 
 
+def vjp(function: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """Return `function(x)`, and a function from weights on it to their gradient, for many backward passes."""
+    values, pull_back = jax.vjp(function, x)
+    return values, lambda weights: pull_back(weights)[0]
+
+
 def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
     """Apply `body` to a structure of tensors while `condition` holds."""
     return jax.lax.while_loop(condition, body, state)
@@ -48,7 +54,12 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], stat
 def train_step_on(model: Any, step: Callable[..., Any], change: Callable[[Any], Any], *args: Any) -> Any:
     """Run Keras's `step(*args)` on `change(data)`, where `change` sees the current weights."""
     state, data = args
-    variables = [*model.trainable_variables, *model.non_trainable_variables]
-    with keras.StatelessScope(list(zip(variables, [*state[0], *state[1]], strict=True))):
+    groups = [model.trainable_variables, model.non_trainable_variables]
+    if len(state) == 4:  # a training step, not a test step
+        groups.append(model.optimizer.variables)
+    values = [
+        pair for group, held in zip(groups, state, strict=False) for pair in zip(group, held, strict=True)
+    ]
+    with keras.StatelessScope(values):
         data = change(data)
     return step(state, data)

@@ -41,6 +41,19 @@ def value_and_grad(function: Callable[[Any], tuple[Any, Any]], x: Any) -> tuple[
     return values, extra, tf.zeros_like(x) if gradient is None else tf.convert_to_tensor(gradient)
 
 
+def vjp(function: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """Return `function(x)`, and a function from weights on it to their gradient, for many backward passes."""
+    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+        tape.watch(x)
+        values = function(x)
+
+    def pull_back(weights: Any) -> Any:
+        gradient = tape.gradient(values, x, output_gradients=weights)
+        return tf.zeros_like(x) if gradient is None else tf.convert_to_tensor(gradient)
+
+    return values, pull_back
+
+
 def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
     """Apply `body` to a structure of tensors while `condition` holds."""
     state = tree.map_structure(tf.convert_to_tensor, state)

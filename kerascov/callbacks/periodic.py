@@ -1,5 +1,6 @@
 """The base of callbacks that add figures to the logs at the end of an epoch."""
 
+import dataclasses
 import inspect
 import math
 from typing import Any
@@ -9,6 +10,11 @@ import keras
 from kerascov.core.errors import warn, whole_number
 
 _LOG_READERS = (keras.callbacks.CSVLogger, keras.callbacks.TensorBoard, keras.callbacks.RemoteMonitor)
+
+
+def judged_as(wrapper: Any, model: Any) -> Any:
+    """The model being trained, inside the user's `Classifier` or `Task` if there is one."""
+    return model if wrapper is None else dataclasses.replace(wrapper, model=model)
 
 
 class Periodic(keras.callbacks.Callback):

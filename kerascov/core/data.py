@@ -54,6 +54,12 @@ def is_stream(x: Any) -> bool:
     )
 
 
+def length(x: Any) -> int | None:
+    """The number of inputs, where that is known without reading them."""
+    shape = () if is_stream(x) else getattr(next(iter(tree.flatten(x)), None), "shape", ())
+    return shape[0] if len(shape) else None
+
+
 def unpack(data: Any) -> tuple[Any, Any]:
     """(x, y) from a tuple in the style of `validation_data`, or from x alone. Sample weights are dropped."""
     if isinstance(data, tuple) and 1 <= len(data) <= 3:
@@ -103,6 +109,20 @@ def whole(model: Any, x: Any, y: Any = None) -> Batch:
     if len(parts) > 1:
         raise InputError("The batches differ in shape. Pad or resize the inputs to one shape.")
     return parts[0]
+
+
+def head(x: Any, y: Any, n: int) -> tuple[Any, Any]:
+    """The first n rows of (x, y), or all if there are fewer, before there is a model to check them against."""
+    pieces, rows = [], 0
+    for piece in _pieces(None, x, y):
+        pieces.append(piece)
+        rows += count(piece[0])
+        if rows >= n:
+            break
+    if not rows:
+        raise InputError("The data is empty: there are no inputs.")
+    inputs, labels = (take(concatenate(parts), slice(n)) for parts in zip(*pieces, strict=True))
+    return inputs, labels
 
 
 def as_arrays(x: Any, inputs: int = 0) -> Any:

@@ -17,7 +17,7 @@ TO_TASK = "For a regression or a per-pixel output, attack kc.Task(model, loss=..
 
 @dataclass(frozen=True)
 class Recovery:
-    """Where the logits are: the "output" itself, the input of squash number `position`, the tensor that
+    """Where the logits are: the "output" itself, the input of squash `position` from the end, the tensor that
     TensorFlow "attached" to the output, or only in the "logarithm" of the output."""
 
     source: str
@@ -68,7 +68,9 @@ def find(model: Any, output: Tensor, squashes: Squashes, from_logits: bool | Non
                     "The model ends in a softmax over one unit, which is always 1. Use a sigmoid."
                 )
             warning = "The model ends in several sigmoids; the largest is taken as its one predicted class."
-            return Recovery("squash", position, warning if name == "sigmoid" and units > 1 else "")
+            return Recovery(
+                "squash", position - len(squashes), warning if name == "sigmoid" and units > 1 else ""
+            )
     if getattr(output, "_keras_logits", None) is not None:
         return Recovery("attached")
     in_range = bool(((values >= 0) & (values <= 1)).all())

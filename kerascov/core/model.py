@@ -13,9 +13,16 @@ from kerascov.core.classifier import Classifier, Task
 from kerascov.core.errors import InputError
 
 
+class Trainer:
+    """Marks a `keras.Model` that only trains its `model`, which is the one to measure."""
+
+    model: Any
+
+
 def keras_model(model: Any) -> Any:
     """The built Keras 3 model behind a model, a `Classifier` or a `Task`."""
     model = model.model if isinstance(model, Classifier | Task) else model
+    model = model.model if isinstance(model, Trainer) else model
     if isinstance(model, str | os.PathLike):
         raise InputError(
             f"Expected a model but got the path {str(model)!r}. Open it with kc.load_model(path)."
@@ -51,6 +58,21 @@ def input_names(model: Any, x: Any) -> list[str]:
     if not isinstance(x, dict) and len(declared) == len(paths):
         return [tensor.name for tensor in declared]
     return [path or "input" for path in paths]
+
+
+def position(argument: str, wanted: Any, names: list[str]) -> int:
+    """Which of a model's inputs or outputs an argument of `Classifier` names."""
+    if wanted is None and len(names) == 1:
+        return 0
+    if wanted in names:
+        return names.index(wanted)
+    if isinstance(wanted, int) and -len(names) <= wanted < len(names):
+        return wanted % len(names)
+    kind = argument.rstrip("s")
+    problem = f"has several {kind}s" if wanted is None else f"has no {kind} {wanted!r}"
+    raise InputError(
+        f"The model {problem}. Choose among {names}: kc.Classifier(model, {argument}={names[0]!r})."
+    )
 
 
 def conform(model: Any, x: Any, first: int = 0, hint: str = "") -> Any:
@@ -116,6 +138,12 @@ def _cast(array: np.ndarray, dtype: str | None, which: str) -> np.ndarray:
         dtype = "int32" if array.dtype.kind == "i" else "float32"
     with np.errstate(over="ignore"):
         return array.astype(np.float32 if "float" in dtype or array.dtype.kind == "f" else dtype, copy=False)
+
+
+def as_tensors(x: Any) -> Any:
+    return tree.map_structure(
+        lambda a: keras.ops.convert_to_tensor(a, "string" if a.dtype == object else None), x
+    )
 
 
 @contextlib.contextmanager

@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+Advance = Callable[[float], None]
+
 
 @contextlib.contextmanager
-def progress(description: str, total: float | None, verbose: bool) -> Iterator[Callable[[float], None]]:
+def progress(description: str, total: float | None, verbose: bool) -> Iterator[Advance]:
     """Yield a function that advances a bar on stderr. Off a terminal, only the final state is printed."""
     if not verbose:
         yield lambda amount: None

@@ -12,7 +12,7 @@ from kerascov.backend import Tensor
 from kerascov.core import data, logits, losses
 from kerascov.core.classifier import Classifier, Task
 from kerascov.core.errors import InputError, warn
-from kerascov.core.model import declared_inputs, explained, input_names, keras_model
+from kerascov.core.model import as_tensors, declared_inputs, explained, input_names, keras_model, position
 
 _SAMPLE = 8
 _FLOAT16_LOSS_SCALE = 64.0
@@ -68,10 +68,12 @@ class Subject:
 
     def split(self, x: Any) -> tuple[np.ndarray, list[np.ndarray]]:
         arrays = tree.flatten(x)
-        if [array.shape[1:] for array in arrays] != self._shapes:
+        if isinstance(arrays[0], np.ndarray) and [array.shape[1:] for array in arrays] != self._shapes:
             raise InputError("The batches differ in shape. Pad or resize the inputs to one shape.")
         chosen = [arrays[i] for i in self._chosen]
-        values = chosen[0] if len(chosen) == 1 else np.hstack([a.reshape(len(a), -1) for a in chosen])
+        values, maths = chosen[0], np if isinstance(chosen[0], np.ndarray) else ops
+        if len(chosen) > 1:
+            values = maths.hstack([maths.reshape(a, (-1, math.prod(a.shape[1:]))) for a in chosen])
         return values, [array for i, array in enumerate(arrays) if i not in self._chosen]
 
     def join(self, values: Any, context: list[Any]) -> Any:
@@ -88,10 +90,14 @@ class Subject:
 
     def logits(self, values: Tensor, context: list[Tensor]) -> Tensor:
         """The model's own logits, (inputs, classes): their softmax is its probabilities."""
+        return self.forward(self.join(values, context))[1]
+
+    def forward(self, x: Any, training: bool = False) -> tuple[Any, Tensor]:
+        """(all of the model's outputs, the head's logits) from one pass."""
         with backend.squashing_recorded() as squashes:
-            outputs = backend.call(self.model, self.join(values, context))
+            outputs = self.model(x, training=True) if training else backend.call(self.model, x)
         head = tree.flatten(outputs)[self._head]
-        return ops.cast(head, "float32") if self.task else self._recovery.logits(head, squashes)
+        return outputs, ops.cast(head, "float32") if self.task else self._recovery.logits(head, squashes)
 
     def decision(self, logits: Any) -> Any:
         """Logits shifted so that their argmax is the prediction under the classifier's threshold."""
@@ -132,7 +138,7 @@ class Subject:
 
     def labels(self, y: Any, first: int = 0) -> np.ndarray:
         """Checked int32 classes from integer or one-hot labels; for a task, float32 targets."""
-        y = self._labels_of_head(y)
+        y = self.labels_of_head(y)
         try:
             y = np.asarray(y, dtype=np.float64)
         except (TypeError, ValueError) as error:
@@ -160,23 +166,23 @@ class Subject:
             )
         return y[:, 0].astype(np.int32)
 
-    def _labels_of_head(self, y: Any) -> Any:
+    def labels_of_head(self, y: Any) -> Any:
         if isinstance(y, dict):
             if self._head_name not in y and len(y) > 1:
                 raise InputError(f"The labels have the keys {sorted(y)}, but none for {self._head_name!r}.")
             return y.get(self._head_name, next(iter(y.values())))
-        if isinstance(y, list) and isinstance(y[0], np.ndarray):
+        if isinstance(y, list | tuple) and getattr(y[0], "shape", ()):
             return y[self._head if len(y) > 1 else 0]
         return y
 
     def _inspect(self, sample: Any) -> dict[str, Any]:
         with explained(sample), backend.squashing_recorded() as squashes:
-            outputs = backend.call(self.model, tree.map_structure(_as_tensor, sample))
+            outputs = backend.call(self.model, as_tensors(sample))
         paths, heads = zip(*tree.flatten_with_path(outputs), strict=True)
         names = ["/".join(map(str, path)) or "output" for path in paths]
         if not isinstance(outputs, dict) and len(getattr(self.model, "output_names", ())) == len(heads):
             names = list(self.model.output_names)
-        head = _position("output", self.spec.output, names)
+        head = position("output", self.spec.output, names)
         shape, recovery = (None, *heads[head].shape[1:]), logits.Recovery("output")
         if isinstance(self.spec, Classifier):
             recovery = logits.find(self.model, heads[head], squashes, self.spec.from_logits)
@@ -204,7 +210,7 @@ class Subject:
         wanted = self.spec.inputs
         names = input_names(self.model, sample)
         several = wanted if isinstance(wanted, list | tuple) and wanted else [wanted]
-        return list(dict.fromkeys(_position("inputs", one, names) for one in several))
+        return list(dict.fromkeys(position("inputs", one, names) for one in several))
 
     def _check_differentiable(self, sample: Any) -> None:
         names, arrays = input_names(self.model, sample), tree.flatten(sample)
@@ -217,7 +223,7 @@ class Subject:
         if not discrete and any(
             isinstance(layer, keras.layers.Embedding) for layer in self.model._flatten_layers()
         ):
-            values, context = tree.map_structure(_as_tensor, self.split(sample))
+            values, context = as_tensors(self.split(sample))
             gradient = backend.value_and_grad(lambda v: (self.logits(v, context), ()), values)[2]
             discrete = [] if ops.convert_to_numpy(gradient).any() else self._chosen
         if discrete:
@@ -226,24 +232,6 @@ class Subject:
                 "cannot be perturbed and its robustness is unknown. Pass it as floats if it is continuous, choose "
                 "another with kc.Classifier(model, inputs=...), or test the part of the model after the lookup."
             )
-
-
-def _as_tensor(array: np.ndarray) -> Tensor:
-    return ops.convert_to_tensor(array, "string" if array.dtype == object else None)
-
-
-def _position(argument: str, wanted: Any, names: list[str]) -> int:
-    if wanted is None and len(names) == 1:
-        return 0
-    if wanted in names:
-        return names.index(wanted)
-    if isinstance(wanted, int) and -len(names) <= wanted < len(names):
-        return wanted % len(names)
-    kind = argument.rstrip("s")
-    problem = f"has several {kind}s" if wanted is None else f"has no {kind} {wanted!r}"
-    raise InputError(
-        f"The model {problem}. Choose among {names}: kc.Classifier(model, {argument}={names[0]!r})."
-    )
 
 
 def _one_per_input(name: str, values: Tensor) -> Tensor:

@@ -1,0 +1,3 @@
+from kerascov.cli import main
+
+main()

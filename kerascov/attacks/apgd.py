@@ -1,0 +1,141 @@
+"""APGD (Croce and Hein): PGD with momentum, and a step that halves when progress stalls."""
+
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov.attacks.job import Job
+from kerascov.attacks.loop import LoopAttack
+from kerascov.attacks.method import Look, Memory, Move, Scene, filled
+from kerascov.backend import Tensor
+from kerascov.core import losses, random, rows
+from kerascov.core.errors import InputError, one_of, whole_number
+from kerascov.core.threat import Threat
+
+
+def windows(steps: int) -> dict[int, int]:
+    """The length of each window, by the step that it ends at."""
+    length, shrink, shortest = (max(int(share * steps + 1e-9), 1) for share in (0.22, 0.03, 0.06))
+    ends, end = {}, length
+    while end <= steps:
+        ends[end] = length
+        length = max(length - shrink, shortest)
+        end += length
+    return ends
+
+
+def dlr(logits: Tensor, y: Tensor, target: Tensor | None = None) -> Tensor:
+    """The difference-of-logits ratio. With too few classes for its denominator, the difference alone."""
+    needed = 3 if target is None else 4
+    gap = losses.margin(logits, y) if target is None else losses.pick(logits, target) - losses.pick(logits, y)
+    if logits.shape[1] < needed:
+        return gap
+    ranked, rest = [], logits
+    for _ in range(needed):
+        best = losses.predicted(rest)
+        ranked.append(losses.pick(rest, best))
+        rest = losses.without(rest, best)
+    return gap / (ranked[0] - (ranked[2] + ranked[-1]) / 2 + 1e-12)
+
+
+class APGD(LoopAttack):
+    """Auto-PGD, which needs no step size. It leaves each input at its first success.
+
+    Args:
+        loss: "ce" (cross-entropy), "dlr", or "targeted": one run of the targeted DLR loss for each of
+            the `targets` most likely wrong classes, in which any wrong prediction counts.
+    """
+
+    def __init__(
+        self, threat: Threat, steps: int = 100, *, loss: str = "ce", restarts: int = 1, targets: int = 9
+    ) -> None:
+        super().__init__(threat)
+        self.loss = one_of("loss", loss, ("ce", "dlr", "targeted"))
+        self.steps = whole_number("steps", steps)
+        self.restarts = whole_number("restarts", restarts)
+        self.targets = whole_number("targets", targets) if loss == "targeted" else None
+
+    def _check(self, job: Job) -> None:
+        if job.subject.task and self.loss != "ce":
+            raise InputError(
+                f"The {self.loss!r} loss needs classes, but this is a Task with output shape "
+                f"{job.subject.output_shape}. The default loss uses the task's own."
+            )
+
+    def _trace_key(self) -> Hashable:
+        return self.loss
+
+    def _settings(self, job: Job) -> dict[str, Any]:
+        ends = np.full((2, 16), -1)  # of one shape for any number of steps, so that one trace serves
+        found = np.array(list(windows(self.steps).items())).T
+        ends = np.hstack([found, ends[:, : -found.shape[1] % 16]])
+        return {"steps": self.steps, "ends": ends[0], "lengths": ends[1]}
+
+    def _aims(self, job: Job) -> Iterator[np.ndarray | None]:
+        aims: list[np.ndarray | None] = [None]
+        if self.targets and job.target is None:
+            others = np.where(np.arange(job.subject.classes) == job.y[:, None], -np.inf, job.outputs)
+            ranked = np.argsort(-others, axis=1, kind="stable").astype(np.int32)
+            aims = list(ranked.T[: min(self.targets, job.subject.classes - 1)])
+        return iter(aims * self.restarts)
+
+    def _loss(self, scene: Scene, outputs: Tensor) -> Tensor:
+        if self.loss == "ce":
+            return scene.loss(outputs)
+        if scene.targeted:
+            return -dlr(outputs, scene.aim)
+        return dlr(outputs, scene.y, scene.aim if self.loss == "targeted" else None)
+
+    def _start(self, scene: Scene) -> tuple[Tensor, Memory]:
+        region, shape = scene.region, tuple(scene.x0.shape[1:])
+        noise = (
+            2 * random.uniform(scene.key, shape) - 1
+            if region.norm == "linf"
+            else random.normal(scene.key, shape)
+        )
+        noise = noise * region.radius
+        x = region.project(
+            scene.x0 + noise / rows.per_row(ops.maximum(region.size(noise), 1e-12), noise), scene.x0
+        )
+        return x, {
+            "previous": x,
+            "previous_loss": filled(scene, math.inf),
+            "size": filled(scene, 2.0),
+            "rises": filled(scene, 0, "int32"),
+            "halved": filled(scene, True, "bool"),  # which skips the stall test in the first window
+            "checked_loss": filled(scene, -math.inf),
+            "top": {"x": x, "gradient": ops.zeros_like(x), "loss": filled(scene, -math.inf)},
+        }
+
+    def _move(self, scene: Scene, x: Tensor, look: Look, memory: Memory) -> Move:
+        region, here = scene.region, {"x": x, "gradient": look.gradient, "loss": look.loss}
+        top = rows.where(look.loss > memory["top"]["loss"], here, memory["top"])
+        rises = memory["rises"] + ops.cast(look.loss > memory["previous_loss"], "int32")
+        at_end = ops.expand_dims(scene.step, 1) == scene.settings["ends"]
+        window = ops.sum(ops.where(at_end, scene.settings["lengths"], 0), axis=1)
+        check = window > 0
+        stalled = ~memory["halved"] & (top["loss"] <= memory["checked_loss"])
+        halve = check & ((4 * rises <= 3 * window) | stalled)
+        size = ops.where(halve, memory["size"] / 2, memory["size"])
+        here = rows.where(halve, top, here)
+
+        x = here["x"]
+        ahead = region.project(x + rows.per_row(size, x) * region.ascent(here["gradient"]), scene.x0)
+        share = rows.per_row(ops.where(scene.step == 0, 1.0, 0.75), x)
+        memory, last = (
+            {
+                "previous": x,
+                "previous_loss": look.loss,
+                "size": size,
+                "rises": ops.where(check, 0, rises),
+                "halved": ops.where(check, halve, memory["halved"]),
+                "checked_loss": ops.where(check, top["loss"], memory["checked_loss"]),
+                "top": top,
+            },
+            memory["previous"],
+        )
+        x = x + share * (ahead - x) + (1 - share) * (x - last)
+        return Move(x, memory, scene.step + 1 >= scene.settings["steps"])

@@ -1,0 +1,151 @@
+"""Attacks written as functions in the style of CleverHans's TF2 package."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov import backend
+from kerascov.attacks.base import Attack
+from kerascov.attacks.job import Job, Outcome
+from kerascov.core.cost import Cost
+from kerascov.core.errors import InputError
+from kerascov.core.progress import Advance
+from kerascov.core.region import Region
+from kerascov.core.threat import Threat
+
+
+def from_cleverhans(function: Callable[..., Any], threat: Threat, **arguments: Any) -> Attack:
+    """Wrap `function(model_fn, x, ...)`, which returns perturbed inputs, as an attack. TensorFlow only.
+
+    `model_fn` gives logits. Of `eps`, `norm`, `clip_min`, `clip_max`, `y`, `targeted`, `nb_iter` and
+    `eps_iter`, those that the function names are filled in unless `arguments` has them. What it returns
+    is projected onto the threat and judged here. Its own randomness does not follow `seed`.
+    """
+    return _Wrapped(function, threat, arguments)
+
+
+class _Wrapped(Attack):
+    _uses_gradients = True
+    _needs_classes = True
+
+    def __init__(self, function: Callable[..., Any], threat: Threat, arguments: dict[str, Any]) -> None:
+        super().__init__(threat)
+        if backend.NAME != "tensorflow":
+            raise InputError(
+                "from_cleverhans needs KERAS_BACKEND=tensorflow. The built-in attacks run on JAX too."
+            )
+        if not callable(function):
+            raise InputError(f"Expected a function(model_fn, x, ...); got {function!r}.")
+        self._function, self._arguments = function, arguments
+
+    def __repr__(self) -> str:
+        return f"from_cleverhans({getattr(self._function, '__name__', self._function)})"
+
+    def _run(self, job: Job, advance: Advance) -> Outcome:
+        found, region = Outcome.untouched(job), Region.of(self._limits, job.x0.shape[1:])
+        todo = np.flatnonzero(~found.success) if job.stop_early else np.arange(len(job))
+        if not region.radius.any():
+            todo = todo[:0]
+        found.finished[:] = found.had_gradient[:] = True
+        found.finished[todo] = False
+        advance(len(job) - len(todo))
+        model = _Counted(job, region)
+        with job.clock.interruptible():
+            for start in range(0, len(todo), job.batch_size):
+                if job.clock.stopped():
+                    break
+                batch = todo[start : start + job.batch_size]
+                part = job.take(batch)
+                x = self._propose(part, region, model)
+                predicted = job.subject.predict(job.subject.join(x, part.context), job.batch_size)
+                success = predicted != part.y if part.target is None else predicted == part.target
+                keep = success | ~found.success[batch]
+                found.x[batch[keep]], found.success[batch[keep]] = x[keep], success[keep]
+                found.had_gradient[batch] = model.had_gradient(len(batch))
+                found.finished[batch] = True
+                found.cost += Cost(forward=len(batch))
+                advance(len(batch))
+        found.cost += model.cost()
+        return found
+
+    def _propose(self, job: Job, region: Region, model: "_Counted") -> np.ndarray:
+        eps, steps = float(region.radius.max()), self._arguments.get("nb_iter", 40)
+        known = {
+            "eps": eps,
+            "norm": np.inf if region.norm == "linf" else 2,
+            "clip_min": float((region.low / model.stretch).min()),
+            "clip_max": float((region.high / model.stretch).max()),
+            "y": (job.y if job.target is None else job.target).astype(np.int64),
+            "targeted": job.target is not None,
+            "nb_iter": steps,
+            "eps_iter": min(eps, 2.5 * eps / steps),
+            "sanity_checks": False,  # CleverHans's own fail on current NumPy
+        }
+        named = inspect.signature(self._function).parameters
+        arguments = {name: value for name, value in known.items() if name in named} | self._arguments
+        x = np.asarray(
+            self._function(model.on(job), ops.convert_to_tensor(job.x0 / model.stretch), **arguments)
+        )
+        if x.shape != job.x0.shape or not np.isfinite(x).all():
+            raise InputError(
+                f"{self!r} must return finite inputs of shape {job.x0.shape}; it returned shape {x.shape}"
+                f"{'' if np.isfinite(x).all() else ' with NaN or infinity'}."
+            )
+        x, x0 = ops.convert_to_tensor(x * model.stretch, "float32"), ops.convert_to_tensor(job.x0)
+        return ops.convert_to_numpy(region.snap(region.project(x, x0), x0))
+
+
+class _Counted:
+    """The `model_fn` of a job. It counts passes, and takes inputs in which the threat's ball is round."""
+
+    def __init__(self, job: Job, region: Region) -> None:
+        import tensorflow as tf
+
+        self.stretch = np.where(
+            region.radius > 0, region.radius / max(region.radius.max(), 1e-30), np.float32(1)
+        )
+        self._subject, self._movable = job.subject, region.radius > 0
+        self._forward, self._backward = (tf.Variable(0, dtype=tf.int64, trainable=False) for _ in range(2))
+        self._strength = tf.Variable(0.0, trainable=False)
+        self._seen = 0
+        # Variables, so that a function which compiles around `model_fn` does so once for all batches.
+        self._rows = [
+            tf.Variable(array[:1], shape=(None, *array.shape[1:]), trainable=False)
+            for array in (job.x0, *job.context)
+        ]
+
+    def on(self, job: Job) -> Callable[[Any], Any]:
+        for variable, array in zip(self._rows, (job.x0, *job.context), strict=True):
+            variable.assign(array)
+        self._strength.assign(0.0)
+        self._seen = int(self._backward)
+        return self
+
+    def __call__(self, x: Any) -> Any:
+        import tensorflow as tf
+
+        count = tf.shape(x, tf.int64)[0]
+        self._forward.assign_add(count)
+
+        @tf.custom_gradient
+        def watched(x: Any) -> tuple[Any, Callable[[Any], Any]]:
+            def backward(gradient: Any) -> Any:
+                self._backward.assign_add(count)
+                self._strength.assign_add(tf.reduce_sum(tf.abs(gradient)))
+                return gradient
+
+            return tf.identity(x), backward
+
+        x0, *context = (variable.value() for variable in self._rows)
+        x = watched(tf.cast(x, tf.float32)) * self.stretch
+        return self._subject.outputs(x if self._movable.all() else tf.where(self._movable, x, x0), context)
+
+    def had_gradient(self, rows: int) -> np.ndarray:
+        """False if the function took gradients of this batch and all were zero."""
+        return np.full(rows, int(self._backward) == self._seen or float(self._strength) > 0)
+
+    def cost(self) -> Cost:
+        return Cost(int(self._forward), int(self._backward))

@@ -1,0 +1,142 @@
+"""What an attack is given and what it gives back, between the public call and the loop."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov.core import data
+from kerascov.core.cost import Cost
+from kerascov.core.errors import InputError, real_number, whole_number
+from kerascov.core.region import check_inputs
+from kerascov.core.subject import Subject
+from kerascov.core.threat import Threat
+
+
+class Clock:
+    """Says when to stop early: at a time limit, or after Ctrl-C."""
+
+    def __init__(self, time_limit: float | None = None) -> None:
+        self._start = time.perf_counter()
+        self._limit = math.inf if time_limit is None else real_number("time_limit", time_limit, 0)
+        self.stop_reason: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._start
+
+    def stopped(self) -> bool:
+        if self.stop_reason is None and self.seconds >= self._limit:
+            self.stop_reason = "time_limit"
+        return self.stop_reason is not None
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.stop_reason = "interrupted"
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Checked inputs to attack, and how to go about it."""
+
+    subject: Subject
+    x0: np.ndarray
+    context: list[np.ndarray]
+    y: np.ndarray
+    target: np.ndarray | None
+    indices: np.ndarray
+    outputs: np.ndarray  # on x0
+    wrong: np.ndarray  # whether x0 already fails
+    batch_size: int
+    seed: int
+    clock: Clock
+    stop_early: bool = False  # any success will do, so leave an input at its first
+    samples: int = 1  # passes to average each gradient over, for a random model
+
+    def __len__(self) -> int:
+        return len(self.x0)
+
+    def take(self, rows: Any, **changes: Any) -> "Job":
+        per_input = ("x0", "context", "y", "target", "indices", "outputs", "wrong")
+        taken = {name: data.take(getattr(self, name), rows) for name in per_input}
+        return dataclasses.replace(self, **taken | changes)
+
+
+def jobs(
+    model: Any,
+    x: Any,
+    y: Any,
+    threat: Threat,
+    batch_size: int | None,
+    seed: int,
+    clock: Clock,
+    target: Any = None,
+) -> Iterator[tuple[Job, bool]]:
+    """The data as jobs of bounded size, each with whether it came with labels. Costs a forward pass."""
+    subject, seed = None, whole_number("seed", seed, 0)
+    for chunk in data.chunks(model, x, y):
+        subject = subject or Subject(
+            model, chunk.x, classes_for="" if target is None else "A targeted attack"
+        )
+        x0, context = subject.split(chunk.x)
+        check_inputs(threat, x0, chunk.first)
+        size = data.check_batch_size(batch_size, chunk.x)
+        outputs = subject.decision(subject.predict_logits(chunk.x, size, chunk.first))
+        if chunk.y is not None:
+            labels = subject.labels(chunk.y, chunk.first)
+        else:
+            labels = outputs if subject.task else outputs.argmax(axis=1).astype(np.int32)
+        wrong = (
+            ops.convert_to_numpy(subject.fails(outputs, labels))
+            if subject.task
+            else outputs.argmax(1) != labels
+        )
+        targets = None if target is None else _targets(subject, target, labels, chunk)
+        yield (
+            Job(subject, x0, context, labels, targets, chunk.indices, outputs, wrong, size, seed, clock),
+            chunk.y is not None,
+        )
+    if target is not None and np.ndim(target) and len(target) != chunk.first + chunk.size:
+        raise InputError(f"There are {chunk.first + chunk.size} inputs but {len(target)} targets.")
+
+
+def _targets(subject: Subject, target: Any, labels: np.ndarray, chunk: data.Batch) -> np.ndarray:
+    target = np.asarray(target)
+    part = np.full(chunk.size, target) if target.ndim == 0 else target[chunk.first : chunk.first + chunk.size]
+    if len(part) != chunk.size:
+        raise InputError(f"There are more inputs than the {len(target)} targets.")
+    targets = subject.labels(part, chunk.first)
+    if (targets == labels).any():
+        raise InputError(
+            f"The target of input {chunk.first + np.argmax(targets == labels)} is its own label. "
+            "Give it another target, or leave that input out."
+        )
+    return targets
+
+
+@dataclass(eq=False)
+class Outcome:
+    """The best point so far for each input of a job."""
+
+    x: np.ndarray
+    success: np.ndarray
+    score: np.ndarray  # among equal success, higher is better
+    finished: np.ndarray  # the attack ran to its end, or to a success
+    had_gradient: np.ndarray  # some gradient was finite and not zero
+    bad_gradient: np.ndarray  # some gradient or output was NaN or infinite
+    cost: Cost = dataclasses.field(default_factory=Cost)
+
+    @classmethod
+    def untouched(cls, job: Job) -> "Outcome":
+        success = job.wrong if job.target is None else job.outputs.argmax(axis=1) == job.target
+        flags = (np.zeros(len(job), bool) for _ in range(3))
+        return cls(job.x0.copy(), success.copy(), np.full(len(job), -np.inf, np.float32), *flags)

@@ -1,0 +1,141 @@
+"""JSMA (Papernot et al.): saturate the most salient pair of features, again and again."""
+
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov import backend
+from kerascov.attacks.job import Job
+from kerascov.attacks.loop import LoopAttack
+from kerascov.attacks.method import Look, Memory, Move, Scene
+from kerascov.backend import Tensor
+from kerascov.core import losses, rows
+from kerascov.core.errors import InputError, one_of, real_number
+from kerascov.core.region import Region
+from kerascov.core.space import InputSpace
+from kerascov.core.threat import Threat
+
+
+def best_pair(gain: Tensor, drop: Tensor, domain: Tensor) -> tuple[Tensor, Tensor]:
+    """The pair of features in the domain with the largest (Σ gain)(Σ drop), both sums positive.
+
+    Returns a mask of the pair, and whether there is one. The result is exact, yet the d² table is never
+    built: with s = gain + drop, no pair scores above ((s_i + s_j) / 2)², so features are tried in order of
+    falling s, each against all others, until the rest cannot win.
+    """
+    size = gain.shape[1]
+    gain, drop = (rows.unit(ops.where(domain, part, 0.0)) for part in (gain, drop))
+    promise = ops.where(domain, gain + drop, -math.inf)
+    feature = ops.arange(size, dtype="int32")
+
+    def open_(state: dict[str, Tensor]) -> Tensor:
+        bound = ops.max(state["promise"], axis=1)
+        return ops.any((bound > 0) & (bound * bound * (1 + 1e-5) >= state["score"]))
+
+    def try_feature(state: dict[str, Tensor]) -> dict[str, Tensor]:
+        one = losses.predicted(state["promise"])
+        valid = ops.max(state["promise"], axis=1) > -math.inf
+        a, b = (ops.expand_dims(losses.pick(part, one), 1) + part for part in (gain, drop))
+        is_one = losses.is_class(gain, one)
+        scores = ops.where((a > 0) & (b > 0) & domain & ~is_one, a * b, 0.0)
+        other, score = losses.predicted(scores), ops.max(scores, axis=1)
+        low, high = ops.minimum(one, other), ops.maximum(one, other)
+        earlier = (low < state["low"]) | ((low == state["low"]) & (high < state["high"]))
+        better = valid & ((score > state["score"]) | ((score == state["score"]) & earlier))
+        kept = {name: state[name] for name in ("score", "low", "high")}
+        kept = rows.where(better, {"score": score, "low": low, "high": high}, kept)
+        return {**kept, "promise": ops.where(is_one, -math.inf, state["promise"])}
+
+    nothing = ops.zeros_like(gain[:, 0])
+    start = {
+        "promise": promise,
+        "score": nothing,
+        "low": ops.cast(nothing, "int32"),
+        "high": ops.cast(nothing, "int32"),
+    }
+    found = backend.while_loop(open_, try_feature, start)
+    exists = found["score"] > 0
+    pair = (feature == ops.expand_dims(found["low"], 1)) | (feature == ops.expand_dims(found["high"], 1))
+    return pair & ops.expand_dims(exists, 1), exists
+
+
+class JSMA(LoopAttack):
+    """Changes few features, each by much. Without a target it aims at the runner-up class.
+
+    Args:
+        threat: If given, changes stay within it.
+        theta: The change to a feature, as a share of its range. Negative values lower features.
+        gamma: The largest share of features to change.
+        saliency: "logits", or "probabilities", which needs one backward pass a step instead of two.
+        space: The bounds, if there is no threat. They are (0, 1) by default.
+    """
+
+    _needs_classes = True
+
+    def __init__(
+        self,
+        threat: Threat | None = None,
+        *,
+        theta: float = 1.0,
+        gamma: float = 0.1,
+        saliency: str = "logits",
+        space: InputSpace | None = None,
+    ) -> None:
+        super().__init__(threat, space, optional=True)
+        self.theta = real_number("theta", theta, -1, 1)
+        self.gamma = real_number("gamma", gamma, 0, 1)
+        self.saliency = one_of("saliency", saliency, ("logits", "probabilities"))
+        self._backward_passes = 2 if saliency == "logits" else 1
+        if theta == 0:
+            raise InputError("theta cannot be 0. Use 1 to raise features, or -1 to lower them.")
+
+    def _trace_key(self) -> Hashable:
+        return self.saliency, self.theta > 0
+
+    def _settings(self, job: Job) -> dict[str, Any]:
+        region, features = Region.of(self._limits, job.x0.shape[1:]), job.x0[0].size
+        width = region.high - region.low
+        if self.threat is None and not np.isfinite(width).all():
+            raise InputError("JSMA needs finite bounds, or a threat.")
+        steps = int(self.gamma * features / 2 + 1e-9)
+        if steps == 0:
+            raise InputError(
+                f"gamma={self.gamma:g} allows less than one pair of the {features} features. Raise it."
+            )
+        return {"steps": steps, "change": self.theta * np.where(np.isfinite(width), width, region.radius)}
+
+    def _aims(self, job: Job) -> Iterator[np.ndarray]:
+        others = np.where(np.arange(job.subject.classes) == job.y[:, None], -np.inf, job.outputs)
+        yield others.argmax(axis=1).astype(np.int32)
+
+    def _start(self, scene: Scene) -> tuple[Tensor, Memory]:
+        room = scene.x0 < scene.region.high if self.theta > 0 else scene.x0 > scene.region.low
+        return scene.x0, {"domain": room & (scene.region.radius > 0)}
+
+    def _loss(self, scene: Scene, outputs: Tensor) -> Tensor:
+        return -losses.soft_margin(outputs, scene.aim)
+
+    def _look(self, scene: Scene, x: Tensor, memory: Memory, differentiate: bool) -> Look:
+        # One unit has the logits (0, z), whose constant half would leave no pair admissible.
+        if (
+            not differentiate
+            or self.saliency == "probabilities"
+            or scene.subject.output_shape[1:] in ((), (1,))
+        ):
+            look = super()._look(scene, x, memory, differentiate)
+            return look._replace(gradient=(look.gradient, look.gradient)) if differentiate else look
+        outputs, pull_back = backend.vjp(scene.outputs, x)
+        scale = scene.subject.loss_scale
+        aimed = scale * ops.cast(losses.is_class(outputs, scene.aim), "float32")
+        return Look(outputs, self._loss(scene, outputs), (pull_back(aimed), pull_back(aimed - scale)))
+
+    def _move(self, scene: Scene, x: Tensor, look: Look, memory: Memory) -> Move:
+        change, flat = scene.settings["change"], (-1, math.prod(x.shape[1:]))
+        gain, drop = (ops.reshape(gradient * change, flat) for gradient in look.gradient)
+        pair, exists = best_pair(gain, drop, ops.reshape(memory["domain"], flat))
+        pair = ops.reshape(pair, (-1, *x.shape[1:]))
+        finished = ~exists | (scene.step + 1 >= scene.settings["steps"])
+        return Move(ops.where(pair, x + change, x), {"domain": memory["domain"] & ~pair}, finished)

@@ -1,0 +1,232 @@
+"""The one attack loop. Inputs that are done leave the batch, and waiting ones take their places."""
+
+import dataclasses
+import math
+import time
+from typing import Any
+
+import numpy as np
+from keras import ops, tree
+
+from kerascov import backend
+from kerascov.attacks.base import Attack
+from kerascov.attacks.job import Job, Outcome
+from kerascov.attacks.method import Look, Method, Scene
+from kerascov.backend import Tensor
+from kerascov.core import data, random, rows
+from kerascov.core.cost import Cost
+from kerascov.core.progress import Advance
+from kerascov.core.region import Region
+
+# A compiled stretch ends once this share of the batch is done: sooner costs trips to the host, later idle rows.
+_REFILL_SHARE = 1 / 16
+# It also ends after about this long, so that time limits and Ctrl-C are noticed.
+_STRETCH_SECONDS = 1.0
+_FIRST_STRETCH_STEPS = 10
+_BALL_TOLERANCE = 1e-6
+_BEST = ("x", "success", "score", "had_gradient", "bad_gradient")
+
+State = dict[str, Any]
+
+
+class LoopAttack(Attack, Method):
+    """An attack whose method runs on the shared loop."""
+
+    def _run(self, job: Job, advance: Advance) -> Outcome:
+        found = Outcome.untouched(job)
+        early = job.stop_early or self._stops_at_success
+        aims = list(self._aims(job))
+        if not self._limits_allow_change(job):
+            found.finished[:] = found.had_gradient[:] = True
+            advance(len(job))
+            return found
+        loop = _Loop(self, job, early)
+        found.finished[:] = True
+        for run, aim in enumerate(aims):
+            settled = early or self._seeks_nearest
+            todo = np.flatnonzero(~found.success) if settled else np.arange(len(job))
+            advance((len(job) - len(todo)) / len(aims))
+            if len(todo):
+                loop.run(found, todo, run, aim, lambda done: advance(done / len(aims)))
+        return found
+
+    def _limits_allow_change(self, job: Job) -> bool:
+        return bool(Region.of(self._limits, job.x0.shape[1:]).radius.any())
+
+
+class _Loop:
+    def __init__(self, attack: LoopAttack, job: Job, early: bool) -> None:
+        self.attack, self.job = attack, job
+        self.bounded = attack.threat is not None
+        self.keeps_last = attack._keeps_last and not early
+        self.samples = job.samples if attack._backward_passes else 1
+        self.batch_size = max(1, job.batch_size // self.samples)
+        self.shared = {
+            "region": Region.of(attack._limits, job.x0.shape[1:]).arrays,
+            "settings": attack._settings(job),
+            "early": early,
+        }
+        key = (type(attack), attack._trace_key(), attack._limits.norm, job.subject.key, job.target is None)
+        key += (self.bounded, self.keeps_last, self.samples)
+        self.begin, self.stretch, self.finish = (
+            backend.compile(part, job.subject.model, key=(part.__name__, key))
+            for part in (self._begin, self._stretch, self._finish)
+        )
+
+    def run(
+        self, found: Outcome, todo: np.ndarray, run: int, aim: np.ndarray | None, advance: Advance
+    ) -> None:
+        """One run on the inputs `todo`, which improves `found` in place."""
+        job = self.job.take(todo)
+        if job.clock.stopped():
+            found.finished[todo] = False
+            return
+        fixed = {
+            "x0": job.x0,
+            "context": job.context,
+            "y": job.y,
+            "aim": job.target if job.target is not None else job.y if aim is None else aim[todo],
+            "key": random.keys(job.seed, job.indices, f"{type(self.attack).__name__} {run}"),
+        }
+        state, judged = None, np.zeros(len(todo), bool)
+        with job.clock.interruptible():
+            begun = self.begin((fixed, job.outputs), self.shared)
+            best = {name: getattr(found, name)[todo] for name in _BEST}
+            if run == 0 and not self.keeps_last:
+                best["score"] = begun["score"]
+            flags = {"step": np.zeros(len(todo), np.int32), "done": np.zeros(len(todo), bool)}
+            state = tree.map_structure(
+                np.array, {"x": begun["x"], "memory": begun["memory"], "best": best, **flags}
+            )
+            self._advance_all(fixed, state, advance)
+            self._judge_last_points(fixed, state, judged)
+        if state is None:
+            found.finished[todo] = False
+            return
+        for name in _BEST:
+            getattr(found, name)[todo] = state["best"][name]
+        found.finished[todo] &= judged | state["best"]["success"]
+        passes = int(state["step"].sum()) * self.samples
+        found.cost += Cost(passes + int(judged.sum()), passes * self.attack._backward_passes)
+
+    def _advance_all(self, fixed: State, state: State, advance: Advance) -> None:
+        steps = _FIRST_STRETCH_STEPS
+        while (
+            len(batch := np.flatnonzero(~state["done"])[: self.batch_size]) and not self.job.clock.stopped()
+        ):
+            before, started = data.take(state, batch), time.perf_counter()
+            after = self.stretch((data.take(fixed, batch), before), {**self.shared, "steps": steps})
+            per_step = (time.perf_counter() - started) / max(1, (after["step"] - before["step"]).max())
+            steps = int(np.clip(_STRETCH_SECONDS / per_step, 1, 1000))
+            _put(state, batch, after)
+            advance(int(after["done"].sum()))
+
+    def _judge_last_points(self, fixed: State, state: State, judged: np.ndarray) -> None:
+        """The point of the last step needs no gradient, so it is judged by a forward pass."""
+        waiting = np.flatnonzero(state["done"] & ~(state["best"]["success"] & self.shared["early"]))
+        for start in range(0, len(waiting), self.job.batch_size):
+            batch = waiting[start : start + self.job.batch_size]
+            _put(state["best"], batch, self.finish(data.take((fixed, state), batch), self.shared))
+            judged[batch] = True
+
+    # The rest is traced.
+
+    def _scene(self, fixed: State, shared: State, step: Tensor) -> Scene:
+        region = Region(self.attack._limits.norm, shared["region"])
+        return Scene(
+            self.job.subject, region, shared["settings"], self.job.target is not None, step=step, **fixed
+        )
+
+    def _confine(self, scene: Scene, x: Tensor) -> Tensor:
+        in_ball = self.bounded and self.attack._stays_in_ball
+        return scene.region.project(x, scene.x0) if in_ball else scene.region.clip(x, scene.x0)
+
+    def _begin(self, inputs: tuple[State, Tensor], shared: State) -> State:
+        fixed, outputs = inputs
+        scene = self._scene(fixed, shared, ops.zeros_like(fixed["key"]))
+        x, memory = self.attack._start(scene)
+        score = self._score(scene, scene.x0, outputs)
+        return {"x": self._confine(scene, x), "memory": memory, "score": score}
+
+    def _score(self, scene: Scene, x: Tensor, outputs: Tensor) -> Tensor:
+        return -self.attack._distance(scene, x) if self.attack._seeks_nearest else scene.loss(outputs)
+
+    def _judge(self, scene: Scene, state: State, active: Tensor, differentiate: bool) -> tuple[Look, State]:
+        """Look at the current point, and keep it if it is the best so far."""
+        attack, best = self.attack, state["best"]
+        x = scene.region.snap(state["x"], scene.x0, in_ball=self.bounded and attack._stays_in_ball)
+        look = self._look(scene, x, state["memory"], differentiate)
+        finite = ops.isfinite(rows.total(ops.expand_dims(look.outputs, -1)))
+        success = scene.reached(look.outputs) & finite & look.acceptable
+        if self.bounded and not attack._stays_in_ball:
+            success &= scene.region.size(x - scene.x0) <= 1 + _BALL_TOLERANCE
+        score = self._score(scene, x, look.outputs)
+        better = (success & ~best["success"]) | ((success == best["success"]) & (score > best["score"]))
+        if attack._seeks_nearest:
+            better &= success
+        if self.keeps_last:
+            # Only the ends of runs compete, and the first of them replaces the clean input.
+            better = (better | (best["score"] == -math.inf)) & (not differentiate)
+        # A point that reaches the goal but is not acceptable must not be returned as a failure.
+        better &= active & finite & (success | ~scene.reached(look.outputs))
+        kept = {name: best[name] for name in ("x", "success", "score")}
+        kept = rows.where(better, {"x": x, "success": success, "score": score}, kept)
+        had, bad = best["had_gradient"], best["bad_gradient"] | (active & ~finite)
+        if differentiate:
+            strength = sum(rows.total(ops.abs(g) * scene.region.radius) for g in tree.flatten(look.gradient))
+            usable = ops.isfinite(strength)
+            had, bad = had | (active & usable & (strength > 0)), bad | (active & ~usable)
+            cleaned = tree.map_structure(lambda g: ops.where(ops.isfinite(g), g, 0.0), look.gradient)
+            look = look._replace(gradient=cleaned)
+        return look, {**kept, "had_gradient": had, "bad_gradient": bad}
+
+    def _look(self, scene: Scene, x: Tensor, memory: State, differentiate: bool) -> Look:
+        if self.samples == 1 or not differentiate:
+            return self.attack._look(scene, x, memory, differentiate)
+
+        def repeated(part: Any) -> Any:
+            return tree.map_structure(lambda tensor: ops.repeat(tensor, self.samples, axis=0), part)
+
+        def grouped(tensor: Tensor) -> Tensor:
+            return ops.reshape(tensor, (-1, self.samples, *tensor.shape[1:]))
+
+        names = ("x0", "context", "y", "aim", "key", "step")
+        many = dataclasses.replace(scene, **{name: repeated(getattr(scene, name)) for name in names})
+        look = self.attack._look(many, repeated(x), repeated(memory), True)
+        loss, gradient = tree.map_structure(
+            lambda t: ops.mean(grouped(t), axis=1), (look.loss, look.gradient)
+        )
+        acceptable = True if look.acceptable is True else grouped(look.acceptable)[:, 0]
+        return Look(grouped(look.outputs)[:, 0], loss, gradient, acceptable)
+
+    def _stretch(self, inputs: tuple[State, State], shared: State) -> State:
+        fixed, state = inputs
+
+        def running(carried: tuple[Tensor, State]) -> Tensor:
+            steps, state = carried
+            return (steps < shared["steps"]) & (ops.mean(ops.cast(state["done"], "float32")) < _REFILL_SHARE)
+
+        def step(carried: tuple[Tensor, State]) -> tuple[Tensor, State]:
+            steps, state = carried
+            scene, active = self._scene(fixed, shared, state["step"]), ~state["done"]
+            searching = not self.attack._backward_passes
+            look, best = self._judge(scene, state, active, not searching)
+            move = self.attack._move(scene, state["x"], look, state["memory"])
+            return steps + 1, {
+                "x": rows.where(active, self._confine(scene, move.x), state["x"]),
+                "memory": move.memory,
+                "best": best,
+                "step": state["step"] + ops.cast(active, "int32"),
+                "done": state["done"] | move.finished | (best["success"] & shared["early"]),
+            }
+
+        return backend.while_loop(running, step, (ops.zeros((), "int32"), state))[1]
+
+    def _finish(self, inputs: tuple[State, State], shared: State) -> State:
+        fixed, state = inputs
+        return self._judge(self._scene(fixed, shared, state["step"]), state, state["done"], False)[1]
+
+
+def _put(whole: Any, batch: np.ndarray, part: Any) -> None:
+    for array, values in zip(tree.flatten(whole), tree.flatten(part), strict=True):
+        array[batch] = values

@@ -1,0 +1,99 @@
+"""FGSM (Goodfellow et al.), BIM (Kurakin et al.) and PGD (Madry et al.)."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from kerascov.attacks.job import Job
+from kerascov.attacks.loop import LoopAttack
+from kerascov.attacks.method import Look, Memory, Move, Scene
+from kerascov.backend import Tensor
+from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
+from kerascov.core.threat import Threat
+
+
+class _GradientSteps(LoopAttack):
+    _stops_at_success = False
+
+    def __init__(
+        self,
+        threat: Threat,
+        steps: int,
+        step_size: float | None,
+        random_start: bool,
+        restarts: int,
+        keep: str,
+    ) -> None:
+        super().__init__(threat)
+        self.steps = whole_number("steps", steps)
+        self.step_size = None if step_size is None else real_number("step_size", step_size, 0)
+        self.random_start = bool(random_start)
+        self.restarts = whole_number("restarts", restarts)
+        self.keep = one_of("keep", keep, ("best", "last", "first"))
+        self._keeps_last, self._stops_at_success = keep == "last", keep == "first"
+        if restarts > 1 and not random_start:
+            raise InputError("Restarts without a random start would all be the same. Set random_start=True.")
+        eps = float(np.max(threat.eps))
+        self._relative_step = 2.5 / steps if step_size is None or eps == 0 else step_size / eps
+        if self._relative_step * steps < 1 - 1e-6:
+            warn(f"{steps} steps of {step_size:g} cannot reach eps={eps:g}. Raise steps or step_size.")
+
+    def _trace_key(self) -> Hashable:
+        return self.random_start
+
+    def _settings(self, job: Job) -> dict[str, Any]:
+        return {"steps": self.steps, "size": float(self._relative_step)}
+
+    def _aims(self, job: Job) -> Iterator[None]:
+        return iter([None] * self.restarts)
+
+    def _start(self, scene: Scene) -> tuple[Tensor, Memory]:
+        return scene.x0 + scene.region.noise(scene.key) if self.random_start else scene.x0, {}
+
+    def _move(self, scene: Scene, x: Tensor, look: Look, memory: Memory) -> Move:
+        x = x + scene.settings["size"] * scene.region.ascent(look.gradient)
+        return Move(x, memory, scene.step + 1 >= scene.settings["steps"])
+
+
+class PGD(_GradientSteps):
+    """Projected gradient ascent on the cross-entropy, from a random point of the ball.
+
+    Args:
+        step_size: In the units of `eps`; by default 2.5 eps / steps. If `eps` differs by feature, this is
+            the step of the feature with the largest budget, and the others are in proportion.
+        keep: "best" returns the strongest point seen, "last" the last step's, and "first" leaves each
+            input at its first success, which is the cheapest.
+    """
+
+    def __init__(
+        self,
+        threat: Threat,
+        steps: int = 40,
+        step_size: float | None = None,
+        random_start: bool = True,
+        *,
+        restarts: int = 1,
+        keep: str = "best",
+    ) -> None:
+        super().__init__(threat, steps, step_size, random_start, restarts, keep)
+
+
+class BIM(_GradientSteps):
+    """`PGD` from the clean input."""
+
+    def __init__(
+        self, threat: Threat, steps: int = 10, step_size: float | None = None, *, keep: str = "best"
+    ) -> None:
+        super().__init__(threat, steps, step_size, False, 1, keep)
+
+
+class FGSM(_GradientSteps):
+    """One step of the whole budget. With `random_start`, it is RobOT's variant."""
+
+    def __init__(self, threat: Threat, *, random_start: bool = False) -> None:
+        super().__init__(threat, 1, None, random_start, 1, "last")
+        self._relative_step = 1.0
+
+    def __repr__(self) -> str:
+        return f"FGSM(random_start={self.random_start})"

@@ -1,0 +1,207 @@
+"""Searches that need no gradients: Square (Andriushchenko et al.), and its like for other data."""
+
+import abc
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov.attacks.job import Job
+from kerascov.attacks.loop import LoopAttack
+from kerascov.attacks.method import Look, Memory, Move, Scene, filled
+from kerascov.backend import Tensor
+from kerascov.core import random, rows
+from kerascov.core.errors import InputError, whole_number
+from kerascov.core.threat import Threat
+
+_HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000])
+_SHARES = 0.8 / 2.0 ** np.arange(len(_HALVINGS) + 1)
+
+
+def is_image(shape: tuple[int, ...]) -> bool:
+    return len(shape) in (2, 3) and sorted(shape)[-2] >= 4
+
+
+def sides(height: int, width: int, norm: str) -> np.ndarray:
+    """The side of the window at each stage."""
+    side = np.round(np.sqrt(_SHARES * height * width)).astype(int)
+    if norm == "l2":
+        side = np.maximum(side + 1 - side % 2, 3)
+    return np.clip(side, 1, min(height, width))
+
+
+def bumps(side: int) -> np.ndarray:
+    """The L2 pattern: a pyramid above, a pit below, at unit norm."""
+    halves = []
+    for height in (side // 2, side - side // 2):
+        ring = np.maximum(
+            np.abs(np.arange(height) - height // 2)[:, None], np.abs(np.arange(side) - side // 2)
+        )
+        half = sum((ring <= r) / (r + 1) ** 2 for r in range(side // 2 + 1))
+        halves.append(half / np.linalg.norm(half))
+    return np.vstack([halves[0], -halves[1]]) / math.sqrt(2)
+
+
+class _Search(LoopAttack):
+    """Keeps a proposal only if it raises the margin. Changes are in units of the budget."""
+
+    _uses_gradients = False
+    _backward_passes = 0
+
+    def __init__(self, threat: Threat, queries: int = 5000, *, rescale: bool = True) -> None:
+        super().__init__(threat)
+        self.queries = whole_number("queries", queries, 2)
+        self.rescale = bool(rescale)
+
+    @abc.abstractmethod
+    def _first(self, scene: Scene) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _propose(self, scene: Scene, change: Tensor, stage: Tensor) -> Tensor: ...
+
+    def _settings(self, job: Job) -> dict[str, Any]:
+        return {
+            "queries": self.queries,
+            "halvings": _HALVINGS * (self.queries / 10_000 if self.rescale else 1.0),
+        }
+
+    def _loss(self, scene: Scene, outputs: Tensor) -> Tensor:
+        return scene.margin(outputs)
+
+    def _point(self, scene: Scene, change: Tensor) -> Tensor:
+        if scene.region.norm == "l2":
+            change = rows.unit(change * ops.sign(scene.region.radius))
+        return scene.region.project(scene.x0 + change * scene.region.radius, scene.x0)
+
+    def _start(self, scene: Scene) -> tuple[Tensor, Memory]:
+        x = self._point(scene, self._first(scene))
+        return x, {"x": x, "loss": filled(scene, -math.inf)}
+
+    def _move(self, scene: Scene, x: Tensor, look: Look, memory: Memory) -> Move:
+        memory = rows.where(look.loss > memory["loss"], {"x": x, "loss": look.loss}, memory)
+        passed = ops.cast(ops.expand_dims(scene.step, 1), "float32") > scene.settings["halvings"]
+        change = scene.region.relative(memory["x"] - scene.x0)
+        change = self._propose(scene, change, ops.sum(ops.cast(passed, "int32"), axis=1))
+        return Move(self._point(scene, change), memory, scene.step + 2 >= scene.settings["queries"])
+
+
+class RandomSearch(_Search):
+    """Redraws the change on a shrinking random share of the features. For data of any shape.
+
+    Args:
+        queries: Forward passes per input, at most.
+        rescale: Fit the shrinking to `queries`, rather than to 10,000.
+    """
+
+    def _first(self, scene: Scene) -> Tensor:
+        draw = random.signs if scene.region.norm == "linf" else random.normal
+        return draw(scene.key, scene.x0.shape[1:])
+
+    def _propose(self, scene: Scene, change: Tensor, stage: Tensor) -> Tensor:
+        shape, share = change.shape[1:], ops.take(_SHARES.astype("float32"), stage)
+        lot = ops.where(scene.region.radius > 0, random.uniform(scene.step_key, shape), 2.0)
+        chosen = lot <= rows.per_row(ops.maximum(share, ops.min(lot, axis=rows.feature_axes(lot))), lot)
+        key = random.fold(scene.step_key, 1)
+        if scene.region.norm == "linf":
+            return ops.where(chosen, random.signs(key, shape), change)
+        noise = rows.unit(ops.where(chosen, random.normal(key, shape), 0.0))
+        return change + noise * rows.per_row(ops.sqrt(share), noise)
+
+
+class Square(_Search):
+    """Redraws the change in a shrinking square at a random place. For images.
+
+    Args:
+        queries: Forward passes per input, at most.
+        rescale: Fit the shrinking to `queries`, rather than to 10,000.
+    """
+
+    def _check(self, job: Job) -> None:
+        if not is_image(job.x0.shape[1:]):
+            raise InputError(
+                f"Square needs images, but each input has shape {job.x0.shape[1:]}. Use RandomSearch."
+            )
+
+    def _trace_key(self) -> Hashable:
+        return self._limits.space.data_format
+
+    def _channels_first(self, shape: tuple[int, ...]) -> bool:
+        stated = self._limits.space.data_format == "channels_first"
+        return len(shape) == 3 and (stated or shape[0] <= 3 < shape[2])
+
+    def _to_image(self, x: Tensor) -> Tensor:
+        if self._channels_first(tuple(x.shape[1:])):
+            return ops.transpose(x, (0, 2, 3, 1))
+        return ops.expand_dims(x, 3) if len(x.shape) == 3 else x
+
+    def _from_image(self, image: Tensor, like: Tensor) -> Tensor:
+        if self._channels_first(tuple(like.shape[1:])):
+            return ops.transpose(image, (0, 3, 1, 2))
+        return ops.squeeze(image, 3) if len(like.shape) == 3 else image
+
+    def _first(self, scene: Scene) -> Tensor:
+        image = self._to_image(scene.x0)
+        _, height, width, channels = image.shape
+        if scene.region.norm == "linf":
+            return self._from_image(
+                ops.zeros_like(image) + random.signs(scene.key, (1, width, channels)), scene.x0
+            )
+        side = min(max(height // 5, 2), width)
+        down, across = height // side, width // side
+        signs = random.signs(scene.key, (down, 1, across, 1, channels))
+        tiles = signs * bumps(side).astype("float32")[:, None, :, None]
+        tiles = ops.reshape(tiles, (-1, down * side, across * side, channels))
+        margins = [(spare // 2, spare - spare // 2) for spare in (0, height % side, width % side, 0)]
+        return self._from_image(ops.pad(tiles, margins), scene.x0)
+
+    def _propose(self, scene: Scene, change: Tensor, stage: Tensor) -> Tensor:
+        image, key = self._to_image(change), scene.step_key
+        _, height, width, channels = image.shape
+        all_sides = sides(height, width, scene.region.norm)
+        side = ops.take(all_sides.astype("int32"), stage)
+        window, down, across = _window(random.fold(key, 1), side, height, width)
+        signs = random.signs(key, (1, 1, channels))
+        if scene.region.norm == "linf":
+            # A draw that would change nothing is reversed, to spare the query.
+            proposal = self._from_image(ops.where(window, signs, image), change)
+            moved = (
+                rows.largest(scene.region.relative(self._point(scene, proposal) - scene.x0) - change) > 1e-3
+            )
+            return rows.where(moved, proposal, self._from_image(ops.where(window, -signs, image), change))
+
+        largest = int(all_sides.max())
+        patterns = np.stack([np.pad(bumps(s), (0, largest - s)) for s in all_sides]).astype("float32")
+        pattern = ops.take(patterns, stage, axis=0)
+        pattern = rows.where(
+            random.uniform(random.fold(key, 2)) < 0.5, pattern, ops.transpose(pattern, (0, 2, 1))
+        )
+        to_row, to_column = (
+            ops.cast(ops.expand_dims(offset, 2) == ops.arange(largest, dtype="int32"), "float32")
+            for offset in (down, across)
+        )
+        placed = ops.expand_dims(to_row @ pattern @ ops.transpose(to_column, (0, 2, 1)), 3)
+        donor = _window(random.fold(key, 3), side, height, width)[0]
+        inside = ops.where(window, image, 0.0)
+        new = signs * placed + inside / ops.sqrt(_energy(inside) + 1e-20)
+        unused = ops.maximum(1 - rows.per_row(rows.total(image * image), image), 0.0) / channels
+        new = new * ops.sqrt(
+            (_energy(ops.where(window | donor, image, 0.0)) + unused) / (_energy(new) + 1e-20)
+        )
+        return self._from_image(ops.where(window, new, ops.where(donor, 0.0, image)), change)
+
+
+def _energy(image: Tensor) -> Tensor:
+    return ops.sum(image * image, axis=(1, 2), keepdims=True)
+
+
+def _window(key: Tensor, side: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A mask (inputs, height, width, 1), and each row's and column's offset from the window's corner."""
+    down, across = (
+        ops.arange(size, dtype="int32")
+        - ops.expand_dims(random.integers(random.fold(key, axis), size - side + 1), 1)
+        for axis, size in enumerate((height, width))
+    )
+    in_rows, in_columns = ((offset >= 0) & (offset < ops.expand_dims(side, 1)) for offset in (down, across))
+    return ops.reshape(in_rows, (-1, height, 1, 1)) & ops.reshape(in_columns, (-1, 1, width, 1)), down, across

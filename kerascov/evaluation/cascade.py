@@ -1,0 +1,125 @@
+"""Attacks in turn, each on the inputs that the ones before it left standing."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kerascov.attacks import APGD, PGD, Attack, RandomSearch, Square
+from kerascov.attacks.job import Job
+from kerascov.attacks.square import is_image
+from kerascov.core.cost import Cost
+from kerascov.core.errors import InputError
+from kerascov.core.progress import Advance
+from kerascov.core.region import Region
+from kerascov.core.threat import Threat
+
+Attacks = str | Attack | Sequence[Attack] | None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What one attack contributed."""
+
+    attack: str
+    uses_gradients: bool
+    attacked: int = 0
+    broken: int = 0
+    cost: Cost = dataclasses.field(default_factory=Cost)
+
+    def __add__(self, other: "Stage") -> "Stage":
+        totals = self.attacked + other.attacked, self.broken + other.broken, self.cost + other.cost
+        return Stage(self.attack, self.uses_gradients, *totals)
+
+
+def check_attacks(attacks: Any) -> Attacks:
+    if attacks is None or (isinstance(attacks, str) and attacks in ("standard", "quick")):
+        return attacks
+    listed = list(attacks) if isinstance(attacks, list | tuple) else [attacks]
+    if not listed or not all(isinstance(attack, Attack) for attack in listed):
+        raise InputError(
+            f"attacks must be 'standard', 'quick' or a list such as [kc.attacks.PGD(threat)]; got {attacks!r}."
+        )
+    return listed
+
+
+def attacks_for(attacks: Attacks, threat: Threat, job: Job) -> list[Attack]:
+    """The attacks of a preset, cheapest first, or the caller's own once they are known to fit."""
+    if isinstance(attacks, list):
+        for attack in attacks:
+            attack._check(job)
+            _check_within(attack, threat, job.x0.shape[1:])
+        return attacks
+    has_rivals = job.subject.classes > 2
+    if attacks == "quick":
+        return [APGD(threat, 20), *([APGD(threat, 10, loss="targeted", targets=2)] if has_rivals else [])]
+    second = APGD(threat, loss="targeted") if has_rivals else APGD(threat, restarts=3)
+    search = Square if is_image(job.x0.shape[1:]) else RandomSearch
+    return [PGD(threat, 10), APGD(threat), second, search(threat, rescale=False)]
+
+
+def _check_within(attack: Attack, threat: Threat, shape: tuple[int, ...]) -> None:
+    ours, theirs = Region.of(threat, shape), Region.of(attack._limits, shape)
+    same = ours.norm == theirs.norm and ours.arrays.keys() == theirs.arrays.keys()
+    # Equal arrays in the model's units are the same threat, however each was stated.
+    names = set(ours.arrays) - {"pixel"}
+    if attack.threat is None or not (
+        same and all(np.allclose(ours.arrays[n], theirs.arrays[n], 1e-5, 0) for n in names)
+    ):
+        raise InputError(
+            f"{attack!r} has the threat {attack.threat!r}, but the evaluation is for {threat!r}. "
+            "Build the attack with that same threat."
+        )
+
+
+class Standing:
+    """The state of a job's inputs as attacks go by."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = dataclasses.replace(job, stop_early=True)
+        self.x = job.x0.copy()
+        self.broken = job.wrong.copy()
+        self._loss = np.full(len(job), -np.inf)
+        self.cut_short, self.asked_gradient, self.had_gradient, self.bad_gradient = np.zeros(
+            (4, len(job)), bool
+        )
+
+    @property
+    def no_gradient(self) -> np.ndarray:
+        return self.asked_gradient & ~self.had_gradient
+
+    @property
+    def undecided(self) -> np.ndarray:
+        """Unbroken, but never properly attacked."""
+        return ~self.broken & (self.cut_short | self.no_gradient)
+
+    @property
+    def robust(self) -> np.ndarray:
+        return ~self.broken & ~self.undecided
+
+    def attack(self, attack: Attack, rows: np.ndarray, salt: int, advance: Advance = lambda _: None) -> Stage:
+        """Run an attack on some unbroken rows. `salt` gives repeats of one attack their own randomness."""
+        if not len(rows):
+            return Stage(repr(attack), attack._uses_gradients)
+        started = self.job.clock.seconds
+        found = attack._run(self.job.take(rows, seed=self.job.seed + (salt << 32)), advance)
+        taken = found.success | (found.score > self._loss[rows])
+        self.x[rows[taken]], self._loss[rows[taken]] = found.x[taken], found.score[taken]
+        self.broken[rows] = found.success
+        self.cut_short[rows] |= ~found.finished
+        if attack._uses_gradients:
+            self.asked_gradient[rows] |= found.finished & ~found.success
+            self.had_gradient[rows] |= found.had_gradient
+            self.bad_gradient[rows] |= found.bad_gradient
+        cost = found.cost + Cost(seconds=self.job.clock.seconds - started)
+        return Stage(repr(attack), attack._uses_gradients, len(rows), int(found.success.sum()), cost)
+
+    def cascade(self, attacks: list[Attack], advance: Advance = lambda _: None) -> list[Stage]:
+        stages = []
+        for position, attack in enumerate(attacks):
+            rows = np.flatnonzero(~self.broken)
+            advance((len(self.job) - len(rows)) / len(attacks))
+            stages.append(self.attack(attack, rows, position, lambda done: advance(done / len(attacks))))
+        return stages

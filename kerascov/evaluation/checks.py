@@ -1,0 +1,194 @@
+"""Signs that attacks failed for a reason other than robustness (Athalye et al.; Carlini et al.)."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kerascov.attacks import FGSM, PGD, Attack
+from kerascov.attacks.job import Job
+from kerascov.attacks.loop import LoopAttack
+from kerascov.attacks.method import Look, Memory, Move, Scene
+from kerascov.backend import Tensor
+from kerascov.core import data
+from kerascov.core.cost import Cost
+from kerascov.core.region import Region
+from kerascov.core.threat import Threat
+from kerascov.evaluation.cascade import Stage, Standing
+
+_SAMPLE = 50
+_TOLERANCE = 0.01
+_BLACK_BOX_TOLERANCE = 0.002
+_SAMPLES_OF_A_RANDOM_MODEL = 20
+_SALT = 1000
+_SMOOTH = "Look for rounding, saturation, randomness or stop_gradient in the model, and evaluate it without that part."
+PROBES = ("iteration_helps", "converged", "noise_is_weaker", "monotone_in_eps", "unbounded_attack")
+
+
+@dataclass(frozen=True)
+class Check:
+    """A check's `status` is "pass", "warn" or "skipped". A warning's `message` has its cause and remedy."""
+
+    name: str
+    status: str
+    message: str = ""
+    figures: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def _verdict(name: str, doubtful: Any, message: str, **figures: Any) -> Check:
+    return Check(name, "warn", message, figures) if doubtful else Check(name, "pass", "", figures)
+
+
+def deterministic(job: Job) -> tuple[Check, Cost]:
+    """Five passes over a few inputs. They stand at other places in the batch, as JAX's noise follows those."""
+    few = job.take(slice(8))
+    x = job.subject.join(few.x0, few.context)
+    repeated = job.subject.predict_logits(data.concatenate([x] * 4), job.batch_size)
+    passes = np.concatenate([few.outputs, job.subject.decision(repeated)]).reshape(5, len(few), -1)
+    passes = passes / np.maximum(np.linalg.norm(passes, axis=2).max(axis=0)[:, None], 1e-30)
+    spread = float(np.linalg.norm(passes - passes[0], axis=2).max())
+    # 16-bit kernels round differently from one batch size to another.
+    half = any(layer.compute_dtype.endswith("16") for layer in job.subject.model._flatten_layers())
+    message = (
+        f"The model's outputs change between passes on the same input (by {spread:.2g}), so it is random in "
+        f"inference mode. Gradients were averaged over {_SAMPLES_OF_A_RANDOM_MODEL} passes, but a finding may not "
+        "fail every time. Turn the randomness off for a figure that holds."
+    )
+    return _verdict("deterministic", spread > (3e-2 if half else 1e-4), message, spread=spread), Cost(
+        4 * len(few)
+    )
+
+
+def adapted(job: Job, determinism: Check) -> Job:
+    return (
+        dataclasses.replace(job, samples=_SAMPLES_OF_A_RANDOM_MODEL) if determinism.status == "warn" else job
+    )
+
+
+def outputs_are_logits(job: Job) -> Check:
+    if job.subject.task:
+        return Check("outputs_are_logits", "skipped", "A task has no logits.")
+    z = job.outputs
+    if (z >= 0).all() and (z <= 1).all() and np.allclose(z.sum(axis=1), 1, rtol=0, atol=1e-5):
+        message = (
+            "What should be logits lies in [0, 1] and sums to 1, so softmax is applied twice and the attacks are "
+            "weakened. Remove one softmax from the model, or leave out from_logits=True."
+        )
+        return Check("outputs_are_logits", "warn", message)
+    return _verdict("outputs_are_logits", job.subject.warnings, " ".join(job.subject.warnings))
+
+
+def gradients_exist(stages: list[Stage], none: int, not_finite: int) -> Check:
+    if not any(stage.uses_gradients and stage.attacked for stage in stages):
+        return Check("gradients_exist", "skipped", "No gradient attack had an input to run on.")
+    message = (
+        f"No gradient reaches {none} inputs, and that of {not_finite} was NaN or infinite at times. Unbroken inputs "
+        f"with no gradient count as undecided, not as robust. {_SMOOTH}"
+    )
+    return _verdict("gradients_exist", none or not_finite, message, zero=none, not_finite=not_finite)
+
+
+def black_box_is_weaker(stages: list[Stage], inputs: int) -> Check:
+    after_gradients = itertools.dropwhile(lambda stage: not stage.uses_gradients, stages)
+    searches = [stage for stage in after_gradients if not stage.uses_gradients and stage.attacked]
+    if not searches:
+        return Check("black_box_is_weaker", "skipped", "No search ran after a gradient attack.")
+    broken = sum(stage.broken for stage in searches)
+    message = (
+        f"A search without gradients broke {broken} of {inputs} inputs that the gradient attacks could not, so the "
+        f"gradients mislead and robust accuracy may be lower still. Give the search more queries. {_SMOOTH}"
+    )
+    return _verdict("black_box_is_weaker", broken / inputs > _BLACK_BOX_TOLERANCE, message, broken=broken)
+
+
+class _Noise(LoopAttack):
+    """100 random points of the ball."""
+
+    _uses_gradients = False
+    _backward_passes = 0
+
+    def _settings(self, job: Job) -> dict[str, Any]:
+        return {}
+
+    def _start(self, scene: Scene) -> tuple[Tensor, Memory]:
+        return scene.x0 + scene.region.noise(scene.key), {}
+
+    def _move(self, scene: Scene, x: Tensor, look: Look, memory: Memory) -> Move:
+        return Move(scene.x0 + scene.region.noise(scene.step_key), memory, scene.step + 2 >= 100)
+
+    def __repr__(self) -> str:
+        return "100 random points"
+
+
+def probes(standing: Standing, threat: Threat) -> tuple[list[Check], list[Stage]]:
+    """The checks that run attacks of their own, on a sample. What they break within the threat counts."""
+    job, checks, stages = standing.job, [], []
+    sample = np.flatnonzero(~standing.broken)[:_SAMPLE]
+    if not len(sample) or job.clock.stopped() or not np.any(threat.eps):
+        return [Check(name, "skipped", "No input survived, or time ran out.") for name in PROBES], []
+    # What one sampled survivor stands for, as a share of all inputs.
+    weight = float(np.mean(~standing.broken)) / len(sample)
+    retries: list[tuple[str, Attack, float, str]] = [
+        ("iteration_helps", FGSM(threat), _TOLERANCE, f"the iterative attacks are being misled. {_SMOOTH}"),
+        ("noise_is_weaker", _Noise(threat), 0.0, f"the gradients point the wrong way. {_SMOOTH}"),
+        (
+            "converged",
+            PGD(threat, 80, restarts=5),
+            _TOLERANCE,
+            "the attacks had not converged. Add steps and restarts.",
+        ),
+    ]
+    for position, (name, attack, tolerance, meaning) in enumerate(retries):
+        cut_short = standing.cut_short.copy()
+        stage = standing.attack(attack, sample[~standing.broken[sample]], _SALT + position)
+        standing.cut_short = cut_short  # the cascade had already decided these
+        stages.append(dataclasses.replace(stage, attack=f"check: {stage.attack}"))
+        message = f"{attack!r} broke {stage.broken} of {len(sample)} sampled survivors, so {meaning}"
+        checks.append(
+            _verdict(name, stage.broken * weight > tolerance, message, broken=stage.broken, of=len(sample))
+        )
+
+    correct = np.flatnonzero(~job.wrong)[:_SAMPLE]
+    accuracy, cost = {}, Cost()
+    for factor in (0.25, 0.5, 1.0, 2.0):
+        accuracy[factor], spent = _survival(job.take(correct), threat.with_eps(factor * threat.eps), 20)
+        cost += spent
+    rise = max(later - earlier for earlier, later in itertools.pairwise(accuracy.values()))
+    message = (
+        f"Accuracy under PGD rises with eps ({accuracy}, by multiple of eps), which cannot be real. {_SMOOTH}"
+    )
+    # One input in the sample is within the chance of a random start.
+    checks.append(
+        _verdict("monotone_in_eps", rise > max(_TOLERANCE, 1.5 / len(correct)), message, accuracy=accuracy)
+    )
+
+    check, spent = _unbounded(job.take(sample), threat)
+    stages.append(Stage("check: other budgets", True, cost=cost + spent))
+    if job.clock.stopped():
+        return [Check(name, "skipped", "Time ran out.") for name in PROBES], stages
+    return [*checks, check], stages
+
+
+def _survival(job: Job, threat: Threat, steps: int, restarts: int = 1) -> tuple[float, Cost]:
+    found = PGD(threat, steps, restarts=restarts)._run(job, lambda _: None)
+    return round(float(np.mean(~found.success)), 4), found.cost
+
+
+def _unbounded(job: Job, threat: Threat) -> tuple[Check, Cost]:
+    region, width = Region.of(threat, job.x0.shape[1:]), np.subtract(*threat.bounds[::-1])
+    if (
+        not np.isfinite(width).all()
+        or not region.radius.all()
+        or job.subject.task
+        or any(map(len, job.context))
+    ):
+        reason = "With fixed features, open bounds or a task, a failing input need not exist."
+        return Check("unbounded_attack", "skipped", reason), Cost()
+    accuracy, cost = _survival(job, Threat(width, space=threat.space), 50, restarts=3)
+    message = (
+        f"With no limit on the change, PGD still leaves {accuracy:.0%} of sampled survivors standing. Either the "
+        f"model predicts one class for everything, or its gradients mislead. {_SMOOTH}"
+    )
+    return _verdict("unbounded_attack", accuracy > 0, message, accuracy=accuracy), cost

@@ -1,0 +1,148 @@
+"""Robust accuracy over a range of budgets."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kerascov.attacks.job import Clock, Job, jobs
+from kerascov.core import data
+from kerascov.core.cost import Cost
+from kerascov.core.errors import InputError, one_of
+from kerascov.core.progress import Advance, progress
+from kerascov.core.region import Region
+from kerascov.core.results import Result
+from kerascov.core.space import numbers
+from kerascov.core.threat import Threat, check_threat
+from kerascov.evaluation import checks as checking
+from kerascov.evaluation.cascade import Stage, Standing, attacks_for
+from kerascov.evaluation.verdict import interval, total_cost
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RobustnessCurve(Result):
+    """Robust accuracy at each `eps`, in rising order, with its 95% interval as in `evaluate`."""
+
+    eps: tuple[float, ...]
+    robust_accuracy: tuple[float, ...]
+    intervals: tuple[tuple[float, float], ...] = field(repr=False)
+    undecided: tuple[int, ...]
+    clean_accuracy: float
+    inputs: int
+    threat: Threat
+    attacks: str
+    warnings: list[str]
+    cost: Cost
+
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        low, high = zip(*self.intervals, strict=True)
+        columns = {
+            "robust_accuracy": self.robust_accuracy,
+            "low": low,
+            "high": high,
+            "undecided": self.undecided,
+        }
+        return pd.DataFrame({"eps": self.eps, **columns})
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the curve and its interval, and return the figure."""
+        from kerascov.plots.robustness import curve
+
+        return curve(self.eps, self.robust_accuracy, self.intervals, self.threat.norm, self.inputs, ax)
+
+
+def robustness_curve(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    threat: Threat | None = None,
+    eps: ArrayLike | None = None,
+    attacks: str = "standard",
+    *,
+    batch_size: int | None = None,
+    seed: int = 0,
+    time_limit: float | None = None,
+    verbose: bool = False,
+) -> RobustnessCurve:
+    """Robust accuracy at several budgets, for little more than the cost of one.
+
+    Failed attacks are the costly ones. Budgets are tried from the largest down and an input that survives
+    one survives all smaller ones, so each input meets a failing cascade at most once.
+
+    Args:
+        eps: The budgets; by default nine from 0 to twice the threat's. If the threat's budget differs by
+            feature, these are for the feature with the largest, and the others are in proportion.
+        attacks: "standard" or "quick", as in `evaluate`.
+    """
+    threat, clock = check_threat(threat), Clock(time_limit)
+    attacks, largest = one_of("attacks", attacks, ("standard", "quick")), float(np.max(threat.eps))
+    budgets = np.unique(numbers("eps", np.linspace(0, 2 * largest, 9) if eps is None else eps))
+    if budgets[0] < 0 or largest == 0:
+        raise InputError("The budgets cannot be negative, and the threat's own must be above 0.")
+    threats = [threat.with_eps(threat.eps * (budget / largest)) for budget in budgets]
+    stages: list[Stage] = []
+    parts = []
+    with progress("Attacking", data.length(x), verbose) as advance:
+        for job, _ in jobs(model, x, y, threat, batch_size, seed, clock):
+            if not parts:
+                (determinism, cost), logits = checking.deterministic(job), checking.outputs_are_logits(job)
+            parts.append(
+                (~job.wrong, *_descend(checking.adapted(job, determinism), threats, attacks, stages, advance))
+            )
+
+    correct, robust, undecided, no_gradient = data.concatenate(parts)
+    gradients = checking.gradients_exist(stages, int(no_gradient.sum()), 0)
+    results = (
+        determinism,
+        logits,
+        gradients,
+        checking.black_box_is_weaker(stages, len(correct) * len(budgets)),
+    )
+    warnings = [check.message for check in results if check.status == "warn"]
+    if clock.stop_reason:
+        warnings.append(
+            f"The attacks stopped early ({clock.stop_reason}); undecided inputs do not count as robust."
+        )
+    counts = list(zip(robust.sum(axis=0).tolist(), undecided.sum(axis=0).tolist(), strict=True))
+    return RobustnessCurve(
+        eps=tuple(budgets.tolist()),
+        robust_accuracy=tuple(robust.mean(axis=0).tolist()),
+        intervals=tuple(interval(*count, len(correct)) for count in counts),
+        undecided=tuple(count[1] for count in counts),
+        clean_accuracy=float(correct.mean()),
+        inputs=len(correct),
+        threat=threat,
+        attacks=attacks,
+        warnings=warnings,
+        cost=total_cost(stages, cost + Cost(len(correct)), clock),
+    )
+
+
+def _descend(
+    job: Job, threats: list[Threat], attacks: str, stages: list[Stage], advance: Advance
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """(robust, undecided), each (inputs, budgets), and which inputs had no gradient. Adds to `stages`."""
+    robust, undecided = np.zeros((2, len(job), len(threats)), bool)
+    open_, no_gradient, finding = ~job.wrong, np.zeros(len(job), bool), None
+    for column, threat in reversed(list(enumerate(threats))):
+        rows = np.flatnonzero(open_)
+        if not np.any(threat.eps):
+            robust[rows, column] = True
+            rows = rows[:0]
+        elif finding is not None:
+            # A finding that also lies in this smaller ball settles the input here too.
+            size = np.asarray(Region.of(threat, job.x0.shape[1:]).size(finding[rows] - job.x0[rows]))
+            rows = rows[(size > 1) | undecided[rows, column + 1]]
+        if len(rows):
+            standing = Standing(job.take(rows))
+            stages += standing.cascade(attacks_for(attacks, threat, job))
+            finding = job.x0.copy() if finding is None else finding
+            finding[rows], no_gradient[rows] = standing.x, no_gradient[rows] | standing.no_gradient
+            robust[rows[standing.robust], : column + 1] = True
+            undecided[rows[standing.undecided], column] = True
+            open_[rows[standing.robust]] = False
+        advance(len(job) / len(threats))
+    return robust, undecided, no_gradient

@@ -1,0 +1,163 @@
+"""`evaluate`: clean and robust accuracy, with the evidence."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from kerascov.attacks.job import Clock, jobs
+from kerascov.core import data
+from kerascov.core.cost import Cost
+from kerascov.core.errors import whole_number
+from kerascov.core.progress import progress
+from kerascov.core.results import Result
+from kerascov.core.threat import Threat, check_threat
+from kerascov.evaluation import checks as checking
+from kerascov.evaluation.cascade import Attacks, Stage, Standing, attacks_for, check_attacks
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation(Result):
+    """A model under fresh attack.
+
+    Attributes:
+        robust_accuracy: The share of all inputs that are classified correctly and survive every attack.
+        interval: Its 95% Clopper-Pearson interval. The upper end counts undecided inputs as robust.
+        undecided: How many unbroken inputs were cut short or had no gradient. They do not count as robust.
+        per_class: Robust accuracy by true class, for the classes present.
+        x, x0, y: The worst case of each input, its clean form and its class. Of a dataset, only the
+            first `keep` failures; `indices` says which.
+        correct, robust: For every input.
+        stages: Each attack's contribution; see `to_frame()`.
+        warnings: Reasons to doubt the figure, each with its cause and remedy; `checks` has the details.
+        labels: "given", or "predicted" if the model's clean predictions stood in.
+        stop_reason: None, "time_limit" or "interrupted".
+    """
+
+    clean_accuracy: float
+    robust_accuracy: float
+    interval: tuple[float, float]
+    inputs: int
+    undecided: int
+    threat: Threat
+    per_class: dict[int, float]
+    x: Any = field(repr=False)
+    x0: Any = field(repr=False)
+    y: np.ndarray = field(repr=False)
+    indices: np.ndarray = field(repr=False)
+    correct: np.ndarray = field(repr=False)
+    robust: np.ndarray = field(repr=False)
+    stages: tuple[Stage, ...] = field(repr=False)
+    checks: tuple[checking.Check, ...] = field(repr=False)
+    warnings: list[str]
+    labels: str
+    stop_reason: str | None
+    cost: Cost
+
+    def to_frame(self) -> Any:
+        """One row per attack."""
+        import pandas as pd
+
+        rows = [
+            (s.attack, s.attacked, s.broken, s.cost.forward, s.cost.backward, s.cost.seconds)
+            for s in self.stages
+        ]
+        return pd.DataFrame(rows, columns=["attack", "attacked", "broken", "forward", "backward", "seconds"])
+
+
+def interval(robust: int, undecided: int, inputs: int) -> tuple[float, float]:
+    most = robust + undecided
+    low = special.betaincinv(robust, inputs - robust + 1, 0.025) if robust else 0.0
+    high = special.betaincinv(most + 1, inputs - most, 0.975) if most < inputs else 1.0
+    return float(low), float(high)
+
+
+def evaluate(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    threat: Threat | None = None,
+    attacks: Attacks = None,
+    *,
+    checks: bool | None = None,
+    keep: int = 100,
+    batch_size: int | None = None,
+    seed: int = 0,
+    time_limit: float | None = None,
+    verbose: bool = False,
+) -> Evaluation:
+    """Attack a model afresh, and report the worst case for each input.
+
+    Each attack runs only on the inputs that are still standing, and leaves an input at its first success.
+
+    Args:
+        attacks: "standard" (the default: PGD, APGD, targeted APGD, then Square or random search),
+            "quick" (40 APGD steps in all), or a list of attacks built with the same threat.
+        checks: Whether to run the gradient-masking checks that cost attacks of their own. By default
+            they run with the standard attacks only. The others always run.
+        keep: For a dataset, how many failures to return.
+        time_limit: Seconds after which the remaining inputs are left undecided. Ctrl-C does the same.
+    """
+    threat, attacks, clock = check_threat(threat), check_attacks(attacks), Clock(time_limit)
+    room = whole_number("keep", keep, 0) if data.is_stream(x) else None
+    probe = attacks in (None, "standard") if checks is None else checks
+    stages: list[Stage] = []
+    flags, kept = [], []
+    with progress("Attacking", data.length(x), verbose) as advance:
+        for job, labelled in jobs(model, x, y, threat, batch_size, seed, clock):
+            if not flags:
+                chosen, subject = attacks_for(attacks, threat, job), job.subject
+                (determinism, cost), logits = checking.deterministic(job), checking.outputs_are_logits(job)
+                labels = "given" if labelled else "predicted"
+            standing = Standing(checking.adapted(job, determinism))
+            done = standing.cascade(chosen, advance)
+            stages = [a + b for a, b in zip(stages, done, strict=True)] if flags else done
+            if not flags:
+                skipped = [checking.Check(name, "skipped", "Pass checks=True.") for name in checking.PROBES]
+                probed, extra = checking.probes(standing, threat) if probe else (skipped, [])
+            classes = job.y if subject.classes else np.zeros(len(job), int)
+            states = (standing.robust, standing.undecided, standing.no_gradient, standing.bad_gradient)
+            flags.append((classes, ~job.wrong, *states))
+            rows = np.arange(len(job)) if room is None else np.flatnonzero(standing.broken)[:room]
+            room = None if room is None else room - len(rows)
+            part = job.take(rows)
+            worst, clean = (subject.join(values, part.context) for values in (standing.x[rows], part.x0))
+            kept.append((worst, clean, part.y, part.indices))
+
+    classes, correct, robust, undecided, no_gradient, bad_gradient = data.concatenate(flags)
+    gradients = checking.gradients_exist(stages, int(no_gradient.sum()), int(bad_gradient.sum()))
+    results = (determinism, logits, gradients, checking.black_box_is_weaker(stages, len(robust)), *probed)
+    warnings = [check.message for check in results if check.status == "warn"]
+    if clock.stop_reason and undecided.any():
+        warnings.append(
+            f"The attacks stopped early ({clock.stop_reason}), and {undecided.sum()} undecided inputs do not count "
+            "as robust. Allow more time, or evaluate fewer inputs."
+        )
+    worst, clean, y, indices = data.concatenate(kept)
+    return Evaluation(
+        clean_accuracy=float(correct.mean()),
+        robust_accuracy=float(robust.mean()),
+        interval=interval(int(robust.sum()), int(undecided.sum()), len(robust)),
+        inputs=len(robust),
+        undecided=int(undecided.sum()),
+        threat=threat,
+        per_class={int(c): float(robust[classes == c].mean()) for c in np.unique(classes) if subject.classes},
+        x=worst,
+        x0=clean,
+        y=y,
+        indices=indices,
+        correct=correct,
+        robust=robust,
+        stages=(*stages, *extra),
+        checks=results,
+        warnings=warnings,
+        labels=labels,
+        stop_reason=clock.stop_reason,
+        cost=total_cost([*stages, *extra], cost + Cost(len(robust)), clock),
+    )
+
+
+def total_cost(stages: list[Stage], other: Cost, clock: Clock) -> Cost:
+    passes = sum((stage.cost for stage in stages), other)
+    return Cost(passes.forward, passes.backward, clock.seconds)

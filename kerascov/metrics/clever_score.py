@@ -1,0 +1,199 @@
+"""CLEVER (Weng et al.): an estimate of the smallest change that alters a prediction."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov import backend
+from kerascov.backend import Tensor
+from kerascov.core import data, losses, random, rows
+from kerascov.core.cost import Cost
+from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
+from kerascov.core.progress import progress
+from kerascov.core.region import Region
+from kerascov.core.results import Result
+from kerascov.core.space import InputSpace, check_bounds
+from kerascov.core.subject import Subject
+from kerascov.core.threat import Threat
+from kerascov.metrics.table import mean
+from kerascov.metrics.weibull import upper_end
+
+_RADII = {"l1": 30.0, "l2": 3.0, "linf": 0.1}
+_DUAL_NORMS = {"l1": rows.largest, "l2": rows.length, "linf": lambda g: rows.total(ops.abs(g))}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Clever(Result):
+    """Estimates, not certificates, in the units of the bounds. Larger is more robust.
+
+    Attributes:
+        scores: One per input, at most `radius`.
+        mean, median, capped: Over the inputs classified correctly (all, without labels); `capped` counts
+            those at `radius`.
+        unfitted: Where the largest slope seen stood in for a Weibull fit, as it does in a linear region.
+    """
+
+    scores: np.ndarray
+    mean: float
+    median: float
+    capped: int
+    correct: np.ndarray
+    unfitted: np.ndarray
+    norm: str
+    radius: float
+    batches: int
+    samples: int
+    cost: Cost = field(default_factory=Cost)
+
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame({"score": self.scores, "correct": self.correct, "unfitted": self.unfitted})
+
+
+def ball(key: Tensor, shape: tuple[int, ...], norm: str) -> Tensor:
+    """Points drawn uniformly from the unit ball."""
+    if norm != "l1":
+        return Region(norm, {"radius": ops.ones(shape)}).noise(key)
+    signed = 2 * random.uniform(key, shape) - 1
+    gaps = -ops.log(ops.abs(signed))
+    total = rows.total(gaps) - ops.log(random.uniform(random.fold(key, 1)))
+    return ops.sign(signed) * gaps / rows.per_row(total, gaps)
+
+
+def clever(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    norm: str = "l2",
+    *,
+    radius: float | None = None,
+    batches: int = 50,
+    samples: int = 128,
+    target: Any = None,
+    space: InputSpace | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    verbose: bool = False,
+) -> Clever:
+    """CLEVER scores on the logits. Each input costs `batches × samples × (classes − 1)` gradients.
+
+    Args:
+        norm: "l1", "l2" or "linf".
+        radius: Of the ball to sample; by default 30, 3 or 0.1 times the range of the bounds.
+        batches, samples: How many maxima the fit sees, and how many points each is taken over.
+        target: A class, or one per input, to measure the distance to. By default the nearest.
+        space: The bounds and scaling of the inputs; (0, 1) by default.
+    """
+    started, norm, space = time.perf_counter(), one_of("norm", norm, _RADII), space or InputSpace()
+    batches, samples = whole_number("batches", batches), whole_number("samples", samples)
+    if radius is None:
+        radius = _RADII[norm] * float(np.max(np.subtract(*space.bounds[::-1])))
+        if not math.isfinite(radius):
+            raise InputError("With open bounds there is no default radius. Pass radius=.")
+    radius, parts, backward = real_number("radius", radius, 0), [], 0
+    with progress("CLEVER", data.length(x), verbose) as advance:
+        for chunk in data.chunks(model, x, y):
+            subject = Subject(model, chunk.x, classes_for="CLEVER")
+            values, context = subject.split(chunk.x)
+            check_bounds(space, values, chunk.first)
+            logits = subject.decision(subject.predict_logits(chunk.x, batch_size, chunk.first))
+            own = logits.argmax(axis=1).astype(np.int32)
+            rivals = _rivals(subject, own, target, chunk)
+            slopes = _Slopes(
+                subject, Region.of(Threat(radius, space=space), values.shape[1:]), norm, rivals.shape[1]
+            )
+            size, keys, maxima = (
+                data.check_batch_size(batch_size, chunk.x),
+                random.keys(seed, chunk.indices, "clever"),
+                [],
+            )
+            for row in range(chunk.size):
+                seen = slopes(data.take((values, context, own, rivals, keys), row), batches * samples, size)
+                if not np.isfinite(seen).all():
+                    raise InputError(f"A gradient near input {chunk.first + row} is NaN or infinite.")
+                maxima.append(seen.reshape(batches, samples, -1).max(axis=1).T)
+                advance(1)
+            ends, unfitted = (part.reshape(rivals.shape) for part in upper_end(np.concatenate(maxima)))
+            gaps = logits.max(axis=1, keepdims=True).astype(float) - np.take_along_axis(
+                logits, rivals, axis=1
+            )
+            scores = np.minimum(
+                np.divide(gaps, ends, out=np.where(gaps > 0, np.inf, 0), where=ends > 0), radius
+            )
+            nearest = np.arange(chunk.size), scores.argmin(axis=1)
+            correct = (
+                np.ones(chunk.size, bool) if chunk.y is None else own == subject.labels(chunk.y, chunk.first)
+            )
+            parts.append(
+                (scores[nearest], correct, unfitted[nearest], ((ends == 0) & (gaps > 0)).any(axis=1))
+            )
+            backward += rivals.size * batches * samples
+    scores, correct, unfitted, flat = data.concatenate(parts)
+    if flat.any():
+        warn(
+            f"The gradients around {flat.sum()} inputs are all zero. They may be masked, which inflates CLEVER."
+        )
+    if not correct.any():
+        warn("0 inputs are classified correctly, so the mean and median are NaN.")
+    counted = scores[correct]
+    median = float(np.median(counted)) if len(counted) else math.nan
+    cost = Cost(len(scores) * (batches * samples + 1), backward, time.perf_counter() - started)
+    capped = int((counted >= radius).sum())
+    return Clever(
+        scores, mean(counted), median, capped, correct, unfitted, norm, radius, batches, samples, cost
+    )
+
+
+def _rivals(subject: Subject, own: np.ndarray, target: Any, chunk: data.Batch) -> np.ndarray:
+    if target is None:
+        others = np.arange(subject.classes - 1, dtype=np.int32)
+        return others + (others >= own[:, None])
+    target = np.asarray(target)
+    part = np.full(chunk.size, target) if target.ndim == 0 else target[chunk.first : chunk.first + chunk.size]
+    if len(part) != chunk.size:
+        raise InputError(f"There are more inputs than the {len(target)} targets.")
+    targets = subject.labels(part, chunk.first)
+    if (targets == own).any():
+        raise InputError(
+            f"The target of input {chunk.first + np.argmax(targets == own)} is its predicted class."
+        )
+    return targets[:, None]
+
+
+class _Slopes:
+    """The dual norm of each rival's gradient at points around one input, from one forward pass per point."""
+
+    def __init__(self, subject: Subject, region: Region, norm: str, rivals: int) -> None:
+        def slopes(points: Tensor, shared: Any) -> Tensor:
+            arrays, (x0, context, own, classes, key) = shared
+            key = random.fold(ops.zeros_like(points) + key, points)
+            x = Region(norm, arrays).clip(x0 + arrays["radius"] * ball(key, tuple(x0.shape), norm), x0)
+            context = [ops.repeat(ops.expand_dims(part, 0), ops.shape(points)[0], axis=0) for part in context]
+            logits, pull_back = backend.vjp(lambda x: subject.logits(x, context), x)
+            is_own = ops.cast(losses.is_class(logits, ops.zeros_like(points) + own), "float32")
+            column = ops.arange(rivals, dtype="int32")
+
+            def one_rival(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+                number, found = state
+                weights = is_own - ops.one_hot(ops.take(classes, number), subject.classes)
+                gradient = pull_back(subject.loss_scale * weights) * (arrays["pixel"] / subject.loss_scale)
+                return number + 1, ops.where(
+                    column == number, ops.expand_dims(_DUAL_NORMS[norm](gradient), 1), found
+                )
+
+            start = ops.zeros((), "int32"), ops.zeros_like(logits[:, :rivals])
+            return backend.while_loop(lambda state: state[0] < rivals, one_rival, start)[1]
+
+        self._arrays = region.arrays
+        self._run = backend.compile(slopes, subject.model, key=("clever", subject.key, norm, rivals))
+
+    def __call__(self, one_input: Any, points: int, batch_size: int) -> np.ndarray:
+        starts = range(0, points, batch_size)
+        return np.concatenate(
+            [self._run(np.arange(i, min(i + batch_size, points)), (self._arrays, one_input)) for i in starts]
+        )

@@ -1,0 +1,63 @@
+"""The side effects of a defence on clean inputs (Ling et al., DeepSec)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from kerascov.core import data
+from kerascov.core.errors import InputError, warn
+from kerascov.core.subject import Subject
+from kerascov.metrics.table import Table, mean, outcome
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DefenceMetrics(Table):
+    """Side effects, not robustness.
+
+    Attributes:
+        cav: The change in accuracy, which is `crr - csr`.
+        crr, csr: The shares of inputs that the defence made right, and made wrong.
+        ccv: The mean absolute change in the true class's probability, over inputs that both get right.
+        cos: The mean Jensen-Shannon divergence of the outputs, over the same inputs.
+    """
+
+    cav: float
+    crr: float
+    csr: float
+    ccv: float
+    cos: float
+    inputs: int
+    both_correct: int
+
+
+def defence(
+    original: Any, defended: Any, x: Any, y: Any = None, *, batch_size: int | None = None
+) -> DefenceMetrics:
+    """Compare a model with its defended version on clean, labelled inputs."""
+    parts = []
+    for chunk in data.chunks(original, x, y):
+        if chunk.y is None:
+            raise InputError("The defence metrics need labels. Pass y, or a dataset of (x, y).")
+        before, after = (
+            Subject(m, chunk.x, perturbed=False, classes_for="defence") for m in (original, defended)
+        )
+        if before.classes != after.classes:
+            raise InputError(
+                f"The models have {before.classes} and {after.classes} classes; they must have the same."
+            )
+        labels = before.labels(chunk.y, chunk.first)
+        (p, old), (q, new) = (
+            outcome(subject, chunk.x, batch_size, chunk.first) for subject in (before, after)
+        )
+        divergence = (special.rel_entr(p, (p + q) / 2) + special.rel_entr(q, (p + q) / 2)).sum(axis=1) / 2
+        parts.append((old == labels, new == labels, np.abs(p - q)[np.arange(len(p)), labels], divergence))
+    was, now, change, divergence = data.concatenate(parts)
+    both = was & now
+    if not both.any():
+        warn("0 inputs are classified correctly by both models, so CCV and COS are NaN.")
+    crr, csr = mean(~was & now), mean(was & ~now)
+    return DefenceMetrics(
+        crr - csr, crr, csr, mean(change[both]), mean(divergence[both]), len(was), int(both.sum())
+    )

@@ -1,0 +1,178 @@
+"""Scoring a pool and returning the chosen cases themselves."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kerascov import surprise
+from kerascov.core import data
+from kerascov.core.cost import Cost
+from kerascov.core.errors import InputError, one_of, whole_number
+from kerascov.core.results import Result
+from kerascov.core.threat import Threat, check_threat
+from kerascov.selection import scores as scoring
+from kerascov.selection import strategies
+
+SURPRISE = ("dsa", "lsa", "mdsa")
+SCORES = ("fol", "zol", *scoring.UNCERTAINTY, *SURPRISE)
+STRATEGIES = ("top", "be_st", "km_st", "random")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Selected(Result):
+    """The chosen cases.
+
+    Attributes:
+        x, y, x0: As the pool had them; None where it had none.
+        indices: Positions in the pass that was made. For a shuffling dataset they mean nothing afterwards.
+        sections, filled: For KM-ST, the pool's cases per section, and how many were drawn outside the quotas.
+    """
+
+    x: Any
+    y: Any
+    scores: np.ndarray
+    x0: Any = field(repr=False)
+    indices: np.ndarray = field(repr=False)
+    pool_size: int
+    by: str
+    strategy: str
+    sections: tuple[int, ...] | None
+    filled: int | None
+    cost: Cost
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame({"index": self.indices, self.by: self.scores})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cases(Result):
+    """A pool put together from several results."""
+
+    x: Any
+    y: np.ndarray
+    x0: Any
+
+
+def check_choice(by: str, strategy: str | None) -> tuple[str, str]:
+    by = one_of("by", "deep_gini" if by in ("gini", "deepgini") else by, SCORES)
+    return by, one_of("strategy", strategy or ("be_st" if by == "fol" else "top"), STRATEGIES)
+
+
+def parts_of(cases: Any) -> tuple[Any, Any, Any]:
+    """(x, y, x0) of a result, of a tuple (x, y), of inputs alone, or of a dataset."""
+    if isinstance(cases, Result) and hasattr(cases, "x"):
+        return cases.x, getattr(cases, "y", None), getattr(cases, "x0", None)
+    return *data.unpack(cases), None
+
+
+def select(
+    model: Any,
+    cases: Any,
+    n: int,
+    by: str = "deep_gini",
+    strategy: str | None = None,
+    threat: Threat | None = None,
+    *,
+    reference: Any = None,
+    k: int = 4,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Selected:
+    """Score a pool in one pass, and choose n of its cases.
+
+    Args:
+        cases: The result of an attack or a fuzzer, `(x, y)`, inputs alone, or a batched dataset.
+        by: "fol", "zol", "deep_gini", "entropy", "margin", or the surprise "dsa", "lsa" or "mdsa".
+        strategy: "top", "be_st", "km_st" or "random"; by default "be_st" for FOL and "top" for the rest.
+        threat: For FOL; by default the one that the cases were made under.
+        reference: For surprise, the training inputs.
+        k: The sections of KM-ST.
+    """
+    started, (by, strategy) = time.perf_counter(), check_choice(by, strategy)
+    x, y, x0 = parts_of(cases)
+    n, known_size = whole_number("n", n, 0), data.length(x)
+    if known_size is not None:
+        strategies.check_size(n, known_size)
+    x0 = scoring.checked_seeds(model, x, x0)
+    if by == "fol":
+        threat = check_threat(threat or getattr(cases, "threat", None))
+    if by in SURPRISE and reference is None:
+        raise InputError(f"Selecting by {by} needs the training inputs: pass reference=x_train.")
+
+    def score(chunk: data.Batch) -> np.ndarray:
+        if by == "fol":
+            return scoring.fol_of(
+                model, chunk, data.take(x0, chunk.indices), check_threat(threat), batch_size
+            )
+        if by == "zol":
+            return scoring.zol_of(model, chunk, batch_size)
+        if by in SURPRISE:
+            return np.asarray(
+                surprise.score(model, chunk.x, reference=reference, method=by, batch_size=batch_size)
+            )
+        return scoring.uncertainty_of(by, model, chunk, batch_size)
+
+    # Surprise fits its reference once per call, so it scores the pool in one piece.
+    chunks = iter([data.whole(model, x, y)]) if by in SURPRISE else data.chunks(model, x, y)
+    pool, size = _contenders(chunks, score, n, strategy, seed)
+    strategies.check_size(n, size)
+    sections = filled = None
+    if strategy == "km_st":
+        chosen = strategies.km_st(pool["scores"], n, k=k, seed=seed)
+        counts = np.bincount(strategies.sections_of(pool["scores"], k), minlength=k)
+        sections, filled = tuple(counts.tolist()), n - int(np.minimum(counts, n // k).sum())
+    elif strategy == "random":
+        chosen = strategies.top(strategies.lots(pool["indices"], seed), n)
+    else:
+        chosen = getattr(strategies, strategy)(pool["scores"], n)
+    taken = {name: data.take(part, chosen) for name, part in pool.items()}
+    cost = Cost(size, size if by == "fol" else 0, time.perf_counter() - started)
+    return Selected(
+        **taken,
+        x0=data.take(x0, taken["indices"]),
+        pool_size=size,
+        by=by,
+        strategy=strategy,
+        sections=sections,
+        filled=filled,
+        cost=cost,
+    )
+
+
+def _contenders(
+    chunks: Iterator[data.Batch], score: Callable[[data.Batch], np.ndarray], n: int, strategy: str, seed: int
+) -> tuple[dict[str, Any], int]:
+    """The cases that may still be chosen, in their order, and the size of the pool.
+
+    KM-ST cannot place a case before it knows the range of all scores, so it keeps every one.
+    """
+    parts: list[dict[str, Any]] = []
+
+    def merged() -> dict[str, Any]:
+        return {name: data.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    for chunk in chunks:
+        scores = score(chunk)
+        if np.isnan(scores).any():
+            raise InputError(
+                f"The score of case {chunk.first + np.argmax(np.isnan(scores))} is NaN. Leave it out."
+            )
+        parts.append({"x": chunk.x, "y": chunk.y, "scores": scores, "indices": chunk.indices})
+        if strategy != "km_st" and sum(len(part["scores"]) for part in parts) > 4 * n:
+            pool = merged()
+            ranks = (
+                strategies.lots(pool["indices"], seed).astype(float)
+                if strategy == "random"
+                else pool["scores"]
+            )
+            kept = np.union1d(strategies.top(ranks, n), strategies.top(-ranks, n))
+            parts[:] = [{name: data.take(part, kept) for name, part in pool.items()}]
+    return merged(), chunk.first + chunk.size

@@ -1,0 +1,187 @@
+"""One float64 score per case. For each of them, higher is more informative."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from kerascov import backend
+from kerascov.core import data, losses, rows
+from kerascov.core.errors import InputError
+from kerascov.core.region import Region
+from kerascov.core.space import check_bounds
+from kerascov.core.subject import Subject
+from kerascov.core.threat import Threat, check_threat
+
+_CLIP = 1e-7
+_BALL_TOLERANCE = 1e-3
+
+
+def _others(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(p, 1 - p), the second without the cancellation that would tie all confident cases at 0."""
+    p = special.softmax(logits.astype(np.float64), axis=1)
+    is_top = np.arange(p.shape[1]) == p.argmax(axis=1)[:, None]
+    return p, np.where(is_top, np.where(is_top, 0, p).sum(axis=1, keepdims=True), 1 - p)
+
+
+def _gini(logits: np.ndarray) -> np.ndarray:
+    p, rest = _others(logits)
+    return (p * rest).sum(axis=1)
+
+
+def _entropy(logits: np.ndarray) -> np.ndarray:
+    return special.entr(_others(logits)[0]).sum(axis=1)
+
+
+def _margin(logits: np.ndarray) -> np.ndarray:
+    p, rest = _others(logits)
+    return rest.min(axis=1) + np.partition(p, -2, axis=1)[:, -2]
+
+
+UNCERTAINTY: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "deep_gini": _gini,
+    "entropy": _entropy,
+    "margin": _margin,
+}
+
+
+def uncertainty_of(name: str, model: Any, chunk: data.Batch, batch_size: int | None) -> np.ndarray:
+    subject = Subject(model, chunk.x, perturbed=False, classes_for=name)
+    return UNCERTAINTY[name](subject.predict_logits(chunk.x, batch_size, chunk.first))
+
+
+def _uncertainty(name: str, model: Any, x: Any, batch_size: int | None) -> np.ndarray:
+    return np.concatenate([uncertainty_of(name, model, chunk, batch_size) for chunk in data.chunks(model, x)])
+
+
+def deep_gini(model: Any, x: Any, *, batch_size: int | None = None) -> np.ndarray:
+    """DeepGini (Feng et al.): 1 − Σ p². Needs no labels."""
+    return _uncertainty("deep_gini", model, x, batch_size)
+
+
+def entropy(model: Any, x: Any, *, batch_size: int | None = None) -> np.ndarray:
+    """−Σ p log p. Needs no labels."""
+    return _uncertainty("entropy", model, x, batch_size)
+
+
+def margin(model: Any, x: Any, *, batch_size: int | None = None) -> np.ndarray:
+    """1 minus the gap between the two largest probabilities. Needs no labels."""
+    return _uncertainty("margin", model, x, batch_size)
+
+
+def _labels(subject: Subject, chunk: data.Batch, seeds: Any, batch_size: int | None) -> np.ndarray:
+    return subject.predict(seeds, batch_size) if chunk.y is None else subject.labels(chunk.y, chunk.first)
+
+
+def _cross_entropy(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
+    logits = logits.astype(np.float64)
+    own = np.arange(logits.shape[1]) == y[:, None]
+    return np.logaddexp(0, special.logsumexp(np.where(own, -np.inf, logits), axis=1) - logits[own])
+
+
+def zol_of(model: Any, chunk: data.Batch, batch_size: int | None) -> np.ndarray:
+    subject = Subject(model, chunk.x, perturbed=False, classes_for="ZOL")
+    logits = subject.predict_logits(chunk.x, batch_size, chunk.first)
+    y = subject.decision(logits).argmax(axis=1) if chunk.y is None else subject.labels(chunk.y, chunk.first)
+    return _cross_entropy(logits, y)
+
+
+def zol(
+    model: Any, x: Any, y: Any = None, *, clipped: bool = False, batch_size: int | None = None
+) -> np.ndarray:
+    """RobOT's zero-order loss: the cross-entropy against the true label (without one, the prediction).
+
+    Args:
+        clipped: Clip probabilities to [1e-7, 1 − 1e-7], as the TensorFlow of RobOT's experiments did.
+    """
+    loss = np.concatenate([zol_of(model, chunk, batch_size) for chunk in data.chunks(model, x, y)])
+    return np.clip(loss, -np.log1p(-_CLIP), -np.log(_CLIP)) if clipped else loss
+
+
+def fol_of(
+    model: Any,
+    chunk: data.Batch,
+    seeds: Any,
+    threat: Threat,
+    batch_size: int | None,
+    exact: bool = False,
+    clipped: bool = False,
+) -> np.ndarray:
+    subject = Subject(model, chunk.x, classes_for="FOL")
+    seeds = chunk.x if seeds is None else seeds
+    (x, context), x0 = subject.split(chunk.x), subject.split(seeds)[0]
+    check_bounds(threat.space, x, chunk.first)
+    y, region = _labels(subject, chunk, seeds, batch_size), Region.of(threat, x.shape[1:])
+    uses_change = threat.norm == "linf" or exact
+
+    def score(inputs: Any, arrays: Any) -> Any:
+        x, x0, context, y = inputs
+        ball = Region(threat.norm, arrays)
+        logits, gradient = losses.cross_entropy_gradient(
+            lambda v: subject.logits(v, context), x, y, subject.loss_scale
+        )
+        # Subtracting before summing keeps a converged case at exactly 0.
+        reach = ball.ascent(gradient) - (x - x0) if uses_change else ball.ascent(gradient)
+        return rows.total(reach * gradient), logits, ball.size(x - x0)
+
+    run = backend.compile(score, subject.model, key=("fol", subject.key, threat.norm, uses_change))
+    size = data.check_batch_size(batch_size, chunk.x)
+    parts = [
+        run(data.take((x, x0, context, y), slice(i, i + size)), region.arrays) for i in range(0, len(x), size)
+    ]
+    values, logits, distance = data.concatenate(parts)
+    if not np.isfinite(values).all():
+        raise InputError(
+            f"The gradient at input {chunk.first + np.argmin(np.isfinite(values))} is NaN or infinite."
+        )
+    if uses_change and (distance > 1 + _BALL_TOLERANCE).any():
+        raise InputError(
+            f"Case {chunk.first + distance.argmax()} is {distance.max():.3g} times eps from its x0, outside the "
+            "threat, where this FOL has no meaning. Pass the threat that the cases were made under."
+        )
+    values = np.maximum(values.astype(np.float64), 0)
+    if clipped:
+        loss = _cross_entropy(logits, y)
+        values[(loss < -np.log1p(-_CLIP)) | (loss > -np.log(_CLIP))] = 0
+    return values
+
+
+def checked_seeds(model: Any, x: Any, x0: Any) -> Any:
+    if x0 is None:
+        return None
+    if data.is_stream(x):
+        raise InputError("x0 cannot be matched with a dataset, whose order may change. Pass arrays.")
+    x0 = data.whole(model, x0).x
+    if data.length(x) not in (None, data.count(x0)):
+        raise InputError(f"x and x0 must have equal lengths; got {data.length(x)} and {data.count(x0)}.")
+    return x0
+
+
+def fol(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    threat: Threat | None = None,
+    *,
+    x0: Any = None,
+    exact: bool = False,
+    clipped: bool = False,
+    batch_size: int | None = None,
+) -> np.ndarray:
+    """RobOT's first-order loss: how much more loss a linear model of it says the threat holds.
+
+    With g the gradient of the cross-entropy at x and δ = x − x0, it is ε‖g‖₁ − ⟨δ, g⟩ for L∞, and
+    ε‖g‖₂ for L2.
+
+    Args:
+        x0: The clean input of each case. Leave it out only if x is clean itself.
+        exact: For L2, subtract ⟨δ, g⟩ too. The paper does not.
+        clipped: 0 wherever `zol` would be clipped.
+    """
+    threat, x0 = check_threat(threat), checked_seeds(model, x, x0)
+    parts = [
+        fol_of(model, chunk, data.take(x0, chunk.indices), threat, batch_size, exact, clipped)
+        for chunk in data.chunks(model, x, y)
+    ]
+    return np.concatenate(parts)

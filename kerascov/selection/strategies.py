@@ -1,0 +1,73 @@
+"""Which n of many scores to take. Each strategy returns exactly n distinct indices."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kerascov.core.errors import InputError, whole_number
+from kerascov.core.random import keys
+
+
+def _checked(scores: Any, n: int) -> np.ndarray:
+    try:
+        values = np.asarray(scores, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Scores must be numbers: {error}.") from error
+    if values.ndim != 1:
+        raise InputError(f"Expected one score per case; got shape {values.shape}.")
+    if np.isnan(values).any():
+        raise InputError(f"The score of case {np.argmax(np.isnan(values))} is NaN. Leave such cases out.")
+    check_size(n, len(values))
+    return values
+
+
+def check_size(n: int, pool: int) -> None:
+    if whole_number("n", n, 0) > pool:
+        raise InputError(f"Cannot select {n} cases from a pool of {pool}. Lower n, or generate more cases.")
+
+
+def top(scores: ArrayLike, n: int) -> np.ndarray:
+    """The n highest scores, highest first. Ties go to the lower index."""
+    return np.argsort(-_checked(scores, n), kind="stable")[:n]
+
+
+def be_st(scores: ArrayLike, n: int) -> np.ndarray:
+    """RobOT's bi-end strategy: the ⌈n/2⌉ highest scores, then the ⌊n/2⌋ lowest."""
+    values = _checked(scores, n)
+    highest = top(values, n - n // 2)
+    rising = np.argsort(values, kind="stable")
+    return np.concatenate([highest, rising[~np.isin(rising, highest)][: n // 2]])
+
+
+def random(scores: ArrayLike | int, n: int, *, seed: int = 0) -> np.ndarray:
+    """n cases drawn uniformly: the baseline for any other strategy. Takes the scores or their number."""
+    pool = whole_number("The pool size", scores, 0) if np.ndim(scores) == 0 else len(np.asarray(scores))
+    return top(lots(np.arange(pool), seed), n)
+
+
+def lots(indices: np.ndarray, seed: int) -> np.ndarray:
+    return keys(seed, indices, "selection")
+
+
+def sections_of(scores: np.ndarray, k: int) -> np.ndarray:
+    if not np.isfinite(scores).all():
+        raise InputError(f"KM-ST needs finite scores; that of case {np.argmin(np.isfinite(scores))} is not.")
+    span = np.ptp(scores) if len(scores) else 0
+    if span == 0:
+        return np.zeros(len(scores), int)
+    return np.minimum((k * (scores - scores.min()) / span).astype(int), k - 1)
+
+
+def km_st(scores: ArrayLike, n: int, *, k: int = 4, seed: int = 0) -> np.ndarray:
+    """RobOT's k-multisection strategy: ⌊n/k⌋ random cases from each of k equal sections of the range.
+
+    What the sections cannot give is drawn uniformly from the cases left.
+    """
+    values, k = _checked(scores, n), whole_number("k", k)
+    shuffled = random(values, len(values), seed=seed)
+    section = sections_of(values, k)[shuffled]
+    chosen = np.concatenate([shuffled[section == number][: n // k] for number in range(k)])
+    # A second shuffle: what is left of the first is not in uniform order.
+    rest = top(keys(seed, np.arange(len(values)), "filling"), len(values))
+    return np.concatenate([chosen, rest[~np.isin(rest, chosen)][: n - len(chosen)]])

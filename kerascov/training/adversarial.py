@@ -1,0 +1,296 @@
+"""Adversarial training as an ordinary `fit`."""
+
+import dataclasses
+import inspect
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerascov import backend
+from kerascov.backend import Tensor
+from kerascov.core import data, losses, random
+from kerascov.core.errors import InputError, one_of, real_number, whole_number
+from kerascov.core.model import Trainer, keras_model
+from kerascov.core.region import Region, check_inputs
+from kerascov.core.subject import Subject
+from kerascov.core.threat import Threat, check_threat
+from kerascov.training.inner import Inner, divergence
+from kerascov.training.schedule import Schedule
+from kerascov.training.watch import Watch
+
+_ATTACKED = "kerascov_attacked"
+_SAMPLE = 256
+_VALIDATION_STEPS = 10
+
+
+class AdversarialTraining(Trainer, keras.Model):
+    """Trains `model`, in place, on examples made afresh against its current weights in every batch.
+
+    `compile()` with no arguments gives Adam with a warm-up and a cosine decay over the call to `fit`, and
+    cross-entropy on the logits. `fit` logs `clean_accuracy` and `adversarial_accuracy`; validation attacks
+    afresh at the full budget. The loss and compiled metrics describe the attacked batch. Saving the
+    trainer saves the plain model.
+
+    Args:
+        model: A classifier, or a `kc.Classifier`.
+        method: "pgd" (Madry et al.), "trades" (Zhang et al.) or "fast" (Wong et al.).
+        steps: Of the attack in each batch.
+        step_size: In the units of the threat's `eps`.
+        beta: The weight of the divergence in TRADES.
+        warmup: The share of the run over which the budget rises from 0.
+        overshoot: Train at this multiple of the threat's budget.
+        restore_best: With validation data, end on the epoch of highest `val_adversarial_accuracy`.
+
+    Attributes:
+        stop_reason: "collapse" or "catastrophic_overfitting" if the last `fit` met one, else None.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        threat: Threat,
+        method: str = "pgd",
+        *,
+        steps: int | None = None,
+        step_size: float | None = None,
+        beta: float = 6.0,
+        warmup: float = 1 / 3,
+        overshoot: float = 1.1,
+        restore_best: bool = True,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(name="adversarial_training", dtype="float32", autocast=False)
+        self.model = keras_model(model)
+        self.threat = check_threat(threat)
+        self.method = one_of("method", method, ("pgd", "trades", "fast"))
+        if method == "fast" and steps not in (None, 1):
+            raise InputError("The fast method takes one step. For more, use method='pgd'.")
+        self.steps = whole_number(
+            "steps", {"pgd": 5, "trades": 5, "fast": 1}[method] if steps is None else steps
+        )
+        eps = max(float(np.max(threat.eps)), 1e-30)
+        self._size = (
+            min(2 / self.steps, 1.25) if step_size is None else real_number("step_size", step_size, 0) / eps
+        )
+        self.beta = real_number("beta", beta, 0)
+        self.warmup = real_number("warmup", warmup, 0, 1)
+        self.overshoot = real_number("overshoot", overshoot, 0)
+        self.restore_best = bool(restore_best)
+        self.seed = whole_number("seed", seed, 0)
+        self.stop_reason: str | None = None
+        self._spec = None if model is self.model else model
+        self._schedule = Schedule()
+        self._subject: Subject | None = None
+        self._clean_accuracy = keras.metrics.Mean(name="clean_accuracy")
+        self._adversarial_accuracy = keras.metrics.Mean(name="adversarial_accuracy")
+        self.built = True
+
+    def compile(self, optimizer: Any = None, loss: Any = None, **options: Any) -> None:
+        optimizer = (
+            keras.optimizers.Adam(self._schedule) if optimizer is None else keras.optimizers.get(optimizer)
+        )
+        half = any(layer.dtype_policy.name == "mixed_float16" for layer in self.model._flatten_layers())
+        if half and options.get("auto_scale_loss", True) and not hasattr(optimizer, "inner_optimizer"):
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        super().compile(optimizer=optimizer, loss=loss, **options)
+
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not self.compiled:
+            raise InputError("Call compile() before fit(). With no arguments it gives the default schedule.")
+        given = inspect.signature(keras.Model.fit).bind(self, x, y, *args, **kwargs).arguments
+        given["x"], sample = self._bind(x, y)
+        if given.get("validation_data") is not None and not isinstance(given["validation_data"], Iterator):
+            self._checked_sample(*data.unpack(given["validation_data"]))
+        given["callbacks"] = [*self._own_callbacks(sample), *(given.get("callbacks") or [])]
+        given["callbacks"].insert(0, _Span(self._schedule, _steps_of(x, given.get("steps_per_epoch"))))
+        # The schedule's span is a constant of the traced step.
+        self.train_function = self.test_function = None
+        del given["self"]
+        return super().fit(**given)
+
+    def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("_use_cached_eval_dataset"):
+            x = self._bind(x, y)[0]
+        return super().evaluate(x, y, *args, **kwargs)
+
+    def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._bind(x, y)
+        return super().train_on_batch(x, y, *args, **kwargs)
+
+    def test_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._bind(x, y)
+        return super().test_on_batch(x, y, *args, **kwargs)
+
+    def save(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.save(*args, **kwargs)
+
+    def save_weights(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.save_weights(*args, **kwargs)
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.load_weights(*args, **kwargs)
+
+    def export(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.export(*args, **kwargs)
+
+    def _own_callbacks(self, sample: data.Batch) -> list[Any]:
+        return [Watch(self._spec or self.model, sample, self.threat, self.restore_best, self.seed)]
+
+    def _bind(self, x: Any, y: Any) -> tuple[Any, data.Batch]:
+        """Check the data and learn the model's head from it. Returns x, unconsumed, and a sample."""
+        source = x
+        if isinstance(x, Iterator):
+            source = list(itertools.islice(x, 1))
+            x, source = (batch for batch in itertools.chain(source, x)), iter(source)
+        return x, self._checked_sample(source, y)
+
+    def _checked_sample(self, x: Any, y: Any) -> data.Batch:
+        if isinstance(x, keras.utils.PyDataset):
+            x = iter([x[step] for step in range(min(x.num_batches or 8, 8))])
+        elif hasattr(x, "cardinality"):
+            x = x.take(8)
+        sample = None
+        for chunk in data.chunks(self.model, x, y):
+            if chunk.y is None:
+                raise InputError("Adversarial training needs labels. Pass y, or a dataset of (x, y).")
+            if sample is None:
+                self._subject = Subject(self._spec or self.model, chunk.x, classes_for="Adversarial training")
+                spread = np.unique(np.linspace(0, chunk.size - 1, _SAMPLE).astype(int))
+                sample = data.Batch(data.take(chunk.x, spread), data.take(chunk.y, spread), 0)
+            values = self._bound.split(chunk.x)[0]
+            check_inputs(self.threat, values, chunk.first)
+            self._bound.labels(chunk.y, chunk.first)
+            self._region = Region.of(self.threat, values.shape[1:])
+        return sample  # type: ignore[return-value]
+
+    @property
+    def _bound(self) -> Subject:
+        if self._subject is None:
+            raise InputError("The trainer has seen no data yet. Call fit() or evaluate().")
+        return self._subject
+
+    @property
+    def _mean_steps(self) -> float:
+        return self.steps
+
+    # The rest is traced.
+
+    def train_step(self, *args: Any) -> Any:
+        return backend.train_step_on(
+            self, super().train_step, lambda batch: self._attacked(batch, True), *args
+        )
+
+    def test_step(self, *args: Any) -> Any:
+        return backend.train_step_on(
+            self, super().test_step, lambda batch: self._attacked(batch, False), *args
+        )
+
+    def _attacked(self, batch: Any, training: bool) -> Any:
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        subject, truth = self._bound, self._truth(y)
+        x0, context = subject.split(x)
+        x0, classes = ops.cast(x0, "float32"), losses.predicted(truth)
+        keys = random.fold(ops.cumsum(ops.ones_like(classes)), int(random.keys(self.seed, np.arange(1))[0]))
+        clean = subject.logits(x0, context)
+        inner = Inner(subject, self._region, x0, context, classes, clean, keys)
+        if training:
+            progress = self._schedule.progress(self.optimizer.iterations)
+            scale = self.overshoot * ops.minimum(progress / max(self.warmup, 1e-9), 1.0)
+            region = Region(self.threat.norm, {**self._region.arrays, "radius": scale * self._region.radius})
+            inner = dataclasses.replace(
+                inner, region=region, keys=random.fold(keys, self.optimizer.iterations)
+            )
+            attacked = self._perturb(inner, progress)
+        else:
+            attacked = inner.ascend(inner.random_start(), _VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS)
+        correct = ops.cast(losses.predicted(subject.decision(clean)) == classes, "float32")
+        inputs = {
+            _ATTACKED: subject.join(attacked, context),
+            "clean": subject.join(x0, context),
+            "correct": correct,
+        }
+        return keras.utils.pack_x_y_sample_weight(inputs, y, weights)
+
+    def _perturb(self, inner: Inner, progress: Tensor) -> Tensor:
+        if self.method == "trades":
+            return inner.ascend(inner.close_start(), self.steps, self._size, against_clean=True)
+        return inner.ascend(inner.random_start(), self.steps, self._size)
+
+    def _truth(self, y: Any) -> Tensor:
+        """Labels as (inputs, classes) probabilities."""
+        y, classes = self._bound.labels_of_head(y), self._bound.classes
+        if len(y.shape) > 1 and y.shape[-1] == classes:
+            return ops.reshape(ops.cast(y, "float32"), (-1, classes))
+        return ops.one_hot(ops.reshape(ops.cast(y, "int32"), (-1,)), classes, dtype="float32")
+
+    def call(self, x: Any, training: bool = False) -> Any:
+        if not (isinstance(x, dict) and _ATTACKED in x):
+            return self.model(x, training=training)
+        outputs, logits = self._bound.forward(x[_ATTACKED], training)
+        passes = {_ATTACKED: outputs, "logits": logits}
+        if self.method == "trades":
+            passes["clean"], passes["clean_logits"] = self._bound.forward(x["clean"], training)
+        return passes
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        if not (isinstance(y_pred, dict) and _ATTACKED in y_pred):  # Keras is building the loss
+            return super().compute_loss(x, y, y_pred, sample_weight, training) if self.loss else ops.zeros(())
+        weights = None if sample_weight is None else self._bound.labels_of_head(sample_weight)
+        trades = self.method == "trades"
+        if self.loss:
+            loss = super().compute_loss(
+                x["clean"], y, y_pred["clean" if trades else _ATTACKED], sample_weight, training
+            )
+        else:
+            logits = y_pred["clean_logits" if trades else "logits"]
+            loss = _mean(-ops.sum(self._truth(y) * ops.log_softmax(logits), axis=1), weights)
+            loss += sum(ops.sum(ops.cast(penalty, "float32")) for penalty in self.losses)
+        if trades:
+            loss += self.beta * _mean(divergence(y_pred["clean_logits"], y_pred["logits"]), weights)
+        return loss
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        if isinstance(y_pred, dict) and _ATTACKED in y_pred:
+            holds = losses.predicted(self._bound.decision(y_pred["logits"])) == losses.predicted(
+                self._truth(y)
+            )
+            self._clean_accuracy.update_state(x["correct"])
+            self._adversarial_accuracy.update_state(x["correct"] * ops.cast(holds, "float32"))
+            x, y_pred = x["clean"], y_pred[_ATTACKED]
+        return super().compute_metrics(x, y, y_pred, sample_weight)
+
+
+def _mean(values: Tensor, weights: Tensor) -> Tensor:
+    return ops.mean(values if weights is None else values * ops.reshape(ops.cast(weights, "float32"), (-1,)))
+
+
+def _steps_of(x: Any, steps_per_epoch: int | None) -> int | None:
+    """The length of a dataset that does not know it, which the schedule needs."""
+    if steps_per_epoch is None and hasattr(x, "cardinality") and int(x.cardinality()) == -2:
+        return sum(1 for _ in x)
+    return None
+
+
+class _Span(keras.callbacks.Callback):
+    """Fits the schedule to the run, from its first epoch, which is not 0 when it resumes."""
+
+    def __init__(self, schedule: Schedule, steps: int | None) -> None:
+        super().__init__()
+        self._schedule, self._steps, self._set = schedule, steps, False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if not self._set:
+            steps, self._set = self.params["steps"] or self._steps, True
+            self._schedule.updates = steps and steps * self.params["epochs"]
+            self._schedule.first = int(self.model.optimizer.iterations.numpy()) - epoch * (steps or 0)

@@ -1,0 +1,60 @@
+"""An independent copy of a model, made without pickle and without leaving safe mode."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from kerascov import backend
+from kerascov.core.classifier import Classifier
+from kerascov.core.errors import InputError
+from kerascov.core.model import as_tensors, keras_model
+
+
+def _clone(layer: Any, clones: dict[int, Any]) -> Any:
+    if id(layer) not in clones:
+        if isinstance(layer, keras.layers.Lambda):
+            # It has no weights, and rebuilding it from a config would mean loading code.
+            clone = layer
+        elif isinstance(layer, keras.Sequential | keras.Function):
+            clone = keras.models.clone_model(layer, clone_function=lambda inner: _clone(inner, clones))
+        else:
+            known = {type(inner).__name__: type(inner) for inner in getattr(layer, "_flatten_layers", list)()}
+            with keras.saving.custom_object_scope(known):
+                clone = type(layer).from_config(layer.get_config())
+        clones[id(layer)] = clone
+    return clones[id(layer)]
+
+
+def copy_of(spec: Any, sample: Any) -> Any:
+    """A copy of a model, or of a `Classifier` and its model, shown to give the same outputs on `sample`."""
+    model, x = keras_model(spec), as_tensors(sample)
+    try:
+        copy = _clone(model, {})
+        backend.call(copy, x) if copy.built else copy(x, training=False)
+        if {id(weight) for weight in copy.weights} & {id(weight) for weight in model.weights}:
+            raise ValueError("its copy shares weights with it")
+        for old, new in zip(model._flatten_layers(), copy._flatten_layers(), strict=True):
+            if new.trainable != old.trainable:
+                new.trainable = old.trainable
+        copy.set_weights(model.get_weights())
+        for old, new in zip(model.weights, copy.weights, strict=True):
+            new.trainable = old.trainable
+        for old, new in zip(*(tree.flatten(backend.call(m, x)) for m in (model, copy)), strict=True):
+            if not np.allclose(
+                *(ops.convert_to_numpy(ops.cast(t, "float32")) for t in (old, new)), 1e-3, 1e-5
+            ):
+                raise ValueError("its copy gives other outputs")
+    except Exception as error:
+        raise InputError(
+            f"The model cannot be copied: {str(error).strip()}. Give its custom classes a complete get_config(), "
+            "or train it in place with kc.AdversarialTraining."
+        ) from error
+    if getattr(model, "compiled", False):
+        # A convenience: custom losses that are not registered leave the copy uncompiled.
+        with contextlib.suppress(TypeError, ValueError):
+            copy.compile_from_config(model.get_compile_config())
+    return dataclasses.replace(spec, model=copy) if isinstance(spec, Classifier) else copy

@@ -1,0 +1,89 @@
+"""What `harden` reports."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kerascov.core.cost import Cost
+from kerascov.core.results import Result
+from kerascov.core.threat import Threat
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Round(Result):
+    """The model after a round, on the validation data. Round 0 is the model as it was given.
+
+    Attributes:
+        robust_accuracy: Under a fresh attack on this round's model.
+        static_accuracy: On the examples that fooled round 0's model; NaN if there were none. It is what the
+            RobOT paper reports, and says nothing about a fresh attack.
+        coverage: A description of the validation data on this model, not a score.
+        fol: The first-order loss after PGD, for each of the first 256 inputs.
+        generated, selected: The failing cases found in this round, and those added to the training data.
+        admissible: Within the limit on clean accuracy lost, and not collapsed to one class.
+        cost: Of the run so far.
+    """
+
+    round: int
+    clean_accuracy: float
+    robust_accuracy: float
+    static_accuracy: float
+    coverage: dict[str, float]
+    fol: np.ndarray
+    generated: int
+    selected: int
+    admissible: bool
+    cost: Cost
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Hardened(Result):
+    """The most robust admissible model of a run, which is a copy of the given one if none was better.
+
+    Its figures chose it, so they lean high: verify with `kc.evaluate` on data that `harden` did not see.
+
+    Attributes:
+        best_round: The index in `history` of `model`.
+        stop_reason: "target", "rounds", "time_limit", "max_passes", "clean_accuracy", "collapse",
+            "callback" or "interrupted".
+        defence: The side effects on clean validation inputs, as from `kc.metrics.defence`.
+        overlap: How many validation inputs are in the training data too.
+    """
+
+    model: Any
+    clean_accuracy: float
+    robust_accuracy: float
+    best_round: int
+    stop_reason: str
+    history: tuple[Round, ...] = field(repr=False)
+    threat: Threat
+    defence: Any = field(repr=False)
+    overlap: int
+    warnings: list[str]
+    cost: Cost
+
+    def to_frame(self) -> Any:
+        """One row per round."""
+        import pandas as pd
+
+        def row(done: Round) -> dict[str, Any]:
+            figures = {
+                name: value for name, value in vars(done).items() if name not in ("coverage", "fol", "cost")
+            }
+            quantiles = zip(
+                ("fol_p10", "fol_median", "fol_p90"), np.quantile(done.fol, (0.1, 0.5, 0.9)), strict=True
+            )
+            return figures | done.coverage | dict(quantiles) | {"passes": done.cost.passes}
+
+        return pd.DataFrame(map(row, self.history)).set_index("round")
+
+    def plot(self) -> Any:
+        """Draw the accuracies and the FOL distribution by round, and return the figure."""
+        from kerascov.plots.robustness import rounds
+
+        labels = {"clean": "Clean", "robust": "Robust (fresh attack)", "static": "Static (old examples)"}
+        lines = {
+            label: [getattr(r, f"{name}_accuracy") for r in self.history] for name, label in labels.items()
+        }
+        return rounds(lines, [done.fol for done in self.history])

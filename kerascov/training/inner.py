@@ -1,0 +1,73 @@
+"""The attack inside a training step."""
+
+from dataclasses import dataclass
+
+from keras import ops
+
+from kerascov import backend
+from kerascov.backend import Tensor
+from kerascov.core import losses, random
+from kerascov.core.region import Region
+from kerascov.core.subject import Subject
+
+
+def divergence(logits: Tensor, other: Tensor) -> Tensor:
+    """KL(softmax(logits) ‖ softmax(other)) per input."""
+    log_p = ops.log_softmax(logits)
+    return ops.sum(ops.exp(log_p) * (log_p - ops.log_softmax(other)), axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Inner:
+    """One batch to perturb, in inference mode. Unlike a measuring attack it keeps the last point, unjudged."""
+
+    subject: Subject
+    region: Region
+    x0: Tensor
+    context: list[Tensor]
+    y: Tensor
+    clean_logits: Tensor
+    keys: Tensor
+
+    def rows(self, part: slice) -> "Inner":
+        context = [tensor[part] for tensor in self.context]
+        return Inner(
+            self.subject,
+            self.region,
+            self.x0[part],
+            context,
+            self.y[part],
+            self.clean_logits[part],
+            self.keys[part],
+        )
+
+    def random_start(self) -> Tensor:
+        return self.region.project(self.x0 + self.region.noise(self.keys), self.x0)
+
+    def close_start(self) -> Tensor:
+        """Just off the clean input, where the divergence has no gradient."""
+        noise = 0.01 * self.region.radius * random.normal(self.keys, self.x0.shape[1:])
+        return self.region.project(self.x0 + noise, self.x0)
+
+    def gradient(self, x: Tensor, against_clean: bool = False) -> Tensor:
+        def loss(x: Tensor) -> tuple[Tensor, tuple[()]]:
+            logits = self.subject.logits(x, self.context)
+            values = (
+                divergence(self.clean_logits, logits) if against_clean else losses.soft_margin(logits, self.y)
+            )
+            return self.subject.loss_scale * values, ()
+
+        gradient = backend.value_and_grad(loss, x)[2]
+        return ops.where(ops.isfinite(gradient), gradient, 0.0)
+
+    def ascend(self, start: Tensor, steps: Tensor, size: Tensor, against_clean: bool = False) -> Tensor:
+        """`steps` projected steps of `size` budgets each."""
+
+        def step(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            taken, x = state
+            x = x + size * self.region.ascent(self.gradient(x, against_clean))
+            return taken + 1, self.region.project(x, self.x0)
+
+        return ops.stop_gradient(
+            backend.while_loop(lambda s: s[0] < steps, step, (ops.zeros((), "int32"), start))[1]
+        )

@@ -1,0 +1,77 @@
+"""The batches that `harden` trains on, and the trainer that takes them."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+
+from kerascov.backend import Tensor
+from kerascov.core import data
+from kerascov.training.adversarial import AdversarialTraining
+from kerascov.training.inner import Inner
+
+# The share of a batch that is selected cases, when the rest is attacked afresh.
+_CASE_SHARE = 0.1
+
+
+class Feed(keras.utils.PyDataset):
+    """One round's batches, from the training data and the cases selected so far.
+
+    With `attacked`, each batch ends in `case_rows` cases. Without, cases are appended to the training data.
+    """
+
+    def __init__(
+        self, x: Any, y: np.ndarray, updates: int, batch_size: int, attacked: bool, seed: int
+    ) -> None:
+        super().__init__()
+        self._train, self._updates, self._size, self._seed = (x, y), updates, batch_size, seed
+        self._attacked = attacked
+        self.case_rows = max(1, round(_CASE_SHARE * batch_size)) if attacked else 0
+        self.cases = data.take(self._train, slice(0))
+        self.start_round(0)
+
+    def add(self, x: Any, y: np.ndarray) -> None:
+        self.cases = data.concatenate([self.cases, (x, y)])
+
+    def start_round(self, number: int) -> None:
+        """Draw the round's order, from the seed alone so that a resumed run draws the same."""
+        rng = np.random.default_rng([self._seed, number])
+        train, cases = len(self._train[1]), len(self.cases[1])
+
+        def drawn(start: int, stop: int, width: int) -> np.ndarray:
+            passes = -(-self._updates * width // (stop - start))
+            order = np.concatenate([start + rng.permutation(stop - start) for _ in range(passes)])
+            return order[: self._updates * width].reshape(self._updates, width)
+
+        self._order = drawn(0, train if self._attacked else train + cases, self._size)
+        if self._attacked:
+            # Until there are cases, clean inputs hold their places.
+            span = (train, train + cases) if cases else (0, train)
+            self._order = np.hstack([self._order, drawn(*span, self.case_rows)])
+
+    def __len__(self) -> int:
+        return self._updates
+
+    def __getitem__(self, step: int) -> Any:
+        rows, train = self._order[step], len(self._train[1])
+        parts = [
+            data.take(self._train, rows[rows < train]),
+            data.take(self.cases, rows[rows >= train] - train),
+        ]
+        return tree.lists_to_tuples(data.concatenate(parts))
+
+
+class Retrainer(AdversarialTraining):
+    """Attacks all but the last `case_rows` of a batch; with none of those, it attacks nothing."""
+
+    case_rows = 0
+
+    def _own_callbacks(self, sample: data.Batch) -> list[Any]:
+        return []  # harden judges each round itself
+
+    def _perturb(self, inner: Inner, progress: Tensor) -> Tensor:
+        if not self.case_rows:
+            return inner.x0
+        fresh = super()._perturb(inner.rows(slice(-self.case_rows)), progress)
+        return keras.ops.concatenate([fresh, inner.x0[-self.case_rows :]])
