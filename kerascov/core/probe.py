@@ -10,6 +10,7 @@ from kerascov import backend
 from kerascov.backend.tracing import trace_only
 from kerascov.core import data
 from kerascov.core.errors import InputError
+from kerascov.core.logits import Recovery
 from kerascov.core.model import declared_inputs, explained, keras_model
 from kerascov.core.probe_hooks import Call, recording
 from kerascov.core.probe_neurons import Layout, Neurons, extremes, neuron_values
@@ -38,9 +39,7 @@ class Probe:
 
     def __init__(self, model: Any, sample: Any, classes_for: str = "") -> None:
         self.model = keras_model(model)
-        self._subject = (
-            Subject(model, sample, perturbed=False, classes_for=classes_for) if classes_for else None
-        )
+        self._subject = Subject(model, sample, perturbed=False, classes_for=classes_for) if classes_for else None
         form = repr(tree.map_structure(lambda array: f"{tuple(array.shape[1:])} {array.dtype}", sample))
         self.key = form, self._subject and self._subject.key
         known = backend.memo(self.model, ("taps", self.key))
@@ -79,6 +78,14 @@ class Probe:
         """The checked reading of each batch."""
         for batch in batches:
             yield checked(self.read(batch.x, views), views, batch.first)
+
+    def classes_of(self, outputs: list[Any]) -> Any:
+        """The predicted classes, from the flattened outputs of a pass that someone else made."""
+        if self._subject is None:
+            raise InputError("This probe was not made for classes.")
+        squashed = self._subject._recovery.source != "output"
+        logits = Recovery("logarithm" if squashed else "output").logits(outputs[self._subject._head], [])
+        return ops.argmax(self._subject.decision(logits), axis=1)
 
     def _forward(self, x: Any) -> Any:
         if self._subject is None:
@@ -124,9 +131,7 @@ def reduce_calls(calls: list[Call], taps: Taps, views: Sequence[View]) -> Readin
                 ends.append(limits[id(tensor)])
         reading[f"values{index}"] = ops.concatenate(columns, axis=1)
         if scaled:
-            reading[f"low{index}"], reading[f"high{index}"] = (
-                ops.stack(e, axis=1) for e in zip(*ends, strict=True)
-            )
+            reading[f"low{index}"], reading[f"high{index}"] = (ops.stack(e, axis=1) for e in zip(*ends, strict=True))
     return reading
 
 
@@ -142,8 +147,8 @@ def _of_width(values: Any, width: int, path: str) -> Any:
 
 
 def neurons_of(reading: Reading, views: Sequence[View], index: int) -> Neurons:
-    parts = (reading.get(f"{part}{index}") for part in ("values", "low", "high"))
-    return Neurons(views[index].layout, *parts, classes=reading.get("classes"))
+    values, low, high = (reading.get(f"{part}{index}") for part in ("values", "low", "high"))
+    return Neurons(views[index].layout, values, low, high, reading.get("classes"))
 
 
 def checked(reading: Reading, views: Sequence[View], first: int = 0) -> Reading:
@@ -154,8 +159,7 @@ def checked(reading: Reading, views: Sequence[View], first: int = 0) -> Reading:
             row, *column = np.argwhere(~np.isfinite(reading[name]))[0]
             where = f"Layer '{layout.paths[layout.layer_of[column[0]]]}'" if layout else "The model's output"
             raise InputError(
-                f"{where} is NaN or infinite for input {first + row}. Check the model's weights and the "
-                "data's scale."
+                f"{where} is NaN or infinite for input {first + row}. Check the model's weights and the data's scale."
             )
     return reading
 

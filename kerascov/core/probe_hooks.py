@@ -88,9 +88,7 @@ def recording(model: Any) -> Iterator[list[Call]]:
                 return forward(*args, **kwargs)
             prefix = f"{stack[-1].path}/" if stack and stack[-1].path else ""
             path = "" if layer is model else prefix + layer.name
-            call = Call(
-                layer, path, kwargs.get("training"), args[0] if args else None, _tensors(args or kwargs)
-            )
+            call = Call(layer, path, kwargs.get("training"), args[0] if args else None, _tensors(args or kwargs))
             call.reachable = current_scope() == scope
             (stack[-1].children if stack else outermost).append(call)
             stack.append(call)

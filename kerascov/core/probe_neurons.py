@@ -2,11 +2,14 @@
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from keras import ops
+
+from kerascov import backend
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def neuron_values(tensor: Any, axis: int, granularity: str) -> Any:
     if granularity == "element" or len(shape) <= 1:
         return _flat(tensor)
     axis %= len(shape)
-    if axis == len(shape) - 1 and len(shape) > 2 and None not in shape:
+    if axis == len(shape) - 1 and len(shape) > 2 and None not in shape and shape[-1] % 8:
         # Summing whole rows first keeps a CPU's vector units busy when the channels are few.
         positions = int(np.prod(shape[:-1]))
         rows = ops.sum(ops.reshape(tensor, (-1, shape[0], int(np.prod(shape[1:])))), axis=1)
@@ -77,7 +80,7 @@ class Neurons:
         self._low, self._high = low, high
         self._top: dict[int, Any] = {}
 
-    @property
+    @functools.cached_property
     def layers(self) -> list[Any]:
         """`values`, split by layer."""
         return [self.values[:, part] for part in self.layout.slices]
@@ -90,9 +93,6 @@ class Neurons:
         span = self._high - self._low
         # Dividing by infinity maps a constant layer to 0, whatever rounding did to its means.
         span = ops.where(span > 0, span, np.float32("inf"))
-        if self.layout.granularity == "channel":
-            layer = self.layout.layer_of
-            return (self.values - ops.take(self._low, layer, axis=1)) / ops.take(span, layer, axis=1)
         parts = [(v - self._low[:, i : i + 1]) / span[:, i : i + 1] for i, v in enumerate(self.layers)]
         return ops.concatenate(parts, axis=1)
 
@@ -108,6 +108,20 @@ class Neurons:
 
 
 def _largest(values: Any, k: int) -> Any:
-    # A sort under XLA would put -0.0 below 0.0.
-    values = ops.where(values == 0, np.float32(0), values)
+    width = values.shape[1]
+    # Selection is slow and maxima are fast. The k largest lie in the k blocks with the largest maxima.
+    block = next((size for size in range(math.isqrt(width // k), 15, -1) if width % size == 0), None)
+    if block is None:
+        return _top_k(values, k)
+    blocks = ops.reshape(values, (-1, width // block, block))
+    chosen = ops.sort(_top_k(ops.max(blocks, axis=2), k), axis=1)
+    rows = ops.arange(ops.shape(values)[0], dtype="int32")[:, None] * (width // block)
+    finalists = ops.take(ops.reshape(blocks, (-1, block)), rows + chosen, axis=0)
+    best = _top_k(ops.reshape(finalists, (-1, k * block)), k)
+    return ops.take_along_axis(chosen, best // block, axis=1) * block + best % block
+
+
+def _top_k(values: Any, k: int) -> Any:
+    if backend.NAME == "jax":  # XLA's selection puts -0.0 below 0.0
+        values = ops.where(values == 0, np.float32(0), values)
     return ops.cast(ops.top_k(values, k)[1], "int32")

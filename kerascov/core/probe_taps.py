@@ -54,7 +54,7 @@ def is_preset(layers: Layers) -> bool:
 def tensors_by_path(calls: list[Call]) -> dict[str, tuple[Call, Any]]:
     """Every recorded tensor: "path", a further output "path:1", and a dense layer's "path:input"."""
     tensors = {}
-    for path, call in numbered([inner for call in calls for inner in call.walk()]).items():
+    for path, call in numbered([inner for outer in calls for inner in outer.walk()]).items():
         path = path or call.layer.name + ":output"
         if isinstance(call.layer, keras.layers.Dense) and call.inputs:
             tensors[f"{path}:input"] = (call, call.inputs[0])

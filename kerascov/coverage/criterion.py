@@ -148,7 +148,7 @@ class Criterion:
             return rows
         raise InputError(
             f"The profile of '{self.name}' must hold {size} booleans per input, or item numbers below "
-            f"{size}; got {rows.shape[1]} values of type {rows.dtype}. Set items_per_neuron, or define size()."
+            f"{size}; got {rows.shape[1]} of type {rows.dtype}. Set items_per_neuron, or define size()."
         )
 
     def __repr__(self) -> str:

@@ -3,7 +3,7 @@
 This is what a `Tracker` keeps, and what fuzzers, attacks and live coverage drive directly:
 
     ledger = tracker.bind(sample)
-    outputs, reading = tracker.probe.watch(forward, ledger.views)   # in a compiled step, keyed on ledger.views
+    outputs, reading = tracker.probe.watch(forward, ledger.views)   # compiled, keyed on ledger.views
     ledger.neurons(reading, "nc").values                            # differentiable
     rows = ledger.profiles(reading)                                 # outside it; {name: a row per input}
     ledger.gain(rows); ledger.commit(data.take(rows, kept))
@@ -58,9 +58,7 @@ class Ledger:
     def adapt(self, readings: Iterable[Reading]) -> int:
         """Fit the criteria to reference data and start an empty suite. Returns the number of inputs."""
         needs = [(self.view_of[n], c.needs_reference) for n, c in self.criteria.items() if c.needs_reference]
-        builders = {
-            i: ReferenceBuilder(self.views[i].layout.size, (i, "traces") in needs) for i in dict(needs)
-        }
+        builders = {i: ReferenceBuilder(self.views[i].layout.size, (i, "traces") in needs) for i in dict(needs)}
         count = 0
         for reading in readings:
             count += data.count(reading)
@@ -143,9 +141,7 @@ class Ledger:
         self.commit(self.profiles(reading, summary=True), data.count(reading))
 
     def merge(self, other: "Ledger") -> None:
-        self.states = {
-            name: c.merge(self.states[name], other.states[name]) for name, c in self.criteria.items()
-        }
+        self.states = {name: c.merge(self.states[name], other.states[name]) for name, c in self.criteria.items()}
         self.inputs += other.inputs
         self.growth = [*self.growth, (self.inputs, self.values())]
 

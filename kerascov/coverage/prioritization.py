@@ -6,6 +6,8 @@ import numpy as np
 
 from kerascov.core.errors import InputError, warn
 
+_ITEMS_AT_ONCE = 64  # below 256, so that a count fits a byte
+_LOWEST_BITS = np.uint64(0x0101010101010101)
 _BITS_IN_BYTE = np.unpackbits(np.arange(256, dtype="uint8")[:, None], axis=1).sum(axis=1, dtype="uint8")
 
 
@@ -18,9 +20,7 @@ def ctm(scores: Any) -> np.ndarray:
     if scores.ndim > 1:
         scores = count_bits(pack(scores))
     if scores.ndim != 1 or scores.dtype.kind not in "fiub":
-        raise InputError(
-            f"scores must hold one number per input; got {scores.dtype} of shape {scores.shape}."
-        )
+        raise InputError(f"scores must hold one number per input; got {scores.dtype} of shape {scores.shape}.")
     return np.argsort(-scores.astype("float64"), kind="stable")
 
 
@@ -34,27 +34,41 @@ def cam(profiles: Any, scores: Any = None) -> np.ndarray:
 
 
 def cam_packed(words: np.ndarray, scores: Any = None) -> np.ndarray:
-    # Gains only fall, so an old gain is an upper bound, and only the leaders need a fresh one.
-    bound = count_bits(words)
-    if scores is not None and np.shape(scores) != bound.shape:
-        raise InputError(f"There are {len(bound)} profiles, but scores has shape {np.shape(scores)}.")
-    fallback = ctm(bound if scores is None else scores)
-    uncovered = np.bitwise_or.reduce(words, axis=0)
+    gains = count_bits(words).astype("int32")
+    if scores is not None and np.shape(scores) != gains.shape:
+        raise InputError(f"There are {len(gains)} profiles, but scores has shape {np.shape(scores)}.")
+    fallback = ctm(gains if scores is None else scores)
+    # No gain is ever recounted: when an item is covered, the inputs that hold it each lose one.
+    # Coverage profiles overlap so much that re-evaluating stale gains lazily does several times more work.
+    packed = words.view("uint8")
+    columns = _columns(packed)
+    uncovered = np.full(packed.shape[1], 255, "uint8")
     picks = []
-    while uncovered.any():
-        fresh, block = np.zeros(len(bound), bool), 32
-        while not fresh[best := bound.argmax()]:
-            stale = np.flatnonzero(~fresh & (bound >= max(1, bound.max(where=fresh, initial=0))))
-            if len(stale) > block:
-                stale = stale[np.argpartition(bound[stale], -block)[-block:]]
-            bound[stale], fresh[stale] = count_bits(words[stale] & uncovered), True
-            block *= 8
+    while len(gains) and gains[best := gains.argmax()]:
         picks.append(best)
-        uncovered &= ~words[best]
-        bound[best] = 0
-        if np.count_nonzero(uncovered) <= len(uncovered) // 2:
-            words, uncovered = words.compress(uncovered != 0, axis=1), uncovered[uncovered != 0]
+        new = packed[best] & uncovered
+        uncovered ^= new
+        items = np.unpackbits(new).view(bool).nonzero()[0]
+        for at in range(0, len(items), _ITEMS_AT_ONCE):
+            gains -= _holders(columns, items[at : at + _ITEMS_AT_ONCE])[: len(gains)]
     return np.concatenate([np.array(picks, "int64"), fallback[~np.isin(fallback, picks)]])
+
+
+def _columns(packed: np.ndarray) -> np.ndarray:
+    """The bytes transposed, so that a word holds the same byte of eight inputs."""
+    columns = np.zeros((packed.shape[1], -(-len(packed) // 8) * 8), "uint8")
+    for at in range(0, len(packed), 128):  # in strips that fit the cache
+        strip = packed[at : at + 128]
+        columns[:, at : at + len(strip)] = strip.T
+    return columns.view("uint64")
+
+
+def _holders(columns: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """How many of `items` each input holds. Eight inputs are counted at once, in the bytes of one word."""
+    lanes = columns.take(items >> 3, axis=0)
+    lanes >>= (7 - (items & 7)).astype("uint64")[:, None]
+    lanes &= _LOWEST_BITS
+    return np.add.reduce(lanes, axis=0).view("uint8")
 
 
 def apfd(order: Any, faults: Any) -> float:

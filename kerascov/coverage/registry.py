@@ -22,9 +22,7 @@ def resolve(criteria: Any, reference: bool = True) -> list[Criterion]:
         raise InputError("criteria is empty. Name at least one, or leave it out for the default.")
     name, count = Counter(criterion.name for criterion in resolved).most_common(1)[0]
     if count > 1:
-        raise InputError(
-            f"{count} criteria are named {name!r}. Tell them apart with name=, such as '{name}_2'."
-        )
+        raise InputError(f"{count} criteria are named {name!r}. Tell them apart with name=, such as '{name}_2'.")
     return resolved
 
 
@@ -34,9 +32,7 @@ def _one(item: Any) -> Criterion:
     if isinstance(item, type) and issubclass(item, Criterion):
         return item()
     if not isinstance(item, Criterion):
-        raise InputError(
-            f"criteria takes names such as 'nc', or kc.coverage.Criterion objects; got {item!r}."
-        )
+        raise InputError(f"criteria takes names such as 'nc', or kc.coverage.Criterion objects; got {item!r}.")
     if item.needs_reference not in (None, "ranges", "traces"):
         raise InputError(f"needs_reference must be None, 'ranges' or 'traces'; got {item.needs_reference!r}.")
     return copy.copy(item)

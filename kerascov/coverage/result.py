@@ -84,9 +84,7 @@ class CoverageResult(Mapping[str, float]):
             raise InputError(f"None of {list(self)} has such results for each layer. Use plot('growth').")
         if kind == "layers":
             return plots.by_layer(self.by_layer)
-        return plots.uncovered(
-            self.uncovered, {name: self.settings[name]["layers"] for name in self.uncovered}
-        )
+        return plots.uncovered(self.uncovered, {name: self.settings[name]["layers"] for name in self.uncovered})
 
 
 def summarize(ledger: Ledger, skipped: dict[str, str], cost: Cost) -> CoverageResult:
@@ -103,18 +101,12 @@ def summarize(ledger: Ledger, skipped: dict[str, str], cost: Cost) -> CoverageRe
         if (parts := criterion.by_layer(state, layout)) is not None:
             by_layer[name] = dict(zip(layout.paths, map(float, parts), strict=True))
         if criterion.items_per_neuron and "covered" in state:
-            idle = ~state["covered"].reshape(layout.size, -1).any(axis=1)
-            uncovered[name] = {
-                p: np.flatnonzero(idle[s]) for p, s in zip(layout.paths, layout.slices, strict=True)
-            }
+            idle = state["covered"].reshape(layout.size, -1).sum(axis=1) == 0
+            uncovered[name] = {p: np.flatnonzero(idle[s]) for p, s in zip(layout.paths, layout.slices, strict=True)}
         if name in ledger.fitted or not criterion.needs_reference:
             details[name] = criterion.details(state, ledger.fitted.get(name))
     values = ledger.values()
     points = dict([*ledger.growth, (ledger.inputs, values)])
-    growth = {"inputs": np.array(list(points))} | {
-        n: np.array([p[n] for p in points.values()]) for n in values
-    }
+    growth = {"inputs": np.array(list(points))} | {n: np.array([p[n] for p in points.values()]) for n in values}
     details = {name: notes for name, notes in details.items() if notes}
-    return CoverageResult(
-        values, ledger.inputs, settings, by_layer, uncovered, growth, details, dict(skipped), cost
-    )
+    return CoverageResult(values, ledger.inputs, settings, by_layer, uncovered, growth, details, dict(skipped), cost)

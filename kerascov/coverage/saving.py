@@ -33,22 +33,19 @@ def save(
     skipped: dict[str, str],
     cost: Cost,
 ) -> None:
-    arrays, criteria = {}, []
+    arrays: dict[str, np.ndarray] = {}
+    criteria = []
     for index, (name, criterion) in enumerate(ledger.criteria.items()):
         layout = dataclasses.asdict(ledger.layouts[name])
         ours = type(criterion) in BUILT_IN.values()
-        criteria.append(
-            {**_identity(criterion), "built_in": ours, "preset": presets[index], "layout": layout}
-        )
+        criteria.append({**_identity(criterion), "built_in": ours, "preset": presets[index], "layout": layout})
         arrays |= {f"state.{index}.{key}": array for key, array in ledger.states[name].items()}
     for index, reference in ledger.references.items():
         arrays |= {f"reference.{index}.{key}": a for key, a in vars(reference).items() if a is not None}
     header = {
         "criteria": criteria,
         "inputs": ledger.inputs,
-        "growth": [
-            (count, {name: float(v) for name, v in values.items()}) for count, values in ledger.growth
-        ],
+        "growth": [(count, {name: float(v) for name, v in values.items()}) for count, values in ledger.growth],
         "weights": weights,
         "skipped": skipped,
         "cost": dataclasses.asdict(cost),
@@ -66,13 +63,8 @@ def load(path: storage.PathLike, criteria: list[Criterion] | None, memory_limit:
     if criteria is None:
         criteria = [_rebuilt(entry, path) for entry in entries]
     _compare([_identity(c) for c in criteria], [{key: e[key] for key in _FIELDS} for e in entries], str(path))
-    layouts = [
-        Layout(**{k: v if isinstance(v, str) else tuple(v) for k, v in e["layout"].items()}) for e in entries
-    ]
-    ledger = Ledger(criteria, layouts, memory_limit)
-    references = {
-        i: Reference(**parts) for i in range(len(ledger.views)) if (parts := group(f"reference.{i}."))
-    }
+    ledger = Ledger(criteria, [_layout(entry["layout"]) for entry in entries], memory_limit)
+    references = {i: Reference(**parts) for i in range(len(ledger.views)) if (parts := group(f"reference.{i}."))}
     if references:
         ledger.use_references(references)
     ledger.states = {name: group(f"state.{index}.") for index, name in enumerate(ledger.criteria)}
@@ -91,13 +83,9 @@ def transplant(stored: Ledger, fresh: Ledger) -> Ledger:
 def check_mergeable(ledger: Ledger, other: Ledger) -> None:
     check_same_criteria(list(ledger.criteria.values()), list(other.criteria.values()), "The other tracker")
     _check_same_neurons(ledger, other, "The other tracker")
-    ours, theirs = (
-        [a for r in side.references.values() for a in (r.low, r.high, r.mean)] for side in (ledger, other)
-    )
+    ours, theirs = ([a for r in side.references.values() for a in (r.low, r.high, r.mean)] for side in (ledger, other))
     # Batch size moves the last bits of an activation, which is no reason to refuse.
-    if len(ours) != len(theirs) or not all(
-        np.allclose(a, b, 1e-4, 1e-5) for a, b in zip(ours, theirs, strict=True)
-    ):
+    if len(ours) != len(theirs) or not all(np.allclose(a, b, 1e-4, 1e-5) for a, b in zip(ours, theirs, strict=True)):
         raise InputError(
             "The two trackers were adapted to different reference data or weights, so their sections and "
             "buckets differ. Adapt one, save it, and load that file into the other."
@@ -118,9 +106,7 @@ def _identity(criterion: Criterion) -> dict[str, Any]:
 def _compare(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], source: str) -> None:
     if ours != theirs:
         here, there = (", ".join(f"{e['name']} {e['settings']}" for e in side) for side in (ours, theirs))
-        raise InputError(
-            f"{source} has the criteria {there}, but this tracker has {here}. Give both the same."
-        )
+        raise InputError(f"{source} has the criteria {there}, but this tracker has {here}. Give both the same.")
 
 
 def _check_same_neurons(ours: Ledger, theirs: Ledger, source: str) -> None:
@@ -128,11 +114,16 @@ def _check_same_neurons(ours: Ledger, theirs: Ledger, source: str) -> None:
         other = theirs.layouts[name]
         # Not the paths: Keras numbers unnamed layers afresh each time a model is built.
         if dataclasses.replace(layout, paths=other.paths) != other:
+            here, there = (f"{x.size:,} {x.granularity} neurons in {list(x.paths)}" for x in (layout, other))
             raise InputError(
-                f"{source} has '{name}' over {other.size:,} {other.granularity} neurons in {list(other.paths)}, "
-                f"but this tracker reads {layout.size:,} {layout.granularity} neurons in {list(layout.paths)}. "
+                f"{source} has '{name}' over {there}, but this tracker reads {here}. "
                 "Use the same model, layers and granularity."
             )
+
+
+def _layout(stored: dict[str, Any]) -> Layout:
+    paths, widths, kinds, positions = (tuple(stored[k]) for k in ("paths", "widths", "kinds", "positions"))
+    return Layout(paths, widths, kinds, positions, stored["granularity"])
 
 
 def _rebuilt(entry: dict[str, Any], path: storage.PathLike) -> Criterion:

@@ -58,23 +58,23 @@ class KMNC(Criterion):
         return ops.where(inside, section + first, -1)
 
     def summary(self, neurons: Neurons, fitted: Any) -> Any:
-        rows = neurons.values.shape[0]
-        if self.sections > 31 or rows is None:
+        if self.sections > 31:
             return self.profile(neurons, fitted)
         # One bit per section, folded by halves: far cheaper than a one-hot table or a scatter.
-        section, inside = self._locate(neurons.values, fitted)
-        bits = ops.where(inside, ops.left_shift(ops.ones_like(section), section), 0)
-        while rows > 1:
+        dtype = "int16" if self.sections <= 15 else "int32"
+        section, inside = self._locate(neurons.values, fitted, dtype)
+        bits, rows = ops.left_shift(ops.cast(inside, dtype), section), ops.shape(section)[0]
+        for _ in range(8):
             half = (rows + 1) // 2
             bits, rows = ops.bitwise_or(bits[:half], bits[rows - half :]), half
-        masks = ops.convert_to_tensor(1 << np.arange(self.sections, dtype="int32"))
+        masks = ops.convert_to_tensor(1 << np.arange(self.sections, dtype=dtype))
         return ops.not_equal(ops.bitwise_and(bits[:, :, None], masks), 0)
 
-    def _locate(self, values: Any, fitted: Any) -> tuple[Any, Any]:
+    def _locate(self, values: Any, fitted: Any, dtype: str = "int32") -> tuple[Any, Any]:
         low, high = fitted["low"], fitted["high"]
         span = ops.where(high > low, high - low, np.float32(1))
         position = ops.clip(self.sections * (values - low) / span, 0, self.sections - 1)
-        return ops.cast(position, "int32"), (values >= low) & (values <= high)
+        return ops.cast(position, dtype), (values >= low) & (values <= high)
 
     def details(self, state: State, fitted: Any) -> dict[str, Any]:
         return {"dead_neurons": int(np.count_nonzero(fitted["low"] == fitted["high"]))}

@@ -50,9 +50,7 @@ class SurpriseCoverage(Criterion):
     def bucket(self, scores: np.ndarray) -> np.ndarray:
         """The profiles of inputs with these scores."""
         inside = (scores >= self.lower) & (scores <= self.upper)
-        position = (
-            self.buckets * (np.where(inside, scores, self.lower) - self.lower) / (self.upper - self.lower)
-        )
+        position = self.buckets * (np.where(inside, scores, self.lower) - self.lower) / (self.upper - self.lower)
         return np.where(inside, np.minimum(position, self.buckets - 1).astype("int32"), -1)[:, None]
 
     def size(self, layout: Layout) -> int:

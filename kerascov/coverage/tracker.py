@@ -54,9 +54,7 @@ class Tracker:
         self.criteria = resolve(criteria, reference=False)
         self.layers, self.granularity = layers, one_of("granularity", granularity, GRANULARITIES)
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
-        whole = (
-            int(memory_limit) if isinstance(memory_limit, float) and memory_limit % 1 == 0 else memory_limit
-        )
+        whole = int(memory_limit) if isinstance(memory_limit, float) and memory_limit % 1 == 0 else memory_limit
         self._memory_limit = whole_number("memory_limit", whole)
         self._default_criteria = criteria is None
         self._probe: Probe | None = None
@@ -133,9 +131,7 @@ class Tracker:
         else:
             saving.check_mergeable(self._ledger, other._ledger)
             if self._holds_anything() and other._holds_anything() and self._weights != other._weights:
-                raise InputError(
-                    "The two trackers measured different weights, so their coverage does not add up."
-                )
+                raise InputError("The two trackers measured different weights, so their coverage does not add up.")
             self._weights = self._weights if self._holds_anything() else other._weights
             self._ledger.merge(other._ledger)
         self._cost += other._cost
@@ -161,20 +157,36 @@ class Tracker:
             warn(f"{path} was measured on other weights than this model has now. Its result describes those.")
         return self
 
+    # The next five serve kerascov's own fuzzers, attacks and callbacks; see `coverage.ledger`.
+
     def bind(self, sample: Any) -> Ledger:
-        """For kerascov's own fuzzers and attacks: the ledger, ready for batches shaped like `sample`."""
+        """Internal: the ledger, checked against the present weights, for batches shaped like `sample`."""
+        ledger = self.open(sample)
+        ledger.check_adapted()
+        self._check_weights(ledger)
+        return ledger
+
+    def open(self, sample: Any) -> Ledger:
+        """Internal: find the neurons, if that has not been done."""
         if self._probe is None or self._ledger is None:
             probe, ledger = self._open(sample, self.criteria)
             if self._ledger is not None:
                 ledger = saving.transplant(self._ledger, ledger)
             self._probe, self._ledger = probe, ledger
-        self._ledger.check_adapted()
-        self._check_weights(self._ledger)
+        return self._ledger
+
+    def start(self, taps: Taps) -> None:
+        """Internal: begin an empty suite over neurons that the caller will read."""
+        self._ledger = self._new_ledger(taps, self.criteria)
+
+    @property
+    def ledger(self) -> Ledger | None:
+        """Internal."""
         return self._ledger
 
     @property
     def probe(self) -> Probe:
-        """For kerascov's own use, after `bind`."""
+        """Internal."""
         if self._probe is None:
             raise InputError("The tracker has seen no data yet. Call adapt or update first.")
         return self._probe
@@ -247,16 +259,12 @@ class Tracker:
         with self._reading(x) as (ledger, readings):
             criterion, layout = ledger.criteria[name], ledger.layouts[name]
             if "covered" not in ledger.states[name]:
-                raise InputError(
-                    f"'{name}' has no fixed set of items, so inputs have no profile. Use nc or kmnc."
-                )
+                raise InputError(f"'{name}' has no fixed set of items, so inputs have no profile. Use nc or kmnc.")
             count = 0
             for reading in readings:
                 count += data.count(reading)
                 needed = int(count * criterion.size(layout) * bytes_per_item)
-                ledger.check_memory(
-                    needed, f"The profiles of {count:,} inputs", "Use fewer layers or sections"
-                )
+                ledger.check_memory(needed, f"The profiles of {count:,} inputs", "Use fewer layers or sections")
                 scores = None
                 if isinstance(criterion, SurpriseCoverage):
                     neurons = ledger.neurons(reading, name)
@@ -292,5 +300,5 @@ def measure(
 def checksum(model: Any) -> int:
     total = 0
     for weight in keras_model(model).weights:
-        total = zlib.crc32(np.ascontiguousarray(ops.convert_to_numpy(weight)).view("uint8"), total)
+        total = zlib.crc32(np.ascontiguousarray(ops.convert_to_numpy(weight)).view("uint8").data, total)
     return total

@@ -33,9 +33,7 @@ def growth(inputs: np.ndarray, values: Mapping[str, np.ndarray]) -> Figure:
     return figure
 
 
-def uncovered(
-    neurons: Mapping[str, Mapping[str, np.ndarray]], widths: Mapping[str, Mapping[str, int]]
-) -> Figure:
+def uncovered(neurons: Mapping[str, Mapping[str, np.ndarray]], widths: Mapping[str, Mapping[str, int]]) -> Figure:
     """One strip per layer, stretched to full width, dark where neurons were never covered."""
     paths = list(dict.fromkeys(path for layers in neurons.values() for path in layers))
     figure, panels = _panels(len(neurons), paths)
@@ -45,9 +43,7 @@ def uncovered(
             idle = np.zeros(widths[name][path])
             idle[indices] = 1
             starts = np.arange(_COLUMNS) * len(idle) // _COLUMNS
-            image[paths.index(path)] = np.add.reduceat(idle, starts) / np.diff(starts, append=len(idle)).clip(
-                1
-            )
+            image[paths.index(path)] = np.add.reduceat(idle, starts) / np.diff(starts, append=len(idle)).clip(1)
         panel.imshow(image, cmap="Reds", vmin=0, vmax=1, aspect="auto", interpolation="nearest")
         count, total = sum(map(len, layers.values())), sum(widths[name].values())
         panel.set(title=f"{name}: {count:,} of {total:,}", xticks=[], xlabel="neurons never covered")

@@ -53,8 +53,8 @@ class Surprise(abc.ABC):
         if missing:
             self._warned |= missing
             warn(
-                f"{name} is NaN for inputs predicted as class {', '.join(map(str, sorted(missing)))}: it needs "
-                f"at least {self._fewest} reference input(s) predicted as that class. Use a larger reference."
+                f"{name} is NaN for inputs predicted as class {', '.join(map(str, sorted(missing)))}: "
+                f"it needs {self._fewest} or more reference inputs predicted so. Use a larger reference."
             )
         scores = np.full(len(traces), np.nan)
         if known.any():
@@ -109,9 +109,7 @@ class DSA(Surprise):
             anchors, first = np.unique(rows, return_index=True)
             new = np.isnan(self._to_others[anchors])
             if new.any():
-                found = self._neighbors.nearest(
-                    self._neighbors.traces[anchors[new]], classes[first[new]], False
-                )
+                found = self._neighbors.nearest(self._neighbors.traces[anchors[new]], classes[first[new]], False)
                 self._to_others[anchors[new]] = found[1]
             far = self._to_others[rows]
         return np.divide(near, far, out=np.where(near > 0, np.inf, 0.0), where=far > 0)
@@ -161,9 +159,7 @@ class _Gaussian(Surprise):
 
     def _choose_features(self, traces: np.ndarray, classes: np.ndarray) -> np.ndarray:
         if not len(self._known):
-            raise InputError(
-                "No class has two reference inputs, so none has a covariance. Pass more of them."
-            )
+            raise InputError("No class has two reference inputs, so none has a covariance. Pass more of them.")
         spreads = [traces[classes == label].var(axis=0, dtype="float64") for label in self._known]
         kept = np.flatnonzero(np.min(spreads, axis=0) >= self.min_variance)
         if not len(kept):

@@ -64,16 +64,14 @@ class Neighbors:
         hopeful = allowed & (least <= limit)
 
         best, squares = np.zeros(len(queries), "int64"), np.full(len(queries), np.inf)
-        for block in np.flatnonzero(hopeful.any(axis=0)):
+        for block in np.flatnonzero(hopeful.any(axis=0)).tolist():
             start, end = self._blocks[block]
             asking = np.flatnonzero(hopeful[:, block])
             close = probes[asking] @ self._table[start:end].T <= limit[asking, block, None]
             who, rows = np.divmod(np.flatnonzero(close), end - start)
             step = max(1, _PAIR_VALUES // probes.shape[1])
             for at in range(0, len(who), step):
-                self._settle(
-                    queries, asking[who[at : at + step]], start + rows[at : at + step], best, squares
-                )
+                self._settle(queries, asking[who[at : at + step]], start + rows[at : at + step], best, squares)
         return best, np.sqrt(squares)
 
     def _settle(

@@ -43,8 +43,8 @@ class Scorer:
             held += traces.nbytes
             if held > _MOST_TRACE_BYTES:
                 raise InputError(
-                    f"The reference traces, of {traces.shape[1]:,} values each, take over {held / 1e9:.1f} GB. "
-                    "Use a smaller reference or narrower layers."
+                    f"The reference traces, of {traces.shape[1]:,} values each, take over "
+                    f"{held / 1e9:.1f} GB. Use a smaller reference or narrower layers."
                 )
         traces, classes = data.concatenate(groups)
         #: The number of reference inputs, each of which took one forward pass.

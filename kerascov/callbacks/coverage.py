@@ -1,0 +1,147 @@
+"""Coverage in the logs of `fit`."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from keras import ops, tree
+
+from kerascov import backend
+from kerascov.callbacks.periodic import Periodic
+from kerascov.core import data as batching
+from kerascov.core.classifier import Classifier, Task
+from kerascov.core.errors import InputError, warn
+from kerascov.core.probe import peeked
+from kerascov.core.probe_taps import Layers
+from kerascov.coverage.registry import resolve
+from kerascov.coverage.result import CoverageResult
+from kerascov.coverage.tracker import MEMORY_LIMIT, Criteria, Tracker
+
+if TYPE_CHECKING:
+    from kerascov.callbacks.live import LiveStep
+
+
+class Coverage(Periodic):
+    """Logs each epoch's coverage as nc, tknc and tknp, and with a `reference` also kmnc, nbc and snac.
+
+    >>> model.fit(x, y, callbacks=[Coverage(), Coverage(x_test, reference=x, prefix="test_")])
+
+    Figures are per epoch, never cumulative. List this before the callbacks that read them, and give a
+    monitor `mode="max"`. Afterwards `result` is the last `CoverageResult`, and `tracker` its `Tracker`.
+
+    Args:
+        data: Measured in inference mode at the end of the epoch. Without it, the batches that `fit` trains
+            on are measured in the training pass itself, and so in training mode (TensorFlow only).
+        reference: Usually the training inputs. Ranges are refitted to it for each measurement: at the end
+            of the epoch with `data`, at its start without.
+        every: Measure in the first epoch, every `every`-th and the last. The others log NaN.
+        prefix: Put before each key.
+        model: What to measure, if not the model being fitted: a part of it, or a `kc.Classifier`.
+        criteria, layers, granularity, batch_size, memory_limit: As for `kc.coverage.Tracker`.
+    """
+
+    def __init__(
+        self,
+        data: Any = None,
+        reference: Any = None,
+        *,
+        criteria: Criteria = None,
+        layers: Layers = None,
+        granularity: str = "channel",
+        every: int = 1,
+        prefix: str = "",
+        model: Any = None,
+        batch_size: int | None = None,
+        memory_limit: float = MEMORY_LIMIT,
+    ) -> None:
+        super().__init__(every, prefix)
+        batching.check_repeatable("data", data)
+        batching.check_repeatable("reference", reference)
+        self._data, self._reference = batching.unpack(data)[0], batching.unpack(reference)[0]
+        self._criteria = resolve(criteria, reference is not None)
+        self._target = model
+        self._arguments: dict[str, Any] = {
+            "layers": layers,
+            "granularity": granularity,
+            "batch_size": batch_size,
+            "memory_limit": memory_limit,
+        }
+        self.tracker = Tracker(model, self._criteria, **self._arguments)
+        self.result: CoverageResult | None = None
+        self._live: LiveStep | None = None
+        self._watching = False
+        ranged = [criterion.name for criterion in self._criteria if criterion.needs_reference]
+        if ranged and reference is None:
+            raise InputError(f"{', '.join(ranged)} need reference data. Pass reference=x_train.")
+        if not ranged:
+            self._reference = None
+        if data is None and not all(criterion.order_free for criterion in self._criteria):
+            raise InputError("A criterion that depends on batching cannot run live. Use Coverage(data).")
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        self.tracker = Tracker(self._target or self.model, self._criteria, **self._arguments)
+        self.result, self._live, self._watching = None, None, False
+        if self._data is None:
+            self._start_live()
+        elif self._measured().built:
+            # Wrong data or layer names should not surface only after an epoch of training.
+            for part in (self._data, self._reference):
+                if part is not None:
+                    self.tracker.open(peeked(self.tracker.model, part, self.tracker.batch_size)[0])
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._watching = self._live is not None and self._is_due(epoch)
+        if self._live is not None and self._watching:
+            if self._reference is not None:
+                self._build()
+                self.tracker.adapt(self._reference)
+            self._live.begin()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._live is not None and self._watching:
+            self._live.arm()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._live, self._watching = None, False
+
+    def _names(self) -> list[str]:
+        return [criterion.name for criterion in self._criteria]
+
+    def _measure(self) -> dict[str, float]:
+        self._measured()
+        if self._live is None:
+            if self._reference is not None:
+                self.tracker.adapt(self._reference)
+            self.tracker.reset().update(self._data)
+        elif problem := self._live.finish():
+            # A diverging run, or one float16 overflow, is no reason for a monitor to stop training.
+            warn(f"Live coverage is NaN for this epoch. {problem}")
+            self.result = None
+            return dict.fromkeys(self._names(), math.nan)
+        self.result = self.tracker.result()
+        return dict(self.result)
+
+    def _measured(self) -> Any:
+        fitted = self.model  # on JAX, reading this copies the trained weights back into the model
+        target = fitted if self._target is None else self._target
+        return target.model if isinstance(target, Classifier | Task) else target
+
+    def _start_live(self) -> None:
+        if backend.NAME != "tensorflow":
+            raise InputError(
+                f"Coverage() without data reads the training step itself, which needs the TensorFlow backend, "
+                f"not {backend.NAME}. Use Coverage(data), for example Coverage(x_train[:2000])."
+            )
+        if any(isinstance(other, Coverage) and other._data is None for other in self._earlier_callbacks()):
+            raise InputError("Only one Coverage() can run live. Give it all the criteria=[...].")
+        from kerascov.callbacks.live import LiveStep
+
+        self._live = LiveStep(self.model, self._measured(), self.tracker)
+
+    def _build(self) -> None:
+        """Ranges are needed before the first step, which is when Keras would create the weights."""
+        model = self._measured()
+        if not model.built:
+            x, _ = next(batching._pieces(model, self._reference, None), (None, None))
+            if x is not None:
+                backend.call(model, tree.map_structure(lambda array: ops.convert_to_tensor(array[:1]), x))

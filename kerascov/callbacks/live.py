@@ -1,0 +1,220 @@
+"""Neuron values from inside TensorFlow's training step.
+
+A twin of the model's train function reduces each layer's output to neurons and appends them to a buffer on
+the device. The criteria then run on many steps' worth at once. The twin takes the model's place for one
+call at a time, so that an interrupt or a checkpoint finds the model as the user left it.
+"""
+
+import contextlib
+import types
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import tree
+from keras.src.backend import compute_output_spec
+
+from kerascov.core.errors import InputError
+from kerascov.core.probe import Probe, Reading, checked, reduce_calls
+from kerascov.core.probe_hooks import Call, recording, replaced
+from kerascov.core.probe_taps import Taps, tensors_by_path
+from kerascov.coverage.ledger import Ledger
+from kerascov.coverage.tracker import Tracker
+
+# Appending copies the buffer, so it is emptied early; the criteria want larger pools.
+_BUFFERED_VALUES = 1 << 17
+_POOLED_VALUES = 1 << 20
+_USE_DATA = "Use Coverage(data), for example Coverage(x_train[:2000])."
+_UNEVEN = "train_step runs its layers on batches of different sizes"
+
+
+class LiveStep:
+    """Feeds `tracker` with what `measured`, which is `model` or a part of it, computes while `model` trains."""
+
+    def __init__(self, model: Any, measured: Any, tracker: Tracker) -> None:
+        if getattr(model, "_distribute_strategy", None) is not None or tf.distribute.has_strategy():
+            raise InputError(f"Live coverage does not run under a distribution strategy. {_USE_DATA}")
+        self._model, self._measured, self._tracker = model, measured, tracker
+        self._buffer = tf.Variable(tf.zeros([0]), trainable=False, shape=[None])
+        self._taps: Taps | None = None
+        self._columns: dict[str, int] = {}
+        self._original: Any = None
+        self._twin: Any = None
+        self._pool: list[np.ndarray] = []
+        self._problem = ""
+        self._calls, self._period = 0, 1  # since the buffer was emptied, and between two emptyings
+
+    def begin(self) -> None:
+        """Start an epoch."""
+        self._tracker.reset()
+        self._drain()
+        self._pool, self._problem = [], ""
+
+    def arm(self) -> None:
+        """Have the next call of the model's train function, and only that one, go through the twin."""
+        current = self._model.train_function
+        # If another callback raised just after `arm`, an earlier fit's stand-in is still there.
+        current = getattr(current, "stands_in_for", current)
+        if current is not self._original:
+            self._original, self._twin = current, self._make_twin()
+
+        def once(iterator: Any) -> Any:
+            vars(self._model)["train_function"] = current
+            return self._run(iterator)
+
+        once.stands_in_for = current  # type: ignore[attr-defined]
+        vars(self._model)["train_function"] = once
+
+    def finish(self) -> str:
+        """End an epoch. Returns why its figures are unusable, if they are."""
+        self._drain()
+        self._flush()
+        ledger = self._tracker.ledger
+        return self._problem or ("" if ledger and ledger.inputs else "No batch was trained on.")
+
+    @property
+    def _ledger(self) -> Ledger:
+        if self._tracker.ledger is None:
+            raise InputError(f"The model's train function does not call its train_step. {_USE_DATA}")
+        return self._tracker.ledger
+
+    def _run(self, iterator: Any) -> Any:
+        try:
+            logs = self._twin(iterator)
+        except tf.errors.InvalidArgumentError as error:
+            if _UNEVEN not in str(error):
+                raise
+            raise InputError(f"{_UNEVEN}. Choose one part with Coverage(model=...) or layers=[...].") from None
+        self._calls += 1
+        if self._calls >= self._period:
+            self._period = self._calls * _BUFFERED_VALUES // max(self._drain(), 1)
+            if sum(part.size for part in self._pool) >= min(_POOLED_VALUES, self._ledger.inputs * self._width):
+                self._flush()
+        return logs
+
+    @property
+    def _width(self) -> int:
+        return sum(self._columns.values())
+
+    def _drain(self) -> int:
+        values = self._buffer.numpy()
+        self._buffer.assign(tf.zeros([0]))
+        self._calls = 0
+        if values.size and not self._problem:
+            self._pool.append(values)
+        return values.size
+
+    def _flush(self) -> None:
+        pool, self._pool = self._pool, []
+        if not pool:
+            return
+        table = np.concatenate(pool).reshape(-1, self._width)
+        parts = np.split(table, np.cumsum(list(self._columns.values()))[:-1], axis=1)
+        reading = dict(zip(self._columns, parts, strict=True))
+        if "classes" in reading:
+            reading["classes"] = reading["classes"][:, 0].astype("int32")
+        try:
+            checked(reading, self._ledger.views, self._ledger.inputs)
+        except InputError as error:
+            self._problem = str(error)
+        else:
+            self._ledger.add(reading)
+
+    def _make_twin(self) -> Callable[[Any], Any]:
+        model, step = self._model, _undecorated(self._model)
+
+        def observed(data: Any) -> tuple[Any, Any]:
+            return self._observe(step, data)
+
+        # XLA cannot grow a variable, so it compiles the step alone and the append stays outside.
+        if model.jit_compile and not model.run_eagerly:
+            observed = tf.function(observed, jit_compile=True, autograph=False, reduce_retracing=True)
+
+        def train_step(data: Any) -> Any:
+            logs, rows = observed(data)
+            self._buffer.assign(tf.concat([self._buffer, tf.reshape(rows, [-1])], 0), read_value=False)
+            return logs
+
+        with (
+            replaced(model, "train_step", train_step),
+            replaced(model, "_jit_compile", False),
+            replaced(model, "train_function", None),
+        ):
+            model.make_train_function(force=True)
+            return model.train_function
+
+    def _observe(self, step: Callable[[Any], Any], data: Any) -> tuple[Any, Any]:
+        x = data[0] if isinstance(data, tuple | list) else data
+        if not self._measured.built and self._measured is self._model:
+            # Layers that `build` creates must exist to be hooked. A model with no `call` builds as it trains.
+            with contextlib.suppress(NotImplementedError):
+                specs = tree.map_structure(lambda t: keras.KerasTensor(t.shape, t.dtype.name), x)
+                compute_output_spec(self._measured, specs)
+        with recording(self._measured) as calls:
+            logs = step(data)
+        first = next(tensor for tensor in tree.flatten(x) if tensor is not None)
+        tables = [self._table(calls, first) for calls in self._passes(calls)]
+        if len(tables) == 1:
+            return logs, tables[0]
+        # Later passes either continue the batch (micro-batches) or repeat it, and then must not count again.
+        return logs, tf.concat(tables, 0)[: tf.maximum(tf.shape(first)[0], tf.shape(tables[0])[0])]
+
+    def _passes(self, calls: list[Call]) -> list[list[Call]]:
+        """The training passes among the calls. A step that calls only parts of the model makes one."""
+        whole = [call for call in calls if call.layer is self._measured]
+        training = [call for call in whole if any(inner.training is True for inner in call.walk())]
+        parts = [call for call in calls if call.layer is not self._measured and call.training is not False]
+        if training or (whole and not any(call.training is True for call in parts)):
+            passes = [[call] for call in training or whole if call.reachable]
+        else:
+            passes = [parts] if any(call.reachable for call in parts) else []
+        if not passes:
+            raise InputError(
+                "Live coverage cannot see the forward pass: train_step does not make it, or makes it inside a "
+                f"loop, a branch or a tf.function of its own. {_USE_DATA}"
+            )
+        return passes
+
+    def _table(self, calls: list[Call], first: Any) -> Any:
+        """One pass's reading, as a single float32 row per input."""
+        whole = calls[0].layer is self._measured
+        if self._taps is None:
+            self._taps = self._find_taps(calls, whole, first.shape[0])
+        views, checks = self._ledger.views, []
+        if not whole:
+            tensors = tensors_by_path(calls)
+            read = [tensors[path][1] for view in views for path in view.layout.paths if path in tensors]
+            checks = [tf.debugging.Assert(tf.shape(t)[0] == tf.shape(read[0])[0], [_UNEVEN]) for t in read]
+        with tf.control_dependencies(checks):
+            reading: Reading = reduce_calls(calls, self._taps, views)
+        if any(criterion.needs_classes for criterion in self._ledger.criteria.values()):
+            classes = self._tracker.probe.classes_of(calls[-1].outputs)
+            reading["classes"] = tf.cast(classes, "float32")[:, None]
+        self._columns = {name: tensor.shape[1] for name, tensor in reading.items()}
+        return tf.concat(list(reading.values()), 1)
+
+    def _find_taps(self, calls: list[Call], whole: bool, rows: int | None) -> Taps:
+        if self._tracker.ledger is not None:
+            return self._tracker.probe.taps
+        if any(criterion.needs_classes for criterion in self._tracker.criteria):
+            raise InputError(f"A criterion that reads predicted classes needs reference= to run live. {_USE_DATA}")
+        if whole and calls[0].argument is not None:
+            # A trace of its own fixes the batch size, which tells per-input tensors from the others.
+            taps = Probe(self._measured, calls[0].argument).taps
+        else:
+            taps = Taps(self._measured, calls, rows)
+        self._tracker.start(taps)
+        return taps
+
+
+def _undecorated(model: Any) -> Callable[[Any], Any]:
+    """The model's train_step, without a `@tf.function` whose finished graph would hide the layers."""
+    function = getattr(type(model).train_step, "python_function", None)
+    if function is None or "train_step" in vars(model):
+        return model.train_step
+    # Without its source, `tf.function` could not have converted its control flow either.
+    with contextlib.suppress(Exception):
+        function = tf.autograph.to_graph(function)
+    return types.MethodType(function, model)
