@@ -62,10 +62,7 @@ class ADAPT(NeuronFuzzer):
 def fixed_features(layout: Layout, incoming: np.ndarray) -> np.ndarray:
     """(neurons, 17): one of 4 depths, one of 6 ranks by incoming weight, and one of 7 layer types."""
     rank = np.argsort(np.argsort(-incoming, kind="stable"))
-    types = [
-        next((i for i, parts in enumerate(_TYPES) if any(p in kind for p in parts)), 6)
-        for kind in layout.kinds
-    ]
+    types = [next((i for i, parts in enumerate(_TYPES) if any(p in kind for p in parts)), 6) for kind in layout.kinds]
     groups = (
         (4, layout.layer_of * 4 // len(layout.paths)),
         (6, np.minimum(rank * 10 // layout.size, 5)),
@@ -74,9 +71,7 @@ def fixed_features(layout: Layout, incoming: np.ndarray) -> np.ndarray:
     return np.hstack([np.eye(size)[which] for size, which in groups])
 
 
-def neuron_scores(
-    strategies: np.ndarray, fixed: np.ndarray, counts: np.ndarray, failing: np.ndarray
-) -> np.ndarray:
+def neuron_scores(strategies: np.ndarray, fixed: np.ndarray, counts: np.ndarray, failing: np.ndarray) -> np.ndarray:
     """strategy · features, for each lane and neuron. The last 12 features come from the lane's coverage."""
     rank = np.empty(counts.shape, np.int64)
     np.put_along_axis(rank, np.argsort(-counts, axis=1, kind="stable"), np.arange(counts.shape[1]), axis=1)
@@ -131,9 +126,7 @@ class _Search(NeuronClimb):
         # Many neurons have equal features; always taking the first of them would repeat candidates.
         scores += 1e-6 * np.stack([lane.rng.random(self.size) for lane in lanes])
         neurons = np.zeros(scores.shape, "float32")
-        np.put_along_axis(
-            neurons, np.argpartition(-scores, self.chosen - 1, axis=1)[:, : self.chosen], 1, axis=1
-        )
+        np.put_along_axis(neurons, np.argpartition(-scores, self.chosen - 1, axis=1)[:, : self.chosen], 1, axis=1)
         return {"neurons": neurons}
 
     def promising(self, lanes: list[Lane], seen: Rows, wrong: np.ndarray) -> np.ndarray:

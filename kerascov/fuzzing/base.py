@@ -85,9 +85,7 @@ class Fuzzer(ABC):
     def _search(self, run: Run) -> Search: ...
 
     def __repr__(self) -> str:
-        shown = {
-            name: value for name, value in _described(self).items() if name != "space" or not self.threat
-        }
+        shown = {name: value for name, value in _described(self).items() if name != "space" or not self.threat}
         return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
 

@@ -57,9 +57,7 @@ class CAGFuzz(Fuzzer):
             )
         super().__init__(threat, space=aeg.space if threat is None else None)
         if not np.allclose(array_bounds(self.space, aeg.image_shape), (aeg._low, aeg._high), atol=1e-5):
-            raise InputError(
-                f"The threat has {self.space}, but the AEG was built for {aeg.space}. Use one space."
-            )
+            raise InputError(f"The threat has {self.space}, but the AEG was built for {aeg.space}. Use one space.")
         self.aeg = aeg
         self.criterion = one_criterion(NC(0.1) if criterion is None else criterion, reference)
         self._reference = reference
@@ -69,9 +67,7 @@ class CAGFuzz(Fuzzer):
         self.noise = real_number("noise", noise, 0)
         self.max_depth = whole_number("max_depth", max_depth)
         if filter is not None and not isinstance(filter, DeepFeatureFilter):
-            raise InputError(
-                f"filter must be a kc.generative.DeepFeatureFilter; got {type(filter).__name__}."
-            )
+            raise InputError(f"filter must be a kc.generative.DeepFeatureFilter; got {type(filter).__name__}.")
         self.filter = filter or DeepFeatureFilter()
 
     def _search(self, run: Run) -> Search:
@@ -89,9 +85,7 @@ class _Search(Breed):
         aeg = fuzzer.aeg
         Pictures(run.space, run.shape, run.name)  # refuses other data
         if (*run.shape, 1)[:3] != (*aeg.image_shape, 1)[:3]:
-            raise InputError(
-                f"The AEG makes images of shape {aeg.image_shape}, but the seeds have {run.shape}."
-            )
+            raise InputError(f"The AEG makes images of shape {aeg.image_shape}, but the seeds have {run.shape}.")
         super().__init__(run, fuzzer.criterion, fuzzer._reference, fuzzer.candidates)
         self._fuzzer, self.usual = fuzzer, 2 * fuzzer.candidates
         self._features = fuzzer.filter._reader(run.x0[:2], run.space, None)
@@ -155,9 +149,7 @@ class _Search(Breed):
             picks[i][1]["fruitless"] = 0
         return kept & wrong, pooled, {"own": own}
 
-    def _filtered(
-        self, picks: list[Pick], owner: np.ndarray, x: np.ndarray, useful: np.ndarray
-    ) -> np.ndarray:
+    def _filtered(self, picks: list[Pick], owner: np.ndarray, x: np.ndarray, useful: np.ndarray) -> np.ndarray:
         """Which of the useful candidates pass. The extractor sees only them, and each seed once."""
         kept = np.zeros(len(x), bool)
         if not useful.size:

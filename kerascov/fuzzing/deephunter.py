@@ -121,10 +121,7 @@ class _Search(Breed):
 
     def mutate(self, picks: list[Pick]) -> tuple[np.ndarray, Callable[[int], Rows]]:
         owner = np.repeat(np.arange(len(picks)), [count for _, _, count in picks])
-        parents = {
-            name: np.array([p[name] for _, p, _ in picks])
-            for name in ("x", "reference", "moved", "l0", "linf")
-        }
+        parents = {name: np.array([p[name] for _, p, _ in picks]) for name in ("x", "reference", "moved", "l0", "linf")}
         originals = self._pictures.of(parents["x"])
         images, maps = originals[owner], np.zeros((len(owner), 2, 3), "float32")
         waiting = np.arange(len(owner))
@@ -178,9 +175,7 @@ class _Search(Breed):
             (affine, self._warp, maps),
             (~affine & (kind != _BLUR), self._shade, gain, offset),
         ]
-        jobs += [
-            ((kind == _BLUR) & ((amount * len(BLURS)).astype(int) == i), f) for i, f in enumerate(self._blurs)
-        ]
+        jobs += [((kind == _BLUR) & ((amount * len(BLURS)).astype(int) == i), f) for i, f in enumerate(self._blurs)]
         for chosen, function, *arguments in jobs:
             if chosen.any():
                 made[chosen] = function(images[chosen], *(argument[chosen] for argument in arguments))

@@ -91,23 +91,15 @@ class _Search(Search):
         super().__init__(run)
         self._fuzzer, self.least, self.usual = fuzzer, fuzzer.steps, fuzzer.steps
         if fuzzer.constraint:
-            self._sides = Pictures(
-                run.space, run.shape, f"DeepXplore's {fuzzer.constraint} constraint"
-            ).shape[:2]
+            self._sides = Pictures(run.space, run.shape, f"DeepXplore's {fuzzer.constraint} constraint").shape[:2]
             if fuzzer.constraint == "occlusion" and np.greater_equal(fuzzer.rectangle[:2], self._sides).any():
-                raise InputError(
-                    f"The rectangle {fuzzer.rectangle} lies outside images of size {self._sides}."
-                )
+                raise InputError(f"The rectangle {fuzzer.rectangle} lies outside images of size {self._sides}.")
         self._others = [self._companion(model) for model in fuzzer.other_models]
-        self._guides = [
-            neuron_guide(run, fuzzer.threshold, None, one) for one in (run.subject, *self._others)
-        ]
+        self._guides = [neuron_guide(run, fuzzer.threshold, None, one) for one in (run.subject, *self._others)]
         key = "deepxplore", fuzzer.constraint, *(guide.key for guide in self._guides)
         shared = {name: getattr(fuzzer, name) for name in ("step_size", "push", "neuron_weight")}
         count, models = len(self._guides), [other.model for other in self._others]
-        self._step = run.compile(
-            self._climb, key, forward=count, backward=count, models=models, shared=shared
-        )
+        self._step = run.compile(self._climb, key, forward=count, backward=count, models=models, shared=shared)
 
     def _companion(self, model: Any) -> Subject:
         run = self.run
@@ -144,9 +136,7 @@ class _Search(Search):
         run = self.run
         x = run.subject.join(*data.take((run.x0, run.context), seeds))
         run.counts["forward"] += len(seeds) * len(self._others)
-        return seeds[
-            np.all([other.predict(x, run.batch_size) == run.y[seeds] for other in self._others], axis=0)
-        ]
+        return seeds[np.all([other.predict(x, run.batch_size) == run.y[seeds] for other in self._others], axis=0)]
 
     def begin(self, seeds: np.ndarray) -> None:
         covered = [np.zeros(guide.layout.size, bool) for guide in self._guides]

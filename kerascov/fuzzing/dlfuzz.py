@@ -82,23 +82,15 @@ class _Search(NeuronClimb):
         return {**super().entry(seen, row), "scaled": seen["scaled"][row].copy()}
 
     def aim(self, lanes: list[Lane], popped: list[Rows]) -> Rows:
-        scaled = np.stack(
-            [entry.get("scaled", lane.state["root"]) for lane, entry in zip(lanes, popped, strict=True)]
-        )
+        scaled = np.stack([entry.get("scaled", lane.state["root"]) for lane, entry in zip(lanes, popped, strict=True)])
         neurons = np.zeros(scaled.shape, "float32")
         for i, strategy in enumerate(self._strategies):
             count = len(range(i, self.chosen, len(self._strategies)))
             weights = preferences(strategy, self.state["counts"], self._incoming, scaled, self.threshold)
             # Exponential clocks draw without replacement; the floor makes it uniform once weights run out.
-            clocks = np.stack([lane.rng.standard_exponential(self.size) for lane in lanes]) / (
-                np.abs(weights) + 1e-12
-            )
-            drawn = np.argpartition(np.where(neurons == 0, clocks, np.inf), max(count - 1, 0), axis=1)[
-                :, :count
-            ]
-            np.put_along_axis(
-                neurons, drawn, np.where(np.take_along_axis(weights, drawn, 1) < 0, -1, 1), axis=1
-            )
+            clocks = np.stack([lane.rng.standard_exponential(self.size) for lane in lanes]) / (np.abs(weights) + 1e-12)
+            drawn = np.argpartition(np.where(neurons == 0, clocks, np.inf), max(count - 1, 0), axis=1)[:, :count]
+            np.put_along_axis(neurons, drawn, np.where(np.take_along_axis(weights, drawn, 1) < 0, -1, 1), axis=1)
         logits = np.stack([entry["logits"] for entry in popped])
         return {"neurons": neurons, "rivals": rivals(logits, self.run.y[indices(lanes)], 4)}
 

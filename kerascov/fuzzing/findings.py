@@ -148,18 +148,14 @@ class Findings(Result):
         for name in _PER_CASE:
             leaves = tree.flatten(fields[name])
             keys = [f"{prefix}{name}{f'.{i}' if len(leaves) > 1 else ''}" for i in range(len(leaves))]
-            large.update(
-                {key: a.astype(str) if a.dtype.hasobject else a for key, a in zip(keys, leaves, strict=True)}
-            )
+            large.update({key: a.astype(str) if a.dtype.hasobject else a for key, a in zip(keys, leaves, strict=True)})
             fields[name] = tree.pack_sequence_as(fields[name], keys)
         return dict(fields, pool=None if self.pool is None else self.pool._stored("pool.", large))
 
     def _of_roots(self, roots: np.ndarray) -> "Findings":
         rows = np.isin(self.seed_index, roots)
         parts = {name: data.take(getattr(self, name), rows) for name in _PER_CASE}
-        return dataclasses.replace(
-            self, **parts, pool=None if self.pool is None else self.pool._of_roots(roots)
-        )
+        return dataclasses.replace(self, **parts, pool=None if self.pool is None else self.pool._of_roots(roots))
 
     def _images(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(seeds, cases) as pictures. Of several inputs, the one that was changed."""

@@ -27,9 +27,7 @@ def one_criterion(criterion: Any, reference: Any) -> Criterion:
 class Guide:
     """One criterion on one model. The suite's state is kept by the caller, so that it can be saved."""
 
-    def __init__(
-        self, run: Run, criterion: Criterion, reference: Any = None, subject: Subject | None = None
-    ) -> None:
+    def __init__(self, run: Run, criterion: Criterion, reference: Any = None, subject: Subject | None = None) -> None:
         self._subject = subject or run.subject
         tracker = Tracker(self._subject.spec, criterion, batch_size=run.batch_size)
         if criterion.needs_reference:
@@ -45,9 +43,7 @@ class Guide:
 
     def read(self, x: Tensor, given: Rows) -> Rows:
         """Inside a compiled function: the "logits" and the probe's reading."""
-        logits, reading = self.probe.watch(
-            lambda: self._subject.outputs(x, given["context"]), self._ledger.views
-        )
+        logits, reading = self.probe.watch(lambda: self._subject.outputs(x, given["context"]), self._ledger.views)
         return {**reading, "logits": logits, "classes": ops.argmax(logits, axis=1)}
 
     def neurons(self, x: Tensor, given: Rows) -> tuple[Rows, Tensor]:

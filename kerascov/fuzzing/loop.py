@@ -25,9 +25,7 @@ CHECKPOINT_SECONDS = 60.0
 
 
 class Loop:
-    def __init__(
-        self, search: Search, budget: int | None, seed: int, settings: dict[str, Any], started: float
-    ) -> None:
+    def __init__(self, search: Search, budget: int | None, seed: int, settings: dict[str, Any], started: float) -> None:
         self._search, self._seed, self._started = search, seed, started
         self._run = run = search.run
         correct = np.flatnonzero(run.logits.argmax(1) == run.y)
@@ -91,9 +89,7 @@ class Loop:
         return "budget" if counts["tried"] == self._budget and len(self._order) else "exhausted"
 
     def _retire(self) -> None:
-        self._lanes = [
-            lane for lane in self._lanes if lane.left and (self._settings["restart"] or not lane.done)
-        ]
+        self._lanes = [lane for lane in self._lanes if lane.left and (self._settings["restart"] or not lane.done)]
         again = [lane for lane in self._lanes if lane.done]
         for lane in again:
             lane.done = False
@@ -105,9 +101,7 @@ class Loop:
         share, extra = divmod(self._budget, len(self._order))
         positions = range(self._opened, min(self._opened + room, len(self._order)))
         new = [
-            Lane(
-                int(self._order[i]), share + (i < extra), np.random.default_rng([self._seed, self._order[i]])
-            )
+            Lane(int(self._order[i]), share + (i < extra), np.random.default_rng([self._seed, self._order[i]]))
             for i in positions
         ]
         if new:
@@ -134,9 +128,7 @@ class Loop:
         run = self._run
         state = {
             "identity": self._identity(),
-            "lanes": [
-                [lane.index, lane.left, lane.rng.bit_generator.state, lane.state] for lane in self._lanes
-            ],
+            "lanes": [[lane.index, lane.left, lane.rng.bit_generator.state, lane.state] for lane in self._lanes],
             "search": self._search.state,
             "opened": self._opened,
             "counts": run.counts,
@@ -162,9 +154,7 @@ class Loop:
         self._search.state, self._opened = state["search"], state["opened"]
         run.counts, run.moved, self._earlier_seconds = state["counts"], state["moved"], state["seconds"]
         for kind, store in (("found.", run.found), ("pool.", run.pool)):
-            store.restore(
-                {name.removeprefix(kind): a for name, a in large.items() if name.startswith(kind)}, run.salts
-            )
+            store.restore({name.removeprefix(kind): a for name, a in large.items() if name.startswith(kind)}, run.salts)
 
     def _findings(self, reason: str) -> Findings:
         run, found = self._run, self._cases(self._run.found)
@@ -178,9 +168,7 @@ class Loop:
             "tried": run.counts["tried"],
             "seeds": seeds,
             "stop_reason": reason,
-            "extra_passes": {
-                name: run.counts[name] for name in ("generator", "extractor") if name in run.counts
-            },
+            "extra_passes": {name: run.counts[name] for name in ("generator", "extractor") if name in run.counts},
             "coverage": self._search.coverage() if self._search.state else {},
             "settings": self._settings,
             "space": run.space,

@@ -35,17 +35,13 @@ class Breed(Search):
 
     pools = True
 
-    def __init__(
-        self, run: Run, criterion: Criterion, reference: Any, brood: int, choice: str = "fresh"
-    ) -> None:
+    def __init__(self, run: Run, criterion: Criterion, reference: Any, brood: int, choice: str = "fresh") -> None:
         super().__init__(run)
         self.brood, self._choice = brood, choice
         self.least, self.usual = brood, 5 * brood
         self.width = int(np.clip(_VALUES_PER_ROUND // (brood * math.prod(run.shape)), 1, 64))
         self.guide = guide = Guide(run, criterion, reference)
-        self._look = run.compile(
-            lambda given, _: guide.read(given["x"], given), ("read", guide.key), forward=1
-        )
+        self._look = run.compile(lambda given, _: guide.read(given["x"], given), ("read", guide.key), forward=1)
         self._confine = run.compile(lambda given, shared: run.confine(given["x"], given, shared), "confine")
 
     @abstractmethod
@@ -63,9 +59,7 @@ class Breed(Search):
         if len(queue) <= count:
             return list(queue)
         weights = priority(np.array([entry["fuzzed"] * (self._choice == "fresh") for entry in queue]))
-        return [
-            queue[i] for i in lane.rng.choice(len(queue), count, replace=False, p=weights / weights.sum())
-        ]
+        return [queue[i] for i in lane.rng.choice(len(queue), count, replace=False, p=weights / weights.sum())]
 
     def begin(self, seeds: np.ndarray) -> None:
         criterion, empty = self.guide.criterion, self.guide.empty()
@@ -95,9 +89,7 @@ class Breed(Search):
             given, index = data.take(given, new), index[new]
             seen = self._look(given)
             wrong = run.wrong(given, index, seen["logits"])
-            failing, queued, notes = self.sift(
-                picks, owner[new], given["x"], wrong, self.guide.profiles(seen)
-            )
+            failing, queued, notes = self.sift(picks, owner[new], given["x"], wrong, self.guide.profiles(seen))
             for store, chosen in ((run.found, failing), (run.pool, queued)):
                 run.record(store, index[chosen], given["x"][chosen], seen["logits"][chosen])
             for i in np.flatnonzero(queued).tolist():

@@ -46,9 +46,7 @@ class NeuronClimb(Climb):
         self.size, self.threshold = guide.layout.size, fuzzer.threshold
         self.chosen = min(fuzzer.neurons, self.size)
         self.steps, self.least, self.usual = fuzzer.steps, 2 * fuzzer.steps, 10 * fuzzer.steps
-        self.look = run.compile(
-            lambda given, _: guide.neurons(given["x"], given)[0], ("nc", guide.key), forward=1
-        )
+        self.look = run.compile(lambda given, _: guide.neurons(given["x"], given)[0], ("nc", guide.key), forward=1)
         shared = {"step_size": fuzzer.step_size}
         self.step = run.compile(self._step, (type(self), guide.key), forward=1, backward=1, shared=shared)
 

@@ -25,9 +25,7 @@ def fingerprint(arrays: Any) -> str:
     for leaf in tree.flatten(arrays):
         array = leaf if isinstance(leaf, np.ndarray) else ops.convert_to_numpy(leaf)
         summary.update(
-            repr(array.tolist()).encode()
-            if array.dtype.hasobject
-            else np.ascontiguousarray(array).view(np.uint8).data
+            repr(array.tolist()).encode() if array.dtype.hasobject else np.ascontiguousarray(array).view(np.uint8).data
         )
     return summary.hexdigest()[:16]
 
@@ -58,9 +56,7 @@ class Store:
     def add(self, x: np.ndarray, *columns: np.ndarray, salts: np.ndarray) -> None:
         """Keep the new rows. Equal rows with different `salts` (their other inputs) are different cases."""
         self._file.seek(len(self) * self._row_bytes)
-        for row, salt, *facts in zip(
-            x, salts.tolist(), *(column.tolist() for column in columns), strict=True
-        ):
+        for row, salt, *facts in zip(x, salts.tolist(), *(column.tolist() for column in columns), strict=True):
             key = digest(row) ^ salt
             if key not in self._seen:
                 self._seen.add(key)

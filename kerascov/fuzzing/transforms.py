@@ -45,9 +45,7 @@ def warp(images: Any, maps: Any) -> Any:
     """Bilinear resampling, with black outside the image."""
     _, height, width, channels = images.shape
     centre = np.array([height - 1, width - 1]) / 2
-    grid = np.concatenate(
-        [np.indices((height, width)).reshape(2, -1) - centre[:, None], np.ones((1, height * width))]
-    )
+    grid = np.concatenate([np.indices((height, width)).reshape(2, -1) - centre[:, None], np.ones((1, height * width))])
     source = ops.einsum("nij,jp->nip", maps, grid.astype("float32")) + centre[:, None].astype("float32")
     # A black frame lets every out-of-range read be a clamp.
     row, column = ops.clip(source[:, 0] + 1, 0, height + 1), ops.clip(source[:, 1] + 1, 0, width + 1)

@@ -1,5 +1,6 @@
 """CAGFuzz's adversarial example generator: a CycleGAN whose reconstruction error is the mutation."""
 
+import itertools
 from typing import Any
 
 import keras
@@ -48,9 +49,7 @@ class AEG(keras.Model):
     ) -> None:
         super().__init__(**kwargs)
         if not isinstance(input_shape, tuple | list) or len(input_shape) not in (2, 3):
-            raise InputError(
-                f"AEG makes images, so input_shape is (height, width, channels); got {input_shape!r}."
-            )
+            raise InputError(f"AEG makes images, so input_shape is (height, width, channels); got {input_shape!r}.")
         self.image_shape = tuple(whole_number("Each side of input_shape", side) for side in input_shape)
         shape = (*self.image_shape, 1)[:3]
         if shape[2] > 4:
@@ -75,14 +74,13 @@ class AEG(keras.Model):
         self.d_x = networks.discriminator(shape, judge, groups, first + 40, "d_x")
         self.d_y = networks.discriminator(shape, judge, groups, first + 60, "d_y")
         self._means = {
-            name: keras.metrics.Mean(name=name)
-            for name in ("adversarial", "cycle", "identity", "discriminator")
+            name: keras.metrics.Mean(name=name) for name in ("adversarial", "cycle", "identity", "discriminator")
         }
         self.built = True
 
     def call(self, x: Any) -> Any:
-        if isinstance(x, tuple | list):  # a batch of each domain, as fit passes them
-            x = x[0]
+        if isinstance(x, tuple | list):  # the two domains, from fit; compute_loss runs the networks on them
+            return x[0]
         return self._from_unit(self.q(self.p(self._to_unit(x))))
 
     def translate(self, x: Any) -> Any:
@@ -101,6 +99,10 @@ class AEG(keras.Model):
             optimizer = keras.optimizers.Adam(_SIZES[self.size][2], beta_1=0.5)
         super().compile(optimizer, **kwargs)
 
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        self.optimizer.build(self.trainable_variables)
+
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Train as `keras.Model.fit` does.
 
@@ -112,6 +114,8 @@ class AEG(keras.Model):
         """
         if isinstance(x, np.ndarray | tuple | list) or ops.is_tensor(x):
             x, y = self._domains(x, y), None
+        elif x is not None:
+            x = self._first_batch_checked(x)
         return super().fit(x, y, *args, **kwargs)
 
     def compute_loss(
@@ -125,25 +129,23 @@ class AEG(keras.Model):
         # One sum serves all four networks, since each term reaches only the weights it is meant for.
         # So Keras's own step trains the GAN, on every backend and with loss scaling.
         first, second = x if isinstance(x, tuple | list) else (x[::2], x[::-1][::2])
-        terms = dict.fromkeys(self._means, 0.0)
-        for real, other, there, back, judge in (
-            (self._to_unit(first), self._to_unit(second), self.p, self.q, self.d_y),
-            (self._to_unit(second), self._to_unit(first), self.q, self.p, self.d_x),
-        ):
-            fake = there(real)
+        a, b = self._to_unit(first), self._to_unit(second)
+        fake_b, same_b = _together(self.p, a, b)
+        fake_a, same_a, cycled_a = _together(self.q, b, a, fake_b)
+        terms = {
+            "adversarial": 0.0,
+            "cycle": _absolute(cycled_a, a) + _absolute(self.p(fake_a), b),
+            "identity": _absolute(same_a, a) + _absolute(same_b, b),
+            "discriminator": 0.0,
+        }
+        for judge, real, fake in ((self.d_x, a, fake_a), (self.d_y, b, fake_b)):
             frozen = [ops.stop_gradient(weight.value) for weight in judge.trainable_variables]
-            verdict, _ = judge.stateless_call(frozen, judge.non_trainable_variables, fake)
-            terms["adversarial"] += _squared(verdict, 1)
-            terms["cycle"] += _absolute(back(fake), real)
-            terms["identity"] += _absolute(back(real), real)
-            terms["discriminator"] += (
-                _squared(judge(other), 1) + _squared(judge(ops.stop_gradient(fake)), 0)
-            ) / 2
+            terms["adversarial"] += _squared(judge.stateless_call(frozen, [], fake)[0], 1)
+            on_real, on_fake = _together(judge, real, ops.stop_gradient(fake))
+            terms["discriminator"] += (_squared(on_real, 1) + _squared(on_fake, 0)) / 2
         for name, value in terms.items():
             self._means[name].update_state(value)
-        generators = (
-            terms["adversarial"] + _CYCLE_WEIGHT * terms["cycle"] + _IDENTITY_WEIGHT * terms["identity"]
-        )
+        generators = terms["adversarial"] + _CYCLE_WEIGHT * terms["cycle"] + _IDENTITY_WEIGHT * terms["identity"]
         return generators + terms["discriminator"]
 
     def get_config(self) -> dict[str, Any]:
@@ -187,6 +189,18 @@ class AEG(keras.Model):
         pairs = rng.permutation(order[: len(x) // 2 * 2].reshape(-1, 2))
         return x[pairs[:, 0]], x[rng.permutation(pairs[:, 1])]
 
+    def _first_batch_checked(self, dataset: Any) -> Any:
+        """Images on another scale would train without complaint, into a useless generator."""
+        batches = (dataset[i] for i in [0]) if isinstance(dataset, keras.utils.PyDataset) else iter(dataset)
+        first = next(batches, None)
+        if first is None:
+            raise InputError("The dataset is empty: there are no images.")
+        for images in keras.tree.flatten(first[0] if isinstance(first, tuple) else first):
+            self._checked(images)
+        if batches is dataset:  # a generator must get its first batch back
+            return (batch for part in ([first], batches) for batch in part)
+        return dataset
+
     def _checked(self, images: Any) -> np.ndarray:
         x = np.asarray(images, "float32")
         if self.image_shape[2:] == (1,) and x.shape[1:] == self.image_shape[:2]:
@@ -205,6 +219,13 @@ class AEG(keras.Model):
     def _from_unit(self, x: Any) -> Any:
         x = ops.reshape(ops.cast(x, "float32"), (-1, *self.image_shape))
         return ops.clip((x + 1) / 2 * (self._high - self._low) + self._low, self._low, self._high)
+
+
+def _together(network: keras.Model, *batches: Any) -> list[Any]:
+    """One call for several batches, which halves the time to compile. No layer mixes images."""
+    outputs = network(ops.concatenate([ops.cast(batch, "float32") for batch in batches]))
+    ends = list(itertools.accumulate((ops.shape(batch)[0] for batch in batches), initial=0))
+    return [outputs[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def _squared(scores: Any, target: int) -> Any:

@@ -59,9 +59,7 @@ class DeepFeatureFilter:
         if len(declared_inputs(self.extractor)) > 1:
             raise InputError("The extractor must take one input, the image.")
 
-    def features(
-        self, x: Any, *, space: InputSpace | None = None, batch_size: int | None = None
-    ) -> np.ndarray:
+    def features(self, x: Any, *, space: InputSpace | None = None, batch_size: int | None = None) -> np.ndarray:
         """One vector of length 1 (or 0) per image, so that a dot product is a cosine.
 
         `space` describes `x`; by default it holds pixels in [0, 1].
@@ -109,9 +107,7 @@ class DeepFeatureFilter:
         cosines = np.sort(self._across_classes(x, y, space, batch_size, seed))[::-1]
         passing = int(share * len(cosines))
         if share and not passing:
-            raise InputError(
-                f"{len(cosines)} pairs are too few to find a share of {share:g}. Give more images."
-            )
+            raise InputError(f"{len(cosines)} pairs are too few to find a share of {share:g}. Give more images.")
         threshold = float(cosines[passing]) if passing < len(cosines) else -1.0
         if threshold > 1 - 1e-6:
             raise InputError("The extractor gives different classes the same features. Choose another layer.")
@@ -126,9 +122,7 @@ class DeepFeatureFilter:
             raise InputError(f"Give images and one label for each; got the shapes {x.shape} and {y.shape}.")
         y = y.reshape(len(y), -1)
         y = y.argmax(1) if y.shape[1] > 1 else y[:, 0]
-        chosen = np.random.default_rng(whole_number("seed", seed, 0)).permutation(len(y))[
-            :_MOST_IMAGES_PAIRED
-        ]
+        chosen = np.random.default_rng(whole_number("seed", seed, 0)).permutation(len(y))[:_MOST_IMAGES_PAIRED]
         different = np.triu(y[chosen, None] != y[chosen])
         if not different.any():
             raise InputError("All the images are of one class. Give at least two classes.")
@@ -146,9 +140,7 @@ class DeepFeatureFilter:
             parts = [read(self._prepared(x[i : i + size], space)) for i in range(0, len(x), size)]
             vectors = np.concatenate(parts).reshape(len(x), -1)
             if not np.isfinite(vectors).all():
-                raise InputError(
-                    "The extractor's features are NaN or infinite. Check the images and its weights."
-                )
+                raise InputError("The extractor's features are NaN or infinite. Check the images and its weights.")
             lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
             return vectors / np.where(lengths > 0, lengths, 1)
 
@@ -180,9 +172,7 @@ class DeepFeatureFilter:
             return x
         target, images = self.extractor_space or space, space.to_images(x)
         if len(wanted) not in (2, 3):
-            raise InputError(
-                f"The extractor takes inputs of shape {wanted}, but the images have {x.shape[1:]}."
-            )
+            raise InputError(f"The extractor takes inputs of shape {wanted}, but the images have {x.shape[1:]}.")
         first = target.data_format == "channels_first" and len(wanted) == 3
         height, width, channels = (*wanted[1:], wanted[0]) if first else (*wanted, 1)[:3]
         for axis, size in ((1, height), (2, width)):
@@ -206,9 +196,7 @@ def _vgg19(weights: PathLike | None) -> keras.Model:
             ) from error
     cached = Path(os.environ.get("KERAS_HOME", "~/.keras")).expanduser() / "models" / _VGG_FILE
     if not cached.exists():
-        print(
-            f"DeepFeatureFilter: downloading VGG-19's ImageNet weights (550 MB) to {cached}", file=sys.stderr
-        )
+        print(f"DeepFeatureFilter: downloading VGG-19's ImageNet weights (550 MB) to {cached}", file=sys.stderr)
     try:
         return keras.applications.VGG19(weights="imagenet")
     except Exception as error:  # Keras raises a bare Exception for a failed download

@@ -40,9 +40,7 @@ def discriminator(shape: tuple[int, ...], filters: int, groups: int, seed: int, 
     return keras.Model(image, _convolution(1, seeds)(x), name=name)
 
 
-def _convolution(
-    filters: int, seeds: Iterator[int], strides: int = 1, activation: str | None = None
-) -> keras.Layer:
+def _convolution(filters: int, seeds: Iterator[int], strides: int = 1, activation: str | None = None) -> keras.Layer:
     return layers.Conv2D(
         filters,
         4,

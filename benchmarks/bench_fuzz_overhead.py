@@ -1,0 +1,75 @@
+"""The share of each fuzzer's time that the network passes it cannot do without would take alone.
+
+Those are one pass per seed and one (forward, gradient or second-order) per distinct candidate, run bare
+in full batches. Reading neurons, padding, repeated passes and all bookkeeping count as overhead.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from benchmarks import fuzzing_setups as setups
+from benchmarks import shared
+from benchmarks.common import race, report
+from kerascov import backend
+
+BATCH = 64
+# Seeds, and candidates for each.
+SIZES = {"FOLFuzz": (32, 9), "DLFuzz": (64, 9), "ADAPT": (64, 9), "DeepXplore": (64, 9)}
+
+
+def bare(model: keras.Model, x: np.ndarray, order: int = 0) -> Callable[[int], None]:
+    """Runs that many passes of the model, or of its first or second derivative."""
+
+    def value(x: Any, order: int) -> Any:
+        if not order:
+            return ops.logsumexp(ops.reshape(model(x, training=False), (ops.shape(x)[0], -1)), axis=1)
+        gradient = backend.value_and_grad(lambda x: (value(x, order - 1), ()), x)[2]
+        return ops.sum(gradient * gradient, axis=(1, 2, 3))
+
+    compiled = backend.compile(lambda x, _: value(x, order), model)
+
+    def run(count: int) -> None:
+        for start in range(0, count, BATCH):
+            compiled(x[: min(BATCH, count - start)])
+
+    return run
+
+
+def main() -> None:
+    setup = setups.cifar10()
+    x, y = setup.seeds(BATCH)
+    forward, gradient, second = (bare(shared.logits_of(setup.model), x, order) for order in range(3))
+    other = [bare(shared.logits_of(setup.others[0]), x, order) for order in range(2)]
+    fuzzers = setup.fuzzers(deepxplore_steps=9)
+    generator, extractor = bare(fuzzers["CAGFuzz"].aeg.q, x), bare(fuzzers["CAGFuzz"].filter.extractor, x)
+    for name, fuzzer in fuzzers.items():
+        seeds, each = SIZES.get(name, (32, 40))
+
+        def fuzz(fuzzer: Any = fuzzer, seeds: int = seeds, each: int = each) -> Any:
+            return fuzzer(setup.model, x[:seeds], y[:seeds], budget=seeds * each, restart=True, verbose=False)
+
+        cases = fuzz()
+        tried, extra = cases.tried, cases.extra_passes
+        distinct = cases.cost.forward - 2 * seeds
+        needed = [(forward, seeds)] + {
+            "FOLFuzz": [(second, tried)],
+            "DLFuzz": [(gradient, tried)],
+            "ADAPT": [(gradient, tried)],
+            "RandomNoise": [(forward, tried)],
+            "DeepXplore": [(other[0], seeds), (gradient, tried), (other[1], tried)],
+            "DeepHunter": [(forward, distinct)],
+            "CAGFuzz": [
+                (forward, distinct),
+                (generator, extra.get("generator")),
+                (extractor, extra.get("extractor")),
+            ],
+        }[name]
+        for run, _ in needed:
+            run(BATCH)
+        sides = {"fuzzer": fuzz, "passes": lambda needed=needed: [run(count) for run, count in needed]}
+        seconds = race(sides, rounds=2, warm_up=False)
+        report(f"{name}, ResNet-20: bare passes / whole run", seconds["passes"] / seconds["fuzzer"], at_least=0.7)

@@ -1,0 +1,127 @@
+import numpy as np
+import pytest
+from scipy import ndimage
+
+import kerascov as kc
+from kerascov import fuzzing
+from kerascov.fuzzing import cagfuzz, deephunter, mutation, transforms
+from kerascov.generative import DeepFeatureFilter
+
+IMAGES = np.random.default_rng(0).random((4, 9, 12, 3), "float32")
+
+
+@pytest.mark.numerical
+def test_warps_match_scipy():
+    maps = transforms.affine_maps(np.arange(4), np.array([[0.0, 0.99]] * 4))
+    cos, sin = np.sqrt(3) / 2, 0.5
+    linear = [np.eye(2), np.eye(2) / 0.7, [[1, 0], [-0.3, 1]], [[cos, -sin], [sin, cos]]]
+    np.testing.assert_allclose(maps[..., :2], linear, atol=1e-6)
+    np.testing.assert_array_equal(maps[..., 2], [[-3, 3], [0, 0], [0, 0], [0, 0]])
+    centre = np.array([4, 5.5])
+    for image, matrix, warped in zip(IMAGES, maps, np.asarray(transforms.warp(IMAGES, maps)), strict=True):
+        offset = centre + matrix[:, 2] - matrix[:, :2] @ centre
+        expected = ndimage.affine_transform(image[..., 1], matrix[:, :2], offset, order=1, mode="grid-constant")
+        np.testing.assert_allclose(warped[..., 1], expected, atol=1e-5)
+
+
+@pytest.mark.numerical
+@pytest.mark.parametrize(("kind", "size"), transforms.BLURS)
+def test_blurs_match_scipy(kind, size):
+    taps = np.ones(size) if kind == "box" else np.poly([-1] * (size - 1))
+    kernel = np.outer(taps, taps)[None, :, :, None] / taps.sum() ** 2
+    if kind == "median":
+        expected = ndimage.median_filter(IMAGES, kernel.shape, mode="nearest")
+    else:
+        expected = ndimage.correlate(IMAGES, kernel, mode="nearest")
+    np.testing.assert_allclose(transforms.blur(IMAGES, kind, size), expected, atol=1e-6)
+
+
+def test_worked_examples():
+    np.testing.assert_allclose(mutation.priority(np.arange(6)), [1, 0.8, 0.6, 0.4, 0.3, 0.3])
+    assert deephunter.power_schedule(np.array([0, 78.4]), 0.2 * 784, 64).tolist() == [43, 22]
+    assert deephunter.power_schedule(np.array([200, 300]), 0.2 * 784, 64).tolist() == [32, 32]
+    chances = cagfuzz.recency(np.array([0, 0, 1, 3]))
+    np.testing.assert_allclose(chances, [0.040316, 0.040316, 0.109591, 0.809776], atol=1e-6)
+
+
+@pytest.mark.parametrize("power_schedule", [False, True])
+def test_chained_pixel_transforms_stay_valid_against_the_root(rival, seeds, power_schedule):
+    # Nearly every mutant is new to this criterion, so lineages grow long.
+    criterion, x = kc.coverage.KMNC(1000), seeds[0]
+    fuzzer = fuzzing.DeepHunter(
+        transforms=transforms.PIXEL, criterion=criterion, reference=x, mutants=5, power_schedule=power_schedule
+    )
+    cases = fuzzer(rival, x[:6], budget=600, verbose=False)
+    assert cases.tried == 600 and len(cases.pool) > 300
+    for part in (cases, cases.pool):
+        delta = np.abs(part.x - part.x0).reshape(len(part), 784)
+        assert (((delta > 1e-5).sum(axis=1) <= 15) | (delta.max(axis=1) < 0.2)).all()
+    assert cases.pool.linf.max() > 0.2 and cases.pool.l2.max() > 1
+
+
+def test_a_lineage_moves_once(rival):
+    x = np.zeros((1, 28, 28, 1), "float32")
+    x[0, 13:16, 13:16] = 1
+    fuzzer = fuzzing.DeepHunter(transforms=["translation", "contrast"], criterion="tknp", mutants=4)
+    cases = fuzzer(rival, x, budget=400, verbose=False)
+    shifts = [np.subtract(ndimage.center_of_mass(image[..., 0]), 14) for image in [*cases.x, *cases.pool.x]]
+    assert len(cases.pool) > 2 and np.abs(shifts).max() == pytest.approx(3)
+
+
+@pytest.mark.parametrize("criterion", ["nc", "kmnc", "tknp", "dsc", "nlc"])
+def test_the_pool_accounts_for_the_coverage_gained(criterion, rival, fashion, seeds):
+    x, reference = seeds[0][:8], fashion[0][0][:300]
+    fuzzer = fuzzing.MutationFuzzer(
+        lambda x, rng: x + rng.normal(0, 0.3, x.shape), criterion=criterion, reference=reference
+    )
+    cases = fuzzer(rival, x, budget=320, verbose=False)
+    tracker = kc.coverage.Tracker(rival, criterion).adapt(reference)
+    assert tracker.update(x).result()[criterion] == pytest.approx(cases.coverage["before"])
+    assert tracker.update(cases.pool.x).result()[criterion] == pytest.approx(cases.coverage["after"])
+    assert cases.coverage["after"] > cases.coverage["before"]
+    np.testing.assert_array_equal(np.argmax(rival(cases.pool.x), axis=1), cases.pool.y)
+
+
+def test_a_range_criterion_asks_for_its_reference():
+    with pytest.raises(kc.InputError, match="reference="):
+        fuzzing.DeepHunter(criterion="kmnc")
+
+
+def test_noise_uses_its_whole_budget_despite_the_bounds(rival, seeds):
+    cases = fuzzing.RandomNoise(kc.Threat(8, "l2"))(rival, *seeds, verbose=False)
+    assert len(cases)
+    np.testing.assert_allclose(cases.l2, 8, rtol=1e-5)
+
+
+def test_cagfuzz_filters_against_the_root_and_spares_the_extractor(trained, rival, aeg, seeds):
+    judge, x = DeepFeatureFilter(rival, threshold=0.93, top_k=2), seeds[0]
+    fuzzer = fuzzing.CAGFuzz(aeg, kc.Threat(0.2), filter=judge, noise=0.5)
+    cases = fuzzer(trained, x, budget=10 * len(x), verbose=False)  # one pick of each seed
+    kept = np.concatenate([cases.seed_index, cases.pool.seed_index])
+    assert len(cases) and len(cases.pool) and np.bincount(kept).max() == 2
+    assert cases.extra_passes["generator"] == 11 * len(x)
+    assert len(kept) < cases.extra_passes["extractor"] < cases.tried
+    deep = fuzzer(trained, x, budget=40 * len(x), verbose=False)
+    for part in (deep, deep.pool):
+        assert judge.similarity(part.x, part.x0).min() > 0.93
+    active = kc.coverage.Tracker(trained, kc.coverage.NC(0.1)).profiles
+    assert (active(deep.pool.x).sum(axis=1) > active(deep.pool.x0).sum(axis=1)).all()
+
+
+def test_cagfuzz_starts_with_the_plain_reconstruction_and_retires_parents(trained, rival, aeg, seeds):
+    x = seeds[0]
+    everything, nothing = (DeepFeatureFilter(rival, threshold=t) for t in (-1, 1))
+    cases = fuzzing.CAGFuzz(aeg, filter=everything, candidates=1)(trained, x, budget=len(x), verbose=False)
+    assert len(cases)
+    np.testing.assert_allclose(cases.x, aeg(cases.x0), atol=1e-4)
+    none = fuzzing.CAGFuzz(aeg, filter=nothing, candidates=2)(trained, x[:4], budget=1000, verbose=False)
+    assert (len(none), len(none.pool), none.tried, none.stop_reason) == (0, 0, 4 * 3 * 2, "exhausted")
+    assert none.extra_passes["extractor"] <= none.tried + 4  # each seed's features are computed once
+
+
+def test_cagfuzz_refuses_an_aeg_of_other_images(toy, rival, aeg):
+    judge = DeepFeatureFilter(rival)
+    with pytest.raises(kc.InputError, match="one space"):
+        fuzzing.CAGFuzz(aeg, kc.Threat(8, bounds=(0, 255)), filter=judge)
+    with pytest.raises(kc.InputError, match="needs images"):
+        fuzzing.CAGFuzz(aeg, filter=judge)(toy, [[0.6, 0.4]])
