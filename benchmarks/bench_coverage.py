@@ -7,7 +7,7 @@ from dnn_tip import neuron_coverage as tip
 
 import kerascov as kc
 from benchmarks import shared
-from benchmarks.common import race, report
+from benchmarks.common import race, report, timed
 
 
 def per_channel(name, model, x, reference, batch_size, rounds):
@@ -47,7 +47,10 @@ def per_element(model, x, reference):
             layers = tapped.predict(x[at : at + 1024], batch_size=256, verbose=0)
             covered = [old | method(layers)[1].any(axis=0) for old, method in zip(covered, methods, strict=True)]
 
-    seconds = race({"peer": peer, "ours": lambda: tracker.reset().update(x).result()}, rounds=3)
+    # The peer is slow and already traced, so it runs once, between two sets of our runs.
+    ours = {"ours": lambda: tracker.reset().update(x).result()}
+    before, slow, after = race(ours, rounds=3), timed(peer)[0], race(ours, rounds=3, warm_up=False)
+    seconds = {"peer": slow, "ours": (before["ours"] + after["ours"]) / 2}
     note = f"{seconds['peer']:.1f} s against {seconds['ours']:.2f} s"
     ratio = seconds["peer"] / seconds["ours"]
     report("LeNet-5: predict + dnn-tip / six criteria per element", ratio, at_least=5, note=note)
@@ -55,7 +58,7 @@ def per_element(model, x, reference):
 
 def main():
     lenet, digits, reference = shared.deepxplore_lenet(5), shared.mnist()[0], shared.mnist("train", 2048)[0]
-    per_channel("LeNet-5", lenet, digits, reference, 256, rounds=15)
-    images = shared.cifar10("test", 1024)[0]
-    per_channel("ResNet-20", shared.resnet20(), images, shared.cifar10("train", 256)[0], 64, rounds=9)
+    per_channel("LeNet-5", lenet, digits, reference, 256, rounds=11)
+    images = shared.cifar10("test", 640)[0]
+    per_channel("ResNet-20", shared.resnet20(), images, shared.cifar10("train", 256)[0], 64, rounds=7)
     per_element(lenet, digits, reference)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import warnings
 
 import numpy as np
 from dnn_tip import prioritizers
@@ -48,7 +49,7 @@ def lsa(train, test):
     work = f"LSA, {len(found):,} inputs, {len(kept)} features: SciPy's KDE / ours"
     report(work, peer_seconds / seconds, at_least=2.5, note=note)
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(record=True):
             tip.LSA(train[0][train[1] == 0])
         outcome = "runs"
     except np.linalg.LinAlgError:

@@ -1,6 +1,9 @@
 """One forward pass that reads the neurons of any Keras model, without changing it."""
 
+import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +25,8 @@ Reading = dict[str, Any]
 
 # The batch size of the discovery trace: a prime that is unlikely to be any other dimension.
 _ROWS = 101
+# Input values in a batch up to which holding a second one's activations is harmless.
+_SMALL_BATCH = 1 << 20
 
 
 class View(NamedTuple):
@@ -75,9 +80,31 @@ class Probe:
             return self._compiled[views](x)
 
     def stream(self, batches: Iterator[data.Batch], views: Sequence[View]) -> Iterator[Reading]:
-        """The checked reading of each batch."""
-        for batch in batches:
-            yield checked(self.read(batch.x, views), views, batch.first)
+        """The checked reading of each batch, in order.
+
+        Small batches run two at a time, which keeps the device busy while the caller works on a reading.
+        """
+
+        def work(batch: data.Batch) -> Reading:
+            return checked(self.read(batch.x, views), views, batch.first)
+
+        traced = None
+        ordered = any(getattr(layer, "stateful", False) for layer in self.model._flatten_layers())
+        running: deque[Future[Reading]] = deque()
+        with ThreadPoolExecutor(2) as workers:
+            for batch in batches:
+                shapes = [array.shape for array in tree.flatten(batch.x)]
+                # A new shape may need a trace, which has to be made alone and in the caller's thread.
+                overlap = shapes == traced and not ordered and sum(map(math.prod, shapes)) <= _SMALL_BATCH
+                if overlap:
+                    running.append(workers.submit(work, batch))
+                while len(running) > (2 if overlap else 0):
+                    yield running.popleft().result()
+                if not overlap:
+                    traced = shapes
+                    yield work(batch)
+            while running:
+                yield running.popleft().result()
 
     def classes_of(self, outputs: list[Any]) -> Any:
         """The predicted classes, from the flattened outputs of a pass that someone else made."""

@@ -66,6 +66,16 @@ def _flat(tensor: Any) -> Any:
     return tensor if len(shape) == 1 else ops.reshape(tensor, (-1, int(np.prod(shape))))
 
 
+class _NumpyOps:
+    """The part of `keras.ops` that criteria use, for values that are already on the host."""
+
+    cast = staticmethod(np.ndarray.astype)
+    convert_to_tensor = staticmethod(np.asarray)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+
 class Neurons:
     """One batch of neuron values, as a criterion sees it.
 
@@ -77,10 +87,12 @@ class Neurons:
 
     def __init__(self, layout: Layout, values: Any, low: Any = None, high: Any = None, classes: Any = None):
         self.layout, self.values, self.classes = layout, values, classes
+        #: `keras.ops`, or its NumPy twin if `values` is an array. It lets one formula serve both.
+        self.ops: Any = _NumpyOps() if isinstance(values, np.ndarray) else ops
         self._low, self._high = low, high
         self._top: dict[int, Any] = {}
 
-    @functools.cached_property
+    @property
     def layers(self) -> list[Any]:
         """`values`, split by layer."""
         return [self.values[:, part] for part in self.layout.slices]
@@ -90,25 +102,56 @@ class Neurons:
         """`values` on a scale from 0 to 1, set by the extremes of each layer's output for each input."""
         if self._low is None:
             raise AttributeError("Set `needs_scaled = True` on a criterion that reads `neurons.scaled`.")
-        span = self._high - self._low
+        low, span = self._low, self._high - self._low
         # Dividing by infinity maps a constant layer to 0, whatever rounding did to its means.
-        span = ops.where(span > 0, span, np.float32("inf"))
-        parts = [(v - self._low[:, i : i + 1]) / span[:, i : i + 1] for i, v in enumerate(self.layers)]
-        return ops.concatenate(parts, axis=1)
+        span = self.ops.where(span > 0, span, np.float32("inf"))
+        if isinstance(self.values, np.ndarray):
+            low, span = (np.repeat(part, self.layout.widths, axis=1) for part in (low, span))
+            return np.divide(np.subtract(self.values, low, out=low), span, out=low)
+        parts = [(values - low[:, layers, None]) / span[:, layers, None] for values, layers in self._runs]
+        return ops.concatenate([_flat(part) for part in parts], axis=1)
 
     def top(self, k: int) -> Any:
         """The numbers of each layer's `k` largest neurons, in one row per input. Ties go to the lower."""
         if k not in self._top:
-            parts = [
-                _largest(values, min(k, part.stop - part.start)) + part.start
-                for values, part in zip(self.layers, self.layout.slices, strict=True)
-            ]
-            self._top[k] = ops.concatenate(parts, axis=1)
+            largest = _largest_on_host if isinstance(self.values, np.ndarray) else _largest
+            starts = np.array([part.start for part in self.layout.slices], "int32")
+            parts = []
+            for values, layers in self._runs:
+                count, width = values.shape[1:]
+                chosen = largest(values, min(k, width))
+                flat = self.ops.reshape(chosen, (-1, count * min(k, width)))
+                parts.append(flat + np.repeat(starts[layers], min(k, width)))
+            self._top[k] = self.ops.concatenate(parts, axis=1)
         return self._top[k]
+
+    @functools.cached_property
+    def _runs(self) -> list[tuple[Any, slice]]:
+        """Neighbouring layers of one width as (inputs, layers, width), so a deep model needs few operations."""
+        runs, layer, start = [], 0, 0
+        for width, equal in itertools.groupby(self.layout.widths):
+            count = len(list(equal))
+            values = self.ops.reshape(self.values[:, start : start + count * width], (-1, count, width))
+            runs.append((values, slice(layer, layer + count)))
+            layer, start = layer + count, start + count * width
+        return runs
+
+
+def _largest_on_host(values: np.ndarray, k: int) -> np.ndarray:
+    """The positions of the k largest along the last axis, as (inputs * layers, k)."""
+    left = np.array(values, order="C").reshape(-1, values.shape[-1])
+    if k > 16:
+        return np.argsort(-left, axis=1, kind="stable")[:, :k].astype("int32")
+    chosen, starts = np.empty((len(left), k), "int32"), np.arange(0, left.size, left.shape[1])
+    for rank in range(k):
+        chosen[:, rank] = best = left.argmax(axis=1)
+        left.reshape(-1)[starts + best] = -np.inf
+    return chosen
 
 
 def _largest(values: Any, k: int) -> Any:
-    width = values.shape[1]
+    width = values.shape[-1]
+    values = ops.reshape(values, (-1, width))
     # Selection is slow and maxima are fast. The k largest lie in the k blocks with the largest maxima.
     block = next((size for size in range(math.isqrt(width // k), 15, -1) if width % size == 0), None)
     if block is None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from kerascov.core.errors import InputError, one_of
 from kerascov.core.probe_neurons import Layout, Neurons
@@ -57,6 +56,8 @@ class Criterion:
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name") or cls.__name__.lower()
+        if "profile" in vars(cls) and "summary" not in vars(cls):
+            cls.summary = Criterion.summary  # type: ignore[method-assign]  # a parent's would skip this profile
 
     def adapt(self, reference: Reference) -> Any:
         """Derive `fitted` from the reference data: a dict of arrays, which `profile` receives."""
@@ -74,7 +75,7 @@ class Criterion:
         """A profile with the same effect on `update`, in fewer rows if that is faster."""
         rows = self.profile(neurons, fitted)
         foldable = type(self).update is Criterion.update and "bool" in str(rows.dtype)
-        return ops.any(rows, axis=0, keepdims=True) if foldable else rows
+        return neurons.ops.any(rows, axis=0, keepdims=True) if foldable else rows
 
     def size(self, layout: Layout) -> int:
         """The number of items."""

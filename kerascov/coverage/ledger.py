@@ -13,7 +13,8 @@ Criteria that need classes read `reading["classes"]`, which the caller of `watch
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,8 @@ from kerascov.coverage.reference import Reference, ReferenceBuilder
 
 Rows = dict[str, np.ndarray]
 
-# Small readings are pooled up to this many values, since each compiled call has a fixed price.
-_POOLED_VALUES = 1 << 19
+# Small readings are pooled up to this many values, which still fit the cache, since each call has a fixed price.
+_POOLED_VALUES = 1 << 18
 
 
 class Ledger:
@@ -100,8 +101,7 @@ class Ledger:
         """Each criterion's profiles for a reading of arrays. `observed` spares the work of `observe`."""
         self.check_adapted()
         if observed is None:
-            compiled = any(criterion.compiled for criterion in self.criteria.values())
-            observed = self._step(summary)(reading, self.compiled_fitted) if compiled else {}
+            observed = self._step(summary)(reading, self.compiled_fitted)
         # Padding repeats the last row, so it adds nothing to a summary, and is cut from the rest.
         rows = {name: array[: data.count(reading)] for name, array in observed.items()}
         for name, criterion in self.criteria.items():
@@ -181,16 +181,17 @@ class Ledger:
             if criterion.items_per_neuron and criterion.size(self.layouts[name]) >= 2**31:
                 raise InputError(f"'{name}' has over 2**31 items. Use fewer layers or sections.")
 
-    def _step(self, summary: bool) -> Any:
+    def _step(self, summary: bool) -> Callable[[Reading, Any], Rows]:
+        compiled = [name for name, criterion in self.criteria.items() if criterion.compiled]
+        ours = all(type(self.criteria[name]).__module__.startswith("kerascov.") for name in compiled)
+        step = functools.partial(self.observe, summary=summary)
+        # Channel means are so few that NumPy is done with them before a compiled call has begun.
+        if ours and all(self.layouts[name].granularity == "channel" for name in compiled):
+            return step
         if summary not in self._steps:
             # A user's criterion may close over anything, so only our own share traces between ledgers.
-            ours = all(type(c).__module__.startswith("kerascov.") for c in self.criteria.values())
             key = ("criteria", repr(self.criteria), self.views, tuple(self.view_of.values()), summary)
-            self._steps[summary] = backend.compile(
-                lambda reading, fitted: self.observe(reading, fitted, summary),
-                key=key if ours else None,
-                trim=False,
-            )
+            self._steps[summary] = backend.compile(step, key=key if ours else None, trim=False)
         return self._steps[summary]
 
     @contextlib.contextmanager

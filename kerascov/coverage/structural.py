@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from kerascov.core.errors import InputError, one_of, real_number, whole_number
 from kerascov.core.probe_neurons import Layout, Neurons
@@ -53,7 +52,7 @@ class KMNC(Criterion):
         return {"low": reference.low, "high": reference.high}
 
     def profile(self, neurons: Neurons, fitted: Any) -> Any:
-        section, inside = self._locate(neurons.values, fitted)
+        ops, (section, inside) = neurons.ops, self._locate(neurons, fitted, "int32")
         first = ops.arange(neurons.layout.size, dtype="int32") * self.sections
         return ops.where(inside, section + first, -1)
 
@@ -62,7 +61,7 @@ class KMNC(Criterion):
             return self.profile(neurons, fitted)
         # One bit per section, folded by halves: far cheaper than a one-hot table or a scatter.
         dtype = "int16" if self.sections <= 15 else "int32"
-        section, inside = self._locate(neurons.values, fitted, dtype)
+        ops, (section, inside) = neurons.ops, self._locate(neurons, fitted, dtype)
         bits, rows = ops.left_shift(ops.cast(inside, dtype), section), ops.shape(section)[0]
         for _ in range(8):
             half = (rows + 1) // 2
@@ -70,8 +69,8 @@ class KMNC(Criterion):
         masks = ops.convert_to_tensor(1 << np.arange(self.sections, dtype=dtype))
         return ops.not_equal(ops.bitwise_and(bits[:, :, None], masks), 0)
 
-    def _locate(self, values: Any, fitted: Any, dtype: str = "int32") -> tuple[Any, Any]:
-        low, high = fitted["low"], fitted["high"]
+    def _locate(self, neurons: Neurons, fitted: Any, dtype: str) -> tuple[Any, Any]:
+        ops, values, low, high = neurons.ops, neurons.values, fitted["low"], fitted["high"]
         span = ops.where(high > low, high - low, np.float32(1))
         position = ops.clip(self.sections * (values - low) / span, 0, self.sections - 1)
         return ops.cast(position, dtype), (values >= low) & (values <= high)
@@ -98,9 +97,10 @@ class NBC(_Corners):
     items_per_neuron = 2  # the lower end, then the upper
 
     def profile(self, neurons: Neurons, fitted: Any) -> Any:
-        return ops.stack([neurons.values < fitted["low"], neurons.values > fitted["high"]], axis=-1)
+        return neurons.ops.stack([neurons.values < fitted["low"], neurons.values > fitted["high"]], axis=-1)
 
     def summary(self, neurons: Neurons, fitted: Any) -> Any:
+        ops = neurons.ops
         least, most = (reduce(neurons.values, axis=0, keepdims=True) for reduce in (ops.min, ops.max))
         return ops.stack([least < fitted["low"], most > fitted["high"]], axis=-1)
 
@@ -112,7 +112,7 @@ class SNAC(_Corners):
         return neurons.values > fitted["high"]
 
     def summary(self, neurons: Neurons, fitted: Any) -> Any:
-        return ops.max(neurons.values, axis=0, keepdims=True) > fitted["high"]
+        return neurons.ops.max(neurons.values, axis=0, keepdims=True) > fitted["high"]
 
 
 class _TopK(Criterion):

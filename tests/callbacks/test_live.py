@@ -81,10 +81,10 @@ class Hidden(Stepping):
 class Parts(keras.Model):
     """Like a VAE or a GAN, it has no `call`."""
 
-    def __init__(self, part, doubled=False):
+    def __init__(self, part, doubled=False, **options):
         super().__init__()
         self.part, self.doubled = part, doubled
-        self.compile("sgd")
+        self.compile("sgd", **options)
 
     def train_step(self, data):
         if self.doubled:
@@ -111,10 +111,10 @@ def test_a_step_that_calls_only_parts():
     fit(Parts(part), live)
     assert dict(live.result) == dict(kc.coverage.measure(part, X))
     check_counts_each_input_once(Parts(part), model=part)
-    spec = (tf.TensorSpec((None, 4)), tf.TensorSpec((None,), "int32"))
-    open_sized = tf.data.Dataset.from_generator(lambda: [(X, Y)], output_signature=spec)
-    with pytest.raises(kc.InputError, match="different sizes"):
-        Parts(part, doubled=True).fit(open_sized, callbacks=[Coverage()], verbose=0)
+    with pytest.warns(kc.KerascovWarning, match="one row per input"):
+        fit(Parts(part, doubled=True), Coverage())
+    with pytest.raises(kc.InputError, match="different sizes"):  # the batch size is unknown while tracing
+        fit(Parts(part, doubled=True, steps_per_execution=2), Coverage())
 
 
 def test_it_reads_the_training_pass_itself_and_leaves_training_unchanged():
