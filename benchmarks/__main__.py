@@ -12,9 +12,7 @@ def main() -> int:
         if name not in known:
             sys.exit(f"No benchmark {name!r}. Choose among: {', '.join(known)}.")
         print(f"\n{name}", flush=True)
-        if subprocess.run(
-            [sys.executable, "-c", f"from benchmarks.bench_{name} import main; main()"]
-        ).returncode:
+        if subprocess.run([sys.executable, "-c", f"from benchmarks.bench_{name} import main; main()"]).returncode:
             failed.append(name)
     return len(failed)
 

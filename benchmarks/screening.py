@@ -58,17 +58,11 @@ class Share(kc.AdversarialTraining):
         def pick(fol, gini, lots):
             n, seed = len(fol) // 2, int(lots[0] * 1e6)
             if self.policy in ("be_st", "km_st"):
-                return (
-                    kc.selection.be_st(fol, n)
-                    if self.policy == "be_st"
-                    else kc.selection.km_st(fol, n, seed=seed)
-                )
+                return kc.selection.be_st(fol, n) if self.policy == "be_st" else kc.selection.km_st(fol, n, seed=seed)
             return kc.selection.top({"fol": fol, "gini": gini, "random": lots}[self.policy], n)
 
         chosen = tf.ensure_shape(tf.numpy_function(pick, [fol, gini, lots], tf.int64), [None])
-        x0, y, clean, keys = (
-            tf.gather(t, chosen) for t in (inner.x0, inner.y, inner.clean_logits, inner.keys)
-        )
+        x0, y, clean, keys = (tf.gather(t, chosen) for t in (inner.x0, inner.y, inner.clean_logits, inner.keys))
         part = type(inner)(inner.subject, region, x0, [], y, clean, keys)
         return tf.tensor_scatter_nd_update(x, chosen[:, None], part.ascend(tf.gather(x, chosen), 4, 0.4))
 
@@ -105,9 +99,7 @@ def fashion(folder, part):
             gzip.decompress((Path(folder) / f"{part}-{name}.gz").read_bytes()), np.uint8, offset=offset
         )
 
-    return read("images-idx3-ubyte", 16).reshape(-1, 28, 28, 1) / np.float32(255), read(
-        "labels-idx1-ubyte", 8
-    )
+    return read("images-idx3-ubyte", 16).reshape(-1, 28, 28, 1) / np.float32(255), read("labels-idx1-ubyte", 8)
 
 
 def run(name, seed, options):
@@ -143,9 +135,7 @@ if __name__ == "__main__":
     parser.add_argument("--gradients", type=int, default=360_000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--test", action="store_true")
-    parser.add_argument(
-        "--fashion", help="the folder of Fashion-MNIST's IDX files; trains from scratch at L∞ 0.1"
-    )
+    parser.add_argument("--fashion", help="the folder of Fashion-MNIST's IDX files; trains from scratch at L∞ 0.1")
     options = parser.parse_args()
     for seed in options.seeds:
         for name in options.recipes:

@@ -91,15 +91,9 @@ class APGD(LoopAttack):
 
     def _start(self, scene: Scene) -> tuple[Tensor, Memory]:
         region, shape = scene.region, tuple(scene.x0.shape[1:])
-        noise = (
-            2 * random.uniform(scene.key, shape) - 1
-            if region.norm == "linf"
-            else random.normal(scene.key, shape)
-        )
+        noise = 2 * random.uniform(scene.key, shape) - 1 if region.norm == "linf" else random.normal(scene.key, shape)
         noise = noise * region.radius
-        x = region.project(
-            scene.x0 + noise / rows.per_row(ops.maximum(region.size(noise), 1e-12), noise), scene.x0
-        )
+        x = region.project(scene.x0 + noise / rows.per_row(ops.maximum(region.size(noise), 1e-12), noise), scene.x0)
         return x, {
             "previous": x,
             "previous_loss": filled(scene, math.inf),

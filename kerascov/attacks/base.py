@@ -64,9 +64,7 @@ class Attack(abc.ABC):
     _uses_gradients: ClassVar[bool] = True
     _needs_classes: ClassVar[bool] = False
 
-    def __init__(
-        self, threat: Threat | None, space: InputSpace | None = None, *, optional: bool = False
-    ) -> None:
+    def __init__(self, threat: Threat | None, space: InputSpace | None = None, *, optional: bool = False) -> None:
         self.threat = None if threat is None and optional else check_threat(threat)
         if self.threat is not None and space is not None:
             raise InputError("Give a threat or space=, not both: a threat has a space of its own.")
@@ -130,9 +128,7 @@ class Attack(abc.ABC):
                 "the model, or try kc.attacks.Square, which needs no gradients."
             )
         if rows["undecided"].any():
-            warn(
-                f"The attack stopped early ({clock.stop_reason}); {rows['undecided'].sum()} inputs are undecided."
-            )
+            warn(f"The attack stopped early ({clock.stop_reason}); {rows['undecided'].sum()} inputs are undecided.")
         cost += Cost(seconds=clock.seconds)
         return AttackResult(
             **rows,

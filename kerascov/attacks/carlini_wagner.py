@@ -125,9 +125,7 @@ class CW(LoopAttack):
         enough = ops.where(ends & won, ops.minimum(memory["enough"], constant), memory["enough"])
         too_low = ops.where(ends & ~won, ops.maximum(memory["too_low"], constant), memory["too_low"])
         following = ops.where(ops.isfinite(enough), (too_low + enough) / 2, 10 * constant)
-        following = ops.where(
-            (settings["rounds"] >= 10) & (round_ == settings["rounds"] - 1), enough, following
-        )
+        following = ops.where((settings["rounds"] >= 10) & (round_ == settings["rounds"] - 1), enough, following)
         return Move(
             settings["centre"] + settings["half"] * ops.where(settings["boxed"], ops.tanh(free), free),
             {

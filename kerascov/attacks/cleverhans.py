@@ -34,9 +34,7 @@ class _Wrapped(Attack):
     def __init__(self, function: Callable[..., Any], threat: Threat, arguments: dict[str, Any]) -> None:
         super().__init__(threat)
         if backend.NAME != "tensorflow":
-            raise InputError(
-                "from_cleverhans needs KERAS_BACKEND=tensorflow. The built-in attacks run on JAX too."
-            )
+            raise InputError("from_cleverhans needs KERAS_BACKEND=tensorflow. The built-in attacks run on JAX too.")
         if not callable(function):
             raise InputError(f"Expected a function(model_fn, x, ...); got {function!r}.")
         self._function, self._arguments = function, arguments
@@ -86,9 +84,7 @@ class _Wrapped(Attack):
         }
         named = inspect.signature(self._function).parameters
         arguments = {name: value for name, value in known.items() if name in named} | self._arguments
-        x = np.asarray(
-            self._function(model.on(job), ops.convert_to_tensor(job.x0 / model.stretch), **arguments)
-        )
+        x = np.asarray(self._function(model.on(job), ops.convert_to_tensor(job.x0 / model.stretch), **arguments))
         if x.shape != job.x0.shape or not np.isfinite(x).all():
             raise InputError(
                 f"{self!r} must return finite inputs of shape {job.x0.shape}; it returned shape {x.shape}"
@@ -104,17 +100,14 @@ class _Counted:
     def __init__(self, job: Job, region: Region) -> None:
         import tensorflow as tf
 
-        self.stretch = np.where(
-            region.radius > 0, region.radius / max(region.radius.max(), 1e-30), np.float32(1)
-        )
+        self.stretch = np.where(region.radius > 0, region.radius / max(region.radius.max(), 1e-30), np.float32(1))
         self._subject, self._movable = job.subject, region.radius > 0
         self._forward, self._backward = (tf.Variable(0, dtype=tf.int64, trainable=False) for _ in range(2))
         self._strength = tf.Variable(0.0, trainable=False)
         self._seen = 0
         # Variables, so that a function which compiles around `model_fn` does so once for all batches.
         self._rows = [
-            tf.Variable(array[:1], shape=(None, *array.shape[1:]), trainable=False)
-            for array in (job.x0, *job.context)
+            tf.Variable(array[:1], shape=(None, *array.shape[1:]), trainable=False) for array in (job.x0, *job.context)
         ]
 
     def on(self, job: Job) -> Callable[[Any], Any]:

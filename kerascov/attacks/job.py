@@ -84,9 +84,7 @@ def jobs(
     """The data as jobs of bounded size, each with whether it came with labels. Costs a forward pass."""
     subject, seed = None, whole_number("seed", seed, 0)
     for chunk in data.chunks(model, x, y):
-        subject = subject or Subject(
-            model, chunk.x, classes_for="" if target is None else "A targeted attack"
-        )
+        subject = subject or Subject(model, chunk.x, classes_for="" if target is None else "A targeted attack")
         x0, context = subject.split(chunk.x)
         check_inputs(threat, x0, chunk.first)
         size = data.check_batch_size(batch_size, chunk.x)
@@ -95,11 +93,7 @@ def jobs(
             labels = subject.labels(chunk.y, chunk.first)
         else:
             labels = outputs if subject.task else outputs.argmax(axis=1).astype(np.int32)
-        wrong = (
-            ops.convert_to_numpy(subject.fails(outputs, labels))
-            if subject.task
-            else outputs.argmax(1) != labels
-        )
+        wrong = ops.convert_to_numpy(subject.fails(outputs, labels)) if subject.task else outputs.argmax(1) != labels
         targets = None if target is None else _targets(subject, target, labels, chunk)
         yield (
             Job(subject, x0, context, labels, targets, chunk.indices, outputs, wrong, size, seed, clock),
@@ -138,5 +132,5 @@ class Outcome:
     @classmethod
     def untouched(cls, job: Job) -> "Outcome":
         success = job.wrong if job.target is None else job.outputs.argmax(axis=1) == job.target
-        flags = (np.zeros(len(job), bool) for _ in range(3))
-        return cls(job.x0.copy(), success.copy(), np.full(len(job), -np.inf, np.float32), *flags)
+        finished, had, bad = np.zeros((3, len(job)), bool)
+        return cls(job.x0.copy(), success.copy(), np.full(len(job), -np.inf, np.float32), finished, had, bad)

@@ -102,9 +102,7 @@ class JSMA(LoopAttack):
             raise InputError("JSMA needs finite bounds, or a threat.")
         steps = int(self.gamma * features / 2 + 1e-9)
         if steps == 0:
-            raise InputError(
-                f"gamma={self.gamma:g} allows less than one pair of the {features} features. Raise it."
-            )
+            raise InputError(f"gamma={self.gamma:g} allows less than one pair of the {features} features. Raise it.")
         return {"steps": steps, "change": self.theta * np.where(np.isfinite(width), width, region.radius)}
 
     def _aims(self, job: Job) -> Iterator[np.ndarray]:
@@ -120,11 +118,7 @@ class JSMA(LoopAttack):
 
     def _look(self, scene: Scene, x: Tensor, memory: Memory, differentiate: bool) -> Look:
         # One unit has the logits (0, z), whose constant half would leave no pair admissible.
-        if (
-            not differentiate
-            or self.saliency == "probabilities"
-            or scene.subject.output_shape[1:] in ((), (1,))
-        ):
+        if not differentiate or self.saliency == "probabilities" or scene.subject.output_shape[1:] in ((), (1,)):
             look = super()._look(scene, x, memory, differentiate)
             return look._replace(gradient=(look.gradient, look.gradient)) if differentiate else look
         outputs, pull_back = backend.vjp(scene.outputs, x)

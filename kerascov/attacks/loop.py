@@ -66,16 +66,14 @@ class _Loop:
             "settings": attack._settings(job),
             "early": early,
         }
-        key = (type(attack), attack._trace_key(), attack._limits.norm, job.subject.key, job.target is None)
-        key += (self.bounded, self.keeps_last, self.samples)
+        method = type(attack), attack._trace_key(), attack._limits.norm, self.bounded, self.keeps_last
+        key = method, job.subject.key, job.target is None, self.samples
         self.begin, self.stretch, self.finish = (
             backend.compile(part, job.subject.model, key=(part.__name__, key))
             for part in (self._begin, self._stretch, self._finish)
         )
 
-    def run(
-        self, found: Outcome, todo: np.ndarray, run: int, aim: np.ndarray | None, advance: Advance
-    ) -> None:
+    def run(self, found: Outcome, todo: np.ndarray, run: int, aim: np.ndarray | None, advance: Advance) -> None:
         """One run on the inputs `todo`, which improves `found` in place."""
         job = self.job.take(todo)
         if job.clock.stopped():
@@ -90,14 +88,14 @@ class _Loop:
         }
         state, judged = None, np.zeros(len(todo), bool)
         with job.clock.interruptible():
-            begun = self.begin((fixed, job.outputs), self.shared)
+            self.shared["run"] = run
+            pieces = (slice(i, i + job.batch_size) for i in range(0, len(todo), job.batch_size))
+            begun = data.concatenate([self.begin(data.take((fixed, job.outputs), i), self.shared) for i in pieces])
             best = {name: getattr(found, name)[todo] for name in _BEST}
             if run == 0 and not self.keeps_last:
                 best["score"] = begun["score"]
             flags = {"step": np.zeros(len(todo), np.int32), "done": np.zeros(len(todo), bool)}
-            state = tree.map_structure(
-                np.array, {"x": begun["x"], "memory": begun["memory"], "best": best, **flags}
-            )
+            state = tree.map_structure(np.array, {"x": begun["x"], "memory": begun["memory"], "best": best, **flags})
             self._advance_all(fixed, state, advance)
             self._judge_last_points(fixed, state, judged)
         if state is None:
@@ -107,13 +105,13 @@ class _Loop:
             getattr(found, name)[todo] = state["best"][name]
         found.finished[todo] &= judged | state["best"]["success"]
         passes = int(state["step"].sum()) * self.samples
-        found.cost += Cost(passes + int(judged.sum()), passes * self.attack._backward_passes)
+        found.cost += Cost(
+            passes + int(judged.sum()) + len(todo) * self.attack._start_passes, passes * self.attack._backward_passes
+        )
 
     def _advance_all(self, fixed: State, state: State, advance: Advance) -> None:
         steps = _FIRST_STRETCH_STEPS
-        while (
-            len(batch := np.flatnonzero(~state["done"])[: self.batch_size]) and not self.job.clock.stopped()
-        ):
+        while len(batch := np.flatnonzero(~state["done"])[: self.batch_size]) and not self.job.clock.stopped():
             before, started = data.take(state, batch), time.perf_counter()
             after = self.stretch((data.take(fixed, batch), before), {**self.shared, "steps": steps})
             per_step = (time.perf_counter() - started) / max(1, (after["step"] - before["step"]).max())
@@ -134,7 +132,7 @@ class _Loop:
     def _scene(self, fixed: State, shared: State, step: Tensor) -> Scene:
         region = Region(self.attack._limits.norm, shared["region"])
         return Scene(
-            self.job.subject, region, shared["settings"], self.job.target is not None, step=step, **fixed
+            self.job.subject, region, shared["settings"], shared["run"], self.job.target is not None, step=step, **fixed
         )
 
     def _confine(self, scene: Scene, x: Tensor) -> Tensor:
@@ -193,9 +191,7 @@ class _Loop:
         names = ("x0", "context", "y", "aim", "key", "step")
         many = dataclasses.replace(scene, **{name: repeated(getattr(scene, name)) for name in names})
         look = self.attack._look(many, repeated(x), repeated(memory), True)
-        loss, gradient = tree.map_structure(
-            lambda t: ops.mean(grouped(t), axis=1), (look.loss, look.gradient)
-        )
+        loss, gradient = tree.map_structure(lambda t: ops.mean(grouped(t), axis=1), (look.loss, look.gradient))
         acceptable = True if look.acceptable is True else grouped(look.acceptable)[:, 0]
         return Look(grouped(look.outputs)[:, 0], loss, gradient, acceptable)
 

@@ -20,11 +20,12 @@ Memory = dict[str, Tensor]
 
 @dataclass(frozen=True, eq=False)
 class Scene:
-    """What a method sees while it is traced. Tensors have a row per input, apart from `settings`."""
+    """What a method sees while it is traced. Tensors have a row per input, from `x0` on."""
 
     subject: Subject
     region: Region
     settings: dict[str, Tensor]
+    run: Tensor  # the number of this restart
     targeted: bool
     x0: Tensor
     context: list[Tensor]
@@ -76,7 +77,8 @@ class Method(abc.ABC):
     Each input advances on its own, since inputs join and leave a batch at different times.
     """
 
-    _backward_passes: int = 1
+    _backward_passes: int = 1  # per step
+    _start_passes: ClassVar[int] = 0
     _stays_in_ball: ClassVar[bool] = True  # if not, it may search outside, though success needs the ball
     _seeks_nearest: ClassVar[bool] = False  # the best success is the nearest, not the one of highest loss
     _keeps_last: bool = False

@@ -82,9 +82,7 @@ class PGD(_GradientSteps):
 class BIM(_GradientSteps):
     """`PGD` from the clean input."""
 
-    def __init__(
-        self, threat: Threat, steps: int = 10, step_size: float | None = None, *, keep: str = "best"
-    ) -> None:
+    def __init__(self, threat: Threat, steps: int = 10, step_size: float | None = None, *, keep: str = "best") -> None:
         super().__init__(threat, steps, step_size, False, 1, keep)
 
 

@@ -36,9 +36,7 @@ def bumps(side: int) -> np.ndarray:
     """The L2 pattern: a pyramid above, a pit below, at unit norm."""
     halves = []
     for height in (side // 2, side - side // 2):
-        ring = np.maximum(
-            np.abs(np.arange(height) - height // 2)[:, None], np.abs(np.arange(side) - side // 2)
-        )
+        ring = np.maximum(np.abs(np.arange(height) - height // 2)[:, None], np.abs(np.arange(side) - side // 2))
         half = sum((ring <= r) / (r + 1) ** 2 for r in range(side // 2 + 1))
         halves.append(half / np.linalg.norm(half))
     return np.vstack([halves[0], -halves[1]]) / math.sqrt(2)
@@ -120,9 +118,7 @@ class Square(_Search):
 
     def _check(self, job: Job) -> None:
         if not is_image(job.x0.shape[1:]):
-            raise InputError(
-                f"Square needs images, but each input has shape {job.x0.shape[1:]}. Use RandomSearch."
-            )
+            raise InputError(f"Square needs images, but each input has shape {job.x0.shape[1:]}. Use RandomSearch.")
 
     def _trace_key(self) -> Hashable:
         return self._limits.space.data_format
@@ -145,9 +141,7 @@ class Square(_Search):
         image = self._to_image(scene.x0)
         _, height, width, channels = image.shape
         if scene.region.norm == "linf":
-            return self._from_image(
-                ops.zeros_like(image) + random.signs(scene.key, (1, width, channels)), scene.x0
-            )
+            return self._from_image(ops.zeros_like(image) + random.signs(scene.key, (1, width, channels)), scene.x0)
         side = min(max(height // 5, 2), width)
         down, across = height // side, width // side
         signs = random.signs(scene.key, (down, 1, across, 1, channels))
@@ -166,17 +160,13 @@ class Square(_Search):
         if scene.region.norm == "linf":
             # A draw that would change nothing is reversed, to spare the query.
             proposal = self._from_image(ops.where(window, signs, image), change)
-            moved = (
-                rows.largest(scene.region.relative(self._point(scene, proposal) - scene.x0) - change) > 1e-3
-            )
+            moved = rows.largest(scene.region.relative(self._point(scene, proposal) - scene.x0) - change) > 1e-3
             return rows.where(moved, proposal, self._from_image(ops.where(window, -signs, image), change))
 
         largest = int(all_sides.max())
         patterns = np.stack([np.pad(bumps(s), (0, largest - s)) for s in all_sides]).astype("float32")
         pattern = ops.take(patterns, stage, axis=0)
-        pattern = rows.where(
-            random.uniform(random.fold(key, 2)) < 0.5, pattern, ops.transpose(pattern, (0, 2, 1))
-        )
+        pattern = rows.where(random.uniform(random.fold(key, 2)) < 0.5, pattern, ops.transpose(pattern, (0, 2, 1)))
         to_row, to_column = (
             ops.cast(ops.expand_dims(offset, 2) == ops.arange(largest, dtype="int32"), "float32")
             for offset in (down, across)
@@ -186,9 +176,7 @@ class Square(_Search):
         inside = ops.where(window, image, 0.0)
         new = signs * placed + inside / ops.sqrt(_energy(inside) + 1e-20)
         unused = ops.maximum(1 - rows.per_row(rows.total(image * image), image), 0.0) / channels
-        new = new * ops.sqrt(
-            (_energy(ops.where(window | donor, image, 0.0)) + unused) / (_energy(new) + 1e-20)
-        )
+        new = new * ops.sqrt((_energy(ops.where(window | donor, image, 0.0)) + unused) / (_energy(new) + 1e-20))
         return self._from_image(ops.where(window, new, ops.where(donor, 0.0, image)), change)
 
 
@@ -199,8 +187,7 @@ def _energy(image: Tensor) -> Tensor:
 def _window(key: Tensor, side: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
     """A mask (inputs, height, width, 1), and each row's and column's offset from the window's corner."""
     down, across = (
-        ops.arange(size, dtype="int32")
-        - ops.expand_dims(random.integers(random.fold(key, axis), size - side + 1), 1)
+        ops.arange(size, dtype="int32") - ops.expand_dims(random.integers(random.fold(key, axis), size - side + 1), 1)
         for axis, size in enumerate((height, width))
     )
     in_rows, in_columns = ((offset >= 0) & (offset < ops.expand_dims(side, 1)) for offset in (down, across))

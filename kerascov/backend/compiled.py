@@ -52,7 +52,7 @@ def _as_list(models: Any) -> list[Any]:
 
 def _as_array(value: Any) -> np.ndarray:
     array = np.asarray(value)
-    narrower = {"float64": np.float32, "int64": np.int32}.get(array.dtype.name)
+    narrower: Any = {"float64": np.float32, "int64": np.int32}.get(array.dtype.name)
     if array.dtype.kind in "SU":
         narrower = object
     return array if narrower is None else array.astype(narrower)

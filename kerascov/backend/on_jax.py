@@ -57,9 +57,7 @@ def train_step_on(model: Any, step: Callable[..., Any], change: Callable[[Any], 
     groups = [model.trainable_variables, model.non_trainable_variables]
     if len(state) == 4:  # a training step, not a test step
         groups.append(model.optimizer.variables)
-    values = [
-        pair for group, held in zip(groups, state, strict=False) for pair in zip(group, held, strict=True)
-    ]
+    values = [pair for group, held in zip(groups, state, strict=False) for pair in zip(group, held, strict=True)]
     with keras.StatelessScope(values):
         data = change(data)
     return step(state, data)

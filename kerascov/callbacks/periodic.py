@@ -37,11 +37,7 @@ class Periodic(keras.callbacks.Callback):
         raise NotImplementedError
 
     def _is_due(self, epoch: int) -> bool:
-        return (
-            self._first_epoch
-            or (epoch + 1) % self.every == 0
-            or epoch + 1 == (self.params or {}).get("epochs")
-        )
+        return self._first_epoch or (epoch + 1) % self.every == 0 or epoch + 1 == (self.params or {}).get("epochs")
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._first_epoch = True
@@ -53,9 +49,7 @@ class Periodic(keras.callbacks.Callback):
                     f"{theirs} is listed before {ours}, so it will not see {', '.join(sorted(keys))}. "
                     f"Use the order callbacks=[{ours}(...), {theirs}(...)]."
                 )
-            elif isinstance(earlier, Periodic) and keys & {
-                earlier.prefix + name for name in earlier._names()
-            }:
+            elif isinstance(earlier, Periodic) and keys & {earlier.prefix + name for name in earlier._names()}:
                 warn(f"Two {type(self).__name__} callbacks log the same keys. Give one of them a prefix=.")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -89,7 +89,5 @@ class Robustness(Periodic):
         fol = math.nan
         if not isinstance(self._classifier, Task):
             model = judged_as(self._classifier, self.model)
-            fol = fol_after_attack(model, self._x, self._y, self._threat, self._batch_size, self._seed)[
-                0
-            ].mean()
+            fol = fol_after_attack(model, self._x, self._y, self._threat, self._batch_size, self._seed)[0].mean()
         return {"robust_accuracy": result.robust_accuracy, "fol": fol}

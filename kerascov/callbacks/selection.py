@@ -64,9 +64,7 @@ class Selection(keras.callbacks.Callback):
         # Keras reads a batch for its shapes before any callback runs, so there must be cases from the start.
         self._cases = data.head(x, y, n)
         if self._cases[1] is None:
-            raise InputError(
-                "The pool needs labels to be trained on. Pass (x, y), or a dataset of such pairs."
-            )
+            raise InputError("The pool needs labels to be trained on. Pass (x, y), or a dataset of such pairs.")
         check_size(n, data.count(self._cases[0]))
         self._mixed = False
         self.selected: Selected | None = None
@@ -83,15 +81,11 @@ class Selection(keras.callbacks.Callback):
         self._mixed = True
         if hasattr(train, "cardinality"):
             return self._mix_dataset(train, steps)
-        return _Mixed(
-            self, train if data.is_stream(train) else _Shuffled(train, batch_size, self._seed), steps
-        )
+        return _Mixed(self, train if data.is_stream(train) else _Shuffled(train, batch_size, self._seed), steps)
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not self._mixed:
-            raise InputError(
-                "Selection has nothing to feed. Train with model.fit(feed.mix(train), callbacks=[feed])."
-            )
+            raise InputError("Selection has nothing to feed. Train with model.fit(feed.mix(train), callbacks=[feed]).")
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self.model.built:
@@ -103,14 +97,10 @@ class Selection(keras.callbacks.Callback):
     def _extended(self, batch: tuple[Any, ...], step: int, steps: int) -> tuple[Any, ...]:
         """A NumPy batch with this step's share of the cases."""
         step %= steps
-        extra = tree.flatten(
-            data.take(self._cases, slice(step * self._n // steps, (step + 1) * self._n // steps))
-        )
+        extra = tree.flatten(data.take(self._cases, slice(step * self._n // steps, (step + 1) * self._n // steps)))
         given = tree.flatten(batch[:2])
         if len(batch) < 2 or len(given) != len(extra):
-            raise InputError(
-                "The training data and the pool must both be (x, y), with the same inputs and labels."
-            )
+            raise InputError("The training data and the pool must both be (x, y), with the same inputs and labels.")
         joined = [np.concatenate([old, _like(new, old)]) for old, new in zip(given, extra, strict=True)]
         weights = tree.map_structure(
             lambda w: np.concatenate([w, np.ones((len(extra[0]), *w.shape[1:]), w.dtype)]), batch[2:]
@@ -125,21 +115,15 @@ class Selection(keras.callbacks.Callback):
                 raise InputError("The dataset is endless. Give mix(train, steps=...) fit's steps_per_epoch.")
             steps = int(train.cardinality()) if int(train.cardinality()) > 0 else sum(1 for _ in train)
         steps, specs = whole_number("steps", steps), tf.nest.flatten(train.element_spec)
-        self._extended(
-            next(train.as_numpy_iterator()), 0, 1
-        )  # inside the pipeline an error would lose its type
+        self._extended(next(train.as_numpy_iterator()), 0, 1)  # inside the pipeline an error would lose its type
 
         def on_host(step: Any, *arrays: np.ndarray) -> list[np.ndarray]:
             batch = tf.nest.pack_sequence_as(train.element_spec, arrays)
             return tf.nest.flatten(self._extended(batch, int(step), steps))
 
         def extend(step: Any, batch: Any) -> Any:
-            arrays = tf.numpy_function(
-                on_host, [step, *tf.nest.flatten(batch)], [spec.dtype for spec in specs]
-            )
-            shaped = [
-                tf.ensure_shape(a, [None, *spec.shape[1:]]) for a, spec in zip(arrays, specs, strict=True)
-            ]
+            arrays = tf.numpy_function(on_host, [step, *tf.nest.flatten(batch)], [spec.dtype for spec in specs])
+            shaped = [tf.ensure_shape(a, [None, *spec.shape[1:]]) for a, spec in zip(arrays, specs, strict=True)]
             return tf.nest.pack_sequence_as(train.element_spec, shaped)
 
         # Cases join after the caller's prefetching, so that none is read ahead of the epoch's choice.
@@ -154,13 +138,9 @@ def _like(new: np.ndarray, old: np.ndarray) -> np.ndarray:
     elif want == 1 < have and new.ndim == 2:
         new = new.argmax(axis=1)
     elif have != want:
-        raise InputError(
-            f"The pool has rows of shape {new.shape[1:]}, but the training data {old.shape[1:]}."
-        )
+        raise InputError(f"The pool has rows of shape {new.shape[1:]}, but the training data {old.shape[1:]}.")
     if old.dtype.kind in "iu" and new.dtype.kind == "f" and (new != np.round(new)).any():
-        raise InputError(
-            f"The training data is {old.dtype}, which would round the pool's cases. Cast it to float32."
-        )
+        raise InputError(f"The training data is {old.dtype}, which would round the pool's cases. Cast it to float32.")
     return new.reshape(len(new), *old.shape[1:]).astype(old.dtype)
 
 

@@ -18,9 +18,7 @@ def _kerascov() -> None:
 
 @app.command()
 def demo(
-    out: Annotated[Path, typer.Option(help="The folder to save the hardened model in.")] = Path(
-        "demo-output"
-    ),
+    out: Annotated[Path, typer.Option(help="The folder to save the hardened model in.")] = Path("demo-output"),
     seed: Annotated[int, typer.Option(min=0, help="Seeds everything random.")] = 0,
     quick: Annotated[bool, typer.Option(help="Check the installation on a tenth of the data.")] = False,
 ) -> None:

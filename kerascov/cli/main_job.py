@@ -53,9 +53,7 @@ def run(path: Path, seed: int, size: float) -> None:
     cases = fuzzer(model, x[:500], y[:500], budget=round(size * 10_000), seed=seed)
     console.print(f"FOL-Fuzz tried {cases.tried:,} candidates and found {len(cases):,} that fail.")
     if len(cases):
-        chosen = selection.select(
-            model, cases, min(100, len(cases)), by="fol", strategy="be_st", threat=threat
-        )
+        chosen = selection.select(model, cases, min(100, len(cases)), by="fol", strategy="be_st", threat=threat)
         console.print(
             f"BE-ST picks {len(chosen)} of them, with FOL from {chosen.scores.min():.2g} to {chosen.scores.max():.2g}."
         )
@@ -87,17 +85,11 @@ def run(path: Path, seed: int, size: float) -> None:
     results = [evaluate(m, x_test, y_test, threat, [attack], seed=seed, verbose=True) for m in models]
     table = Table("", "Before", "After", title=f"On {len(x_test):,} unseen images")
     table.add_row("Clean accuracy", *(f"{result.clean_accuracy:.1%}" for result in results))
-    table.add_row(
-        f"Robust accuracy, L∞ {threat.eps:g}", *(f"{result.robust_accuracy:.1%}" for result in results)
-    )
-    table.add_row(
-        "Neuron coverage (not a score)", *(f"{coverage.measure(m, x_test)['nc']:.2f}" for m in models)
-    )
+    table.add_row(f"Robust accuracy, L∞ {threat.eps:g}", *(f"{result.robust_accuracy:.1%}" for result in results))
+    table.add_row("Neuron coverage (not a score)", *(f"{coverage.measure(m, x_test)['nc']:.2f}" for m in models))
     console.print(table)
     for message in results[1].warnings:
         console.print(f"Warning: {message}", markup=False)
     with atomic(path) as draft:
         done.model.save(draft)
-    console.print(
-        f"Saved the hardened model to {path} after {time.perf_counter() - started:.0f} s.", markup=False
-    )
+    console.print(f"Saved the hardened model to {path} after {time.perf_counter() - started:.0f} s.", markup=False)

@@ -16,9 +16,7 @@ class Cost:
         return self.forward + self.backward
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(
-            self.forward + other.forward, self.backward + other.backward, self.seconds + other.seconds
-        )
+        return Cost(self.forward + other.forward, self.backward + other.backward, self.seconds + other.seconds)
 
     def __repr__(self) -> str:
         return f"{self.forward:,} forward + {self.backward:,} backward passes in {self.seconds:.3g} s"

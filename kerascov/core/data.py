@@ -56,7 +56,7 @@ def is_stream(x: Any) -> bool:
 
 def length(x: Any) -> int | None:
     """The number of inputs, where that is known without reading them."""
-    shape = () if is_stream(x) else getattr(next(iter(tree.flatten(x)), None), "shape", ())
+    shape: Any = () if is_stream(x) else getattr(next(iter(tree.flatten(x)), None), "shape", ())
     return shape[0] if len(shape) else None
 
 
@@ -145,7 +145,8 @@ def as_arrays(x: Any, inputs: int = 0) -> Any:
 
 
 def _regrouped(model: Any, x: Any, y: Any, size_for: Any) -> Iterator[Batch]:
-    first, waiting, held = 0, [], 0
+    first = held = 0
+    waiting: list[tuple[Any, Any]] = []
     hint = " If the dataset is unbatched, call .batch(32) on it." if is_stream(x) else ""
 
     def release() -> Batch:

@@ -60,17 +60,11 @@ def find(model: Any, output: Tensor, squashes: Squashes, from_logits: bool | Non
     for position in reversed(range(len(squashes))):
         name, _, squashed = squashes[position]
         # Exact equality sees through casts and reshapes, but not through an average of several heads.
-        if squashed is output or np.array_equal(
-            _values(ops.cast(squashed, output.dtype)).ravel(), values.ravel()
-        ):
+        if squashed is output or np.array_equal(_values(ops.cast(squashed, output.dtype)).ravel(), values.ravel()):
             if name == "softmax" and units == 1:
-                raise InputError(
-                    "The model ends in a softmax over one unit, which is always 1. Use a sigmoid."
-                )
+                raise InputError("The model ends in a softmax over one unit, which is always 1. Use a sigmoid.")
             warning = "The model ends in several sigmoids; the largest is taken as its one predicted class."
-            return Recovery(
-                "squash", position - len(squashes), warning if name == "sigmoid" and units > 1 else ""
-            )
+            return Recovery("squash", position - len(squashes), warning if name == "sigmoid" and units > 1 else "")
     if getattr(output, "_keras_logits", None) is not None:
         return Recovery("attached")
     in_range = bool(((values >= 0) & (values <= 1)).all())

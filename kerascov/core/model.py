@@ -24,13 +24,9 @@ def keras_model(model: Any) -> Any:
     model = model.model if isinstance(model, Classifier | Task) else model
     model = model.model if isinstance(model, Trainer) else model
     if isinstance(model, str | os.PathLike):
-        raise InputError(
-            f"Expected a model but got the path {str(model)!r}. Open it with kc.load_model(path)."
-        )
+        raise InputError(f"Expected a model but got the path {str(model)!r}. Open it with kc.load_model(path).")
     if not isinstance(model, keras.Layer):
-        if any(
-            base.__module__.startswith(("tf_keras", "tensorflow.python.keras")) for base in type(model).mro()
-        ):
+        if any(base.__module__.startswith(("tf_keras", "tensorflow.python.keras")) for base in type(model).mro()):
             raise InputError(
                 "This is a Keras 2 (tf_keras) model, and kerascov needs Keras 3. Save it with "
                 "model.save('model.h5') and open that file with kc.load_model."
@@ -70,9 +66,7 @@ def position(argument: str, wanted: Any, names: list[str]) -> int:
         return wanted % len(names)
     kind = argument.rstrip("s")
     problem = f"has several {kind}s" if wanted is None else f"has no {kind} {wanted!r}"
-    raise InputError(
-        f"The model {problem}. Choose among {names}: kc.Classifier(model, {argument}={names[0]!r})."
-    )
+    raise InputError(f"The model {problem}. Choose among {names}: kc.Classifier(model, {argument}={names[0]!r}).")
 
 
 def conform(model: Any, x: Any, first: int = 0, hint: str = "") -> Any:
@@ -84,9 +78,7 @@ def conform(model: Any, x: Any, first: int = 0, hint: str = "") -> Any:
         if tensor is not None and not _fits(array.shape, tuple(tensor.shape)):
             if _fits((1, *array.shape), tuple(tensor.shape)):
                 hint = hint or " That looks like a single input: add a batch axis with x[None]."
-            raise InputError(
-                f"The model takes shape {tuple(tensor.shape)}{which}, but got {array.shape}.{hint}"
-            )
+            raise InputError(f"The model takes shape {tuple(tensor.shape)}{which}, but got {array.shape}.{hint}")
         array = _cast(array, None if tensor is None else str(tensor.dtype), which)
         # The sum is finite when every value is, and far cheaper to test.
         with np.errstate(all="ignore"):
@@ -116,8 +108,7 @@ def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:
     # Keras adds or drops a trailing axis of size 1 by itself.
     forms = (shape, (*shape, 1), shape[:-1] if shape[-1:] == (1,) else shape)
     return any(
-        len(form) == len(expected)
-        and all(e in (None, s) for s, e in zip(form[1:], expected[1:], strict=True))
+        len(form) == len(expected) and all(e in (None, s) for s, e in zip(form[1:], expected[1:], strict=True))
         for form in forms
     )
 
@@ -131,9 +122,7 @@ def _cast(array: np.ndarray, dtype: str | None, which: str) -> np.ndarray:
         except (TypeError, ValueError) as error:
             if dtype is None:
                 return array
-            raise InputError(
-                f"The model takes numbers{which}, but the data holds others: {error}."
-            ) from error
+            raise InputError(f"The model takes numbers{which}, but the data holds others: {error}.") from error
     if dtype is None:
         dtype = "int32" if array.dtype.kind == "i" else "float32"
     with np.errstate(over="ignore"):
@@ -141,9 +130,7 @@ def _cast(array: np.ndarray, dtype: str | None, which: str) -> np.ndarray:
 
 
 def as_tensors(x: Any) -> Any:
-    return tree.map_structure(
-        lambda a: keras.ops.convert_to_tensor(a, "string" if a.dtype == object else None), x
-    )
+    return tree.map_structure(lambda a: keras.ops.convert_to_tensor(a, "string" if a.dtype == object else None), x)
 
 
 @contextlib.contextmanager

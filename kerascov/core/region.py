@@ -133,8 +133,6 @@ def _warn_about_scale(threat: Threat, x: np.ndarray) -> None:
     if reach > width:
         warn(f"eps={threat.eps:g} exceeds the whole range {bounds}. Was it meant for pixels from 0 to 255?")
     elif width == 255 and 0 < threat.eps < 0.5:
-        warn(
-            f"eps={threat.eps:g} is under half a pixel level in {bounds}. Was it meant for a range of 0 to 1?"
-        )
+        warn(f"eps={threat.eps:g} is under half a pixel level in {bounds}. Was it meant for a range of 0 to 1?")
     elif width == 255 and 0 < np.ptp(threat.space.to_pixels(x[:256])) <= 1:
         warn(f"The bounds are {bounds}, but the data spans at most 1. Was it already divided by 255?")

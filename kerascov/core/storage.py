@@ -33,9 +33,7 @@ def atomic(path: PathLike) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def save_arrays(
-    path: PathLike, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any]
-) -> None:
+def save_arrays(path: PathLike, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
     """Write arrays and a JSON header as one `.npz` file."""
     text = json.dumps({"kind": kind, "version": version, "header": header})
     contents: dict[str, Any] = {name: np.asarray(array) for name, array in {**arrays, _HEADER: text}.items()}

@@ -39,9 +39,7 @@ class Subject:
         self._template = tree.map_structure(lambda _: 0, sample)
         self._shapes = [array.shape[1:] for array in arrays]
         self._chosen = self._choose_inputs(sample) if perturbed else [0]
-        settings = tuple(
-            (name, value) for name, value in vars(self.spec).items() if name not in ("model", "inputs")
-        )
+        settings = tuple((name, value) for name, value in vars(self.spec).items() if name not in ("model", "inputs"))
         #: Identifies the traced function, for `backend.compile`.
         self.key = (settings, tuple(self._chosen), repr(self._template), *self._shapes)
 
@@ -53,9 +51,7 @@ class Subject:
         self.output_shape: tuple[Any, ...] = known["shape"]
         self.loss_scale: float = known["loss_scale"]
         if self.task and classes_for:
-            raise InputError(
-                f"{classes_for} needs classes, but this is a Task with output shape {self.output_shape}."
-            )
+            raise InputError(f"{classes_for} needs classes, but this is a Task with output shape {self.output_shape}.")
         #: The number of classes; 0 for a `Task`.
         self.classes = 0 if self.task else max(2, math.prod(self.output_shape[1:]))
         self._offset = self._decision_offset()
@@ -122,9 +118,7 @@ class Subject:
         """`logits` for arrays, in batches. `first` is the index of row 0, for errors."""
         run = backend.compile(lambda rows, _: self.logits(*rows), self.model, key=("logits", self.key))
         rows, size = self.split(x), data.check_batch_size(batch_size, x)
-        found = np.concatenate(
-            [run(data.take(rows, slice(i, i + size))) for i in range(0, data.count(x), size)]
-        )
+        found = np.concatenate([run(data.take(rows, slice(i, i + size))) for i in range(0, data.count(x), size)])
         if not np.isfinite(found).all():
             raise InputError(
                 f"The model's output {self._head_name!r} is NaN or infinite for input "
@@ -144,9 +138,7 @@ class Subject:
         except (TypeError, ValueError) as error:
             raise InputError(f"Labels must be class numbers or one-hot rows, not names: {error}.") from error
         if not np.isfinite(y).all():
-            raise InputError(
-                f"The label of input {first + np.argwhere(~np.isfinite(y))[0, 0]} is NaN or infinite."
-            )
+            raise InputError(f"The label of input {first + np.argwhere(~np.isfinite(y))[0, 0]} is NaN or infinite.")
         if self.task:
             same_size = y[0].size == math.prod(self.output_shape[1:])
             return (y.reshape(-1, *self.output_shape[1:]) if same_size else y).astype(np.float32)
@@ -171,7 +163,7 @@ class Subject:
             if self._head_name not in y and len(y) > 1:
                 raise InputError(f"The labels have the keys {sorted(y)}, but none for {self._head_name!r}.")
             return y.get(self._head_name, next(iter(y.values())))
-        if isinstance(y, list | tuple) and getattr(y[0], "shape", ()):
+        if isinstance(y, list | tuple) and len(getattr(y[0], "shape", ())):
             return y[self._head if len(y) > 1 else 0]
         return y
 
@@ -216,13 +208,9 @@ class Subject:
         names, arrays = input_names(self.model, sample), tree.flatten(sample)
         types = {tensor.name: str(tensor.dtype) for tensor in declared_inputs(self.model)}
         discrete = [
-            i
-            for i in self._chosen
-            if arrays[i].dtype.kind != "f" or "float" not in types.get(names[i], "float")
+            i for i in self._chosen if arrays[i].dtype.kind != "f" or "float" not in types.get(names[i], "float")
         ]
-        if not discrete and any(
-            isinstance(layer, keras.layers.Embedding) for layer in self.model._flatten_layers()
-        ):
+        if not discrete and any(isinstance(layer, keras.layers.Embedding) for layer in self.model._flatten_layers()):
             values, context = as_tensors(self.split(sample))
             gradient = backend.value_and_grad(lambda v: (self.logits(v, context), ()), values)[2]
             discrete = [] if ops.convert_to_numpy(gradient).any() else self._chosen

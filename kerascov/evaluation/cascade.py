@@ -82,9 +82,7 @@ class Standing:
         self.x = job.x0.copy()
         self.broken = job.wrong.copy()
         self._loss = np.full(len(job), -np.inf)
-        self.cut_short, self.asked_gradient, self.had_gradient, self.bad_gradient = np.zeros(
-            (4, len(job)), bool
-        )
+        self.cut_short, self.asked_gradient, self.had_gradient, self.bad_gradient = np.zeros((4, len(job)), bool)
 
     @property
     def no_gradient(self) -> np.ndarray:
@@ -104,6 +102,7 @@ class Standing:
         if not len(rows):
             return Stage(repr(attack), attack._uses_gradients)
         started = self.job.clock.seconds
+        attack._check(self.job)
         found = attack._run(self.job.take(rows, seed=self.job.seed + (salt << 32)), advance)
         taken = found.success | (found.score > self._loss[rows])
         self.x[rows[taken]], self._loss[rows[taken]] = found.x[taken], found.score[taken]

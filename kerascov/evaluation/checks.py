@@ -56,15 +56,11 @@ def deterministic(job: Job) -> tuple[Check, Cost]:
         f"inference mode. Gradients were averaged over {_SAMPLES_OF_A_RANDOM_MODEL} passes, but a finding may not "
         "fail every time. Turn the randomness off for a figure that holds."
     )
-    return _verdict("deterministic", spread > (3e-2 if half else 1e-4), message, spread=spread), Cost(
-        4 * len(few)
-    )
+    return _verdict("deterministic", spread > (3e-2 if half else 1e-4), message, spread=spread), Cost(4 * len(few))
 
 
 def adapted(job: Job, determinism: Check) -> Job:
-    return (
-        dataclasses.replace(job, samples=_SAMPLES_OF_A_RANDOM_MODEL) if determinism.status == "warn" else job
-    )
+    return dataclasses.replace(job, samples=_SAMPLES_OF_A_RANDOM_MODEL) if determinism.status == "warn" else job
 
 
 def outputs_are_logits(job: Job) -> Check:
@@ -146,9 +142,7 @@ def probes(standing: Standing, threat: Threat) -> tuple[list[Check], list[Stage]
         standing.cut_short = cut_short  # the cascade had already decided these
         stages.append(dataclasses.replace(stage, attack=f"check: {stage.attack}"))
         message = f"{attack!r} broke {stage.broken} of {len(sample)} sampled survivors, so {meaning}"
-        checks.append(
-            _verdict(name, stage.broken * weight > tolerance, message, broken=stage.broken, of=len(sample))
-        )
+        checks.append(_verdict(name, stage.broken * weight > tolerance, message, broken=stage.broken, of=len(sample)))
 
     correct = np.flatnonzero(~job.wrong)[:_SAMPLE]
     accuracy, cost = {}, Cost()
@@ -156,13 +150,9 @@ def probes(standing: Standing, threat: Threat) -> tuple[list[Check], list[Stage]
         accuracy[factor], spent = _survival(job.take(correct), threat.with_eps(factor * threat.eps), 20)
         cost += spent
     rise = max(later - earlier for earlier, later in itertools.pairwise(accuracy.values()))
-    message = (
-        f"Accuracy under PGD rises with eps ({accuracy}, by multiple of eps), which cannot be real. {_SMOOTH}"
-    )
+    message = f"Accuracy under PGD rises with eps ({accuracy}, by multiple of eps), which cannot be real. {_SMOOTH}"
     # One input in the sample is within the chance of a random start.
-    checks.append(
-        _verdict("monotone_in_eps", rise > max(_TOLERANCE, 1.5 / len(correct)), message, accuracy=accuracy)
-    )
+    checks.append(_verdict("monotone_in_eps", rise > max(_TOLERANCE, 1.5 / len(correct)), message, accuracy=accuracy))
 
     check, spent = _unbounded(job.take(sample), threat)
     stages.append(Stage("check: other budgets", True, cost=cost + spent))
@@ -178,12 +168,7 @@ def _survival(job: Job, threat: Threat, steps: int, restarts: int = 1) -> tuple[
 
 def _unbounded(job: Job, threat: Threat) -> tuple[Check, Cost]:
     region, width = Region.of(threat, job.x0.shape[1:]), np.subtract(*threat.bounds[::-1])
-    if (
-        not np.isfinite(width).all()
-        or not region.radius.all()
-        or job.subject.task
-        or any(map(len, job.context))
-    ):
+    if not np.isfinite(width).all() or not region.radius.all() or job.subject.task or any(map(len, job.context)):
         reason = "With fixed features, open bounds or a task, a failing input need not exist."
         return Check("unbounded_attack", "skipped", reason), Cost()
     accuracy, cost = _survival(job, Threat(width, space=threat.space), 50, restarts=3)

@@ -84,14 +84,12 @@ def robustness_curve(
         raise InputError("The budgets cannot be negative, and the threat's own must be above 0.")
     threats = [threat.with_eps(threat.eps * (budget / largest)) for budget in budgets]
     stages: list[Stage] = []
-    parts = []
+    parts: list[tuple[np.ndarray, ...]] = []
     with progress("Attacking", data.length(x), verbose) as advance:
         for job, _ in jobs(model, x, y, threat, batch_size, seed, clock):
             if not parts:
                 (determinism, cost), logits = checking.deterministic(job), checking.outputs_are_logits(job)
-            parts.append(
-                (~job.wrong, *_descend(checking.adapted(job, determinism), threats, attacks, stages, advance))
-            )
+            parts.append((~job.wrong, *_descend(checking.adapted(job, determinism), threats, attacks, stages, advance)))
 
     correct, robust, undecided, no_gradient = data.concatenate(parts)
     gradients = checking.gradients_exist(stages, int(no_gradient.sum()), 0)
@@ -103,9 +101,7 @@ def robustness_curve(
     )
     warnings = [check.message for check in results if check.status == "warn"]
     if clock.stop_reason:
-        warnings.append(
-            f"The attacks stopped early ({clock.stop_reason}); undecided inputs do not count as robust."
-        )
+        warnings.append(f"The attacks stopped early ({clock.stop_reason}); undecided inputs do not count as robust.")
     counts = list(zip(robust.sum(axis=0).tolist(), undecided.sum(axis=0).tolist(), strict=True))
     return RobustnessCurve(
         eps=tuple(budgets.tolist()),

@@ -59,10 +59,7 @@ class Evaluation(Result):
         """One row per attack."""
         import pandas as pd
 
-        rows = [
-            (s.attack, s.attacked, s.broken, s.cost.forward, s.cost.backward, s.cost.seconds)
-            for s in self.stages
-        ]
+        rows = [(s.attack, s.attacked, s.broken, s.cost.forward, s.cost.backward, s.cost.seconds) for s in self.stages]
         return pd.DataFrame(rows, columns=["attack", "attacked", "broken", "forward", "backward", "seconds"])
 
 
@@ -103,7 +100,8 @@ def evaluate(
     room = whole_number("keep", keep, 0) if data.is_stream(x) else None
     probe = attacks in (None, "standard") if checks is None else checks
     stages: list[Stage] = []
-    flags, kept = [], []
+    flags: list[tuple[np.ndarray, ...]] = []
+    kept = []
     with progress("Attacking", data.length(x), verbose) as advance:
         for job, labelled in jobs(model, x, y, threat, batch_size, seed, clock):
             if not flags:

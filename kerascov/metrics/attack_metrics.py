@@ -86,16 +86,13 @@ def attack(
         space = space or getattr(threat or found, "space", None)
         seconds = getattr(getattr(found, "cost", None), "seconds", None) if seconds is None else seconds
     if x0 is None or data.is_stream(x):
-        raise InputError(
-            "Pass the result of an attack, or arrays: the examples x, their labels y and clean forms x0."
-        )
+        raise InputError("Pass the result of an attack, or arrays: the examples x, their labels y and clean forms x0.")
     space, clean = space or InputSpace(), data.whole(model, x0).x
     if data.length(x) not in (None, data.count(clean)):
         raise InputError(f"x and x0 must have equal lengths; got {data.length(x)} and {data.count(clean)}.")
-    targets = (
-        None if target is None else np.full(data.count(clean), target) if np.ndim(target) == 0 else target
-    )
-    flags, parts, notes = [], [], set()
+    targets = None if target is None else np.full(data.count(clean), target) if np.ndim(target) == 0 else target
+    flags, parts = [], []
+    notes: set[str] = set()
     for chunk in data.chunks(model, x, y):
         subject, seeds = (
             Subject(model, chunk.x, classes_for="The attack metrics"),
@@ -150,9 +147,7 @@ def _distances(space: InputSpace, clean: np.ndarray, changed: np.ndarray) -> dic
     low, high = array_bounds(space, clean.shape[1:])
     boxed = np.isfinite(high - low) & (high > low)
     low, width = np.where(boxed, low, 0), np.where(boxed, high - low, 1)
-    x0, delta = (
-        np.abs(v / width).reshape(len(clean), -1) for v in (clean - low, changed.astype(float) - clean)
-    )
+    x0, delta = (np.abs(v / width).reshape(len(clean), -1) for v in (clean - low, changed.astype(float) - clean))
     norms = {
         "0": lambda v: (v > 1e-6).mean(axis=1),
         "2": lambda v: np.linalg.norm(v, axis=1),

@@ -104,9 +104,7 @@ def clever(
             logits = subject.decision(subject.predict_logits(chunk.x, batch_size, chunk.first))
             own = logits.argmax(axis=1).astype(np.int32)
             rivals = _rivals(subject, own, target, chunk)
-            slopes = _Slopes(
-                subject, Region.of(Threat(radius, space=space), values.shape[1:]), norm, rivals.shape[1]
-            )
+            slopes = _Slopes(subject, Region.of(Threat(radius, space=space), values.shape[1:]), norm, rivals.shape[1])
             size, keys, maxima = (
                 data.check_batch_size(batch_size, chunk.x),
                 random.keys(seed, chunk.indices, "clever"),
@@ -119,34 +117,22 @@ def clever(
                 maxima.append(seen.reshape(batches, samples, -1).max(axis=1).T)
                 advance(1)
             ends, unfitted = (part.reshape(rivals.shape) for part in upper_end(np.concatenate(maxima)))
-            gaps = logits.max(axis=1, keepdims=True).astype(float) - np.take_along_axis(
-                logits, rivals, axis=1
-            )
-            scores = np.minimum(
-                np.divide(gaps, ends, out=np.where(gaps > 0, np.inf, 0), where=ends > 0), radius
-            )
+            gaps = logits.max(axis=1, keepdims=True).astype(float) - np.take_along_axis(logits, rivals, axis=1)
+            scores = np.minimum(np.divide(gaps, ends, out=np.where(gaps > 0, np.inf, 0), where=ends > 0), radius)
             nearest = np.arange(chunk.size), scores.argmin(axis=1)
-            correct = (
-                np.ones(chunk.size, bool) if chunk.y is None else own == subject.labels(chunk.y, chunk.first)
-            )
-            parts.append(
-                (scores[nearest], correct, unfitted[nearest], ((ends == 0) & (gaps > 0)).any(axis=1))
-            )
+            correct = np.ones(chunk.size, bool) if chunk.y is None else own == subject.labels(chunk.y, chunk.first)
+            parts.append((scores[nearest], correct, unfitted[nearest], ((ends == 0) & (gaps > 0)).any(axis=1)))
             backward += rivals.size * batches * samples
     scores, correct, unfitted, flat = data.concatenate(parts)
     if flat.any():
-        warn(
-            f"The gradients around {flat.sum()} inputs are all zero. They may be masked, which inflates CLEVER."
-        )
+        warn(f"The gradients around {flat.sum()} inputs are all zero. They may be masked, which inflates CLEVER.")
     if not correct.any():
         warn("0 inputs are classified correctly, so the mean and median are NaN.")
     counted = scores[correct]
     median = float(np.median(counted)) if len(counted) else math.nan
     cost = Cost(len(scores) * (batches * samples + 1), backward, time.perf_counter() - started)
     capped = int((counted >= radius).sum())
-    return Clever(
-        scores, mean(counted), median, capped, correct, unfitted, norm, radius, batches, samples, cost
-    )
+    return Clever(scores, mean(counted), median, capped, correct, unfitted, norm, radius, batches, samples, cost)
 
 
 def _rivals(subject: Subject, own: np.ndarray, target: Any, chunk: data.Batch) -> np.ndarray:
@@ -159,9 +145,7 @@ def _rivals(subject: Subject, own: np.ndarray, target: Any, chunk: data.Batch) -
         raise InputError(f"There are more inputs than the {len(target)} targets.")
     targets = subject.labels(part, chunk.first)
     if (targets == own).any():
-        raise InputError(
-            f"The target of input {chunk.first + np.argmax(targets == own)} is its predicted class."
-        )
+        raise InputError(f"The target of input {chunk.first + np.argmax(targets == own)} is its predicted class.")
     return targets[:, None]
 
 
@@ -182,9 +166,7 @@ class _Slopes:
                 number, found = state
                 weights = is_own - ops.one_hot(ops.take(classes, number), subject.classes)
                 gradient = pull_back(subject.loss_scale * weights) * (arrays["pixel"] / subject.loss_scale)
-                return number + 1, ops.where(
-                    column == number, ops.expand_dims(_DUAL_NORMS[norm](gradient), 1), found
-                )
+                return number + 1, ops.where(column == number, ops.expand_dims(_DUAL_NORMS[norm](gradient), 1), found)
 
             start = ops.zeros((), "int32"), ops.zeros_like(logits[:, :rivals])
             return backend.while_loop(lambda state: state[0] < rivals, one_rival, start)[1]

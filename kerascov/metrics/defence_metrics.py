@@ -32,25 +32,17 @@ class DefenceMetrics(Table):
     both_correct: int
 
 
-def defence(
-    original: Any, defended: Any, x: Any, y: Any = None, *, batch_size: int | None = None
-) -> DefenceMetrics:
+def defence(original: Any, defended: Any, x: Any, y: Any = None, *, batch_size: int | None = None) -> DefenceMetrics:
     """Compare a model with its defended version on clean, labelled inputs."""
     parts = []
     for chunk in data.chunks(original, x, y):
         if chunk.y is None:
             raise InputError("The defence metrics need labels. Pass y, or a dataset of (x, y).")
-        before, after = (
-            Subject(m, chunk.x, perturbed=False, classes_for="defence") for m in (original, defended)
-        )
+        before, after = (Subject(m, chunk.x, perturbed=False, classes_for="defence") for m in (original, defended))
         if before.classes != after.classes:
-            raise InputError(
-                f"The models have {before.classes} and {after.classes} classes; they must have the same."
-            )
+            raise InputError(f"The models have {before.classes} and {after.classes} classes; they must have the same.")
         labels = before.labels(chunk.y, chunk.first)
-        (p, old), (q, new) = (
-            outcome(subject, chunk.x, batch_size, chunk.first) for subject in (before, after)
-        )
+        (p, old), (q, new) = (outcome(subject, chunk.x, batch_size, chunk.first) for subject in (before, after))
         divergence = (special.rel_entr(p, (p + q) / 2) + special.rel_entr(q, (p + q) / 2)).sum(axis=1) / 2
         parts.append((old == labels, new == labels, np.abs(p - q)[np.arange(len(p)), labels], divergence))
     was, now, change, divergence = data.concatenate(parts)
@@ -58,6 +50,4 @@ def defence(
     if not both.any():
         warn("0 inputs are classified correctly by both models, so CCV and COS are NaN.")
     crr, csr = mean(~was & now), mean(was & ~now)
-    return DefenceMetrics(
-        crr - csr, crr, csr, mean(change[both]), mean(divergence[both]), len(was), int(both.sum())
-    )
+    return DefenceMetrics(crr - csr, crr, csr, mean(change[both]), mean(divergence[both]), len(was), int(both.sum()))

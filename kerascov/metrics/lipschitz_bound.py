@@ -82,11 +82,7 @@ def lipschitz(model: Any, norm: str = "linf", *, factors: Mapping[str, float] | 
 def _graph_of(layer: Any) -> Any:
     """The graph of a model that does nothing but run it."""
     graph = layer._functional if isinstance(layer, keras.Sequential) else layer
-    return (
-        graph
-        if isinstance(graph, keras.Function) and type(layer).call.__module__.startswith("keras.")
-        else None
-    )
+    return graph if isinstance(graph, keras.Function) and type(layer).call.__module__.startswith("keras.") else None
 
 
 def _log(value: float) -> float:
@@ -103,11 +99,7 @@ class _Walk:
         bounds = {id(tensor): bound for tensor, bound in zip(graph.inputs, inputs, strict=True)}
         for depth in sorted(graph._nodes_by_depth, reverse=True):
             for node in graph._nodes_by_depth[depth]:
-                if (
-                    node.operation is None
-                    or node.is_input
-                    or any(id(t) not in bounds for t in node.input_tensors)
-                ):
+                if node.operation is None or node.is_input or any(id(t) not in bounds for t in node.input_tensors):
                     continue
                 path = prefix + node.operation.name
                 try:

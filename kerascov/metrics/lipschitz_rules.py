@@ -73,9 +73,7 @@ def factor(layer: Any, shape: tuple[Any, ...], p: float) -> float:
         depthwise = _convolution(layer, kernel.reshape(*kernel.shape[:-2], 1, -1), kernel.shape[-2], shape, p)
         if kind in _DEPTHWISE:
             return depthwise
-        return depthwise * _matrix(
-            _array(layer.pointwise_kernel).reshape(layer.pointwise_kernel.shape[-2:]), p
-        )
+        return depthwise * _matrix(_array(layer.pointwise_kernel).reshape(layer.pointwise_kernel.shape[-2:]), p)
     if kind is layers.BatchNormalization:
         gamma = _array(layer.gamma) if layer.scale else 1.0
         return float(np.max(np.abs(gamma) / np.sqrt(_array(layer.moving_variance) + layer.epsilon)))
@@ -137,9 +135,7 @@ def _convolution(layer: Any, kernel: np.ndarray, groups: int, shape: tuple[Any, 
         return float(np.abs(flat).sum(axis=(1, 3 if p == 1 else 2)).max())
     dilated = any(rate > 1 for rate in layer.dilation_rate)
     overlap = math.prod(sizes) if dilated else _overlap(sizes, layer.strides)
-    bound = math.sqrt(overlap) * float(
-        np.linalg.norm(flat.reshape(groups, -1, outputs), 2, axis=(1, 2)).max()
-    )
+    bound = math.sqrt(overlap) * float(np.linalg.norm(flat.reshape(groups, -1, outputs), 2, axis=(1, 2)).max())
     if None in _spatial(layer, shape) or overlap == 1:
         return bound
     reaches = [(size - 1) * rate + 1 for size, rate in zip(sizes, layer.dilation_rate, strict=True)]

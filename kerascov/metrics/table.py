@@ -28,9 +28,7 @@ def mean(values: Any) -> float:
     return float(np.mean(values, dtype=np.float64)) if len(values) else math.nan
 
 
-def outcome(
-    subject: Subject, x: Any, batch_size: int | None, first: int = 0
-) -> tuple[np.ndarray, np.ndarray]:
+def outcome(subject: Subject, x: Any, batch_size: int | None, first: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """(float64 probabilities, predicted classes)."""
     logits = subject.predict_logits(x, batch_size, first)
     return special.softmax(logits.astype(np.float64), axis=1), subject.decision(logits).argmax(axis=1)

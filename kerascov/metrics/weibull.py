@@ -37,9 +37,7 @@ def upper_end(maxima: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _start(z: np.ndarray, shape: np.ndarray) -> np.ndarray:
     """(shape, location, scale) with the sample's mean and variance, moved if need be to hold all of it."""
-    mean, variance = (
-        np.tile(m, len(z) // len(_START_SHAPES)) for m in stats.weibull_min.stats(_START_SHAPES)
-    )
+    mean, variance = (np.tile(m, len(z) // len(_START_SHAPES)) for m in stats.weibull_min.stats(_START_SHAPES))
     scale = np.sqrt(z.var(axis=1) / variance)
     location = z.mean(axis=1) - scale * mean
     return np.stack([shape, np.where(location < 0, location, -0.1), scale], axis=1)

@@ -109,15 +109,11 @@ def select(
 
     def score(chunk: data.Batch) -> np.ndarray:
         if by == "fol":
-            return scoring.fol_of(
-                model, chunk, data.take(x0, chunk.indices), check_threat(threat), batch_size
-            )
+            return scoring.fol_of(model, chunk, data.take(x0, chunk.indices), check_threat(threat), batch_size)
         if by == "zol":
             return scoring.zol_of(model, chunk, batch_size)
         if by in SURPRISE:
-            return np.asarray(
-                surprise.score(model, chunk.x, reference=reference, method=by, batch_size=batch_size)
-            )
+            return np.asarray(surprise.score(model, chunk.x, reference=reference, method=by, batch_size=batch_size))
         return scoring.uncertainty_of(by, model, chunk, batch_size)
 
     # Surprise fits its reference once per call, so it scores the pool in one piece.
@@ -162,17 +158,11 @@ def _contenders(
     for chunk in chunks:
         scores = score(chunk)
         if np.isnan(scores).any():
-            raise InputError(
-                f"The score of case {chunk.first + np.argmax(np.isnan(scores))} is NaN. Leave it out."
-            )
+            raise InputError(f"The score of case {chunk.first + np.argmax(np.isnan(scores))} is NaN. Leave it out.")
         parts.append({"x": chunk.x, "y": chunk.y, "scores": scores, "indices": chunk.indices})
         if strategy != "km_st" and sum(len(part["scores"]) for part in parts) > 4 * n:
             pool = merged()
-            ranks = (
-                strategies.lots(pool["indices"], seed).astype(float)
-                if strategy == "random"
-                else pool["scores"]
-            )
+            ranks = strategies.lots(pool["indices"], seed).astype(float) if strategy == "random" else pool["scores"]
             kept = np.union1d(strategies.top(ranks, n), strategies.top(-ranks, n))
             parts[:] = [{name: data.take(part, kept) for name, part in pool.items()}]
     return merged(), chunk.first + chunk.size

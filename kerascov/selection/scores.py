@@ -87,9 +87,7 @@ def zol_of(model: Any, chunk: data.Batch, batch_size: int | None) -> np.ndarray:
     return _cross_entropy(logits, y)
 
 
-def zol(
-    model: Any, x: Any, y: Any = None, *, clipped: bool = False, batch_size: int | None = None
-) -> np.ndarray:
+def zol(model: Any, x: Any, y: Any = None, *, clipped: bool = False, batch_size: int | None = None) -> np.ndarray:
     """RobOT's zero-order loss: the cross-entropy against the true label (without one, the prediction).
 
     Args:
@@ -118,23 +116,17 @@ def fol_of(
     def score(inputs: Any, arrays: Any) -> Any:
         x, x0, context, y = inputs
         ball = Region(threat.norm, arrays)
-        logits, gradient = losses.cross_entropy_gradient(
-            lambda v: subject.logits(v, context), x, y, subject.loss_scale
-        )
+        logits, gradient = losses.cross_entropy_gradient(lambda v: subject.logits(v, context), x, y, subject.loss_scale)
         # Subtracting before summing keeps a converged case at exactly 0.
         reach = ball.ascent(gradient) - (x - x0) if uses_change else ball.ascent(gradient)
         return rows.total(reach * gradient), logits, ball.size(x - x0)
 
     run = backend.compile(score, subject.model, key=("fol", subject.key, threat.norm, uses_change))
     size = data.check_batch_size(batch_size, chunk.x)
-    parts = [
-        run(data.take((x, x0, context, y), slice(i, i + size)), region.arrays) for i in range(0, len(x), size)
-    ]
+    parts = [run(data.take((x, x0, context, y), slice(i, i + size)), region.arrays) for i in range(0, len(x), size)]
     values, logits, distance = data.concatenate(parts)
     if not np.isfinite(values).all():
-        raise InputError(
-            f"The gradient at input {chunk.first + np.argmin(np.isfinite(values))} is NaN or infinite."
-        )
+        raise InputError(f"The gradient at input {chunk.first + np.argmin(np.isfinite(values))} is NaN or infinite.")
     if uses_change and (distance > 1 + _BALL_TOLERANCE).any():
         raise InputError(
             f"Case {chunk.first + distance.argmax()} is {distance.max():.3g} times eps from its x0, outside the "

@@ -69,13 +69,9 @@ class AdversarialTraining(Trainer, keras.Model):
         self.method = one_of("method", method, ("pgd", "trades", "fast"))
         if method == "fast" and steps not in (None, 1):
             raise InputError("The fast method takes one step. For more, use method='pgd'.")
-        self.steps = whole_number(
-            "steps", {"pgd": 5, "trades": 5, "fast": 1}[method] if steps is None else steps
-        )
+        self.steps = whole_number("steps", {"pgd": 5, "trades": 5, "fast": 1}[method] if steps is None else steps)
         eps = max(float(np.max(threat.eps)), 1e-30)
-        self._size = (
-            min(2 / self.steps, 1.25) if step_size is None else real_number("step_size", step_size, 0) / eps
-        )
+        self._size = min(2 / self.steps, 1.25) if step_size is None else real_number("step_size", step_size, 0) / eps
         self.beta = real_number("beta", beta, 0)
         self.warmup = real_number("warmup", warmup, 0, 1)
         self.overshoot = real_number("overshoot", overshoot, 0)
@@ -90,9 +86,7 @@ class AdversarialTraining(Trainer, keras.Model):
         self.built = True
 
     def compile(self, optimizer: Any = None, loss: Any = None, **options: Any) -> None:
-        optimizer = (
-            keras.optimizers.Adam(self._schedule) if optimizer is None else keras.optimizers.get(optimizer)
-        )
+        optimizer = keras.optimizers.Adam(self._schedule) if optimizer is None else keras.optimizers.get(optimizer)
         half = any(layer.dtype_policy.name == "mixed_float16" for layer in self.model._flatten_layers())
         if half and options.get("auto_scale_loss", True) and not hasattr(optimizer, "inner_optimizer"):
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
@@ -180,14 +174,10 @@ class AdversarialTraining(Trainer, keras.Model):
     # The rest is traced.
 
     def train_step(self, *args: Any) -> Any:
-        return backend.train_step_on(
-            self, super().train_step, lambda batch: self._attacked(batch, True), *args
-        )
+        return backend.train_step_on(self, super().train_step, lambda batch: self._attacked(batch, True), *args)
 
     def test_step(self, *args: Any) -> Any:
-        return backend.train_step_on(
-            self, super().test_step, lambda batch: self._attacked(batch, False), *args
-        )
+        return backend.train_step_on(self, super().test_step, lambda batch: self._attacked(batch, False), *args)
 
     def _attacked(self, batch: Any, training: bool) -> Any:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
@@ -201,9 +191,7 @@ class AdversarialTraining(Trainer, keras.Model):
             progress = self._schedule.progress(self.optimizer.iterations)
             scale = self.overshoot * ops.minimum(progress / max(self.warmup, 1e-9), 1.0)
             region = Region(self.threat.norm, {**self._region.arrays, "radius": scale * self._region.radius})
-            inner = dataclasses.replace(
-                inner, region=region, keys=random.fold(keys, self.optimizer.iterations)
-            )
+            inner = dataclasses.replace(inner, region=region, keys=random.fold(keys, self.optimizer.iterations))
             attacked = self._perturb(inner, progress)
         else:
             attacked = inner.ascend(inner.random_start(), _VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS)
@@ -262,9 +250,7 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if isinstance(y_pred, dict) and _ATTACKED in y_pred:
-            holds = losses.predicted(self._bound.decision(y_pred["logits"])) == losses.predicted(
-                self._truth(y)
-            )
+            holds = losses.predicted(self._bound.decision(y_pred["logits"])) == losses.predicted(self._truth(y))
             self._clean_accuracy.update_state(x["correct"])
             self._adversarial_accuracy.update_state(x["correct"] * ops.cast(holds, "float32"))
             x, y_pred = x["clean"], y_pred[_ATTACKED]

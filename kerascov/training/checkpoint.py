@@ -31,9 +31,7 @@ class Checkpoint:
     def save(self, path: storage.PathLike) -> None:
         arrays = {f"{group}/{i}": array for group in _GROUPS for i, array in enumerate(getattr(self, group))}
         arrays |= {f"fol/{done.round}": done.fol for done in self.history}
-        history = [
-            {**vars(done), "fol": None, "cost": dataclasses.astuple(done.cost)} for done in self.history
-        ]
+        history = [{**vars(done), "fol": None, "cost": dataclasses.astuple(done.cost)} for done in self.history]
         header = {
             "call": self.call,
             "history": history,
@@ -50,9 +48,7 @@ class Checkpoint:
             for done in header["history"]
         ]
         for group in _GROUPS:
-            header[group] = [
-                arrays[f"{group}/{i}"] for i in range(sum(n.startswith(f"{group}/") for n in arrays))
-            ]
+            header[group] = [arrays[f"{group}/{i}"] for i in range(sum(n.startswith(f"{group}/") for n in arrays))]
         return cls(**header)
 
     def check_matches(self, call: dict[str, Any], path: storage.PathLike) -> None:

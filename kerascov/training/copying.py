@@ -44,9 +44,8 @@ def copy_of(spec: Any, sample: Any) -> Any:
         for old, new in zip(model.weights, copy.weights, strict=True):
             new.trainable = old.trainable
         for old, new in zip(*(tree.flatten(backend.call(m, x)) for m in (model, copy)), strict=True):
-            if not np.allclose(
-                *(ops.convert_to_numpy(ops.cast(t, "float32")) for t in (old, new)), 1e-3, 1e-5
-            ):
+            old, new = (ops.convert_to_numpy(ops.cast(tensor, "float32")) for tensor in (old, new))
+            if not np.allclose(old, new, rtol=1e-3, atol=1e-5):
                 raise ValueError("its copy gives other outputs")
     except Exception as error:
         raise InputError(

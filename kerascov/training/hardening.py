@@ -102,8 +102,7 @@ def harden(
             "harden needs validation_data=(x_val, y_val), apart from the training data, to judge rounds on."
         )
     train, validation = (
-        _labelled(name, model, part, threat)
-        for name, part in (("data", data), ("validation_data", validation_data))
+        _labelled(name, model, part, threat) for name, part in (("data", data), ("validation_data", validation_data))
     )
     supply = _supply(
         train,
@@ -172,9 +171,7 @@ def harden(
     )
 
 
-def _train(
-    trainer: Retrainer, feed: Feed, loop: Rounds, callbacks: Sequence[Any], rounds: int, verbose: bool
-) -> str:
+def _train(trainer: Retrainer, feed: Feed, loop: Rounds, callbacks: Sequence[Any], rounds: int, verbose: bool) -> str:
     done = len(loop.history) - 1
     try:
         with progress("Hardening", (rounds - done) * len(feed), verbose) as loop.advance:
@@ -203,9 +200,7 @@ def _labelled(name: str, model: Any, data: Any, threat: Threat) -> batching.Batc
 def _supply(
     train: batching.Batch, threat: Threat, generator: Any, selector: Any, seeds: int, most: int, seed: int
 ) -> Supply:
-    generators = (
-        list(generator) if isinstance(generator, list | tuple) else [] if generator is None else [generator]
-    )
+    generators = list(generator) if isinstance(generator, list | tuple) else [] if generator is None else [generator]
     if not all(isinstance(one, Attack | Fuzzer) for one in generators):
         raise InputError(
             f"generator must be attacks or fuzzers, such as kc.fuzzing.FOLFuzz(threat); got {generator!r}."
@@ -232,15 +227,11 @@ def _supply(
         elif callable(selector):
             chosen = np.asarray(selector(model, Cases(x, y, x0), n))
             if chosen.ndim != 1 or chosen.dtype.kind not in "iu" or ((chosen < 0) | (chosen >= len(y))).any():
-                raise InputError(
-                    f"The selector must return indices into the pool of {len(y)} cases; got {chosen!r}."
-                )
+                raise InputError(f"The selector must return indices into the pool of {len(y)} cases; got {chosen!r}.")
         else:
             # The FOL that counts the change from x0 holds only in the ball, which other generators may leave.
             in_ball = all(repr(one.threat) == repr(threat) for one in generators)
-            selected = select(
-                model, Cases(x, y, x0 if in_ball else None), n, by, strategy, threat, seed=drawn
-            )
+            selected = select(model, Cases(x, y, x0 if in_ball else None), n, by, strategy, threat, seed=drawn)
             chosen, cost = selected.indices, cost + selected.cost
         return batching.take(x, chosen), y[chosen], len(y), cost
 

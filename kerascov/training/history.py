@@ -68,12 +68,8 @@ class Hardened(Result):
         import pandas as pd
 
         def row(done: Round) -> dict[str, Any]:
-            figures = {
-                name: value for name, value in vars(done).items() if name not in ("coverage", "fol", "cost")
-            }
-            quantiles = zip(
-                ("fol_p10", "fol_median", "fol_p90"), np.quantile(done.fol, (0.1, 0.5, 0.9)), strict=True
-            )
+            figures = {name: value for name, value in vars(done).items() if name not in ("coverage", "fol", "cost")}
+            quantiles = zip(("fol_p10", "fol_median", "fol_p90"), np.quantile(done.fol, (0.1, 0.5, 0.9)), strict=True)
             return figures | done.coverage | dict(quantiles) | {"passes": done.cost.passes}
 
         return pd.DataFrame(map(row, self.history)).set_index("round")
@@ -83,7 +79,5 @@ class Hardened(Result):
         from kerascov.plots.robustness import rounds
 
         labels = {"clean": "Clean", "robust": "Robust (fresh attack)", "static": "Static (old examples)"}
-        lines = {
-            label: [getattr(r, f"{name}_accuracy") for r in self.history] for name, label in labels.items()
-        }
+        lines = {label: [getattr(r, f"{name}_accuracy") for r in self.history] for name, label in labels.items()}
         return rounds(lines, [done.fol for done in self.history])

@@ -52,9 +52,7 @@ class Inner:
     def gradient(self, x: Tensor, against_clean: bool = False) -> Tensor:
         def loss(x: Tensor) -> tuple[Tensor, tuple[()]]:
             logits = self.subject.logits(x, self.context)
-            values = (
-                divergence(self.clean_logits, logits) if against_clean else losses.soft_margin(logits, self.y)
-            )
+            values = divergence(self.clean_logits, logits) if against_clean else losses.soft_margin(logits, self.y)
             return self.subject.loss_scale * values, ()
 
         gradient = backend.value_and_grad(loss, x)[2]
@@ -68,6 +66,4 @@ class Inner:
             x = x + size * self.region.ascent(self.gradient(x, against_clean))
             return taken + 1, self.region.project(x, self.x0)
 
-        return ops.stop_gradient(
-            backend.while_loop(lambda s: s[0] < steps, step, (ops.zeros((), "int32"), start))[1]
-        )
+        return ops.stop_gradient(backend.while_loop(lambda s: s[0] < steps, step, (ops.zeros((), "int32"), start))[1])

@@ -21,9 +21,7 @@ _REFERENCE_INPUTS = 1000
 _STATIC_SEEDS = 1000
 
 
-def robot_cases(
-    model: Any, x: Any, y: np.ndarray, threat: Threat, seed: int
-) -> tuple[Any, np.ndarray, Any, Cost]:
+def robot_cases(model: Any, x: Any, y: np.ndarray, threat: Threat, seed: int) -> tuple[Any, np.ndarray, Any, Cost]:
     """(x, y, x0, cost): the successes of RobOT's two attacks, FGSM from a random start and PGD."""
     return successes(
         [attack(model, x, y, seed=seed) for attack in (FGSM(threat, random_start=True), robot_pgd(threat))]

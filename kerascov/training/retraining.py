@@ -21,9 +21,7 @@ class Feed(keras.utils.PyDataset):
     With `attacked`, each batch ends in `case_rows` cases. Without, cases are appended to the training data.
     """
 
-    def __init__(
-        self, x: Any, y: np.ndarray, updates: int, batch_size: int, attacked: bool, seed: int
-    ) -> None:
+    def __init__(self, x: Any, y: np.ndarray, updates: int, batch_size: int, attacked: bool, seed: int) -> None:
         super().__init__()
         self._train, self._updates, self._size, self._seed = (x, y), updates, batch_size, seed
         self._attacked = attacked

@@ -90,9 +90,7 @@ class Rounds(keras.callbacks.Callback):
         return "max_passes" if needed.passes >= self._limits.passes else None
 
     def _lost_too_much(self, clean: float) -> bool:
-        return (
-            bool(self.history) and self.history[0].clean_accuracy - clean > self._limits.max_clean_drop + 1e-9
-        )
+        return bool(self.history) and self.history[0].clean_accuracy - clean > self._limits.max_clean_drop + 1e-9
 
     def _variables(self) -> tuple[list[Any], list[Any]]:
         return self.model.model.variables, self.model.optimizer.variables
@@ -113,10 +111,7 @@ class Rounds(keras.callbacks.Callback):
         trainer = self.model  # on JAX, this also brings the weights back from the training loop
         done = self._record()
         logs.update(
-            {
-                f"val_{name}": getattr(done, name)
-                for name in ("clean_accuracy", "robust_accuracy", "static_accuracy")
-            }
+            {f"val_{name}": getattr(done, name) for name in ("clean_accuracy", "robust_accuracy", "static_accuracy")}
         )
         if self.stop_reason():
             trainer.stop_training = True
@@ -142,9 +137,9 @@ class Rounds(keras.callbacks.Callback):
         self.history.append(done)
         if self._file is not None and not self._cut:
             path, call = self._file
-            values = ([variable.numpy() for variable in group] for group in self._variables())
+            variables, optimizer = ([variable.numpy() for variable in group] for group in self._variables())
             cases = tree.flatten(self._feed.cases)
             Checkpoint(
-                call, self.history, self.best_round, self.warnings, *values, self.best_weights, cases
+                call, self.history, self.best_round, self.warnings, variables, optimizer, self.best_weights, cases
             ).save(path)
         return done

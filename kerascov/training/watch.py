@@ -27,9 +27,7 @@ def collapsed(model: Any, sample: data.Batch) -> bool:
 
 
 class Watch(keras.callbacks.Callback):
-    def __init__(
-        self, judged: Any, sample: data.Batch, threat: Threat, restore_best: bool, seed: int
-    ) -> None:
+    def __init__(self, judged: Any, sample: data.Batch, threat: Threat, restore_best: bool, seed: int) -> None:
         super().__init__()
         self._judged, self._sample, self._restore_best, self._seed = judged, sample, restore_best, seed
         self._attack = PGD(threat, 5, keep="first")

@@ -1,0 +1,95 @@
+import itertools
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import kerascov as kc
+from kerascov.core import data, storage
+from kerascov.core.subject import Subject
+from tests import gallery
+
+pytestmark = pytest.mark.numerical
+X = gallery.uniform(5)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda dense, x: dense("softmax")(x),
+        lambda dense, x: layers.Softmax()(dense(None)(x)),
+        lambda dense, x: layers.Dropout(0.5)(layers.Flatten()(ops.softmax(dense(None)(x)))),
+        lambda dense, x: gallery.sequential((5,), dense("softmax"))(x),
+        lambda dense, x: dense(None)(x),
+    ],
+    ids=["fused", "layer", "op_then_reshape", "nested", "logits"],
+)
+def test_logits_are_recovered_through_a_saturated_softmax(head):
+    kernel, x = 1000 * np.random.default_rng(0).normal(size=(5, 3)), keras.Input((5,))
+    model = keras.Model(x, head(lambda activation: layers.Dense(3, activation, use_bias=False), x))
+    model.set_weights([kernel])
+    np.testing.assert_allclose(Subject(model, X).predict_logits(X), X @ kernel, atol=1e-2)
+
+
+def test_an_average_of_softmaxes_falls_back_to_the_logarithm_and_says_so():
+    x = keras.Input((5,))
+    model = keras.Model(x, layers.Average()([layers.Dense(3, "softmax")(x) for _ in range(2)]))
+    with pytest.warns(kc.KerascovWarning, match="cannot be recovered"):
+        logits = Subject(model, X).predict_logits(X)
+    np.testing.assert_allclose(np.exp(logits), model(X), rtol=1e-5)
+
+
+def test_an_unclear_input_or_head_lists_the_choices():
+    case = gallery.case(gallery.inputs_and_heads)
+    with pytest.raises(kc.InputError, match=r"several inputs.*'image', 'shop'"):
+        Subject(case.model, case.x)
+    with pytest.raises(kc.InputError, match=r"no output 'lable'.*'label', 'price'"):
+        Subject(kc.Classifier(case.model, inputs="image", output="lable"), case.x)
+    with pytest.raises(kc.InputError, match="No gradient reaches the input 'shop'"):
+        Subject(kc.Classifier(case.model, inputs="shop", output="label"), case.x)
+
+
+def test_several_inputs_can_be_perturbed_together():
+    case = gallery.case(gallery.siamese)
+    found = kc.attacks.FGSM(kc.Threat(0.1))(kc.Classifier(case.model, inputs=["left", "right"]), case.x)
+    np.testing.assert_allclose([np.abs(new - old).max() for new, old in zip(found.x, case.x, strict=True)], 0.1, 1e-5)
+
+
+def test_models_without_classes_are_refused_with_their_output_shape():
+    with pytest.raises(kc.InputError, match=r"\(None, 5, 2\).*kc.Task"):
+        kc.selection.deep_gini(gallery.sequential((5,), layers.Reshape((5, 1)), layers.Dense(2)), X)
+    steering = gallery.sequential((5,), layers.Dense(1))
+    steering.compile(loss="mse")
+    with pytest.raises(kc.InputError, match=r"'mse'.*\(None, 1\)"):
+        kc.selection.deep_gini(steering, X)
+
+
+@pytest.mark.parametrize(
+    ("y", "message"),
+    [([0, 3], "label 3, out of range"), ([-1, 0], "label -1"), ([0.5, 1], "neither"), (["cat", "dog"], "not names")],
+)
+def test_bad_labels_are_refused(y, message, toy):
+    with pytest.raises(kc.InputError, match=message):
+        kc.attacks.FGSM(kc.Threat(0.1))(toy, X[:2, :2], y)
+
+
+def test_an_endless_generator_asks_for_a_limit(toy):
+    def batches():
+        return itertools.repeat(X[:1, :2])
+
+    with pytest.raises(kc.InputError, match="islice"):
+        data.whole(toy, batches())
+    assert data.whole(toy, itertools.islice(batches(), 9)).size == 9
+
+
+def test_a_failed_write_leaves_the_old_file_and_newer_formats_are_refused(tmp_path):
+    path = tmp_path / "state.npz"
+    storage.save_arrays(path, "test", 2, {"a": 1}, {"x": X})
+    with pytest.raises(OSError, match="full"), storage.atomic(path) as draft:
+        draft.write_text("half")
+        raise OSError("disk full")
+    assert list(tmp_path.iterdir()) == [path]
+    np.testing.assert_array_equal(storage.load_arrays(path, "test", 2)[1]["x"], X)
+    with pytest.raises(kc.InputError, match="Upgrade"):
+        storage.load_arrays(path, "test", 1)

@@ -1,0 +1,108 @@
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import kerascov as kc
+from kerascov.training.checkpoint import Checkpoint
+from tests.training.test_adversarial import THREAT, X, Y, fragile
+
+TRAIN, VALIDATION = (X[:800], Y[:800]), (X[800:], Y[800:])
+
+
+def harden(model=None, **options):
+    options = {"rounds": 3, "updates": 30, "seeds": 100, "cases": 20, "verbose": False} | options
+    return kc.harden(model or fragile(), TRAIN, VALIDATION, THREAT, **options)
+
+
+def test_the_default_raises_robust_accuracy_where_the_papers_retraining_raises_static(trained, fashion, tmp_path):
+    (x, y), validation = fashion[0], tuple(array[:150] for array in fashion[1])
+    threat, weights = kc.Threat(0.1), trained.get_weights()
+    options = {"rounds": 2, "updates": 60, "seeds": 200, "cases": 300, "max_clean_drop": 0.3, "verbose": False}
+    callbacks = [kc.callbacks.Coverage(validation[0]), keras.callbacks.CSVLogger(tmp_path / "log.csv")]
+    done = kc.harden(trained, (x, y), validation, threat, callbacks=callbacks, **options)
+    paper = kc.harden(trained, (x, y), validation, threat, retraining="append", **options)
+
+    first, last = done.history[0], done.history[-1]
+    assert first.static_accuracy == 0
+    assert done.robust_accuracy > first.robust_accuracy + 0.2
+    assert done.robust_accuracy == kc.evaluate(done.model, *validation, threat, "quick").robust_accuracy
+    assert paper.history[-1].static_accuracy > paper.robust_accuracy < done.robust_accuracy - 0.15
+    assert np.median(last.fol) < np.median(first.fol)
+    assert done.defence.cav == pytest.approx(done.clean_accuracy - first.clean_accuracy)
+    log, frame = pd.read_csv(tmp_path / "log.csv"), done.to_frame()
+    np.testing.assert_allclose(log[["val_robust_accuracy", "nc"]], frame[["robust_accuracy", "nc"]][1:])
+    assert len(done.plot().axes[0].lines) == 3
+    assert all(np.array_equal(*pair) for pair in zip(weights, trained.get_weights(), strict=True))
+
+
+@pytest.mark.numerical
+def test_a_killed_run_resumes_to_the_same_model(tmp_path):
+    def kill(batch, logs):
+        seen.append(batch)
+        if len(seen) == 40:
+            raise SystemExit
+
+    seen, path, whole = [], tmp_path / "run.npz", harden()
+    with pytest.raises(SystemExit):
+        harden(checkpoint=path, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_begin=kill)])
+    resumed = harden(checkpoint=path, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_begin=kill)])
+    assert len(seen) == 40 + 60
+    assert (whole.stop_reason, whole.robust_accuracy > 0.9) == ("rounds", True)
+    pd.testing.assert_frame_equal(resumed.to_frame(), whole.to_frame())
+    np.testing.assert_array_equal(resumed.model.get_weights()[0], whole.model.get_weights()[0])
+    with pytest.raises(kc.InputError, match="another recipe"):
+        harden(checkpoint=path, seed=1)
+
+
+def test_a_version_1_checkpoint_opens():
+    saved = Checkpoint.load(Path(__file__).with_name("checkpoint_v1.npz"))
+    assert [done.round for done in saved.history] == [0, 1]
+    assert (saved.cases[0].shape, saved.best_weights[0].shape, saved.optimizer[0]) == ((20, 20), (20, 2), 30)
+
+
+def test_it_stops_at_the_target_with_any_generator_and_selector():
+    pools = []
+
+    def first_few(model, pool, n):
+        pools.append(pool)
+        return np.arange(3)
+
+    generators = [kc.fuzzing.FOLFuzz(THREAT), kc.attacks.FGSM(THREAT)]
+    done = harden(target=0.5, rounds=6, generator=generators, selector=first_few)
+    assert done.stop_reason == "target"
+    assert done.history[-1].robust_accuracy >= 0.5 > done.history[-2].robust_accuracy
+    assert (done.history[1].generated, done.history[1].selected) == (len(pools[0].y), 3)
+
+
+def test_budgets_are_kept():
+    done = harden(max_passes=20_000, updates=1000)
+    assert done.stop_reason == "max_passes"
+    assert done.cost.passes < 1.25 * 20_000
+    done = harden(time_limit=0)
+    assert (done.stop_reason, len(done.history)) == ("time_limit", 1)
+
+
+@pytest.mark.parametrize(("max_clean_drop", "reason"), [(0.1, "clean_accuracy"), (1, "collapse")])
+def test_a_collapsed_model_is_never_returned_though_it_scores_higher(max_clean_drop, reason):
+    class Spoil(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.model.set_weights([np.zeros((20, 2)), np.array([1.0, 0])])
+
+    model = fragile()
+    done = harden(model, callbacks=[Spoil()], optimizer=keras.optimizers.SGD(0.0), max_clean_drop=max_clean_drop)
+    assert done.history[1].robust_accuracy > done.history[0].robust_accuracy
+    assert (done.stop_reason, done.best_round) == (reason, 0)
+    np.testing.assert_array_equal(done.model(X), model(X))
+
+
+def test_it_warns_when_only_static_accuracy_rises():
+    class Memorise(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            # Half of the fragile features change sides, which cancels the old examples and stops no new one.
+            self.model.set_weights([np.outer(np.r_[0.3, [1] * 10, [-1] * 9], [-1, 1]), np.zeros(2)])
+
+    with pytest.warns(kc.KerascovWarning, match="Static accuracy rose"):
+        harden(rounds=1, callbacks=[Memorise()], optimizer=keras.optimizers.SGD(0.0))
