@@ -18,7 +18,7 @@ def main():
     wrapped = peers.for_foolbox(model)
     sides = {
         "ours": lambda: found.update(ours=ours(model, x, y).x),
-        "Foolbox": lambda: found.update(Foolbox=theirs.run(wrapped, tf.constant(x), tf.constant(y)).numpy()),
+        "Foolbox": lambda: found.update(Foolbox=theirs.run(wrapped, tf.constant(x), tf.constant(y, tf.int64)).numpy()),
     }
     sides["ours"]()
     seconds = race(sides, 3, warm_up=False)

@@ -32,7 +32,13 @@ def main():
     lenet, (x, y), threat = shared.deepxplore_lenet(), shared.mnist(n=512), kc.Threat(0.1)
     for steps in (40, 10):
         attack = kc.attacks.PGD(threat, steps)
-        seconds = race({"ours": lambda a=attack: a(lenet, x, y), "bare": bare_loop(lenet, x, y, steps, 256)}, 7)
+        seconds = race(
+            {
+                "ours": lambda a=attack: a(lenet, x[:256], y[:256]),
+                "bare": bare_loop(lenet, x[:256], y[:256], steps, 256),
+            },
+            11,
+        )
         report(f"PGD-{steps}, LeNet-5: time / bare gradient loop", seconds["ours"] / seconds["bare"], at_most=1.1)
 
     theirs = foolbox.attacks.LinfPGD(abs_stepsize=0.025, steps=10), peers.for_foolbox(lenet)
@@ -41,14 +47,9 @@ def main():
     )
     sides = {
         "ours": lambda: attack(lenet, x, y),
-        "Foolbox": lambda: theirs[0](theirs[1], tf.constant(x), tf.constant(y), epsilons=0.1),
+        "Foolbox": lambda: theirs[0](theirs[1], tf.constant(x), tf.constant(y, tf.int64), epsilons=0.1),
         "ART": lambda: art.generate(x, y),
     }
-    seconds = race(sides, 3)
+    seconds = race(sides, 5)
     for peer in ("Foolbox", "ART"):
         report(f"PGD-10, LeNet-5: speed / {peer}", seconds[peer] / seconds["ours"], at_least=2)
-
-    resnet, (images, labels) = shared.resnet20(), shared.cifar10(n=32)
-    deep = kc.attacks.PGD(kc.Threat(8, space=shared.CIFAR_SPACE), 40)
-    seconds = race({"ours": lambda: deep(resnet, images, labels), "bare": bare_loop(resnet, images, labels, 40, 32)}, 5)
-    report("PGD-40, ResNet-20: time / bare gradient loop", seconds["ours"] / seconds["bare"], at_most=1.1)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -135,16 +136,16 @@ class _Loop:
             self.job.subject, region, shared["settings"], shared["run"], self.job.target is not None, step=step, **fixed
         )
 
-    def _confine(self, scene: Scene, x: Tensor) -> Tensor:
+    def _confiner(self, scene: Scene) -> Callable[[Tensor], Tensor]:
         in_ball = self.bounded and self.attack._stays_in_ball
-        return scene.region.project(x, scene.x0) if in_ball else scene.region.clip(x, scene.x0)
+        return scene.region.projector(scene.x0) if in_ball else lambda x: scene.region.clip(x, scene.x0)
 
     def _begin(self, inputs: tuple[State, Tensor], shared: State) -> State:
         fixed, outputs = inputs
         scene = self._scene(fixed, shared, ops.zeros_like(fixed["key"]))
         x, memory = self.attack._start(scene)
         score = self._score(scene, scene.x0, outputs)
-        return {"x": self._confine(scene, x), "memory": memory, "score": score}
+        return {"x": self._confiner(scene)(x), "memory": memory, "score": score}
 
     def _score(self, scene: Scene, x: Tensor, outputs: Tensor) -> Tensor:
         return -self.attack._distance(scene, x) if self.attack._seeks_nearest else scene.loss(outputs)
@@ -197,6 +198,7 @@ class _Loop:
 
     def _stretch(self, inputs: tuple[State, State], shared: State) -> State:
         fixed, state = inputs
+        confine = self._confiner(self._scene(fixed, shared, state["step"]))
 
         def running(carried: tuple[Tensor, State]) -> Tensor:
             steps, state = carried
@@ -209,7 +211,7 @@ class _Loop:
             look, best = self._judge(scene, state, active, not searching)
             move = self.attack._move(scene, state["x"], look, state["memory"])
             return steps + 1, {
-                "x": rows.where(active, self._confine(scene, move.x), state["x"]),
+                "x": rows.where(active, confine(move.x), state["x"]),
                 "memory": move.memory,
                 "best": best,
                 "step": state["step"] + ops.cast(active, "int32"),

@@ -19,10 +19,14 @@ class Trainer:
     model: Any
 
 
+def unwrapped(model: Any) -> Any:
+    """The model inside a `Classifier`, a `Task` or a trainer."""
+    return unwrapped(model.model) if isinstance(model, Classifier | Task | Trainer) else model
+
+
 def keras_model(model: Any) -> Any:
     """The built Keras 3 model behind a model, a `Classifier` or a `Task`."""
-    model = model.model if isinstance(model, Classifier | Task) else model
-    model = model.model if isinstance(model, Trainer) else model
+    model = unwrapped(model)
     if isinstance(model, str | os.PathLike):
         raise InputError(f"Expected a model but got the path {str(model)!r}. Open it with kc.load_model(path).")
     if not isinstance(model, keras.Layer):
@@ -78,7 +82,7 @@ def conform(model: Any, x: Any, first: int = 0, hint: str = "") -> Any:
         if tensor is not None and not _fits(array.shape, tuple(tensor.shape)):
             if _fits((1, *array.shape), tuple(tensor.shape)):
                 hint = hint or " That looks like a single input: add a batch axis with x[None]."
-            raise InputError(f"The model takes shape {tuple(tensor.shape)}{which}, but got {array.shape}.{hint}")
+            raise InputError(f"The model takes shape {(None, *tensor.shape[1:])}{which}, but got {array.shape}.{hint}")
         array = _cast(array, None if tensor is None else str(tensor.dtype), which)
         # The sum is finite when every value is, and far cheaper to test.
         with np.errstate(all="ignore"):

@@ -1,6 +1,7 @@
 """A threat as tensors in the model's units: the geometry that attacks and fuzzers move in."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -64,13 +65,23 @@ class Region:
         return ops.where(self.arrays["free"] > 0, x, x0)
 
     def project(self, x: Tensor, x0: Tensor) -> Tensor:
-        """Onto the ball around x0, then into the box."""
+        """Into the box and onto the ball around x0. The box comes first, so that no L2 budget is spent outside it."""
+        return self.projector(x0)(x)
+
+    def projector(self, x0: Tensor) -> Callable[[Tensor], Tensor]:
+        """`project` around x0, with what a loop need not repeat worked out once."""
         if self.norm == "linf":
+            below, above = x0 - self.radius, x0 + self.radius
+            lowest, highest = (ops.minimum(ops.maximum(end, below), above) for end in (self.low, self.high))
+            return lambda x: ops.minimum(ops.maximum(x, lowest), highest)
+
+        def onto_ball(x: Tensor) -> Tensor:
             x = ops.minimum(ops.maximum(x, self.low), self.high)
-            return ops.minimum(ops.maximum(x, x0 - self.radius), x0 + self.radius)
-        excess = rows.per_row(self.size(x - x0), x)
-        x = ops.where(excess > 1, x0 + (x - x0) / ops.maximum(excess, 1.0), x)
-        return ops.where(self.radius > 0, ops.minimum(ops.maximum(x, self.low), self.high), x0)
+            excess = rows.per_row(self.size(x - x0), x)
+            x = ops.where(excess > 1, x0 + (x - x0) / ops.maximum(excess, 1.0), x)
+            return ops.where(self.radius > 0, x, x0)
+
+        return onto_ball
 
     def snap(self, x: Tensor, x0: Tensor, *, in_ball: bool = True) -> Tensor:
         """A projected point moved onto the threat's grid of levels, if it has one, within the ball."""

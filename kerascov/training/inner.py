@@ -60,10 +60,11 @@ class Inner:
 
     def ascend(self, start: Tensor, steps: Tensor, size: Tensor, against_clean: bool = False) -> Tensor:
         """`steps` projected steps of `size` budgets each."""
+        project = self.region.projector(self.x0)
 
         def step(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
             taken, x = state
             x = x + size * self.region.ascent(self.gradient(x, against_clean))
-            return taken + 1, self.region.project(x, self.x0)
+            return taken + 1, project(x)
 
         return ops.stop_gradient(backend.while_loop(lambda s: s[0] < steps, step, (ops.zeros((), "int32"), start))[1])

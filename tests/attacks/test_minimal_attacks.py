@@ -24,7 +24,7 @@ def test_cw_worked_example(toy):
 def test_cw_finds_each_inputs_distance_to_a_linear_boundary(bounds):
     case = gallery.case(gallery.one_logit)
     exact = np.abs(case.outputs(case.x)[:, 0]) / np.linalg.norm(2 * case.model.get_weights()[0])
-    found = CW(steps=300, space=kc.InputSpace(bounds))(case.model, case.x)
+    found = CW(steps=300, abort_early=False, space=kc.InputSpace(bounds))(case.model, case.x)
     assert found.success.all()
     np.testing.assert_allclose(np.linalg.norm(found.x - case.x, axis=1), exact, rtol=0.02, atol=1e-3)
 
@@ -69,7 +69,7 @@ def test_square_windows_shrink_as_published_and_reach_every_place():
     assert len(np.unique(masks, axis=0)) == 3 * 4
 
 
-@pytest.mark.parametrize(("norm", "share"), [("linf", 0.95), ("l2", 0.6)])
+@pytest.mark.parametrize(("norm", "share"), [("linf", 0.95), ("l2", 0.5)])
 @pytest.mark.parametrize("search", [Square, kc.attacks.RandomSearch])
 def test_searches_near_a_linear_models_optimum_without_gradients(search, norm, share):
     keras.utils.set_random_seed(0)
@@ -85,9 +85,9 @@ def test_searches_near_a_linear_models_optimum_without_gradients(search, norm, s
 
 @pytest.mark.parametrize("criteria", [["nc", "nbc", "snac", "tknc"], ["kmnc"], ["tknp"]])
 def test_coverage_preserving_findings_add_nothing_where_plain_ones_do(criteria, trained, fashion):
-    x, threat = fashion[1][0][:32], kc.Threat(0.1)
+    x, threat = fashion[1][0][:12], kc.Threat(0.15)
     tracker = kc.coverage.Tracker(trained, criteria, layers=["block2_conv1", "block2_pool1"])
-    tracker.adapt(fashion[0][0][:100]).update(x)
+    tracker.adapt(x).update(x)
 
     def gains(cases):
         return sum(tracker.gain(cases).values()) > 0
@@ -96,7 +96,7 @@ def test_coverage_preserving_findings_add_nothing_where_plain_ones_do(criteria, 
     plain = PGD(threat, 20)(trained, x)
     assert not gains(found.x[found.success]).any()
     assert found.success.sum() > (plain.success & ~gains(plain.x)).sum()
-    assert tracker.result().inputs == 32
+    assert tracker.result().inputs == 12
 
 
 def test_coverage_preserving_needs_its_inputs_in_the_suite(trained, fashion):

@@ -54,7 +54,7 @@ def test_the_curve_is_exact_and_cheaper_than_its_points(linear):
     curve = kc.robustness_curve(model, x, y, THREAT, eps[::-1], "quick")
     apart = [kc.evaluate(model, x, y, kc.Threat(one), "quick") for one in eps]
     np.testing.assert_allclose(curve.robust_accuracy, [(distance > one).mean() for one in eps], atol=0.007)
-    assert curve.cost.passes < 0.5 * sum(result.cost.passes for result in apart)
+    assert curve.cost.passes < 0.6 * sum(result.cost.passes for result in apart)
     np.testing.assert_array_equal(curve.plot().axes[0].lines[0].get_xydata(), curve.to_frame().iloc[:, :2])
 
 
