@@ -8,8 +8,8 @@ from keras import ops, tree
 from kerascov import backend
 from kerascov.callbacks.periodic import Periodic
 from kerascov.core import data as batching
-from kerascov.core.classifier import Classifier, Task
 from kerascov.core.errors import InputError, warn
+from kerascov.core.model import unwrapped
 from kerascov.core.probe import peeked
 from kerascov.core.probe_taps import Layers
 from kerascov.coverage.registry import resolve
@@ -124,7 +124,7 @@ class Coverage(Periodic):
     def _measured(self) -> Any:
         fitted = self.model  # on JAX, reading this copies the trained weights back into the model
         target = fitted if self._target is None else self._target
-        return target.model if isinstance(target, Classifier | Task) else target
+        return unwrapped(target)
 
     def _start_live(self) -> None:
         if backend.NAME != "tensorflow":
