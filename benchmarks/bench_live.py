@@ -42,5 +42,5 @@ def compare(name, model, data, batch_size, rounds):
 
 def main():
     for batch_size in (32, 128):
-        compare("LeNet-5", shared.deepxplore_lenet(5), shared.mnist("train", 6400), batch_size, rounds=7)
-    compare("ResNet-20", shared.resnet20(), shared.cifar10("train", 384), 32, rounds=9)
+        compare("LeNet-5", shared.deepxplore_lenet(5), shared.mnist("train", 3200), batch_size, rounds=11)
+    compare("ResNet-20", shared.resnet20(), shared.cifar10("train", 160), 32, rounds=11)

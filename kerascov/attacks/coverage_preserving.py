@@ -55,7 +55,7 @@ class CoveragePreservingPGD(LoopAttack):
         if keras_model(self._tracker.model) is not job.subject.model:
             raise InputError("The tracker measures another model. Build it on the model to attack.")
         x = job.subject.join(job.x0, job.context)
-        self._ledger = self._tracker.bind(x)
+        self._ledger = self._tracker._bind(x)
         if any(gain.any() for gain in self._tracker.gain(x).values()):
             raise InputError("The tracker's suite must include the inputs to attack. Call tracker.update(x) first.")
 
@@ -81,7 +81,7 @@ class CoveragePreservingPGD(LoopAttack):
     def _read(self, scene: Scene, x: Tensor) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
         """(outputs, each criterion's neuron values, its profile)."""
         ledger = self._ledger
-        outputs, reading = self._tracker.probe.watch(lambda: scene.outputs(x), ledger.views)
+        outputs, reading = self._tracker._reader.watch(lambda: scene.outputs(x), ledger.views)
         neurons = {name: ledger.neurons(reading, name) for name in ledger.criteria}
         values = {name: n.scaled if ledger.criteria[name].needs_scaled else n.values for name, n in neurons.items()}
         frozen = {name: ops.stop_gradient(tensor) for name, tensor in reading.items()}

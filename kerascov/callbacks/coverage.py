@@ -87,7 +87,7 @@ class Coverage(Periodic):
             # Wrong data or layer names should not surface only after an epoch of training.
             for part in (self._data, self._reference):
                 if part is not None:
-                    self.tracker.open(peeked(self.tracker.model, part, self.tracker.batch_size)[0])
+                    self.tracker._opened(peeked(self.tracker.model, part, self.tracker.batch_size)[0])
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._watching = self._live is not None and self._is_due(epoch)

@@ -23,9 +23,8 @@ from kerascov.core.probe_taps import Taps, tensors_by_path
 from kerascov.coverage.ledger import Ledger
 from kerascov.coverage.tracker import Tracker
 
-# Appending copies the buffer, so it is emptied early; the criteria want larger pools.
+# Appending copies the buffer, so it is emptied while it still fits the cache.
 _BUFFERED_VALUES = 1 << 17
-_POOLED_VALUES = 1 << 20
 _USE_DATA = "Use Coverage(data), for example Coverage(x_train[:2000])."
 _UNEVEN = "train_step runs its layers on batches of different sizes"
 
@@ -37,20 +36,20 @@ class LiveStep:
         if getattr(model, "_distribute_strategy", None) is not None or tf.distribute.has_strategy():
             raise InputError(f"Live coverage does not run under a distribution strategy. {_USE_DATA}")
         self._model, self._measured, self._tracker = model, measured, tracker
-        self._buffer = tf.Variable(tf.zeros([0]), trainable=False, shape=[None])
+        self._nothing = tf.zeros([0])
+        self._buffer = tf.Variable(self._nothing, trainable=False, shape=[None])
         self._taps: Taps | None = None
         self._columns: dict[str, int] = {}
         self._original: Any = None
         self._twin: Any = None
-        self._pool: list[np.ndarray] = []
         self._problem = ""
         self._calls, self._period = 0, 1  # since the buffer was emptied, and between two emptyings
 
     def begin(self) -> None:
         """Start an epoch."""
         self._tracker.reset()
-        self._drain()
-        self._pool, self._problem = [], ""
+        self._clear()
+        self._problem = ""
 
     def arm(self) -> None:
         """Have the next call of the model's train function, and only that one, go through the twin."""
@@ -70,15 +69,14 @@ class LiveStep:
     def finish(self) -> str:
         """End an epoch. Returns why its figures are unusable, if they are."""
         self._drain()
-        self._flush()
-        ledger = self._tracker.ledger
+        ledger = self._tracker._ledger
         return self._problem or ("" if ledger and ledger.inputs else "No batch was trained on.")
 
     @property
     def _ledger(self) -> Ledger:
-        if self._tracker.ledger is None:
+        if self._tracker._ledger is None:
             raise InputError(f"The model's train function does not call its train_step. {_USE_DATA}")
-        return self._tracker.ledger
+        return self._tracker._ledger
 
     def _run(self, iterator: Any) -> Any:
         try:
@@ -90,29 +88,16 @@ class LiveStep:
         self._calls += 1
         if self._calls >= self._period:
             self._period = self._calls * _BUFFERED_VALUES // max(self._drain(), 1)
-            if sum(part.size for part in self._pool) >= min(_POOLED_VALUES, self._ledger.inputs * self._width):
-                self._flush()
         return logs
 
-    @property
-    def _width(self) -> int:
-        return sum(self._columns.values())
-
     def _drain(self) -> int:
+        """Move the buffer's rows into the suite. Returns how many values it held."""
         values = self._buffer.numpy()
-        self._buffer.assign(tf.zeros([0]))
-        self._calls = 0
-        if values.size and not self._problem:
-            self._pool.append(values)
-        return values.size
-
-    def _flush(self) -> None:
-        pool, self._pool = self._pool, []
-        if not pool:
-            return
-        table = np.concatenate(pool).reshape(-1, self._width)
-        parts = np.split(table, np.cumsum(list(self._columns.values()))[:-1], axis=1)
-        reading = dict(zip(self._columns, parts, strict=True))
+        self._clear()
+        if not values.size or self._problem:
+            return values.size
+        ends = np.cumsum(list(self._columns.values()))
+        reading = dict(zip(self._columns, np.split(values.reshape(-1, ends[-1]), ends[:-1], axis=1), strict=True))
         if "classes" in reading:
             reading["classes"] = reading["classes"][:, 0].astype("int32")
         try:
@@ -121,6 +106,11 @@ class LiveStep:
             self._problem = str(error)
         else:
             self._ledger.add(reading)
+        return values.size
+
+    def _clear(self) -> None:
+        self._buffer.assign(self._nothing, read_value=False)
+        self._calls = 0
 
     def _make_twin(self) -> Callable[[Any], Any]:
         model, step = self._model, _undecorated(self._model)
@@ -190,22 +180,23 @@ class LiveStep:
         with tf.control_dependencies(checks):
             reading: Reading = reduce_calls(calls, self._taps, views)
         if any(criterion.needs_classes for criterion in self._ledger.criteria.values()):
-            classes = self._tracker.probe.classes_of(calls[-1].outputs)
+            classes = self._tracker._reader.classes_of(calls[-1].outputs)
             reading["classes"] = tf.cast(classes, "float32")[:, None]
         self._columns = {name: tensor.shape[1] for name, tensor in reading.items()}
         return tf.concat(list(reading.values()), 1)
 
     def _find_taps(self, calls: list[Call], whole: bool, rows: int | None) -> Taps:
-        if self._tracker.ledger is not None:
-            return self._tracker.probe.taps
+        if self._tracker._ledger is not None:
+            return self._tracker._reader.taps
         if any(criterion.needs_classes for criterion in self._tracker.criteria):
             raise InputError(f"A criterion that reads predicted classes needs reference= to run live. {_USE_DATA}")
-        if whole and calls[0].argument is not None:
-            # A trace of its own fixes the batch size, which tells per-input tensors from the others.
-            taps = Probe(self._measured, calls[0].argument).taps
-        else:
-            taps = Taps(self._measured, calls, rows)
-        self._tracker.start(taps)
+        taps = Taps(self._measured, calls, rows)
+        if whole and all(isinstance(leaf, tf.Tensor) for leaf in tree.flatten(calls[0].argument)):
+            # A trace of its own has an odd, fixed batch size, which tells per-input tensors from the others.
+            # It fails for a model whose call takes further arguments.
+            with contextlib.suppress(InputError):
+                taps = Probe(self._measured, calls[0].argument).taps
+        self._tracker._start(taps)
         return taps
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 from keras import ops, tree
 
@@ -27,6 +28,8 @@ Reading = dict[str, Any]
 _ROWS = 101
 # Input values in a batch up to which holding a second one's activations is harmless.
 _SMALL_BATCH = 1 << 20
+# Batches are split to this many neuron values, which only a large model read per element reaches.
+_READING_VALUES = 1 << 24
 
 
 class View(NamedTuple):
@@ -89,13 +92,18 @@ class Probe:
             return checked(self.read(batch.x, views), views, batch.first)
 
         traced = None
-        ordered = any(getattr(layer, "stateful", False) for layer in self.model._flatten_layers())
+        for layer in self.model._flatten_layers():
+            if getattr(layer, "stateful", False):
+                raise InputError(
+                    f"Layer '{layer.name}' is stateful, so its values depend on earlier batches, and reading them "
+                    "would change its state. Measure a copy built with stateful=False and the same weights."
+                )
         running: deque[Future[Reading]] = deque()
         with ThreadPoolExecutor(2) as workers:
-            for batch in batches:
+            for batch in _split(batches, max(1, _READING_VALUES // sum(view.layout.size for view in views))):
                 shapes = [array.shape for array in tree.flatten(batch.x)]
                 # A new shape may need a trace, which has to be made alone and in the caller's thread.
-                overlap = shapes == traced and not ordered and sum(map(math.prod, shapes)) <= _SMALL_BATCH
+                overlap = shapes == traced and sum(map(math.prod, shapes)) <= _SMALL_BATCH
                 if overlap:
                     running.append(workers.submit(work, batch))
                 while len(running) > (2 if overlap else 0):
@@ -136,6 +144,12 @@ class Probe:
         return found[-1]
 
 
+def _split(batches: Iterator[data.Batch], most: int) -> Iterator[data.Batch]:
+    for batch in batches:
+        for start in range(0, batch.size, most):
+            yield data.Batch(data.take(batch.x, slice(start, start + most)), None, batch.first + start)
+
+
 def reduce_calls(calls: list[Call], taps: Taps, views: Sequence[View]) -> Reading:
     """Reduce recorded layer outputs to neurons. Views that share a layer share the work."""
     tensors = tensors_by_path(calls)
@@ -147,19 +161,29 @@ def reduce_calls(calls: list[Call], taps: Taps, views: Sequence[View]) -> Readin
         for path, width in zip(layout.paths, layout.widths, strict=True):
             if path not in tensors or not tensors[path][0].reachable:
                 raise InputError(f"Layer '{path}' did not run in this pass. Leave it out with layers=[...].")
-            tensor, axis = tensors[path][1], taps.taps[path].axis
+            (call, tensor), axis = tensors[path], taps.taps[path].axis
             key = id(tensor), axis, layout.granularity
             if key not in values:
                 values[key] = neuron_values(ops.cast(tensor, "float32"), axis, layout.granularity)
             columns.append(_of_width(values[key], width, path))
             if scaled:
                 if id(tensor) not in limits:
-                    limits[id(tensor)] = extremes(ops.cast(tensor, "float32"))
+                    # ReLU keeps order, so its extremes follow from its input's without two more sweeps.
+                    before = limits.get(id(call.inputs[0])) if width > 1 and _is_relu(call.layer) else None
+                    limits[id(tensor)] = (
+                        (ops.relu(before[0]), ops.relu(before[1])) if before else extremes(ops.cast(tensor, "float32"))
+                    )
                 ends.append(limits[id(tensor)])
         reading[f"values{index}"] = ops.concatenate(columns, axis=1)
         if scaled:
             reading[f"low{index}"], reading[f"high{index}"] = (ops.stack(e, axis=1) for e in zip(*ends, strict=True))
     return reading
+
+
+def _is_relu(layer: Any) -> bool:
+    if type(layer) is keras.layers.ReLU:
+        return layer.max_value is None and not layer.negative_slope and not layer.threshold
+    return type(layer) is keras.layers.Activation and layer.activation is keras.activations.relu
 
 
 def _of_width(values: Any, width: int, path: str) -> Any:

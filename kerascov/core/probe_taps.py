@@ -213,9 +213,10 @@ def _declared_axis(layer: Any, rank: int) -> int | None:
     if isinstance(layer, keras.layers.BatchNormalization | keras.layers.GroupNormalization):
         return layer.axis % rank - 1 if layer.axis % rank < rank - 1 else -1
     if _is(layer, _WEIGHTED + _REARRANGING + ("BasePooling", "BaseGlobal", "UpSampling", "Resizing")):
-        form = getattr(getattr(layer, "forward_layer", layer), "data_format", None)
+        layer = getattr(layer, "forward_layer", layer)
+        form = getattr(layer, "data_format", None)
         if form == "channels_first":
-            return 1 if _is(layer, ("RNN", "Bidirectional")) and layer.return_sequences else 0
+            return rank - 2 - layer.cell.rank if _is(layer, ("RNN",)) else 0  # sequences have time in front
         if form == "channels_last":
             return -1
     return -1 if _is(layer, _CHANNELS_LAST) else None
@@ -223,13 +224,14 @@ def _declared_axis(layer: Any, rank: int) -> int | None:
 
 def _channel_axes(calls: list[Call]) -> dict[int, int]:
     """By tensor id. A layer with no data format, such as ReLU, keeps the axis of its input."""
-    calls = [call for call in calls if call.reachable and call.outputs and not call.children]
+    calls = [call for call in calls if call.reachable and call.outputs]
     by_id: dict[int, int] = {}
     by_shape: dict[tuple[Any, ...], int] = {}  # bridges casts and bare operations between layers
     for call in calls:
-        for tensor in call.outputs + call.inputs[:1]:
+        alike = [tensor for tensor in call.inputs[:1] if _rank(tensor) == _rank(call.outputs[0])]
+        for tensor in call.outputs + alike:
             axis = _declared_axis(call.layer, _rank(tensor)) if _rank(tensor) > 2 else None
-            if axis is not None and _rank(tensor) == _rank(call.outputs[0]):
+            if axis is not None:
                 by_id.setdefault(id(tensor), axis)
                 by_shape.setdefault(tuple(tensor.shape)[1:], axis)
     for call in calls:
@@ -241,8 +243,15 @@ def _channel_axes(calls: list[Call]) -> dict[int, int]:
                 axis = by_id.get(id(call.inputs[0]))
             if axis is not None and isinstance(call.layer, keras.layers.Permute):
                 axis = list(call.layer.dims).index(axis % len(call.layer.dims) + 1)
+            elif axis == 0 and _moved_to_end(tuple(call.inputs[0].shape)[1:], tuple(tensor.shape)[1:]):
+                axis = -1
             by_id[id(tensor)] = by_shape.get(tuple(tensor.shape)[1:], -1) if axis is None else axis
     return by_id
+
+
+def _moved_to_end(before: tuple[Any, ...], after: tuple[Any, ...]) -> bool:
+    """Whether a custom layer has, by its shapes, turned channels_first into channels_last."""
+    return before != after == (*before[1:], before[0])
 
 
 def _rank(tensor: Any) -> int:

@@ -2,8 +2,8 @@
 
 This is what a `Tracker` keeps, and what fuzzers, attacks and live coverage drive directly:
 
-    ledger = tracker.bind(sample)
-    outputs, reading = tracker.probe.watch(forward, ledger.views)   # compiled, keyed on ledger.views
+    ledger = tracker._bind(sample)
+    outputs, reading = tracker._reader.watch(forward, ledger.views)   # compiled, keyed on ledger.views
     ledger.neurons(reading, "nc").values                            # differentiable
     rows = ledger.profiles(reading)                                 # outside it; {name: a row per input}
     ledger.gain(rows); ledger.commit(data.take(rows, kept))

@@ -157,17 +157,17 @@ class Tracker:
             warn(f"{path} was measured on other weights than this model has now. Its result describes those.")
         return self
 
-    # The next five serve kerascov's own fuzzers, attacks and callbacks; see `coverage.ledger`.
+    # The next four serve kerascov's own fuzzers, attacks and callbacks; see `coverage.ledger`.
 
-    def bind(self, sample: Any) -> Ledger:
-        """Internal: the ledger, checked against the present weights, for batches shaped like `sample`."""
-        ledger = self.open(sample)
+    def _bind(self, sample: Any) -> Ledger:
+        """The ledger, checked against the present weights, for batches shaped like `sample`."""
+        ledger = self._opened(sample)
         ledger.check_adapted()
         self._check_weights(ledger)
         return ledger
 
-    def open(self, sample: Any) -> Ledger:
-        """Internal: find the neurons, if that has not been done."""
+    def _opened(self, sample: Any) -> Ledger:
+        """Find the neurons, if that has not been done."""
         if self._probe is None or self._ledger is None:
             probe, ledger = self._open(sample, self.criteria)
             if self._ledger is not None:
@@ -175,18 +175,12 @@ class Tracker:
             self._probe, self._ledger = probe, ledger
         return self._ledger
 
-    def start(self, taps: Taps) -> None:
-        """Internal: begin an empty suite over neurons that the caller will read."""
+    def _start(self, taps: Taps) -> None:
+        """Begin an empty suite over neurons that the caller will read."""
         self._ledger = self._new_ledger(taps, self.criteria)
 
     @property
-    def ledger(self) -> Ledger | None:
-        """Internal."""
-        return self._ledger
-
-    @property
-    def probe(self) -> Probe:
-        """Internal."""
+    def _reader(self) -> Probe:
         if self._probe is None:
             raise InputError("The tracker has seen no data yet. Call adapt or update first.")
         return self._probe
@@ -239,11 +233,11 @@ class Tracker:
     def _reading(self, x: Any) -> Iterator[tuple[Ledger, Iterator[Reading]]]:
         start, count = time.perf_counter(), 0
         sample, batches = peeked(self.model, x, self.batch_size)
-        ledger = self.bind(sample)
+        ledger = self._bind(sample)
 
         def readings() -> Iterator[Reading]:
             nonlocal count
-            for reading in self.probe.stream(batches, ledger.views):
+            for reading in self._reader.stream(batches, ledger.views):
                 count += data.count(reading)
                 yield reading
 

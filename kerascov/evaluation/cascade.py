@@ -104,7 +104,9 @@ class Standing:
         started = self.job.clock.seconds
         attack._check(self.job)
         found = attack._run(self.job.take(rows, seed=self.job.seed + (salt << 32)), advance)
-        taken = found.success | (found.score > self._loss[rows])
+        # A minimum-distance attack scores by distance, and returns the clean input when it fails.
+        comparable = not getattr(attack, "_seeks_nearest", False)
+        taken = found.success | (comparable & (found.score > self._loss[rows]))
         self.x[rows[taken]], self._loss[rows[taken]] = found.x[taken], found.score[taken]
         self.broken[rows] = found.success
         self.cut_short[rows] |= ~found.finished

@@ -47,7 +47,7 @@ def deterministic(job: Job) -> tuple[Check, Cost]:
     x = job.subject.join(few.x0, few.context)
     repeated = job.subject.predict_logits(data.concatenate([x] * 4), job.batch_size)
     passes = np.concatenate([few.outputs, job.subject.decision(repeated)]).reshape(5, len(few), -1)
-    passes = passes / np.maximum(np.linalg.norm(passes, axis=2).max(axis=0)[:, None], 1e-30)
+    passes = passes / max(np.linalg.norm(passes, axis=2).max(), 1e-30)
     spread = float(np.linalg.norm(passes - passes[0], axis=2).max())
     # 16-bit kernels round differently from one batch size to another.
     half = any(layer.compute_dtype.endswith("16") for layer in job.subject.model._flatten_layers())

@@ -34,7 +34,8 @@ class CAGFuzz(Fuzzer):
             one that covers an item nothing has yet. By default "parent" for NC and "suite" for the others.
         candidates: Made from each parent picked: Q(P(x) + noise). A parent's first has no noise.
         noise: Its standard deviation, where images span [-1, 1].
-        max_depth: The most times that one lineage goes through the generator.
+        max_depth: The most times that one lineage goes through the generator. Each trip loses
+            detail, and after five the filter passes digits that no longer show their class.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class CAGFuzz(Fuzzer):
         gain: str | None = None,
         candidates: int = 10,
         noise: float = 0.05,
-        max_depth: int = 5,
+        max_depth: int = 2,
     ) -> None:
         if not isinstance(aeg, AEG):
             raise InputError(

@@ -32,7 +32,7 @@ class Guide:
         tracker = Tracker(self._subject.spec, criterion, batch_size=run.batch_size)
         if criterion.needs_reference:
             run.counts["forward"] += tracker.adapt(reference).result().cost.forward
-        self._ledger, self.probe = tracker.bind(run.sample), tracker.probe
+        self._ledger, self.probe = tracker._bind(run.sample), tracker._reader
         self.criterion, self.layout = (
             self._ledger.criteria[criterion.name],
             self._ledger.layouts[criterion.name],

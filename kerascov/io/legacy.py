@@ -86,16 +86,12 @@ def compile_like(model: keras.Model, training: Config) -> None:
     """Compile with the stored settings and a fresh optimizer, if they name only things built into Keras."""
     stored, loss = training["optimizer_config"], training["loss"]
     kind = getattr(keras.optimizers, stored["class_name"].rpartition(">")[2])
-    settings = {
-        ("learning_rate" if name == "lr" else name): value for name, value in stored["config"].items()
-    }
+    settings = {("learning_rate" if name == "lr" else name): value for name, value in stored["config"].items()}
     known = set(inspect.signature(kind).parameters) - {"name"}
     optimizer = kind.from_config({k: v for k, v in settings.items() if k in known and v is not None})
     if isinstance(loss, dict) and "class_name" in loss:
         known = set(inspect.signature(getattr(keras.losses, loss["class_name"])).parameters) - {"reduction"}
-        loss = getattr(keras.losses, loss["class_name"])(
-            **{k: v for k, v in loss["config"].items() if k in known}
-        )
+        loss = getattr(keras.losses, loss["class_name"])(**{k: v for k, v in loss["config"].items() if k in known})
     else:
         keras.tree.map_structure(keras.losses.get, loss)
     named = [leaf for leaf in keras.tree.flatten(training.get("metrics")) if leaf in ("accuracy", "acc")]

@@ -11,9 +11,7 @@ def gallery(rows: Mapping[str, np.ndarray], captions: Mapping[str, Sequence[str]
     """One labelled row per entry; `captions` puts a line of text over each image of a row."""
     columns = max(len(images) for images in rows.values())
     figure = Figure(figsize=(1.05 * columns + 0.4, 1.25 * len(rows)), layout="constrained")
-    for axes, (name, images) in zip(
-        figure.subplots(len(rows), columns, squeeze=False), rows.items(), strict=True
-    ):
+    for axes, (name, images) in zip(figure.subplots(len(rows), columns, squeeze=False), rows.items(), strict=True):
         for axis, image in zip(axes, images, strict=True):
             axis.imshow(np.asarray(picture(image)), cmap="gray", vmin=0, vmax=255, interpolation="nearest")
             axis.set(xticks=[], yticks=[])

@@ -24,7 +24,7 @@ def test_cw_worked_example(toy):
 def test_cw_finds_each_inputs_distance_to_a_linear_boundary(bounds):
     case = gallery.case(gallery.one_logit)
     exact = np.abs(case.outputs(case.x)[:, 0]) / np.linalg.norm(2 * case.model.get_weights()[0])
-    found = CW(steps=300, abort_early=False, space=kc.InputSpace(bounds))(case.model, case.x)
+    found = CW(steps=300, learning_rate=0.003, space=kc.InputSpace(bounds))(case.model, case.x)
     assert found.success.all()
     np.testing.assert_allclose(np.linalg.norm(found.x - case.x, axis=1), exact, rtol=0.02, atol=1e-3)
 

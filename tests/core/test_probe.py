@@ -130,6 +130,28 @@ def test_channels_first_carries_through_layers_that_do_not_know_it():
         close(found[name], 2 * cube.clip(0).mean(axis=(2, 3)))
 
 
+def test_channels_first_carries_through_custom_blocks():
+    class Residual(layers.Layer):
+        def build(self, shape):
+            self.norm = layers.BatchNormalization(axis=1, epsilon=0.0)
+
+        def call(self, x):
+            return x + self.norm(x)
+
+    last = layers.Lambda(lambda x: ops.transpose(x, (0, 2, 3, 1)), name="last")
+    model = keras.Sequential([keras.Input((6, 6, 3)), Residual(name="block"), last])
+    for values in kc.activations(model, IMAGES, ["block", "last"]).values():
+        close(values, 2 * IMAGES.mean(axis=(2, 3)))
+
+
+def test_many_batches_come_back_in_order_even_when_split(monkeypatch):
+    monkeypatch.setattr("kerascov.core.probe._READING_VALUES", 12)
+    x = np.arange(400, dtype="float32").reshape(100, 4)
+    model = keras.Sequential([keras.Input((4,)), layers.ReLU(name="same")])
+    for batch_size in (2, 7):
+        close(kc.activations(model, x, batch_size=batch_size)["same"], x)
+
+
 def test_sequences_of_varying_length_through_embedding_attention_and_recurrence():
     tokens = keras.Input((None,), dtype="int32")
     embedded = layers.Embedding(9, 4, name="embed")(tokens)
@@ -143,6 +165,19 @@ def test_sequences_of_varying_length_through_embedding_attention_and_recurrence(
     close(found["gru:1"][:2], model(batches[0])[1])
     with pytest.raises(kc.InputError, match="'embed' had 12 neurons, but has 20"):
         kc.activations(model, iter(batches), granularity="element")
+
+
+def test_a_channels_first_conv_lstm_has_a_neuron_per_filter():
+    lstm = layers.ConvLSTM1D(4, 3, data_format="channels_first", return_sequences=True, return_state=True)
+    inputs = keras.Input((3, 2, 7))
+    probe = Probe(keras.Model(inputs, lstm(inputs)), np.zeros((1, 3, 2, 7), "float32"))
+    assert probe.taps.layout().widths == (4, 4, 4)
+
+
+def test_a_stateful_layer_is_refused():
+    model = keras.Sequential([keras.Input((6, 18), batch_size=5), layers.SimpleRNN(2, stateful=True)])
+    with pytest.raises(kc.InputError, match="stateful=False"):
+        kc.activations(model, IMAGES.reshape(5, 6, 18))
 
 
 def test_half_precision_is_averaged_in_float32():

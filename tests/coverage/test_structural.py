@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,12 +12,15 @@ from tests.coverage.truth import identity, rows
 
 pytestmark = pytest.mark.numerical
 
+# For dense layers the two mean the same, but one runs in NumPy and the other compiled.
+BOTH_PATHS = pytest.mark.parametrize("granularity", ["channel", "element"])
 THREE = identity(3)
 REFERENCE = rows([0, 0, 1], [4, 0, 3])
 SUITE = rows([0, 0, 1], [2, 0, 1.5], [5, 0.5, 0.5], [4, 0, 3])
 
 
-def test_worked_example():
+@BOTH_PATHS
+def test_worked_example(granularity):
     expected = {
         NC(0, "none", name="raw_0"): 1,
         NC(0.5, "none", name="raw_half"): 2 / 3,
@@ -31,7 +35,7 @@ def test_worked_example():
         TKNP(2): 2,
         TKNC(7, name="wider_than_the_layer"): 1,
     }
-    result = measure(THREE, SUITE, REFERENCE, criteria=list(expected))
+    result = measure(THREE, SUITE, REFERENCE, criteria=list(expected), granularity=granularity)
     assert dict(result) == pytest.approx({criterion.name: value for criterion, value in expected.items()})
     assert result.details["kmnc"] == {"dead_neurons": 1}
 
@@ -42,21 +46,31 @@ def test_scaling_comes_before_the_channel_mean():
     assert list(measure(identity(2, 2, 2), image, criteria=criteria).values()) == [1, 0.5, 0.5, 0]
 
 
+@pytest.mark.parametrize("options", [{}, {"max_value": 1.0}, {"negative_slope": 0.5}, {"threshold": 1.0}], ids=str)
+def test_a_relu_layer_is_scaled_by_its_own_extremes(options):
+    stack = [keras.layers.Rescaling(2.0, name="before"), keras.layers.ReLU(name="relu", **options)]
+    model = keras.Sequential([keras.Input((3,)), *stack])
+    x = np.random.default_rng(0).normal(size=(60, 3)).astype("float32")
+    expected = np.hstack([truth.scaled(output) for output in truth.layer_outputs(model, x, ["before", "relu"])])
+    np.testing.assert_array_equal(Tracker(model, "nc").profiles(x), expected > 0.5)
+
+
 def test_a_constant_layer_scales_to_zero_and_a_lone_scalar_is_not_scaled():
     assert measure(identity(7, 7, 3), np.full((1, 7, 7, 3), 0.1), criteria=NC(0))["nc"] == 0
     tracker = Tracker(identity(1), "nc")
     assert tracker.gain(rows([0.4], [0.6]))["nc"].tolist() == [0, 1]
 
 
-@pytest.mark.parametrize("sections", [1, 10, 15, 16, 31, 32, 1000])
-def test_an_inner_boundary_belongs_to_the_upper_section(sections):
-    tracker = Tracker(identity(1), KMNC(sections)).adapt(rows([0], [sections]))
+@pytest.mark.parametrize("sections", [1, 15, 16, 31, 32, 1000])
+@BOTH_PATHS
+def test_an_inner_boundary_belongs_to_the_upper_section(sections, granularity):
+    tracker = Tracker(identity(1), KMNC(sections, granularity=granularity)).adapt(rows([0], [sections]))
     values = np.arange(-1, sections + 2, dtype="float32")[:, None]
     expected = np.eye(sections, dtype=bool)[[0, *range(sections), -1, 0]]
     expected[[0, -1]] = False
     np.testing.assert_array_equal(tracker.profiles(values), expected)
     tracker.update(values[::2])
-    np.testing.assert_array_equal(tracker.ledger.states["kmnc"]["covered"], expected[::2].any(axis=0))
+    np.testing.assert_array_equal(tracker._ledger.states["kmnc"]["covered"], expected[::2].any(axis=0))
 
 
 def test_corners_lie_sigmas_beyond_the_range():
@@ -66,13 +80,14 @@ def test_corners_lie_sigmas_beyond_the_range():
     assert dict(result) == pytest.approx({"nbc": 2 / 6, "snac": 1 / 3})
 
 
-@pytest.mark.parametrize("width", [5, 1200, 1201])
-def test_top_k_ties_go_to_the_lower_index(width):
+@pytest.mark.parametrize(("width", "k"), [(5, 3), (1200, 3), (1201, 20)])
+@BOTH_PATHS
+def test_top_k_ties_go_to_the_lower_index(width, k, granularity):
     values = np.random.default_rng(0).integers(-300, 2, (50, width)).astype("float32")
     values[0], values[0, :3] = 0.0, -0.0
     expected = np.zeros(values.shape, bool)
-    np.put_along_axis(expected, np.argsort(-values, axis=1, kind="stable")[:, :3], True, axis=1)
-    np.testing.assert_array_equal(Tracker(identity(width), TKNC(3)).profiles(values), expected)
+    np.put_along_axis(expected, np.argsort(-values, axis=1, kind="stable")[:, :k], True, axis=1)
+    np.testing.assert_array_equal(Tracker(identity(width), TKNC(k, granularity=granularity)).profiles(values), expected)
 
 
 @given(arrays("float32", (12, 3), elements=st.integers(-4, 6)), st.permutations(range(12)), st.integers(1, 12))

@@ -53,6 +53,14 @@ def test_criteria_of_your_own(toy, tmp_path):
     assert measure(toy, rows([0.6, 0.4], [0, 1]), criteria=Classes)["classes"] == 2 / 3
 
 
+def test_a_subclass_is_judged_by_its_own_profile():
+    class Below(kc.coverage.SNAC):
+        def profile(self, neurons, fitted):
+            return neurons.values < fitted["low"]
+
+    assert measure(THREE, SUITE, REFERENCE, criteria=Below())["below"] == 1 / 3
+
+
 def test_a_profile_of_the_wrong_size_is_refused():
     class Short(Criterion):
         def profile(self, neurons, fitted):

@@ -10,7 +10,6 @@ from kerascov.core.probe_neurons import Layout
 from kerascov.fuzzing import adapt, climbing, deepxplore, dlfuzz
 from kerascov.fuzzing.run import Run
 
-pytestmark = pytest.mark.numerical
 POINT = np.array([[0.6, 0.4]], "float32")
 W, BIAS = np.array([[2, -1], [-1, 1], [0, 2]]), np.array([0, 0, -0.5])
 
@@ -22,6 +21,7 @@ def one_step(fuzzer, model, x, **rows):
     return seen, seen["next"] - x
 
 
+@pytest.mark.numerical
 @pytest.mark.parametrize(("weight", "gradient"), [(1, (-3.284181, 3.639372)), (0, (-1.188571, 1.311010))])
 def test_fol_worked_example(toy, weight, gradient):
     fuzzer = fuzzing.FOLFuzz(kc.Threat(1), step="gradient", weight=weight)
@@ -30,6 +30,7 @@ def test_fol_worked_example(toy, weight, gradient):
     np.testing.assert_allclose(move[0], 0.1 * np.array(gradient), atol=1e-6)
 
 
+@pytest.mark.numerical
 def test_fol_second_order_term_matches_its_closed_form_on_a_relu_network(rival, seeds):
     x = 0.25 + seeds[0][:4] / 2  # clear of the bounds
     moves = [
@@ -51,6 +52,7 @@ def test_fol_second_order_term_matches_its_closed_form_on_a_relu_network(rival, 
         np.testing.assert_allclose(move / 0.01, expected, atol=1e-4)
 
 
+@pytest.mark.numerical
 def test_fol_moves_a_seed_whose_softmax_rounds_to_one(toy):
     confident = keras.models.clone_model(toy)
     confident.set_weights([80 * w for w in toy.get_weights()])
@@ -72,6 +74,7 @@ def test_rivals_leave_out_the_seeds_class():
     np.testing.assert_array_equal(climbing.rivals(logits, np.array([0, 3]), 4), [[0, 1, 1, 1], [1, 1, 1, 0]])
 
 
+@pytest.mark.numerical
 def test_dlfuzz_and_adapt_objectives(toy):
     p, neurons = softmax(W @ POINT[0] + BIAS), np.float32([[0, 1, -1]])
     of_p = (np.diag(p) - np.outer(p, p)) @ W  # the toy's neurons are its probabilities
@@ -121,6 +124,7 @@ def test_reported_neuron_coverage_is_the_trackers(fuzzers, trained, seeds):
     assert cases.coverage["after"] >= with_cases
 
 
+@pytest.mark.numerical
 def test_deepxplore_constraints():
     gradient, window = np.float32([[1, -3, 8], [3, -1, -8]]), np.float32([[1, 1, 0]] * 2)
     np.testing.assert_allclose(deepxplore.constrained("light", gradient, window[:, :1]), [[2], [-2]])

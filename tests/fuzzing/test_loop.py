@@ -31,8 +31,10 @@ def assert_same(a, b):
     assert (a.tried, a.seeds, a.cost, a.coverage) == (b.tried, b.seeds, b.cost, b.coverage)
 
 
-@pytest.mark.numerical
-@pytest.mark.parametrize("method", METHODS)
+# One method of each kind runs on both backends; compiling them all twice takes minutes.
+@pytest.mark.parametrize(
+    "method", [pytest.param(m, marks=[pytest.mark.numerical] if m in ("DLFuzz", "DeepHunter") else []) for m in METHODS]
+)
 def test_findings_are_valid_distinct_and_real(method, fuzzers, trained, fragile):
     (x, y), weights = fragile, trained.get_weights()
     cases = fuzzers[method](trained, x, y, budget=301, restart=True, batch_size=32, **QUIET)

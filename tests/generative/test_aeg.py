@@ -85,12 +85,11 @@ def test_the_papers_size():
     assert aeg.d_y.output_shape == (None, 8, 8, 1)
 
 
-@pytest.mark.numerical
 def test_a_dataset_of_grey_images_trains_all_four_networks():
     aeg, x = AEG((6, 5)), RNG.random((4, 6, 5), "float32")
     networks = (aeg.p, aeg.q, aeg.d_x, aeg.d_y)
     before = [network.get_weights()[0] for network in networks]
-    aeg.compile()
+    aeg.compile(run_eagerly=True)  # two steps take less time than compiling them
     history = aeg.fit(((x, np.zeros(4)) for _ in range(3)), steps_per_epoch=2, shuffle=False, verbose=0).history
     assert np.isfinite(history["loss"]).all() and history["cycle"][0] > 0
     assert all((network.get_weights()[0] != old).any() for network, old in zip(networks, before, strict=True))

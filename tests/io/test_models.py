@@ -45,8 +45,7 @@ def small():
     return keras.Sequential([keras.Input((3,)), layers.Dense(4, activation="relu"), layers.Dense(2)])
 
 
-@pytest.mark.numerical
-@pytest.mark.parametrize("name", ["lenet1", "lenet4", "lenet5"])
+@pytest.mark.parametrize("name", [pytest.param("lenet1", marks=pytest.mark.numerical), "lenet4", "lenet5"])
 def test_keras_2_1_lenets_load_and_classify(shared, name):
     path = shared.DATA / "models" / f"mnist_{name}_deephunter.h5"
     before = path.read_bytes()
@@ -99,9 +98,7 @@ def test_addons_layer_in_a_keras_archive(tmp_path):
         )
         for name in new.namelist():
             old.writestr(name, json.dumps(config) if name == "config.json" else new.read(name))
-    np.testing.assert_allclose(
-        load_model(tmp_path / "old.keras")(x), instance_norm(x, gamma, beta), atol=1e-4
-    )
+    np.testing.assert_allclose(load_model(tmp_path / "old.keras")(x), instance_norm(x, gamma, beta), atol=1e-4)
 
 
 def test_keras_2_nested_backbone(tmp_path):
