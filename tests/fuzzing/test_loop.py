@@ -67,6 +67,7 @@ def test_ctrl_c_then_resume_equals_one_run(method, fuzzers, trained, fragile, tm
     arguments = {"budget": 400, "restart": True, "batch_size": 8, **QUIET}
     whole = fuzzers[method](trained, *fragile, **arguments)
     spend = run.Run.spend
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
     def interrupting(self, lanes):
         if self.counts["tried"] < 100 <= self.counts["tried"] + len(lanes):
