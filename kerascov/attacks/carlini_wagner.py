@@ -146,4 +146,4 @@ class CW(LoopAttack):
 
 
 def _tie(logits: Tensor) -> Tensor:
-    return 1e-5 * ops.max(ops.abs(logits), axis=1)
+    return 1e-5 * ops.amax(ops.abs(logits), axis=1)

@@ -32,16 +32,16 @@ def best_pair(gain: Tensor, drop: Tensor, domain: Tensor) -> tuple[Tensor, Tenso
     feature = ops.arange(size, dtype="int32")
 
     def open_(state: dict[str, Tensor]) -> Tensor:
-        bound = ops.max(state["promise"], axis=1)
+        bound = ops.amax(state["promise"], axis=1)
         return ops.any((bound > 0) & (bound * bound * (1 + 1e-5) >= state["score"]))
 
     def try_feature(state: dict[str, Tensor]) -> dict[str, Tensor]:
         one = losses.predicted(state["promise"])
-        valid = ops.max(state["promise"], axis=1) > -math.inf
+        valid = ops.amax(state["promise"], axis=1) > -math.inf
         a, b = (ops.expand_dims(losses.pick(part, one), 1) + part for part in (gain, drop))
         is_one = losses.is_class(gain, one)
         scores = ops.where((a > 0) & (b > 0) & domain & ~is_one, a * b, 0.0)
-        other, score = losses.predicted(scores), ops.max(scores, axis=1)
+        other, score = losses.predicted(scores), ops.amax(scores, axis=1)
         low, high = ops.minimum(one, other), ops.maximum(one, other)
         earlier = (low < state["low"]) | ((low == state["low"]) & (high < state["high"]))
         better = valid & ((score > state["score"]) | ((score == state["score"]) & earlier))

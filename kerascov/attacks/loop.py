@@ -1,5 +1,6 @@
 """The one attack loop. Inputs that are done leave the batch, and waiting ones take their places."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -154,7 +155,9 @@ class _Loop:
         """Look at the current point, and keep it if it is the best so far."""
         attack, best = self.attack, state["best"]
         x = scene.region.snap(state["x"], scene.x0, in_ball=self.bounded and attack._stays_in_ball)
-        look = self._look(scene, x, state["memory"], differentiate)
+        # A nearest success lies within rounding of the boundary, so it is judged by Keras's own arithmetic.
+        with contextlib.nullcontext() if attack._seeks_nearest else backend.fast_kernels():
+            look = self._look(scene, x, state["memory"], differentiate)
         finite = ops.isfinite(rows.total(ops.expand_dims(look.outputs, -1)))
         success = scene.reached(look.outputs) & finite & look.acceptable
         if self.bounded and not attack._stays_in_ball:

@@ -100,7 +100,7 @@ class RandomSearch(_Search):
     def _propose(self, scene: Scene, change: Tensor, stage: Tensor) -> Tensor:
         shape, share = change.shape[1:], ops.take(_SHARES.astype("float32"), stage)
         lot = ops.where(scene.region.radius > 0, random.uniform(scene.step_key, shape), 2.0)
-        chosen = lot <= rows.per_row(ops.maximum(share, ops.min(lot, axis=rows.feature_axes(lot))), lot)
+        chosen = lot <= rows.per_row(ops.maximum(share, ops.amin(lot, axis=rows.feature_axes(lot))), lot)
         key = random.fold(scene.step_key, 1)
         if scene.region.norm == "linf":
             return ops.where(chosen, random.signs(key, shape), change)

@@ -1,6 +1,6 @@
 """All that differs between TensorFlow and JAX. Internal."""
 
-from kerascov.backend.calling import call, squashing_recorded
+from kerascov.backend.calling import MEASURING, call, fast_kernels, squashing_recorded
 from kerascov.backend.compiled import Compiled, compile, memo
 from kerascov.backend.native import NAME, Tensor, native
 
@@ -10,11 +10,13 @@ while_loop = native.while_loop
 train_step_on = native.train_step_on
 
 __all__ = [
+    "MEASURING",
     "NAME",
     "Compiled",
     "Tensor",
     "call",
     "compile",
+    "fast_kernels",
     "memo",
     "squashing_recorded",
     "train_step_on",

@@ -1,8 +1,10 @@
 """Calling a model in inference mode, and seeing what went into its softmax or sigmoid."""
 
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import keras
@@ -13,38 +15,60 @@ from kerascov.backend.native import NAME, Tensor
 # Every softmax and sigmoid of Keras, as an activation, a layer or an op, ends in this module.
 _NN = getattr(keras_backend, "ops", keras_backend).nn
 _PATCHING = threading.RLock()
+#: True during kerascov's own passes, which a counting layer must ignore.
+MEASURING = contextvars.ContextVar("measuring", default=False)
 
 
 def call(model: Any, x: Any) -> Any:
     """The model's outputs in inference mode. No variable changes, and no loss is left on the model."""
-    if NAME == "tensorflow":
-        return model(x, training=False)
-    # A scope of its own keeps a random layer's new seed from leaking out of a compiled loop.
-    with keras.StatelessScope([(variable, variable.value) for variable in model.variables]):
-        return model(x, training=False)
+    token = MEASURING.set(True)
+    try:
+        if NAME == "tensorflow":
+            return model(x, training=False)
+        # A scope of its own keeps a random layer's new seed from leaking out of a compiled loop.
+        with keras.StatelessScope([(variable, variable.value) for variable in model.variables]):
+            return model(x, training=False)
+    finally:
+        MEASURING.reset(token)
+
+
+@contextlib.contextmanager
+def _replaced(name: str, wrap: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]) -> Iterator[None]:
+    """Wrap one of Keras's operations for a while, in this thread only."""
+    with _PATCHING:
+        original, thread = getattr(_NN, name), threading.get_ident()
+        wrapped = wrap(original)
+        setattr(
+            _NN,
+            name,
+            lambda *args, **kwargs: (wrapped if threading.get_ident() == thread else original)(*args, **kwargs),
+        )
+        try:
+            yield
+        finally:
+            setattr(_NN, name, original)
 
 
 @contextlib.contextmanager
 def squashing_recorded() -> Iterator[list[tuple[str, Tensor, Tensor]]]:
     """Collect (name, input, output) for each softmax and sigmoid that this thread applies."""
     calls: list[tuple[str, Tensor, Tensor]] = []
-    thread = threading.get_ident()
 
     def recording(name: str, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def squash(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            output = original(x, *args, **kwargs)
-            if threading.get_ident() == thread:
-                calls.append((name, x, output))
-            return output
+            calls.append((name, x, original(x, *args, **kwargs)))
+            return calls[-1][2]
 
         return squash
 
-    with _PATCHING:
-        originals = {name: getattr(_NN, name) for name in ("softmax", "sigmoid")}
-        try:
-            for name, original in originals.items():
-                setattr(_NN, name, recording(name, original))
-            yield calls
-        finally:
-            for name, original in originals.items():
-                setattr(_NN, name, original)
+    with _replaced("softmax", partial(recording, "softmax")), _replaced("sigmoid", partial(recording, "sigmoid")):
+        yield calls
+
+
+def fast_kernels() -> contextlib.AbstractContextManager[None]:
+    """Around the tracing of an attack's passes. Gradients with respect to weights are not available there."""
+    if NAME != "tensorflow":
+        return contextlib.nullcontext()
+    from kerascov.backend import kernels
+
+    return _replaced("conv", kernels.faster)

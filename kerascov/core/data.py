@@ -15,6 +15,7 @@ from kerascov.core.model import conform, declared_inputs, keras_model
 _MOST_STEPS_OF_UNKNOWN_LENGTH = 10_000
 _CHUNK_BYTES = 32 << 20
 _MOST_ROWS_PER_CHUNK = 8192
+_SAMPLED_VALUES = 250_000_000
 _LIMIT_STEPS = "Limit its steps with dataset.take(steps) or itertools.islice(batches, steps)."
 
 
@@ -109,6 +110,27 @@ def whole(model: Any, x: Any, y: Any = None) -> Batch:
     if len(parts) > 1:
         raise InputError("The batches differ in shape. Pad or resize the inputs to one shape.")
     return parts[0]
+
+
+def sample(model: Any, x: Any, y: Any, most: int, seed: int) -> tuple[Batch, np.ndarray, int]:
+    """(a random `most` rows or a gigabyte's worth, in random order; their indices; the number of all rows)."""
+    rng, parts, lots = np.random.default_rng(seed), [], np.zeros(0)
+
+    def luckiest() -> tuple[Any, np.ndarray]:
+        kept = np.argsort(lots)[:most]
+        return [take(concatenate(column), kept) for column in zip(*parts, strict=True)], lots[kept]
+
+    for chunk in chunks(model, x, y):
+        if parts and _row_shapes(chunk.x) != _row_shapes(parts[0][0]):
+            raise InputError("The batches differ in shape. Pad or resize the inputs to one shape.")
+        most = min(most, _SAMPLED_VALUES // sum(array[:1].size for array in tree.flatten(chunk.x)))
+        parts.append((chunk.x, chunk.y, chunk.indices))
+        lots = np.concatenate([lots, rng.random(chunk.size)])
+        if len(lots) > 1.5 * most:
+            rows, lots = luckiest()
+            parts = [rows]
+    inputs, labels, indices = luckiest()[0]
+    return Batch(inputs, labels, 0), indices, chunk.first + chunk.size
 
 
 def head(x: Any, y: Any, n: int) -> tuple[Any, Any]:

@@ -15,6 +15,19 @@ class InputError(ValueError):
     """A model, data or argument that cannot be used. The message names the cause and the way out."""
 
 
+class ServingError(RuntimeError):
+    """A server could not be used. The message holds what it said.
+
+    Attributes:
+        kind: "unreachable", "timeout", "unavailable", "loading", "not_found", "version_changed", "rejected",
+            "too_large" or "bad_reply".
+    """
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
 class KerascovWarning(UserWarning):
     """A result is valid but may not mean what it seems to."""
 

@@ -29,7 +29,7 @@ def predicted(logits: Tensor) -> Tensor:
 
 def margin(logits: Tensor, y: Tensor) -> Tensor:
     """The best other logit minus that of class y: positive when misclassified."""
-    return ops.max(without(logits, y), axis=1) - pick(logits, y)
+    return ops.amax(without(logits, y), axis=1) - pick(logits, y)
 
 
 def soft_margin(logits: Tensor, y: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ class Probe:
                 if self._subject is not None:
                     reading["classes"] = ops.argmax(outputs, axis=1)
                     # A NaN output has an argmax too, which must not pass for a prediction.
-                    reading["margin"] = ops.max(outputs, axis=1)
+                    reading["margin"] = ops.amax(outputs, axis=1)
                 return reading
 
             self._compiled[views] = backend.compile(step, self.model, key=("probe", self.key, views))

@@ -56,7 +56,7 @@ def extremes(tensor: Any) -> tuple[Any, Any]:
     flat = _flat(tensor)
     if flat.shape[1] == 1:
         return ops.zeros_like(flat[:, 0]), ops.ones_like(flat[:, 0])
-    return ops.min(flat, axis=1), ops.max(flat, axis=1)
+    return ops.amin(flat, axis=1), ops.amax(flat, axis=1)
 
 
 def _flat(tensor: Any) -> Any:
@@ -157,7 +157,7 @@ def _largest(values: Any, k: int) -> Any:
     if block is None:
         return _top_k(values, k)
     blocks = ops.reshape(values, (-1, width // block, block))
-    chosen = ops.sort(_top_k(ops.max(blocks, axis=2), k), axis=1)
+    chosen = ops.sort(_top_k(ops.amax(blocks, axis=2), k), axis=1)
     rows = ops.arange(ops.shape(values)[0], dtype="int32")[:, None] * (width // block)
     finalists = ops.take(ops.reshape(blocks, (-1, block)), rows + chosen, axis=0)
     best = _top_k(ops.reshape(finalists, (-1, k * block)), k)

@@ -27,7 +27,7 @@ def total(x: Tensor) -> Tensor:
 
 def largest(x: Tensor) -> Tensor:
     """The L∞ norm."""
-    return ops.max(ops.abs(x), axis=feature_axes(x))
+    return ops.amax(ops.abs(x), axis=feature_axes(x))
 
 
 def length(x: Tensor) -> Tensor:

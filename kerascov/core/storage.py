@@ -1,6 +1,7 @@
 """Files that are whole or absent, carry a format version, and hold no pickle."""
 
 import contextlib
+import csv
 import json
 import os
 import uuid
@@ -31,6 +32,19 @@ def atomic(path: PathLike) -> Iterator[Path]:
         os.replace(draft, target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def save_table(path: PathLike, columns: Mapping[str, Any]) -> None:
+    """Write a CSV file in which text stays text: it is quoted, and what a spreadsheet would run is marked."""
+
+    def cell(value: Any) -> Any:
+        value = value.item() if isinstance(value, np.generic) else value
+        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+    with atomic(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(columns)
+        writer.writerows(map(cell, row) for row in zip(*columns.values(), strict=True))
 
 
 def save_arrays(path: PathLike, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ from kerascov.backend import Tensor
 from kerascov.core import data, logits, losses
 from kerascov.core.classifier import Classifier, Task
 from kerascov.core.errors import InputError, warn
+from kerascov.core.logits import Squashes
 from kerascov.core.model import as_tensors, declared_inputs, explained, input_names, keras_model, position
 
 _SAMPLE = 8
@@ -92,8 +93,12 @@ class Subject:
         """(all of the model's outputs, the head's logits) from one pass."""
         with backend.squashing_recorded() as squashes:
             outputs = self.model(x, training=True) if training else backend.call(self.model, x)
+        return outputs, self.logits_in(outputs, squashes)
+
+    def logits_in(self, outputs: Any, squashes: Squashes) -> Tensor:
+        """The head's logits, from a pass made under `backend.squashing_recorded`."""
         head = tree.flatten(outputs)[self._head]
-        return outputs, ops.cast(head, "float32") if self.task else self._recovery.logits(head, squashes)
+        return ops.cast(head, "float32") if self.task else self._recovery.logits(head, squashes)
 
     def decision(self, logits: Any) -> Any:
         """Logits shifted so that their argmax is the prediction under the classifier's threshold."""

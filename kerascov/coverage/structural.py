@@ -112,7 +112,7 @@ class SNAC(_Corners):
         return neurons.values > fitted["high"]
 
     def summary(self, neurons: Neurons, fitted: Any) -> Any:
-        return neurons.ops.max(neurons.values, axis=0, keepdims=True) > fitted["high"]
+        return neurons.ops.amax(neurons.values, axis=0, keepdims=True) > fitted["high"]
 
 
 class _TopK(Criterion):

@@ -128,7 +128,7 @@ def _descend(
         if not np.any(threat.eps):
             robust[rows, column] = True
             rows = rows[:0]
-        elif finding is not None:
+        elif finding is not None and len(rows):
             # A finding that also lies in this smaller ball settles the input here too.
             size = np.asarray(Region.of(threat, job.x0.shape[1:]).size(finding[rows] - job.x0[rows]))
             rows = rows[(size > 1) | undecided[rows, column + 1]]

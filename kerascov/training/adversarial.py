@@ -185,7 +185,8 @@ class AdversarialTraining(Trainer, keras.Model):
         x0, context = subject.split(x)
         x0, classes = ops.cast(x0, "float32"), losses.predicted(truth)
         keys = random.fold(ops.cumsum(ops.ones_like(classes)), int(random.keys(self.seed, np.arange(1))[0]))
-        clean = subject.logits(x0, context)
+        with backend.fast_kernels():
+            clean = subject.logits(x0, context)
         inner = Inner(subject, self._region, x0, context, classes, clean, keys)
         if training:
             progress = self._schedule.progress(self.optimizer.iterations)

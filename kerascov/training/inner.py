@@ -55,7 +55,8 @@ class Inner:
             values = divergence(self.clean_logits, logits) if against_clean else losses.soft_margin(logits, self.y)
             return self.subject.loss_scale * values, ()
 
-        gradient = backend.value_and_grad(loss, x)[2]
+        with backend.fast_kernels():
+            gradient = backend.value_and_grad(loss, x)[2]
         return ops.where(ops.isfinite(gradient), gradient, 0.0)
 
     def ascend(self, start: Tensor, steps: Tensor, size: Tensor, against_clean: bool = False) -> Tensor:

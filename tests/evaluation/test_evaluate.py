@@ -156,3 +156,8 @@ def test_a_standardised_resnet_is_attacked_in_pixels(shared):
     assert result.robust_accuracy == 0 < 0.8 < result.clean_accuracy
     assert np.abs(pixels - space.to_pixels(x)).max() == pytest.approx(8, abs=1e-3)
     np.testing.assert_allclose(pixels, np.round(pixels).clip(0, 255), atol=1e-3)
+
+
+def test_a_curve_on_which_every_input_survives_the_largest_budget(toy):
+    curve = kc.robustness_curve(toy, np.array([[0.9, 0.1]]), [0], kc.Threat(0.01), attacks="quick")
+    assert set(curve.robust_accuracy) == {1}

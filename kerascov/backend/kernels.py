@@ -1,0 +1,66 @@
+"""Convolutions rearranged for TensorFlow's CPU kernels, which are slow on few channels. Only rounding differs."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+_THIN_INPUTS, _THIN_FILTERS, _WIDTH_PER_TAP = 3, 8, 8
+_NARROW = range(8, 17)
+
+
+def faster(convolve: Callable[..., Any]) -> Callable[..., Any]:
+    """Keras's `conv`, for passes that are differentiated by their inputs alone."""
+    if tf.config.get_visible_devices("GPU"):
+        return convolve
+
+    def conv(
+        inputs: Any,
+        kernel: Any,
+        strides: Any = 1,
+        padding: str = "valid",
+        data_format: Any = None,
+        dilation_rate: Any = 1,
+    ) -> Any:
+        plain = (
+            len(kernel.shape) == 4
+            and (data_format or keras.config.image_data_format()) == "channels_last"
+            and np.all(np.equal(strides, 1)) and np.all(np.equal(dilation_rate, 1))
+            and inputs.dtype == tf.float32
+            and None not in tuple(inputs.shape)[1:]
+            and inputs.shape[3] == kernel.shape[2]
+        )  # fmt: skip
+        if plain:
+            rows, taps, channels, filters = kernel.shape
+            if channels <= _THIN_INPUTS and filters <= _THIN_FILTERS and inputs.shape[2] <= _WIDTH_PER_TAP * taps:
+                return _banded(inputs, tf.convert_to_tensor(kernel), padding.upper())
+            mirrorable = padding == "same" and rows % 2 and taps % 2 and channels in _NARROW and filters in _NARROW
+            if mirrorable and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "1":  # oneDNN's own gradient is fast
+                return _mirrored(inputs, tf.stop_gradient(kernel))
+        return convolve(inputs, kernel, strides, padding, data_format, dilation_rate)
+
+    return conv
+
+
+def _banded(x: Any, kernel: Any, padding: str) -> Any:
+    """Each image row as one wide pixel, and each kernel row as a band matrix: more arithmetic, but vectorised."""
+    (rows, taps, channels, filters), (height, width) = kernel.shape, x.shape[1:3]
+    columns, before = (width, (taps - 1) // 2) if padding == "SAME" else (width - taps + 1, 0)
+    places = np.stack([np.eye(width, columns, before - tap, "float32") for tap in range(taps)])
+    band = tf.reshape(tf.einsum("tic,rtnf->rincf", places, kernel), (rows, 1, width * channels, columns * filters))
+    wide = tf.nn.conv2d(tf.reshape(x, (-1, height, 1, width * channels)), band, 1, padding)
+    return tf.reshape(wide, (-1, wide.shape[1], columns, filters))
+
+
+def _mirrored(x: Any, kernel: Any) -> Any:
+    """With its gradient taken by a forward convolution with the mirrored kernel."""
+
+    @tf.custom_gradient
+    def convolved(x: Any) -> Any:
+        mirror = tf.transpose(tf.reverse(kernel, (0, 1)), (0, 1, 3, 2))
+        return tf.nn.conv2d(x, kernel, 1, "SAME"), lambda upstream: tf.nn.conv2d(upstream, mirror, 1, "SAME")
+
+    return convolved(x)

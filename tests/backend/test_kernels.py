@@ -1,0 +1,35 @@
+import keras
+import numpy as np
+import pytest
+
+from kerascov import backend
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "size", "options", "rearranged"),
+    [
+        (1, 6, (5, 5), {"padding": "same"}, "Einsum"),
+        (3, 4, (2, 4), {"padding": "same"}, "Einsum"),
+        (2, 3, (3, 4), {}, "Einsum"),
+        (8, 16, (3, 5), {"padding": "same"}, "ReverseV2"),
+        (8, 8, (2, 2), {"padding": "same"}, None),
+        (1, 6, (3, 3), {"strides": 2}, None),
+        (2, 4, (3, 3), {"dilation_rate": 2}, None),
+    ],
+)
+def test_values_and_gradients_are_those_of_keras(channels, filters, size, options, rearranged):
+    tf = pytest.importorskip("tensorflow")
+    x = tf.constant(np.random.default_rng(0).normal(size=(3, 7, 9, channels)), "float32")
+    layer = keras.layers.Conv2D(filters, size, activation="tanh", **options)
+
+    def plain(x):
+        return backend.value_and_grad(lambda x: (layer(x), ()), x)[::2]
+
+    def fast(x):
+        with backend.fast_kernels():
+            return plain(x)
+
+    expected, traced = plain(x), tf.function(fast, autograph=False).get_concrete_function(x)
+    for found, wanted in zip(traced(x), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+    assert {op.type for op in traced.graph.get_operations()} & {"Einsum", "ReverseV2"} == {rearranged} - {None}
