@@ -23,20 +23,19 @@ from kerascov.core import random, rows
 
 BATCH = 50
 HELD_OUT = 500
-WARM_IMAGES = 20_000
 
 
 class Plain(kc.AdversarialTraining):
     """The same number of steps in every batch, each of 2 / steps budgets."""
 
-    def _perturb(self, inner, progress):
+    def _perturb(self, inner, progress, numbers):
         return inner.ascend(inner.random_start(), self.steps, min(2 / self.steps, 1.25))
 
 
 class Rising(kc.AdversarialTraining):
     """From 1 step to `steps` over the run."""
 
-    def _perturb(self, inner, progress):
+    def _perturb(self, inner, progress, numbers):
         steps = ops.minimum(ops.floor(progress * self.steps) + 1, self.steps)
         return inner.ascend(inner.random_start(), ops.cast(steps, "int32"), ops.minimum(2 / steps, 1.25))
 
@@ -46,7 +45,7 @@ class Share(kc.AdversarialTraining):
 
     policy = "random"
 
-    def _perturb(self, inner, progress):
+    def _perturb(self, inner, progress, numbers):
         start, region = inner.random_start(), inner.region
         gradient = inner.gradient(start)
         x = region.project(start + region.ascent(gradient), inner.x0)
@@ -67,19 +66,6 @@ class Share(kc.AdversarialTraining):
         return tf.tensor_scatter_nd_update(x, chosen[:, None], part.ascend(tf.gather(x, chosen), 4, 0.4))
 
 
-class Warm(kc.AdversarialTraining):
-    """Starts from the input's last perturbation. Needs the same batches in the same order in each epoch."""
-
-    memory = None
-
-    def _perturb(self, inner, progress):
-        slot = self.optimizer.iterations % (WARM_IMAGES // BATCH)
-        last = inner.region.project(inner.x0 + Warm.memory[slot] * inner.region.radius, inner.x0)
-        x = inner.ascend(last, self.steps, 0.5)
-        Warm.memory[slot].assign(inner.region.relative(x - inner.x0))
-        return x
-
-
 def share(policy):
     return type(f"Share_{policy}", (Share,), {"policy": policy})
 
@@ -89,7 +75,7 @@ RECIPES = {
     **{f"pgd-{steps}": (Plain, {"steps": steps}, steps + 1) for steps in (1, 2, 3, 5)},
     **{f"rising-{steps}": (Rising, {"steps": steps}, (steps + 1) / 2 + 1) for steps in (3, 5, 7)},
     **{f"half-{policy}": (share(policy), {}, 4) for policy in ("random", "fol", "be_st", "km_st", "gini")},
-    **{f"warm-{steps}": (Warm, {"steps": steps}, steps + 1) for steps in (1, 2)},
+    "warm": (kc.AdversarialTraining, {}, 2),  # the default: one step from the last perturbation
 }
 
 
@@ -112,16 +98,15 @@ def run(name, seed, options):
         model, threat = shared.deepxplore_lenet(5), kc.Threat(0.3)
         (x, y), (x_test, y_test) = shared.mnist("train"), shared.mnist()
     examples = int(options.gradients / price) // BATCH * BATCH
-    if kind is Warm:
-        Warm.memory = tf.Variable(tf.zeros((WARM_IMAGES // BATCH, BATCH, 28, 28, 1)))
-        order = np.arange(examples) % WARM_IMAGES
-    else:
-        epochs = math.ceil(examples / (len(x) - HELD_OUT))
-        order = np.concatenate([np.random.permutation(len(x) - HELD_OUT) for _ in range(epochs)])[:examples]
+    order, epochs = np.random.permutation(len(x) - HELD_OUT), math.ceil(examples / (len(x) - HELD_OUT))
+    if name == "warm":  # it needs inputs to return, so a small budget means fewer images
+        epochs = max(epochs, 6)
+    order = order[: examples // epochs]
     trainer = kind(model, threat, seed=seed, **arguments)
     trainer.compile()
-    seconds, _ = timed(lambda: trainer.fit(x[order], y[order], batch_size=BATCH, shuffle=False, verbose=0))
+    seconds, _ = timed(lambda: trainer.fit(x[order], y[order], batch_size=BATCH, epochs=epochs, verbose=0))
     if options.test:
+        print(f"Clean, on all test images: {np.mean(model.predict(x_test, verbose=0).argmax(1) == y_test):.2%}")
         result = kc.evaluate(model, x_test[:1000], y_test[:1000], threat)
     else:
         result = kc.evaluate(model, x[-HELD_OUT:], y[-HELD_OUT:], threat, [kc.attacks.PGD(threat)])

@@ -58,6 +58,15 @@ def train_step_on(model: Any, step: Callable[..., Any], change: Callable[[Any], 
     if len(state) == 4:  # a training step, not a test step
         groups.append(model.optimizer.variables)
     values = [pair for group, held in zip(groups, state, strict=False) for pair in zip(group, held, strict=True)]
-    with keras.StatelessScope(values):
+    with keras.StatelessScope(values) as scope:
         data = change(data)
-    return step(state, data)
+    return step((state[0], [scope.get_current_value(variable) for variable in groups[1]], *state[2:]), data)
+
+
+def gather(variable: Any, rows: Any) -> Any:
+    """Rows of a large variable, without a copy of the rest."""
+    return variable.value[rows]
+
+
+def scatter(variable: Any, rows: Any, values: Any) -> None:
+    variable.assign(variable.value.at[rows].set(values))

@@ -68,3 +68,12 @@ def train_step_on(model: Any, step: Callable[..., Any], change: Callable[[Any], 
     """Run Keras's `step(*args)` on `change(data)`, where `change` sees the current weights."""
     (data,) = args
     return step(change(data))
+
+
+def gather(variable: Any, rows: Any) -> Any:
+    """Rows of a large variable, without a copy of the rest."""
+    return variable.value.sparse_read(rows)
+
+
+def scatter(variable: Any, rows: Any, values: Any) -> None:
+    variable.value.scatter_update(tf.IndexedSlices(values, rows))

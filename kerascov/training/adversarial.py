@@ -18,6 +18,7 @@ from kerascov.core.model import Trainer, keras_model
 from kerascov.core.region import Region, check_inputs
 from kerascov.core.subject import Subject
 from kerascov.core.threat import Threat, check_threat
+from kerascov.training import memory
 from kerascov.training.inner import Inner, divergence
 from kerascov.training.schedule import Schedule
 from kerascov.training.watch import Watch
@@ -38,7 +39,8 @@ class AdversarialTraining(Trainer, keras.Model):
     Args:
         model: A classifier, or a `kc.Classifier`.
         method: "pgd" (Madry et al.), "trades" (Zhang et al.) or "fast" (Wong et al.).
-        steps: Of the attack in each batch.
+        steps: Of the attack in each batch, from a random start. If "pgd" is given none, and `fit` gets arrays
+            and three epochs or more, it takes one or two steps from each input's last perturbation instead.
         step_size: In the units of the threat's `eps`.
         beta: The weight of the divergence in TRADES.
         warmup: The share of the run over which the budget rises from 0.
@@ -72,6 +74,9 @@ class AdversarialTraining(Trainer, keras.Model):
         self.steps = whole_number("steps", {"pgd": 5, "trades": 5, "fast": 1}[method] if steps is None else steps)
         eps = max(float(np.max(threat.eps)), 1e-30)
         self._size = min(2 / self.steps, 1.25) if step_size is None else real_number("step_size", step_size, 0) / eps
+        self._may_remember = method == "pgd" and steps is None and step_size is None
+        self._memory: memory.Memory | None = None
+        self._warm_steps = 0
         self.beta = real_number("beta", beta, 0)
         self.warmup = real_number("warmup", warmup, 0, 1)
         self.overshoot = real_number("overshoot", overshoot, 0)
@@ -97,6 +102,7 @@ class AdversarialTraining(Trainer, keras.Model):
             raise InputError("Call compile() before fit(). With no arguments it gives the default schedule.")
         given = inspect.signature(keras.Model.fit).bind(self, x, y, *args, **kwargs).arguments
         given["x"], sample = self._bind(x, y)
+        given["x"] = self._numbered(given["x"], given.get("epochs", 1), given.get("steps_per_epoch"))
         if given.get("validation_data") is not None and not isinstance(given["validation_data"], Iterator):
             self._checked_sample(*data.unpack(given["validation_data"]))
         given["callbacks"] = [*self._own_callbacks(sample), *(given.get("callbacks") or [])]
@@ -104,7 +110,33 @@ class AdversarialTraining(Trainer, keras.Model):
         # The schedule's span is a constant of the traced step.
         self.train_function = self.test_function = None
         del given["self"]
-        return super().fit(**given)
+        try:
+            return super().fit(**given)
+        finally:
+            self._forget()
+
+    @property
+    def non_trainable_variables(self) -> list[Any]:
+        """On JAX, only these are carried from step to step."""
+        return [*super().non_trainable_variables, *([self._memory.variable] if self._memory else [])]
+
+    def _numbered(self, x: Any, epochs: int, steps_per_epoch: int | None) -> Any:
+        """Arrays with their row numbers, if inputs will be remembered. A dataset may never repeat an input."""
+        count = data.length(x)
+        if count is None or steps_per_epoch is not None or not self._remember(count, epochs):
+            return x
+        return {memory.INPUTS: x, memory.ROWS: np.arange(count, dtype=np.int32)}
+
+    def _remember(self, count: int, visits: float) -> bool:
+        shape = self._region.radius.shape
+        self._warm_steps = (self._may_remember and memory.steps_for(count, shape, visits)) or 0
+        self._memory = memory.Memory(count, shape) if self._warm_steps else None
+        return self._memory is not None
+
+    def _forget(self) -> None:
+        if self._memory is not None:
+            getattr(self, "jax_state_sync", lambda: None)()  # after an interrupt, the weights are still in the loop
+            self._memory = self.train_function = self.test_function = None
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("_use_cached_eval_dataset"):
@@ -169,7 +201,7 @@ class AdversarialTraining(Trainer, keras.Model):
 
     @property
     def _mean_steps(self) -> float:
-        return self.steps
+        return self._warm_steps or self.steps
 
     # The rest is traced.
 
@@ -181,7 +213,7 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def _attacked(self, batch: Any, training: bool) -> Any:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        subject, truth = self._bound, self._truth(y)
+        (x, rows), subject, truth = memory.unnumbered(x), self._bound, self._truth(y)
         x0, context = subject.split(x)
         x0, classes = ops.cast(x0, "float32"), losses.predicted(truth)
         keys = random.fold(ops.cumsum(ops.ones_like(classes)), int(random.keys(self.seed, np.arange(1))[0]))
@@ -193,7 +225,7 @@ class AdversarialTraining(Trainer, keras.Model):
             scale = self.overshoot * ops.minimum(progress / max(self.warmup, 1e-9), 1.0)
             region = Region(self.threat.norm, {**self._region.arrays, "radius": scale * self._region.radius})
             inner = dataclasses.replace(inner, region=region, keys=random.fold(keys, self.optimizer.iterations))
-            attacked = self._perturb(inner, progress)
+            attacked = self._perturb(inner, progress, rows)
         else:
             attacked = inner.ascend(inner.random_start(), _VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS)
         correct = ops.cast(losses.predicted(subject.decision(clean)) == classes, "float32")
@@ -204,7 +236,9 @@ class AdversarialTraining(Trainer, keras.Model):
         }
         return keras.utils.pack_x_y_sample_weight(inputs, y, weights)
 
-    def _perturb(self, inner: Inner, progress: Tensor) -> Tensor:
+    def _perturb(self, inner: Inner, progress: Tensor, rows: Tensor | None) -> Tensor:
+        if self._memory is not None and rows is not None:
+            return self._memory.ascend(inner, rows, self._warm_steps, memory.STEP_SIZE)
         if self.method == "trades":
             return inner.ascend(inner.close_start(), self.steps, self._size, against_clean=True)
         return inner.ascend(inner.random_start(), self.steps, self._size)
@@ -218,7 +252,7 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def call(self, x: Any, training: bool = False) -> Any:
         if not (isinstance(x, dict) and _ATTACKED in x):
-            return self.model(x, training=training)
+            return self.model(memory.unnumbered(x)[0], training=training)
         outputs, logits = self._bound.forward(x[_ATTACKED], training)
         passes = {_ATTACKED: outputs, "logits": logits}
         if self.method == "trades":

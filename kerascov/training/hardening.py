@@ -38,7 +38,7 @@ _SELECTORS = {
 }
 _CANDIDATES_PER_SEED = 20
 _PASSES_OVER_THE_DATA = 3
-_EXAMPLES_PER_ROUND = (2_500, 90_000)
+_EXAMPLES_PER_ROUND = (2_500, 150_000)
 
 
 def harden(
@@ -79,7 +79,7 @@ def harden(
             that has `x`, `y` and `x0`.
         retraining: "adversarial" trains on the cases and on fresh PGD examples in every batch. "append" is
             the paper's: cases join the training data, which raises static accuracy but hardly robust accuracy.
-        updates: Batches per round; by default three passes over the data, within 2,500 to 90,000 examples.
+        updates: Batches per round; by default three passes over the data, within 2,500 to 150,000 examples.
         seeds, cases: Per round, the training inputs to generate from, and the most cases to select.
         max_clean_drop: The clean accuracy that may be lost, as a share of all inputs.
         time_limit, max_passes: A budget in seconds, or in forward plus backward passes.
@@ -130,6 +130,8 @@ def harden(
     trainer.case_rows = feed.case_rows
     trainer.compile(optimizer or (None if attacked else keras.optimizers.Adam()))
     trainer.optimizer.build(trainer.trainable_variables)
+    trainer._bind(feed, None)
+    feed.numbered = attacked and trainer._remember(train.size, limits.rounds * len(feed) * batch_size / train.size)
     rows, steps = batch_size + feed.case_rows, math.ceil(batch_size * trainer._mean_steps) if attacked else 0
     judge = Judge(working, train.x, validation, threat, attacks, seed)
     loop = Rounds(working, feed, supply, judge, limits, Cost(2 * rows + steps, rows + steps))
@@ -145,6 +147,7 @@ def harden(
             cases,
             getattr(selector, "__name__", selector),
             seed,
+            trainer._mean_steps,
         ],
         "attacks": repr(attacks),
     }

@@ -8,6 +8,7 @@ from keras import tree
 
 from kerascov.backend import Tensor
 from kerascov.core import data
+from kerascov.training import memory
 from kerascov.training.adversarial import AdversarialTraining
 from kerascov.training.inner import Inner
 
@@ -23,10 +24,10 @@ class Feed(keras.utils.PyDataset):
 
     def __init__(self, x: Any, y: np.ndarray, updates: int, batch_size: int, attacked: bool, seed: int) -> None:
         super().__init__()
-        self._train, self._updates, self._size, self._seed = (x, y), updates, batch_size, seed
-        self._attacked = attacked
+        self.train, self._updates, self._size, self._seed = (x, y), updates, batch_size, seed
+        self._attacked, self.numbered = attacked, False
         self.case_rows = max(1, round(_CASE_SHARE * batch_size)) if attacked else 0
-        self.cases = data.take(self._train, slice(0))
+        self.cases = data.take(self.train, slice(0))
         self.start_round(0)
 
     def add(self, x: Any, y: np.ndarray) -> None:
@@ -35,7 +36,7 @@ class Feed(keras.utils.PyDataset):
     def start_round(self, number: int) -> None:
         """Draw the round's order, from the seed alone so that a resumed run draws the same."""
         rng = np.random.default_rng([self._seed, number])
-        train, cases = len(self._train[1]), len(self.cases[1])
+        train, cases = len(self.train[1]), len(self.cases[1])
 
         def drawn(start: int, stop: int, width: int) -> np.ndarray:
             passes = -(-self._updates * width // (stop - start))
@@ -52,12 +53,13 @@ class Feed(keras.utils.PyDataset):
         return self._updates
 
     def __getitem__(self, step: int) -> Any:
-        rows, train = self._order[step], len(self._train[1])
+        rows, train = self._order[step], len(self.train[1])
         parts = [
-            data.take(self._train, rows[rows < train]),
+            data.take(self.train, rows[rows < train]),
             data.take(self.cases, rows[rows >= train] - train),
         ]
-        return tree.lists_to_tuples(data.concatenate(parts))
+        x, y = tree.lists_to_tuples(data.concatenate(parts))
+        return {memory.INPUTS: x, memory.ROWS: rows.astype(np.int32)} if self.numbered else x, y
 
 
 class Retrainer(AdversarialTraining):
@@ -68,8 +70,12 @@ class Retrainer(AdversarialTraining):
     def _own_callbacks(self, sample: data.Batch) -> list[Any]:
         return []  # harden judges each round itself
 
-    def _perturb(self, inner: Inner, progress: Tensor) -> Tensor:
+    def _checked_sample(self, x: Any, y: Any) -> data.Batch:
+        return super()._checked_sample(*(data.take(x.train, slice(8)) if isinstance(x, Feed) else (x, y)))
+
+    def _perturb(self, inner: Inner, progress: Tensor, rows: Tensor | None) -> Tensor:
         if not self.case_rows:
             return inner.x0
-        fresh = super()._perturb(inner.rows(slice(-self.case_rows)), progress)
+        part = slice(-self.case_rows)
+        fresh = super()._perturb(inner.rows(part), progress, None if rows is None else rows[part])
         return keras.ops.concatenate([fresh, inner.x0[-self.case_rows :]])

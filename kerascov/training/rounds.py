@@ -93,7 +93,8 @@ class Rounds(keras.callbacks.Callback):
         return bool(self.history) and self.history[0].clean_accuracy - clean > self._limits.max_clean_drop + 1e-9
 
     def _variables(self) -> tuple[list[Any], list[Any]]:
-        return self.model.model.variables, self.model.optimizer.variables
+        remembered = [self.model._memory.variable] if self.model._memory else []
+        return [*self.model.model.variables, *remembered], self.model.optimizer.variables
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         x, y, generated, cost = self._supply(self._judged, epoch)

@@ -64,6 +64,7 @@ def test_with_no_budget_it_is_plain_fit_with_weights_penalties_and_batch_norm():
         return fragile(frozen, layers.BatchNormalization(), layers.Dense(20, kernel_regularizer="l2"))
 
     plain, model = network(), network()
+    model.set_weights(plain.get_weights())
     plain.compile(keras.optimizers.SGD(0.1), "sparse_categorical_crossentropy")
     trainer = kc.AdversarialTraining(model, kc.Threat(0))
     trainer.compile(keras.optimizers.SGD(0.1))
@@ -140,3 +141,18 @@ def test_bad_data_is_refused_before_any_update():
         with pytest.raises(kc.InputError, match=message):
             trainer.fit(x, y, **QUIET)
     assert int(trainer.optimizer.iterations.numpy()) == 0
+
+
+@pytest.mark.numerical
+def test_each_input_takes_up_its_own_last_perturbation():
+    model, remembered = fragile(), []
+    trainer = kc.AdversarialTraining(model, THREAT, warmup=0, overshoot=1)
+    trainer.compile(keras.optimizers.SGD(0.0))
+    look = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: remembered.append(trainer._memory.variable.numpy()))
+    trainer.fit(X[:200], Y[:200], epochs=6, callbacks=[look], **QUIET)
+    # On a linear model, each step goes half a budget against the class, as far as the bounds allow.
+    for budgets, found in zip((0.5, 1, 1), remembered, strict=False):
+        expected = np.clip(X[:200] + 0.1 * budgets * (1 - 2 * Y[:200, None]), 0, 1) - X[:200]
+        np.testing.assert_allclose(0.1 * found, expected, atol=1e-3)
+    assert trainer._memory is None
+    assert len(trainer.get_weights()) == 2

@@ -1,0 +1,41 @@
+"""Each training input's last perturbation, from which its next attack starts (Zheng et al., ATTA)."""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from kerascov import backend
+from kerascov.backend import Tensor
+from kerascov.training.inner import Inner
+
+#: A batch whose inputs are numbered has these two keys.
+INPUTS, ROWS = "kerascov_inputs", "kerascov_rows"
+_MOST_BYTES = 1 << 30
+_LEAST_VISITS, _VISITS_FOR_ONE_STEP = 3, 6
+STEP_SIZE = 0.5
+
+
+def steps_for(count: int, shape: tuple[int, ...], visits: float) -> int | None:
+    """The steps that each visit needs. None if inputs return too seldom, or are too many, to be remembered."""
+    if visits < _LEAST_VISITS or 2 * count * math.prod(shape) > _MOST_BYTES:
+        return None
+    return 1 if visits >= _VISITS_FOR_ONE_STEP else 2
+
+
+def unnumbered(x: Any) -> tuple[Any, Tensor | None]:
+    return (x[INPUTS], x[ROWS]) if isinstance(x, dict) and ROWS in x else (x, None)
+
+
+class Memory:
+    """Holds perturbations in units of the budget, so that they grow with it. It is no weight of the trainer."""
+
+    def __init__(self, count: int, shape: tuple[int, ...]) -> None:
+        self.variable = keras.Variable("zeros", (count, *shape), "float16", trainable=False, autocast=False)
+
+    def ascend(self, inner: Inner, rows: Tensor, steps: int, size: float) -> Tensor:
+        last = ops.cast(backend.native.gather(self.variable, rows), "float32")
+        x = inner.ascend(inner.region.project(inner.x0 + last * inner.region.radius, inner.x0), steps, size)
+        backend.native.scatter(self.variable, rows, ops.cast(inner.region.relative(x - inner.x0), "float16"))
+        return x
