@@ -114,7 +114,8 @@ def whole(model: Any, x: Any, y: Any = None) -> Batch:
 
 def sample(model: Any, x: Any, y: Any, most: int, seed: int) -> tuple[Batch, np.ndarray, int]:
     """(a random `most` rows or a gigabyte's worth, in random order; their indices; the number of all rows)."""
-    rng, parts, lots = np.random.default_rng(seed), [], np.zeros(0)
+    rng, lots = np.random.default_rng(seed), np.zeros(0)
+    parts: list[Any] = []
 
     def luckiest() -> tuple[Any, np.ndarray]:
         kept = np.argsort(lots)[:most]

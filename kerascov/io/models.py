@@ -17,7 +17,7 @@ from kerascov.core.errors import InputError, warn
 from kerascov.io import legacy
 
 # Importing these registers their classes with Keras. They sit above this package, hence the late import.
-_SERIALISABLE = ("kerascov.generative",)
+_SERIALISABLE = ("kerascov.generative", "kerascov.layers")
 _TENSORFLOW_OPS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 _WEIGHTS_ONLY = (
     "{path} holds weights only, with no architecture. Build the model in Python, "

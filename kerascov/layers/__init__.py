@@ -1,0 +1,10 @@
+"""Keras layers that guard a served model. Importing this package registers every serialisable class."""
+
+import kerascov.generative
+import kerascov.layers.guarded  # noqa: F401
+from kerascov.layers.decoding import DecodeImage
+from kerascov.layers.guard import REASONS
+from kerascov.layers.guards import ActivationGuard, ConfidenceGuard, InputGuard
+from kerascov.layers.tap import CoverageTap
+
+__all__ = ["REASONS", "ActivationGuard", "ConfidenceGuard", "CoverageTap", "DecodeImage", "InputGuard"]

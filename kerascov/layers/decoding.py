@@ -1,0 +1,148 @@
+"""Encoded images to model inputs, so that preprocessing can live inside an export."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerascov import backend
+from kerascov.backend import Tensor
+from kerascov.core.errors import InputError, one_of, whole_number
+from kerascov.core.space import InputSpace, array_bounds, space_config
+from kerascov.layers.adapting import Adapting
+
+_USUAL_BOUNDS = ((0, 1), (0, 255), (-1, 1))
+_GREY = (0.299, 0.587, 0.114)  # ITU-R 601, as Pillow converts
+
+
+def usual_space(low: float, high: float) -> InputSpace | None:
+    """The plain scaling whose two ends the data reaches, if there is one."""
+    for bounds in _USUAL_BOUNDS:
+        if np.allclose((low, high), bounds, rtol=0, atol=0.01 * (bounds[1] - bounds[0])):
+            return InputSpace(bounds)
+    return None
+
+
+@keras.saving.register_keras_serializable(package="kerascov")
+class DecodeImage(Adapting):
+    """Turns a batch of PNG, JPEG, GIF or BMP files, as bytes, into what the model takes. TensorFlow only.
+
+    Give `shape` and `space`, or let `adapt` read them from training inputs. Alpha is dropped, a GIF gives its
+    first frame, and EXIF rotation is not applied.
+
+    Args:
+        shape: Of one model input, such as (224, 224, 3) or (28, 28).
+        space: The model's scaling and channel order. Black and white become its bounds.
+        interpolation: "bilinear", "nearest", "bicubic", "area" or "lanczos3". Use what training used.
+        invalid: For bytes that are no image or are cut short: "raise" fails the whole batch, and "nan" gives a
+            row of NaN for a guard to reject. Damage inside a file always fails the batch.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int] | None = None,
+        *,
+        space: InputSpace | dict[str, Any] | None = None,
+        interpolation: str = "bilinear",
+        antialias: bool = False,
+        invalid: str = "raise",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.space = InputSpace(**space) if isinstance(space, dict) else space
+        if not isinstance(self.space, InputSpace | None):
+            raise InputError(f"space must be a kc.InputSpace; got {space!r}.")
+        self.shape = None if shape is None else self._checked(shape)
+        self.interpolation = one_of(
+            "interpolation", interpolation, ("bilinear", "nearest", "bicubic", "area", "lanczos3")
+        )
+        self.antialias, self.invalid = bool(antialias), one_of("invalid", invalid, ("raise", "nan"))
+        self.adapted = self.shape is not None and self.space is not None
+        self.supports_jit, self.built = False, True
+        self._convert_input_args, self._allow_non_tensor_positional_args = False, True
+
+    def adapt(self, x: Any) -> "DecodeImage":
+        """Take the shape from training inputs, and their scaling if it is 0..1, 0..255 or -1..1."""
+        x = self._rows(x)
+        shape, space = self._checked(x.shape[1:]), self.space or usual_space(x.min(), x.max())
+        if space is None:
+            raise InputError(
+                f"The inputs range from {x.min():g} to {x.max():g}, which does not tell their scaling. "
+                "State it with space=kc.InputSpace(bounds, mean, std)."
+            )
+        self.shape, self.space, self.adapted = shape, space, True
+        return self
+
+    def check_adapted(self) -> None:
+        if not self.adapted:
+            raise InputError("DecodeImage needs shape= and space=, or a call to adapt(x_train) to read them from.")
+
+    def call(self, files: Any) -> Tensor:
+        self.check_adapted()
+        if backend.NAME != "tensorflow":
+            raise InputError(
+                "Decoding images needs the TensorFlow backend. Pass the layer to kc.serving.export instead."
+            )
+        import tensorflow as tf
+
+        space, shape = self.space or InputSpace(), tuple(self.shape or ())
+        first = len(shape) == 3 and space.data_format == "channels_first"
+        height, width, channels = (*shape[1:], shape[0]) if first else (*shape, 1)[:3]
+
+        def decode(file: Tensor) -> Tensor:
+            image = tf.cast(tf.io.decode_image(file, channels=3, expand_animations=False), tf.float32)
+            image.set_shape((None, None, 3))
+            if channels == 1:
+                image = tf.round(tf.reduce_sum(image * _GREY, axis=2, keepdims=True))
+            resized = tf.image.resize(image, (height, width), self.interpolation, antialias=self.antialias)
+            return tf.clip_by_value(resized, 0, 255)
+
+        def decode_or_nan(file: Tensor) -> Tensor:
+            return tf.cond(_looks_whole(file), lambda: decode(file), lambda: tf.fill((height, width, channels), np.nan))
+
+        files = tf.reshape(tf.convert_to_tensor(files, tf.string), (-1,))
+        signature = tf.TensorSpec((height, width, channels))
+        images = tf.map_fn(decode if self.invalid == "raise" else decode_or_nan, files, fn_output_signature=signature)
+        images = images[..., ::-1] if space.channel_order == "bgr" else images
+        images = tf.reshape(tf.transpose(images, (0, 3, 1, 2)) if first else images, (-1, *shape))
+        low, high = array_bounds(space, shape)
+        return images / (255 / (high - low)).astype("float32") + low.astype("float32")
+
+    def compute_output_spec(self, files: Any) -> Any:
+        self.check_adapted()
+        return keras.KerasTensor((files.shape[0], *(self.shape or ())), "float32")
+
+    def get_config(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("shape", "interpolation", "antialias", "invalid")}
+        return {**super().get_config(), **own, "space": self.space and space_config(self.space)}
+
+    def _checked(self, shape: Any) -> tuple[int, ...]:
+        sides = tuple(whole_number("Each side of shape", side) for side in np.ravel(shape).tolist())
+        axis = 0 if self.space and self.space.data_format == "channels_first" else -1
+        if len(sides) not in (2, 3) or (len(sides) == 3 and sides[axis] not in (1, 3)):
+            raise InputError(f"DecodeImage makes images of 1 or 3 channels, such as (224, 224, 3); got {sides}.")
+        if self.space and not np.isfinite(array_bounds(self.space, sides)).all():
+            raise InputError("DecodeImage needs finite bounds, for black and white.")
+        return sides
+
+
+def _looks_whole(file: Tensor) -> Tensor:
+    """Whether the bytes begin and end as an image does. A graph cannot catch the decoder's own error."""
+    import tensorflow as tf
+
+    def begins(magic: bytes, part: Tensor = file) -> Tensor:
+        return tf.strings.substr(part, 0, len(magic)) == tf.constant(magic)
+
+    def after_last(marker: bytes, part: Tensor) -> tuple[Tensor, Tensor]:
+        pieces = tf.raw_ops.StringSplitV2(input=[part], sep=tf.constant(marker)).values
+        return tf.size(pieces) > 1, pieces[-1]
+
+    length = tf.strings.length(file)
+    # A JPEG's thumbnail has an end marker too, so it is the last scan that must be followed by one.
+    scanned, last_scan = after_last(b"\xff\xda", file)
+    jpeg = begins(b"\xff\xd8\xff") & scanned & after_last(b"\xff\xd9", last_scan)[0]
+    png = begins(b"\x89PNG\r\n\x1a\n") & after_last(b"IEND\xaeB`\x82", file)[0]
+    gif = begins(b"GIF8") & begins(b";", tf.strings.substr(file, tf.maximum(length - 1, 0), 1))
+    stated = tf.io.decode_raw(tf.strings.substr(file + "      ", 2, 4), tf.int32)[0]
+    return jpeg | png | gif | (begins(b"BM") & (stated <= length) & (stated > 54))

@@ -1,0 +1,221 @@
+"""`check`: does the served model give what the local one does?"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from keras import tree
+
+from kerascov.core import data
+from kerascov.core.errors import InputError, real_number, whole_number
+from kerascov.core.model import as_tensors, explained, keras_model
+from kerascov.core.results import Result
+from kerascov.layers.guarded import Guarded
+from kerascov.serving.folder import Folder
+from kerascov.serving.forms import Form, named_inputs, named_outputs, uncounted
+from kerascov.serving.rest import Server
+
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
+_GUARDED = ("guarded", "guarded_bytes", "strict")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Agreement(Result):
+    """A served model against a local one.
+
+    Attributes:
+        ok: Every output of every row agrees within the tolerance.
+        problems: What differs, with the expected against the actual.
+        inputs: The rows compared: none if the metadata did not fit.
+        differing: How many of them differ.
+        changed: The share whose predicted class differs in some head; None if no rows were compared.
+        differences: The largest absolute difference of each output.
+        version: The one version that gave all the answers.
+    """
+
+    ok: bool
+    problems: list[str]
+    inputs: int
+    differing: int
+    changed: float | None
+    differences: dict[str, float]
+    served: str
+    version: int | None
+    signature: str
+
+
+def check(
+    model: Any,
+    x: Any,
+    served: str | os.PathLike[str],
+    *,
+    signature: str | None = None,
+    sent: Any = None,
+    tolerance: float | None = None,
+    timeout: float = 30.0,
+    retries: int = 3,
+    max_request_bytes: int = 1_000_000,
+    headers: Mapping[str, str] | None = None,
+    batch_size: int | None = None,
+) -> Agreement:
+    """Compare `model.predict(x)` with a SavedModel folder, or with a model on TF Serving.
+
+    A model that answers otherwise gives `ok=False`. A server that cannot be used raises `ServingError`.
+
+    Args:
+        served: A version folder, the folder above it, or "http://HOST:8501/v1/models/NAME", which may go on with
+            "/versions/N" or "/labels/L".
+        signature: By default "guarded" for a guarded model and "serving_default" for others.
+        sent: What a client sends for the same rows, if that is not `x`: encoded images for a bytes signature,
+            or the client's own arrays.
+        tolerance: On differences, relative for values above 1. By default 0.001, or 0.02 in mixed precision.
+        timeout, retries: Seconds to wait for each request, and how often to repeat one after a passing failure.
+        headers: For each request, such as a proxy's authorisation.
+    """
+    model = keras_model(model)
+    tolerance = None if tolerance is None else real_number("tolerance", tolerance, 0)
+    if not isinstance(served, str | os.PathLike):
+        raise InputError(f"served must be a SavedModel folder or the URL of a TF Serving model; got {served!r}.")
+    if isinstance(served, str) and ("://" in served or "/v1/models/" in served):
+        limits = real_number("timeout", timeout, 1e-3), whole_number("retries", retries, 0)
+        source: Folder | Server = Server(
+            served, *limits, whole_number("max_request_bytes", max_request_bytes), headers or {}
+        )
+    else:
+        source = Folder(Path(served))
+    signature = signature or ("guarded" if isinstance(model, Guarded) else "serving_default")
+    return compare(model, x, source, signature, sent, tolerance, batch_size)
+
+
+def compare(
+    model: Any,
+    x: Any,
+    source: Folder | Server,
+    signature: str,
+    sent: Any = None,
+    tolerance: float | None = None,
+    batch_size: int | None = None,
+) -> Agreement:
+    plain = model.model if isinstance(model, Guarded) else model
+    local = model if signature in _GUARDED else plain
+    if tolerance is None:
+        half = any(layer.compute_dtype.endswith("16") for layer in plain._flatten_layers())
+        tolerance = _HALF_TOLERANCE if half else _TOLERANCE
+    sent = _as_sent(sent, x)
+    problems: list[str] = []
+    differences: dict[str, float] = {}
+    rows = differing = changed = 0
+    for batch in data.batches(plain, x, None, batch_size):
+        request = named_inputs(model, batch.x) if sent is None else data.take(sent, batch.indices)
+        request, problems = _addressed(request, source.signatures, signature)
+        if problems:
+            break
+        with uncounted(local), explained(batch.x):
+            expected = named_outputs(local.predict_on_batch(as_tensors(batch.x)), isinstance(local, Guarded))
+        actual = source.predict(signature, request)
+        if signature in _GUARDED and not isinstance(local, Guarded):
+            heads = [name for name in actual if name.startswith("prediction")]
+            expected = dict(zip(sorted(heads), (expected[name] for name in sorted(expected)), strict=False))
+        elif len(expected) == len(actual) == 1:
+            actual = dict(zip(expected, actual.values(), strict=True))
+        if problems := _other_outputs(expected, actual):
+            break
+        apart, other_class = _rows_apart(expected, actual, tolerance, differences)
+        rows, differing, changed = rows + batch.size, differing + int(apart.sum()), changed + int(other_class.sum())
+    if differing:
+        worst = max(differences, key=differences.__getitem__)
+        problems.append(
+            f"{differing:,} of {rows:,} rows differ, by up to {differences[worst]:.3g} in {worst!r}, and "
+            f"{changed / rows:.1%} get another class."
+        )
+    share = changed / rows if rows else None
+    return Agreement(
+        not problems, problems, rows, differing, share, differences, source.name, source.version, signature
+    )
+
+
+def _as_sent(sent: Any, x: Any) -> dict[str, np.ndarray] | None:
+    if sent is None:
+        return None
+    if isinstance(sent, list | tuple) and all(isinstance(item, bytes) for item in sent):
+        sent = np.array(sent, object)
+    arrays = data.as_arrays(sent, 1)
+    arrays = arrays if isinstance(arrays, dict) else {f"input {i}": a for i, a in enumerate(tree.flatten(arrays))}
+    if {len(array) for array in arrays.values()} != {data.length(data.unpack(x)[0])}:
+        raise InputError(
+            f"sent must have a row for each row of x, and x must be arrays; got {data.count(arrays)} and "
+            f"{data.length(x)}. A single input needs a batch axis too."
+        )
+    return {name: array.astype(object) if array.dtype.kind in "SU" else array for name, array in arrays.items()}
+
+
+def _addressed(
+    request: dict[str, np.ndarray], signatures: dict[str, dict[str, Form]], signature: str
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The request under the served names, and how it fails to fit the metadata."""
+    if signature not in signatures:
+        return request, [f"Expected the signature {signature!r}, but the served model has {sorted(signatures)}."]
+    forms, problems = signatures[signature], []
+    if len(forms) == len(request) == 1:  # a lone input is named by a counter, and clients need not name it
+        request = dict(zip(forms, request.values(), strict=True))
+    if set(forms) != set(request):
+        return request, [f"The served model takes the inputs {sorted(forms)}, but {sorted(request)} would be sent."]
+    for name, array in request.items():
+        form, actual = (
+            forms[name],
+            Form("string" if array.dtype.hasobject else array.dtype.name, (None, *array.shape[1:])),
+        )
+        sides = zip((form.shape or ())[1:], array.shape[1:], strict=False)
+        fits = form.shape is None or (len(form.shape) == array.ndim and all(s in (None, a) for s, a in sides))
+        hint = ""
+        if actual.dtype == "string" != form.dtype:
+            hint = " For encoded images, export with a decoder and use signature='bytes'."
+        elif form.dtype == "string" != actual.dtype:
+            hint = " Pass the encoded images as sent=."
+        elif form.dtype.endswith("float16"):
+            hint = " TF Serving cannot take half precision: export again with kerascov."
+        elif "int" in form.dtype and (array != array.astype(form.dtype)).any():
+            hint = " The values do not fit that type."
+        if hint or not fits:
+            problems.append(f"The served input {name!r} takes {form}, but {actual} would be sent.{hint}")
+    return request, problems
+
+
+def _other_outputs(expected: dict[str, np.ndarray], actual: dict[str, np.ndarray]) -> list[str]:
+    wanted, found = ({name: array.shape[1:] for name, array in part.items()} for part in (expected, actual))
+    if wanted and wanted.items() <= found.items():
+        return []
+    return [f"Expected outputs of the shapes {wanted}, but the served model gives {found}."]
+
+
+def _rows_apart(
+    expected: dict[str, np.ndarray], actual: dict[str, np.ndarray], tolerance: float, differences: dict[str, float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows differ, and which get another class. Raises the entries of `differences`."""
+    apart, other_class = np.zeros((2, data.count(expected)), bool)
+    is_guard = {"accepted", "reason", "score"} <= set(expected)
+    for name, ours in expected.items():
+        if ours.dtype.kind in "OSU":
+            ours, theirs = (
+                np.char.decode(a.astype(bytes)) if isinstance(a.flat[0], bytes) else a for a in (ours, actual[name])
+            )
+            gap = scale = (ours != theirs).reshape(len(ours), -1).astype(float)
+        else:
+            ours, theirs = (array.astype(np.float64).reshape(len(array), -1) for array in (ours, actual[name]))
+            gap, scale = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf), np.abs(ours)
+            if not is_guard or name.startswith("prediction"):
+                other_class |= _classes(ours) != _classes(theirs)
+        if is_guard and name in ("accepted", "reason"):  # rounding may put a row on either side of a limit
+            gap = gap * (np.abs(expected["score"] - 1) > tolerance)[:, None]
+        apart |= ~(gap <= tolerance * np.maximum(scale, 1)).all(axis=1)
+        differences[name] = max(differences.get(name, 0.0), float(gap.max()))
+    return apart, other_class & apart
+
+
+def _classes(outputs: np.ndarray) -> np.ndarray:
+    if outputs.shape[1] > 1:
+        return outputs.argmax(axis=1)
+    return outputs[:, 0] > (0.5 if 0 <= outputs.min() <= outputs.max() <= 1 else 0)

@@ -1,0 +1,175 @@
+"""`export`: the next version folder, published only once it is shown to agree with the model."""
+
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from keras import tree
+from PIL import Image
+
+from kerascov import backend
+from kerascov.core import data
+from kerascov.core.errors import InputError
+from kerascov.core.model import conform, explained, keras_model
+from kerascov.core.storage import PathLike
+from kerascov.io import load_model
+from kerascov.layers import DecodeImage
+from kerascov.layers.adapting import Adapting
+from kerascov.layers.decoding import usual_space
+from kerascov.layers.guarded import Guarded, blank, describe
+from kerascov.serving import warm_up
+from kerascov.serving.checking import compare
+from kerascov.serving.folder import Folder, versions
+from kerascov.serving.forms import BYTES_INPUT, Inputs, inputs_of, named_inputs
+
+_SAMPLE = 8
+_PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+
+
+def export(model: Any, path: PathLike, *, sample: Any = None, decoder: DecodeImage | None = None) -> Path:
+    """Write `path/N`, for the next free number N, as a SavedModel for TF Serving. Returns that folder.
+
+    "serving_default" takes and returns what `model.export` would, in inference mode. A guarded model adds
+    "guarded", and "strict", which fails a request if any row is rejected. A decoder adds "bytes" and
+    "guarded_bytes".
+
+    Args:
+        sample: Inputs on which to compare the export with `predict`; by default made-up ones. They are not
+            stored. A subclassed model needs them.
+        decoder: Turns encoded images into inputs. A guarded image model has one by default, if it was given
+            `space=` or its data spans 0..1, 0..255 or -1..1.
+    """
+    model, base = keras_model(model), Path(path)
+    if (base / "saved_model.pb").exists() or base.is_file():
+        raise InputError(f"{base} is a file or a SavedModel itself. Name the folder that holds the numbered versions.")
+    if not isinstance(decoder, DecodeImage | None):
+        raise InputError(f"decoder must be a kc.layers.DecodeImage; got {decoder!r}.")
+    for layer in [*model._flatten_layers(), decoder]:
+        if isinstance(layer, Adapting):
+            layer.check_adapted()
+    plain = model.model if isinstance(model, Guarded) else model
+    sample = None if sample is None else conform(plain, data.head(*data.unpack(sample), _SAMPLE)[0])
+    inputs = inputs_of(model, sample)
+    decoder = _fitting(decoder, inputs) if decoder else _default_decoder(model, inputs)
+    made_up = blank(describe(sample), _SAMPLE) if sample is not None else inputs.made_up(_SAMPLE)
+    # TF Serving ignores a folder whose name is no number.
+    draft = base / f".draft-{uuid.uuid4().hex[:8]}"
+    draft.mkdir(parents=True)
+    try:
+        with explained(made_up):
+            (_write if backend.NAME == "tensorflow" else _write_in_tensorflow)(
+                model, made_up, list(inputs.forms), decoder, draft
+            )
+        _verify(model, made_up if sample is None else sample, draft)
+        requests = _warm_up_requests(model, made_up, decoder)
+        served = Folder(draft)
+        for signature, request in requests.items():
+            served.predict(signature, request)
+        warm_up.write(draft, base.resolve().name, requests)
+        return _publish(draft, base)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _fitting(decoder: DecodeImage, inputs: Inputs) -> DecodeImage:
+    shapes = [(form.shape or ())[1:] for form in inputs.forms.values()]
+    made = tuple(decoder.shape or ())
+    if (
+        len(shapes) > 1
+        or len(made) != len(shapes[0])
+        or any(s not in (None, m) for s, m in zip(shapes[0], made, strict=True))
+    ):
+        raise InputError(f"The decoder makes one input of shape {made}, but the model takes {shapes}.")
+    return decoder
+
+
+def _default_decoder(model: Any, inputs: Inputs) -> DecodeImage | None:
+    if not isinstance(model, Guarded) or len(inputs.forms) > 1 or "input0" not in model._guards:
+        return None
+    guard, shape = model._guards["input0"], tree.flatten(blank(model._reader.forms))[0].shape[1:]
+    low, high = guard._range.numpy()[:2]
+    space = guard.space or (usual_space(low.min(), high.max()) if guard.data_format == "channels_last" else None)
+    try:
+        return DecodeImage(shape, space=space) if space and len(shape) == 3 else None
+    except InputError:  # not pictures
+        return None
+
+
+def _write(model: Any, sample: Any, names: list[str], decoder: DecodeImage | None, folder: Path) -> None:
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    from kerascov.serving import signatures
+
+    structure, forms = inputs_of(model, sample)  # saving and loading can rename an unnamed input
+    signatures.save(model, Inputs(structure, dict(zip(names, forms.values(), strict=True))), decoder, folder)
+    graph = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
+    if any(node.op in _PYTHON_OPS for function in graph.library.function for node in function.node_def):
+        raise InputError(
+            "The model calls Python (tf.py_function or tf.numpy_function), which a server cannot run. "
+            "Write that part with keras.ops."
+        )
+
+
+def _write_in_tensorflow(model: Any, sample: Any, names: list[str], decoder: DecodeImage | None, folder: Path) -> None:
+    """From JAX, by way of a .keras file and a second process, which leaves only ordinary operations in the graph."""
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save(Path(scratch, "model.keras"))
+        job = json.dumps([scratch, describe(sample), names, decoder and decoder.get_config(), str(folder)])
+        program = "import sys; from kerascov.serving.exporting import _write_job; _write_job(sys.argv[1])"
+        settings = {"KERAS_BACKEND": "tensorflow", "PYTHONPATH": os.pathsep.join(sys.path)}
+        done = subprocess.run(
+            [sys.executable, "-c", program, job], env=os.environ | settings, capture_output=True, text=True
+        )
+    if done.returncode:
+        cause = (done.stderr.strip().splitlines() or ["It was killed."])[-1]
+        raise InputError(
+            f"The model could not be exported from JAX by way of TensorFlow. {cause} If it has classes of your own, "
+            "save it, and load and export it with KERAS_BACKEND=tensorflow."
+        )
+
+
+def _write_job(job: str) -> None:
+    scratch, forms, names, decoder, folder = json.loads(job)
+    model = load_model(Path(scratch, "model.keras"))
+    _write(model, blank(forms), names, decoder and DecodeImage.from_config(decoder), Path(folder))
+
+
+def _verify(model: Any, sample: Any, draft: Path) -> None:
+    served = Folder(draft)
+    for signature in ("serving_default", "guarded") if isinstance(model, Guarded) else ("serving_default",):
+        result = compare(model, sample, served, signature)
+        if not result.ok:
+            raise InputError(
+                f"The export's {signature!r} does not agree with predict, so it was not published. "
+                f"{' '.join(result.problems)} An export holds the model's call alone: look for a custom predict_step, "
+                "or a layer that stays random in inference."
+            )
+
+
+def _warm_up_requests(model: Any, made_up: Any, decoder: DecodeImage | None) -> dict[str, dict[str, np.ndarray]]:
+    guarded = isinstance(model, Guarded)
+    requests = dict.fromkeys(["serving_default", *["guarded"] * guarded], named_inputs(model, data.take(made_up, [0])))
+    if decoder is not None:
+        file = io.BytesIO()
+        Image.linear_gradient("L").save(file, "JPEG")
+        encoded = {BYTES_INPUT: np.array([file.getvalue()], object)}
+        requests |= dict.fromkeys(["bytes", *["guarded_bytes"] * guarded], encoded)
+    return requests
+
+
+def _publish(draft: Path, base: Path) -> Path:
+    while True:
+        folder = base / str(max(versions(base), default=0) + 1)
+        try:
+            return draft.rename(folder)
+        except OSError:
+            if not folder.exists():  # otherwise another export took the number first
+                raise

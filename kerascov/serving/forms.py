@@ -1,0 +1,84 @@
+"""The names, shapes and types under which a model is served."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import tree
+
+from kerascov.core.errors import InputError
+from kerascov.core.model import declared_inputs, input_names
+from kerascov.layers import CoverageTap
+from kerascov.layers.guarded import Guarded, blank, served_type
+
+BYTES_INPUT = "image_bytes"
+_OPEN_SIDE = 64
+
+
+class Form(NamedTuple):
+    dtype: str
+    shape: tuple[int | None, ...] | None  # with the batch axis; None if even the rank is open
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {'of any shape' if self.shape is None else self.shape}"
+
+
+class Inputs(NamedTuple):
+    structure: Any
+    forms: dict[str, Form]  # in the order of the flattened structure
+
+    def made_up(self, rows: int) -> Any:
+        sides = ([side or _OPEN_SIDE for side in (form.shape or ())[1:]] for form in self.forms.values())
+        texts = [" ".join(map(str, [form.dtype, *s])) for form, s in zip(self.forms.values(), sides, strict=True)]
+        return blank(tree.pack_sequence_as(self.structure, texts), rows)
+
+
+def inputs_of(model: Any, sample: Any = None) -> Inputs:
+    """Named as `model.export` names them."""
+    if isinstance(model, Guarded):
+        return inputs_of(model.model, blank(model._reader.forms))
+    if declared := declared_inputs(model):
+        structure = tree.map_structure(lambda _: 0, getattr(model, "_inputs_struct", declared[0]))
+        return Inputs(structure, {t.name: Form(served_type(t.dtype), (None, *t.shape[1:])) for t in declared})
+    if sample is None:
+        raise InputError("A subclassed model does not say what it takes. Pass a few inputs as sample=x[:8].")
+    arrays = tree.flatten(sample)
+    forms = [Form("string" if a.dtype.hasobject else a.dtype.name, (None, *a.shape[1:])) for a in arrays]
+    names = ["args_0" + (f"_{position}" if position else "") for position in range(len(arrays))]
+    return Inputs(tree.map_structure(lambda _: 0, sample), dict(zip(names, forms, strict=True)))
+
+
+def named_inputs(model: Any, x: Any) -> dict[str, np.ndarray]:
+    """A batch as a signature takes it."""
+    inputs = inputs_of(model, x)
+    given = dict(
+        zip(input_names(model.model if isinstance(model, Guarded) else model, x), tree.flatten(x), strict=True)
+    )
+    arrays = [given[name] for name in inputs.forms] if set(given) == set(inputs.forms) else tree.flatten(x)
+    return {
+        name: array.reshape((*array.shape, 1)[: len(form.shape or array.shape)])
+        for (name, form), array in zip(inputs.forms.items(), arrays, strict=True)
+    }
+
+
+def named_outputs(outputs: Any, guarded: bool) -> dict[str, Any]:
+    """As a signature returns them. A guard's several predictions become "prediction_label" and so on."""
+    if guarded:
+        heads = tree.flatten_with_path(outputs["prediction"])
+        predictions = {"_".join(map(str, ["prediction", *path])): head for path, head in heads}
+        return predictions | {name: outputs[name] for name in ("accepted", "reason", "score")}
+    if isinstance(outputs, dict):
+        return dict(outputs)
+    return {f"output_{position}": output for position, output in enumerate(tree.flatten(outputs))}
+
+
+@contextlib.contextmanager
+def uncounted(model: Any) -> Iterator[None]:
+    """Leave the counts of the model's coverage taps as they were."""
+    taps = [(tap, tap.counts) for tap in model._flatten_layers() if isinstance(tap, CoverageTap)]
+    try:
+        yield
+    finally:
+        for tap, counts in taps:
+            tap._counts.assign(counts)

@@ -1,0 +1,114 @@
+"""`guard`: fit a classifier's guards, and calibrate them together."""
+
+from typing import Any
+
+import numpy as np
+from keras import tree
+
+from kerascov import backend
+from kerascov.core import data
+from kerascov.core.classifier import Classifier, Task
+from kerascov.core.errors import InputError, whole_number
+from kerascov.core.model import declared_inputs, keras_model
+from kerascov.core.probe_taps import Layers
+from kerascov.core.space import InputSpace
+from kerascov.core.subject import Subject
+from kerascov.layers import ActivationGuard, ConfidenceGuard, InputGuard
+from kerascov.layers.guard import Guard, calibrate, check_enough, check_rate, halves
+from kerascov.layers.guarded import Guarded, describe, vocabularies
+
+_MOST_ROWS = 100_000
+
+
+def guard(
+    model: Any,
+    x: Any,
+    false_alarm_rate: float = 0.01,
+    *,
+    held_out: Any = None,
+    space: InputSpace | None = None,
+    layers: Layers = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Guarded:
+    """Wrap a classifier so that each row gets a "prediction", "accepted", a "reason" and a "score".
+
+    A guard catches mistakes and strange inputs. It is no defence against an attacker.
+
+    Args:
+        x: Clean inputs. Without `held_out`, a random half fits the guards and the other sets their limits.
+        false_alarm_rate: The share of clean rows to reject, over all the guards together.
+        held_out: Clean inputs that the model was not trained on, to set the limits. A model is surer of its
+            training inputs, so limits set on those reject more than was asked for.
+        space: Gives the input's exact bounds, and lets an export decode images. With several inputs, it is
+            that of `kc.Classifier(model, inputs=...)`.
+        layers: The neurons to watch; by default the input of the final dense layer.
+    """
+    rate, seed = check_rate(false_alarm_rate), whole_number("seed", seed, 0)
+    if isinstance(model, Guarded):
+        raise InputError("This model is guarded already. To calibrate anew, pass its .model.")
+    spec = model if isinstance(model, Classifier | Task) else Classifier(keras_model(model))
+    fitting = _sample(model, x, seed)
+    if held_out is None:
+        check_enough(data.count(fitting), rate, 0.5)
+        fitting, held_out = (data.take(fitting, rows) for rows in halves(data.count(fitting), seed))
+    else:
+        held_out = _sample(model, held_out, seed)
+        check_enough(data.count(held_out), rate)
+    subject = Subject(spec, fitting, perturbed=False, classes_for="A guard")
+    described = Subject(spec, fitting)._chosen[0] if space else None
+    arrays = tree.flatten(fitting)
+    guards: dict[str, Guard] = {
+        f"input{i}": InputGuard(
+            rate, space=space if i == described else None, data_format=_format(subject, array, space)
+        )
+        for i, (array, ids) in enumerate(zip(arrays, vocabularies(subject.model, len(arrays)), strict=True))
+        if array.dtype.kind in "fu" and not ids
+    }
+    activations = guards["activations"] = ActivationGuard(rate, classes=subject.classes)
+    guards["confidence"] = ConfidenceGuard(rate, from_logits=True)
+    head = {name: getattr(spec, name) for name in ("output", "threshold", "from_logits")}
+    guarded = Guarded(subject.model, dict(guards), forms=describe(fitting), head=head, paths=layers)
+
+    fitted, unseen = (_seen_by_guards(guarded, rows, batch_size) for rows in (fitting, held_out))
+    activations._fit(fitted["activations"], subject.decision(fitted["confidence"]).argmax(axis=1))
+    for name, layer in guards.items():
+        if isinstance(layer, InputGuard):
+            for part in (fitted, unseen):
+                layer._check_bounds(part[name])
+            layer._fit(fitted[name].astype(np.float32, copy=False))
+    calibrate(list(guards.values()), [unseen[name] for name in guards], rate)
+    return guarded
+
+
+def _format(subject: Subject, array: np.ndarray, space: InputSpace | None) -> str:
+    formats = (getattr(layer, "data_format", None) for layer in subject.model._flatten_layers())
+    first = next(filter(None, formats), None) == "channels_first" or (space and space.data_format == "channels_first")
+    return "channels_first" if first and array.ndim > 2 else "channels_last"
+
+
+def _sample(model: Any, x: Any, seed: int) -> Any:
+    """The inputs as the model declares them; of very many, a random 100,000 or a gigabyte's worth."""
+    rows, declared = data.sample(model, x, None, _MOST_ROWS, seed)[0].x, declared_inputs(keras_model(model))
+    if not declared:
+        return rows
+    structure = getattr(keras_model(model), "_inputs_struct", declared[0])
+    by_name = isinstance(rows, dict) and not isinstance(structure, dict) and len(declared) > 1
+    arrays = [rows[tensor.name] for tensor in declared] if by_name else tree.flatten(rows)
+    # Keras adds or drops a last axis of size 1; the guards must see one form only.
+    arrays = [a.reshape((*a.shape, 1)[: len(tensor.shape)]) for a, tensor in zip(arrays, declared, strict=True)]
+    return tree.pack_sequence_as(structure, arrays)
+
+
+def _seen_by_guards(guarded: Guarded, x: Any, batch_size: int | None) -> dict[str, np.ndarray]:
+    reader, size = guarded._reader, data.check_batch_size(batch_size, x)
+
+    def read(rows: Any, _: Any) -> Any:
+        (_, logits), reading = reader.probe.watch(lambda: reader.subject.forward(rows), [reader.view])
+        return {"activations": reading["values0"], "confidence": logits}
+
+    run = backend.compile(read, guarded.model, key=("guard", reader.probe.key, reader.view))
+    seen = data.concatenate([run(data.take(x, slice(at, at + size))) for at in range(0, data.count(x), size)])
+    if not all(np.isfinite(part).all() for part in seen.values()):
+        raise InputError("The model gives NaN or infinity on this data. Check its weights and the data's scale.")
+    return seen | {f"input{i}": array for i, array in enumerate(tree.flatten(x))}
