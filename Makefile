@@ -1,17 +1,28 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := install --quiet --disable-pip-version-check
+PYTEST := pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test test-jax lint bench
+.PHONY: demo test test-jax test-oldest test-wheel lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/kerascov demo
 
 test: $(VENV)/.with-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/$(PYTEST)
 
 test-jax: $(VENV)/.with-dev $(VENV)/.with-jax
-	KERAS_BACKEND=jax $(BIN)/pytest -q -n 2 --dist loadfile -m numerical
+	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m numerical
+
+# The lowest versions that setup.cfg admits.
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	$(VENV)-oldest/bin/pip $(INSTALL) --editable ".[dev]" "tensorflow==2.19.*" "keras==3.10.*"
+	$(VENV)-oldest/bin/$(PYTEST)
+
+test-wheel:
+	PYTHON=$(PYTHON) tests/installed.sh
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
@@ -25,9 +36,9 @@ bench: $(VENV)/.with-dev $(VENV)/.with-bench
 
 $(VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip $(INSTALL) --editable .
 	@touch $@
 
 $(VENV)/.with-%: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip $(INSTALL) --editable ".[$*]"
 	@touch $@

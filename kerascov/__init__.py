@@ -6,7 +6,19 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from kerascov import attacks, callbacks, coverage, fuzzing, generative, metrics, selection, surprise, zoo
+    from kerascov import (
+        attacks,
+        callbacks,
+        coverage,
+        fuzzing,
+        generative,
+        layers,
+        metrics,
+        selection,
+        serving,
+        surprise,
+        zoo,
+    )
     from kerascov.core.classifier import Classifier, Task
     from kerascov.core.errors import InputError, KerascovWarning
     from kerascov.core.probe import activations
@@ -14,11 +26,13 @@ if TYPE_CHECKING:
     from kerascov.core.threat import Threat
     from kerascov.evaluation import evaluate, robustness_curve
     from kerascov.io import load_model
+    from kerascov.report import Audit, audit
     from kerascov.training import AdversarialTraining, harden
 
 # Names resolve on first use, so that importing kerascov does not load TensorFlow.
 _HOMES = {
     "AdversarialTraining": "training",
+    "Audit": "report",
     "Classifier": "core.classifier",
     "InputError": "core.errors",
     "InputSpace": "core.space",
@@ -26,6 +40,7 @@ _HOMES = {
     "Task": "core.classifier",
     "Threat": "core.threat",
     "activations": "core.probe",
+    "audit": "report",
     "evaluate": "evaluation",
     "harden": "training",
     "load_model": "io",
@@ -34,6 +49,7 @@ _HOMES = {
 
 __all__ = [
     "AdversarialTraining",
+    "Audit",
     "Classifier",
     "InputError",
     "InputSpace",
@@ -42,16 +58,19 @@ __all__ = [
     "Threat",
     "activations",
     "attacks",
+    "audit",
     "callbacks",
     "coverage",
     "evaluate",
     "fuzzing",
     "generative",
     "harden",
+    "layers",
     "load_model",
     "metrics",
     "robustness_curve",
     "selection",
+    "serving",
     "surprise",
     "zoo",
 ]

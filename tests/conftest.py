@@ -2,6 +2,7 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling takes longer than running here
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each take every core slow one another down
     for pool in ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(pool, "1")
@@ -37,13 +38,12 @@ def fashion():
 
 
 @pytest.fixture(scope="session")
-def trained(fashion):
-    """A LeNet-1 trained on Fashion-MNIST. Shared: do not change it."""
-    keras.utils.set_random_seed(0)
+def trained():
+    """A LeNet-1 after two epochs on the sample's first 4,096 images. Shared: do not change it."""
     model = kc.zoo.lenet(1)
     model.compile(keras.optimizers.Adam(1e-2), "sparse_categorical_crossentropy")
-    x, y = fashion[0]
-    model.fit(x[:4096], y[:4096], batch_size=64, epochs=2, verbose=0)
+    with np.load(os.path.join(os.path.dirname(__file__), "lenet1_fashion.npz")) as weights:
+        model.set_weights(list(weights.values()))
     return model
 
 

@@ -1,46 +1,76 @@
 """The `kerascov` command: arguments in, messages out."""
 
+import io
+import logging
 import os
-from pathlib import Path
-from typing import Annotated
+import sys
+import warnings
+from typing import Annotated, Any
 
 import typer
 
-from kerascov.core.errors import InputError
+import kerascov
+from kerascov.cli import console, deploying, testing, training
+from kerascov.cli.options import with_data_options
+from kerascov.core.errors import InputError, KerascovWarning, ServingError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Exit codes: 0 done, 1 a failed gate or check, 2 bad input, 3 any other failure.",
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(kerascov.__version__)
+        raise typer.Exit
 
 
 @app.callback()
-def _kerascov() -> None:
+def _kerascov(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
     """Find where a Keras model breaks, repair it, and prove the repair with a fresh attack."""
 
 
-@app.command()
-def demo(
-    out: Annotated[Path, typer.Option(help="The folder to save the hardened model in.")] = Path("demo-output"),
-    seed: Annotated[int, typer.Option(min=0, help="Seeds everything random.")] = 0,
-    quick: Annotated[bool, typer.Option(help="Check the installation on a tenth of the data.")] = False,
-) -> None:
-    """Train, fuzz, select, harden and verify a LeNet on the packaged Fashion-MNIST sample. Offline."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"Cannot use {out} as the output folder: {error.strerror}. Name another with --out."
-        ) from error
-    from kerascov.cli.quiet import load_backend_quietly
+for _command in (
+    *(testing.audit, testing.fuzz, testing.select, training.harden, training.train_aeg),
+    *(deploying.export, deploying.check_serving),
+):
+    app.command()(with_data_options(_command))
+app.command()(training.demo)
 
-    load_backend_quietly()
-    from kerascov.cli.main_job import run
 
-    run(out / "hardened.keras", seed, 0.1 if quick else 1.0)
+def _show_warning(message: Any, category: Any, *_: Any, **__: Any) -> None:
+    if category is KerascovWarning:
+        console.note(f"Warning: {message}")
 
 
 def main() -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # not every terminal has "∞"
+    debugging = bool(os.environ.get("KERASCOV_DEBUG"))
+    if not debugging:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        logging.disable(logging.WARNING)
     try:
-        app()
-    except InputError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise SystemExit(2) from None
+        with warnings.catch_warnings():
+            warnings.showwarning = warnings.showwarning if debugging else _show_warning
+            app()
+    except Exception as error:
+        if debugging:
+            raise
+        # Python's own exit code for an exception is 1, which would read as a failed gate.
+        if isinstance(error, InputError | OSError | ServingError):
+            console.note(f"Error: {error}")
+        else:
+            console.note(f"Error: {type(error).__name__}: {error}\nSet KERASCOV_DEBUG=1 to see where it arose.")
+        raise SystemExit(
+            console.BAD_INPUT if isinstance(error, InputError | OSError) else console.OTHER_FAILURE
+        ) from None
+    finally:
+        logging.disable(logging.NOTSET)

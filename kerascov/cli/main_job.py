@@ -13,13 +13,15 @@ from kerascov import attacks, callbacks, coverage, fuzzing, selection, zoo
 from kerascov.core.storage import atomic
 from kerascov.core.threat import Threat
 from kerascov.evaluation import evaluate
+from kerascov.report import audit
 from kerascov.training import harden
 
+_CLASSES = ("T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")
 _TRAINING_IMAGES = 6500  # the other 500 validate
 
 
-def run(path: Path, seed: int, size: float) -> None:
-    started, console, threat = time.perf_counter(), Console(highlight=False), Threat(eps=0.1)
+def run(folder: Path, seed: int, size: float, to_stderr: bool) -> dict[str, Any]:
+    started, console, threat = time.perf_counter(), Console(highlight=False, stderr=to_stderr), Threat(eps=0.1)
     keras.utils.set_random_seed(seed)
     (images, labels), test = zoo.fashion_mnist_sample()
     (x, y), validation, (x_test, y_test) = (
@@ -90,6 +92,29 @@ def run(path: Path, seed: int, size: float) -> None:
     console.print(table)
     for message in results[1].warnings:
         console.print(f"Warning: {message}", markup=False)
-    with atomic(path) as draft:
+    with atomic(folder / "hardened.keras") as draft:
         done.model.save(draft)
-    console.print(f"Saved the hardened model to {path} after {time.perf_counter() - started:.0f} s.", markup=False)
+
+    console.rule("5. Audit both models briefly, for the report")
+    sizes = {"attacked": 200, "curve": 100, "fuzz": 0, "reference": 2000}
+    options: dict[str, Any] = {
+        "plan": {part: round(size * count) for part, count in sizes.items()} | {"effort": 0, "checks": 0},
+        "class_names": _CLASSES,
+        "reference": x,
+        "time_limit": None,
+        "seed": seed,
+    }
+    before, after = (
+        audit(one, x_test, y_test, threat, name=name, **options)
+        for one, name in zip(models, ("LeNet-5", "hardened LeNet-5"), strict=True)
+    )
+    names = ("clean_accuracy", "robust_accuracy")
+    return {
+        **{
+            when: {name: getattr(r, name) for name in names}
+            for when, r in zip(("before", "after"), results, strict=True)
+        },
+        "model": folder / "hardened.keras",
+        "report": before.compare(after).save(folder / "report.html"),
+        "seconds": time.perf_counter() - started,
+    }

@@ -1,28 +1,20 @@
-import re
+import json
 
 import keras
 import pytest
-from typer.testing import CliRunner
-
-from kerascov import cli
 
 
-def test_the_quick_demo_hardens_and_saves_the_model(tmp_path, fashion):
-    result = CliRunner().invoke(cli.app, ["demo", "--quick", "--out", str(tmp_path)], catch_exceptions=False)
-    clean, robust = (
-        [float(share) for share in re.findall(r"([\d.]+)%", re.search(f"│ {row}.*", result.output)[0])]
-        for row in ("Clean accuracy", "Robust accuracy")
-    )
-    assert robust[1] > robust[0] + 10
-    x, y = (array[:100] for array in fashion[1])
+def test_the_quick_demo_hardens_and_writes_the_model_and_the_report(run, tmp_path, fashion):
+    code, out, err = run("demo", "--quick", "--json", "--out", tmp_path)
+    assert code == 0, err
+    figures, (x, y) = json.loads(out), (array[:100] for array in fashion[1])
+    assert figures["after"]["robust_accuracy"] > figures["before"]["robust_accuracy"] + 0.1
     saved = keras.saving.load_model(tmp_path / "hardened.keras")
-    assert 100 * (saved.predict(x, verbose=0).argmax(axis=1) == y).mean() == pytest.approx(clean[1])
+    assert (saved.predict(x, verbose=0).argmax(axis=1) == y).mean() == pytest.approx(figures["after"]["clean_accuracy"])
+    assert "After: hardened LeNet-5" in (tmp_path / "report.html").read_text()
 
 
-def test_an_unusable_folder_is_one_message(tmp_path, monkeypatch, capsys):
+def test_an_unusable_folder_is_one_message(run, tmp_path):
     (tmp_path / "file").touch()
-    monkeypatch.setattr("sys.argv", ["kerascov", "demo", "--out", str(tmp_path / "file")])
-    with pytest.raises(SystemExit) as stop:
-        cli.main()
-    assert stop.value.code == 2
-    assert "output folder" in capsys.readouterr().err
+    code, _, err = run("demo", "--out", tmp_path / "file")
+    assert (code, "not a writable folder" in err) == (2, True)

@@ -1,0 +1,230 @@
+"""`audit`: every measurement of a classifier, sized to a time budget."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from kerascov import fuzzing, metrics
+from kerascov.attacks.job import Clock
+from kerascov.core import data
+from kerascov.core.errors import InputError, KerascovWarning, warn, whole_number
+from kerascov.core.region import check_inputs
+from kerascov.core.subject import Subject
+from kerascov.core.threat import Threat, check_threat
+from kerascov.evaluation import evaluate, robustness_curve
+from kerascov.evaluation.verdict import Evaluation
+from kerascov.report import attacking, chance, sections
+from kerascov.report.result import Audit
+from kerascov.report.survey import Surveyor
+from kerascov.selection import fol
+
+# The share of the time limit that each part may take. The stronger attacks get what is left.
+_SHARES = {"measured": 0.1, "reference": 0.05, "attacked": 0.35, "curve": 0.1, "fuzz": 0.04}
+_SIZES = {
+    "measured": (100, 20_000),
+    "reference": (100, 20_000),
+    "attacked": (100, 500),
+    "curve": (20, 500),
+    "fuzz": (40, 4000),
+}
+_CURVE = (0, 0.125, 0.25, 0.5, 1, 2)
+_CANDIDATES_PER_SEED = 20
+
+
+def audit(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    threat: Threat | None = None,
+    *,
+    reference: Any = None,
+    time_limit: float | None = 120,
+    plan: dict[str, int] | None = None,
+    class_names: Sequence[str] | None = None,
+    input_names: Sequence[str] | None = None,
+    name: str | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    verbose: bool = False,
+) -> Audit:
+    """Measure accuracy, robustness, coverage and surprise, fuzz briefly, and rank the inputs for testing.
+
+    Each part takes a random sample that suits the model's speed, and the result says how large it was.
+
+    Args:
+        reference: Training inputs, for surprise and the range criteria.
+        time_limit: Seconds. An input whose attack it cuts short is undecided, never robust. With None, the
+            standard cascade runs to its end.
+        plan: Fixes sizes instead: the inputs "measured", "attacked", on the "curve" and of the "reference", the
+            candidates to "fuzz", the attacks' "effort" from 0 to 4, and the masking "checks", 0 or 1. An earlier
+            audit's `plan`, with `time_limit=None`, repeats it.
+        class_names, input_names, name: What the page calls each class, each input and the model.
+    """
+    clock, threat, seed = Clock(time_limit), check_threat(threat), whole_number("seed", seed, 0)
+    schedule = _Schedule(clock, math.inf if time_limit is None else time_limit, plan or {}, verbose)
+    with _warnings_collected() as doubts:
+        rows, indices, total = data.sample(model, x, y, schedule.most("measured"), seed)
+        subject = Subject(model, rows.x, classes_for="An audit")
+        check_inputs(threat, subject.split(rows.x)[0])
+        given = None if rows.y is None else subject.labels(rows.y)
+        names = sections.Names(class_names, subject.classes, input_names, total, indices)
+        known = (
+            None if reference is None else data.sample(model, reference, None, schedule.most("reference"), seed)[0].x
+        )
+        size = data.check_batch_size(batch_size, rows.x)
+        common: dict[str, Any] = {"batch_size": size, "seed": seed}
+
+        schedule.say("Timing the model")
+        surveyor = Surveyor(model, subject, data.take(rows.x, slice(8)), known is not None, size)
+        forward = surveyor.seconds_per_input(rows.x)
+        gradient = attacking.seconds_per_gradient(model, rows.x, threat, subject, size)
+        quick = gradient * attacking.QUICK_GRADIENTS
+        attacked = schedule.size("attacked", quick, rows.size)
+        count = schedule.size("measured", forward, rows.size, least=attacked)
+        if known is not None:
+            known = data.take(known, slice(schedule.size("reference", forward, data.count(known))))
+        schedule.say(f"Measuring accuracy, coverage and surprise on {count:,} inputs")
+        survey = surveyor(data.take(rows.x, slice(count)), known)
+        labels = survey.predicted if given is None else given[:count]
+        suspicion = None if given is None else chance.explain(subject, rows.x, labels, survey.predicted, threat.space)
+
+        def first(n: int) -> tuple[Any, np.ndarray]:
+            return data.take(rows.x, slice(n)), labels[:n]
+
+        schedule.say(f"Attacking {attacked:,} inputs")
+        verdict = evaluate(model, *first(attacked), threat, "quick", time_limit=schedule.left(), **common)
+        schedule.note_stop(verdict)
+        curve = cases = None
+        if np.any(threat.eps) and (n := schedule.size("curve", 1.5 * quick, attacked)) and not clock.stopped():
+            schedule.say(f"Attacking {n:,} inputs at other budgets")
+            budgets = np.multiply(_CURVE, np.max(threat.eps))
+            curve = robustness_curve(model, *first(n), threat, budgets, "quick", time_limit=schedule.left(), **common)
+        if np.any(threat.eps) and (n := schedule.size("fuzz", 3 * gradient, math.inf)) and not clock.stopped():
+            schedule.say(f"Fuzzing {n:,} candidates")
+            seeds = first(min(count, math.ceil(n / _CANDIDATES_PER_SEED)))
+            cases = fuzzing.FOLFuzz(threat)(
+                model, *seeds, budget=n, time_limit=schedule.left(), verbose=False, **common
+            )
+            schedule.note_stop(cases)
+        reached, classes, clean = data.take((verdict.x, verdict.y, verdict.x0), slice(256))
+        flatness = fol(model, reached, classes, threat, x0=clean, batch_size=size)
+        verdict = _attack_survivors(model, subject, verdict, schedule, (gradient, forward), common)
+        verdict = sections.with_findings(verdict, cases)
+        predicted = subject.predict(verdict.x, size)
+        broken = np.flatnonzero(verdict.correct & (predicted != verdict.y))
+        described = None
+        if len(broken):
+            found = data.take((verdict.x, verdict.y, verdict.x0), broken[:200])
+            described = metrics.attack(model, *found, space=threat.space, batch_size=size)
+
+    parts = [part for part in (survey, verdict, curve, cases) if part is not None]
+    record = {
+        "model": sections.model(subject, name),
+        "settings": sections.settings(threat, seed, size, time_limit, schedule.chosen),
+        "accuracy": sections.accuracy(rows, labels, survey.predicted, total),
+        "robustness": sections.robustness(verdict),
+        "classes": sections.classes(names, labels, survey.predicted, verdict),
+        "curve": curve and sections.curve(curve),
+        "gallery": sections.gallery(subject, names, verdict, predicted, broken),
+        "attack_metrics": described and sections.attack_metrics(described),
+        "fuzz": None if cases is None else sections.fuzz(cases),
+        "fol": sections.distribution(flatness),
+        "coverage": sections.coverage(survey.coverage, 0 if known is None else data.count(known)),
+        "surprise": None if survey.surprise is None else sections.distribution(survey.surprise),
+        "priority": sections.priority(names, labels, survey),
+        "near_chance": suspicion,
+        "warnings": list(dict.fromkeys([*verdict.warnings, *doubts])),
+        "notes": survey.notes
+        + ["Time ran out before the curve and the fuzzer had both run."] * _missed(schedule, curve, cases),
+        "cost": {
+            "forward": sum(part.cost.forward for part in parts),
+            "backward": sum(part.cost.backward for part in parts),
+            "seconds": clock.seconds,
+        },
+    }
+    result = Audit(sections.plain(record))
+    for message in result.warnings:
+        warn(message)
+    return result
+
+
+def _missed(schedule: "_Schedule", curve: Any, cases: Any) -> bool:
+    return bool(schedule.chosen.get("curve") and curve is None) or bool(schedule.chosen.get("fuzz") and cases is None)
+
+
+def _attack_survivors(
+    model: Any, subject: Subject, quick: Evaluation, schedule: "_Schedule", speeds: tuple[float, float], common: Any
+) -> Evaluation:
+    survivors, left = np.flatnonzero(quick.robust), schedule.left()
+    # The rest of the time is for compiling, for the page, and for a machine that slows down.
+    seconds = math.inf if left is None else 0.7 * left - 5
+    effort, checks = attacking.affordable(len(survivors), seconds, *speeds, subject.classes)
+    effort, checks = schedule.fixed("effort", effort), bool(schedule.fixed("checks", int(checks)))
+    if not effort or not len(survivors):
+        return quick
+    schedule.say(f"Attacking the {len(survivors):,} survivors harder (effort {effort} of {len(attacking.EFFORTS) - 1})")
+    x, y = data.take((quick.x0, quick.y), survivors)
+    attacks = attacking.attacks_of(effort, quick.threat, subject, subject.split(x)[0].shape[1:])
+    options = {**common, "seed": common["seed"] + 1, "checks": checks, "time_limit": left, "verbose": schedule.verbose}
+    return attacking.merged(quick, evaluate(model, x, y, quick.threat, attacks, **options))
+
+
+class _Schedule:
+    """Chooses the size of each part, unless the caller fixed it, and remembers the choices."""
+
+    def __init__(self, clock: Clock, seconds: float, plan: dict[str, int], verbose: bool) -> None:
+        known = {**dict.fromkeys(_SIZES, math.inf), "effort": len(attacking.EFFORTS) - 1, "checks": 1}
+        for part, value in plan.items():
+            if part not in known:
+                raise InputError(f"plan has no part {part!r}. Its parts are {', '.join(known)}.")
+            if whole_number(part, value, int(part in ("measured", "attacked", "reference"))) > known[part]:
+                raise InputError(f"{part} is at most {known[part]}; got {value}.")
+        self._clock, self._seconds, self._plan, self.verbose = clock, seconds, plan, verbose
+        self.chosen: dict[str, int] = {}
+
+    def most(self, part: str) -> int:
+        return max(_SIZES[part][1], self._plan.get(part, 0), self._plan.get("attacked", 0))
+
+    def fixed(self, part: str, otherwise: int) -> int:
+        self.chosen[part] = int(self._plan.get(part, otherwise))
+        return self.chosen[part]
+
+    def size(self, part: str, seconds_each: float, available: float, least: int = 0) -> int:
+        fitting = np.clip(_SHARES[part] * self._seconds / seconds_each, *_SIZES[part])
+        step = 10 ** int(math.log10(fitting))  # round sizes come out the same in most runs
+        self.chosen[part] = int(min(max(self._plan.get(part, fitting // step * step), least), available))
+        return self.chosen[part]
+
+    def left(self) -> float | None:
+        if self._clock.stop_reason == "interrupted":
+            return 0.0
+        return None if math.isinf(self._seconds) else max(self._seconds - self._clock.seconds, 0.0)
+
+    def note_stop(self, result: Any) -> None:
+        if result.stop_reason == "interrupted":
+            self._clock.stop_reason = "interrupted"
+
+    def say(self, doing: str) -> None:
+        if self.verbose:
+            from rich.console import Console
+
+            Console(stderr=True, highlight=False, markup=False).print(f"{self._clock.seconds:4.0f} s  {doing}")
+
+
+@contextlib.contextmanager
+def _warnings_collected() -> Iterator[list[str]]:
+    """Ours belong on the page too, and once each."""
+    messages: list[str] = []
+    with warnings.catch_warnings():
+        show: Callable[..., None] = warnings.showwarning
+
+        def collect(message: Any, category: Any, *rest: Any, **named: Any) -> None:
+            messages.append(str(message)) if category is KerascovWarning else show(message, category, *rest, **named)
+
+        warnings.simplefilter("always", KerascovWarning)
+        warnings.showwarning = collect
+        yield messages

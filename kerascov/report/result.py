@@ -1,0 +1,120 @@
+"""What `audit` returns, and its files."""
+
+import copy
+import dataclasses
+import html
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kerascov.core import storage
+from kerascov.core.cost import Cost
+from kerascov.core.errors import InputError
+from kerascov.report import page, wording
+
+_KIND, _VERSION = "audit", 1
+SUFFIXES = (".html", ".json", ".csv")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Audit:
+    """A model's audit. It shows as a page in a notebook, and `to_dict()` has every figure."""
+
+    _record: dict[str, Any]
+    _before: dict[str, Any] | None = None
+
+    @property
+    def clean_accuracy(self) -> float:
+        return self._record["accuracy"]["value"]
+
+    @property
+    def robust_accuracy(self) -> float:
+        """Under fresh attack, on `plan["attacked"]` inputs. Undecided ones do not count."""
+        return self._record["robustness"]["value"]
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return tuple(self._record["robustness"]["interval"])
+
+    @property
+    def undecided(self) -> int:
+        return self._record["robustness"]["undecided"]
+
+    @property
+    def verdict(self) -> str:
+        return f"{wording.grade(self._record)[1]}. {wording.verdict(self._record)}"
+
+    @property
+    def advice(self) -> list[str]:
+        return wording.advice(self._record)
+
+    @property
+    def warnings(self) -> list[str]:
+        compared = wording.differences(self._before, self._record) if self._before else []
+        return [*filter(None, [self._record["near_chance"]]), *self._record["warnings"], *compared]
+
+    @property
+    def plan(self) -> dict[str, int]:
+        """The size of each part."""
+        return dict(self._record["settings"]["plan"])
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(**self._record["cost"])
+
+    def compare(self, after: "Audit") -> "Audit":
+        """`after`, with this audit beside it as the state before."""
+        if not isinstance(after, Audit):
+            raise InputError(
+                f"compare takes another audit; got {type(after).__name__}. Open a file with kc.Audit.load."
+            )
+        return dataclasses.replace(after, _before=self._record)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What the JSON file holds."""
+        summary = {name: getattr(self, name) for name in ("verdict", "advice", "clean_accuracy", "robust_accuracy")}
+        return copy.deepcopy({"kind": _KIND, "version": _VERSION, **summary, **self._record, "before": self._before})
+
+    def to_html(self) -> str:
+        """One page that needs no other file and runs no script."""
+        return page.render(self._record, self._before, self.warnings)
+
+    def save(self, path: storage.PathLike) -> Path:
+        """Write the page (.html), every figure (.json), or the inputs that the model is least sure of (.csv)."""
+        path = Path(path)
+        suffix = path.suffix.lower()
+        if suffix not in SUFFIXES:
+            raise InputError(f"An audit is saved as {', '.join(SUFFIXES)}; got {path.name!r}.")
+        if suffix == ".csv":
+            storage.save_table(path, self._record["priority"]["ranked"])
+            return path
+        text = self.to_html() if suffix == ".html" else json.dumps(self.to_dict(), allow_nan=False)
+        with storage.atomic(path) as draft:
+            draft.write_text(text, encoding="utf-8", errors="replace")
+        return path
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> "Audit":
+        """Read the JSON file of `save`."""
+        try:
+            stored = json.loads(Path(path).read_bytes())
+            if stored["kind"] == _KIND and stored["version"] > _VERSION:
+                raise InputError(f"{path} has format version {stored['version']}. Upgrade kerascov to read it.")
+            derived = ("kind", "version", "verdict", "advice", "clean_accuracy", "robust_accuracy", "before")
+            loaded = cls({name: part for name, part in stored.items() if name not in derived}, stored["before"])
+            loaded.to_html()
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError, page.TemplateError) as error:
+            raise InputError(f"{path} is damaged, or is not an audit saved as .json.") from error
+        return loaded
+
+    def __repr__(self) -> str:
+        before = [f"Before: {wording.verdict(self._before)}"] if self._before else []
+        return "\n".join([self.verdict, *before, *(f"- {step}" for step in self.advice)])
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's style apart from the notebook's.
+        style = "width:100%;height:44rem;border:1px solid #ccc"
+        return f'<iframe title="Audit" sandbox style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'

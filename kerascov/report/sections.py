@@ -1,0 +1,219 @@
+"""Results as the plain values that an audit stores. A change of their form needs a new format version."""
+
+import base64
+import dataclasses
+import io
+import math
+import platform
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import tree
+from PIL import Image
+
+import kerascov
+from kerascov.core import data
+from kerascov.core.cost import Cost
+from kerascov.core.errors import InputError
+from kerascov.core.space import space_config
+from kerascov.core.subject import Subject
+from kerascov.core.threat import Threat
+from kerascov.coverage import apfd, ctm
+from kerascov.evaluation.cascade import Stage
+from kerascov.evaluation.verdict import Evaluation, interval
+from kerascov.plots.gallery import picture
+from kerascov.report.survey import Survey
+
+Section = dict[str, Any]
+_GALLERY, _LARGEST_SIDE, _CHANGED_FEATURES = 8, 160, 4
+_BINS = 20
+_RANKED = 1000
+
+
+class Names:
+    def __init__(
+        self, classes: Sequence[str] | None, count: int, inputs: Sequence[str] | None, total: int, indices: np.ndarray
+    ) -> None:
+        for argument, given, wanted in (("class_names", classes, count), ("input_names", inputs, total)):
+            if given is not None and len(given) != wanted:
+                raise InputError(f"{argument} has {len(given):,} names, but {wanted:,} are needed.")
+        self.classes = [str(name) for name in (range(count) if classes is None else classes)]
+        every = None if inputs is None else list(inputs)
+        self.inputs = [f"#{index}" if every is None else str(every[index]) for index in indices]
+
+
+def plain(value: Any) -> Any:
+    """Fit for strict JSON: what is not finite becomes None."""
+    if isinstance(value, dict):
+        return {str(name): plain(item) for name, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def with_findings(verdict: Evaluation, cases: Any) -> Evaluation:
+    """An input that the fuzzer broke within the threat is not robust, whatever the attacks found."""
+    if cases is None:
+        return verdict
+    seeds, firsts = np.unique(cases.seed_index, return_index=True)
+    lost = np.isin(seeds, np.flatnonzero(verdict.robust))
+    if not lost.any():
+        return verdict
+    robust, worst = verdict.robust.copy(), tree.map_structure(np.array, verdict.x)
+    robust[seeds[lost]] = False
+    for ours, found in zip(tree.flatten(worst), tree.flatten(cases.x), strict=True):
+        ours[seeds[lost]] = found[firsts[lost]]
+    tried = int(verdict.robust[: cases.seeds["given"]].sum())
+    stages = (*verdict.stages, Stage("FOL-Fuzz", True, tried, int(lost.sum()), Cost()))
+    return dataclasses.replace(verdict, robust=robust, x=worst, stages=stages)
+
+
+def model(subject: Subject, name: str | None) -> Section:
+    return {"name": name or subject.model.name, "parameters": subject.model.count_params(), "classes": subject.classes}
+
+
+def settings(threat: Threat, seed: int, batch_size: int, time_limit: float | None, plan: dict[str, int]) -> Section:
+    stated = {"eps": threat.eps, "norm": threat.norm, "mask": threat.mask, "levels": threat.levels}
+    versions = {"kerascov": kerascov.__version__, "keras": keras.__version__, "python": platform.python_version()}
+    return {
+        "threat": {**stated, "space": space_config(threat.space), "text": repr(threat)},
+        "seed": seed,
+        "batch_size": batch_size,
+        "time_limit": time_limit,
+        "plan": plan,
+        "backend": keras.backend.backend(),
+        "versions": versions,
+        "command": None,
+    }
+
+
+def accuracy(rows: data.Batch, labels: np.ndarray, predicted: np.ndarray, total: int) -> Section:
+    sample = [array[:16].tobytes() for array in tree.flatten(rows.x) if not array.dtype.hasobject]
+    return {
+        "value": np.mean(labels == predicted),
+        "inputs": len(labels),
+        "of": total,
+        "labelled": rows.y is not None,
+        "data": zlib.crc32(b"".join(sample)),
+    }
+
+
+def robustness(verdict: Evaluation) -> Section:
+    stages = [{"attack": s.attack, "attacked": s.attacked, "broken": s.broken} for s in verdict.stages if s.attacked]
+    return {
+        "value": verdict.robust.mean(),
+        "interval": interval(int(verdict.robust.sum()), verdict.undecided, verdict.inputs),
+        "inputs": verdict.inputs,
+        "correct": verdict.correct.sum(),
+        "robust": verdict.robust.sum(),
+        "undecided": verdict.undecided,
+        "stages": stages,
+        "checks": {check.name: check.status for check in verdict.checks},
+    }
+
+
+def classes(names: Names, labels: np.ndarray, predicted: np.ndarray, verdict: Evaluation) -> list[Section]:
+    """Weakest first, among those attacked."""
+    rows = [
+        {
+            "name": names.classes[c],
+            "inputs": np.sum(labels == c),
+            "clean": np.mean(predicted[labels == c] == c),
+            "attacked": np.sum(verdict.y == c),
+            "robust": np.mean(verdict.robust[verdict.y == c]),
+        }
+        for c in np.unique(verdict.y)
+    ]
+    return sorted(rows, key=lambda row: (row["robust"], row["clean"]))
+
+
+def curve(found: Any) -> Section:
+    names = ("eps", "robust_accuracy", "intervals", "undecided", "inputs", "attacks")
+    return {name: getattr(found, name) for name in names}
+
+
+def gallery(
+    subject: Subject, names: Names, verdict: Evaluation, predicted: np.ndarray, broken: np.ndarray
+) -> list[Section]:
+    firsts = broken[np.unique(verdict.y[broken], return_index=True)[1]]  # one of each class before a second of any
+    rows = np.concatenate([firsts, np.setdiff1d(broken, firsts)])[:_GALLERY]
+    if not len(rows):
+        return []
+    clean, found = (subject.split(data.take(x, rows))[0] for x in (verdict.x0, verdict.x))
+    space, entries = verdict.threat.space, []
+    try:
+        images = [space.to_images(x) for x in (clean, found)]
+    except InputError:
+        images = []
+    for at, row in enumerate(rows):
+        entry = {
+            "name": names.inputs[row],
+            "label": names.classes[verdict.y[row]],
+            "predicted": names.classes[predicted[row]],
+        }
+        if images and images[0].shape[3] in (1, 3):
+            before, after = images[0][at], images[1][at]
+            change = 0.5 + (after - before) / (2 * np.abs(after - before).max() + 1e-12)
+            entries.append({**entry, "images": [_png(image) for image in (before, change, after)]})
+        else:
+            before, after = (space.to_pixels(x[at : at + 1]).ravel() for x in (clean, found))
+            largest = np.argsort(-np.abs(after - before), kind="stable")[:_CHANGED_FEATURES]
+            entries.append({**entry, "changes": [(i, before[i], after[i]) for i in largest if before[i] != after[i]]})
+    return entries
+
+
+def _png(image: np.ndarray) -> str:
+    file, drawn = io.BytesIO(), picture(image)
+    drawn.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE), Image.Resampling.NEAREST)
+    drawn.save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def attack_metrics(found: Any) -> Section:
+    return {name: getattr(found, name) for name in ("successes", "acac", "actc", "l2", "linf", "ass", "rgb", "ric")}
+
+
+def fuzz(cases: Any) -> Section:
+    return {
+        "tried": cases.tried,
+        "cases": len(cases),
+        "seeds": cases.seeds["fuzzed"],
+        "failing": cases.seeds["failing"],
+    }
+
+
+def distribution(values: np.ndarray) -> Section | None:
+    values = values[np.isfinite(values)]
+    if not len(values):
+        return None
+    top = np.quantile(values, 0.98) or values.max() or 1.0  # the last bin takes the tail
+    counts, edges = np.histogram(np.minimum(values, top), _BINS, (0, top))
+    return {"inputs": len(values), "median": np.median(values), "counts": counts, "edges": edges}
+
+
+def coverage(found: Any, references: int) -> Section:
+    return {"inputs": found.inputs, "references": references, "scores": found.scores, "by_layer": found.by_layer}
+
+
+def priority(names: Names, labels: np.ndarray, survey: Survey) -> Section:
+    wrong, order = labels != survey.predicted, ctm(survey.gini)
+    orders = {"DeepGini": order}
+    if survey.surprise is not None:
+        orders["DSA"] = np.argsort(-np.nan_to_num(survey.surprise, nan=np.inf), kind="stable")
+    top = order[:_RANKED]
+    return {
+        "errors": wrong.sum(),
+        "apfd": {name: apfd(ranking, wrong) for name, ranking in orders.items() if wrong.any()},
+        "errors_in_first_tenth": wrong[order[: math.ceil(len(order) / 10)]].sum(),
+        "ranked": {
+            "input": [names.inputs[row] for row in top],
+            "label": [names.classes[c] for c in labels[top]],
+            "predicted": [names.classes[c] for c in survey.predicted[top]],
+            "deep_gini": survey.gini[top].round(5),
+        },
+    }

@@ -1,0 +1,103 @@
+"""An audit's verdict and advice, in plain words."""
+
+from typing import Any
+
+import numpy as np
+
+Record = dict[str, Any]
+_STRONG_EFFORT = 3
+
+
+def budget(record: Record, eps: float | None = None) -> str:
+    """Such as "8/255", where that is how it would be written."""
+    threat = record["settings"]["threat"]
+    value = float(np.max(threat["eps"])) if eps is None else eps
+    if threat["space"]["bounds"] == [0, 255] and threat["norm"] == "linf":
+        return f"{value:.4g}/255" if value else "0"
+    levels = 255 * value
+    in_levels = threat["space"]["bounds"] == [0, 1] and 0 < levels < 50 and abs(4 * levels - round(4 * levels)) < 1e-6
+    return f"{levels:.4g}/255" if in_levels and round(value, 3) != value else f"{value:.4g}"
+
+
+def threat(record: Record) -> str:
+    stated = record["settings"]["threat"]
+    per_feature = " at most, by feature" if np.ndim(stated["eps"]) else ""
+    return f"{'L∞' if stated['norm'] == 'linf' else 'L2'} {budget(record)}{per_feature}"
+
+
+def grade(record: Record) -> tuple[str, str]:
+    """(tone, headline)."""
+    found = record["robustness"]
+    if record["near_chance"] or not found["correct"]:
+        return "unsure", "Check the data first: it does not seem to fit the model"
+    kept, at_best = (count / found["correct"] for count in (found["robust"], found["robust"] + found["undecided"]))
+    if at_best < 0.25:
+        return "bad", "Fragile: small changes fool this model"
+    if at_best - kept > 0.1:
+        return "unsure", "No verdict: too many inputs are undecided"
+    if kept < 0.8:
+        return "mixed", f"Partly robust: small changes undo {1 - kept:.0%} of its right answers"
+    if record["warnings"]:
+        return "unsure", "It held up, but read the warnings"
+    return "good", "It held up against these attacks, at this budget"
+
+
+def verdict(record: Record) -> str:
+    clean, found = record["accuracy"], record["robustness"]
+    low, high = found["interval"]
+    if clean["labelled"]:
+        start, holds = f"It gets {clean['value']:.1%} of {clean['inputs']:,} clean inputs right.", "are still right"
+    else:
+        start, holds = "No labels were given, so its own predictions stand in.", "keep their prediction"
+    undecided = f" Another {found['undecided']:,} are undecided, and do not count as robust." * bool(found["undecided"])
+    return (
+        f"{start} Under a fresh attack within {threat(record)}, {found['value']:.1%} of {found['inputs']:,} {holds} "
+        f"(95% interval: {low:.1%} to {high:.1%}).{undecided}"
+    )
+
+
+def advice(record: Record) -> list[str]:
+    found, plan, steps = record["robustness"], record["settings"]["plan"], []
+    if record["near_chance"]:
+        return ["Fix the scaling or the class order, as the warning describes, and audit again."]
+    if found["undecided"]:
+        steps.append("Decide the undecided inputs: allow more time, or see the warning on gradients.")
+    if found["robust"] + found["undecided"] < 0.8 * found["correct"]:
+        steps.append(
+            "If such changes can reach your model, retrain it with kerascov harden or kc.harden, and audit the result "
+            "with this audit to compare."
+        )
+    if found["value"] > 0.1 and plan["effort"] < _STRONG_EFFORT:
+        steps.append(
+            "Time allowed only short attacks, so the true figure may be lower. Before you quote it, audit with a "
+            "longer time limit or run kc.evaluate."
+        )
+    elif found["value"] > 0.1 and not plan["checks"]:
+        steps.append(
+            "The checks for masked gradients did not fit the time limit. Allow more before you quote the figure."
+        )
+    if found["robust"] >= 0.8 * found["correct"]:
+        steps.append("Make sure that this budget is as large as the changes you expect; the curve shows others.")
+    ranked = record["priority"]
+    if ranked["errors"]:
+        steps.append(
+            f"Look at the inputs it is least sure of: the first tenth holds {ranked['errors_in_first_tenth']:,} of its "
+            f"{ranked['errors']:,} clean errors."
+        )
+    return steps
+
+
+def differences(before: Record, after: Record) -> list[str]:
+    """Why two audits' figures may not be comparable."""
+    threats = [{k: v for k, v in r["settings"]["threat"].items() if k != "text"} for r in (before, after)]
+    notes = []
+    if threats[0] != threats[1]:
+        notes.append("The two audits have different threats, so their robust accuracies cannot be compared.")
+    if any(before["accuracy"][key] != after["accuracy"][key] for key in ("of", "data")):
+        notes.append("The two audits are of different data, or of different samples of it.")
+    efforts = [record["settings"]["plan"]["effort"] for record in (before, after)]
+    if efforts[1] < efforts[0] and after["robustness"]["robust"]:
+        notes.append(
+            f"The attacks had effort {efforts[0]} before and {efforts[1]} after, of 4. Less effort flatters a model."
+        )
+    return notes

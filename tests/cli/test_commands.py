@@ -1,0 +1,133 @@
+import csv
+import json
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+
+import kerascov as kc
+from kerascov.cli.options import DataOptions
+from kerascov.cli.preparing import Bench
+from tests import gallery
+
+BRIEF = "--plan=attacked=20,curve=0,fuzz=0,effort=0"
+
+
+@pytest.fixture(scope="module")
+def files(trained, fashion, tmp_path_factory):
+    folder, (x, y) = tmp_path_factory.mktemp("files"), (array[:100] for array in fashion[1])
+    pixels = np.rint(255 * x[..., 0]).astype("uint8")
+    trained.save(folder / "model.keras")
+    np.savez(folder / "data.npz", x_test=pixels, y_test=y)
+    for row, (image, label) in enumerate(zip(pixels, y, strict=True)):
+        (folder / f"images/={'abcdefghij'[label]}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"images/={'abcdefghij'[label]}/{row}.png")
+    np.savetxt(folder / "pixels.csv", np.c_[y, pixels.reshape(100, -1)], "%d", ",")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def inside(files, monkeypatch):
+    monkeypatch.chdir(files)
+
+
+def test_every_form_of_the_data_gives_the_same_inputs(files, fashion):
+    x, y = (array[:100] for array in fashion[1])
+    for name in ("data.npz", "images", "pixels.csv"):
+        found = Bench(files / "model.keras", DataOptions(label_column="1"), 0).read(files / name)
+        rows = [int(name[3:-4]) for name in found.names] if found.names else slice(None)
+        np.testing.assert_allclose(found.x, x[rows], atol=1e-7)
+        np.testing.assert_array_equal(found.y, y[rows])
+
+
+@pytest.mark.parametrize(
+    ("options", "eps", "radius"),
+    [
+        ({"mean": "0.5", "std": "0.25"}, "8/255", 8),
+        ({"mean": "127.5", "std": "63.75"}, "8/255", 8),
+        ({"scale": "1", "mean": "127.5", "std": "63.75"}, "4", 4),
+        ({"scale": "255", "mean": "0.5", "std": "0.25"}, "0.1", 25.5),
+    ],
+)
+def test_eps_is_in_the_users_pixel_units(options, eps, radius, files, fashion):
+    bench = Bench(files / "model.keras", DataOptions(**options), 0)
+    np.testing.assert_allclose(bench.read(files / "data.npz").x, 4 * fashion[1][0][:100] - 2, atol=1e-6)
+    threat = bench.threat(eps, "linf")
+    assert threat.eps / threat.space.std == pytest.approx(radius / 63.75)
+
+
+def test_a_model_that_rescales_gets_raw_pixels(files, tmp_path):
+    stack = keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), keras.layers.Dense(10)
+    gallery.sequential((28, 28, 1), *stack).save(tmp_path / "raw.keras")
+    bench = Bench(tmp_path / "raw.keras", DataOptions(), 0)
+    assert (bench.read(files / "data.npz").x.max(), bench.threat(None, "linf").eps) == (255, 8)
+
+
+def test_the_gate_and_the_comparison(run, trained, fashion):
+    code, out, _ = run("audit", "model.keras", "images", BRIEF, "--min-robust-accuracy=0.1", "--json", "--out=a.json")
+    x, y = (array[:100] for array in fashion[1])
+    assert (code, json.loads(out)["clean_accuracy"]) == (0, np.mean(np.argmax(trained(x), axis=1) == y))
+    code, _, err = run("audit", "model.keras", "images", BRIEF, "--min-robust-accuracy=0.99", "--compare=a.json")
+    assert (code, "Gate failed" in err) == (1, True)
+    assert "Before: model.keras" in open("report.html").read()  # noqa: SIM115
+
+
+def test_fuzzed_files_still_fool_the_model(run, files, trained):
+    assert run("fuzz", "model.keras", "images", "--budget=200", "--seeds=30", "--out=found")[0] == 0
+    rows = list(csv.DictReader((files / "found/index.csv").read_text().splitlines()))
+    found, seeds = (
+        np.array([np.asarray(Image.open(path)) for path in paths])
+        for paths in ([f"found/{row['file']}" for row in rows], [f"images/{row['seed'][1:]}" for row in rows])
+    )
+    assert np.abs(found.astype(int) - seeds).max() == 8
+    assert (np.argmax(trained(found[..., None] / 255), axis=1) != [int(row["y"]) for row in rows]).all()
+
+
+def test_select_names_the_least_certain(run, trained, fashion):
+    chosen = json.loads(run("select", "model.keras", "data.npz", "-n", 3, "--json")[1])
+    gini = kc.selection.deep_gini(trained, fashion[1][0][:100])
+    assert chosen["input"] == [f"#{row}" for row in np.argsort(-gini)[:3]]
+
+
+def test_check_serving_fails_on_another_model(run, tmp_path):
+    kc.serving.export(kc.zoo.lenet(1), tmp_path)
+    code, out, _ = run("check-serving", "model.keras", "data.npz", tmp_path, "--json")
+    assert (code, json.loads(out)["ok"]) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("audit missing.keras data.npz", "no model file"),
+        ("audit data.npz model.keras", "no Keras model"),
+        ("audit model.keras data.npz --eps 8%", "--eps takes numbers"),
+        ("audit model.keras data.npz --norm l2", "Give the budget"),
+        ("audit model.keras data.npz --mean 1,2,3", "does not fit"),
+        ("audit model.keras data.npz --classes a,b", "2 names"),
+        ("audit model.keras data.npz --out report.pdf", "must be .html"),
+        ("audit model.keras data.npz --plan effort=9", "at most 4"),
+        ("audit model.keras images/=a", None),
+        ("audit model.keras pixels.csv --out pixels.csv", "also an input"),
+        ("fuzz model.keras data.npz --out data.npz", "also an input"),
+        ("fuzz model.keras images --out images/new", "part of the data"),
+        ("fuzz model.keras data.npz --method cagfuzz", "--aeg"),
+        ("harden model.keras data.npz --out ./model.keras", "also an input"),
+        ("harden model.keras images/=a", "no labels"),
+        ("select model.keras data.npz -n 101", "100"),
+    ],
+)
+def test_a_mistake_is_one_message(line, message, run):
+    code, out, err = run(*line.split(), *[BRIEF] * (message is None))
+    if message is None:  # a folder with no labels is no mistake
+        assert (code, "No labels were given" in out) == (0, True)
+    else:
+        assert (code, out, err.count("Error: ")) == (2, "", 1)
+        assert message in err.splitlines()[-1]
+
+
+def test_a_real_process_prints_no_noise():
+    done = subprocess.run([sys.executable, "-m", "kerascov", "audit", "model.keras", "nothing"], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (2, b"", b"Error: There is no data at nothing.\n")

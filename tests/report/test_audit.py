@@ -1,0 +1,136 @@
+import csv
+import dataclasses
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kerascov as kc
+from kerascov.report import attacking
+from tests import gallery
+
+THREAT = kc.Threat(0.03)
+PLAN = {"attacked": 60, "curve": 20, "fuzz": 100, "effort": 1, "checks": 0}
+BRIEF = {"attacked": 10, "curve": 0, "fuzz": 0, "effort": 0}
+HOSTILE = ["<script>document.title='run'</script>", "=1+1", *"cdefghij"]
+
+
+@pytest.fixture(scope="module")
+def report(trained, fashion):
+    (x, _), (x_test, y_test) = fashion
+    names = {"class_names": HOSTILE, "input_names": [f'@"><img src=x>{"long" * 20}{i}' for i in range(1000)]}
+    return kc.audit(trained, x_test, y_test, THREAT, reference=x[:500], plan=PLAN, time_limit=None, **names)
+
+
+def test_its_figures_are_those_of_the_separate_tools(report, trained, fashion):
+    (x, _), (x_test, y_test) = fashion
+    record, wrong = report.to_dict(), trained.predict(x_test, verbose=0).argmax(axis=1) != y_test
+    assert report.clean_accuracy == np.mean(~wrong)
+    assert record["coverage"]["scores"] == pytest.approx(dict(kc.coverage.measure(trained, x_test, x[:500])), abs=0.01)
+    assert record["surprise"]["median"] == pytest.approx(np.median(kc.surprise.score(trained, x_test, x[:500])), 1e-4)
+    order = np.argsort(-kc.selection.deep_gini(trained, x_test))
+    assert record["priority"]["apfd"]["DeepGini"] == pytest.approx(kc.coverage.apfd(order, wrong), abs=1e-4)
+    assert record["priority"]["ranked"]["input"][0].endswith(f"long{order[0]}")
+    found = record["robustness"]
+    assert found["robust"] == found["correct"] - sum(stage["broken"] for stage in found["stages"]) > 0
+    assert sum(row["robust"] * row["attacked"] for row in record["classes"]) == pytest.approx(found["robust"])
+    assert "of 60 are still right" in report.verdict
+
+
+@pytest.mark.numerical
+def test_it_finds_a_linear_models_exact_robust_accuracy_and_repeats_from_its_plan(toy):
+    x = np.random.default_rng(0).uniform(0.2, 0.8, (200, 2)).astype("float32")
+    w, b = toy.get_weights()
+    logits, y = x @ w + b, (x @ w + b).argmax(axis=1)
+    gaps = logits.max(axis=1, keepdims=True) - logits - 0.1 * np.abs(w.T[y, :, None] - w).sum(axis=1)
+    first = kc.audit(toy, x, y, kc.Threat(0.1), plan={"effort": 2, "checks": 0, "fuzz": 0})
+    assert first.robust_accuracy == np.mean((gaps >= 0).all(axis=1))
+    again = kc.audit(toy, x, y, kc.Threat(0.1), plan=first.plan, time_limit=None)
+    assert all(first.to_dict()[part] == again.to_dict()[part] for part in ("robustness", "gallery", "curve"))
+
+
+def test_what_time_cuts_short_is_undecided(trained, fashion):
+    with pytest.warns(kc.KerascovWarning, match="stopped early"):
+        cut = kc.audit(trained, *fashion[1], THREAT, time_limit=0)
+    assert (cut.robust_accuracy, cut.undecided) == (0, cut.to_dict()["robustness"]["correct"])
+    assert cut.verdict.startswith("No verdict")
+    assert "Time ran out" in cut.to_html()
+
+
+def test_effort_falls_as_survivors_rise():
+    efforts = [attacking.affordable(survivors, 60, 3e-4, 1e-4, 10)[0] for survivors in (0, 10, 200, 500, 1500, 10**5)]
+    assert efforts == [4, 4, 3, 2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "bounds", "message"),
+    [
+        (lambda x, y: (x - 3, y), (-3, -2), r"with pixels from 0 to 1 \(--scale 1/255\)"),
+        (lambda x, y: (x, (y + 1) % 10), (0, 1), "label 0 as 9, 1 as 0"),
+        (lambda x, y: (x, y[::-1]), (0, 1), "No common scaling"),
+    ],
+)
+def test_near_chance_it_says_what_would_fit(spoil, bounds, message, trained, fashion):
+    with pytest.warns(kc.KerascovWarning, match=message):
+        found = kc.audit(trained, *spoil(*fashion[1]), kc.Threat(0.03, bounds=bounds), plan=BRIEF)
+    assert found.verdict.startswith("Check the data")
+
+
+@pytest.mark.parametrize("build", [gallery.inputs_and_heads, gallery.own_threshold, gallery.subclassed])
+def test_other_models_and_unlabelled_data(build):
+    case = gallery.case(build)
+    found = kc.audit(case.judged, case.x, threat=kc.Threat(0.3), plan=BRIEF)
+    assert "No labels were given" in found.to_html()
+    assert found.to_dict()["gallery"]
+
+
+def test_files_round_trip_and_names_stay_text(report, tmp_path):
+    loaded = kc.Audit.load(report.compare(report).save(tmp_path / "audit.json"))
+    assert loaded.to_html() == report.compare(report).to_html()
+    assert "<script" not in loaded.to_html() + loaded._repr_html_()
+    rows = list(csv.DictReader(report.save(tmp_path / "inputs.csv").open()))
+    assert {row["input"][:2] for row in rows} == {"'@"}
+    assert "'=1+1" in {row["label"] for row in rows}
+
+
+def test_audits_that_cannot_be_compared_say_so(report):
+    other = report.to_dict()
+    other["settings"]["threat"]["eps"] = 0.5
+    assert "different threats" in report.compare(dataclasses.replace(report, _record=other)).warnings[-1]
+
+
+def test_format_version_1_opens_and_others_are_refused(tmp_path):
+    frozen = Path(__file__).with_name("audit_v1.json")
+    stored, loaded = json.loads(frozen.read_text()), kc.Audit.load(frozen)
+    assert (loaded.robust_accuracy, loaded.plan) == (stored["robust_accuracy"], stored["settings"]["plan"])
+    for change, message in (({"version": 2}, "Upgrade"), ({"robustness": {}}, "damaged")):
+        (tmp_path / "other.json").write_text(json.dumps(stored | change))
+        with pytest.raises(kc.InputError, match=message):
+            kc.Audit.load(tmp_path / "other.json")
+
+
+def test_the_page_in_a_browser(report, tmp_path):
+    browser_path = os.environ.get("KERASCOV_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")
+    if not browser_path:
+        pytest.skip("needs Chromium on PATH, or KERASCOV_BROWSER")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        page, asked = playwright.chromium.launch(executable_path=browser_path).new_page(), []
+        page.on("request", lambda request: asked.append(request.url))
+        for name, shown in (("one.html", report), ("two.html", report.compare(report))):
+            page.goto(shown.save(tmp_path / name).as_uri())
+            for width in (1280, 360):
+                page.set_viewport_size({"width": width, "height": 800})
+                assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.locator("h1").bounding_box()["y"] < 120
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth == 28)")
+            assert (
+                page.locator("img").count() == len(report.to_dict()["gallery"]) * (3 if name == "one.html" else 6) > 0
+            )
+            assert HOSTILE[0] in page.inner_text("body")
+            assert page.title() == "Audit of lenet1"
+    assert all(url.endswith(".html") or url.startswith("data:") for url in asked)
