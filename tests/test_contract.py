@@ -48,6 +48,10 @@ def _clever(model, x, y, reference, size):
     return kc.metrics.clever(model, x, y, batches=1, samples=8, radius=0.5, batch_size=size).scores
 
 
+def _guard(model, x, y, reference, size):
+    return kc.serving.guard(model, x, 0.1, batch_size=size)(keras.tree.map_structure(np.array, reference))["score"]
+
+
 ENTRY_POINTS = {
     "activations": Entry(_activations),
     "coverage": Entry(_coverage),
@@ -61,6 +65,7 @@ ENTRY_POINTS = {
     "evaluate": Entry(_evaluate, gradients=True),
     "fuzz": Entry(_fuzz, True, True),
     "clever": Entry(_clever, True, True),
+    "guard": Entry(_guard, classes=True),
 }
 each_entry = pytest.mark.parametrize("entry", ENTRY_POINTS.values(), ids=ENTRY_POINTS)
 each_model = pytest.mark.parametrize("build", gallery.MODELS)

@@ -122,7 +122,7 @@ class Bench:
         if None not in shape and np.prod(shape) == x[0].size:
             sides = [[side for side in each if side != 1] for each in (x.shape[1:], shape)]
             # Flat rows fold into grey images in one way only.
-            if sides[0] == sides[1] or sorted(map(len, sides)) == [1, 2]:
+            if sides[0] == sides[1] or len(sides[1]) == 1 or list(map(len, sides)) == [1, 2]:
                 return x.reshape(-1, *shape)
         return x
 

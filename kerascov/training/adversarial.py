@@ -102,7 +102,8 @@ class AdversarialTraining(Trainer, keras.Model):
             raise InputError("Call compile() before fit(). With no arguments it gives the default schedule.")
         given = inspect.signature(keras.Model.fit).bind(self, x, y, *args, **kwargs).arguments
         given["x"], sample = self._bind(x, y)
-        given["x"] = self._numbered(given["x"], given.get("epochs", 1), given.get("steps_per_epoch"))
+        epochs = given.get("epochs", 1) - given.get("initial_epoch", 0)
+        given["x"] = self._numbered(given["x"], epochs, given.get("steps_per_epoch"))
         if given.get("validation_data") is not None and not isinstance(given["validation_data"], Iterator):
             self._checked_sample(*data.unpack(given["validation_data"]))
         given["callbacks"] = [*self._own_callbacks(sample), *(given.get("callbacks") or [])]

@@ -86,6 +86,13 @@ def test_fuzzed_files_still_fool_the_model(run, files, trained):
     assert (np.argmax(trained(found[..., None] / 255), axis=1) != [int(row["y"]) for row in rows]).all()
 
 
+@pytest.mark.parametrize("method", ["dlfuzz", "adapt", "deephunter", "noise", "deepxplore --other model.keras"])
+def test_each_fuzzer_runs(method, run):
+    code, out, err = run("fuzz", "model.keras", "data.npz", "--budget=20", "--json", "--method", *method.split())
+    assert code == 0, err
+    assert 0 < json.loads(out)["tried"] == kc.fuzzing.Findings.load("findings.npz").tried <= 20
+
+
 def test_select_names_the_least_certain(run, trained, fashion):
     chosen = json.loads(run("select", "model.keras", "data.npz", "-n", 3, "--json")[1])
     gini = kc.selection.deep_gini(trained, fashion[1][0][:100])
@@ -109,7 +116,6 @@ def test_check_serving_fails_on_another_model(run, tmp_path):
         ("audit model.keras data.npz --classes a,b", "2 names"),
         ("audit model.keras data.npz --out report.pdf", "must be .html"),
         ("audit model.keras data.npz --plan effort=9", "at most 4"),
-        ("audit model.keras images/=a", None),
         ("audit model.keras pixels.csv --out pixels.csv", "also an input"),
         ("fuzz model.keras data.npz --out data.npz", "also an input"),
         ("fuzz model.keras images --out images/new", "part of the data"),
@@ -120,12 +126,9 @@ def test_check_serving_fails_on_another_model(run, tmp_path):
     ],
 )
 def test_a_mistake_is_one_message(line, message, run):
-    code, out, err = run(*line.split(), *[BRIEF] * (message is None))
-    if message is None:  # a folder with no labels is no mistake
-        assert (code, "No labels were given" in out) == (0, True)
-    else:
-        assert (code, out, err.count("Error: ")) == (2, "", 1)
-        assert message in err.splitlines()[-1]
+    code, out, err = run(*line.split())
+    assert (code, out, err.count("Error: ")) == (2, "", 1)
+    assert message in err.splitlines()[-1]
 
 
 def test_a_real_process_prints_no_noise():

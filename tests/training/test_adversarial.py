@@ -149,7 +149,9 @@ def test_each_input_takes_up_its_own_last_perturbation():
     trainer = kc.AdversarialTraining(model, THREAT, warmup=0, overshoot=1)
     trainer.compile(keras.optimizers.SGD(0.0))
     look = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: remembered.append(trainer._memory.variable.numpy()))
-    trainer.fit(X[:200], Y[:200], epochs=6, callbacks=[look], **QUIET)
+    live = [kc.callbacks.Coverage()] if keras.backend.backend() == "tensorflow" else []
+    trainer.fit(X[:200], Y[:200], epochs=6, callbacks=[look, *live], **QUIET)
+    assert all(callback.result.inputs == 200 for callback in live)
     # On a linear model, each step goes half a budget against the class, as far as the bounds allow.
     for budgets, found in zip((0.5, 1, 1), remembered, strict=False):
         expected = np.clip(X[:200] + 0.1 * budgets * (1 - 2 * Y[:200, None]), 0, 1) - X[:200]
