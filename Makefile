@@ -1,8 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := install --quiet --disable-pip-version-check
 PYTEST := pytest -q -n 2 --dist loadfile
+# Without cached bytecode, every process spends seconds importing TensorFlow.
+unexport PYTHONDONTWRITEBYTECODE
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+# uv installs in seconds; pip is the fallback, since only it reads pip's settings.
+install = ($(1)/bin/pip install --quiet uv && $(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2)) \
+	|| $(1)/bin/pip install --quiet $(2)
 
 .PHONY: demo test test-jax test-oldest test-wheel lint bench
 
@@ -18,7 +24,7 @@ test-jax: $(VENV)/.with-dev $(VENV)/.with-jax
 # The lowest versions that setup.cfg admits.
 test-oldest:
 	$(PYTHON) -m venv $(VENV)-oldest
-	$(VENV)-oldest/bin/pip $(INSTALL) --editable ".[dev]" "tensorflow==2.19.*" "keras==3.10.*"
+	$(call install,$(VENV)-oldest,--editable ".[dev]" "tensorflow==2.19.*" "keras==3.10.*")
 	$(VENV)-oldest/bin/$(PYTEST)
 
 test-wheel:
@@ -36,9 +42,9 @@ bench: $(VENV)/.with-dev $(VENV)/.with-bench
 
 $(VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip $(INSTALL) --editable .
+	$(call install,$(VENV),--editable .)
 	@touch $@
 
 $(VENV)/.with-%: $(VENV)/.installed
-	$(BIN)/pip $(INSTALL) --editable ".[$*]"
+	$(call install,$(VENV),--editable ".[$*]")
 	@touch $@

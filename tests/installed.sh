@@ -9,7 +9,8 @@ unset PYTHONPATH
 "${PYTHON:-python3}" -m venv env
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 env/bin/pip wheel --quiet --no-deps "git+file://$checkout"
-env/bin/pip install --quiet --no-compile kerascov-*.whl
+(env/bin/pip install --quiet uv && env/bin/uv pip install --quiet --python env/bin/python kerascov-*.whl) ||
+    env/bin/pip install --quiet kerascov-*.whl
 TF_CPP_MIN_LOG_LEVEL=3 env/bin/python - <<'PYTHON'
 import numpy as np
 import kerascov as kc
