@@ -5,6 +5,7 @@ import dataclasses
 import io
 import math
 import platform
+import sys
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,6 @@ import numpy as np
 from keras import tree
 from PIL import Image
 
-import kerascov
 from kerascov.core import data
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
@@ -79,7 +79,11 @@ def model(subject: Subject, name: str | None) -> Section:
 
 def settings(threat: Threat, seed: int, batch_size: int, time_limit: float | None, plan: dict[str, int]) -> Section:
     stated = {"eps": threat.eps, "norm": threat.norm, "mask": threat.mask, "levels": threat.levels}
-    versions = {"kerascov": kerascov.__version__, "keras": keras.__version__, "python": platform.python_version()}
+    versions = {
+        "kerascov": sys.modules["kerascov"].__version__,
+        "keras": keras.__version__,
+        "python": platform.python_version(),
+    }
     return {
         "threat": {**stated, "space": space_config(threat.space), "text": repr(threat)},
         "seed": seed,
