@@ -152,7 +152,7 @@ def fuzz(
     else:
         others = [[load_model(path) for path in other]] if other else []
         names = {"fol": "FOLFuzz", "noise": "RandomNoise"} | {name.lower(): name for name in fuzzing.__all__}
-        fuzzer = getattr(fuzzing, names[method])(*others, threat, space=None if threat else bench.space)
+        fuzzer = getattr(fuzzing, names[method])(*others, **({"threat": threat} if threat else {"space": bench.space}))
     start = part(found, rows)
     cases = fuzzer(bench.model, start.x, start.y, budget=budget, time_limit=time_limit, seed=seed)
     pool = cases.pool and dataclasses.replace(cases.pool, seed_index=rows[cases.pool.seed_index])

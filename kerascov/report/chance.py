@@ -25,7 +25,7 @@ def explain(subject: Subject, x: Any, y: np.ndarray, predicted: np.ndarray, spac
         f"Clean accuracy is {accuracy:.1%}, and chance is {chance:.1%}. The scaling of the inputs or the order of the "
         "classes is probably wrong, so the other figures mean little."
     )
-    values, context = subject.split(data.take(x, slice(_INPUTS)))
+    values, context = subject.split(data.take(x, slice(min(len(y), _INPUTS))))
     tried = [
         (float(np.mean(subject.predict(subject.join(scaled, context)) == y[:_INPUTS])), name)
         for name, scaled in _scalings(values, space)
