@@ -62,7 +62,7 @@ class CoverageTap(Adapting):
         return {name: ops.convert_to_numpy(value).item() for name, value in self._figures().items()}
 
     def reset(self) -> None:
-        self._counts.assign(ops.zeros_like(self._counts))
+        self._counts.assign(np.zeros(self._counts.shape, self._counts.dtype))
 
     def call(self, x: Tensor) -> Tensor:
         self.check_adapted()

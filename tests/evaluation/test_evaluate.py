@@ -96,7 +96,6 @@ class Noisy(layers.Layer):
         return x + keras.random.normal(ops.shape(x), stddev=0.05, seed=self.seeds)
 
 
-@pytest.mark.numerical
 def test_masked_models_are_broken_or_flagged(trained, fashion):
     x, y = (array[:24] for array in fashion[1])
     logits, attacks = keras.Model(trained.input, trained.layers[-1].input), [APGD(THREAT, 20), Square(THREAT, 300)]
