@@ -11,12 +11,12 @@ _STRONG_EFFORT = 3
 def budget(record: Record, eps: float | None = None) -> str:
     """Such as "8/255", where that is how it would be written."""
     threat = record["settings"]["threat"]
-    value = float(np.max(threat["eps"])) if eps is None else eps
-    if threat["space"]["bounds"] == [0, 255] and threat["norm"] == "linf":
-        return f"{value:.4g}/255" if value else "0"
-    levels = 255 * value
-    in_levels = threat["space"]["bounds"] == [0, 1] and 0 < levels < 50 and abs(4 * levels - round(4 * levels)) < 1e-6
-    return f"{levels:.4g}/255" if in_levels and round(value, 3) != value else f"{value:.4g}"
+    stated, bounds = float(np.max(threat["eps"])), threat["space"]["bounds"]
+    value = stated if eps is None else eps
+    if bounds == [0, 255] and threat["norm"] == "linf" and value:
+        return f"{value:.4g}/255"
+    in_levels = bounds == [0, 1] and abs(510 * stated - round(510 * stated)) < 1e-6 and round(stated, 3) != stated
+    return f"{255 * value:.4g}/255" if in_levels and value else f"{value:.4g}"
 
 
 def threat(record: Record) -> str:

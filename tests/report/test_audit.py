@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kerascov as kc
-from kerascov.report import attacking
+from kerascov.report import attacking, wording
 from tests import gallery
 
 THREAT = kc.Threat(0.03)
@@ -134,3 +134,9 @@ def test_the_page_in_a_browser(report, tmp_path):
             assert HOSTILE[0] in page.inner_text("body")
             assert page.title() == "Audit of lenet1"
     assert all(url.endswith(".html") or url.startswith("data:") for url in asked)
+
+
+@pytest.mark.parametrize(("eps", "tick"), [(0.1, "0.15"), (8 / 255, "12/255")])
+def test_ticks_are_written_as_the_budget_was(eps, tick):
+    record = {"settings": {"threat": {"eps": eps, "norm": "linf", "space": {"bounds": [0, 1]}}}}
+    assert wording.budget(record, 1.5 * eps) == tick

@@ -69,7 +69,7 @@ def test_format_version_1_still_opens():
     guarded = kc.load_model(Path(__file__).with_name("guarded_v1.keras"))
     outputs = guarded.predict_on_batch(np.array([[0.2, 0.5, 0.7], [0.5, 9, 0.5], [np.nan, 0, 0]], "float32"))
     assert outputs["reason"].tolist() == [0, 2, 1]
-    np.testing.assert_allclose(outputs["score"][:2], [0.9353005, 160.65555], rtol=1e-4)
+    np.testing.assert_allclose(outputs["score"][:2], [0.935301, 160.656], rtol=1e-4)
 
 
 def test_refusals(guarded, trained, fashion):

@@ -98,8 +98,11 @@ def test_callbacks_see_and_save_the_plain_model(tmp_path):
 def test_a_generator_loses_no_batch():
     trainer = kc.AdversarialTraining(fragile(), THREAT)
     trainer.compile()
-    trainer.fit(((X[i : i + 50], Y[i : i + 50]) for i in range(0, 1000, 50)), verbose=0)
-    assert int(trainer.optimizer.iterations.numpy()) == 20
+    plain = fragile()
+    plain.compile("sgd", "sparse_categorical_crossentropy")
+    for model in (trainer, plain):
+        model.fit(((X[i : i + 50], Y[i : i + 50]) for i in range(0, 1000, 50)), verbose=0)
+    assert trainer.optimizer.iterations.numpy() == plain.optimizer.iterations.numpy() >= 20
 
 
 @pytest.mark.numerical
