@@ -11,15 +11,21 @@ from kerascov.core.errors import InputError
 from kerascov.core.space import InputSpace
 from kerascov.core.subject import Subject
 
-_INPUTS, _LEAST_INPUTS = 200, 30
-_GAIN = 0.2  # in accuracy, for another reading of the data to count as the right one
+_INPUTS = 200
+_GAIN, _LEAST_GAINED = 0.1, 12  # in accuracy and in inputs, for another reading of the data to count as the right one
 _NEAR = 0.3  # of the way from chance to perfect
 
 
 def explain(subject: Subject, x: Any, y: np.ndarray, predicted: np.ndarray, space: InputSpace) -> str | None:
     accuracy, chance = float(np.mean(predicted == y)), 1 / subject.classes
-    near, clearly = accuracy < chance + _NEAR * (1 - chance), max(accuracy + _GAIN, chance + _NEAR * (1 - chance))
-    if clearly > 1:
+    floor = chance + _NEAR * (1 - chance)
+
+    def clearly(rows: slice) -> float:
+        """What another reading must reach on these rows."""
+        gained = float(np.mean(predicted[rows] == y[rows])) + max(_GAIN, _LEAST_GAINED / len(y[rows]))
+        return max(gained, floor)
+
+    if accuracy + _GAIN > 1 or len(y) < 2:
         return None
     text = (
         f"Clean accuracy is {accuracy:.1%}, and chance is {chance:.1%}. The scaling of the inputs or the order of the "
@@ -30,17 +36,17 @@ def explain(subject: Subject, x: Any, y: np.ndarray, predicted: np.ndarray, spac
         (float(np.mean(subject.predict(subject.join(scaled, context)) == y[:_INPUTS])), name)
         for name, scaled in _scalings(values, space)
     ]
-    if len(y) >= _LEAST_INPUTS and (best := max(tried, key=lambda entry: entry[0]))[0] >= clearly:
+    if (best := max(tried, key=lambda entry: entry[0]))[0] >= clearly(slice(_INPUTS)):
         return f"{text} It is {best[0]:.1%} with {best[1]}."
     # An order is chosen on half of the inputs and scored on the rest, since some order fits any few.
     counts = np.zeros((subject.classes,) * 2)
     np.add.at(counts, (y[::2], predicted[::2]), 1)
     order = linear_sum_assignment(counts, maximize=True)[1]
-    if len(y) >= _LEAST_INPUTS and (matched := float(np.mean(order[y[1::2]] == predicted[1::2]))) >= clearly:
+    if (matched := float(np.mean(order[y[1::2]] == predicted[1::2]))) >= clearly(slice(1, None, 2)):
         moves = [f"{label} as {order[label]}" for label in np.unique(y) if order[label] != label]
         more = ", …" * (len(moves) > 12)
         return f"{text} It is {matched:.1%} if label {', '.join(moves[:12])}{more} is read (--classes sets the order)."
-    if not near:
+    if accuracy >= floor:
         return None
     return f"{text} No common scaling or other order fits, so the model may be untrained or meant for other data."
 
