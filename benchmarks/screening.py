@@ -28,15 +28,15 @@ HELD_OUT = 500
 class Plain(kc.AdversarialTraining):
     """The same number of steps in every batch, each of 2 / steps budgets."""
 
-    def _perturb(self, inner, progress, numbers):
+    def _perturb(self, inner, numbers):
         return inner.ascend(inner.random_start(), self.steps, min(2 / self.steps, 1.25))
 
 
 class Rising(kc.AdversarialTraining):
     """From 1 step to `steps` over the run."""
 
-    def _perturb(self, inner, progress, numbers):
-        steps = ops.minimum(ops.floor(progress * self.steps) + 1, self.steps)
+    def _perturb(self, inner, numbers):
+        steps = ops.minimum(ops.floor(self._schedule.progress(self.optimizer.iterations) * self.steps) + 1, self.steps)
         return inner.ascend(inner.random_start(), ops.cast(steps, "int32"), ops.minimum(2 / steps, 1.25))
 
 
@@ -45,7 +45,7 @@ class Share(kc.AdversarialTraining):
 
     policy = "random"
 
-    def _perturb(self, inner, progress, numbers):
+    def _perturb(self, inner, numbers):
         start, region = inner.random_start(), inner.region
         gradient = inner.gradient(start)
         x = region.project(start + region.ascent(gradient), inner.x0)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         metrics,
         selection,
         serving,
+        studies,
         surprise,
         zoo,
     )
@@ -71,6 +72,7 @@ __all__ = [
     "robustness_curve",
     "selection",
     "serving",
+    "studies",
     "surprise",
     "zoo",
 ]

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from kerascov.attacks.job import Clock, Job, Outcome, jobs
+from kerascov.attacks.job import Job, Outcome, jobs
 from kerascov.core import data
+from kerascov.core.clock import Clock
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, warn
 from kerascov.core.progress import Advance, progress

@@ -1,9 +1,6 @@
 """What an attack is given and what it gives back, between the public call and the loop."""
 
-import contextlib
 import dataclasses
-import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,36 +9,12 @@ import numpy as np
 from keras import ops
 
 from kerascov.core import data
+from kerascov.core.clock import Clock
 from kerascov.core.cost import Cost
-from kerascov.core.errors import InputError, real_number, whole_number
+from kerascov.core.errors import InputError, whole_number
 from kerascov.core.region import check_inputs
 from kerascov.core.subject import Subject
 from kerascov.core.threat import Threat
-
-
-class Clock:
-    """Says when to stop early: at a time limit, or after Ctrl-C."""
-
-    def __init__(self, time_limit: float | None = None) -> None:
-        self._start = time.perf_counter()
-        self._limit = math.inf if time_limit is None else real_number("time_limit", time_limit, 0)
-        self.stop_reason: str | None = None
-
-    @property
-    def seconds(self) -> float:
-        return time.perf_counter() - self._start
-
-    def stopped(self) -> bool:
-        if self.stop_reason is None and self.seconds >= self._limit:
-            self.stop_reason = "time_limit"
-        return self.stop_reason is not None
-
-    @contextlib.contextmanager
-    def interruptible(self) -> Iterator[None]:
-        try:
-            yield
-        except KeyboardInterrupt:
-            self.stop_reason = "interrupted"
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +38,12 @@ class Job:
     def __len__(self) -> int:
         return len(self.x0)
 
+    @property
+    def per_input(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("x0", "context", "y", "target", "indices", "outputs", "wrong")}
+
     def take(self, rows: Any, **changes: Any) -> "Job":
-        per_input = ("x0", "context", "y", "target", "indices", "outputs", "wrong")
-        taken = {name: data.take(getattr(self, name), rows) for name in per_input}
+        taken = {name: data.take(part, rows) for name, part in self.per_input.items()}
         return dataclasses.replace(self, **taken | changes)
 
 
@@ -85,22 +61,31 @@ def jobs(
     subject, seed = None, whole_number("seed", seed, 0)
     for chunk in data.chunks(model, x, y):
         subject = subject or Subject(model, chunk.x, classes_for="" if target is None else "A targeted attack")
-        x0, context = subject.split(chunk.x)
-        check_inputs(threat, x0, chunk.first)
-        size = data.check_batch_size(batch_size, chunk.x)
-        outputs = subject.decision(subject.predict_logits(chunk.x, size, chunk.first))
-        if chunk.y is not None:
-            labels = subject.labels(chunk.y, chunk.first)
-        else:
-            labels = outputs if subject.task else outputs.argmax(axis=1).astype(np.int32)
-        wrong = ops.convert_to_numpy(subject.fails(outputs, labels)) if subject.task else outputs.argmax(1) != labels
-        targets = None if target is None else _targets(subject, target, labels, chunk)
-        yield (
-            Job(subject, x0, context, labels, targets, chunk.indices, outputs, wrong, size, seed, clock),
-            chunk.y is not None,
-        )
+        yield job_of(subject, chunk, threat, batch_size, seed, clock, target), chunk.y is not None
     if target is not None and np.ndim(target) and len(target) != chunk.first + chunk.size:
         raise InputError(f"There are {chunk.first + chunk.size} inputs but {len(target)} targets.")
+
+
+def job_of(
+    subject: Subject,
+    chunk: data.Batch,
+    threat: Threat,
+    batch_size: int | None,
+    seed: int,
+    clock: Clock,
+    target: Any = None,
+) -> Job:
+    x0, context = subject.split(chunk.x)
+    check_inputs(threat, x0, chunk.first)
+    size = data.check_batch_size(batch_size, chunk.x)
+    outputs = subject.decision(subject.predict_logits(chunk.x, size, chunk.first))
+    if chunk.y is not None:
+        labels = subject.labels(chunk.y, chunk.first)
+    else:
+        labels = outputs if subject.task else outputs.argmax(axis=1).astype(np.int32)
+    wrong = ops.convert_to_numpy(subject.fails(outputs, labels)) if subject.task else outputs.argmax(1) != labels
+    targets = None if target is None else _targets(subject, target, labels, chunk)
+    return Job(subject, x0, context, labels, targets, chunk.indices, outputs, wrong, size, seed, clock)
 
 
 def _targets(subject: Subject, target: Any, labels: np.ndarray, chunk: data.Batch) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,10 +10,10 @@ import keras
 from keras.src import backend as keras_backend
 
 from kerascov.backend.native import NAME, Tensor
+from kerascov.backend.patching import wrapped
 
 # Every softmax and sigmoid of Keras, as an activation, a layer or an op, ends in this module.
 _NN = getattr(keras_backend, "ops", keras_backend).nn
-_PATCHING = threading.RLock()
 #: True during kerascov's own passes, which a counting layer must ignore.
 MEASURING = contextvars.ContextVar("measuring", default=False)
 
@@ -33,23 +32,6 @@ def call(model: Any, x: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _replaced(name: str, wrap: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]) -> Iterator[None]:
-    """Wrap one of Keras's operations for a while, in this thread only."""
-    with _PATCHING:
-        original, thread = getattr(_NN, name), threading.get_ident()
-        wrapped = wrap(original)
-        setattr(
-            _NN,
-            name,
-            lambda *args, **kwargs: (wrapped if threading.get_ident() == thread else original)(*args, **kwargs),
-        )
-        try:
-            yield
-        finally:
-            setattr(_NN, name, original)
-
-
-@contextlib.contextmanager
 def squashing_recorded() -> Iterator[list[tuple[str, Tensor, Tensor]]]:
     """Collect (name, input, output) for each softmax and sigmoid that this thread applies."""
     calls: list[tuple[str, Tensor, Tensor]] = []
@@ -61,7 +43,7 @@ def squashing_recorded() -> Iterator[list[tuple[str, Tensor, Tensor]]]:
 
         return squash
 
-    with _replaced("softmax", partial(recording, "softmax")), _replaced("sigmoid", partial(recording, "sigmoid")):
+    with wrapped(_NN, "softmax", partial(recording, "softmax")), wrapped(_NN, "sigmoid", partial(recording, "sigmoid")):
         yield calls
 
 
@@ -71,4 +53,4 @@ def fast_kernels() -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
     from kerascov.backend import kernels
 
-    return _replaced("conv", kernels.faster)
+    return wrapped(_NN, "conv", kernels.faster)

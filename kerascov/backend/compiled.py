@@ -1,8 +1,12 @@
 """Functions compiled once per model and reused across calls and batch sizes."""
 
+import logging
+import math
+import re
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,6 +15,7 @@ from keras import tree
 from kerascov.backend.native import native
 
 _ENTRIES_PER_MODEL = 64
+_SMALLEST_BATCH, _MOST_PADDING = 16, 4
 _PLAIN = (bool, int, float, str, types.FunctionType)
 _MEMOS: "weakref.WeakKeyDictionary[Any, tuple[Any, dict[Hashable, Any]]]" = weakref.WeakKeyDictionary()
 _MEMOS_WITHOUT_MODEL: dict[Hashable, Any] = {}
@@ -58,6 +63,13 @@ def _as_array(value: Any) -> np.ndarray:
     return array if narrower is None else array.astype(narrower)
 
 
+def _padded_size(rows: int, traced: Collection[int | None], most: float) -> int:
+    """Under XLA each batch size costs a compilation, so there are few."""
+    wanted = int(min(max(_SMALLEST_BATCH, 1 << (rows - 1).bit_length()), most))
+    usable = (size for size in traced if size and rows <= size <= min(_MOST_PADDING * wanted, most))
+    return min(usable, default=wanted)
+
+
 class Compiled:
     """See `compile`."""
 
@@ -66,18 +78,51 @@ class Compiled:
         self._models = _as_list(models)
         self._variables = list({id(v): v for model in self._models for v in model.variables}.values())
         self._traces = {} if key is None else memo(models, key)
+        self._xla = memo(models, "xla") if self._models and native.wants_xla() else {}
         self._trim = trim
 
     def __call__(self, rows: Any, shared: Any = ()) -> Any:
+        count = len(tree.flatten(rows)[0])
+        if count <= self._traces.get("most rows", count):
+            try:
+                return self._run(rows, shared)
+            except Exception as error:
+                if count == 1 or not self._trim or not native.is_out_of_memory(error):
+                    raise
+            if "most rows" not in self._traces:
+                _notify(
+                    f"A batch of {count} ran out of memory, so it is run in parts. A smaller batch_size avoids this."
+                )
+            self._traces["most rows"] = 1 << (count - 1).bit_length() - 1
+        most = self._traces["most rows"]
+        parts = [self(tree.map_structure(itemgetter(slice(i, i + most)), rows), shared) for i in range(0, count, most)]
+        return tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+
+    def _run(self, rows: Any, shared: Any) -> Any:
+        if not native.wants_xla() or self._xla.get("refused"):
+            return self._execute(rows, shared, xla=False)
+        try:
+            return self._execute(rows, shared, xla=True)
+        except native.XLA_REFUSALS as error:
+            outputs = self._execute(rows, shared, xla=False)  # if this fails too, XLA was not the cause
+            self._xla["refused"] = True
+            reason = re.search(r"unsupported operations.*?: (\w+)", str(error))
+            _notify(
+                f"XLA cannot compile this model{f' ({reason[1]})' if reason else ''}, so an ordinary graph is used."
+            )
+            return outputs
+
+    def _execute(self, rows: Any, shared: Any, xla: bool) -> Any:
         flat_rows, flat_shared = ([_as_array(a) for a in tree.flatten(part)] for part in (rows, shared))
         signature = (
             repr(tree.map_structure(lambda _: 0, (rows, shared))),
             *((array.shape[1:], array.dtype) for array in flat_rows),
             *((array.shape, array.dtype) for array in flat_shared),
+            native.placement(self._variables),
         )
         by_size = self._traces.setdefault(signature, {})
         count = len(flat_rows[0])
-        size = native.batch_size_for(count, by_size)
+        size = _padded_size(count, by_size, self._traces.get("most rows", math.inf)) if xla else None
         if size not in (None, count):
             flat_rows = [array[np.minimum(np.arange(size), count - 1)] for array in flat_rows]
         if size not in by_size:
@@ -87,11 +132,16 @@ class Compiled:
                     tree.pack_sequence_as(rows, row_leaves), tree.pack_sequence_as(shared, shared_leaves)
                 )
 
-            by_size[size] = native.trace(structured, self._variables, flat_rows, flat_shared)
+            by_size[size] = native.trace(structured, self._variables, flat_rows, flat_shared, xla)
         outputs = by_size[size](self._variables, flat_rows, flat_shared)
         if self._trim and size not in (None, count):
             return tree.map_structure(lambda array: array[:count], outputs)
         return outputs
+
+
+def _notify(message: str) -> None:
+    """These concern speed and not a result, so they are logged, and never join a result's warnings."""
+    logging.getLogger("kerascov").warning(message)
 
 
 def compile(
@@ -99,9 +149,9 @@ def compile(
 ) -> Compiled:
     """Compile `function(rows, shared)`, to be called with NumPy arrays and to return them.
 
-    `rows` is a structure of arrays with one row per input. On TensorFlow their batch axis is unknown
-    while tracing; on JAX it is padded to one of a few sizes by repeating the last row. `shared` holds
-    arrays and numbers that may change without a new trace. 64-bit values become 32-bit.
+    `rows` is a structure of arrays with one row per input. Their batch axis is unknown while tracing, or under
+    XLA is padded to one of a few sizes by repeating the last row. `shared` holds arrays and numbers that may
+    change without a new trace. 64-bit values become 32-bit. A batch that runs out of memory is halved.
 
     Args:
         models: The Keras model, or list of them, that the function calls. Their current weights are used.

@@ -8,13 +8,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from kerascov.backend.on_tensorflow import wants_xla
+
 _THIN_INPUTS, _THIN_FILTERS, _WIDTH_PER_TAP = 3, 8, 8
 _NARROW = range(8, 17)
 
 
 def faster(convolve: Callable[..., Any]) -> Callable[..., Any]:
     """Keras's `conv`, for passes that are differentiated by their inputs alone."""
-    if tf.config.get_visible_devices("GPU"):
+    if tf.config.get_visible_devices("GPU") or wants_xla():
         return convolve
 
     def conv(

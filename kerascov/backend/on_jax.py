@@ -1,23 +1,30 @@
 """Tracing, gradients and loops on JAX."""
 
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import keras
 import numpy as np
 
-_SMALLEST_BATCH = 16
-_MOST_PADDING = 4
+XLA_REFUSALS = ()
 
 
-def batch_size_for(rows: int, traced: Collection[int | None]) -> int | None:
-    """The size to pad a batch to: each new size costs a compilation, so there are few."""
-    wanted = max(_SMALLEST_BATCH, 1 << (rows - 1).bit_length())
-    return min((size for size in traced if size and rows <= size <= _MOST_PADDING * wanted), default=wanted)
+def wants_xla() -> bool:
+    return True
 
 
-def trace(function: Callable[..., Any], variables: list[Any], rows: Any, shared: Any) -> Callable[..., Any]:
+def is_out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error)
+
+
+def placement(variables: list[Any]) -> Any:
+    """An executable holds only for the devices that it was compiled for, which `fit` may change."""
+    return tuple(getattr(variable.value, "sharding", None) for variable in variables)
+
+
+def trace(function: Callable[..., Any], variables: list[Any], rows: Any, shared: Any, xla: bool) -> Callable[..., Any]:
     # The executable must not keep these alive, or the cache would keep the model.
     borrowed: list[Any] = [function, variables]
 
@@ -70,3 +77,20 @@ def gather(variable: Any, rows: Any) -> Any:
 
 def scatter(variable: Any, rows: Any, values: Any) -> None:
     variable.assign(variable.value.at[rows].set(values))
+
+
+def scope_of(model: Any) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()
+
+
+def unreplicated(make: Callable[[], Any]) -> Any:
+    return make()
+
+
+def place_in_batch(rows: Any) -> tuple[Any, Any]:
+    """A step sees the whole batch here, however it is spread over devices."""
+    return 0, 1.0
+
+
+def replicas() -> int:
+    return 1

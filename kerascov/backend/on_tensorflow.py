@@ -1,25 +1,41 @@
 """Tracing, gradients and loops on TensorFlow."""
 
-from collections.abc import Callable, Collection
+import contextlib
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
 from keras import tree
 
+XLA_REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, tf.errors.InternalError
 
-def batch_size_for(rows: int, traced: Collection[int | None]) -> int | None:
-    """None: one graph serves every batch size."""
+
+def wants_xla() -> bool:
+    """On GPUs. On a CPU it makes convolutions several times slower. KERASCOV_XLA=1 or 0 overrides that."""
+    forced = os.environ.get("KERASCOV_XLA")
+    return forced == "1" if forced else bool(tf.config.get_visible_devices("GPU"))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, tf.errors.ResourceExhaustedError)
+
+
+def placement(variables: list[Any]) -> Any:
     return None
 
 
-def trace(function: Callable[..., Any], variables: list[Any], rows: Any, shared: Any) -> Callable[..., Any]:
+def trace(function: Callable[..., Any], variables: list[Any], rows: Any, shared: Any, xla: bool) -> Callable[..., Any]:
     def spec(array: Any, shape: Any) -> tf.TensorSpec:
         return tf.TensorSpec(shape, tf.string if array.dtype.kind in "OSU" else array.dtype)
 
-    specs = [spec(array, (None, *array.shape[1:])) for array in rows], [spec(a, a.shape) for a in shared]
+    specs = [spec(a, a.shape if xla else (None, *a.shape[1:])) for a in rows], [spec(a, a.shape) for a in shared]
     # The graph must not keep the function alive, or the cache would keep the model.
     borrowed = [function]
-    graph = tf.function(lambda *args: borrowed[0](*args), autograph=False).get_concrete_function(*specs)
+    graph = tf.function(
+        lambda *args: borrowed[0](*args), autograph=False, jit_compile=xla or None
+    ).get_concrete_function(*specs)
     borrowed.clear()
 
     def run(variables: list[Any], rows: Any, shared: Any) -> Any:
@@ -77,3 +93,29 @@ def gather(variable: Any, rows: Any) -> Any:
 
 def scatter(variable: Any, rows: Any, values: Any) -> None:
     variable.value.scatter_update(tf.IndexedSlices(values, rows))
+
+
+def scope_of(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """That of the strategy under which the model was built, unless one has been entered."""
+    strategy = getattr(model, "_distribute_strategy", None)
+    return contextlib.nullcontext() if strategy is None or tf.distribute.has_strategy() else strategy.scope()
+
+
+def unreplicated(make: Callable[[], Any]) -> Any:
+    """Create variables that all replicas share. A strategy's scope does not reach into another thread."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(make).result()
+
+
+def place_in_batch(rows: Any) -> tuple[Any, Any]:
+    """For a replica that has so many rows of a step's batch: (the position of its first, its share of them all)."""
+    if replicas() == 1:
+        return 0, 1.0
+    context = tf.distribute.get_replica_context()
+    number = context.replica_id_in_sync_group
+    sizes = context.all_reduce("SUM", tf.one_hot(number, replicas(), tf.cast(rows, "float32")))
+    return tf.cast(tf.reduce_sum(sizes[:number]), "int32"), sizes[number] / tf.reduce_sum(sizes)
+
+
+def replicas() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync

@@ -7,7 +7,7 @@ call at a time, so that an interrupt or a checkpoint finds the model as the user
 
 import contextlib
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -18,7 +18,7 @@ from keras.src.backend import compute_output_spec
 
 from kerascov.core.errors import InputError
 from kerascov.core.probe import Probe, Reading, checked, reduce_calls
-from kerascov.core.probe_hooks import Call, recording, replaced
+from kerascov.core.probe_hooks import Call, recording
 from kerascov.core.probe_taps import Taps, tensors_by_path
 from kerascov.coverage.ledger import Ledger
 from kerascov.coverage.tracker import Tracker
@@ -33,11 +33,16 @@ class LiveStep:
     """Feeds `tracker` with what `measured`, which is `model` or a part of it, computes while `model` trains."""
 
     def __init__(self, model: Any, measured: Any, tracker: Tracker) -> None:
-        if getattr(model, "_distribute_strategy", None) is not None or tf.distribute.has_strategy():
-            raise InputError(f"Live coverage does not run under a distribution strategy. {_USE_DATA}")
+        self._strategy = model.distribute_strategy
+        local = len(self._strategy.extended.worker_devices) == self._strategy.num_replicas_in_sync
+        if not local or isinstance(self._strategy, tf.distribute.TPUStrategy):
+            raise InputError(f"Live coverage runs on the CPUs or GPUs of one machine. {_USE_DATA}")
         self._model, self._measured, self._tracker = model, measured, tracker
         self._nothing = tf.zeros([0])
-        self._buffer = tf.Variable(self._nothing, trainable=False, shape=[None])
+        with self._strategy.scope():  # each replica gets a buffer of its own
+            own = tf.VariableSynchronization.ON_READ
+            self._buffer = tf.Variable(self._nothing, trainable=False, shape=[None], synchronization=own)
+        self._buffers = self._strategy.experimental_local_results(self._buffer)
         self._taps: Taps | None = None
         self._columns: dict[str, int] = {}
         self._original: Any = None
@@ -92,7 +97,7 @@ class LiveStep:
 
     def _drain(self) -> int:
         """Move the buffer's rows into the suite. Returns how many values it held."""
-        values = self._buffer.numpy()
+        values = np.concatenate([buffer.numpy() for buffer in self._buffers])
         self._clear()
         if not values.size or self._problem:
             return values.size
@@ -109,7 +114,8 @@ class LiveStep:
         return values.size
 
     def _clear(self) -> None:
-        self._buffer.assign(self._nothing, read_value=False)
+        for buffer in self._buffers:
+            buffer.assign(self._nothing, read_value=False)
         self._calls = 0
 
     def _make_twin(self) -> Callable[[Any], Any]:
@@ -127,11 +133,7 @@ class LiveStep:
             self._buffer.assign(tf.concat([self._buffer, tf.reshape(rows, [-1])], 0), read_value=False)
             return logs
 
-        with (
-            replaced(model, "train_step", train_step),
-            replaced(model, "_jit_compile", False),
-            replaced(model, "train_function", None),
-        ):
+        with _shadowed(model, train_step=train_step, _jit_compile=False, train_function=None):
             model.make_train_function(force=True)
             return model.train_function
 
@@ -198,6 +200,20 @@ class LiveStep:
                 taps = Probe(self._measured, calls[0].argument).taps
         self._tracker._start(taps)
         return taps
+
+
+@contextlib.contextmanager
+def _shadowed(model: Any, **values: Any) -> Iterator[None]:
+    """Set attributes for a while, unseen by Keras's tracking of state."""
+    attributes = vars(model)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)
 
 
 def _undecorated(model: Any) -> Callable[[Any], Any]:

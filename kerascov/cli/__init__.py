@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import kerascov
-from kerascov.cli import console, deploying, testing, training
+from kerascov.cli import console, deploying, studying, testing, training
 from kerascov.cli.options import with_data_options
 from kerascov.core.errors import InputError, KerascovWarning, ServingError
 
@@ -38,7 +38,7 @@ def _kerascov(
 
 for _command in (
     *(testing.audit, testing.fuzz, testing.select, training.harden, training.train_aeg),
-    *(deploying.export, deploying.check_serving),
+    *(deploying.export, deploying.check_serving, studying.study),
 ):
     app.command()(with_data_options(_command))
 app.command()(training.demo)

@@ -30,6 +30,9 @@ Eps = Annotated[
 Norm = Annotated[Literal["linf", "l2"], typer.Option(help="How a change is measured.")]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Share the work over Ray: local, or a cluster's HOST:PORT.")
+]
 TimeLimit = Annotated[float | None, typer.Option(min=0, help="Seconds.")]
 
 

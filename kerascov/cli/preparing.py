@@ -15,7 +15,7 @@ from kerascov.cli import console
 from kerascov.cli.options import DataOptions, numbers
 from kerascov.core.classifier import Classifier
 from kerascov.core.errors import InputError, warn
-from kerascov.core.model import conform, declared_inputs
+from kerascov.core.model import conform, declared_inputs, shape_fits
 from kerascov.core.space import InputSpace, check_bounds, show
 from kerascov.core.subject import Subject
 from kerascov.core.threat import Threat
@@ -117,8 +117,8 @@ class Bench:
         shape = self._shape
         if shape is None:
             return x
-        if x.ndim == 4 and len(shape) == 3 and not _fits(x.shape[1:], shape):
-            x = next((y for y in (np.moveaxis(x, 3, 1), np.moveaxis(x, 1, 3)) if _fits(y.shape[1:], shape)), x)
+        if x.ndim == 4 and len(shape) == 3 and not shape_fits(x.shape[1:], shape):
+            x = next((y for y in (np.moveaxis(x, 3, 1), np.moveaxis(x, 1, 3)) if shape_fits(y.shape[1:], shape)), x)
         if None not in shape and np.prod(shape) == x[0].size:
             sides = [[side for side in each if side != 1] for each in (x.shape[1:], shape)]
             # Flat rows fold into grey images in one way only.
@@ -225,10 +225,6 @@ def findings_in(path: Path) -> Findings | None:
 def part(data: Data, rows: np.ndarray) -> Data:
     names = data.names and [data.names[row] for row in rows]
     return dataclasses.replace(data, x=data.x[rows], y=None if data.y is None else data.y[rows], names=names)
-
-
-def _fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
-    return all(side in (None, actual) for side, actual in zip(wanted, shape, strict=True))
 
 
 def _names(text: str | None) -> list[str] | None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from kerascov.cli import console
-from kerascov.cli.options import AsJson, DataOptions, DataPath, Eps, ModelFile, Norm, Seed, TimeLimit
+from kerascov.cli.options import AsJson, DataOptions, DataPath, Eps, ModelFile, Norm, Ray, Seed, TimeLimit
 from kerascov.core.errors import InputError
 
 Reference = Annotated[Path | None, typer.Option(help="Training data. By default DATA's training part, if it has one.")]
@@ -34,6 +34,7 @@ def audit(
     plan: Annotated[
         str, typer.Option(help="Fixed sizes, such as effort=4 or attacked=1000, with commas.", show_default=False)
     ] = "",
+    ray: Ray = None,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -64,6 +65,7 @@ def audit(
         input_names=found.names,
         name=model.name,
         seed=seed,
+        ray=ray,
         verbose=True,
     )
     fixed = ",".join(f"{part}={size}" for part, size in result.plan.items())
@@ -119,6 +121,7 @@ def fuzz(
     filter: Annotated[Path | None, typer.Option(help="For cagfuzz: another classifier, in place of VGG-19.")] = None,
     other: Annotated[list[Path] | None, typer.Option(help="For deepxplore: another model; may be repeated.")] = None,
     time_limit: TimeLimit = None,
+    ray: Ray = None,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -154,7 +157,7 @@ def fuzz(
         names = {"fol": "FOLFuzz", "noise": "RandomNoise"} | {name.lower(): name for name in fuzzing.__all__}
         fuzzer = getattr(fuzzing, names[method])(*others, **({"threat": threat} if threat else {"space": bench.space}))
     start = part(found, rows)
-    cases = fuzzer(bench.model, start.x, start.y, budget=budget, time_limit=time_limit, seed=seed)
+    cases = fuzzer(bench.model, start.x, start.y, budget=budget, time_limit=time_limit, seed=seed, ray=ray)
     pool = cases.pool and dataclasses.replace(cases.pool, seed_index=rows[cases.pool.seed_index])
     cases = dataclasses.replace(cases, seed_index=rows[cases.seed_index], pool=pool)
     if out.suffix:

@@ -104,6 +104,13 @@ def chunks(model: Any, x: Any, y: Any = None) -> Iterator[Batch]:
     return _regrouped(keras_model(model), x, y, rows)
 
 
+def split(batches: Iterable[Batch], most: int) -> Iterator[Batch]:
+    for batch in batches:
+        for start in range(0, batch.size, most):
+            rows = slice(start, start + most)
+            yield Batch(take(batch.x, rows), take(batch.y, rows), batch.first + start)
+
+
 def whole(model: Any, x: Any, y: Any = None) -> Batch:
     """All of the data in memory, from one pass."""
     parts = list(_regrouped(keras_model(model), x, y, lambda sample: sys.maxsize))

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 from keras import tree
 
+from kerascov import backend
 from kerascov.core.classifier import Classifier, Task
 from kerascov.core.errors import InputError
 
@@ -111,10 +112,11 @@ def _matching_inputs(model: Any, x: Any) -> list[Any]:
 def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:
     # Keras adds or drops a trailing axis of size 1 by itself.
     forms = (shape, (*shape, 1), shape[:-1] if shape[-1:] == (1,) else shape)
-    return any(
-        len(form) == len(expected) and all(e in (None, s) for s, e in zip(form[1:], expected[1:], strict=True))
-        for form in forms
-    )
+    return any(len(form) and shape_fits(form[1:], expected[1:]) for form in forms)
+
+
+def shape_fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:
+    return len(shape) == len(expected) and all(e in (None, s) for s, e in zip(shape, expected, strict=True))
 
 
 def _cast(array: np.ndarray, dtype: str | None, which: str) -> np.ndarray:
@@ -135,6 +137,26 @@ def _cast(array: np.ndarray, dtype: str | None, which: str) -> np.ndarray:
 
 def as_tensors(x: Any) -> Any:
     return tree.map_structure(lambda a: keras.ops.convert_to_tensor(a, "string" if a.dtype == object else None), x)
+
+
+def computes_in_16_bits(model: Any) -> bool:
+    """Such a model's outputs round differently from one batch size to another."""
+    return any(layer.compute_dtype.endswith("16") for layer in model._flatten_layers())
+
+
+def check_same_outputs(model: Any, copy: Any, sample: Any) -> None:
+    """Raise a ValueError unless the copy computes what the model does. A random model cannot be held to that."""
+    x = as_tensors(tree.map_structure(lambda array: array[:8], sample))
+    first, again, copied = (
+        [keras.ops.convert_to_numpy(keras.ops.cast(head, "float32")) for head in tree.flatten(backend.call(one, x))]
+        for one in (model, model, copy)
+    )
+
+    def matches(outputs: list[np.ndarray]) -> bool:
+        return all(np.allclose(a, b, rtol=1e-3, atol=1e-5) for a, b in zip(first, outputs, strict=True))
+
+    if matches(again) and not matches(copied):
+        raise ValueError("its copy gives other outputs")
 
 
 @contextlib.contextmanager

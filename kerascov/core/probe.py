@@ -100,7 +100,7 @@ class Probe:
                 )
         running: deque[Future[Reading]] = deque()
         with ThreadPoolExecutor(2) as workers:
-            for batch in _split(batches, max(1, _READING_VALUES // sum(view.layout.size for view in views))):
+            for batch in data.split(batches, max(1, _READING_VALUES // sum(view.layout.size for view in views))):
                 shapes = [array.shape for array in tree.flatten(batch.x)]
                 # A new shape may need a trace, which has to be made alone and in the caller's thread.
                 overlap = shapes == traced and sum(map(math.prod, shapes)) <= _SMALL_BATCH
@@ -142,12 +142,6 @@ class Probe:
         with explained(sample):
             trace_only(inspect, sample, rows)
         return found[-1]
-
-
-def _split(batches: Iterator[data.Batch], most: int) -> Iterator[data.Batch]:
-    for batch in batches:
-        for start in range(0, batch.size, most):
-            yield data.Batch(data.take(batch.x, slice(start, start + most)), None, batch.first + start)
 
 
 def reduce_calls(calls: list[Call], taps: Taps, views: Sequence[View]) -> Reading:

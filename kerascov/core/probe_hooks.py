@@ -1,7 +1,7 @@
 """Record what every layer returns while a model is traced, and leave the model as it was."""
 
 import contextlib
-import threading
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,10 +10,8 @@ from typing import Any
 import keras
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
+from kerascov.backend.patching import wrapped
 from kerascov.backend.tracing import current_scope
-
-# Hooks sit on the layers themselves, so two threads must not place and remove them at once.
-_LOCK = threading.RLock()
 
 
 @dataclass(eq=False)
@@ -79,12 +77,12 @@ def recording(model: Any) -> Iterator[list[Call]]:
     """Yield a list that fills with the outermost calls made to `model` or to its layers."""
     outermost: list[Call] = []
     stack: list[Call] = []
-    scope, thread = current_scope(), threading.get_ident()
+    scope = current_scope()
 
     def hook(layer: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
         def hooked(*args: Any, **kwargs: Any) -> Any:
             # A layer that is built on its first call runs once before that, only to infer shapes.
-            if threading.get_ident() != thread or in_symbolic_scope():
+            if in_symbolic_scope():
                 return forward(*args, **kwargs)
             prefix = f"{stack[-1].path}/" if stack and stack[-1].path else ""
             path = "" if layer is model else prefix + layer.name
@@ -101,26 +99,11 @@ def recording(model: Any) -> Iterator[list[Call]]:
 
         return hooked
 
-    with _LOCK, contextlib.ExitStack() as hooks:
+    with contextlib.ExitStack() as hooks:
         for layer in [model, *(layer for _, layer in all_layers(model))]:
             name = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
-            hooks.enter_context(replaced(layer, name, hook(layer, getattr(layer, name))))
+            hooks.enter_context(wrapped(layer, name, functools.partial(hook, layer)))
         yield outermost
-
-
-@contextlib.contextmanager
-def replaced(layer: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadow an attribute for a while, unseen by Keras's tracking of state."""
-    attributes = vars(layer)
-    had, before = name in attributes, attributes.get(name)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if had:
-            attributes[name] = before
-        else:
-            del attributes[name]
 
 
 def _tensors(structure: Any) -> list[Any]:

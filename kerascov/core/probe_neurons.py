@@ -48,7 +48,10 @@ def neuron_values(tensor: Any, axis: int, granularity: str) -> Any:
         positions = int(np.prod(shape[:-1]))
         rows = ops.sum(ops.reshape(tensor, (-1, shape[0], int(np.prod(shape[1:])))), axis=1)
         return ops.sum(ops.reshape(rows, (-1, positions // shape[0], shape[-1])), axis=1) / positions
-    return ops.mean(tensor, axis=[other + 1 for other in range(len(shape)) if other != axis])
+    others = [other + 1 for other in range(len(shape)) if other != axis]
+    if None in shape:
+        return ops.mean(tensor, axis=others)
+    return ops.sum(tensor, axis=others) / (math.prod(shape) // shape[axis])  # a mean's gradient divides every value
 
 
 def extremes(tensor: Any) -> tuple[Any, Any]:

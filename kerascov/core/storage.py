@@ -58,12 +58,14 @@ def save_arrays(path: PathLike, kind: str, version: int, header: Mapping[str, An
         np.savez_compressed(file, **contents)
 
 
-def load_arrays(path: PathLike, kind: str, version: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Read (header, arrays) from a file of `save_arrays`, of format `version` or older."""
+def load_arrays(
+    path: PathLike, kind: str, version: int, arrays: bool = True
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Read (header, arrays) from a file of `save_arrays`, of format `version` or older. Without `arrays`, only the header."""
     try:
         with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
-            arrays = dict(archive)
-        stored = json.loads(str(arrays.pop(_HEADER)))
+            contents = {name: archive[name] for name in (archive if arrays else [_HEADER])}
+        stored = json.loads(str(contents.pop(_HEADER)))
         found_kind, found_version, header = stored["kind"], stored["version"], stored["header"]
     except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged, or is not a {kind} file saved by kerascov.") from error
@@ -73,4 +75,4 @@ def load_arrays(path: PathLike, kind: str, version: int) -> tuple[dict[str, Any]
         raise InputError(
             f"{path} has format version {found_version}; this kerascov reads up to {version}. Upgrade kerascov."
         )
-    return header, arrays
+    return header, contents

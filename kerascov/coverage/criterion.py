@@ -1,5 +1,6 @@
 """What a coverage criterion is: pure functions over an explicit state that can be merged."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -155,6 +156,11 @@ class Criterion:
     def __repr__(self) -> str:
         settings = self.settings() | ({"name": self.name} if self.name != type(self).name else {})
         return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in settings.items())})"
+
+
+def reader_of_classes(criteria: Iterable[Criterion]) -> str:
+    """The name of a criterion that needs predicted classes, or ""."""
+    return next((type(criterion).__name__ for criterion in criteria if criterion.needs_classes), "")
 
 
 def _plain(value: Any) -> Any:

@@ -28,6 +28,7 @@ from kerascov.coverage.criterion import Criterion, State
 from kerascov.coverage.reference import Reference, ReferenceBuilder
 
 Rows = dict[str, np.ndarray]
+Builders = dict[int, ReferenceBuilder]  # by view
 
 # Small readings are pooled up to this many values, which still fit the cache, since each call has a fixed price.
 _POOLED_VALUES = 1 << 18
@@ -56,22 +57,29 @@ class Ledger:
     def values(self) -> dict[str, float]:
         return {name: criterion.result(self.states[name]) for name, criterion in self.criteria.items()}
 
-    def adapt(self, readings: Iterable[Reading]) -> int:
-        """Fit the criteria to reference data and start an empty suite. Returns the number of inputs."""
+    def gather(self, readings: Iterable[Reading], parts: Iterable[Builders] = ()) -> Builders:
+        """What the criteria need to know of reference data, from its readings or from parts already gathered."""
         needs = [(self.view_of[n], c.needs_reference) for n, c in self.criteria.items() if c.needs_reference]
         builders = {i: ReferenceBuilder(self.views[i].layout.size, (i, "traces") in needs) for i in dict(needs)}
-        count = 0
+
+        def check(builder: ReferenceBuilder) -> None:
+            what = f"The traces of the first {builder.count:,} reference inputs"
+            self.check_memory(builder.trace_bytes, what, "Use a smaller reference or narrower layers")
+
         for reading in readings:
-            count += data.count(reading)
             for index, builder in builders.items():
                 builder.add(reading[f"values{index}"], reading.get("classes"))
-                self.check_memory(
-                    builder.trace_bytes,
-                    f"The traces of the first {count:,} reference inputs",
-                    "Use a smaller reference or narrower layers",
-                )
+                check(builder)
+        for part in parts:
+            for index, builder in builders.items():
+                builder.merge(part[index])
+                check(builder)
+        return builders
+
+    def adapt(self, builders: Builders) -> int:
+        """Fit the criteria to what was gathered, and start an empty suite. Returns the number of inputs."""
         self.use_references({index: builder.finish() for index, builder in builders.items()})
-        return count
+        return max(builder.count for builder in builders.values())
 
     def use_references(self, references: dict[int, Reference]) -> None:
         needing = [(name, c) for name, c in self.criteria.items() if c.needs_reference]
@@ -140,14 +148,24 @@ class Ledger:
     def add(self, reading: Reading) -> None:
         self.commit(self.profiles(reading, summary=True), data.count(reading))
 
-    def merge(self, other: "Ledger") -> None:
-        self.states = {name: c.merge(self.states[name], other.states[name]) for name, c in self.criteria.items()}
-        self.inputs += other.inputs
-        self.growth = [*self.growth, (self.inputs, self.values())]
+    def merge(self, suites: Iterable[tuple[dict[str, State], int]]) -> None:
+        """Add other suites, each as its states and its size. If they fail half way, nothing is added."""
+        with self._undone_on_error():
+            for states, inputs in suites:
+                self.states = {name: c.merge(self.states[name], states[name]) for name, c in self.criteria.items()}
+                self.inputs += inputs
+                self.growth = [*self.growth, (self.inputs, self.values())]
 
     def copy(self) -> "Ledger":
         """An independent ledger. It is cheap, since states are never changed in place."""
         return copy.copy(self)
+
+    def portable(self) -> "Ledger":
+        """An empty copy that another process can take."""
+        twin = self.copy()
+        twin._steps, twin.references = {}, {}
+        twin.reset()
+        return twin
 
     def check_adapted(self) -> None:
         waiting = [name for name, c in self.criteria.items() if c.needs_reference and name not in self.fitted]

@@ -22,7 +22,7 @@ class ReferenceBuilder:
     BYTES_PER_NEURON = 40
 
     def __init__(self, size: int, keep_traces: bool) -> None:
-        self._count = 0
+        self.count = 0
         self._low, self._high = np.full(size, np.inf, "float32"), np.full(size, -np.inf, "float32")
         self._mean, self._squares = np.zeros(size), np.zeros(size)
         self._keep = keep_traces
@@ -31,27 +31,35 @@ class ReferenceBuilder:
         self.trace_bytes = 0
 
     def add(self, values: np.ndarray, classes: np.ndarray | None) -> None:
-        np.minimum(self._low, values.min(axis=0), out=self._low)
-        np.maximum(self._high, values.max(axis=0), out=self._high)
         mean = values.mean(axis=0, dtype="float64")
         centred = values - mean
-        weight = len(values) / (self._count + len(values))
-        shift = mean - self._mean
-        self._squares += np.einsum("ij,ij->j", centred, centred) + shift**2 * self._count * weight
-        self._mean += shift * weight
-        self._count += len(values)
+        self._pool(len(values), values.min(axis=0), values.max(axis=0), mean, np.einsum("ij,ij->j", centred, centred))
         if self._keep:
             self._traces.append(np.array(values))
             self.trace_bytes += values.nbytes
             if classes is not None:
                 self._classes.append(np.array(classes))
 
+    def merge(self, other: "ReferenceBuilder") -> None:
+        self._pool(other.count, other._low, other._high, other._mean, other._squares)
+        self._traces += other._traces
+        self._classes += other._classes
+        self.trace_bytes += other.trace_bytes
+
+    def _pool(self, count: int, low: np.ndarray, high: np.ndarray, mean: np.ndarray, squares: np.ndarray) -> None:
+        np.minimum(self._low, low, out=self._low)
+        np.maximum(self._high, high, out=self._high)
+        weight, shift = count / (self.count + count), mean - self._mean
+        self._squares += squares + shift**2 * self.count * weight
+        self._mean += shift * weight
+        self.count += count
+
     def finish(self) -> Reference:
         return Reference(
             low=self._low,
             high=self._high,
             mean=self._mean.astype("float32"),
-            std=np.sqrt(self._squares / self._count).astype("float32"),
+            std=np.sqrt(self._squares / self.count).astype("float32"),
             traces=np.concatenate(self._traces) if self._traces else None,
             classes=np.concatenate(self._classes) if self._classes else None,
         )

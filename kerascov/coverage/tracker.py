@@ -16,12 +16,14 @@ from kerascov.core.model import keras_model
 from kerascov.core.probe import Probe, Reading, peeked
 from kerascov.core.probe_taps import GRANULARITIES, Layers, Taps, is_preset
 from kerascov.core.storage import PathLike
-from kerascov.coverage import prioritization, saving
-from kerascov.coverage.criterion import Criterion
+from kerascov.coverage import prioritization, saving, sharding
+from kerascov.coverage.criterion import Criterion, reader_of_classes
 from kerascov.coverage.ledger import Ledger
+from kerascov.coverage.reference import Reference
 from kerascov.coverage.registry import resolve
 from kerascov.coverage.result import CoverageResult, summarize
 from kerascov.coverage.surprise import SurpriseCoverage
+from kerascov.distributed import check_ray
 
 Criteria = str | Criterion | Sequence[str | Criterion] | None
 MEMORY_LIMIT = 2_000_000_000
@@ -38,6 +40,7 @@ class Tracker:
             once `adapt` is called.
         layers, granularity: What counts as a neuron; see `kc.activations`.
         memory_limit: In bytes. A larger state is refused before it is allocated.
+        ray: "local", or the address of a Ray cluster that `adapt` and `update` share their inputs over.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class Tracker:
         *,
         batch_size: int | None = None,
         memory_limit: float = MEMORY_LIMIT,
+        ray: str | None = None,
     ) -> None:
         self.model = model
         self.criteria = resolve(criteria, reference=False)
@@ -56,7 +60,7 @@ class Tracker:
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
         whole = int(memory_limit) if isinstance(memory_limit, float) and memory_limit % 1 == 0 else memory_limit
         self._memory_limit = whole_number("memory_limit", whole)
-        self._default_criteria = criteria is None
+        self._default_criteria, self._ray = criteria is None, check_ray(ray)
         self._probe: Probe | None = None
         self._ledger: Ledger | None = None
         self._skipped: dict[str, str] = {}
@@ -70,7 +74,11 @@ class Tracker:
         start = time.perf_counter()
         probe, ledger = self._open(sample, criteria)
         needed = any(criterion.needs_reference for criterion in criteria)
-        count = ledger.adapt(probe.stream(batches, ledger.views)) if needed else 0
+        count = 0
+        if needed and self._ray:
+            count = ledger.adapt(sharding.gather(self._ray, self.model, ledger, sample, batches))
+        elif needed:
+            count = ledger.adapt(ledger.gather(probe.stream(batches, ledger.views)))
         self.criteria, self._probe, self._ledger = criteria, probe, ledger
         self._weights = checksum(self.model)
         self._cost = Cost(forward=count, seconds=time.perf_counter() - start)
@@ -78,8 +86,15 @@ class Tracker:
 
     def update(self, x: Any) -> "Tracker":
         """Add inputs to the suite. After an error, none of them has been added."""
-        with self._reading(x) as (ledger, readings):
-            ledger.feed(readings)
+        start = time.perf_counter()
+        sample, batches = peeked(self.model, x, self.batch_size)
+        ledger = self._bind(sample)
+        before = ledger.inputs
+        if self._ray:
+            sharding.feed(self._ray, self.model, ledger, sample, batches)
+        else:
+            ledger.feed(self._reader.stream(batches, ledger.views))
+        self._cost += Cost(forward=ledger.inputs - before, seconds=time.perf_counter() - start)
         return self
 
     def result(self) -> CoverageResult:
@@ -133,7 +148,7 @@ class Tracker:
             if self._holds_anything() and other._holds_anything() and self._weights != other._weights:
                 raise InputError("The two trackers measured different weights, so their coverage does not add up.")
             self._weights = self._weights if self._holds_anything() else other._weights
-            self._ledger.merge(other._ledger)
+            self._ledger.merge([(other._ledger.states, other._ledger.inputs)])
         self._cost += other._cost
         return self
 
@@ -157,7 +172,7 @@ class Tracker:
             warn(f"{path} was measured on other weights than this model has now. Its result describes those.")
         return self
 
-    # The next four serve kerascov's own fuzzers, attacks and callbacks; see `coverage.ledger`.
+    # The next five serve kerascov's own fuzzers, attacks and callbacks; see `coverage.ledger`.
 
     def _bind(self, sample: Any) -> Ledger:
         """The ledger, checked against the present weights, for batches shaped like `sample`."""
@@ -175,6 +190,11 @@ class Tracker:
             self._probe, self._ledger = probe, ledger
         return self._ledger
 
+    def _adapt_to(self, references: dict[int, Reference], sample: Any) -> None:
+        """Take what another tracker of these criteria and weights has fitted."""
+        self._opened(sample).use_references(references)
+        self._weights = checksum(self.model)
+
     def _start(self, taps: Taps) -> None:
         """Begin an empty suite over neurons that the caller will read."""
         self._ledger = self._new_ledger(taps, self.criteria)
@@ -190,8 +210,7 @@ class Tracker:
         return layers, criterion.granularity or self.granularity
 
     def _open(self, sample: Any, criteria: list[Criterion]) -> tuple[Probe, Ledger]:
-        classes_for = next((type(c).__name__ for c in criteria if c.needs_classes), "")
-        probe = Probe(self.model, sample, classes_for)
+        probe = Probe(self.model, sample, reader_of_classes(criteria))
         return probe, self._new_ledger(probe.taps, criteria)
 
     def _new_ledger(self, taps: Taps, criteria: list[Criterion]) -> Ledger:
@@ -279,13 +298,14 @@ def measure(
     granularity: str = "channel",
     batch_size: int | None = None,
     memory_limit: float = MEMORY_LIMIT,
+    ray: str | None = None,
 ) -> CoverageResult:
     """The coverage of the inputs `x`: NC, TKNC and TKNP, and with a `reference` KMNC, NBC and SNAC too.
 
     `x` and `reference`, usually the training inputs, are arrays or datasets that `fit` accepts.
     The other arguments are those of `Tracker`.
     """
-    tracker = Tracker(model, criteria, layers, granularity, batch_size=batch_size, memory_limit=memory_limit)
+    tracker = Tracker(model, criteria, layers, granularity, batch_size=batch_size, memory_limit=memory_limit, ray=ray)
     if reference is not None:
         tracker.adapt(reference)
     return tracker.update(x).result()

@@ -14,6 +14,7 @@ from kerascov.attacks.method import Look, Memory, Move, Scene
 from kerascov.backend import Tensor
 from kerascov.core import data
 from kerascov.core.cost import Cost
+from kerascov.core.model import computes_in_16_bits
 from kerascov.core.region import Region
 from kerascov.core.threat import Threat
 from kerascov.evaluation.cascade import Stage, Standing
@@ -49,8 +50,7 @@ def deterministic(job: Job) -> tuple[Check, Cost]:
     passes = np.concatenate([few.outputs, job.subject.decision(repeated)]).reshape(5, len(few), -1)
     passes = passes / max(np.linalg.norm(passes, axis=2).max(), 1e-30)
     spread = float(np.linalg.norm(passes - passes[0], axis=2).max())
-    # 16-bit kernels round differently from one batch size to another.
-    half = any(layer.compute_dtype.endswith("16") for layer in job.subject.model._flatten_layers())
+    half = computes_in_16_bits(job.subject.model)
     message = (
         f"The model's outputs change between passes on the same input (by {spread:.2g}), so it is random in "
         f"inference mode. Gradients were averaged over {_SAMPLES_OF_A_RANDOM_MODEL} passes, but a finding may not "

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kerascov.attacks.job import Clock, Job, jobs
+from kerascov.attacks.job import Job, jobs
 from kerascov.core import data
+from kerascov.core.clock import Clock
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of
 from kerascov.core.progress import Advance, progress

@@ -1,20 +1,23 @@
 """`evaluate`: clean and robust accuracy, with the evidence."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from kerascov.attacks.job import Clock, jobs
 from kerascov.core import data
+from kerascov.core.clock import Clock
 from kerascov.core.cost import Cost
 from kerascov.core.errors import whole_number
 from kerascov.core.progress import progress
 from kerascov.core.results import Result
 from kerascov.core.threat import Threat, check_threat
+from kerascov.distributed import check_ray
 from kerascov.evaluation import checks as checking
-from kerascov.evaluation.cascade import Attacks, Stage, Standing, attacks_for, check_attacks
+from kerascov.evaluation.campaign import Campaign
+from kerascov.evaluation.cascade import Attacks, Stage, check_attacks
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +58,18 @@ class Evaluation(Result):
     stop_reason: str | None
     cost: Cost
 
+    def _with(self, robust: np.ndarray, undecided: int, **changes: Any) -> "Evaluation":
+        """After further attacks on arrays, with every figure that follows from `robust`."""
+        return dataclasses.replace(
+            self,
+            robust=robust,
+            undecided=undecided,
+            robust_accuracy=float(robust.mean()),
+            interval=interval(int(robust.sum()), undecided, len(robust)),
+            per_class={c: float(robust[self.y == c].mean()) for c in self.per_class},
+            **changes,
+        )
+
     def to_frame(self) -> Any:
         """One row per attack."""
         import pandas as pd
@@ -82,6 +97,7 @@ def evaluate(
     batch_size: int | None = None,
     seed: int = 0,
     time_limit: float | None = None,
+    ray: str | None = None,
     verbose: bool = False,
 ) -> Evaluation:
     """Attack a model afresh, and report the worst case for each input.
@@ -95,6 +111,7 @@ def evaluate(
             they run with the standard attacks only. The others always run.
         keep: For a dataset, how many failures to return.
         time_limit: Seconds after which the remaining inputs are left undecided. Ctrl-C does the same.
+        ray: "local", or the address of a Ray cluster to share the inputs over.
     """
     threat, attacks, clock = check_threat(threat), check_attacks(attacks), Clock(time_limit)
     room = whole_number("keep", keep, 0) if data.is_stream(x) else None
@@ -103,13 +120,9 @@ def evaluate(
     flags: list[tuple[np.ndarray, ...]] = []
     kept = []
     with progress("Attacking", data.length(x), verbose) as advance:
-        for job, labelled in jobs(model, x, y, threat, batch_size, seed, clock):
-            if not flags:
-                chosen, subject = attacks_for(attacks, threat, job), job.subject
-                (determinism, cost), logits = checking.deterministic(job), checking.outputs_are_logits(job)
-                labels = "given" if labelled else "predicted"
-            standing = Standing(checking.adapted(job, determinism))
-            done = standing.cascade(chosen, advance)
+        campaign = Campaign(model, threat, attacks, batch_size, whole_number("seed", seed, 0), clock)
+        for standing, done in campaign.on_ray(ray, x, y, advance) if check_ray(ray) else campaign.here(x, y, advance):
+            job, subject = standing.job, standing.job.subject
             stages = [a + b for a, b in zip(stages, done, strict=True)] if flags else done
             if not flags:
                 skipped = [checking.Check(name, "skipped", "Pass checks=True.") for name in checking.PROBES]
@@ -125,7 +138,7 @@ def evaluate(
 
     classes, correct, robust, undecided, no_gradient, bad_gradient = data.concatenate(flags)
     gradients = checking.gradients_exist(stages, int(no_gradient.sum()), int(bad_gradient.sum()))
-    results = (determinism, logits, gradients, checking.black_box_is_weaker(stages, len(robust)), *probed)
+    results = (*campaign.checks, gradients, checking.black_box_is_weaker(stages, len(robust)), *probed)
     warnings = [check.message for check in results if check.status == "warn"]
     if clock.stop_reason and undecided.any():
         warnings.append(
@@ -150,9 +163,9 @@ def evaluate(
         stages=(*stages, *extra),
         checks=results,
         warnings=warnings,
-        labels=labels,
+        labels=campaign.labels,
         stop_reason=clock.stop_reason,
-        cost=total_cost([*stages, *extra], cost + Cost(len(robust)), clock),
+        cost=total_cost([*stages, *extra], campaign.cost + Cost(len(robust)), clock),
     )
 
 

@@ -6,20 +6,18 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
-import keras
-import numpy as np
-
 from kerascov.core import data
-from kerascov.core.classifier import Classifier
 from kerascov.core.errors import InputError, real_number, whole_number
+from kerascov.core.identity import described
 from kerascov.core.space import InputSpace
 from kerascov.core.storage import PathLike
 from kerascov.core.threat import Threat, check_threat
 from kerascov.coverage import Criterion
+from kerascov.distributed import Cluster, check_ray
 from kerascov.fuzzing.findings import Findings
 from kerascov.fuzzing.loop import Loop
 from kerascov.fuzzing.run import Run, Search
-from kerascov.fuzzing.store import fingerprint
+from kerascov.fuzzing.sharding import ShardedLoop
 
 
 class Fuzzer(ABC):
@@ -53,6 +51,7 @@ class Fuzzer(ABC):
         seed: int = 0,
         batch_size: int | None = None,
         checkpoint: PathLike | None = None,
+        ray: str | None = None,
         verbose: bool = True,
     ) -> Findings:
         """Search around the seeds `x` for inputs that the model gets wrong. Ctrl-C keeps what was found.
@@ -64,49 +63,36 @@ class Fuzzer(ABC):
             time_limit: Seconds after which no new round starts.
             restart: Start a seed afresh when its search ends early, so that the whole budget is spent.
             checkpoint: A file that is written every minute and on stopping. The same call resumes from it.
+            ray: "local", or the address of a Ray cluster to share the seeds over.
         """
         started = time.perf_counter()
         budget = None if budget is None else whole_number("budget", budget, 0)
         time_limit = None if time_limit is None else real_number("time_limit", time_limit, 0)
         seed, name = whole_number("seed", seed, 0), type(self).__name__
+        cluster = Cluster(ray) if (ray := check_ray(ray)) else None
         seeds = data.whole(model, x, y)
-        run = Run(name, model, seeds, self.threat, self.space, self._relative_limit, batch_size)
+        run = self._run(model, seeds, batch_size)
         settings = {
             "method": name,
-            **_described(self),
+            **described(self, (Criterion,)),
             "labels": "predicted" if seeds.y is None else "given",
             "restart": bool(restart),
         }
         with contextlib.closing(run.found), contextlib.closing(run.pool):
-            loop = Loop(self._search(run), budget, seed, settings, started)
+            arguments = self._search(run), budget, seed, settings, started
+            loop = Loop(*arguments) if cluster is None else ShardedLoop(cluster, self, *arguments)
             return loop.finish(time_limit, None if checkpoint is None else Path(checkpoint), verbose)
+
+    def _run(self, model: Any, seeds: data.Batch, batch_size: int | None, **known: Any) -> Run:
+        return Run(
+            type(self).__name__, model, seeds, self.threat, self.space, self._relative_limit, batch_size, **known
+        )
 
     @abstractmethod
     def _search(self, run: Run) -> Search: ...
 
     def __repr__(self) -> str:
-        shown = {name: value for name, value in _described(self).items() if name != "space" or not self.threat}
+        shown = {
+            name: value for name, value in described(self, (Criterion,)).items() if name != "space" or not self.threat
+        }
         return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in shown.items())})"
-
-
-def _described(owner: Any) -> dict[str, Any]:
-    """Settings as JSON that is equal in another process, so that a checkpoint can be matched to its call."""
-
-    def plain(value: Any) -> Any:
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        if isinstance(value, list | tuple):
-            return [plain(item) for item in value]
-        if isinstance(value, keras.Layer):  # a layer's name may be a counter, so it is no identity
-            return f"{type(value).__name__} {fingerprint(value.weights)}"
-        if isinstance(value, np.ndarray):
-            return fingerprint(value)
-        if isinstance(value, Classifier):
-            return _described(value)
-        if isinstance(value, Threat | InputSpace | Criterion):
-            return repr(value)
-        if callable(value) or not hasattr(value, "__dict__"):
-            return getattr(value, "__qualname__", type(value).__qualname__)
-        return {"type": type(value).__name__, **_described(value)}
-
-    return {name: plain(value) for name, value in vars(owner).items() if not name.startswith("_")}

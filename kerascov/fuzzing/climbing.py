@@ -1,29 +1,43 @@
 """The search of FOL-Fuzz, DLFuzz and ADAPT: pop an input, climb a few steps, queue the promising ones."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
+from keras import ops
 
+from kerascov import backend
+from kerascov.backend import Tensor
 from kerascov.core import data
-from kerascov.fuzzing.run import Lane, Rows, Search, indices
+from kerascov.fuzzing.run import Lane, Rows, Run, Search, indices
 from kerascov.fuzzing.store import digest
 
 _LONGEST_QUEUE = 64
 
 
 class Climb(Search):
-    """A round is one pop for every lane.
-
-    `look(rows)` gives a dict with the "logits" at rows["x"], and whatever else judges a candidate.
-    `step(rows)` adds the "next" point. So the pass that judges one step also takes the following one.
-    """
+    """A round is one pop for every lane, whose steps run on the device without a trip to the host."""
 
     steps: int
-    look: Callable[[Rows], Rows]
-    step: Callable[[Rows], Rows]
+    #: The (forward, backward) passes of `step`, and of `look`.
+    step_passes: tuple[int, int] = 1, 1
+    look_passes: tuple[int, int] = 1, 0
     #: Whether a failure counts only if it is also promising.
     choosy = False
+
+    def __init__(self, run: Run, key: Hashable, shared: Rows, seen: dict[str, tuple[int, ...]]) -> None:
+        """`key` and `shared` are those of `Run.compile`. `seen` has the shapes of what `look` gives beside logits."""
+        super().__init__(run)
+        self._key, self.shared, self._seen = key, shared, {**seen, "logits": (run.subject.classes,)}
+        self._pops: dict[int, Callable[[Rows], Rows]] = {}
+
+    @abstractmethod
+    def look(self, given: Rows, shared: Rows) -> Rows:
+        """Traced: the "logits" at given["x"], and whatever else judges a candidate."""
+
+    @abstractmethod
+    def step(self, given: Rows, shared: Rows) -> Rows:
+        """Traced: `look`, and the "next" point. So the pass that judges one step also takes the following one."""
 
     @abstractmethod
     def aim(self, lanes: list[Lane], popped: list[Rows]) -> Rows:
@@ -33,9 +47,9 @@ class Climb(Search):
     def promising(self, lanes: list[Lane], seen: Rows, wrong: np.ndarray) -> np.ndarray:
         """Take in one candidate per lane, and say which to queue."""
 
-    def stride(self, lanes: list[Lane]) -> Rows:
-        """Rows that are drawn anew for each step."""
-        return {}
+    def stride(self, lane: Lane, steps: int) -> np.ndarray:
+        """A number for each step, which `step` finds as given["stride"]."""
+        return np.ones(steps)
 
     def after_pop(self, lanes: list[Lane]) -> None:
         for lane in lanes:
@@ -50,21 +64,49 @@ class Climb(Search):
         popped = [lane.state["queue"].pop(0) for lane in lanes]
         start = np.stack([entry["x"] for entry in popped])
         given = {**self.run.rows(indices(lanes), start), **self.aim(lanes, popped)}
-        given["x"] = self.step({**given, **self.stride(lanes)})["next"]
-        going = lanes
-        for remaining in reversed(range(self.steps)):
-            more = np.array([remaining > 0 and lane.left > 1 for lane in going])
-            onward = [lane for lane, flag in zip(going, more, strict=True) if flag]
-            parts = [self.step({**data.take(given, more), **self.stride(onward)})] if onward else []
-            following = parts[0].pop("next") if onward else None
-            if not more.all():
-                parts.append(self.look(data.take(given, ~more)))
-            seen = data.take(data.concatenate(parts), np.argsort(np.argsort(~more, kind="stable")))
-            self._judge(going, given, seen)
-            if not onward:
-                break
-            going, given = onward, {**data.take(given, more), "x": following}
+        lengths = np.array([min(self.steps, lane.left) for lane in lanes])
+        given["strides"] = np.zeros((len(lanes), self.steps), "float32")
+        for row, lane in enumerate(lanes):
+            given["strides"][row, : lengths[row]] = self.stride(lane, lengths[row])
+        parts = [self._pop(int(length))(data.take(given, lengths == length)) for length in np.unique(lengths)]
+        path = data.take(data.concatenate(parts), np.argsort(np.argsort(lengths, kind="stable")))
+        for number in range(lengths.max()):
+            going = np.flatnonzero(lengths > number)
+            seen = {name: values[going, number] for name, values in path.items()}
+            judged = {"x": seen.pop("x"), "x0": given["x0"][going], "y": given["y"][going]}
+            self._judge([lanes[row] for row in going], judged, seen)
         self.after_pop(lanes)
+
+    def _pop(self, length: int) -> Callable[[Rows], Rows]:
+        if length not in self._pops:
+            forward, backward = (length * np.array(self.step_passes) + self.look_passes).tolist()
+            shared, key = {**self.shared, "length": length}, (self._key, self.steps)
+            self._pops[length] = self.run.compile(self._climb, key, forward=forward, backward=backward, shared=shared)
+        return self._pops[length]
+
+    def _climb(self, given: Rows, shared: Rows) -> Rows:
+        """Each step's candidate as "x", and what was seen there, shaped (lanes, steps, ...)."""
+
+        def noted(path: Rows, number: Tensor, values: Rows) -> Rows:
+            here = ops.arange(self.steps, dtype="int32") == number
+            return path | {
+                name: ops.where(ops.reshape(here, (1, -1) + (1,) * (len(value.shape) - 1)), value[:, None], path[name])
+                for name, value in values.items()
+            }
+
+        def one_step(carried: tuple[Tensor, Tensor, Rows]) -> tuple[Tensor, Tensor, Rows]:
+            number, x, path = carried
+            seen = self.step({**given, "x": x, "stride": ops.take(given["strides"], number, axis=1)}, shared)
+            x = seen.pop("next")
+            return number + 1, x, noted(noted(path, number - 1, seen), number, {"x": x})
+
+        count = ops.shape(given["x"])[0]
+        empty = {
+            name: ops.zeros((count, self.steps, *shape)) for name, shape in {**self._seen, "x": self.run.shape}.items()
+        }
+        start = ops.zeros((), "int32"), given["x"], empty
+        length, x, path = backend.while_loop(lambda carried: carried[0] < shared["length"], one_step, start)
+        return noted(path, length - 1, self.look({**given, "x": x}, shared))
 
     def entry(self, seen: Rows, row: int) -> Rows:
         """What to queue beside an input, for `aim`."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from keras import ops
+from keras import ops, tree
 
 from kerascov import backend
 from kerascov.backend import Tensor
@@ -19,6 +19,8 @@ from kerascov.fuzzing.base import Fuzzer
 from kerascov.fuzzing.guide import neuron_guide
 from kerascov.fuzzing.pictures import Pictures
 from kerascov.fuzzing.run import Lane, Rows, Run, Search, indices, rms_scaled
+
+_STEPS_PER_ROUND = 5
 
 
 class DeepXplore(Fuzzer):
@@ -83,7 +85,7 @@ def constrained(constraint: str | None, gradient: Tensor, window: Tensor) -> Ten
 
 
 class _Search(Search):
-    """A round is one step. The pass that judges a lane's candidate also makes its next one."""
+    """A round is a few steps on the device. The pass that judges a lane's candidate also makes its next one."""
 
     width = 128
 
@@ -98,8 +100,7 @@ class _Search(Search):
         self._guides = [neuron_guide(run, fuzzer.threshold, None, one) for one in (run.subject, *self._others)]
         key = "deepxplore", fuzzer.constraint, *(guide.key for guide in self._guides)
         shared = {name: getattr(fuzzer, name) for name in ("step_size", "push", "neuron_weight")}
-        count, models = len(self._guides), [other.model for other in self._others]
-        self._step = run.compile(self._climb, key, forward=count, backward=count, models=models, shared=shared)
+        self._stretch = run.compile(self._climb, key, models=[other.model for other in self._others], shared=shared)
 
     def _companion(self, model: Any) -> Subject:
         run = self.run
@@ -114,6 +115,31 @@ class _Search(Search):
         return other
 
     def _climb(self, given: Rows, shared: Rows) -> Rows:
+        """Up to given["most"] steps, or to a finding. Gives the last point judged, what was seen there, and the next."""
+
+        def one_step(carried: tuple[Tensor, Rows]) -> tuple[Tensor, Rows]:
+            number, old = carried
+            x, window = old["next"], ops.take(given["windows"], number, axis=1)
+            new = self._step({**given, "x": x, "window": window}, shared)
+            own, *others = (losses.predicted(reading["logits"]) for reading in new["seen"])
+            found = (own != given["y"]) & ops.any(ops.stack([other != own for other in others]), axis=0)
+            # Except under blackout, a step that changes nothing would repeat for ever.
+            stuck = (rows.largest(new["next"] - x) == 0) & (self._fuzzer.constraint != "blackout")
+            new |= {"x": x, "taken": old["taken"] + 1, "found": found, "ended": found | stuck}
+            return number + 1, rows.where(going(old), new, old)
+
+        def going(state: Rows) -> Tensor:
+            return ~state["ended"] & (state["taken"] < given["most"])
+
+        count, none = ops.shape(given["x"])[0], ops.zeros_like(given["y"])
+        seen = [
+            {"logits": ops.zeros((count, self.run.subject.classes)), "scaled": ops.zeros((count, guide.layout.size))}
+            for guide in self._guides
+        ]
+        start = {"x": given["x"], "next": given["x"], "seen": seen, "taken": none, "found": none > 0, "ended": none > 0}
+        return backend.while_loop(lambda state: ops.any(going(state[1])), one_step, (ops.zeros((), "int32"), start))[1]
+
+    def _step(self, given: Rows, shared: Rows) -> Rows:
         scale = max(subject.loss_scale for subject in (self.run.subject, *self._others))
 
         def objective(x: Tensor) -> tuple[Tensor, list[Rows]]:
@@ -147,48 +173,52 @@ class _Search(Search):
         for lane in lanes:
             neurons = [int(lane.rng.choice(uncovered)) for uncovered in choices]
             lane.state.update(x=self.run.x0[lane.index], steps=0, neurons=neurons)
-        seen = self._pass(lanes)[1]
+        seen = self._pass(lanes, [1] * len(lanes))["seen"]
         self.state["seeds"] |= (seen[0]["scaled"] > self._fuzzer.threshold).any(axis=0)
 
     def advance(self, lanes: list[Lane]) -> None:
-        run, index = self.run, indices(lanes)
-        run.spend(lanes)
-        given, seen = self._pass(lanes)
-        logits = seen[0]["logits"]
-        disputed = np.any([other["logits"].argmax(1) != logits.argmax(1) for other in seen[1:]], axis=0)
-        found = run.wrong(given, index, logits) & disputed
-        run.record(run.found, index[found], given["x"][found], logits[found])
-        for covered, reading in zip(self.state["covered"], seen, strict=True):
+        run, index, steps = self.run, indices(lanes), self._fuzzer.steps
+        end = self._pass(lanes, [min(_STEPS_PER_ROUND, lane.left, steps - lane.state["steps"]) for lane in lanes])
+        run.spend([lane for lane, taken in zip(lanes, end["taken"], strict=True) for _ in range(taken)])
+        logits = end["seen"][0]["logits"]
+        found = run.wrong(run.rows(index, end["x"]), index, logits) & end["found"]
+        run.record(run.found, index[found], end["x"][found], logits[found])
+        for covered, reading in zip(self.state["covered"], end["seen"], strict=True):
             covered |= (reading["scaled"][found] > self._fuzzer.threshold).any(axis=0)
-        for lane, ended, x in zip(lanes, found, given["x"], strict=True):
-            lane.state["steps"] += 1
-            # Except under blackout, a step that changes nothing would repeat for ever.
-            stuck = self._fuzzer.constraint != "blackout" and np.array_equal(x, lane.state["x"])
-            lane.done = bool(ended or stuck or lane.state["steps"] == self._fuzzer.steps)
+        for lane, taken, ended in zip(lanes, end["taken"].tolist(), end["ended"].tolist(), strict=True):
+            lane.state["steps"] += taken
+            lane.done = ended or lane.state["steps"] == steps
+
+    def merge(self, state: Rows, pool: dict[str, np.ndarray]) -> None:
+        self.state = tree.map_structure(np.logical_or, self.state, state)
 
     def coverage(self) -> dict[str, float]:
         seeds = self.state["seeds"]
         return {"before": float(seeds.mean()), "after": float((seeds | self.state["covered"][0]).mean())}
 
-    def _pass(self, lanes: list[Lane]) -> tuple[Rows, list[Rows]]:
-        """Read every model at each lane's input, and move the lane on."""
+    def _pass(self, lanes: list[Lane], most: list[int]) -> Rows:
+        """Move each lane on by so many steps at most."""
         given = self.run.rows(indices(lanes), np.stack([lane.state["x"] for lane in lanes]))
         neurons = np.array([lane.state["neurons"] for lane in lanes])
-        result = self._step({**given, "neurons": neurons, "window": self._windows(lanes)})
-        for lane, x in zip(lanes, result["next"], strict=True):
+        end = self._stretch({**given, "neurons": neurons, "windows": self._windows(lanes), "most": np.array(most)})
+        for direction in ("forward", "backward"):
+            self.run.counts[direction] += len(self._guides) * int(end["taken"].sum())
+        for lane, x in zip(lanes, end["next"], strict=True):
             lane.state["x"] = x
-        return given, result["seen"]
+        return end
 
     def _windows(self, lanes: list[Lane]) -> np.ndarray:
+        """For each lane and step of a round."""
         fuzzer, shape = self._fuzzer, self.run.shape
         if fuzzer.constraint in (None, "light"):
-            return np.ones((len(lanes),) + (1,) * len(shape), "float32")
-        windows = np.zeros((len(lanes), *self._sides), "float32")
-        for lane, window in zip(lanes, windows, strict=True):
-            top, left, height, width = fuzzer.rectangle
-            if fuzzer.constraint == "blackout":
-                height = width = fuzzer.patch
-                top, left = (int(lane.rng.integers(max(side - fuzzer.patch, 0) + 1)) for side in self._sides)
-            window[top : top + height, left : left + width] = 1
-        axis = 1 if self.run.space.data_format == "channels_first" else -1
+            return np.ones((len(lanes), _STEPS_PER_ROUND) + (1,) * len(shape), "float32")
+        windows = np.zeros((len(lanes), _STEPS_PER_ROUND, *self._sides), "float32")
+        top, left, height, width = fuzzer.rectangle
+        if fuzzer.constraint == "occlusion":
+            windows[..., top : top + height, left : left + width] = 1
+        else:
+            for row, step in np.ndindex(windows.shape[:2]):
+                top, left = (int(lanes[row].rng.integers(max(side - fuzzer.patch, 0) + 1)) for side in self._sides)
+                windows[row, step, top : top + fuzzer.patch, left : left + fuzzer.patch] = 1
+        axis = 2 if self.run.space.data_format == "channels_first" else -1
         return windows if len(shape) == 2 else np.expand_dims(windows, axis)

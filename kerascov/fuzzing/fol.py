@@ -76,21 +76,19 @@ def scores(subject: Subject, x: Tensor, given: Rows, unit: Tensor) -> tuple[Tens
 
 class _Search(Climb):
     choosy = True
+    # Differentiating the gradient runs through the network once more in each direction.
+    step_passes, look_passes = (2, 2), (1, 1)
 
     def __init__(self, run: Run, fuzzer: FOLFuzz) -> None:
-        super().__init__(run)
+        super().__init__(run, ("fol", fuzzer.step), {"weight": fuzzer.weight}, {"fol": ()})
         self._fuzzer = fuzzer
         self.steps, self.least, self.usual = fuzzer.steps, 2 * fuzzer.steps, 10 * fuzzer.steps
-        self.look = run.compile(self._look, "fol look", forward=1, backward=1)
-        # Differentiating the gradient runs through the network once more in each direction.
-        shared = {"weight": fuzzer.weight}
-        self.step = run.compile(self._step, ("fol step", fuzzer.step), forward=2, backward=2, shared=shared)
 
-    def _look(self, given: Rows, shared: Rows) -> Rows:
+    def look(self, given: Rows, shared: Rows) -> Rows:
         logits, _, fol = scores(self.run.subject, given["x"], given, shared["unit"])
         return {"logits": logits, "fol": fol}
 
-    def _step(self, given: Rows, shared: Rows) -> Rows:
+    def step(self, given: Rows, shared: Rows) -> Rows:
         run, x, unit = self.run, given["x"], shared["unit"]
 
         def objective(x: Tensor) -> tuple[Tensor, Rows]:
@@ -125,8 +123,8 @@ class _Search(Climb):
         logits = np.stack([entry["logits"] for entry in popped])
         return {"rivals": rivals(logits, self.run.y[indices(lanes)], self._fuzzer.top_classes - 1)}
 
-    def stride(self, lanes: list[Lane]) -> Rows:
-        return {"stride": self._fuzzer.step_size * (0.5 + np.array([lane.rng.random() for lane in lanes]))}
+    def stride(self, lane: Lane, steps: int) -> np.ndarray:
+        return self._fuzzer.step_size * (0.5 + lane.rng.random(steps))
 
     def promising(self, lanes: list[Lane], seen: Rows, wrong: np.ndarray) -> np.ndarray:
         best = np.array([lane.state["best"] for lane in lanes])

@@ -7,12 +7,12 @@ from keras import ops
 
 from kerascov.backend import Tensor
 from kerascov.core.errors import InputError
+from kerascov.core.identity import fingerprint
 from kerascov.core.subject import Subject
 from kerascov.coverage import NC, Criterion, Tracker
 from kerascov.coverage.criterion import State
 from kerascov.coverage.registry import resolve
 from kerascov.fuzzing.run import Rows, Run
-from kerascov.fuzzing.store import fingerprint
 
 
 def one_criterion(criterion: Any, reference: Any) -> Criterion:
@@ -30,9 +30,12 @@ class Guide:
     def __init__(self, run: Run, criterion: Criterion, reference: Any = None, subject: Subject | None = None) -> None:
         self._subject = subject or run.subject
         tracker = Tracker(self._subject.spec, criterion, batch_size=run.batch_size)
-        if criterion.needs_reference:
+        if criterion.needs_reference and run.references:
+            tracker._adapt_to(run.references, run.sample)
+        elif criterion.needs_reference:
             run.counts["forward"] += tracker.adapt(reference).result().cost.forward
         self._ledger, self.probe = tracker._bind(run.sample), tracker._reader
+        run.references = self._ledger.references or run.references
         self.criterion, self.layout = (
             self._ledger.criteria[criterion.name],
             self._ledger.layouts[criterion.name],

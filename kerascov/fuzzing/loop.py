@@ -14,11 +14,12 @@ import numpy as np
 from kerascov.core import random
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, warn
+from kerascov.core.identity import fingerprint
 from kerascov.core.progress import progress
 from kerascov.fuzzing import nests
 from kerascov.fuzzing.findings import Findings
-from kerascov.fuzzing.run import Lane, Search
-from kerascov.fuzzing.store import Store, digest, fingerprint, stacked
+from kerascov.fuzzing.run import Lane, Search, unfinished
+from kerascov.fuzzing.store import Store, digest, stacked
 
 _KIND, _VERSION = "fuzzing checkpoint", 1
 CHECKPOINT_SECONDS = 60.0
@@ -44,6 +45,7 @@ class Loop:
         order = usable[np.argsort(random.keys(seed, usable, "fuzzing"), kind="stable")]
         self._order = order[: max(self._budget // search.least, min(self._budget, 1))]
         self._opened, self._earlier_seconds = 0, 0.0
+        self._due = 0.0  # the first save comes at once, so that a bad path fails early
         self._lanes: list[Lane] = []
 
     def finish(self, time_limit: float | None, checkpoint: Path | None, verbose: bool) -> Findings:
@@ -54,7 +56,7 @@ class Loop:
             self._search.begin(self._order)
         deadline = np.inf if time_limit is None else self._started + time_limit
         try:
-            with progress(run.name, self._budget, verbose) as advance, _interrupt_deferred() as interrupted:
+            with progress(run.name, self._budget, verbose) as advance, self._interrupts() as interrupted:
                 advance(run.counts["tried"])
                 reason = self._rounds(deadline, checkpoint, advance, interrupted)
         except KeyboardInterrupt:  # mid-round, so the last checkpoint stands
@@ -63,6 +65,9 @@ class Loop:
         self._warn(findings)
         return findings
 
+    def _interrupts(self) -> contextlib.AbstractContextManager[list[bool]]:
+        return _interrupt_deferred()
+
     def _rounds(
         self,
         deadline: float,
@@ -70,44 +75,43 @@ class Loop:
         advance: Callable[[float], None],
         interrupted: list[bool],
     ) -> str:
-        counts, due = self._run.counts, 0.0  # the first save comes at once, so that a bad path fails early
+        counts = self._run.counts
         while self._lanes or self._opened < len(self._order):
             if interrupted or time.perf_counter() >= deadline:
                 self._save(checkpoint)
                 return "interrupted" if interrupted else "time_limit"
-            if time.perf_counter() >= due:
-                start = time.perf_counter()
-                self._save(checkpoint)
-                # Saving takes longer as findings pile up; it never gets more than a tenth of the time.
-                due = start + CHECKPOINT_SECONDS * max(1, (time.perf_counter() - start) / 6)
+            self._save_if_due(checkpoint)
             self._refill()
             before = counts["tried"]
             self._search.advance(self._lanes)
-            self._retire()
+            self._lanes = unfinished(self._search, self._lanes, self._settings["restart"])
             advance(counts["tried"] - before)
         self._save(checkpoint)
-        return "budget" if counts["tried"] == self._budget and len(self._order) else "exhausted"
+        return self._natural_end()
 
-    def _retire(self) -> None:
-        self._lanes = [lane for lane in self._lanes if lane.left and (self._settings["restart"] or not lane.done)]
-        again = [lane for lane in self._lanes if lane.done]
-        for lane in again:
-            lane.done = False
-        if again:
-            self._search.open(again)
+    def _natural_end(self) -> str:
+        return "budget" if self._run.counts["tried"] == self._budget and len(self._order) else "exhausted"
+
+    def _save_if_due(self, checkpoint: Path | None) -> None:
+        if (start := time.perf_counter()) >= self._due:
+            self._save(checkpoint)
+            # Saving takes longer as findings pile up; it never gets more than a tenth of the time.
+            self._due = start + CHECKPOINT_SECONDS * max(1, (time.perf_counter() - start) / 6)
 
     def _refill(self) -> None:
         room = (self._search.width or self._run.batch_size) - len(self._lanes)
-        share, extra = divmod(self._budget, len(self._order))
-        positions = range(self._opened, min(self._opened + room, len(self._order)))
-        new = [
-            Lane(int(self._order[i]), share + (i < extra), np.random.default_rng([self._seed, self._order[i]]))
-            for i in positions
-        ]
+        new = self._new_lanes(self._opened, room)
         if new:
             self._search.open(new)
         self._lanes += new
         self._opened += len(new)
+
+    def _new_lanes(self, first: int, count: int) -> list[Lane]:
+        share, extra = divmod(self._budget, max(len(self._order), 1))
+        return [
+            Lane(int(index), share + (position < extra), np.random.default_rng([self._seed, index]))
+            for position, index in enumerate(self._order[first : first + count], first)
+        ]
 
     def _seconds(self) -> float:
         return self._earlier_seconds + time.perf_counter() - self._started

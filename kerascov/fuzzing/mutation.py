@@ -107,6 +107,15 @@ class Breed(Search):
             self.state["suite"], queued[~wrong] = self.guide.absorb(self.state["suite"], profiles[~wrong])
         return wrong, queued, {}
 
+    def part(self, state: Rows, seeds: np.ndarray) -> Rows:
+        return {**state, "own": state["own"][seeds]}
+
+    def merge(self, state: Rows, pool: dict[str, np.ndarray]) -> None:
+        # Merging suites would count the seeds once per shard, which only some criteria forgive.
+        if len(pool["x"]):
+            profiles = self.guide.profiles(self._look(self.run.rows(pool["seed_index"], pool["x"])))
+            self.state["suite"] = self.guide.absorb(self.state["suite"], profiles)[0]
+
     def coverage(self) -> dict[str, float]:
         return {
             "before": self.state["before"],

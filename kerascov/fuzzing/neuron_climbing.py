@@ -41,14 +41,14 @@ class NeuronClimb(Climb):
     """`aim` gives "neurons": a weight per neuron, whose raw values the objective adds up."""
 
     def __init__(self, run: Run, fuzzer: NeuronFuzzer) -> None:
-        super().__init__(run)
         self.guide = guide = neuron_guide(run, fuzzer.threshold, fuzzer.layers)
+        super().__init__(
+            run, (type(self), guide.key), {"step_size": fuzzer.step_size}, {"scaled": (guide.layout.size,)}
+        )
         self.size, self.threshold = guide.layout.size, fuzzer.threshold
         self.chosen = min(fuzzer.neurons, self.size)
         self.steps, self.least, self.usual = fuzzer.steps, 2 * fuzzer.steps, 10 * fuzzer.steps
-        self.look = run.compile(lambda given, _: guide.neurons(given["x"], given)[0], ("nc", guide.key), forward=1)
-        shared = {"step_size": fuzzer.step_size}
-        self.step = run.compile(self._step, (type(self), guide.key), forward=1, backward=1, shared=shared)
+        self._read = run.compile(self.look, ("nc", guide.key), forward=1)
 
     @abstractmethod
     def class_term(self, logits: Tensor, given: Rows) -> Tensor:
@@ -57,7 +57,10 @@ class NeuronClimb(Climb):
     def direction(self, gradient: Tensor) -> Tensor:
         return gradient
 
-    def _step(self, given: Rows, shared: Rows) -> Rows:
+    def look(self, given: Rows, shared: Rows) -> Rows:
+        return self.guide.neurons(given["x"], given)[0]
+
+    def step(self, given: Rows, shared: Rows) -> Rows:
         scale, unit = self.run.subject.loss_scale, shared["unit"]
 
         def objective(x: Tensor) -> tuple[Tensor, Rows]:
@@ -81,12 +84,15 @@ class NeuronClimb(Climb):
         super().open(lanes)
         new = [lane for lane in lanes if "root" not in lane.state]
         if new:
-            scaled = self.look(self.run.rows(indices(new)))["scaled"]
+            scaled = self._read(self.run.rows(indices(new)))["scaled"]
             self.state["seeds"] |= (scaled > self.threshold).any(axis=0)
             self.state["counts"] += (scaled > self.threshold).sum(axis=0)
             for lane, row in zip(new, scaled, strict=True):
                 self.state["opened"] += 1
                 lane.state.update(root=row.copy(), number=self.state["opened"])
+
+    def merge(self, state: Rows, pool: dict[str, np.ndarray]) -> None:
+        self.state = {name: value + state[name] for name, value in self.state.items()}  # for booleans, + is "or"
 
     def coverage(self) -> dict[str, float]:
         return {

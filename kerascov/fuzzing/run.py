@@ -16,6 +16,7 @@ from kerascov.core.region import Region, check_inputs
 from kerascov.core.space import InputSpace
 from kerascov.core.subject import Subject
 from kerascov.core.threat import Threat
+from kerascov.coverage.reference import Reference
 from kerascov.fuzzing.store import Store, digest
 
 Rows = dict[str, Any]
@@ -65,12 +66,20 @@ class Search(ABC):
     def coverage(self) -> dict[str, float]:
         return {}
 
+    def part(self, state: dict[str, Any], seeds: np.ndarray) -> dict[str, Any]:
+        """The state that a shard of these seeds starts from, given the run's first."""
+        return state
+
+    def merge(self, state: dict[str, Any], pool: dict[str, np.ndarray]) -> None:  # noqa: B027 (optional)
+        """Take in a shard's last state, and the cases that it pooled."""
+
 
 class Run:
     """The seeds, the model and the limits, with the only ways to spend budget and to record a case.
 
     Args:
         relative: Without a threat, cases stay within this share of their seed's L2 norm; None is no limit.
+        logits, references: For a shard, what the whole run has worked out already.
     """
 
     def __init__(
@@ -82,6 +91,8 @@ class Run:
         space: InputSpace,
         relative: float | None,
         batch_size: int | None,
+        logits: np.ndarray | None = None,
+        references: dict[int, Reference] | None = None,
     ) -> None:
         self.name, self.model, self.space = name, model, space
         self.subject = Subject(model, seeds.x, classes_for=name)
@@ -98,13 +109,16 @@ class Run:
         #: What a change of 1 on the papers' [0, 1] scale is here; 0 for features that may not change.
         self.unit = self._unit()
         labels = None if seeds.y is None else self.subject.labels(seeds.y)
-        self.logits = self.subject.decision(self.subject.predict_logits(seeds.x, self.batch_size))
+        self.counts = {"forward": seeds.size if logits is None else 0, "backward": 0, "tried": 0}
+        if logits is None:
+            logits = self.subject.decision(self.subject.predict_logits(seeds.x, self.batch_size))
+        self.logits: np.ndarray = logits
+        self.references = references
         self.y: np.ndarray = self.logits.argmax(1).astype(np.int32) if labels is None else labels
         self.salts = np.zeros(len(self.y), np.int64)
         for i, array in enumerate(self.context):
             self.salts ^= np.array([digest(row[None]) >> i for row in array])
         self.found, self.pool = Store(self.shape), Store(self.shape)
-        self.counts = {"forward": len(self.y), "backward": 0, "tried": 0}
         #: What else a checkpoint depends on: the neurons that guide the run, and their reference ranges.
         self.basis: list[list[str]] = []
         self.moved = np.zeros(len(self.y), bool)
@@ -133,7 +147,12 @@ class Run:
     ) -> Callable[[Rows], Any]:
         """`function(rows, shared)` for any number of rows, each charged the passes named here."""
         key = ("fuzzing", key, self.subject.key, self.region.norm, self.limited)
-        compiled = backend.compile(function, [self.subject.model, *models], key=key)
+
+        def traced(given: Rows, shared: Rows) -> Any:
+            with backend.fast_kernels():
+                return function(given, shared)
+
+        compiled = backend.compile(traced, [self.subject.model, *models], key=key)
         constants = {"region": self.region.arrays, "unit": self.unit, **(shared or {})}
 
         def batched(given: Rows) -> Any:
@@ -212,6 +231,17 @@ class Run:
         share = (radius / np.where(width > 0, width, np.inf)).max()
         unit = radius / share if share > 0 else radius
         return unit if self.limited else np.where(np.isfinite(width), width, self.region.arrays["pixel"])
+
+
+def unfinished(search: Search, lanes: list[Lane], restart: bool) -> list[Lane]:
+    """The lanes that go on after a round. With `restart`, a search that ended early begins again."""
+    lanes = [lane for lane in lanes if lane.left and (restart or not lane.done)]
+    again = [lane for lane in lanes if lane.done]
+    for lane in again:
+        lane.done = False
+    if again:
+        search.open(again)
+    return lanes
 
 
 def indices(lanes: Sequence[Lane]) -> np.ndarray:

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from keras import ops, tree
 
 MEMORY_BYTES = 64 << 20
 _COLUMNS = {"seed_index": "int64", "predicted": "int32", "l2": "float32", "linf": "float32"}
@@ -17,17 +16,6 @@ def digest(array: np.ndarray) -> int:
     """63 bits that identify an array's values. Adding 0 makes -0.0 equal to 0.0."""
     data = (array + 0).tobytes() if array.dtype.kind == "f" else repr(array.tolist()).encode()
     return int.from_bytes(hashlib.sha1(data, usedforsecurity=False).digest()[:8], "little") >> 1
-
-
-def fingerprint(arrays: Any) -> str:
-    """Identifies a nest of arrays or variables by its values."""
-    summary = hashlib.sha256()
-    for leaf in tree.flatten(arrays):
-        array = leaf if isinstance(leaf, np.ndarray) else ops.convert_to_numpy(leaf)
-        summary.update(
-            repr(array.tolist()).encode() if array.dtype.hasobject else np.ascontiguousarray(array).view(np.uint8).data
-        )
-    return summary.hexdigest()[:16]
 
 
 def stacked(rows: Iterable[np.ndarray], shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The strongest attacks that a time budget allows: a quick set on a sample, then more on its survivors."""
 
-import dataclasses
 import time
 from typing import Any
 
@@ -10,10 +9,12 @@ from keras import tree
 from kerascov.attacks import APGD, Attack, RandomSearch, Square
 from kerascov.attacks.square import is_image
 from kerascov.core import data
+from kerascov.core.cost import Cost
 from kerascov.core.subject import Subject
 from kerascov.core.threat import Threat
 from kerascov.evaluation import evaluate
-from kerascov.evaluation.verdict import Evaluation, interval
+from kerascov.evaluation.cascade import Stage
+from kerascov.evaluation.verdict import Evaluation
 
 QUICK_GRADIENTS = 45
 #: After the quick set: APGD's steps, targeted APGD's classes and steps, and the search's queries.
@@ -69,18 +70,30 @@ def merged(first: Evaluation, second: Evaluation) -> Evaluation:
         old[rows] = new
         return old
 
-    undecided = first.undecided + second.undecided
-    return dataclasses.replace(
-        first,
-        robust_accuracy=float(robust.mean()),
-        interval=interval(int(robust.sum()), undecided, len(robust)),
-        undecided=undecided,
-        per_class={c: float(robust[first.y == c].mean()) for c in first.per_class},
+    return first._with(
+        robust,
+        first.undecided + second.undecided,
         x=tree.map_structure(worst, first.x, second.x),
-        robust=robust,
         stages=(*first.stages, *second.stages),
         checks=second.checks,
         warnings=list(dict.fromkeys([*first.warnings, *second.warnings])),
         stop_reason=first.stop_reason or second.stop_reason,
         cost=first.cost + second.cost,
     )
+
+
+def with_findings(verdict: Evaluation, cases: Any) -> Evaluation:
+    """An input that the fuzzer broke within the threat is not robust, whatever the attacks found."""
+    if cases is None:
+        return verdict
+    seeds, firsts = np.unique(cases.seed_index, return_index=True)
+    lost = np.isin(seeds, np.flatnonzero(verdict.robust))
+    if not lost.any():
+        return verdict
+    robust, worst = verdict.robust.copy(), tree.map_structure(np.array, verdict.x)
+    robust[seeds[lost]] = False
+    for ours, found in zip(tree.flatten(worst), tree.flatten(cases.x), strict=True):
+        ours[seeds[lost]] = found[firsts[lost]]
+    tried = int(verdict.robust[: cases.seeds["given"]].sum())
+    stages = (*verdict.stages, Stage("FOL-Fuzz", True, tried, int(lost.sum()), Cost()))
+    return verdict._with(robust, verdict.undecided, x=worst, stages=stages)

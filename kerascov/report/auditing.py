@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from kerascov import fuzzing, metrics
-from kerascov.attacks.job import Clock
 from kerascov.core import data
+from kerascov.core.clock import Clock
 from kerascov.core.errors import InputError, KerascovWarning, warn, whole_number
 from kerascov.core.region import check_inputs
 from kerascov.core.subject import Subject
 from kerascov.core.threat import Threat, check_threat
+from kerascov.distributed import Cluster, check_ray
 from kerascov.evaluation import evaluate, robustness_curve
 from kerascov.evaluation.verdict import Evaluation
 from kerascov.report import attacking, chance, sections
@@ -49,6 +50,7 @@ def audit(
     name: str | None = None,
     batch_size: int | None = None,
     seed: int = 0,
+    ray: str | None = None,
     verbose: bool = False,
 ) -> Audit:
     """Measure accuracy, robustness, coverage and surprise, fuzz briefly, and rank the inputs for testing.
@@ -63,9 +65,12 @@ def audit(
             candidates to "fuzz", the attacks' "effort" from 0 to 4, and the masking "checks", 0 or 1. An earlier
             audit's `plan`, with `time_limit=None`, repeats it.
         class_names, input_names, name: What the page calls each class, each input and the model.
+        ray: "local", or a Ray cluster's address, for the attacks. Sizes follow this machine's speed: raise them by `plan`.
     """
+    if ray := check_ray(ray):
+        Cluster(ray)  # a dead address fails now, and starting Ray takes none of the time limit
     clock, threat, seed = Clock(time_limit), check_threat(threat), whole_number("seed", seed, 0)
-    schedule = _Schedule(clock, math.inf if time_limit is None else time_limit, plan or {}, verbose)
+    schedule = _Schedule(clock, plan or {}, verbose)
     with _warnings_collected() as doubts:
         rows, indices, total = data.sample(model, x, y, schedule.most("measured"), seed)
         subject = Subject(model, rows.x, classes_for="An audit")
@@ -96,24 +101,22 @@ def audit(
             return data.take(rows.x, slice(n)), labels[:n]
 
         schedule.say(f"Attacking {attacked:,} inputs")
-        verdict = evaluate(model, *first(attacked), threat, "quick", time_limit=schedule.left(), **common)
+        verdict = evaluate(model, *first(attacked), threat, "quick", time_limit=clock.left, ray=ray, **common)
         schedule.note_stop(verdict)
         curve = cases = None
         if np.any(threat.eps) and (n := schedule.size("curve", 1.5 * quick, attacked)) and not clock.stopped():
             schedule.say(f"Attacking {n:,} inputs at other budgets")
             budgets = np.multiply(_CURVE, np.max(threat.eps))
-            curve = robustness_curve(model, *first(n), threat, budgets, "quick", time_limit=schedule.left(), **common)
+            curve = robustness_curve(model, *first(n), threat, budgets, "quick", time_limit=clock.left, **common)
         if np.any(threat.eps) and (n := schedule.size("fuzz", 3 * gradient, math.inf)) and not clock.stopped():
             schedule.say(f"Fuzzing {n:,} candidates")
             seeds = first(min(count, math.ceil(n / _CANDIDATES_PER_SEED)))
-            cases = fuzzing.FOLFuzz(threat)(
-                model, *seeds, budget=n, time_limit=schedule.left(), verbose=False, **common
-            )
+            cases = fuzzing.FOLFuzz(threat)(model, *seeds, budget=n, time_limit=clock.left, verbose=False, **common)
             schedule.note_stop(cases)
         reached, classes, clean = data.take((verdict.x, verdict.y, verdict.x0), slice(256))
         flatness = fol(model, reached, classes, threat, x0=clean, batch_size=size)
-        verdict = _attack_survivors(model, subject, verdict, schedule, (gradient, forward), common)
-        verdict = sections.with_findings(verdict, cases)
+        verdict = _attack_survivors(model, subject, verdict, schedule, (gradient, forward), {**common, "ray": ray})
+        verdict = attacking.with_findings(verdict, cases)
         predicted = subject.predict(verdict.x, size)
         broken = np.flatnonzero(verdict.correct & (predicted != verdict.y))
         described = None
@@ -159,11 +162,12 @@ def _missed(schedule: "_Schedule", curve: Any, cases: Any) -> bool:
 def _attack_survivors(
     model: Any, subject: Subject, quick: Evaluation, schedule: "_Schedule", speeds: tuple[float, float], common: Any
 ) -> Evaluation:
-    survivors, left = np.flatnonzero(quick.robust), schedule.left()
+    survivors, left = np.flatnonzero(quick.robust), schedule.clock.left
     # The rest of the time is for compiling, for the page, and for a machine that slows down.
     seconds = math.inf if left is None else 0.7 * left - 5
     effort, checks = attacking.affordable(len(survivors), seconds, *speeds, subject.classes)
     effort, checks = schedule.fixed("effort", effort), bool(schedule.fixed("checks", int(checks)))
+    effort = schedule.chosen["effort"] = max(effort, int(checks))  # the checks follow a cascade
     if not effort or not len(survivors):
         return quick
     schedule.say(f"Attacking the {len(survivors):,} survivors harder (effort {effort} of {len(attacking.EFFORTS) - 1})")
@@ -176,14 +180,14 @@ def _attack_survivors(
 class _Schedule:
     """Chooses the size of each part, unless the caller fixed it, and remembers the choices."""
 
-    def __init__(self, clock: Clock, seconds: float, plan: dict[str, int], verbose: bool) -> None:
+    def __init__(self, clock: Clock, plan: dict[str, int], verbose: bool) -> None:
         known = {**dict.fromkeys(_SIZES, math.inf), "effort": len(attacking.EFFORTS) - 1, "checks": 1}
         for part, value in plan.items():
             if part not in known:
                 raise InputError(f"plan has no part {part!r}. Its parts are {', '.join(known)}.")
             if whole_number(part, value, int(part in ("measured", "attacked", "reference"))) > known[part]:
                 raise InputError(f"{part} is at most {known[part]}; got {value}.")
-        self._clock, self._seconds, self._plan, self.verbose = clock, seconds, plan, verbose
+        self.clock, self._plan, self.verbose = clock, plan, verbose
         self.chosen: dict[str, int] = {}
 
     def most(self, part: str) -> int:
@@ -194,25 +198,20 @@ class _Schedule:
         return self.chosen[part]
 
     def size(self, part: str, seconds_each: float, available: float, least: int = 0) -> int:
-        fitting = np.clip(_SHARES[part] * self._seconds / seconds_each, *_SIZES[part])
+        fitting = np.clip(_SHARES[part] * self.clock.limit / seconds_each, *_SIZES[part])
         step = 10 ** int(math.log10(fitting))  # round sizes come out the same in most runs
         self.chosen[part] = int(min(max(self._plan.get(part, fitting // step * step), least), available))
         return self.chosen[part]
 
-    def left(self) -> float | None:
-        if self._clock.stop_reason == "interrupted":
-            return 0.0
-        return None if math.isinf(self._seconds) else max(self._seconds - self._clock.seconds, 0.0)
-
     def note_stop(self, result: Any) -> None:
         if result.stop_reason == "interrupted":
-            self._clock.stop_reason = "interrupted"
+            self.clock.stop_reason = "interrupted"
 
     def say(self, doing: str) -> None:
         if self.verbose:
             from rich.console import Console
 
-            Console(stderr=True, highlight=False, markup=False).print(f"{self._clock.seconds:4.0f} s  {doing}")
+            Console(stderr=True, highlight=False, markup=False).print(f"{self.clock.seconds:4.0f} s  {doing}")
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""An audit as one HTML page. Every value is escaped, and charts are inline SVG."""
+"""Audits and studies as HTML pages. Every value is escaped, and pictures are inline."""
 
 import functools
 from typing import Any
@@ -12,7 +12,7 @@ __all__ = ["TemplateError", "render"]
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("kerascov.report"),
         autoescape=True,
@@ -25,9 +25,9 @@ def _template() -> jinja2.Template:
         "commas": lambda count: f"{count:,}",
         "figure": lambda value: "n/a" if value is None else f"{value:.3g}",
     }
-    return environment.get_template("page.html")
+    return environment.get_template(name)
 
 
 def render(record: dict[str, Any], before: dict[str, Any] | None, warnings: list[str]) -> str:
     audits = [("Before", before), ("After", record)] if before else [("", record)]
-    return _template().render(audit=record, audits=audits, warnings=warnings, wording=wording)
+    return template("page.html").render(audit=record, audits=audits, warnings=warnings, wording=wording)

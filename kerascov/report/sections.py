@@ -1,7 +1,6 @@
 """Results as the plain values that an audit stores. A change of their form needs a new format version."""
 
 import base64
-import dataclasses
 import io
 import math
 import platform
@@ -16,14 +15,12 @@ from keras import tree
 from PIL import Image
 
 from kerascov.core import data
-from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
 from kerascov.core.space import space_config
 from kerascov.core.subject import Subject
 from kerascov.core.threat import Threat
 from kerascov.coverage import apfd, ctm
-from kerascov.evaluation.cascade import Stage
-from kerascov.evaluation.verdict import Evaluation, interval
+from kerascov.evaluation.verdict import Evaluation
 from kerascov.plots.gallery import picture
 from kerascov.report.survey import Survey
 
@@ -54,23 +51,6 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def with_findings(verdict: Evaluation, cases: Any) -> Evaluation:
-    """An input that the fuzzer broke within the threat is not robust, whatever the attacks found."""
-    if cases is None:
-        return verdict
-    seeds, firsts = np.unique(cases.seed_index, return_index=True)
-    lost = np.isin(seeds, np.flatnonzero(verdict.robust))
-    if not lost.any():
-        return verdict
-    robust, worst = verdict.robust.copy(), tree.map_structure(np.array, verdict.x)
-    robust[seeds[lost]] = False
-    for ours, found in zip(tree.flatten(worst), tree.flatten(cases.x), strict=True):
-        ours[seeds[lost]] = found[firsts[lost]]
-    tried = int(verdict.robust[: cases.seeds["given"]].sum())
-    stages = (*verdict.stages, Stage("FOL-Fuzz", True, tried, int(lost.sum()), Cost()))
-    return dataclasses.replace(verdict, robust=robust, x=worst, stages=stages)
 
 
 def model(subject: Subject, name: str | None) -> Section:
@@ -110,8 +90,8 @@ def accuracy(rows: data.Batch, labels: np.ndarray, predicted: np.ndarray, total:
 def robustness(verdict: Evaluation) -> Section:
     stages = [{"attack": s.attack, "attacked": s.attacked, "broken": s.broken} for s in verdict.stages if s.attacked]
     return {
-        "value": verdict.robust.mean(),
-        "interval": interval(int(verdict.robust.sum()), verdict.undecided, verdict.inputs),
+        "value": verdict.robust_accuracy,
+        "interval": verdict.interval,
         "inputs": verdict.inputs,
         "correct": verdict.correct.sum(),
         "robust": verdict.robust.sum(),

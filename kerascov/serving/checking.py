@@ -11,7 +11,7 @@ from keras import tree
 
 from kerascov.core import data
 from kerascov.core.errors import InputError, real_number, whole_number
-from kerascov.core.model import as_tensors, explained, keras_model
+from kerascov.core.model import as_tensors, computes_in_16_bits, explained, keras_model, shape_fits
 from kerascov.core.results import Result
 from kerascov.layers.guarded import Guarded
 from kerascov.serving.folder import Folder
@@ -102,7 +102,7 @@ def compare(
     plain = model.model if isinstance(model, Guarded) else model
     local = model if signature in _GUARDED else plain
     if tolerance is None:
-        half = any(layer.compute_dtype.endswith("16") for layer in plain._flatten_layers())
+        half = computes_in_16_bits(plain)
         tolerance = _HALF_TOLERANCE if half else _TOLERANCE
     sent = _as_sent(sent, x)
     problems: list[str] = []
@@ -168,8 +168,7 @@ def _addressed(
             forms[name],
             Form("string" if array.dtype.hasobject else array.dtype.name, (None, *array.shape[1:])),
         )
-        sides = zip((form.shape or ())[1:], array.shape[1:], strict=False)
-        fits = form.shape is None or (len(form.shape) == array.ndim and all(s in (None, a) for s, a in sides))
+        fits = form.shape is None or shape_fits(array.shape[1:], form.shape[1:])
         hint = ""
         if actual.dtype == "string" != form.dtype:
             hint = " For encoded images, export with a decoder and use signature='bytes'."

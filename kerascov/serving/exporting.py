@@ -18,7 +18,7 @@ from PIL import Image
 from kerascov import backend
 from kerascov.core import data
 from kerascov.core.errors import InputError
-from kerascov.core.model import conform, explained, keras_model
+from kerascov.core.model import conform, explained, keras_model, shape_fits
 from kerascov.core.storage import PathLike
 from kerascov.io import load_model
 from kerascov.layers import DecodeImage
@@ -82,11 +82,7 @@ def export(model: Any, path: PathLike, *, sample: Any = None, decoder: DecodeIma
 def _fitting(decoder: DecodeImage, inputs: Inputs) -> DecodeImage:
     shapes = [(form.shape or ())[1:] for form in inputs.forms.values()]
     made = tuple(decoder.shape or ())
-    if (
-        len(shapes) > 1
-        or len(made) != len(shapes[0])
-        or any(s not in (None, m) for s, m in zip(shapes[0], made, strict=True))
-    ):
+    if len(shapes) > 1 or not shape_fits(made, shapes[0]):
         raise InputError(f"The decoder makes one input of shape {made}, but the model takes {shapes}.")
     return decoder
 

@@ -65,8 +65,11 @@ class AdversarialTraining(Trainer, keras.Model):
         restore_best: bool = True,
         seed: int = 0,
     ) -> None:
-        super().__init__(name="adversarial_training", dtype="float32", autocast=False)
-        self.model = keras_model(model)
+        with backend.native.scope_of(keras_model(model)):
+            super().__init__(name="adversarial_training", dtype="float32", autocast=False)
+            self.model = keras_model(model)
+            self._clean_accuracy = keras.metrics.Mean(name="clean_accuracy")
+            self._adversarial_accuracy = keras.metrics.Mean(name="adversarial_accuracy")
         self.threat = check_threat(threat)
         self.method = one_of("method", method, ("pgd", "trades", "fast"))
         if method == "fast" and steps not in (None, 1):
@@ -76,7 +79,6 @@ class AdversarialTraining(Trainer, keras.Model):
         self._size = min(2 / self.steps, 1.25) if step_size is None else real_number("step_size", step_size, 0) / eps
         self._may_remember = method == "pgd" and steps is None and step_size is None
         self._memory: memory.Memory | None = None
-        self._warm_steps = 0
         self.beta = real_number("beta", beta, 0)
         self.warmup = real_number("warmup", warmup, 0, 1)
         self.overshoot = real_number("overshoot", overshoot, 0)
@@ -86,16 +88,15 @@ class AdversarialTraining(Trainer, keras.Model):
         self._spec = None if model is self.model else model
         self._schedule = Schedule()
         self._subject: Subject | None = None
-        self._clean_accuracy = keras.metrics.Mean(name="clean_accuracy")
-        self._adversarial_accuracy = keras.metrics.Mean(name="adversarial_accuracy")
         self.built = True
 
     def compile(self, optimizer: Any = None, loss: Any = None, **options: Any) -> None:
-        optimizer = keras.optimizers.Adam(self._schedule) if optimizer is None else keras.optimizers.get(optimizer)
         half = any(layer.dtype_policy.name == "mixed_float16" for layer in self.model._flatten_layers())
-        if half and options.get("auto_scale_loss", True) and not hasattr(optimizer, "inner_optimizer"):
-            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-        super().compile(optimizer=optimizer, loss=loss, **options)
+        with backend.native.scope_of(self.model):
+            optimizer = keras.optimizers.Adam(self._schedule) if optimizer is None else keras.optimizers.get(optimizer)
+            if half and options.get("auto_scale_loss", True) and not hasattr(optimizer, "inner_optimizer"):
+                optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+            super().compile(optimizer=optimizer, loss=loss, **options)
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not self.compiled:
@@ -130,8 +131,8 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def _remember(self, count: int, visits: float) -> bool:
         shape = self._region.radius.shape
-        self._warm_steps = (self._may_remember and memory.steps_for(count, shape, visits)) or 0
-        self._memory = memory.Memory(count, shape) if self._warm_steps else None
+        steps = self._may_remember and memory.steps_for(count, shape, visits)
+        self._memory = memory.Memory(count, shape, steps) if steps else None
         return self._memory is not None
 
     def _forget(self) -> None:
@@ -202,7 +203,7 @@ class AdversarialTraining(Trainer, keras.Model):
 
     @property
     def _mean_steps(self) -> float:
-        return self._warm_steps or self.steps
+        return self._memory.steps if self._memory else self.steps
 
     # The rest is traced.
 
@@ -217,7 +218,8 @@ class AdversarialTraining(Trainer, keras.Model):
         (x, rows), subject, truth = memory.unnumbered(x), self._bound, self._truth(y)
         x0, context = subject.split(x)
         x0, classes = ops.cast(x0, "float32"), losses.predicted(truth)
-        keys = random.fold(ops.cumsum(ops.ones_like(classes)), int(random.keys(self.seed, np.arange(1))[0]))
+        first, share = backend.native.place_in_batch(ops.shape(x0)[0])
+        keys = random.fold(first + ops.cumsum(ops.ones_like(classes)), int(random.keys(self.seed, np.arange(1))[0]))
         with backend.fast_kernels():
             clean = subject.logits(x0, context)
         inner = Inner(subject, self._region, x0, context, classes, clean, keys)
@@ -226,7 +228,7 @@ class AdversarialTraining(Trainer, keras.Model):
             scale = self.overshoot * ops.minimum(progress / max(self.warmup, 1e-9), 1.0)
             region = Region(self.threat.norm, {**self._region.arrays, "radius": scale * self._region.radius})
             inner = dataclasses.replace(inner, region=region, keys=random.fold(keys, self.optimizer.iterations))
-            attacked = self._perturb(inner, progress, rows)
+            attacked = self._perturb(inner, rows)
         else:
             attacked = inner.ascend(inner.random_start(), _VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS)
         correct = ops.cast(losses.predicted(subject.decision(clean)) == classes, "float32")
@@ -234,12 +236,13 @@ class AdversarialTraining(Trainer, keras.Model):
             _ATTACKED: subject.join(attacked, context),
             "clean": subject.join(x0, context),
             "correct": correct,
+            "share": ops.convert_to_tensor(share),
         }
         return keras.utils.pack_x_y_sample_weight(inputs, y, weights)
 
-    def _perturb(self, inner: Inner, progress: Tensor, rows: Tensor | None) -> Tensor:
+    def _perturb(self, inner: Inner, rows: Tensor | None) -> Tensor:
         if self._memory is not None and rows is not None:
-            return self._memory.ascend(inner, rows, self._warm_steps, memory.STEP_SIZE)
+            return self._memory.ascend(inner, rows)
         if self.method == "trades":
             return inner.ascend(inner.close_start(), self.steps, self._size, against_clean=True)
         return inner.ascend(inner.random_start(), self.steps, self._size)
@@ -276,13 +279,15 @@ class AdversarialTraining(Trainer, keras.Model):
             loss = super().compute_loss(
                 x["clean"], y, y_pred["clean" if trades else _ATTACKED], sample_weight, training
             )
+            loss *= backend.native.replicas()  # Keras has divided by it
         else:
             logits = y_pred["clean_logits" if trades else "logits"]
             loss = _mean(-ops.sum(self._truth(y) * ops.log_softmax(logits), axis=1), weights)
             loss += sum(ops.sum(ops.cast(penalty, "float32")) for penalty in self.losses)
         if trades:
             loss += self.beta * _mean(divergence(y_pred["clean_logits"], y_pred["logits"]), weights)
-        return loss
+        # The replicas' gradients are added, and the last batch may be split unevenly.
+        return loss * x["share"]
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if isinstance(y_pred, dict) and _ATTACKED in y_pred:
@@ -294,7 +299,8 @@ class AdversarialTraining(Trainer, keras.Model):
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:
-    return ops.mean(values if weights is None else values * ops.reshape(ops.cast(weights, "float32"), (-1,)))
+    total = ops.sum(values if weights is None else values * ops.reshape(ops.cast(weights, "float32"), (-1,)))
+    return total / ops.cast(ops.maximum(ops.shape(values)[0], 1), "float32")  # a replica may get no row
 
 
 def _steps_of(x: Any, steps_per_epoch: int | None) -> int | None:

@@ -5,13 +5,11 @@ import dataclasses
 from typing import Any
 
 import keras
-import numpy as np
-from keras import ops, tree
 
 from kerascov import backend
 from kerascov.core.classifier import Classifier
 from kerascov.core.errors import InputError
-from kerascov.core.model import as_tensors, keras_model
+from kerascov.core.model import as_tensors, check_same_outputs, keras_model
 
 
 def _clone(layer: Any, clones: dict[int, Any]) -> Any:
@@ -29,6 +27,13 @@ def _clone(layer: Any, clones: dict[int, Any]) -> Any:
     return clones[id(layer)]
 
 
+def untrained(spec: Any, sample: Any) -> Any:
+    """The same architecture with new initial weights."""
+    model = _clone(keras_model(spec), {})
+    model(as_tensors(sample), training=False)
+    return model
+
+
 def copy_of(spec: Any, sample: Any) -> Any:
     """A copy of a model, or of a `Classifier` and its model, shown to give the same outputs on `sample`."""
     model, x = keras_model(spec), as_tensors(sample)
@@ -43,10 +48,7 @@ def copy_of(spec: Any, sample: Any) -> Any:
         copy.set_weights(model.get_weights())
         for old, new in zip(model.weights, copy.weights, strict=True):
             new.trainable = old.trainable
-        for old, new in zip(*(tree.flatten(backend.call(m, x)) for m in (model, copy)), strict=True):
-            old, new = (ops.convert_to_numpy(ops.cast(tensor, "float32")) for tensor in (old, new))
-            if not np.allclose(old, new, rtol=1e-3, atol=1e-5):
-                raise ValueError("its copy gives other outputs")
+        check_same_outputs(model, copy, sample)
     except Exception as error:
         raise InputError(
             f"The model cannot be copied: {str(error).strip()}. Give its custom classes a complete get_config(), "

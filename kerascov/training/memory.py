@@ -14,7 +14,7 @@ from kerascov.training.inner import Inner
 INPUTS, ROWS = "kerascov_inputs", "kerascov_rows"
 _MOST_BYTES = 1 << 30
 _LEAST_VISITS, _VISITS_FOR_ONE_STEP = 3, 6
-STEP_SIZE = 0.5
+_STEP_SIZE = 0.5
 
 
 def steps_for(count: int, shape: tuple[int, ...], visits: float) -> int | None:
@@ -31,11 +31,14 @@ def unnumbered(x: Any) -> tuple[Any, Tensor | None]:
 class Memory:
     """Holds perturbations in units of the budget, so that they grow with it. It is no weight of the trainer."""
 
-    def __init__(self, count: int, shape: tuple[int, ...]) -> None:
-        self.variable = keras.Variable("zeros", (count, *shape), "float16", trainable=False, autocast=False)
+    def __init__(self, count: int, shape: tuple[int, ...], steps: int) -> None:
+        self.steps = steps
+        self.variable = backend.native.unreplicated(
+            lambda: keras.Variable("zeros", (count, *shape), "float16", trainable=False, autocast=False)
+        )
 
-    def ascend(self, inner: Inner, rows: Tensor, steps: int, size: float) -> Tensor:
+    def ascend(self, inner: Inner, rows: Tensor) -> Tensor:
         last = ops.cast(backend.native.gather(self.variable, rows), "float32")
-        x = inner.ascend(inner.region.project(inner.x0 + last * inner.region.radius, inner.x0), steps, size)
+        x = inner.ascend(inner.region.project(inner.x0 + last * inner.region.radius, inner.x0), self.steps, _STEP_SIZE)
         backend.native.scatter(self.variable, rows, ops.cast(inner.region.relative(x - inner.x0), "float16"))
         return x

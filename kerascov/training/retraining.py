@@ -73,9 +73,9 @@ class Retrainer(AdversarialTraining):
     def _checked_sample(self, x: Any, y: Any) -> data.Batch:
         return super()._checked_sample(*(data.take(x.train, slice(8)) if isinstance(x, Feed) else (x, y)))
 
-    def _perturb(self, inner: Inner, progress: Tensor, rows: Tensor | None) -> Tensor:
+    def _perturb(self, inner: Inner, rows: Tensor | None) -> Tensor:
         if not self.case_rows:
             return inner.x0
         part = slice(-self.case_rows)
-        fresh = super()._perturb(inner.rows(part), progress, None if rows is None else rows[part])
+        fresh = super()._perturb(inner.rows(part), None if rows is None else rows[part])
         return keras.ops.concatenate([fresh, inner.x0[-self.case_rows :]])

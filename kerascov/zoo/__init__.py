@@ -1,6 +1,17 @@
-"""Architectures and data to try things on."""
+"""The architectures and data sets of the papers. Models are untrained, and take their weights from Keras's seed."""
 
-from kerascov.zoo.datasets import fashion_mnist_sample
-from kerascov.zoo.lenets import lenet
+from kerascov.zoo.architectures import googlenet, lenet, resnet, sadl, vgg
+from kerascov.zoo.datasets import cifar10, fashion_mnist, fashion_mnist_sample, mnist, svhn
 
-__all__ = ["fashion_mnist_sample", "lenet"]
+__all__ = [
+    "cifar10",
+    "fashion_mnist",
+    "fashion_mnist_sample",
+    "googlenet",
+    "lenet",
+    "mnist",
+    "resnet",
+    "sadl",
+    "svhn",
+    "vgg",
+]

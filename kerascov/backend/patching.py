@@ -1,0 +1,49 @@
+"""Wrapping a function for a while, in one thread only.
+
+No lock is held meanwhile: the replicas of a strategy are traced in threads that take turns in mid-step.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Function = Callable[..., Any]
+
+_LOCK = threading.Lock()
+
+
+class _Switch:
+    """Stands in for a function, and runs the calling thread's version of it."""
+
+    def __init__(self, original: Function, was_own: bool) -> None:
+        self.__wrapped__, self.was_own = original, was_own
+        self.versions: dict[int, list[Function]] = {}
+
+    def current(self) -> Function:
+        return self.versions.get(threading.get_ident(), [self.__wrapped__])[-1]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.current()(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def wrapped(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
+    """Have this thread call `wrap(owner.name)` in its place, unseen by Keras's tracking of state."""
+    attributes, thread = vars(owner), threading.get_ident()
+    with _LOCK:
+        switch = attributes.get(name)
+        if not isinstance(switch, _Switch):
+            switch = attributes[name] = _Switch(getattr(owner, name), name in attributes)
+        switch.versions[thread] = [*switch.versions.get(thread, []), wrap(switch.current())]
+    try:
+        yield
+    finally:
+        with _LOCK:
+            switch.versions[thread].pop()
+            if not switch.versions[thread]:
+                del switch.versions[thread]
+            if not switch.versions and switch.was_own:
+                attributes[name] = switch.__wrapped__
+            elif not switch.versions:
+                del attributes[name]

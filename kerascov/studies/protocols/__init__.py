@@ -1,0 +1,1 @@
+"""One module per paper: `PAPER`, `units(lab, seed)` and `analyse(table, lab)`."""

@@ -1,0 +1,78 @@
+"""What a study returns, and the table and page that it writes."""
+
+import base64
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from kerascov.core import storage
+from kerascov.core.errors import one_of
+from kerascov.report.page import template
+from kerascov.studies.claims import wide
+from kerascov.studies.correlation import Correlation
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Study:
+    """A study's figures, and what they say of its paper.
+
+    Attributes:
+        table: One figure a row: part, model, seed, variant, amount, metric and value.
+        claims: The paper's claims, each with its figure, ours and a verdict.
+        correlations, figures: By title.
+        seconds: The work that each kind of unit took, in earlier runs too.
+    """
+
+    name: str
+    table: pd.DataFrame
+    claims: pd.DataFrame
+    correlations: dict[str, Correlation]
+    figures: dict[str, Any]
+    settings: dict[str, Any]
+    seconds: dict[str, float]
+
+    def to_frame(self, part: str | None = None) -> pd.DataFrame:
+        """The tidy table, or one part of it with a column per metric."""
+        if part is None:
+            return self.table.copy()
+        return wide(self.table, one_of("part", part, list(self.table["part"].unique()))).reset_index()
+
+    def save(self, folder: storage.PathLike) -> Path:
+        """Write NAME.csv and NAME.html, whose path is returned."""
+        storage.save_table(Path(folder, f"{self.name}.csv"), self.table.to_dict("list"))
+        drawn = {**self.figures, **{title: found.plot() for title, found in self.correlations.items()}}
+        page = template("study.html").render(
+            study=self,
+            figures={title: _png(figure) for title, figure in drawn.items()},
+            parts={part: _summary(wide(self.table, part)) for part in self.table["part"].unique()},
+        )
+        with storage.atomic(Path(folder, f"{self.name}.html")) as draft:
+            draft.write_text(page, encoding="utf-8")
+        return Path(folder, f"{self.name}.html")
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{c.verdict.upper()}: {c.claim}\n  paper: {c.paper}\n  ours:  {c.ours}" for c in self.claims.itertuples()
+        ]
+        return "\n".join([f"{self.settings['paper']}, at the {self.settings['size']} size", *lines])
+
+
+def _summary(frame: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
+    """(the header, the rows), each cell as its mean and standard deviation over seeds."""
+    groups, rows = frame.groupby(["model", "variant", "amount"]), []
+    for (model, variant, amount), seeds in groups:
+        cells = [
+            "n/a" if pd.isna(mean) else f"{mean:.4g}" + ("" if pd.isna(spread) else f" ± {spread:.2g}")
+            for mean, spread in zip(seeds.mean(), seeds.std(), strict=True)
+        ]
+        rows.append([" ".join(filter(None, (model, variant, amount and f"{amount:g}"))), *cells])
+    return ["", *frame.columns], rows
+
+
+def _png(figure: Any) -> str:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=90)
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,106 @@
+"""The steps that several protocols take."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+
+from kerascov import coverage, fuzzing, metrics
+from kerascov.core.errors import KerascovWarning
+from kerascov.core.subject import Subject
+from kerascov.evaluation import evaluate
+from kerascov.studies.lab import Lab, Pair
+from kerascov.studies.units import Trial, weights_of
+
+ATTACK_METRICS = ("mr", "acac", "actc", "ald_0", "ald_2", "ald_inf", "ass", "psd", "nte", "rgb", "ric")
+
+
+def trained(trial: Trial) -> None:
+    lab, name = trial.lab, trial.unit.model
+    model = lab.model(name, weights_of(lab.models[name])) if lab.is_trained(name) else None
+    model = model or trial.from_scratch(lab.train, trial.size.epochs)
+    trial.keep("weights", *weights_of(model))
+    trial.record("trained", scores(trial, model))
+
+
+def twin(trial: Trial) -> None:
+    """The same architecture trained apart, for DeepXplore to disagree with."""
+    trial.keep("weights", *weights_of(trial.from_scratch(trial.lab.train, trial.size.epochs, salt=1)))
+
+
+def first(examples: Pair, count: int) -> Pair:
+    return examples[0][:count], examples[1][:count]
+
+
+def holds(model: Any, examples: Pair) -> np.ndarray:
+    x, y = examples
+    return Subject(model, x).predict(x) == y if len(y) else np.zeros(0, bool)
+
+
+def accuracy(model: Any, examples: Pair) -> float:
+    return float(holds(model, examples).mean()) if len(examples[1]) else math.nan
+
+
+def correct(model: Any, examples: Pair) -> Pair:
+    rows = holds(model, examples)
+    return examples[0][rows], examples[1][rows]
+
+
+def scores(trial: Trial, model: Any, third: bool = True, test: Pair | None = None) -> dict[str, float]:
+    """Plain models all score 0 at the papers' budgets, so a third of the budget is there to tell them apart."""
+    threats = {"robust_accuracy": trial.threat, "robust_at_third": trial.threat.with_eps(trial.threat.eps / 3)}
+    test = test or trial.lab.test
+    (x, y), figures = first(test, trial.size.attacked), {"clean_accuracy": accuracy(model, test)}
+    for name, threat in list(threats.items())[: 1 + third]:
+        result = completed(evaluate(model, x, y, threat, trial.size.attacks, checks=False, seed=trial.seed))
+        figures[name] = result.robust_accuracy
+    return figures
+
+
+def completed(result: Any) -> Any:
+    """Attacks and fuzzers answer Ctrl-C with a partial result, which must not be recorded as a whole one."""
+    if result.stop_reason == "interrupted":
+        raise KeyboardInterrupt
+    return result
+
+
+def attack_metrics(lab: Lab, model: Any, x: np.ndarray, y: np.ndarray, x0: np.ndarray) -> dict[str, float]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", KerascovWarning)  # with no success they are NaN, which the table shows
+        found = metrics.attack(model, x, y, x0, space=lab.threat.space)
+    return {name: found[name] for name in ATTACK_METRICS}
+
+
+def tracker(lab: Lab, model: Any) -> coverage.Tracker:
+    return coverage.Tracker(model, lab.criteria).adapt(lab.train[0])
+
+
+class EveryMutant(coverage.Criterion):
+    """Makes a fuzzer pool all its correctly classified mutants, where a protocol mutates without guidance."""
+
+    compiled = False
+
+    def profile(self, neurons: Any, fitted: Any) -> Any:
+        return np.ones(neurons.values.shape, bool)
+
+    def gain(self, state: Any, rows: np.ndarray) -> np.ndarray:
+        return np.ones(len(rows))
+
+
+def fuzzed(trial: Trial, fuzzer: fuzzing.Fuzzer, model: Any, seeds: Pair, **options: Any) -> fuzzing.Findings:
+    return completed(fuzzer(model, *seeds, seed=trial.seed, verbose=False, **options))
+
+
+def one_transform_each(trial: Trial, model: Any, seeds: Pair) -> fuzzing.Findings:
+    """DeepHunter as the papers' code runs it. The seeds must be classified correctly."""
+    fuzzer = fuzzing.DeepHunter(criterion=EveryMutant(), mutants=1, space=trial.threat.space)
+    return fuzzed(trial, fuzzer, model, seeds, budget=len(seeds[1]))
+
+
+def all_mutants(found: fuzzing.Findings, *fields: str) -> list[np.ndarray]:
+    return [np.concatenate([getattr(part, name) for part in (found, found.pool)]) for name in fields]
+
+
+def pixel_range(lab: Lab) -> float:
+    return float(np.max(np.subtract(*lab.threat.bounds[::-1])))
