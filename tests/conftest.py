@@ -3,6 +3,7 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling takes longer than running here
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each take every core slow one another down
     for pool in ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(pool, "1")
@@ -13,6 +14,14 @@ import pytest
 from hypothesis import settings
 
 import kerascov as kc
+
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
+
+    # A second device can only be added before the first operation.
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

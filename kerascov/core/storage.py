@@ -61,7 +61,7 @@ def save_arrays(path: PathLike, kind: str, version: int, header: Mapping[str, An
 def load_arrays(
     path: PathLike, kind: str, version: int, arrays: bool = True
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Read (header, arrays) from a file of `save_arrays`, of format `version` or older. Without `arrays`, only the header."""
+    """Read (header, arrays) from a file of `save_arrays`, of format `version` or older. The arrays are optional."""
     try:
         with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
             contents = {name: archive[name] for name in (archive if arrays else [_HEADER])}

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import logging
 import os
 import socket
 import uuid
@@ -132,13 +133,13 @@ def _connect(address: str) -> Any:
                 )
         elif address == "local":
             with mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False):  # if imported earlier
-                ray.init("local", include_dashboard=False, logging_level="error", log_to_driver=False)
+                ray.init("local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
             _connected_to = address
         else:
             try:
                 if address != "auto":
                     _knock(address)
-                ray.init(address, logging_level="error", log_to_driver=False)
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
             except (OSError, ValueError) as error:
                 raise InputError(
                     f"No Ray cluster answers at {address} ({error}). Start one with `ray start --head` and give its "

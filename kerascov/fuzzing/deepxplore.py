@@ -115,7 +115,7 @@ class _Search(Search):
         return other
 
     def _climb(self, given: Rows, shared: Rows) -> Rows:
-        """Up to given["most"] steps, or to a finding. Gives the last point judged, what was seen there, and the next."""
+        """Up to given["most"] steps, or to a finding. Gives the last point judged, what it showed, and the next."""
 
         def one_step(carried: tuple[Tensor, Rows]) -> tuple[Tensor, Rows]:
             number, old = carried

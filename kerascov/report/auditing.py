@@ -65,7 +65,7 @@ def audit(
             candidates to "fuzz", the attacks' "effort" from 0 to 4, and the masking "checks", 0 or 1. An earlier
             audit's `plan`, with `time_limit=None`, repeats it.
         class_names, input_names, name: What the page calls each class, each input and the model.
-        ray: "local", or a Ray cluster's address, for the attacks. Sizes follow this machine's speed: raise them by `plan`.
+        ray: "local", or a Ray cluster's address, for the attacks. To use its speed, raise the sizes with `plan`.
     """
     if ray := check_ray(ray):
         Cluster(ray)  # a dead address fails now, and starting Ray takes none of the time limit

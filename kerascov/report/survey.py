@@ -57,8 +57,9 @@ class Surveyor:
     def __call__(self, x: Any, reference: Any) -> Survey:
         known: list[Reading] = []
         seen: list[Reading] = []
-        references = 0 if reference is None else self._ledger.adapt(self._readings(reference, known))
-        self._ledger.feed(self._readings(x, seen))
+        ledger = self._ledger
+        references = 0 if reference is None else ledger.adapt(ledger.gather(self._readings(reference, known)))
+        ledger.feed(self._readings(x, seen))
         found, scores, notes = data.concatenate(seen), None, []
         if reference is None:
             notes.append("Surprise and the range criteria need training inputs as a reference, and none were given.")

@@ -9,7 +9,7 @@ from scipy import stats
 from kerascov.plots import studies as plots
 from kerascov.studies.correlation import Correlation, correlate
 
-_FEWEST_SEEDS, _ALPHA = 3, 0.05
+_FEWEST_SEEDS, _FEWEST_POINTS, _ALPHA = 3, 10, 0.05
 _KEYS = ["model", "seed", "variant", "amount"]
 
 
@@ -51,7 +51,7 @@ class Analysis:
             return
         cells = cells.loc[list(signs)]
         agreeing = (cells["mark"] == "") & (cells["r"] * list(signs.values()) > 0)
-        holds = None if cells["r"].isna().all() else agreeing.mean() > 0.5
+        holds = agreeing.mean() > 0.5 if decisive(cells) else None
         if len(cells) == 1:
             self.state(claim, paper, "τ = {r:.2f}, p = {p:.2g}, n = {n}".format(**cells.iloc[0]), holds)
         else:
@@ -62,7 +62,7 @@ class Analysis:
         cells = found.to_frame().dropna()
         significant = cells["mark"] == ""
         ours = f"{significant.sum()} of {len(cells)} cells significant; {span(cells)}"
-        self.state(claim, paper, ours, significant.mean() < 0.5 if len(cells) else None)
+        self.state(claim, paper, ours, significant.mean() < 0.5 if decisive(cells) else None)
 
     def relate(self, title: str, frame: pd.DataFrame, rows: list[str], columns: list[str]) -> Correlation:
         self.correlations[title] = correlate(frame, rows, columns)
@@ -101,6 +101,11 @@ def spread(values: pd.Series, form: str = ".1%") -> str:
     if seeds.empty:
         return "n/a"
     return f"{seeds.mean():{form}}" + (f" ± {seeds.std():{form}}".rstrip("%") if len(seeds) > 1 else "")
+
+
+def decisive(cells: pd.DataFrame) -> bool:
+    """With a handful of points nothing is significant, which must not pass for a finding."""
+    return bool((cells.dropna()["n"] >= _FEWEST_POINTS).any())
 
 
 def span(cells: pd.DataFrame) -> str:

@@ -54,8 +54,8 @@ class Correlation:
         """A heat map, with the marks."""
         from kerascov.plots.studies import heat_map
 
-        names = ([str(name) for name in axis] for axis in self.r.axes)
-        return heat_map(self.r.to_numpy(), self.marks.to_numpy(), *names, self.method.capitalize())
+        rows, columns = ([str(name) for name in axis] for axis in self.r.axes)
+        return heat_map(self.r.to_numpy(), self.marks.to_numpy(), rows, columns, self.method.capitalize())
 
     def __repr__(self) -> str:
         cells = self._like(np.char.mod("%.2f", self.r.to_numpy())).replace("nan", "") + self.marks

@@ -47,7 +47,7 @@ _ARGUMENTS = """
 
     Args:
         models: A list, or a dict by name, of trained classifiers (which are copied), of functions that build
-            untrained ones, and of names from the zoo such as "vgg16". By default the paper's, as far as the size allows.
+            untrained ones, and of names from the zoo such as "vgg16". By default the paper's, if the size allows.
         data: `(x_train, y_train), (x_test, y_test)`, or "mnist", "fashion_mnist", "cifar10" or "svhn", which are
             downloaded. By default MNIST, and at the smoke size the packaged sample.
         threat: Needed with data of your own.

@@ -58,21 +58,33 @@ class Cagfuzz(Size):
 
 
 _SMOKE: dict[str, Any] = {"seeds": 1, "train": 640, "test": 120, "attacked": 20, "epochs": 4, "retraining_epochs": 1}
-_SMALL: dict[str, Any] = {"seeds": 3, "train": 6000, "test": 2000, "epochs": 5, "width": 1 / 8}
+_SMALL: dict[str, Any] = {"train": 6000, "width": 1 / 8}
 _PAPER: dict[str, Any] = {"train": _ALL, "test": _ALL, "attacked": 1000, "attacks": "standard"}
 
 SIZES: dict[str, dict[str, Size]] = {
     "yan": {
         "smoke": Yan(**_SMOKE, mutated=200, steps=3, added=5, adversarial_epochs=1, preserved=8),
         "small": Yan(
-            **_SMALL, attacked=200, retraining_epochs=1, mutated=6000, added=25, adversarial_epochs=8, preserved=50
+            **_SMALL,
+            seeds=3,
+            test=2000,
+            epochs=5,
+            attacked=200,
+            retraining_epochs=1,
+            mutated=6000,
+            added=25,
+            adversarial_epochs=8,
+            preserved=50,
         ),
         "paper": Yan(**_PAPER, seeds=3, epochs=30, retraining_epochs=30, batch_size=512),
     },
     "dong": {
         "smoke": Dong(**_SMOKE, generated=8, clever_inputs=3, clever_batches=4, clever_samples=8, clever_norms=("l2",)),
         "small": Dong(
-            **_SMALL | {"seeds": 1, "epochs": 4},
+            **_SMALL,
+            seeds=1,
+            test=2000,
+            epochs=4,
             attacked=200,
             retraining_epochs=2,
             generated=100,
@@ -87,6 +99,9 @@ SIZES: dict[str, dict[str, Size]] = {
         "smoke": Robot(**_SMOKE, percents=(1, 10), fuzzer_percents=(2,), fuzzed=20, passes=(600,)),
         "small": Robot(
             **_SMALL,
+            seeds=3,
+            test=2000,
+            epochs=5,
             attacked=500,
             retraining_epochs=3,
             percents=(1, 2, 5, 10),
@@ -99,7 +114,14 @@ SIZES: dict[str, dict[str, Size]] = {
     "cagfuzz": {
         "smoke": Cagfuzz(**_SMOKE, generator="small", generator_epochs=1, mutated=60, per_class=3, transfer_epochs=4),
         "small": Cagfuzz(
-            **_SMALL | {"test": 4000}, attacked=200, retraining_epochs=2, generator="small", generator_epochs=3
+            **_SMALL,
+            seeds=3,
+            test=4000,
+            epochs=5,
+            attacked=200,
+            retraining_epochs=2,
+            generator="small",
+            generator_epochs=3,
         ),
         "paper": Cagfuzz(**_PAPER, seeds=5, epochs=50, retraining_epochs=50),
     },
@@ -138,7 +160,7 @@ def sized(study: str, size: str, settings: dict[str, Any]) -> Any:
             return real_number(name, value, 1e-3, 100)
         return whole_number(name, value, 0 if name == "per_class" else 1)
 
-    changes = {}
+    changes: dict[str, Any] = {}
     for name, value in settings.items():
         if name not in vars(preset):
             raise InputError(f"The {study} study has no setting {name!r}. It has {', '.join(vars(preset))}.")

@@ -73,7 +73,10 @@ def attack_metrics(lab: Lab, model: Any, x: np.ndarray, y: np.ndarray, x0: np.nd
 
 
 def tracker(lab: Lab, model: Any) -> coverage.Tracker:
-    return coverage.Tracker(model, lab.criteria).adapt(lab.train[0])
+    with warnings.catch_warnings():
+        # Dead ReLUs make it so in nearly every model, and a study fits hundreds.
+        warnings.filterwarnings("ignore", "LSA: the covariance", KerascovWarning)
+        return coverage.Tracker(model, lab.criteria).adapt(lab.train[0])
 
 
 class EveryMutant(coverage.Criterion):

@@ -77,7 +77,7 @@ def vgg(version: int = 16, *, input_shape: Shape = _COLOUR, classes: int = 10, w
 
 
 def resnet(version: int = 20, *, input_shape: Shape = _COLOUR, classes: int = 10, width: float = 1.0) -> keras.Model:
-    """He et al.'s ResNet-20 for CIFAR-10, or ResNet-18, -34, -50 or -101 as in Dong et al., where every stage strides."""
+    """He et al.'s ResNet-20 for CIFAR-10, or ResNet-18, -34, -50 or -101 as in Dong et al. (every stage strides)."""
     depths, stack = _plan(_RESNETS, version), Stack(input_shape, width)
     first, bottleneck = 16 if version == 20 else 64, version >= 50
     x = stack.unit(stack.input, first, 3)
@@ -105,5 +105,5 @@ def googlenet(version: int = 22, *, input_shape: Shape = _COLOUR, classes: int =
 BY_NAME: dict[str, tuple[Any, int]] = {
     f"{builder.__name__}{version}": (builder, version)
     for builder, plans in ((lenet, _LENETS), (sadl, _SADLS), (vgg, _VGGS), (resnet, _RESNETS), (googlenet, _GOOGLENETS))
-    for version in plans  # type: ignore[attr-defined]
+    for version in plans
 }

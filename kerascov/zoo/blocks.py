@@ -13,7 +13,7 @@ _MOMENTUM = 0.9
 
 
 class Stack:
-    """A network under construction. Layers are numbered within it, so that their names do not depend on other models."""
+    """A network under construction. Layers are numbered within it, so their names do not depend on other models."""
 
     def __init__(self, input_shape: tuple[int, ...], width: float) -> None:
         if not isinstance(input_shape, tuple | list) or len(input_shape) != 3:

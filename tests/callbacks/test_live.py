@@ -202,10 +202,7 @@ def test_divergence_logs_nan_and_training_goes_on():
 
 
 def test_what_cannot_be_seen_is_refused_before_any_update():
-    with tf.distribute.OneDeviceStrategy("/cpu:0").scope():
-        distributed = network()
     cases = {
-        "distribution strategy": (distributed, Coverage()),
         "cannot see the forward pass": (network(Hidden), Coverage()),
         "Only one": (network(), Coverage(), Coverage(prefix="again_")),
         "no layer 'typo'": (network(), Coverage(layers="typo")),

@@ -110,7 +110,7 @@ def errors(trial: Trial) -> None:
     found["noise"] = steps.fuzzed(trial, noise, model, seeds, budget=count)
     rival = fuzzing.DeepXplore(lab.model(trial.unit.model, trial.got("twin"), "twin"), space=space)
     found["deepxplore"] = steps.fuzzed(trial, rival, model, seeds)
-    failures = {name: (cases.l2, cases.linf, cases.cost) for name, cases in found.items()}
+    failures: dict[str, tuple[Any, ...]] = {name: (cases.l2, cases.linf, cases.cost) for name, cases in found.items()}
     fgsm = _fgsm(trial, model, seeds)
     failures["fgsm"] = (*(norm[fgsm.success] for norm in _distances(lab, fgsm.x, fgsm.x0)), fgsm.cost)
     trial.keep("fgsm", fgsm.x, fgsm.y, np.arange(count))

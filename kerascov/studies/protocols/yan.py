@@ -7,7 +7,7 @@ import pandas as pd
 
 from kerascov import attacks, coverage, fuzzing
 from kerascov.studies import steps
-from kerascov.studies.claims import Analysis, only, span, spread, wide
+from kerascov.studies.claims import Analysis, decisive, only, span, spread, wide
 from kerascov.studies.lab import Lab, reseed
 from kerascov.studies.units import Trial, Unit
 from kerascov.training import AdversarialTraining
@@ -175,7 +175,7 @@ def _coverage_and_robustness(out: Analysis, table: pd.DataFrame, criteria: list[
     strong = cells["r"].abs().round(1) > 0.4
     ours = f"{strong.sum()} of {len(cells)} cells are above; {span(cells)}"
     claim = "Coverage and attack metrics correlate weakly"
-    out.state(claim, "Every |τ| is 0.4 or less", ours, not strong.any() if len(cells) else None)
+    out.state(claim, "Every |τ| is 0.4 or less", ours, not strong.any() if decisive(cells) else None)
 
 
 def _faults(out: Analysis, table: pd.DataFrame, criteria: list[str]) -> None:
