@@ -14,6 +14,7 @@ import pytest
 from hypothesis import settings
 
 import kerascov as kc
+from kerascov import cli
 
 if keras.backend.backend() == "tensorflow":
     import tensorflow as tf
@@ -62,3 +63,16 @@ def toy():
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, activation="softmax")])
     model.set_weights([np.array([[2, -1, 0], [-1, 1, 2]], "float32"), np.array([0, 0, -0.5], "float32")])
     return model
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs a command line, and returns (exit code, stdout, stderr)."""
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["kerascov", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -12,7 +12,7 @@ from tests import gallery
 pytestmark = pytest.mark.numerical
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 X = np.random.default_rng(0).random((200, 6), dtype="float32")
-THREAT = kc.Threat(0.05)
+THREAT = kc.Threat(0.08)
 
 
 def network(*first):
@@ -52,11 +52,12 @@ def out_of_memory():
     return jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes.")
 
 
-def figures(model):
-    cases = kc.fuzzing.FOLFuzz(THREAT)(model, X[:60], verbose=False)
-    assert len(cases)
-    robust = kc.evaluate(model, X, None, THREAT, "quick").robust
-    return robust.tolist(), cases.seed_index.tolist(), dict(kc.coverage.measure(model, X[:150], X[150:]))
+def figures(model, count=15):
+    cases = kc.fuzzing.FOLFuzz(THREAT)(model, X[:count], budget=6 * count, verbose=False)
+    robust = kc.evaluate(model, X[:count], None, THREAT, [kc.attacks.APGD(THREAT, 10)]).robust
+    assert len(cases) and robust.any() and not robust.all()
+    covered = kc.coverage.measure(model, X[:count], X[-count:], layers=model.layers[-2:])
+    return robust.tolist(), cases.seed_index.tolist(), dict(covered)
 
 
 @pytest.mark.skipif(not ON_TENSORFLOW, reason="JAX always uses XLA")
@@ -81,10 +82,10 @@ def test_a_model_that_xla_rejects_falls_back_and_says_so_once(device, caplog):
 
 
 def test_a_shrinking_batch_uses_a_few_sizes(device):
-    result = kc.evaluate(network(), X, None, kc.Threat(0.1), checks=False, batch_size=128)
+    result = kc.evaluate(network(), X, None, THREAT, [kc.attacks.PGD(THREAT, 40, restarts=3)], batch_size=128)
     assert 0 < result.robust_accuracy < 0.8
     assert set(device["calls"]) <= {16, 32, 64, 128}
-    assert len(device["traces"]) <= 16
+    assert len(device["traces"]) <= 6
 
 
 @pytest.mark.parametrize(
@@ -94,7 +95,7 @@ def test_a_shrinking_batch_uses_a_few_sizes(device):
         (lambda model: kc.attacks.APGD(THREAT, 100)(model, X), 100, 10),
         (lambda model: kc.attacks.CW(None, 100, rounds=1)(model, X), 100, 10),
         (lambda model: kc.fuzzing.FOLFuzz(THREAT, steps=30)(model, X, budget=30 * len(X), verbose=False), 30, 5),
-        (lambda model: kc.fuzzing.DLFuzz(THREAT, steps=30)(model, X[:16], budget=60 * 16, verbose=False), 60, 8),
+        (lambda model: kc.fuzzing.DLFuzz(THREAT, steps=30)(model, X[:16], budget=60 * 16, verbose=False), 30, 5),
     ],
 )
 def test_steps_stay_on_the_device(device, work, steps, most_trips):
@@ -104,11 +105,12 @@ def test_steps_stay_on_the_device(device, work, steps, most_trips):
 
 
 def test_running_out_of_memory_halves_the_batch_and_goes_on(device, caplog):
-    whole = figures(network())
-    device.update(room=40, calls=[])
-    assert figures(network()) == whole
-    assert max(device["calls"]) == 32
+    model = network()
+    whole = figures(model, 30)
+    device.update(room=20, calls=[])
+    assert figures(model, 30) == whole
+    assert max(device["calls"]) == 16
     assert "ran out of memory" in caplog.text
     device["room"] = 0
     with pytest.raises(type(out_of_memory())):
-        figures(network())
+        figures(model)

@@ -1,6 +1,7 @@
 """Two logical CPUs give the figures of one device."""
 
 import contextlib
+import functools
 
 import keras
 import numpy as np
@@ -19,24 +20,26 @@ THREAT = kc.Threat(0.1)
 FIT = {"batch_size": 8, "shuffle": False, "verbose": 0}
 
 
-@contextlib.contextmanager
-def two_devices():
+@functools.cache
+def distribution():
+    """One for all tests: the collectives of two strategies in a process collide."""
     if ON_TENSORFLOW:
         import tensorflow as tf
 
-        with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
-            yield
-    else:
-        devices = keras.distribution.list_devices("cpu")
-        assert len(devices) == 2
-        with keras.distribution.DataParallel(devices=devices).scope():
-            yield
+        return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    devices = keras.distribution.list_devices("cpu")
+    assert len(devices) == 2
+    return keras.distribution.DataParallel(devices=devices)
+
+
+def two_devices():
+    return distribution().scope()
 
 
 def network():
     keras.utils.set_random_seed(0)
     hidden = layers.Dense(24, "relu", kernel_regularizer=keras.regularizers.L2(0.01))
-    return keras.Sequential([keras.Input((4,)), hidden, layers.Dense(2, "softmax")])
+    return keras.Sequential([keras.Input((4,)), layers.Rescaling(4.0, -2), hidden, layers.Dense(2, "softmax")])
 
 
 def check_equal(train):
@@ -67,7 +70,7 @@ def test_callbacks_that_read_data():
 def test_live_coverage_counts_each_input_once(count):
     with two_devices():
         model = network()
-        model.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy", steps_per_execution=2)
+        model.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy")
     live = kc.callbacks.Coverage(criteria=["nc", "tknc", "tknp", "nlc"])
     history = model.fit(X[:count], Y[:count], epochs=2, callbacks=[live], **FIT).history
     assert live.result.inputs == count

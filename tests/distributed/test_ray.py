@@ -14,7 +14,6 @@ import ray
 import kerascov as kc
 from kerascov.distributed import Cluster
 from tests import gallery
-from tests.cli.conftest import run  # noqa: F401
 
 THREAT = kc.Threat(0.05)
 X = np.random.default_rng(0).random((150, 4, 4, 1), dtype="float32")
@@ -139,7 +138,7 @@ def test_a_study_equals_one_process(model):
     np.testing.assert_allclose(here["value"], there["value"], rtol=1e-3, atol=1e-4)
 
 
-def test_the_command_line(model, run, tmp_path):  # noqa: F811
+def test_the_command_line(model, run, tmp_path):
     model.save(tmp_path / "model.keras")
     np.savez(tmp_path / "data.npz", x_test=X, y_test=model.predict(X, verbose=0).argmax(1))
     command = "fuzz", tmp_path / "model.keras", tmp_path / "data.npz", "--eps=0.05", "--json"

@@ -37,7 +37,8 @@ def _strengths(lab: Lab, name: str) -> list[attacks.Attack]:
     if name == "fgsm":
         return [attacks.FGSM(threat.with_eps(threat.eps * share)) for share in (2 / 3, 1, 4 / 3)]
     if name == "jsma":
-        return [attacks.JSMA(gamma=share, space=space) for share in (0.09, 0.1, 0.11)]
+        one_pair = min(2.001 / lab.train[0][0].size, 1)
+        return [attacks.JSMA(gamma=max(share, one_pair), space=space) for share in (0.09, 0.1, 0.11)]
     constants = (0.1, 0.2, 0.3) if lab.colour else (9, 10, 11)
     return [attacks.CW(None, 50, rounds=1, learning_rate=0.1, initial_constant=c, space=space) for c in constants]
 
