@@ -10,7 +10,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 install = ($(1)/bin/pip install --quiet uv && $(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2)) \
 	|| $(1)/bin/pip install --quiet $(2)
 
-.PHONY: demo test test-jax test-oldest test-wheel lint bench
+.PHONY: demo test test-jax test-oldest test-wheel lint bench bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/kerascov demo
@@ -39,6 +39,10 @@ lint: $(VENV)/.with-dev
 # make bench ONLY="pgd coverage" runs some of them.
 bench: $(VENV)/.with-dev $(VENV)/.with-bench
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks $(ONLY)
+
+# In the present environment, which has the GPU's build of TensorFlow or JAX. KERAS_BACKEND chooses.
+bench-gpu:
+	TF_CPP_MIN_LOG_LEVEL=3 $(PYTHON) -m benchmarks gpu
 
 $(VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)

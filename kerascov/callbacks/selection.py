@@ -23,7 +23,7 @@ class Selection(keras.callbacks.Callback):
     Use it as `model.fit(feed.mix(train), callbacks=[feed])`. Only the scores and the chosen cases are held.
 
     Args:
-        pool: Labelled cases: the result of an attack or a fuzzer, `(x, y)`, or a batched dataset.
+        cases: With labels: the result of an attack or a fuzzer, `(x, y)`, or a batched dataset.
         by, strategy, threat, reference: As for `kc.selection.select`.
         classifier: A `kc.Classifier` around the model, if it needs one.
 
@@ -33,7 +33,7 @@ class Selection(keras.callbacks.Callback):
 
     def __init__(
         self,
-        pool: Any,
+        cases: Any,
         n: int,
         by: str = "deep_gini",
         strategy: str | None = None,
@@ -45,13 +45,13 @@ class Selection(keras.callbacks.Callback):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        x, y, _ = parts_of(pool)
+        x, y, _ = parts_of(cases)
         data.check_repeatable("The pool", x)
-        self._pool, self._n, self._classifier = pool, whole_number("n", n), classifier
+        self._pool, self._n, self._classifier = cases, whole_number("n", n), classifier
         self._seed = whole_number("seed", seed, 0)
         by, strategy = check_choice(by, strategy)
         if by == "fol":
-            threat = check_threat(threat or getattr(pool, "threat", None))
+            threat = check_threat(threat or getattr(cases, "threat", None))
         self._options = {
             "by": by,
             "strategy": strategy,

@@ -110,8 +110,7 @@ class Bench:
     def threat_of(self, cases: Findings, eps: str | None, norm: str) -> Threat:
         """In the units that findings were made in. Without `eps`, the threat that they were made under."""
         self.space, self._is_pixels = cases.space, np.ndim(cases.x) > 2
-        made = re.match(r"Threat\(eps=([\d.e+-]+), norm='(\w+)'", cases.settings["threat"] or "")
-        return self.threat(*made.groups()) if made and eps is None else self.threat(eps, norm)
+        return cases.threat if cases.threat and eps is None else self.threat(eps, norm)
 
     def _shaped(self, x: np.ndarray) -> np.ndarray:
         shape = self._shape

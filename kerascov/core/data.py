@@ -14,7 +14,7 @@ from kerascov.core.model import conform, declared_inputs, keras_model
 
 _MOST_STEPS_OF_UNKNOWN_LENGTH = 10_000
 _CHUNK_BYTES = 32 << 20
-_MOST_ROWS_PER_CHUNK = 8192
+_MOST_ROWS_PER_CHUNK = 4096
 _SAMPLED_VALUES = 250_000_000
 _LIMIT_STEPS = "Limit its steps with dataset.take(steps) or itertools.islice(batches, steps)."
 

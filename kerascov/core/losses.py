@@ -37,10 +37,6 @@ def soft_margin(logits: Tensor, y: Tensor) -> Tensor:
     return ops.logsumexp(without(logits, y), axis=1) - pick(logits, y)
 
 
-def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
-    return ops.softplus(soft_margin(logits, y))
-
-
 def cross_entropy_gradient(
     logits_of: Callable[[Tensor], Tensor], x: Tensor, y: Tensor, loss_scale: float = 1.0
 ) -> tuple[Tensor, Tensor]:

@@ -72,6 +72,11 @@ class Threat:
         return f"Threat({', '.join(parts)})"
 
 
+def threat_config(threat: Threat) -> dict[str, Any]:
+    """The arguments that rebuild the threat, beside its space."""
+    return {"eps": threat.eps, "norm": threat.norm, "mask": threat.mask, "levels": threat.levels}
+
+
 def check_threat(threat: Any) -> Threat:
     if not isinstance(threat, Threat):
         raise InputError(f"A threat is needed, such as threat=kc.Threat(eps=0.1); got {threat!r}.")

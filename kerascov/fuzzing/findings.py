@@ -13,6 +13,7 @@ from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, real_number, warn, whole_number
 from kerascov.core.results import Result
 from kerascov.core.space import InputSpace, space_config
+from kerascov.core.threat import Threat, threat_config
 from kerascov.fuzzing import nests
 from kerascov.fuzzing.pictures import Pictures
 
@@ -42,7 +43,8 @@ class Findings(Result):
         extra_passes: Those through CAGFuzz's "generator" networks and its feature "extractor".
         coverage: For a coverage-guided method, the criterion's value "before" and "after".
         pool: For a method that mutates, the cases that it kept for their coverage.
-        settings: The method and its arguments. "labels" is "predicted" if none were given.
+        settings: The method and its arguments.
+        threat: The fuzzer's, or None if it kept to limits of its own.
     """
 
     x: Any
@@ -61,6 +63,12 @@ class Findings(Result):
     settings: dict[str, Any]
     space: InputSpace = field(repr=False)
     pool: "Findings | None" = field(default=None, repr=False)
+    threat: Threat | None = None
+
+    @property
+    def labels(self) -> str:
+        """ "given", or "predicted" if the model's clean predictions stood in."""
+        return self.settings["labels"]
 
     def __len__(self) -> int:
         return len(self.y)
@@ -139,12 +147,14 @@ class Findings(Result):
             arrays = {name: tree.map_structure(large.__getitem__, fields[name]) for name in _PER_CASE}
             pool = fields["pool"] and rebuild(fields["pool"])
             objects = {"cost": Cost(*fields["cost"]), "space": InputSpace(**fields["space"]), "pool": pool}
-            return cls(**{**fields, **arrays, **objects})
+            threat = fields.get("threat") and Threat(**fields["threat"], space=objects["space"])
+            return cls(**{**fields, **arrays, **objects, "threat": threat})
 
         return rebuild(nest)
 
     def _stored(self, prefix: str, large: dict[str, np.ndarray]) -> dict[str, Any]:
         fields = dict(vars(self), cost=dataclasses.astuple(self.cost), space=space_config(self.space))
+        fields["threat"] = self.threat and threat_config(self.threat)
         for name in _PER_CASE:
             leaves = tree.flatten(fields[name])
             keys = [f"{prefix}{name}{f'.{i}' if len(leaves) > 1 else ''}" for i in range(len(leaves))]

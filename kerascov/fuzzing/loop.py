@@ -176,6 +176,7 @@ class Loop:
             "coverage": self._search.coverage() if self._search.state else {},
             "settings": self._settings,
             "space": run.space,
+            "threat": run.threat,
             "cost": Cost(run.counts["forward"], run.counts["backward"], self._seconds()),
         }
         pool = Findings(**self._cases(run.pool), **about) if self._search.pools else None

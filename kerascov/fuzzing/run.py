@@ -94,7 +94,7 @@ class Run:
         logits: np.ndarray | None = None,
         references: dict[int, Reference] | None = None,
     ) -> None:
-        self.name, self.model, self.space = name, model, space
+        self.name, self.model, self.threat, self.space = name, model, threat, space
         self.subject = Subject(model, seeds.x, classes_for=name)
         self.sample = data.take(seeds.x, slice(8))
         self.x0, self.context = self.subject.split(seeds.x)

@@ -18,7 +18,7 @@ from kerascov.core import data
 from kerascov.core.errors import InputError
 from kerascov.core.space import space_config
 from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat
+from kerascov.core.threat import Threat, threat_config
 from kerascov.coverage import apfd, ctm
 from kerascov.evaluation.verdict import Evaluation
 from kerascov.plots.gallery import picture
@@ -58,14 +58,13 @@ def model(subject: Subject, name: str | None) -> Section:
 
 
 def settings(threat: Threat, seed: int, batch_size: int, time_limit: float | None, plan: dict[str, int]) -> Section:
-    stated = {"eps": threat.eps, "norm": threat.norm, "mask": threat.mask, "levels": threat.levels}
     versions = {
         "kerascov": sys.modules["kerascov"].__version__,
         "keras": keras.__version__,
         "python": platform.python_version(),
     }
     return {
-        "threat": {**stated, "space": space_config(threat.space), "text": repr(threat)},
+        "threat": {**threat_config(threat), "space": space_config(threat.space), "text": repr(threat)},
         "seed": seed,
         "batch_size": batch_size,
         "time_limit": time_limit,

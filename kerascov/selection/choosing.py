@@ -1,7 +1,7 @@
 """Scoring a pool and returning the chosen cases themselves."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -118,7 +118,8 @@ def select(
 
     # Surprise fits its reference once per call, so it scores the pool in one piece.
     chunks = iter([data.whole(model, x, y)]) if by in SURPRISE else data.chunks(model, x, y)
-    pool, size = _contenders(chunks, score, n, strategy, seed)
+    parts, size = _contenders(chunks, score, n, strategy, seed)
+    pool = _merged(parts, ("scores", "indices"))
     strategies.check_size(n, size)
     sections = filled = None
     if strategy == "km_st":
@@ -129,7 +130,7 @@ def select(
         chosen = strategies.top(strategies.lots(pool["indices"], seed), n)
     else:
         chosen = getattr(strategies, strategy)(pool["scores"], n)
-    taken = {name: data.take(part, chosen) for name, part in pool.items()}
+    taken = _rows(parts, chosen)
     cost = Cost(size, size if by == "fol" else 0, time.perf_counter() - started)
     return Selected(
         **taken,
@@ -145,24 +146,35 @@ def select(
 
 def _contenders(
     chunks: Iterator[data.Batch], score: Callable[[data.Batch], np.ndarray], n: int, strategy: str, seed: int
-) -> tuple[dict[str, Any], int]:
+) -> tuple[list[dict[str, Any]], int]:
     """The cases that may still be chosen, in their order, and the size of the pool.
 
     KM-ST cannot place a case before it knows the range of all scores, so it keeps every one.
     """
     parts: list[dict[str, Any]] = []
-
-    def merged() -> dict[str, Any]:
-        return {name: data.concatenate([part[name] for part in parts]) for name in parts[0]}
-
     for chunk in chunks:
         scores = score(chunk)
         if np.isnan(scores).any():
             raise InputError(f"The score of case {chunk.first + np.argmax(np.isnan(scores))} is NaN. Leave it out.")
         parts.append({"x": chunk.x, "y": chunk.y, "scores": scores, "indices": chunk.indices})
         if strategy != "km_st" and sum(len(part["scores"]) for part in parts) > 4 * n:
-            pool = merged()
+            pool = _merged(parts, ("scores", "indices"))
             ranks = strategies.lots(pool["indices"], seed).astype(float) if strategy == "random" else pool["scores"]
             kept = np.union1d(strategies.top(ranks, n), strategies.top(-ranks, n))
-            parts[:] = [{name: data.take(part, kept) for name, part in pool.items()}]
-    return merged(), chunk.first + chunk.size
+            parts = [_rows(parts, kept)]
+    return parts, chunk.first + chunk.size
+
+
+def _merged(parts: list[dict[str, Any]], names: Iterable[str]) -> dict[str, Any]:
+    return {name: data.concatenate([part[name] for part in parts]) for name in names}
+
+
+def _rows(parts: list[dict[str, Any]], rows: np.ndarray) -> dict[str, Any]:
+    """Rows of the parts laid end to end. They may be views of a large pool, which must not be copied."""
+    order, ends = np.argsort(rows), np.cumsum([len(part["scores"]) for part in parts])
+    groups = np.split(rows[order], np.searchsorted(rows[order], ends[:-1]))
+    taken = [
+        {name: data.take(values, group - start) for name, values in part.items()}
+        for part, group, start in zip(parts, groups, [0, *ends], strict=False)
+    ]
+    return {name: data.take(values, np.argsort(order)) for name, values in _merged(taken, parts[0]).items()}

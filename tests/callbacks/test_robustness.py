@@ -49,6 +49,17 @@ def test_skipped_epochs_log_nan_and_a_wrong_order_warns():
     assert np.isnan(history["val_robust_accuracy"]).tolist() == [False, True, False, True, False]
 
 
+def test_a_resumed_fit_with_sparse_validation_keeps_every_column(tmp_path):
+    watchers = [kc.callbacks.Coverage(X, every=2), kc.callbacks.Robustness((X, Y), THREAT, every=2)]
+    options = {"validation_data": (X, Y), "validation_freq": 2, "initial_epoch": 2, "epochs": 6, "verbose": 0}
+    history = compiled().fit(X, Y, callbacks=[*watchers, keras.callbacks.CSVLogger(tmp_path / "log.csv")], **options)
+    log = pd.read_csv(tmp_path / "log.csv")
+    assert log["val_loss"].notna().tolist() == [False, True, False, True]
+    for key in ("nc", "robust_accuracy"):
+        np.testing.assert_allclose(log[key], history.history[key])
+        assert log[key].notna().tolist() == [True, True, False, True]
+
+
 def test_bad_data_is_refused_before_any_training():
     model = compiled()
     with pytest.raises(kc.InputError, match="outside the bounds"):

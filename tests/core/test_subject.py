@@ -1,4 +1,6 @@
 import itertools
+import runpy
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -72,6 +74,44 @@ def test_models_without_classes_are_refused_with_their_output_shape():
 def test_bad_labels_are_refused(y, message, toy):
     with pytest.raises(kc.InputError, match=message):
         kc.attacks.FGSM(kc.Threat(0.1))(toy, X[:2, :2], y)
+
+
+def test_a_keras_2_model_is_told_how_to_cross_over():
+    old = type("Functional", (), {"__module__": "tf_keras.src.engine.functional"})()
+    with pytest.raises(kc.InputError, match=r"Keras 2.*kc\.load_model"):
+        kc.coverage.measure(old, X)
+
+
+def test_another_backend_is_named_with_the_remedy(monkeypatch):
+    monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
+    with pytest.raises(RuntimeError, match=r"'torch'.*KERAS_BACKEND=tensorflow"):
+        runpy.run_path(str(Path(kc.__file__).parent / "backend" / "native.py"))
+
+
+def test_a_gradient_too_small_for_half_precision_still_moves_the_input():
+    half = {"dtype": "mixed_float16", "use_bias": False}
+    model = gallery.sequential((5,), layers.Dense(1, **half), layers.Dense(2, **half))
+    model.set_weights([np.full((5, 1), 1e-4), np.array([[1e-4, -1e-4]])])  # the gradient is 2e-8
+    x = np.full((1, 5), 0.5, "float32")
+    np.testing.assert_allclose(kc.attacks.FGSM(kc.Threat(0.1))(model, x, [0]).x, 0.4, 1e-6)
+
+
+def test_a_model_with_an_output_per_pixel_is_covered_and_attacked_as_a_task():
+    model, x = gallery.sequential((4, 4, 1), layers.Conv2D(2, 1)), gallery.uniform(4, 4, 1)
+    model.set_weights([np.reshape([-1, 1], (1, 1, 1, 2)), np.array([0.5, -0.5])])
+    mask = (x[..., 0] > 0.5).astype("float32")
+
+    def margins(mask, out):
+        return (2 * mask - 1) * (out[..., 1] - out[..., 0])
+
+    task = kc.Task(
+        model,
+        loss=lambda mask, out: -ops.mean(margins(mask, out), axis=(1, 2)),
+        failure=lambda mask, out: ops.sum(ops.cast(margins(mask, out) < 0, "float32"), axis=(1, 2)) > 3,
+    )
+    flippable = (np.abs(x - 0.5) < 0.1).sum(axis=(1, 2, 3))
+    assert kc.attacks.FGSM(kc.Threat(0.1))(task, x, mask).success.tolist() == (flippable > 3).tolist()
+    assert kc.coverage.measure(model, x).inputs == len(x)
 
 
 def test_an_endless_generator_asks_for_a_limit(toy):

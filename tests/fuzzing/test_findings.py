@@ -24,6 +24,15 @@ def test_save_and_load(cases, tmp_path):
         pd.testing.assert_frame_equal(ours.to_frame(), theirs.to_frame())
 
 
+def test_saved_findings_bring_their_threat_to_selection(toy, tmp_path):
+    threat = kc.Threat([0.3, 0.2], mask=[True, False], space=kc.InputSpace((0, 2)))
+    kc.fuzzing.RandomNoise(threat)(toy, np.float32([[0.5, 0.5]]), verbose=False).save(tmp_path / "cases.npz")
+    loaded = Findings.load(tmp_path / "cases.npz")
+    assert (repr(loaded.threat), loaded.labels) == (repr(threat), "predicted")
+    expected = kc.selection.fol(toy, loaded.x, loaded.y, threat, x0=loaded.x0)
+    assert kc.selection.select(toy, loaded, 1, "fol", "top").scores == pytest.approx([expected.max()])
+
+
 def test_version_1_files_load(toy):
     cases = Findings.load(Path(__file__).parent / "fixtures" / "findings_v1.npz")
     assert (cases.settings["method"], cases.tried) == ("FOLFuzz", 12)

@@ -28,7 +28,7 @@ def test_a_bad_row_leaves_its_neighbours_alone_and_the_reply_is_strict_json(guar
     after = guarded.predict_on_batch(x)
     for name in before:
         np.testing.assert_array_equal(after[name][[0, 2, 5]], before[name][[0, 2, 5]])
-    assert [kc.serving.REASONS[code] for code in after["reason"][[1, 3, 4]]] == ["not_finite"] * 3
+    assert [kc.layers.REASONS[code] for code in after["reason"][[1, 3, 4]]] == ["not_finite"] * 3
     assert "NaN" not in json.dumps({name: array.tolist() for name, array in after.items()}, allow_nan=False)
 
 
@@ -46,7 +46,7 @@ def test_an_unknown_token_does_not_fail_the_batch():
     guarded = kc.serving.guard(case.model, np.random.default_rng(0).integers(20, size=(1000, 5)))
     x = np.array([case.x[0], [1, 2, 3, 4, 20], [-1, 0, 0, 0, 0]])
     outputs = guarded.predict_on_batch(x)
-    assert [kc.serving.REASONS[code] for code in outputs["reason"][1:]] == ["input_range"] * 2
+    assert [kc.layers.REASONS[code] for code in outputs["reason"][1:]] == ["input_range"] * 2
     np.testing.assert_allclose(outputs["prediction"][0], case.outputs(case.x)[0], atol=1e-6)
 
 

@@ -1,0 +1,62 @@
+"""Time per input and peak memory at 100,000 inputs against 10,000. The model is tiny, so kerascov's own work shows."""
+
+import re
+import threading
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import kerascov as kc
+from benchmarks.common import report, timed
+
+SMALL, LARGE = 10_000, 100_000
+
+
+def with_peak(work):
+    """(seconds, the most private memory meanwhile). Findings mapped from a file are the system's to page out."""
+    peak, done = [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.02):
+            peak[0] = max(peak[0], 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]))
+
+    threading.Thread(target=watch, daemon=True).start()
+    seconds = timed(work)[0]
+    done.set()
+    return seconds, peak[0]
+
+
+def main():
+    keras.utils.set_random_seed(0)
+    (images, labels), threat = kc.zoo.fashion_mnist_sample()[0], kc.Threat(0.03)
+    layers = [keras.layers.Flatten(), keras.layers.Dense(64, "relu"), keras.layers.Dense(10, "softmax")]
+    model = keras.Sequential([keras.Input((28, 28, 1)), *layers])
+    model.compile("adam", "sparse_categorical_crossentropy")
+    model.fit(images, labels, epochs=3, verbose=0)
+    x, y = np.random.default_rng(0).random((LARGE, 28, 28, 1), "float32"), np.resize(labels, LARGE)
+    for part in np.split(x, range(len(images), LARGE, len(images))):
+        part += 50 * images[: len(part)]
+        part /= 51
+
+    def stream(count):
+        return ((x[at : at + 500], y[at : at + 500]) for at in range(0, count, 500))
+
+    works = {
+        "coverage": lambda n: kc.coverage.measure(model, stream(n), stream(n)),
+        "evaluate": lambda n: kc.evaluate(model, stream(n), None, threat, [kc.attacks.PGD(threat, 10)]),
+        "selection": lambda n: kc.selection.select(model, stream(n), 1000, by="deep_gini"),
+        "selection by KM-ST": lambda n: kc.selection.select(
+            model, (x[:n], y[:n]), 1000, by="fol", strategy="km_st", threat=threat
+        ),
+        "FOL-Fuzz": lambda n: kc.fuzzing.FOLFuzz(threat)(model, x[:n], y[:n], budget=6 * n, verbose=False),
+        "DeepHunter": lambda n: kc.fuzzing.DeepHunter(mutants=2)(model, x[:n], y[:n], budget=2 * n, verbose=False),
+    }
+    for name, work in works.items():
+        work(1000)
+        (short, low), (long, high) = (with_peak(lambda n=n, work=work: work(n)) for n in (SMALL, LARGE))
+        per_input = long / short * SMALL / LARGE
+        report(f"{name}: time per input", per_input, at_most=1.2, note=f"{short:.1f} s, then {long:.1f} s")
+        low, high = low - x.nbytes, high - x.nbytes
+        note = f"{low / 1e6:.0f} MB, then {high / 1e6:.0f} MB"
+        report(f"{name}: peak memory beside the caller's array", high / low, at_most=1.2, note=note)
