@@ -34,7 +34,8 @@ class LiveStep:
 
     def __init__(self, model: Any, measured: Any, tracker: Tracker) -> None:
         self._strategy = model.distribute_strategy
-        local = len(self._strategy.extended.worker_devices) == self._strategy.num_replicas_in_sync
+        replicas = self._strategy.num_replicas_in_sync
+        local = replicas == 1 or len(self._strategy.extended.worker_devices) == replicas
         if not local or isinstance(self._strategy, tf.distribute.TPUStrategy):
             raise InputError(f"Live coverage runs on the CPUs or GPUs of one machine. {_USE_DATA}")
         self._model, self._measured, self._tracker = model, measured, tracker
