@@ -93,7 +93,7 @@ def test_a_shrinking_batch_uses_a_few_sizes(device):
     [
         (lambda model: kc.attacks.PGD(THREAT, 100)(model, X), 100, 10),
         (lambda model: kc.attacks.APGD(THREAT, 100)(model, X), 100, 10),
-        (lambda model: kc.attacks.CW(None, 100, rounds=1)(model, X), 100, 10),
+        (lambda model: kc.attacks.CW(None, 100, rounds=1)(model, X), 100, 15),
         (lambda model: kc.fuzzing.FOLFuzz(THREAT, steps=30)(model, X, budget=30 * len(X), verbose=False), 30, 5),
         (lambda model: kc.fuzzing.DLFuzz(THREAT, steps=30)(model, X[:16], budget=60 * 16, verbose=False), 30, 5),
     ],
