@@ -10,7 +10,6 @@ import keras
 import numpy as np
 
 import kerascov as kc
-from benchmarks.common import timed
 from kerascov.studies.sizes import SIZES, default_models
 from kerascov.zoo.architectures import BY_NAME
 
@@ -39,7 +38,9 @@ def work(study):
 def seconds_per_example(step, size):
     x, y = np.zeros((size, *SHAPE), "float32"), np.zeros(size, "int32")
     step(x, y)
-    return min(timed(lambda: step(x, y))[0] for _ in range(2)) / size
+    started = time.process_time()
+    step(x, y)
+    return (time.process_time() - started) / size
 
 
 @functools.cache
@@ -54,7 +55,7 @@ def generator():
     aeg = kc.generative.AEG(SHAPE, "paper")
     aeg.compile()
     steps = []
-    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: steps.append(time.perf_counter()))
+    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: steps.append(time.process_time()))
     aeg.fit(np.zeros((64, *SHAPE), "float32"), epochs=2, callbacks=[clock], verbose=0)
     return (steps[1] - steps[0]) / 64 * IMAGES * SIZES["cagfuzz"]["paper"].generator_epochs
 
@@ -63,4 +64,4 @@ if __name__ == "__main__":
     for study, sizes in SIZES.items():
         seconds = work(study) * sum(map(training, default_models(study, "paper", "mnist", colour=False)))
         seconds += generator() if study == "cagfuzz" else 0
-        print(f"{study}: about {sizes['paper'].seeds * seconds / 3600:,.0f} hours", flush=True)
+        print(f"{study}: about {sizes['paper'].seeds * seconds / 3600:,.0f} core-hours", flush=True)

@@ -162,10 +162,13 @@ def analyse(table: pd.DataFrame, lab: Lab) -> Analysis:
         out.rank(f"CAGFuzz finds more errors than {name}", paper, *sides, ".0f", beside)
 
     before, seeds, retrained = (only(wide(table, "retraining"), variant=how) for how in _RETRAININGS[:3])
-    claim = "Mutants lower accuracy on a mixed test set"
+    claim = "Accuracy is higher on clean inputs than on a set mixed with mutants"
     out.rank(claim, "LeNet-5: 98.6% → 93.0%", before["clean_accuracy"], before["on_mixed"])
     beside = f"; robust at ε/3 {spread(retrained['robust_at_third'])} against {spread(before['robust_at_third'])}"
-    claim, paper = "Retraining on 65% of the mutants raises it", "VGG-19: 93.2% → 98.0%, on different test sets"
+    claim, paper = (
+        "Retraining on 65% of the mutants raises the mixed figure",
+        "VGG-19: 93.2% → 98.0%, on different test sets",
+    )
     out.rank(claim, paper, retrained["on_mixed"], before["on_mixed"], beside=beside)
     out.rank("It does so more than their clean seeds would", "Not tested", retrained["on_mixed"], seeds["on_mixed"])
     rivals = only(wide(table, "retraining"), variant=["fgsm", "deephunter"])

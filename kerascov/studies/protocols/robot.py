@@ -110,7 +110,9 @@ def analyse(table: pd.DataFrame, lab: Lab) -> Analysis:
     out, chosen, fol, fuzz = Analysis(), *(wide(table, part) for part in ("selection", "fol", "fuzzing"))
     most, original = lab.size.percents[-1], wide(table, "trained")
     before, after = only(fol, variant="original"), only(fol, variant=list(_STRATEGIES), amount=most)
-    out.rank("Retraining lowers FOL (after PGD)", "Plots", before["fol_pgd"], after["fol_pgd"], ".2f")
+    out.rank(
+        "FOL under PGD is higher before retraining than after", "Plots", before["fol_pgd"], after["fol_pgd"], ".2f"
+    )
     out.rank("FOL is higher after FGSM than after PGD", "Plots", fol["fol_fgsm"], fol["fol_pgd"], ".2f")
 
     def of(source: str, *strategies: str, **levels: Any) -> pd.DataFrame:
