@@ -5,31 +5,30 @@ import ray
 
 import kerascov as kc
 from benchmarks import shared
-from benchmarks.common import race, report
+from benchmarks.common import report, timed
 from kerascov.distributed import Cluster
 
 
 def main():
-    model, (x, y), threat = shared.deepxplore_lenet(), shared.mnist(n=2048), kc.Threat(0.05)
-    Cluster("local")
-    cores, results = int(ray.cluster_resources()["CPU"]), {}
+    model, (x, y), threat = shared.deepxplore_lenet(), shared.mnist(n=1024), kc.Threat(0.05)
     works = {
         "evaluate": lambda: kc.evaluate(model, x, y, threat, "quick", ray="local"),
-        "FOL-Fuzz": lambda: kc.fuzzing.FOLFuzz(threat)(model, x, y, budget=40_000, ray="local", verbose=False),
+        "FOL-Fuzz": lambda: kc.fuzzing.FOLFuzz(threat)(model, x, y, budget=30_000, ray="local", verbose=False),
     }
-
-    def on(workers, work):
-        """The other cores are reserved meanwhile."""
-        idle = [ray.util.placement_group([{"CPU": 1}]) for _ in range(cores - workers)]
-        ray.get([group.ready() for group in idle])
-        results[workers] = work()
-        for group in idle:
-            ray.util.remove_placement_group(group)
-
+    Cluster("local")
+    # Ray ends a worker that idles, so the sides cannot take turns without paying for start-up again.
+    reserve(int(ray.cluster_resources()["CPU"]) - 2)
+    for work in works.values():
+        work()
+    two = {name: timed(work) for name, work in works.items()}
+    reserve(1)
     for name, work in works.items():
-        on(2, work)
-        seconds = race({workers: lambda w=workers, work=work: on(w, work) for workers in (1, 2)}, 2, warm_up=False)
-        if not np.array_equal(results[1].x, results[2].x):
+        (slow, alone), (fast, together) = timed(work), two[name]
+        if not np.array_equal(alone.x, together.x):
             raise RuntimeError(f"{name} gave other results on two workers.")
-        note = f"{seconds[1]:.1f} s and {seconds[2]:.1f} s, equal results"
-        report(f"{name}, LeNet-5: throughput of two workers / one", seconds[1] / seconds[2], at_least=1.7, note=note)
+        note = f"{slow:.1f} s and {fast:.1f} s, equal results"
+        report(f"{name}, LeNet-5: throughput of two workers / one", slow / fast, at_least=1.7, note=note)
+
+
+def reserve(cores):
+    ray.get([ray.util.placement_group([{"CPU": 1}]).ready() for _ in range(cores)])

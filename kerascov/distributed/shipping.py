@@ -2,13 +2,19 @@
 
 import io
 import tempfile
+import uuid
 from pathlib import Path
 from typing import Any
 
 import keras
 
+from kerascov import backend
 from kerascov.core.errors import InputError
+from kerascov.core.identity import fingerprint
 from kerascov.core.model import check_same_outputs, keras_model, unwrapped
+
+_MOST_KEPT = 3
+_MODELS: dict[str, Any] = {}
 
 
 def packed(work: Any) -> bytes:
@@ -18,7 +24,9 @@ def packed(work: Any) -> bytes:
     class Packer(cloudpickle.CloudPickler):
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, keras.Model):
-                return _opened, _parts(unwrapped(item))
+                model = unwrapped(item)
+                token = backend.memo(model, "shipping").setdefault("token", uuid.uuid4().hex)
+                return _kept, (f"{token} {fingerprint(model.weights)}", *_parts(model))
             if isinstance(item, keras.Layer):  # one of a model's layers, given as layers=
                 return str, (item.name,)
             return super().reducer_override(item)
@@ -59,6 +67,14 @@ def _parts(model: Any) -> tuple[bytes, dict[str, Any], list[str]]:
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder, "model.keras"))
         return Path(folder, "model.keras").read_bytes(), custom, [layer.name for layer in layers]
+
+
+def _kept(identity: str, *parts: Any) -> Any:
+    """In a worker. A model that comes again unchanged keeps its traces."""
+    _MODELS[identity] = _MODELS.pop(identity, None) or _opened(*parts)
+    if len(_MODELS) > _MOST_KEPT:
+        del _MODELS[next(iter(_MODELS))]
+    return _MODELS[identity]
 
 
 def _opened(contents: bytes, custom: dict[str, Any], names: list[str]) -> Any:

@@ -64,6 +64,18 @@ def test_what_is_shared_is_opened_once_per_worker(cluster):
     assert len(seen) == len({pid for pid, _ in seen})
 
 
+def test_a_worker_keeps_a_model_until_its_weights_change(cluster):
+    def stamped(model, _):
+        return vars(model).setdefault("stamp", os.urandom(8)), model.get_weights()[1].item()
+
+    model, seen = gallery.sequential((2,), keras.layers.Dense(1)), []
+    for bias in (0, 0, 0, 1):
+        model.set_weights([np.ones((2, 1)), np.array([bias])])
+        seen += Cluster("local").map(lambda shared, _: (os.getpid(), *stamped(shared, _)), model, [0])
+    assert [bias for _, _, bias in seen] == [0, 0, 0, 1]
+    assert len(set(seen[:3])) == len({pid for pid, _, _ in seen[:3]})
+
+
 def test_coverage_equals_one_process(model):
     criteria = ["nc", "kmnc", "nbc", "snac", "tknc", "tknp", "dsc", "nlc"]
     here = kc.coverage.measure(model, X[:100], X[70:], criteria=criteria, batch_size=4)
