@@ -53,14 +53,15 @@ def in_passes(fuzz: Callable[[], Any]) -> float:
     return sum(inside) / seconds * (1 - cases.seeds["given"] / cases.cost.passes)
 
 
-def main() -> None:
+def main(*only: str) -> None:
     setup = setups.cifar10()
     x, y = setup.seeds(BATCH)
     forward, gradient, second = (bare(shared.logits_of(setup.model), x, order) for order in range(3))
     other = [bare(shared.logits_of(setup.others[0]), x, order) for order in range(2)]
     fuzzers = setup.fuzzers(deepxplore_steps=9)
     generator, extractor = bare(fuzzers["CAGFuzz"].aeg.q, x), bare(fuzzers["CAGFuzz"].filter.extractor, x)
-    for name, fuzzer in fuzzers.items():
+    for name in only or fuzzers:
+        fuzzer = fuzzers[name]
         seeds, each = SIZES.get(name, (32, 40))
 
         def fuzz(fuzzer: Any = fuzzer, seeds: int = seeds, each: int = each) -> Any:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from kerascov.backend.on_tensorflow import wants_xla
+from kerascov.backend.on_tensorflow import DIFFERENTIATING, wants_xla
 
 _THIN_INPUTS, _THIN_FILTERS, _WIDTH_PER_TAP = 3, 8, 8
 _NARROW = range(8, 17)
@@ -40,7 +40,8 @@ def faster(convolve: Callable[..., Any]) -> Callable[..., Any]:
             if channels <= _THIN_INPUTS and filters <= _THIN_FILTERS and inputs.shape[2] <= _WIDTH_PER_TAP * taps:
                 return _banded(inputs, tf.convert_to_tensor(kernel), padding.upper())
             mirrorable = padding == "same" and rows % 2 and taps % 2 and channels in _NARROW and filters in _NARROW
-            if mirrorable and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "1":  # oneDNN's own gradient is fast
+            # A custom gradient keeps a forward pass from being fused, and oneDNN's own gradient is fast.
+            if mirrorable and DIFFERENTIATING.get() and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "1":
                 return _mirrored(inputs, tf.stop_gradient(kernel))
         return convolve(inputs, kernel, strides, padding, data_format, dilation_rate)
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
 from keras import tree
 
+DIFFERENTIATING = ContextVar("differentiating", default=False)
 XLA_REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, tf.errors.InternalError
 
 
@@ -45,13 +47,23 @@ def trace(function: Callable[..., Any], variables: list[Any], rows: Any, shared:
     return run
 
 
+@contextlib.contextmanager
+def _taped(x: Any, persistent: bool = False) -> Iterator[tf.GradientTape]:
+    token = DIFFERENTIATING.set(True)
+    try:
+        with tf.GradientTape(persistent, watch_accessed_variables=False) as tape:
+            tape.watch(x)
+            yield tape
+    finally:
+        DIFFERENTIATING.reset(token)
+
+
 def value_and_grad(function: Callable[[Any], tuple[Any, Any]], x: Any) -> tuple[Any, Any, Any]:
     """Return (values, extra, gradient of the sum of values) for `function(x) -> (values, extra)`.
 
     Calls nest, for higher derivatives. An input that the values do not depend on gets zeros.
     """
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(x)
+    with _taped(x) as tape:
         values, extra = function(x)
     gradient = tape.gradient(values, x)
     return values, extra, tf.zeros_like(x) if gradient is None else tf.convert_to_tensor(gradient)
@@ -59,8 +71,7 @@ def value_and_grad(function: Callable[[Any], tuple[Any, Any]], x: Any) -> tuple[
 
 def vjp(function: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
     """Return `function(x)`, and a function from weights on it to their gradient, for many backward passes."""
-    with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-        tape.watch(x)
+    with _taped(x, persistent=True) as tape:
         values = function(x)
 
     def pull_back(weights: Any) -> Any:
