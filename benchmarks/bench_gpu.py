@@ -34,7 +34,7 @@ def compare(name, model, count, batch_size, on_gpu):
     (forward, gradient), wait = bare_passes(model, x[:batch_size], on_gpu)
     tracker, threat = kc.coverage.Tracker(model, **size).adapt(x), kc.Threat(1e-4)  # too small to end an attack early
     works = {
-        "six criteria": lambda: tracker.reset().update(x).result(),
+        "six criteria": lambda: tracker.reset().update(x for _ in range(8)).result(),
         "PGD-20": lambda: kc.attacks.PGD(threat, 20)(model, x, y, **size),
         "evaluate": lambda: kc.evaluate(model, x, y, threat, "quick", **size),
         "FOL-Fuzz": lambda: kc.fuzzing.FOLFuzz(threat)(model, x, y, budget=6 * count, verbose=False, **size),
