@@ -141,7 +141,7 @@ class Compiled:
 
 def _notify(message: str) -> None:
     """These concern speed and not a result, so they are logged, and never join a result's warnings."""
-    logging.getLogger("kerascov").warning(message)
+    logging.getLogger("kerascov").error(message)  # the command line hides all lower levels
 
 
 def compile(

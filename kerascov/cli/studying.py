@@ -24,7 +24,7 @@ class Name(str, enum.Enum):
 def study(
     name: Annotated[Name, typer.Argument(help="The paper.", show_default=False)],
     reading: DataOptions,
-    size: Annotated[Literal["smoke", "small", "paper"], typer.Option(help="Seconds, 20 minutes, or days.")] = "small",
+    size: Annotated[Literal["smoke", "small", "paper"], typer.Option(help="A minute, 20 minutes, or days.")] = "small",
     out: Annotated[Path, typer.Option(help="A folder. The same command resumes from it.")] = Path("results"),
     dataset: Annotated[
         Literal["mnist", "fashion_mnist", "cifar10", "svhn"] | None,

@@ -51,7 +51,7 @@ _ARGUMENTS = """
         data: `(x_train, y_train), (x_test, y_test)`, or "mnist", "fashion_mnist", "cifar10" or "svhn", which are
             downloaded. By default MNIST, and at the smoke size the packaged sample.
         threat: Needed with data of your own.
-        size: "smoke" (seconds), "small" (about 20 minutes of one core) or "paper".
+        size: "smoke" (about a minute), "small" (about 20 minutes of one core) or "paper".
         criteria: Coverage criteria, yours included. Yan's and Dong's studies read them.
         filter: For CAGFuzz's study, a `DeepFeatureFilter`.
         out: A folder for the table, the page and each finished unit. The same call resumes from it.

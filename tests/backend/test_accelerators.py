@@ -77,6 +77,7 @@ def test_a_model_that_xla_rejects_falls_back_and_says_so_once(device, caplog):
     def as_text_and_back(x):
         return x + tf.stop_gradient(0 * tf.strings.to_number(tf.strings.as_string(x)))
 
+    caplog.set_level("ERROR")  # as on the command line
     assert figures(network(layers.Lambda(as_text_and_back, (6,)))) == figures(network())
     assert caplog.text.count("XLA cannot compile this model") == 1
 
