@@ -146,9 +146,10 @@ class Findings(Result):
         def rebuild(fields: dict[str, Any]) -> "Findings":
             arrays = {name: tree.map_structure(large.__getitem__, fields[name]) for name in _PER_CASE}
             pool = fields["pool"] and rebuild(fields["pool"])
-            objects = {"cost": Cost(*fields["cost"]), "space": InputSpace(**fields["space"]), "pool": pool}
-            threat = fields.get("threat") and Threat(**fields["threat"], space=objects["space"])
-            return cls(**{**fields, **arrays, **objects, "threat": threat})
+            space = InputSpace(**fields["space"])
+            threat = fields.get("threat") and Threat(**fields["threat"], space=space)
+            objects = {"cost": Cost(*fields["cost"]), "space": space, "pool": pool, "threat": threat}
+            return cls(**{**fields, **arrays, **objects})
 
         return rebuild(nest)
 
