@@ -10,13 +10,16 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 install = ($(1)/bin/pip install --quiet uv && $(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2)) \
 	|| $(1)/bin/pip install --quiet $(2)
 
-.PHONY: demo test test-jax test-oldest test-wheel lint bench bench-gpu
+.PHONY: demo test test-slow test-jax test-oldest test-wheel lint bench bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/kerascov demo
 
 test: $(VENV)/.with-dev
-	$(BIN)/$(PYTEST)
+	$(BIN)/$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.with-dev
+	$(BIN)/$(PYTEST) -m slow
 
 test-jax: $(VENV)/.with-dev $(VENV)/.with-jax
 	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m numerical

@@ -23,6 +23,10 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
 
 
+def marked(pages):
+    return [pytest.param(page, marks=[pytest.mark.slow] * (page in ("command-line", "generative"))) for page in pages]
+
+
 def classifier():
     stack = keras.layers.Flatten(), keras.layers.Dense(16, "relu"), keras.layers.Dense(10, "softmax")
     model = gallery.sequential((SIDE, SIDE, 1), *stack)
@@ -66,13 +70,13 @@ def reader(weights_and_data, tmp_path, monkeypatch):
     }
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", marked(page for page in PAGES if blocks(page, "python")))
 def test_python_examples_run(page, reader):
     for block in blocks(page, "python"):
         exec(block, reader)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "\nkerascov " in "\n" + "".join(blocks(page, "sh"))])
+@pytest.mark.parametrize("page", marked(page for page in PAGES if "\nkerascov " in "\n" + "".join(blocks(page, "sh"))))
 def test_commands_run(page, reader, monkeypatch, capsys):
     for line in re.findall(r"^kerascov .*", "".join(blocks(page, "sh")), re.MULTILINE):
         monkeypatch.setattr("sys.argv", shlex.split(line, comments=True))
