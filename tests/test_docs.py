@@ -15,6 +15,7 @@ from tests import gallery
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SLOW = ("audit", "command-line", "evaluation", "generative", "hardening")
 SIDE = 8
 pytestmark = pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")
 
@@ -24,7 +25,7 @@ def blocks(page, language):
 
 
 def marked(pages):
-    return [pytest.param(page, marks=[pytest.mark.slow] * (page in ("command-line", "generative"))) for page in pages]
+    return [pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW)) for page in pages]
 
 
 def classifier():
