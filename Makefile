@@ -18,11 +18,12 @@ demo: $(VENV)/.installed
 test: $(VENV)/.with-dev
 	$(BIN)/$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/.with-dev
+test-slow: $(VENV)/.with-dev $(VENV)/.with-jax
 	$(BIN)/$(PYTEST) -m slow
+	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m numerical tests/test_contract.py
 
 test-jax: $(VENV)/.with-dev $(VENV)/.with-jax
-	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m numerical
+	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m numerical --ignore tests/test_contract.py
 
 # The lowest versions that setup.cfg admits.
 test-oldest:

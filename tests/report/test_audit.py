@@ -46,7 +46,7 @@ def test_it_finds_a_linear_models_exact_robust_accuracy_and_repeats_from_its_pla
     w, b = toy.get_weights()
     logits, y = x @ w + b, (x @ w + b).argmax(axis=1)
     gaps = logits.max(axis=1, keepdims=True) - logits - 0.1 * np.abs(w.T[y, :, None] - w).sum(axis=1)
-    first = kc.audit(toy, x, y, kc.Threat(0.1), plan={"effort": 2, "checks": 0, "fuzz": 0})
+    first = kc.audit(toy, x, y, kc.Threat(0.1), plan={"effort": 2, "checks": 0, "fuzz": 0}, time_limit=3600)
     assert first.robust_accuracy == np.mean((gaps >= 0).all(axis=1))
     again = kc.audit(toy, x, y, kc.Threat(0.1), plan=first.plan, time_limit=None)
     assert all(first.to_dict()[part] == again.to_dict()[part] for part in ("robustness", "gallery", "curve"))
