@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import signal
+import threading
 import time
 from collections.abc import Iterator
 
@@ -38,3 +40,23 @@ class Clock:
             yield
         except KeyboardInterrupt:
             self.stop_reason = "interrupted"
+
+    @contextlib.contextmanager
+    def deferring_interrupt(self) -> Iterator[None]:
+        """The first Ctrl-C only stops the clock, so that a round can finish and be saved. A second does not wait."""
+        if threading.current_thread() is not threading.main_thread() or (
+            signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+        ):
+            yield
+            return
+
+        def note(*_: object) -> None:
+            if self.stop_reason == "interrupted":
+                raise KeyboardInterrupt
+            self.stop_reason = "interrupted"
+
+        signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)

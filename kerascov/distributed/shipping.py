@@ -45,8 +45,11 @@ def packed(work: Any) -> bytes:
 def check_travels(model: Any, sample: Any) -> None:
     """Refuse a model that would arrive changed, or not at all."""
     model = keras_model(model)
+    known = backend.memo(model, "shipping")
     try:
-        check_same_outputs(model, _opened(*_parts(model)), sample)
+        if "travels" not in known:
+            check_same_outputs(model, _opened(*_parts(model)), sample)
+            known["travels"] = True
     except Exception as error:
         raise InputError(
             f"The model cannot be sent to Ray's workers, since it does not survive saving as a .keras file: "

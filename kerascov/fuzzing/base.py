@@ -1,13 +1,13 @@
 """What every fuzzer has in common: its limits and how it is called."""
 
 import contextlib
-import time
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
 from kerascov.core import data
-from kerascov.core.errors import InputError, real_number, whole_number
+from kerascov.core.clock import Clock
+from kerascov.core.errors import InputError, whole_number
 from kerascov.core.identity import described
 from kerascov.core.space import InputSpace
 from kerascov.core.storage import PathLike
@@ -65,9 +65,8 @@ class Fuzzer(ABC):
             checkpoint: A file that is written every minute and on stopping. The same call resumes from it.
             ray: "local", or the address of a Ray cluster to share the seeds over.
         """
-        started = time.perf_counter()
+        clock = Clock(time_limit)
         budget = None if budget is None else whole_number("budget", budget, 0)
-        time_limit = None if time_limit is None else real_number("time_limit", time_limit, 0)
         seed, name = whole_number("seed", seed, 0), type(self).__name__
         cluster = Cluster(ray) if (ray := check_ray(ray)) else None
         seeds = data.whole(model, x, y)
@@ -79,9 +78,9 @@ class Fuzzer(ABC):
             "restart": bool(restart),
         }
         with contextlib.closing(run.found), contextlib.closing(run.pool):
-            arguments = self._search(run), budget, seed, settings, started
+            arguments = self._search(run), budget, seed, settings, clock
             loop = Loop(*arguments) if cluster is None else ShardedLoop(cluster, self, *arguments)
-            return loop.finish(time_limit, None if checkpoint is None else Path(checkpoint), verbose)
+            return loop.finish(None if checkpoint is None else Path(checkpoint), verbose)
 
     def _run(self, model: Any, seeds: data.Batch, batch_size: int | None, **known: Any) -> Run:
         return Run(

@@ -1,17 +1,15 @@
 """The fuzz loop: shares the budget among seeds, keeps the lanes full, stops, saves and resumes."""
 
-import contextlib
 import json
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kerascov.core import random
+from kerascov.core.clock import Clock
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, warn
 from kerascov.core.identity import fingerprint
@@ -26,8 +24,8 @@ CHECKPOINT_SECONDS = 60.0
 
 
 class Loop:
-    def __init__(self, search: Search, budget: int | None, seed: int, settings: dict[str, Any], started: float) -> None:
-        self._search, self._seed, self._started = search, seed, started
+    def __init__(self, search: Search, budget: int | None, seed: int, settings: dict[str, Any], clock: Clock) -> None:
+        self._search, self._seed, self._clock = search, seed, clock
         self._run = run = search.run
         correct = np.flatnonzero(run.logits.argmax(1) == run.y)
         keys = np.array([digest(run.x0[i]) for i in correct], np.int64) ^ run.salts[correct]
@@ -48,48 +46,38 @@ class Loop:
         self._due = 0.0  # the first save comes at once, so that a bad path fails early
         self._lanes: list[Lane] = []
 
-    def finish(self, time_limit: float | None, checkpoint: Path | None, verbose: bool) -> Findings:
+    def finish(self, checkpoint: Path | None, verbose: bool) -> Findings:
         run = self._run
         if checkpoint is not None and checkpoint.exists():
             self._resume(checkpoint)
         elif len(self._order):
             self._search.begin(self._order)
-        deadline = np.inf if time_limit is None else self._started + time_limit
         try:
-            with progress(run.name, self._budget, verbose) as advance, self._interrupts() as interrupted:
+            with progress(run.name, self._budget, verbose) as advance:
                 advance(run.counts["tried"])
-                reason = self._rounds(deadline, checkpoint, advance, interrupted)
+                reason = self._rounds(checkpoint, advance)
         except KeyboardInterrupt:  # mid-round, so the last checkpoint stands
             reason = "interrupted"
         findings = self._findings(reason)
         self._warn(findings)
         return findings
 
-    def _interrupts(self) -> contextlib.AbstractContextManager[list[bool]]:
-        return _interrupt_deferred()
+    def _rounds(self, checkpoint: Path | None, advance: Callable[[float], None]) -> str:
+        counts, clock = self._run.counts, self._clock
+        with clock.deferring_interrupt():
+            while (self._lanes or self._opened < len(self._order)) and not clock.stopped():
+                self._save_if_due(checkpoint)
+                self._refill()
+                before = counts["tried"]
+                self._search.advance(self._lanes)
+                self._lanes = unfinished(self._search, self._lanes, self._settings["restart"])
+                advance(counts["tried"] - before)
+            self._save(checkpoint)
+        return self._end(finished=not self._lanes and self._opened == len(self._order))
 
-    def _rounds(
-        self,
-        deadline: float,
-        checkpoint: Path | None,
-        advance: Callable[[float], None],
-        interrupted: list[bool],
-    ) -> str:
-        counts = self._run.counts
-        while self._lanes or self._opened < len(self._order):
-            if interrupted or time.perf_counter() >= deadline:
-                self._save(checkpoint)
-                return "interrupted" if interrupted else "time_limit"
-            self._save_if_due(checkpoint)
-            self._refill()
-            before = counts["tried"]
-            self._search.advance(self._lanes)
-            self._lanes = unfinished(self._search, self._lanes, self._settings["restart"])
-            advance(counts["tried"] - before)
-        self._save(checkpoint)
-        return self._natural_end()
-
-    def _natural_end(self) -> str:
+    def _end(self, finished: bool) -> str:
+        if not finished:
+            return self._clock.stop_reason or "time_limit"
         return "budget" if self._run.counts["tried"] == self._budget and len(self._order) else "exhausted"
 
     def _save_if_due(self, checkpoint: Path | None) -> None:
@@ -114,7 +102,7 @@ class Loop:
         ]
 
     def _seconds(self) -> float:
-        return self._earlier_seconds + time.perf_counter() - self._started
+        return self._earlier_seconds + self._clock.seconds
 
     def _identity(self) -> dict[str, str]:
         run = self._run
@@ -204,25 +192,3 @@ class Loop:
                 f"No candidate of {self._run.name} differed from its seed, so finding nothing says nothing "
                 "about the model. Either no gradient reaches the input, or the limits allow no change."
             )
-
-
-@contextlib.contextmanager
-def _interrupt_deferred() -> Iterator[list[bool]]:
-    """The first Ctrl-C lets the round finish, so that the state can be saved; a second one does not wait."""
-    asked: list[bool] = []
-    if threading.current_thread() is not threading.main_thread() or (
-        signal.getsignal(signal.SIGINT) is not signal.default_int_handler
-    ):
-        yield asked
-        return
-
-    def note(number: int, frame: Any) -> None:
-        if asked:
-            raise KeyboardInterrupt
-        asked.append(True)
-
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield asked
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -3,15 +3,11 @@
 import contextlib
 import copy
 import dataclasses
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from kerascov.core import data
-from kerascov.core.clock import Clock
 from kerascov.distributed import Cluster, check_travels, shard_size
 from kerascov.fuzzing.loop import Loop
 from kerascov.fuzzing.run import Search, indices, unfinished
@@ -31,14 +27,8 @@ class ShardedLoop(Loop):
         self._settings["shard"] = search.width and min(search.width, 64)
         self._size = self._settings["shard"] or size
 
-    def _interrupts(self) -> contextlib.AbstractContextManager[list[bool]]:
-        return contextlib.nullcontext([])
-
-    def _rounds(
-        self, deadline: float, checkpoint: Path | None, advance: Callable[[float], None], interrupted: list[bool]
-    ) -> str:
-        run, start, reason = self._run, self._first_state(), None
-        clock = Clock(None if np.isinf(deadline) else max(deadline - time.perf_counter(), 0))
+    def _rounds(self, checkpoint: Path | None, advance: Callable[[float], None]) -> str:
+        run, clock, start, reason = self._run, self._clock, self._first_state(), None
         shared = self._fuzzer, run.model, run.batch_size, run.references, self._settings["restart"], clock
         shards = (
             self._shard(first, start)
@@ -56,7 +46,7 @@ class ShardedLoop(Loop):
             advance(part["counts"]["tried"])
             self._save_if_due(checkpoint)
         self._save(checkpoint)
-        return reason or ("time_limit" if self._opened < len(self._order) else self._natural_end())
+        return reason or self._end(finished=self._opened == len(self._order))
 
     def _first_state(self) -> dict[str, Any]:
         """A resumed run has merged some shards since, and must work it out again."""
