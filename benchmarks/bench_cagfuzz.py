@@ -20,10 +20,10 @@ def measure(setup: setups.Setup, published: int) -> None:
     unfiltered = kc.generative.DeepFeatureFilter(judge.extractor, threshold=-1)
     runs = {
         "one mutant of each seed, unfiltered": (
-            kc.fuzzing.CAGFuzz(aeg, filter=unfiltered, candidates=1),
+            kc.fuzzing.CAGFuzz(aeg, filter=unfiltered, mutants=1),
             MUTANTS,
         ),
-        "one mutant of each seed, filtered": (kc.fuzzing.CAGFuzz(aeg, filter=judge, candidates=1), MUTANTS),
+        "one mutant of each seed, filtered": (kc.fuzzing.CAGFuzz(aeg, filter=judge, mutants=1), MUTANTS),
         "the default loop, 20 mutants of 100 seeds": (kc.fuzzing.CAGFuzz(aeg, filter=judge), MUTANTS // 20),
     }
     for label, (fuzzer, count) in runs.items():

@@ -20,7 +20,7 @@ def compare(name, model, x, batches, samples, batch_size, rounds, space=None):
         return [tape.gradient(gap, x) for gap in gaps]
 
     sides = {
-        "ours": lambda: kc.metrics.clever(model, x, batches=batches, samples=samples, space=space),
+        "ours": lambda: kc.metrics.clever(model, x, norm="l2", batches=batches, samples=samples, space=space),
         "bare": lambda: [gradients(points)[0].numpy() for _ in range(len(x) * batches * samples // batch_size)],
     }
     seconds = race(sides, rounds)

@@ -159,3 +159,4 @@ def test_harden_works_on_a_copy_of_any_model(build):
     assert [w.trainable for w in done.model.weights] == [w.trainable for w in case.model.weights]
     assert done.robust_accuracy >= done.history[0].robust_accuracy
     assert done.overlap == gallery.N
+    assert any("other outputs" in doubt for doubt in done.warnings) == (build is gallery.inputs_and_heads)

@@ -44,6 +44,7 @@ class AttackResult(Result):
     labels: str
     attack: str
     threat: Threat | None
+    space: InputSpace = field(repr=False)
     stop_reason: str | None
     cost: Cost
 
@@ -103,7 +104,7 @@ class Attack(abc.ABC):
             time_limit: Seconds after which to return what was found. Ctrl-C does the same.
         """
         clock, parts, cost = Clock(time_limit), [], Cost()
-        with progress(type(self).__name__, data.length(x), verbose) as advance:
+        with progress(type(self).__name__, data.length(x, model), verbose) as advance:
             for job, labelled in jobs(model, x, y, self._limits, batch_size, seed, clock, target):
                 self._check(job)
                 found = self._run(job, advance)
@@ -136,6 +137,7 @@ class Attack(abc.ABC):
             labels=labels,
             attack=repr(self),
             threat=self.threat,
+            space=self._limits.space,
             stop_reason=clock.stop_reason,
             cost=cost,
         )

@@ -11,9 +11,9 @@ from keras import ops
 from kerascov.core import data
 from kerascov.core.clock import Clock
 from kerascov.core.cost import Cost
-from kerascov.core.errors import InputError, whole_number
+from kerascov.core.errors import whole_number
 from kerascov.core.region import check_inputs
-from kerascov.core.subject import Subject
+from kerascov.core.subject import Subject, check_target_count
 from kerascov.core.threat import Threat
 
 
@@ -62,8 +62,7 @@ def jobs(
     for chunk in data.chunks(model, x, y):
         subject = subject or Subject(model, chunk.x, classes_for="" if target is None else "A targeted attack")
         yield job_of(subject, chunk, threat, batch_size, seed, clock, target), chunk.y is not None
-    if target is not None and np.ndim(target) and len(target) != chunk.first + chunk.size:
-        raise InputError(f"There are {chunk.first + chunk.size} inputs but {len(target)} targets.")
+    check_target_count(target, chunk.first + chunk.size)
 
 
 def job_of(
@@ -84,22 +83,8 @@ def job_of(
     else:
         labels = outputs if subject.task else outputs.argmax(axis=1).astype(np.int32)
     wrong = ops.convert_to_numpy(subject.fails(outputs, labels)) if subject.task else outputs.argmax(1) != labels
-    targets = None if target is None else _targets(subject, target, labels, chunk)
+    targets = None if target is None else subject.targets(target, labels, chunk.first)
     return Job(subject, x0, context, labels, targets, chunk.indices, outputs, wrong, size, seed, clock)
-
-
-def _targets(subject: Subject, target: Any, labels: np.ndarray, chunk: data.Batch) -> np.ndarray:
-    target = np.asarray(target)
-    part = np.full(chunk.size, target) if target.ndim == 0 else target[chunk.first : chunk.first + chunk.size]
-    if len(part) != chunk.size:
-        raise InputError(f"There are more inputs than the {len(target)} targets.")
-    targets = subject.labels(part, chunk.first)
-    if (targets == labels).any():
-        raise InputError(
-            f"The target of input {chunk.first + np.argmax(targets == labels)} is its own label. "
-            "Give it another target, or leave that input out."
-        )
-    return targets
 
 
 @dataclass(eq=False)

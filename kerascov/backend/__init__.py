@@ -1,6 +1,6 @@
 """All that differs between TensorFlow and JAX. Internal."""
 
-from kerascov.backend.calling import MEASURING, call, fast_kernels, squashing_recorded
+from kerascov.backend.calling import MEASURING, Squash, call, fast_kernels, squashing_recorded
 from kerascov.backend.compiled import Compiled, compile, memo
 from kerascov.backend.native import NAME, Tensor, native
 
@@ -13,6 +13,7 @@ __all__ = [
     "MEASURING",
     "NAME",
     "Compiled",
+    "Squash",
     "Tensor",
     "call",
     "compile",

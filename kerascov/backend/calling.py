@@ -4,13 +4,15 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras.src import backend as keras_backend
+from keras.src.backend.common.name_scope import current_path
 
 from kerascov.backend.native import NAME, Tensor
 from kerascov.backend.patching import wrapped
+from kerascov.backend.tracing import current_scope
 
 # Every softmax and sigmoid of Keras, as an activation, a layer or an op, ends in this module.
 _NN = getattr(keras_backend, "ops", keras_backend).nn
@@ -31,15 +33,25 @@ def call(model: Any, x: Any) -> Any:
         MEASURING.reset(token)
 
 
+class Squash(NamedTuple):
+    function: str  # "softmax" or "sigmoid"
+    layer: str  # the name of the innermost layer that applied it
+    input: Tensor
+    output: Tensor
+
+
 @contextlib.contextmanager
-def squashing_recorded() -> Iterator[list[tuple[str, Tensor, Tensor]]]:
-    """Collect (name, input, output) for each softmax and sigmoid that this thread applies."""
-    calls: list[tuple[str, Tensor, Tensor]] = []
+def squashing_recorded() -> Iterator[list[Squash]]:
+    """Collect each softmax and sigmoid that this thread applies, outside loops and nested traces."""
+    calls: list[Squash] = []
+    scope = current_scope()
 
     def recording(name: str, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def squash(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            calls.append((name, x, original(x, *args, **kwargs)))
-            return calls[-1][2]
+            output = original(x, *args, **kwargs)
+            if current_scope() == scope:
+                calls.append(Squash(name, current_path().rpartition("/")[2], x, output))
+            return output
 
         return squash
 

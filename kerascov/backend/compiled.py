@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from operator import itemgetter
 from typing import Any
 
+import keras
 import numpy as np
 from keras import tree
 
@@ -32,7 +33,10 @@ def _structure(model: Any) -> tuple[Any, ...]:
         ]
         for layer in model._flatten_layers()
     ]
-    return layers, [id(variable) for variable in model.weights]
+    # Normalization computes with constants that it derives from its weights.
+    adapted = [layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.Normalization)]
+    constants = [hash(np.asarray(value).tobytes()) for layer in adapted for value in layer.get_weights()]
+    return layers, [id(variable) for variable in model.weights], constants
 
 
 def memo(models: Any, key: Hashable) -> dict[Any, Any]:

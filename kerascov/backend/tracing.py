@@ -1,4 +1,4 @@
-"""Tracing without running, and telling a trace from the loop bodies inside it."""
+"""Tracing without running, telling a trace from the loop bodies inside it, and ordering its operations."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,3 +35,18 @@ def trace_only(function: Callable[[Any], None], sample: Any, rows: int) -> None:
 
     specs = [tf.TensorSpec((rows, *a.shape[1:]), tf.as_dtype(a.dtype)) for a in arrays]
     tf.function(flat, autograph=False).get_concrete_function(*specs)
+
+
+def consumers(tensor: Any) -> list[Any]:
+    """The operations traced so far that read a tensor. None are listed outside a TensorFlow graph."""
+    if keras.backend.backend() == "jax":
+        return []
+    import tensorflow as tf
+
+    return list(tensor.consumers()) if tf.is_symbolic_tensor(tensor) else []
+
+
+def hold_back(operations: list[Any], until: list[Any]) -> None:
+    """Have operations wait for some tensors. Left alone, TensorFlow runs side branches last, and keeps their inputs."""
+    for operation in operations:
+        operation._add_control_inputs([tensor.op for tensor in until if tensor.graph is operation.graph])

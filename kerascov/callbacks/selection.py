@@ -24,7 +24,7 @@ class Selection(keras.callbacks.Callback):
 
     Args:
         cases: With labels: the result of an attack or a fuzzer, `(x, y)`, or a batched dataset.
-        by, strategy, threat, reference: As for `kc.selection.select`.
+        by, strategy, threat, reference, sections: As for `kc.selection.select`.
         classifier: A `kc.Classifier` around the model, if it needs one.
 
     Attributes:
@@ -40,6 +40,7 @@ class Selection(keras.callbacks.Callback):
         threat: Threat | None = None,
         *,
         reference: Any = None,
+        sections: int = 4,
         classifier: Classifier | None = None,
         batch_size: int | None = None,
         seed: int = 0,
@@ -57,6 +58,7 @@ class Selection(keras.callbacks.Callback):
             "strategy": strategy,
             "threat": threat,
             "reference": reference,
+            "sections": whole_number("sections", sections),
             "batch_size": batch_size,
         }
         if (size := data.length(x)) is not None:
@@ -127,7 +129,9 @@ class Selection(keras.callbacks.Callback):
             return tf.nest.pack_sequence_as(train.element_spec, shaped)
 
         # Cases join after the caller's prefetching, so that none is read ahead of the epoch's choice.
-        return train.enumerate().map(tf.autograph.experimental.do_not_convert(extend))
+        options = tf.data.Options()
+        options.experimental_optimization.inject_prefetch = False
+        return train.enumerate().map(tf.autograph.experimental.do_not_convert(extend)).with_options(options)
 
 
 def _like(new: np.ndarray, old: np.ndarray) -> np.ndarray:

@@ -33,7 +33,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Share the work over Ray: local, or a cluster's HOST:PORT.")
 ]
-TimeLimit = Annotated[float | None, typer.Option(min=0, help="Seconds.")]
+TimeLimit = Annotated[float | None, typer.Option(min=0, help="Seconds. 0 is no limit.")]
 
 
 def _of_data(help: str, *names: str) -> Any:

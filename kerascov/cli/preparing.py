@@ -16,7 +16,7 @@ from kerascov.cli.options import DataOptions, numbers
 from kerascov.core.classifier import Classifier
 from kerascov.core.errors import InputError, warn
 from kerascov.core.model import conform, declared_inputs, shape_fits
-from kerascov.core.space import InputSpace, check_bounds, show
+from kerascov.core.space import InputSpace, check_bounds, show, space_config
 from kerascov.core.subject import Subject
 from kerascov.core.threat import Threat
 from kerascov.fuzzing import Findings
@@ -59,7 +59,7 @@ class Bench:
         self._columns = _names(options.columns)
         self.space = InputSpace()
         self._scale: float | None = None
-        self._is_pixels = False
+        self._is_pixels = self._bounds_follow_data = False
 
     def read(
         self,
@@ -131,6 +131,9 @@ class Bench:
             raise InputError(f"Input {np.argwhere(~np.isfinite(raw))[0, 0]} holds NaN or infinity. Remove or fill it.")
         if self._scale is None:
             self._settle(raw)
+        elif self._bounds_follow_data:
+            ends = [*self.space.bounds, self._scale * float(raw.min()), self._scale * float(raw.max())]
+            self.space = InputSpace(**{**space_config(self.space), "bounds": (min(ends), max(ends))})
         if self._options.bgr:
             if raw.ndim != 4 or raw.shape[1 if self._channels_first else 3] != 3:
                 raise InputError(f"--bgr needs colour images, but each input has shape {raw.shape[1:]}.")
@@ -138,17 +141,16 @@ class Bench:
         x = np.empty(raw.shape, np.float32)
         for start in range(0, len(raw), 1024):
             x[start : start + 1024] = self.space.from_pixels(raw[start : start + 1024] * np.float64(self._scale))
-        check_bounds(self.space, x)
+        check_bounds(self.space, x, remedy="State the valid range with --bounds.")
         return x if self.model is None else conform(self.model.model, x)
 
     def _settle(self, raw: np.ndarray) -> None:
         options, low, high = self._options, float(raw.min()), float(raw.max())
         mean, std = (np.squeeze(numbers(f"--{name}", getattr(options, name))) for name in ("mean", "std"))
-        flat_image = (
-            raw.ndim == 2 and raw.shape[1] >= 256 and (raw.dtype == np.uint8 or (low, high) in ((0, 1), (0, 255)))
-        )
+        like_pixels = (raw.dtype == np.uint8 and high > 32) or (low, high) in ((0, 1), (0, 255))
+        flat_image = raw.ndim == 2 and raw.shape[1] >= 256 and like_pixels
         image = flat_image or (raw.ndim in (3, 4) and sorted(raw.shape[1:])[-2] >= 8)
-        eight_bit = image and low >= 0 and (raw.dtype == np.uint8 or (32 < high <= 255))
+        eight_bit = image and low >= 0 and (32 < high <= 255 or (raw.dtype == np.uint8 and raw.ndim > 2 and high > 1))
         scale = 1 / 255 if eight_bit and np.max(mean) <= 1 and not self._rescales() else 1.0
         if options.scale is not None:
             scale, *more = numbers("--scale", options.scale)
@@ -165,6 +167,7 @@ class Bench:
             raise InputError(f"--bounds is LOW,HIGH, such as 0,1; got {options.bounds!r}.")
         order, layout = "bgr" if options.bgr else "rgb", "channels_first" if self._channels_first else "channels_last"
         self.space, self._scale = InputSpace(tuple(bounds), mean, std, order, layout), scale
+        self._bounds_follow_data = image and not usual and options.bounds is None
         self._is_pixels = image and bool(np.isfinite(bounds).all())
         times = "" if scale == 1 else f" / {1 / scale:g}" if scale < 1 else f" × {scale:g}"
         formula = (

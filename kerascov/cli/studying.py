@@ -52,6 +52,7 @@ def study(
     from kerascov import studies, zoo
     from kerascov.cli.preparing import Bench
     from kerascov.core.threat import Threat
+    from kerascov.studies import sizes
     from kerascov.studies.entry import BY_NAME, DATA_SETS
 
     files = {text: Bench(Path(text), reading, seed) for text in model or [] if text not in BY_NAME}
@@ -73,6 +74,9 @@ def study(
             raise InputError("Give the budget with --eps. The data sets' own are for L∞.")
         known = dataset or ("fashion_mnist_sample" if size == "smoke" else "mnist")
         splits = known if data is None else getattr(zoo, known)(data)
+        if data is not None and not models:
+            usual = sizes.default_models(name.value, size, known, colour=splits[0][0].shape[-1] == 3)
+            models = dict(zip(usual, usual, strict=True))
         threat = Threat(DATA_SETS[known][1] if eps is None else numbers("--eps", eps)[0], norm)
     options = {"size": size, "criteria": criteria and criteria.split(","), "out": out, "seed": seed, "ray": ray}
     with contextlib.redirect_stdout(sys.stderr):  # Keras reports a download on stdout

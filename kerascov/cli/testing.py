@@ -50,6 +50,10 @@ def audit(
     before = compare and report.Audit.load(compare)
     bench = Bench(model, reading, seed)
     found = bench.read(data, sampled=True)
+    if found.y is None and min_robust_accuracy is not None:
+        raise InputError(
+            f"{data} has no labels, so even a constant model would pass the gate. Give them with --labels."
+        )
     threat, known = bench.threat(eps, norm), _reference(bench, data, reference)
     for path in outputs:
         console.check_output(path, [path.suffix.lower()], *found.files)
@@ -157,7 +161,7 @@ def fuzz(
         names = {"fol": "FOLFuzz", "noise": "RandomNoise"} | {name.lower(): name for name in fuzzing.__all__}
         fuzzer = getattr(fuzzing, names[method])(*others, **({"threat": threat} if threat else {"space": bench.space}))
     start = part(found, rows)
-    cases = fuzzer(bench.model, start.x, start.y, budget=budget, time_limit=time_limit, seed=seed, ray=ray)
+    cases = fuzzer(bench.model, start.x, start.y, budget=budget, time_limit=time_limit or None, seed=seed, ray=ray)
     pool = cases.pool and dataclasses.replace(cases.pool, seed_index=rows[cases.pool.seed_index])
     cases = dataclasses.replace(cases, seed_index=rows[cases.seed_index], pool=pool)
     if out.suffix:

@@ -58,7 +58,7 @@ def harden(
         rounds=rounds,
         updates=updates,
         max_clean_drop=max_clean_drop,
-        time_limit=time_limit,
+        time_limit=time_limit or None,
         checkpoint=checkpoint,
         seed=seed,
     )

@@ -55,8 +55,10 @@ def is_stream(x: Any) -> bool:
     )
 
 
-def length(x: Any) -> int | None:
-    """The number of inputs, where that is known without reading them."""
+def length(x: Any, model: Any = None) -> int | None:
+    """The number of inputs, where that is known without reading them. A model tells a list of rows from its inputs."""
+    if isinstance(x, list) and model is not None:
+        x = as_arrays(x, len(declared_inputs(keras_model(model))))
     shape: Any = () if is_stream(x) else getattr(next(iter(tree.flatten(x)), None), "shape", ())
     return shape[0] if len(shape) else None
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from kerascov.core.classifier import Classifier
+from kerascov.core.classifier import Classifier, Task
 from kerascov.core.space import InputSpace
 from kerascov.core.threat import Threat
 
@@ -21,6 +21,19 @@ def fingerprint(arrays: Any) -> str:
             repr(array.tolist()).encode() if array.dtype.hasobject else np.ascontiguousarray(array).view(np.uint8).data
         )
     return summary.hexdigest()[:16]
+
+
+def exact_repr(limits: Threat | InputSpace) -> str:
+    """Its repr, which abbreviates arrays, and their fingerprint."""
+    space, own = (limits.space, (limits.eps, limits.mask)) if isinstance(limits, Threat) else (limits, ())
+    arrays = [value for value in (*own, *space.bounds, space.mean, space.std) if np.ndim(value)]
+    return f"{limits!r} {fingerprint(arrays)}" if arrays else repr(limits)
+
+
+def judged_as(spec: Any) -> dict[str, Any]:
+    """What a `Classifier` or `Task` states beside its model. A plain model states nothing."""
+    stated = described(spec) if isinstance(spec, Classifier | Task) else {}
+    return {name: value for name, value in stated.items() if name != "model" and value is not None}
 
 
 def described(owner: Any, by_repr: tuple[type, ...] = ()) -> dict[str, Any]:
@@ -37,7 +50,9 @@ def described(owner: Any, by_repr: tuple[type, ...] = ()) -> dict[str, Any]:
             return fingerprint(value)
         if isinstance(value, Classifier):
             return described(value, by_repr)
-        if isinstance(value, (Threat, InputSpace, *by_repr)):
+        if isinstance(value, Threat | InputSpace):
+            return exact_repr(value)
+        if isinstance(value, by_repr):
             return repr(value)
         if callable(value) or not hasattr(value, "__dict__"):
             return getattr(value, "__qualname__", type(value).__qualname__)

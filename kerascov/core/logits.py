@@ -7,20 +7,23 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerascov.backend import Tensor
+from kerascov.backend import Squash, Tensor
 from kerascov.core.errors import InputError
+from kerascov.core.probe_hooks import Call
 
-Squashes = list[tuple[str, Tensor, Tensor]]
+Squashes = list[Squash]
 _TINY = 1e-37
 TO_TASK = "For a regression or a per-pixel output, attack kc.Task(model, loss=..., failure=...)."
 
 
 @dataclass(frozen=True)
 class Recovery:
-    """Where the logits are: the "output" itself, the input of squash `position` from the end, the tensor that
-    TensorFlow "attached" to the output, or only in the "logarithm" of the output."""
+    """Where the logits are: the "output" itself, the input of a "squash", the tensor that TensorFlow "attached"
+    to the output, or only in the "logarithm" of the output."""
 
     source: str
+    # A squash is counted within its own layer, since a recurrent layer makes fewer when it is traced.
+    layer: str = ""
     position: int = 0
     warning: str = ""
 
@@ -28,7 +31,7 @@ class Recovery:
         """(inputs, classes) in float32. One unit becomes the two classes (0, z)."""
         units = _units(output)
         if self.source == "squash":
-            output = squashes[self.position][1]
+            output = [squash for squash in squashes if squash.layer == self.layer][self.position].input
         elif self.source == "attached":
             output = output._keras_logits
         z = ops.reshape(ops.cast(output, "float32"), (-1, units))
@@ -46,7 +49,7 @@ def _values(tensor: Tensor) -> np.ndarray:
     return ops.convert_to_numpy(ops.cast(tensor, "float32"))
 
 
-def find(model: Any, output: Tensor, squashes: Squashes, from_logits: bool | None) -> Recovery:
+def find(output: Tensor, squashes: Squashes, calls: list[Call], from_logits: bool | None) -> Recovery:
     """Decide from one eager pass how to get logits from a head."""
     shape = (None, *output.shape[1:])
     if any(size != 1 for size in shape[1:-1]) or "float" not in keras.backend.standardize_dtype(output.dtype):
@@ -57,14 +60,13 @@ def find(model: Any, output: Tensor, squashes: Squashes, from_logits: bool | Non
     if from_logits:
         return Recovery("output")
     values, units = _values(output).reshape(-1, _units(output)), _units(output)
-    for position in reversed(range(len(squashes))):
-        name, _, squashed = squashes[position]
-        # Exact equality sees through casts and reshapes, but not through an average of several heads.
-        if squashed is output or np.array_equal(_values(ops.cast(squashed, output.dtype)).ravel(), values.ravel()):
+    for index, (name, layer, _, squashed) in reversed(list(enumerate(squashes))):
+        if _same(squashed, output):
             if name == "softmax" and units == 1:
                 raise InputError("The model ends in a softmax over one unit, which is always 1. Use a sigmoid.")
             warning = "The model ends in several sigmoids; the largest is taken as its one predicted class."
-            return Recovery("squash", position - len(squashes), warning if name == "sigmoid" and units > 1 else "")
+            position = -sum(later.layer == layer for later in squashes[index:])
+            return Recovery("squash", layer, position, warning if name == "sigmoid" and units > 1 else "")
     if getattr(output, "_keras_logits", None) is not None:
         return Recovery("attached")
     in_range = bool(((values >= 0) & (values <= 1)).all())
@@ -72,7 +74,7 @@ def find(model: Any, output: Tensor, squashes: Squashes, from_logits: bool | Non
         if units > 1:
             from_logits = not (in_range and np.allclose(values.sum(axis=1), 1, atol=1e-2))
         else:
-            from_logits = not (in_range and squashes) or _ends_in_dense(model)
+            from_logits = not in_range or _is_unbounded(output, calls)
     if from_logits:
         return Recovery("output")
     if not in_range:
@@ -85,8 +87,20 @@ def find(model: Any, output: Tensor, squashes: Squashes, from_logits: bool | Non
     )
 
 
-def _ends_in_dense(model: Any) -> bool:
-    return isinstance(getattr(model, "layers", [None])[-1], keras.layers.Dense)
+def _same(tensor: Tensor, output: Tensor) -> bool:
+    """Exact equality sees through casts and reshapes, but not through an average of several heads."""
+    return tensor is output or np.array_equal(_values(ops.cast(tensor, output.dtype)).ravel(), _values(output).ravel())
+
+
+def _is_unbounded(output: Tensor, calls: list[Call]) -> bool:
+    """Whether it comes straight from a layer whose values lie between 0 and 1 only by chance."""
+    unbounded = keras.activations.linear, keras.activations.relu
+    return any(
+        call.reachable and hasattr(call.layer, "kernel") and getattr(call.layer, "activation", None) in unbounded
+        and _same(call.outputs[0], output)
+        for outer in calls
+        for call in outer.walk()
+    )  # fmt: skip
 
 
 def check_not_regression(model: Any, recovery: Recovery, shape: tuple[Any, ...]) -> None:

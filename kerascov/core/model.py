@@ -44,6 +44,15 @@ def keras_model(model: Any) -> Any:
     return model
 
 
+def check_stateless(model: Any) -> None:
+    for layer in model._flatten_layers():
+        if getattr(layer, "stateful", False):
+            raise InputError(
+                f"Layer '{layer.name}' is stateful, so its values depend on earlier batches, and running it "
+                "would change its state. Use a copy built with stateful=False and the same weights."
+            )
+
+
 def declared_inputs(model: Any) -> list[Any]:
     """The model's symbolic inputs; none for a subclassed model."""
     try:

@@ -11,11 +11,11 @@ import numpy as np
 from keras import ops, tree
 
 from kerascov import backend
-from kerascov.backend.tracing import trace_only
+from kerascov.backend.tracing import consumers, hold_back, trace_only
 from kerascov.core import data
 from kerascov.core.errors import InputError
 from kerascov.core.logits import Recovery
-from kerascov.core.model import declared_inputs, explained, keras_model
+from kerascov.core.model import check_stateless, declared_inputs, explained, keras_model
 from kerascov.core.probe_hooks import Call, recording
 from kerascov.core.probe_neurons import Layout, Neurons, extremes, neuron_values
 from kerascov.core.probe_taps import Layers, Taps, is_preset, tensors_by_path
@@ -63,7 +63,7 @@ class Probe:
         """
         with recording(self.model) as calls:
             result = forward()
-        return result, reduce_calls(calls, self.taps, views)
+        return result, reduce_calls(calls, self.taps, views, promptly=True)
 
     def read(self, x: Any, views: Sequence[View]) -> Reading:
         """The neurons of one batch of arrays."""
@@ -92,12 +92,7 @@ class Probe:
             return checked(self.read(batch.x, views), views, batch.first)
 
         traced = None
-        for layer in self.model._flatten_layers():
-            if getattr(layer, "stateful", False):
-                raise InputError(
-                    f"Layer '{layer.name}' is stateful, so its values depend on earlier batches, and reading them "
-                    "would change its state. Measure a copy built with stateful=False and the same weights."
-                )
+        check_stateless(self.model)
         running: deque[Future[Reading]] = deque()
         with ThreadPoolExecutor(2) as workers:
             for batch in data.split(batches, max(1, _READING_VALUES // sum(view.layout.size for view in views))):
@@ -144,9 +139,13 @@ class Probe:
         return found[-1]
 
 
-def reduce_calls(calls: list[Call], taps: Taps, views: Sequence[View]) -> Reading:
-    """Reduce recorded layer outputs to neurons. Views that share a layer share the work."""
+def reduce_calls(calls: list[Call], taps: Taps, views: Sequence[View], promptly: bool = False) -> Reading:
+    """Reduce recorded layer outputs to neurons. Views that share a layer share the work.
+
+    With `promptly`, each output is reduced before the next layer runs, which may then overwrite it.
+    """
     tensors = tensors_by_path(calls)
+    next_steps = {id(tensor): consumers(tensor) for _, tensor in tensors.values()} if promptly else {}
     values: dict[tuple[int, int, str], Any] = {}
     limits: dict[int, tuple[Any, Any]] = {}
     reading = {}
@@ -168,6 +167,8 @@ def reduce_calls(calls: list[Call], taps: Taps, views: Sequence[View]) -> Readin
                         (ops.relu(before[0]), ops.relu(before[1])) if before else extremes(ops.cast(tensor, "float32"))
                     )
                 ends.append(limits[id(tensor)])
+            if promptly and len(tensor.shape) > 2:
+                hold_back(next_steps[id(tensor)], [values[key], *limits.get(id(tensor), ())])
         reading[f"values{index}"] = ops.concatenate(columns, axis=1)
         if scaled:
             reading[f"low{index}"], reading[f"high{index}"] = (ops.stack(e, axis=1) for e in zip(*ends, strict=True))

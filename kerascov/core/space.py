@@ -7,6 +7,8 @@ from numpy.typing import ArrayLike
 
 from kerascov.core.errors import InputError, one_of
 
+_STATE_BOUNDS = "State the range that the model takes with bounds=, or its scaling with space=kc.InputSpace(...)."
+
 
 def numbers(name: str, value: Any, *, finite: bool = True) -> np.ndarray:
     """A read-only float64 copy of a number or an array of them."""
@@ -129,7 +131,7 @@ def array_bounds(space: InputSpace, shape: tuple[int, ...]) -> tuple[np.ndarray,
     return low, high
 
 
-def check_bounds(space: InputSpace, x: np.ndarray, first: int = 0) -> None:
+def check_bounds(space: InputSpace, x: np.ndarray, first: int = 0, remedy: str = _STATE_BOUNDS) -> None:
     """Refuse inputs outside the bounds, allowing for float32 rounding. `first` is the index of x[0]."""
     low, high = array_bounds(space, x.shape[1:])
     low, high = low - 1e-6 * np.maximum(np.abs(low), 1), high + 1e-6 * np.maximum(np.abs(high), 1)
@@ -138,8 +140,7 @@ def check_bounds(space: InputSpace, x: np.ndarray, first: int = 0) -> None:
         pixels, (lowest, highest) = space.to_pixels(x), space.bounds
         raise InputError(
             f"The data ranges from {pixels.min():g} to {pixels.max():g}, outside the bounds "
-            f"({show(lowest)}, {show(highest)}); first at input {first + row}, feature {tuple(feature)}. "
-            "State the range that the model takes with bounds=, or its scaling with space=kc.InputSpace(...)."
+            f"({show(lowest)}, {show(highest)}); first at input {first + row}, feature {tuple(feature)}. {remedy}"
         )
 
 

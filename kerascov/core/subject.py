@@ -13,7 +13,16 @@ from kerascov.core import data, logits, losses
 from kerascov.core.classifier import Classifier, Task
 from kerascov.core.errors import InputError, warn
 from kerascov.core.logits import Squashes
-from kerascov.core.model import as_tensors, declared_inputs, explained, input_names, keras_model, position
+from kerascov.core.model import (
+    as_tensors,
+    check_stateless,
+    declared_inputs,
+    explained,
+    input_names,
+    keras_model,
+    position,
+)
+from kerascov.core.probe_hooks import recording
 
 _SAMPLE = 8
 _FLOAT16_LOSS_SCALE = 64.0
@@ -46,8 +55,10 @@ class Subject:
 
         known = backend.memo(self.model, ("subject", self.key))
         if not known:
+            check_stateless(self.model)
             known.update(self._inspect(sample))
-        self._head, self._head_name = known["head"], known["head_name"]
+        self._head, self.heads = known["head"], known["heads"]
+        self._head_name = self.heads[self._head]
         self._recovery: logits.Recovery = known["recovery"]
         self.output_shape: tuple[Any, ...] = known["shape"]
         self.loss_scale: float = known["loss_scale"]
@@ -163,9 +174,23 @@ class Subject:
             )
         return y[:, 0].astype(np.int32)
 
+    def targets(self, target: Any, own: np.ndarray, first: int) -> np.ndarray:
+        """For the inputs from `first` on, whose classes are `own`, their part of one target or of one per input."""
+        target = np.asarray(target)
+        part = np.full(len(own), target) if target.ndim == 0 else target[first : first + len(own)]
+        if len(part) != len(own):
+            raise InputError(f"There are more inputs than the {len(target)} targets.")
+        targets = self.labels(part, first)
+        if (targets == own).any():
+            raise InputError(
+                f"The target of input {first + np.argmax(targets == own)} is its own class. "
+                "Give it another target, or leave that input out."
+            )
+        return targets
+
     def labels_of_head(self, y: Any) -> Any:
         if isinstance(y, dict):
-            if self._head_name not in y and len(y) > 1:
+            if self._head_name not in y and (len(y) > 1 or set(y) & set(self.heads)):
                 raise InputError(f"The labels have the keys {sorted(y)}, but none for {self._head_name!r}.")
             return y.get(self._head_name, next(iter(y.values())))
         if isinstance(y, list | tuple) and len(getattr(y[0], "shape", ())):
@@ -173,7 +198,7 @@ class Subject:
         return y
 
     def _inspect(self, sample: Any) -> dict[str, Any]:
-        with explained(sample), backend.squashing_recorded() as squashes:
+        with explained(sample), backend.squashing_recorded() as squashes, recording(self.model) as calls:
             outputs = backend.call(self.model, as_tensors(sample))
         paths, heads = zip(*tree.flatten_with_path(outputs), strict=True)
         names = ["/".join(map(str, path)) or "output" for path in paths]
@@ -182,14 +207,14 @@ class Subject:
         head = position("output", self.spec.output, names)
         shape, recovery = (None, *heads[head].shape[1:]), logits.Recovery("output")
         if isinstance(self.spec, Classifier):
-            recovery = logits.find(self.model, heads[head], squashes, self.spec.from_logits)
+            recovery = logits.find(heads[head], squashes, calls, self.spec.from_logits)
             if self.spec.from_logits is None:
                 logits.check_not_regression(self.model, recovery, shape)
         half = any(layer.compute_dtype == "float16" for layer in self.model._flatten_layers())
         scale = _FLOAT16_LOSS_SCALE if half else 1.0
         return {
             "head": head,
-            "head_name": names[head],
+            "heads": names,
             "shape": shape,
             "recovery": recovery,
             "loss_scale": scale,
@@ -207,6 +232,9 @@ class Subject:
         wanted = self.spec.inputs
         names = input_names(self.model, sample)
         several = wanted if isinstance(wanted, list | tuple) and wanted else [wanted]
+        declared = [tensor.name for tensor in declared_inputs(self.model)]
+        if sorted(declared) == sorted(names):  # a position counts in the model's order, not in a dict's
+            several = [declared[position("inputs", one, declared)] for one in several]
         return list(dict.fromkeys(position("inputs", one, names) for one in several))
 
     def _check_differentiable(self, sample: Any) -> None:
@@ -225,6 +253,11 @@ class Subject:
                 "cannot be perturbed and its robustness is unknown. Pass it as floats if it is continuous, choose "
                 "another with kc.Classifier(model, inputs=...), or test the part of the model after the lookup."
             )
+
+
+def check_target_count(target: Any, inputs: int) -> None:
+    if np.ndim(target) and len(target) != inputs:
+        raise InputError(f"There are {inputs} inputs but {len(target)} targets.")
 
 
 def _one_per_input(name: str, values: Tensor) -> Tensor:

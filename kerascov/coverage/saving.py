@@ -1,6 +1,7 @@
 """A ledger in a file, and the checks before two ledgers are combined."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from kerascov.core import storage
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
 from kerascov.core.probe_neurons import Layout
+from kerascov.core.probe_taps import Layers, is_preset
 from kerascov.coverage.criterion import Criterion
 from kerascov.coverage.ledger import Ledger
 from kerascov.coverage.reference import Reference
@@ -17,9 +19,12 @@ from kerascov.coverage.registry import BUILT_IN
 
 _KIND, _VERSION = "coverage tracker", 1
 
+Choice = tuple[Layers, str]  # the layers and the granularity that a criterion reads
+
 
 class Stored(NamedTuple):
     ledger: Ledger
+    choices: list[Choice]
     weights: int | None
     skipped: dict[str, str]
     cost: Cost
@@ -69,7 +74,8 @@ def load(path: storage.PathLike, criteria: list[Criterion] | None, memory_limit:
         ledger.use_references(references)
     ledger.states = {name: group(f"state.{index}.") for index, name in enumerate(ledger.criteria)}
     ledger.inputs, ledger.growth = header["inputs"], [tuple(point) for point in header["growth"]]
-    return Stored(ledger, header["weights"], header["skipped"], Cost(**header["cost"]))
+    choices = [(e["preset"] or e["layout"]["paths"], e["layout"]["granularity"]) for e in entries]
+    return Stored(ledger, choices, header["weights"], header["skipped"], Cost(**header["cost"]))
 
 
 def transplant(stored: Ledger, fresh: Ledger) -> Ledger:
@@ -90,6 +96,31 @@ def check_mergeable(ledger: Ledger, other: Ledger) -> None:
             "The two trackers were adapted to different reference data or weights, so their sections and "
             "buckets differ. Adapt one, save it, and load that file into the other."
         )
+
+
+def check_chosen(ledger: Ledger, choices: list[Choice], layers: Layers, granularity: str, source: str) -> None:
+    """Refuse a suite of which no criterion reads what the tracker was told to, as far as names can show."""
+
+    def fits(choice: Choice, layout: Layout) -> bool:
+        if granularity not in ("channel", choice[1]):
+            return False
+        if layers is None or is_preset(layers):
+            return layers in (None, choice[0])
+        # Unnamed layers are numbered afresh in each process, so their numbers do not count.
+        names = [getattr(one, "name", one) for one in (layers if isinstance(layers, list | tuple) else [layers])]
+        parts = {_unnumbered(part) for path in layout.paths for part in re.split("[/#:]", path)}
+        return all(_unnumbered(part) in parts for name in names for part in re.split("[/#:]", str(name)))
+
+    if not any(map(fits, choices, ledger.layouts.values())):
+        layout = next(iter(ledger.layouts.values()))
+        raise InputError(
+            f"{source} has {layout.granularity} neurons in {list(layout.paths)}, which are not this tracker's. Give "
+            "it the same layers and granularity, or leave them out."
+        )
+
+
+def _unnumbered(name: str) -> str:
+    return re.sub(r"_\d+$", "", name)
 
 
 def check_same_criteria(ours: list[Criterion], theirs: list[Criterion], source: str) -> None:

@@ -141,12 +141,15 @@ class Tracker:
             raise InputError(f"Can only merge a Tracker; got {type(other).__name__}.")
         if other._ledger is None:
             return self
-        if self._ledger is None:
-            self._adopt(other._ledger.copy(), other._weights, other._skipped, "The other tracker")
-        else:
+        weights = self._weights if self._holds_anything() else checksum(self.model)
+        if self._ledger is not None:
             saving.check_mergeable(self._ledger, other._ledger)
-            if self._holds_anything() and other._holds_anything() and self._weights != other._weights:
-                raise InputError("The two trackers measured different weights, so their coverage does not add up.")
+        if other._holds_anything() and weights != other._weights:
+            raise InputError("The two trackers measured different weights, so their coverage does not add up.")
+        if self._ledger is None:
+            choices = [other._choice(criterion) for criterion in other.criteria]
+            self._adopt(other._ledger.copy(), choices, other._weights, other._skipped, "The other tracker")
+        else:
             self._weights = self._weights if self._holds_anything() else other._weights
             self._ledger.merge([(other._ledger.states, other._ledger.inputs)])
         self._cost += other._cost
@@ -163,10 +166,10 @@ class Tracker:
     def load(self, path: PathLike) -> "Tracker":
         """Replace this tracker's state with a saved one.
 
-        A tracker made without `criteria` takes the file's. Criteria of your own must be passed again.
+        A tracker made without `criteria` or `layers` takes the file's. Criteria of your own must be passed again.
         """
         stored = saving.load(path, None if self._default_criteria else self.criteria, self._memory_limit)
-        self._adopt(stored.ledger, stored.weights, stored.skipped, str(path))
+        self._adopt(stored.ledger, stored.choices, stored.weights, stored.skipped, str(path))
         self._cost = stored.cost
         if self._holds_anything() and stored.weights != checksum(self.model):
             warn(f"{path} was measured on other weights than this model has now. Its result describes those.")
@@ -205,7 +208,7 @@ class Tracker:
             raise InputError("The tracker has seen no data yet. Call adapt or update first.")
         return self._probe
 
-    def _choice(self, criterion: Criterion) -> tuple[Layers, str]:
+    def _choice(self, criterion: Criterion) -> saving.Choice:
         layers = next(c for c in (criterion.layers, self.layers, criterion.default_layers) if c is not None)
         return layers, criterion.granularity or self.granularity
 
@@ -222,13 +225,20 @@ class Tracker:
             self._skipped = taps.skipped
         return ledger
 
-    def _adopt(self, ledger: Ledger, weights: int | None, skipped: dict[str, str], source: str) -> None:
+    def _adopt(
+        self, ledger: Ledger, choices: list[saving.Choice], weights: int | None, skipped: dict[str, str], source: str
+    ) -> None:
+        """Take over a suite. Where this tracker names no layers or granularity, it reads the suite's from now on."""
+        criteria = list(ledger.criteria.values())
         if not self._default_criteria:
-            saving.check_same_criteria(self.criteria, list(ledger.criteria.values()), source)
-        self._default_criteria &= [repr(c) for c in ledger.criteria.values()] in (
-            [repr(c) for c in resolve(None, reference)] for reference in (True, False)
-        )
-        self.criteria = list(ledger.criteria.values())
+            saving.check_same_criteria(self.criteria, criteria, source)
+        saving.check_chosen(ledger, choices, self.layers, self.granularity, source)
+        usual = [[repr(c) for c in resolve(None, reference)] for reference in (True, False)]
+        alike = len(set(ledger.layouts.values())) == 1
+        self._default_criteria &= alike and [repr(c) for c in criteria] in usual
+        if alike:
+            self.layers, self.granularity = choices[0][0] if self.layers is None else self.layers, choices[0][1]
+        self.criteria = criteria
         self._ledger, self._probe, self._weights, self._skipped = ledger, None, weights, skipped
 
     def _holds_anything(self) -> bool:
@@ -314,5 +324,6 @@ def measure(
 def checksum(model: Any) -> int:
     total = 0
     for weight in keras_model(model).weights:
-        total = zlib.crc32(np.ascontiguousarray(ops.convert_to_numpy(weight)).view("uint8").data, total)
+        if weight.aggregation != "sum":  # a CoverageTap's counts change no output
+            total = zlib.crc32(np.ascontiguousarray(ops.convert_to_numpy(weight)).view("uint8").data, total)
     return total

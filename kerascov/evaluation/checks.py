@@ -119,7 +119,7 @@ class _Noise(LoopAttack):
 
 
 def probes(standing: Standing, threat: Threat) -> tuple[list[Check], list[Stage]]:
-    """The checks that run attacks of their own, on a sample. What they break within the threat counts."""
+    """The checks that run attacks of their own, on a sample. What the first three break counts."""
     job, checks, stages = standing.job, [], []
     sample = np.flatnonzero(~standing.broken)[:_SAMPLE]
     if not len(sample) or job.clock.stopped() or not np.any(threat.eps):

@@ -34,6 +34,8 @@ class RobustnessCurve(Result):
     threat: Threat
     attacks: str
     warnings: list[str]
+    labels: str
+    stop_reason: str | None
     cost: Cost
 
     def to_frame(self) -> Any:
@@ -86,14 +88,15 @@ def robustness_curve(
     threats = [threat.with_eps(threat.eps * (budget / largest)) for budget in budgets]
     stages: list[Stage] = []
     parts: list[tuple[np.ndarray, ...]] = []
-    with progress("Attacking", data.length(x), verbose) as advance:
-        for job, _ in jobs(model, x, y, threat, batch_size, seed, clock):
+    with progress("Attacking", data.length(x, model), verbose) as advance:
+        for job, labelled in jobs(model, x, y, threat, batch_size, seed, clock):
             if not parts:
+                labels = "given" if labelled else "predicted"
                 (determinism, cost), logits = checking.deterministic(job), checking.outputs_are_logits(job)
             parts.append((~job.wrong, *_descend(checking.adapted(job, determinism), threats, attacks, stages, advance)))
 
-    correct, robust, undecided, no_gradient = data.concatenate(parts)
-    gradients = checking.gradients_exist(stages, int(no_gradient.sum()), 0)
+    correct, robust, undecided, no_gradient, bad_gradient = data.concatenate(parts)
+    gradients = checking.gradients_exist(stages, int(no_gradient.sum()), int(bad_gradient.sum()))
     results = (
         determinism,
         logits,
@@ -114,16 +117,18 @@ def robustness_curve(
         threat=threat,
         attacks=attacks,
         warnings=warnings,
+        labels=labels,
+        stop_reason=clock.stop_reason,
         cost=total_cost(stages, cost + Cost(len(correct)), clock),
     )
 
 
 def _descend(
     job: Job, threats: list[Threat], attacks: str, stages: list[Stage], advance: Advance
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(robust, undecided), each (inputs, budgets), and which inputs had no gradient. Adds to `stages`."""
+) -> tuple[np.ndarray, ...]:
+    """(robust, undecided), each (inputs, budgets), and which inputs had no gradient, or a bad one. Adds to `stages`."""
     robust, undecided = np.zeros((2, len(job), len(threats)), bool)
-    open_, no_gradient, finding = ~job.wrong, np.zeros(len(job), bool), None
+    open_, (no_gradient, bad_gradient), finding = ~job.wrong, np.zeros((2, len(job)), bool), None
     for column, threat in reversed(list(enumerate(threats))):
         rows = np.flatnonzero(open_)
         if not np.any(threat.eps):
@@ -138,8 +143,9 @@ def _descend(
             stages += standing.cascade(attacks_for(attacks, threat, job))
             finding = job.x0.copy() if finding is None else finding
             finding[rows], no_gradient[rows] = standing.x, no_gradient[rows] | standing.no_gradient
+            bad_gradient[rows] |= standing.bad_gradient
             robust[rows[standing.robust], : column + 1] = True
             undecided[rows[standing.undecided], column] = True
             open_[rows[standing.robust]] = False
         advance(len(job) / len(threats))
-    return robust, undecided, no_gradient
+    return robust, undecided, no_gradient, bad_gradient

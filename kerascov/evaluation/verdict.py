@@ -119,7 +119,7 @@ def evaluate(
     stages: list[Stage] = []
     flags: list[tuple[np.ndarray, ...]] = []
     kept = []
-    with progress("Attacking", data.length(x), verbose) as advance:
+    with progress("Attacking", data.length(x, model), verbose) as advance:
         campaign = Campaign(model, threat, attacks, batch_size, whole_number("seed", seed, 0), clock)
         for standing, done in campaign.on_ray(ray, x, y, advance) if check_ray(ray) else campaign.here(x, y, advance):
             job, subject = standing.job, standing.job.subject

@@ -32,7 +32,7 @@ class CAGFuzz(Fuzzer):
         criterion, reference: As for `MutationFuzzer`. By default NC at 0.1.
         gain: "parent" pools a mutant that covers more items than its parent, as the paper does; "suite"
             one that covers an item nothing has yet. By default "parent" for NC and "suite" for the others.
-        candidates: Made from each parent picked: Q(P(x) + noise). A parent's first has no noise.
+        mutants: Made from each parent picked: Q(P(x) + noise). A parent's first has no noise.
         noise: Its standard deviation, where images span [-1, 1].
         max_depth: The most times that one lineage goes through the generator. Each trip loses
             detail, and after five the filter passes digits that no longer show their class.
@@ -47,7 +47,7 @@ class CAGFuzz(Fuzzer):
         criterion: str | Criterion | None = None,
         reference: Any = None,
         gain: str | None = None,
-        candidates: int = 10,
+        mutants: int = 10,
         noise: float = 0.05,
         max_depth: int = 2,
     ) -> None:
@@ -64,7 +64,7 @@ class CAGFuzz(Fuzzer):
         self._reference = reference
         default = "parent" if isinstance(self.criterion, NC) else "suite"
         self.gain = one_of("gain", default if gain is None else gain, ("parent", "suite"))
-        self.candidates = whole_number("candidates", candidates)
+        self.mutants = whole_number("mutants", mutants)
         self.noise = real_number("noise", noise, 0)
         self.max_depth = whole_number("max_depth", max_depth)
         if filter is not None and not isinstance(filter, DeepFeatureFilter):
@@ -87,8 +87,8 @@ class _Search(Breed):
         Pictures(run.space, run.shape, run.name)  # refuses other data
         if (*run.shape, 1)[:3] != (*aeg.image_shape, 1)[:3]:
             raise InputError(f"The AEG makes images of shape {aeg.image_shape}, but the seeds have {run.shape}.")
-        super().__init__(run, fuzzer.criterion, fuzzer._reference, fuzzer.candidates)
-        self._fuzzer, self.usual = fuzzer, 2 * fuzzer.candidates
+        super().__init__(run, fuzzer.criterion, fuzzer._reference, fuzzer.mutants)
+        self._fuzzer, self.usual = fuzzer, 2 * fuzzer.mutants
         self._features = fuzzer.filter._reader(run.x0[:2], run.space, None)
         self._there = backend.compile(lambda x, _: aeg.translate(x), aeg, key="translate")
         self._back = backend.compile(lambda x, _: aeg.translate_back(x), aeg, key="translate back")

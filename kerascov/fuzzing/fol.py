@@ -21,11 +21,12 @@ _STEP_SIZES = {"budget": 0.5, "gradient": 0.1}
 class FOLFuzz(Fuzzer):
     """Climbs Σ p(rivals) − p(y) + weight × FOL, and queues the inputs whose FOL sets a record for their seed.
 
-    FOL is the L2 norm of the loss gradient, so each step takes a second derivative of the model.
+    FOL is the L2 norm of the loss gradient, so each step takes a second derivative of the model. As in the
+    paper, a misclassified candidate is a finding only if it sets such a record, or its FOL is about 0.
 
     Args:
         threat: By default, an L2 ball of half the seed's norm, which can change an image's meaning.
-        step: "budget" moves `step_size` × eps in the direction of steepest ascent under the threat's norm.
+        step_rule: "budget" moves `step_size` × eps in the direction of steepest ascent under the threat's norm.
             "gradient" adds `step_size` × the raw gradient as the paper does, which hardly moves a
             confident seed. Either is scaled by a random factor from 0.5 to 1.5.
         step_size: By default 0.5 for "budget" and 0.1 for "gradient".
@@ -41,7 +42,7 @@ class FOLFuzz(Fuzzer):
         self,
         threat: Threat | None = None,
         *,
-        step: str = "budget",
+        step_rule: str = "budget",
         step_size: float | None = None,
         steps: int = 3,
         max_pops: int = 50,
@@ -50,8 +51,8 @@ class FOLFuzz(Fuzzer):
         space: InputSpace | None = None,
     ) -> None:
         super().__init__(threat, space=space)
-        self.step = one_of("step", step, _STEP_SIZES)
-        self.step_size = _STEP_SIZES[step] if step_size is None else real_number("step_size", step_size, 0)
+        self.step_rule = one_of("step_rule", step_rule, _STEP_SIZES)
+        self.step_size = _STEP_SIZES[step_rule] if step_size is None else real_number("step_size", step_size, 0)
         self.steps = whole_number("steps", steps)
         self.max_pops = whole_number("max_pops", max_pops)
         self.top_classes = whole_number("top_classes", top_classes)
@@ -80,7 +81,7 @@ class _Search(Climb):
     step_passes, look_passes = (2, 2), (1, 1)
 
     def __init__(self, run: Run, fuzzer: FOLFuzz) -> None:
-        super().__init__(run, ("fol", fuzzer.step), {"weight": fuzzer.weight}, {"fol": ()})
+        super().__init__(run, ("fol", fuzzer.step_rule), {"weight": fuzzer.weight}, {"fol": ()})
         self._fuzzer = fuzzer
         self.steps, self.least, self.usual = fuzzer.steps, 2 * fuzzer.steps, 10 * fuzzer.steps
 
@@ -103,7 +104,7 @@ class _Search(Climb):
                 f"FOLFuzz needs the model's second derivative, which it does not have ({error}). "
                 "DLFuzz and ADAPT need only the first."
             ) from error
-        if self._fuzzer.step == "budget":
+        if self._fuzzer.step_rule == "budget":
             move = run.ball(given, shared).ascent(gradient)
         else:
             move = unit * unit * gradient / run.subject.loss_scale

@@ -235,7 +235,8 @@ def _labels(path: Path, request: Request) -> np.ndarray:
 
 
 def _of_table(path: Path, request: Request) -> Dataset:
-    table, notes = tables.read(path), []
+    table = tables.read(path)
+    notes = [f"Took line {line} for a total or a note." for line in table.footers]
     columns = list(range(len(table.names)))
     label = None if request.labels else _label_column(table, request, columns)
     columns = [at for at in columns if at != label]

@@ -33,6 +33,18 @@ class InstanceNormalization(keras.layers.GroupNormalization):
         super().__init__(**{**kwargs, "groups": -1})
 
 
+@keras.saving.register_keras_serializable(package="kerascov")
+def hard_sigmoid_of_keras_2(x: Any) -> Any:
+    """Keras 3 changed the slope to 1/6. It was the default gate of recurrent layers up to Keras 2.2."""
+    return keras.ops.clip(0.2 * x + 0.5, 0, 1)
+
+
+def activations_named(name: str, model: Config) -> list[tuple[Config, str]]:
+    """(a layer's settings, the key) wherever an activation of this name is used."""
+    configs = [item["config"] for item in objects(model) if isinstance(item["config"], dict)]
+    return [(c, key) for c in configs for key in ("activation", "recurrent_activation") if c.get(key) == name]
+
+
 def objects(config: Any) -> Iterator[Config]:
     """Every serialised object in a configuration, outermost first."""
     if isinstance(config, dict):
@@ -46,6 +58,9 @@ def objects(config: Any) -> Iterator[Config]:
 
 def upgrade(model: Config, custom_objects: dict[str, Any]) -> None:
     """Edit the model configuration of a Keras 2 `.h5` file in place."""
+    for settings, key in activations_named("hard_sigmoid", model):
+        settings[key] = hard_sigmoid_of_keras_2.__name__
+        custom_objects[settings[key]] = hard_sigmoid_of_keras_2
     for item in objects(model):
         kind = item["class_name"]
         if kind in custom_objects:
@@ -60,6 +75,8 @@ def upgrade(model: Config, custom_objects: dict[str, Any]) -> None:
                 del config[name]
         if kind == "LeakyReLU" and "alpha" in config:
             config["negative_slope"] = config.pop("alpha")
+        elif kind in ("GRU", "GRUCell"):
+            config.setdefault("reset_after", False)
         elif kind == "Sequential":
             _declare_input(config["layers"])
         elif kind in _MODELS and "output_layers" in config:

@@ -1,4 +1,4 @@
-"""Opens model files, old and new, without running code from them."""
+"""Opens model files, old and new, in Keras's safe mode."""
 
 import contextlib
 import importlib
@@ -80,7 +80,14 @@ def _load_archive(file: Path, custom: dict[str, Any]) -> keras.Model:
                 f"{file} is a zip archive with no Keras model in it (.npz and PyTorch files are such "
                 "archives). Save the model with model.save('model.keras')."
             )
-        _refuse_code(file, json.loads(archive.read("config.json")))
+        config = json.loads(archive.read("config.json"))
+        _refuse_code(file, config)
+        version = str(json.loads(archive.read("metadata.json")).get("keras_version"))
+    if version.startswith("2") and legacy.activations_named("hard_sigmoid", config):
+        raise InputError(
+            f"{file} is from Keras {version} and uses hard_sigmoid, whose slope Keras 3 changed. Save it as .h5 with "
+            "that Keras; those files are converted."
+        )
     if file.suffix == ".keras":
         return _load_native(file, custom)
     with tempfile.TemporaryDirectory() as folder:  # Keras goes by the extension

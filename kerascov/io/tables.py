@@ -28,6 +28,7 @@ class Table:
     header: list[str] | None
     rows: list[list[str]]
     lines: list[int]
+    footers: list[int]  # the lines taken for totals or notes
 
     @property
     def names(self) -> list[str]:
@@ -137,8 +138,9 @@ def read(path: Path, is_data: Callable[[list[str]], bool] = lambda row: False) -
     filled = Counter(sum(map(bool, numbered[at][1])) for at in inside).most_common(1)[0][0]
     start = next(at for at in inside if sum(map(bool, numbered[at][1])) >= filled - (filled > 2))
     body = numbered[start:]
-    while len(body) > 1 and wide and _is_footer(body[-1][1]):
-        body.pop()
+    firsts, footers = Counter(next(filter(None, row)) for _, row in body), []
+    while len(body) > 1 and wide and _is_footer(body[-1][1], firsts):
+        footers.append(body.pop()[0])
     used = [at for at in range(width) if any(at < len(row) and row[at] for _, row in body)]
     for line, row in body:
         if any(row[width:]) or len(row) <= used[-1]:
@@ -150,7 +152,7 @@ def read(path: Path, is_data: Callable[[list[str]], bool] = lambda row: False) -
     kept = [at for at, row in enumerate(rows) if row != header]
     if not kept:
         raise InputError(f"{path} has a header and no rows.")
-    return Table(path, header, [rows[at] for at in kept], [lines[at] for at in kept])
+    return Table(path, header, [rows[at] for at in kept], [lines[at] for at in kept], footers[::-1])
 
 
 def _has_header(rows: list[list[str]]) -> bool:
@@ -160,10 +162,11 @@ def _has_header(rows: list[list[str]]) -> bool:
     return not numbers or unnamed or (bool(below) and 2 * len(numbers) < below[0][0])
 
 
-def _is_footer(row: list[str]) -> bool:
+def _is_footer(row: list[str], firsts: Counter[str]) -> bool:
+    """A word that opens several rows is a class, even if it is "average"."""
     first = next(cell for cell in row if cell)
     is_note = sum(map(bool, row)) == 1 and not _is_number(first) and not re.search(r"\.\w{3,4}$", first)
-    return is_note or first.casefold().rstrip(":") in _SUMMARIES
+    return is_note or (first.casefold().rstrip(":") in _SUMMARIES and firsts[first] == 1)
 
 
 def _split(path: Path, text: str, delimiter: str) -> list[tuple[int, list[str]]]:

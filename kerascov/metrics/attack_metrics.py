@@ -16,6 +16,7 @@ from kerascov.metrics import perception
 from kerascov.metrics.table import Table, mean, outcome
 
 _MEANS = ("acac", "actc", "nte", "ald_0", "ald_2", "ald_inf", "l0", "l2", "linf", "ass", "psd", "rgb", "ric")
+_NO_SUCCESS = "0 examples succeed, so the means over successes are NaN."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,16 +81,17 @@ def attack(
     """
     threat, weighting = getattr(x, "threat", None), one_of("psd", psd, ("inverse", "deepsec"))
     radius, quality = real_number("blur_radius", blur_radius, 0), whole_number("jpeg_quality", jpeg_quality)
+    found: Any = x
     if isinstance(x, Result):
-        found: Any = x
         x, y, x0, target = found.x, found.y, found.x0, getattr(found, "target", target)
         space = space or getattr(threat or found, "space", None)
-        seconds = getattr(getattr(found, "cost", None), "seconds", None) if seconds is None else seconds
+        if seconds is None and hasattr(found, "stop_reason"):  # the cost of a selection is not that of its cases
+            seconds = found.cost.seconds
     if x0 is None or data.is_stream(x):
         raise InputError("Pass the result of an attack, or arrays: the examples x, their labels y and clean forms x0.")
     space, clean = space or InputSpace(), data.whole(model, x0).x
-    if data.length(x) not in (None, data.count(clean)):
-        raise InputError(f"x and x0 must have equal lengths; got {data.length(x)} and {data.count(clean)}.")
+    if data.length(x, model) not in (None, data.count(clean)):
+        raise InputError(f"x and x0 must have equal lengths; got {data.length(x, model)} and {data.count(clean)}.")
     targets = None if target is None else np.full(data.count(clean), target) if np.ndim(target) == 0 else target
     flags, parts = [], []
     notes: set[str] = set()
@@ -125,9 +127,13 @@ def attack(
         parts.append(figures)
 
     success, correct = data.concatenate(flags)
+    if getattr(found, "inputs", len(success)) > len(success):  # the evaluation of a dataset
+        notes.add(f"The means rest on the first {len(success):,} failures, which are all that the evaluation kept.")
+        correct, standing = found.correct, int(found.robust.sum()) + found.undecided
+        success = ~correct | (np.cumsum(correct) > standing)  # only their number matters
     if not parts:
-        notes.add("0 examples succeed, so the means over successes are NaN.")
-        warn(next(iter(notes)))
+        notes.add(_NO_SUCCESS)
+        warn(_NO_SUCCESS)
     columns = {name: np.concatenate([part.get(name, []) for part in parts] or [[]]) for name in _MEANS}
     if blank := int(np.isnan(columns["ald_2"]).sum()):
         notes.add(f"ALD leaves out {blank} examples whose clean form is all zero.")

@@ -17,7 +17,7 @@ from kerascov.core.progress import progress
 from kerascov.core.region import Region
 from kerascov.core.results import Result
 from kerascov.core.space import InputSpace, check_bounds
-from kerascov.core.subject import Subject
+from kerascov.core.subject import Subject, check_target_count
 from kerascov.core.threat import Threat
 from kerascov.metrics.table import mean
 from kerascov.metrics.weibull import upper_end
@@ -69,7 +69,7 @@ def clever(
     model: Any,
     x: Any,
     y: Any = None,
-    norm: str = "l2",
+    norm: str = "linf",
     *,
     radius: float | None = None,
     batches: int = 50,
@@ -96,7 +96,7 @@ def clever(
         if not math.isfinite(radius):
             raise InputError("With open bounds there is no default radius. Pass radius=.")
     radius, parts, backward = real_number("radius", radius, 0), [], 0
-    with progress("CLEVER", data.length(x), verbose) as advance:
+    with progress("CLEVER", data.length(x, model), verbose) as advance:
         for chunk in data.chunks(model, x, y):
             subject = Subject(model, chunk.x, classes_for="CLEVER")
             values, context = subject.split(chunk.x)
@@ -124,6 +124,7 @@ def clever(
             parts.append((scores[nearest], correct, unfitted[nearest], ((ends == 0) & (gaps > 0)).any(axis=1)))
             backward += rivals.size * batches * samples
     scores, correct, unfitted, flat = data.concatenate(parts)
+    check_target_count(target, len(scores))
     if flat.any():
         warn(f"The gradients around {flat.sum()} inputs are all zero. They may be masked, which inflates CLEVER.")
     if not correct.any():
@@ -139,14 +140,7 @@ def _rivals(subject: Subject, own: np.ndarray, target: Any, chunk: data.Batch) -
     if target is None:
         others = np.arange(subject.classes - 1, dtype=np.int32)
         return others + (others >= own[:, None])
-    target = np.asarray(target)
-    part = np.full(chunk.size, target) if target.ndim == 0 else target[chunk.first : chunk.first + chunk.size]
-    if len(part) != chunk.size:
-        raise InputError(f"There are more inputs than the {len(target)} targets.")
-    targets = subject.labels(part, chunk.first)
-    if (targets == own).any():
-        raise InputError(f"The target of input {chunk.first + np.argmax(targets == own)} is its predicted class.")
-    return targets[:, None]
+    return subject.targets(target, own, chunk.first)[:, None]
 
 
 class _Slopes:

@@ -10,7 +10,7 @@ import numpy as np
 from keras import layers
 from scipy import special
 
-from kerascov.core.errors import InputError, one_of, real_number
+from kerascov.core.errors import InputError, one_of, real_number, warn
 from kerascov.core.model import keras_model, position
 from kerascov.core.results import Result
 from kerascov.metrics import lipschitz_rules as rules
@@ -46,6 +46,7 @@ class _Bound:
 
     log: float
     before_squash: float | None = None
+    mixes_probabilities: bool = False
 
 
 def lipschitz(model: Any, norm: str = "linf", *, factors: Mapping[str, float] | None = None) -> Lipschitz:
@@ -74,6 +75,8 @@ def lipschitz(model: Any, norm: str = "linf", *, factors: Mapping[str, float] | 
         raise InputError(
             f"factors names {sorted(unused)}, but the model has no such layer. It has {list(walk.factors)}."
         )
+    if head.mixes_probabilities:
+        warn("The output merges several softmaxes or sigmoids, so the bound is on probabilities, not on logits.")
     log = head.log if head.before_squash is None else head.before_squash
     with np.errstate(over="ignore"):
         return Lipschitz(float(np.exp(log)), log, norm, walk.factors)
@@ -125,7 +128,8 @@ class _Walk:
             return self.through(graph, inputs, f"{path}/")
         kind, stock = type(layer).__name__, type(layer).__module__.startswith("keras.src.")
         if stock and (kind in _SUMS or kind in _STACKS):
-            return [_Bound(self._merge(kind, node, logs))]
+            mixes = all(bound.before_squash is not None or bound.mixes_probabilities for bound in inputs)
+            return [_Bound(self._merge(kind, node, logs), None, mixes)]
         if stock and not isinstance(layer, keras.Layer) and kind in ("Softmax", "Sigmoid", "Relu"):
             factor, activation = 1.0, getattr(keras.activations, kind.lower())
         elif len(inputs) == 1:

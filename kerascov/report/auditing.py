@@ -111,8 +111,12 @@ def audit(
         if np.any(threat.eps) and (n := schedule.size("fuzz", 3 * gradient, math.inf)) and not clock.stopped():
             schedule.say(f"Fuzzing {n:,} candidates")
             seeds = first(min(count, math.ceil(n / _CANDIDATES_PER_SEED)))
-            cases = fuzzing.FOLFuzz(threat)(model, *seeds, budget=n, time_limit=clock.left, verbose=False, **common)
-            schedule.note_stop(cases)
+            try:
+                cases = fuzzing.FOLFuzz(threat)(model, *seeds, budget=n, time_limit=clock.left, verbose=False, **common)
+                schedule.note_stop(cases)
+            except InputError as error:  # such as a model without a second derivative
+                schedule.chosen["fuzz"] = 0
+                survey.notes.append(f"The fuzzer was left out: {error}")
         reached, classes, clean = data.take((verdict.x, verdict.y, verdict.x0), slice(256))
         flatness = fol(model, reached, classes, threat, x0=clean, batch_size=size)
         verdict = _attack_survivors(model, subject, verdict, schedule, (gradient, forward), {**common, "ray": ray})

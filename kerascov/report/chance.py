@@ -1,5 +1,6 @@
 """When accuracy is low: which common scaling, or which order of classes, would fit?"""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,10 +33,10 @@ def explain(subject: Subject, x: Any, y: np.ndarray, predicted: np.ndarray, spac
         "classes is probably wrong, so the other figures mean little."
     )
     values, context = subject.split(data.take(x, slice(min(len(y), _INPUTS))))
-    tried = [
-        (float(np.mean(subject.predict(subject.join(scaled, context)) == y[:_INPUTS])), name)
-        for name, scaled in _scalings(values, space)
-    ]
+    tried = [(0.0, "")]
+    for name, scaled in _scalings(values, space):
+        with contextlib.suppress(InputError):  # the model may be undefined outside its bounds
+            tried.append((float(np.mean(subject.predict(subject.join(scaled, context)) == y[:_INPUTS])), name))
     if (best := max(tried, key=lambda entry: entry[0]))[0] >= clearly(slice(_INPUTS)):
         return f"{text} It is {best[0]:.1%} with {best[1]}."
     # An order is chosen on half of the inputs and scored on the rest, since some order fits any few.

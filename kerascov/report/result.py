@@ -14,6 +14,7 @@ from kerascov.core.errors import InputError
 from kerascov.report import page, wording
 
 _KIND, _VERSION = "audit", 1
+_SUMMARY = ("verdict", "advice", "labels", "clean_accuracy", "robust_accuracy")
 SUFFIXES = (".html", ".json", ".csv")
 
 
@@ -27,6 +28,11 @@ class Audit:
     @property
     def clean_accuracy(self) -> float:
         return self._record["accuracy"]["value"]
+
+    @property
+    def labels(self) -> str:
+        """Either "given", or "predicted" if the model's own predictions stood in, which makes clean accuracy 1."""
+        return "given" if self._record["accuracy"]["labelled"] else "predicted"
 
     @property
     def robust_accuracy(self) -> float:
@@ -73,7 +79,7 @@ class Audit:
 
     def to_dict(self) -> dict[str, Any]:
         """What the JSON file holds."""
-        summary = {name: getattr(self, name) for name in ("verdict", "advice", "clean_accuracy", "robust_accuracy")}
+        summary = {name: getattr(self, name) for name in _SUMMARY}
         return copy.deepcopy({"kind": _KIND, "version": _VERSION, **summary, **self._record, "before": self._before})
 
     def to_html(self) -> str:
@@ -101,7 +107,7 @@ class Audit:
             stored = json.loads(Path(path).read_bytes())
             if stored["kind"] == _KIND and stored["version"] > _VERSION:
                 raise InputError(f"{path} has format version {stored['version']}. Upgrade kerascov to read it.")
-            derived = ("kind", "version", "verdict", "advice", "clean_accuracy", "robust_accuracy", "before")
+            derived = ("kind", "version", *_SUMMARY, "before")
             loaded = cls({name: part for name, part in stored.items() if name not in derived}, stored["before"])
             loaded.to_html()
         except InputError:

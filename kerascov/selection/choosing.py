@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from kerascov import surprise
 from kerascov.core import data
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of, whole_number
 from kerascov.core.results import Result
+from kerascov.core.space import InputSpace
 from kerascov.core.threat import Threat, check_threat
 from kerascov.selection import scores as scoring
 from kerascov.selection import strategies
+from kerascov.surprise.scoring import Scorer
 
 SURPRISE = ("dsa", "lsa", "mdsa")
 SCORES = ("fol", "zol", *scoring.UNCERTAINTY, *SURPRISE)
@@ -27,8 +28,9 @@ class Selected(Result):
 
     Attributes:
         x, y, x0: As the pool had them; None where it had none.
+        threat, space: Those that the cases were made under, if the pool says.
         indices: Positions in the pass that was made. For a shuffling dataset they mean nothing afterwards.
-        sections, filled: For KM-ST, the pool's cases per section, and how many were drawn outside the quotas.
+        per_section, filled: For KM-ST, the pool's cases per section, and how many were drawn outside the quotas.
     """
 
     x: Any
@@ -36,10 +38,12 @@ class Selected(Result):
     scores: np.ndarray
     x0: Any = field(repr=False)
     indices: np.ndarray = field(repr=False)
+    threat: Threat | None = field(repr=False)
+    space: InputSpace | None = field(repr=False)
     pool_size: int
     by: str
     strategy: str
-    sections: tuple[int, ...] | None
+    per_section: tuple[int, ...] | None
     filled: int | None
     cost: Cost
 
@@ -62,7 +66,7 @@ class Cases(Result):
 
 
 def check_choice(by: str, strategy: str | None) -> tuple[str, str]:
-    by = one_of("by", "deep_gini" if by in ("gini", "deepgini") else by, SCORES)
+    by = one_of("by", by, SCORES)
     return by, one_of("strategy", strategy or ("be_st" if by == "fol" else "top"), STRATEGIES)
 
 
@@ -82,7 +86,7 @@ def select(
     threat: Threat | None = None,
     *,
     reference: Any = None,
-    k: int = 4,
+    sections: int = 4,
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Selected:
@@ -94,51 +98,55 @@ def select(
         strategy: "top", "be_st", "km_st" or "random"; by default "be_st" for FOL and "top" for the rest.
         threat: For FOL; by default the one that the cases were made under.
         reference: For surprise, the training inputs.
-        k: The sections of KM-ST.
+        sections: Of KM-ST.
     """
     started, (by, strategy) = time.perf_counter(), check_choice(by, strategy)
     x, y, x0 = parts_of(cases)
-    n, known_size = whole_number("n", n, 0), data.length(x)
+    n, known_size = whole_number("n", n, 0), data.length(x, model)
     if known_size is not None:
         strategies.check_size(n, known_size)
     x0 = scoring.checked_seeds(model, x, x0)
+    made_under = getattr(cases, "threat", None) if isinstance(cases, Result) else None
     if by == "fol":
-        threat = check_threat(threat or getattr(cases, "threat", None))
+        threat = check_threat(threat or made_under)
     if by in SURPRISE and reference is None:
         raise InputError(f"Selecting by {by} needs the training inputs: pass reference=x_train.")
+    surprise = Scorer(model, reference, by, batch_size=batch_size) if by in SURPRISE else None
 
     def score(chunk: data.Batch) -> np.ndarray:
         if by == "fol":
             return scoring.fol_of(model, chunk, data.take(x0, chunk.indices), check_threat(threat), batch_size)
         if by == "zol":
             return scoring.zol_of(model, chunk, batch_size)
-        if by in SURPRISE:
-            return np.asarray(surprise.score(model, chunk.x, reference=reference, method=by, batch_size=batch_size))
+        if surprise:
+            return surprise(chunk.x)
         return scoring.uncertainty_of(by, model, chunk, batch_size)
 
-    # Surprise fits its reference once per call, so it scores the pool in one piece.
-    chunks = iter([data.whole(model, x, y)]) if by in SURPRISE else data.chunks(model, x, y)
-    parts, size = _contenders(chunks, score, n, strategy, seed)
+    parts, size = _contenders(data.chunks(model, x, y), score, n, strategy, seed)
     pool = _merged(parts, ("scores", "indices"))
     strategies.check_size(n, size)
-    sections = filled = None
+    per_section = filled = None
     if strategy == "km_st":
-        chosen = strategies.km_st(pool["scores"], n, k=k, seed=seed)
-        counts = np.bincount(strategies.sections_of(pool["scores"], k), minlength=k)
-        sections, filled = tuple(counts.tolist()), n - int(np.minimum(counts, n // k).sum())
+        chosen = strategies.km_st(pool["scores"], n, sections=sections, seed=seed)
+        counts = np.bincount(strategies.sections_of(pool["scores"], sections), minlength=sections)
+        per_section, filled = tuple(counts.tolist()), n - int(np.minimum(counts, n // sections).sum())
     elif strategy == "random":
         chosen = strategies.top(strategies.lots(pool["indices"], seed), n)
     else:
         chosen = getattr(strategies, strategy)(pool["scores"], n)
     taken = _rows(parts, chosen)
-    cost = Cost(size, size if by == "fol" else 0, time.perf_counter() - started)
+    cost = Cost(
+        size + (surprise.references if surprise else 0), size if by == "fol" else 0, time.perf_counter() - started
+    )
     return Selected(
         **taken,
         x0=data.take(x0, taken["indices"]),
+        threat=made_under,
+        space=getattr(made_under or cases, "space", None) if isinstance(cases, Result) else None,
         pool_size=size,
         by=by,
         strategy=strategy,
-        sections=sections,
+        per_section=per_section,
         filled=filled,
         cost=cost,
     )

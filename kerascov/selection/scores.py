@@ -145,8 +145,8 @@ def checked_seeds(model: Any, x: Any, x0: Any) -> Any:
     if data.is_stream(x):
         raise InputError("x0 cannot be matched with a dataset, whose order may change. Pass arrays.")
     x0 = data.whole(model, x0).x
-    if data.length(x) not in (None, data.count(x0)):
-        raise InputError(f"x and x0 must have equal lengths; got {data.length(x)} and {data.count(x0)}.")
+    if data.length(x, model) not in (None, data.count(x0)):
+        raise InputError(f"x and x0 must have equal lengths; got {data.length(x, model)} and {data.count(x0)}.")
     return x0
 
 

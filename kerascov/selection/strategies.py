@@ -59,12 +59,12 @@ def sections_of(scores: np.ndarray, k: int) -> np.ndarray:
     return np.minimum((k * (scores - scores.min()) / span).astype(int), k - 1)
 
 
-def km_st(scores: ArrayLike, n: int, *, k: int = 4, seed: int = 0) -> np.ndarray:
-    """RobOT's k-multisection strategy: ⌊n/k⌋ random cases from each of k equal sections of the range.
+def km_st(scores: ArrayLike, n: int, *, sections: int = 4, seed: int = 0) -> np.ndarray:
+    """RobOT's k-multisection strategy: ⌊n/k⌋ random cases from each of k equal `sections` of the range.
 
     What the sections cannot give is drawn uniformly from the cases left.
     """
-    values, k = _checked(scores, n), whole_number("k", k)
+    values, k = _checked(scores, n), whole_number("sections", sections)
     shuffled = random(values, len(values), seed=seed)
     section = sections_of(values, k)[shuffled]
     chosen = np.concatenate([shuffled[section == number][: n // k] for number in range(k)])

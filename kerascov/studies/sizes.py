@@ -50,7 +50,7 @@ class Robot(Size):
 
 @dataclass(frozen=True)
 class Cagfuzz(Size):
-    generator: str = "paper"  # the AEG's size; at "paper" the filter is VGG-19
+    generator_size: str = "paper"  # the AEG's size; at "paper" the filter is VGG-19
     generator_epochs: int = 20
     mutated: int = 2000  # test inputs
     per_class: int = 0  # training inputs in the transfer experiment; 0 is the paper's 10, or 100 in colour
@@ -112,7 +112,9 @@ SIZES: dict[str, dict[str, Size]] = {
         "paper": Robot(**_PAPER, seeds=3, epochs=10, retraining_epochs=10),
     },
     "cagfuzz": {
-        "smoke": Cagfuzz(**_SMOKE, generator="small", generator_epochs=1, mutated=60, per_class=3, transfer_epochs=4),
+        "smoke": Cagfuzz(
+            **_SMOKE, generator_size="small", generator_epochs=1, mutated=60, per_class=3, transfer_epochs=4
+        ),
         "small": Cagfuzz(
             **_SMALL,
             seeds=3,
@@ -120,7 +122,7 @@ SIZES: dict[str, dict[str, Size]] = {
             epochs=5,
             attacked=200,
             retraining_epochs=2,
-            generator="small",
+            generator_size="small",
             generator_epochs=3,
         ),
         "paper": Cagfuzz(**_PAPER, seeds=5, epochs=50, retraining_epochs=50),
@@ -147,7 +149,11 @@ def default_models(study: str, size: str, data: str | None, colour: bool) -> tup
     return {"yan": ("vgg16", "resnet20"), "robot": ("resnet20",), "cagfuzz": ("vgg16", "vgg19", "resnet20")}[study]
 
 
-_CHOICES = {"attacks": ("quick", "standard"), "generator": ("small", "paper"), "clever_norms": ("l1", "l2", "linf")}
+_CHOICES = {
+    "attacks": ("quick", "standard"),
+    "generator_size": ("small", "paper"),
+    "clever_norms": ("l1", "l2", "linf"),
+}
 
 
 def sized(study: str, size: str, settings: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from keras import ops
 from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.core import data, losses, random
-from kerascov.core.errors import InputError, one_of, real_number, whole_number
+from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov.core.model import Trainer, keras_model
 from kerascov.core.region import Region, check_inputs
 from kerascov.core.subject import Subject
@@ -103,6 +103,8 @@ class AdversarialTraining(Trainer, keras.Model):
             raise InputError("Call compile() before fit(). With no arguments it gives the default schedule.")
         given = inspect.signature(keras.Model.fit).bind(self, x, y, *args, **kwargs).arguments
         given["x"], sample = self._bind(x, y)
+        for message in self._doubts():
+            warn(message)
         epochs = given.get("epochs", 1) - given.get("initial_epoch", 0)
         given["x"] = self._numbered(given["x"], epochs, given.get("steps_per_epoch"))
         if given.get("validation_data") is not None and not isinstance(given["validation_data"], Iterator):
@@ -164,6 +166,14 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def export(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.export(*args, **kwargs)
+
+    def _doubts(self) -> list[str]:
+        if self.loss or len(self._bound.heads) == 1:
+            return []
+        return [
+            "Only the judged head is trained, so the model's other outputs may get worse. To train them too, use "
+            "kc.AdversarialTraining and compile it with the model's own losses."
+        ]
 
     def _own_callbacks(self, sample: data.Batch) -> list[Any]:
         return [Watch(self._spec or self.model, sample, self.threat, self.restore_best, self.seed)]

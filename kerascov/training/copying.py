@@ -31,7 +31,16 @@ def untrained(spec: Any, sample: Any) -> Any:
     """The same architecture with new initial weights."""
     model = _clone(keras_model(spec), {})
     model(as_tensors(sample), training=False)
+    _copy_adapted(keras_model(spec), model)
     return model
+
+
+def _copy_adapted(model: Any, copy: Any) -> None:
+    """What `adapt` learnt is not trained, and `Normalization` works from values that it derives from its weights."""
+    for old, new in zip(model._flatten_layers(), copy._flatten_layers(), strict=True):
+        if isinstance(old, keras.layers.Normalization) and old.weights:
+            new.set_weights(old.get_weights())
+            new.finalize_state()
 
 
 def copy_of(spec: Any, sample: Any) -> Any:
@@ -46,6 +55,7 @@ def copy_of(spec: Any, sample: Any) -> Any:
             if new.trainable != old.trainable:
                 new.trainable = old.trainable
         copy.set_weights(model.get_weights())
+        _copy_adapted(model, copy)
         for old, new in zip(model.weights, copy.weights, strict=True):
             new.trainable = old.trainable
         check_same_outputs(model, copy, sample)

@@ -13,12 +13,14 @@ from kerascov.attacks import Attack
 from kerascov.core import data as batching
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
+from kerascov.core.identity import described, exact_repr, judged_as
 from kerascov.core.model import keras_model
 from kerascov.core.progress import progress
 from kerascov.core.region import check_inputs
 from kerascov.core.storage import PathLike
 from kerascov.core.subject import Subject
 from kerascov.core.threat import Threat, check_threat
+from kerascov.coverage import Criterion
 from kerascov.evaluation.cascade import Attacks, check_attacks
 from kerascov.fuzzing import Fuzzer
 from kerascov.selection import select
@@ -72,7 +74,8 @@ def harden(
     afresh on the validation data.
 
     Args:
-        data, validation_data: `(x, y)` or a batched dataset, apart from each other. Both are read into memory.
+        data, validation_data: `(x, y)` or a batched dataset, apart from each other. Both are read into memory,
+            without any sample weights.
         target: Stop once robust accuracy on the validation data reaches this.
         generator: Attacks or fuzzers; by default RobOT's FGSM and PGD.
         selector: "be_st", "km_st", "deep_gini", "random", or `f(model, pool, n)` giving indices into a pool
@@ -87,6 +90,7 @@ def harden(
         optimizer: By default Adam, with a warm-up and a cosine decay over all rounds.
         callbacks: For `fit`, which runs one epoch per round.
         checkpoint: A file written after each round. The same call resumes from it.
+        batch_size: Of training. The attacks and measurements choose their own.
     """
     threat, attacks, seed = check_threat(threat), check_attacks(attacks), whole_number("seed", seed, 0)
     attacked = one_of("retraining", retraining, ("adversarial", "append")) == "adversarial"
@@ -104,15 +108,8 @@ def harden(
     train, validation = (
         _labelled(name, model, part, threat) for name, part in (("data", data), ("validation_data", validation_data))
     )
-    supply = _supply(
-        train,
-        threat,
-        generator,
-        selector,
-        whole_number("seeds", seeds),
-        whole_number("cases", cases, 0),
-        seed,
-    )
+    generators, seeds, cases = _generators(generator), whole_number("seeds", seeds), whole_number("cases", cases, 0)
+    supply = _supply(train, threat, generators, selector, seeds, cases, seed)
     batch_size = whole_number("batch_size", batch_size)
     if updates is None:
         updates = math.ceil(np.clip(_PASSES_OVER_THE_DATA * train.size, *_EXAMPLES_PER_ROUND) / batch_size)
@@ -123,7 +120,6 @@ def harden(
             f"{shared} of the {validation.size} validation inputs are in the training data too, so the figures are "
             "too high. Keep the two apart."
         )
-        warn(warnings[0])
 
     working = copy_of(model, batching.take(validation.x, slice(8)))
     trainer = Retrainer(working, threat, seed=seed)
@@ -131,6 +127,9 @@ def harden(
     trainer.compile(optimizer or (None if attacked else keras.optimizers.Adam()))
     trainer.optimizer.build(trainer.trainable_variables)
     trainer._bind(feed, None)
+    warnings += trainer._doubts()
+    for message in warnings:
+        warn(message)
     feed.numbered = attacked and trainer._remember(train.size, limits.rounds * len(feed) * batch_size / train.size)
     rows, steps = batch_size + feed.case_rows, math.ceil(batch_size * trainer._mean_steps) if attacked else 0
     judge = Judge(working, train.x, validation, threat, attacks, seed)
@@ -138,7 +137,11 @@ def harden(
     call = {
         "model": checksum(keras_model(model).get_weights()),
         "data": checksum((train.x, train.y, validation.x, validation.y)),
-        "threat": repr(threat),
+        "threat": exact_repr(threat),
+        "classifier": judged_as(model),
+        "generator": [[type(one).__name__, described(one, (Criterion,))] for one in generators],
+        "optimizer": type(trainer.optimizer).__name__,
+        "max_clean_drop": limits.max_clean_drop,
         "recipe": [
             retraining,
             updates,
@@ -200,14 +203,18 @@ def _labelled(name: str, model: Any, data: Any, threat: Threat) -> batching.Batc
     return whole._replace(y=subject.labels(whole.y))
 
 
-def _supply(
-    train: batching.Batch, threat: Threat, generator: Any, selector: Any, seeds: int, most: int, seed: int
-) -> Supply:
+def _generators(generator: Any) -> list[Any]:
     generators = list(generator) if isinstance(generator, list | tuple) else [] if generator is None else [generator]
     if not all(isinstance(one, Attack | Fuzzer) for one in generators):
         raise InputError(
             f"generator must be attacks or fuzzers, such as kc.fuzzing.FOLFuzz(threat); got {generator!r}."
         )
+    return generators
+
+
+def _supply(
+    train: batching.Batch, threat: Threat, generators: list[Any], selector: Any, seeds: int, most: int, seed: int
+) -> Supply:
     by, strategy = ("", "") if callable(selector) else _SELECTORS[one_of("selector", selector, _SELECTORS)]
 
     def generate(one: Any, model: Any, x: Any, y: np.ndarray, seed: int) -> Any:
@@ -233,7 +240,7 @@ def _supply(
                 raise InputError(f"The selector must return indices into the pool of {len(y)} cases; got {chosen!r}.")
         else:
             # The FOL that counts the change from x0 holds only in the ball, which other generators may leave.
-            in_ball = all(repr(one.threat) == repr(threat) for one in generators)
+            in_ball = all(one.threat and exact_repr(one.threat) == exact_repr(threat) for one in generators)
             selected = select(model, Cases(x, y, x0 if in_ball else None), n, by, strategy, threat, seed=drawn)
             chosen, cost = selected.indices, cost + selected.cost
         return batching.take(x, chosen), y[chosen], len(y), cost

@@ -133,7 +133,7 @@ def test_a_wrapped_function_cannot_exceed_the_threat(toy):
 
 
 def test_bad_targets_and_short_steps_are_named(toy):
-    with pytest.raises(kc.InputError, match="its own label"):
+    with pytest.raises(kc.InputError, match="its own class"):
         FGSM(kc.Threat(0.1))(toy, X0, Y, target=0)
     with pytest.raises(kc.InputError, match="1 inputs but 2 targets"):
         FGSM(kc.Threat(0.1))(toy, X0, Y, target=[1, 2])

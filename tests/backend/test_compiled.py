@@ -47,3 +47,10 @@ def test_kept_traces_do_not_keep_the_model():
     del model
     gc.collect()
     assert alive() is None
+
+
+def test_adapting_a_normalization_again_is_seen():
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Normalization(), keras.layers.Dense(3, name="last")])
+    for reference in (X, 5 * X):
+        model.layers[0].adapt(reference)
+        np.testing.assert_allclose(kc.activations(model, X)["last"], model(X), atol=1e-5)

@@ -11,6 +11,7 @@ Y = X[:, :3].argmax(axis=1)
 POOL = np.random.default_rng(9).random((50, 5), dtype="float32") + np.eye(5, dtype="float32")[4]
 ROWS = {"arrays": lambda: (X, Y), "py_dataset": lambda: gallery.Batches(X, Y)}
 ROWS["prefetching"] = lambda: gallery.dataset(X, np.eye(3, dtype="float32")[Y], np.ones(len(X))).prefetch(8)
+ROWS["endless"] = lambda: gallery.dataset(X, Y).repeat()
 
 
 class PoolSum(keras.Model):
@@ -41,7 +42,9 @@ def test_each_epoch_trains_on_the_cases_chosen_just_before_it(form):
         expected.append(POOL[kc.selection.top(kc.selection.deep_gini(model, POOL), 7)].sum())
 
     callbacks = [feed, keras.callbacks.LambdaCallback(on_epoch_begin=note)]
-    history = model.fit(feed.mix(ROWS[form]()), epochs=3, callbacks=callbacks, verbose=0).history
+    steps = 5 if form == "endless" else None
+    mixed = feed.mix(ROWS[form](), steps=steps)
+    history = model.fit(mixed, epochs=3, steps_per_epoch=steps, callbacks=callbacks, verbose=0).history
     np.testing.assert_allclose(history["pool_sum"], expected, rtol=1e-5)
     assert len(set(expected)) > 1
 

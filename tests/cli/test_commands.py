@@ -134,3 +134,25 @@ def test_a_mistake_is_one_message(line, message, run):
 def test_a_real_process_prints_no_noise():
     done = subprocess.run([sys.executable, "-m", "kerascov", "audit", "model.keras", "nothing"], capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (2, b"", b"Error: There is no data at nothing.\n")
+
+
+@pytest.mark.parametrize(("shape", "most"), [((300,), 1), ((300,), 9), ((8, 8), 1)])
+def test_small_counts_are_not_pixels(shape, most, tmp_path):
+    x = np.random.default_rng(0).integers(most + 1, size=(9, *shape), dtype="uint8")
+    np.save(tmp_path / "x.npy", x)
+    np.testing.assert_array_equal(Bench(None, DataOptions(), 0).read(tmp_path / "x.npy").x, x)
+
+
+def test_bounds_taken_from_the_data_widen_for_its_other_part(tmp_path):
+    x = np.random.default_rng(0).normal(size=(50, 8, 8)).astype("float32")
+    np.savez(tmp_path / "data.npz", x_train=x, x_test=x[:2])
+    bench = Bench(None, DataOptions(), 0)
+    for split in ("test", "train"):
+        bench.read(tmp_path / "data.npz", (split,))
+    assert bench.space.bounds == (x.min(), x.max())
+
+
+def test_the_gate_needs_labels(run, fashion, tmp_path):
+    np.save(tmp_path / "x.npy", fashion[1][0][:5])
+    code, _, err = run("audit", "model.keras", tmp_path / "x.npy", "--min-robust-accuracy=0.1")
+    assert (code, "no labels" in err) == (2, True)

@@ -205,3 +205,15 @@ def test_neurons_are_differentiable_inside_a_compiled_step(toy):
     gradient = backend.compile(lambda rows, _: backend.value_and_grad(first_neuron, rows)[2], toy)(x)
     p, kernel = np.asarray(toy(x))[0], toy.get_weights()[0]
     close(gradient[0], p[0] * (kernel[:, 0] - kernel @ p))
+
+
+@pytest.mark.skipif(backend.NAME != "tensorflow", reason="XLA orders the operations itself")
+def test_a_layer_is_read_before_the_next_one_runs():
+    import tensorflow as tf
+
+    model = keras.Sequential([keras.Input((6, 6, 3)), layers.Conv2D(8, 1, name="conv"), layers.Activation("tanh")])
+    probe = Probe(model, IMAGES)
+    views = [View(probe.taps.layout(["conv"]), scaled=True)]
+    traced = tf.function(lambda x: probe.watch(lambda: model(x), views), autograph=False).get_concrete_function(IMAGES)
+    (tanh,) = (op for op in traced.graph.get_operations() if op.type == "Tanh")
+    assert {"Min", "Max"} < {op.type for op in tanh.control_inputs}

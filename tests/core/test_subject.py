@@ -133,3 +133,67 @@ def test_a_failed_write_leaves_the_old_file_and_newer_formats_are_refused(tmp_pa
     np.testing.assert_array_equal(storage.load_arrays(path, "test", 2)[1]["x"], X)
     with pytest.raises(kc.InputError, match="Upgrade"):
         storage.load_arrays(path, "test", 1)
+
+
+class TwoVotes(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.votes = [layers.Dense(1, "sigmoid") for _ in range(2)]
+
+    def call(self, x):
+        return (self.votes[0](x) + self.votes[1](2 * x - 0.5)) / 2
+
+
+@pytest.mark.parametrize("activation", [lambda z: 1 / (1 + ops.exp(-z)), "hard_sigmoid", None])
+def test_one_probability_is_not_taken_for_a_logit(activation):
+    model = gallery.sequential((5,), layers.Dense(1, activation)) if activation else TwoVotes()
+    model(X)
+    model.set_weights([np.eye(5, 1), np.array([-0.5])] * (len(model.weights) // 2))
+    with pytest.warns(kc.KerascovWarning, match="logarithm"):
+        np.testing.assert_array_equal(Subject(model, X).predict(X), X[:, 0] > 0.5)
+
+
+def test_one_logit_between_0_and_1_is_not_taken_for_a_probability():
+    model = gallery.sequential((5,), layers.Dense(1, use_bias=False), layers.Flatten())
+    model.set_weights([np.eye(5, 1)])
+    np.testing.assert_allclose(Subject(model, X).predict_logits(X)[:, 1], X[:, 0])
+
+
+def test_positions_and_labels_follow_the_models_own_order_and_names():
+    inputs = [keras.Input((5,), name=name) for name in ("image", "aux")]
+    model = keras.Model(inputs, [layers.Dense(2, name=name)(layers.Add()(inputs)) for name in ("label", "other")])
+    x = {"image": X, "aux": 0 * X}
+    subject = Subject(kc.Classifier(model, inputs=0, output="label"), x)
+    np.testing.assert_array_equal(subject.split(x)[0], X)
+    with pytest.raises(kc.InputError, match="none for 'label'"):
+        subject.labels({"other": np.zeros(len(X))})
+
+
+def test_the_gates_of_a_later_recurrent_layer_do_not_hide_the_head():
+    x, inputs = gallery.uniform(4, 3), keras.Input((4, 3))
+    hidden = layers.Dense(3)(inputs)
+    heads = [layers.LSTM(3)(hidden), layers.Dense(3, "softmax", name="label")(layers.Flatten()(hidden))]
+    for model in (keras.Model(inputs, heads), keras.Model(inputs, heads[::-1])):
+        logits = Subject(kc.Classifier(model, output="label"), x).predict_logits(x)
+        np.testing.assert_allclose(ops.softmax(logits), model(x)[model.output_names.index("label")], atol=1e-6)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="is about tf.function")
+@pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")
+def test_a_call_that_is_a_tf_function_works_the_first_time():
+    import tensorflow as tf
+
+    class Traced(keras.Sequential):
+        @tf.function(autograph=False)
+        def call(self, x):
+            return self.layers[0](x)
+
+    model = Traced([keras.Input((5,)), layers.Dense(3, "softmax")])
+    np.testing.assert_allclose(ops.softmax(Subject(model, X).predict_logits(X)), model(X), atol=1e-6)
+
+
+def test_a_stateful_model_is_refused_before_its_state_moves():
+    model = keras.Sequential([keras.Input((4, 3), batch_size=8), layers.SimpleRNN(3, stateful=True)])
+    with pytest.raises(kc.InputError, match="stateful"):
+        kc.selection.deep_gini(model, gallery.uniform(4, 3)[:8])
+    assert not model.layers[0].states[0].numpy().any()

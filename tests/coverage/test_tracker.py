@@ -204,3 +204,24 @@ def test_repeated_measuring_neither_retraces_nor_keeps_the_model():
     del model
     gc.collect()
     assert alive() is None
+
+
+def test_a_loaded_or_merged_suite_keeps_its_layers(tmp_path):
+    x, stack = REFERENCE, [keras.layers.Dense(width, name=name) for name, width in (("wide", 5), ("narrow", 2))]
+    model = keras.Sequential([keras.Input((3,)), *stack])
+    first = Tracker(model, layers=["wide"]).adapt(x).update(SUITE)
+    first.save(tmp_path / "suite.npz")
+    for later in (Tracker(model).load(tmp_path / "suite.npz"), Tracker(model).merge(first)):
+        assert later.adapt(x).update(SUITE).result().settings == first.result().settings
+    for options in ({"layers": ["narrow"]}, {"layers": "weighted"}, {"granularity": "element"}):
+        with pytest.raises(kc.InputError, match="not this tracker's"):
+            Tracker(model, **options).load(tmp_path / "suite.npz")
+    with pytest.raises(kc.InputError, match="different weights"):
+        Tracker(THREE).merge(first)
+
+
+def test_the_counts_of_a_tap_are_no_change_of_weights():
+    model = keras.Sequential([keras.Input((3,)), kc.layers.CoverageTap().adapt(REFERENCE), keras.layers.Dense(2)])
+    tracker = Tracker(model).adapt(REFERENCE)
+    model(SUITE)
+    assert tracker.update(SUITE).result().inputs == 4

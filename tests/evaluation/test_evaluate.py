@@ -160,3 +160,8 @@ def test_a_standardised_resnet_is_attacked_in_pixels(shared):
 def test_a_curve_on_which_every_input_survives_the_largest_budget(toy):
     curve = kc.robustness_curve(toy, np.array([[0.9, 0.1]]), [0], kc.Threat(0.01), attacks="quick")
     assert set(curve.robust_accuracy) == {1}
+
+
+def test_a_curve_says_that_it_had_no_labels_or_no_time(toy):
+    curve = kc.robustness_curve(toy, [[0.6, 0.4]], threat=THREAT, attacks="quick", time_limit=0)
+    assert (curve.labels, curve.stop_reason) == ("predicted", "time_limit")

@@ -40,7 +40,7 @@ def fuzzers(rival, aeg):
         fuzzing.ADAPT(THREAT),
         fuzzing.DeepXplore(rival, THREAT, constraint=None, steps=8),
         fuzzing.DeepHunter(THREAT, mutants=8),
-        fuzzing.CAGFuzz(aeg, THREAT, filter=judge, candidates=4),
+        fuzzing.CAGFuzz(aeg, THREAT, filter=judge, mutants=4),
         fuzzing.MutationFuzzer(lambda x, rng: x + rng.normal(size=(len(x), 1, 28, 1)), THREAT, mutants=8),
         fuzzing.RandomNoise(THREAT),
     ]

@@ -26,7 +26,7 @@ def one_step(fuzzer, model, x, **rows):
 @pytest.mark.numerical
 @pytest.mark.parametrize(("weight", "gradient"), [(1, (-3.284181, 3.639372)), (0, (-1.188571, 1.311010))])
 def test_fol_worked_example(toy, weight, gradient):
-    fuzzer = fuzzing.FOLFuzz(kc.Threat(1), step="gradient", weight=weight)
+    fuzzer = fuzzing.FOLFuzz(kc.Threat(1), step_rule="gradient", weight=weight)
     seen, move = one_step(fuzzer, toy, POINT, rivals=np.float32([[0, 1, 1]]), stride=np.float32([0.1]))
     np.testing.assert_allclose(seen["fol"], 1.74695, rtol=1e-5)
     np.testing.assert_allclose(move[0], 0.1 * np.array(gradient), atol=1e-6)
@@ -37,7 +37,7 @@ def test_fol_second_order_term_matches_its_closed_form_on_a_relu_network(rival, 
     x = 0.25 + seeds[0][:4] / 2  # clear of the bounds
     moves = [
         one_step(
-            fuzzing.FOLFuzz(kc.Threat(1), step="gradient", weight=weight),
+            fuzzing.FOLFuzz(kc.Threat(1), step_rule="gradient", weight=weight),
             rival,
             x,
             rivals=np.zeros((4, 10), "float32"),

@@ -106,6 +106,8 @@ def test_a_checkpoint_belongs_to_its_call(toy, tmp_path):
         fuzzer(toy, POINT + 0.01, **arguments)
     with pytest.raises(kc.InputError, match="other settings"):
         fuzzer(toy, POINT, seed=1, **arguments)
+    with pytest.raises(kc.InputError, match="other settings"):
+        fuzzer(kc.Classifier(toy, from_logits=True), POINT, **arguments)
     with pytest.raises(kc.InputError, match="other model weights"):
         twin = keras.models.clone_model(toy)
         twin.set_weights([2 * w for w in toy.get_weights()])

@@ -111,10 +111,10 @@ def test_cagfuzz_filters_against_the_root_and_spares_the_extractor(trained, riva
 def test_cagfuzz_starts_with_the_plain_reconstruction_and_retires_parents(trained, rival, aeg, seeds):
     x = seeds[0]
     everything, nothing = (DeepFeatureFilter(rival, threshold=t) for t in (-1, 1))
-    cases = fuzzing.CAGFuzz(aeg, filter=everything, candidates=1)(trained, x, budget=len(x), verbose=False)
+    cases = fuzzing.CAGFuzz(aeg, filter=everything, mutants=1)(trained, x, budget=len(x), verbose=False)
     assert len(cases)
     np.testing.assert_allclose(cases.x, aeg(cases.x0), atol=1e-4)
-    none = fuzzing.CAGFuzz(aeg, filter=nothing, candidates=2)(trained, x[:4], budget=1000, verbose=False)
+    none = fuzzing.CAGFuzz(aeg, filter=nothing, mutants=2)(trained, x[:4], budget=1000, verbose=False)
     assert (len(none), len(none.pool), none.tried, none.stop_reason) == (0, 0, 4 * 3 * 2, "exhausted")
     assert none.extra_passes["extractor"] <= none.tried + 4  # each seed's features are computed once
 

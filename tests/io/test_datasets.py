@@ -131,3 +131,9 @@ def test_a_table_that_cannot_be_read_says_where(text, message, tmp_path):
 def test_columns_are_chosen_by_name(tmp_path):
     (tmp_path / "rows.csv").write_text("note,B,label,a\nhi,2,x,1\nho,4,y,3\n")
     assert read(tmp_path / "rows.csv", (2,), columns=["a", "b"]).x.tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_class_named_average_is_no_footer(tmp_path):
+    (tmp_path / "data.csv").write_text("class,a,b\npoor,1,2\npoor,2,3\naverage,3,4\naverage,4,5\nTotal,10,14\n")
+    found = read(tmp_path / "data.csv", (2,))
+    assert (list(found.y), found.notes[0]) == (["poor"] * 2 + ["average"] * 2, "Took line 6 for a total or a note.")

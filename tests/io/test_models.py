@@ -166,3 +166,20 @@ def test_other_files_get_the_way_out(tmp_path):
     }.items():
         with pytest.raises(InputError, match=message):
             load_model(tmp_path / name)
+
+
+def test_the_hard_sigmoid_of_keras_2_keeps_its_slope(tmp_path):
+    parts = [layer("InputLayer", "x", batch_input_shape=[None, 1, 1])]
+    parts += [layer("GRU", "gru", "x", units=1, activation="linear", recurrent_activation="hard_sigmoid")]
+    weights = {"gru": [[[1, 0, 0]], np.zeros((1, 3)), [0, 0, 1]]}  # the output is 1 less the update gate
+    model = load_model(write_keras2(tmp_path / "old.h5", graph("old", parts, "gru"), weights))
+    model.save(tmp_path / "new.keras")
+    for loaded in (model, load_model(tmp_path / "new.keras")):
+        np.testing.assert_allclose(loaded(np.full((1, 1, 1), 2.0)), [[0.1]], atol=1e-6)
+
+    keras.Sequential([keras.Input((1,)), layers.Activation("hard_sigmoid")]).save(tmp_path / "new.keras")
+    with zipfile.ZipFile(tmp_path / "new.keras") as new, zipfile.ZipFile(tmp_path / "old.keras", "w") as old:
+        for name in new.namelist():
+            old.writestr(name, '{"keras_version": "2.15.0"}' if name == "metadata.json" else new.read(name))
+    with pytest.raises(InputError, match="hard_sigmoid"):
+        load_model(tmp_path / "old.keras")

@@ -91,6 +91,9 @@ def test_clever_is_exact_on_linear_models(toy):
     small = {"batches": 3, "samples": 8}
     scores = [clever(model, x, norm=norm, radius=1, **small).scores[0] for norm in NORMS]
     assert scores == pytest.approx([0.5, 0.4, 0.285714], abs=1e-5)
+    small["norm"] = "l2"
+    with pytest.raises(kc.InputError, match="1 inputs but 2 targets"):
+        clever(toy, [[0.6, 0.4]], target=[1, 2], **small)
     in_pixels = clever(model, x, radius=300, space=kc.InputSpace((0, 255), std=255), **small)
     assert in_pixels.scores == pytest.approx([0.4 * 255])
     assert clever(model, x, radius=0.1, **small).capped == 1
@@ -122,3 +125,9 @@ def test_the_weibull_fit_matches_the_worked_example_and_scipy():
         fits = [stats.weibull_min.fit(z, shape, optimizer=penalised) for shape in (1, 5, 10)]
         best = max(fits, key=lambda fit: stats.kstest(z, "weibull_min", fit).pvalue)
         assert end == pytest.approx(sample.max() - np.ptp(sample) * best[1], rel=2e-3)
+
+
+def test_a_bound_on_averaged_probabilities_says_so():
+    x = keras.Input((2,))
+    with pytest.warns(kc.KerascovWarning, match="on probabilities"):
+        lipschitz(keras.Model(x, layers.Average()([layers.Dense(1, "sigmoid")(x) for _ in range(2)])))

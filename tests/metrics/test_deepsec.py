@@ -70,3 +70,17 @@ def test_defence_worked_example():
     p, q = (table([[v, 1 - v] for v in first]) for first in ([0.9, 0.4, 0.3, 0.2, 0.6], [0.7, 0.8, 0.6, 0.1, 0.3]))
     found = metrics.defence(p, q, np.eye(5), keras.utils.to_categorical([0, 0, 1, 1, 1]))
     assert found.to_frame().value.tolist() == pytest.approx([0.2, 0.4, 0.2, 0.15, 0.021198], abs=1e-5)
+
+
+def test_results_bring_their_own_rates_and_units(toy):
+    x, threat = np.random.default_rng(0).random((60, 2), dtype="float32"), kc.Threat(0.1, bounds=(0, 2))
+    y, attack = (x[:, 0] < x[:, 1]).astype(int), kc.attacks.FGSM(threat)
+    whole, streamed = (
+        metrics.attack(toy, kc.evaluate(toy, *given, threat, [attack], keep=5))
+        for given in ((x, y), (gallery.dataset(x, y), None))
+    )
+    assert 0 < streamed.mr_of_correct == whole.mr_of_correct < streamed.mr == whole.mr < 1
+    assert any("first 5 failures" in note for note in streamed.notes)
+    selected = metrics.attack(toy, kc.selection.select(toy, attack(toy, x, y), 60))
+    assert (selected.linf, np.isnan(selected.cc)) == (pytest.approx(0.05, abs=1e-3), True)
+    assert metrics.attack(toy, kc.attacks.JSMA(gamma=1, space=kc.InputSpace((-1, 1)))(toy, -x, y)).inputs == 60

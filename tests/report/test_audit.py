@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 
@@ -140,3 +141,17 @@ def test_the_page_in_a_browser(report, tmp_path):
 def test_ticks_are_written_as_the_budget_was(eps, tick):
     record = {"settings": {"threat": {"eps": eps, "norm": "linf", "space": {"bounds": [0, 1]}}}}
     assert wording.budget(record, 1.5 * eps) == tick
+
+
+def test_a_model_that_is_nan_outside_its_bounds_and_cannot_be_fuzzed_is_audited(monkeypatch):
+    def refuse(*_, **__):
+        raise kc.InputError("no second derivative")
+
+    monkeypatch.setattr(kc.fuzzing.FOLFuzz, "__call__", refuse)
+    model, x = gallery.sequential((3,), keras.layers.Lambda(keras.ops.log)), gallery.uniform(3) + 1
+    options = {"threat": kc.Threat(0.03, bounds=(1, 2)), "plan": BRIEF | {"fuzz": 20}, "time_limit": None}
+    with pytest.warns(kc.KerascovWarning, match="chance"):
+        record = kc.audit(model, x, x.argmin(axis=1), **options).to_dict()
+    assert (record["clean_accuracy"], record["labels"], record["fuzz"]) == (0, "given", None)
+    assert "The fuzzer was left out: no second derivative" in record["notes"]
+    assert kc.audit(model, x, **options).labels == "predicted"

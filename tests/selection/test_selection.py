@@ -77,7 +77,7 @@ def test_select_in_chunks_equals_the_strategy_on_all_scores(strategy, trained, f
         np.testing.assert_array_equal(getattr(chosen, name), getattr(found, name)[expected])
     np.testing.assert_array_equal(chosen.scores, scores[expected])
     if strategy == "km_st":
-        assert chosen.sections == tuple(np.histogram(scores, 4)[0])
+        assert chosen.per_section == tuple(np.histogram(scores, 4)[0])
 
 
 @pytest.mark.parametrize("by", ["zol", "dsa"])
@@ -88,3 +88,9 @@ def test_a_shuffling_dataset_gives_the_samples_themselves(by, trained, fashion):
     scores = selection.zol(trained, x, y) if by == "zol" else kc.surprise.score(trained, x, reference=reference)
     np.testing.assert_array_equal(chosen.x, x[np.argsort(-scores)[:7]])
     np.testing.assert_array_equal(chosen.y, y[np.argsort(-scores)[:7]])
+
+
+def test_a_list_of_rows_is_a_pool_and_surprise_pays_for_its_reference(toy):
+    x = np.random.default_rng(0).random((40, 2), dtype="float32")
+    np.testing.assert_array_equal(selection.select(toy, list(x), 10).x, selection.select(toy, x, 10).x)
+    assert selection.select(toy, x[:15], 3, by="dsa", reference=x).cost.forward == 55

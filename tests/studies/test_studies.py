@@ -142,3 +142,13 @@ def test_the_command_with_no_data_and_no_model(run, tmp_path):
     assert (code, result["settings"]["models"], result["settings"]["clever_inputs"]) == (0, ["lenet5"], 5)
     assert Path(result["page"]).read_text().count("<img") == 6
     assert pd.read_csv(result["table"]).query("part == 'trained' and metric == 'clean_accuracy'")["value"].item() > 0.5
+
+
+def test_a_data_set_from_a_file_keeps_its_own_models(run, tmp_path, monkeypatch):
+    def refuse(models, *_, **__):
+        raise kc.InputError(", ".join(models))
+
+    monkeypatch.setattr(kc.studies, "yan", refuse)
+    x, y = np.zeros((10, 32, 32, 3), "uint8"), np.arange(10)
+    np.savez(tmp_path / "svhn.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    assert "sadl1, sadl2" in run("study", "yan", "--size=paper", "--dataset=svhn", "--data", tmp_path / "svhn.npz")[2]

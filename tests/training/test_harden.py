@@ -7,6 +7,7 @@ import pytest
 
 import kerascov as kc
 from kerascov.training.checkpoint import Checkpoint
+from kerascov.training.copying import copy_of, untrained
 from tests.training.test_adversarial import THREAT, X, Y, fragile
 
 TRAIN, VALIDATION = (X[:800], Y[:800]), (X[800:], Y[800:])
@@ -57,6 +58,25 @@ def test_a_killed_run_resumes_to_the_same_model(tmp_path):
     np.testing.assert_array_equal(resumed.model.get_weights()[0], whole.model.get_weights()[0])
     with pytest.raises(kc.InputError, match="another recipe"):
         harden(checkpoint=path, seed=1)
+
+
+def test_a_checkpoint_is_refused_for_another_mask_generator_or_threshold(tmp_path):
+    def call(free=0, generator=None, threshold=None):
+        model, threat = kc.Classifier(network, threshold=threshold), kc.Threat(0.1, mask=np.arange(20) == free)
+        options = {"generator": generator, "checkpoint": tmp_path / "run.npz", "attacks": [kc.attacks.FGSM(threat)]}
+        return kc.harden(model, TRAIN, VALIDATION, threat, rounds=1, updates=1, seeds=5, verbose=False, **options)
+
+    network = fragile()
+    call()
+    with pytest.raises(kc.InputError, match="another threat, classifier, generator"):
+        call(1, kc.attacks.FGSM(THREAT), 0.9)
+
+
+def test_a_normalization_is_copied_as_adapted():
+    model = fragile(keras.layers.Normalization())
+    model.layers[1].adapt(X)
+    np.testing.assert_array_equal(copy_of(model, X[:8])(X), model(X))
+    np.testing.assert_array_equal(untrained(model, X[:8]).layers[1](X), model.layers[1](X))
 
 
 def test_a_version_1_checkpoint_opens():

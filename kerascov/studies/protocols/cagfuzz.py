@@ -35,7 +35,7 @@ def units(lab: Lab, seed: int) -> list[Unit]:
 
 
 def _new_aeg(lab: Lab, seed: int = 0) -> AEG:
-    return AEG(lab.train[0].shape[1:], lab.size.generator, space=lab.threat.space, seed=seed)
+    return AEG(lab.train[0].shape[1:], lab.size.generator_size, space=lab.threat.space, seed=seed)
 
 
 def generator(trial: Trial) -> None:
@@ -53,7 +53,7 @@ def _aeg(trial: Trial) -> AEG:
 
 def _filter(trial: Trial) -> DeepFeatureFilter:
     lab = trial.lab
-    if lab.filter is not None or trial.size.generator == "paper":
+    if lab.filter is not None or trial.size.generator_size == "paper":
         return lab.filter or lab.kept("vgg", DeepFeatureFilter)
     extractor = keras_model(lab.model(list(lab.models)[-1], trial.got("extractor"), "extractor"))
     examples = steps.first(lab.train, _CALIBRATION_INPUTS)
@@ -98,7 +98,7 @@ def errors(trial: Trial) -> None:
     lab, model, space = trial.lab, trial.original(), trial.threat.space
     seeds = steps.correct(model, _halves(trial)[0])
     count, width = len(seeds[1]), steps.pixel_range(lab)
-    fuzzer = fuzzing.CAGFuzz(_aeg(trial), filter=_filter(trial), criterion=steps.EveryMutant(), candidates=1)
+    fuzzer = fuzzing.CAGFuzz(_aeg(trial), filter=_filter(trial), criterion=steps.EveryMutant(), mutants=1)
     found = {
         "cagfuzz": steps.fuzzed(trial, fuzzer, model, seeds, budget=count),
         "deephunter": steps.one_transform_each(trial, model, seeds),
@@ -158,6 +158,8 @@ def analyse(table: pd.DataFrame, lab: Lab) -> Analysis:
         theirs = only(found, variant=name.split()[0].lower())
         paper = f"MNIST: 894 against {counts[0]}; CIFAR-10: 284 against {counts[1]}" if counts else "Not tested"
         beside = f" per 2,000, at L2 {spread(ours['l2'], '.2f')} and {spread(theirs['l2'], '.2f')}"
+        if name == "DeepXplore":  # a seed's one case takes many steps, where the others try one mutant
+            beside += f"; DeepXplore makes {theirs['passes'].mean() / ours['passes'].mean():.0f} times the passes"
         sides = ours["errors_per_2000"], theirs["errors_per_2000"]
         out.rank(f"CAGFuzz finds more errors than {name}", paper, *sides, ".0f", beside)
 
