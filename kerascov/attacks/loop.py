@@ -118,7 +118,7 @@ class _Loop:
             after = self.stretch((data.take(fixed, batch), before), {**self.shared, "steps": steps})
             per_step = (time.perf_counter() - started) / max(1, (after["step"] - before["step"]).max())
             steps = int(np.clip(_STRETCH_SECONDS / per_step, 1, 1000))
-            _put(state, batch, after)
+            data.put(state, batch, after)
             advance(int(after["done"].sum()))
 
     def _judge_last_points(self, fixed: State, state: State, judged: np.ndarray) -> None:
@@ -126,7 +126,7 @@ class _Loop:
         waiting = np.flatnonzero(state["done"] & ~(state["best"]["success"] & self.shared["early"]))
         for start in range(0, len(waiting), self.job.batch_size):
             batch = waiting[start : start + self.job.batch_size]
-            _put(state["best"], batch, self.finish(data.take((fixed, state), batch), self.shared))
+            data.put(state["best"], batch, self.finish(data.take((fixed, state), batch), self.shared))
             judged[batch] = True
 
     # The rest is traced.
@@ -226,8 +226,3 @@ class _Loop:
     def _finish(self, inputs: tuple[State, State], shared: State) -> State:
         fixed, state = inputs
         return self._judge(self._scene(fixed, shared, state["step"]), state, state["done"], False)[1]
-
-
-def _put(whole: Any, batch: np.ndarray, part: Any) -> None:
-    for array, values in zip(tree.flatten(whole), tree.flatten(part), strict=True):
-        array[batch] = values

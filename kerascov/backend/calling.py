@@ -59,10 +59,15 @@ def squashing_recorded() -> Iterator[list[Squash]]:
         yield calls
 
 
-def fast_kernels() -> contextlib.AbstractContextManager[None]:
-    """Around the tracing of an attack's passes. Gradients with respect to weights are not available there."""
-    if NAME != "tensorflow":
-        return contextlib.nullcontext()
-    from kerascov.backend import kernels
+@contextlib.contextmanager
+def fast_kernels(exact: bool = False) -> Iterator[None]:
+    """Around the tracing of passes that need no gradient for the weights. If `exact`, not even rounding changes."""
+    with contextlib.ExitStack() as swaps:
+        if NAME == "tensorflow":
+            from kerascov.backend import kernels
 
-    return wrapped(_NN, "conv", kernels.faster)
+            if kernels.apply():
+                swaps.enter_context(wrapped(_NN, "batch_normalization", kernels.faster_normalization))
+            if kernels.apply() and not exact:
+                swaps.enter_context(wrapped(_NN, "conv", kernels.faster_convolution))
+        yield

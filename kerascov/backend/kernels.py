@@ -1,4 +1,4 @@
-"""Convolutions rearranged for TensorFlow's CPU kernels, which are slow on few channels. Only rounding differs."""
+"""Operations rearranged for TensorFlow's CPU kernels, which are slow on few channels. Only rounding differs."""
 
 import os
 from collections.abc import Callable
@@ -12,12 +12,33 @@ from kerascov.backend.on_tensorflow import DIFFERENTIATING, wants_xla
 
 _THIN_INPUTS, _THIN_FILTERS, _WIDTH_PER_TAP = 3, 8, 8
 _NARROW = range(8, 17)
+_WIDEST_NORMALIZED = 64
 
 
-def faster(convolve: Callable[..., Any]) -> Callable[..., Any]:
+def apply() -> bool:
+    return not (tf.config.get_visible_devices("GPU") or wants_xla())
+
+
+def faster_normalization(normalize: Callable[..., Any]) -> Callable[..., Any]:
+    """Keras's `batch_normalization`, with the same arithmetic on whole image rows."""
+
+    def by_rows(
+        x: Any, mean: Any, variance: Any, axis: int, offset: Any = None, scale: Any = None, epsilon: float = 1e-3
+    ) -> Any:
+        shape = tuple(x.shape)[1:]
+        plain = len(shape) == 3 and None not in shape and axis in (-1, 3) and x.dtype == tf.float32
+        if not plain or shape[2] > _WIDEST_NORMALIZED:
+            return normalize(x, mean, variance, axis, offset, scale, epsilon)
+        gain = tf.math.rsqrt(variance + epsilon) * (1.0 if scale is None else scale)
+        shift = (0.0 if offset is None else offset) - mean * gain
+        rows = tf.reshape(x, (-1, shape[1] * shape[2])) * tf.tile(gain, shape[1:2]) + tf.tile(shift, shape[1:2])
+        return tf.reshape(rows, (-1, *shape))
+
+    return by_rows
+
+
+def faster_convolution(convolve: Callable[..., Any]) -> Callable[..., Any]:
     """Keras's `conv`, for passes that are differentiated by their inputs alone."""
-    if tf.config.get_visible_devices("GPU") or wants_xla():
-        return convolve
 
     def conv(
         inputs: Any,

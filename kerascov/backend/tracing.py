@@ -49,4 +49,6 @@ def consumers(tensor: Any) -> list[Any]:
 def hold_back(operations: list[Any], until: list[Any]) -> None:
     """Have operations wait for some tensors. Left alone, TensorFlow runs side branches last, and keeps their inputs."""
     for operation in operations:
-        operation._add_control_inputs([tensor.op for tensor in until if tensor.graph is operation.graph])
+        # These cannot overwrite their input anyway, and if they waited they would not be fused with their bias.
+        if not operation.type.startswith(("Conv", "DepthwiseConv", "MatMul")):
+            operation._add_control_inputs([tensor.op for tensor in until if tensor.graph is operation.graph])

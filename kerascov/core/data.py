@@ -42,6 +42,12 @@ def take(x: Any, rows: Any) -> Any:
     return None if x is None else tree.map_structure(lambda array: array[rows], x)
 
 
+def put(x: Any, rows: Any, part: Any) -> None:
+    """The inverse of `take`, in place."""
+    for array, values in zip(tree.flatten(x), tree.flatten(part), strict=True):
+        array[rows] = values
+
+
 def concatenate(parts: Sequence[Any]) -> Any:
     if len(parts) == 1 or parts[0] is None:
         return parts[0]

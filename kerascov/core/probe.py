@@ -1,9 +1,6 @@
 """One forward pass that reads the neurons of any Keras model, without changing it."""
 
-import math
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import keras
@@ -16,6 +13,7 @@ from kerascov.core import data
 from kerascov.core.errors import InputError
 from kerascov.core.logits import Recovery
 from kerascov.core.model import check_stateless, declared_inputs, explained, keras_model
+from kerascov.core.overlap import overlapped
 from kerascov.core.probe_hooks import Call, recording
 from kerascov.core.probe_neurons import Layout, Neurons, extremes, neuron_values
 from kerascov.core.probe_taps import Layers, Taps, is_preset, tensors_by_path
@@ -26,8 +24,6 @@ Reading = dict[str, Any]
 
 # The batch size of the discovery trace: a prime that is unlikely to be any other dimension.
 _ROWS = 101
-# Input values in a batch up to which holding a second one's activations is harmless.
-_SMALL_BATCH = 1 << 20
 # Batches are split to this many neuron values, which only a large model read per element reaches.
 _READING_VALUES = 1 << 24
 
@@ -71,7 +67,8 @@ class Probe:
         if views not in self._compiled:
 
             def step(rows: Any, _: Any) -> Reading:
-                outputs, reading = self.watch(lambda: self._forward(rows), views)
+                with backend.fast_kernels(exact=True):  # other rounding would break ties between neurons
+                    outputs, reading = self.watch(lambda: self._forward(rows), views)
                 if self._subject is not None:
                     reading["classes"] = ops.argmax(outputs, axis=1)
                     # A NaN output has an argmax too, which must not pass for a prediction.
@@ -83,31 +80,14 @@ class Probe:
             return self._compiled[views](x)
 
     def stream(self, batches: Iterator[data.Batch], views: Sequence[View]) -> Iterator[Reading]:
-        """The checked reading of each batch, in order.
-
-        Small batches run two at a time, which keeps the device busy while the caller works on a reading.
-        """
+        """The checked reading of each batch, in order."""
 
         def work(batch: data.Batch) -> Reading:
             return checked(self.read(batch.x, views), views, batch.first)
 
-        traced = None
         check_stateless(self.model)
-        running: deque[Future[Reading]] = deque()
-        with ThreadPoolExecutor(2) as workers:
-            for batch in data.split(batches, max(1, _READING_VALUES // sum(view.layout.size for view in views))):
-                shapes = [array.shape for array in tree.flatten(batch.x)]
-                # A new shape may need a trace, which has to be made alone and in the caller's thread.
-                overlap = shapes == traced and sum(map(math.prod, shapes)) <= _SMALL_BATCH
-                if overlap:
-                    running.append(workers.submit(work, batch))
-                while len(running) > (2 if overlap else 0):
-                    yield running.popleft().result()
-                if not overlap:
-                    traced = shapes
-                    yield work(batch)
-            while running:
-                yield running.popleft().result()
+        most = max(1, _READING_VALUES // sum(view.layout.size for view in views))
+        return overlapped(work, data.split(batches, most), lambda batch: batch.x)
 
     def classes_of(self, outputs: list[Any]) -> Any:
         """The predicted classes, from the flattened outputs of a pass that someone else made."""

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from kerascov.core import data
 from kerascov.core.cost import Cost
@@ -325,5 +324,5 @@ def checksum(model: Any) -> int:
     total = 0
     for weight in keras_model(model).weights:
         if weight.aggregation != "sum":  # a CoverageTap's counts change no output
-            total = zlib.crc32(np.ascontiguousarray(ops.convert_to_numpy(weight)).view("uint8").data, total)
+            total = zlib.crc32(np.ascontiguousarray(weight.numpy()).view("uint8").data, total)
     return total

@@ -21,6 +21,8 @@ from kerascov.fuzzing.pictures import Pictures
 from kerascov.fuzzing.run import Lane, Rows, Run, Search, indices, rms_scaled
 
 _STEPS_PER_ROUND = 5
+# Once this share of a batch has ended its round, the rest go on without it.
+_IDLE_SHARE = 1 / 8
 
 
 class DeepXplore(Fuzzer):
@@ -84,6 +86,10 @@ def constrained(constraint: str | None, gradient: Tensor, window: Tensor) -> Ten
     return gradient * window
 
 
+def _going(state: Rows, given: Rows) -> Any:
+    return ~state["ended"] & (state["taken"] < given["most"])
+
+
 class _Search(Search):
     """A round is a few steps on the device. The pass that judges a lane's candidate also makes its next one."""
 
@@ -115,29 +121,29 @@ class _Search(Search):
         return other
 
     def _climb(self, given: Rows, shared: Rows) -> Rows:
-        """Up to given["most"] steps, or to a finding. Gives the last point judged, what it showed, and the next."""
+        """Steps until enough rows are idle. Gives the last point judged, what it showed, and the next."""
+        ones = (1,) * len(self.run.shape)
 
-        def one_step(carried: tuple[Tensor, Rows]) -> tuple[Tensor, Rows]:
-            number, old = carried
-            x, window = old["next"], ops.take(given["windows"], number, axis=1)
-            new = self._step({**given, "x": x, "window": window}, shared)
+        def one_step(old: Rows) -> Rows:
+            number = ops.one_hot(old["taken"], _STEPS_PER_ROUND)
+            window = ops.sum(given["windows"] * ops.reshape(number, (-1, _STEPS_PER_ROUND, *ones)), axis=1)
+            new = self._step({**given, "x": old["next"], "window": window}, shared)
             own, *others = (losses.predicted(reading["logits"]) for reading in new["seen"])
             found = (own != given["y"]) & ops.any(ops.stack([other != own for other in others]), axis=0)
             # Except under blackout, a step that changes nothing would repeat for ever.
-            stuck = (rows.largest(new["next"] - x) == 0) & (self._fuzzer.constraint != "blackout")
-            new |= {"x": x, "taken": old["taken"] + 1, "found": found, "ended": found | stuck}
-            return number + 1, rows.where(going(old), new, old)
+            stuck = (rows.largest(new["next"] - old["next"]) == 0) & (self._fuzzer.constraint != "blackout")
+            new |= {"x": old["next"], "taken": old["taken"] + 1, "found": found, "ended": found | stuck}
+            return rows.where(_going(old, given), new, old)
 
-        def going(state: Rows) -> Tensor:
-            return ~state["ended"] & (state["taken"] < given["most"])
-
-        count, none = ops.shape(given["x"])[0], ops.zeros_like(given["y"])
+        count, no = ops.shape(given["x"])[0], given["taken"] < 0
         seen = [
             {"logits": ops.zeros((count, self.run.subject.classes)), "scaled": ops.zeros((count, guide.layout.size))}
             for guide in self._guides
         ]
-        start = {"x": given["x"], "next": given["x"], "seen": seen, "taken": none, "found": none > 0, "ended": none > 0}
-        return backend.while_loop(lambda state: ops.any(going(state[1])), one_step, (ops.zeros((), "int32"), start))[1]
+        start = {"x": given["x"], "next": given["x"], "seen": seen, "taken": given["taken"], "found": no, "ended": no}
+        return backend.while_loop(
+            lambda state: ops.mean(ops.cast(~_going(state, given), "float32")) < _IDLE_SHARE, one_step, start
+        )
 
     def _step(self, given: Rows, shared: Rows) -> Rows:
         scale = max(subject.loss_scale for subject in (self.run.subject, *self._others))
@@ -200,7 +206,10 @@ class _Search(Search):
         """Move each lane on by so many steps at most."""
         given = self.run.rows(indices(lanes), np.stack([lane.state["x"] for lane in lanes]))
         neurons = np.array([lane.state["neurons"] for lane in lanes])
-        end = self._stretch({**given, "neurons": neurons, "windows": self._windows(lanes), "most": np.array(most)})
+        given |= {"neurons": neurons, "windows": self._windows(lanes), "most": np.array(most)}
+        end = tree.map_structure(np.array, self._stretch({**given, "taken": np.zeros(len(lanes), int)}))
+        while len(going := np.flatnonzero(_going(end, given))):
+            data.put(end, going, self._stretch(data.take({**given, "x": end["next"], "taken": end["taken"]}, going)))
         for direction in ("forward", "backward"):
             self.run.counts[direction] += len(self._guides) * int(end["taken"].sum())
         for lane, x in zip(lanes, end["next"], strict=True):

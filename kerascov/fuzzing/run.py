@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.core import data, rows
 from kerascov.core.errors import InputError
+from kerascov.core.overlap import overlapped
 from kerascov.core.region import Region, check_inputs
 from kerascov.core.space import InputSpace
 from kerascov.core.subject import Subject
@@ -160,7 +162,7 @@ class Run:
             self.counts["forward"] += forward * count
             self.counts["backward"] += backward * count
             parts = (data.take(given, slice(i, i + size)) for i in range(0, count, size))
-            return data.concatenate([compiled(part, constants) for part in parts])
+            return data.concatenate(list(overlapped(lambda part: compiled(part, constants), parts, itemgetter("x"))))
 
         return batched
 

@@ -33,3 +33,15 @@ def test_values_and_gradients_are_those_of_keras(channels, filters, size, option
     for found, wanted in zip(traced(x), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5)
     assert {op.type for op in traced.graph.get_operations()} & {"Einsum", "ReverseV2"} == {rearranged} - {None}
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": False, "center": False}, {"axis": 1}])
+def test_normalization_by_rows_is_exact(options):
+    tf, rng = pytest.importorskip("tensorflow"), np.random.default_rng(0)
+    x, layer = tf.constant(rng.normal(size=(3, 7, 9, 5)), "float32"), keras.layers.BatchNormalization(**options)
+    layer.build(x.shape)
+    layer.set_weights([rng.random(weight.shape) for weight in layer.weights])
+    with backend.fast_kernels(exact=True):
+        traced = tf.function(layer, autograph=False).get_concrete_function(x)
+    np.testing.assert_array_equal(traced(x), layer(x))
+    assert ("Tile" in {op.type for op in traced.graph.get_operations()}) == ("axis" not in options)
