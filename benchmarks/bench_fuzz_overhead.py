@@ -4,6 +4,7 @@ In passes: the time inside compiled functions that run a network, less the share
 Bare: what one plain pass per seed and per distinct candidate would take alone. Reading neurons counts against this one.
 """
 
+import time
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -41,16 +42,20 @@ def bare(model: keras.Model, x: np.ndarray, order: int = 0) -> Callable[[int], N
 
 
 def in_passes(fuzz: Callable[[], Any]) -> float:
-    inside, original = [], backend.Compiled.__call__
+    spans, original = [], backend.Compiled.__call__
 
     def watched(self: Any, *args: Any) -> Any:
-        seconds, outputs = timed(lambda: original(self, *args))
-        inside.append(seconds if self._models else 0)
+        start, outputs = time.perf_counter(), original(self, *args)
+        if self._models:
+            spans.append((start, time.perf_counter()))
         return outputs
 
     with mock.patch.object(backend.Compiled, "__call__", watched):
         seconds, cases = timed(fuzz)
-    return sum(inside) / seconds * (1 - cases.seeds["given"] / cases.cost.passes)
+    inside = reached = 0.0
+    for start, end in sorted(spans):  # batches overlap, and a moment counts once
+        inside, reached = inside + max(end - max(start, reached), 0), max(reached, end)
+    return inside / seconds * (1 - cases.seeds["given"] / cases.cost.passes)
 
 
 def main(*only: str) -> None:

@@ -22,9 +22,11 @@ def with_peak(work):
             peak[0] = max(peak[0], 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]))
 
     threading.Thread(target=watch, daemon=True).start()
-    seconds = timed(work)[0]
+    runs = [timed(work)[0]]
+    while sum(runs) < 2:  # one short run is mostly noise
+        runs.append(timed(work)[0])
     done.set()
-    return seconds, peak[0]
+    return np.median(runs), peak[0]
 
 
 def main():

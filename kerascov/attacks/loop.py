@@ -42,14 +42,14 @@ class LoopAttack(Attack, Method):
             found.finished[:] = found.had_gradient[:] = True
             advance(len(job))
             return found
-        loop = _Loop(self, job, early)
         found.finished[:] = True
-        for run, aim in enumerate(aims):
-            settled = early or self._seeks_nearest
-            todo = np.flatnonzero(~found.success) if settled else np.arange(len(job))
-            advance((len(job) - len(todo)) / len(aims))
-            if len(todo):
-                loop.run(found, todo, run, aim, lambda done: advance(done / len(aims)))
+        with contextlib.closing(_Loop(self, job, early)) as loop:
+            for run, aim in enumerate(aims):
+                settled = early or self._seeks_nearest
+                todo = np.flatnonzero(~found.success) if settled else np.arange(len(job))
+                advance((len(job) - len(todo)) / len(aims))
+                if len(todo):
+                    loop.run(found, todo, run, aim, lambda done: advance(done / len(aims)))
         return found
 
     def _limits_allow_change(self, job: Job) -> bool:
@@ -74,6 +74,10 @@ class _Loop:
             backend.compile(part, job.subject.model, key=(part.__name__, key))
             for part in (self._begin, self._stretch, self._finish)
         )
+
+    def close(self) -> None:
+        """The compiled parts refer back to the loop, which would keep the job's inputs until a garbage collection."""
+        del self.begin, self.stretch, self.finish
 
     def run(self, found: Outcome, todo: np.ndarray, run: int, aim: np.ndarray | None, advance: Advance) -> None:
         """One run on the inputs `todo`, which improves `found` in place."""

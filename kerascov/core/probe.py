@@ -3,19 +3,19 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 from keras import ops, tree
 
 from kerascov import backend
-from kerascov.backend.tracing import consumers, hold_back, trace_only
+from kerascov.backend.tracing import trace_only
 from kerascov.core import data
 from kerascov.core.errors import InputError
 from kerascov.core.logits import Recovery
 from kerascov.core.model import check_stateless, declared_inputs, explained, keras_model
 from kerascov.core.overlap import overlapped
 from kerascov.core.probe_hooks import Call, recording
-from kerascov.core.probe_neurons import Layout, Neurons, extremes, neuron_values
+from kerascov.core.probe_neurons import Layout, Neurons
+from kerascov.core.probe_reduction import Reducer
 from kerascov.core.probe_taps import Layers, Taps, is_preset, tensors_by_path
 from kerascov.core.subject import Subject
 
@@ -120,45 +120,23 @@ class Probe:
 
 
 def reduce_calls(calls: list[Call], taps: Taps, views: Sequence[View], promptly: bool = False) -> Reading:
-    """Reduce recorded layer outputs to neurons. Views that share a layer share the work.
-
-    With `promptly`, each output is reduced before the next layer runs, which may then overwrite it.
-    """
+    """Reduce recorded layer outputs to neurons. Views that share a layer share the work."""
     tensors = tensors_by_path(calls)
-    next_steps = {id(tensor): consumers(tensor) for _, tensor in tensors.values()} if promptly else {}
-    values: dict[tuple[int, int, str], Any] = {}
-    limits: dict[int, tuple[Any, Any]] = {}
+    reducer = Reducer(list(tensors.values()), promptly)
     reading = {}
     for index, (layout, scaled) in enumerate(views):
         columns, ends = [], []
         for path, width in zip(layout.paths, layout.widths, strict=True):
             if path not in tensors or not tensors[path][0].reachable:
                 raise InputError(f"Layer '{path}' did not run in this pass. Leave it out with layers=[...].")
-            (call, tensor), axis = tensors[path], taps.taps[path].axis
-            key = id(tensor), axis, layout.granularity
-            if key not in values:
-                values[key] = neuron_values(ops.cast(tensor, "float32"), axis, layout.granularity)
-            columns.append(_of_width(values[key], width, path))
+            values = reducer.values(*tensors[path], taps.taps[path].axis, layout.granularity)
+            columns.append(_of_width(values, width, path))
             if scaled:
-                if id(tensor) not in limits:
-                    # ReLU keeps order, so its extremes follow from its input's without two more sweeps.
-                    before = limits.get(id(call.inputs[0])) if width > 1 and _is_relu(call.layer) else None
-                    limits[id(tensor)] = (
-                        (ops.relu(before[0]), ops.relu(before[1])) if before else extremes(ops.cast(tensor, "float32"))
-                    )
-                ends.append(limits[id(tensor)])
-            if promptly and len(tensor.shape) > 2:
-                hold_back(next_steps[id(tensor)], [values[key], *limits.get(id(tensor), ())])
+                ends.append(reducer.limits(*tensors[path]))
         reading[f"values{index}"] = ops.concatenate(columns, axis=1)
         if scaled:
             reading[f"low{index}"], reading[f"high{index}"] = (ops.stack(e, axis=1) for e in zip(*ends, strict=True))
     return reading
-
-
-def _is_relu(layer: Any) -> bool:
-    if type(layer) is keras.layers.ReLU:
-        return layer.max_value is None and not layer.negative_slope and not layer.threshold
-    return type(layer) is keras.layers.Activation and layer.activation is keras.activations.relu
 
 
 def _of_width(values: Any, width: int, path: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 MEMORY_BYTES = 64 << 20
+_SPOOLED_BYTES = 4 << 20
 _COLUMNS = {"seed_index": "int64", "predicted": "int32", "l2": "float32", "linf": "float32"}
 
 
@@ -34,7 +35,7 @@ class Store:
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape, self._row_bytes = shape, 4 * math.prod(shape)
-        self._file = tempfile.SpooledTemporaryFile(MEMORY_BYTES)  # noqa: SIM115 (the run closes it)
+        self._file = tempfile.SpooledTemporaryFile(_SPOOLED_BYTES)  # noqa: SIM115 (the run closes it)
         self._seen: set[int] = set()
         self._facts: list[tuple[Any, ...]] = []
 

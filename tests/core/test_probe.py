@@ -217,3 +217,20 @@ def test_a_layer_is_read_before_the_next_one_runs():
     traced = tf.function(lambda x: probe.watch(lambda: model(x), views), autograph=False).get_concrete_function(IMAGES)
     (tanh,) = (op for op in traced.graph.get_operations() if op.type == "Tanh")
     assert {"Min", "Max"} < {op.type for op in tanh.control_inputs}
+
+
+@pytest.mark.parametrize("options", [{}, {"center": False, "scale": False}, {"axis": 1}])
+def test_what_is_derived_for_normalization_and_relu_equals_a_sweep(options):
+    stack = layers.Conv2D(8, 3), layers.BatchNormalization(**options), layers.ReLU(), layers.BatchNormalization()
+    model, rng = keras.Sequential([keras.Input((6, 6, 3)), *stack]), np.random.default_rng(0)
+    for weight in model.weights:  # a negative gain swaps a channel's extremes
+        weight.assign(rng.random(weight.shape) - 0.5 * ("variance" not in weight.name))
+    probe, x = Probe(model, IMAGES), IMAGES
+    views = [View(probe.taps.layout(), scaled=True)]
+    reading = probe.read(IMAGES, views)
+    for number, (layer, columns) in enumerate(zip(stack, views[0].layout.slices, strict=True)):
+        x = ops.convert_to_numpy(layer(x))
+        close(reading["low0"][:, number], x.min(axis=(1, 2, 3)))
+        close(reading["high0"][:, number], x.max(axis=(1, 2, 3)))
+        if "axis" not in options:
+            close(reading["values0"][:, columns], x.mean(axis=(1, 2)))

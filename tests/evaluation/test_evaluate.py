@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import keras
 import numpy as np
 import pytest
@@ -6,6 +9,7 @@ from scipy import stats
 
 import kerascov as kc
 from kerascov.attacks import APGD, PGD, Square
+from kerascov.attacks.job import Job
 from kerascov.core import data
 from tests import gallery
 
@@ -165,3 +169,21 @@ def test_a_curve_on_which_every_input_survives_the_largest_budget(toy):
 def test_a_curve_says_that_it_had_no_labels_or_no_time(toy):
     curve = kc.robustness_curve(toy, [[0.6, 0.4]], threat=THREAT, attacks="quick", time_limit=0)
     assert (curve.labels, curve.stop_reason) == ("predicted", "time_limit")
+
+
+def test_attacked_inputs_are_freed_without_a_garbage_collection(toy, monkeypatch):
+    jobs = []
+
+    def noted(job):
+        jobs.append(weakref.ref(job))
+        return job
+
+    x, attacks = np.random.default_rng(0).random((9, 2)), [PGD(THREAT, 2)]
+    kc.evaluate(toy, x, None, THREAT, attacks)  # a trace makes cycles of its own
+    monkeypatch.setattr(Job, "take", lambda job, rows, take=Job.take, **more: noted(take(job, rows, **more)))
+    gc.disable()
+    try:
+        kc.evaluate(toy, iter([x]), None, THREAT, attacks, keep=0)
+        assert jobs and not any(job() for job in jobs)
+    finally:
+        gc.enable()

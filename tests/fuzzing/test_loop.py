@@ -125,7 +125,8 @@ def test_a_version_1_checkpoint_resumes(toy, tmp_path):
 def test_many_findings_spill_to_disk(toy, monkeypatch):
     fuzzer = fuzzing.RandomNoise(kc.Threat(0.3, "l2"))
     held = fuzzer(toy, POINT, budget=500, **QUIET)
-    monkeypatch.setattr(store, "MEMORY_BYTES", 100)
+    for limit in ("MEMORY_BYTES", "_SPOOLED_BYTES"):
+        monkeypatch.setattr(store, limit, 100)
     spilled = fuzzer(toy, POINT, budget=500, **QUIET)
     assert isinstance(spilled.x, np.memmap) and isinstance(spilled.x0, np.memmap)
     assert_same(held, spilled)
