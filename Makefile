@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := pytest -q -n 2 --dist loadfile
+WORKERS ?= 2
+PYTEST = pytest -q -n $(WORKERS) --dist loadfile
 # Without cached bytecode, every process spends seconds importing TensorFlow.
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -20,10 +21,10 @@ test: $(VENV)/.with-dev
 
 test-slow: $(VENV)/.with-dev $(VENV)/.with-jax
 	$(BIN)/$(PYTEST) -m slow
-	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m numerical tests/test_contract.py
+	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m slow_on_jax
 
 test-jax: $(VENV)/.with-dev $(VENV)/.with-jax
-	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m numerical --ignore tests/test_contract.py
+	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m "numerical and not slow_on_jax"
 
 # The lowest versions that setup.cfg admits.
 test-oldest:

@@ -28,6 +28,15 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def no_autotuner(request, monkeypatch):
+    """Freeing a tf.data iterator waits for its autotuner, which sleeps for up to a minute."""
+    if keras.backend.backend() == "tensorflow" and "autotuned" not in request.keywords:
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        monkeypatch.setattr(tf.data.Dataset, "_apply_debug_options", lambda dataset: dataset.with_options(options))
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The module `benchmarks.shared`: real data and other people's models."""

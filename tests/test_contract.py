@@ -133,6 +133,7 @@ def test_an_unbuilt_model_is_refused_and_stays_unbuilt(entry):
 
 @pytest.mark.numerical
 @each_model
+@pytest.mark.slow_on_jax
 def test_findings_fail_by_plain_keras_and_touch_only_the_chosen_input(build):
     case = gallery.case(build)
     if case.refusal:

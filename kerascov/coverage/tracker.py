@@ -231,7 +231,8 @@ class Tracker:
         criteria = list(ledger.criteria.values())
         if not self._default_criteria:
             saving.check_same_criteria(self.criteria, criteria, source)
-        saving.check_chosen(ledger, choices, self.layers, self.granularity, source)
+        if any(criterion.layers is None and criterion.granularity is None for criterion in self.criteria):
+            saving.check_chosen(ledger, choices, self.layers, self.granularity, source)
         usual = [[repr(c) for c in resolve(None, reference)] for reference in (True, False)]
         alike = len(set(ledger.layouts.values())) == 1
         self._default_criteria &= alike and [repr(c) for c in criteria] in usual

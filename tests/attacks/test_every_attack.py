@@ -10,7 +10,7 @@ from PIL import Image
 
 import kerascov as kc
 from kerascov import attacks
-from kerascov.attacks import loop
+from kerascov.core import data
 from tests import gallery
 
 ATTACKS = {
@@ -85,7 +85,7 @@ def test_a_missing_gradient_is_reported(name):
 
 
 def test_an_interrupt_or_a_time_limit_keeps_what_was_found(trained, fashion, monkeypatch):
-    x, attack, put, calls = fashion[1][0][:64], attacks.PGD(kc.Threat(0.2), 10), loop._put, []
+    x, attack, put, calls = fashion[1][0][:64], attacks.PGD(kc.Threat(0.2), 10), data.put, []
 
     def interrupted(*args):
         put(*args)
@@ -93,7 +93,7 @@ def test_an_interrupt_or_a_time_limit_keeps_what_was_found(trained, fashion, mon
         if len(calls) == 1:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(loop, "_put", interrupted)
+    monkeypatch.setattr(data, "put", interrupted)
     with pytest.warns(kc.KerascovWarning, match="interrupted"):
         found = attack(trained, x, batch_size=16)
     assert found.success[:16].mean() > 0.8

@@ -42,6 +42,7 @@ def test_pgd_agrees_with_cleverhans(norm, eps, targeted, trained, fashion):
     assert np.mean(np.abs(ours.x - theirs).max(axis=(1, 2, 3)) < 1e-3) >= 0.9
 
 
+@pytest.mark.slow_on_jax
 def test_the_best_point_is_kept_over_steps_and_restarts(trained, fashion):
     x, y = (array[:64] for array in fashion[1])
     threat = kc.Threat(0.03)

@@ -71,6 +71,7 @@ def test_square_windows_shrink_as_published_and_reach_every_place():
 
 @pytest.mark.parametrize(("norm", "share"), [("linf", 0.95), ("l2", 0.5)])
 @pytest.mark.parametrize("search", [Square, kc.attacks.RandomSearch])
+@pytest.mark.slow_on_jax
 def test_searches_near_a_linear_models_optimum_without_gradients(search, norm, share):
     keras.utils.set_random_seed(0)
     frozen = keras.layers.Lambda(ops.stop_gradient)
@@ -84,6 +85,7 @@ def test_searches_near_a_linear_models_optimum_without_gradients(search, norm, s
 
 
 @pytest.mark.parametrize("criteria", [["nc", "nbc", "snac", "tknc"], ["kmnc"], ["tknp"]])
+@pytest.mark.slow_on_jax
 def test_coverage_preserving_findings_add_nothing_where_plain_ones_do(criteria, trained, fashion):
     x, threat = fashion[1][0][:12], kc.Threat(0.15)
     tracker = kc.coverage.Tracker(trained, criteria, layers=["block2_conv1", "block2_pool1"])

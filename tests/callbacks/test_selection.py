@@ -30,6 +30,7 @@ class PoolSum(keras.Model):
 
 
 @pytest.mark.numerical
+@pytest.mark.autotuned
 @pytest.mark.parametrize("form", ROWS)
 def test_each_epoch_trains_on_the_cases_chosen_just_before_it(form):
     keras.utils.set_random_seed(0)

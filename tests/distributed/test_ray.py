@@ -106,21 +106,6 @@ def test_guided_fuzzers_do_not_depend_on_the_number_of_workers(model, fuzzer):
     assert both.coverage["after"] >= both.coverage["before"] > 0
 
 
-def test_a_killed_worker_loses_nothing_and_counts_nothing_twice(model, tmp_path):
-    def mutator(x, rng):
-        if np.array_equal(x[0], X[77]):
-            with contextlib.suppress(FileNotFoundError):
-                (tmp_path / "fuse").unlink()
-                os.kill(os.getpid(), 9)
-        return x + rng.normal(0, 0.1, x.shape)
-
-    fuzzer = kc.fuzzing.MutationFuzzer(mutator, THREAT, mutants=4)
-    whole = fuzzer(model, X, budget=1200, ray="local", verbose=False)
-    (tmp_path / "fuse").touch()
-    check_same_cases(whole, fuzzer(model, X, budget=1200, ray="local", verbose=False))
-    assert not (tmp_path / "fuse").exists()
-
-
 def test_an_interrupted_campaign_resumes_to_the_same_result(model, tmp_path, monkeypatch):
     fuzzer, options = kc.fuzzing.DLFuzz(THREAT), {"budget": 1500, "ray": "local", "verbose": False}
     whole, result, calls = fuzzer(model, X, **options), Cluster._result, []
@@ -160,9 +145,31 @@ def test_the_command_line(model, run, tmp_path):
     check_same_cases(*(kc.fuzzing.Findings.load(tmp_path / f"{name}.npz") for name in ("here", "there")))
 
 
+def test_an_audit_by_the_clusters_address_equals_one_process(model):
+    options = {"threat": THREAT, "plan": {"attacked": 40, "curve": 0, "fuzz": 0, "effort": 0}, "time_limit": None}
+    here, there = (kc.audit(model, X, ray=how, **options) for how in (None, ray.get_runtime_context().gcs_address))
+    assert 0 < here.robust_accuracy < 1
+    assert here.to_dict()["robustness"] == there.to_dict()["robustness"]
+
+
 def test_a_workers_refusal_reaches_the_caller(model):
     with pytest.raises(kc.InputError, match="140"):
         kc.evaluate(model, np.where(np.arange(150)[:, None, None, None] == 140, 7, X), None, THREAT, ray="local")
+
+
+def test_a_killed_worker_loses_nothing_and_counts_nothing_twice(model, tmp_path):
+    def mutator(x, rng):
+        if np.array_equal(x[0], X[77]):
+            with contextlib.suppress(FileNotFoundError):
+                (tmp_path / "fuse").unlink()
+                os.kill(os.getpid(), 9)
+        return x + rng.normal(0, 0.1, x.shape)
+
+    fuzzer = kc.fuzzing.MutationFuzzer(mutator, THREAT, mutants=4)
+    whole = fuzzer(model, X, budget=1200, ray="local", verbose=False)
+    (tmp_path / "fuse").touch()
+    check_same_cases(whole, fuzzer(model, X, budget=1200, ray="local", verbose=False))
+    assert not (tmp_path / "fuse").exists()
 
 
 def test_a_model_that_needs_unsafe_loading_is_not_sent():

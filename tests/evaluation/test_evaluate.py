@@ -152,6 +152,7 @@ def test_an_attack_under_another_threat_is_refused(linear):
 
 
 @pytest.mark.numerical
+@pytest.mark.slow_on_jax
 def test_a_standardised_resnet_is_attacked_in_pixels(shared):
     (x, y), space = shared.cifar10(n=8), shared.CIFAR_SPACE
     result = kc.evaluate(shared.resnet20(), x, y, kc.Threat(8, space=space, levels=256), "quick")

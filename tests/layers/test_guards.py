@@ -117,6 +117,7 @@ def test_the_tap_passes_its_input_and_counts_as_coverage_does(trained, fashion):
     assert (tap.counts.sum(axis=1) == 70).all()
 
 
+@pytest.mark.slow_on_jax
 def test_layers_adapted_inside_a_model_load_in_a_fresh_process(tmp_path):
     x, inputs = RNG.dirichlet([1, 1, 1], 1000).astype("float32"), keras.Input((3,))
     guards = [kc.layers.InputGuard(), kc.layers.ActivationGuard(), kc.layers.ConfidenceGuard()]

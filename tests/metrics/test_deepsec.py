@@ -44,6 +44,7 @@ def test_image_worked_examples():
     assert perception.sensitivity_distance(clean, changed, "deepsec") == pytest.approx(0.223878, abs=1e-5)
 
     model = gallery.sequential((8, 8, 1), layers.Lambda(lambda v: ops.max(v, axis=(1, 2)) - 200 / 255))
+    model = kc.Classifier(model, from_logits=True)
     x = np.stack([(changed - clean)[0] > 0, np.ones((8, 8, 1))])
     found, poor = (metrics.attack(model, x, [0, 0], 0 * x, jpeg_quality=quality) for quality in (90, 1))
     assert (found.rgb, found.ric, poor.ric) == (0.5, 1, 0.5)

@@ -42,6 +42,7 @@ def test_its_figures_are_those_of_the_separate_tools(report, trained, fashion):
 
 
 @pytest.mark.numerical
+@pytest.mark.slow_on_jax
 def test_it_finds_a_linear_models_exact_robust_accuracy_and_repeats_from_its_plan(toy):
     x = np.random.default_rng(0).uniform(0.2, 0.8, (200, 2)).astype("float32")
     w, b = toy.get_weights()

@@ -68,6 +68,7 @@ def test_a_nan_score_is_refused():
 
 
 @pytest.mark.parametrize("strategy", ["top", "be_st", "km_st", "random"])
+@pytest.mark.slow_on_jax
 def test_select_in_chunks_equals_the_strategy_on_all_scores(strategy, trained, fashion, monkeypatch):
     monkeypatch.setattr(data, "_MOST_ROWS_PER_CHUNK", 64)
     found = kc.attacks.FGSM(LINF, random_start=True)(trained, *(array[:200] for array in fashion[1]))

@@ -45,6 +45,7 @@ def test_it_runs_with_neither_kerascov_nor_keras(exported, trained, fashion, tmp
     assert done.stdout.splitlines() == expected, done.stderr
 
 
+@pytest.mark.slow
 def test_saved_model_cli_runs_it(exported, trained, fashion, tmp_path):
     np.save(tmp_path / "x.npy", fashion[1][0][:2])
     command = [Path(sys.executable).with_name("saved_model_cli"), "run", "--dir", exported, "--tag_set", "serve"]
@@ -53,7 +54,11 @@ def test_saved_model_cli_runs_it(exported, trained, fashion, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "prediction.npy"), trained(fashion[1][0][:2]), atol=1e-6)
 
 
-@pytest.mark.parametrize("build", [b for b in gallery.MODELS if b is not gallery.regression])
+UNUSUAL = gallery.subclassed, gallery.inputs_and_heads, gallery.tokens, gallery.own_threshold, gallery.mixed_precision
+CLASSIFIERS = [build for build in gallery.MODELS if build is not gallery.regression]
+
+
+@pytest.mark.parametrize("build", [pytest.param(b, marks=[pytest.mark.slow] * (b not in UNUSUAL)) for b in CLASSIFIERS])
 @pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")
 def test_any_classifier_is_guarded_and_keeps_the_signature_of_model_export(build, tmp_path):
     case = gallery.case(build)

@@ -42,6 +42,7 @@ def test_the_default_raises_robust_accuracy_where_the_papers_retraining_raises_s
 
 
 @pytest.mark.numerical
+@pytest.mark.slow_on_jax
 def test_a_killed_run_resumes_to_the_same_model(tmp_path):
     def kill(batch, logs):
         seen.append(batch)
