@@ -23,7 +23,7 @@ def kernel():
 def test_it_runs_offline_and_draws(path, kernel, tmp_path):
     notebook = nbformat.read(path, 4)
     (settings,) = (cell for cell in notebook.cells if "\nSHARE = 1 " in cell.source)
-    settings.source = settings.source.replace("\nSHARE = 1 ", "\nSHARE = 0.03 ")
+    settings.source = settings.source.replace("\nSHARE = 1 ", "\nSHARE = 0.05 ")
     notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%reset -f\n%cd {tmp_path}"))
     client = nbclient.NotebookClient(notebook, kernel, timeout=600)
     client.execute()

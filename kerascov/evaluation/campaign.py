@@ -1,5 +1,6 @@
 """A cascade over all of the data, chunk by chunk: in this process, or in shards on Ray."""
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -70,7 +71,7 @@ class Campaign:
                 for kind in ("job", "standing")
             )
             standing = Standing(dataclasses.replace(blank, **inputs))
-            vars(standing).update(state)
+            vars(standing).update(copy.deepcopy(state))  # a lone shard keeps Ray's read-only arrays
             yield standing, [sum(rest, one) for one, *rest in zip(*(part["stages"] for part in parts), strict=True)]
 
     def _job(self, subject: Subject, chunk: data.Batch) -> Job:
