@@ -160,7 +160,7 @@ class _Loop:
         attack, best = self.attack, state["best"]
         x = scene.region.snap(state["x"], scene.x0, in_ball=self.bounded and attack._stays_in_ball)
         # A nearest success lies within rounding of the boundary, so it is judged by Keras's own arithmetic.
-        with contextlib.nullcontext() if attack._seeks_nearest else backend.fast_kernels():
+        with backend.fast_kernels(exact=attack._seeks_nearest):
             look = self._look(scene, x, state["memory"], differentiate)
         finite = ops.isfinite(rows.total(ops.expand_dims(look.outputs, -1)))
         success = scene.reached(look.outputs) & finite & look.acceptable

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -61,13 +62,9 @@ def squashing_recorded() -> Iterator[list[Squash]]:
 
 @contextlib.contextmanager
 def fast_kernels(exact: bool = False) -> Iterator[None]:
-    """Around the tracing of passes that need no gradient for the weights. If `exact`, not even rounding changes."""
-    with contextlib.ExitStack() as swaps:
-        if NAME == "tensorflow":
-            from kerascov.backend import kernels
-
-            if kernels.apply():
-                swaps.enter_context(wrapped(_NN, "batch_normalization", kernels.faster_normalization))
-            if kernels.apply() and not exact:
-                swaps.enter_context(wrapped(_NN, "conv", kernels.faster_convolution))
+    """Around the tracing of passes that need no gradient for the weights. If `exact`, outputs round as in Keras."""
+    kernels = importlib.import_module(f"kerascov.backend.kernels_{NAME}")
+    with contextlib.ExitStack() as stack:
+        for name, wrap in kernels.swaps(exact).items():
+            stack.enter_context(wrapped(_NN, name, wrap))
         yield

@@ -59,8 +59,7 @@ def objects(config: Any) -> Iterator[Config]:
 def upgrade(model: Config, custom_objects: dict[str, Any]) -> None:
     """Edit the model configuration of a Keras 2 `.h5` file in place."""
     for settings, key in activations_named("hard_sigmoid", model):
-        settings[key] = hard_sigmoid_of_keras_2.__name__
-        custom_objects[settings[key]] = hard_sigmoid_of_keras_2
+        settings[key] = keras.activations.serialize(hard_sigmoid_of_keras_2)
     for item in objects(model):
         kind = item["class_name"]
         if kind in custom_objects:

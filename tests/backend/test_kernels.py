@@ -45,3 +45,24 @@ def test_normalization_by_rows_is_exact(options):
         traced = tf.function(layer, autograph=False).get_concrete_function(x)
     np.testing.assert_array_equal(traced(x), layer(x))
     assert ("Tile" in {op.type for op in traced.graph.get_operations()}) == ("axis" not in options)
+
+
+@pytest.mark.numerical
+@pytest.mark.parametrize(
+    ("size", "strides", "padding"), [((3, 3), 1, "same"), ((2, 3), (2, 3), "valid"), (1, 2, "same")]
+)
+def test_second_derivatives_are_those_of_keras(size, strides, padding):
+    x = np.random.default_rng(0).normal(size=(2, 8, 10, 8)).astype("float32")
+    layer = keras.layers.Conv2D(8, size, strides, padding, activation="tanh")
+    layer.build(x.shape)
+
+    def slope(x):
+        gradient = backend.value_and_grad(lambda x: (layer(x), ()), x)[2]
+        return gradient**2, gradient
+
+    def both(x, _):
+        with backend.fast_kernels():
+            fast = backend.value_and_grad(slope, x)[1:]
+        return fast, backend.value_and_grad(slope, x)[1:]
+
+    np.testing.assert_allclose(*backend.compile(both, layer)(x), atol=1e-4)

@@ -15,11 +15,14 @@ _NARROW = range(8, 17)
 _WIDEST_NORMALIZED = 64
 
 
-def apply() -> bool:
-    return not (tf.config.get_visible_devices("GPU") or wants_xla())
+def swaps(exact: bool) -> dict[str, Callable[..., Any]]:
+    """What to wrap each of Keras's functions in."""
+    if tf.config.get_visible_devices("GPU") or wants_xla():
+        return {}
+    return {"batch_normalization": _faster_normalization} | ({} if exact else {"conv": _faster_convolution})
 
 
-def faster_normalization(normalize: Callable[..., Any]) -> Callable[..., Any]:
+def _faster_normalization(normalize: Callable[..., Any]) -> Callable[..., Any]:
     """Keras's `batch_normalization`, with the same arithmetic on whole image rows."""
 
     def by_rows(
@@ -37,7 +40,7 @@ def faster_normalization(normalize: Callable[..., Any]) -> Callable[..., Any]:
     return by_rows
 
 
-def faster_convolution(convolve: Callable[..., Any]) -> Callable[..., Any]:
+def _faster_convolution(convolve: Callable[..., Any]) -> Callable[..., Any]:
     """Keras's `conv`, for passes that are differentiated by their inputs alone."""
 
     def conv(
