@@ -9,9 +9,8 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from operator import itemgetter
 from typing import Any
 
-import keras
 import numpy as np
-from keras import tree
+from keras import ops, tree
 
 from kerascov.backend.native import native
 
@@ -33,9 +32,9 @@ def _structure(model: Any) -> tuple[Any, ...]:
         ]
         for layer in model._flatten_layers()
     ]
-    # Normalization computes with constants that it derives from its weights.
-    adapted = [layer for layer in model._flatten_layers() if isinstance(layer, keras.layers.Normalization)]
-    constants = [hash(np.asarray(value).tobytes()) for layer in adapted for value in layer.get_weights()]
+    # Each `adapt` gives a Normalization new constants. The reference tells them from others at a reused address.
+    means = [vars(layer).get("mean") for layer in model._flatten_layers()]
+    constants = [(id(mean), weakref.ref(mean)) for mean in means if ops.is_tensor(mean)]
     return layers, [id(variable) for variable in model.weights], constants
 
 

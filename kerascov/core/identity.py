@@ -30,7 +30,7 @@ def exact_repr(limits: Threat | InputSpace) -> str:
     return f"{limits!r} {fingerprint(arrays)}" if arrays else repr(limits)
 
 
-def judged_as(spec: Any) -> dict[str, Any]:
+def wrapper_settings(spec: Any) -> dict[str, Any]:
     """What a `Classifier` or `Task` states beside its model. A plain model states nothing."""
     stated = described(spec) if isinstance(spec, Classifier | Task) else {}
     return {name: value for name, value in stated.items() if name != "model" and value is not None}

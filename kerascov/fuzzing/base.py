@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from kerascov.core import data
 from kerascov.core.clock import Clock
 from kerascov.core.errors import InputError, whole_number
-from kerascov.core.identity import described, judged_as
+from kerascov.core.identity import described, wrapper_settings
 from kerascov.core.space import InputSpace
 from kerascov.core.storage import PathLike
 from kerascov.core.threat import Threat, check_threat
@@ -77,7 +77,7 @@ class Fuzzer(ABC):
             "labels": "predicted" if seeds.y is None else "given",
             "restart": bool(restart),
         }
-        if stated := judged_as(model):
+        if stated := wrapper_settings(model):
             settings["classifier"] = stated
         with contextlib.closing(run.found), contextlib.closing(run.pool):
             arguments = self._search(run), budget, seed, settings, clock

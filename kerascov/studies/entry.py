@@ -15,7 +15,7 @@ from kerascov import zoo
 from kerascov.core import data as batching
 from kerascov.core.classifier import Classifier
 from kerascov.core.errors import InputError, one_of, whole_number
-from kerascov.core.identity import described, exact_repr, fingerprint, judged_as
+from kerascov.core.identity import described, exact_repr, fingerprint, wrapper_settings
 from kerascov.core.model import conform, keras_model
 from kerascov.core.region import check_inputs
 from kerascov.core.storage import PathLike
@@ -177,7 +177,7 @@ def _identity(lab: Lab) -> dict[str, str]:
         units.weights_of(model) if lab.is_trained(name) else lab.initial_weights(name, 0)
         for name, model in lab.models.items()
     ]
-    stated = [f" {name}: {settings}" for name, model in lab.models.items() if (settings := judged_as(model))]
+    stated = [f" {name}: {settings}" for name, model in lab.models.items() if (settings := wrapper_settings(model))]
     return {
         "settings": repr(dataclasses.replace(lab.size, seeds=0)),
         "data": fingerprint([lab.train, lab.test]),

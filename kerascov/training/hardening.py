@@ -13,7 +13,7 @@ from kerascov.attacks import Attack
 from kerascov.core import data as batching
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
-from kerascov.core.identity import described, exact_repr, judged_as
+from kerascov.core.identity import described, exact_repr, wrapper_settings
 from kerascov.core.model import keras_model
 from kerascov.core.progress import progress
 from kerascov.core.region import check_inputs
@@ -138,7 +138,7 @@ def harden(
         "model": checksum(keras_model(model).get_weights()),
         "data": checksum((train.x, train.y, validation.x, validation.y)),
         "threat": exact_repr(threat),
-        "classifier": judged_as(model),
+        "classifier": wrapper_settings(model),
         "generator": [[type(one).__name__, described(one, (Criterion,))] for one in generators],
         "optimizer": type(trainer.optimizer).__name__,
         "max_clean_drop": limits.max_clean_drop,

@@ -211,3 +211,12 @@ def test_what_cannot_be_seen_is_refused_before_any_update():
         with pytest.raises(kc.InputError, match=message):
             fit(model, *callbacks)
         assert int(model.optimizer.iterations) == 0
+
+
+def test_a_model_with_an_adapted_normalization():
+    x = np.random.default_rng(0).random((20, 4), dtype="float32")
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Normalization(), keras.layers.Dense(3)])
+    model.layers[0].adapt(x)
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    history = model.fit(x, x[:, :3], callbacks=[kc.callbacks.Coverage()], verbose=0).history
+    assert history["tknp"] == [kc.coverage.measure(model, x)["tknp"]]
