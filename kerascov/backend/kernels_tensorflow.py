@@ -22,6 +22,15 @@ def swaps(exact: bool) -> dict[str, Callable[..., Any]]:
     return {"batch_normalization": _faster_normalization} | ({} if exact else {"conv": _faster_convolution})
 
 
+def _uses_onednn() -> bool:
+    """TensorFlow turns it on unasked on newer processors, and has no public way to tell."""
+    try:
+        from tensorflow.python.util._pywrap_util_port import IsMklEnabled
+    except ImportError:
+        return os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"
+    return IsMklEnabled()
+
+
 def _faster_normalization(normalize: Callable[..., Any]) -> Callable[..., Any]:
     """Keras's `batch_normalization`, with the same arithmetic on whole image rows."""
 
@@ -65,7 +74,7 @@ def _faster_convolution(convolve: Callable[..., Any]) -> Callable[..., Any]:
                 return _banded(inputs, tf.convert_to_tensor(kernel), padding.upper())
             mirrorable = padding == "same" and rows % 2 and taps % 2 and channels in _NARROW and filters in _NARROW
             # A custom gradient keeps a forward pass from being fused, and oneDNN's own gradient is fast.
-            if mirrorable and DIFFERENTIATING.get() and os.environ.get("TF_ENABLE_ONEDNN_OPTS") != "1":
+            if mirrorable and DIFFERENTIATING.get() and not _uses_onednn():
                 return _mirrored(inputs, tf.stop_gradient(kernel))
         return convolve(inputs, kernel, strides, padding, data_format, dilation_rate)
 

@@ -1,3 +1,5 @@
+import importlib
+
 import keras
 import numpy as np
 import pytest
@@ -17,8 +19,9 @@ from kerascov import backend
         (2, 4, (3, 3), {"dilation_rate": 2}, None),
     ],
 )
-def test_values_and_gradients_are_those_of_keras(channels, filters, size, options, rearranged):
+def test_values_and_gradients_are_those_of_keras(channels, filters, size, options, rearranged, monkeypatch):
     tf = pytest.importorskip("tensorflow")
+    monkeypatch.setattr("kerascov.backend.kernels_tensorflow._uses_onednn", lambda: False)
     x = tf.constant(np.random.default_rng(0).normal(size=(3, 7, 9, channels)), "float32")
     layer = keras.layers.Conv2D(filters, size, activation="tanh", **options)
 
@@ -33,6 +36,22 @@ def test_values_and_gradients_are_those_of_keras(channels, filters, size, option
     for found, wanted in zip(traced(x), expected, strict=True):
         np.testing.assert_allclose(found, wanted, atol=1e-5)
     assert {op.type for op in traced.graph.get_operations()} & {"Einsum", "ReverseV2"} == {rearranged} - {None}
+
+
+@pytest.mark.parametrize("onednn", [True, False])
+def test_onednn_keeps_its_own_gradient_even_when_nobody_asked_for_it(onednn, monkeypatch):
+    tf = pytest.importorskip("tensorflow")
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS", raising=False)
+    port = importlib.import_module("tensorflow.python.util._pywrap_util_port")
+    monkeypatch.setattr(port, "IsMklEnabled", lambda: onednn)
+    layer = keras.layers.Conv2D(8, 3, padding="same")
+
+    def gradient(x):
+        with backend.fast_kernels():
+            return backend.value_and_grad(lambda x: (layer(x), ()), x)[2]
+
+    traced = tf.function(gradient, autograph=False).get_concrete_function(tf.zeros((1, 5, 5, 8)))
+    assert ("ReverseV2" in {op.type for op in traced.graph.get_operations()}) != onednn
 
 
 @pytest.mark.parametrize("options", [{}, {"scale": False, "center": False}, {"axis": 1}])
