@@ -152,7 +152,8 @@ class _Slopes:
             key = random.fold(ops.zeros_like(points) + key, points)
             x = Region(norm, arrays).clip(x0 + arrays["radius"] * ball(key, tuple(x0.shape), norm), x0)
             context = [ops.repeat(ops.expand_dims(part, 0), ops.shape(points)[0], axis=0) for part in context]
-            logits, pull_back = backend.vjp(lambda x: subject.logits(x, context), x)
+            with backend.fast_kernels():
+                logits, pull_back = backend.vjp(lambda x: subject.logits(x, context), x)
             is_own = ops.cast(losses.is_class(logits, ops.zeros_like(points) + own), "float32")
             column = ops.arange(rivals, dtype="int32")
 
