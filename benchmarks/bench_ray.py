@@ -20,14 +20,18 @@ def main():
     reserve(int(ray.cluster_resources()["CPU"]) - 2)
     for work in works.values():
         work()
-    two = {name: timed(work) for name, work in works.items()}
+    two = {name: median_run(work) for name, work in works.items()}
     reserve(1)
     for name, work in works.items():
-        (slow, alone), (fast, together) = timed(work), two[name]
+        (slow, alone), (fast, together) = median_run(work), two[name]
         if not np.array_equal(alone.x, together.x):
             raise RuntimeError(f"{name} gave other results on two workers.")
         note = f"{slow:.1f} s and {fast:.1f} s, equal results"
         report(f"{name}, LeNet-5: throughput of two workers / one", slow / fast, at_least=1.7, note=note)
+
+
+def median_run(work):
+    return sorted((timed(work) for _ in range(3)), key=lambda run: run[0])[1]
 
 
 def reserve(cores):
