@@ -23,6 +23,7 @@ _MEMOS_WITHOUT_MODEL: dict[Hashable, Any] = {}
 
 def _structure(model: Any) -> tuple[Any, ...]:
     """Changes when the model is edited in a way that makes a traced graph stale. Training does not."""
+    parts = model._flatten_layers()
     layers = [
         [id(layer), layer.dtype_policy.name]
         + [
@@ -30,10 +31,10 @@ def _structure(model: Any) -> tuple[Any, ...]:
             for name, value in vars(layer).items()
             if isinstance(value, _PLAIN) and not name.startswith(("_", "stop_")) and "_function" not in name
         ]
-        for layer in model._flatten_layers()
+        for layer in parts
     ]
     # Each `adapt` gives a Normalization new constants. The reference tells them from others at a reused address.
-    means = [vars(layer).get("mean") for layer in model._flatten_layers()]
+    means = [vars(layer).get("mean") for layer in parts]
     constants = [(id(mean), weakref.ref(mean)) for mean in means if ops.is_tensor(mean)]
     return layers, [id(variable) for variable in model.weights], constants
 
