@@ -9,39 +9,22 @@ import keras
 import numpy as np
 from jax import lax
 
+from kerascov.backend.convolution import with_shortcut
+
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 Pairs = tuple[tuple[int, int], ...]
 
 
 def swaps(exact: bool) -> dict[str, Callable[..., Any]]:
     """What to wrap each of Keras's functions in. Values are always exact."""
-    return {} if jax.default_backend() != "cpu" else {"conv": _faster_convolution}
+    return {} if jax.default_backend() != "cpu" else {"conv": functools.partial(with_shortcut, _faster_convolution)}
 
 
-def _faster_convolution(convolve: Callable[..., Any]) -> Callable[..., Any]:
-    def conv(
-        inputs: Any,
-        kernel: Any,
-        strides: Any = 1,
-        padding: str = "valid",
-        data_format: Any = None,
-        dilation_rate: Any = 1,
-    ) -> Any:
-        plain = (
-            len(kernel.shape) == 4
-            and (data_format or keras.config.image_data_format()) == "channels_last"
-            and np.all(np.equal(dilation_rate, 1))
-            and inputs.dtype == np.float32
-            and inputs.shape[3] == kernel.shape[2]
-        )
-        if not plain:
-            return convolve(inputs, kernel, strides, padding, data_format, dilation_rate)
-        steps = tuple(np.broadcast_to(strides, 2).tolist())
-        pads = tuple(lax.padtype_to_pads(inputs.shape[1:3], kernel.shape[:2], steps, padding.upper()))
-        kernel = lax.stop_gradient(keras.ops.convert_to_tensor(kernel))
-        return _convolved(inputs, kernel, inputs.shape[1:3], steps, pads, (1, 1))
-
-    return conv
+def _faster_convolution(inputs: Any, kernel: Any, strides: Any, padding: str) -> Any:
+    steps = tuple(np.broadcast_to(strides, 2).tolist())
+    pads = tuple(lax.padtype_to_pads(inputs.shape[1:3], kernel.shape[:2], steps, padding.upper()))
+    kernel = lax.stop_gradient(keras.ops.convert_to_tensor(kernel))
+    return _convolved(inputs, kernel, inputs.shape[1:3], steps, pads, (1, 1))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4, 5))

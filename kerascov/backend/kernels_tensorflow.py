@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
+from kerascov.backend.convolution import with_shortcut
 from kerascov.backend.on_tensorflow import DIFFERENTIATING, wants_xla
 
 _THIN_INPUTS, _THIN_FILTERS, _WIDTH_PER_TAP = 3, 8, 8
@@ -19,7 +20,8 @@ def swaps(exact: bool) -> dict[str, Callable[..., Any]]:
     """What to wrap each of Keras's functions in."""
     if tf.config.get_visible_devices("GPU") or wants_xla():
         return {}
-    return {"batch_normalization": _faster_normalization} | ({} if exact else {"conv": _faster_convolution})
+    inexact = {} if exact else {"conv": partial(with_shortcut, _faster_convolution)}
+    return {"batch_normalization": _faster_normalization, **inexact}
 
 
 def _uses_onednn() -> bool:
@@ -49,36 +51,18 @@ def _faster_normalization(normalize: Callable[..., Any]) -> Callable[..., Any]:
     return by_rows
 
 
-def _faster_convolution(convolve: Callable[..., Any]) -> Callable[..., Any]:
-    """Keras's `conv`, for passes that are differentiated by their inputs alone."""
-
-    def conv(
-        inputs: Any,
-        kernel: Any,
-        strides: Any = 1,
-        padding: str = "valid",
-        data_format: Any = None,
-        dilation_rate: Any = 1,
-    ) -> Any:
-        plain = (
-            len(kernel.shape) == 4
-            and (data_format or keras.config.image_data_format()) == "channels_last"
-            and np.all(np.equal(strides, 1)) and np.all(np.equal(dilation_rate, 1))
-            and inputs.dtype == tf.float32
-            and None not in tuple(inputs.shape)[1:]
-            and inputs.shape[3] == kernel.shape[2]
-        )  # fmt: skip
-        if plain:
-            rows, taps, channels, filters = kernel.shape
-            if channels <= _THIN_INPUTS and filters <= _THIN_FILTERS and inputs.shape[2] <= _WIDTH_PER_TAP * taps:
-                return _banded(inputs, tf.convert_to_tensor(kernel), padding.upper())
-            mirrorable = padding == "same" and rows % 2 and taps % 2 and channels in _NARROW and filters in _NARROW
-            # A custom gradient keeps a forward pass from being fused, and oneDNN's own gradient is fast.
-            if mirrorable and DIFFERENTIATING.get() and not _uses_onednn():
-                return _mirrored(inputs, tf.stop_gradient(kernel))
-        return convolve(inputs, kernel, strides, padding, data_format, dilation_rate)
-
-    return conv
+def _faster_convolution(inputs: Any, kernel: Any, strides: Any, padding: str) -> Any:
+    """For passes that are differentiated by their inputs alone. None where TensorFlow's own is as fast."""
+    if not np.all(np.equal(strides, 1)) or None in tuple(inputs.shape)[1:]:
+        return None
+    rows, taps, channels, filters = kernel.shape
+    if channels <= _THIN_INPUTS and filters <= _THIN_FILTERS and inputs.shape[2] <= _WIDTH_PER_TAP * taps:
+        return _banded(inputs, tf.convert_to_tensor(kernel), padding.upper())
+    mirrorable = padding == "same" and rows % 2 and taps % 2 and channels in _NARROW and filters in _NARROW
+    # A custom gradient keeps a forward pass from being fused, and oneDNN's own gradient is fast.
+    if mirrorable and DIFFERENTIATING.get() and not _uses_onednn():
+        return _mirrored(inputs, tf.stop_gradient(kernel))
+    return None
 
 
 def _banded(x: Any, kernel: Any, padding: str) -> Any:
