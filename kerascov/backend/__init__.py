@@ -2,6 +2,7 @@
 
 from kerascov.backend.calling import MEASURING, Squash, call, fast_kernels, squashing_recorded
 from kerascov.backend.compiled import Compiled, compile, memo
+from kerascov.backend.layers import layers_of
 from kerascov.backend.native import NAME, Tensor, native
 
 value_and_grad = native.value_and_grad
@@ -18,6 +19,7 @@ __all__ = [
     "call",
     "compile",
     "fast_kernels",
+    "layers_of",
     "memo",
     "squashing_recorded",
     "train_step_on",
