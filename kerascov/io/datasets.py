@@ -23,10 +23,12 @@ class Request:
     shape: tuple[int | None, ...] | None = None
     labels: Path | None = None
     label_column: str | None = None
-    interpolation: str = "bilinear"
+    resize: images.Resize = "keras"
     most_files: int | None = None
     seed: int = 0
     columns: list[str] | None = None  # of a table, in the order that the model takes them
+    upright: bool = True  # whether images are turned by their EXIF tag
+    own_size: tuple[int, int] | None = None  # what a model that takes images of any size resizes them to
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class Dataset:
     y: np.ndarray | None  # numbers, one-hot rows, or names
     source: str
     names: list[str] | None = None
-    classes: list[str] | None = None  # every class folder, also those that gave no image
+    classes: list[str] | None = None  # every class, also those that gave no image
+    by_folder: bool = False  # whether the labels are the names of folders
     columns: list[str] | None = None
     files: list[Path] = field(default_factory=list)  # read besides the path given
     notes: list[str] = field(default_factory=list)
@@ -46,16 +49,8 @@ def read(path: Path, request: Request, splits: tuple[str, ...] = ("test", "", "t
     if not path.exists():
         raise InputError(f"There is no data at {path}.")
     found = next(filter(None, (_split(path, request, split) for split in splits)), None)
-    if found is None:
-        return None
-    if found.x.ndim == 0 or not len(found.x) or found.x.dtype.kind not in "biuf":
-        raise InputError(
-            f"{found.source} holds no rows of numbers: its shape is {found.x.shape}, of type {found.x.dtype}."
-        )
-    if request.labels is not None and found.names is None:
-        found = dataclasses.replace(found, y=_labels(request.labels, request))
-    if found.y is not None and np.shape(found.y)[:1] != found.x.shape[:1]:
-        raise InputError(f"{found.source} has {len(found.x):,} inputs, but the labels have shape {np.shape(found.y)}.")
+    if found is not None and request.labels is not None and found.names is None:
+        found = dataclasses.replace(found, y=_labels(request.labels, request, found.source, len(found.x)))
     return found
 
 
@@ -69,8 +64,10 @@ def _split(path: Path, request: Request, split: str) -> Dataset | None:
     if split:
         return None
     if kind:
+        arrays.check_inputs(path, header := arrays.header_of(path))
         beside = None if request.labels else arrays.labels_beside(path)
-        y, source = (_labels(beside, request), f"{path} and {beside.name}") if beside else (None, str(path))
+        source = f"{path} and {beside.name}" if beside else str(path)
+        y = _labels(beside, request, source, header.shape[0]) if beside else None
         return Dataset(arrays.read_array(path), y, source, files=[beside] if beside else [])
     if path.suffix.lower() in images.SUFFIXES:
         return _of_files(path.parent, [path], None, request)
@@ -96,7 +93,17 @@ def _folder(folder: Path, request: Request, split: str) -> Dataset | None:
     if word is None or parts[word].is_file():
         return None if word is None else _split(parts[word], request, "")
     own = [sheet for sheet in sheets if len(sheets) == 1 or word in sheet.name.lower()]
-    return _images(parts[word], own, request) if own else _folder(parts[word], request, "")
+    found = _images(parts[word], own, request) if own else _folder(parts[word], request, "")
+    trained = next((parts[name] for name in arrays.SPLITS["train"] if name in parts and parts[name].is_dir()), None)
+    # The training folders gave the classes their numbers, and a test part may lack some.
+    if found and found.by_folder and trained and set(found.classes or ()) < set(_class_folders(trained)):
+        return dataclasses.replace(found, classes=_class_folders(trained))
+    return found
+
+
+def _class_folders(folder: Path) -> list[str]:
+    """In the order in which Keras's loader numbers them."""
+    return sorted(child.name for child in folder.iterdir() if child.is_dir() and not images.is_stray(child.name))
 
 
 def _images(folder: Path, sheets: list[Path], request: Request) -> Dataset:
@@ -116,8 +123,7 @@ def _images(folder: Path, sheets: list[Path], request: Request) -> Dataset:
     loose = [f"Left out {len(files) - len(inside):,} images that are in no class's folder."] * (
         len(inside) < len(files)
     )
-    every = sorted(child.name for child in folder.iterdir() if child.is_dir() and not images.is_stray(child.name))
-    return dataclasses.replace(found, classes=every, notes=found.notes + loose)
+    return dataclasses.replace(found, classes=_class_folders(folder), by_folder=True, notes=found.notes + loose)
 
 
 def _of_files(folder: Path, files: list[Path], labels: list[str] | None, request: Request) -> Dataset:
@@ -131,7 +137,8 @@ def _of_files(folder: Path, files: list[Path], labels: list[str] | None, request
         shape = (side, side)
     rows = np.sort(np.random.default_rng(request.seed).permutation(len(files))[: request.most_files])
     notes = [f"Read a random {len(rows):,} of the {len(files):,} images."] * (len(rows) < len(files))
-    x, loaded, more = images.read([files[row] for row in rows], (*shape, 1)[:3], request.interpolation)  # type: ignore[arg-type]
+    chosen, sides = [files[row] for row in rows], (shape[0], shape[1], (*shape, 1)[2])
+    x, loaded, more = images.read(chosen, sides, request.resize, request.upright, request.own_size)
     names = [files[row].relative_to(folder).as_posix() for row in rows[loaded]]
     y = None if labels is None else np.array(labels)[rows[loaded]]
     return Dataset(x, y, str(folder), names, sorted(set(labels)) if labels else None, notes=notes + more)
@@ -219,10 +226,11 @@ def _listing(table: tables.Table) -> str:
     return ", ".join(map(repr, table.names[:12])) + f" and {len(table.names) - 12:,} more" * (len(table.names) > 12)
 
 
-def _labels(path: Path, request: Request) -> np.ndarray:
+def _labels(path: Path, request: Request, source: str, inputs: int) -> np.ndarray:
     if not path.is_file():
         raise InputError(f"There is no labels file at {path}.")
     if arrays.kind_of(path) in ("npy", "idx"):
+        arrays.check_labels(source, arrays.header_of(path).shape, inputs)
         return arrays.read_array(path)
     # A column of class names has no numbers to tell its header by.
     table = tables.read(
@@ -231,7 +239,9 @@ def _labels(path: Path, request: Request) -> np.ndarray:
             len(row) == 1 and tables.key(row[0]) not in map(tables.key, _LABEL_COLUMNS) and not request.label_column
         ),
     )
-    return np.array(_cells(table, _label_column(table, request, list(range(len(table.names))), only=True)))
+    labels = _cells(table, _label_column(table, request, list(range(len(table.names))), only=True))
+    arrays.check_labels(source, (len(labels),), inputs)
+    return np.array(labels)
 
 
 def _of_table(path: Path, request: Request) -> Dataset:
@@ -253,6 +263,8 @@ def _of_table(path: Path, request: Request) -> Dataset:
             f"{path} has {len(columns):,} columns of features, but the model takes {wanted:,}. {advice}. "
             f"It has {_listing(table)}."
         )
+    if not columns:
+        raise InputError(f"{path} has no columns of features. It has {_listing(table)}.")
     y = None if label is None else np.array(_cells(table, label))
     names = [table.names[at] for at in columns]
     notes.append(f"The features, in order: {', '.join(names[:12])}{', …' * (len(names) > 12)}.")

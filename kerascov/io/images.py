@@ -1,23 +1,24 @@
-"""Image files of any size, mode and orientation, as 8-bit arrays of one shape."""
+"""Image files of any size, mode and orientation, as arrays of one shape with values from 0 to 255."""
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from kerascov.core.errors import InputError
+from kerascov.io import decoding, resizing
 from kerascov.io.arrays import check_size
 
-MOST_PIXELS = 150_000_000
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # others, such as EPS, would run a program
 
 #: Height, width and channels; None where the first image decides.
 Shape = tuple[int | None, int | None, int | None]
+#: "keras" for the pixels of Keras's folder loader, the name of a Pillow filter, or a model's own function.
+Resize = str | Callable[[np.ndarray], np.ndarray]
 
 
 def is_stray(name: str) -> bool:
@@ -39,56 +40,64 @@ def find(folder: Path) -> list[Path]:
     return found
 
 
-def read(files: Sequence[Path], shape: Shape, interpolation: str) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """(images, which files gave one, notes)."""
+def read(
+    files: Sequence[Path], shape: Shape, resize: Resize, upright: bool = True, own_size: tuple[int, int] | None = None
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """(images, which files gave one, notes). They are uint8 unless resizing may have left fractions.
+
+    `own_size` is what a model that takes any size makes of it. Files that differ, or are larger, are brought to that.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Pillow's, on odd metadata
-        if None in shape:
-            first = next(filter(None, map(_opened, files)), None) or Image.new("L", (1, 1))
-            own = first.height, first.width, 1 if first.mode in ("L", "LA", "1") else 3
-            shape = tuple(wanted or side for wanted, side in zip(shape, own, strict=True))  # type: ignore[assignment]
-        height, width, channels = (side or 0 for side in shape)
+        headers = [decoding.header_of(file, upright) for file in files]
+        first = next(filter(None, headers), None)
+        own = (first.height, first.width, 1 if first.mode in ("L", "LA", "1") else 3) if first else (1, 1, 1)
+        if own_size and (len({one[:2] for one in headers if one}) > 1 or own[0] * own[1] > own_size[0] * own_size[1]):
+            own = (*own_size, own[2])
+        height, width, channels = (wanted or side for wanted, side in zip(shape, own, strict=True))
         if channels not in (1, 3, 4):
             raise InputError(f"The model takes {channels} channels, which image files do not have. Pass arrays.")
         check_size(f"The {len(files):,} images", 4 * len(files) * height * width * channels)
-        images, resized = np.zeros((len(files), height, width, channels), np.uint8), []
+        resize = "keras" if callable(resize) and (height, width) != own_size else resize
+        resized = sum(header[:2] != (height, width) for header in headers if header)
+        fractions = resized and (resize == "keras" or callable(resize))
+        images = np.zeros((len(files), height, width, channels), np.float32 if fractions else np.uint8)
 
         def load(row: int) -> bool:
-            image = _opened(files[row])
-            if image is None:
-                return False
-            image = image.convert({1: "L", 3: "RGB", 4: "RGBA"}[channels])
-            if image.size != (width, height):
-                resized.append(row)
-                image = image.resize((width, height), Image.Resampling[interpolation.upper()])
-            images[row] = np.asarray(image).reshape(height, width, channels)
-            return True
+            header = headers[row]
+            pixels = None if header is None else decoding.pixels_of(files[row], header, channels, resize == "keras")
+            if pixels is not None:
+                images[row] = _resized(pixels, height, width, resize)
+            return pixels is not None
 
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            loaded = np.array(list(pool.map(load, range(len(files)))))
+            # A Keras layer is not to be called from several threads.
+            loaded = np.array(list((map if callable(resize) else pool.map)(load, range(len(files)))))
     if not loaded.any():
         raise InputError(f"None of the {len(files):,} image files can be read, such as {files[0]}.")
-    notes = [f"Resized {len(resized):,} images to {height}×{width} ({interpolation})."] * bool(resized)
+    method = (
+        "as the model itself does"
+        if callable(resize)
+        else "as Keras's folder loader does"
+        if resize == "keras"
+        else f"with Pillow's {resize} filter"
+    )
+    notes = [f"Resized {resized:,} images to {height}×{width}, {method}."] * bool(resized)
+    if turned := sum(header.orientation != 1 for header in headers if header):
+        notes.append(
+            f"Turned {turned:,} images upright by their EXIF tag. Keras's loaders do not, and nor does --no-upright."
+        )
     if not loaded.all():
         notes.append(f"Left out {(~loaded).sum():,} files that cannot be read, such as {files[int(loaded.argmin())]}.")
-    return images[loaded], loaded, notes
+    return images if loaded.all() else images[loaded], loaded, notes
 
 
-def _opened(file: Path) -> Image.Image | None:
-    too_large = InputError(f"{file} has over {MOST_PIXELS // 10**6} million pixels, the limit. Shrink or remove it.")
-    try:
-        with Image.open(file, formats=_FORMATS) as stored:
-            if stored.width * stored.height > MOST_PIXELS:
-                raise too_large
-            image = ImageOps.exif_transpose(stored)
-    except InputError:
-        raise
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except (OSError, SyntaxError, ValueError):
-        return None
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255, not scale them
-        return Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-    if image.mode == "F":
-        raise InputError(f"{file} holds floating-point pixels, whose range is unknown. Pass such data as .npy.")
-    return image
+def _resized(pixels: np.ndarray, height: int, width: int, resize: Resize) -> np.ndarray:
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    if callable(resize):
+        return resize(pixels).clip(0, 255)  # a bicubic filter overshoots at edges
+    if resize == "keras":
+        return resizing.as_keras_loader(pixels, height, width)
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    return np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling[resize.upper()])))

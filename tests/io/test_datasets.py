@@ -50,7 +50,7 @@ def test_pickles_damage_and_bombs_are_refused(tmp_path):
         archive.writestr("x.npy", header.getvalue())
     (tmp_path / "short").write_bytes(idx(X)[:-9])
     (tmp_path / "vast.pgm").write_bytes(b"P5 13000 13000 255 ")
-    expected = {"pickle.npz": "never loaded", "keys.npz": "'foo'", "uneven.npz": "6 inputs", "bomb.npz": "1,000.0 GB"}
+    expected = {"pickle.npz": "never loaded", "keys.npz": "'foo'", "uneven.npz": "6 inputs", "bomb.npz": "4,000.0 GB"}
     for name, message in (expected | {"short": "cut short", "vast.pgm": "150 million", "none": "no data"}).items():
         with pytest.raises(kc.InputError, match=message):
             read(tmp_path / name)
@@ -137,3 +137,30 @@ def test_a_class_named_average_is_no_footer(tmp_path):
     (tmp_path / "data.csv").write_text("class,a,b\npoor,1,2\npoor,2,3\naverage,3,4\naverage,4,5\nTotal,10,14\n")
     found = read(tmp_path / "data.csv", (2,))
     assert (list(found.y), found.notes[0]) == (["poor"] * 2 + ["average"] * 2, "Took line 6 for a total or a note.")
+
+
+def npy_header(*shape, dtype="|u1"):
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"shape": shape, "fortran_order": False, "descr": dtype})
+    return header.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"x.npy": npy_header(33 * 10**6, 64)}, "over the limit"),
+        ({"x.gz": gzip.compress(struct.pack(">HBB2I", 0, 8, 2, 33 * 10**6, 64))}, "over the limit"),
+        ({"x.npy": npy_header(10**9, dtype="<U1")}, "no rows of numbers"),
+        ({"x.npy": npy_header(6, 80), "y.npy": npy_header(10**9)}, "6 inputs"),
+        ({"x.npy": npy_header(6, 80), "y.npy": npy_header(6, 10**9)}, "over the limit"),
+    ],
+)
+def test_headers_alone_decide_a_refusal(files, message, tmp_path):
+    """The files end with their headers, so reading on would call them cut short."""
+    with zipfile.ZipFile(tmp_path / "data.npz", "w") as archive:
+        for name, content in files.items():
+            (tmp_path / name).write_bytes(content)
+            archive.writestr(name, content)
+    for name in [min(files), *["data.npz"] * ("x.npy" in files)]:
+        with pytest.raises(kc.InputError, match=message):
+            read(tmp_path / name)
