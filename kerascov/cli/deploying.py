@@ -37,8 +37,7 @@ def export(
         found = bench.read(guard, sampled=True, inputs_only=True)
         exported = serving.guard(bench.model, found.x, false_alarm_rate, space=bench.space, seed=seed)
         if found.names is not None:  # the data was image files, so decode them as they were read
-            method = "lanczos3" if reading.resize == "lanczos" else reading.resize
-            decoder = layers.DecodeImage(found.x.shape[1:], space=bench.space, interpolation=method, antialias=True)
+            decoder = layers.DecodeImage(found.x.shape[1:], space=bench.space, **bench.decoder_options(found.x))
     version = serving.export(exported, folder, decoder=decoder)
     signatures = sorted(Folder(version).signatures)
     text = f"Wrote {version}, with the signatures {', '.join(signatures)}."

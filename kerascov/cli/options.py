@@ -45,7 +45,8 @@ def _of_data(help: str, *names: str) -> Any:
 @dataclasses.dataclass(frozen=True)
 class DataOptions:
     scale: Annotated[
-        str | None, _of_data("For 8-bit pixels 1/255, or 1 if the model rescales or the mean is above 1.")
+        str | None,
+        _of_data("For 8-bit pixels 1/255, or 1 if the model is found to take 0..255 or the mean is above 1."),
     ] = None
     mean: Annotated[str, _of_data("One number, or one per channel or column, with commas.")] = "0"
     std: Annotated[str, _of_data("Likewise.")] = "1"
@@ -53,7 +54,13 @@ class DataOptions:
         str | None, _of_data("LOW,HIGH of valid values after scaling, if the data does not show them.")
     ] = None
     bgr: Annotated[bool, _of_data("The model takes BGR, and the data is RGB.", "--bgr")] = False
-    resize: Annotated[Literal["bilinear", "nearest", "bicubic", "lanczos"], _of_data("For image files.")] = "bilinear"
+    resize: Annotated[
+        Literal["auto", "keras", "bilinear", "nearest", "bicubic", "lanczos"],
+        _of_data(
+            "For image files: the model's own way if it has one, else Keras's folder loader's; or a Pillow filter."
+        ),
+    ] = "auto"
+    upright: Annotated[bool, _of_data("Turn images by their EXIF tag, which Keras's loaders ignore.")] = True
     labels: Annotated[Path | None, _of_data("A file of labels: CSV, .npy or IDX.")] = None
     label_column: Annotated[str | None, _of_data("The name or number (from 1) of a CSV's label column.")] = None
     columns: Annotated[str | None, _of_data("A CSV's feature columns in the model's order, with commas.")] = None

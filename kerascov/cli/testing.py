@@ -1,5 +1,6 @@
 """The commands that look for failures: audit, fuzz and select."""
 
+import math
 import shlex
 import sys
 import tempfile
@@ -74,6 +75,7 @@ def audit(
     )
     fixed = ",".join(f"{part}={size}" for part, size in result.plan.items())
     result._record["settings"]["command"] = shlex.join(["kerascov", *sys.argv[1:], "--time-limit=0", f"--plan={fixed}"])
+    result._record["warnings"][:0] = bench.doubts
     if before:
         warned, result = result.warnings, before.compare(result)
         for message in result.warnings[len(warned) :]:
@@ -88,7 +90,11 @@ def audit(
     text = f"{result!r}\nAttacks:{attacks or ' none'}\nWrote {', '.join(map(str, outputs))}."
     console.finish(as_json, {**result.to_dict(), "passed": passed}, text)
     if passed is False:
-        console.note(f"Gate failed: robust accuracy is {result.robust_accuracy:.1%}, below {min_robust_accuracy:.1%}.")
+        console.note(
+            "Gate failed: the attacks decided no input, so robust accuracy is unknown."
+            if math.isnan(result.robust_accuracy)
+            else f"Gate failed: robust accuracy is {result.robust_accuracy:.1%}, below {min_robust_accuracy:.1%}."
+        )
         raise typer.Exit(console.FAILED_GATE)
 
 
@@ -146,7 +152,7 @@ def fuzz(
     from kerascov.io import load_model
 
     bench = Bench(model, reading, seed)
-    found = bench.read(data, sampled=True)
+    found = bench.read(data, sampled=True, rounded=not out.suffix)
     rows = np.sort(np.random.default_rng(seed).permutation(len(found.x))[:seeds])
     own_limits = eps is None and method in ("deephunter", "cagfuzz", "deepxplore")
     threat = None if own_limits else bench.threat(eps, norm, exact=not out.suffix)

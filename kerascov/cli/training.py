@@ -74,7 +74,7 @@ def harden(
     lines.append(f"Stopped ({done.stop_reason}), and saved {kept} to {out}.")
     lines.append(f"These figures, on {len(held_out.x):,} inputs, chose the model. Verify it with kerascov audit.")
     figures = {"out": out, "best_round": done.best_round, "stop_reason": done.stop_reason, "history": history}
-    console.finish(as_json, {**figures, "warnings": done.warnings}, "\n".join(lines))
+    console.finish(as_json, {**figures, "warnings": [*bench.doubts, *done.warnings]}, "\n".join(lines))
 
 
 def train_aeg(

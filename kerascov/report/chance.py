@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from scipy import special
 from scipy.optimize import linear_sum_assignment
 
 from kerascov.core import data
@@ -15,6 +16,13 @@ from kerascov.core.subject import Subject
 _INPUTS = 200
 _GAIN, _LEAST_GAINED = 0.1, 12  # in accuracy and in inputs, for another reading of the data to count as the right one
 _NEAR = 0.3  # of the way from chance to perfect
+_BY_LUCK = 0.005
+
+
+def clearly_better(right: np.ndarray, otherwise: np.ndarray) -> bool:
+    """Whether one reading of the data gets most inputs right, and more than another by a sign test."""
+    won, lost = int((right & ~otherwise).sum()), int((otherwise & ~right).sum())
+    return right.mean() > 0.5 and won - lost >= _GAIN * len(right) and special.bdtr(lost, won + lost, 0.5) < _BY_LUCK
 
 
 def explain(subject: Subject, x: Any, y: np.ndarray, predicted: np.ndarray, space: InputSpace) -> str | None:
@@ -49,7 +57,10 @@ def explain(subject: Subject, x: Any, y: np.ndarray, predicted: np.ndarray, spac
         return f"{text} It is {matched:.1%} if label {', '.join(moves[:12])}{more} is read (--classes sets the order)."
     if accuracy >= floor:
         return None
-    return f"{text} No common scaling or other order fits, so the model may be untrained or meant for other data."
+    resized = " If image files were resized, try another --resize." * (values.ndim > 2)
+    return (
+        f"{text} No common scaling or other order fits, so the model may be untrained or meant for other data.{resized}"
+    )
 
 
 def _scalings(values: np.ndarray, space: InputSpace) -> Iterator[tuple[str, np.ndarray]]:
@@ -64,8 +75,8 @@ def _scalings(values: np.ndarray, space: InputSpace) -> Iterator[tuple[str, np.n
 
     own = images.mean(axis=(0, 1, 2)), images.std(axis=(0, 1, 2)) + 1e-6
     options: dict[str, tuple[Any, ...]] = {
-        "pixels from 0 to 1 (--scale 1/255)": ((0, 1),),
-        "pixels from 0 to 255 (--scale 1)": ((0, 255),),
+        "pixels from 0 to 1 (--scale 1/255), or --scale 1 for data from 0 to 1": ((0, 1),),
+        "pixels from 0 to 255 (--scale 1), or --scale 255 for data from 0 to 1": ((0, 255),),
         "pixels from -1 to 1 (--mean 0.5 --std 0.5)": ((0, 1), 0.5, 0.5),
         f"the data's own mean and deviation (--mean {listed(own[0])} --std {listed(own[1])})": ((0, 1), *own),
         f"the data's own mean taken off (--mean {listed(own[0])})": ((0, 1), own[0]),
@@ -73,7 +84,8 @@ def _scalings(values: np.ndarray, space: InputSpace) -> Iterator[tuple[str, np.n
     if images.shape[3] == 3:
         torch, caffe = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), (103.939, 116.779, 123.68)
         options[f"ImageNet's statistics (--mean {listed(torch[0])} --std {listed(torch[1])})"] = ((0, 1), *torch)
-        options[f"Caffe's preprocessing (--scale 1 --bgr --mean {listed(caffe)})"] = ((0, 255), caffe, 1, "bgr")
+        flags = f"(--scale 1 --bgr --mean {listed(caffe)}), or --scale 255 for data from 0 to 1"
+        options[f"Caffe's preprocessing {flags}"] = ((0, 255), caffe, 1, "bgr")
     for name, arguments in options.items():
         yield name, InputSpace(*arguments, data_format=space.data_format).from_images(images).reshape(values.shape)  # type: ignore[misc]
     yield "the images inverted", space.from_images(1 - images).reshape(values.shape)
