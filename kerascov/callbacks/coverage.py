@@ -1,12 +1,13 @@
 """Coverage in the logs of `fit`."""
 
-import math
 from typing import TYPE_CHECKING, Any
 
 from keras import ops, tree
 
 from kerascov import backend
+from kerascov.callbacks import averaging
 from kerascov.callbacks.periodic import Periodic
+from kerascov.callbacks.shielding import refuse_bad_data, repeatable
 from kerascov.core import data as batching
 from kerascov.core.errors import InputError, warn
 from kerascov.core.model import unwrapped
@@ -27,6 +28,7 @@ class Coverage(Periodic):
 
     Figures are per epoch, never cumulative. List this before the callbacks that read them, and give a
     monitor `mode="max"`. Afterwards `result` is the last `CoverageResult`, and `tracker` its `Tracker`.
+    A figure that cannot be measured, as when training diverges, is NaN, with one warning.
 
     Args:
         data: Measured in inference mode at the end of the epoch. Without it, the batches that `fit` trains
@@ -54,9 +56,8 @@ class Coverage(Periodic):
         memory_limit: float = MEMORY_LIMIT,
     ) -> None:
         super().__init__(every, prefix)
-        batching.check_repeatable("data", data)
-        batching.check_repeatable("reference", reference)
-        self._data, self._reference = batching.unpack(data)[0], batching.unpack(reference)[0]
+        self._data = batching.unpack(repeatable("data", data))[0]
+        self._reference = batching.unpack(repeatable("reference", reference))[0]
         self._criteria = resolve(criteria, reference is not None)
         self._target = model
         self._arguments: dict[str, Any] = {
@@ -85,17 +86,32 @@ class Coverage(Periodic):
             self._start_live()
         elif self._measured().built:
             # Wrong data or layer names should not surface only after an epoch of training.
-            for part in (self._data, self._reference):
-                if part is not None:
-                    self.tracker._opened(peeked(self.tracker.model, part, self.tracker.batch_size)[0])
+            with self._shield.around():
+                refuse_bad_data(self._check_data, self._measured())
+
+    def _check_data(self) -> None:
+        for part in (self._data, self._reference):
+            if part is not None:
+                self.tracker._opened(peeked(self.tracker.model, part, self.tracker.batch_size)[0])
+                for _ in batching.chunks(self.tracker.model, part):  # which checks each row
+                    pass
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._watching = self._live is not None and self._is_due(epoch)
+        if self._watching and self._reference is not None:
+            self._build()
+            with self._shield.around():
+                self._watching = self._adapted_live()
         if self._live is not None and self._watching:
-            if self._reference is not None:
-                self._build()
-                self.tracker.adapt(self._reference)
             self._live.begin()
+
+    def _adapted_live(self) -> bool:
+        def adapt() -> Tracker:
+            return self.tracker.adapt(self._reference)
+
+        if self._first_epoch and refuse_bad_data(adapt, self._measured(), self._reference):
+            return True
+        return self._attempt(adapt, self._names()) is not None
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._live is not None and self._watching:
@@ -109,17 +125,27 @@ class Coverage(Periodic):
 
     def _measure(self) -> dict[str, float]:
         self._measured()
+        self.result, tracker = None, self.tracker
         if self._live is None:
-            if self._reference is not None:
-                self.tracker.adapt(self._reference)
-            self.tracker.reset().update(self._data)
+            tracker = self._adapted()
+            tracker.reset().update(self._data)
+        elif not self._watching:  # the ranges could not be fitted
+            return {}
         elif problem := self._live.finish():
-            # A diverging run, or one float16 overflow, is no reason for a monitor to stop training.
-            warn(f"Live coverage is NaN for this epoch. {problem}")
-            self.result = None
-            return dict.fromkeys(self._names(), math.nan)
-        self.result = self.tracker.result()
+            raise InputError(problem)
+        self.result = tracker.result()
         return dict(self.result)
+
+    def _adapted(self) -> Tracker:
+        """The tracker with fresh ranges or, if they cannot be had, one for the criteria that need none."""
+        if self._reference is None:
+            return self.tracker
+        free = [criterion for criterion in self._criteria if not criterion.needs_reference]
+        if not free:
+            return self.tracker.adapt(self._reference)
+        ranged = [criterion.name for criterion in self._criteria if criterion.needs_reference]
+        adapted = self._attempt(lambda: self.tracker.adapt(self._reference), ranged)
+        return adapted or Tracker(self.tracker.model, free, **self._arguments)
 
     def _measured(self) -> Any:
         fitted = self.model  # on JAX, reading this copies the trained weights back into the model
@@ -132,11 +158,17 @@ class Coverage(Periodic):
                 f"Coverage() without data reads the training step itself, which needs the TensorFlow backend, "
                 f"not {backend.NAME}. Use Coverage(data), for example Coverage(x_train[:2000])."
             )
-        if any(isinstance(other, Coverage) and other._data is None for other in self._earlier_callbacks()):
+        if any(isinstance(other, Coverage) and other._data is None for other in self._neighbours()[0]):
             raise InputError("Only one Coverage() can run live. Give it all the criteria=[...].")
         from kerascov.callbacks.live import LiveStep
 
         self._live = LiveStep(self.model, self._measured(), self.tracker)
+        self._updates_before = None
+        if averaging.averaged_updates(self.model) is not None:
+            warn(
+                "Live coverage is that of the weights being trained, not of the optimizer's averages, which fit leaves "
+                "in the model. To measure those, use Coverage(data), for example Coverage(x_train[:2000])."
+            )
 
     def _build(self) -> None:
         """Ranges are needed before the first step, which is when Keras would create the weights."""

@@ -102,17 +102,19 @@ class LiveStep:
         self._clear()
         if not values.size or self._problem:
             return values.size
+        try:
+            self._add(values)
+        except Exception as error:  # a diverging run, or one float16 overflow, is no reason to stop training
+            self._problem = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        return values.size
+
+    def _add(self, values: np.ndarray) -> None:
         ends = np.cumsum(list(self._columns.values()))
         reading = dict(zip(self._columns, np.split(values.reshape(-1, ends[-1]), ends[:-1], axis=1), strict=True))
         if "classes" in reading:
             reading["classes"] = reading["classes"][:, 0].astype("int32")
-        try:
-            checked(reading, self._ledger.views, self._ledger.inputs)
-        except InputError as error:
-            self._problem = str(error)
-        else:
-            self._ledger.add(reading)
-        return values.size
+        checked(reading, self._ledger.views, self._ledger.inputs)
+        self._ledger.add(reading)
 
     def _clear(self) -> None:
         for buffer in self._buffers:

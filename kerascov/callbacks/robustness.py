@@ -3,21 +3,33 @@
 import math
 from typing import Any
 
+import keras
+import numpy as np
+
+from kerascov import backend
 from kerascov.callbacks.periodic import Periodic, judged_as
+from kerascov.callbacks.shielding import refuse_bad_data, repeatable
 from kerascov.core import data as batching
+from kerascov.core import limits
 from kerascov.core.classifier import Classifier, Task
-from kerascov.core.errors import warn
+from kerascov.core.errors import InputError
+from kerascov.core.model import conform, unwrapped
+from kerascov.core.region import check_inputs
+from kerascov.core.subject import Subject
 from kerascov.core.threat import Threat, check_threat
 from kerascov.evaluation import Evaluation, evaluate
 from kerascov.evaluation.cascade import Attacks, check_attacks
 from kerascov.evaluation.convergence import fol_after_attack
+
+_CHECKED_ROWS = 4096
 
 
 class Robustness(Periodic):
     """Attacks the model afresh after each epoch.
 
     Logs `robust_accuracy` (monitor it with `mode="max"`) and `fol`, the mean first-order loss after PGD on
-    the first 256 inputs (`mode="min"`). List it before the callbacks that read those.
+    the first 256 inputs (`mode="min"`). List it before the callbacks that read those. A figure that cannot be
+    measured, as when training diverges, is NaN, with one warning. With `use_ema=True` the averaged weights count.
 
     Args:
         data: `(x, y)`, or a batched dataset that can be read again and again.
@@ -27,7 +39,7 @@ class Robustness(Periodic):
         prefix: Goes before each key.
 
     Attributes:
-        result: The latest evaluation.
+        result: The latest evaluation, or None if it failed.
     """
 
     def __init__(
@@ -43,15 +55,13 @@ class Robustness(Periodic):
         seed: int = 0,
     ) -> None:
         super().__init__(every, prefix)
-        batching.check_repeatable("The data of Robustness", data)
-        self._x, self._y = batching.unpack(data)
+        self._x, self._y = batching.unpack(repeatable("The data of Robustness", data))
         self._threat, self._attacks, self._classifier = (
             check_threat(threat),
             check_attacks(attacks),
             classifier,
         )
         self._batch_size, self._seed = batch_size, seed
-        self._warned: set[str] = set()
         self.result: Evaluation | None = None
 
     def _names(self) -> list[str]:
@@ -59,10 +69,11 @@ class Robustness(Periodic):
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
-        self._warned.clear()
-        if self.model.built:
+        self.result, model = None, unwrapped(self.model)
+        with self._shield.around():
             # No time for attacks: bad data is refused now, not after an epoch.
-            self._evaluate(time_limit=0)
+            if not (model.built and refuse_bad_data(lambda: self._evaluate(time_limit=0), model, self._x)):
+                refuse_bad_data(self._check_data, model)
 
     def _evaluate(self, time_limit: float | None = None) -> Evaluation:
         model, options = judged_as(self._classifier, self.model), self._attacks
@@ -77,17 +88,43 @@ class Robustness(Periodic):
             time_limit=time_limit,
         )
 
+    def _check_data(self) -> None:
+        """What needs no outputs, for a model that has no weights yet or gives NaN."""
+        model = judged_as(self._classifier, self.model)
+        x, y = batching.head(self._x, self._y, _CHECKED_ROWS)
+        x = conform(unwrapped(model), x)
+        try:
+            subject = Subject(model, x)
+        except InputError:
+            # Padding may lie outside the bounds, and only a built model shows where it is.
+            padded = any(isinstance(layer, keras.layers.Masking) for layer in backend.layers_of(unwrapped(model)))
+            if isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and not padded:
+                check_inputs(self._threat, x)
+            return
+        limits.free_features(subject, self._threat, batching.Batch(x, y, 0))
+        if y is not None:
+            subject.labels(y)
+
     def _measure(self) -> dict[str, float]:
+        self.result = None
+        figures = {"robust_accuracy": self._attempt(self._robust_accuracy, ["robust_accuracy"])}
+        undecided = self.result is not None and math.isnan(self.result.robust_accuracy)  # no gradient is not flat
+        if not isinstance(self._classifier, Task) and not undecided:
+            figures["fol"] = self._attempt(self._fol, ["fol"])
+        return {name: value for name, value in figures.items() if value is not None}
+
+    def _robust_accuracy(self) -> float:
         result = self._evaluate()
         if result.stop_reason == "interrupted":
             raise KeyboardInterrupt
         self.result = result
         for check in result.checks:
-            if check.status == "warn" and check.name not in self._warned:
-                self._warned.add(check.name)
-                warn(check.message)
-        fol = math.nan
-        if not isinstance(self._classifier, Task):
-            model = judged_as(self._classifier, self.model)
-            fol = fol_after_attack(model, self._x, self._y, self._threat, self._batch_size, self._seed)[0].mean()
-        return {"robust_accuracy": result.robust_accuracy, "fol": fol}
+            if check.status == "warn":
+                self._shield.tell(check.message, check.name)
+        if math.isnan(result.robust_accuracy):
+            self._shield.tell("No attack could decide any input, so Robustness logs NaN.")
+        return result.robust_accuracy
+
+    def _fol(self) -> float:
+        model = judged_as(self._classifier, self.model)
+        return fol_after_attack(model, self._x, self._y, self._threat, self._batch_size, self._seed)[0].mean()

@@ -8,6 +8,7 @@ import numpy as np
 from keras import tree
 
 from kerascov.callbacks.periodic import judged_as
+from kerascov.callbacks.shielding import Shield, randomness_kept, refuse_bad_data, repeatable
 from kerascov.core import data
 from kerascov.core.classifier import Classifier
 from kerascov.core.errors import InputError, whole_number
@@ -21,6 +22,7 @@ class Selection(keras.callbacks.Callback):
     """Rescores a pool before each epoch, and spreads the n chosen cases over that epoch's batches.
 
     Use it as `model.fit(feed.mix(train), callbacks=[feed])`. Only the scores and the chosen cases are held.
+    If the pool cannot be scored, as when training diverges, the last choice stays, with one warning.
 
     Args:
         cases: With labels: the result of an attack or a fuzzer, `(x, y)`, or a batched dataset.
@@ -47,7 +49,8 @@ class Selection(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         x, y, _ = parts_of(cases)
-        data.check_repeatable("The pool", x)
+        if (readable := repeatable("The pool", x)) is not x:
+            cases = x = readable
         self._pool, self._n, self._classifier = cases, whole_number("n", n), classifier
         self._seed = whole_number("seed", seed, 0)
         by, strategy = check_choice(by, strategy)
@@ -57,18 +60,20 @@ class Selection(keras.callbacks.Callback):
             "by": by,
             "strategy": strategy,
             "threat": threat,
-            "reference": reference,
+            "reference": repeatable("reference", reference),
             "sections": whole_number("sections", sections),
             "batch_size": batch_size,
         }
         if (size := data.length(x)) is not None:
             check_size(n, size)
         # Keras reads a batch for its shapes before any callback runs, so there must be cases from the start.
-        self._cases = data.head(x, y, n)
+        with randomness_kept():
+            self._x, self._cases = x, data.head(x, y, n)
         if self._cases[1] is None:
             raise InputError("The pool needs labels to be trained on. Pass (x, y), or a dataset of such pairs.")
         check_size(n, data.count(self._cases[0]))
-        self._mixed = False
+        self._mixed = self._trained = False
+        self._shield = Shield()
         self.selected: Selected | None = None
 
     def mix(self, train: Any, *, batch_size: int = 32, steps: int | None = None) -> Any:
@@ -88,13 +93,20 @@ class Selection(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         if not self._mixed:
             raise InputError("Selection has nothing to feed. Train with model.fit(feed.mix(train), callbacks=[feed]).")
+        self._shield, self._trained = Shield(), False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self.model.built:
+        def choose() -> None:
             model = judged_as(self._classifier, self.model)
             self.selected = select(model, self._pool, self._n, seed=self._seed + epoch, **self._options)
             order = np.random.default_rng([self._seed, epoch]).permutation(self._n)
             self._cases = data.take((self.selected.x, self.selected.y), order)
+
+        if self.model.built:
+            with self._shield.around():
+                if self._trained or not refuse_bad_data(choose, self.model, self._x):
+                    self._shield.attempt(choose, "Selection cannot score its pool, and feeds the cases that it had.")
+        self._trained = True
 
     def _extended(self, batch: tuple[Any, ...], step: int, steps: int) -> tuple[Any, ...]:
         """A NumPy batch with this step's share of the cases."""
