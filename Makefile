@@ -16,10 +16,10 @@ install = ($(1)/bin/pip install --quiet uv && $(1)/bin/uv pip install --quiet --
 demo: $(VENV)/.installed
 	$(BIN)/kerascov demo
 
-test: $(VENV)/.with-dev
+test: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
 	$(BIN)/$(PYTEST) -m "not slow"
 
-test-slow: $(VENV)/.with-dev $(VENV)/.with-jax
+test-slow: $(VENV)/.with-dev $(VENV)/.with-hub-nightly $(VENV)/.with-jax
 	$(BIN)/$(PYTEST) -m slow
 	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m slow_on_jax
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     )
     from kerascov.core.classifier import Classifier, Task
     from kerascov.core.errors import InputError, KerascovWarning
+    from kerascov.core.fidelity import clear_cache
     from kerascov.core.probe import activations
     from kerascov.core.space import InputSpace
     from kerascov.core.threat import Threat
@@ -42,6 +43,7 @@ _HOMES = {
     "Threat": "core.threat",
     "activations": "core.probe",
     "audit": "report",
+    "clear_cache": "core.fidelity",
     "evaluate": "evaluation",
     "harden": "training",
     "load_model": "io",
@@ -61,6 +63,7 @@ __all__ = [
     "attacks",
     "audit",
     "callbacks",
+    "clear_cache",
     "coverage",
     "evaluate",
     "fuzzing",

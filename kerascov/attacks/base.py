@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from kerascov.attacks.job import Job, Outcome, jobs
+from kerascov.backend.predicting import has_own_predict
 from kerascov.core import data
 from kerascov.core.clock import Clock
 from kerascov.core.cost import Cost
@@ -14,6 +15,7 @@ from kerascov.core.errors import InputError, warn
 from kerascov.core.progress import Advance, progress
 from kerascov.core.results import Result
 from kerascov.core.space import InputSpace
+from kerascov.core.subject import FRESH_PASSES
 from kerascov.core.threat import Threat, check_threat
 
 
@@ -23,7 +25,8 @@ class AttackResult(Result):
 
     Attributes:
         x: The inputs found, in the structure that the model takes.
-        success: The model fails on that row of `x` (or predicts the target), within the threat.
+        success: The model fails on that row of `x` (or predicts the target), within the threat. A random model
+            must do so on most fresh passes.
         x0, y: The clean inputs, and their classes.
         target: The classes aimed at, for a targeted attack.
         clean_error: The model already failed on `x0`.
@@ -65,6 +68,7 @@ class Attack(abc.ABC):
 
     _uses_gradients: ClassVar[bool] = True
     _needs_classes: ClassVar[bool] = False
+    _only_without_gradient = False  # in a cascade, take only the inputs that no gradient has reached
 
     def __init__(self, threat: Threat | None, space: InputSpace | None = None, *, optional: bool = False) -> None:
         self.threat = None if threat is None and optional else check_threat(threat)
@@ -76,6 +80,19 @@ class Attack(abc.ABC):
     @abc.abstractmethod
     def _run(self, job: Job, advance: Advance) -> Outcome:
         """Attack the inputs of a job, advancing by 1 for each in all."""
+
+    def _attack(self, job: Job, advance: Advance) -> Outcome:
+        """`_run`, with what it found held against the model as the user runs it."""
+        found = self._run(job, advance)
+        found.had_gradient |= ~job.movable(self._limits)
+        rows = np.flatnonzero(found.attacked)
+        if len(rows) and job.samples > 1:
+            found.success[rows] = job.take(rows).failure_rate(found.x[rows]) > 0.5
+            found.cost += Cost(FRESH_PASSES * len(rows))
+        elif len(rows) and has_own_predict(job.subject.model):
+            job.subject.unchecked_logits(job.subject.join(found.x, job.context), job.batch_size)
+            found.cost += Cost(2 * len(job))
+        return found
 
     def _check(self, job: Job) -> None:
         if self._needs_classes and job.subject.task:
@@ -107,8 +124,8 @@ class Attack(abc.ABC):
         with progress(type(self).__name__, data.length(x, model), verbose) as advance:
             for job, labelled in jobs(model, x, y, self._limits, batch_size, seed, clock, target):
                 self._check(job)
-                found = self._run(job, advance)
-                cost += found.cost + Cost(forward=len(job))
+                found = self._attack(job, advance)
+                cost += found.cost + job.clean_cost
                 unbroken = ~found.success
                 part = {
                     "x": job.subject.join(found.x, [array.copy() for array in job.context]),

@@ -12,7 +12,6 @@ from kerascov.attacks.method import Look, Memory, Move, Scene, filled
 from kerascov.backend import Tensor
 from kerascov.core import rows
 from kerascov.core.errors import real_number, whole_number
-from kerascov.core.region import Region
 from kerascov.core.space import InputSpace
 from kerascov.core.threat import Threat
 
@@ -58,7 +57,7 @@ class CW(LoopAttack):
         self.abort_early = bool(abort_early)
 
     def _settings(self, job: Job) -> dict[str, Any]:
-        region = Region.of(self._limits, job.x0.shape[1:])
+        region = job.region(self._limits)
         movable, width = region.radius > 0, region.high - region.low
         boxed = np.isfinite(width)
         # Distances are in budgets, rescaled so that the widest range is 1: the defaults assume that.

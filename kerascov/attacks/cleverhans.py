@@ -43,7 +43,7 @@ class _Wrapped(Attack):
         return f"from_cleverhans({getattr(self._function, '__name__', self._function)})"
 
     def _run(self, job: Job, advance: Advance) -> Outcome:
-        found, region = Outcome.untouched(job), Region.of(self._limits, job.x0.shape[1:])
+        found, region = Outcome.untouched(job), job.region(self._limits)
         todo = np.flatnonzero(~found.success) if job.stop_early else np.arange(len(job))
         if not region.radius.any():
             todo = todo[:0]
@@ -63,7 +63,7 @@ class _Wrapped(Attack):
                 keep = success | ~found.success[batch]
                 found.x[batch[keep]], found.success[batch[keep]] = x[keep], success[keep]
                 found.had_gradient[batch] = model.had_gradient(len(batch))
-                found.finished[batch] = True
+                found.finished[batch] = found.attacked[batch] = True
                 found.cost += Cost(forward=len(batch))
                 advance(len(batch))
         found.cost += model.cost()
@@ -91,6 +91,7 @@ class _Wrapped(Attack):
                 f"{'' if np.isfinite(x).all() else ' with NaN or infinity'}."
             )
         x, x0 = ops.convert_to_tensor(x * model.stretch, "float32"), ops.convert_to_tensor(job.x0)
+        region = region.only(job.free)
         return ops.convert_to_numpy(region.snap(region.project(x, x0), x0))
 
 
@@ -106,12 +107,15 @@ class _Counted:
         self._strength = tf.Variable(0.0, trainable=False)
         self._seen = 0
         # Variables, so that a function which compiles around `model_fn` does so once for all batches.
-        self._rows = [
-            tf.Variable(array[:1], shape=(None, *array.shape[1:]), trainable=False) for array in (job.x0, *job.context)
-        ]
+        self._rows = [tf.Variable(a[:1], shape=(None, *a.shape[1:]), trainable=False) for a in self._arrays(job)]
+        self._all_free = job.free is None and self._movable.all()
+
+    def _arrays(self, job: Job) -> list[np.ndarray]:
+        movable = np.broadcast_to(self._movable if job.free is None else self._movable & job.free, job.x0.shape)
+        return [job.x0, movable, *job.context]
 
     def on(self, job: Job) -> Callable[[Any], Any]:
-        for variable, array in zip(self._rows, (job.x0, *job.context), strict=True):
+        for variable, array in zip(self._rows, self._arrays(job), strict=True):
             variable.assign(array)
         self._strength.assign(0.0)
         self._seen = int(self._backward)
@@ -132,9 +136,9 @@ class _Counted:
 
             return tf.identity(x), backward
 
-        x0, *context = (variable.value() for variable in self._rows)
+        x0, movable, *context = (variable.value() for variable in self._rows)
         x = watched(tf.cast(x, tf.float32)) * self.stretch
-        return self._subject.outputs(x if self._movable.all() else tf.where(self._movable, x, x0), context)
+        return self._subject.outputs(x if self._all_free else tf.where(movable, x, x0), context)
 
     def had_gradient(self, rows: int) -> np.ndarray:
         """False if the function took gradients of this batch and all were zero."""

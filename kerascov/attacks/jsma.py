@@ -14,7 +14,6 @@ from kerascov.attacks.method import Look, Memory, Move, Scene
 from kerascov.backend import Tensor
 from kerascov.core import losses, rows
 from kerascov.core.errors import InputError, one_of, real_number
-from kerascov.core.region import Region
 from kerascov.core.space import InputSpace
 from kerascov.core.threat import Threat
 
@@ -96,7 +95,7 @@ class JSMA(LoopAttack):
         return self.saliency, self.theta > 0
 
     def _settings(self, job: Job) -> dict[str, Any]:
-        region, features = Region.of(self._limits, job.x0.shape[1:]), job.x0[0].size
+        region, features = job.region(self._limits), job.x0[0].size
         width = region.high - region.low
         if self.threat is None and not np.isfinite(width).all():
             raise InputError("JSMA needs finite bounds, or a threat.")

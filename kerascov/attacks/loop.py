@@ -1,7 +1,6 @@
 """The one attack loop. Inputs that are done leave the batch, and waiting ones take their places."""
 
 import contextlib
-import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from kerascov.attacks.base import Attack
 from kerascov.attacks.job import Job, Outcome
 from kerascov.attacks.method import Look, Method, Scene
 from kerascov.backend import Tensor
+from kerascov.backend.calling import further_noise
 from kerascov.core import data, random, rows
 from kerascov.core.cost import Cost
 from kerascov.core.progress import Advance
@@ -38,7 +38,7 @@ class LoopAttack(Attack, Method):
         found = Outcome.untouched(job)
         early = job.stop_early or self._stops_at_success
         aims = list(self._aims(job))
-        if not self._limits_allow_change(job):
+        if not job.movable(self._limits).any():
             found.finished[:] = found.had_gradient[:] = True
             advance(len(job))
             return found
@@ -52,19 +52,15 @@ class LoopAttack(Attack, Method):
                     loop.run(found, todo, run, aim, lambda done: advance(done / len(aims)))
         return found
 
-    def _limits_allow_change(self, job: Job) -> bool:
-        return bool(Region.of(self._limits, job.x0.shape[1:]).radius.any())
-
 
 class _Loop:
     def __init__(self, attack: LoopAttack, job: Job, early: bool) -> None:
         self.attack, self.job = attack, job
         self.bounded = attack.threat is not None
         self.keeps_last = attack._keeps_last and not early
-        self.samples = job.samples if attack._backward_passes else 1
-        self.batch_size = max(1, job.batch_size // self.samples)
+        self.samples = job.samples
         self.shared = {
-            "region": Region.of(attack._limits, job.x0.shape[1:]).arrays,
+            "region": job.region(attack._limits).arrays,
             "settings": attack._settings(job),
             "early": early,
         }
@@ -91,6 +87,7 @@ class _Loop:
             "y": job.y,
             "aim": job.target if job.target is not None else job.y if aim is None else aim[todo],
             "key": random.keys(job.seed, job.indices, f"{type(self.attack).__name__} {run}"),
+            **job.freedom,
         }
         state, judged = None, np.zeros(len(todo), bool)
         with job.clock.interruptible():
@@ -110,14 +107,13 @@ class _Loop:
         for name in _BEST:
             getattr(found, name)[todo] = state["best"][name]
         found.finished[todo] &= judged | state["best"]["success"]
-        passes = int(state["step"].sum()) * self.samples
-        found.cost += Cost(
-            passes + int(judged.sum()) + len(todo) * self.attack._start_passes, passes * self.attack._backward_passes
-        )
+        found.attacked[todo] |= state["step"] > 0
+        passes, last = int(state["step"].sum()) * self.samples, int(judged.sum()) * self.samples
+        found.cost += Cost(passes + last + len(todo) * self.attack._start_passes, passes * self.attack._backward_passes)
 
     def _advance_all(self, fixed: State, state: State, advance: Advance) -> None:
         steps = _FIRST_STRETCH_STEPS
-        while len(batch := np.flatnonzero(~state["done"])[: self.batch_size]) and not self.job.clock.stopped():
+        while len(batch := np.flatnonzero(~state["done"])[: self.job.batch_size]) and not self.job.clock.stopped():
             before, started = data.take(state, batch), time.perf_counter()
             after = self.stretch((data.take(fixed, batch), before), {**self.shared, "steps": steps})
             per_step = (time.perf_counter() - started) / max(1, (after["step"] - before["step"]).max())
@@ -136,9 +132,10 @@ class _Loop:
     # The rest is traced.
 
     def _scene(self, fixed: State, shared: State, step: Tensor) -> Scene:
-        region = Region(self.attack._limits.norm, shared["region"])
+        region = Region(self.attack._limits.norm, shared["region"]).only(fixed.get("free"))
+        own = {name: part for name, part in fixed.items() if name != "free"}
         return Scene(
-            self.job.subject, region, shared["settings"], shared["run"], self.job.target is not None, step=step, **fixed
+            self.job.subject, region, shared["settings"], shared["run"], self.job.target is not None, step=step, **own
         )
 
     def _confiner(self, scene: Scene) -> Callable[[Tensor], Tensor]:
@@ -161,12 +158,11 @@ class _Loop:
         x = scene.region.snap(state["x"], scene.x0, in_ball=self.bounded and attack._stays_in_ball)
         # A nearest success lies within rounding of the boundary, so it is judged by Keras's own arithmetic.
         with backend.fast_kernels(exact=attack._seeks_nearest):
-            look = self._look(scene, x, state["memory"], differentiate)
+            look, score = self._look(scene, x, state["memory"], differentiate)
         finite = ops.isfinite(rows.total(ops.expand_dims(look.outputs, -1)))
         success = scene.reached(look.outputs) & finite & look.acceptable
         if self.bounded and not attack._stays_in_ball:
             success &= scene.region.size(x - scene.x0) <= 1 + _BALL_TOLERANCE
-        score = self._score(scene, x, look.outputs)
         better = (success & ~best["success"]) | ((success == best["success"]) & (score > best["score"]))
         if attack._seeks_nearest:
             better &= success
@@ -186,22 +182,34 @@ class _Loop:
             look = look._replace(gradient=cleaned)
         return look, {**kept, "had_gradient": had, "bad_gradient": bad}
 
-    def _look(self, scene: Scene, x: Tensor, memory: State, differentiate: bool) -> Look:
-        if self.samples == 1 or not differentiate:
-            return self.attack._look(scene, x, memory, differentiate)
+    def _look(self, scene: Scene, x: Tensor, memory: State, differentiate: bool) -> tuple[Look, Tensor]:
+        """With the point's score. Of a random model's passes, the outputs are of one that is right, if any is."""
 
-        def repeated(part: Any) -> Any:
-            return tree.map_structure(lambda tensor: ops.repeat(tensor, self.samples, axis=0), part)
+        def one_pass(number: Tensor) -> tuple[Look, Tensor]:
+            with further_noise(number):
+                look = self.attack._look(scene, x, memory, differentiate)
+            return look, self._score(scene, x, look.outputs)
 
-        def grouped(tensor: Tensor) -> Tensor:
-            return ops.reshape(tensor, (-1, self.samples, *tensor.shape[1:]))
+        if self.samples == 1:
+            return one_pass(0)
 
-        names = ("x0", "context", "y", "aim", "key", "step")
-        many = dataclasses.replace(scene, **{name: repeated(getattr(scene, name)) for name in names})
-        look = self.attack._look(many, repeated(x), repeated(memory), True)
-        loss, gradient = tree.map_structure(lambda t: ops.mean(grouped(t), axis=1), (look.loss, look.gradient))
-        acceptable = True if look.acceptable is True else grouped(look.acceptable)[:, 0]
-        return Look(grouped(look.outputs)[:, 0], loss, gradient, acceptable)
+        def added(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            number, outputs, acceptable, sums = state
+            look, score = one_pass(number)
+            sums = tree.map_structure(ops.add, sums, (look.loss, look.gradient, score))
+            return (
+                number + 1,
+                rows.where(scene.reached(outputs), look.outputs, outputs),
+                acceptable & look.acceptable,
+                sums,
+            )
+
+        look, score = one_pass(0)
+        acceptable = ops.ones_like(scene.key, "bool") & look.acceptable
+        first = ops.ones((), "int32"), look.outputs, acceptable, (look.loss, look.gradient, score)
+        _, outputs, acceptable, sums = backend.while_loop(lambda state: state[0] < self.samples, added, first)
+        loss, gradient, score = tree.map_structure(lambda total: total / self.samples, sums)
+        return Look(outputs, loss, gradient, acceptable), score
 
     def _stretch(self, inputs: tuple[State, State], shared: State) -> State:
         fixed, state = inputs
@@ -215,7 +223,8 @@ class _Loop:
             steps, state = carried
             scene, active = self._scene(fixed, shared, state["step"]), ~state["done"]
             searching = not self.attack._backward_passes
-            look, best = self._judge(scene, state, active, not searching)
+            with further_noise(steps * self.samples):
+                look, best = self._judge(scene, state, active, not searching)
             move = self.attack._move(scene, state["x"], look, state["memory"])
             return steps + 1, {
                 "x": rows.where(active, confine(move.x), state["x"]),

@@ -60,9 +60,10 @@ class _Search(LoopAttack):
     def _propose(self, scene: Scene, change: Tensor, stage: Tensor) -> Tensor: ...
 
     def _settings(self, job: Job) -> dict[str, Any]:
+        queries = max(self.queries // job.samples, 2)
         return {
-            "queries": self.queries,
-            "halvings": _HALVINGS * (self.queries / 10_000 if self.rescale else 1.0),
+            "queries": queries,
+            "halvings": _HALVINGS * (queries / 10_000 if self.rescale else 1.0),
         }
 
     def _loss(self, scene: Scene, outputs: Tensor) -> Tensor:

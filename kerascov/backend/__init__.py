@@ -1,7 +1,8 @@
 """All that differs between TensorFlow and JAX. Internal."""
 
+from kerascov.backend.cache import memo
 from kerascov.backend.calling import MEASURING, Squash, call, fast_kernels, squashing_recorded
-from kerascov.backend.compiled import Compiled, compile, memo
+from kerascov.backend.compiled import Compiled, compile
 from kerascov.backend.layers import layers_of
 from kerascov.backend.native import NAME, Tensor, native
 

@@ -3,33 +3,86 @@
 import contextlib
 import contextvars
 import importlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
+from keras import ops
 from keras.src import backend as keras_backend
 from keras.src.backend.common.name_scope import current_path
 
+from kerascov.backend.cache import own_pass
 from kerascov.backend.native import NAME, Tensor
 from kerascov.backend.patching import wrapped
+from kerascov.backend.predicting import as_fit, as_predict
 from kerascov.backend.tracing import current_scope
 
 # Every softmax and sigmoid of Keras, as an activation, a layer or an op, ends in this module.
 _NN = getattr(keras_backend, "ops", keras_backend).nn
 #: True during kerascov's own passes, which a counting layer must ignore.
 MEASURING = contextvars.ContextVar("measuring", default=False)
+_SEEDS = "seed_generator_state"
+_NOISE: contextvars.ContextVar[Any] = contextvars.ContextVar("noise", default=None)
+_DRAWS = itertools.count(1)
 
 
-def call(model: Any, x: Any) -> Any:
-    """The model's outputs in inference mode. No variable changes, and no loss is left on the model."""
+def fresh_noise() -> int:
+    """Shifts the seeds of a model's random layers. The step is large, since users give their layers adjacent seeds."""
+    return next(_DRAWS) * 7919 % 2**30
+
+
+@contextlib.contextmanager
+def noise_from(shift: Tensor) -> Iterator[None]:
+    """Have the passes made meanwhile draw their random numbers from this shift of the seeds."""
+    token = _NOISE.set(shift)
+    try:
+        yield
+    finally:
+        _NOISE.reset(token)
+
+
+def further_noise(passes: Tensor) -> contextlib.AbstractContextManager[None]:
+    """Inside a compiled loop, which would otherwise draw the same numbers in each of its passes."""
+    return noise_from(_NOISE.get() + 104_729 * passes)
+
+
+class Pass(keras.StatelessScope):
+    """Takes the writes that a pass would make to the model's variables, and gives random layers other seeds."""
+
+    def __init__(self, written: Iterable[tuple[Any, Tensor]] = ()) -> None:
+        super().__init__(list(written))
+        self._shift = fresh_noise() if _NOISE.get() is None else _NOISE.get()
+        self.written: list[tuple[Any, Tensor]] = []
+        self.drew_noise = False
+
+    def add_update(self, update: tuple[Any, Tensor]) -> None:
+        super().add_update(update)
+        if update[0].name == _SEEDS:
+            self.drew_noise = True
+        else:
+            self.written.append(update)
+
+    def get_current_value(self, variable: Any) -> Tensor:
+        value = super().get_current_value(variable)
+        if value is not None:
+            return value
+        value = None if self.original_scope is None else self.original_scope.get_current_value(variable)
+        seeds = variable._value if value is None else value
+        if variable.name != _SEEDS or seeds is None:
+            return value
+        return seeds + ops.cast(ops.convert_to_tensor(self._shift) * np.array([1, 0], "int32"), variable.dtype)
+
+
+def call(model: Any, x: Any, *, in_fit: bool = False, scope: Pass | None = None) -> Any:
+    """The model's outputs as `predict` computes them, or `in_fit` as validation does. No variable changes."""
     token = MEASURING.set(True)
     try:
-        if NAME == "tensorflow":
-            return model(x, training=False)
-        # A scope of its own keeps a random layer's new seed from leaking out of a compiled loop.
-        with keras.StatelessScope([(variable, variable.value) for variable in model.variables]):
-            return model(x, training=False)
+        # What a model assigns while it is being built has to last.
+        with own_pass(model), (scope or Pass()) if model.built else contextlib.nullcontext():
+            return as_fit(model, x, training=False) if in_fit else as_predict(model, x)
     finally:
         MEASURING.reset(token)
 

@@ -3,60 +3,18 @@
 import logging
 import math
 import re
-import types
-import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from keras import ops, tree
+from keras import tree
 
+from kerascov.backend.cache import as_list, memo
+from kerascov.backend.calling import fresh_noise, noise_from
 from kerascov.backend.native import native
 
-_ENTRIES_PER_MODEL = 64
 _SMALLEST_BATCH, _MOST_PADDING = 16, 4
-_PLAIN = (bool, int, float, str, types.FunctionType)
-_MEMOS: "weakref.WeakKeyDictionary[Any, tuple[Any, dict[Hashable, Any]]]" = weakref.WeakKeyDictionary()
-_MEMOS_WITHOUT_MODEL: dict[Hashable, Any] = {}
-
-
-def _structure(model: Any) -> tuple[Any, ...]:
-    """Changes when the model is edited in a way that makes a traced graph stale. Training does not."""
-    parts = model._flatten_layers()
-    layers = [
-        [id(layer), layer.dtype_policy.name]
-        + [
-            (name, id(value) if callable(value) else value)
-            for name, value in vars(layer).items()
-            if isinstance(value, _PLAIN) and not name.startswith(("_", "stop_")) and "_function" not in name
-        ]
-        for layer in parts
-    ]
-    # Each `adapt` gives a Normalization new constants. The reference tells them from others at a reused address.
-    means = [vars(layer).get("mean") for layer in parts]
-    constants = [(id(mean), weakref.ref(mean)) for mean in means if ops.is_tensor(mean)]
-    return layers, [id(variable) for variable in model.weights], constants
-
-
-def memo(models: Any, key: Hashable) -> dict[Any, Any]:
-    """A dictionary that lasts as long as the (first) model does, unedited. It must not refer to the model."""
-    first, *others = _as_list(models) or [None]
-    entries = _MEMOS_WITHOUT_MODEL
-    if first is not None:
-        structure = _structure(first)
-        if first not in _MEMOS or _MEMOS[first][0] != structure:
-            _MEMOS[first] = structure, {}
-        entries = _MEMOS[first][1]
-    key = key, *((weakref.ref(other), repr(_structure(other))) for other in others)
-    entries[key] = entries.pop(key, {})
-    if len(entries) > _ENTRIES_PER_MODEL:
-        del entries[next(iter(entries))]
-    return entries[key]
-
-
-def _as_list(models: Any) -> list[Any]:
-    return list(models) if isinstance(models, Sequence) else [] if models is None else [models]
 
 
 def _as_array(value: Any) -> np.ndarray:
@@ -79,7 +37,7 @@ class Compiled:
 
     def __init__(self, function: Callable[[Any, Any], Any], models: Any, key: Hashable, trim: bool) -> None:
         self._function = function
-        self._models = _as_list(models)
+        self._models = as_list(models)
         self._variables = list({id(v): v for model in self._models for v in model.variables}.values())
         self._traces = {} if key is None else memo(models, key)
         self._xla = memo(models, "xla") if self._models and native.wants_xla() else {}
@@ -126,15 +84,17 @@ class Compiled:
         )
         by_size = self._traces.setdefault(signature, {})
         count = len(flat_rows[0])
+        flat_shared.append(_as_array(fresh_noise()))
         size = _padded_size(count, by_size, self._traces.get("most rows", math.inf)) if xla else None
         if size not in (None, count):
             flat_rows = [array[np.minimum(np.arange(size), count - 1)] for array in flat_rows]
         if size not in by_size:
 
             def structured(row_leaves: list[Any], shared_leaves: list[Any]) -> Any:
-                return self._function(
-                    tree.pack_sequence_as(rows, row_leaves), tree.pack_sequence_as(shared, shared_leaves)
-                )
+                with noise_from(shared_leaves[-1]):
+                    return self._function(
+                        tree.pack_sequence_as(rows, row_leaves), tree.pack_sequence_as(shared, shared_leaves[:-1])
+                    )
 
             by_size[size] = native.trace(structured, self._variables, flat_rows, flat_shared, xla)
         outputs = by_size[size](self._variables, flat_rows, flat_shared)

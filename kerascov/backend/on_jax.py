@@ -70,6 +70,11 @@ def train_step_on(model: Any, step: Callable[..., Any], change: Callable[[Any], 
     return step((state[0], [scope.get_current_value(variable) for variable in groups[1]], *state[2:]), data)
 
 
+def predict_step(model: Any, x: Any) -> Any:
+    state = tuple([v.value for v in group] for group in (model.trainable_variables, model.non_trainable_variables))
+    return model.predict_step(state, (x,) if isinstance(x, tuple) else x)[0]
+
+
 def gather(variable: Any, rows: Any) -> Any:
     """Rows of a large variable, without a copy of the rest."""
     return variable.value[rows]

@@ -97,6 +97,10 @@ def train_step_on(model: Any, step: Callable[..., Any], change: Callable[[Any], 
     return step(change(data))
 
 
+def predict_step(model: Any, x: Any) -> Any:
+    return model.predict_step((x,) if isinstance(x, tuple) else x)
+
+
 def gather(variable: Any, rows: Any) -> Any:
     """Rows of a large variable, without a copy of the rest."""
     return variable.value.sparse_read(rows)

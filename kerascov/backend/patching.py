@@ -47,3 +47,26 @@ def wrapped(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iter
                 attributes[name] = switch.__wrapped__
             elif not switch.versions:
                 del attributes[name]
+
+
+def own_attributes(owner: Any) -> dict[str, Any]:
+    """`vars(owner)` as it is when nothing is wrapped."""
+    return {
+        name: value.__wrapped__ if type(value) is _Switch else value
+        for name, value in list(vars(owner).items())
+        if type(value) is not _Switch or value.was_own
+    }
+
+
+@contextlib.contextmanager
+def shadowed(owner: Any, **values: Any) -> Iterator[None]:
+    """Set attributes for a while, unseen by Keras's tracking of state."""
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in values if name in attributes}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del attributes[name]
+        attributes.update(before)

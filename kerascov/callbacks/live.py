@@ -7,7 +7,7 @@ call at a time, so that an interrupt or a checkpoint finds the model as the user
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -16,6 +16,7 @@ import tensorflow as tf
 from keras import tree
 from keras.src.backend import compute_output_spec
 
+from kerascov.backend.patching import shadowed
 from kerascov.core.errors import InputError
 from kerascov.core.probe import Probe, Reading, checked, reduce_calls
 from kerascov.core.probe_hooks import Call, recording
@@ -136,7 +137,7 @@ class LiveStep:
             self._buffer.assign(tf.concat([self._buffer, tf.reshape(rows, [-1])], 0), read_value=False)
             return logs
 
-        with _shadowed(model, train_step=train_step, _jit_compile=False, train_function=None):
+        with shadowed(model, train_step=train_step, _jit_compile=False, train_function=None):
             model.make_train_function(force=True)
             return model.train_function
 
@@ -203,20 +204,6 @@ class LiveStep:
                 taps = Probe(self._measured, calls[0].argument).taps
         self._tracker._start(taps)
         return taps
-
-
-@contextlib.contextmanager
-def _shadowed(model: Any, **values: Any) -> Iterator[None]:
-    """Set attributes for a while, unseen by Keras's tracking of state."""
-    attributes = vars(model)
-    before = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del attributes[name]
-        attributes.update(before)
 
 
 def _undecorated(model: Any) -> Callable[[Any], Any]:

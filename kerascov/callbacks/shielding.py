@@ -4,7 +4,6 @@ import contextlib
 import copy
 import random
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from keras import ops, tree
 
 from kerascov import backend
 from kerascov.core import data
-from kerascov.core.errors import InputError, KerascovWarning, NotFinite, warn
+from kerascov.core.errors import InputError, NotFinite, warn
 from kerascov.core.model import as_tensors, unwrapped
 
 
@@ -44,15 +43,10 @@ class Shield:
     @contextlib.contextmanager
     def around(self) -> Iterator[None]:
         """Leaves the random streams as they were, and gives one warning at most."""
-        with randomness_kept(), np.errstate(all="ignore"), warnings.catch_warnings():
-            show: Callable[..., None] = warnings.showwarning
-
-            def collect(message: Any, category: Any, *rest: Any, **named: Any) -> None:
-                self.tell(str(message)) if category is KerascovWarning else show(message, category, *rest, **named)
-
-            warnings.simplefilter("always", KerascovWarning)
-            warnings.showwarning = collect
+        with randomness_kept(), np.errstate(all="ignore"), warnings_collected() as doubts:
             yield
+        for message in doubts:
+            self.tell(message)
         untold, self._untold = self._untold, []
         if untold:
             warn("\n".join(untold))

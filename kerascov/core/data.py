@@ -61,6 +61,11 @@ def is_stream(x: Any) -> bool:
     )
 
 
+def is_one_shot(x: Any) -> bool:
+    """A PyDataset may be an endless iterator too, as `ImageDataGenerator.flow` is, but `fit` reads it by index."""
+    return isinstance(x, Iterator) and not isinstance(x, keras.utils.PyDataset)
+
+
 def length(x: Any, model: Any = None) -> int | None:
     """The number of inputs, where that is known without reading them. A model tells a list of rows from its inputs."""
     if isinstance(x, list) and model is not None:
@@ -77,7 +82,7 @@ def unpack(data: Any) -> tuple[Any, Any]:
 
 
 def check_repeatable(name: str, data: Any) -> None:
-    if isinstance(unpack(data)[0], Iterator):
+    if is_one_shot(unpack(data)[0]):
         raise InputError(
             f"{name} is a generator, which can be read only once, and it is needed several times. "
             "Pass arrays, a tf.data.Dataset or a keras.utils.PyDataset."
@@ -210,7 +215,7 @@ def _regrouped(model: Any, x: Any, y: Any, size_for: Any) -> Iterator[Batch]:
     if waiting:
         yield release()
     if not first:
-        used = " A generator can be read only once; make a new one." if isinstance(x, Iterator) else ""
+        used = " A generator can be read only once; make a new one." if is_one_shot(x) else ""
         raise InputError(f"The data is empty: there are no inputs.{used}")
 
 

@@ -1,11 +1,12 @@
 """What kerascov raises and warns with, and the checks on plain arguments."""
 
+import contextlib
 import math
 import numbers
 import os
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -13,6 +14,10 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 class InputError(ValueError):
     """A model, data or argument that cannot be used. The message names the cause and the way out."""
+
+
+class NotFinite(InputError):
+    """The model gave NaN or infinity, as it does once training has diverged."""
 
 
 class ServingError(RuntimeError):
@@ -38,6 +43,21 @@ def warn(message: str) -> None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, KerascovWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def warnings_collected() -> Iterator[list[str]]:
+    """Hold back our own warnings, and list their messages. Others are shown as usual."""
+    messages: list[str] = []
+    with warnings.catch_warnings():
+        show: Callable[..., None] = warnings.showwarning
+
+        def collect(message: Any, category: Any, *rest: Any, **named: Any) -> None:
+            messages.append(str(message)) if category is KerascovWarning else show(message, category, *rest, **named)
+
+        warnings.simplefilter("always", KerascovWarning)
+        warnings.showwarning = collect
+        yield messages
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:

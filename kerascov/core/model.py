@@ -10,6 +10,9 @@ import numpy as np
 from keras import tree
 
 from kerascov import backend
+from kerascov.backend.calling import noise_from
+from kerascov.backend.layers import input_structure
+from kerascov.backend.predicting import preprocessor_of
 from kerascov.core.classifier import Classifier, Task
 from kerascov.core.errors import InputError
 
@@ -54,11 +57,36 @@ def check_stateless(model: Any) -> None:
 
 
 def declared_inputs(model: Any) -> list[Any]:
-    """The model's symbolic inputs; none for a subclassed model."""
+    """The symbolic inputs that the model's `predict` takes; none for a subclassed model."""
     try:
-        return list(model.inputs or [])
+        inputs = list(model.inputs or [])
     except (AttributeError, ValueError):
         return []
+    if (preprocessor := _active_preprocessor(model)) is None:
+        return inputs
+    if getattr(preprocessor, "tokenizer", None) is not None:
+        return [] if getattr(preprocessor, "image_converter", None) else [keras.Input((), dtype="string", name="text")]
+    if len(inputs) != 1 or len(inputs[0].shape) != 4:
+        return []
+    converter = getattr(preprocessor, "image_converter", preprocessor)
+    sides = inputs[0].shape[1:]
+    if getattr(converter, "image_size", True):  # it resizes, or may
+        first = getattr(converter, "data_format", None) == "channels_first"
+        sides = (sides[0], None, None) if first else (None, None, sides[2])
+    return [keras.Input(sides, name=inputs[0].name)]
+
+
+def _active_preprocessor(model: Any) -> Any:
+    """A KerasHub task's preprocessor, unless it has nothing to convert with."""
+    preprocessor = preprocessor_of(model)
+    parts = [getattr(preprocessor, name, True) for name in ("tokenizer", "image_converter", "audio_converter")]
+    return None if all(part is None for part in parts) else preprocessor
+
+
+def declared_structure(model: Any) -> Any:
+    """`declared_inputs` in the list or dictionary that the model was built with."""
+    declared = declared_inputs(model)
+    return declared[0] if _active_preprocessor(model) is not None else input_structure(model, declared[0])
 
 
 def input_names(model: Any, x: Any) -> list[str]:
@@ -93,7 +121,8 @@ def conform(model: Any, x: Any, first: int = 0, hint: str = "") -> Any:
             if _fits((1, *array.shape), tuple(tensor.shape)):
                 hint = hint or " That looks like a single input: add a batch axis with x[None]."
             raise InputError(f"The model takes shape {(None, *tensor.shape[1:])}{which}, but got {array.shape}.{hint}")
-        array = _cast(array, None if tensor is None else str(tensor.dtype), which)
+        dtype = None if tensor is None else str(tensor.dtype)
+        array = _cast(array, dtype or _unsigned_type(model, x, array), which)
         # The sum is finite when every value is, and far cheaper to test.
         with np.errstate(all="ignore"):
             suspect = array.dtype.kind == "f" and not np.isfinite(array.sum())
@@ -108,7 +137,7 @@ def _matching_inputs(model: Any, x: Any) -> list[Any]:
     declared, given = declared_inputs(model), len(tree.flatten(x))
     if not declared:
         return [None] * given
-    structure = getattr(model, "_inputs_struct", None)
+    structure = declared_structure(model)
     by_name = structure if isinstance(structure, dict) else {tensor.name: tensor for tensor in declared}
     if isinstance(x, dict) and set(x) == set(by_name):
         return tree.flatten({name: by_name[name] for name in x})
@@ -128,6 +157,22 @@ def shape_fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool
     return len(shape) == len(expected) and all(e in (None, s) for s, e in zip(shape, expected, strict=True))
 
 
+def _unsigned_type(model: Any, x: Any, array: np.ndarray) -> str | None:
+    """Unsigned pixels become floats, unless the model treats those differently, as `convert_image_dtype` does."""
+    if array.dtype.kind != "u" or len(tree.flatten(x)) > 1 or not isinstance(model, keras.Layer):
+        return None
+    known = backend.memo(model, ("unsigned", array.dtype.name, array.shape[1:]))
+    if not known:
+        outputs = []
+        for dtype in (array.dtype, np.float32):
+            with contextlib.suppress(Exception), noise_from(0):  # the first real pass explains a failure
+                given = tree.pack_sequence_as(x, [keras.ops.convert_to_tensor(array[:8].astype(dtype))])
+                outputs.append((dtype, keras.ops.convert_to_numpy(tree.flatten(backend.call(model, given))[0])))
+        alike = len(outputs) == 2 and np.allclose(outputs[0][1], outputs[1][1], rtol=1e-3, atol=1e-5)
+        known["kept"] = bool(outputs) and outputs[0][0] == array.dtype and not alike
+    return array.dtype.name if known["kept"] else None
+
+
 def _cast(array: np.ndarray, dtype: str | None, which: str) -> np.ndarray:
     if dtype == "string" or (dtype is None and array.dtype.kind in "SU"):
         return array.astype(object)
@@ -140,6 +185,8 @@ def _cast(array: np.ndarray, dtype: str | None, which: str) -> np.ndarray:
             raise InputError(f"The model takes numbers{which}, but the data holds others: {error}.") from error
     if dtype is None:
         dtype = "int32" if array.dtype.kind == "i" else "float32"
+    if "int" in dtype and array.dtype.kind == "f":
+        array = np.trunc(array)  # as the model's own cast would
     with np.errstate(over="ignore"):
         return array.astype(np.float32 if "float" in dtype or array.dtype.kind == "f" else dtype, copy=False)
 

@@ -9,9 +9,10 @@ from keras import ops, tree
 from kerascov import backend
 from kerascov.backend.tracing import trace_only
 from kerascov.core import data
-from kerascov.core.errors import InputError
+from kerascov.core.errors import InputError, NotFinite, warn
+from kerascov.core.fidelity import examine
 from kerascov.core.logits import Recovery
-from kerascov.core.model import check_stateless, declared_inputs, explained, keras_model
+from kerascov.core.model import declared_inputs, explained, keras_model
 from kerascov.core.overlap import overlapped
 from kerascov.core.probe_hooks import Call, recording
 from kerascov.core.probe_neurons import Layout, Neurons
@@ -42,11 +43,15 @@ class Probe:
     """
 
     def __init__(self, model: Any, sample: Any, classes_for: str = "") -> None:
-        self.model = keras_model(model)
+        self.model, self._spec, self._classes_for = keras_model(model), model, classes_for
+        self._bind(sample)
+
+    def _bind(self, sample: Any) -> None:
+        model, classes_for = self._spec, self._classes_for
         self._subject = Subject(model, sample, perturbed=False, classes_for=classes_for) if classes_for else None
         form = repr(tree.map_structure(lambda array: f"{tuple(array.shape[1:])} {array.dtype}", sample))
         self.key = form, self._subject and self._subject.key
-        known = backend.memo(self.model, ("taps", self.key))
+        self._known = known = backend.memo(self.model, ("taps", self.key))
         if not known:
             known["taps"] = self._discover(sample)
         self.taps: Taps = known["taps"]
@@ -85,9 +90,22 @@ class Probe:
         def work(batch: data.Batch) -> Reading:
             return checked(self.read(batch.x, views), views, batch.first)
 
-        check_stateless(self.model)
+        def examined() -> Iterator[data.Batch]:
+            for number, batch in enumerate(batches):
+                if not number:
+                    self._examine(batch.x)
+                yield batch
+
         most = max(1, _READING_VALUES // sum(view.layout.size for view in views))
-        return overlapped(work, data.split(batches, most), lambda batch: batch.x)
+        return overlapped(work, data.split(examined(), most), lambda batch: batch.x)
+
+    def _examine(self, sample: Any) -> None:
+        """A tracker keeps its probe from call to call, and the model may be edited in between."""
+        if backend.memo(self.model, ("taps", self.key)) is not self._known:
+            self._bind(sample)
+        if self._subject is None:
+            for doubt in examine(self.model, sample).doubts:
+                warn(doubt)
 
     def classes_of(self, outputs: list[Any]) -> Any:
         """The predicted classes, from the flattened outputs of a pass that someone else made."""
@@ -162,7 +180,7 @@ def checked(reading: Reading, views: Sequence[View], first: int = 0) -> Reading:
         if name in reading and not np.isfinite(reading[name]).all():
             row, *column = np.argwhere(~np.isfinite(reading[name]))[0]
             where = f"Layer '{layout.paths[layout.layer_of[column[0]]]}'" if layout else "The model's output"
-            raise InputError(
+            raise NotFinite(
                 f"{where} is NaN or infinite for input {first + row}. Check the model's weights and the data's scale."
             )
     return reading

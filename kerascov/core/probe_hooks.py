@@ -11,6 +11,7 @@ import keras
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from kerascov.backend.patching import wrapped
+from kerascov.backend.predicting import preprocessor_of
 from kerascov.backend.tracing import current_scope
 
 
@@ -26,6 +27,7 @@ class Call:
     outputs: list[Any] = field(default_factory=list)
     children: list["Call"] = field(default_factory=list)
     reachable: bool = True  # False inside a loop or a branch, whose tensors cannot be read from outside
+    mask: Any = None  # the Keras mask of its first argument
 
     def walk(self) -> Iterator["Call"]:
         """This call and those inside it, in the order in which they finished."""
@@ -45,7 +47,9 @@ def sublayers(layer: Any) -> list[Any]:
     if "Model" not in names and "Pipeline" not in names and names[0] != "Layer":
         return []
     inner = layer._flatten_layers(include_self=False, recursive=False)
-    return [child for child in inner if not isinstance(child, keras.layers.InputLayer)]
+    # A KerasHub task's preprocessor runs before the network, and in `fit` outside of the training step.
+    outside = preprocessor_of(layer)
+    return [child for child in inner if not isinstance(child, keras.layers.InputLayer) and child is not outside]
 
 
 def all_layers(model: Any) -> list[tuple[str, Any]]:
@@ -87,7 +91,7 @@ def recording(model: Any) -> Iterator[list[Call]]:
             prefix = f"{stack[-1].path}/" if stack and stack[-1].path else ""
             path = "" if layer is model else prefix + layer.name
             call = Call(layer, path, kwargs.get("training"), args[0] if args else None, _tensors(args or kwargs))
-            call.reachable = current_scope() == scope
+            call.reachable, call.mask = current_scope() == scope, kwargs.get("mask", kwargs.get("query_mask"))
             (stack[-1].children if stack else outermost).append(call)
             stack.append(call)
             try:

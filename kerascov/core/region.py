@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from keras import ops
 
+from kerascov import backend
 from kerascov.backend import Tensor
-from kerascov.core import random, rows
+from kerascov.core import losses, random, rows
 from kerascov.core.errors import InputError, warn
 from kerascov.core.space import array_bounds, check_bounds, show, spread
-from kerascov.core.threat import Threat
+from kerascov.core.threat import Threat, mask_by_input
 
 _GRID_TOLERANCE = 1e-3  # of one level: far above float32 rounding, far below a real difference
 
@@ -21,7 +22,7 @@ class Region:
     """The ball ‖δ / radius‖ ≤ 1 around an input, cut by the box [low, high].
 
     Pass `arrays` to a compiled function as shared data and rebuild `Region(norm, arrays)` there, so that
-    a new budget needs no new trace. Every array has the shape of one input.
+    a new budget needs no new trace. Every array has the shape of one input, except after `only`.
     """
 
     norm: str
@@ -31,7 +32,8 @@ class Region:
     def of(cls, threat: Threat, shape: tuple[int, ...]) -> "Region":
         space = threat.space
         low, high = array_bounds(space, shape)
-        free = spread(space, "mask", True if threat.mask is None else threat.mask, shape)
+        for_all = threat.mask is not None and mask_by_input(threat, shape) is None
+        free = spread(space, "mask", threat.mask if for_all else True, shape)
         pixel = 1 / spread(space, "std", space.std, shape)
         radius = spread(space, "eps", threat.eps, shape) * pixel * free
         arrays = {"radius": radius, "low": low, "high": high, "free": free, "pixel": pixel}
@@ -50,6 +52,13 @@ class Region:
     @property
     def high(self) -> Tensor:
         return self.arrays["high"]
+
+    def only(self, free: Tensor | None) -> "Region":
+        """With each input's own features held still where `free`, which has a row per input, is False."""
+        if free is None:
+            return self
+        free = ops.cast(free, "float32")
+        return Region(self.norm, {**self.arrays, "radius": self.radius * free, "free": self.arrays["free"] * free})
 
     def relative(self, delta: Tensor) -> Tensor:
         """A change in units of the budget; 0 for features that may not change."""
@@ -73,7 +82,9 @@ class Region:
         if self.norm == "linf":
             below, above = x0 - self.radius, x0 + self.radius
             lowest, highest = (ops.minimum(ops.maximum(end, below), above) for end in (self.low, self.high))
-            return lambda x: ops.minimum(ops.maximum(x, lowest), highest)
+            if len(self.arrays["free"].shape) < len(x0.shape):
+                return lambda x: ops.minimum(ops.maximum(x, lowest), highest)
+            return lambda x: ops.where(self.arrays["free"] > 0, ops.minimum(ops.maximum(x, lowest), highest), x0)
 
         def onto_ball(x: Tensor) -> Tensor:
             x = ops.minimum(ops.maximum(x, self.low), self.high)
@@ -84,19 +95,62 @@ class Region:
         return onto_ball
 
     def snap(self, x: Tensor, x0: Tensor, *, in_ball: bool = True) -> Tensor:
-        """A projected point moved onto the threat's grid of levels, if it has one, within the ball."""
-        if "level" not in self.arrays:
-            return x
+        """A projected point made valid: on the threat's levels, if it has any, and with no step turned into padding."""
+        if "level" in self.arrays:
+            level = self.arrays["level"]
+            wanted = (x - x0) / level
+            moves = self._rounded_in_ball(wanted, x0) if in_ball and self.norm == "l2" else ops.round(wanted)
+            if in_ball and self.norm == "linf":
+                most = ops.floor(self.radius / level + _GRID_TOLERANCE)
+                moves = ops.minimum(ops.maximum(moves, -most), most)
+            x = ops.where(moves == 0, x0, self.clip(x0 + moves * level, x0))
+        return self._unpadded(x, x0) if "padding" in self.arrays else x
+
+    def _rounded_in_ball(self, wanted: Tensor, x0: Tensor) -> Tensor:
+        """The whole moves of the same L2 size that point most nearly the same way.
+
+        Plain rounding would give 0 wherever a change is spread thinly. The best moves are round(c × wanted) for the
+        largest c that fits, and what is left of the size goes to the features that would round up next.
+        """
         level = self.arrays["level"]
-        wanted = (x - x0) / level
-        moves = ops.round(wanted)
-        if in_ball and self.norm == "linf":
-            most = ops.floor(self.radius / level + _GRID_TOLERANCE)
-            moves = ops.minimum(ops.maximum(moves, -most), most)
-        elif in_ball:
-            inward = ops.sign(wanted) * ops.floor(ops.abs(wanted))
-            moves = rows.where(self.size(moves * level) <= 1, moves, inward)
-        return ops.where(moves == 0, x0, self.clip(x0 + moves * level, x0))
+        fewest = ops.minimum(ops.ceil((self.low - x0) / level - _GRID_TOLERANCE), 0.0)
+        most = ops.maximum(ops.floor((self.high - x0) / level + _GRID_TOLERANCE), 0.0)
+        price, flat, shaped = ops.square(self.relative(level)), (-1, math.prod(x0.shape[1:])), (-1, *x0.shape[1:])
+        allowed = ops.minimum(rows.total(price * wanted * wanted) * (1 + 1e-4), 1 + 1e-6)
+
+        def moves(exponent: Tensor) -> Tensor:
+            return ops.minimum(ops.maximum(ops.round(rows.per_row(2.0**exponent, wanted) * wanted), fewest), most)
+
+        def halved(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            fitting, span = state
+            fits = rows.total(price * ops.square(moves(fitting + span / 2))) <= allowed
+            return ops.where(fits, fitting + span / 2, fitting), span / 2
+
+        # Rounding at most doubles a move, so c = 1/2 always fits.
+        start = ops.zeros_like(allowed) - 1, ops.convert_to_tensor(16.0)
+        fitting, span = backend.while_loop(lambda state: state[1] > 2**-8, halved, start)
+        small, large = moves(fitting), moves(fitting + span)
+        extra = ops.reshape(price * (large * large - small * small), flat)
+        spare = ops.expand_dims(allowed - rows.total(price * small * small), 1)
+        found = ops.where(ops.reshape(ops.cumsum(extra, axis=1) <= spare, shaped), large, small)
+        for _ in range(3):  # in a budget of a few levels, a last cheap move is a large share
+            further = found + ops.sign(wanted)
+            cost = price * (further * further - found * found)
+            spare = rows.per_row(allowed - rows.total(price * found * found), found)
+            fits = (cost > 0) & (cost <= spare) & (further >= fewest) & (further <= most)
+            worth = ops.reshape(ops.where(fits, price * ops.abs(wanted) / ops.maximum(cost, 1e-30), 0.0), flat)
+            found = ops.where(
+                fits & ops.reshape(losses.is_class(worth, losses.predicted(worth)), shaped), further, found
+            )
+        return found
+
+    def _unpadded(self, x: Tensor, x0: Tensor) -> Tensor:
+        def is_padding(x: Tensor) -> Tensor:
+            return ops.all(x == self.arrays["padding"], axis=-1, keepdims=True)
+
+        back = ops.sign(x0 - x) * self.arrays["level"] if "level" in self.arrays else 1e-4 * (x0 - x)
+        x = ops.where(is_padding(x), x + back, x)
+        return ops.where(is_padding(x), x0, x)
 
     def ascent(self, gradient: Tensor) -> Tensor:
         """The step of one whole budget that raises a linear function most."""
@@ -110,12 +164,13 @@ class Region:
 
     def noise(self, key: Tensor) -> Tensor:
         """A change drawn uniformly from the ball."""
-        shape = tuple(self.radius.shape)
+        shape = tuple(self.arrays.get("low", self.radius).shape)
         if self.norm == "linf":
             return self.radius * (2 * random.uniform(key, shape) - 1)
         movable = ops.cast(self.radius > 0, "float32")
         direction = rows.unit(random.normal(key, shape) * movable)
-        reach = random.uniform(random.fold(key, 1)) ** (1 / ops.maximum(ops.sum(movable), 1.0))
+        count = ops.sum(movable, axis=tuple(range(-len(shape), 0)))
+        reach = random.uniform(random.fold(key, 1)) ** (1 / ops.maximum(count, 1.0))
         return self.radius * direction * rows.per_row(reach, direction)
 
 

@@ -1,12 +1,13 @@
 """What an attacker may do to an input."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from kerascov.core.errors import InputError, one_of, whole_number
-from kerascov.core.space import InputSpace, numbers, plain, show
+from kerascov.core.space import InputSpace, numbers, plain, show, spread
 
 
 class Threat:
@@ -16,7 +17,8 @@ class Threat:
         eps: The budget, a number or one per channel or feature, in the units of the bounds.
         norm: "linf" or "l2".
         bounds: The range of valid values; (0, 1) unless `space` gives it. Ends may be infinite.
-        mask: True for the features that may change. The others stay bit for bit.
+        mask: True for the features that may change. The others stay bit for bit. With one more axis in front, it has
+            a row for each input.
         space: How the model's arrays relate to pixels. `eps` is then in pixels.
         levels: Allow only this many evenly spaced values between the bounds. With 256, findings
             still fool the model after being saved as 8-bit images.
@@ -70,6 +72,27 @@ class Threat:
         if self.levels is not None:
             parts.append(f"levels={self.levels}")
         return f"Threat({', '.join(parts)})"
+
+
+def mask_by_input(threat: Threat, shape: tuple[int, ...]) -> np.ndarray | None:
+    """A mask with a row per input, fit to broadcast against inputs of this shape. None if one mask serves for all."""
+    mask = threat.mask
+    if mask is None or mask.ndim < 2:
+        return None
+    with contextlib.suppress(InputError):
+        spread(threat.space, "mask", mask, shape)
+        return None
+    if mask.shape[1:] == shape[: mask.ndim - 1]:  # such as one flag for each step of a sequence
+        return mask.reshape(mask.shape + (1,) * (len(shape) + 1 - mask.ndim))
+    fits = mask.ndim == len(shape) + 1 and all(m in (1, s) for m, s in zip(mask.shape[1:], shape, strict=True))
+    return mask if fits else None
+
+
+def for_inputs(threat: Threat, shape: tuple[int, ...], rows: Any) -> Threat:
+    """The threat for some of the inputs, which differs only if its mask has a row for each."""
+    if (mask := mask_by_input(threat, shape)) is None:
+        return threat
+    return Threat(threat.eps, threat.norm, mask=mask[rows], space=threat.space, levels=threat.levels)
 
 
 def threat_config(threat: Threat) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from kerascov.attacks import Attack
 from kerascov.attacks.job import Job, job_of
-from kerascov.core import data
+from kerascov.core import data, limits
 from kerascov.core.clock import Clock
 from kerascov.core.cost import Cost
 from kerascov.core.progress import Advance
@@ -38,7 +38,7 @@ class Campaign:
     def here(self, x: Any, y: Any, advance: Advance) -> Iterator[tuple[Standing, list[Stage]]]:
         subject = None
         for chunk in data.chunks(self.model, x, y):
-            subject = subject or Subject(self.model, chunk.x)
+            subject = subject or self._subject(chunk, x)
             standing = Standing(self._job(subject, chunk))
             yield standing, standing.cascade(self.chosen, advance)
 
@@ -46,7 +46,7 @@ class Campaign:
         """Shards are joined into the chunks of `here`, so that the checks sample the same inputs."""
         cluster, chunks = Cluster(address), data.chunks(self.model, x, y)
         first = next(chunks)
-        subject = Subject(self.model, first.x)
+        subject = self._subject(first, x)
         blank = self._job(subject, next(data.split([first], 8)))
         check_travels(self.model, first.x)
         shards = (
@@ -70,18 +70,25 @@ class Campaign:
                 {name: data.concatenate([part[kind][name] for part in parts]) for name in parts[0][kind]}
                 for kind in ("job", "standing")
             )
+            for doubt in (doubt for part in parts for doubt in part["doubts"]):
+                subject.doubt(doubt)
             standing = Standing(dataclasses.replace(blank, **inputs))
             vars(standing).update(copy.deepcopy(state))  # a lone shard keeps Ray's read-only arrays
             yield standing, [sum(rest, one) for one, *rest in zip(*(part["stages"] for part in parts), strict=True)]
+
+    def _subject(self, first: data.Batch, x: Any) -> Subject:
+        subject = Subject(self.model, first.x)
+        limits.check_mask(subject, self.threat, x)
+        return subject
 
     def _job(self, subject: Subject, chunk: data.Batch) -> Job:
         job = job_of(subject, chunk, self.threat, self.batch_size, self.seed, self.clock)
         if not self.checks:
             self.chosen = attacks_for(self.attacks, self.threat, job)
             determinism, self.cost = checking.deterministic(job)
-            self.checks = determinism, checking.outputs_are_logits(job)
+            self.checks = (determinism,)
             self.labels = "predicted" if chunk.y is None else "given"
-        return checking.adapted(job, self.checks[0])
+        return job
 
     def _attack_shard(self, shard: tuple[int, data.Batch]) -> dict[str, Any]:
         chunk, rows = shard
@@ -92,5 +99,6 @@ class Campaign:
             "job": standing.job.per_input,
             "standing": {name: part for name, part in vars(standing).items() if name != "job"},
             "stages": stages,
+            "doubts": standing.job.subject.warnings,
             "stop_reason": self.clock.stop_reason,
         }

@@ -14,9 +14,11 @@ from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
 from kerascov.core.progress import Advance
 from kerascov.core.region import Region
-from kerascov.core.threat import Threat
+from kerascov.core.subject import FRESH_PASSES
+from kerascov.core.threat import Threat, mask_by_input
 
 Attacks = str | Attack | Sequence[Attack] | None
+_QUICK_QUERIES = 500
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,12 @@ def attacks_for(attacks: Attacks, threat: Threat, job: Job) -> list[Attack]:
             _check_within(attack, threat, job.x0.shape[1:])
         return attacks
     has_rivals = job.subject.classes > 2
-    if attacks == "quick":
-        return [APGD(threat, 20), *([APGD(threat, 10, loss="targeted", targets=2)] if has_rivals else [])]
-    second = APGD(threat, loss="targeted") if has_rivals else APGD(threat, restarts=3)
     search = Square if is_image(job.x0.shape[1:]) else RandomSearch
+    if attacks == "quick":
+        fallback = search(threat, _QUICK_QUERIES)
+        fallback._only_without_gradient = True
+        return [APGD(threat, 20), *([APGD(threat, 10, loss="targeted", targets=2)] if has_rivals else []), fallback]
+    second = APGD(threat, loss="targeted") if has_rivals else APGD(threat, restarts=3)
     return [PGD(threat, 10), APGD(threat), second, search(threat, rescale=False)]
 
 
@@ -65,6 +69,7 @@ def _check_within(attack: Attack, threat: Threat, shape: tuple[int, ...]) -> Non
     same = ours.norm == theirs.norm and ours.arrays.keys() == theirs.arrays.keys()
     # Equal arrays in the model's units are the same threat, however each was stated.
     names = set(ours.arrays) - {"pixel"}
+    same = same and np.array_equal(*(np.asarray(mask_by_input(one, shape)) for one in (threat, attack._limits)))
     if attack.threat is None or not (
         same and all(np.allclose(ours.arrays[n], theirs.arrays[n], 1e-5, 0) for n in names)
     ):
@@ -81,7 +86,7 @@ class Standing:
         self.job = dataclasses.replace(job, stop_early=True)
         self.x = job.x0.copy()
         self.broken = job.wrong.copy()
-        self._loss = np.full(len(job), -np.inf)
+        self.loss = np.full(len(job), -np.inf)
         self.cut_short, self.asked_gradient, self.had_gradient, self.bad_gradient = np.zeros((4, len(job)), bool)
 
     @property
@@ -97,17 +102,23 @@ class Standing:
     def robust(self) -> np.ndarray:
         return ~self.broken & ~self.undecided
 
+    def held(self) -> tuple[np.ndarray, Cost]:
+        """The share of passes that are right at each input's worst point: `robust`, unless the model is random."""
+        if self.job.samples == 1:
+            return self.robust.astype(float), Cost()
+        return np.where(self.undecided, 0, 1 - self.job.failure_rate(self.x)), Cost(FRESH_PASSES * len(self.job))
+
     def attack(self, attack: Attack, rows: np.ndarray, salt: int, advance: Advance = lambda _: None) -> Stage:
         """Run an attack on some unbroken rows. `salt` gives repeats of one attack their own randomness."""
         if not len(rows):
             return Stage(repr(attack), attack._uses_gradients)
         started = self.job.clock.seconds
         attack._check(self.job)
-        found = attack._run(self.job.take(rows, seed=self.job.seed + (salt << 32)), advance)
+        found = attack._attack(self.job.take(rows, seed=self.job.seed + (salt << 32)), advance)
         # A minimum-distance attack scores by distance, and returns the clean input when it fails.
         comparable = not getattr(attack, "_seeks_nearest", False)
-        taken = found.success | (comparable & (found.score > self._loss[rows]))
-        self.x[rows[taken]], self._loss[rows[taken]] = found.x[taken], found.score[taken]
+        taken = found.success | (comparable & (found.score > self.loss[rows]))
+        self.x[rows[taken]], self.loss[rows[taken]] = found.x[taken], found.score[taken]
         self.broken[rows] = found.success
         self.cut_short[rows] |= ~found.finished
         if attack._uses_gradients:
@@ -115,12 +126,12 @@ class Standing:
             self.had_gradient[rows] |= found.had_gradient
             self.bad_gradient[rows] |= found.bad_gradient
         cost = found.cost + Cost(seconds=self.job.clock.seconds - started)
-        return Stage(repr(attack), attack._uses_gradients, len(rows), int(found.success.sum()), cost)
+        return Stage(repr(attack), attack._uses_gradients, int(found.attacked.sum()), int(found.success.sum()), cost)
 
     def cascade(self, attacks: list[Attack], advance: Advance = lambda _: None) -> list[Stage]:
         stages = []
         for position, attack in enumerate(attacks):
-            rows = np.flatnonzero(~self.broken)
+            rows = np.flatnonzero(~self.broken & (self.no_gradient if attack._only_without_gradient else True))
             advance((len(self.job) - len(rows)) / len(attacks))
             stages.append(self.attack(attack, rows, position, lambda done: advance(done / len(attacks))))
         return stages

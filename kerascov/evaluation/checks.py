@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kerascov.attacks import FGSM, PGD, Attack
-from kerascov.attacks.job import Job
+from kerascov.attacks.job import SAMPLES_OF_A_RANDOM_MODEL, Job
 from kerascov.attacks.loop import LoopAttack
 from kerascov.attacks.method import Look, Memory, Move, Scene
 from kerascov.backend import Tensor
@@ -22,9 +22,8 @@ from kerascov.evaluation.cascade import Stage, Standing
 _SAMPLE = 50
 _TOLERANCE = 0.01
 _BLACK_BOX_TOLERANCE = 0.002
-_SAMPLES_OF_A_RANDOM_MODEL = 20
 _SALT = 1000
-_SMOOTH = "Look for rounding, saturation, randomness or stop_gradient in the model, and evaluate it without that part."
+SMOOTH = "Look for rounding, saturation, randomness or stop_gradient in the model, and evaluate it without that part."
 PROBES = ("iteration_helps", "converged", "noise_is_weaker", "monotone_in_eps", "unbounded_attack")
 
 
@@ -38,7 +37,7 @@ class Check:
     figures: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def _verdict(name: str, doubtful: Any, message: str, **figures: Any) -> Check:
+def verdict(name: str, doubtful: Any, message: str, **figures: Any) -> Check:
     return Check(name, "warn", message, figures) if doubtful else Check(name, "pass", "", figures)
 
 
@@ -52,28 +51,28 @@ def deterministic(job: Job) -> tuple[Check, Cost]:
     spread = float(np.linalg.norm(passes - passes[0], axis=2).max())
     half = computes_in_16_bits(job.subject.model)
     message = (
-        f"The model's outputs change between passes on the same input (by {spread:.2g}), so it is random in "
-        f"inference mode. Gradients were averaged over {_SAMPLES_OF_A_RANDOM_MODEL} passes, but a finding may not "
-        "fail every time. Turn the randomness off for a figure that holds."
+        "The model is random in inference mode. Each step was averaged over "
+        f"{SAMPLES_OF_A_RANDOM_MODEL} passes, an input counts as broken if it fails on most fresh passes, and the "
+        "accuracies are means over those. Turn the randomness off for figures that are the same every time."
+        if job.subject.is_random
+        else f"The model's output for an input changes with the rest of the batch (by {spread:.2g}), so a finding may "
+        "not fail again. Look for a mean or a maximum over the batch axis, or for noise with a fixed seed."
     )
-    return _verdict("deterministic", spread > (3e-2 if half else 1e-4), message, spread=spread), Cost(4 * len(few))
-
-
-def adapted(job: Job, determinism: Check) -> Job:
-    return dataclasses.replace(job, samples=_SAMPLES_OF_A_RANDOM_MODEL) if determinism.status == "warn" else job
+    doubtful = job.subject.is_random or spread > (3e-2 if half else 1e-4)
+    return verdict("deterministic", doubtful, message, spread=spread), Cost(4 * len(few))
 
 
 def outputs_are_logits(job: Job) -> Check:
-    if job.subject.task:
+    if job.subject.task and not job.subject.warnings:
         return Check("outputs_are_logits", "skipped", "A task has no logits.")
     z = job.outputs
-    if (z >= 0).all() and (z <= 1).all() and np.allclose(z.sum(axis=1), 1, rtol=0, atol=1e-5):
+    if not job.subject.task and (z >= 0).all() and (z <= 1).all() and np.allclose(z.sum(axis=1), 1, rtol=0, atol=1e-5):
         message = (
             "What should be logits lies in [0, 1] and sums to 1, so softmax is applied twice and the attacks are "
             "weakened. Remove one softmax from the model, or leave out from_logits=True."
         )
         return Check("outputs_are_logits", "warn", message)
-    return _verdict("outputs_are_logits", job.subject.warnings, " ".join(job.subject.warnings))
+    return verdict("outputs_are_logits", job.subject.warnings, " ".join(job.subject.warnings))
 
 
 def gradients_exist(stages: list[Stage], none: int, not_finite: int) -> Check:
@@ -81,9 +80,9 @@ def gradients_exist(stages: list[Stage], none: int, not_finite: int) -> Check:
         return Check("gradients_exist", "skipped", "No gradient attack had an input to run on.")
     message = (
         f"No gradient reaches {none} inputs, and that of {not_finite} was NaN or infinite at times. Unbroken inputs "
-        f"with no gradient count as undecided, not as robust. {_SMOOTH}"
+        f"with no gradient count as undecided, not as robust. {SMOOTH}"
     )
-    return _verdict("gradients_exist", none or not_finite, message, zero=none, not_finite=not_finite)
+    return verdict("gradients_exist", none or not_finite, message, zero=none, not_finite=not_finite)
 
 
 def black_box_is_weaker(stages: list[Stage], inputs: int) -> Check:
@@ -94,9 +93,9 @@ def black_box_is_weaker(stages: list[Stage], inputs: int) -> Check:
     broken = sum(stage.broken for stage in searches)
     message = (
         f"A search without gradients broke {broken} of {inputs} inputs that the gradient attacks could not, so the "
-        f"gradients mislead and robust accuracy may be lower still. Give the search more queries. {_SMOOTH}"
+        f"gradients mislead and robust accuracy may be lower still. Give the search more queries. {SMOOTH}"
     )
-    return _verdict("black_box_is_weaker", broken / inputs > _BLACK_BOX_TOLERANCE, message, broken=broken)
+    return verdict("black_box_is_weaker", broken / inputs > _BLACK_BOX_TOLERANCE, message, broken=broken)
 
 
 class _Noise(LoopAttack):
@@ -127,8 +126,8 @@ def probes(standing: Standing, threat: Threat) -> tuple[list[Check], list[Stage]
     # What one sampled survivor stands for, as a share of all inputs.
     weight = float(np.mean(~standing.broken)) / len(sample)
     retries: list[tuple[str, Attack, float, str]] = [
-        ("iteration_helps", FGSM(threat), _TOLERANCE, f"the iterative attacks are being misled. {_SMOOTH}"),
-        ("noise_is_weaker", _Noise(threat), 0.0, f"the gradients point the wrong way. {_SMOOTH}"),
+        ("iteration_helps", FGSM(threat), _TOLERANCE, f"the iterative attacks are being misled. {SMOOTH}"),
+        ("noise_is_weaker", _Noise(threat), 0.0, f"the gradients point the wrong way. {SMOOTH}"),
         (
             "converged",
             PGD(threat, 80, restarts=5),
@@ -142,7 +141,8 @@ def probes(standing: Standing, threat: Threat) -> tuple[list[Check], list[Stage]
         standing.cut_short = cut_short  # the cascade had already decided these
         stages.append(dataclasses.replace(stage, attack=f"check: {stage.attack}"))
         message = f"{attack!r} broke {stage.broken} of {len(sample)} sampled survivors, so {meaning}"
-        checks.append(_verdict(name, stage.broken * weight > tolerance, message, broken=stage.broken, of=len(sample)))
+        check = verdict(name, stage.broken * weight > tolerance, message, broken=stage.broken, of=len(sample))
+        checks.append(check if stage.attacked else Check(name, "skipped", "No sampled survivor was left for it."))
 
     correct = np.flatnonzero(~job.wrong)[:_SAMPLE]
     accuracy, cost = {}, Cost()
@@ -150,9 +150,9 @@ def probes(standing: Standing, threat: Threat) -> tuple[list[Check], list[Stage]
         accuracy[factor], spent = _survival(job.take(correct), threat.with_eps(factor * threat.eps), 20)
         cost += spent
     rise = max(later - earlier for earlier, later in itertools.pairwise(accuracy.values()))
-    message = f"Accuracy under PGD rises with eps ({accuracy}, by multiple of eps), which cannot be real. {_SMOOTH}"
+    message = f"Accuracy under PGD rises with eps ({accuracy}, by multiple of eps), which cannot be real. {SMOOTH}"
     # One input in the sample is within the chance of a random start.
-    checks.append(_verdict("monotone_in_eps", rise > max(_TOLERANCE, 1.5 / len(correct)), message, accuracy=accuracy))
+    checks.append(verdict("monotone_in_eps", rise > max(_TOLERANCE, 1.5 / len(correct)), message, accuracy=accuracy))
 
     check, spent = _unbounded(job.take(sample), threat)
     stages.append(Stage("check: other budgets", True, cost=cost + spent))
@@ -162,18 +162,19 @@ def probes(standing: Standing, threat: Threat) -> tuple[list[Check], list[Stage]
 
 
 def _survival(job: Job, threat: Threat, steps: int, restarts: int = 1) -> tuple[float, Cost]:
-    found = PGD(threat, steps, restarts=restarts)._run(job, lambda _: None)
+    found = PGD(threat, steps, restarts=restarts)._attack(job, lambda _: None)
     return round(float(np.mean(~found.success)), 4), found.cost
 
 
 def _unbounded(job: Job, threat: Threat) -> tuple[Check, Cost]:
     region, width = Region.of(threat, job.x0.shape[1:]), np.subtract(*threat.bounds[::-1])
-    if not np.isfinite(width).all() or not region.radius.all() or job.subject.task or any(map(len, job.context)):
+    fixed = not region.radius.all() or job.free is not None or any(map(len, job.context))
+    if fixed or not np.isfinite(width).all() or job.subject.task:
         reason = "With fixed features, open bounds or a task, a failing input need not exist."
         return Check("unbounded_attack", "skipped", reason), Cost()
     accuracy, cost = _survival(job, Threat(width, space=threat.space), 50, restarts=3)
     message = (
         f"With no limit on the change, PGD still leaves {accuracy:.0%} of sampled survivors standing. Either the "
-        f"model predicts one class for everything, or its gradients mislead. {_SMOOTH}"
+        f"model predicts one class for everything, or its gradients mislead. {SMOOTH}"
     )
-    return _verdict("unbounded_attack", accuracy > 0, message, accuracy=accuracy), cost
+    return verdict("unbounded_attack", accuracy > 0, message, accuracy=accuracy), cost

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kerascov.attacks import PGD
-from kerascov.core import data
+from kerascov.core import data, limits
 from kerascov.core.cost import Cost
 from kerascov.core.threat import Threat
 from kerascov.selection import fol
@@ -18,6 +18,7 @@ def fol_after_attack(
 ) -> tuple[np.ndarray, Cost]:
     """FOL after RobOT's PGD (10 steps of eps / 6) on the first 256 inputs. Smaller is flatter."""
     sample = next(data.batches(model, x, y, _INPUTS))
+    threat = limits.for_rows(model, sample.x, threat, slice(sample.size))
     found = robot_pgd(threat)(model, sample.x, sample.y, batch_size=batch_size, seed=seed)
     if found.stop_reason:
         raise KeyboardInterrupt

@@ -12,13 +12,13 @@ from kerascov.core.clock import Clock
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of
 from kerascov.core.progress import Advance, progress
-from kerascov.core.region import Region
 from kerascov.core.results import Result
 from kerascov.core.space import numbers
 from kerascov.core.threat import Threat, check_threat
 from kerascov.evaluation import checks as checking
 from kerascov.evaluation.cascade import Stage, Standing, attacks_for
-from kerascov.evaluation.verdict import interval, total_cost
+from kerascov.evaluation.slopes import estimated_slopes
+from kerascov.evaluation.verdict import accuracy, interval, total_cost
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,65 +87,76 @@ def robustness_curve(
         raise InputError("The budgets cannot be negative, and the threat's own must be above 0.")
     threats = [threat.with_eps(threat.eps * (budget / largest)) for budget in budgets]
     stages: list[Stage] = []
+    slopes: list[checking.Check] = []
     parts: list[tuple[np.ndarray, ...]] = []
     with progress("Attacking", data.length(x, model), verbose) as advance:
         for job, labelled in jobs(model, x, y, threat, batch_size, seed, clock):
             if not parts:
                 labels = "given" if labelled else "predicted"
-                (determinism, cost), logits = checking.deterministic(job), checking.outputs_are_logits(job)
-            parts.append((~job.wrong, *_descend(checking.adapted(job, determinism), threats, attacks, stages, advance)))
+                determinism, cost = checking.deterministic(job)
+            if not parts or job.subject.warnings:
+                logits = checking.outputs_are_logits(job)
+            cost += job.clean_cost
+            parts.append((~job.wrong, job.right, *_descend(job, threats, attacks, stages, slopes, advance)))
 
-    correct, robust, undecided, no_gradient, bad_gradient = data.concatenate(parts)
+    correct, right, held, undecided, no_gradient, bad_gradient = data.concatenate(parts)
     gradients = checking.gradients_exist(stages, int(no_gradient.sum()), int(bad_gradient.sum()))
-    results = (
-        determinism,
-        logits,
-        gradients,
-        checking.black_box_is_weaker(stages, len(correct) * len(budgets)),
-    )
+    searches = [stage for stage in stages if not stage.attack.startswith("check")]
+    results = (determinism, logits, gradients, checking.black_box_is_weaker(searches, held.size), *slopes)
     warnings = [check.message for check in results if check.status == "warn"]
     if clock.stop_reason:
         warnings.append(f"The attacks stopped early ({clock.stop_reason}); undecided inputs do not count as robust.")
-    counts = list(zip(robust.sum(axis=0).tolist(), undecided.sum(axis=0).tolist(), strict=True))
+    counts = list(zip(held.sum(axis=0).tolist(), undecided.sum(axis=0).tolist(), strict=True))
     return RobustnessCurve(
         eps=tuple(budgets.tolist()),
-        robust_accuracy=tuple(robust.mean(axis=0).tolist()),
+        robust_accuracy=tuple(accuracy(correct, *columns) for columns in zip(held.T, undecided.T, strict=True)),
         intervals=tuple(interval(*count, len(correct)) for count in counts),
         undecided=tuple(count[1] for count in counts),
-        clean_accuracy=float(correct.mean()),
+        clean_accuracy=float(right.mean()),
         inputs=len(correct),
         threat=threat,
         attacks=attacks,
         warnings=warnings,
         labels=labels,
         stop_reason=clock.stop_reason,
-        cost=total_cost(stages, cost + Cost(len(correct)), clock),
+        cost=total_cost(stages, cost, clock),
     )
 
 
 def _descend(
-    job: Job, threats: list[Threat], attacks: str, stages: list[Stage], advance: Advance
+    job: Job, threats: list[Threat], attacks: str, stages: list[Stage], slopes: list[checking.Check], advance: Advance
 ) -> tuple[np.ndarray, ...]:
-    """(robust, undecided), each (inputs, budgets), and which inputs had no gradient, or a bad one. Adds to `stages`."""
-    robust, undecided = np.zeros((2, len(job), len(threats)), bool)
-    open_, (no_gradient, bad_gradient), finding = ~job.wrong, np.zeros((2, len(job)), bool), None
+    """(held, undecided), each (inputs, budgets), and which inputs had no gradient, or a bad one.
+
+    Adds to `stages`, and once to `slopes`.
+    """
+    held, undecided = np.zeros((len(job), len(threats))), np.zeros((len(job), len(threats)), bool)
+    # A random model's share of right passes at one budget says little about another, so it is attacked at each.
+    random = job.samples > 1
+    open_, (no_gradient, bad_gradient), finding = ~job.wrong | random, np.zeros((2, len(job)), bool), None
     for column, threat in reversed(list(enumerate(threats))):
         rows = np.flatnonzero(open_)
         if not np.any(threat.eps):
-            robust[rows, column] = True
+            held[rows, column] = job.right[rows]
             rows = rows[:0]
-        elif finding is not None and len(rows):
+        elif finding is not None and len(rows) and not random:
             # A finding that also lies in this smaller ball settles the input here too.
-            size = np.asarray(Region.of(threat, job.x0.shape[1:]).size(finding[rows] - job.x0[rows]))
+            size = np.asarray(job.region(threat).size(finding[rows] - job.x0[rows]))
             rows = rows[(size > 1) | undecided[rows, column + 1]]
         if len(rows):
             standing = Standing(job.take(rows))
             stages += standing.cascade(attacks_for(attacks, threat, job))
+            if attacks == "quick" and not slopes:
+                check, more = estimated_slopes(standing, threat)
+                stages += more
+                slopes += [check] * len(more)
             finding = job.x0.copy() if finding is None else finding
             finding[rows], no_gradient[rows] = standing.x, no_gradient[rows] | standing.no_gradient
             bad_gradient[rows] |= standing.bad_gradient
-            robust[rows[standing.robust], : column + 1] = True
+            shares, cost = standing.held()
+            stages.append(Stage("check: fresh passes", False, cost=cost))
+            held[rows, : column + 1] = shares[:, None]
             undecided[rows[standing.undecided], column] = True
-            open_[rows[standing.robust]] = False
+            open_[rows[standing.robust]] = random
         advance(len(job) / len(threats))
-    return robust, undecided, no_gradient, bad_gradient
+    return held, undecided, no_gradient, bad_gradient

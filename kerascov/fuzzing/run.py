@@ -11,12 +11,12 @@ from keras import ops
 
 from kerascov import backend
 from kerascov.backend import Tensor
-from kerascov.core import data, rows
+from kerascov.core import data, limits, rows
 from kerascov.core.errors import InputError
 from kerascov.core.overlap import overlapped
-from kerascov.core.region import Region, check_inputs
+from kerascov.core.region import Region
 from kerascov.core.space import InputSpace
-from kerascov.core.subject import Subject
+from kerascov.core.subject import FRESH_PASSES, Subject
 from kerascov.core.threat import Threat
 from kerascov.coverage.reference import Reference
 from kerascov.fuzzing.store import Store, digest
@@ -103,8 +103,10 @@ class Run:
         self.shape: tuple[int, ...] = self.x0.shape[1:]
         self.batch_size = data.check_batch_size(batch_size, seeds.x)
         self.limited = threat is not None or relative is not None
-        check_inputs(threat or Threat(0, space=space), self.x0)
-        self.region = Region.of(threat or Threat(1, "l2", space=space), self.shape)
+        clean = threat or Threat(0, space=space)
+        limits.check_mask(self.subject, clean, seeds.x)
+        self._free = limits.free_features(self.subject, clean, seeds)
+        self.region = limits.region_of(self.subject, threat or Threat(1, "l2", space=space))
         self._scale = np.ones(len(self.x0), "float32")
         if threat is None and relative is not None:
             self._scale = relative * self._seed_norms()
@@ -113,13 +115,14 @@ class Run:
         labels = None if seeds.y is None else self.subject.labels(seeds.y)
         self.counts = {"forward": seeds.size if logits is None else 0, "backward": 0, "tried": 0}
         if logits is None:
-            logits = self.subject.decision(self.subject.predict_logits(seeds.x, self.batch_size))
+            logits = self.subject.usual_outputs(seeds.x, self.batch_size)
+            self.counts["forward"] += seeds.size * FRESH_PASSES * self.subject.is_random
         self.logits: np.ndarray = logits
         self.references = references
         self.y: np.ndarray = self.logits.argmax(1).astype(np.int32) if labels is None else labels
         self.salts = np.zeros(len(self.y), np.int64)
         for i, array in enumerate(self.context):
-            self.salts ^= np.array([digest(row[None]) >> i for row in array])
+            self.salts ^= np.array([digest(array[row : row + 1]) >> i for row in range(len(array))])
         self.found, self.pool = Store(self.shape), Store(self.shape)
         #: What else a checkpoint depends on: the neurons that guide the run, and their reference ranges.
         self.basis: list[list[str]] = []
@@ -135,6 +138,7 @@ class Run:
             "y": self.y[index],
             "context": context,
             "scale": self._scale[index],
+            **({} if self._free is None else {"free": self._free[index]}),
         }
 
     def compile(
@@ -169,12 +173,12 @@ class Run:
     def ball(self, given: Rows, shared: Rows) -> Region:
         """Inside a compiled function: each row's region."""
         radius = shared["region"]["radius"] * rows.per_row(given["scale"], given["x0"])
-        return Region(self.region.norm, {**shared["region"], "radius": radius})
+        return Region(self.region.norm, {**shared["region"], "radius": radius}).only(given.get("free"))
 
     def confine(self, x: Tensor, given: Rows, shared: Rows) -> Tensor:
         """Inside a compiled function: the nearest input that the run allows."""
         region, x0 = self.ball(given, shared), given["x0"]
-        return region.snap(region.project(x, x0), x0) if self.limited else region.clip(x, x0)
+        return region.snap(region.project(x, x0) if self.limited else region.clip(x, x0), x0, in_ball=self.limited)
 
     def spend(self, lanes: Sequence[Lane]) -> None:
         """Charge one candidate to each entry; a lane may be listed many times."""
@@ -193,7 +197,12 @@ class Run:
                 "that the bounds hold only inputs that the model is defined on."
             )
         self.moved[index[_flat(given["x"] != given["x0"]).any(axis=1)]] = True
-        return logits.argmax(1) != given["y"]
+        wrong = logits.argmax(1) != given["y"]
+        if wrong.any() and self.subject.is_random:  # one unlucky pass is no failure
+            x = self.subject.join(given["x"][wrong], [array[index[wrong]] for array in self.context])
+            self.counts["forward"] += FRESH_PASSES * int(wrong.sum())
+            wrong[wrong] = self.subject.failure_rate(x, given["y"][wrong], self.batch_size) > 0.5
+        return wrong
 
     def record(self, store: Store, index: np.ndarray, x: np.ndarray, logits: np.ndarray) -> None:
         """Keep cases in `found` or in `pool`, after checking them against the limits."""
@@ -204,7 +213,8 @@ class Run:
         delta = x - x0
         # Seeds may lie a rounding error outside the box, and x0 + δ is rounded too.
         slack = 1e-6 * np.maximum(np.abs(x), 1)
-        valid = _flat((x >= arrays["low"] - slack) & (x <= arrays["high"] + slack)).all(axis=1)
+        allowed = (x >= arrays["low"] - slack) & (x <= arrays["high"] + slack)
+        valid = _flat(allowed if self._free is None else np.where(self._free[index], allowed, x == x0)).all(axis=1)
         if self.limited:
             radius = np.maximum(arrays["radius"], 1e-12)
             reach = _flat(np.maximum(np.abs(delta) - slack, 0) / radius)
@@ -218,9 +228,8 @@ class Run:
 
     def _seed_norms(self) -> np.ndarray:
         low = self.region.low
-        norms = np.linalg.norm(
-            _flat((self.x0 - np.where(np.isfinite(low), low, 0)) / self.region.arrays["pixel"]), axis=1
-        )
+        pixels = (self.x0 - np.where(np.isfinite(low), low, 0)) / self.region.arrays["pixel"]
+        norms = np.linalg.norm(_flat(pixels if self._free is None else pixels * self._free), axis=1)
         if not norms.all():
             raise InputError(
                 f"Seed {np.argmin(norms)} is blank, so a limit relative to its norm allows no change. "

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kerascov.core import data
+from kerascov.core.threat import for_inputs
 from kerascov.distributed import Cluster, check_travels, shard_size
 from kerascov.fuzzing.loop import Loop
 from kerascov.fuzzing.run import Search, indices, unfinished
@@ -65,6 +66,7 @@ class ShardedLoop(Loop):
         return {
             "index": index,
             "seeds": seeds,
+            "threat": run.threat and for_inputs(run.threat, run.shape, index),
             "logits": run.logits[index],
             "lanes": [dataclasses.replace(lane, index=row) for row, lane in enumerate(lanes)],
             "state": self._search.part(start, index),
@@ -84,6 +86,8 @@ class ShardedLoop(Loop):
 
 def _fuzz_shard(shared: tuple[Any, ...], shard: dict[str, Any]) -> dict[str, Any]:
     fuzzer, model, batch_size, references, restart, clock = shared
+    fuzzer = copy.copy(fuzzer)
+    fuzzer.threat = shard["threat"]
     run = fuzzer._run(model, shard["seeds"], batch_size, logits=shard["logits"], references=references)
     with contextlib.closing(run.found), contextlib.closing(run.pool):
         search, lanes, late = fuzzer._search(run), shard["lanes"], clock.stopped()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.core import data
+from kerascov.core import data, limits
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov.core.results import Result
 from kerascov.core.space import InputSpace, array_bounds, check_bounds
@@ -101,8 +101,9 @@ def attack(
             data.take(clean, chunk.indices),
         )
         (values, context), originals = subject.split(chunk.x), subject.split(seeds)[0]
+        real = limits.real_features(subject, seeds)
         for array in (originals, values):
-            check_bounds(space, array, chunk.first)
+            check_bounds(space, limits.without_padding(space, array, real), chunk.first)
         before, (p, after) = (
             subject.predict(seeds, batch_size),
             outcome(subject, chunk.x, batch_size, chunk.first),

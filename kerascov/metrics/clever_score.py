@@ -10,7 +10,7 @@ from keras import ops
 
 from kerascov import backend
 from kerascov.backend import Tensor
-from kerascov.core import data, losses, random, rows
+from kerascov.core import data, limits, losses, random, rows
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov.core.progress import progress
@@ -100,7 +100,9 @@ def clever(
         for chunk in data.chunks(model, x, y):
             subject = Subject(model, chunk.x, classes_for="CLEVER")
             values, context = subject.split(chunk.x)
-            check_bounds(space, values, chunk.first)
+            real = limits.real_features(subject, chunk.x)
+            check_bounds(space, limits.without_padding(space, values, real), chunk.first)
+            given = values, context, np.ones(chunk.size, bool) if real is None else real
             logits = subject.decision(subject.predict_logits(chunk.x, batch_size, chunk.first))
             own = logits.argmax(axis=1).astype(np.int32)
             rivals = _rivals(subject, own, target, chunk)
@@ -111,7 +113,7 @@ def clever(
                 [],
             )
             for row in range(chunk.size):
-                seen = slopes(data.take((values, context, own, rivals, keys), row), batches * samples, size)
+                seen = slopes(data.take((*given, own, rivals, keys), row), batches * samples, size)
                 if not np.isfinite(seen).all():
                     raise InputError(f"A gradient near input {chunk.first + row} is NaN or infinite.")
                 maxima.append(seen.reshape(batches, samples, -1).max(axis=1).T)
@@ -148,7 +150,8 @@ class _Slopes:
 
     def __init__(self, subject: Subject, region: Region, norm: str, rivals: int) -> None:
         def slopes(points: Tensor, shared: Any) -> Tensor:
-            arrays, (x0, context, own, classes, key) = shared
+            arrays, (x0, context, real, own, classes, key) = shared
+            arrays = Region(norm, arrays).only(real).arrays
             key = random.fold(ops.zeros_like(points) + key, points)
             x = Region(norm, arrays).clip(x0 + arrays["radius"] * ball(key, tuple(x0.shape), norm), x0)
             context = [ops.repeat(ops.expand_dims(part, 0), ops.shape(points)[0], axis=0) for part in context]
@@ -160,7 +163,9 @@ class _Slopes:
             def one_rival(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
                 number, found = state
                 weights = is_own - ops.one_hot(ops.take(classes, number), subject.classes)
-                gradient = pull_back(subject.loss_scale * weights) * (arrays["pixel"] / subject.loss_scale)
+                gradient = pull_back(subject.loss_scale * weights) * (
+                    arrays["pixel"] * arrays["free"] / subject.loss_scale
+                )
                 return number + 1, ops.where(column == number, ops.expand_dims(_DUAL_NORMS[norm](gradient), 1), found)
 
             start = ops.zeros((), "int32"), ops.zeros_like(logits[:, :rivals])

@@ -10,6 +10,7 @@ import numpy as np
 from keras import layers
 from scipy import special
 
+from kerascov.backend.predicting import overridden, preprocessor_of
 from kerascov.core.errors import InputError, one_of, real_number, warn
 from kerascov.core.model import keras_model, position
 from kerascov.core.results import Result
@@ -62,6 +63,12 @@ def lipschitz(model: Any, norm: str = "linf", *, factors: Mapping[str, float] | 
     """
     given = {name: real_number(f"factors[{name!r}]", value, 0) for name, value in (factors or {}).items()}
     walk, network = _Walk(_NORMS[one_of("norm", norm, _NORMS)], given), keras_model(model)
+    if preprocessor_of(network) is not None or any(overridden(network, name) for name in ("predict", "predict_step")):
+        raise InputError(
+            f"The predict of {network.name!r} does more than run its layers, as a KerasHub preprocessor does, and a "
+            "bound would leave that out. Estimate robustness with kc.metrics.clever, or bound the layers alone as "
+            "keras.Model(model.inputs, model.outputs)."
+        )
     graph = _graph_of(network)
     if graph is None:
         raise InputError(

@@ -11,7 +11,7 @@ from kerascov.attacks.square import is_image
 from kerascov.core import data
 from kerascov.core.cost import Cost
 from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat
+from kerascov.core.threat import Threat, for_inputs
 from kerascov.evaluation import evaluate
 from kerascov.evaluation.cascade import Stage
 from kerascov.evaluation.verdict import Evaluation
@@ -24,11 +24,11 @@ _CHECK_GRADIENTS, _CHECKED = 600, 50
 
 def seconds_per_gradient(model: Any, x: Any, threat: Threat, subject: Subject, size: int) -> float:
     """Timed on the graph that the quick set then reuses."""
-    x, attack = data.take(x, slice(size)), APGD(threat, 2)
+    x = data.take(x, slice(size))
     y = subject.predict(x, size)  # so that every input is attacked
-    evaluate(model, data.take(x, slice(2)), y[:2], threat, [attack], batch_size=size)
-    started = time.perf_counter()
-    cost = evaluate(model, x, y, threat, [attack], batch_size=size).cost
+    for rows in (slice(2), slice(size)):
+        started, part = time.perf_counter(), for_inputs(threat, subject.shape, rows)
+        cost = evaluate(model, *data.take((x, y), rows), part, [APGD(part, 2)], batch_size=size).cost
     return (time.perf_counter() - started) / max(cost.backward + (cost.forward - cost.backward) / 2.5, 1)
 
 
@@ -60,22 +60,29 @@ def attacks_of(effort: int, threat: Threat, subject: Subject, shape: tuple[int, 
     return [*attacks, (Square if is_image(shape) else RandomSearch)(threat, queries)]
 
 
-def merged(first: Evaluation, second: Evaluation) -> Evaluation:
-    """`second` attacked the inputs that `first` found robust."""
-    rows, robust = np.flatnonzero(first.robust), first.robust.copy()
-    robust[rows] = second.robust
+def merged(first: Evaluation, second: Evaluation, rows: np.ndarray) -> Evaluation:
+    """`second` attacked these rows of `first`. An input stays as it was unless that broke it, or decided it."""
+    robust, held, undecided = first.robust.copy(), first._held.copy(), first._open.copy()
+    decided = ~second._open
+    robust[rows[decided]], held[rows[decided]] = second.robust[decided], second._held[decided]
+    undecided[rows[decided]] = False
+    by_name = {check.name: check for check in first.checks}
+    for check in second.checks:
+        if check.status != "skipped" and by_name[check.name].status != "warn":
+            by_name[check.name] = check
 
     def worst(old: np.ndarray, new: np.ndarray) -> np.ndarray:
         old = old.copy()
-        old[rows] = new
+        old[rows[decided]] = new[decided]
         return old
 
     return first._with(
         robust,
-        first.undecided + second.undecided,
+        held,
+        undecided,
         x=tree.map_structure(worst, first.x, second.x),
         stages=(*first.stages, *second.stages),
-        checks=second.checks,
+        checks=tuple(by_name.values()),
         warnings=list(dict.fromkeys([*first.warnings, *second.warnings])),
         stop_reason=first.stop_reason or second.stop_reason,
         cost=first.cost + second.cost,
@@ -87,13 +94,13 @@ def with_findings(verdict: Evaluation, cases: Any) -> Evaluation:
     if cases is None:
         return verdict
     seeds, firsts = np.unique(cases.seed_index, return_index=True)
-    lost = np.isin(seeds, np.flatnonzero(verdict.robust))
+    lost = np.isin(seeds, np.flatnonzero(verdict.robust | verdict._open))
     if not lost.any():
         return verdict
-    robust, worst = verdict.robust.copy(), tree.map_structure(np.array, verdict.x)
-    robust[seeds[lost]] = False
+    broken, worst = np.isin(np.arange(verdict.inputs), seeds[lost]), tree.map_structure(np.array, verdict.x)
+    robust = verdict.robust & ~broken
     for ours, found in zip(tree.flatten(worst), tree.flatten(cases.x), strict=True):
         ours[seeds[lost]] = found[firsts[lost]]
-    tried = int(verdict.robust[: cases.seeds["given"]].sum())
+    tried = int((verdict.robust | verdict._open)[: cases.seeds["given"]].sum())
     stages = (*verdict.stages, Stage("FOL-Fuzz", True, tried, int(lost.sum()), Cost()))
-    return verdict._with(robust, verdict.undecided, x=worst, stages=stages)
+    return verdict._with(robust, np.where(broken, 0, verdict._held), verdict._open & ~broken, x=worst, stages=stages)

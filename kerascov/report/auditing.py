@@ -2,19 +2,17 @@
 
 import contextlib
 import math
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from kerascov import fuzzing, metrics
-from kerascov.core import data
+from kerascov.core import data, limits
 from kerascov.core.clock import Clock
-from kerascov.core.errors import InputError, KerascovWarning, warn, whole_number
-from kerascov.core.region import check_inputs
+from kerascov.core.errors import InputError, NotFinite, warn, warnings_collected, whole_number
 from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat, check_threat
+from kerascov.core.threat import Threat, check_threat, for_inputs
 from kerascov.distributed import Cluster, check_ray
 from kerascov.evaluation import evaluate, robustness_curve
 from kerascov.evaluation.verdict import Evaluation
@@ -71,10 +69,12 @@ def audit(
         Cluster(ray)  # a dead address fails now, and starting Ray takes none of the time limit
     clock, threat, seed = Clock(time_limit), check_threat(threat), whole_number("seed", seed, 0)
     schedule = _Schedule(clock, plan or {}, verbose)
-    with _warnings_collected() as doubts:
+    with warnings_collected() as doubts:
         rows, indices, total = data.sample(model, x, y, schedule.most("measured"), seed)
         subject = Subject(model, rows.x, classes_for="An audit")
-        check_inputs(threat, subject.split(rows.x)[0])
+        limits.check_mask(subject, threat, x)
+        stated, threat = threat, limits.for_rows(model, rows.x, threat, indices)
+        limits.free_features(subject, threat, rows)
         given = None if rows.y is None else subject.labels(rows.y)
         names = sections.Names(class_names, subject.classes, input_names, total, indices)
         known = (
@@ -97,32 +97,31 @@ def audit(
         labels = survey.predicted if given is None else given[:count]
         suspicion = None if given is None else chance.explain(subject, rows.x, labels, survey.predicted, threat.space)
 
-        def first(n: int) -> tuple[Any, np.ndarray]:
-            return data.take(rows.x, slice(n)), labels[:n]
+        def first(n: int) -> tuple[Any, np.ndarray, Threat]:
+            return data.take(rows.x, slice(n)), labels[:n], for_inputs(threat, subject.shape, slice(n))
 
         schedule.say(f"Attacking {attacked:,} inputs")
-        verdict = evaluate(model, *first(attacked), threat, "quick", time_limit=clock.left, ray=ray, **common)
+        verdict = evaluate(model, *first(attacked), "quick", time_limit=clock.left, ray=ray, **common)
         schedule.note_stop(verdict)
         curve = cases = None
         if np.any(threat.eps) and (n := schedule.size("curve", 1.5 * quick, attacked)) and not clock.stopped():
             schedule.say(f"Attacking {n:,} inputs at other budgets")
             budgets = np.multiply(_CURVE, np.max(threat.eps))
-            curve = robustness_curve(model, *first(n), threat, budgets, "quick", time_limit=clock.left, **common)
+            curve = robustness_curve(model, *first(n), budgets, "quick", time_limit=clock.left, **common)
         if np.any(threat.eps) and (n := schedule.size("fuzz", 3 * gradient, math.inf)) and not clock.stopped():
             schedule.say(f"Fuzzing {n:,} candidates")
-            seeds = first(min(count, math.ceil(n / _CANDIDATES_PER_SEED)))
+            *seeds, limit = first(min(count, math.ceil(n / _CANDIDATES_PER_SEED)))
             try:
-                cases = fuzzing.FOLFuzz(threat)(model, *seeds, budget=n, time_limit=clock.left, verbose=False, **common)
+                cases = fuzzing.FOLFuzz(limit)(model, *seeds, budget=n, time_limit=clock.left, verbose=False, **common)
                 schedule.note_stop(cases)
             except InputError as error:  # such as a model without a second derivative
                 schedule.chosen["fuzz"] = 0
                 survey.notes.append(f"The fuzzer was left out: {error}")
-        reached, classes, clean = data.take((verdict.x, verdict.y, verdict.x0), slice(256))
-        flatness = fol(model, reached, classes, threat, x0=clean, batch_size=size)
+        flatness = _flatness(model, subject, verdict, size)
         verdict = _attack_survivors(model, subject, verdict, schedule, (gradient, forward), {**common, "ray": ray})
         verdict = attacking.with_findings(verdict, cases)
         predicted = subject.predict(verdict.x, size)
-        broken = np.flatnonzero(verdict.correct & (predicted != verdict.y))
+        broken = np.flatnonzero(verdict.correct & ~verdict.robust & (predicted != verdict.y))
         described = None
         if len(broken):
             found = data.take((verdict.x, verdict.y, verdict.x0), broken[:200])
@@ -131,14 +130,14 @@ def audit(
     parts = [part for part in (survey, verdict, curve, cases) if part is not None]
     record = {
         "model": sections.model(subject, name),
-        "settings": sections.settings(threat, seed, size, time_limit, schedule.chosen),
+        "settings": sections.settings(stated, subject.shape, seed, size, time_limit, schedule.chosen),
         "accuracy": sections.accuracy(rows, labels, survey.predicted, total),
         "robustness": sections.robustness(verdict),
         "classes": sections.classes(names, labels, survey.predicted, verdict),
-        "curve": curve and sections.curve(curve),
+        "curve": sections.curve(curve) if curve and not np.isnan(curve.robust_accuracy).any() else None,
         "gallery": sections.gallery(subject, names, verdict, predicted, broken),
         "attack_metrics": described and sections.attack_metrics(described),
-        "fuzz": None if cases is None else sections.fuzz(cases),
+        "fuzz": sections.fuzz(cases) if cases is not None and cases.tried else None,
         "fol": sections.distribution(flatness),
         "coverage": sections.coverage(survey.coverage, 0 if known is None else data.count(known)),
         "surprise": None if survey.surprise is None else sections.distribution(survey.surprise),
@@ -153,10 +152,23 @@ def audit(
             "seconds": clock.seconds,
         },
     }
+    if curve and not record["curve"]:
+        record["notes"].append("The curve was left out, since at some budget no input was decided.")
     result = Audit(sections.plain(record))
     for message in result.warnings:
         warn(message)
     return result
+
+
+def _flatness(model: Any, subject: Subject, quick: Evaluation, batch_size: int) -> np.ndarray:
+    """FOL where the quick attacks stopped. An input that they left undecided has none, nor has a gradient of NaN."""
+    rows = np.flatnonzero(~quick._open)[:256]
+    if len(rows) and any(stage.attacked for stage in quick.stages):
+        reached, classes, clean = data.take((quick.x, quick.y, quick.x0), rows)
+        with contextlib.suppress(NotFinite):
+            threat = for_inputs(quick.threat, subject.shape, rows)
+            return fol(model, reached, classes, threat, x0=clean, batch_size=batch_size)
+    return np.zeros(0)
 
 
 def _missed(schedule: "_Schedule", curve: Any, cases: Any) -> bool:
@@ -166,19 +178,22 @@ def _missed(schedule: "_Schedule", curve: Any, cases: Any) -> bool:
 def _attack_survivors(
     model: Any, subject: Subject, quick: Evaluation, schedule: "_Schedule", speeds: tuple[float, float], common: Any
 ) -> Evaluation:
-    survivors, left = np.flatnonzero(quick.robust), schedule.clock.left
+    survivors, left = np.flatnonzero(quick.robust | quick._open), schedule.clock.left
     # The rest of the time is for compiling, for the page, and for a machine that slows down.
     seconds = math.inf if left is None else 0.7 * left - 5
     effort, checks = attacking.affordable(len(survivors), seconds, *speeds, subject.classes)
     effort, checks = schedule.fixed("effort", effort), bool(schedule.fixed("checks", int(checks)))
     effort = schedule.chosen["effort"] = max(effort, int(checks))  # the checks follow a cascade
+    if schedule.clock.stopped():
+        effort = schedule.chosen["effort"] = schedule.chosen["checks"] = 0
     if not effort or not len(survivors):
         return quick
     schedule.say(f"Attacking the {len(survivors):,} survivors harder (effort {effort} of {len(attacking.EFFORTS) - 1})")
     x, y = data.take((quick.x0, quick.y), survivors)
-    attacks = attacking.attacks_of(effort, quick.threat, subject, subject.split(x)[0].shape[1:])
+    threat = for_inputs(quick.threat, subject.shape, survivors)
+    attacks = attacking.attacks_of(effort, threat, subject, subject.shape)
     options = {**common, "seed": common["seed"] + 1, "checks": checks, "time_limit": left, "verbose": schedule.verbose}
-    return attacking.merged(quick, evaluate(model, x, y, quick.threat, attacks, **options))
+    return attacking.merged(quick, evaluate(model, x, y, threat, attacks, **options), survivors)
 
 
 class _Schedule:
@@ -216,18 +231,3 @@ class _Schedule:
             from rich.console import Console
 
             Console(stderr=True, highlight=False, markup=False).print(f"{self.clock.seconds:4.0f} s  {doing}")
-
-
-@contextlib.contextmanager
-def _warnings_collected() -> Iterator[list[str]]:
-    """Ours belong on the page too, and once each."""
-    messages: list[str] = []
-    with warnings.catch_warnings():
-        show: Callable[..., None] = warnings.showwarning
-
-        def collect(message: Any, category: Any, *rest: Any, **named: Any) -> None:
-            messages.append(str(message)) if category is KerascovWarning else show(message, category, *rest, **named)
-
-        warnings.simplefilter("always", KerascovWarning)
-        warnings.showwarning = collect
-        yield messages

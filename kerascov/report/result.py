@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import html
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,9 @@ class Audit:
 
     @property
     def robust_accuracy(self) -> float:
-        """Under fresh attack, on `plan["attacked"]` inputs. Undecided ones do not count."""
-        return self._record["robustness"]["value"]
+        """Under fresh attack, on `plan["attacked"]` inputs. Undecided ones do not count; if all are, it is NaN."""
+        value = self._record["robustness"]["value"]
+        return math.nan if value is None else value
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -80,6 +82,7 @@ class Audit:
     def to_dict(self) -> dict[str, Any]:
         """What the JSON file holds."""
         summary = {name: getattr(self, name) for name in _SUMMARY}
+        summary["robust_accuracy"] = self._record["robustness"]["value"]  # JSON has no NaN
         return copy.deepcopy({"kind": _KIND, "version": _VERSION, **summary, **self._record, "before": self._before})
 
     def to_html(self) -> str:

@@ -16,9 +16,10 @@ from PIL import Image
 
 from kerascov.core import data
 from kerascov.core.errors import InputError
+from kerascov.core.identity import fingerprint
 from kerascov.core.space import space_config
 from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat, threat_config
+from kerascov.core.threat import Threat, mask_by_input, threat_config
 from kerascov.coverage import apfd, ctm
 from kerascov.evaluation.verdict import Evaluation
 from kerascov.plots.gallery import picture
@@ -57,14 +58,18 @@ def model(subject: Subject, name: str | None) -> Section:
     return {"name": name or subject.model.name, "parameters": subject.model.count_params(), "classes": subject.classes}
 
 
-def settings(threat: Threat, seed: int, batch_size: int, time_limit: float | None, plan: dict[str, int]) -> Section:
+def settings(
+    threat: Threat, shape: tuple[int, ...], seed: int, batch_size: int, time_limit: float | None, plan: dict[str, int]
+) -> Section:
+    # A mask per input is as large as the data.
+    mask = {} if mask_by_input(threat, shape) is None else {"mask": f"per input, {fingerprint(threat.mask)}"}
     versions = {
         "kerascov": sys.modules["kerascov"].__version__,
         "keras": keras.__version__,
         "python": platform.python_version(),
     }
     return {
-        "threat": {**threat_config(threat), "space": space_config(threat.space), "text": repr(threat)},
+        "threat": {**threat_config(threat), **mask, "space": space_config(threat.space), "text": repr(threat)},
         "seed": seed,
         "batch_size": batch_size,
         "time_limit": time_limit,
@@ -108,11 +113,11 @@ def classes(names: Names, labels: np.ndarray, predicted: np.ndarray, verdict: Ev
             "inputs": np.sum(labels == c),
             "clean": np.mean(predicted[labels == c] == c),
             "attacked": np.sum(verdict.y == c),
-            "robust": np.mean(verdict.robust[verdict.y == c]),
+            "robust": verdict.per_class[c],
         }
         for c in np.unique(verdict.y)
     ]
-    return sorted(rows, key=lambda row: (row["robust"], row["clean"]))
+    return sorted(rows, key=lambda row: (np.nan_to_num(row["robust"], nan=2), row["clean"]))
 
 
 def curve(found: Any) -> Section:

@@ -49,6 +49,9 @@ def verdict(record: Record) -> str:
         start, holds = f"It gets {clean['value']:.1%} of {clean['inputs']:,} clean inputs right.", "are still right"
     else:
         start, holds = "No labels were given, so its own predictions stand in.", "keep their prediction"
+    if found["value"] is None:
+        attacks = "The attacks decided no input" if found["stages"] else "No attack ran"
+        return f"{start} {attacks}, so its robust accuracy within {threat(record)} is unknown."
     undecided = f" Another {found['undecided']:,} are undecided, and do not count as robust." * bool(found["undecided"])
     return (
         f"{start} Under a fresh attack within {threat(record)}, {found['value']:.1%} of {found['inputs']:,} {holds} "
@@ -67,12 +70,13 @@ def advice(record: Record) -> list[str]:
             "If such changes can reach your model, retrain it with kerascov harden or kc.harden, and audit the result "
             "with this audit to compare."
         )
-    if found["value"] > 0.1 and plan["effort"] < _STRONG_EFFORT:
+    value = found["value"] or 0
+    if value > 0.1 and plan["effort"] < _STRONG_EFFORT:
         steps.append(
             "Time allowed only short attacks, so the true figure may be lower. Before you quote it, audit with a "
             "longer time limit or run kc.evaluate."
         )
-    elif found["value"] > 0.1 and not plan["checks"]:
+    elif value > 0.1 and not plan["checks"]:
         steps.append(
             "The checks for masked gradients did not fit the time limit. Allow more before you quote the figure."
         )

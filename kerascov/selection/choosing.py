@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.core import data
+from kerascov.core import data, limits
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of, whole_number
 from kerascov.core.results import Result
@@ -107,6 +107,9 @@ def select(
         strategies.check_size(n, known_size)
     x0 = scoring.checked_seeds(model, x, x0)
     made_under = getattr(cases, "threat", None) if isinstance(cases, Result) else None
+    if made_under and len(roots := getattr(cases, "seed_index", ())):  # a fuzzer's mask has a row per seed
+        same, made_under = threat is made_under, limits.for_rows(model, x, made_under, roots)
+        threat = made_under if same else threat
     if by == "fol":
         threat = check_threat(threat or made_under)
     if by in SURPRISE and reference is None:
@@ -141,7 +144,7 @@ def select(
     return Selected(
         **taken,
         x0=data.take(x0, taken["indices"]),
-        threat=made_under,
+        threat=limits.for_rows(model, x, made_under, taken["indices"]) if made_under and n else made_under,
         space=getattr(made_under or cases, "space", None) if isinstance(cases, Result) else None,
         pool_size=size,
         by=by,

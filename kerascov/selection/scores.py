@@ -7,8 +7,8 @@ import numpy as np
 from scipy import special
 
 from kerascov import backend
-from kerascov.core import data, losses, rows
-from kerascov.core.errors import InputError
+from kerascov.core import data, limits, losses, rows
+from kerascov.core.errors import InputError, NotFinite
 from kerascov.core.region import Region
 from kerascov.core.space import check_bounds
 from kerascov.core.subject import Subject
@@ -109,13 +109,15 @@ def fol_of(
     subject = Subject(model, chunk.x, classes_for="FOL")
     seeds = chunk.x if seeds is None else seeds
     (x, context), x0 = subject.split(chunk.x), subject.split(seeds)[0]
-    check_bounds(threat.space, x, chunk.first)
-    y, region = _labels(subject, chunk, seeds, batch_size), Region.of(threat, x.shape[1:])
+    real = limits.real_features(subject, seeds)
+    check_bounds(threat.space, limits.without_padding(threat.space, x, real), chunk.first)
+    free = limits.with_mask(subject, threat, chunk, real)
+    y, region = _labels(subject, chunk, seeds, batch_size), limits.region_of(subject, threat)
     uses_change = threat.norm == "linf" or exact
 
     def score(inputs: Any, arrays: Any) -> Any:
-        x, x0, context, y = inputs
-        ball = Region(threat.norm, arrays)
+        x, x0, context, y, *free = inputs
+        ball = Region(threat.norm, arrays).only(*free or [None])
         logits, gradient = losses.cross_entropy_gradient(lambda v: subject.logits(v, context), x, y, subject.loss_scale)
         # Subtracting before summing keeps a converged case at exactly 0.
         reach = ball.ascent(gradient) - (x - x0) if uses_change else ball.ascent(gradient)
@@ -123,10 +125,11 @@ def fol_of(
 
     run = backend.compile(score, subject.model, key=("fol", subject.key, threat.norm, uses_change))
     size = data.check_batch_size(batch_size, chunk.x)
-    parts = [run(data.take((x, x0, context, y), slice(i, i + size)), region.arrays) for i in range(0, len(x), size)]
+    given = x, x0, context, y, *([] if free is None else [free])
+    parts = [run(data.take(given, slice(i, i + size)), region.arrays) for i in range(0, len(x), size)]
     values, logits, distance = data.concatenate(parts)
     if not np.isfinite(values).all():
-        raise InputError(f"The gradient at input {chunk.first + np.argmin(np.isfinite(values))} is NaN or infinite.")
+        raise NotFinite(f"The gradient at input {chunk.first + np.argmin(np.isfinite(values))} is NaN or infinite.")
     if uses_change and (distance > 1 + _BALL_TOLERANCE).any():
         raise InputError(
             f"Case {chunk.first + distance.argmax()} is {distance.max():.3g} times eps from its x0, outside the "
@@ -172,8 +175,9 @@ def fol(
         clipped: 0 wherever `zol` would be clipped.
     """
     threat, x0 = check_threat(threat), checked_seeds(model, x, x0)
-    parts = [
-        fol_of(model, chunk, data.take(x0, chunk.indices), threat, batch_size, exact, clipped)
-        for chunk in data.chunks(model, x, y)
-    ]
+    parts = []
+    for chunk in data.chunks(model, x, y):
+        if not parts:
+            limits.check_mask(Subject(model, chunk.x, classes_for="FOL"), threat, x)
+        parts.append(fol_of(model, chunk, data.take(x0, chunk.indices), threat, batch_size, exact, clipped))
     return np.concatenate(parts)

@@ -8,7 +8,7 @@ import numpy as np
 from keras import tree
 
 from kerascov.core.errors import InputError
-from kerascov.core.model import declared_inputs, input_names
+from kerascov.core.model import declared_inputs, declared_structure, input_names
 from kerascov.layers import CoverageTap
 from kerascov.layers.guarded import Guarded, blank, served_type
 
@@ -39,7 +39,7 @@ def inputs_of(model: Any, sample: Any = None) -> Inputs:
     if isinstance(model, Guarded):
         return inputs_of(model.model, blank(model._reader.forms))
     if declared := declared_inputs(model):
-        structure = tree.map_structure(lambda _: 0, getattr(model, "_inputs_struct", declared[0]))
+        structure = tree.map_structure(lambda _: 0, declared_structure(model))
         return Inputs(structure, {t.name: Form(served_type(t.dtype), (None, *t.shape[1:])) for t in declared})
     if sample is None:
         raise InputError("A subclassed model does not say what it takes. Pass a few inputs as sample=x[:8].")

@@ -9,7 +9,7 @@ from kerascov import backend
 from kerascov.core import data
 from kerascov.core.classifier import Classifier, Task
 from kerascov.core.errors import InputError, whole_number
-from kerascov.core.model import declared_inputs, keras_model
+from kerascov.core.model import declared_inputs, declared_structure, keras_model
 from kerascov.core.probe_taps import Layers
 from kerascov.core.space import InputSpace
 from kerascov.core.subject import Subject
@@ -92,7 +92,7 @@ def _sample(model: Any, x: Any, seed: int) -> Any:
     rows, declared = data.sample(model, x, None, _MOST_ROWS, seed)[0].x, declared_inputs(keras_model(model))
     if not declared:
         return rows
-    structure = getattr(keras_model(model), "_inputs_struct", declared[0])
+    structure = declared_structure(keras_model(model))
     by_name = isinstance(rows, dict) and not isinstance(structure, dict) and len(declared) > 1
     arrays = [rows[tensor.name] for tensor in declared] if by_name else tree.flatten(rows)
     # Keras adds or drops a last axis of size 1; the guards must see one form only.

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 from keras import ops, tree
 
+from kerascov.backend.predicting import as_fit
 from kerascov.layers import REASONS, CoverageTap, DecodeImage
 from kerascov.layers.guarded import Guarded, served_type
 from kerascov.serving.forms import BYTES_INPUT, Inputs, named_outputs
@@ -29,7 +30,8 @@ def save(model: Any, inputs: Inputs, decoder: DecodeImage | None, folder: Path) 
         return lambda data: tree.pack_sequence_as(inputs.structure, [tf.cast(layer(data), specs[0].dtype)])
 
     def serve(x: Any) -> Any:
-        return tree.map_structure(lambda output: ops.cast(output, served_type(output.dtype)), plain(x, training=False))
+        outputs = as_fit(plain, x, training=False)
+        return tree.map_structure(lambda output: ops.cast(output, served_type(output.dtype)), outputs)
 
     serve = add("serve", serve, structure)
     if decoder is not None:

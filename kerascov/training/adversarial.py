@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -12,20 +11,22 @@ from keras import ops
 
 from kerascov import backend
 from kerascov.backend import Tensor
-from kerascov.core import data, losses, random
+from kerascov.backend.predicting import as_fit, overridden
+from kerascov.core import data, limits, losses, random
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov.core.model import Trainer, keras_model
 from kerascov.core.region import Region, check_inputs
 from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat, check_threat
+from kerascov.core.threat import Threat, check_threat, for_inputs, mask_by_input
 from kerascov.training import memory
 from kerascov.training.inner import Inner, divergence
 from kerascov.training.schedule import Schedule
-from kerascov.training.watch import Watch
+from kerascov.training.watch import ValidateAverages, Watch
 
 _ATTACKED = "kerascov_attacked"
 _SAMPLE = 256
 _VALIDATION_STEPS = 10
+_MOST_COUNTED_STEPS = 20_000
 
 
 class AdversarialTraining(Trainer, keras.Model):
@@ -48,7 +49,7 @@ class AdversarialTraining(Trainer, keras.Model):
         restore_best: With validation data, end on the epoch of highest `val_adversarial_accuracy`.
 
     Attributes:
-        stop_reason: "collapse" or "catastrophic_overfitting" if the last `fit` met one, else None.
+        stop_reason: "collapse", "catastrophic_overfitting" or "diverged" if the last `fit` met one, else None.
     """
 
     def __init__(
@@ -106,10 +107,15 @@ class AdversarialTraining(Trainer, keras.Model):
         for message in self._doubts():
             warn(message)
         epochs = given.get("epochs", 1) - given.get("initial_epoch", 0)
-        given["x"] = self._numbered(given["x"], epochs, given.get("steps_per_epoch"))
-        if given.get("validation_data") is not None and not isinstance(given["validation_data"], Iterator):
-            self._checked_sample(*data.unpack(given["validation_data"]))
-        given["callbacks"] = [*self._own_callbacks(sample), *(given.get("callbacks") or [])]
+        held_out = given.get("validation_data")
+        if held_out is not None and not data.is_one_shot(held_out):
+            self._checked_sample(*data.unpack(held_out))
+        masks = self._masks(given["x"], *([] if held_out is None else data.unpack(held_out)[:1]))
+        given["x"] = memory.annotated(given["x"], self._rows(x, epochs, given.get("steps_per_epoch")), masks[0])
+        if held_out is not None and masks[1] is not None:
+            given["validation_data"] = (memory.annotated(held_out[0], free=masks[1]), *held_out[1:])
+        theirs = given.get("callbacks") or []
+        given["callbacks"] = [*self._own_callbacks(sample, theirs), *theirs]
         given["callbacks"].insert(0, _Span(self._schedule, _steps_of(x, given.get("steps_per_epoch"))))
         # The schedule's span is a constant of the traced step.
         self.train_function = self.test_function = None
@@ -124,12 +130,18 @@ class AdversarialTraining(Trainer, keras.Model):
         """On JAX, only these are carried from step to step."""
         return [*super().non_trainable_variables, *([self._memory.variable] if self._memory else [])]
 
-    def _numbered(self, x: Any, epochs: int, steps_per_epoch: int | None) -> Any:
-        """Arrays with their row numbers, if inputs will be remembered. A dataset may never repeat an input."""
+    def _rows(self, x: Any, epochs: int, steps_per_epoch: int | None) -> np.ndarray | None:
+        """The row numbers of arrays, if inputs will be remembered. A dataset may never repeat an input."""
         count = data.length(x)
         if count is None or steps_per_epoch is not None or not self._remember(count, epochs):
-            return x
-        return {memory.INPUTS: x, memory.ROWS: np.arange(count, dtype=np.int32)}
+            return None
+        return np.arange(count, dtype=np.int32)
+
+    def _masks(self, *parts: Any) -> list[Any]:
+        """A mask per input, cut into the rows of the training and the validation data; else None for each."""
+        if (mask := mask_by_input(self.threat, self._bound.shape)) is None:
+            return [None] * len(parts)
+        return [mask[rows] for rows in limits.mask_rows(len(mask), *(data.length(x, self.model) for x in parts))]
 
     def _remember(self, count: int, visits: float) -> bool:
         shape = self._region.radius.shape
@@ -144,16 +156,18 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("_use_cached_eval_dataset"):
-            x = self._bind(x, y)[0]
+            x = self._prepared(x, y)
         return super().evaluate(x, y, *args, **kwargs)
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._bind(x, y)
-        return super().train_on_batch(x, y, *args, **kwargs)
+        return super().train_on_batch(self._prepared(x, y), y, *args, **kwargs)
 
     def test_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._bind(x, y)
-        return super().test_on_batch(x, y, *args, **kwargs)
+        return super().test_on_batch(self._prepared(x, y), y, *args, **kwargs)
+
+    def _prepared(self, x: Any, y: Any) -> Any:
+        x = self._bind(x, y)[0]
+        return memory.annotated(x, free=self._masks(x)[0])
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.save(*args, **kwargs)
@@ -168,20 +182,31 @@ class AdversarialTraining(Trainer, keras.Model):
         return self.model.export(*args, **kwargs)
 
     def _doubts(self) -> list[str]:
-        if self.loss or len(self._bound.heads) == 1:
-            return []
-        return [
-            "Only the judged head is trained, so the model's other outputs may get worse. To train them too, use "
-            "kc.AdversarialTraining and compile it with the model's own losses."
-        ]
+        doubts = []
+        if not self.loss and len(self._bound.heads) > 1:
+            doubts.append(
+                "Only the judged head is trained, so the model's other outputs may get worse. To train them too, use "
+                "kc.AdversarialTraining and compile it with the model's own losses."
+            )
+        if overridden(self.model, "predict_step"):
+            doubts.append(
+                "The model is trained and validated without its predict_step, as in its own fit. If that step changes "
+                "the inputs, move the change into call. kc.evaluate scores the model with it."
+            )
+        return doubts
 
-    def _own_callbacks(self, sample: data.Batch) -> list[Any]:
-        return [Watch(self._spec or self.model, sample, self.threat, self.restore_best, self.seed)]
+    def _own_callbacks(self, first: data.Batch, theirs: Any) -> list[Any]:
+        rows = np.unique(np.linspace(0, first.size - 1, _SAMPLE).astype(int))
+        sample = data.Batch(*data.take((first.x, first.y), rows), 0)
+        threat = for_inputs(self.threat, self._bound.shape, rows)
+        watch = Watch(self._spec or self.model, sample, threat, self.restore_best, self.seed)
+        swapping = any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in theirs)
+        return [watch] if swapping else [watch, ValidateAverages()]
 
     def _bind(self, x: Any, y: Any) -> tuple[Any, data.Batch]:
-        """Check the data and learn the model's head from it. Returns x, unconsumed, and a sample."""
+        """Check the data and learn the model's head from it. Returns x, unconsumed, and its first rows."""
         source = x
-        if isinstance(x, Iterator):
+        if data.is_one_shot(x):
             source = list(itertools.islice(x, 1))
             x, source = (batch for batch in itertools.chain(source, x)), iter(source)
         return x, self._checked_sample(source, y)
@@ -196,14 +221,19 @@ class AdversarialTraining(Trainer, keras.Model):
             if chunk.y is None:
                 raise InputError("Adversarial training needs labels. Pass y, or a dataset of (x, y).")
             if sample is None:
-                self._subject = Subject(self._spec or self.model, chunk.x, classes_for="Adversarial training")
-                spread = np.unique(np.linspace(0, chunk.size - 1, _SAMPLE).astype(int))
-                sample = data.Batch(data.take(chunk.x, spread), data.take(chunk.y, spread), 0)
-            values = self._bound.split(chunk.x)[0]
-            check_inputs(self.threat, values, chunk.first)
+                sample = chunk
+                self._look_at(chunk.x)
+            values, real = self._bound.split(chunk.x)[0], limits.real_features(self._bound, chunk.x)
+            check_inputs(self.threat, limits.without_padding(self.threat.space, values, real), chunk.first)
             self._bound.labels(chunk.y, chunk.first)
-            self._region = Region.of(self.threat, values.shape[1:])
         return sample  # type: ignore[return-value]
+
+    def _look_at(self, x: Any) -> None:
+        before = self._subject
+        self._subject = Subject(self._spec or self.model, x, classes_for="Adversarial training", in_fit=True)
+        self._region = limits.region_of(self._subject, self.threat)
+        if before is not None and not before.is_same_function(self._subject):
+            self.train_function = self.test_function = self.predict_function = None
 
     @property
     def _bound(self) -> Subject:
@@ -225,23 +255,26 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def _attacked(self, batch: Any, training: bool) -> Any:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        (x, rows), subject, truth = memory.unnumbered(x), self._bound, self._truth(y)
+        (x, rows, free), subject, truth = memory.unannotated(x), self._bound, self._truth(y)
         x0, context = subject.split(x)
         x0, classes = ops.cast(x0, "float32"), losses.predicted(truth)
         first, share = backend.native.place_in_batch(ops.shape(x0)[0])
         keys = random.fold(first + ops.cumsum(ops.ones_like(classes)), int(random.keys(self.seed, np.arange(1))[0]))
         with backend.fast_kernels():
             clean = subject.logits(x0, context)
-        inner = Inner(subject, self._region, x0, context, classes, clean, keys)
+        region = self._region.only(free).only(subject.real_features(x0, context) if subject.padding else None)
+        inner = Inner(subject, region, x0, context, classes, clean, keys)
         if training:
             progress = self._schedule.progress(self.optimizer.iterations)
             scale = self.overshoot * ops.minimum(progress / max(self.warmup, 1e-9), 1.0)
-            region = Region(self.threat.norm, {**self._region.arrays, "radius": scale * self._region.radius})
+            region = Region(region.norm, {**region.arrays, "radius": scale * region.radius})
             inner = dataclasses.replace(inner, region=region, keys=random.fold(keys, self.optimizer.iterations))
             attacked = self._perturb(inner, rows)
         else:
             attacked = inner.ascend(inner.random_start(), _VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS)
-        correct = ops.cast(losses.predicted(subject.decision(clean)) == classes, "float32")
+        if not training or subject.padding:  # validation gives a figure, so its points keep to the threat's levels
+            attacked = inner.region.snap(attacked, x0)
+        correct = _is_right(subject.decision(clean), classes)
         inputs = {
             _ATTACKED: subject.join(attacked, context),
             "clean": subject.join(x0, context),
@@ -266,7 +299,7 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def call(self, x: Any, training: bool = False) -> Any:
         if not (isinstance(x, dict) and _ATTACKED in x):
-            return self.model(memory.unnumbered(x)[0], training=training)
+            return as_fit(self.model, memory.unannotated(x)[0], training)
         outputs, logits = self._bound.forward(x[_ATTACKED], training)
         passes = {_ATTACKED: outputs, "logits": logits}
         if self.method == "trades":
@@ -301,11 +334,17 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if isinstance(y_pred, dict) and _ATTACKED in y_pred:
-            holds = losses.predicted(self._bound.decision(y_pred["logits"])) == losses.predicted(self._truth(y))
+            holds = _is_right(self._bound.decision(y_pred["logits"]), losses.predicted(self._truth(y)))
             self._clean_accuracy.update_state(x["correct"])
-            self._adversarial_accuracy.update_state(x["correct"] * ops.cast(holds, "float32"))
+            self._adversarial_accuracy.update_state(x["correct"] * holds)
             x, y_pred = x["clean"], y_pred[_ATTACKED]
         return super().compute_metrics(x, y, y_pred, sample_weight)
+
+
+def _is_right(logits: Tensor, classes: Tensor) -> Tensor:
+    """1 or 0, and NaN where the logits are: those have an argmax too, which is no prediction."""
+    right = ops.cast(losses.predicted(logits) == classes, "float32")
+    return ops.where(ops.all(ops.isfinite(logits), axis=1), right, np.nan)
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:
@@ -316,7 +355,9 @@ def _mean(values: Tensor, weights: Tensor) -> Tensor:
 def _steps_of(x: Any, steps_per_epoch: int | None) -> int | None:
     """The length of a dataset that does not know it, which the schedule needs."""
     if steps_per_epoch is None and hasattr(x, "cardinality") and int(x.cardinality()) == -2:
-        return sum(1 for _ in x)
+        if (steps := sum(1 for _ in x.take(_MOST_COUNTED_STEPS))) < _MOST_COUNTED_STEPS:
+            return steps
+        warn("The dataset may be endless, so the schedule has no length to fit. Pass steps_per_epoch.")
     return None
 
 

@@ -1,5 +1,6 @@
 """`harden`: RobOT's loop of generating, selecting, retraining and attacking afresh."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,14 +13,15 @@ from kerascov import metrics
 from kerascov.attacks import Attack
 from kerascov.core import data as batching
 from kerascov.core.cost import Cost
-from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
+from kerascov.core.errors import InputError, NotFinite, one_of, real_number, warn, whole_number
 from kerascov.core.identity import described, exact_repr, wrapper_settings
+from kerascov.core.limits import for_rows, mask_rows, real_features, without_padding
 from kerascov.core.model import keras_model
 from kerascov.core.progress import progress
 from kerascov.core.region import check_inputs
 from kerascov.core.storage import PathLike
 from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat, check_threat
+from kerascov.core.threat import Threat, check_threat, for_inputs, mask_by_input
 from kerascov.coverage import Criterion
 from kerascov.evaluation.cascade import Attacks, check_attacks
 from kerascov.fuzzing import Fuzzer
@@ -108,12 +110,15 @@ def harden(
     train, validation = (
         _labelled(name, model, part, threat) for name, part in (("data", data), ("validation_data", validation_data))
     )
+    of_training, of_validation, mask = _threats(model, threat, train, validation)
+    if isinstance(attacks, list) and mask is not None:
+        attacks = [_under(attack, threat, of_validation) for attack in attacks]
     generators, seeds, cases = _generators(generator), whole_number("seeds", seeds), whole_number("cases", cases, 0)
-    supply = _supply(train, threat, generators, selector, seeds, cases, seed)
+    supply = _supply(train, threat, of_training, generators, selector, seeds, cases, seed)
     batch_size = whole_number("batch_size", batch_size)
     if updates is None:
         updates = math.ceil(np.clip(_PASSES_OVER_THE_DATA * train.size, *_EXAMPLES_PER_ROUND) / batch_size)
-    feed = Feed(train.x, train.y, whole_number("updates", updates), batch_size, attacked, seed)
+    feed = Feed(train.x, train.y, whole_number("updates", updates), batch_size, attacked, seed, mask)
     warnings = []
     if shared := overlap(train.x, validation.x):
         warnings.append(
@@ -132,7 +137,7 @@ def harden(
         warn(message)
     feed.numbered = attacked and trainer._remember(train.size, limits.rounds * len(feed) * batch_size / train.size)
     rows, steps = batch_size + feed.case_rows, math.ceil(batch_size * trainer._mean_steps) if attacked else 0
-    judge = Judge(working, train.x, validation, threat, attacks, seed)
+    judge = Judge(working, train.x, validation, of_validation, attacks, seed)
     loop = Rounds(working, feed, supply, judge, limits, Cost(2 * rows + steps, rows + steps))
     call = {
         "model": checksum(keras_model(model).get_weights()),
@@ -159,6 +164,11 @@ def harden(
 
     keras_model(working).set_weights(loop.best_weights)
     doubts = [*loop.warnings, *_static_only(loop.history)]
+    if stop_reason == "diverged":
+        doubts.append(
+            "Training diverged: the model gave NaN or infinity. The best round before that is returned. Lower the "
+            "optimizer's learning rate."
+        )
     for message in doubts:
         warn(message)
     best = loop.history[loop.best_round]
@@ -199,8 +209,29 @@ def _labelled(name: str, model: Any, data: Any, threat: Threat) -> batching.Batc
     if whole.y is None:
         raise InputError(f"{name} needs labels. Pass (x, y), or a dataset of such pairs.")
     subject = Subject(model, whole.x, classes_for="harden")
-    check_inputs(threat, subject.split(whole.x)[0])
+    values, real = subject.split(whole.x)[0], real_features(subject, whole.x)
+    check_inputs(threat, without_padding(threat.space, values, real))
     return whole._replace(y=subject.labels(whole.y))
+
+
+def _threats(
+    model: Any, threat: Threat, train: batching.Batch, validation: batching.Batch
+) -> tuple[Threat, Threat, np.ndarray | None]:
+    """(the threat to the training data, that to the validation data, the former's mask if it has a row per input)."""
+    shape = Subject(model, train.x).shape
+    if (mask := mask_by_input(threat, shape)) is None:
+        return threat, threat, None
+    first, second = mask_rows(len(mask), train.size, validation.size)
+    return for_inputs(threat, shape, first), for_inputs(threat, shape, second), mask[first]
+
+
+def _under(method: Any, stated: Threat, threat: Threat) -> Any:
+    """An attack or a fuzzer that was built with the stated threat, for some of that threat's inputs."""
+    if threat is stated or method.threat is None or exact_repr(method.threat) != exact_repr(stated):
+        return method
+    method = copy.copy(method)
+    method.threat = method._limits = threat
+    return method
 
 
 def _generators(generator: Any) -> list[Any]:
@@ -213,7 +244,14 @@ def _generators(generator: Any) -> list[Any]:
 
 
 def _supply(
-    train: batching.Batch, threat: Threat, generators: list[Any], selector: Any, seeds: int, most: int, seed: int
+    train: batching.Batch,
+    stated: Threat,
+    of_training: Threat,
+    generators: list[Any],
+    selector: Any,
+    seeds: int,
+    most: int,
+    seed: int,
 ) -> Supply:
     by, strategy = ("", "") if callable(selector) else _SELECTORS[one_of("selector", selector, _SELECTORS)]
 
@@ -223,12 +261,12 @@ def _supply(
 
     def supply(model: Any, number: int) -> tuple[Any, np.ndarray, int, Cost]:
         rng = np.random.default_rng([seed, number, 1])
-        (x, y), drawn = (
-            batching.take((train.x, train.y), rng.permutation(train.size)[:seeds]),
-            int(rng.integers(2**31)),
-        )
+        rows, drawn = rng.permutation(train.size)[:seeds], int(rng.integers(2**31))
+        (x, y), threat = batching.take((train.x, train.y), rows), for_rows(model, train.x, of_training, rows)
         if generators:
-            x, y, x0, cost = successes([generate(one, model, x, y, drawn) for one in generators])
+            x, y, x0, cost = successes(
+                [generate(_under(one, stated, threat), model, x, y, drawn) for one in generators]
+            )
         else:
             x, y, x0, cost = robot_cases(model, x, y, threat, drawn)
         n = min(most, len(y))
@@ -240,8 +278,17 @@ def _supply(
                 raise InputError(f"The selector must return indices into the pool of {len(y)} cases; got {chosen!r}.")
         else:
             # The FOL that counts the change from x0 holds only in the ball, which other generators may leave.
-            in_ball = all(one.threat and exact_repr(one.threat) == exact_repr(threat) for one in generators)
-            selected = select(model, Cases(x, y, x0 if in_ball else None), n, by, strategy, threat, seed=drawn)
+            in_ball = all(one.threat and exact_repr(one.threat) == exact_repr(stated) for one in generators)
+            # The pool's rows are no longer the mask's, so FOL is taken over all the features.
+            ball = stated if threat is stated else Threat(stated.eps, stated.norm, space=stated.space)
+            pool = Cases(x, y, x0 if in_ball else None)
+            try:
+                selected = select(model, pool, n, by, strategy, ball, seed=drawn)
+            except NotFinite:
+                warn(
+                    "Some cases have a gradient that is NaN or infinite, so they are selected by DeepGini, not by FOL."
+                )
+                selected = select(model, pool, n, "deep_gini", strategy, seed=drawn)
             chosen, cost = selected.indices, cost + selected.cost
         return batching.take(x, chosen), y[chosen], len(y), cost
 

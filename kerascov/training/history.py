@@ -45,7 +45,7 @@ class Hardened(Result):
 
     Attributes:
         best_round: The index in `history` of `model`.
-        stop_reason: "target", "rounds", "time_limit", "max_passes", "clean_accuracy", "collapse",
+        stop_reason: "target", "rounds", "time_limit", "max_passes", "clean_accuracy", "collapse", "diverged",
             "callback" or "interrupted".
         defence: The side effects on clean validation inputs, as from `kc.metrics.defence`.
         overlap: How many validation inputs are in the training data too.

@@ -30,10 +30,13 @@ class Inner:
     keys: Tensor
 
     def rows(self, part: slice) -> "Inner":
+        def of_rows(array: Tensor) -> Tensor:
+            return array[part] if len(array.shape) == len(self.x0.shape) else array
+
         context = [tensor[part] for tensor in self.context]
         return Inner(
             self.subject,
-            self.region,
+            Region(self.region.norm, {name: of_rows(array) for name, array in self.region.arrays.items()}),
             self.x0[part],
             context,
             self.y[part],

@@ -8,8 +8,9 @@ from keras import tree
 
 from kerascov import coverage
 from kerascov.attacks import FGSM
-from kerascov.core import data
+from kerascov.core import data, limits
 from kerascov.core.cost import Cost
+from kerascov.core.errors import NotFinite
 from kerascov.core.subject import Subject
 from kerascov.core.threat import Threat
 from kerascov.evaluation import evaluate
@@ -63,7 +64,9 @@ class Judge:
         rows = np.random.default_rng(seed).permutation(data.count(train))[:_REFERENCE_INPUTS]
         self._reference = data.take(train, rows)
         x, y = data.take((validation.x, validation.y), slice(_STATIC_SEEDS))
-        self._static_x, self._static_y, _, self.cost = robot_cases(original, x, y, threat, seed)
+        self._static_x, self._static_y, _, self.cost = robot_cases(
+            original, x, y, limits.for_rows(original, x, threat, slice(_STATIC_SEEDS)), seed
+        )
 
     def __call__(self, model: Any) -> tuple[dict[str, Any], bool, list[str], Cost]:
         """(the figures of a `Round`, whether the model has collapsed, doubts about the figures, cost)."""
@@ -71,7 +74,10 @@ class Judge:
         result = evaluate(model, x, y, self._threat, self._attacks, seed=self._seed)
         if result.stop_reason == "interrupted":
             raise KeyboardInterrupt
-        fol, cost = fol_after_attack(model, x, y, self._threat, None, self._seed)
+        try:
+            fol, cost = fol_after_attack(model, x, y, self._threat, None, self._seed)
+        except NotFinite:  # a gradient may be infinite behind finite outputs, and the evaluation has said so
+            fol, cost = np.full(1, np.nan), Cost()
         covered = coverage.measure(model, x, reference=self._reference)
         static = math.nan
         if len(self._static_y):

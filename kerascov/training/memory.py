@@ -10,8 +10,7 @@ from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.training.inner import Inner
 
-#: A batch whose inputs are numbered has these two keys.
-INPUTS, ROWS = "kerascov_inputs", "kerascov_rows"
+INPUTS, ROWS, FREE = "kerascov_inputs", "kerascov_rows", "kerascov_free"
 _MOST_BYTES = 1 << 30
 _LEAST_VISITS, _VISITS_FOR_ONE_STEP = 3, 6
 _STEP_SIZE = 0.5
@@ -24,8 +23,15 @@ def steps_for(count: int, shape: tuple[int, ...], visits: float) -> int | None:
     return 1 if visits >= _VISITS_FOR_ONE_STEP else 2
 
 
-def unnumbered(x: Any) -> tuple[Any, Tensor | None]:
-    return (x[INPUTS], x[ROWS]) if isinstance(x, dict) and ROWS in x else (x, None)
+def annotated(x: Any, rows: Any = None, free: Any = None) -> Any:
+    """Inputs with their `rows` in the data, or with the values that a mask per input leaves `free`, if any."""
+    notes = {name: note for name, note in ((ROWS, rows), (FREE, free)) if note is not None}
+    return {INPUTS: x, **notes} if notes else x
+
+
+def unannotated(x: Any) -> tuple[Any, Tensor | None, Tensor | None]:
+    """(x, rows, free)."""
+    return (x[INPUTS], x.get(ROWS), x.get(FREE)) if isinstance(x, dict) and INPUTS in x else (x, None, None)
 
 
 class Memory:

@@ -20,10 +20,14 @@ class Feed(keras.utils.PyDataset):
     """One round's batches, from the training data and the cases selected so far.
 
     With `attacked`, each batch ends in `case_rows` cases. Without, cases are appended to the training data.
+    `mask` is the threat's, if it has a row for each training input.
     """
 
-    def __init__(self, x: Any, y: np.ndarray, updates: int, batch_size: int, attacked: bool, seed: int) -> None:
+    def __init__(
+        self, x: Any, y: np.ndarray, updates: int, batch_size: int, attacked: bool, seed: int, mask: Any = None
+    ) -> None:
         super().__init__()
+        self._mask = mask
         self.train, self._updates, self._size, self._seed = (x, y), updates, batch_size, seed
         self._attacked, self.numbered = attacked, False
         self.case_rows = max(1, round(_CASE_SHARE * batch_size)) if attacked else 0
@@ -59,7 +63,8 @@ class Feed(keras.utils.PyDataset):
             data.take(self.cases, rows[rows >= train] - train),
         ]
         x, y = tree.lists_to_tuples(data.concatenate(parts))
-        return {memory.INPUTS: x, memory.ROWS: rows.astype(np.int32)} if self.numbered else x, y
+        free = None if self._mask is None else self._mask[np.minimum(rows, train - 1)]  # cases are not attacked
+        return memory.annotated(x, rows.astype(np.int32) if self.numbered else None, free), y
 
 
 class Retrainer(AdversarialTraining):
@@ -67,11 +72,14 @@ class Retrainer(AdversarialTraining):
 
     case_rows = 0
 
-    def _own_callbacks(self, sample: data.Batch) -> list[Any]:
+    def _own_callbacks(self, first: data.Batch, theirs: Any) -> list[Any]:
         return []  # harden judges each round itself
 
     def _checked_sample(self, x: Any, y: Any) -> data.Batch:
         return super()._checked_sample(*(data.take(x.train, slice(8)) if isinstance(x, Feed) else (x, y)))
+
+    def _masks(self, *parts: Any) -> list[Any]:
+        return [None] * len(parts)  # the feed adds them
 
     def _perturb(self, inner: Inner, rows: Tensor | None) -> Tensor:
         if not self.case_rows:

@@ -13,6 +13,7 @@ import numpy as np
 from keras import tree
 
 from kerascov.core.cost import Cost
+from kerascov.core.errors import NotFinite
 from kerascov.core.model import keras_model
 from kerascov.core.progress import Advance
 from kerascov.training.checkpoint import Checkpoint
@@ -110,10 +111,12 @@ class Rounds(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         trainer = self.model  # on JAX, this also brings the weights back from the training loop
-        done = self._record()
-        logs.update(
-            {f"val_{name}": getattr(done, name) for name in ("clean_accuracy", "robust_accuracy", "static_accuracy")}
-        )
+        try:
+            done = self._record()
+        except NotFinite:
+            done, self._cut = None, "diverged"
+        names = ("clean_accuracy", "robust_accuracy", "static_accuracy")
+        logs.update({f"val_{name}": getattr(done, name, math.nan) for name in names})
         if self.stop_reason():
             trainer.stop_training = True
 
@@ -129,7 +132,7 @@ class Rounds(keras.callbacks.Callback):
             cost=self.cost,
         )
         best = self.history[self.best_round].robust_accuracy if self.history else -math.inf
-        if not self.history or (done.admissible and done.robust_accuracy > best):
+        if not self.history or (done.admissible and done.robust_accuracy > np.nan_to_num(best, nan=-1)):
             self.best_round, self.best_weights, self.warnings = (
                 done.round,
                 keras_model(self._judged).get_weights(),

@@ -1,13 +1,15 @@
-"""Watches adversarial training for its two known failures, and keeps its best epoch."""
+"""Watches adversarial training for its known failures, and keeps its best epoch."""
 
+import contextlib
 from typing import Any
 
 import keras
 import numpy as np
 
 from kerascov.attacks import PGD
+from kerascov.callbacks.averaging import averaged_updates, averages_in
 from kerascov.core import data
-from kerascov.core.errors import warn
+from kerascov.core.errors import NotFinite, warn
 from kerascov.core.subject import Subject
 from kerascov.core.threat import Threat
 
@@ -17,6 +19,7 @@ _REMEDIES = {
     "lower eps or the learning rate.",
     "catastrophic_overfitting": "lost over 20 points of accuracy under PGD in one epoch. Use method='pgd' with "
     "more steps, or lower the learning rate.",
+    "diverged": "gives NaN or infinity. Lower the learning rate, or give the optimizer a clipnorm.",
 }
 
 
@@ -24,6 +27,21 @@ def collapsed(model: Any, sample: data.Batch) -> bool:
     """Whether the model gives one class to inputs that have several."""
     subject = Subject(model, sample.x)
     return len(np.unique(subject.predict(sample.x))) == 1 < len(np.unique(subject.labels(sample.y)))
+
+
+def _as_fit_leaves(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    return averages_in(trainer) if averaged_updates(trainer) else contextlib.nullcontext()
+
+
+class ValidateAverages(keras.callbacks.Callback):
+    """Has validation attack the averaged weights of an optimizer with `use_ema=True`."""
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._swap = contextlib.ExitStack()
+        self._swap.enter_context(_as_fit_leaves(self.model))
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._swap.close()
 
 
 class Watch(keras.callbacks.Callback):
@@ -34,7 +52,9 @@ class Watch(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.model.stop_reason = None
-        self._sound = None if collapsed(self._judged, self._sample) else self.model.get_weights()
+        self._sound = None
+        with contextlib.suppress(NotFinite):
+            self._sound = None if collapsed(self._judged, self._sample) else self.model.get_weights()
         self._best: list[np.ndarray] | None = None
         self._best_score = self._accuracy = -1.0
         self._validated_last = False
@@ -42,6 +62,13 @@ class Watch(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         trainer = self.model  # on JAX, this also brings the weights back from the training loop
         trainer.stop_reason = None
+        try:
+            with _as_fit_leaves(trainer):
+                self._judge(trainer, logs)
+        except NotFinite:
+            trainer.stop_reason = "diverged"  # whether that ends the run is left to TerminateOnNaN
+
+    def _judge(self, trainer: Any, logs: Any) -> None:
         if collapsed(self._judged, self._sample):
             trainer.stop_reason = "collapse"
             # A model that never told classes apart may just be starting out.

@@ -138,7 +138,8 @@ def test_each_probe_can_warn(linear):
 def test_inputs_cut_short_are_undecided_never_robust(linear):
     model, x, y, _ = linear
     result = kc.evaluate(model, x, y, THREAT, time_limit=0)
-    assert (result.robust_accuracy, result.undecided, result.stop_reason) == (0, 135, "time_limit")
+    assert (result.robust.sum(), result.undecided, result.stop_reason) == (0, 135, "time_limit")
+    assert np.isnan(result.robust_accuracy)
     assert result.interval[1] > 0.9
     assert "undecided" in result.warnings[0]
 

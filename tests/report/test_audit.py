@@ -57,7 +57,7 @@ def test_it_finds_a_linear_models_exact_robust_accuracy_and_repeats_from_its_pla
 def test_what_time_cuts_short_is_undecided(trained, fashion):
     with pytest.warns(kc.KerascovWarning, match="stopped early"):
         cut = kc.audit(trained, *fashion[1], THREAT, time_limit=0)
-    assert (cut.robust_accuracy, cut.undecided) == (0, cut.to_dict()["robustness"]["correct"])
+    assert np.isnan(cut.robust_accuracy) and cut.undecided == cut.to_dict()["robustness"]["correct"]
     assert cut.verdict.startswith("No verdict")
     assert "Time ran out" in cut.to_html()
 

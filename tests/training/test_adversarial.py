@@ -161,3 +161,43 @@ def test_each_input_takes_up_its_own_last_perturbation():
         np.testing.assert_allclose(0.1 * found, expected, atol=1e-3)
     assert trainer._memory is None
     assert len(trainer.get_weights()) == 2
+
+
+def test_an_endless_iterator_with_a_length_has_epochs_of_that_length():
+    class Flow(gallery.Batches):
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return self[0]
+
+    trainer = kc.AdversarialTraining(fragile(), THREAT)
+    trainer.compile()
+    stop = keras.callbacks.LambdaCallback(on_batch_end=lambda step, _: setattr(trainer, "stop_training", step > 9))
+    trainer.fit(Flow(X[:24], Y[:24]), validation_data=Flow(X[:8], Y[:8]), callbacks=[stop], verbose=0)
+    assert trainer.optimizer.iterations.numpy() == 3
+
+
+@pytest.mark.numerical
+def test_a_diverged_run_logs_nan_warns_once_and_gets_its_weights_back():
+    model = fragile()
+    trainer, before = kc.AdversarialTraining(model, THREAT), model.get_weights()
+    trainer.compile(keras.optimizers.SGD(float("inf")))
+    with pytest.warns(kc.KerascovWarning, match="NaN or infinity") as told:
+        logs = trainer.fit(X[:200], Y[:200], epochs=2, **QUIET).history
+    assert np.isnan([logs["clean_accuracy"], logs["adversarial_accuracy"]]).all() and len(logs["loss"]) == 2
+    assert trainer.stop_reason == "diverged" and sum(one.category is kc.KerascovWarning for one in told) == 1
+    np.testing.assert_array_equal(model.get_weights()[0], before[0])
+    with pytest.warns(kc.KerascovWarning, match="diverged"):
+        options = {"optimizer": keras.optimizers.SGD(float("inf")), "updates": 2, "seeds": 20, "verbose": False}
+        done = kc.harden(model, (X[:100], Y[:100]), (X[100:150], Y[100:150]), THREAT, **options)
+    assert (done.stop_reason, done.best_round) == ("diverged", 0)
+
+
+@pytest.mark.numerical
+def test_validation_attacks_the_averaged_weights_that_fit_leaves():
+    model = fragile()
+    trainer = kc.AdversarialTraining(model, THREAT)
+    trainer.compile(keras.optimizers.Adam(0.3, use_ema=True, ema_momentum=0.95))
+    logs = trainer.fit(X, Y, epochs=2, validation_data=(X, Y), **QUIET).history
+    assert max(logs["val_adversarial_accuracy"]) == pytest.approx(robust(model), abs=0.005)

@@ -1,0 +1,72 @@
+"""The quick attacks' check for masked gradients, which costs a few hundred forward passes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov import backend
+from kerascov.attacks.job import Job
+from kerascov.core.cost import Cost
+from kerascov.core.model import computes_in_16_bits
+from kerascov.core.region import Region
+from kerascov.core.threat import Threat
+from kerascov.evaluation.cascade import Stage, Standing
+from kerascov.evaluation.checks import SMOOTH, Check, verdict
+
+NAME = "black_box_is_weaker"
+_SURVIVORS, _DIRECTIONS = 8, 48
+# One step along so rough an estimate gains a fraction of what true gradients do.
+_CLEARLY_MORE = 1.25
+
+
+def estimated_slopes(standing: Standing, threat: Threat) -> tuple[Check, list[Stage]]:
+    """Step along a slope estimated from outputs alone. If that raises the loss more, the gradients mislead."""
+    survivors = np.flatnonzero(standing.robust & standing.had_gradient & np.isfinite(standing.loss))
+    if not len(survivors) or standing.job.samples > 1 or standing.job.clock.stopped() or not np.any(threat.eps):
+        return Check(NAME, "skipped", "No input survived, time ran out, or the model is random."), []
+    rows = survivors[np.unique(np.linspace(0, len(survivors) - 1, _SURVIVORS).astype(int))]
+    job, step = standing.job.take(rows), _stepper(standing.job.region(threat))
+    clean, reached, broken = _loss(job, job.outputs), np.zeros(len(rows)), 0
+    for at, row in enumerate(rows):
+        one = job.take(np.full(_DIRECTIONS + 1, at))
+        rng = np.random.default_rng([job.seed, job.indices[at]])
+        x = step(one, rng.standard_normal(one.x0.shape, "float32"))
+        outputs = _outputs(one.take(slice(-1)), x[:-1])
+        losses = np.nan_to_num(_loss(one.take(slice(-1)), outputs), nan=clean[at])
+        slope = np.tensordot(losses - losses.mean(), x[:-1] - x[:-1].mean(axis=0), 1)
+        x[-1:] = step(one.take([0]), slope[None])
+        outputs = np.concatenate([outputs, _outputs(one.take([0]), x[-1:])])
+        finite = np.isfinite(outputs.reshape(len(x), -1)).all(axis=1)
+        reached[at] = np.where(finite, _loss(one, outputs), -np.inf).max()
+        if (failing := finite & job.subject.failed(outputs, one.y)).any():
+            standing.x[row], standing.broken[row], broken = x[failing.argmax()], True, broken + 1
+    rounding = (5e-2 if computes_in_16_bits(job.subject.model) else 1e-3) * np.maximum(np.abs(clean), 1)
+    beaten = int((reached - clean > _CLEARLY_MORE * (standing.loss[rows] - clean) + rounding).sum())
+    message = (
+        f"A short search without gradients did better than the gradient attacks on {max(beaten, broken)} of "
+        f"{len(rows)} sampled survivors, so the gradients mislead and robust accuracy may be far lower. Use "
+        f"attacks='standard', which ends in a long search. {SMOOTH}"
+    )
+    stage = Stage("check: estimated slopes", False, len(rows), broken, Cost(len(rows) * (_DIRECTIONS + 1)))
+    return verdict(NAME, broken or 2 * beaten >= len(rows), message, broken=broken, beaten=beaten), [stage]
+
+
+def _stepper(region: Region) -> Callable[[Job, np.ndarray], np.ndarray]:
+    def stepped(rows: dict[str, Any], arrays: Any) -> Any:
+        ball, x0 = Region(region.norm, arrays).only(rows.get("free")), rows["x0"]
+        direction = ball.relative(ball.relative(rows["direction"]))  # from a change to a gradient
+        return ball.snap(ball.project(x0 + ball.ascent(direction), x0), x0)
+
+    run = backend.compile(stepped, key=("step", region.norm))
+    return lambda job, direction: np.array(run({"x0": job.x0, "direction": direction, **job.freedom}, region.arrays))
+
+
+def _outputs(job: Job, x: np.ndarray) -> np.ndarray:
+    subject = job.subject
+    return subject.decision(subject.unchecked_logits(subject.join(x, job.context), job.batch_size))
+
+
+def _loss(job: Job, outputs: np.ndarray) -> np.ndarray:
+    return ops.convert_to_numpy(job.subject.loss(ops.convert_to_tensor(outputs), ops.convert_to_tensor(job.y)))
