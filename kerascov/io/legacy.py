@@ -1,14 +1,28 @@
 """Rewrites the configuration that Keras 2 stored, so that Keras 3 builds the same network."""
 
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 
-Config = dict[str, Any]
+from kerascov.io import legacy_calls, legacy_layers, tf_operations
+from kerascov.io.configs import MODELS, Config, children, is_from_keras, name_of, objects
+from kerascov.io.tf_operations import TensorFlowFunction
 
-_MODELS = ("Model", "Functional", "Sequential")
+#: Layers of Keras 2 that Keras 3 has no counterpart of.
+REMOVED = (
+    "LocallyConnected1D",
+    "LocallyConnected2D",
+    "CuDNNLSTM",
+    "CuDNNGRU",
+    "DenseFeatures",
+    "RandomFourierFeatures",
+)
+_RENAMED = {
+    "BatchNormalizationV1": "BatchNormalization",
+    "BatchNormalizationV2": "BatchNormalization",
+    "Custom>CustomScaleLayer": "CustomScaleLayer",  # InceptionResNetV2's
+}
 _SPLIT_KERNEL = {
     "groups": 1,
     "kernel_initializer": ...,
@@ -20,69 +34,124 @@ _DROPPED: dict[str, dict[str, Any]] = {
     **{f"Conv{n}DTranspose": {"groups": 1} for n in (1, 2, 3)},
     **{f"{kind}Conv{n}D": _SPLIT_KERNEL for kind in ("Depthwise", "Separable") for n in (1, 2)},
     **{name: {"time_major": False, "implementation": ...} for name in ("LSTM", "GRU", "SimpleRNN")},
-    **{f"SpatialDropout{n}D": {"noise_shape": None} for n in (1, 2, 3)},
+    **{f"SpatialDropout{n}D": {"noise_shape": None, "trainable": ...} for n in (1, 2, 3)},
+    **{f"ConvLSTM{n}D": {"time_major": False} for n in (1, 2, 3)},
+    **{name: {"implementation": ...} for name in ("LSTMCell", "GRUCell")},
+    **{name: {"causal": False} for name in ("Attention", "AdditiveAttention")},
+    "Discretization": {"trainable": ...},
+    "RNN": {"time_major": False},
     "Embedding": {"input_length": ...},
+    "InputLayer": {"ragged": False, "optional": False},
+    "MultiHeadAttention": {"query_shape": ..., "key_shape": ..., "value_shape": ..., "softmax_robust_masking": ...},
+    "Softmax": {"robust_masking": ...},
 }
 
 
-@keras.saving.register_keras_serializable(package="kerascov")
-class InstanceNormalization(keras.layers.GroupNormalization):
-    """Addons' layer of this name. A `.keras` file keys weights by class name, so the name has to stay."""
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**{**kwargs, "groups": -1})
-
-
-@keras.saving.register_keras_serializable(package="kerascov")
-def hard_sigmoid_of_keras_2(x: Any) -> Any:
-    """Keras 3 changed the slope to 1/6. It was the default gate of recurrent layers up to Keras 2.2."""
-    return keras.ops.clip(0.2 * x + 0.5, 0, 1)
-
-
-def activations_named(name: str, model: Config) -> list[tuple[Config, str]]:
-    """(a layer's settings, the key) wherever an activation of this name is used."""
-    configs = [item["config"] for item in objects(model) if isinstance(item["config"], dict)]
-    return [(c, key) for c in configs for key in ("activation", "recurrent_activation") if c.get(key) == name]
-
-
-def objects(config: Any) -> Iterator[Config]:
-    """Every serialised object in a configuration, outermost first."""
-    if isinstance(config, dict):
-        if isinstance(config.get("class_name"), str) and "config" in config:
-            yield config
-        config = list(config.values())
-    if isinstance(config, list):
-        for item in config:
-            yield from objects(item)
-
-
-def upgrade(model: Config, custom_objects: dict[str, Any]) -> None:
-    """Edit the model configuration of a Keras 2 `.h5` file in place."""
-    for settings, key in activations_named("hard_sigmoid", model):
-        settings[key] = keras.activations.serialize(hard_sigmoid_of_keras_2)
+def upgrade(model: Config, custom_objects: Config) -> None:
+    """Edit the model configuration of a Keras 2 file in place."""
+    masked = any(_may_mask(item, custom_objects) for item in objects(model))
     for item in objects(model):
         kind = item["class_name"]
-        if kind in custom_objects:
-            continue
+        item.pop("compile_config", None)
         if kind == "Sequential" and isinstance(item["config"], list):
             item["config"] = {"name": item.get("name", "sequential"), "layers": item["config"]}
         config = item["config"]
         if not isinstance(config, dict):
             continue
-        for name, harmless in _DROPPED.get(kind, {}).items():
-            if name in config and harmless in (..., config[name]):
-                del config[name]
-        if kind == "LeakyReLU" and "alpha" in config:
-            config["negative_slope"] = config.pop("alpha")
-        elif kind in ("GRU", "GRUCell"):
-            config.setdefault("reset_after", False)
-        elif kind == "Sequential":
+        for key in ("activation", "recurrent_activation"):
+            if config.get(key) == "hard_sigmoid":
+                config[key] = keras.activations.serialize(legacy_layers.hard_sigmoid_of_keras_2)
+            elif config.get(key) == "softmax_v2":  # the name of tf.nn.softmax
+                config[key] = "softmax"
+        if isinstance(config.get("dtype"), dict) and config["dtype"].get("class_name") == "Policy":
+            config["dtype"] = config["dtype"]["config"]["name"]
+        if item is not model:
+            item.pop("build_config", None)  # it does not fit a layer of several inputs; calling a layer builds it
+        if "module" in item and kind != "InputLayer":
+            config.pop("batch_input_shape", None)  # a user's layer would pass it on to Keras
+        if kind == "Sequential":
             _declare_input(config["layers"])
-        elif kind in _MODELS and "output_layers" in config:
-            _renumber_nested_calls(config)
-            for end in ("input_layers", "output_layers"):  # Keras 2 unwrapped a list of one
-                if isinstance(config[end], list) and len(config[end]) == 1:
-                    config[end] = config[end][0]
+        elif "output_layers" in config:
+            legacy_calls.upgrade(config)
+        _rename_layers(item)
+        if is_from_keras(item, custom_objects):
+            _upgrade_layer(item)
+            if stand_in := _stand_in(item, masked):
+                item.update(module=stand_in.__module__, registered_name=keras.saving.get_registered_name(stand_in))
+
+
+def _may_mask(item: Config, custom_objects: Config) -> bool:
+    own_layer = _setting(item, "trainable") is not None and not is_from_keras(item, custom_objects)
+    return own_layer or item["class_name"] == "Masking" or bool(_setting(item, "mask_zero"))
+
+
+def _stand_in(item: Config, masked: bool) -> type | None:
+    """A class of ours, only where Keras's would compute something else: the model then needs kerascov to load."""
+    kind = item["class_name"]
+    if kind == "TextVectorization" and _setting(item, "output_mode") != "int":
+        return legacy_layers.TextVectorization
+    if masked and kind == "MultiHeadAttention":
+        return legacy_layers.MultiHeadAttention
+    if masked and kind in legacy_layers.PASSING_MASKS and _loses_mask(item):
+        return legacy_layers.PASSING_MASKS[kind]
+    return None
+
+
+def _rename_layers(item: Config) -> None:
+    """Keras 3 allows no "/" in a name. DenseNet and MobileNetV3 had them."""
+    layers = children(item) or []
+    taken, renamed = set(map(name_of, layers)), {}
+    for layer in layers:
+        if "/" in (old := name_of(layer)):
+            new = old.replace("/", "_")
+            while new in taken:
+                new += "_"
+            taken.add(new)
+            layer["stored_name"], layer["name"], layer["config"]["name"], renamed[old] = old, new, new, new
+    if renamed and "output_layers" in item["config"]:
+        legacy_calls.rename(item["config"], renamed)
+    if "/" in str(item["config"].get("name")):  # the outermost model, or a wrapped layer
+        item["config"]["name"] = item["config"]["name"].replace("/", "_")
+
+
+def _loses_mask(item: Config) -> bool:
+    recurrent = item["config"]["layer"] if item["class_name"] == "Bidirectional" else item
+    gives_sequences = item["class_name"] == "TimeDistributed" or _setting(recurrent, "return_sequences")
+    return bool(gives_sequences) and not keras.layers.SimpleRNN(1, name="trial").supports_masking
+
+
+def _setting(item: Config, name: str) -> Any:
+    return item["config"].get(name) if isinstance(item["config"], dict) else None
+
+
+def _upgrade_layer(item: Config) -> None:
+    kind: str = item["class_name"]
+    kind = item["class_name"] = _RENAMED.get(kind, kind)
+    config = item["config"]
+    if kind in legacy_calls.TENSORFLOW_FUNCTIONS:
+        if all(
+            tf_operations.is_known(config.get("function", ""), list(call["kwargs"])) for call in item["inbound_nodes"]
+        ):
+            item.update(keras.saving.serialize_keras_object(TensorFlowFunction(config["function"], config["name"])))
+        return
+    for name, harmless in _DROPPED.get(kind, {}).items():
+        if name in config and harmless in (..., config[name]):
+            del config[name]
+    config.pop("rng_type", None)
+    shape = config.pop("batch_input_shape", None)
+    if kind == "InputLayer" and shape is not None:
+        config["batch_shape"] = shape
+    elif kind == "LeakyReLU" and "alpha" in config:
+        config["negative_slope"] = config.pop("alpha")
+    elif kind == "ThresholdedReLU":
+        item["class_name"], config["threshold"] = "ReLU", config.pop("theta")
+    elif kind == "RandomCrop":  # outside training, Keras 2 resized; Keras 3 does nothing
+        kept = {name: config[name] for name in ("name", "dtype", "height", "width") if name in config}
+        item.update(class_name="Resizing", registered_name=None, config={**kept, "crop_to_aspect_ratio": True})
+    elif kind in ("GRU", "GRUCell"):
+        config.setdefault("reset_after", False)
+    elif kind == "BatchNormalization" and isinstance(config.get("axis"), list) and len(config["axis"]) == 1:
+        config["axis"] = config["axis"][0]
 
 
 def replace_addons(model: Config, custom_objects: dict[str, Any]) -> None:
@@ -100,7 +169,10 @@ def replace_addons(model: Config, custom_objects: dict[str, Any]) -> None:
 
 def compile_like(model: keras.Model, training: Config) -> None:
     """Compile with the stored settings and a fresh optimizer, if they name only things built into Keras."""
-    stored, loss = training["optimizer_config"], training["loss"]
+    stored, loss = training.get("optimizer_config") or training["optimizer"], training["loss"]
+    if isinstance(stored, str):
+        stored = {"class_name": type(keras.optimizers.get(stored)).__name__, "config": {}}
+    stored = stored["config"].get("inner_optimizer", stored)  # Keras adds the loss scaling again
     kind = getattr(keras.optimizers, stored["class_name"].rpartition(">")[2])
     settings = {("learning_rate" if name == "lr" else name): value for name, value in stored["config"].items()}
     known = set(inspect.signature(kind).parameters) - {"name"}
@@ -117,7 +189,7 @@ def compile_like(model: keras.Model, training: Config) -> None:
 
 def _declare_input(layers: list[Config]) -> None:
     """Keras 2 kept a Sequential's input shape on its first layer, which Keras 3 warns about."""
-    if not layers or layers[0]["class_name"] in ("InputLayer", *_MODELS):
+    if not layers or layers[0]["class_name"] in ("InputLayer", *MODELS):
         shape = None
     else:
         shape = layers[0]["config"].get("batch_input_shape")
@@ -129,31 +201,3 @@ def _declare_input(layers: list[Config]) -> None:
         for layer in layers[1:]:
             if isinstance(layer["config"], dict):
                 layer["config"].pop("batch_input_shape", None)
-
-
-def _renumber_nested_calls(graph: Config) -> None:
-    """Keras 2 counted a nested model's own construction as call 0; Keras 3 does not."""
-    inner = [ref for layer in graph["layers"] for ref in _references(layer["inbound_nodes"])]
-    outer = list(_references(graph["output_layers"]))
-    for layer in graph["layers"]:
-        if layer["class_name"] not in _MODELS:
-            continue
-        calls = [ref[1] for ref in inner + outer if ref[0] == layer["name"]]
-        if not calls or max(calls) < len(layer["inbound_nodes"]):
-            continue
-        # Keras 3 makes this correction itself, but only for a functional model used as an output.
-        for ref in inner + (outer if layer["class_name"] == "Sequential" else []):
-            if ref[0] == layer["name"]:
-                ref[1] -= 1
-
-
-def _references(nodes: Any) -> Iterator[list[Any]]:
-    """The [layer, call, tensor, ...] lists in a nest of them."""
-    if isinstance(nodes, dict):
-        nodes = list(nodes.values())
-    if isinstance(nodes, list):
-        if len(nodes) >= 3 and isinstance(nodes[0], str) and isinstance(nodes[1], int):
-            yield nodes
-        else:
-            for item in nodes:
-                yield from _references(item)

@@ -154,14 +154,17 @@ def test_other_files_get_the_way_out(tmp_path):
     (tmp_path / "served" / "1").mkdir(parents=True)
     (tmp_path / "served" / "1" / "saved_model.pb").touch()
     np.savez(tmp_path / "data.npz", x=[1])
-    parts = [layer("InputLayer", "x", batch_input_shape=[None, 3]), layer("TFOpLambda", "tf.abs", "x")]
-    write_keras2(tmp_path / "ops.h5", graph("m", parts, "tf.abs"), {})
+    parts = [
+        layer("InputLayer", "x", batch_input_shape=[None, 3]),
+        layer("TFOpLambda", "tf.sort", "x", function="sort"),
+    ]
+    write_keras2(tmp_path / "ops.h5", graph("m", parts, "tf.sort"), {})
     for name, message in {
         "m.weights.h5": "weights only.*load_weights",
         "cut.keras": "incomplete",
         "served": "SavedModel",
         "data.npz": "no Keras model",
-        "ops.h5": "tf.abs.*keras.ops",
+        "ops.h5": "tf.sort.*keras.ops",
         "absent.keras": "no model file",
     }.items():
         with pytest.raises(InputError, match=message):
@@ -181,5 +184,4 @@ def test_the_hard_sigmoid_of_keras_2_keeps_its_slope(tmp_path):
     with zipfile.ZipFile(tmp_path / "new.keras") as new, zipfile.ZipFile(tmp_path / "old.keras", "w") as old:
         for name in new.namelist():
             old.writestr(name, '{"keras_version": "2.15.0"}' if name == "metadata.json" else new.read(name))
-    with pytest.raises(InputError, match="hard_sigmoid"):
-        load_model(tmp_path / "old.keras")
+    np.testing.assert_allclose(load_model(tmp_path / "old.keras")(np.full((1, 1), 2.0)), [[0.9]], atol=1e-6)
