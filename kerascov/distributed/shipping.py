@@ -3,12 +3,15 @@
 import io
 import tempfile
 import uuid
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import keras
 
 from kerascov import backend
+from kerascov.backend import adapted, parts
+from kerascov.backend.predicting import preprocessor_of
 from kerascov.core.errors import InputError
 from kerascov.core.identity import fingerprint
 from kerascov.core.model import check_same_outputs, keras_model, unwrapped
@@ -26,7 +29,8 @@ def packed(work: Any) -> bytes:
             if isinstance(item, keras.Model):
                 model = unwrapped(item)
                 token = backend.memo(model, "shipping").setdefault("token", uuid.uuid4().hex)
-                return _kept, (f"{token} {fingerprint(model.weights)}", *_parts(model))
+                contents, *rest = _parts(model)
+                return _kept, (f"{token} {fingerprint(model.weights)} {_besides_weights(contents)}", contents, *rest)
             if isinstance(item, keras.Layer):  # one of a model's layers, given as layers=
                 return str, (item.name,)
             return super().reducer_override(item)
@@ -59,32 +63,38 @@ def check_travels(model: Any, sample: Any) -> None:
 
 
 def _parts(model: Any) -> tuple[bytes, dict[str, Any], list[str]]:
-    layers = model._flatten_layers()
-    used = [part for layer in layers for part in (type(layer), *map(vars(layer).get, ("activation", "function")))]
-    custom = {
-        name: part
-        for part in used
-        if hasattr(part, "__name__") and not part.__module__.startswith("keras.")
-        for name in (part.__name__, keras.saving.get_registered_name(part))
-    }
+    names = [layer.name for layer in _network(model)]
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder, "model.keras"))
-        return Path(folder, "model.keras").read_bytes(), custom, [layer.name for layer in layers]
+        return Path(folder, "model.keras").read_bytes(), parts.custom_objects(model), names
 
 
-def _kept(identity: str, *parts: Any) -> Any:
+def _network(model: Any) -> list[Any]:
+    """The layers outside a KerasHub preprocessor, which makes some of its own only when it is first called."""
+    preprocessor = preprocessor_of(model)
+    skipped = set(map(id, backend.layers_of(preprocessor))) if isinstance(preprocessor, keras.Layer) else set()
+    return [layer for layer in backend.layers_of(model) if id(layer) not in skipped]
+
+
+def _besides_weights(contents: bytes) -> list[int]:
+    """Checksums of the settings and vocabularies, which can change while the weights stay."""
+    with zipfile.ZipFile(io.BytesIO(contents)) as archive:
+        return [file.CRC for file in archive.infolist() if file.filename.startswith(("config.json", "assets/"))]
+
+
+def _kept(identity: str, *sent: Any) -> Any:
     """In a worker. A model that comes again unchanged keeps its traces."""
-    _MODELS[identity] = _MODELS.pop(identity, None) or _opened(*parts)
+    _MODELS[identity] = _MODELS.pop(identity, None) or _opened(*sent)
     if len(_MODELS) > _MOST_KEPT:
         del _MODELS[next(iter(_MODELS))]
     return _MODELS[identity]
 
 
 def _opened(contents: bytes, custom: dict[str, Any], names: list[str]) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, adapted.exact_vocabularies():
         Path(folder, "model.keras").write_bytes(contents)
         model = keras.saving.load_model(Path(folder, "model.keras"), custom, compile=False, safe_mode=True)
     # Keras numbers the sublayers of custom classes afresh, and neurons are found by name.
-    for layer, name in zip(model._flatten_layers(), names, strict=True):
+    for layer, name in zip(_network(model), names, strict=True):
         layer.name = name
     return model

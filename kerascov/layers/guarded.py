@@ -1,5 +1,7 @@
 """A classifier and its guards, as one Keras model that makes one forward pass."""
 
+import copy
+import functools
 from typing import Any
 
 import keras
@@ -8,6 +10,7 @@ from keras import ops, tree
 
 from kerascov import backend
 from kerascov.backend import Tensor
+from kerascov.backend.predicting import as_predict
 from kerascov.core.classifier import Classifier
 from kerascov.core.errors import InputError
 from kerascov.core.model import declared_inputs
@@ -50,22 +53,47 @@ class _Reader:
     """Knows the model's head and neurons. As a plain object, it stays out of Keras's tracking."""
 
     def __init__(self, spec: Classifier, forms: Any, paths: Any) -> None:
-        self.spec, self.forms = spec, _plain(forms)
-        self.subject = Subject(spec, blank(self.forms), perturbed=False, classes_for="A guard")
-        self.probe = Probe(spec, blank(self.forms), classes_for="A guard")
+        self.spec, self.forms, self.paths = spec, _plain(forms), paths
+
+    @functools.cached_property
+    def subject(self) -> Subject:
+        return Subject(self.spec, blank(self.forms), perturbed=False, classes_for="A guard")
+
+    @functools.cached_property
+    def probe(self) -> Probe:
+        return Probe(self.spec, blank(self.forms), classes_for="A guard")
+
+    @functools.cached_property
+    def view(self) -> View:
+        paths = self.paths
         if paths is None:
             taps = self.probe.taps.taps.values()
             hidden = [tap.path for tap in taps if "penultimate" in tap.presets]
             paths = hidden or [tap.path for tap in taps if "default" in tap.presets][-3:]
         elif isinstance(paths, list) and all(isinstance(position, int) for position in paths):
             paths = [list(self.probe.taps.taps)[position] for position in paths]
-        self.view = View(self.probe.taps.layout(paths))
+        return View(self.probe.taps.layout(paths))
+
+    def examine(self) -> None:
+        """Run the model now, which could not be done inside a trace."""
+        _ = self.subject, self.view
 
     def __call__(self, x: Any) -> tuple[Any, Tensor, Tensor]:
         """(the model's outputs, its neurons, its logits)."""
         with backend.squashing_recorded() as squashes:
-            outputs, reading = self.probe.watch(lambda: self.spec.model(x, training=False), [self.view])
+            outputs, reading = self.probe.watch(lambda: as_predict(self.spec.model, x), [self.view])
         return outputs, reading["values0"], self.subject.logits_in(outputs, squashes)
+
+
+class _AfterLoading(keras.Layer):
+    """Keras has no hook for the end of loading, but it fills a model's layers in order, and this one is the last."""
+
+    def __init__(self, reader: _Reader) -> None:
+        super().__init__(name="after_loading")
+        self._reader, self.built = reader, True
+
+    def load_own_variables(self, store: Any) -> None:
+        self._reader.examine()
 
 
 @keras.saving.register_keras_serializable(package="kerascov")
@@ -85,6 +113,7 @@ class Guarded(keras.Model):
         head: dict[str, Any],
         paths: Any = None,
         version: int = _FORMAT,
+        loading: bool = False,
         **kwargs: Any,
     ) -> None:
         if version > _FORMAT:
@@ -93,6 +122,10 @@ class Guarded(keras.Model):
         self.model = model
         self._guards = guards  # "input0" and so on by position, "activations" and "confidence"
         self._reader = _Reader(Classifier(model, **head), forms, paths)
+        if loading and any(hasattr(layer, "load_assets") for layer in backend.layers_of(model)):
+            self._after_loading = _AfterLoading(self._reader)  # the model cannot run until its vocabularies are read
+        else:
+            self._reader.examine()
         self._convert_input_args, self._allow_non_tensor_positional_args = False, True
         self.built = True
 
@@ -133,10 +166,14 @@ class Guarded(keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Guarded":
+        try:
+            keras.saving.deserialize_keras_object(copy.deepcopy(config["model"].get("compile_config")))
+        except (TypeError, ValueError):  # serving needs no loss, so one that is not at hand must not stop it
+            config = {**config, "model": {**config["model"], "compile_config": None}}
         arguments = keras.saving.deserialize_keras_object(config)
         if not arguments["model"].built:  # Keras would build it only later
             arguments["model"].build_from_config(keras.saving.deserialize_keras_object(config["model"]["build_config"]))
-        return cls(**arguments)
+        return cls(**arguments, loading=True)
 
     def _arrays(self, x: Any) -> list[Tensor]:
         """The inputs as tensors of the types and ranks that the guards were fitted on."""
