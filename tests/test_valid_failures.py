@@ -102,8 +102,10 @@ METHODS = {
     "fol_fuzz": lambda mask: kc.fuzzing.FOLFuzz(kc.Threat(0.2, mask=mask)),
     "dl_fuzz": lambda mask: kc.fuzzing.DLFuzz(kc.Threat(0.2, mask=mask)),
     "noise": lambda mask: kc.fuzzing.RandomNoise(kc.Threat(0.3, mask=mask)),
-    "mutation": lambda mask: kc.fuzzing.MutationFuzzer(lambda x, rng: x + 0.3, mask if mask is None else kc.Threat(1, mask=mask)),
-}  # fmt: skip
+    "mutation": lambda mask: kc.fuzzing.MutationFuzzer(
+        lambda x, rng: x + 0.3, None if mask is None else kc.Threat(1, mask=mask)
+    ),
+}
 
 
 @pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)

@@ -13,7 +13,7 @@ from keras import ops, tree
 
 from kerascov import backend
 from kerascov.core import data
-from kerascov.core.errors import InputError, NotFinite, warn
+from kerascov.core.errors import InputError, NotFinite, warn, warnings_collected
 from kerascov.core.model import as_tensors, unwrapped
 
 

@@ -79,12 +79,12 @@ def check_mask(subject: Subject, threat: Threat, x: Any) -> None:
 
 def for_rows(model: Any, x: Any, threat: Threat, rows: Any) -> Threat:
     """`for_inputs`, for a caller that has not bound the model. x is any of the data."""
-    if np.ndim(threat.mask) < 2:
+    if threat.mask is None or threat.mask.ndim < 2:
         return threat
     try:
         return for_inputs(threat, Subject(model, next(data.batches(model, x)).x).shape, rows)
     except IndexError:
-        raise _wrong_length(len(np.asarray(threat.mask)), "more") from None
+        raise _wrong_length(len(threat.mask), "more") from None
 
 
 def mask_rows(rows: int, *lengths: int | None) -> list[slice]:

@@ -65,7 +65,7 @@ def masked(model: Any, sample: Any, calls: list[Call], position: int) -> Padding
 
 def zero_padded_rows(array: np.ndarray) -> np.ndarray:
     """The sequences that begin or end with a step of zeros."""
-    return np.flatnonzero(~array[:, [0, -1]].any(axis=2).all(axis=1)) if array.ndim == 3 else np.zeros(0, int)
+    return np.flatnonzero(~array[:, 0].any(axis=1) | ~array[:, -1].any(axis=1)) if array.ndim == 3 else np.zeros(0, int)
 
 
 def tested_for_zero(model: Any, sample: Any, position: int) -> Padding | None:
@@ -85,7 +85,8 @@ def _with(x: Any, position: int, array: np.ndarray) -> Any:
 
 
 def _equal(a: Any, b: Any) -> bool:
-    return np.array_equal(*fidelity.as_arrays([a, b]))
+    first, second = fidelity.as_arrays([a, b])
+    return np.array_equal(first, second)
 
 
 def _calls(model: Any, x: Any) -> dict[str, Call]:

@@ -164,7 +164,7 @@ class Region:
 
     def noise(self, key: Tensor) -> Tensor:
         """A change drawn uniformly from the ball."""
-        shape = tuple(self.arrays.get("low", self.radius).shape)
+        shape = tuple((self.low if "low" in self.arrays else self.radius).shape)
         if self.norm == "linf":
             return self.radius * (2 * random.uniform(key, shape) - 1)
         movable = ops.cast(self.radius > 0, "float32")

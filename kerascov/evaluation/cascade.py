@@ -69,7 +69,8 @@ def _check_within(attack: Attack, threat: Threat, shape: tuple[int, ...]) -> Non
     same = ours.norm == theirs.norm and ours.arrays.keys() == theirs.arrays.keys()
     # Equal arrays in the model's units are the same threat, however each was stated.
     names = set(ours.arrays) - {"pixel"}
-    same = same and np.array_equal(*(np.asarray(mask_by_input(one, shape)) for one in (threat, attack._limits)))
+    masks = [np.asarray(mask_by_input(one, shape)) for one in (threat, attack._limits)]
+    same = same and np.array_equal(masks[0], masks[1])
     if attack.threat is None or not (
         same and all(np.allclose(ours.arrays[n], theirs.arrays[n], 1e-5, 0) for n in names)
     ):

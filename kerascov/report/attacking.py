@@ -28,7 +28,7 @@ def seconds_per_gradient(model: Any, x: Any, threat: Threat, subject: Subject, s
     y = subject.predict(x, size)  # so that every input is attacked
     for rows in (slice(2), slice(size)):
         started, part = time.perf_counter(), for_inputs(threat, subject.shape, rows)
-        cost = evaluate(model, *data.take((x, y), rows), part, [APGD(part, 2)], batch_size=size).cost
+        cost = evaluate(model, data.take(x, rows), y[rows], part, [APGD(part, 2)], batch_size=size).cost
     return (time.perf_counter() - started) / max(cost.backward + (cost.forward - cost.backward) / 2.5, 1)
 
 

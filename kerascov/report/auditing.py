@@ -128,7 +128,7 @@ def audit(
             described = metrics.attack(model, *found, space=threat.space, batch_size=size)
 
     parts = [part for part in (survey, verdict, curve, cases) if part is not None]
-    record = {
+    record: dict[str, Any] = {
         "model": sections.model(subject, name),
         "settings": sections.settings(stated, subject.shape, seed, size, time_limit, schedule.chosen),
         "accuracy": sections.accuracy(rows, labels, survey.predicted, total),

@@ -175,7 +175,7 @@ def fol(
         clipped: 0 wherever `zol` would be clipped.
     """
     threat, x0 = check_threat(threat), checked_seeds(model, x, x0)
-    parts = []
+    parts: list[np.ndarray] = []
     for chunk in data.chunks(model, x, y):
         if not parts:
             limits.check_mask(Subject(model, chunk.x, classes_for="FOL"), threat, x)

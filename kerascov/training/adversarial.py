@@ -197,7 +197,7 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def _own_callbacks(self, first: data.Batch, theirs: Any) -> list[Any]:
         rows = np.unique(np.linspace(0, first.size - 1, _SAMPLE).astype(int))
-        sample = data.Batch(*data.take((first.x, first.y), rows), 0)
+        sample = data.Batch(data.take(first.x, rows), data.take(first.y, rows), 0)
         threat = for_inputs(self.threat, self._bound.shape, rows)
         watch = Watch(self._spec or self.model, sample, threat, self.restore_best, self.seed)
         swapping = any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in theirs)
