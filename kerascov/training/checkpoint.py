@@ -30,6 +30,7 @@ class Checkpoint:
 
     def save(self, path: storage.PathLike) -> None:
         arrays = {f"{group}/{i}": array for group in _GROUPS for i, array in enumerate(getattr(self, group))}
+        arrays = {name: array.astype(str) if array.dtype.hasobject else array for name, array in arrays.items()}
         arrays |= {f"fol/{done.round}": done.fol for done in self.history}
         history = [{**vars(done), "fol": None, "cost": dataclasses.astuple(done.cost)} for done in self.history]
         header = {
@@ -49,6 +50,7 @@ class Checkpoint:
         ]
         for group in _GROUPS:
             header[group] = [arrays[f"{group}/{i}"] for i in range(sum(n.startswith(f"{group}/") for n in arrays))]
+        header["cases"] = [array.astype(object) if array.dtype.kind == "U" else array for array in header["cases"]]
         return cls(**header)
 
     def check_matches(self, call: dict[str, Any], path: storage.PathLike) -> None:

@@ -8,6 +8,7 @@ from keras import tree
 
 from kerascov.backend import Tensor
 from kerascov.core import data
+from kerascov.core.model import as_tensors
 from kerascov.training import memory
 from kerascov.training.adversarial import AdversarialTraining
 from kerascov.training.inner import Inner
@@ -63,6 +64,7 @@ class Feed(keras.utils.PyDataset):
             data.take(self.cases, rows[rows >= train] - train),
         ]
         x, y = tree.lists_to_tuples(data.concatenate(parts))
+        x = tree.map_structure(lambda a: as_tensors(a) if a.dtype == object else a, x)  # `fit` takes no objects
         free = None if self._mask is None else self._mask[np.minimum(rows, train - 1)]  # cases are not attacked
         return memory.annotated(x, rows.astype(np.int32) if self.numbered else None, free), y
 

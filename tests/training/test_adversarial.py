@@ -173,7 +173,9 @@ def test_an_endless_iterator_with_a_length_has_epochs_of_that_length():
 
     trainer = kc.AdversarialTraining(fragile(), THREAT)
     trainer.compile()
-    stop = keras.callbacks.LambdaCallback(on_batch_end=lambda step, _: setattr(trainer, "stop_training", step > 9))
+    stop = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda step, logs: setattr(trainer, "stop_training", step > 9)
+    )
     trainer.fit(Flow(X[:24], Y[:24]), validation_data=Flow(X[:8], Y[:8]), callbacks=[stop], verbose=0)
     assert trainer.optimizer.iterations.numpy() == 3
 

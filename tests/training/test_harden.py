@@ -129,3 +129,18 @@ def test_it_warns_when_only_static_accuracy_rises():
 
     with pytest.warns(kc.KerascovWarning, match="Static accuracy rose"):
         harden(rounds=1, callbacks=[Memorise()], optimizer=keras.optimizers.SGD(0.0))
+
+
+def test_a_model_with_an_adapted_lookup_is_hardened_and_resumed(tmp_path):
+    x = {"amount": X[:120], "colour": np.where(X[:120, :1] > 0.5, "red", "blue")}
+    lookup = keras.layers.StringLookup(output_mode="one_hot", name="lookup")
+    lookup.adapt(x["colour"])
+    inputs = {"amount": keras.Input((20,), name="amount"), "colour": keras.Input((1,), dtype="string", name="colour")}
+    joined = keras.layers.Concatenate()([inputs["amount"], lookup(inputs["colour"])])
+    model = kc.Classifier(keras.Model(inputs, keras.layers.Dense(2, "softmax")(joined)), inputs="amount")
+    model.model.layers[-1].set_weights([np.outer(np.eye(23)[0], [-1, 1]), np.array([0.5, -0.5])])
+    parts = [({name: a[rows] for name, a in x.items()}, Y[rows]) for rows in (slice(80), slice(80, 120))]
+    options = {"updates": 2, "checkpoint": tmp_path / "run.npz", "max_clean_drop": 1, "verbose": False}
+    kc.harden(model, *parts, THREAT, rounds=1, **options)
+    done = kc.harden(model, *parts, THREAT, rounds=2, **options)
+    assert len(done.history) == 3 and done.model.get_layer("lookup").get_vocabulary() == lookup.get_vocabulary()
