@@ -20,30 +20,30 @@ if TYPE_CHECKING:
         surprise,
         zoo,
     )
-    from kerascov.core.classifier import Classifier, Task
     from kerascov.core.errors import InputError, KerascovWarning
-    from kerascov.core.fidelity import clear_cache
-    from kerascov.core.probe import activations
-    from kerascov.core.space import InputSpace
-    from kerascov.core.threat import Threat
     from kerascov.evaluation import evaluate, robustness_curve
     from kerascov.io import load_model
+    from kerascov.models.fidelity import clear_cache
+    from kerascov.models.wrappers import Classifier, Task
+    from kerascov.probe.reader import activations
     from kerascov.report import Audit, audit
+    from kerascov.threats.lp import Threat
+    from kerascov.threats.space import InputSpace
     from kerascov.training import AdversarialTraining, harden
 
 # Names resolve on first use, so that importing kerascov does not load TensorFlow.
 _HOMES = {
     "AdversarialTraining": "training",
     "Audit": "report",
-    "Classifier": "core.classifier",
+    "Classifier": "models.wrappers",
     "InputError": "core.errors",
-    "InputSpace": "core.space",
+    "InputSpace": "threats.space",
     "KerascovWarning": "core.errors",
-    "Task": "core.classifier",
-    "Threat": "core.threat",
-    "activations": "core.probe",
+    "Task": "models.wrappers",
+    "Threat": "threats.lp",
+    "activations": "probe.reader",
     "audit": "report",
-    "clear_cache": "core.fidelity",
+    "clear_cache": "models.fidelity",
     "evaluate": "evaluation",
     "harden": "training",
     "load_model": "io",

@@ -10,7 +10,7 @@ import pytest
 from keras import layers, ops
 
 import kerascov as kc
-from kerascov.core.region import Region
+from kerascov.threats.ball import Region
 from tests import gallery
 
 pytestmark = [pytest.mark.numerical, pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")]

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kerascov.attacks.job import Job
+from kerascov.attacks.batch import Job
 from kerascov.attacks.loop import LoopAttack
 from kerascov.attacks.method import Look, Memory, Move, Scene, filled
 from kerascov.backend import Tensor
 from kerascov.core import losses, random, rows
 from kerascov.core.errors import InputError, one_of, whole_number
-from kerascov.core.threat import Threat
+from kerascov.threats.lp import Threat
 
 
 def windows(steps: int) -> dict[int, int]:

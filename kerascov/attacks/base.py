@@ -6,17 +6,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from kerascov.attacks.job import Job, Outcome, jobs
+from kerascov.attacks.batch import Job, Outcome, jobs
 from kerascov.backend.predicting import has_own_predict
-from kerascov.core import data
-from kerascov.core.clock import Clock
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, warn
-from kerascov.core.progress import Advance, progress
 from kerascov.core.results import Result
-from kerascov.core.space import InputSpace
-from kerascov.core.subject import FRESH_PASSES
-from kerascov.core.threat import Threat, check_threat
+from kerascov.models import data
+from kerascov.models.bound import FRESH_PASSES
+from kerascov.runtime.context import Clock
+from kerascov.runtime.progress import Advance, progress
+from kerascov.threats.lp import Threat, check_threat
+from kerascov.threats.space import InputSpace
 
 
 @dataclass(frozen=True, eq=False, repr=False)

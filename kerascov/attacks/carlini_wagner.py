@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kerascov.attacks.job import Job
+from kerascov.attacks.batch import Job
 from kerascov.attacks.loop import LoopAttack
 from kerascov.attacks.method import Look, Memory, Move, Scene, filled
 from kerascov.backend import Tensor
 from kerascov.core import rows
 from kerascov.core.errors import real_number, whole_number
-from kerascov.core.space import InputSpace
-from kerascov.core.threat import Threat
+from kerascov.threats.lp import Threat
+from kerascov.threats.space import InputSpace
 
 _SQUEEZE = 0.999999
 _BETA1, _BETA2, _ADAM_EPSILON = 0.9, 0.999, 1e-8

@@ -9,12 +9,12 @@ from keras import ops
 
 from kerascov import backend
 from kerascov.attacks.base import Attack
-from kerascov.attacks.job import Job, Outcome
+from kerascov.attacks.batch import Job, Outcome
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
-from kerascov.core.progress import Advance
-from kerascov.core.region import Region
-from kerascov.core.threat import Threat
+from kerascov.runtime.progress import Advance
+from kerascov.threats.ball import Region
+from kerascov.threats.lp import Threat
 
 
 def from_cleverhans(function: Callable[..., Any], threat: Threat, **arguments: Any) -> Attack:

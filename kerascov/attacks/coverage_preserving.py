@@ -7,15 +7,15 @@ import numpy as np
 from keras import ops
 
 from kerascov import backend
-from kerascov.attacks.job import Job
+from kerascov.attacks.batch import Job
 from kerascov.attacks.loop import LoopAttack
 from kerascov.attacks.method import Look, Memory, Move, Scene
 from kerascov.backend import Tensor
 from kerascov.core import rows
 from kerascov.core.errors import InputError, real_number, whole_number
-from kerascov.core.model import keras_model
-from kerascov.core.threat import Threat
 from kerascov.coverage import KMNC, NBC, NC, SNAC, TKNP, Tracker
+from kerascov.models.checks import keras_model
+from kerascov.threats.lp import Threat
 
 _ENOUGH_MARGIN = 0.1
 _OPEN = np.float32(1e30)

@@ -8,14 +8,14 @@ import numpy as np
 from keras import ops
 
 from kerascov import backend
-from kerascov.attacks.job import Job
+from kerascov.attacks.batch import Job
 from kerascov.attacks.loop import LoopAttack
 from kerascov.attacks.method import Look, Memory, Move, Scene
 from kerascov.backend import Tensor
 from kerascov.core import losses, rows
 from kerascov.core.errors import InputError, one_of, real_number
-from kerascov.core.space import InputSpace
-from kerascov.core.threat import Threat
+from kerascov.threats.lp import Threat
+from kerascov.threats.space import InputSpace
 
 
 def best_pair(gain: Tensor, drop: Tensor, domain: Tensor) -> tuple[Tensor, Tensor]:

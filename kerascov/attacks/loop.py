@@ -11,14 +11,15 @@ from keras import ops, tree
 
 from kerascov import backend
 from kerascov.attacks.base import Attack
-from kerascov.attacks.job import Job, Outcome
+from kerascov.attacks.batch import Job, Outcome
 from kerascov.attacks.method import Look, Method, Scene
 from kerascov.backend import Tensor
 from kerascov.backend.calling import further_noise
-from kerascov.core import data, random, rows
+from kerascov.core import random, rows
 from kerascov.core.cost import Cost
-from kerascov.core.progress import Advance
-from kerascov.core.region import Region
+from kerascov.models import data
+from kerascov.runtime.progress import Advance
+from kerascov.threats.ball import Region
 
 # A compiled stretch ends once this share of the batch is done: sooner costs trips to the host, later idle rows.
 _REFILL_SHARE = 1 / 16

@@ -9,11 +9,11 @@ import numpy as np
 from keras import ops
 
 from kerascov import backend
-from kerascov.attacks.job import Job
+from kerascov.attacks.batch import Job
 from kerascov.backend import Tensor
 from kerascov.core import losses, random
-from kerascov.core.region import Region
-from kerascov.core.subject import Subject
+from kerascov.models.bound import Subject
+from kerascov.threats.ball import Region
 
 Memory = dict[str, Tensor]
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.attacks.job import Job
+from kerascov.attacks.batch import Job
 from kerascov.attacks.loop import LoopAttack
 from kerascov.attacks.method import Look, Memory, Move, Scene
 from kerascov.backend import Tensor
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
-from kerascov.core.threat import Threat
+from kerascov.threats.lp import Threat
 
 
 class _GradientSteps(LoopAttack):

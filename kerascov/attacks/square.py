@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kerascov.attacks.job import Job
+from kerascov.attacks.batch import Job
 from kerascov.attacks.loop import LoopAttack
 from kerascov.attacks.method import Look, Memory, Move, Scene, filled
 from kerascov.backend import Tensor
 from kerascov.core import random, rows
 from kerascov.core.errors import InputError, whole_number
-from kerascov.core.threat import Threat
+from kerascov.threats.lp import Threat
 
 _HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000])
 _SHARES = 0.8 / 2.0 ** np.arange(len(_HALVINGS) + 1)

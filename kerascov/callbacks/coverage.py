@@ -8,14 +8,14 @@ from kerascov import backend
 from kerascov.callbacks import averaging
 from kerascov.callbacks.periodic import Periodic
 from kerascov.callbacks.shielding import refuse_bad_data, repeatable
-from kerascov.core import data as batching
 from kerascov.core.errors import InputError, warn
-from kerascov.core.model import unwrapped
-from kerascov.core.probe import peeked
-from kerascov.core.probe_taps import Layers
 from kerascov.coverage.registry import resolve
 from kerascov.coverage.result import CoverageResult
 from kerascov.coverage.tracker import MEMORY_LIMIT, Criteria, Tracker
+from kerascov.models import data as batching
+from kerascov.models.checks import unwrapped
+from kerascov.probe.reader import peeked
+from kerascov.probe.taps import Layers
 
 if TYPE_CHECKING:
     from kerascov.callbacks.live import LiveStep

@@ -17,12 +17,12 @@ from keras import tree
 from keras.src.backend import compute_output_spec
 
 from kerascov.backend.patching import shadowed
+from kerascov.backend.recording import Call, recording
 from kerascov.core.errors import InputError
-from kerascov.core.probe import Probe, Reading, checked, reduce_calls
-from kerascov.core.probe_hooks import Call, recording
-from kerascov.core.probe_taps import Taps, tensors_by_path
-from kerascov.coverage.ledger import Ledger
+from kerascov.coverage.state import Ledger
 from kerascov.coverage.tracker import Tracker
+from kerascov.probe.reader import Probe, Reading, checked, reduce_calls
+from kerascov.probe.taps import Taps, tensors_by_path
 
 # Appending copies the buffer, so it is emptied while it still fits the cache.
 _BUFFERED_VALUES = 1 << 17

@@ -9,17 +9,17 @@ import numpy as np
 from kerascov import backend
 from kerascov.callbacks.periodic import Periodic, judged_as
 from kerascov.callbacks.shielding import refuse_bad_data, repeatable
-from kerascov.core import data as batching
-from kerascov.core import limits
-from kerascov.core.classifier import Classifier, Task
 from kerascov.core.errors import InputError
-from kerascov.core.model import conform, unwrapped
-from kerascov.core.region import check_inputs
-from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat, check_threat
 from kerascov.evaluation import Evaluation, evaluate
 from kerascov.evaluation.cascade import Attacks, check_attacks
-from kerascov.evaluation.convergence import fol_after_attack
+from kerascov.evaluation.fol import fol_after_attack
+from kerascov.models import data as batching
+from kerascov.models.bound import Subject
+from kerascov.models.checks import conform, unwrapped
+from kerascov.models.wrappers import Classifier, Task
+from kerascov.threats import limits
+from kerascov.threats.ball import check_inputs
+from kerascov.threats.lp import Threat, check_threat
 
 _CHECKED_ROWS = 4096
 

@@ -9,13 +9,13 @@ from keras import tree
 
 from kerascov.callbacks.periodic import judged_as
 from kerascov.callbacks.shielding import Shield, randomness_kept, refuse_bad_data, repeatable
-from kerascov.core import data
-from kerascov.core.classifier import Classifier
 from kerascov.core.errors import InputError, whole_number
-from kerascov.core.threat import Threat, check_threat
+from kerascov.models import data
+from kerascov.models.wrappers import Classifier
 from kerascov.selection import Selected, select
 from kerascov.selection.choosing import check_choice, parts_of
 from kerascov.selection.strategies import check_size
+from kerascov.threats.lp import Threat, check_threat
 
 
 class Selection(keras.callbacks.Callback):

@@ -12,9 +12,9 @@ import numpy as np
 from keras import ops, tree
 
 from kerascov import backend
-from kerascov.core import data
 from kerascov.core.errors import InputError, NotFinite, warn, warnings_collected
-from kerascov.core.model import as_tensors, unwrapped
+from kerascov.models import data
+from kerascov.models.checks import as_tensors, unwrapped
 
 
 class Shield:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import kerascov
-from kerascov.cli import console, deploying, studying, testing, training
+from kerascov.cli import audit, check_serving, console, demo, export, fuzz, harden, select, study, train_aeg
 from kerascov.cli.options import with_data_options
 from kerascov.core.errors import InputError, KerascovWarning, ServingError
 
@@ -37,11 +37,11 @@ def _kerascov(
 
 
 for _command in (
-    *(testing.audit, testing.fuzz, testing.select, training.harden, training.train_aeg),
-    *(deploying.export, deploying.check_serving, studying.study),
+    *(audit.audit, fuzz.fuzz, select.select, harden.harden, train_aeg.train_aeg),
+    *(export.export, check_serving.check_serving, study.study),
 ):
     app.command()(with_data_options(_command))
-app.command()(training.demo)
+app.command()(demo.demo)
 
 
 def _show_warning(message: Any, category: Any, *_: Any, **__: Any) -> None:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kerascov.core.errors import InputError
-from kerascov.core.subject import Subject
 from kerascov.io.datasets import Dataset
+from kerascov.models.bound import Subject
 
 _WHOLE = re.compile(r"(-?\d+)(?:[.,]0+)?")
 

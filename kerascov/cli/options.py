@@ -33,6 +33,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Share the work over Ray: local, or a cluster's HOST:PORT.")
 ]
+Reference = Annotated[Path | None, typer.Option(help="Training data. By default DATA's training part, if it has one.")]
 TimeLimit = Annotated[float | None, typer.Option(min=0, help="Seconds. 0 is no limit.")]
 
 

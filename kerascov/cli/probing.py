@@ -12,9 +12,9 @@ from keras import ops, tree
 from kerascov import backend
 from kerascov.backend.patching import wrapped
 from kerascov.backend.predicting import preprocessor_of
+from kerascov.backend.recording import all_layers, sublayers
 from kerascov.backend.tracing import current_scope
-from kerascov.core.model import as_tensors
-from kerascov.core.probe_hooks import all_layers, sublayers
+from kerascov.models.checks import as_tensors
 
 _NORMALISING = (keras.layers.Normalization, keras.layers.BatchNormalization, keras.layers.LayerNormalization)
 

@@ -10,8 +10,8 @@ from keras import ops
 from kerascov import backend
 from kerascov.cli import probing
 from kerascov.cli.probing import Arrival
-from kerascov.core.model import declared_inputs
-from kerascov.report.chance import clearly_better
+from kerascov.models.checks import declared_inputs
+from kerascov.report.data_checks import clearly_better
 
 _PROBES = 8
 _BATCH_NORM_ROWS = 32

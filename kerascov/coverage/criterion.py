@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from kerascov.core.errors import InputError, one_of
-from kerascov.core.probe_neurons import Layout, Neurons
-from kerascov.core.probe_taps import GRANULARITIES, Layers
 from kerascov.coverage.reference import Reference
+from kerascov.probe.neurons import Layout, Neurons
+from kerascov.probe.taps import GRANULARITIES, Layers
 
 State = dict[str, np.ndarray]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.core.probe_neurons import Layout, Neurons
 from kerascov.coverage.criterion import Criterion, State
+from kerascov.probe.neurons import Layout, Neurons
 
 Moments = tuple[Any, np.ndarray, np.ndarray]  # count, mean, covariance
 

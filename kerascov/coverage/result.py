@@ -8,7 +8,7 @@ import numpy as np
 
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of
-from kerascov.coverage.ledger import Ledger
+from kerascov.coverage.state import Ledger
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,12 +10,12 @@ import numpy as np
 from kerascov.core import storage
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
-from kerascov.core.probe_neurons import Layout
-from kerascov.core.probe_taps import Layers, is_preset
 from kerascov.coverage.criterion import Criterion
-from kerascov.coverage.ledger import Ledger
 from kerascov.coverage.reference import Reference
 from kerascov.coverage.registry import BUILT_IN
+from kerascov.coverage.state import Ledger
+from kerascov.probe.neurons import Layout
+from kerascov.probe.taps import Layers, is_preset
 
 _KIND, _VERSION = "coverage tracker", 1
 

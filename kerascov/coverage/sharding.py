@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kerascov.core import data
 from kerascov.core.errors import InputError
-from kerascov.core.probe import Probe, Reading
 from kerascov.coverage.criterion import State, reader_of_classes
-from kerascov.coverage.ledger import Builders, Ledger
+from kerascov.coverage.state import Builders, Ledger
 from kerascov.distributed import Cluster, check_travels
+from kerascov.models import data
+from kerascov.probe.reader import Probe, Reading
 
 _BATCHES_PER_SHARD = 8
 

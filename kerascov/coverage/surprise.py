@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kerascov.core.errors import InputError, real_number, whole_number
-from kerascov.core.probe_neurons import Layout, Neurons
 from kerascov.coverage.criterion import Criterion, State
 from kerascov.coverage.reference import Reference
+from kerascov.probe.neurons import Layout, Neurons
 from kerascov.surprise.methods import DSA, LSA, MDSA, Surprise
 
 Self = TypeVar("Self", bound="SurpriseCoverage")

@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.core import data
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of, warn, whole_number
-from kerascov.core.model import keras_model
-from kerascov.core.probe import Probe, Reading, peeked
-from kerascov.core.probe_taps import GRANULARITIES, Layers, Taps, is_preset
 from kerascov.core.storage import PathLike
 from kerascov.coverage import prioritization, saving, sharding
 from kerascov.coverage.criterion import Criterion, reader_of_classes
-from kerascov.coverage.ledger import Ledger
 from kerascov.coverage.reference import Reference
 from kerascov.coverage.registry import resolve
 from kerascov.coverage.result import CoverageResult, summarize
+from kerascov.coverage.state import Ledger
 from kerascov.coverage.surprise import SurpriseCoverage
 from kerascov.distributed import check_ray
+from kerascov.models import data
+from kerascov.models.checks import keras_model
+from kerascov.probe.reader import Probe, Reading, peeked
+from kerascov.probe.taps import GRANULARITIES, Layers, Taps, is_preset
 
 Criteria = str | Criterion | Sequence[str | Criterion] | None
 MEMORY_LIMIT = 2_000_000_000

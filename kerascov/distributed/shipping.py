@@ -13,8 +13,8 @@ from kerascov import backend
 from kerascov.backend import adapted, parts
 from kerascov.backend.predicting import preprocessor_of
 from kerascov.core.errors import InputError
-from kerascov.core.identity import fingerprint
-from kerascov.core.model import check_same_outputs, keras_model, unwrapped
+from kerascov.models.checks import check_same_outputs, keras_model, unwrapped
+from kerascov.runtime.identity import fingerprint
 
 _MOST_KEPT = 3
 _MODELS: dict[str, Any] = {}

@@ -2,6 +2,6 @@
 
 from kerascov.evaluation.checks import Check
 from kerascov.evaluation.curve import RobustnessCurve, robustness_curve
-from kerascov.evaluation.verdict import Evaluation, evaluate
+from kerascov.evaluation.evaluate import Evaluation, evaluate
 
 __all__ = ["Check", "Evaluation", "RobustnessCurve", "evaluate", "robustness_curve"]

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from kerascov.attacks import APGD, PGD, Attack, RandomSearch, Square
-from kerascov.attacks.job import Job
+from kerascov.attacks.batch import Job
 from kerascov.attacks.square import is_image
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
-from kerascov.core.progress import Advance
-from kerascov.core.region import Region
-from kerascov.core.subject import FRESH_PASSES
-from kerascov.core.threat import Threat, mask_by_input
+from kerascov.models.bound import FRESH_PASSES
+from kerascov.runtime.progress import Advance
+from kerascov.threats.ball import Region
+from kerascov.threats.lp import Threat, mask_by_input
 
 Attacks = str | Attack | Sequence[Attack] | None
 _QUICK_QUERIES = 500

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from kerascov.attacks import FGSM, PGD, Attack
-from kerascov.attacks.job import SAMPLES_OF_A_RANDOM_MODEL, Job
+from kerascov.attacks.batch import SAMPLES_OF_A_RANDOM_MODEL, Job
 from kerascov.attacks.loop import LoopAttack
 from kerascov.attacks.method import Look, Memory, Move, Scene
 from kerascov.backend import Tensor
-from kerascov.core import data
 from kerascov.core.cost import Cost
-from kerascov.core.model import computes_in_16_bits
-from kerascov.core.region import Region
-from kerascov.core.threat import Threat
 from kerascov.evaluation.cascade import Stage, Standing
+from kerascov.models import data
+from kerascov.models.checks import computes_in_16_bits
+from kerascov.threats.ball import Region
+from kerascov.threats.lp import Threat
 
 _SAMPLE = 50
 _TOLERANCE = 0.01

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kerascov.attacks.job import Job, jobs
-from kerascov.core import data
-from kerascov.core.clock import Clock
+from kerascov.attacks.batch import Job, jobs
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of
-from kerascov.core.progress import Advance, progress
 from kerascov.core.results import Result
-from kerascov.core.space import numbers
-from kerascov.core.threat import Threat, check_threat
 from kerascov.evaluation import checks as checking
 from kerascov.evaluation.cascade import Stage, Standing, attacks_for
+from kerascov.evaluation.evaluate import accuracy, interval, total_cost
 from kerascov.evaluation.slopes import estimated_slopes
-from kerascov.evaluation.verdict import accuracy, interval, total_cost
+from kerascov.models import data
+from kerascov.runtime.context import Clock
+from kerascov.runtime.progress import Advance, progress
+from kerascov.threats.lp import Threat, check_threat
+from kerascov.threats.space import numbers
 
 
 @dataclass(frozen=True, eq=False, repr=False)

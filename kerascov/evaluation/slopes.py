@@ -7,13 +7,13 @@ import numpy as np
 from keras import ops
 
 from kerascov import backend
-from kerascov.attacks.job import Job
+from kerascov.attacks.batch import Job
 from kerascov.core.cost import Cost
-from kerascov.core.model import computes_in_16_bits
-from kerascov.core.region import Region
-from kerascov.core.threat import Threat
 from kerascov.evaluation.cascade import Stage, Standing
 from kerascov.evaluation.checks import SMOOTH, Check, verdict
+from kerascov.models.checks import computes_in_16_bits
+from kerascov.threats.ball import Region
+from kerascov.threats.lp import Threat
 
 NAME = "black_box_is_weaker"
 _SURVIVORS, _DIRECTIONS = 8, 48

@@ -8,12 +8,12 @@ from keras import ops
 
 from kerascov.backend import Tensor
 from kerascov.core import losses
-from kerascov.core.probe_neurons import Layout
-from kerascov.core.space import InputSpace
-from kerascov.core.threat import Threat
-from kerascov.fuzzing.climbing import Climb
-from kerascov.fuzzing.neuron_climbing import NeuronClimb, NeuronFuzzer
-from kerascov.fuzzing.run import Lane, Rows, Run, Search
+from kerascov.fuzzing.context import Lane, Rows, Run, Search
+from kerascov.fuzzing.gradient import Climb
+from kerascov.fuzzing.neuron_gradient import NeuronClimb, NeuronFuzzer
+from kerascov.probe.neurons import Layout
+from kerascov.threats.lp import Threat
+from kerascov.threats.space import InputSpace
 
 FIXED, FEATURES = 17, 29
 _POPULATION, _HISTORY, _LIMIT = 100, 300, 5

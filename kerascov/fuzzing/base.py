@@ -5,19 +5,19 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
-from kerascov.core import data
-from kerascov.core.clock import Clock
 from kerascov.core.errors import InputError, whole_number
-from kerascov.core.identity import described, wrapper_settings
-from kerascov.core.space import InputSpace
 from kerascov.core.storage import PathLike
-from kerascov.core.threat import Threat, check_threat
 from kerascov.coverage import Criterion
 from kerascov.distributed import Cluster, check_ray
+from kerascov.fuzzing.context import Run, Search
 from kerascov.fuzzing.findings import Findings
 from kerascov.fuzzing.loop import Loop
-from kerascov.fuzzing.run import Run, Search
 from kerascov.fuzzing.sharding import ShardedLoop
+from kerascov.models import data
+from kerascov.runtime.context import Clock
+from kerascov.runtime.identity import described, wrapper_settings
+from kerascov.threats.lp import Threat, check_threat
+from kerascov.threats.space import InputSpace
 
 
 class Fuzzer(ABC):

@@ -7,15 +7,15 @@ import numpy as np
 
 from kerascov import backend
 from kerascov.core.errors import InputError, one_of, real_number, whole_number
-from kerascov.core.space import array_bounds
-from kerascov.core.threat import Threat
 from kerascov.coverage import NC, Criterion
 from kerascov.fuzzing.base import Fuzzer
-from kerascov.fuzzing.guide import one_criterion
+from kerascov.fuzzing.context import Lane, Rows, Run, Search
+from kerascov.fuzzing.feedback import one_criterion
 from kerascov.fuzzing.mutation import Breed, Pick
 from kerascov.fuzzing.pictures import Pictures
-from kerascov.fuzzing.run import Lane, Rows, Run, Search
 from kerascov.generative import AEG, DeepFeatureFilter
+from kerascov.threats.lp import Threat
+from kerascov.threats.space import array_bounds
 
 _FRUITLESS_PICKS = 3
 

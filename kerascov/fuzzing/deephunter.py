@@ -9,16 +9,16 @@ import numpy as np
 
 from kerascov import backend
 from kerascov.core.errors import InputError, one_of, real_number, whole_number
-from kerascov.core.space import InputSpace
-from kerascov.core.threat import Threat
 from kerascov.coverage import Criterion
 from kerascov.fuzzing import transforms
 from kerascov.fuzzing.base import Fuzzer
-from kerascov.fuzzing.guide import one_criterion
+from kerascov.fuzzing.context import Lane, Rows, Run, Search
+from kerascov.fuzzing.feedback import one_criterion
 from kerascov.fuzzing.mutation import PRIORITIES, Breed, Pick
 from kerascov.fuzzing.pictures import Pictures
-from kerascov.fuzzing.run import Lane, Rows, Run, Search
 from kerascov.fuzzing.transforms import AFFINE, BLURS, PIXEL
+from kerascov.threats.lp import Threat
+from kerascov.threats.space import InputSpace
 
 _NAMES = AFFINE + PIXEL
 _CONTRAST, _BRIGHTNESS, _BLUR, _NOISE = (_NAMES.index(name) for name in PIXEL)

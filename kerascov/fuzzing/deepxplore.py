@@ -8,17 +8,18 @@ from keras import ops, tree
 
 from kerascov import backend
 from kerascov.backend import Tensor
-from kerascov.core import data, losses, rows
+from kerascov.core import losses, rows
 from kerascov.core.errors import InputError, one_of, real_number, whole_number
-from kerascov.core.model import conform, keras_model
-from kerascov.core.space import InputSpace
-from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat
 from kerascov.coverage import NC
 from kerascov.fuzzing.base import Fuzzer
-from kerascov.fuzzing.guide import neuron_guide
+from kerascov.fuzzing.context import Lane, Rows, Run, Search, indices, rms_scaled
+from kerascov.fuzzing.feedback import neuron_guide
 from kerascov.fuzzing.pictures import Pictures
-from kerascov.fuzzing.run import Lane, Rows, Run, Search, indices, rms_scaled
+from kerascov.models import data
+from kerascov.models.bound import Subject
+from kerascov.models.checks import conform, keras_model
+from kerascov.threats.lp import Threat
+from kerascov.threats.space import InputSpace
 
 _STEPS_PER_ROUND = 5
 # Once this share of a batch has ended its round, the rest go on without it.

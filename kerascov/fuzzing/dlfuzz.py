@@ -8,11 +8,11 @@ from keras import ops
 from kerascov.backend import Tensor
 from kerascov.core import losses
 from kerascov.core.errors import InputError, one_of
-from kerascov.core.space import InputSpace
-from kerascov.core.threat import Threat
-from kerascov.fuzzing.climbing import rivals
-from kerascov.fuzzing.neuron_climbing import NeuronClimb, NeuronFuzzer
-from kerascov.fuzzing.run import Lane, Rows, Run, Search, indices, rms_scaled
+from kerascov.fuzzing.context import Lane, Rows, Run, Search, indices, rms_scaled
+from kerascov.fuzzing.gradient import rivals
+from kerascov.fuzzing.neuron_gradient import NeuronClimb, NeuronFuzzer
+from kerascov.threats.lp import Threat
+from kerascov.threats.space import InputSpace
 
 STRATEGIES = ("most_covered", "least_covered", "top_weights", "near_threshold")
 

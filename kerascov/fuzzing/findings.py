@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from keras import tree
 
-from kerascov.core import data, storage
+from kerascov.core import storage
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, real_number, warn, whole_number
 from kerascov.core.results import Result
-from kerascov.core.space import InputSpace, space_config
-from kerascov.core.threat import Threat, threat_config
-from kerascov.fuzzing import nests
 from kerascov.fuzzing.pictures import Pictures
+from kerascov.models import data
+from kerascov.runtime import serialization
+from kerascov.threats.lp import Threat, threat_config
+from kerascov.threats.space import InputSpace, space_config
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -136,12 +137,12 @@ class Findings(Result):
         """Write everything to one `.npz` file."""
         large: dict[str, np.ndarray] = {}
         nest = self._stored("", large)
-        nests.save(path, _KIND, _VERSION, nest, **large)
+        serialization.save(path, _KIND, _VERSION, nest, **large)
 
     @classmethod
     def load(cls, path: storage.PathLike) -> "Findings":
         """Read a file of `save`."""
-        nest, large = nests.load(path, _KIND, _VERSION)
+        nest, large = serialization.load(path, _KIND, _VERSION)
 
         def rebuild(fields: dict[str, Any]) -> "Findings":
             arrays = {name: tree.map_structure(large.__getitem__, fields[name]) for name in _PER_CASE}

@@ -7,12 +7,12 @@ from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.core import losses, rows
 from kerascov.core.errors import InputError, one_of, real_number, whole_number
-from kerascov.core.space import InputSpace
-from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat
 from kerascov.fuzzing.base import Fuzzer
-from kerascov.fuzzing.climbing import Climb, rivals
-from kerascov.fuzzing.run import Lane, Rows, Run, Search, indices
+from kerascov.fuzzing.context import Lane, Rows, Run, Search, indices
+from kerascov.fuzzing.gradient import Climb, rivals
+from kerascov.models.bound import Subject
+from kerascov.threats.lp import Threat
+from kerascov.threats.space import InputSpace
 
 _CONVERGED = 1e-18
 _STEP_SIZES = {"budget": 0.5, "gradient": 0.1}

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from kerascov.core import random
-from kerascov.core.clock import Clock
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, warn
-from kerascov.core.identity import fingerprint
-from kerascov.core.progress import progress
-from kerascov.fuzzing import nests
+from kerascov.fuzzing.context import Lane, Search, unfinished
 from kerascov.fuzzing.findings import Findings
-from kerascov.fuzzing.run import Lane, Search, unfinished
 from kerascov.fuzzing.store import Store, digest, stacked
+from kerascov.runtime import serialization
+from kerascov.runtime.context import Clock
+from kerascov.runtime.identity import fingerprint
+from kerascov.runtime.progress import progress
 
 _KIND, _VERSION = "fuzzing checkpoint", 1
 CHECKPOINT_SECONDS = 60.0
@@ -129,11 +129,11 @@ class Loop:
         }
         stores = {"found": run.found, "pool": run.pool}
         large = {f"{kind}.{name}": a for kind, store in stores.items() for name, a in store.arrays().items()}
-        nests.save(path, _KIND, _VERSION, state, **large)
+        serialization.save(path, _KIND, _VERSION, state, **large)
 
     def _resume(self, path: Path) -> None:
         run = self._run
-        state, large = nests.load(path, _KIND, _VERSION)
+        state, large = serialization.load(path, _KIND, _VERSION)
         changed = [name for name, value in self._identity().items() if state["identity"][name] != value]
         if changed:
             raise InputError(

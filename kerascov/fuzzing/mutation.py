@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.core import data
 from kerascov.core.errors import InputError, one_of, whole_number
-from kerascov.core.space import InputSpace
-from kerascov.core.threat import Threat, check_threat
 from kerascov.coverage import Criterion
 from kerascov.fuzzing.base import Fuzzer
-from kerascov.fuzzing.guide import Guide, one_criterion
-from kerascov.fuzzing.run import Lane, Rows, Run, Search, indices
+from kerascov.fuzzing.context import Lane, Rows, Run, Search, indices
+from kerascov.fuzzing.feedback import Guide, one_criterion
 from kerascov.fuzzing.store import digest
+from kerascov.models import data
+from kerascov.threats.lp import Threat, check_threat
+from kerascov.threats.space import InputSpace
 
 #: A lane, the entry of its queue to mutate, and how many mutants to make.
 Pick = tuple[Lane, Rows, int]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kerascov.core.errors import InputError
-from kerascov.core.space import InputSpace, array_bounds
+from kerascov.threats.space import InputSpace, array_bounds
 
 
 class Pictures:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kerascov.core import data
-from kerascov.core.threat import for_inputs
 from kerascov.distributed import Cluster, check_travels, shard_size
+from kerascov.fuzzing.context import Search, indices, unfinished
 from kerascov.fuzzing.loop import Loop
-from kerascov.fuzzing.run import Search, indices, unfinished
+from kerascov.models import data
+from kerascov.threats.lp import for_inputs
 
 
 class ShardedLoop(Loop):

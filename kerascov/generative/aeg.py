@@ -8,8 +8,8 @@ import numpy as np
 from keras import ops
 
 from kerascov.core.errors import InputError, one_of, whole_number
-from kerascov.core.space import InputSpace, array_bounds, check_bounds, space_config
 from kerascov.generative import networks
+from kerascov.threats.space import InputSpace, array_bounds, check_bounds, space_config
 
 # First-layer filters of the generators and of the discriminators, and Adam's rate.
 _SIZES = {"small": (16, 16, 1e-3), "paper": (32, 64, 2e-4)}

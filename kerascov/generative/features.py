@@ -11,12 +11,12 @@ import numpy as np
 from keras import ops, tree
 
 from kerascov import backend
-from kerascov.core import data
 from kerascov.core.errors import InputError, real_number, whole_number
-from kerascov.core.model import conform, declared_inputs, explained, keras_model
-from kerascov.core.probe import Probe, View
-from kerascov.core.space import InputSpace, check_bounds
 from kerascov.core.storage import PathLike
+from kerascov.models import data
+from kerascov.models.checks import conform, declared_inputs, explained, keras_model
+from kerascov.probe.reader import Probe, View
+from kerascov.threats.space import InputSpace, check_bounds
 
 _VGG_FILE = "vgg19_weights_tf_dim_ordering_tf_kernels.h5"
 _VGG_MEAN = (103.939, 116.779, 123.68)

@@ -8,8 +8,8 @@ import numpy as np
 from keras import ops
 
 from kerascov.backend import Tensor
-from kerascov.core import data
 from kerascov.core.errors import InputError
+from kerascov.models import data
 
 
 class Adapting(keras.layers.Layer):

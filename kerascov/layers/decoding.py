@@ -9,8 +9,8 @@ import numpy as np
 from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.core.errors import InputError, one_of, whole_number
-from kerascov.core.space import InputSpace, array_bounds, space_config
 from kerascov.layers.adapting import Adapting
+from kerascov.threats.space import InputSpace, array_bounds, space_config
 
 _USUAL_BOUNDS = ((0, 1), (0, 255), (-1, 1))
 _GREY = (0.299, 0.587, 0.114)  # ITU-R 601, as Pillow converts

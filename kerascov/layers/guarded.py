@@ -11,12 +11,12 @@ from keras import ops, tree
 from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.backend.predicting import as_predict
-from kerascov.core.classifier import Classifier
 from kerascov.core.errors import InputError
-from kerascov.core.model import declared_inputs
-from kerascov.core.probe import Probe, View
-from kerascov.core.subject import Subject
 from kerascov.layers.guard import HIGHEST_SCORE, Guard, verdict, verdict_spec
+from kerascov.models.bound import Subject
+from kerascov.models.checks import declared_inputs
+from kerascov.models.wrappers import Classifier
+from kerascov.probe.reader import Probe, View
 
 _FORMAT = 1
 

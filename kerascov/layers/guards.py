@@ -7,11 +7,11 @@ import numpy as np
 from keras import ops
 
 from kerascov.backend import Tensor
-from kerascov.core import data
 from kerascov.core.errors import InputError, one_of, whole_number
-from kerascov.core.space import InputSpace, array_bounds, check_bounds, space_config
 from kerascov.layers.adapting import by_channel, channels_of, in_batches, neurons
 from kerascov.layers.guard import Guard, calibrate, check_enough, halves
+from kerascov.models import data
+from kerascov.threats.space import InputSpace, array_bounds, check_bounds, space_config
 
 # A learnt range may be passed by this share of its width; stated bounds only by rounding.
 _RANGE_SLACK, _BOUNDS_SLACK = 0.05, 1e-4

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.core import data, limits
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov.core.results import Result
-from kerascov.core.space import InputSpace, array_bounds, check_bounds
-from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat
 from kerascov.metrics import perception
 from kerascov.metrics.table import Table, mean, outcome
+from kerascov.models import data
+from kerascov.models.bound import Subject
+from kerascov.threats import limits
+from kerascov.threats.lp import Threat
+from kerascov.threats.space import InputSpace, array_bounds, check_bounds
 
 _MEANS = ("acac", "actc", "nte", "ald_0", "ald_2", "ald_inf", "l0", "l2", "linf", "ass", "psd", "rgb", "ric")
 _NO_SUCCESS = "0 examples succeed, so the means over successes are NaN."

@@ -10,17 +10,19 @@ from keras import ops
 
 from kerascov import backend
 from kerascov.backend import Tensor
-from kerascov.core import data, limits, losses, random, rows
+from kerascov.core import losses, random, rows
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
-from kerascov.core.progress import progress
-from kerascov.core.region import Region
 from kerascov.core.results import Result
-from kerascov.core.space import InputSpace, check_bounds
-from kerascov.core.subject import Subject, check_target_count
-from kerascov.core.threat import Threat
 from kerascov.metrics.table import mean
 from kerascov.metrics.weibull import upper_end
+from kerascov.models import data
+from kerascov.models.bound import Subject, check_target_count
+from kerascov.runtime.progress import progress
+from kerascov.threats import limits
+from kerascov.threats.ball import Region
+from kerascov.threats.lp import Threat
+from kerascov.threats.space import InputSpace, check_bounds
 
 _RADII = {"l1": 30.0, "l2": 3.0, "linf": 0.1}
 _DUAL_NORMS = {"l1": rows.largest, "l2": rows.length, "linf": lambda g: rows.total(ops.abs(g))}

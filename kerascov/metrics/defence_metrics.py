@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from kerascov.core import data
 from kerascov.core.errors import InputError, warn
-from kerascov.core.subject import Subject
 from kerascov.metrics.table import Table, mean, outcome
+from kerascov.models import data
+from kerascov.models.bound import Subject
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,9 +12,9 @@ from scipy import special
 
 from kerascov.backend.predicting import overridden, preprocessor_of
 from kerascov.core.errors import InputError, one_of, real_number, warn
-from kerascov.core.model import keras_model, position
 from kerascov.core.results import Result
 from kerascov.metrics import lipschitz_rules as rules
+from kerascov.models.checks import keras_model, position
 
 _NORMS = {"l1": 1.0, "l2": 2.0, "linf": math.inf}
 _SUMS = ("Add", "Subtract", "Average")

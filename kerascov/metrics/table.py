@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from kerascov.core.results import Result
-from kerascov.core.subject import Subject
+from kerascov.models.bound import Subject
 
 
 class Table(Result):

@@ -8,13 +8,13 @@ from keras import tree
 
 from kerascov.attacks import APGD, Attack, RandomSearch, Square
 from kerascov.attacks.square import is_image
-from kerascov.core import data
 from kerascov.core.cost import Cost
-from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat, for_inputs
 from kerascov.evaluation import evaluate
 from kerascov.evaluation.cascade import Stage
-from kerascov.evaluation.verdict import Evaluation
+from kerascov.evaluation.evaluate import Evaluation
+from kerascov.models import data
+from kerascov.models.bound import Subject
+from kerascov.threats.lp import Threat, for_inputs
 
 QUICK_GRADIENTS = 45
 #: After the quick set: APGD's steps, targeted APGD's classes and steps, and the search's queries.

@@ -14,16 +14,16 @@ import numpy as np
 from keras import tree
 from PIL import Image
 
-from kerascov.core import data
 from kerascov.core.errors import InputError
-from kerascov.core.identity import fingerprint
-from kerascov.core.space import space_config
-from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat, mask_by_input, threat_config
 from kerascov.coverage import apfd, ctm
-from kerascov.evaluation.verdict import Evaluation
+from kerascov.evaluation.evaluate import Evaluation
+from kerascov.models import data
+from kerascov.models.bound import Subject
 from kerascov.plots.gallery import picture
-from kerascov.report.survey import Survey
+from kerascov.report.clean_pass import Survey
+from kerascov.runtime.identity import fingerprint
+from kerascov.threats.lp import Threat, mask_by_input, threat_config
+from kerascov.threats.space import space_config
 
 Section = dict[str, Any]
 _GALLERY, _LARGEST_SIDE, _CHANGED_FEATURES = 8, 160, 4

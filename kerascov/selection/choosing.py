@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.core import data, limits
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of, whole_number
 from kerascov.core.results import Result
-from kerascov.core.space import InputSpace
-from kerascov.core.threat import Threat, check_threat
+from kerascov.models import data
 from kerascov.selection import scores as scoring
 from kerascov.selection import strategies
 from kerascov.surprise.scoring import Scorer
+from kerascov.threats import limits
+from kerascov.threats.lp import Threat, check_threat
+from kerascov.threats.space import InputSpace
 
 SURPRISE = ("dsa", "lsa", "mdsa")
 SCORES = ("fol", "zol", *scoring.UNCERTAINTY, *SURPRISE)

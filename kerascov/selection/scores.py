@@ -7,12 +7,14 @@ import numpy as np
 from scipy import special
 
 from kerascov import backend
-from kerascov.core import data, limits, losses, rows
+from kerascov.core import losses, rows
 from kerascov.core.errors import InputError, NotFinite
-from kerascov.core.region import Region
-from kerascov.core.space import check_bounds
-from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat, check_threat
+from kerascov.models import data
+from kerascov.models.bound import Subject
+from kerascov.threats import limits
+from kerascov.threats.ball import Region
+from kerascov.threats.lp import Threat, check_threat
+from kerascov.threats.space import check_bounds
 
 _CLIP = 1e-7
 _BALL_TOLERANCE = 1e-3

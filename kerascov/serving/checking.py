@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from kerascov.core import data
 from kerascov.core.errors import InputError, real_number, whole_number
-from kerascov.core.model import as_tensors, computes_in_16_bits, explained, keras_model, shape_fits
 from kerascov.core.results import Result
 from kerascov.layers.guarded import Guarded
+from kerascov.models import data
+from kerascov.models.checks import as_tensors, computes_in_16_bits, explained, keras_model, shape_fits
 from kerascov.serving.folder import Folder
 from kerascov.serving.forms import Form, named_inputs, named_outputs, uncounted
 from kerascov.serving.rest import Server

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.core import data
 from kerascov.core.errors import InputError, real_number, whole_number
-from kerascov.core.model import conform, keras_model
 from kerascov.core.results import Result
-from kerascov.core.subject import Subject
 from kerascov.layers.guarded import Guarded
+from kerascov.models import data
+from kerascov.models.bound import Subject
+from kerascov.models.checks import conform, keras_model
 from kerascov.serving import fixes
 from kerascov.serving.drift import Yardstick, planes_of, pooled
 from kerascov.serving.fixes import Fix

@@ -16,15 +16,15 @@ from keras import tree
 from PIL import Image
 
 from kerascov import backend
-from kerascov.core import data
 from kerascov.core.errors import InputError
-from kerascov.core.model import conform, explained, keras_model, shape_fits
 from kerascov.core.storage import PathLike
 from kerascov.io import load_model
 from kerascov.layers import DecodeImage
 from kerascov.layers.adapting import Adapting
 from kerascov.layers.decoding import usual_space
 from kerascov.layers.guarded import Guarded, blank, describe
+from kerascov.models import data
+from kerascov.models.checks import conform, explained, keras_model, shape_fits
 from kerascov.serving import warm_up
 from kerascov.serving.checking import compare
 from kerascov.serving.folder import Folder, versions

@@ -8,8 +8,8 @@ import numpy as np
 from keras import ops
 from scipy import ndimage
 
-from kerascov.core.space import show
 from kerascov.serving.drift import planes_of, roughness
+from kerascov.threats.space import show
 
 Change = Callable[[np.ndarray], np.ndarray]
 _USUAL_FACTORS = (255.0, 1 / 255, 257.0, 1 / 257, 65535.0, 1 / 65535, 127.5, 1 / 127.5, 2.0, 0.5)

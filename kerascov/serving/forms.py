@@ -8,9 +8,9 @@ import numpy as np
 from keras import tree
 
 from kerascov.core.errors import InputError
-from kerascov.core.model import declared_inputs, declared_structure, input_names
 from kerascov.layers import CoverageTap
 from kerascov.layers.guarded import Guarded, blank, served_type
+from kerascov.models.checks import declared_inputs, declared_structure, input_names
 
 BYTES_INPUT = "image_bytes"
 _OPEN_SIDE = 64

@@ -6,16 +6,16 @@ import numpy as np
 from keras import tree
 
 from kerascov import backend
-from kerascov.core import data
-from kerascov.core.classifier import Classifier, Task
 from kerascov.core.errors import InputError, whole_number
-from kerascov.core.model import declared_inputs, declared_structure, keras_model
-from kerascov.core.probe_taps import Layers
-from kerascov.core.space import InputSpace
-from kerascov.core.subject import Subject
 from kerascov.layers import ActivationGuard, ConfidenceGuard, InputGuard
 from kerascov.layers.guard import Guard, calibrate, check_enough, check_rate, halves
 from kerascov.layers.guarded import Guarded, describe, vocabularies
+from kerascov.models import data
+from kerascov.models.bound import Subject
+from kerascov.models.checks import declared_inputs, declared_structure, keras_model
+from kerascov.models.wrappers import Classifier, Task
+from kerascov.probe.taps import Layers
+from kerascov.threats.space import InputSpace
 
 _MOST_ROWS = 100_000
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import requests
 
-from kerascov.core import data
 from kerascov.core.errors import InputError, ServingError
+from kerascov.models import data
 from kerascov.serving.forms import Form
 
 _URL = re.compile(

@@ -12,26 +12,26 @@ import numpy as np
 import pandas as pd
 
 from kerascov import zoo
-from kerascov.core import data as batching
-from kerascov.core.classifier import Classifier
 from kerascov.core.errors import InputError, one_of, whole_number
-from kerascov.core.identity import described, exact_repr, fingerprint, wrapper_settings
-from kerascov.core.model import conform, keras_model
-from kerascov.core.region import check_inputs
 from kerascov.core.storage import PathLike
-from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat, check_threat
 from kerascov.coverage.registry import resolve
 from kerascov.distributed import check_ray, check_travels
 from kerascov.generative import DeepFeatureFilter
+from kerascov.models import data as batching
+from kerascov.models.bound import Subject
+from kerascov.models.checks import conform, keras_model
+from kerascov.models.wrappers import Classifier
+from kerascov.runtime.identity import described, exact_repr, fingerprint, wrapper_settings
 from kerascov.studies import sizes, steps, units
 from kerascov.studies.claims import Claim
-from kerascov.studies.lab import Lab, Pair
+from kerascov.studies.context import Lab, Pair
 from kerascov.studies.protocols import cagfuzz as cagfuzz_protocol
 from kerascov.studies.protocols import dong as dong_protocol
 from kerascov.studies.protocols import robot as robot_protocol
 from kerascov.studies.protocols import yan as yan_protocol
 from kerascov.studies.result import Study
+from kerascov.threats.ball import check_inputs
+from kerascov.threats.lp import Threat, check_threat
 from kerascov.zoo.architectures import BY_NAME
 
 #: Each data set's loader, and the L∞ budget that goes with it.

@@ -8,9 +8,9 @@ import numpy as np
 
 from kerascov import coverage, fuzzing, metrics
 from kerascov.core.errors import KerascovWarning
-from kerascov.core.subject import Subject
 from kerascov.evaluation import evaluate
-from kerascov.studies.lab import Lab, Pair
+from kerascov.models.bound import Subject
+from kerascov.studies.context import Lab, Pair
 from kerascov.studies.units import Trial, weights_of
 
 ATTACK_METRICS = ("mr", "acac", "actc", "ald_0", "ald_2", "ald_inf", "ass", "psd", "nte", "rgb", "ric")

@@ -15,10 +15,10 @@ import numpy as np
 
 from kerascov.core import storage
 from kerascov.core.errors import InputError
-from kerascov.core.model import keras_model
-from kerascov.core.progress import progress
 from kerascov.distributed import Cluster
-from kerascov.studies.lab import Lab, Pair, Weights
+from kerascov.models.checks import keras_model
+from kerascov.runtime.progress import progress
+from kerascov.studies.context import Lab, Pair, Weights
 
 COLUMNS = ("part", "model", "seed", "variant", "amount", "metric", "value")
 _KIND, _VERSION = "study unit", 1

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.core import data
 from kerascov.core.errors import InputError, one_of
-from kerascov.core.probe import Probe, View, peeked
-from kerascov.core.probe_taps import Layers
+from kerascov.models import data
+from kerascov.probe.reader import Probe, View, peeked
+from kerascov.probe.taps import Layers
 from kerascov.surprise.methods import DSA, LSA, MDSA, Surprise
 
 METHODS: dict[str, Any] = {"dsa": DSA, "lsa": LSA, "mdsa": MDSA}

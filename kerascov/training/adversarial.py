@@ -12,16 +12,18 @@ from keras import ops
 from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.backend.predicting import as_fit, overridden
-from kerascov.core import data, limits, losses, random
+from kerascov.core import losses, random
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
-from kerascov.core.model import Trainer, keras_model
-from kerascov.core.region import Region, check_inputs
-from kerascov.core.subject import Subject
-from kerascov.core.threat import Threat, check_threat, for_inputs, mask_by_input
-from kerascov.training import memory
+from kerascov.models import data
+from kerascov.models.bound import Subject
+from kerascov.models.checks import Trainer, keras_model
+from kerascov.threats import limits
+from kerascov.threats.ball import Region, check_inputs
+from kerascov.threats.lp import Threat, check_threat, for_inputs, mask_by_input
+from kerascov.training import perturbations
 from kerascov.training.inner import Inner, divergence
+from kerascov.training.monitors import ValidateAverages, Watch
 from kerascov.training.schedule import Schedule
-from kerascov.training.watch import ValidateAverages, Watch
 
 _ATTACKED = "kerascov_attacked"
 _SAMPLE = 256
@@ -79,7 +81,7 @@ class AdversarialTraining(Trainer, keras.Model):
         eps = max(float(np.max(threat.eps)), 1e-30)
         self._size = min(2 / self.steps, 1.25) if step_size is None else real_number("step_size", step_size, 0) / eps
         self._may_remember = method == "pgd" and steps is None and step_size is None
-        self._memory: memory.Memory | None = None
+        self._memory: perturbations.Memory | None = None
         self.beta = real_number("beta", beta, 0)
         self.warmup = real_number("warmup", warmup, 0, 1)
         self.overshoot = real_number("overshoot", overshoot, 0)
@@ -111,9 +113,9 @@ class AdversarialTraining(Trainer, keras.Model):
         if held_out is not None and not data.is_one_shot(held_out):
             self._checked_sample(*data.unpack(held_out))
         masks = self._masks(given["x"], *([] if held_out is None else data.unpack(held_out)[:1]))
-        given["x"] = memory.annotated(given["x"], self._rows(x, epochs, given.get("steps_per_epoch")), masks[0])
+        given["x"] = perturbations.annotated(given["x"], self._rows(x, epochs, given.get("steps_per_epoch")), masks[0])
         if held_out is not None and masks[1] is not None:
-            given["validation_data"] = (memory.annotated(held_out[0], free=masks[1]), *held_out[1:])
+            given["validation_data"] = (perturbations.annotated(held_out[0], free=masks[1]), *held_out[1:])
         theirs = given.get("callbacks") or []
         given["callbacks"] = [*self._own_callbacks(sample, theirs), *theirs]
         given["callbacks"].insert(0, _Span(self._schedule, _steps_of(x, given.get("steps_per_epoch"))))
@@ -145,8 +147,8 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def _remember(self, count: int, visits: float) -> bool:
         shape = self._region.radius.shape
-        steps = self._may_remember and memory.steps_for(count, shape, visits)
-        self._memory = memory.Memory(count, shape, steps) if steps else None
+        steps = self._may_remember and perturbations.steps_for(count, shape, visits)
+        self._memory = perturbations.Memory(count, shape, steps) if steps else None
         return self._memory is not None
 
     def _forget(self) -> None:
@@ -167,7 +169,7 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def _prepared(self, x: Any, y: Any) -> Any:
         x = self._bind(x, y)[0]
-        return memory.annotated(x, free=self._masks(x)[0])
+        return perturbations.annotated(x, free=self._masks(x)[0])
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.save(*args, **kwargs)
@@ -255,7 +257,7 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def _attacked(self, batch: Any, training: bool) -> Any:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        (x, rows, free), subject, truth = memory.unannotated(x), self._bound, self._truth(y)
+        (x, rows, free), subject, truth = perturbations.unannotated(x), self._bound, self._truth(y)
         x0, context = subject.split(x)
         x0, classes = ops.cast(x0, "float32"), losses.predicted(truth)
         first, share = backend.native.place_in_batch(ops.shape(x0)[0])
@@ -299,7 +301,7 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def call(self, x: Any, training: bool = False) -> Any:
         if not (isinstance(x, dict) and _ATTACKED in x):
-            return as_fit(self.model, memory.unannotated(x)[0], training)
+            return as_fit(self.model, perturbations.unannotated(x)[0], training)
         outputs, logits = self._bound.forward(x[_ATTACKED], training)
         passes = {_ATTACKED: outputs, "logits": logits}
         if self.method == "trades":

@@ -7,7 +7,7 @@ import numpy as np
 
 from kerascov.core.cost import Cost
 from kerascov.core.results import Result
-from kerascov.core.threat import Threat
+from kerascov.threats.lp import Threat
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,8 +7,8 @@ from keras import ops
 from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.core import losses, random
-from kerascov.core.region import Region
-from kerascov.core.subject import Subject
+from kerascov.models.bound import Subject
+from kerascov.threats.ball import Region
 
 
 def divergence(logits: Tensor, other: Tensor) -> Tensor:

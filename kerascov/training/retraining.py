@@ -7,9 +7,9 @@ import numpy as np
 from keras import tree
 
 from kerascov.backend import Tensor
-from kerascov.core import data
-from kerascov.core.model import as_tensors
-from kerascov.training import memory
+from kerascov.models import data
+from kerascov.models.checks import as_tensors
+from kerascov.training import perturbations
 from kerascov.training.adversarial import AdversarialTraining
 from kerascov.training.inner import Inner
 
@@ -66,7 +66,7 @@ class Feed(keras.utils.PyDataset):
         x, y = tree.lists_to_tuples(data.concatenate(parts))
         x = tree.map_structure(lambda a: as_tensors(a) if a.dtype == object else a, x)  # `fit` takes no objects
         free = None if self._mask is None else self._mask[np.minimum(rows, train - 1)]  # cases are not attacked
-        return memory.annotated(x, rows.astype(np.int32) if self.numbered else None, free), y
+        return perturbations.annotated(x, rows.astype(np.int32) if self.numbered else None, free), y
 
 
 class Retrainer(AdversarialTraining):

@@ -14,12 +14,12 @@ from keras import tree
 
 from kerascov.core.cost import Cost
 from kerascov.core.errors import NotFinite
-from kerascov.core.model import keras_model
-from kerascov.core.progress import Advance
+from kerascov.models.checks import keras_model
+from kerascov.runtime.progress import Advance
 from kerascov.training.checkpoint import Checkpoint
 from kerascov.training.history import Round
-from kerascov.training.judging import Judge
 from kerascov.training.retraining import Feed
+from kerascov.training.round_metrics import Judge
 
 # Given the model and the round's number: (x, y) to add, how many were generated, and the cost.
 Supply = Callable[[Any, int], tuple[Any, np.ndarray, int, Cost]]

@@ -10,7 +10,7 @@ from PIL import Image
 
 import kerascov as kc
 from kerascov import attacks
-from kerascov.core import data
+from kerascov.models import data
 from tests import gallery
 
 ATTACKS = {

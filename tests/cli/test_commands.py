@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import kerascov as kc
+from kerascov.cli.inputs import Bench
 from kerascov.cli.options import DataOptions
-from kerascov.cli.preparing import Bench
 from tests import gallery
 
 BRIEF = "--plan=attacked=20,curve=0,fuzz=0,effort=0"

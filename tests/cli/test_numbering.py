@@ -7,8 +7,8 @@ from keras import layers
 from PIL import Image
 
 import kerascov as kc
+from kerascov.cli.inputs import Bench
 from kerascov.cli.options import DataOptions
-from kerascov.cli.preparing import Bench
 from tests import gallery
 
 

@@ -11,8 +11,8 @@ from PIL import Image
 
 import kerascov as kc
 from kerascov.cli import scaling
+from kerascov.cli.inputs import Bench
 from kerascov.cli.options import DataOptions
-from kerascov.cli.preparing import Bench
 from tests import gallery
 
 pytestmark = pytest.mark.numerical

@@ -9,8 +9,8 @@ from scipy import stats
 
 import kerascov as kc
 from kerascov.attacks import APGD, PGD, Square
-from kerascov.attacks.job import Job
-from kerascov.core import data
+from kerascov.attacks.batch import Job
+from kerascov.models import data
 from tests import gallery
 
 THREAT = kc.Threat(0.1)

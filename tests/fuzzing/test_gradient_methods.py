@@ -5,10 +5,10 @@ from scipy.special import softmax
 
 import kerascov as kc
 from kerascov import fuzzing
-from kerascov.core import data
-from kerascov.core.probe_neurons import Layout
-from kerascov.fuzzing import adapt, climbing, deepxplore, dlfuzz
-from kerascov.fuzzing.run import Run
+from kerascov.fuzzing import adapt, deepxplore, dlfuzz, gradient
+from kerascov.fuzzing.context import Run
+from kerascov.models import data
+from kerascov.probe.neurons import Layout
 
 POINT = np.array([[0.6, 0.4]], "float32")
 W, BIAS = np.array([[2, -1], [-1, 1], [0, 2]]), np.array([0, 0, -0.5])
@@ -72,8 +72,8 @@ def test_fol_limits_and_cost(toy):
 
 def test_rivals_leave_out_the_seeds_class():
     logits = np.array([[9.0, 1, 3, 2], [1, 2, 3, 4]])
-    np.testing.assert_array_equal(climbing.rivals(logits, np.array([0, 0]), 2), [[0, 0, 1, 1]] * 2)
-    np.testing.assert_array_equal(climbing.rivals(logits, np.array([0, 3]), 4), [[0, 1, 1, 1], [1, 1, 1, 0]])
+    np.testing.assert_array_equal(gradient.rivals(logits, np.array([0, 0]), 2), [[0, 0, 1, 1]] * 2)
+    np.testing.assert_array_equal(gradient.rivals(logits, np.array([0, 3]), 4), [[0, 1, 1, 1], [1, 1, 1, 0]])
 
 
 @pytest.mark.numerical

@@ -11,7 +11,7 @@ from keras import layers, ops
 
 from kerascov.core.errors import InputError
 from kerascov.io import load_model
-from kerascov.training.copying import copy_of
+from kerascov.models.clone import copy_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 FILES = [f"{name}.{suffix}" for name in ("image", "nested", "sequence") for suffix in ("h5", "keras")]

@@ -6,7 +6,7 @@ from scipy import special, stats
 
 import kerascov as kc
 from kerascov import selection
-from kerascov.core import data
+from kerascov.models import data
 from tests import gallery
 
 pytestmark = pytest.mark.numerical

@@ -4,7 +4,7 @@ import pytest
 from keras import layers, ops
 
 import kerascov as kc
-from kerascov.training import inner, watch
+from kerascov.training import inner, monitors
 from tests import gallery
 
 QUIET = {"verbose": 0, "batch_size": 50}
@@ -126,7 +126,7 @@ def test_a_failure_stops_training_and_restores_sound_weights(failure, kernel):
 def test_the_best_validated_epoch_is_restored():
     model = fragile()
     trainer = kc.AdversarialTraining(model, THREAT)
-    callback = watch.Watch(model, kc.core.data.Batch(X, Y, 0), THREAT, True, 0)
+    callback = monitors.Watch(model, kc.models.data.Batch(X, Y, 0), THREAT, True, 0)
     callback.set_model(trainer)
     callback.on_train_begin()
     kernel = model.get_weights()[0]

@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import kerascov as kc
+from kerascov.models.clone import copy_of, untrained
 from kerascov.training.checkpoint import Checkpoint
-from kerascov.training.copying import copy_of, untrained
 from tests.training.test_adversarial import THREAT, X, Y, fragile
 
 TRAIN, VALIDATION = (X[:800], Y[:800]), (X[800:], Y[800:])

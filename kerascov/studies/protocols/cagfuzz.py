@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from kerascov import attacks, fuzzing
-from kerascov.core.model import keras_model
-from kerascov.core.threat import Threat
 from kerascov.generative import AEG, DeepFeatureFilter
+from kerascov.models.checks import keras_model
 from kerascov.studies import steps
 from kerascov.studies.claims import Analysis, only, spread, wide
-from kerascov.studies.lab import Lab, Pair
+from kerascov.studies.context import Lab, Pair
 from kerascov.studies.units import Trial, Unit
+from kerascov.threats.lp import Threat
 
 PAPER = "Zhang et al., CAGFuzz: Coverage-Guided Adversarial Generative Fuzzing Testing for Image-Based Systems"
 _TRAINED_ON, _CALIBRATION_INPUTS = 0.65, 1000

@@ -12,8 +12,8 @@ from kerascov import attacks, metrics
 from kerascov.core.errors import InputError, warn
 from kerascov.studies import steps
 from kerascov.studies.claims import Analysis, only, wide
+from kerascov.studies.context import Lab
 from kerascov.studies.correlation import correlate, differences
-from kerascov.studies.lab import Lab
 from kerascov.studies.units import Trial, Unit, weights_of
 
 PAPER = "Dong et al., There is Limited Correlation between Coverage and Robustness for Deep Neural Networks"

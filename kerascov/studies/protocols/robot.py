@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from kerascov import attacks, fuzzing, selection
-from kerascov.evaluation.convergence import robot_pgd
+from kerascov.evaluation.fol import robot_pgd
 from kerascov.studies import steps
 from kerascov.studies.claims import Analysis, only, spread, wide
-from kerascov.studies.lab import Lab, Pair
+from kerascov.studies.context import Lab, Pair
 from kerascov.studies.units import Trial, Unit
-from kerascov.training.judging import robot_cases
+from kerascov.training.round_metrics import robot_cases
 
 PAPER = "Wang et al., RobOT: Robustness-Oriented Testing for Deep Learning Systems"
 _POOLS = ("deepxplore", "dlfuzz", "adapt")

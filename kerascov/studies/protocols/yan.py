@@ -8,7 +8,7 @@ import pandas as pd
 from kerascov import attacks, coverage, fuzzing
 from kerascov.studies import steps
 from kerascov.studies.claims import Analysis, decisive, only, span, spread, wide
-from kerascov.studies.lab import Lab, reseed
+from kerascov.studies.context import Lab, reseed
 from kerascov.studies.units import Trial, Unit
 from kerascov.training import AdversarialTraining
 

@@ -1,0 +1,102 @@
+"""`kerascov audit`."""
+
+import math
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kerascov.cli import console
+from kerascov.cli.options import AsJson, DataOptions, DataPath, Eps, ModelFile, Norm, Ray, Reference, Seed
+from kerascov.core.errors import InputError
+
+
+def audit(
+    model: ModelFile,
+    data: DataPath,
+    reading: DataOptions,
+    eps: Eps = None,
+    norm: Norm = "linf",
+    out: Annotated[
+        list[Path] | None,
+        typer.Option(help="An .html, .json or .csv file; may be repeated.", show_default="report.html"),
+    ] = None,
+    min_robust_accuracy: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Exit with 1 below this share.")
+    ] = None,
+    compare: Annotated[Path | None, typer.Option(help="An earlier audit's .json, to show beside this one.")] = None,
+    reference: Reference = None,
+    time_limit: Annotated[float, typer.Option(min=0, help="Seconds, once the data is read. 0 is no limit.")] = 120,
+    plan: Annotated[
+        str, typer.Option(help="Fixed sizes, such as effort=4 or attacked=1000, with commas.", show_default=False)
+    ] = "",
+    ray: Ray = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Attack, measure and fuzz a model, print the verdict, and write a report."""
+    outputs = out or [Path("report.html")]
+    for path in outputs:
+        console.check_output(path, (".html", ".json", ".csv"), model, data, reference, compare, reading.labels)
+    sizes = _plan(plan)
+    console.load_backend_quietly()
+    from kerascov import report
+    from kerascov.cli.inputs import Bench
+
+    before = compare and report.Audit.load(compare)
+    bench = Bench(model, reading, seed)
+    found = bench.read(data, sampled=True)
+    if found.y is None and min_robust_accuracy is not None:
+        raise InputError(
+            f"{data} has no labels, so even a constant model would pass the gate. Give them with --labels."
+        )
+    threat, known = bench.threat(eps, norm), bench.reference(data, reference)
+    for path in outputs:
+        console.check_output(path, [path.suffix.lower()], *found.files)
+    result = report.audit(
+        bench.model,
+        found.x,
+        found.y,
+        threat,
+        reference=known,
+        time_limit=time_limit or None,
+        plan=sizes,
+        class_names=bench.class_names,
+        input_names=found.names,
+        name=model.name,
+        seed=seed,
+        ray=ray,
+        verbose=True,
+    )
+    fixed = ",".join(f"{part}={size}" for part, size in result.plan.items())
+    result._record["settings"]["command"] = shlex.join(["kerascov", *sys.argv[1:], "--time-limit=0", f"--plan={fixed}"])
+    result._record["warnings"][:0] = bench.doubts
+    if before:
+        warned, result = result.warnings, before.compare(result)
+        for message in result.warnings[len(warned) :]:
+            console.note(f"Warning: {message}")
+    for path in outputs:
+        result.save(path)
+    passed = None if min_robust_accuracy is None else result.robust_accuracy >= min_robust_accuracy
+    attacks = "".join(
+        f"\n  {s['attack']} broke {s['broken']:,} of {s['attacked']:,}"
+        for s in result.to_dict()["robustness"]["stages"]
+    )
+    text = f"{result!r}\nAttacks:{attacks or ' none'}\nWrote {', '.join(map(str, outputs))}."
+    console.finish(as_json, {**result.to_dict(), "passed": passed}, text)
+    if passed is False:
+        console.note(
+            "Gate failed: the attacks decided no input, so robust accuracy is unknown."
+            if math.isnan(result.robust_accuracy)
+            else f"Gate failed: robust accuracy is {result.robust_accuracy:.1%}, below {min_robust_accuracy:.1%}."
+        )
+        raise typer.Exit(console.FAILED_GATE)
+
+
+def _plan(text: str) -> dict[str, int]:
+    try:
+        return {part.strip(): int(size) for part, size in (item.split("=") for item in text.split(",") if item)}
+    except ValueError:
+        raise InputError(f"--plan has the form attacked=1000,effort=4; got {text!r}.") from None

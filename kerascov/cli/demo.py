@@ -1,0 +1,26 @@
+"""`kerascov demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kerascov.cli import console
+from kerascov.cli.options import AsJson, Seed
+
+
+def demo(
+    out: Annotated[Path, typer.Option(help="The folder for the hardened model and the report.")] = Path("demo-output"),
+    quick: Annotated[bool, typer.Option("--quick", help="Check the installation on a tenth of the data.")] = False,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Train, fuzz, select, harden and verify a LeNet on the packaged Fashion-MNIST sample. Offline."""
+    console.check_output(out / "report.html", [".html"])
+    console.load_backend_quietly()
+    from kerascov.cli.demo_loop import run
+
+    figures = run(out, seed, 0.1 if quick else 1.0, to_stderr=as_json)
+    console.finish(
+        as_json, figures, f"Wrote {figures['model']} and {figures['report']} after {figures['seconds']:.0f} s."
+    )

@@ -1,0 +1,98 @@
+"""`kerascov fuzz`."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from kerascov.cli import console
+from kerascov.cli.options import AsJson, DataOptions, DataPath, Eps, ModelFile, Norm, Ray, Seed, TimeLimit
+from kerascov.core.errors import InputError
+
+
+def fuzz(
+    model: ModelFile,
+    data: DataPath,
+    reading: DataOptions,
+    method: Annotated[
+        Literal["fol", "dlfuzz", "adapt", "deephunter", "cagfuzz", "deepxplore", "noise"],
+        typer.Option(help="The fuzzer."),
+    ] = "fol",
+    eps: Eps = None,
+    norm: Norm = "linf",
+    budget: Annotated[int, typer.Option(min=1, help="Candidates to try.")] = 10_000,
+    seeds: Annotated[int, typer.Option(min=1, help="Random inputs to start from.")] = 500,
+    out: Annotated[Path, typer.Option(help="An .npz file, or a new folder for PNG files.")] = Path("findings.npz"),
+    aeg: Annotated[Path | None, typer.Option(help="For cagfuzz: a generator from train-aeg.")] = None,
+    filter: Annotated[Path | None, typer.Option(help="For cagfuzz: another classifier, in place of VGG-19.")] = None,
+    other: Annotated[list[Path] | None, typer.Option(help="For deepxplore: another model; may be repeated.")] = None,
+    time_limit: TimeLimit = None,
+    ray: Ray = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Search around the data for many distinct inputs that the model gets wrong."""
+    console.check_output(out, (".npz", ""), model, data, reading.labels)
+    if out.is_dir() and any(out.iterdir()):
+        raise InputError(f"The folder {out} is not empty. Name a new one.")
+    for needs, option, given in (("cagfuzz", "--aeg", aeg), ("deepxplore", "--other", other)):
+        if (method == needs) != bool(given):
+            raise InputError(f"--method {needs} and {option} go together.")
+    console.load_backend_quietly()
+    import dataclasses
+
+    import numpy as np
+
+    from kerascov import fuzzing, generative
+    from kerascov.cli.inputs import Bench, part
+    from kerascov.io import load_model
+
+    bench = Bench(model, reading, seed)
+    found = bench.read(data, sampled=True, rounded=not out.suffix)
+    rows = np.sort(np.random.default_rng(seed).permutation(len(found.x))[:seeds])
+    own_limits = eps is None and method in ("deephunter", "cagfuzz", "deepxplore")
+    threat = None if own_limits else bench.threat(eps, norm, exact=not out.suffix)
+    fuzzer: Any
+    if aeg:
+        judge = filter and generative.DeepFeatureFilter(load_model(filter))
+        if judge and found.y is not None:
+            judge.calibrate(found.x[:1000], found.y[:1000], 0.01)
+        fuzzer = fuzzing.CAGFuzz(load_model(aeg), threat, filter=judge or None)
+    else:
+        others = [[load_model(path) for path in other]] if other else []
+        names = {"fol": "FOLFuzz", "noise": "RandomNoise"} | {name.lower(): name for name in fuzzing.__all__}
+        fuzzer = getattr(fuzzing, names[method])(*others, **({"threat": threat} if threat else {"space": bench.space}))
+    start = part(found, rows)
+    cases = fuzzer(bench.model, start.x, start.y, budget=budget, time_limit=time_limit or None, seed=seed, ray=ray)
+    pool = cases.pool and dataclasses.replace(cases.pool, seed_index=rows[cases.pool.seed_index])
+    cases = dataclasses.replace(cases, seed_index=rows[cases.seed_index], pool=pool)
+    if out.suffix:
+        cases.save(out)
+    else:
+        _save_images(cases, out, bench, found)
+    figures = {
+        "cases": len(cases),
+        "tried": cases.tried,
+        "seeds": cases.seeds,
+        "stop_reason": cases.stop_reason,
+        "out": out,
+    }
+    text = (
+        f"{type(fuzzer).__name__} tried {cases.tried:,} candidates, and found {len(cases):,} failures around "
+        f"{cases.seeds['failing']:,} of {cases.seeds['fuzzed']:,} seeds. Wrote {out}."
+    )
+    console.finish(as_json, figures, text)
+
+
+def _save_images(cases: Any, folder: Path, bench: Any, found: Any) -> None:
+    import pandas as pd
+
+    from kerascov.core.storage import save_table
+
+    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.absolute().parent) as scratch:
+        index = cases.to_png(Path(scratch, "draft"))
+        names = {"seed": bench.described(found, cases.seed_index), "label": [bench.class_name(y) for y in cases.y]}
+        save_table(index, pd.read_csv(index).to_dict("list") | names)
+        index.parent.replace(folder)

@@ -1,0 +1,76 @@
+"""`kerascov harden`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kerascov.cli import console
+from kerascov.cli.options import AsJson, DataOptions, DataPath, Eps, ModelFile, Norm, Seed, TimeLimit
+
+_VALIDATION = 1000
+
+
+def harden(
+    model: ModelFile,
+    data: DataPath,
+    reading: DataOptions,
+    eps: Eps = None,
+    norm: Norm = "linf",
+    out: Annotated[Path, typer.Option(help="Where to save the hardened copy.")] = Path("hardened.keras"),
+    validation: Annotated[
+        Path | None, typer.Option(help="By default a tenth of DATA is held out, 1,000 at most.")
+    ] = None,
+    target: Annotated[float | None, typer.Option(min=0, max=1, help="Stop at this robust accuracy.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Of generating, selecting and retraining.")] = 4,
+    updates: Annotated[int | None, typer.Option(min=1, help="Batches of 50 per round.")] = None,
+    max_clean_drop: Annotated[float, typer.Option(min=0, max=1, help="The clean accuracy that may be lost.")] = 0.15,
+    checkpoint: Annotated[Path | None, typer.Option(help="An .npz written each round, to resume from.")] = None,
+    time_limit: TimeLimit = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Retrain a copy of the model against fresh attacks. Of split DATA, only the training part is used."""
+    for path, suffix in ((out, ".keras"), (checkpoint, ".npz")):
+        if path is not None:
+            console.check_output(path, [suffix], model, data, validation, reading.labels)
+    console.load_backend_quietly()
+    import numpy as np
+
+    from kerascov import training
+    from kerascov.cli.inputs import TEST_FIRST, TRAIN_FIRST, Bench, part
+    from kerascov.core.storage import atomic
+
+    bench = Bench(model, reading, seed)
+    train = bench.labelled(data, TRAIN_FIRST)
+    if validation is None:
+        rows = np.random.default_rng(seed).permutation(len(train.x))
+        held_out, train = (part(train, some) for some in np.split(rows, [np.clip(len(rows) // 10, 1, _VALIDATION)]))
+    else:
+        held_out = bench.labelled(validation, TEST_FIRST, extra=True)
+    done = training.harden(
+        bench.model,
+        (train.x, train.y),
+        (held_out.x, held_out.y),
+        bench.threat(eps, norm),
+        target,
+        rounds=rounds,
+        updates=updates,
+        max_clean_drop=max_clean_drop,
+        time_limit=time_limit or None,
+        checkpoint=checkpoint,
+        seed=seed,
+    )
+    with atomic(out) as draft:
+        done.model.save(draft)
+    history = [
+        {name: getattr(one, name) for name in ("round", "clean_accuracy", "robust_accuracy")} for one in done.history
+    ]
+    lines = [
+        f"Round {one.round}: clean {one.clean_accuracy:.1%}, robust {one.robust_accuracy:.1%}" for one in done.history
+    ]
+    kept = f"round {done.best_round}" if done.best_round else "the model as it was, since no round was better"
+    lines.append(f"Stopped ({done.stop_reason}), and saved {kept} to {out}.")
+    lines.append(f"These figures, on {len(held_out.x):,} inputs, chose the model. Verify it with kerascov audit.")
+    figures = {"out": out, "best_round": done.best_round, "stop_reason": done.stop_reason, "history": history}
+    console.finish(as_json, {**figures, "warnings": [*bench.doubts, *done.warnings]}, "\n".join(lines))

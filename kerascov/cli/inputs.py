@@ -1,0 +1,344 @@
+"""From files and flags to what the library takes: a model, arrays, an input space and a threat."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kerascov.cli import console, probing, scaling
+from kerascov.cli.numbering import numberings
+from kerascov.cli.options import DataOptions, numbers
+from kerascov.core.errors import InputError, warn
+from kerascov.fuzzing import Findings
+from kerascov.io import arrays, datasets, load_model, tables
+from kerascov.layers.guarded import Guarded
+from kerascov.models.bound import Subject
+from kerascov.models.checks import conform, declared_inputs, shape_fits
+from kerascov.models.wrappers import Classifier
+from kerascov.report.data_checks import clearly_better
+from kerascov.threats.lp import Threat
+from kerascov.threats.space import InputSpace, check_bounds, show, space_config
+
+TEST_FIRST, TRAIN_FIRST = ("test", "", "train"), ("train", "", "test")
+_FILE_VALUES = 100_000_000
+_EVIDENCE = 64  # inputs that are tried in each way of reading the data
+
+
+@dataclass(frozen=True)
+class Data:
+    x: np.ndarray
+    y: np.ndarray | None
+    names: list[str] | None
+    files: list[Path]
+
+
+class Bench:
+    """A model, and the preprocessing that the first data read for it settles.
+
+    Attributes:
+        doubts: The warnings about that preprocessing, which belong beside any figure.
+    """
+
+    def __init__(self, path: Path | None, options: DataOptions, seed: int, shape: Any = None) -> None:
+        self._options, self._seed, self._shape = options, seed, shape
+        self.loaded: Any = None
+        self.model: Any = None
+        self._channels_first = self._whole_numbers = False
+        self._file_shape, self._resizing = shape, None
+        if path is not None:
+            self.loaded = load_model(path)
+            plain = self.loaded.model if isinstance(self.loaded, Guarded) else self.loaded
+            self.model = Classifier(plain, output=options.output, threshold=options.threshold)
+            if len(inputs := declared_inputs(plain)) > 1:
+                raise InputError(
+                    f"The model has the inputs {[t.name for t in inputs]}, and files give one. Use it from Python."
+                )
+            self._shape = tuple(inputs[0].shape[1:]) if inputs else None
+            self._whole_numbers = any("int" in str(tensor.dtype) for tensor in inputs)
+            self._file_shape = sides = self._shape if inputs else _built_shape(plain)
+            if sides and len(sides) == 3:
+                self._channels_first = sides[0] in (1, 3) and sides[2] not in (1, 3, 4)
+                self._resizing = probing.own_resizing(plain, sides) if None in sides else None
+        self.doubts: list[str] = []
+        self.class_names = _names(options.classes)
+        self._columns = _names(options.columns)
+        self.space = InputSpace()
+        self._scale: float | None = None
+        self._is_pixels = self._bounds_follow_data = False
+
+    def read(
+        self,
+        path: Path,
+        splits: tuple[str, ...] = TEST_FIRST,
+        *,
+        sampled: bool = False,
+        extra: bool = False,
+        inputs_only: bool = False,
+        rounded: bool = False,
+    ) -> Any:
+        """`Data`, or None if the path has none of the splits.
+
+        `extra` data is not what --labels describes. With `rounded`, resized images keep to 8-bit levels.
+        """
+        if cases := findings_in(path):  # these are model inputs already
+            self.space, self._is_pixels = cases.space, np.ndim(cases.x) > 2
+            return Data(np.array(cases.x), cases.y, None, []) if "" in splits else None
+        options, shape, resizing = self._options, self._file_shape, self._resizing
+        shape = (*shape[1:], shape[0]) if self._channels_first else shape
+        size = int(np.prod([side or 224 for side in shape or (1,)]))
+        most = int(np.clip(_FILE_VALUES // size, 500, 10_000)) if sampled else None
+        resize: Any = options.resize
+        if resize == "auto":
+            resize = "keras" if resizing is None else functools.partial(probing.resized_by, resizing)
+        request = datasets.Request(
+            shape,
+            None if extra else options.labels,
+            options.label_column,
+            resize,
+            most,
+            self._seed,
+            self._columns,
+            options.upright,
+            None if resizing is None else (resizing.height, resizing.width),
+        )
+        found = datasets.read(path, request, splits)
+        if found is None:
+            return None
+        console.note(f"Read {len(found.x):,} {'unlabelled ' * (found.y is None)}inputs from {found.source}.")
+        self._columns = self._columns or found.columns  # a second table may order them otherwise
+        for text in found.notes:
+            (warn if text.startswith("Left out") else console.note)(text)
+        raw = self._shaped(found.x)
+        if found.names is not None:
+            if raw.ndim == 4:  # further files must match these, also if the model takes any size
+                raw = np.moveaxis(raw, 3, 1) if self._channels_first and self._shape is None else raw
+                self._file_shape = raw.shape[1:]
+            if raw.dtype.kind == "f" and (rounded or self._whole_numbers):
+                (np.trunc if self._whole_numbers else np.rint)(raw, out=raw)  # Keras casts by cutting off
+        x = self._scaled(raw, found)
+        return Data(x, None if inputs_only else self._classes(found, x), found.names, found.files)
+
+    def threat(self, eps: str | None, norm: str, *, exact: bool = False) -> Threat:
+        """With `exact`, findings stay on the 256 levels of 8-bit images."""
+        if eps is None and (norm != "linf" or not self._is_pixels):
+            raise InputError("Give the budget with --eps. The default, 8/255, is only for L∞ on images.")
+        text = eps or "8/255"
+        budget = np.array(numbers("--eps", text))
+        if self._is_pixels and re.fullmatch(r"[^,]+/\s*255(\.0*)?\s*", text):
+            budget = budget * np.subtract(*self.space.bounds[::-1])
+        return Threat(budget.squeeze(), norm, space=self.space, levels=256 if exact else None)
+
+    def threat_of(self, cases: Findings, eps: str | None, norm: str) -> Threat:
+        """In the units that findings were made in. Without `eps`, the threat that they were made under."""
+        self.space, self._is_pixels = cases.space, np.ndim(cases.x) > 2
+        return cases.threat if cases.threat and eps is None else self.threat(eps, norm)
+
+    def decoder_options(self, x: np.ndarray) -> dict[str, Any]:
+        """For a `DecodeImage` that resizes files as those of x were resized."""
+        method, own = self._options.resize, self._resizing
+        if method not in ("auto", "keras"):
+            return {"interpolation": "lanczos3" if method == "lanczos" else method, "antialias": True}
+        sides = x.shape[2:] if self._channels_first else x.shape[1:3]
+        if method == "keras" or own is None or sides != (own.height, own.width):
+            return {"interpolation": "bilinear", "antialias": False}
+        if own.crop_to_aspect_ratio or own.pad_to_aspect_ratio:
+            warn(
+                "The model keeps an image's aspect ratio, but the export's signature for files stretches it. "
+                f"Send files in the proportions of {own.height}×{own.width}."
+            )
+        own_method = "lanczos3" if own.interpolation.startswith("lanczos") else own.interpolation
+        return {"interpolation": own_method, "antialias": getattr(own, "antialias", False)}
+
+    def _shaped(self, x: np.ndarray) -> np.ndarray:
+        shape = self._shape
+        if shape is None:
+            return x
+        if x.ndim == 4 and len(shape) == 3 and not shape_fits(x.shape[1:], shape):
+            x = next((y for y in (np.moveaxis(x, 3, 1), np.moveaxis(x, 1, 3)) if shape_fits(y.shape[1:], shape)), x)
+        if None not in shape and np.prod(shape) == x[0].size:
+            sides = [[side for side in each if side != 1] for each in (x.shape[1:], shape)]
+            # Flat rows fold into grey images in one way only.
+            if sides[0] == sides[1] or len(sides[1]) == 1 or list(map(len, sides)) == [1, 2]:
+                return x.reshape(-1, *shape)
+        return x
+
+    def _scaled(self, raw: np.ndarray, found: datasets.Dataset) -> np.ndarray:
+        if not np.isfinite(raw).all():
+            raise InputError(f"Input {np.argwhere(~np.isfinite(raw))[0, 0]} holds NaN or infinity. Remove or fill it.")
+        if self._options.bgr:
+            if raw.ndim != 4 or raw.shape[1 if self._channels_first else 3] != 3:
+                raise InputError(f"--bgr needs colour images, but each input has shape {raw.shape[1:]}.")
+            raw = np.flip(raw, 1 if self._channels_first else 3)
+        if self._scale is None:
+            self._settle(raw, found)
+        elif self._bounds_follow_data:
+            ends = [*self.space.bounds, self._scale * float(raw.min()), self._scale * float(raw.max())]
+            self.space = InputSpace(**{**space_config(self.space), "bounds": (min(ends), max(ends))})
+        x = np.empty(raw.shape, np.float32)
+        for start in range(0, len(raw), 1024):
+            x[start : start + 1024] = self.space.from_pixels(raw[start : start + 1024] * np.float64(self._scale))
+        if self._whole_numbers and self._scale == 255:  # k / 255 × 255 may fall just short of k
+            np.rint(x, out=x)
+        check_bounds(self.space, x, remedy="State the valid range with --bounds.")
+        return x if self.model is None else conform(self.model.model, x)
+
+    def _settle(self, raw: np.ndarray, found: datasets.Dataset) -> None:
+        options, low, high = self._options, float(raw.min()), float(raw.max())
+        mean, std = (np.squeeze(numbers(f"--{name}", getattr(options, name))) for name in ("mean", "std"))
+        like_pixels = (raw.dtype == np.uint8 and high > 32) or (low, high) in ((0, 1), (0, 255))
+        flat_image = raw.ndim == 2 and raw.shape[1] >= 256 and like_pixels
+        from_files = found.names is not None
+        image = from_files or flat_image or (raw.ndim in (3, 4) and sorted(raw.shape[1:])[-2] >= 8)
+        of_bytes = from_files or (raw.dtype == np.uint8 and raw.ndim > 2)
+        eight_bit = image and low >= 0 and (32 < high <= 255 or (of_bytes and high > 1))
+        order, layout = "bgr" if options.bgr else "rgb", "channels_first" if self._channels_first else "channels_last"
+        scale = 1 / 255 if eight_bit and np.max(mean) <= 1 else 1.0
+        untouched = options.bounds is None and not mean.any() and (std == 1).all()
+        up_to_one = image and raw.dtype.kind == "f" and not from_files and 0 <= low <= high <= 1 and untouched
+        if options.scale is None and self.model is not None and (scale < 1 or up_to_one):
+            scale = self._inferred_scale(
+                raw, found, InputSpace((0, 1), mean, std, order, layout), 255 if eight_bit else 1
+            )
+        if options.scale is not None:
+            scale, *more = numbers("--scale", options.scale)
+            if more or not 0 < scale < np.inf:
+                raise InputError(f"--scale is one positive number, such as 1/255; got {options.scale!r}.")
+            scale = 1 / scale if eight_bit and scale > 1 else scale  # nobody multiplies 8-bit pixels by 255
+        usual = (
+            [(0, 255)]
+            if eight_bit
+            else [ends for ends in ((0, 1), (-1, 1)) if image and ends[0] <= low <= high <= ends[1]]
+        )
+        bounds: Any = np.multiply(usual[0] if usual else (low, high) if image else (-np.inf, np.inf), scale)
+        if options.bounds is not None and len(bounds := numbers("--bounds", options.bounds)) != 2:
+            raise InputError(f"--bounds is LOW,HIGH, such as 0,1; got {options.bounds!r}.")
+        self.space, self._scale = InputSpace(tuple(bounds), mean, std, order, layout), scale
+        self._bounds_follow_data = image and not usual and options.bounds is None
+        self._is_pixels = image and bool(np.isfinite(bounds).all())
+        times = "" if scale == 1 else f" / {1 / scale:g}" if scale < 1 else f" × {scale:g}"
+        formula = (
+            f"value{times}" if not mean.any() and (std == 1).all() else f"(value{times} − {show(mean)}) / {show(std)}"
+        )
+        console.note(f"The model gets {formula}. Scaled values are valid from {bounds[0]:g} to {bounds[1]:g}.")
+
+    def _inferred_scale(self, raw: np.ndarray, found: datasets.Dataset, space: InputSpace, top: int) -> float:
+        """For images whose white is `top`, 255 or 1."""
+        model, rows = self.model.model, self._evidence_rows(len(raw))
+
+        def inputs(wants_raw: bool) -> np.ndarray:
+            return conform(model, space.from_pixels(raw[rows] * np.float64((255 if wants_raw else 1) / top)))
+
+        guess = scaling.probed(model, inputs(False).shape[1:])
+        if top == 1 and not guess.raw:
+            return 1.0
+        if top == 1:  # floats may as well be the very arrays that it was trained on
+            guess = guess._replace(sure=False, why=f"{guess.why}, but the data runs only from 0 to 1")
+        judge = None
+        with contextlib.suppress(InputError):  # what is wrong with labels is told where they are needed
+            if found.y is not None:
+                subject = Subject(self.model, inputs(guess.raw), perturbed=False)
+                judge = subject, numberings(found, subject, self.class_names)
+
+        def right(x: np.ndarray) -> np.ndarray | None:
+            if judge is None:
+                return None
+            predicted = _predicted(judge[0], x)
+            return max((predicted == one.y[rows] for one in judge[1]), key=np.sum)
+
+        stated = np.any(space.mean != 0) or np.any(space.std != 1)  # in units that the data is not to overrule
+        taken = guess if stated and guess.sure else scaling.weighed(guess, model, inputs, right)
+        flags = ("--scale 1", "--scale 1/255") if top == 255 else ("--scale 255", "--scale 1")
+        span = "0..255" if taken.raw else "0..1"
+        if not taken.sure:
+            self._doubt(
+                f"Cannot tell whether the model takes pixels as 0..255 or as 0..1: {taken.why}. It was given {span}, "
+                f"and if training used another scale the figures mean nothing. State it with {flags[0]} for 0..255, "
+                f"or {flags[1]} for 0..1, with --mean and --std if training used those."
+            )
+        elif taken.why:
+            console.note(f"The model takes pixels as {span}: {taken.why}.")
+        return (255 if taken.raw else 1) / top
+
+    def _evidence_rows(self, count: int) -> np.ndarray:
+        return np.random.default_rng(0).permutation(count)[:_EVIDENCE]  # no --seed is to change what is inferred
+
+    def _doubt(self, message: str) -> None:
+        self.doubts.append(message)
+        warn(message)
+
+    def _classes(self, found: datasets.Dataset, x: np.ndarray) -> np.ndarray | None:
+        if self.model is None or found.y is None:
+            return found.y
+        subject = Subject(self.model, x, perturbed=False)
+        chosen, *others = numberings(found, subject, self.class_names)
+        if others:
+            rows = self._evidence_rows(len(x))
+            predicted = _predicted(subject, x[rows])
+            for other in others:
+                chosen = other if clearly_better(predicted == other.y[rows], predicted == chosen.y[rows]) else chosen
+        if chosen.note:
+            console.note(chosen.note)
+        self.class_names = chosen.names
+        return chosen.y
+
+    def reference(self, data: Path, given: Path | None) -> np.ndarray | None:
+        """Training inputs: those given, or the training part of the data if it has one."""
+        found = self.read(
+            given or data, TRAIN_FIRST if given else ("train",), sampled=True, extra=True, inputs_only=True
+        )
+        return found and found.x
+
+    def labelled(self, path: Path, splits: tuple[str, ...], extra: bool = False) -> Data:
+        found = self.read(path, splits, extra=extra)
+        if found.y is None:
+            raise InputError(f"{path} has no labels, which training needs. Give them with --labels.")
+        return found
+
+    def described(self, data: Data, rows: np.ndarray) -> list[str]:
+        return [f"#{row}" if data.names is None else data.names[row] for row in rows]
+
+    def class_name(self, number: int) -> Any:
+        return int(number) if self.class_names is None else self.class_names[number]
+
+
+def findings_in(path: Path) -> Findings | None:
+    if not path.is_file() or not zipfile.is_zipfile(path):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        if "kerascov.npy" not in archive.namelist():
+            return None
+    arrays.check_archive(path)
+    return Findings.load(path)
+
+
+def part(data: Data, rows: np.ndarray) -> Data:
+    names = data.names and [data.names[row] for row in rows]
+    return dataclasses.replace(data, x=data.x[rows], y=None if data.y is None else data.y[rows], names=names)
+
+
+def _names(text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    is_file = "," not in text and Path(text).is_file()
+    names = [name.strip() for name in (tables.text_of(Path(text)).splitlines() if is_file else text.split(","))]
+    return [name for name in names if name]
+
+
+def _predicted(subject: Subject, x: np.ndarray) -> np.ndarray:
+    try:
+        return subject.predict(x)
+    except InputError:  # at the wrong scale, a model may overflow
+        return np.full(len(x), -1)
+
+
+def _built_shape(model: Any) -> tuple[int | None, ...] | None:
+    """Of one input of a subclassed model, if it was built on images."""
+    shape = (model.get_build_config() or {}).get("input_shape") or ()
+    is_image = len(shape) == 4 and all(isinstance(side, int | None) for side in shape)
+    return tuple(shape[1:]) if is_image else None

@@ -1,0 +1,99 @@
+"""`kerascov study`."""
+
+import contextlib
+import enum
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from kerascov.cli import console
+from kerascov.cli.options import AsJson, DataOptions, Norm, Ray, Seed, numbers
+from kerascov.core.errors import InputError
+
+
+class Name(str, enum.Enum):
+    yan = "yan"
+    dong = "dong"
+    robot = "robot"
+    cagfuzz = "cagfuzz"
+
+
+def study(
+    name: Annotated[Name, typer.Argument(help="The paper.", show_default=False)],
+    reading: DataOptions,
+    size: Annotated[Literal["smoke", "small", "paper"], typer.Option(help="A minute, 20 minutes, or days.")] = "small",
+    out: Annotated[Path, typer.Option(help="A folder. The same command resumes from it.")] = Path("results"),
+    dataset: Annotated[
+        Literal["mnist", "fashion_mnist", "cifar10", "svhn"] | None,
+        typer.Option(help="Downloaded, unless --data has it. By default MNIST, or for smoke a packaged sample."),
+    ] = None,
+    data: Annotated[Path | None, typer.Option(help="Data with a training and a test part.")] = None,
+    model: Annotated[
+        list[str] | None, typer.Option(help="A model file, or a name such as vgg16; may be repeated.")
+    ] = None,
+    eps: Annotated[str | None, typer.Option(help="By default the data set's: 0.3 for MNIST.")] = None,
+    norm: Norm = "linf",
+    criteria: Annotated[str | None, typer.Option(help="Names such as nc,kmnc,nlc.")] = None,
+    setting: Annotated[
+        list[str] | None, typer.Option("--set", help="Such as seeds=5 or percents=1,10; may be repeated.")
+    ] = None,
+    ray: Ray = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Run one of the four papers' studies, and set its claims beside the result."""
+    if out.is_file():
+        raise InputError(f"The output {out} is a file. Name a folder.")
+    settings = dict(map(_setting, setting or []))
+    console.load_backend_quietly()
+    from kerascov import studies, zoo
+    from kerascov.cli.inputs import Bench
+    from kerascov.studies import sizes
+    from kerascov.studies.entry import BY_NAME, DATA_SETS
+    from kerascov.threats.lp import Threat
+
+    files = {text: Bench(Path(text), reading, seed) for text in model or [] if text not in BY_NAME}
+    named = {text: Path(text).stem if len({Path(t).stem for t in files}) == len(files) else text for text in files}
+    models = {named.get(text, text): files[text].model if text in files else text for text in model or []}
+    splits: Any = None
+    if data is not None and dataset is None:
+        bench = next(iter(files.values()), None) or Bench(None, reading, seed)
+        parts = [bench.read(data, (part,), extra=True) for part in ("train", "test")]
+        if any(part is None or part.y is None for part in parts):
+            raise InputError(
+                f"{data} needs a labelled training and test part, such as x_train, y_train, x_test, y_test."
+            )
+        splits, threat = [(part.x, part.y) for part in parts], bench.threat(eps, norm)
+    else:
+        if reading != DataOptions(output=reading.output, threshold=reading.threshold):
+            raise InputError("A named data set runs from 0 to 1. To preprocess, give --data and leave out --dataset.")
+        if eps is None and norm != "linf":
+            raise InputError("Give the budget with --eps. The data sets' own are for L∞.")
+        known = dataset or ("fashion_mnist_sample" if size == "smoke" else "mnist")
+        splits = known if data is None else getattr(zoo, known)(data)
+        if data is not None and not models:
+            usual = sizes.default_models(name.value, size, known, colour=splits[0][0].shape[-1] == 3)
+            models = dict(zip(usual, usual, strict=True))
+        threat = Threat(DATA_SETS[known][1] if eps is None else numbers("--eps", eps)[0], norm)
+    options = {"size": size, "criteria": criteria and criteria.split(","), "out": out, "seed": seed, "ray": ray}
+    with contextlib.redirect_stdout(sys.stderr):  # Keras reports a download on stdout
+        result = getattr(studies, name.value)(models or None, splits, threat, **options, **settings)
+    page, table = (out / f"{name.value}.{suffix}" for suffix in ("html", "csv"))
+    figures = {"claims": result.claims.to_dict("records"), "settings": result.settings, "seconds": result.seconds}
+    console.finish(as_json, {**figures, "page": page, "table": table}, f"{result!r}\nWrote {page} and {table}.")
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    def value(item: str) -> Any:
+        with contextlib.suppress(ValueError):
+            return json.loads(item)
+        return item
+
+    name, _, items = text.partition("=")
+    if not items:
+        raise InputError(f"--set has the form seeds=5; got {text!r}.")
+    values = [value(item) for item in items.split(",")]
+    return name.replace("-", "_"), values if len(values) > 1 else values[0]

@@ -1,0 +1,59 @@
+"""`kerascov train-aeg`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from kerascov.cli import console
+from kerascov.cli.options import AsJson, DataOptions, DataPath, Seed, numbers
+from kerascov.core.errors import InputError
+
+
+def train_aeg(
+    data: DataPath,
+    reading: DataOptions,
+    out: Annotated[Path, typer.Option(help="Where to save the generator, after each epoch.")] = Path("aeg.keras"),
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 3,
+    size: Annotated[Literal["small", "paper"], typer.Option(help="Of the networks.")] = "small",
+    shape: Annotated[
+        str | None, typer.Option(help="HEIGHT,WIDTH,CHANNELS of the model's input, for image files.")
+    ] = None,
+    grids: Annotated[Path | None, typer.Option(help="A folder for a picture of samples after each epoch.")] = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Train CAGFuzz's CycleGAN generator on images."""
+    console.check_output(out, [".keras"], data)
+    if grids is not None:
+        console.check_output(grids, [""], data)
+    sides = shape and tuple(numbers("--shape", shape))
+    if sides and (len(sides) != 3 or not all(side >= 1 and side % 1 == 0 for side in sides)):
+        raise InputError(f"--shape has the form 32,32,3; got {shape!r}.")
+    console.load_backend_quietly()
+    import keras
+
+    from kerascov import generative
+    from kerascov.cli.inputs import TRAIN_FIRST, Bench
+    from kerascov.core.storage import atomic
+    from kerascov.runtime.progress import progress
+
+    bench = Bench(None, reading, seed, tuple(map(int, sides)) if sides else None)
+    x = bench.read(data, TRAIN_FIRST).x
+    keras.utils.set_random_seed(seed)
+    aeg = generative.AEG((*x.shape[1:], 1) if x.ndim == 3 else x.shape[1:], size, space=bench.space, seed=seed)
+    x = x.reshape(-1, *aeg.image_shape)
+    aeg.compile()
+
+    def save(epoch: int, logs: object) -> None:
+        with atomic(out) as draft:
+            aeg.save(draft)
+
+    with progress("Epochs", epochs, True) as advance:
+        steps: Any = keras.callbacks.LambdaCallback(
+            on_epoch_end=save, on_train_batch_end=lambda batch, logs: advance(1 / steps.params["steps"])
+        )
+        callbacks = [steps, *([generative.SampleGrid(x[:8], grids)] if grids else [])]
+        history = aeg.fit(x, epochs=epochs, callbacks=callbacks, verbose=0).history
+    text = f"The cycle loss went from {history['cycle'][0]:.3g} to {history['cycle'][-1]:.3g}. Wrote {out}."
+    console.finish(as_json, {"out": out, "history": history}, text)

@@ -1,0 +1,271 @@
+"""One fuzzing run as its method sees it. Budget, bounds and success are enforced here, not by the method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov import backend
+from kerascov.backend import Tensor
+from kerascov.core import rows
+from kerascov.core.errors import InputError
+from kerascov.core.overlap import overlapped
+from kerascov.coverage.reference import Reference
+from kerascov.fuzzing.store import Store, digest
+from kerascov.models import data
+from kerascov.models.bound import FRESH_PASSES, Subject
+from kerascov.threats import limits
+from kerascov.threats.ball import Region
+from kerascov.threats.lp import Threat
+from kerascov.threats.space import InputSpace
+
+Rows = dict[str, Any]
+
+
+@dataclass(eq=False)
+class Lane:
+    """One seed's search. `state` is the method's own: a nest of arrays and numbers, so it can be saved."""
+
+    index: int
+    left: int  # candidates that it may still try
+    rng: np.random.Generator
+    state: dict[str, Any] = field(default_factory=dict)
+    done: bool = False
+
+
+class Search(ABC):
+    """A method's part of a run: how a set of lanes takes one round together."""
+
+    #: The fewest candidates worth giving a seed, and the number it gets when no budget is named.
+    least, usual = 1, 20
+    #: How many lanes run together. A method whose lanes share state must fix it, or batching would matter.
+    width: int | None = None
+    #: Whether it keeps cases in `Run.pool`.
+    pools = False
+
+    def __init__(self, run: "Run") -> None:
+        self.run = run
+        #: What the lanes share, in the form of `Lane.state`.
+        self.state: dict[str, Any] = {}
+
+    def admit(self, seeds: np.ndarray) -> np.ndarray:
+        """Which of the correctly classified seeds the method can use."""
+        return seeds
+
+    def begin(self, seeds: np.ndarray) -> None:  # noqa: B027 (optional)
+        """Set up `state` from the seeds that will be fuzzed. Not called on resuming."""
+
+    @abstractmethod
+    def open(self, lanes: list[Lane]) -> None:
+        """Give new lanes their state, or start lanes afresh."""
+
+    @abstractmethod
+    def advance(self, lanes: list[Lane]) -> None:
+        """Let each lane try at least one candidate, through `Run.spend`, or mark it done."""
+
+    def coverage(self) -> dict[str, float]:
+        return {}
+
+    def part(self, state: dict[str, Any], seeds: np.ndarray) -> dict[str, Any]:
+        """The state that a shard of these seeds starts from, given the run's first."""
+        return state
+
+    def merge(self, state: dict[str, Any], pool: dict[str, np.ndarray]) -> None:  # noqa: B027 (optional)
+        """Take in a shard's last state, and the cases that it pooled."""
+
+
+class Run:
+    """The seeds, the model and the limits, with the only ways to spend budget and to record a case.
+
+    Args:
+        relative: Without a threat, cases stay within this share of their seed's L2 norm; None is no limit.
+        logits, references: For a shard, what the whole run has worked out already.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        model: Any,
+        seeds: data.Batch,
+        threat: Threat | None,
+        space: InputSpace,
+        relative: float | None,
+        batch_size: int | None,
+        logits: np.ndarray | None = None,
+        references: dict[int, Reference] | None = None,
+    ) -> None:
+        self.name, self.model, self.threat, self.space = name, model, threat, space
+        self.subject = Subject(model, seeds.x, classes_for=name)
+        self.sample = data.take(seeds.x, slice(8))
+        self.x0, self.context = self.subject.split(seeds.x)
+        self.shape: tuple[int, ...] = self.x0.shape[1:]
+        self.batch_size = data.check_batch_size(batch_size, seeds.x)
+        self.limited = threat is not None or relative is not None
+        clean = threat or Threat(0, space=space)
+        limits.check_mask(self.subject, clean, seeds.x)
+        self._free = limits.free_features(self.subject, clean, seeds)
+        self.region = limits.region_of(self.subject, threat or Threat(1, "l2", space=space))
+        self._scale = np.ones(len(self.x0), "float32")
+        if threat is None and relative is not None:
+            self._scale = relative * self._seed_norms()
+        #: What a change of 1 on the papers' [0, 1] scale is here; 0 for features that may not change.
+        self.unit = self._unit()
+        labels = None if seeds.y is None else self.subject.labels(seeds.y)
+        self.counts = {"forward": seeds.size if logits is None else 0, "backward": 0, "tried": 0}
+        if logits is None:
+            logits = self.subject.usual_outputs(seeds.x, self.batch_size)
+            self.counts["forward"] += seeds.size * FRESH_PASSES * self.subject.is_random
+        self.logits: np.ndarray = logits
+        self.references = references
+        self.y: np.ndarray = self.logits.argmax(1).astype(np.int32) if labels is None else labels
+        self.salts = np.zeros(len(self.y), np.int64)
+        for i, array in enumerate(self.context):
+            self.salts ^= np.array([digest(array[row : row + 1]) >> i for row in range(len(array))])
+        self.found, self.pool = Store(self.shape), Store(self.shape)
+        #: What else a checkpoint depends on: the neurons that guide the run, and their reference ranges.
+        self.basis: list[list[str]] = []
+        self.moved = np.zeros(len(self.y), bool)
+
+    def rows(self, index: np.ndarray, x: np.ndarray | None = None) -> Rows:
+        """What a compiled function needs to know about inputs `x`, which descend from the seeds `index`."""
+        x0 = self.x0[index]
+        context = [array[index] for array in self.context]
+        return {
+            "x": x0 if x is None else x,
+            "x0": x0,
+            "y": self.y[index],
+            "context": context,
+            "scale": self._scale[index],
+            **({} if self._free is None else {"free": self._free[index]}),
+        }
+
+    def compile(
+        self,
+        function: Callable[[Rows, Rows], Any],
+        key: Hashable,
+        *,
+        forward: int = 0,
+        backward: int = 0,
+        models: Sequence[Any] = (),
+        shared: Rows | None = None,
+    ) -> Callable[[Rows], Any]:
+        """`function(rows, shared)` for any number of rows, each charged the passes named here."""
+        key = ("fuzzing", key, self.subject.key, self.region.norm, self.limited)
+
+        def traced(given: Rows, shared: Rows) -> Any:
+            with backend.fast_kernels():
+                return function(given, shared)
+
+        compiled = backend.compile(traced, [self.subject.model, *models], key=key)
+        constants = {"region": self.region.arrays, "unit": self.unit, **(shared or {})}
+
+        def batched(given: Rows) -> Any:
+            count, size = data.count(given), self.batch_size
+            self.counts["forward"] += forward * count
+            self.counts["backward"] += backward * count
+            parts = (data.take(given, slice(i, i + size)) for i in range(0, count, size))
+            return data.concatenate(list(overlapped(lambda part: compiled(part, constants), parts, itemgetter("x"))))
+
+        return batched
+
+    def ball(self, given: Rows, shared: Rows) -> Region:
+        """Inside a compiled function: each row's region."""
+        radius = shared["region"]["radius"] * rows.per_row(given["scale"], given["x0"])
+        return Region(self.region.norm, {**shared["region"], "radius": radius}).only(given.get("free"))
+
+    def confine(self, x: Tensor, given: Rows, shared: Rows) -> Tensor:
+        """Inside a compiled function: the nearest input that the run allows."""
+        region, x0 = self.ball(given, shared), given["x0"]
+        return region.snap(region.project(x, x0) if self.limited else region.clip(x, x0), x0, in_ball=self.limited)
+
+    def spend(self, lanes: Sequence[Lane]) -> None:
+        """Charge one candidate to each entry; a lane may be listed many times."""
+        for lane in lanes:
+            if lane.left <= 0:
+                raise RuntimeError(f"{self.name} overran the budget of seed {lane.index}.")
+            lane.left -= 1
+        self.counts["tried"] += len(lanes)
+
+    def wrong(self, given: Rows, index: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """Which candidates are misclassified, given the model's logits on those very arrays."""
+        broken = ~np.isfinite(logits).all(axis=1)
+        if broken.any():
+            raise InputError(
+                f"The model's output or gradient is NaN or infinite near seed {index[broken][0]}. Check "
+                "that the bounds hold only inputs that the model is defined on."
+            )
+        self.moved[index[_flat(given["x"] != given["x0"]).any(axis=1)]] = True
+        wrong = logits.argmax(1) != given["y"]
+        if wrong.any() and self.subject.is_random:  # one unlucky pass is no failure
+            x = self.subject.join(given["x"][wrong], [array[index[wrong]] for array in self.context])
+            self.counts["forward"] += FRESH_PASSES * int(wrong.sum())
+            wrong[wrong] = self.subject.failure_rate(x, given["y"][wrong], self.batch_size) > 0.5
+        return wrong
+
+    def record(self, store: Store, index: np.ndarray, x: np.ndarray, logits: np.ndarray) -> None:
+        """Keep cases in `found` or in `pool`, after checking them against the limits."""
+        predicted = logits.argmax(1)
+        if not len(x):
+            return
+        arrays, x0 = self.region.arrays, self.x0[index]
+        delta = x - x0
+        # Seeds may lie a rounding error outside the box, and x0 + δ is rounded too.
+        slack = 1e-6 * np.maximum(np.abs(x), 1)
+        allowed = (x >= arrays["low"] - slack) & (x <= arrays["high"] + slack)
+        valid = _flat(allowed if self._free is None else np.where(self._free[index], allowed, x == x0)).all(axis=1)
+        if self.limited:
+            radius = np.maximum(arrays["radius"], 1e-12)
+            reach = _flat(np.maximum(np.abs(delta) - slack, 0) / radius)
+            size = np.linalg.norm(reach, np.inf if self.region.norm == "linf" else 2, axis=1)
+            valid &= size <= 1.001 * self._scale[index] + 1e-6
+        if not valid.all() or (store is self.found and (predicted == self.y[index]).any()):
+            raise RuntimeError(f"{self.name} reported a case that is outside its limits or is no failure.")
+        pixels = _flat(delta / arrays["pixel"])
+        distances = np.linalg.norm(pixels, axis=1), np.abs(pixels).max(axis=1)
+        store.add(x, index, predicted, *distances, salts=self.salts[index])
+
+    def _seed_norms(self) -> np.ndarray:
+        low = self.region.low
+        pixels = (self.x0 - np.where(np.isfinite(low), low, 0)) / self.region.arrays["pixel"]
+        norms = np.linalg.norm(_flat(pixels if self._free is None else pixels * self._free), axis=1)
+        if not norms.all():
+            raise InputError(
+                f"Seed {np.argmin(norms)} is blank, so a limit relative to its norm allows no change. "
+                f"Give {self.name} a threat, such as kc.Threat(eps=2, norm='l2')."
+            )
+        return norms.astype("float32")
+
+    def _unit(self) -> np.ndarray:
+        radius, width = self.region.radius, self.region.high - self.region.low
+        share = (radius / np.where(width > 0, width, np.inf)).max()
+        unit = radius / share if share > 0 else radius
+        return unit if self.limited else np.where(np.isfinite(width), width, self.region.arrays["pixel"])
+
+
+def unfinished(search: Search, lanes: list[Lane], restart: bool) -> list[Lane]:
+    """The lanes that go on after a round. With `restart`, a search that ended early begins again."""
+    lanes = [lane for lane in lanes if lane.left and (restart or not lane.done)]
+    again = [lane for lane in lanes if lane.done]
+    for lane in again:
+        lane.done = False
+    if again:
+        search.open(again)
+    return lanes
+
+
+def indices(lanes: Sequence[Lane]) -> np.ndarray:
+    return np.array([lane.index for lane in lanes], np.int64)
+
+
+def rms_scaled(gradient: Tensor) -> Tensor:
+    """DeepXplore's normalisation: each row at a root mean square of about 1."""
+    size = ops.sqrt(ops.mean(gradient * gradient, axis=rows.feature_axes(gradient), keepdims=True))
+    return gradient / (size + 1e-5)
+
+
+def _flat(x: np.ndarray) -> np.ndarray:
+    return x.reshape(len(x), -1)

@@ -1,0 +1,135 @@
+"""The search of FOL-Fuzz, DLFuzz and ADAPT: pop an input, climb a few steps, queue the promising ones."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable
+
+import numpy as np
+from keras import ops
+
+from kerascov import backend
+from kerascov.backend import Tensor
+from kerascov.fuzzing.context import Lane, Rows, Run, Search, indices
+from kerascov.fuzzing.store import digest
+from kerascov.models import data
+
+_LONGEST_QUEUE = 64
+
+
+class Climb(Search):
+    """A round is one pop for every lane, whose steps run on the device without a trip to the host."""
+
+    steps: int
+    #: The (forward, backward) passes of `step`, and of `look`.
+    step_passes: tuple[int, int] = 1, 1
+    look_passes: tuple[int, int] = 1, 0
+    #: Whether a failure counts only if it is also promising.
+    choosy = False
+
+    def __init__(self, run: Run, key: Hashable, shared: Rows, seen: dict[str, tuple[int, ...]]) -> None:
+        """`key` and `shared` are those of `Run.compile`. `seen` has the shapes of what `look` gives beside logits."""
+        super().__init__(run)
+        self._key, self.shared, self._seen = key, shared, {**seen, "logits": (run.subject.classes,)}
+        self._pops: dict[int, Callable[[Rows], Rows]] = {}
+
+    @abstractmethod
+    def look(self, given: Rows, shared: Rows) -> Rows:
+        """Traced: the "logits" at given["x"], and whatever else judges a candidate."""
+
+    @abstractmethod
+    def step(self, given: Rows, shared: Rows) -> Rows:
+        """Traced: `look`, and the "next" point. So the pass that judges one step also takes the following one."""
+
+    @abstractmethod
+    def aim(self, lanes: list[Lane], popped: list[Rows]) -> Rows:
+        """Rows that stay fixed for the steps of one pop."""
+
+    @abstractmethod
+    def promising(self, lanes: list[Lane], seen: Rows, wrong: np.ndarray) -> np.ndarray:
+        """Take in one candidate per lane, and say which to queue."""
+
+    def stride(self, lane: Lane, steps: int) -> np.ndarray:
+        """A number for each step, which `step` finds as given["stride"]."""
+        return np.ones(steps)
+
+    def after_pop(self, lanes: list[Lane]) -> None:
+        for lane in lanes:
+            lane.done = not lane.state["queue"]
+
+    def open(self, lanes: list[Lane]) -> None:
+        for lane in lanes:
+            root = {"x": self.run.x0[lane.index], "logits": self.run.logits[lane.index]}
+            lane.state.update(queue=[root], queued=[digest(root["x"])])
+
+    def advance(self, lanes: list[Lane]) -> None:
+        popped = [lane.state["queue"].pop(0) for lane in lanes]
+        start = np.stack([entry["x"] for entry in popped])
+        given = {**self.run.rows(indices(lanes), start), **self.aim(lanes, popped)}
+        lengths = np.array([min(self.steps, lane.left) for lane in lanes])
+        given["strides"] = np.zeros((len(lanes), self.steps), "float32")
+        for row, lane in enumerate(lanes):
+            given["strides"][row, : lengths[row]] = self.stride(lane, lengths[row])
+        parts = [self._pop(int(length))(data.take(given, lengths == length)) for length in np.unique(lengths)]
+        path = data.take(data.concatenate(parts), np.argsort(np.argsort(lengths, kind="stable")))
+        for number in range(lengths.max()):
+            going = np.flatnonzero(lengths > number)
+            seen = {name: values[going, number] for name, values in path.items()}
+            judged = {"x": seen.pop("x"), "x0": given["x0"][going], "y": given["y"][going]}
+            self._judge([lanes[row] for row in going], judged, seen)
+        self.after_pop(lanes)
+
+    def _pop(self, length: int) -> Callable[[Rows], Rows]:
+        if length not in self._pops:
+            forward, backward = (length * np.array(self.step_passes) + self.look_passes).tolist()
+            shared, key = {**self.shared, "length": length}, (self._key, self.steps)
+            self._pops[length] = self.run.compile(self._climb, key, forward=forward, backward=backward, shared=shared)
+        return self._pops[length]
+
+    def _climb(self, given: Rows, shared: Rows) -> Rows:
+        """Each step's candidate as "x", and what was seen there, shaped (lanes, steps, ...)."""
+
+        def noted(path: Rows, number: Tensor, values: Rows) -> Rows:
+            here = ops.arange(self.steps, dtype="int32") == number
+            return path | {
+                name: ops.where(ops.reshape(here, (1, -1) + (1,) * (len(value.shape) - 1)), value[:, None], path[name])
+                for name, value in values.items()
+            }
+
+        def one_step(carried: tuple[Tensor, Tensor, Rows]) -> tuple[Tensor, Tensor, Rows]:
+            number, x, path = carried
+            seen = self.step({**given, "x": x, "stride": ops.take(given["strides"], number, axis=1)}, shared)
+            x = seen.pop("next")
+            return number + 1, x, noted(noted(path, number - 1, seen), number, {"x": x})
+
+        count = ops.shape(given["x"])[0]
+        empty = {
+            name: ops.zeros((count, self.steps, *shape)) for name, shape in {**self._seen, "x": self.run.shape}.items()
+        }
+        start = ops.zeros((), "int32"), given["x"], empty
+        length, x, path = backend.while_loop(lambda carried: carried[0] < shared["length"], one_step, start)
+        return noted(path, length - 1, self.look({**given, "x": x}, shared))
+
+    def entry(self, seen: Rows, row: int) -> Rows:
+        """What to queue beside an input, for `aim`."""
+        return {"logits": seen["logits"][row].copy()}
+
+    def _judge(self, lanes: list[Lane], given: Rows, seen: Rows) -> None:
+        run, index, x = self.run, indices(lanes), given["x"]
+        run.spend(lanes)
+        wrong = run.wrong(given, index, seen["logits"])
+        promising = self.promising(lanes, seen, wrong)
+        for i in np.flatnonzero(promising).tolist():
+            state, key = lanes[i].state, digest(x[i])
+            if key not in state["queued"] and len(state["queue"]) < _LONGEST_QUEUE:
+                state["queued"].append(key)
+                state["queue"].append({"x": x[i].copy(), **self.entry(seen, i)})
+        failing = wrong & promising if self.choosy else wrong
+        run.record(run.found, index[failing], x[failing], seen["logits"][failing])
+
+
+def rivals(logits: np.ndarray, y: np.ndarray, count: int) -> np.ndarray:
+    """A 0/1 mask of each row's `count` highest classes other than y."""
+    others = np.where(np.arange(logits.shape[1]) == y[:, None], -np.inf, logits)
+    best = np.argsort(-others, axis=1, kind="stable")[:, : min(count, logits.shape[1] - 1)]
+    mask = np.zeros(logits.shape, "float32")
+    np.put_along_axis(mask, best, 1, axis=1)
+    return mask

@@ -1,0 +1,101 @@
+"""What DLFuzz and ADAPT share: a climb that raises chosen neurons and is judged by neuron coverage."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov import backend
+from kerascov.backend import Tensor
+from kerascov.core.errors import real_number, whole_number
+from kerascov.coverage import NC
+from kerascov.fuzzing.base import Fuzzer
+from kerascov.fuzzing.context import Lane, Rows, Run, indices
+from kerascov.fuzzing.feedback import neuron_guide
+from kerascov.fuzzing.gradient import Climb
+from kerascov.threats.lp import Threat
+from kerascov.threats.space import InputSpace
+
+
+class NeuronFuzzer(Fuzzer):
+    _relative_limit = 0.5
+
+    def __init__(
+        self,
+        threat: Threat | None,
+        space: InputSpace | None,
+        neurons: int,
+        steps: int,
+        step_size: float,
+        threshold: float,
+        layers: Any,
+    ) -> None:
+        super().__init__(threat, space=space)
+        self.neurons, self.steps = whole_number("neurons", neurons), whole_number("steps", steps)
+        self.step_size = real_number("step_size", step_size, 0)
+        self.threshold, self.layers = NC(threshold).threshold, layers
+
+
+class NeuronClimb(Climb):
+    """`aim` gives "neurons": a weight per neuron, whose raw values the objective adds up."""
+
+    def __init__(self, run: Run, fuzzer: NeuronFuzzer) -> None:
+        self.guide = guide = neuron_guide(run, fuzzer.threshold, fuzzer.layers)
+        super().__init__(
+            run, (type(self), guide.key), {"step_size": fuzzer.step_size}, {"scaled": (guide.layout.size,)}
+        )
+        self.size, self.threshold = guide.layout.size, fuzzer.threshold
+        self.chosen = min(fuzzer.neurons, self.size)
+        self.steps, self.least, self.usual = fuzzer.steps, 2 * fuzzer.steps, 10 * fuzzer.steps
+        self._read = run.compile(self.look, ("nc", guide.key), forward=1)
+
+    @abstractmethod
+    def class_term(self, logits: Tensor, given: Rows) -> Tensor:
+        """The part of the objective that pushes towards another class."""
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return gradient
+
+    def look(self, given: Rows, shared: Rows) -> Rows:
+        return self.guide.neurons(given["x"], given)[0]
+
+    def step(self, given: Rows, shared: Rows) -> Rows:
+        scale, unit = self.run.subject.loss_scale, shared["unit"]
+
+        def objective(x: Tensor) -> tuple[Tensor, Rows]:
+            seen, values = self.guide.neurons(x, given)
+            return scale * (
+                self.class_term(seen["logits"], given) + 0.5 * ops.sum(values * given["neurons"], axis=1)
+            ), seen
+
+        _, seen, gradient = backend.value_and_grad(objective, given["x"])
+        move = shared["step_size"] * unit * self.direction(gradient * (unit / scale))
+        return {**seen, "next": self.run.confine(given["x"] + move, given, shared)}
+
+    def begin(self, seeds: np.ndarray) -> None:
+        self.state = {
+            "seeds": np.zeros(self.size, bool),
+            "counts": np.zeros(self.size, np.int64),
+            "opened": 0,
+        }
+
+    def open(self, lanes: list[Lane]) -> None:
+        super().open(lanes)
+        new = [lane for lane in lanes if "root" not in lane.state]
+        if new:
+            scaled = self._read(self.run.rows(indices(new)))["scaled"]
+            self.state["seeds"] |= (scaled > self.threshold).any(axis=0)
+            self.state["counts"] += (scaled > self.threshold).sum(axis=0)
+            for lane, row in zip(new, scaled, strict=True):
+                self.state["opened"] += 1
+                lane.state.update(root=row.copy(), number=self.state["opened"])
+
+    def merge(self, state: Rows, pool: dict[str, np.ndarray]) -> None:
+        self.state = {name: value + state[name] for name, value in self.state.items()}  # for booleans, + is "or"
+
+    def coverage(self) -> dict[str, float]:
+        return {
+            "before": float(self.state["seeds"].mean()),
+            "after": float((self.state["counts"] > 0).mean()),
+        }

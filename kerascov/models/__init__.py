@@ -1,0 +1,1 @@
+"""What the user hands in, its batches, and the model bound to them."""

@@ -1,0 +1,1 @@
+"""Neuron values from one pass."""

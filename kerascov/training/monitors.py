@@ -1,0 +1,97 @@
+"""Watches adversarial training for its known failures, and keeps its best epoch."""
+
+import contextlib
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerascov.attacks import PGD
+from kerascov.callbacks.averaging import averaged_updates, averages_in
+from kerascov.core.errors import NotFinite, warn
+from kerascov.models import data
+from kerascov.models.bound import Subject
+from kerascov.threats.lp import Threat
+
+_CATASTROPHIC_DROP = 0.2
+_REMEDIES = {
+    "collapse": "predicts one class for every input. Train for longer, so that the budget rises more slowly, or "
+    "lower eps or the learning rate.",
+    "catastrophic_overfitting": "lost over 20 points of accuracy under PGD in one epoch. Use method='pgd' with "
+    "more steps, or lower the learning rate.",
+    "diverged": "gives NaN or infinity. Lower the learning rate, or give the optimizer a clipnorm.",
+}
+
+
+def collapsed(model: Any, sample: data.Batch) -> bool:
+    """Whether the model gives one class to inputs that have several."""
+    subject = Subject(model, sample.x)
+    return len(np.unique(subject.predict(sample.x))) == 1 < len(np.unique(subject.labels(sample.y)))
+
+
+def _as_fit_leaves(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    return averages_in(trainer) if averaged_updates(trainer) else contextlib.nullcontext()
+
+
+class ValidateAverages(keras.callbacks.Callback):
+    """Has validation attack the averaged weights of an optimizer with `use_ema=True`."""
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._swap = contextlib.ExitStack()
+        self._swap.enter_context(_as_fit_leaves(self.model))
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._swap.close()
+
+
+class Watch(keras.callbacks.Callback):
+    def __init__(self, judged: Any, sample: data.Batch, threat: Threat, restore_best: bool, seed: int) -> None:
+        super().__init__()
+        self._judged, self._sample, self._restore_best, self._seed = judged, sample, restore_best, seed
+        self._attack = PGD(threat, 5, keep="first")
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.model.stop_reason = None
+        self._sound = None
+        with contextlib.suppress(NotFinite):
+            self._sound = None if collapsed(self._judged, self._sample) else self.model.get_weights()
+        self._best: list[np.ndarray] | None = None
+        self._best_score = self._accuracy = -1.0
+        self._validated_last = False
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        trainer = self.model  # on JAX, this also brings the weights back from the training loop
+        trainer.stop_reason = None
+        try:
+            with _as_fit_leaves(trainer):
+                self._judge(trainer, logs)
+        except NotFinite:
+            trainer.stop_reason = "diverged"  # whether that ends the run is left to TerminateOnNaN
+
+    def _judge(self, trainer: Any, logs: Any) -> None:
+        if collapsed(self._judged, self._sample):
+            trainer.stop_reason = "collapse"
+            # A model that never told classes apart may just be starting out.
+            trainer.stop_training = self._accuracy >= 0
+            return
+        found = self._attack(self._judged, self._sample.x, self._sample.y, seed=self._seed)
+        if found.stop_reason:
+            raise KeyboardInterrupt
+        accuracy = float(np.mean(~found.success))
+        if accuracy < self._accuracy - _CATASTROPHIC_DROP:
+            trainer.stop_reason, trainer.stop_training = "catastrophic_overfitting", True
+            return
+        self._accuracy, self._sound = accuracy, trainer.get_weights()
+        score = (logs or {}).get("val_adversarial_accuracy")
+        self._validated_last = score is not None
+        if score is not None and self._restore_best and score >= self._best_score:
+            self._best, self._best_score = self._sound, score
+
+    def on_train_end(self, logs: Any = None) -> None:
+        trainer, weights = self.model, self._best if self._validated_last else None
+        if trainer.stop_reason:
+            weights = self._best or self._sound
+            restored = " The last sound weights were restored." if weights else ""
+            warn(f"Adversarial training failed: the model {_REMEDIES[trainer.stop_reason]}{restored}")
+        if weights:
+            trainer.set_weights(weights)
