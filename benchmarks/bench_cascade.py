@@ -1,6 +1,6 @@
 """APGD-CE 100, APGD-DLR 100 and Square 1,000 on the robust CNN at L∞ 0.3, against ART.
 
-`make bench` takes 64 images to stay under two minutes. For the long runs:
+`make preprocessor` takes 64 images to stay under two minutes. For the long runs:
 
     python -m benchmarks.bench_cascade 200             # both sides on 200 images
     python -m benchmarks.bench_cascade 1000 standard   # our default cascade alone

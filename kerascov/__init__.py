@@ -21,15 +21,18 @@ if TYPE_CHECKING:
         zoo,
     )
     from kerascov.core.errors import InputError, KerascovWarning
-    from kerascov.evaluation import evaluate, robustness_curve
+    from kerascov.evaluation.curve import robustness_curve
+    from kerascov.evaluation.evaluate import evaluate
     from kerascov.io import load_model
     from kerascov.models.fidelity import clear_cache
     from kerascov.models.wrappers import Classifier, Task
     from kerascov.probe.reader import activations
-    from kerascov.report import Audit, audit
+    from kerascov.report.audit import audit
+    from kerascov.report.result import Audit
     from kerascov.threats.lp import Threat
     from kerascov.threats.space import InputSpace
-    from kerascov.training import AdversarialTraining, harden
+    from kerascov.training.adversarial import AdversarialTraining
+    from kerascov.training.harden import harden
 
 # Names resolve on first use, so that importing kerascov does not load TensorFlow.
 _HOMES = {

@@ -10,7 +10,7 @@ import pytest
 from keras import layers, ops
 
 import kerascov as kc
-from kerascov.threats.ball import Region
+from kerascov.threats.ball import LpBall
 from tests import gallery
 
 pytestmark = [pytest.mark.numerical, pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")]
@@ -151,7 +151,7 @@ def test_training_holds_padding_and_masked_steps_still(held_still):
 
 def test_l2_rounding_comes_close_to_the_best_point_of_the_grid():
     threat, grid = kc.Threat(0.26, "l2", levels=11), np.array(list(itertools.product(range(-2, 3), repeat=5))) / 10
-    region, x0 = Region.of(threat, (5,)), np.full((200, 5), 0.5, "float32")
+    region, x0 = LpBall.of(threat, (5,)), np.full((200, 5), 0.5, "float32")
     slopes = RNG.normal(size=(200, 5)).astype("float32")
     moves = np.asarray(region.snap(x0 + region.ascent(slopes), x0)) - x0
     best = (slopes @ grid[np.linalg.norm(grid, axis=1) <= 0.26].T).max(axis=1)

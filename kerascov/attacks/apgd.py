@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kerascov.attacks.batch import Job
-from kerascov.attacks.loop import LoopAttack
-from kerascov.attacks.method import Look, Memory, Move, Scene, filled
+from kerascov.attacks.batch import AttackBatch
+from kerascov.attacks.loop import StepAttack
+from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepContext, filled
 from kerascov.backend import Tensor
 from kerascov.core import losses, random, rows
 from kerascov.core.errors import InputError, one_of, whole_number
@@ -41,7 +41,7 @@ def dlr(logits: Tensor, y: Tensor, target: Tensor | None = None) -> Tensor:
     return gap / (ranked[0] - (ranked[2] + ranked[-1]) / 2 + 1e-12)
 
 
-class APGD(LoopAttack):
+class APGD(StepAttack):
     """Auto-PGD, which needs no step size. It leaves each input at its first success.
 
     Args:
@@ -58,58 +58,60 @@ class APGD(LoopAttack):
         self.restarts = whole_number("restarts", restarts)
         self.targets = whole_number("targets", targets) if loss == "targeted" else None
 
-    def _check(self, job: Job) -> None:
-        if job.subject.task and self.loss != "ce":
+    def check(self, batch: AttackBatch) -> None:
+        if batch.bound.task and self.loss != "ce":
             raise InputError(
                 f"The {self.loss!r} loss needs classes, but this is a Task with output shape "
-                f"{job.subject.output_shape}. The default loss uses the task's own."
+                f"{batch.bound.output_shape}. The default loss uses the task's own."
             )
 
-    def _trace_key(self) -> Hashable:
+    def trace_key(self) -> Hashable:
         return self.loss
 
-    def _settings(self, job: Job) -> dict[str, Any]:
+    def settings(self, batch: AttackBatch) -> dict[str, Any]:
         ends = np.full((2, 16), -1)  # of one shape for any number of steps, so that one trace serves
         found = np.array(list(windows(self.steps).items())).T
         ends = np.hstack([found, ends[:, : -found.shape[1] % 16]])
         return {"steps": self.steps, "ends": ends[0], "lengths": ends[1]}
 
-    def _aims(self, job: Job) -> Iterator[np.ndarray | None]:
+    def restart_targets(self, batch: AttackBatch) -> Iterator[np.ndarray | None]:
         aims: list[np.ndarray | None] = [None]
-        if self.targets and job.target is None:
-            others = np.where(np.arange(job.subject.classes) == job.y[:, None], -np.inf, job.outputs)
+        if self.targets and batch.target is None:
+            others = np.where(np.arange(batch.bound.classes) == batch.y[:, None], -np.inf, batch.outputs)
             ranked = np.argsort(-others, axis=1, kind="stable").astype(np.int32)
-            aims = list(ranked.T[: min(self.targets, job.subject.classes - 1)])
+            aims = list(ranked.T[: min(self.targets, batch.bound.classes - 1)])
         return iter(aims * self.restarts)
 
-    def _loss(self, scene: Scene, outputs: Tensor) -> Tensor:
+    def loss_of(self, context: StepContext, outputs: Tensor) -> Tensor:
         if self.loss == "ce":
-            return scene.loss(outputs)
-        if scene.targeted:
-            return -dlr(outputs, scene.aim)
-        return dlr(outputs, scene.y, scene.aim if self.loss == "targeted" else None)
+            return context.loss(outputs)
+        if context.targeted:
+            return -dlr(outputs, context.aim)
+        return dlr(outputs, context.y, context.aim if self.loss == "targeted" else None)
 
-    def _start(self, scene: Scene) -> tuple[Tensor, Memory]:
-        region, shape = scene.region, tuple(scene.x0.shape[1:])
-        noise = 2 * random.uniform(scene.key, shape) - 1 if region.norm == "linf" else random.normal(scene.key, shape)
+    def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
+        region, shape = context.region, tuple(context.x0.shape[1:])
+        noise = (
+            2 * random.uniform(context.key, shape) - 1 if region.norm == "linf" else random.normal(context.key, shape)
+        )
         noise = noise * region.radius
-        x = region.project(scene.x0 + noise / rows.per_row(ops.maximum(region.size(noise), 1e-12), noise), scene.x0)
+        x = region.project(context.x0 + noise / rows.per_row(ops.maximum(region.size(noise), 1e-12), noise), context.x0)
         return x, {
             "previous": x,
-            "previous_loss": filled(scene, math.inf),
-            "size": filled(scene, 2.0),
-            "rises": filled(scene, 0, "int32"),
-            "halved": filled(scene, True, "bool"),  # which skips the stall test in the first window
-            "checked_loss": filled(scene, -math.inf),
-            "top": {"x": x, "gradient": ops.zeros_like(x), "loss": filled(scene, -math.inf)},
+            "previous_loss": filled(context, math.inf),
+            "size": filled(context, 2.0),
+            "rises": filled(context, 0, "int32"),
+            "halved": filled(context, True, "bool"),  # which skips the stall test in the first window
+            "checked_loss": filled(context, -math.inf),
+            "top": {"x": x, "gradient": ops.zeros_like(x), "loss": filled(context, -math.inf)},
         }
 
-    def _move(self, scene: Scene, x: Tensor, look: Look, memory: Memory) -> Move:
-        region, here = scene.region, {"x": x, "gradient": look.gradient, "loss": look.loss}
-        top = rows.where(look.loss > memory["top"]["loss"], here, memory["top"])
-        rises = memory["rises"] + ops.cast(look.loss > memory["previous_loss"], "int32")
-        at_end = ops.expand_dims(scene.step, 1) == scene.settings["ends"]
-        window = ops.sum(ops.where(at_end, scene.settings["lengths"], 0), axis=1)
+    def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
+        region, here = context.region, {"x": x, "gradient": seen.gradient, "loss": seen.loss}
+        top = rows.where(seen.loss > memory["top"]["loss"], here, memory["top"])
+        rises = memory["rises"] + ops.cast(seen.loss > memory["previous_loss"], "int32")
+        at_end = ops.expand_dims(context.step, 1) == context.settings["ends"]
+        window = ops.sum(ops.where(at_end, context.settings["lengths"], 0), axis=1)
         check = window > 0
         stalled = ~memory["halved"] & (top["loss"] <= memory["checked_loss"])
         halve = check & ((4 * rises <= 3 * window) | stalled)
@@ -117,12 +119,12 @@ class APGD(LoopAttack):
         here = rows.where(halve, top, here)
 
         x = here["x"]
-        ahead = region.project(x + rows.per_row(size, x) * region.ascent(here["gradient"]), scene.x0)
-        share = rows.per_row(ops.where(scene.step == 0, 1.0, 0.75), x)
+        ahead = region.project(x + rows.per_row(size, x) * region.ascent(here["gradient"]), context.x0)
+        share = rows.per_row(ops.where(context.step == 0, 1.0, 0.75), x)
         memory, last = (
             {
                 "previous": x,
-                "previous_loss": look.loss,
+                "previous_loss": seen.loss,
                 "size": size,
                 "rises": ops.where(check, 0, rises),
                 "halved": ops.where(check, halve, memory["halved"]),
@@ -132,4 +134,4 @@ class APGD(LoopAttack):
             memory["previous"],
         )
         x = x + share * (ahead - x) + (1 - share) * (x - last)
-        return Move(x, memory, scene.step + 1 >= scene.settings["steps"])
+        return Step(x, memory, context.step + 1 >= context.settings["steps"])

@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from kerascov.attacks.batch import Job, Outcome, jobs
+from kerascov.attacks.batch import AttackBatch, BestSoFar, attack_batches
 from kerascov.backend.predicting import has_own_predict
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, warn
 from kerascov.core.results import Result
 from kerascov.models import data
 from kerascov.models.bound import FRESH_PASSES
-from kerascov.runtime.context import Clock
+from kerascov.runtime.context import RunContext
 from kerascov.runtime.progress import Advance, progress
 from kerascov.threats.lp import Threat, check_threat
 from kerascov.threats.space import InputSpace
@@ -66,8 +66,8 @@ class AttackResult(Result):
 class Attack(abc.ABC):
     """The type of all attacks. To bring your own, use `from_cleverhans`."""
 
-    _uses_gradients: ClassVar[bool] = True
-    _needs_classes: ClassVar[bool] = False
+    uses_gradients: ClassVar[bool] = True
+    needs_classes: ClassVar[bool] = False
     _only_without_gradient = False  # in a cascade, take only the inputs that no gradient has reached
 
     def __init__(self, threat: Threat | None, space: InputSpace | None = None, *, optional: bool = False) -> None:
@@ -75,30 +75,30 @@ class Attack(abc.ABC):
         if self.threat is not None and space is not None:
             raise InputError("Give a threat or space=, not both: a threat has a space of its own.")
         # Without a threat only the bounds hold, and this budget is never used.
-        self._limits = self.threat or Threat(1.0, "l2", space=space)
+        self.limits = self.threat or Threat(1.0, "l2", space=space)
 
     @abc.abstractmethod
-    def _run(self, job: Job, advance: Advance) -> Outcome:
-        """Attack the inputs of a job, advancing by 1 for each in all."""
+    def _run(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
+        """Attack the inputs of a batch, advancing by 1 for each in all."""
 
-    def _attack(self, job: Job, advance: Advance) -> Outcome:
+    def attack_batch(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
         """`_run`, with what it found held against the model as the user runs it."""
-        found = self._run(job, advance)
-        found.had_gradient |= ~job.movable(self._limits)
+        found = self._run(batch, advance)
+        found.had_gradient |= ~batch.movable(self.limits)
         rows = np.flatnonzero(found.attacked)
-        if len(rows) and job.samples > 1:
-            found.success[rows] = job.take(rows).failure_rate(found.x[rows]) > 0.5
+        if len(rows) and batch.samples > 1:
+            found.success[rows] = batch.take(rows).failure_rate(found.x[rows]) > 0.5
             found.cost += Cost(FRESH_PASSES * len(rows))
-        elif len(rows) and has_own_predict(job.subject.model):
-            job.subject.unchecked_logits(job.subject.join(found.x, job.context), job.batch_size)
-            found.cost += Cost(2 * len(job))
+        elif len(rows) and has_own_predict(batch.bound.model):
+            batch.bound.unchecked_logits(batch.bound.join(found.x, batch.other_inputs), batch.batch_size)
+            found.cost += Cost(2 * len(batch))
         return found
 
-    def _check(self, job: Job) -> None:
-        if self._needs_classes and job.subject.task:
+    def check(self, batch: AttackBatch) -> None:
+        if self.needs_classes and batch.bound.task:
             raise InputError(
                 f"{type(self).__name__} needs classes, but this is a Task with output shape "
-                f"{job.subject.output_shape}. Use PGD, APGD or a search."
+                f"{batch.bound.output_shape}. Use PGD, APGD or a search."
             )
 
     def __call__(
@@ -120,21 +120,21 @@ class Attack(abc.ABC):
             target: A class, or one per input, for the model to predict. By default any wrong one will do.
             time_limit: Seconds after which to return what was found. Ctrl-C does the same.
         """
-        clock, parts, cost = Clock(time_limit), [], Cost()
+        clock, parts, cost = RunContext(time_limit), [], Cost()
         with progress(type(self).__name__, data.length(x, model), verbose) as advance:
-            for job, labelled in jobs(model, x, y, self._limits, batch_size, seed, clock, target):
-                self._check(job)
-                found = self._attack(job, advance)
-                cost += found.cost + job.clean_cost
+            for batch, labelled in attack_batches(model, x, y, self.limits, batch_size, seed, clock, target):
+                self.check(batch)
+                found = self.attack_batch(batch, advance)
+                cost += found.cost + batch.clean_cost
                 unbroken = ~found.success
                 part = {
-                    "x": job.subject.join(found.x, [array.copy() for array in job.context]),
+                    "x": batch.bound.join(found.x, [array.copy() for array in batch.other_inputs]),
                     "success": found.success,
-                    "x0": job.subject.join(job.x0.copy(), [array.copy() for array in job.context]),
-                    "y": job.y,
-                    "target": job.target,
-                    "clean_error": job.wrong,
-                    "zero_gradient": unbroken & found.finished & ~found.had_gradient & self._uses_gradients,
+                    "x0": batch.bound.join(batch.x0.copy(), [array.copy() for array in batch.other_inputs]),
+                    "y": batch.y,
+                    "target": batch.target,
+                    "clean_error": batch.wrong,
+                    "zero_gradient": unbroken & found.finished & ~found.had_gradient & self.uses_gradients,
                     "undecided": unbroken & ~found.finished,
                 }
                 parts.append(part)
@@ -154,7 +154,7 @@ class Attack(abc.ABC):
             labels=labels,
             attack=repr(self),
             threat=self.threat,
-            space=self._limits.space,
+            space=self.limits.space,
             stop_reason=clock.stop_reason,
             cost=cost,
         )

@@ -10,23 +10,23 @@ import numpy as np
 from kerascov.core.cost import Cost
 from kerascov.core.errors import whole_number
 from kerascov.models import data
-from kerascov.models.bound import FRESH_PASSES, Subject, check_target_count
-from kerascov.runtime.context import Clock
+from kerascov.models.bound import FRESH_PASSES, BoundModel, check_target_count
+from kerascov.runtime.context import RunContext
 from kerascov.threats import limits
-from kerascov.threats.ball import Region
+from kerascov.threats.ball import LpBall
 from kerascov.threats.lp import Threat
 
 SAMPLES_OF_A_RANDOM_MODEL = 20
-_PER_INPUT = ("x0", "context", "y", "target", "indices", "outputs", "wrong", "right", "free")
+_PER_INPUT = ("x0", "other_inputs", "y", "target", "indices", "outputs", "wrong", "right", "free")
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class AttackBatch:
     """Checked inputs to attack, and how to go about it."""
 
-    subject: Subject
+    bound: BoundModel
     x0: np.ndarray
-    context: list[np.ndarray]
+    other_inputs: list[np.ndarray]
     y: np.ndarray
     target: np.ndarray | None
     indices: np.ndarray
@@ -36,7 +36,7 @@ class Job:
     free: np.ndarray | None  # the values that may change, where that differs from input to input
     batch_size: int
     seed: int
-    clock: Clock
+    clock: RunContext
     stop_early: bool = False  # any success will do, so leave an input at its first
     samples: int = 1  # passes to average each step over, for a random model
 
@@ -54,10 +54,10 @@ class Job:
 
     @property
     def clean_cost(self) -> Cost:
-        return Cost(len(self) * (1 + 2 * FRESH_PASSES * self.subject.is_random))
+        return Cost(len(self) * (1 + 2 * FRESH_PASSES * self.bound.is_random))
 
-    def region(self, threat: Threat) -> Region:
-        return limits.region_of(self.subject, threat)
+    def region(self, threat: Threat) -> LpBall:
+        return limits.region_of(self.bound, threat)
 
     def movable(self, threat: Threat) -> np.ndarray:
         """The inputs that the threat allows any change to."""
@@ -67,58 +67,58 @@ class Job:
         return (self.free & allowed).reshape(len(self), -1).any(axis=1)
 
     def failure_rate(self, x: np.ndarray) -> np.ndarray:
-        return self.subject.failure_rate(self.subject.join(x, self.context), self.y, self.batch_size, self.target)
+        return self.bound.failure_rate(self.bound.join(x, self.other_inputs), self.y, self.batch_size, self.target)
 
-    def take(self, rows: Any, **changes: Any) -> "Job":
+    def take(self, rows: Any, **changes: Any) -> "AttackBatch":
         taken = {name: data.take(part, rows) for name, part in self.per_input.items()}
         return dataclasses.replace(self, **taken | changes)
 
 
-def jobs(
+def attack_batches(
     model: Any,
     x: Any,
     y: Any,
     threat: Threat,
     batch_size: int | None,
     seed: int,
-    clock: Clock,
+    clock: RunContext,
     target: Any = None,
-) -> Iterator[tuple[Job, bool]]:
+) -> Iterator[tuple[AttackBatch, bool]]:
     """The data as jobs of bounded size, each with whether it came with labels. Costs a forward pass."""
-    subject, seed = None, whole_number("seed", seed, 0)
+    bound, seed = None, whole_number("seed", seed, 0)
     for chunk in data.chunks(model, x, y):
-        subject = subject or Subject(model, chunk.x, classes_for="" if target is None else "A targeted attack")
+        bound = bound or BoundModel(model, chunk.x, classes_for="" if target is None else "A targeted attack")
         if not chunk.first:
-            limits.check_mask(subject, threat, x)
-        yield job_of(subject, chunk, threat, batch_size, seed, clock, target), chunk.y is not None
+            limits.check_mask(bound, threat, x)
+        yield attack_batch(bound, chunk, threat, batch_size, seed, clock, target), chunk.y is not None
     check_target_count(target, chunk.first + chunk.size)
 
 
-def job_of(
-    subject: Subject,
+def attack_batch(
+    bound: BoundModel,
     chunk: data.Batch,
     threat: Threat,
     batch_size: int | None,
     seed: int,
-    clock: Clock,
+    clock: RunContext,
     target: Any = None,
-) -> Job:
-    x0, context = subject.split(chunk.x)
-    free, size = limits.free_features(subject, threat, chunk), data.check_batch_size(batch_size, chunk.x)
-    outputs = subject.usual_outputs(chunk.x, size, chunk.first)
+) -> AttackBatch:
+    x0, other_inputs = bound.split(chunk.x)
+    free, size = limits.free_features(bound, threat, chunk), data.check_batch_size(batch_size, chunk.x)
+    outputs = bound.usual_outputs(chunk.x, size, chunk.first)
     if chunk.y is not None:
-        labels = subject.labels(chunk.y, chunk.first)
+        labels = bound.labels(chunk.y, chunk.first)
     else:
-        labels = outputs if subject.task else outputs.argmax(axis=1).astype(np.int32)
-    rate = subject.failure_rate(chunk.x, labels, size) if subject.is_random else subject.failed(outputs, labels)
-    targets = None if target is None else subject.targets(target, labels, chunk.first)
-    rows = x0, context, labels, targets, chunk.indices, outputs, rate > 0.5, 1.0 - rate, free
-    return Job(subject, *rows, size, seed, clock, samples=SAMPLES_OF_A_RANDOM_MODEL if subject.is_random else 1)
+        labels = outputs if bound.task else outputs.argmax(axis=1).astype(np.int32)
+    rate = bound.failure_rate(chunk.x, labels, size) if bound.is_random else bound.failed(outputs, labels)
+    targets = None if target is None else bound.targets(target, labels, chunk.first)
+    rows = x0, other_inputs, labels, targets, chunk.indices, outputs, rate > 0.5, 1.0 - rate, free
+    return AttackBatch(bound, *rows, size, seed, clock, samples=SAMPLES_OF_A_RANDOM_MODEL if bound.is_random else 1)
 
 
 @dataclass(eq=False)
-class Outcome:
-    """The best point so far for each input of a job."""
+class BestSoFar:
+    """The best point so far for each input of a batch."""
 
     x: np.ndarray
     success: np.ndarray
@@ -130,8 +130,8 @@ class Outcome:
     cost: Cost = dataclasses.field(default_factory=Cost)
 
     @classmethod
-    def untouched(cls, job: Job) -> "Outcome":
-        success = job.wrong if job.target is None else job.outputs.argmax(axis=1) == job.target
+    def untouched(cls, batch: AttackBatch) -> "BestSoFar":
+        success = batch.wrong if batch.target is None else batch.outputs.argmax(axis=1) == batch.target
         return cls(
-            job.x0.copy(), success.copy(), np.full(len(job), -np.inf, np.float32), *np.zeros((4, len(job)), bool)
+            batch.x0.copy(), success.copy(), np.full(len(batch), -np.inf, np.float32), *np.zeros((4, len(batch)), bool)
         )

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kerascov.attacks.batch import Job
-from kerascov.attacks.loop import LoopAttack
-from kerascov.attacks.method import Look, Memory, Move, Scene, filled
+from kerascov.attacks.batch import AttackBatch
+from kerascov.attacks.loop import StepAttack
+from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepContext, filled
 from kerascov.backend import Tensor
 from kerascov.core import rows
 from kerascov.core.errors import real_number, whole_number
@@ -20,7 +20,7 @@ _BETA1, _BETA2, _ADAM_EPSILON = 0.9, 0.999, 1e-8
 _LARGEST_CONSTANT = 1e10
 
 
-class CW(LoopAttack):
+class CW(StepAttack):
     """Finds the nearest failing input in L2. Where it finds none, it returns the clean input.
 
     Args:
@@ -31,10 +31,10 @@ class CW(LoopAttack):
         space: The bounds, if there is no threat. They are (0, 1) by default.
     """
 
-    _needs_classes = True
-    _stays_in_ball = False
-    _seeks_nearest = True
-    _stops_at_success = False
+    needs_classes = True
+    stays_in_ball = False
+    seeks_nearest = True
+    stops_at_success = False
 
     def __init__(
         self,
@@ -56,8 +56,8 @@ class CW(LoopAttack):
         self.confidence = real_number("confidence", confidence, 0)
         self.abort_early = bool(abort_early)
 
-    def _settings(self, job: Job) -> dict[str, Any]:
-        region = job.region(self._limits)
+    def settings(self, batch: AttackBatch) -> dict[str, Any]:
+        region = batch.region(self.limits)
         movable, width = region.radius > 0, region.high - region.low
         boxed = np.isfinite(width)
         # Distances are in budgets, rescaled so that the widest range is 1: the defaults assume that.
@@ -69,47 +69,49 @@ class CW(LoopAttack):
         geometry = {"unit": unit, "boxed": boxed, "centre": centre, "half": np.maximum(half, 1e-30)}
         return geometry | {name: getattr(self, name) for name in names}
 
-    def _distance(self, scene: Scene, x: Tensor) -> Tensor:
-        return rows.total(ops.square((x - scene.x0) / scene.settings["unit"]))
+    def distance(self, context: StepContext, x: Tensor) -> Tensor:
+        return rows.total(ops.square((x - context.x0) / context.settings["unit"]))
 
-    def _loss(self, scene: Scene, outputs: Tensor) -> Tensor:
-        return scene.margin(outputs)
+    def loss_of(self, context: StepContext, outputs: Tensor) -> Tensor:
+        return context.margin(outputs)
 
-    def _look(self, scene: Scene, x: Tensor, memory: Memory, differentiate: bool) -> Look:
-        look = super()._look(scene, x, memory, differentiate)
+    def loss_and_gradient(
+        self, context: StepContext, x: Tensor, memory: MethodState, differentiate: bool
+    ) -> LossAndGradient:
+        seen = super().loss_and_gradient(context, x, memory, differentiate)
         # A tie is no finding: a pass with other rounding could undo it.
-        return look._replace(acceptable=look.loss > scene.settings["confidence"] + _tie(look.outputs))
+        return seen._replace(acceptable=seen.loss > context.settings["confidence"] + _tie(seen.outputs))
 
-    def _start(self, scene: Scene) -> tuple[Tensor, Memory]:
-        settings = scene.settings
-        centred = (scene.x0 - settings["centre"]) / settings["half"]
+    def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
+        settings = context.settings
+        centred = (context.x0 - settings["centre"]) / settings["half"]
         origin = ops.where(settings["boxed"], ops.arctanh(_SQUEEZE * ops.clip(centred, -1, 1)), centred)
         zeros = ops.zeros_like(origin)
-        return scene.x0, {
+        return context.x0, {
             "origin": origin,
             "offset": zeros,
             "first_moment": zeros,
             "second_moment": zeros,
-            "age": filled(scene, 0, "int32"),
-            "round": filled(scene, 0, "int32"),
-            "checked": filled(scene, math.inf),
-            "won": filled(scene, False, "bool"),
-            "constant": filled(scene, 1.0) * settings["initial_constant"],
-            "too_low": filled(scene, 0.0),
-            "enough": filled(scene, math.inf),
+            "age": filled(context, 0, "int32"),
+            "round": filled(context, 0, "int32"),
+            "checked": filled(context, math.inf),
+            "won": filled(context, False, "bool"),
+            "constant": filled(context, 1.0) * settings["initial_constant"],
+            "too_low": filled(context, 0.0),
+            "enough": filled(context, math.inf),
         }
 
-    def _move(self, scene: Scene, x: Tensor, look: Look, memory: Memory) -> Move:
-        settings, constant, age = scene.settings, memory["constant"], memory["age"] + 1
-        won = memory["won"] | look.acceptable
-        shortfall = ops.where(look.acceptable, 0.0, ops.maximum(settings["confidence"] - look.loss, 0.0))
-        objective = self._distance(scene, x) + constant * shortfall
+    def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
+        settings, constant, age = context.settings, memory["constant"], memory["age"] + 1
+        won = memory["won"] | seen.acceptable
+        shortfall = ops.where(seen.acceptable, 0.0, ops.maximum(settings["confidence"] - seen.loss, 0.0))
+        objective = self.distance(context, x) + constant * shortfall
         check = memory["age"] % ops.maximum(settings["steps"] // 10, 1) == 0
         stalled = settings["abort_early"] & check & (objective > 0.9999 * memory["checked"])
         ends = stalled | (age >= settings["steps"])
 
-        pull = rows.per_row(ops.where(look.acceptable, 0.0, constant), x)
-        gradient = 2 * (x - scene.x0) / ops.square(settings["unit"]) - pull * look.gradient
+        pull = rows.per_row(ops.where(seen.acceptable, 0.0, constant), x)
+        gradient = 2 * (x - context.x0) / ops.square(settings["unit"]) - pull * seen.gradient
         squashed = ops.tanh(memory["origin"] + memory["offset"])
         gradient = gradient * settings["half"] * ops.where(settings["boxed"], 1 - squashed * squashed, 1.0)
         goes_on = rows.per_row(ops.cast(~ends, "float32"), x)
@@ -125,7 +127,7 @@ class CW(LoopAttack):
         too_low = ops.where(ends & ~won, ops.maximum(memory["too_low"], constant), memory["too_low"])
         following = ops.where(ops.isfinite(enough), (too_low + enough) / 2, 10 * constant)
         following = ops.where((settings["rounds"] >= 10) & (round_ == settings["rounds"] - 1), enough, following)
-        return Move(
+        return Step(
             settings["centre"] + settings["half"] * ops.where(settings["boxed"], ops.tanh(free), free),
             {
                 "origin": memory["origin"],

@@ -9,11 +9,11 @@ from keras import ops
 
 from kerascov import backend
 from kerascov.attacks.base import Attack
-from kerascov.attacks.batch import Job, Outcome
+from kerascov.attacks.batch import AttackBatch, BestSoFar
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
 from kerascov.runtime.progress import Advance
-from kerascov.threats.ball import Region
+from kerascov.threats.ball import LpBall
 from kerascov.threats.lp import Threat
 
 
@@ -28,8 +28,8 @@ def from_cleverhans(function: Callable[..., Any], threat: Threat, **arguments: A
 
 
 class _Wrapped(Attack):
-    _uses_gradients = True
-    _needs_classes = True
+    uses_gradients = True
+    needs_classes = True
 
     def __init__(self, function: Callable[..., Any], threat: Threat, arguments: dict[str, Any]) -> None:
         super().__init__(threat)
@@ -42,80 +42,80 @@ class _Wrapped(Attack):
     def __repr__(self) -> str:
         return f"from_cleverhans({getattr(self._function, '__name__', self._function)})"
 
-    def _run(self, job: Job, advance: Advance) -> Outcome:
-        found, region = Outcome.untouched(job), job.region(self._limits)
-        todo = np.flatnonzero(~found.success) if job.stop_early else np.arange(len(job))
+    def _run(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
+        found, region = BestSoFar.untouched(batch), batch.region(self.limits)
+        todo = np.flatnonzero(~found.success) if batch.stop_early else np.arange(len(batch))
         if not region.radius.any():
             todo = todo[:0]
         found.finished[:] = found.had_gradient[:] = True
         found.finished[todo] = False
-        advance(len(job) - len(todo))
-        model = _Counted(job, region)
-        with job.clock.interruptible():
-            for start in range(0, len(todo), job.batch_size):
-                if job.clock.stopped():
+        advance(len(batch) - len(todo))
+        model = _Counted(batch, region)
+        with batch.clock.interruptible():
+            for start in range(0, len(todo), batch.batch_size):
+                if batch.clock.stopped():
                     break
-                batch = todo[start : start + job.batch_size]
-                part = job.take(batch)
+                chosen = todo[start : start + batch.batch_size]
+                part = batch.take(chosen)
                 x = self._propose(part, region, model)
-                predicted = job.subject.predict(job.subject.join(x, part.context), job.batch_size)
+                predicted = batch.bound.predict(batch.bound.join(x, part.other_inputs), batch.batch_size)
                 success = predicted != part.y if part.target is None else predicted == part.target
-                keep = success | ~found.success[batch]
-                found.x[batch[keep]], found.success[batch[keep]] = x[keep], success[keep]
-                found.had_gradient[batch] = model.had_gradient(len(batch))
-                found.finished[batch] = found.attacked[batch] = True
-                found.cost += Cost(forward=len(batch))
-                advance(len(batch))
+                keep = success | ~found.success[chosen]
+                found.x[chosen[keep]], found.success[chosen[keep]] = x[keep], success[keep]
+                found.had_gradient[chosen] = model.had_gradient(len(chosen))
+                found.finished[chosen] = found.attacked[chosen] = True
+                found.cost += Cost(forward=len(chosen))
+                advance(len(chosen))
         found.cost += model.cost()
         return found
 
-    def _propose(self, job: Job, region: Region, model: "_Counted") -> np.ndarray:
+    def _propose(self, batch: AttackBatch, region: LpBall, model: "_Counted") -> np.ndarray:
         eps, steps = float(region.radius.max()), self._arguments.get("nb_iter", 40)
         known = {
             "eps": eps,
             "norm": np.inf if region.norm == "linf" else 2,
             "clip_min": float((region.low / model.stretch).min()),
             "clip_max": float((region.high / model.stretch).max()),
-            "y": (job.y if job.target is None else job.target).astype(np.int64),
-            "targeted": job.target is not None,
+            "y": (batch.y if batch.target is None else batch.target).astype(np.int64),
+            "targeted": batch.target is not None,
             "nb_iter": steps,
             "eps_iter": min(eps, 2.5 * eps / steps),
             "sanity_checks": False,  # CleverHans's own fail on current NumPy
         }
         named = inspect.signature(self._function).parameters
         arguments = {name: value for name, value in known.items() if name in named} | self._arguments
-        x = np.asarray(self._function(model.on(job), ops.convert_to_tensor(job.x0 / model.stretch), **arguments))
-        if x.shape != job.x0.shape or not np.isfinite(x).all():
+        x = np.asarray(self._function(model.on(batch), ops.convert_to_tensor(batch.x0 / model.stretch), **arguments))
+        if x.shape != batch.x0.shape or not np.isfinite(x).all():
             raise InputError(
-                f"{self!r} must return finite inputs of shape {job.x0.shape}; it returned shape {x.shape}"
+                f"{self!r} must return finite inputs of shape {batch.x0.shape}; it returned shape {x.shape}"
                 f"{'' if np.isfinite(x).all() else ' with NaN or infinity'}."
             )
-        x, x0 = ops.convert_to_tensor(x * model.stretch, "float32"), ops.convert_to_tensor(job.x0)
-        region = region.only(job.free)
+        x, x0 = ops.convert_to_tensor(x * model.stretch, "float32"), ops.convert_to_tensor(batch.x0)
+        region = region.only(batch.free)
         return ops.convert_to_numpy(region.snap(region.project(x, x0), x0))
 
 
 class _Counted:
-    """The `model_fn` of a job. It counts passes, and takes inputs in which the threat's ball is round."""
+    """The `model_fn` of a batch. It counts passes, and takes inputs in which the threat's ball is round."""
 
-    def __init__(self, job: Job, region: Region) -> None:
+    def __init__(self, batch: AttackBatch, region: LpBall) -> None:
         import tensorflow as tf
 
         self.stretch = np.where(region.radius > 0, region.radius / max(region.radius.max(), 1e-30), np.float32(1))
-        self._subject, self._movable = job.subject, region.radius > 0
+        self._bound_model, self._movable = batch.bound, region.radius > 0
         self._forward, self._backward = (tf.Variable(0, dtype=tf.int64, trainable=False) for _ in range(2))
         self._strength = tf.Variable(0.0, trainable=False)
         self._seen = 0
         # Variables, so that a function which compiles around `model_fn` does so once for all batches.
-        self._rows = [tf.Variable(a[:1], shape=(None, *a.shape[1:]), trainable=False) for a in self._arrays(job)]
-        self._all_free = job.free is None and self._movable.all()
+        self._rows = [tf.Variable(a[:1], shape=(None, *a.shape[1:]), trainable=False) for a in self._arrays(batch)]
+        self._all_free = batch.free is None and self._movable.all()
 
-    def _arrays(self, job: Job) -> list[np.ndarray]:
-        movable = np.broadcast_to(self._movable if job.free is None else self._movable & job.free, job.x0.shape)
-        return [job.x0, movable, *job.context]
+    def _arrays(self, batch: AttackBatch) -> list[np.ndarray]:
+        movable = np.broadcast_to(self._movable if batch.free is None else self._movable & batch.free, batch.x0.shape)
+        return [batch.x0, movable, *batch.other_inputs]
 
-    def on(self, job: Job) -> Callable[[Any], Any]:
-        for variable, array in zip(self._rows, self._arrays(job), strict=True):
+    def on(self, batch: AttackBatch) -> Callable[[Any], Any]:
+        for variable, array in zip(self._rows, self._arrays(batch), strict=True):
             variable.assign(array)
         self._strength.assign(0.0)
         self._seen = int(self._backward)
@@ -136,9 +136,9 @@ class _Counted:
 
             return tf.identity(x), backward
 
-        x0, movable, *context = (variable.value() for variable in self._rows)
+        x0, movable, *other_inputs = (variable.value() for variable in self._rows)
         x = watched(tf.cast(x, tf.float32)) * self.stretch
-        return self._subject.outputs(x if self._all_free else tf.where(movable, x, x0), context)
+        return self._bound_model.outputs(x if self._all_free else tf.where(movable, x, x0), other_inputs)
 
     def had_gradient(self, rows: int) -> np.ndarray:
         """False if the function took gradients of this batch and all were zero."""

@@ -7,9 +7,9 @@ import numpy as np
 from keras import ops
 
 from kerascov import backend
-from kerascov.attacks.batch import Job
-from kerascov.attacks.loop import LoopAttack
-from kerascov.attacks.method import Look, Memory, Move, Scene
+from kerascov.attacks.batch import AttackBatch
+from kerascov.attacks.loop import StepAttack
+from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepContext
 from kerascov.backend import Tensor
 from kerascov.core import rows
 from kerascov.core.errors import InputError, real_number, whole_number
@@ -21,7 +21,7 @@ _ENOUGH_MARGIN = 0.1
 _OPEN = np.float32(1e30)
 
 
-class CoveragePreservingPGD(LoopAttack):
+class CoveragePreservingPGD(StepAttack):
     """PGD with a penalty on new coverage. It succeeds where the model fails and the tracker gains nothing.
 
     Compare its success rate with that of plain `PGD`.
@@ -32,8 +32,8 @@ class CoveragePreservingPGD(LoopAttack):
         weights: The penalty's weight in each run; a run takes only the inputs still unbroken.
     """
 
-    _needs_classes = True
-    _start_passes = 1
+    needs_classes = True
+    start_passes = 1
 
     def __init__(
         self, threat: Threat, tracker: Tracker, steps: int = 100, *, weights: Sequence[float] = (0.1, 1, 10, 100)
@@ -50,68 +50,77 @@ class CoveragePreservingPGD(LoopAttack):
         self.steps = whole_number("steps", steps)
         self.weights = tuple(real_number("weights", weight, 0) for weight in weights)
 
-    def _check(self, job: Job) -> None:
-        super()._check(job)
-        if keras_model(self._tracker.model) is not job.subject.model:
+    def check(self, batch: AttackBatch) -> None:
+        super().check(batch)
+        if keras_model(self._tracker.model) is not batch.bound.model:
             raise InputError("The tracker measures another model. Build it on the model to attack.")
-        x = job.subject.join(job.x0, job.context)
-        self._ledger = self._tracker._bind(x)
+        x = batch.bound.join(batch.x0, batch.other_inputs)
+        self._coverage_state = self._tracker._bind(x)
         if any(gain.any() for gain in self._tracker.gain(x).values()):
             raise InputError("The tracker's suite must include the inputs to attack. Call tracker.update(x) first.")
 
-    def _trace_key(self) -> Any:
-        return self._ledger.views, tuple((type(c), repr(c)) for c in self._ledger.criteria.values())
+    def trace_key(self) -> Any:
+        return self._coverage_state.views, tuple((type(c), repr(c)) for c in self._coverage_state.criteria.values())
 
-    def _aims(self, job: Job) -> Iterator[None]:
+    def restart_targets(self, batch: AttackBatch) -> Iterator[None]:
         return iter([None] * len(self.weights))
 
-    def _settings(self, job: Job) -> dict[str, Any]:
-        ledger, by_criterion = self._ledger, {}
-        for name, criterion in ledger.criteria.items():
-            reference, own = ledger.references.get(ledger.view_of[name]), {}
+    def settings(self, batch: AttackBatch) -> dict[str, Any]:
+        coverage_state, by_criterion = self._coverage_state, {}
+        for name, criterion in coverage_state.criteria.items():
+            reference, own = coverage_state.references.get(coverage_state.view_of[name]), {}
             if reference is not None and not criterion.needs_scaled:
                 own["span"] = np.maximum(reference.high - reference.low, 1e-6)
-            if "covered" in ledger.states[name]:
-                own["covered"] = ledger.states[name]["covered"]
-                own |= _harmless(criterion, own["covered"], ledger.fitted.get(name))
+            if "covered" in coverage_state.states[name]:
+                own["covered"] = coverage_state.states[name]["covered"]
+                own |= _harmless(criterion, own["covered"], coverage_state.fitted.get(name))
             by_criterion[name] = own
         settings = {"steps": self.steps, "weights": np.array(self.weights, "float32")}
-        return settings | {"criteria": by_criterion, "fitted": ledger.compiled_fitted}
+        return settings | {"criteria": by_criterion, "fitted": coverage_state.compiled_fitted}
 
-    def _read(self, scene: Scene, x: Tensor) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
+    def _read(self, context: StepContext, x: Tensor) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
         """(outputs, each criterion's neuron values, its profile)."""
-        ledger = self._ledger
-        outputs, reading = self._tracker._reader.watch(lambda: scene.outputs(x), ledger.views)
-        neurons = {name: ledger.neurons(reading, name) for name in ledger.criteria}
-        values = {name: n.scaled if ledger.criteria[name].needs_scaled else n.values for name, n in neurons.items()}
+        coverage_state = self._coverage_state
+        outputs, reading = self._tracker._reader.watch(lambda: context.outputs(x), coverage_state.views)
+        neurons = {name: coverage_state.neurons(reading, name) for name in coverage_state.criteria}
+        values = {
+            name: n.scaled if coverage_state.criteria[name].needs_scaled else n.values for name, n in neurons.items()
+        }
         frozen = {name: ops.stop_gradient(tensor) for name, tensor in reading.items()}
-        return outputs, values, ledger.observe(frozen, scene.settings["fitted"])
+        return outputs, values, coverage_state.observe(frozen, context.settings["fitted"])
 
-    def _start(self, scene: Scene) -> tuple[Tensor, Memory]:
-        _, values, profiles = self._read(scene, scene.x0)
-        return scene.x0, {"values": values, "profiles": profiles}
+    def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
+        _, values, profiles = self._read(context, context.x0)
+        return context.x0, {"values": values, "profiles": profiles}
 
-    def _look(self, scene: Scene, x: Tensor, memory: Memory, differentiate: bool) -> Look:
-        weight, scale = ops.take(scene.settings["weights"], scene.run), scene.subject.loss_scale
+    def loss_and_gradient(
+        self, context: StepContext, x: Tensor, memory: MethodState, differentiate: bool
+    ) -> LossAndGradient:
+        weight, scale = ops.take(context.settings["weights"], context.run), context.bound.loss_scale
 
         def objective(x: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-            outputs, values, profiles = self._read(scene, x)
+            outputs, values, profiles = self._read(context, x)
             penalty, harmless = 0.0, True
-            for name, own in scene.settings["criteria"].items():
+            for name, own in context.settings["criteria"].items():
                 clean, clean_profile = memory["values"][name], memory["profiles"][name]
                 penalty += _penalty(own, values[name], clean, clean_profile)
                 harmless = _adds_nothing(own, profiles[name], clean_profile) & harmless
-            return scale * (ops.minimum(scene.margin(outputs), _ENOUGH_MARGIN) - weight * penalty), (outputs, harmless)
+            return scale * (ops.minimum(context.margin(outputs), _ENOUGH_MARGIN) - weight * penalty), (
+                outputs,
+                harmless,
+            )
 
         loss, (outputs, harmless), gradient = (
             backend.value_and_grad(objective, x) if differentiate else (*objective(x), ())
         )
-        return Look(outputs, loss, gradient, harmless)
+        return LossAndGradient(outputs, loss, gradient, harmless)
 
-    def _move(self, scene: Scene, x: Tensor, look: Look, memory: Memory) -> Move:
-        steps = scene.settings["steps"]
-        return Move(
-            x + 2.5 / ops.cast(steps, "float32") * scene.region.ascent(look.gradient), memory, scene.step + 1 >= steps
+    def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
+        steps = context.settings["steps"]
+        return Step(
+            x + 2.5 / ops.cast(steps, "float32") * context.region.ascent(seen.gradient),
+            memory,
+            context.step + 1 >= steps,
         )
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from keras import ops
 
 from kerascov import backend
-from kerascov.attacks.batch import Job
-from kerascov.attacks.loop import LoopAttack
-from kerascov.attacks.method import Look, Memory, Move, Scene
+from kerascov.attacks.batch import AttackBatch
+from kerascov.attacks.loop import StepAttack
+from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepContext
 from kerascov.backend import Tensor
 from kerascov.core import losses, rows
 from kerascov.core.errors import InputError, one_of, real_number
@@ -61,7 +61,7 @@ def best_pair(gain: Tensor, drop: Tensor, domain: Tensor) -> tuple[Tensor, Tenso
     return pair & ops.expand_dims(exists, 1), exists
 
 
-class JSMA(LoopAttack):
+class JSMA(StepAttack):
     """Changes few features, each by much. Without a target it aims at the runner-up class.
 
     Args:
@@ -72,7 +72,7 @@ class JSMA(LoopAttack):
         space: The bounds, if there is no threat. They are (0, 1) by default.
     """
 
-    _needs_classes = True
+    needs_classes = True
 
     def __init__(
         self,
@@ -87,15 +87,15 @@ class JSMA(LoopAttack):
         self.theta = real_number("theta", theta, -1, 1)
         self.gamma = real_number("gamma", gamma, 0, 1)
         self.saliency = one_of("saliency", saliency, ("logits", "probabilities"))
-        self._backward_passes = 2 if saliency == "logits" else 1
+        self.backward_passes = 2 if saliency == "logits" else 1
         if theta == 0:
             raise InputError("theta cannot be 0. Use 1 to raise features, or -1 to lower them.")
 
-    def _trace_key(self) -> Hashable:
+    def trace_key(self) -> Hashable:
         return self.saliency, self.theta > 0
 
-    def _settings(self, job: Job) -> dict[str, Any]:
-        region, features = job.region(self._limits), job.x0[0].size
+    def settings(self, batch: AttackBatch) -> dict[str, Any]:
+        region, features = batch.region(self.limits), batch.x0[0].size
         width = region.high - region.low
         if self.threat is None and not np.isfinite(width).all():
             raise InputError("JSMA needs finite bounds, or a threat.")
@@ -104,31 +104,33 @@ class JSMA(LoopAttack):
             raise InputError(f"gamma={self.gamma:g} allows less than one pair of the {features} features. Raise it.")
         return {"steps": steps, "change": self.theta * np.where(np.isfinite(width), width, region.radius)}
 
-    def _aims(self, job: Job) -> Iterator[np.ndarray]:
-        others = np.where(np.arange(job.subject.classes) == job.y[:, None], -np.inf, job.outputs)
+    def restart_targets(self, batch: AttackBatch) -> Iterator[np.ndarray]:
+        others = np.where(np.arange(batch.bound.classes) == batch.y[:, None], -np.inf, batch.outputs)
         yield others.argmax(axis=1).astype(np.int32)
 
-    def _start(self, scene: Scene) -> tuple[Tensor, Memory]:
-        room = scene.x0 < scene.region.high if self.theta > 0 else scene.x0 > scene.region.low
-        return scene.x0, {"domain": room & (scene.region.radius > 0)}
+    def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
+        room = context.x0 < context.region.high if self.theta > 0 else context.x0 > context.region.low
+        return context.x0, {"domain": room & (context.region.radius > 0)}
 
-    def _loss(self, scene: Scene, outputs: Tensor) -> Tensor:
-        return -losses.soft_margin(outputs, scene.aim)
+    def loss_of(self, context: StepContext, outputs: Tensor) -> Tensor:
+        return -losses.soft_margin(outputs, context.aim)
 
-    def _look(self, scene: Scene, x: Tensor, memory: Memory, differentiate: bool) -> Look:
+    def loss_and_gradient(
+        self, context: StepContext, x: Tensor, memory: MethodState, differentiate: bool
+    ) -> LossAndGradient:
         # One unit has the logits (0, z), whose constant half would leave no pair admissible.
-        if not differentiate or self.saliency == "probabilities" or scene.subject.output_shape[1:] in ((), (1,)):
-            look = super()._look(scene, x, memory, differentiate)
-            return look._replace(gradient=(look.gradient, look.gradient)) if differentiate else look
-        outputs, pull_back = backend.vjp(scene.outputs, x)
-        scale = scene.subject.loss_scale
-        aimed = scale * ops.cast(losses.is_class(outputs, scene.aim), "float32")
-        return Look(outputs, self._loss(scene, outputs), (pull_back(aimed), pull_back(aimed - scale)))
+        if not differentiate or self.saliency == "probabilities" or context.bound.output_shape[1:] in ((), (1,)):
+            seen = super().loss_and_gradient(context, x, memory, differentiate)
+            return seen._replace(gradient=(seen.gradient, seen.gradient)) if differentiate else seen
+        outputs, pull_back = backend.vjp(context.outputs, x)
+        scale = context.bound.loss_scale
+        aimed = scale * ops.cast(losses.is_class(outputs, context.aim), "float32")
+        return LossAndGradient(outputs, self.loss_of(context, outputs), (pull_back(aimed), pull_back(aimed - scale)))
 
-    def _move(self, scene: Scene, x: Tensor, look: Look, memory: Memory) -> Move:
-        change, flat = scene.settings["change"], (-1, math.prod(x.shape[1:]))
-        gain, drop = (ops.reshape(gradient * change, flat) for gradient in look.gradient)
+    def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
+        change, flat = context.settings["change"], (-1, math.prod(x.shape[1:]))
+        gain, drop = (ops.reshape(gradient * change, flat) for gradient in seen.gradient)
         pair, exists = best_pair(gain, drop, ops.reshape(memory["domain"], flat))
         pair = ops.reshape(pair, (-1, *x.shape[1:]))
-        finished = ~exists | (scene.step + 1 >= scene.settings["steps"])
-        return Move(ops.where(pair, x + change, x), {"domain": memory["domain"] & ~pair}, finished)
+        finished = ~exists | (context.step + 1 >= context.settings["steps"])
+        return Step(ops.where(pair, x + change, x), {"domain": memory["domain"] & ~pair}, finished)

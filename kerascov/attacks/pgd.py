@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.attacks.batch import Job
-from kerascov.attacks.loop import LoopAttack
-from kerascov.attacks.method import Look, Memory, Move, Scene
+from kerascov.attacks.batch import AttackBatch
+from kerascov.attacks.loop import StepAttack
+from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepContext
 from kerascov.backend import Tensor
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov.threats.lp import Threat
 
 
-class _GradientSteps(LoopAttack):
-    _stops_at_success = False
+class _GradientSteps(StepAttack):
+    stops_at_success = False
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class _GradientSteps(LoopAttack):
         self.random_start = bool(random_start)
         self.restarts = whole_number("restarts", restarts)
         self.keep = one_of("keep", keep, ("best", "last", "first"))
-        self._keeps_last, self._stops_at_success = keep == "last", keep == "first"
+        self.keeps_last, self.stops_at_success = keep == "last", keep == "first"
         if restarts > 1 and not random_start:
             raise InputError("Restarts without a random start would all be the same. Set random_start=True.")
         eps = float(np.max(threat.eps))
@@ -39,21 +39,21 @@ class _GradientSteps(LoopAttack):
         if self._relative_step * steps < 1 - 1e-6:
             warn(f"{steps} steps of {step_size:g} cannot reach eps={eps:g}. Raise steps or step_size.")
 
-    def _trace_key(self) -> Hashable:
+    def trace_key(self) -> Hashable:
         return self.random_start
 
-    def _settings(self, job: Job) -> dict[str, Any]:
+    def settings(self, batch: AttackBatch) -> dict[str, Any]:
         return {"steps": self.steps, "size": float(self._relative_step)}
 
-    def _aims(self, job: Job) -> Iterator[None]:
+    def restart_targets(self, batch: AttackBatch) -> Iterator[None]:
         return iter([None] * self.restarts)
 
-    def _start(self, scene: Scene) -> tuple[Tensor, Memory]:
-        return scene.x0 + scene.region.noise(scene.key) if self.random_start else scene.x0, {}
+    def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
+        return context.x0 + context.region.noise(context.key) if self.random_start else context.x0, {}
 
-    def _move(self, scene: Scene, x: Tensor, look: Look, memory: Memory) -> Move:
-        x = x + scene.settings["size"] * scene.region.ascent(look.gradient)
-        return Move(x, memory, scene.step + 1 >= scene.settings["steps"])
+    def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
+        x = x + context.settings["size"] * context.region.ascent(seen.gradient)
+        return Step(x, memory, context.step + 1 >= context.settings["steps"])
 
 
 class PGD(_GradientSteps):

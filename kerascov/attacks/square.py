@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kerascov.attacks.batch import Job
-from kerascov.attacks.loop import LoopAttack
-from kerascov.attacks.method import Look, Memory, Move, Scene, filled
+from kerascov.attacks.batch import AttackBatch
+from kerascov.attacks.loop import StepAttack
+from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepContext, filled
 from kerascov.backend import Tensor
 from kerascov.core import random, rows
 from kerascov.core.errors import InputError, whole_number
@@ -42,11 +42,11 @@ def bumps(side: int) -> np.ndarray:
     return np.vstack([halves[0], -halves[1]]) / math.sqrt(2)
 
 
-class _Search(LoopAttack):
+class _BlackBoxSearch(StepAttack):
     """Keeps a proposal only if it raises the margin. Changes are in units of the budget."""
 
-    _uses_gradients = False
-    _backward_passes = 0
+    uses_gradients = False
+    backward_passes = 0
 
     def __init__(self, threat: Threat, queries: int = 5000, *, rescale: bool = True) -> None:
         super().__init__(threat)
@@ -54,39 +54,39 @@ class _Search(LoopAttack):
         self.rescale = bool(rescale)
 
     @abc.abstractmethod
-    def _first(self, scene: Scene) -> Tensor: ...
+    def _first(self, context: StepContext) -> Tensor: ...
 
     @abc.abstractmethod
-    def _propose(self, scene: Scene, change: Tensor, stage: Tensor) -> Tensor: ...
+    def _propose(self, context: StepContext, change: Tensor, stage: Tensor) -> Tensor: ...
 
-    def _settings(self, job: Job) -> dict[str, Any]:
-        queries = max(self.queries // job.samples, 2)
+    def settings(self, batch: AttackBatch) -> dict[str, Any]:
+        queries = max(self.queries // batch.samples, 2)
         return {
             "queries": queries,
             "halvings": _HALVINGS * (queries / 10_000 if self.rescale else 1.0),
         }
 
-    def _loss(self, scene: Scene, outputs: Tensor) -> Tensor:
-        return scene.margin(outputs)
+    def loss_of(self, context: StepContext, outputs: Tensor) -> Tensor:
+        return context.margin(outputs)
 
-    def _point(self, scene: Scene, change: Tensor) -> Tensor:
-        if scene.region.norm == "l2":
-            change = rows.unit(change * ops.sign(scene.region.radius))
-        return scene.region.project(scene.x0 + change * scene.region.radius, scene.x0)
+    def _point(self, context: StepContext, change: Tensor) -> Tensor:
+        if context.region.norm == "l2":
+            change = rows.unit(change * ops.sign(context.region.radius))
+        return context.region.project(context.x0 + change * context.region.radius, context.x0)
 
-    def _start(self, scene: Scene) -> tuple[Tensor, Memory]:
-        x = self._point(scene, self._first(scene))
-        return x, {"x": x, "loss": filled(scene, -math.inf)}
+    def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
+        x = self._point(context, self._first(context))
+        return x, {"x": x, "loss": filled(context, -math.inf)}
 
-    def _move(self, scene: Scene, x: Tensor, look: Look, memory: Memory) -> Move:
-        memory = rows.where(look.loss > memory["loss"], {"x": x, "loss": look.loss}, memory)
-        passed = ops.cast(ops.expand_dims(scene.step, 1), "float32") > scene.settings["halvings"]
-        change = scene.region.relative(memory["x"] - scene.x0)
-        change = self._propose(scene, change, ops.sum(ops.cast(passed, "int32"), axis=1))
-        return Move(self._point(scene, change), memory, scene.step + 2 >= scene.settings["queries"])
+    def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
+        memory = rows.where(seen.loss > memory["loss"], {"x": x, "loss": seen.loss}, memory)
+        passed = ops.cast(ops.expand_dims(context.step, 1), "float32") > context.settings["halvings"]
+        change = context.region.relative(memory["x"] - context.x0)
+        change = self._propose(context, change, ops.sum(ops.cast(passed, "int32"), axis=1))
+        return Step(self._point(context, change), memory, context.step + 2 >= context.settings["queries"])
 
 
-class RandomSearch(_Search):
+class RandomSearch(_BlackBoxSearch):
     """Redraws the change on a shrinking random share of the features. For data of any shape.
 
     Args:
@@ -94,22 +94,22 @@ class RandomSearch(_Search):
         rescale: Fit the shrinking to `queries`, rather than to 10,000.
     """
 
-    def _first(self, scene: Scene) -> Tensor:
-        draw = random.signs if scene.region.norm == "linf" else random.normal
-        return draw(scene.key, scene.x0.shape[1:])
+    def _first(self, context: StepContext) -> Tensor:
+        draw = random.signs if context.region.norm == "linf" else random.normal
+        return draw(context.key, context.x0.shape[1:])
 
-    def _propose(self, scene: Scene, change: Tensor, stage: Tensor) -> Tensor:
+    def _propose(self, context: StepContext, change: Tensor, stage: Tensor) -> Tensor:
         shape, share = change.shape[1:], ops.take(_SHARES.astype("float32"), stage)
-        lot = ops.where(scene.region.radius > 0, random.uniform(scene.step_key, shape), 2.0)
+        lot = ops.where(context.region.radius > 0, random.uniform(context.step_key, shape), 2.0)
         chosen = lot <= rows.per_row(ops.maximum(share, ops.amin(lot, axis=rows.feature_axes(lot))), lot)
-        key = random.fold(scene.step_key, 1)
-        if scene.region.norm == "linf":
+        key = random.fold(context.step_key, 1)
+        if context.region.norm == "linf":
             return ops.where(chosen, random.signs(key, shape), change)
         noise = rows.unit(ops.where(chosen, random.normal(key, shape), 0.0))
         return change + noise * rows.per_row(ops.sqrt(share), noise)
 
 
-class Square(_Search):
+class Square(_BlackBoxSearch):
     """Redraws the change in a shrinking square at a random place. For images.
 
     Args:
@@ -117,15 +117,15 @@ class Square(_Search):
         rescale: Fit the shrinking to `queries`, rather than to 10,000.
     """
 
-    def _check(self, job: Job) -> None:
-        if not is_image(job.x0.shape[1:]):
-            raise InputError(f"Square needs images, but each input has shape {job.x0.shape[1:]}. Use RandomSearch.")
+    def check(self, batch: AttackBatch) -> None:
+        if not is_image(batch.x0.shape[1:]):
+            raise InputError(f"Square needs images, but each input has shape {batch.x0.shape[1:]}. Use RandomSearch.")
 
-    def _trace_key(self) -> Hashable:
-        return self._limits.space.data_format
+    def trace_key(self) -> Hashable:
+        return self.limits.space.data_format
 
     def _channels_first(self, shape: tuple[int, ...]) -> bool:
-        stated = self._limits.space.data_format == "channels_first"
+        stated = self.limits.space.data_format == "channels_first"
         return len(shape) == 3 and (stated or shape[0] <= 3 < shape[2])
 
     def _to_image(self, x: Tensor) -> Tensor:
@@ -138,30 +138,30 @@ class Square(_Search):
             return ops.transpose(image, (0, 3, 1, 2))
         return ops.squeeze(image, 3) if len(like.shape) == 3 else image
 
-    def _first(self, scene: Scene) -> Tensor:
-        image = self._to_image(scene.x0)
+    def _first(self, context: StepContext) -> Tensor:
+        image = self._to_image(context.x0)
         _, height, width, channels = image.shape
-        if scene.region.norm == "linf":
-            return self._from_image(ops.zeros_like(image) + random.signs(scene.key, (1, width, channels)), scene.x0)
+        if context.region.norm == "linf":
+            return self._from_image(ops.zeros_like(image) + random.signs(context.key, (1, width, channels)), context.x0)
         side = min(max(height // 5, 2), width)
         down, across = height // side, width // side
-        signs = random.signs(scene.key, (down, 1, across, 1, channels))
+        signs = random.signs(context.key, (down, 1, across, 1, channels))
         tiles = signs * bumps(side).astype("float32")[:, None, :, None]
         tiles = ops.reshape(tiles, (-1, down * side, across * side, channels))
         margins = [(spare // 2, spare - spare // 2) for spare in (0, height % side, width % side, 0)]
-        return self._from_image(ops.pad(tiles, margins), scene.x0)
+        return self._from_image(ops.pad(tiles, margins), context.x0)
 
-    def _propose(self, scene: Scene, change: Tensor, stage: Tensor) -> Tensor:
-        image, key = self._to_image(change), scene.step_key
+    def _propose(self, context: StepContext, change: Tensor, stage: Tensor) -> Tensor:
+        image, key = self._to_image(change), context.step_key
         _, height, width, channels = image.shape
-        all_sides = sides(height, width, scene.region.norm)
+        all_sides = sides(height, width, context.region.norm)
         side = ops.take(all_sides.astype("int32"), stage)
         window, down, across = _window(random.fold(key, 1), side, height, width)
         signs = random.signs(key, (1, 1, channels))
-        if scene.region.norm == "linf":
+        if context.region.norm == "linf":
             # A draw that would change nothing is reversed, to spare the query.
             proposal = self._from_image(ops.where(window, signs, image), change)
-            moved = rows.largest(scene.region.relative(self._point(scene, proposal) - scene.x0) - change) > 1e-3
+            moved = rows.largest(context.region.relative(self._point(context, proposal) - context.x0) - change) > 1e-3
             return rows.where(moved, proposal, self._from_image(ops.where(window, -signs, image), change))
 
         largest = int(all_sides.max())

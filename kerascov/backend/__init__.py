@@ -1,7 +1,7 @@
 """All that differs between TensorFlow and JAX. Internal."""
 
 from kerascov.backend.cache import memo
-from kerascov.backend.calling import MEASURING, Squash, call, fast_kernels, squashing_recorded
+from kerascov.backend.calling import MEASURING, OutputActivation, call, fast_kernels, output_activations_recorded
 from kerascov.backend.compiled import Compiled, compile
 from kerascov.backend.layers import layers_of
 from kerascov.backend.native import NAME, Tensor, native
@@ -15,14 +15,14 @@ __all__ = [
     "MEASURING",
     "NAME",
     "Compiled",
-    "Squash",
+    "OutputActivation",
     "Tensor",
     "call",
     "compile",
     "fast_kernels",
     "layers_of",
     "memo",
-    "squashing_recorded",
+    "output_activations_recorded",
     "train_step_on",
     "value_and_grad",
     "vjp",

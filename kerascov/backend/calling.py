@@ -87,7 +87,7 @@ def call(model: Any, x: Any, *, in_fit: bool = False, scope: Pass | None = None)
         MEASURING.reset(token)
 
 
-class Squash(NamedTuple):
+class OutputActivation(NamedTuple):
     function: str  # "softmax" or "sigmoid"
     layer: str  # the name of the innermost layer that applied it
     input: Tensor
@@ -95,19 +95,19 @@ class Squash(NamedTuple):
 
 
 @contextlib.contextmanager
-def squashing_recorded() -> Iterator[list[Squash]]:
+def output_activations_recorded() -> Iterator[list[OutputActivation]]:
     """Collect each softmax and sigmoid that this thread applies, outside loops and nested traces."""
-    calls: list[Squash] = []
+    calls: list[OutputActivation] = []
     scope = current_scope()
 
     def recording(name: str, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def squash(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def activation(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             output = original(x, *args, **kwargs)
             if current_scope() == scope:
-                calls.append(Squash(name, current_path().rpartition("/")[2], x, output))
+                calls.append(OutputActivation(name, current_path().rpartition("/")[2], x, output))
             return output
 
-        return squash
+        return activation
 
     with wrapped(_NN, "softmax", partial(recording, "softmax")), wrapped(_NN, "sigmoid", partial(recording, "sigmoid")):
         yield calls

@@ -19,9 +19,9 @@ from keras.src.backend import compute_output_spec
 from kerascov.backend.patching import shadowed
 from kerascov.backend.recording import Call, recording
 from kerascov.core.errors import InputError
-from kerascov.coverage.state import Ledger
+from kerascov.coverage.state import CoverageState
 from kerascov.coverage.tracker import Tracker
-from kerascov.probe.reader import Probe, Reading, checked, reduce_calls
+from kerascov.probe.reader import Activations, Probe, checked, reduce_calls
 from kerascov.probe.taps import Taps, tensors_by_path
 
 # Appending copies the buffer, so it is emptied while it still fits the cache.
@@ -76,14 +76,14 @@ class LiveStep:
     def finish(self) -> str:
         """End an epoch. Returns why its figures are unusable, if they are."""
         self._drain()
-        ledger = self._tracker._ledger
-        return self._problem or ("" if ledger and ledger.inputs else "No batch was trained on.")
+        coverage_state = self._tracker._coverage_state
+        return self._problem or ("" if coverage_state and coverage_state.inputs else "No batch was trained on.")
 
     @property
-    def _ledger(self) -> Ledger:
-        if self._tracker._ledger is None:
+    def _coverage_state(self) -> CoverageState:
+        if self._tracker._coverage_state is None:
             raise InputError(f"The model's train function does not call its train_step. {_USE_DATA}")
-        return self._tracker._ledger
+        return self._tracker._coverage_state
 
     def _run(self, iterator: Any) -> Any:
         try:
@@ -114,8 +114,8 @@ class LiveStep:
         reading = dict(zip(self._columns, np.split(values.reshape(-1, ends[-1]), ends[:-1], axis=1), strict=True))
         if "classes" in reading:
             reading["classes"] = reading["classes"][:, 0].astype("int32")
-        checked(reading, self._ledger.views, self._ledger.inputs)
-        self._ledger.add(reading)
+        checked(reading, self._coverage_state.views, self._coverage_state.inputs)
+        self._coverage_state.add(reading)
 
     def _clear(self) -> None:
         for buffer in self._buffers:
@@ -178,21 +178,21 @@ class LiveStep:
         whole = calls[0].layer is self._measured
         if self._taps is None:
             self._taps = self._find_taps(calls, whole, first.shape[0])
-        views, checks = self._ledger.views, []
+        views, checks = self._coverage_state.views, []
         if not whole:
             tensors = tensors_by_path(calls)
             read = [tensors[path][1] for view in views for path in view.layout.paths if path in tensors]
             checks = [tf.debugging.Assert(tf.shape(t)[0] == tf.shape(read[0])[0], [_UNEVEN]) for t in read]
         with tf.control_dependencies(checks):
-            reading: Reading = reduce_calls(calls, self._taps, views)
-        if any(criterion.needs_classes for criterion in self._ledger.criteria.values()):
+            reading: Activations = reduce_calls(calls, self._taps, views)
+        if any(criterion.needs_classes for criterion in self._coverage_state.criteria.values()):
             classes = self._tracker._reader.classes_of(calls[-1].outputs)
             reading["classes"] = tf.cast(classes, "float32")[:, None]
         self._columns = {name: tensor.shape[1] for name, tensor in reading.items()}
         return tf.concat(list(reading.values()), 1)
 
     def _find_taps(self, calls: list[Call], whole: bool, rows: int | None) -> Taps:
-        if self._tracker._ledger is not None:
+        if self._tracker._coverage_state is not None:
             return self._tracker._reader.taps
         if any(criterion.needs_classes for criterion in self._tracker.criteria):
             raise InputError(f"A criterion that reads predicted classes needs reference= to run live. {_USE_DATA}")

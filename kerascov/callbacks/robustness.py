@@ -14,7 +14,7 @@ from kerascov.evaluation import Evaluation, evaluate
 from kerascov.evaluation.cascade import Attacks, check_attacks
 from kerascov.evaluation.fol import fol_after_attack
 from kerascov.models import data as batching
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, unwrapped
 from kerascov.models.wrappers import Classifier, Task
 from kerascov.threats import limits
@@ -94,16 +94,16 @@ class Robustness(Periodic):
         x, y = batching.head(self._x, self._y, _CHECKED_ROWS)
         x = conform(unwrapped(model), x)
         try:
-            subject = Subject(model, x)
+            bound = BoundModel(model, x)
         except InputError:
             # Padding may lie outside the bounds, and only a built model shows where it is.
             padded = any(isinstance(layer, keras.layers.Masking) for layer in backend.layers_of(unwrapped(model)))
             if isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and not padded:
                 check_inputs(self._threat, x)
             return
-        limits.free_features(subject, self._threat, batching.Batch(x, y, 0))
+        limits.free_features(bound, self._threat, batching.Batch(x, y, 0))
         if y is not None:
-            subject.labels(y)
+            bound.labels(y)
 
     def _measure(self) -> dict[str, float]:
         self.result = None

@@ -43,27 +43,27 @@ def audit(
     sizes = _plan(plan)
     console.load_backend_quietly()
     from kerascov import report
-    from kerascov.cli.inputs import Bench
+    from kerascov.cli.inputs import Preprocessor
 
     before = compare and report.Audit.load(compare)
-    bench = Bench(model, reading, seed)
-    found = bench.read(data, sampled=True)
+    preprocessor = Preprocessor(model, reading, seed)
+    found = preprocessor.read(data, sampled=True)
     if found.y is None and min_robust_accuracy is not None:
         raise InputError(
             f"{data} has no labels, so even a constant model would pass the gate. Give them with --labels."
         )
-    threat, known = bench.threat(eps, norm), bench.reference(data, reference)
+    threat, known = preprocessor.threat(eps, norm), preprocessor.reference(data, reference)
     for path in outputs:
         console.check_output(path, [path.suffix.lower()], *found.files)
     result = report.audit(
-        bench.model,
+        preprocessor.model,
         found.x,
         found.y,
         threat,
         reference=known,
         time_limit=time_limit or None,
         plan=sizes,
-        class_names=bench.class_names,
+        class_names=preprocessor.class_names,
         input_names=found.names,
         name=model.name,
         seed=seed,
@@ -72,7 +72,7 @@ def audit(
     )
     fixed = ",".join(f"{part}={size}" for part, size in result.plan.items())
     result._record["settings"]["command"] = shlex.join(["kerascov", *sys.argv[1:], "--time-limit=0", f"--plan={fixed}"])
-    result._record["warnings"][:0] = bench.doubts
+    result._record["warnings"][:0] = preprocessor.doubts
     if before:
         warned, result = result.warnings, before.compare(result)
         for message in result.warnings[len(warned) :]:

@@ -31,13 +31,13 @@ def check_serving(
     import numpy as np
 
     from kerascov import serving
-    from kerascov.cli.inputs import Bench
+    from kerascov.cli.inputs import Preprocessor
 
-    bench = Bench(model, reading, seed)
-    x = bench.read(data, sampled=True, inputs_only=True).x
+    preprocessor = Preprocessor(model, reading, seed)
+    x = preprocessor.read(data, sampled=True, inputs_only=True).x
     x = x[np.random.default_rng(seed).permutation(len(x))[:inputs]]
     result = serving.check(
-        bench.loaded, x, served, signature=signature, tolerance=tolerance, timeout=timeout, retries=retries
+        preprocessor.loaded, x, served, signature=signature, tolerance=tolerance, timeout=timeout, retries=retries
     )
     which = f"Version {result.version} of {result.served}, signature {result.signature},"
     text = (

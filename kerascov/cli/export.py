@@ -24,7 +24,7 @@ def export(
     console.check_output(folder / "version", [""], guard)
     console.load_backend_quietly()
     from kerascov import layers, serving
-    from kerascov.cli.inputs import Bench
+    from kerascov.cli.inputs import Preprocessor
     from kerascov.io import load_model
     from kerascov.serving.folder import Folder
 
@@ -32,11 +32,13 @@ def export(
     if guard is None:
         exported = load_model(model)
     else:
-        bench = Bench(model, reading, seed)
-        found = bench.read(guard, sampled=True, inputs_only=True)
-        exported = serving.guard(bench.model, found.x, false_alarm_rate, space=bench.space, seed=seed)
+        preprocessor = Preprocessor(model, reading, seed)
+        found = preprocessor.read(guard, sampled=True, inputs_only=True)
+        exported = serving.guard(preprocessor.model, found.x, false_alarm_rate, space=preprocessor.space, seed=seed)
         if found.names is not None:  # the data was image files, so decode them as they were read
-            decoder = layers.DecodeImage(found.x.shape[1:], space=bench.space, **bench.decoder_options(found.x))
+            decoder = layers.DecodeImage(
+                found.x.shape[1:], space=preprocessor.space, **preprocessor.decoder_options(found.x)
+            )
     version = serving.export(exported, folder, decoder=decoder)
     signatures = sorted(Folder(version).signatures)
     text = f"Wrote {version}, with the signatures {', '.join(signatures)}."

@@ -45,14 +45,14 @@ def fuzz(
     import numpy as np
 
     from kerascov import fuzzing, generative
-    from kerascov.cli.inputs import Bench, part
+    from kerascov.cli.inputs import Preprocessor, part
     from kerascov.io import load_model
 
-    bench = Bench(model, reading, seed)
-    found = bench.read(data, sampled=True, rounded=not out.suffix)
+    preprocessor = Preprocessor(model, reading, seed)
+    found = preprocessor.read(data, sampled=True, rounded=not out.suffix)
     rows = np.sort(np.random.default_rng(seed).permutation(len(found.x))[:seeds])
     own_limits = eps is None and method in ("deephunter", "cagfuzz", "deepxplore")
-    threat = None if own_limits else bench.threat(eps, norm, exact=not out.suffix)
+    threat = None if own_limits else preprocessor.threat(eps, norm, exact=not out.suffix)
     fuzzer: Any
     if aeg:
         judge = filter and generative.DeepFeatureFilter(load_model(filter))
@@ -62,15 +62,19 @@ def fuzz(
     else:
         others = [[load_model(path) for path in other]] if other else []
         names = {"fol": "FOLFuzz", "noise": "RandomNoise"} | {name.lower(): name for name in fuzzing.__all__}
-        fuzzer = getattr(fuzzing, names[method])(*others, **({"threat": threat} if threat else {"space": bench.space}))
+        fuzzer = getattr(fuzzing, names[method])(
+            *others, **({"threat": threat} if threat else {"space": preprocessor.space})
+        )
     start = part(found, rows)
-    cases = fuzzer(bench.model, start.x, start.y, budget=budget, time_limit=time_limit or None, seed=seed, ray=ray)
+    cases = fuzzer(
+        preprocessor.model, start.x, start.y, budget=budget, time_limit=time_limit or None, seed=seed, ray=ray
+    )
     pool = cases.pool and dataclasses.replace(cases.pool, seed_index=rows[cases.pool.seed_index])
     cases = dataclasses.replace(cases, seed_index=rows[cases.seed_index], pool=pool)
     if out.suffix:
         cases.save(out)
     else:
-        _save_images(cases, out, bench, found)
+        _save_images(cases, out, preprocessor, found)
     figures = {
         "cases": len(cases),
         "tried": cases.tried,
@@ -85,7 +89,7 @@ def fuzz(
     console.finish(as_json, figures, text)
 
 
-def _save_images(cases: Any, folder: Path, bench: Any, found: Any) -> None:
+def _save_images(cases: Any, folder: Path, preprocessor: Any, found: Any) -> None:
     import pandas as pd
 
     from kerascov.core.storage import save_table
@@ -93,6 +97,9 @@ def _save_images(cases: Any, folder: Path, bench: Any, found: Any) -> None:
     folder.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.absolute().parent) as scratch:
         index = cases.to_png(Path(scratch, "draft"))
-        names = {"seed": bench.described(found, cases.seed_index), "label": [bench.class_name(y) for y in cases.y]}
+        names = {
+            "seed": preprocessor.described(found, cases.seed_index),
+            "label": [preprocessor.class_name(y) for y in cases.y],
+        }
         save_table(index, pd.read_csv(index).to_dict("list") | names)
         index.parent.replace(folder)

@@ -38,21 +38,21 @@ def harden(
     import numpy as np
 
     from kerascov import training
-    from kerascov.cli.inputs import TEST_FIRST, TRAIN_FIRST, Bench, part
+    from kerascov.cli.inputs import TEST_FIRST, TRAIN_FIRST, Preprocessor, part
     from kerascov.core.storage import atomic
 
-    bench = Bench(model, reading, seed)
-    train = bench.labelled(data, TRAIN_FIRST)
+    preprocessor = Preprocessor(model, reading, seed)
+    train = preprocessor.labelled(data, TRAIN_FIRST)
     if validation is None:
         rows = np.random.default_rng(seed).permutation(len(train.x))
         held_out, train = (part(train, some) for some in np.split(rows, [np.clip(len(rows) // 10, 1, _VALIDATION)]))
     else:
-        held_out = bench.labelled(validation, TEST_FIRST, extra=True)
+        held_out = preprocessor.labelled(validation, TEST_FIRST, extra=True)
     done = training.harden(
-        bench.model,
+        preprocessor.model,
         (train.x, train.y),
         (held_out.x, held_out.y),
-        bench.threat(eps, norm),
+        preprocessor.threat(eps, norm),
         target,
         rounds=rounds,
         updates=updates,
@@ -73,4 +73,4 @@ def harden(
     lines.append(f"Stopped ({done.stop_reason}), and saved {kept} to {out}.")
     lines.append(f"These figures, on {len(held_out.x):,} inputs, chose the model. Verify it with kerascov audit.")
     figures = {"out": out, "best_round": done.best_round, "stop_reason": done.stop_reason, "history": history}
-    console.finish(as_json, {**figures, "warnings": [*bench.doubts, *done.warnings]}, "\n".join(lines))
+    console.finish(as_json, {**figures, "warnings": [*preprocessor.doubts, *done.warnings]}, "\n".join(lines))

@@ -18,7 +18,7 @@ from kerascov.core.errors import InputError, warn
 from kerascov.fuzzing import Findings
 from kerascov.io import arrays, datasets, load_model, tables
 from kerascov.layers.guarded import Guarded
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, declared_inputs, shape_fits
 from kerascov.models.wrappers import Classifier
 from kerascov.report.data_checks import clearly_better
@@ -38,7 +38,7 @@ class Data:
     files: list[Path]
 
 
-class Bench:
+class Preprocessor:
     """A model, and the preprocessing that the first data read for it settles.
 
     Attributes:
@@ -242,8 +242,8 @@ class Bench:
         judge = None
         with contextlib.suppress(InputError):  # what is wrong with labels is told where they are needed
             if found.y is not None:
-                subject = Subject(self.model, inputs(guess.raw), perturbed=False)
-                judge = subject, numberings(found, subject, self.class_names)
+                bound = BoundModel(self.model, inputs(guess.raw), perturbed=False)
+                judge = bound, numberings(found, bound, self.class_names)
 
         def right(x: np.ndarray) -> np.ndarray | None:
             if judge is None:
@@ -275,11 +275,11 @@ class Bench:
     def _classes(self, found: datasets.Dataset, x: np.ndarray) -> np.ndarray | None:
         if self.model is None or found.y is None:
             return found.y
-        subject = Subject(self.model, x, perturbed=False)
-        chosen, *others = numberings(found, subject, self.class_names)
+        bound = BoundModel(self.model, x, perturbed=False)
+        chosen, *others = numberings(found, bound, self.class_names)
         if others:
             rows = self._evidence_rows(len(x))
-            predicted = _predicted(subject, x[rows])
+            predicted = _predicted(bound, x[rows])
             for other in others:
                 chosen = other if clearly_better(predicted == other.y[rows], predicted == chosen.y[rows]) else chosen
         if chosen.note:
@@ -330,9 +330,9 @@ def _names(text: str | None) -> list[str] | None:
     return [name for name in names if name]
 
 
-def _predicted(subject: Subject, x: np.ndarray) -> np.ndarray:
+def _predicted(bound: BoundModel, x: np.ndarray) -> np.ndarray:
     try:
-        return subject.predict(x)
+        return bound.predict(x)
     except InputError:  # at the wrong scale, a model may overflow
         return np.full(len(x), -1)
 

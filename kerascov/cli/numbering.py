@@ -8,7 +8,7 @@ import numpy as np
 
 from kerascov.core.errors import InputError
 from kerascov.io.datasets import Dataset
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 
 _WHOLE = re.compile(r"(-?\d+)(?:[.,]0+)?")
 
@@ -19,14 +19,14 @@ class Numbering(NamedTuple):
     note: str = ""
 
 
-def numberings(found: Dataset, subject: Subject, names: list[str] | None) -> list[Numbering]:
+def numberings(found: Dataset, bound: BoundModel, names: list[str] | None) -> list[Numbering]:
     """The usual reading of the labels, and then any others that numbers may have had in training."""
-    given, classes = np.asarray(found.y), subject.classes
+    given, classes = np.asarray(found.y), bound.classes
     if names is not None and len(names) != classes:
         raise InputError(f"--classes has {len(names):,} names, but the model has {classes:,} classes.")
     if given.dtype.kind not in "SU":
         if given.size != len(given) or not np.isfinite(given).all() or (given != np.round(given)).any():
-            return [Numbering(subject.labels(given), names)]
+            return [Numbering(bound.labels(given), names)]
         return _of_numbers(given.ravel().astype(np.int64), classes, names)
     labels = [label.strip() for label in given.astype(str).ravel().tolist()]
     if names is not None and set(labels) <= set(names):

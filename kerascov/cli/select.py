@@ -37,23 +37,23 @@ def select(
     import numpy as np
 
     from kerascov import selection
-    from kerascov.cli.inputs import Bench, Data, findings_in
+    from kerascov.cli.inputs import Data, Preprocessor, findings_in
     from kerascov.core import storage
 
-    bench, cases = Bench(model, reading, seed), findings_in(data)
+    preprocessor, cases = Preprocessor(model, reading, seed), findings_in(data)
     pool: Any
     if cases is None:
-        found = bench.read(data)
+        found = preprocessor.read(data)
         console.check_output(out, (".csv", ".npz"), *found.files)
-        pool, threat = (found.x, found.y), bench.threat(eps, norm) if by == "fol" else None
+        pool, threat = (found.x, found.y), preprocessor.threat(eps, norm) if by == "fol" else None
     else:
         found, pool = Data(cases.x, cases.y, None, []), cases
-        threat = bench.threat_of(cases, eps, norm) if by == "fol" else None
-    known = bench.reference(data, reference) if by.endswith("sa") and (reference or cases is None) else None
-    chosen = selection.select(bench.model, pool, n, by, strategy, threat, reference=known, seed=seed)
-    columns = {"input": bench.described(found, chosen.indices), by: chosen.scores.tolist()}
+        threat = preprocessor.threat_of(cases, eps, norm) if by == "fol" else None
+    known = preprocessor.reference(data, reference) if by.endswith("sa") and (reference or cases is None) else None
+    chosen = selection.select(preprocessor.model, pool, n, by, strategy, threat, reference=known, seed=seed)
+    columns = {"input": preprocessor.described(found, chosen.indices), by: chosen.scores.tolist()}
     if chosen.y is not None:
-        columns["label"] = [bench.class_name(y) for y in chosen.y]
+        columns["label"] = [preprocessor.class_name(y) for y in chosen.y]
     if out.suffix.lower() == ".csv":
         storage.save_table(out, columns)
     else:

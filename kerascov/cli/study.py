@@ -50,23 +50,23 @@ def study(
     settings = dict(map(_setting, setting or []))
     console.load_backend_quietly()
     from kerascov import studies, zoo
-    from kerascov.cli.inputs import Bench
+    from kerascov.cli.inputs import Preprocessor
     from kerascov.studies import sizes
     from kerascov.studies.entry import BY_NAME, DATA_SETS
     from kerascov.threats.lp import Threat
 
-    files = {text: Bench(Path(text), reading, seed) for text in model or [] if text not in BY_NAME}
+    files = {text: Preprocessor(Path(text), reading, seed) for text in model or [] if text not in BY_NAME}
     named = {text: Path(text).stem if len({Path(t).stem for t in files}) == len(files) else text for text in files}
     models = {named.get(text, text): files[text].model if text in files else text for text in model or []}
     splits: Any = None
     if data is not None and dataset is None:
-        bench = next(iter(files.values()), None) or Bench(None, reading, seed)
-        parts = [bench.read(data, (part,), extra=True) for part in ("train", "test")]
+        preprocessor = next(iter(files.values()), None) or Preprocessor(None, reading, seed)
+        parts = [preprocessor.read(data, (part,), extra=True) for part in ("train", "test")]
         if any(part is None or part.y is None for part in parts):
             raise InputError(
                 f"{data} needs a labelled training and test part, such as x_train, y_train, x_test, y_test."
             )
-        splits, threat = [(part.x, part.y) for part in parts], bench.threat(eps, norm)
+        splits, threat = [(part.x, part.y) for part in parts], preprocessor.threat(eps, norm)
     else:
         if reading != DataOptions(output=reading.output, threshold=reading.threshold):
             raise InputError("A named data set runs from 0 to 1. To preprocess, give --data and leave out --dataset.")

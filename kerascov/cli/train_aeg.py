@@ -34,14 +34,14 @@ def train_aeg(
     import keras
 
     from kerascov import generative
-    from kerascov.cli.inputs import TRAIN_FIRST, Bench
+    from kerascov.cli.inputs import TRAIN_FIRST, Preprocessor
     from kerascov.core.storage import atomic
     from kerascov.runtime.progress import progress
 
-    bench = Bench(None, reading, seed, tuple(map(int, sides)) if sides else None)
-    x = bench.read(data, TRAIN_FIRST).x
+    preprocessor = Preprocessor(None, reading, seed, tuple(map(int, sides)) if sides else None)
+    x = preprocessor.read(data, TRAIN_FIRST).x
     keras.utils.set_random_seed(seed)
-    aeg = generative.AEG((*x.shape[1:], 1) if x.ndim == 3 else x.shape[1:], size, space=bench.space, seed=seed)
+    aeg = generative.AEG((*x.shape[1:], 1) if x.ndim == 3 else x.shape[1:], size, space=preprocessor.space, seed=seed)
     x = x.reshape(-1, *aeg.image_shape)
     aeg.compile()
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of
-from kerascov.coverage.state import Ledger
+from kerascov.coverage.state import CoverageState
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -87,10 +87,10 @@ class CoverageResult(Mapping[str, float]):
         return plots.uncovered(self.uncovered, {name: self.settings[name]["layers"] for name in self.uncovered})
 
 
-def summarize(ledger: Ledger, skipped: dict[str, str], cost: Cost) -> CoverageResult:
+def summarize(coverage_state: CoverageState, skipped: dict[str, str], cost: Cost) -> CoverageResult:
     settings, by_layer, uncovered, details = {}, {}, {}, {}
-    for name, criterion in ledger.criteria.items():
-        layout, state = ledger.layouts[name], ledger.states[name]
+    for name, criterion in coverage_state.criteria.items():
+        layout, state = coverage_state.layouts[name], coverage_state.states[name]
         settings[name] = {
             "criterion": type(criterion).__name__,
             **criterion.settings(),
@@ -103,10 +103,12 @@ def summarize(ledger: Ledger, skipped: dict[str, str], cost: Cost) -> CoverageRe
         if criterion.items_per_neuron and "covered" in state:
             idle = state["covered"].reshape(layout.size, -1).sum(axis=1) == 0
             uncovered[name] = {p: np.flatnonzero(idle[s]) for p, s in zip(layout.paths, layout.slices, strict=True)}
-        if name in ledger.fitted or not criterion.needs_reference:
-            details[name] = criterion.details(state, ledger.fitted.get(name))
-    values = ledger.values()
-    points = dict([*ledger.growth, (ledger.inputs, values)])
+        if name in coverage_state.fitted or not criterion.needs_reference:
+            details[name] = criterion.details(state, coverage_state.fitted.get(name))
+    values = coverage_state.values()
+    points = dict([*coverage_state.growth, (coverage_state.inputs, values)])
     growth = {"inputs": np.array(list(points))} | {n: np.array([p[n] for p in points.values()]) for n in values}
     details = {name: notes for name, notes in details.items() if notes}
-    return CoverageResult(values, ledger.inputs, settings, by_layer, uncovered, growth, details, dict(skipped), cost)
+    return CoverageResult(
+        values, coverage_state.inputs, settings, by_layer, uncovered, growth, details, dict(skipped), cost
+    )

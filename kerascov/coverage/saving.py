@@ -1,4 +1,4 @@
-"""A ledger in a file, and the checks before two ledgers are combined."""
+"""A coverage state in a file, and the checks before two states are combined."""
 
 import dataclasses
 import re
@@ -13,7 +13,7 @@ from kerascov.core.errors import InputError
 from kerascov.coverage.criterion import Criterion
 from kerascov.coverage.reference import Reference
 from kerascov.coverage.registry import BUILT_IN
-from kerascov.coverage.state import Ledger
+from kerascov.coverage.state import CoverageState
 from kerascov.probe.neurons import Layout
 from kerascov.probe.taps import Layers, is_preset
 
@@ -23,7 +23,7 @@ Choice = tuple[Layers, str]  # the layers and the granularity that a criterion r
 
 
 class Stored(NamedTuple):
-    ledger: Ledger
+    coverage_state: CoverageState
     choices: list[Choice]
     weights: int | None
     skipped: dict[str, str]
@@ -32,7 +32,7 @@ class Stored(NamedTuple):
 
 def save(
     path: storage.PathLike,
-    ledger: Ledger,
+    coverage_state: CoverageState,
     presets: Sequence[Any],
     weights: int | None,
     skipped: dict[str, str],
@@ -40,17 +40,17 @@ def save(
 ) -> None:
     arrays: dict[str, np.ndarray] = {}
     criteria = []
-    for index, (name, criterion) in enumerate(ledger.criteria.items()):
-        layout = dataclasses.asdict(ledger.layouts[name])
+    for index, (name, criterion) in enumerate(coverage_state.criteria.items()):
+        layout = dataclasses.asdict(coverage_state.layouts[name])
         ours = type(criterion) in BUILT_IN.values()
         criteria.append({**_identity(criterion), "built_in": ours, "preset": presets[index], "layout": layout})
-        arrays |= {f"state.{index}.{key}": array for key, array in ledger.states[name].items()}
-    for index, reference in ledger.references.items():
+        arrays |= {f"state.{index}.{key}": array for key, array in coverage_state.states[name].items()}
+    for index, reference in coverage_state.references.items():
         arrays |= {f"reference.{index}.{key}": a for key, a in vars(reference).items() if a is not None}
     header = {
         "criteria": criteria,
-        "inputs": ledger.inputs,
-        "growth": [(count, {name: float(v) for name, v in values.items()}) for count, values in ledger.growth],
+        "inputs": coverage_state.inputs,
+        "growth": [(count, {name: float(v) for name, v in values.items()}) for count, values in coverage_state.growth],
         "weights": weights,
         "skipped": skipped,
         "cost": dataclasses.asdict(cost),
@@ -68,28 +68,32 @@ def load(path: storage.PathLike, criteria: list[Criterion] | None, memory_limit:
     if criteria is None:
         criteria = [_rebuilt(entry, path) for entry in entries]
     _compare([_identity(c) for c in criteria], [{key: e[key] for key in _FIELDS} for e in entries], str(path))
-    ledger = Ledger(criteria, [_layout(entry["layout"]) for entry in entries], memory_limit)
-    references = {i: Reference(**parts) for i in range(len(ledger.views)) if (parts := group(f"reference.{i}."))}
+    coverage_state = CoverageState(criteria, [_layout(entry["layout"]) for entry in entries], memory_limit)
+    references = {
+        i: Reference(**parts) for i in range(len(coverage_state.views)) if (parts := group(f"reference.{i}."))
+    }
     if references:
-        ledger.use_references(references)
-    ledger.states = {name: group(f"state.{index}.") for index, name in enumerate(ledger.criteria)}
-    ledger.inputs, ledger.growth = header["inputs"], [tuple(point) for point in header["growth"]]
+        coverage_state.use_references(references)
+    coverage_state.states = {name: group(f"state.{index}.") for index, name in enumerate(coverage_state.criteria)}
+    coverage_state.inputs, coverage_state.growth = header["inputs"], [tuple(point) for point in header["growth"]]
     choices = [(e["preset"] or e["layout"]["paths"], e["layout"]["granularity"]) for e in entries]
-    return Stored(ledger, choices, header["weights"], header["skipped"], Cost(**header["cost"]))
+    return Stored(coverage_state, choices, header["weights"], header["skipped"], Cost(**header["cost"]))
 
 
-def transplant(stored: Ledger, fresh: Ledger) -> Ledger:
-    """Move a loaded state into a ledger made for the model at hand."""
+def transplant(stored: CoverageState, fresh: CoverageState) -> CoverageState:
+    """Move a loaded state into one made for the model at hand."""
     _check_same_neurons(fresh, stored, "The stored state")
     fresh.references, fresh.fitted = stored.references, stored.fitted
     fresh.states, fresh.inputs, fresh.growth = stored.states, stored.inputs, stored.growth
     return fresh
 
 
-def check_mergeable(ledger: Ledger, other: Ledger) -> None:
-    check_same_criteria(list(ledger.criteria.values()), list(other.criteria.values()), "The other tracker")
-    _check_same_neurons(ledger, other, "The other tracker")
-    ours, theirs = ([a for r in side.references.values() for a in (r.low, r.high, r.mean)] for side in (ledger, other))
+def check_mergeable(coverage_state: CoverageState, other: CoverageState) -> None:
+    check_same_criteria(list(coverage_state.criteria.values()), list(other.criteria.values()), "The other tracker")
+    _check_same_neurons(coverage_state, other, "The other tracker")
+    ours, theirs = (
+        [a for r in side.references.values() for a in (r.low, r.high, r.mean)] for side in (coverage_state, other)
+    )
     # Batch size moves the last bits of an activation, which is no reason to refuse.
     if len(ours) != len(theirs) or not all(np.allclose(a, b, 1e-4, 1e-5) for a, b in zip(ours, theirs, strict=True)):
         raise InputError(
@@ -98,7 +102,9 @@ def check_mergeable(ledger: Ledger, other: Ledger) -> None:
         )
 
 
-def check_chosen(ledger: Ledger, choices: list[Choice], layers: Layers, granularity: str, source: str) -> None:
+def check_chosen(
+    coverage_state: CoverageState, choices: list[Choice], layers: Layers, granularity: str, source: str
+) -> None:
     """Refuse a suite of which no criterion reads what the tracker was told to, as far as names can show."""
 
     def fits(choice: Choice, layout: Layout) -> bool:
@@ -111,8 +117,8 @@ def check_chosen(ledger: Ledger, choices: list[Choice], layers: Layers, granular
         parts = {_unnumbered(part) for path in layout.paths for part in re.split("[/#:]", path)}
         return all(_unnumbered(part) in parts for name in names for part in re.split("[/#:]", str(name)))
 
-    if not any(map(fits, choices, ledger.layouts.values())):
-        layout = next(iter(ledger.layouts.values()))
+    if not any(map(fits, choices, coverage_state.layouts.values())):
+        layout = next(iter(coverage_state.layouts.values()))
         raise InputError(
             f"{source} has {layout.granularity} neurons in {list(layout.paths)}, which are not this tracker's. Give "
             "it the same layers and granularity, or leave them out."
@@ -140,7 +146,7 @@ def _compare(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], source: s
         raise InputError(f"{source} has the criteria {there}, but this tracker has {here}. Give both the same.")
 
 
-def _check_same_neurons(ours: Ledger, theirs: Ledger, source: str) -> None:
+def _check_same_neurons(ours: CoverageState, theirs: CoverageState, source: str) -> None:
     for name, layout in ours.layouts.items():
         other = theirs.layouts[name]
         # Not the paths: Keras numbers unnamed layers afresh each time a model is built.

@@ -6,38 +6,47 @@ from typing import Any
 
 from kerascov.core.errors import InputError
 from kerascov.coverage.criterion import State, reader_of_classes
-from kerascov.coverage.state import Builders, Ledger
+from kerascov.coverage.state import Builders, CoverageState
 from kerascov.distributed import Cluster, check_travels
 from kerascov.models import data
-from kerascov.probe.reader import Probe, Reading
+from kerascov.probe.reader import Activations, Probe
 
 _BATCHES_PER_SHARD = 8
 
-Shared = tuple[Any, Ledger]
+Shared = tuple[Any, CoverageState]
 
 
-def gather(address: str, model: Any, ledger: Ledger, sample: Any, batches: Iterator[data.Batch]) -> Builders:
-    return ledger.gather((), _mapped(address, _gather, model, ledger, sample, batches))
+def gather(
+    address: str, model: Any, coverage_state: CoverageState, sample: Any, batches: Iterator[data.Batch]
+) -> Builders:
+    return coverage_state.gather((), _mapped(address, _gather, model, coverage_state, sample, batches))
 
 
-def feed(address: str, model: Any, ledger: Ledger, sample: Any, batches: Iterator[data.Batch]) -> None:
-    if ordered := [name for name, criterion in ledger.criteria.items() if not criterion.order_free]:
+def feed(address: str, model: Any, coverage_state: CoverageState, sample: Any, batches: Iterator[data.Batch]) -> None:
+    if ordered := [name for name, criterion in coverage_state.criteria.items() if not criterion.order_free]:
         raise InputError(f"'{ordered[0]}' depends on the order of the inputs, so it cannot be sharded. Leave out ray=.")
-    ledger.merge(_mapped(address, _feed, model, ledger, sample, batches))
+    coverage_state.merge(_mapped(address, _feed, model, coverage_state, sample, batches))
 
 
 def _mapped(
-    address: str, work: Callable[..., Any], model: Any, ledger: Ledger, sample: Any, batches: Iterator[data.Batch]
+    address: str,
+    work: Callable[..., Any],
+    model: Any,
+    coverage_state: CoverageState,
+    sample: Any,
+    batches: Iterator[data.Batch],
 ) -> Iterator[Any]:
     cluster = Cluster(address)
     check_travels(model, sample)
     shards = iter(lambda: list(itertools.islice(batches, _BATCHES_PER_SHARD)), [])
-    return cluster.map(work, (model, ledger.portable()), shards)
+    return cluster.map(work, (model, coverage_state.portable()), shards)
 
 
-def _readings(shared: Shared, shard: list[data.Batch]) -> Iterator[Reading]:
-    model, ledger = shared
-    return Probe(model, shard[0].x, reader_of_classes(ledger.criteria.values())).stream(iter(shard), ledger.views)
+def _readings(shared: Shared, shard: list[data.Batch]) -> Iterator[Activations]:
+    model, coverage_state = shared
+    return Probe(model, shard[0].x, reader_of_classes(coverage_state.criteria.values())).stream(
+        iter(shard), coverage_state.views
+    )
 
 
 def _gather(shared: Shared, shard: list[data.Batch]) -> Builders:
@@ -45,7 +54,7 @@ def _gather(shared: Shared, shard: list[data.Batch]) -> Builders:
 
 
 def _feed(shared: Shared, shard: list[data.Batch]) -> tuple[dict[str, State], int]:
-    ledger = shared[1]
-    ledger.reset()
-    ledger.feed(_readings(shared, shard))
-    return ledger.states, ledger.inputs
+    coverage_state = shared[1]
+    coverage_state.reset()
+    coverage_state.feed(_readings(shared, shard))
+    return coverage_state.states, coverage_state.inputs

@@ -2,11 +2,11 @@
 
 This is what a `Tracker` keeps, and what fuzzers, attacks and live coverage drive directly:
 
-    ledger = tracker._bind(sample)
-    outputs, reading = tracker._reader.watch(forward, ledger.views)   # compiled, keyed on ledger.views
-    ledger.neurons(reading, "nc").values                            # differentiable
-    rows = ledger.profiles(reading)                                 # outside it; {name: a row per input}
-    ledger.gain(rows); ledger.commit(data.take(rows, kept))
+    state = tracker._bind(sample)
+    outputs, reading = tracker._reader.watch(forward, state.views)   # compiled, keyed on state.views
+    state.neurons(reading, "nc").values                            # differentiable
+    rows = state.profiles(reading)                                 # outside it; {name: a row per input}
+    state.gain(rows); state.commit(data.take(rows, kept))
 
 Criteria that need classes read `reading["classes"]`, which the caller of `watch` adds.
 """
@@ -25,16 +25,16 @@ from kerascov.coverage.criterion import Criterion, State
 from kerascov.coverage.reference import Reference, ReferenceBuilder
 from kerascov.models import data
 from kerascov.probe.neurons import Layout, Neurons
-from kerascov.probe.reader import Reading, View, neurons_of
+from kerascov.probe.reader import Activations, View, neurons_of
 
-Rows = dict[str, np.ndarray]
+Profiles = dict[str, np.ndarray]
 Builders = dict[int, ReferenceBuilder]  # by view
 
 # Small readings are pooled up to this many values, which still fit the cache, since each call has a fixed price.
 _POOLED_VALUES = 1 << 18
 
 
-class Ledger:
+class CoverageState:
     def __init__(self, criteria: Sequence[Criterion], layouts: Sequence[Layout], memory_limit: int) -> None:
         self.criteria = {criterion.name: criterion for criterion in criteria}
         self.layouts = dict(zip(self.criteria, layouts, strict=True))
@@ -57,7 +57,7 @@ class Ledger:
     def values(self) -> dict[str, float]:
         return {name: criterion.result(self.states[name]) for name, criterion in self.criteria.items()}
 
-    def gather(self, readings: Iterable[Reading], parts: Iterable[Builders] = ()) -> Builders:
+    def gather(self, readings: Iterable[Activations], parts: Iterable[Builders] = ()) -> Builders:
         """What the criteria need to know of reference data, from its readings or from parts already gathered."""
         needs = [(self.view_of[n], c.needs_reference) for n, c in self.criteria.items() if c.needs_reference]
         builders = {i: ReferenceBuilder(self.views[i].layout.size, (i, "traces") in needs) for i in dict(needs)}
@@ -87,7 +87,7 @@ class Ledger:
         self.references = references
         self.reset()
 
-    def neurons(self, reading: Reading, name: str) -> Neurons:
+    def neurons(self, reading: Activations, name: str) -> Neurons:
         """What the named criterion sees of a reading, of tensors or of arrays."""
         return neurons_of(reading, self.views, self.view_of[name])
 
@@ -96,7 +96,7 @@ class Ledger:
         """The `shared` argument of a compiled step that calls `observe`."""
         return {n: fitted for n, fitted in self.fitted.items() if self.criteria[n].compiled and fitted}
 
-    def observe(self, reading: Reading, fitted: dict[str, Any], summary: bool = False) -> dict[str, Any]:
+    def observe(self, reading: Activations, fitted: dict[str, Any], summary: bool = False) -> dict[str, Any]:
         """Inside a compiled function: the profiles of the criteria that can run there."""
         neurons = [neurons_of(reading, self.views, index) for index in range(len(self.views))]
         return {
@@ -105,7 +105,7 @@ class Ledger:
             if c.compiled
         }
 
-    def profiles(self, reading: Reading, observed: Rows | None = None, summary: bool = False) -> Rows:
+    def profiles(self, reading: Activations, observed: Profiles | None = None, summary: bool = False) -> Profiles:
         """Each criterion's profiles for a reading of arrays. `observed` spares the work of `observe`."""
         self.check_adapted()
         if observed is None:
@@ -117,24 +117,24 @@ class Ledger:
                 rows[name] = np.asarray(criterion.profile(self.neurons(reading, name), self.fitted.get(name)))
         return rows
 
-    def gain(self, rows: Rows) -> dict[str, np.ndarray]:
+    def gain(self, rows: Profiles) -> dict[str, np.ndarray]:
         """What each input would add by itself. Nothing changes."""
         return {name: self.criteria[name].gain(self.states[name], part) for name, part in rows.items()}
 
-    def commit(self, rows: Rows, inputs: int | None = None) -> None:
+    def commit(self, rows: Profiles, inputs: int | None = None) -> None:
         """Add inputs to the suite, given the profiles of all the criteria."""
         self.states = {name: c.update(self.states[name], rows[name]) for name, c in self.criteria.items()}
         self.inputs += data.count(rows) if inputs is None else inputs
         if not self.growth or self.inputs >= 1.1 * self.growth[-1][0]:
             self.growth = [*self.growth, (self.inputs, self.values())]
 
-    def feed(self, readings: Iterable[Reading]) -> None:
+    def feed(self, readings: Iterable[Activations]) -> None:
         """Add a stream of readings. If it fails half way, nothing is added."""
         pooling = all(criterion.order_free for criterion in self.criteria.values())
         # Pools start small, to leave points on the growth curve where it is steep.
         most = _POOLED_VALUES // sum(view.layout.size for view in self.views) if pooling else 0
         with self._undone_on_error():
-            waiting: list[Reading] = []
+            waiting: list[Activations] = []
             held = 0
             for reading in readings:
                 waiting.append(reading)
@@ -145,7 +145,7 @@ class Ledger:
             if waiting:
                 self.add(data.concatenate(waiting))
 
-    def add(self, reading: Reading) -> None:
+    def add(self, reading: Activations) -> None:
         self.commit(self.profiles(reading, summary=True), data.count(reading))
 
     def merge(self, suites: Iterable[tuple[dict[str, State], int]]) -> None:
@@ -156,11 +156,11 @@ class Ledger:
                 self.inputs += inputs
                 self.growth = [*self.growth, (self.inputs, self.values())]
 
-    def copy(self) -> "Ledger":
-        """An independent ledger. It is cheap, since states are never changed in place."""
+    def copy(self) -> "CoverageState":
+        """An independent copy. It is cheap, since states are never changed in place."""
         return copy.copy(self)
 
-    def portable(self) -> "Ledger":
+    def portable(self) -> "CoverageState":
         """An empty copy that another process can take."""
         twin = self.copy()
         twin._steps, twin.references = {}, {}
@@ -199,7 +199,7 @@ class Ledger:
             if criterion.items_per_neuron and criterion.size(self.layouts[name]) >= 2**31:
                 raise InputError(f"'{name}' has over 2**31 items. Use fewer layers or sections.")
 
-    def _step(self, summary: bool) -> Callable[[Reading, Any], Rows]:
+    def _step(self, summary: bool) -> Callable[[Activations, Any], Profiles]:
         compiled = [name for name, criterion in self.criteria.items() if criterion.compiled]
         ours = all(type(self.criteria[name]).__module__.startswith("kerascov.") for name in compiled)
         step = functools.partial(self.observe, summary=summary)
@@ -207,7 +207,7 @@ class Ledger:
         if ours and all(self.layouts[name].granularity == "channel" for name in compiled):
             return step
         if summary not in self._steps:
-            # A user's criterion may close over anything, so only our own share traces between ledgers.
+            # A user's criterion may close over anything, so only our own share traces between states.
             key = ("criteria", repr(self.criteria), self.views, tuple(self.view_of.values()), summary)
             self._steps[summary] = backend.compile(step, key=key if ours else None, trim=False)
         return self._steps[summary]

@@ -16,12 +16,12 @@ from kerascov.coverage.criterion import Criterion, reader_of_classes
 from kerascov.coverage.reference import Reference
 from kerascov.coverage.registry import resolve
 from kerascov.coverage.result import CoverageResult, summarize
-from kerascov.coverage.state import Ledger
+from kerascov.coverage.state import CoverageState
 from kerascov.coverage.surprise import SurpriseCoverage
 from kerascov.distributed import check_ray
 from kerascov.models import data
 from kerascov.models.checks import keras_model
-from kerascov.probe.reader import Probe, Reading, peeked
+from kerascov.probe.reader import Activations, Probe, peeked
 from kerascov.probe.taps import GRANULARITIES, Layers, Taps, is_preset
 
 Criteria = str | Criterion | Sequence[str | Criterion] | None
@@ -61,7 +61,7 @@ class Tracker:
         self._memory_limit = whole_number("memory_limit", whole)
         self._default_criteria, self._ray = criteria is None, check_ray(ray)
         self._probe: Probe | None = None
-        self._ledger: Ledger | None = None
+        self._coverage_state: CoverageState | None = None
         self._skipped: dict[str, str] = {}
         self._weights: int | None = None  # the checksum of the weights behind the ranges and the state
         self._cost = Cost()
@@ -71,14 +71,14 @@ class Tracker:
         criteria = resolve(None) if self._default_criteria else self.criteria
         sample, batches = peeked(self.model, reference, self.batch_size)
         start = time.perf_counter()
-        probe, ledger = self._open(sample, criteria)
+        probe, coverage_state = self._open(sample, criteria)
         needed = any(criterion.needs_reference for criterion in criteria)
         count = 0
         if needed and self._ray:
-            count = ledger.adapt(sharding.gather(self._ray, self.model, ledger, sample, batches))
+            count = coverage_state.adapt(sharding.gather(self._ray, self.model, coverage_state, sample, batches))
         elif needed:
-            count = ledger.adapt(ledger.gather(probe.stream(batches, ledger.views)))
-        self.criteria, self._probe, self._ledger = criteria, probe, ledger
+            count = coverage_state.adapt(coverage_state.gather(probe.stream(batches, coverage_state.views)))
+        self.criteria, self._probe, self._coverage_state = criteria, probe, coverage_state
         self._weights = checksum(self.model)
         self._cost = Cost(forward=count, seconds=time.perf_counter() - start)
         return self
@@ -87,32 +87,32 @@ class Tracker:
         """Add inputs to the suite. After an error, none of them has been added."""
         start = time.perf_counter()
         sample, batches = peeked(self.model, x, self.batch_size)
-        ledger = self._bind(sample)
-        before = ledger.inputs
+        coverage_state = self._bind(sample)
+        before = coverage_state.inputs
         if self._ray:
-            sharding.feed(self._ray, self.model, ledger, sample, batches)
+            sharding.feed(self._ray, self.model, coverage_state, sample, batches)
         else:
-            ledger.feed(self._reader.stream(batches, ledger.views))
-        self._cost += Cost(forward=ledger.inputs - before, seconds=time.perf_counter() - start)
+            coverage_state.feed(self._reader.stream(batches, coverage_state.views))
+        self._cost += Cost(forward=coverage_state.inputs - before, seconds=time.perf_counter() - start)
         return self
 
     def result(self) -> CoverageResult:
         """The coverage of the inputs added so far."""
-        if self._ledger is None:
+        if self._coverage_state is None:
             return CoverageResult({criterion.name: 0.0 for criterion in self.criteria})
-        return summarize(self._ledger, self._skipped, self._cost)
+        return summarize(self._coverage_state, self._skipped, self._cost)
 
     def reset(self) -> "Tracker":
         """Empty the suite. What `adapt` fitted stays."""
-        if self._ledger is not None:
-            self._ledger.reset()
+        if self._coverage_state is not None:
+            self._coverage_state.reset()
         self._cost = Cost()
         return self
 
     def gain(self, x: Any) -> dict[str, np.ndarray]:
         """For each criterion, what each input would add to the suite by itself. Nothing is added."""
-        with self._reading(x) as (ledger, readings):
-            return data.concatenate([ledger.gain(ledger.profiles(reading)) for reading in readings])
+        with self._reading(x) as (coverage_state, readings):
+            return data.concatenate([coverage_state.gain(coverage_state.profiles(reading)) for reading in readings])
 
     def profiles(self, x: Any, criterion: str | None = None) -> np.ndarray:
         """The items of one criterion that each input covers by itself, as booleans (inputs, items)."""
@@ -138,29 +138,29 @@ class Tracker:
         """Add another tracker's suite to this one. Both need the same settings, weights and reference."""
         if not isinstance(other, Tracker):
             raise InputError(f"Can only merge a Tracker; got {type(other).__name__}.")
-        if other._ledger is None:
+        if other._coverage_state is None:
             return self
         weights = self._weights if self._holds_anything() else checksum(self.model)
-        if self._ledger is not None:
-            saving.check_mergeable(self._ledger, other._ledger)
+        if self._coverage_state is not None:
+            saving.check_mergeable(self._coverage_state, other._coverage_state)
         if other._holds_anything() and weights != other._weights:
             raise InputError("The two trackers measured different weights, so their coverage does not add up.")
-        if self._ledger is None:
+        if self._coverage_state is None:
             choices = [other._choice(criterion) for criterion in other.criteria]
-            self._adopt(other._ledger.copy(), choices, other._weights, other._skipped, "The other tracker")
+            self._adopt(other._coverage_state.copy(), choices, other._weights, other._skipped, "The other tracker")
         else:
             self._weights = self._weights if self._holds_anything() else other._weights
-            self._ledger.merge([(other._ledger.states, other._ledger.inputs)])
+            self._coverage_state.merge([(other._coverage_state.states, other._coverage_state.inputs)])
         self._cost += other._cost
         return self
 
     def save(self, path: PathLike) -> None:
         """Write the suite's state and what `adapt` fitted to an `.npz` file. The model is not included."""
-        if self._ledger is None:
+        if self._coverage_state is None:
             raise InputError("There is nothing to save yet. Call adapt or update first.")
         choices = [self._choice(criterion)[0] for criterion in self.criteria]
         presets = [choice if is_preset(choice) else None for choice in choices]
-        saving.save(path, self._ledger, presets, self._weights, self._skipped, self._cost)
+        saving.save(path, self._coverage_state, presets, self._weights, self._skipped, self._cost)
 
     def load(self, path: PathLike) -> "Tracker":
         """Replace this tracker's state with a saved one.
@@ -168,29 +168,29 @@ class Tracker:
         A tracker made without `criteria` or `layers` takes the file's. Criteria of your own must be passed again.
         """
         stored = saving.load(path, None if self._default_criteria else self.criteria, self._memory_limit)
-        self._adopt(stored.ledger, stored.choices, stored.weights, stored.skipped, str(path))
+        self._adopt(stored.coverage_state, stored.choices, stored.weights, stored.skipped, str(path))
         self._cost = stored.cost
         if self._holds_anything() and stored.weights != checksum(self.model):
             warn(f"{path} was measured on other weights than this model has now. Its result describes those.")
         return self
 
-    # The next five serve kerascov's own fuzzers, attacks and callbacks; see `coverage.ledger`.
+    # The next five serve kerascov's own fuzzers, attacks and callbacks; see `coverage.coverage_state`.
 
-    def _bind(self, sample: Any) -> Ledger:
-        """The ledger, checked against the present weights, for batches shaped like `sample`."""
-        ledger = self._opened(sample)
-        ledger.check_adapted()
-        self._check_weights(ledger)
-        return ledger
+    def _bind(self, sample: Any) -> CoverageState:
+        """The state, checked against the present weights, for batches shaped like `sample`."""
+        coverage_state = self._opened(sample)
+        coverage_state.check_adapted()
+        self._check_weights(coverage_state)
+        return coverage_state
 
-    def _opened(self, sample: Any) -> Ledger:
+    def _opened(self, sample: Any) -> CoverageState:
         """Find the neurons, if that has not been done."""
-        if self._probe is None or self._ledger is None:
-            probe, ledger = self._open(sample, self.criteria)
-            if self._ledger is not None:
-                ledger = saving.transplant(self._ledger, ledger)
-            self._probe, self._ledger = probe, ledger
-        return self._ledger
+        if self._probe is None or self._coverage_state is None:
+            probe, coverage_state = self._open(sample, self.criteria)
+            if self._coverage_state is not None:
+                coverage_state = saving.transplant(self._coverage_state, coverage_state)
+            self._probe, self._coverage_state = probe, coverage_state
+        return self._coverage_state
 
     def _adapt_to(self, references: dict[int, Reference], sample: Any) -> None:
         """Take what another tracker of these criteria and weights has fitted."""
@@ -199,7 +199,7 @@ class Tracker:
 
     def _start(self, taps: Taps) -> None:
         """Begin an empty suite over neurons that the caller will read."""
-        self._ledger = self._new_ledger(taps, self.criteria)
+        self._coverage_state = self._new_state(taps, self.criteria)
 
     @property
     def _reader(self) -> Probe:
@@ -211,47 +211,52 @@ class Tracker:
         layers = next(c for c in (criterion.layers, self.layers, criterion.default_layers) if c is not None)
         return layers, criterion.granularity or self.granularity
 
-    def _open(self, sample: Any, criteria: list[Criterion]) -> tuple[Probe, Ledger]:
+    def _open(self, sample: Any, criteria: list[Criterion]) -> tuple[Probe, CoverageState]:
         probe = Probe(self.model, sample, reader_of_classes(criteria))
-        return probe, self._new_ledger(probe.taps, criteria)
+        return probe, self._new_state(probe.taps, criteria)
 
-    def _new_ledger(self, taps: Taps, criteria: list[Criterion]) -> Ledger:
+    def _new_state(self, taps: Taps, criteria: list[Criterion]) -> CoverageState:
         choices = [self._choice(criterion) for criterion in criteria]
-        ledger = Ledger(criteria, [taps.layout(*choice) for choice in choices], self._memory_limit)
+        coverage_state = CoverageState(criteria, [taps.layout(*choice) for choice in choices], self._memory_limit)
         if any(is_preset(layers) and layers != "penultimate" for layers, _ in choices):
             if taps.skipped != self._skipped:
                 taps.warn_of_skipped()
             self._skipped = taps.skipped
-        return ledger
+        return coverage_state
 
     def _adopt(
-        self, ledger: Ledger, choices: list[saving.Choice], weights: int | None, skipped: dict[str, str], source: str
+        self,
+        coverage_state: CoverageState,
+        choices: list[saving.Choice],
+        weights: int | None,
+        skipped: dict[str, str],
+        source: str,
     ) -> None:
         """Take over a suite. Where this tracker names no layers or granularity, it reads the suite's from now on."""
-        criteria = list(ledger.criteria.values())
+        criteria = list(coverage_state.criteria.values())
         if not self._default_criteria:
             saving.check_same_criteria(self.criteria, criteria, source)
         if any(criterion.layers is None and criterion.granularity is None for criterion in self.criteria):
-            saving.check_chosen(ledger, choices, self.layers, self.granularity, source)
+            saving.check_chosen(coverage_state, choices, self.layers, self.granularity, source)
         usual = [[repr(c) for c in resolve(None, reference)] for reference in (True, False)]
-        alike = len(set(ledger.layouts.values())) == 1
+        alike = len(set(coverage_state.layouts.values())) == 1
         self._default_criteria &= alike and [repr(c) for c in criteria] in usual
         if alike:
             self.layers, self.granularity = choices[0][0] if self.layers is None else self.layers, choices[0][1]
         self.criteria = criteria
-        self._ledger, self._probe, self._weights, self._skipped = ledger, None, weights, skipped
+        self._coverage_state, self._probe, self._weights, self._skipped = coverage_state, None, weights, skipped
 
     def _holds_anything(self) -> bool:
-        return self._ledger is not None and bool(self._ledger.inputs or self._ledger.fitted)
+        return self._coverage_state is not None and bool(self._coverage_state.inputs or self._coverage_state.fitted)
 
-    def _check_weights(self, ledger: Ledger) -> None:
+    def _check_weights(self, coverage_state: CoverageState) -> None:
         now = checksum(self.model)
-        if now != self._weights and ledger.fitted:
+        if now != self._weights and coverage_state.fitted:
             raise InputError(
-                f"The reference ranges of {', '.join(ledger.fitted)} belong to other weights: the model has "
+                f"The reference ranges of {', '.join(coverage_state.fitted)} belong to other weights: the model has "
                 "changed since they were fitted. Call adapt(reference) again."
             )
-        if now != self._weights and ledger.inputs:
+        if now != self._weights and coverage_state.inputs:
             warn(
                 "The model's weights have changed, so this tracker now mixes coverage under other weights "
                 "with the new. Call reset() first to measure the present model alone."
@@ -259,18 +264,18 @@ class Tracker:
         self._weights = now
 
     @contextlib.contextmanager
-    def _reading(self, x: Any) -> Iterator[tuple[Ledger, Iterator[Reading]]]:
+    def _reading(self, x: Any) -> Iterator[tuple[CoverageState, Iterator[Activations]]]:
         start, count = time.perf_counter(), 0
         sample, batches = peeked(self.model, x, self.batch_size)
-        ledger = self._bind(sample)
+        coverage_state = self._bind(sample)
 
-        def readings() -> Iterator[Reading]:
+        def readings() -> Iterator[Activations]:
             nonlocal count
-            for reading in self._reader.stream(batches, ledger.views):
+            for reading in self._reader.stream(batches, coverage_state.views):
                 count += data.count(reading)
                 yield reading
 
-        yield ledger, readings()
+        yield coverage_state, readings()
         self._cost += Cost(forward=count, seconds=time.perf_counter() - start)
 
     def _tables(
@@ -279,22 +284,22 @@ class Tracker:
         """Each batch's dense profiles, with the surprise scores if the criterion has them."""
         names = [criterion.name for criterion in self.criteria]
         name = one_of("criterion", names[0] if name is None and len(names) == 1 else name, names)
-        with self._reading(x) as (ledger, readings):
-            criterion, layout = ledger.criteria[name], ledger.layouts[name]
-            if "covered" not in ledger.states[name]:
+        with self._reading(x) as (coverage_state, readings):
+            criterion, layout = coverage_state.criteria[name], coverage_state.layouts[name]
+            if "covered" not in coverage_state.states[name]:
                 raise InputError(f"'{name}' has no fixed set of items, so inputs have no profile. Use nc or kmnc.")
             count = 0
             for reading in readings:
                 count += data.count(reading)
                 needed = int(count * criterion.size(layout) * bytes_per_item)
-                ledger.check_memory(needed, f"The profiles of {count:,} inputs", "Use fewer layers or sections")
+                coverage_state.check_memory(needed, f"The profiles of {count:,} inputs", "Use fewer layers or sections")
                 scores = None
                 if isinstance(criterion, SurpriseCoverage):
-                    neurons = ledger.neurons(reading, name)
-                    scores = ledger.fitted[name].score(neurons.values, neurons.classes)
+                    neurons = coverage_state.neurons(reading, name)
+                    scores = coverage_state.fitted[name].score(neurons.values, neurons.classes)
                     rows = criterion.bucket(scores)
                 else:
-                    rows = ledger.profiles(reading)[name]
+                    rows = coverage_state.profiles(reading)[name]
                 yield criterion.dense(rows, layout), scores
 
 

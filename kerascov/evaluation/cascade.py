@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from kerascov.attacks import APGD, PGD, Attack, RandomSearch, Square
-from kerascov.attacks.batch import Job
+from kerascov.attacks.batch import AttackBatch
 from kerascov.attacks.square import is_image
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
 from kerascov.models.bound import FRESH_PASSES
 from kerascov.runtime.progress import Advance
-from kerascov.threats.ball import Region
+from kerascov.threats.ball import LpBall
 from kerascov.threats.lp import Threat, mask_by_input
 
 Attacks = str | Attack | Sequence[Attack] | None
@@ -47,15 +47,15 @@ def check_attacks(attacks: Any) -> Attacks:
     return listed
 
 
-def attacks_for(attacks: Attacks, threat: Threat, job: Job) -> list[Attack]:
+def attacks_for(attacks: Attacks, threat: Threat, batch: AttackBatch) -> list[Attack]:
     """The attacks of a preset, cheapest first, or the caller's own once they are known to fit."""
     if isinstance(attacks, list):
         for attack in attacks:
-            attack._check(job)
-            _check_within(attack, threat, job.x0.shape[1:])
+            attack.check(batch)
+            _check_within(attack, threat, batch.x0.shape[1:])
         return attacks
-    has_rivals = job.subject.classes > 2
-    search = Square if is_image(job.x0.shape[1:]) else RandomSearch
+    has_rivals = batch.bound.classes > 2
+    search = Square if is_image(batch.x0.shape[1:]) else RandomSearch
     if attacks == "quick":
         fallback = search(threat, _QUICK_QUERIES)
         fallback._only_without_gradient = True
@@ -65,11 +65,11 @@ def attacks_for(attacks: Attacks, threat: Threat, job: Job) -> list[Attack]:
 
 
 def _check_within(attack: Attack, threat: Threat, shape: tuple[int, ...]) -> None:
-    ours, theirs = Region.of(threat, shape), Region.of(attack._limits, shape)
+    ours, theirs = LpBall.of(threat, shape), LpBall.of(attack.limits, shape)
     same = ours.norm == theirs.norm and ours.arrays.keys() == theirs.arrays.keys()
     # Equal arrays in the model's units are the same threat, however each was stated.
     names = set(ours.arrays) - {"pixel"}
-    masks = [np.asarray(mask_by_input(one, shape)) for one in (threat, attack._limits)]
+    masks = [np.asarray(mask_by_input(one, shape)) for one in (threat, attack.limits)]
     same = same and np.array_equal(masks[0], masks[1])
     if attack.threat is None or not (
         same and all(np.allclose(ours.arrays[n], theirs.arrays[n], 1e-5, 0) for n in names)
@@ -80,15 +80,15 @@ def _check_within(attack: Attack, threat: Threat, shape: tuple[int, ...]) -> Non
         )
 
 
-class Standing:
-    """The state of a job's inputs as attacks go by."""
+class CascadeState:
+    """The state of a batch's inputs as attacks go by."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = dataclasses.replace(job, stop_early=True)
-        self.x = job.x0.copy()
-        self.broken = job.wrong.copy()
-        self.loss = np.full(len(job), -np.inf)
-        self.cut_short, self.asked_gradient, self.had_gradient, self.bad_gradient = np.zeros((4, len(job)), bool)
+    def __init__(self, batch: AttackBatch) -> None:
+        self.batch = dataclasses.replace(batch, stop_early=True)
+        self.x = batch.x0.copy()
+        self.broken = batch.wrong.copy()
+        self.loss = np.full(len(batch), -np.inf)
+        self.cut_short, self.asked_gradient, self.had_gradient, self.bad_gradient = np.zeros((4, len(batch)), bool)
 
     @property
     def no_gradient(self) -> np.ndarray:
@@ -105,34 +105,34 @@ class Standing:
 
     def held(self) -> tuple[np.ndarray, Cost]:
         """The share of passes that are right at each input's worst point: `robust`, unless the model is random."""
-        if self.job.samples == 1:
+        if self.batch.samples == 1:
             return self.robust.astype(float), Cost()
-        return np.where(self.undecided, 0, 1 - self.job.failure_rate(self.x)), Cost(FRESH_PASSES * len(self.job))
+        return np.where(self.undecided, 0, 1 - self.batch.failure_rate(self.x)), Cost(FRESH_PASSES * len(self.batch))
 
     def attack(self, attack: Attack, rows: np.ndarray, salt: int, advance: Advance = lambda _: None) -> Stage:
         """Run an attack on some unbroken rows. `salt` gives repeats of one attack their own randomness."""
         if not len(rows):
-            return Stage(repr(attack), attack._uses_gradients)
-        started = self.job.clock.seconds
-        attack._check(self.job)
-        found = attack._attack(self.job.take(rows, seed=self.job.seed + (salt << 32)), advance)
+            return Stage(repr(attack), attack.uses_gradients)
+        started = self.batch.clock.seconds
+        attack.check(self.batch)
+        found = attack.attack_batch(self.batch.take(rows, seed=self.batch.seed + (salt << 32)), advance)
         # A minimum-distance attack scores by distance, and returns the clean input when it fails.
         comparable = not getattr(attack, "_seeks_nearest", False)
         taken = found.success | (comparable & (found.score > self.loss[rows]))
         self.x[rows[taken]], self.loss[rows[taken]] = found.x[taken], found.score[taken]
         self.broken[rows] = found.success
         self.cut_short[rows] |= ~found.finished
-        if attack._uses_gradients:
+        if attack.uses_gradients:
             self.asked_gradient[rows] |= found.finished & ~found.success
             self.had_gradient[rows] |= found.had_gradient
             self.bad_gradient[rows] |= found.bad_gradient
-        cost = found.cost + Cost(seconds=self.job.clock.seconds - started)
-        return Stage(repr(attack), attack._uses_gradients, int(found.attacked.sum()), int(found.success.sum()), cost)
+        cost = found.cost + Cost(seconds=self.batch.clock.seconds - started)
+        return Stage(repr(attack), attack.uses_gradients, int(found.attacked.sum()), int(found.success.sum()), cost)
 
     def cascade(self, attacks: list[Attack], advance: Advance = lambda _: None) -> list[Stage]:
         stages = []
         for position, attack in enumerate(attacks):
             rows = np.flatnonzero(~self.broken & (self.no_gradient if attack._only_without_gradient else True))
-            advance((len(self.job) - len(rows)) / len(attacks))
+            advance((len(self.batch) - len(rows)) / len(attacks))
             stages.append(self.attack(attack, rows, position, lambda done: advance(done / len(attacks))))
         return stages

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from kerascov.attacks import FGSM, PGD, Attack
-from kerascov.attacks.batch import SAMPLES_OF_A_RANDOM_MODEL, Job
-from kerascov.attacks.loop import LoopAttack
-from kerascov.attacks.method import Look, Memory, Move, Scene
+from kerascov.attacks.batch import SAMPLES_OF_A_RANDOM_MODEL, AttackBatch
+from kerascov.attacks.loop import StepAttack
+from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepContext
 from kerascov.backend import Tensor
 from kerascov.core.cost import Cost
-from kerascov.evaluation.cascade import Stage, Standing
+from kerascov.evaluation.cascade import CascadeState, Stage
 from kerascov.models import data
 from kerascov.models.checks import computes_in_16_bits
-from kerascov.threats.ball import Region
+from kerascov.threats.ball import LpBall
 from kerascov.threats.lp import Threat
 
 _SAMPLE = 50
@@ -41,38 +41,38 @@ def verdict(name: str, doubtful: Any, message: str, **figures: Any) -> Check:
     return Check(name, "warn", message, figures) if doubtful else Check(name, "pass", "", figures)
 
 
-def deterministic(job: Job) -> tuple[Check, Cost]:
+def deterministic(batch: AttackBatch) -> tuple[Check, Cost]:
     """Five passes over a few inputs. They stand at other places in the batch, as JAX's noise follows those."""
-    few = job.take(slice(8))
-    x = job.subject.join(few.x0, few.context)
-    repeated = job.subject.predict_logits(data.concatenate([x] * 4), job.batch_size)
-    passes = np.concatenate([few.outputs, job.subject.decision(repeated)]).reshape(5, len(few), -1)
+    few = batch.take(slice(8))
+    x = batch.bound.join(few.x0, few.other_inputs)
+    repeated = batch.bound.predict_logits(data.concatenate([x] * 4), batch.batch_size)
+    passes = np.concatenate([few.outputs, batch.bound.decision(repeated)]).reshape(5, len(few), -1)
     passes = passes / max(np.linalg.norm(passes, axis=2).max(), 1e-30)
     spread = float(np.linalg.norm(passes - passes[0], axis=2).max())
-    half = computes_in_16_bits(job.subject.model)
+    half = computes_in_16_bits(batch.bound.model)
     message = (
         "The model is random in inference mode. Each step was averaged over "
         f"{SAMPLES_OF_A_RANDOM_MODEL} passes, an input counts as broken if it fails on most fresh passes, and the "
         "accuracies are means over those. Turn the randomness off for figures that are the same every time."
-        if job.subject.is_random
+        if batch.bound.is_random
         else f"The model's output for an input changes with the rest of the batch (by {spread:.2g}), so a finding may "
         "not fail again. Look for a mean or a maximum over the batch axis, or for noise with a fixed seed."
     )
-    doubtful = job.subject.is_random or spread > (3e-2 if half else 1e-4)
+    doubtful = batch.bound.is_random or spread > (3e-2 if half else 1e-4)
     return verdict("deterministic", doubtful, message, spread=spread), Cost(4 * len(few))
 
 
-def outputs_are_logits(job: Job) -> Check:
-    if job.subject.task and not job.subject.warnings:
+def outputs_are_logits(batch: AttackBatch) -> Check:
+    if batch.bound.task and not batch.bound.warnings:
         return Check("outputs_are_logits", "skipped", "A task has no logits.")
-    z = job.outputs
-    if not job.subject.task and (z >= 0).all() and (z <= 1).all() and np.allclose(z.sum(axis=1), 1, rtol=0, atol=1e-5):
+    z = batch.outputs
+    if not batch.bound.task and (z >= 0).all() and (z <= 1).all() and np.allclose(z.sum(axis=1), 1, rtol=0, atol=1e-5):
         message = (
             "What should be logits lies in [0, 1] and sums to 1, so softmax is applied twice and the attacks are "
             "weakened. Remove one softmax from the model, or leave out from_logits=True."
         )
         return Check("outputs_are_logits", "warn", message)
-    return verdict("outputs_are_logits", job.subject.warnings, " ".join(job.subject.warnings))
+    return verdict("outputs_are_logits", batch.bound.warnings, " ".join(batch.bound.warnings))
 
 
 def gradients_exist(stages: list[Stage], none: int, not_finite: int) -> Check:
@@ -98,33 +98,33 @@ def black_box_is_weaker(stages: list[Stage], inputs: int) -> Check:
     return verdict("black_box_is_weaker", broken / inputs > _BLACK_BOX_TOLERANCE, message, broken=broken)
 
 
-class _Noise(LoopAttack):
+class _Noise(StepAttack):
     """100 random points of the ball."""
 
-    _uses_gradients = False
-    _backward_passes = 0
+    uses_gradients = False
+    backward_passes = 0
 
-    def _settings(self, job: Job) -> dict[str, Any]:
+    def settings(self, batch: AttackBatch) -> dict[str, Any]:
         return {}
 
-    def _start(self, scene: Scene) -> tuple[Tensor, Memory]:
-        return scene.x0 + scene.region.noise(scene.key), {}
+    def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
+        return context.x0 + context.region.noise(context.key), {}
 
-    def _move(self, scene: Scene, x: Tensor, look: Look, memory: Memory) -> Move:
-        return Move(scene.x0 + scene.region.noise(scene.step_key), memory, scene.step + 2 >= 100)
+    def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
+        return Step(context.x0 + context.region.noise(context.step_key), memory, context.step + 2 >= 100)
 
     def __repr__(self) -> str:
         return "100 random points"
 
 
-def probes(standing: Standing, threat: Threat) -> tuple[list[Check], list[Stage]]:
+def probes(state: CascadeState, threat: Threat) -> tuple[list[Check], list[Stage]]:
     """The checks that run attacks of their own, on a sample. What the first three break counts."""
-    job, checks, stages = standing.job, [], []
-    sample = np.flatnonzero(~standing.broken)[:_SAMPLE]
-    if not len(sample) or job.clock.stopped() or not np.any(threat.eps):
+    batch, checks, stages = state.batch, [], []
+    sample = np.flatnonzero(~state.broken)[:_SAMPLE]
+    if not len(sample) or batch.clock.stopped() or not np.any(threat.eps):
         return [Check(name, "skipped", "No input survived, or time ran out.") for name in PROBES], []
     # What one sampled survivor stands for, as a share of all inputs.
-    weight = float(np.mean(~standing.broken)) / len(sample)
+    weight = float(np.mean(~state.broken)) / len(sample)
     retries: list[tuple[str, Attack, float, str]] = [
         ("iteration_helps", FGSM(threat), _TOLERANCE, f"the iterative attacks are being misled. {SMOOTH}"),
         ("noise_is_weaker", _Noise(threat), 0.0, f"the gradients point the wrong way. {SMOOTH}"),
@@ -136,43 +136,43 @@ def probes(standing: Standing, threat: Threat) -> tuple[list[Check], list[Stage]
         ),
     ]
     for position, (name, attack, tolerance, meaning) in enumerate(retries):
-        cut_short = standing.cut_short.copy()
-        stage = standing.attack(attack, sample[~standing.broken[sample]], _SALT + position)
-        standing.cut_short = cut_short  # the cascade had already decided these
+        cut_short = state.cut_short.copy()
+        stage = state.attack(attack, sample[~state.broken[sample]], _SALT + position)
+        state.cut_short = cut_short  # the cascade had already decided these
         stages.append(dataclasses.replace(stage, attack=f"check: {stage.attack}"))
         message = f"{attack!r} broke {stage.broken} of {len(sample)} sampled survivors, so {meaning}"
         check = verdict(name, stage.broken * weight > tolerance, message, broken=stage.broken, of=len(sample))
         checks.append(check if stage.attacked else Check(name, "skipped", "No sampled survivor was left for it."))
 
-    correct = np.flatnonzero(~job.wrong)[:_SAMPLE]
+    correct = np.flatnonzero(~batch.wrong)[:_SAMPLE]
     accuracy, cost = {}, Cost()
     for factor in (0.25, 0.5, 1.0, 2.0):
-        accuracy[factor], spent = _survival(job.take(correct), threat.with_eps(factor * threat.eps), 20)
+        accuracy[factor], spent = _survival(batch.take(correct), threat.with_eps(factor * threat.eps), 20)
         cost += spent
     rise = max(later - earlier for earlier, later in itertools.pairwise(accuracy.values()))
     message = f"Accuracy under PGD rises with eps ({accuracy}, by multiple of eps), which cannot be real. {SMOOTH}"
     # One input in the sample is within the chance of a random start.
     checks.append(verdict("monotone_in_eps", rise > max(_TOLERANCE, 1.5 / len(correct)), message, accuracy=accuracy))
 
-    check, spent = _unbounded(job.take(sample), threat)
+    check, spent = _unbounded(batch.take(sample), threat)
     stages.append(Stage("check: other budgets", True, cost=cost + spent))
-    if job.clock.stopped():
+    if batch.clock.stopped():
         return [Check(name, "skipped", "Time ran out.") for name in PROBES], stages
     return [*checks, check], stages
 
 
-def _survival(job: Job, threat: Threat, steps: int, restarts: int = 1) -> tuple[float, Cost]:
-    found = PGD(threat, steps, restarts=restarts)._attack(job, lambda _: None)
+def _survival(batch: AttackBatch, threat: Threat, steps: int, restarts: int = 1) -> tuple[float, Cost]:
+    found = PGD(threat, steps, restarts=restarts).attack_batch(batch, lambda _: None)
     return round(float(np.mean(~found.success)), 4), found.cost
 
 
-def _unbounded(job: Job, threat: Threat) -> tuple[Check, Cost]:
-    region, width = Region.of(threat, job.x0.shape[1:]), np.subtract(*threat.bounds[::-1])
-    fixed = not region.radius.all() or job.free is not None or any(map(len, job.context))
-    if fixed or not np.isfinite(width).all() or job.subject.task:
+def _unbounded(batch: AttackBatch, threat: Threat) -> tuple[Check, Cost]:
+    region, width = LpBall.of(threat, batch.x0.shape[1:]), np.subtract(*threat.bounds[::-1])
+    fixed = not region.radius.all() or batch.free is not None or any(map(len, batch.other_inputs))
+    if fixed or not np.isfinite(width).all() or batch.bound.task:
         reason = "With fixed features, open bounds or a task, a failing input need not exist."
         return Check("unbounded_attack", "skipped", reason), Cost()
-    accuracy, cost = _survival(job, Threat(width, space=threat.space), 50, restarts=3)
+    accuracy, cost = _survival(batch, Threat(width, space=threat.space), 50, restarts=3)
     message = (
         f"With no limit on the change, PGD still leaves {accuracy:.0%} of sampled survivors standing. Either the "
         f"model predicts one class for everything, or its gradients mislead. {SMOOTH}"

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kerascov.attacks.batch import Job, jobs
+from kerascov.attacks.batch import AttackBatch, attack_batches
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of
 from kerascov.core.results import Result
 from kerascov.evaluation import checks as checking
-from kerascov.evaluation.cascade import Stage, Standing, attacks_for
+from kerascov.evaluation.cascade import CascadeState, Stage, attacks_for
 from kerascov.evaluation.evaluate import accuracy, interval, total_cost
 from kerascov.evaluation.slopes import estimated_slopes
 from kerascov.models import data
-from kerascov.runtime.context import Clock
+from kerascov.runtime.context import RunContext
 from kerascov.runtime.progress import Advance, progress
 from kerascov.threats.lp import Threat, check_threat
 from kerascov.threats.space import numbers
@@ -80,7 +80,7 @@ def robustness_curve(
             feature, these are for the feature with the largest, and the others are in proportion.
         attacks: "standard" or "quick", as in `evaluate`.
     """
-    threat, clock = check_threat(threat), Clock(time_limit)
+    threat, clock = check_threat(threat), RunContext(time_limit)
     attacks, largest = one_of("attacks", attacks, ("standard", "quick")), float(np.max(threat.eps))
     budgets = np.unique(numbers("eps", np.linspace(0, 2 * largest, 9) if eps is None else eps))
     if budgets[0] < 0 or largest == 0:
@@ -90,14 +90,14 @@ def robustness_curve(
     slopes: list[checking.Check] = []
     parts: list[tuple[np.ndarray, ...]] = []
     with progress("Attacking", data.length(x, model), verbose) as advance:
-        for job, labelled in jobs(model, x, y, threat, batch_size, seed, clock):
+        for batch, labelled in attack_batches(model, x, y, threat, batch_size, seed, clock):
             if not parts:
                 labels = "given" if labelled else "predicted"
-                determinism, cost = checking.deterministic(job)
-            if not parts or job.subject.warnings:
-                logits = checking.outputs_are_logits(job)
-            cost += job.clean_cost
-            parts.append((~job.wrong, job.right, *_descend(job, threats, attacks, stages, slopes, advance)))
+                determinism, cost = checking.deterministic(batch)
+            if not parts or batch.bound.warnings:
+                logits = checking.outputs_are_logits(batch)
+            cost += batch.clean_cost
+            parts.append((~batch.wrong, batch.right, *_descend(batch, threats, attacks, stages, slopes, advance)))
 
     correct, right, held, undecided, no_gradient, bad_gradient = data.concatenate(parts)
     gradients = checking.gradients_exist(stages, int(no_gradient.sum()), int(bad_gradient.sum()))
@@ -124,39 +124,44 @@ def robustness_curve(
 
 
 def _descend(
-    job: Job, threats: list[Threat], attacks: str, stages: list[Stage], slopes: list[checking.Check], advance: Advance
+    batch: AttackBatch,
+    threats: list[Threat],
+    attacks: str,
+    stages: list[Stage],
+    slopes: list[checking.Check],
+    advance: Advance,
 ) -> tuple[np.ndarray, ...]:
     """(held, undecided), each (inputs, budgets), and which inputs had no gradient, or a bad one.
 
     Adds to `stages`, and once to `slopes`.
     """
-    held, undecided = np.zeros((len(job), len(threats))), np.zeros((len(job), len(threats)), bool)
+    held, undecided = np.zeros((len(batch), len(threats))), np.zeros((len(batch), len(threats)), bool)
     # A random model's share of right passes at one budget says little about another, so it is attacked at each.
-    random = job.samples > 1
-    open_, (no_gradient, bad_gradient), finding = ~job.wrong | random, np.zeros((2, len(job)), bool), None
+    random = batch.samples > 1
+    open_, (no_gradient, bad_gradient), finding = ~batch.wrong | random, np.zeros((2, len(batch)), bool), None
     for column, threat in reversed(list(enumerate(threats))):
         rows = np.flatnonzero(open_)
         if not np.any(threat.eps):
-            held[rows, column] = job.right[rows]
+            held[rows, column] = batch.right[rows]
             rows = rows[:0]
         elif finding is not None and len(rows) and not random:
             # A finding that also lies in this smaller ball settles the input here too.
-            size = np.asarray(job.region(threat).size(finding[rows] - job.x0[rows]))
+            size = np.asarray(batch.region(threat).size(finding[rows] - batch.x0[rows]))
             rows = rows[(size > 1) | undecided[rows, column + 1]]
         if len(rows):
-            standing = Standing(job.take(rows))
-            stages += standing.cascade(attacks_for(attacks, threat, job))
+            state = CascadeState(batch.take(rows))
+            stages += state.cascade(attacks_for(attacks, threat, batch))
             if attacks == "quick" and not slopes:
-                check, more = estimated_slopes(standing, threat)
+                check, more = estimated_slopes(state, threat)
                 stages += more
                 slopes += [check] * len(more)
-            finding = job.x0.copy() if finding is None else finding
-            finding[rows], no_gradient[rows] = standing.x, no_gradient[rows] | standing.no_gradient
-            bad_gradient[rows] |= standing.bad_gradient
-            shares, cost = standing.held()
+            finding = batch.x0.copy() if finding is None else finding
+            finding[rows], no_gradient[rows] = state.x, no_gradient[rows] | state.no_gradient
+            bad_gradient[rows] |= state.bad_gradient
+            shares, cost = state.held()
             stages.append(Stage("check: fresh passes", False, cost=cost))
             held[rows, : column + 1] = shares[:, None]
-            undecided[rows[standing.undecided], column] = True
-            open_[rows[standing.robust]] = random
-        advance(len(job) / len(threats))
+            undecided[rows[state.undecided], column] = True
+            open_[rows[state.robust]] = random
+        advance(len(batch) / len(threats))
     return held, undecided, no_gradient, bad_gradient

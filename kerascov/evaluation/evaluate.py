@@ -15,10 +15,10 @@ from kerascov.core.results import Result
 from kerascov.distributed import check_ray
 from kerascov.evaluation import checks as checking
 from kerascov.evaluation.cascade import Attacks, Stage, check_attacks
-from kerascov.evaluation.evaluator import Campaign
+from kerascov.evaluation.evaluator import Evaluator
 from kerascov.evaluation.slopes import estimated_slopes
 from kerascov.models import data
-from kerascov.runtime.context import Clock
+from kerascov.runtime.context import RunContext
 from kerascov.runtime.progress import progress
 from kerascov.threats.lp import Threat, check_threat
 
@@ -61,7 +61,7 @@ class Evaluation(Result):
     labels: str
     stop_reason: str | None
     cost: Cost
-    _held: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)  # `Standing.held` for every input
+    _held: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)  # `CascadeState.held` for every input
     _open: np.ndarray = field(default_factory=lambda: np.zeros(0, bool), repr=False)  # the undecided inputs
 
     def _with(self, robust: np.ndarray, held: np.ndarray, undecided: np.ndarray, **changes: Any) -> "Evaluation":
@@ -130,7 +130,7 @@ def evaluate(
         time_limit: Seconds after which the remaining inputs are left undecided. Ctrl-C does the same.
         ray: "local", or the address of a Ray cluster to share the inputs over.
     """
-    threat, attacks, clock = check_threat(threat), check_attacks(attacks), Clock(time_limit)
+    threat, attacks, clock = check_threat(threat), check_attacks(attacks), RunContext(time_limit)
     room = whole_number("keep", keep, 0) if data.is_stream(x) else None
     probe = attacks in (None, "standard") if checks is None else checks
     stages: list[Stage] = []
@@ -140,34 +140,34 @@ def evaluate(
     logits: Any = None
     slopes: checking.Check | None = None
     with progress("Attacking", data.length(x, model), verbose) as advance:
-        campaign = Campaign(model, threat, attacks, batch_size, whole_number("seed", seed, 0), clock)
-        for standing, done in campaign.on_ray(ray, x, y, advance) if check_ray(ray) else campaign.here(x, y, advance):
-            job, subject = standing.job, standing.job.subject
+        evaluator = Evaluator(model, threat, attacks, batch_size, whole_number("seed", seed, 0), clock)
+        for state, done in evaluator.on_ray(ray, x, y, advance) if check_ray(ray) else evaluator.here(x, y, advance):
+            batch, bound = state.batch, state.batch.bound
             stages = [a + b for a, b in zip(stages, done, strict=True)] if flags else done
             if probe and all(check.status == "skipped" for check in probed):
-                probed, more = checking.probes(standing, threat)
+                probed, more = checking.probes(state, threat)
                 extra += more
             if attacks == "quick" and checks is not False and (slopes is None or slopes.status == "skipped"):
-                slopes, more = estimated_slopes(standing, threat)
+                slopes, more = estimated_slopes(state, threat)
                 extra += more
-            if logits is None or subject.warnings:
-                logits = checking.outputs_are_logits(job)
-            classes = job.y if subject.classes else np.zeros(len(job), int)
-            held, cost = standing.held()
-            other += cost + job.clean_cost
-            states = (standing.robust, held, standing.undecided, standing.no_gradient, standing.bad_gradient)
-            flags.append((classes, ~job.wrong, job.right, *states))
-            rows = np.arange(len(job)) if room is None else np.flatnonzero(standing.broken)[:room]
+            if logits is None or bound.warnings:
+                logits = checking.outputs_are_logits(batch)
+            classes = batch.y if bound.classes else np.zeros(len(batch), int)
+            held, cost = state.held()
+            other += cost + batch.clean_cost
+            states = (state.robust, held, state.undecided, state.no_gradient, state.bad_gradient)
+            flags.append((classes, ~batch.wrong, batch.right, *states))
+            rows = np.arange(len(batch)) if room is None else np.flatnonzero(state.broken)[:room]
             room = None if room is None else room - len(rows)
-            part = job.take(rows)
-            worst, clean = (subject.join(values, part.context) for values in (standing.x[rows], part.x0))
+            part = batch.take(rows)
+            worst, clean = (bound.join(values, part.other_inputs) for values in (state.x[rows], part.x0))
             kept.append((worst, clean, part.y, part.indices))
 
     classes, correct, right, robust, held, undecided, no_gradient, bad_gradient = data.concatenate(flags)
     gradients = checking.gradients_exist(stages, int(no_gradient.sum()), int(bad_gradient.sum()))
     searched = checking.black_box_is_weaker(stages, len(robust))
     results = (
-        *campaign.checks,
+        *evaluator.checks,
         logits,
         gradients,
         searched if searched.status == "warn" else slopes or searched,
@@ -182,7 +182,7 @@ def evaluate(
     worst, clean, y, indices = data.concatenate(kept)
     return Evaluation(
         clean_accuracy=float(right.mean()),
-        **_figures(correct, held, undecided, classes if subject.classes else None),
+        **_figures(correct, held, undecided, classes if bound.classes else None),
         inputs=len(robust),
         threat=threat,
         x=worst,
@@ -191,16 +191,16 @@ def evaluate(
         indices=indices,
         correct=correct,
         robust=robust,
-        stages=(*_that_ran(stages, campaign.chosen, clock), *(s for s in extra if s.attacked or s.cost.passes)),
+        stages=(*_that_ran(stages, evaluator.chosen, clock), *(s for s in extra if s.attacked or s.cost.passes)),
         checks=results,
         warnings=warnings,
-        labels=campaign.labels,
+        labels=evaluator.labels,
         stop_reason=clock.stop_reason,
-        cost=total_cost([*stages, *extra], campaign.cost + other, clock),
+        cost=total_cost([*stages, *extra], evaluator.cost + other, clock),
     )
 
 
-def _that_ran(stages: list[Stage], attacks: list[Attack], clock: Clock) -> list[Stage]:
+def _that_ran(stages: list[Stage], attacks: list[Attack], clock: RunContext) -> list[Stage]:
     """An attack that no input was left for keeps its row, with 0 attacked. One that was never started has none."""
     return [
         stage
@@ -209,6 +209,6 @@ def _that_ran(stages: list[Stage], attacks: list[Attack], clock: Clock) -> list[
     ]
 
 
-def total_cost(stages: list[Stage], other: Cost, clock: Clock) -> Cost:
+def total_cost(stages: list[Stage], other: Cost, clock: RunContext) -> Cost:
     passes = sum((stage.cost for stage in stages), other)
     return Cost(passes.forward, passes.backward, clock.seconds)

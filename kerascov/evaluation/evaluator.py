@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from kerascov.attacks import Attack
-from kerascov.attacks.batch import Job, job_of
+from kerascov.attacks.batch import AttackBatch, attack_batch
 from kerascov.core.cost import Cost
 from kerascov.distributed import Cluster, check_travels, shard_size
 from kerascov.evaluation import checks as checking
-from kerascov.evaluation.cascade import Attacks, Stage, Standing, attacks_for
+from kerascov.evaluation.cascade import Attacks, CascadeState, Stage, attacks_for
 from kerascov.models import data
-from kerascov.models.bound import Subject
-from kerascov.runtime.context import Clock
+from kerascov.models.bound import BoundModel
+from kerascov.runtime.context import RunContext
 from kerascov.runtime.progress import Advance
 from kerascov.threats import limits
 from kerascov.threats.lp import Threat
 
 
 @dataclass(eq=False)
-class Campaign:
+class Evaluator:
     """The first inputs settle the last four fields."""
 
     model: Any
@@ -30,25 +30,25 @@ class Campaign:
     attacks: Attacks
     batch_size: int | None
     seed: int
-    clock: Clock
+    clock: RunContext
     chosen: list[Attack] = dataclasses.field(default_factory=list)
     checks: tuple[checking.Check, ...] = ()
     labels: str = "given"
     cost: Cost = dataclasses.field(default_factory=Cost)
 
-    def here(self, x: Any, y: Any, advance: Advance) -> Iterator[tuple[Standing, list[Stage]]]:
-        subject = None
+    def here(self, x: Any, y: Any, advance: Advance) -> Iterator[tuple[CascadeState, list[Stage]]]:
+        bound = None
         for chunk in data.chunks(self.model, x, y):
-            subject = subject or self._subject(chunk, x)
-            standing = Standing(self._job(subject, chunk))
-            yield standing, standing.cascade(self.chosen, advance)
+            bound = bound or self._bound_model(chunk, x)
+            state = CascadeState(self._job(bound, chunk))
+            yield state, state.cascade(self.chosen, advance)
 
-    def on_ray(self, address: Any, x: Any, y: Any, advance: Advance) -> Iterator[tuple[Standing, list[Stage]]]:
+    def on_ray(self, address: Any, x: Any, y: Any, advance: Advance) -> Iterator[tuple[CascadeState, list[Stage]]]:
         """Shards are joined into the chunks of `here`, so that the checks sample the same inputs."""
         cluster, chunks = Cluster(address), data.chunks(self.model, x, y)
         first = next(chunks)
-        subject = self._subject(first, x)
-        blank = self._job(subject, next(data.split([first], 8)))
+        bound = self._bound_model(first, x)
+        blank = self._job(bound, next(data.split([first], 8)))
         check_travels(self.model, first.x)
         shards = (
             (chunk.first, shard)
@@ -65,41 +65,41 @@ class Campaign:
             self.clock.stop_reason = self.clock.stop_reason or part["stop_reason"]
             return part["chunk"]
 
-        for _, group in itertools.groupby(cluster.map(Campaign._attack_shard, self, shards, unattacked), counted):
+        for _, group in itertools.groupby(cluster.map(Evaluator._attack_shard, self, shards, unattacked), counted):
             parts = list(group)
-            inputs, state = (
+            inputs, flags = (
                 {name: data.concatenate([part[kind][name] for part in parts]) for name in parts[0][kind]}
                 for kind in ("job", "standing")
             )
             for doubt in (doubt for part in parts for doubt in part["doubts"]):
-                subject.doubt(doubt)
-            standing = Standing(dataclasses.replace(blank, **inputs))
-            vars(standing).update(copy.deepcopy(state))  # a lone shard keeps Ray's read-only arrays
-            yield standing, [sum(rest, one) for one, *rest in zip(*(part["stages"] for part in parts), strict=True)]
+                bound.doubt(doubt)
+            state = CascadeState(dataclasses.replace(blank, **inputs))
+            vars(state).update(copy.deepcopy(flags))  # a lone shard keeps Ray's read-only arrays
+            yield state, [sum(rest, one) for one, *rest in zip(*(part["stages"] for part in parts), strict=True)]
 
-    def _subject(self, first: data.Batch, x: Any) -> Subject:
-        subject = Subject(self.model, first.x)
-        limits.check_mask(subject, self.threat, x)
-        return subject
+    def _bound_model(self, first: data.Batch, x: Any) -> BoundModel:
+        bound = BoundModel(self.model, first.x)
+        limits.check_mask(bound, self.threat, x)
+        return bound
 
-    def _job(self, subject: Subject, chunk: data.Batch) -> Job:
-        job = job_of(subject, chunk, self.threat, self.batch_size, self.seed, self.clock)
+    def _job(self, bound: BoundModel, chunk: data.Batch) -> AttackBatch:
+        batch = attack_batch(bound, chunk, self.threat, self.batch_size, self.seed, self.clock)
         if not self.checks:
-            self.chosen = attacks_for(self.attacks, self.threat, job)
-            determinism, self.cost = checking.deterministic(job)
+            self.chosen = attacks_for(self.attacks, self.threat, batch)
+            determinism, self.cost = checking.deterministic(batch)
             self.checks = (determinism,)
             self.labels = "predicted" if chunk.y is None else "given"
-        return job
+        return batch
 
     def _attack_shard(self, shard: tuple[int, data.Batch]) -> dict[str, Any]:
         chunk, rows = shard
-        standing = Standing(self._job(Subject(self.model, rows.x), rows))
-        stages = standing.cascade(self.chosen)
+        state = CascadeState(self._job(BoundModel(self.model, rows.x), rows))
+        stages = state.cascade(self.chosen)
         return {
             "chunk": chunk,
-            "job": standing.job.per_input,
-            "standing": {name: part for name, part in vars(standing).items() if name != "job"},
+            "job": state.batch.per_input,
+            "standing": {name: part for name, part in vars(state).items() if name != "batch"},
             "stages": stages,
-            "doubts": standing.job.subject.warnings,
+            "doubts": state.batch.bound.warnings,
             "stop_reason": self.clock.stop_reason,
         }

@@ -7,12 +7,12 @@ import numpy as np
 from keras import ops
 
 from kerascov import backend
-from kerascov.attacks.batch import Job
+from kerascov.attacks.batch import AttackBatch
 from kerascov.core.cost import Cost
-from kerascov.evaluation.cascade import Stage, Standing
+from kerascov.evaluation.cascade import CascadeState, Stage
 from kerascov.evaluation.checks import SMOOTH, Check, verdict
 from kerascov.models.checks import computes_in_16_bits
-from kerascov.threats.ball import Region
+from kerascov.threats.ball import LpBall
 from kerascov.threats.lp import Threat
 
 NAME = "black_box_is_weaker"
@@ -21,29 +21,29 @@ _SURVIVORS, _DIRECTIONS = 8, 48
 _CLEARLY_MORE = 1.25
 
 
-def estimated_slopes(standing: Standing, threat: Threat) -> tuple[Check, list[Stage]]:
+def estimated_slopes(state: CascadeState, threat: Threat) -> tuple[Check, list[Stage]]:
     """Step along a slope estimated from outputs alone. If that raises the loss more, the gradients mislead."""
-    survivors = np.flatnonzero(standing.robust & standing.had_gradient & np.isfinite(standing.loss))
-    if not len(survivors) or standing.job.samples > 1 or standing.job.clock.stopped() or not np.any(threat.eps):
+    survivors = np.flatnonzero(state.robust & state.had_gradient & np.isfinite(state.loss))
+    if not len(survivors) or state.batch.samples > 1 or state.batch.clock.stopped() or not np.any(threat.eps):
         return Check(NAME, "skipped", "No input survived, time ran out, or the model is random."), []
     rows = survivors[np.unique(np.linspace(0, len(survivors) - 1, _SURVIVORS).astype(int))]
-    job, step = standing.job.take(rows), _stepper(standing.job.region(threat))
-    clean, reached, broken = _loss(job, job.outputs), np.zeros(len(rows)), 0
+    batch, step = state.batch.take(rows), _stepper(state.batch.region(threat))
+    clean, reached, broken = loss_of(batch, batch.outputs), np.zeros(len(rows)), 0
     for at, row in enumerate(rows):
-        one = job.take(np.full(_DIRECTIONS + 1, at))
-        rng = np.random.default_rng([job.seed, job.indices[at]])
+        one = batch.take(np.full(_DIRECTIONS + 1, at))
+        rng = np.random.default_rng([batch.seed, batch.indices[at]])
         x = step(one, rng.standard_normal(one.x0.shape, "float32"))
         outputs = _outputs(one.take(slice(-1)), x[:-1])
-        losses = np.nan_to_num(_loss(one.take(slice(-1)), outputs), nan=clean[at])
+        losses = np.nan_to_num(loss_of(one.take(slice(-1)), outputs), nan=clean[at])
         slope = np.tensordot(losses - losses.mean(), x[:-1] - x[:-1].mean(axis=0), 1)
         x[-1:] = step(one.take([0]), slope[None])
         outputs = np.concatenate([outputs, _outputs(one.take([0]), x[-1:])])
         finite = np.isfinite(outputs.reshape(len(x), -1)).all(axis=1)
-        reached[at] = np.where(finite, _loss(one, outputs), -np.inf).max()
-        if (failing := finite & job.subject.failed(outputs, one.y)).any():
-            standing.x[row], standing.broken[row], broken = x[failing.argmax()], True, broken + 1
-    rounding = (5e-2 if computes_in_16_bits(job.subject.model) else 1e-3) * np.maximum(np.abs(clean), 1)
-    beaten = int((reached - clean > _CLEARLY_MORE * (standing.loss[rows] - clean) + rounding).sum())
+        reached[at] = np.where(finite, loss_of(one, outputs), -np.inf).max()
+        if (failing := finite & batch.bound.failed(outputs, one.y)).any():
+            state.x[row], state.broken[row], broken = x[failing.argmax()], True, broken + 1
+    rounding = (5e-2 if computes_in_16_bits(batch.bound.model) else 1e-3) * np.maximum(np.abs(clean), 1)
+    beaten = int((reached - clean > _CLEARLY_MORE * (state.loss[rows] - clean) + rounding).sum())
     message = (
         f"A short search without gradients did better than the gradient attacks on {max(beaten, broken)} of "
         f"{len(rows)} sampled survivors, so the gradients mislead and robust accuracy may be far lower. Use "
@@ -53,20 +53,22 @@ def estimated_slopes(standing: Standing, threat: Threat) -> tuple[Check, list[St
     return verdict(NAME, broken or 2 * beaten >= len(rows), message, broken=broken, beaten=beaten), [stage]
 
 
-def _stepper(region: Region) -> Callable[[Job, np.ndarray], np.ndarray]:
+def _stepper(region: LpBall) -> Callable[[AttackBatch, np.ndarray], np.ndarray]:
     def stepped(rows: dict[str, Any], arrays: Any) -> Any:
-        ball, x0 = Region(region.norm, arrays).only(rows.get("free")), rows["x0"]
+        ball, x0 = LpBall(region.norm, arrays).only(rows.get("free")), rows["x0"]
         direction = ball.relative(ball.relative(rows["direction"]))  # from a change to a gradient
         return ball.snap(ball.project(x0 + ball.ascent(direction), x0), x0)
 
     run = backend.compile(stepped, key=("step", region.norm))
-    return lambda job, direction: np.array(run({"x0": job.x0, "direction": direction, **job.freedom}, region.arrays))
+    return lambda batch, direction: np.array(
+        run({"x0": batch.x0, "direction": direction, **batch.freedom}, region.arrays)
+    )
 
 
-def _outputs(job: Job, x: np.ndarray) -> np.ndarray:
-    subject = job.subject
-    return subject.decision(subject.unchecked_logits(subject.join(x, job.context), job.batch_size))
+def _outputs(batch: AttackBatch, x: np.ndarray) -> np.ndarray:
+    bound = batch.bound
+    return bound.decision(bound.unchecked_logits(bound.join(x, batch.other_inputs), batch.batch_size))
 
 
-def _loss(job: Job, outputs: np.ndarray) -> np.ndarray:
-    return ops.convert_to_numpy(job.subject.loss(ops.convert_to_tensor(outputs), ops.convert_to_tensor(job.y)))
+def loss_of(batch: AttackBatch, outputs: np.ndarray) -> np.ndarray:
+    return ops.convert_to_numpy(batch.bound.loss(ops.convert_to_tensor(outputs), ops.convert_to_tensor(batch.y)))

@@ -8,9 +8,9 @@ from keras import ops
 
 from kerascov.backend import Tensor
 from kerascov.core import losses
-from kerascov.fuzzing.context import Lane, Rows, Run, Search
-from kerascov.fuzzing.gradient import Climb
-from kerascov.fuzzing.neuron_gradient import NeuronClimb, NeuronFuzzer
+from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy
+from kerascov.fuzzing.gradient import GradientStrategy
+from kerascov.fuzzing.neuron_gradient import NeuronFuzzer, NeuronStrategy
 from kerascov.probe.neurons import Layout
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
@@ -55,8 +55,8 @@ class ADAPT(NeuronFuzzer):
     ) -> None:
         super().__init__(threat, space, neurons, steps, step_size, threshold, layers)
 
-    def _search(self, run: Run) -> Search:
-        return _Search(run, self)
+    def _strategy(self, context: FuzzContext) -> Strategy:
+        return _AdaptStrategy(context, self)
 
 
 def fixed_features(layout: Layout, incoming: np.ndarray) -> np.ndarray:
@@ -72,7 +72,7 @@ def fixed_features(layout: Layout, incoming: np.ndarray) -> np.ndarray:
 
 
 def neuron_scores(strategies: np.ndarray, fixed: np.ndarray, counts: np.ndarray, failing: np.ndarray) -> np.ndarray:
-    """strategy · features, for each lane and neuron. The last 12 features come from the lane's coverage."""
+    """strategy · features, for each seed and neuron. The last 12 features come from the seed's coverage."""
     rank = np.empty(counts.shape, np.int64)
     np.put_along_axis(rank, np.argsort(-counts, axis=1, kind="stable"), np.arange(counts.shape[1]), axis=1)
     decile = rank * 10 // np.maximum(np.count_nonzero(counts, axis=1, keepdims=True), 1)
@@ -98,56 +98,56 @@ def breed(parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.clip(children + rng.standard_normal(first.shape), -_LIMIT, _LIMIT)
 
 
-class _Search(NeuronClimb):
-    """A lane holds its strategies in the order of use, and for each the neurons that it `reached`."""
+class _AdaptStrategy(NeuronStrategy):
+    """A seed holds its strategies in the order of use, and for each the neurons that it `reached`."""
 
-    def __init__(self, run: Run, fuzzer: ADAPT) -> None:
-        super().__init__(run, fuzzer)
-        self._fixed = fixed_features(self.guide.layout, self.guide.incoming_weights())
+    def __init__(self, context: FuzzContext, fuzzer: ADAPT) -> None:
+        super().__init__(context, fuzzer)
+        self._fixed = fixed_features(self.feedback.layout, self.feedback.incoming_weights())
 
     def class_term(self, logits: Tensor, given: Rows) -> Tensor:
         return 0.5 * ops.sigmoid(losses.soft_margin(logits, given["y"]))  # −p/2, up to a constant
 
-    def open(self, lanes: list[Lane]) -> None:
-        super().open(lanes)
-        for lane in lanes:
-            lane.state.update(
-                counts=(lane.state["root"] > self.threshold).astype(np.int32),
+    def open(self, active: list[SeedState]) -> None:
+        super().open(active)
+        for seed in active:
+            seed.state.update(
+                counts=(seed.state["root"] > self.threshold).astype(np.int32),
                 failing=np.zeros(self.size, bool),
-                strategies=lane.rng.uniform(-_LIMIT, _LIMIT, (_POPULATION, FEATURES)),
+                strategies=seed.rng.uniform(-_LIMIT, _LIMIT, (_POPULATION, FEATURES)),
                 records=[],
                 reached=np.zeros(self.size, bool),
             )
 
-    def aim(self, lanes: list[Lane], popped: list[Rows]) -> Rows:
-        strategies = np.stack([lane.state["strategies"][len(lane.state["records"])] for lane in lanes])
-        counts, failing = (np.stack([lane.state[name] for lane in lanes]) for name in ("counts", "failing"))
+    def aim(self, active: list[SeedState], popped: list[Rows]) -> Rows:
+        strategies = np.stack([seed.state["strategies"][len(seed.state["records"])] for seed in active])
+        counts, failing = (np.stack([seed.state[name] for seed in active]) for name in ("counts", "failing"))
         scores = neuron_scores(strategies, self._fixed, counts, failing)
         # Many neurons have equal features; always taking the first of them would repeat candidates.
-        scores += 1e-6 * np.stack([lane.rng.random(self.size) for lane in lanes])
+        scores += 1e-6 * np.stack([seed.rng.random(self.size) for seed in active])
         neurons = np.zeros(scores.shape, "float32")
         np.put_along_axis(neurons, np.argpartition(-scores, self.chosen - 1, axis=1)[:, : self.chosen], 1, axis=1)
         return {"neurons": neurons}
 
-    def promising(self, lanes: list[Lane], seen: Rows, wrong: np.ndarray) -> np.ndarray:
-        active = seen["scaled"] > self.threshold
-        gained = (active & (np.stack([lane.state["counts"] for lane in lanes]) == 0)).any(axis=1)
-        self.state["counts"] += active.sum(axis=0)
-        for lane, row, fails in zip(lanes, active, wrong, strict=True):
-            lane.state["counts"] += row
-            lane.state["reached"] |= row
+    def promising(self, active: list[SeedState], seen: Rows, wrong: np.ndarray) -> np.ndarray:
+        fired = seen["scaled"] > self.threshold
+        gained = (fired & (np.stack([seed.state["counts"] for seed in active]) == 0)).any(axis=1)
+        self.state["counts"] += fired.sum(axis=0)
+        for seed, row, fails in zip(active, fired, wrong, strict=True):
+            seed.state["counts"] += row
+            seed.state["reached"] |= row
             if fails:
-                lane.state["failing"] |= row
+                seed.state["failing"] |= row
         return gained
 
-    def after_pop(self, lanes: list[Lane]) -> None:
-        finished = [lane for lane in lanes if not lane.state["queue"]]
-        for lane in finished:
-            state = lane.state
+    def after_pop(self, active: list[SeedState]) -> None:
+        finished = [seed for seed in active if not seed.state["queue"]]
+        for seed in finished:
+            state = seed.state
             state["records"].append(np.packbits(state["reached"]))
             state["reached"] = np.zeros(self.size, bool)
             if len(state["records"]) == len(state["strategies"]):
                 state["records"], used = state["records"][-_HISTORY:], state["strategies"][-_HISTORY:]
                 parents = choose_parents(np.unpackbits(state["records"], axis=1) > 0, _POPULATION // 2)
-                state["strategies"] = np.concatenate([used, breed(used[parents], lane.rng)])
-        Climb.open(self, finished)  # back to the root, with the coverage kept
+                state["strategies"] = np.concatenate([used, breed(used[parents], seed.rng)])
+        GradientStrategy.open(self, finished)  # back to the root, with the coverage kept

@@ -9,12 +9,12 @@ from kerascov.core.errors import InputError, whole_number
 from kerascov.core.storage import PathLike
 from kerascov.coverage import Criterion
 from kerascov.distributed import Cluster, check_ray
-from kerascov.fuzzing.context import Run, Search
+from kerascov.fuzzing.context import FuzzContext, Strategy
 from kerascov.fuzzing.findings import Findings
 from kerascov.fuzzing.loop import Loop
 from kerascov.fuzzing.sharding import ShardedLoop
 from kerascov.models import data
-from kerascov.runtime.context import Clock
+from kerascov.runtime.context import RunContext
 from kerascov.runtime.identity import described, wrapper_settings
 from kerascov.threats.lp import Threat, check_threat
 from kerascov.threats.space import InputSpace
@@ -65,12 +65,12 @@ class Fuzzer(ABC):
             checkpoint: A file that is written every minute and on stopping. The same call resumes from it.
             ray: "local", or the address of a Ray cluster to share the seeds over.
         """
-        clock = Clock(time_limit)
+        clock = RunContext(time_limit)
         budget = None if budget is None else whole_number("budget", budget, 0)
         seed, name = whole_number("seed", seed, 0), type(self).__name__
         cluster = Cluster(ray) if (ray := check_ray(ray)) else None
         seeds = data.whole(model, x, y)
-        run = self._run(model, seeds, batch_size)
+        context = self._context(model, seeds, batch_size)
         settings = {
             "method": name,
             **described(self, (Criterion,)),
@@ -79,18 +79,18 @@ class Fuzzer(ABC):
         }
         if stated := wrapper_settings(model):
             settings["classifier"] = stated
-        with contextlib.closing(run.found), contextlib.closing(run.pool):
-            arguments = self._search(run), budget, seed, settings, clock
+        with contextlib.closing(context.found), contextlib.closing(context.pool):
+            arguments = self._strategy(context), budget, seed, settings, clock
             loop = Loop(*arguments) if cluster is None else ShardedLoop(cluster, self, *arguments)
             return loop.finish(None if checkpoint is None else Path(checkpoint), verbose)
 
-    def _run(self, model: Any, seeds: data.Batch, batch_size: int | None, **known: Any) -> Run:
-        return Run(
+    def _context(self, model: Any, seeds: data.Batch, batch_size: int | None, **known: Any) -> FuzzContext:
+        return FuzzContext(
             type(self).__name__, model, seeds, self.threat, self.space, self._relative_limit, batch_size, **known
         )
 
     @abstractmethod
-    def _search(self, run: Run) -> Search: ...
+    def _strategy(self, context: FuzzContext) -> Strategy: ...
 
     def __repr__(self) -> str:
         shown = {

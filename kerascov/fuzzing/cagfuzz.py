@@ -9,9 +9,9 @@ from kerascov import backend
 from kerascov.core.errors import InputError, one_of, real_number, whole_number
 from kerascov.coverage import NC, Criterion
 from kerascov.fuzzing.base import Fuzzer
-from kerascov.fuzzing.context import Lane, Rows, Run, Search
+from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy
 from kerascov.fuzzing.feedback import one_criterion
-from kerascov.fuzzing.mutation import Breed, Pick
+from kerascov.fuzzing.mutation import MutationStrategy, Pick
 from kerascov.fuzzing.pictures import Pictures
 from kerascov.generative import AEG, DeepFeatureFilter
 from kerascov.threats.lp import Threat
@@ -71,8 +71,8 @@ class CAGFuzz(Fuzzer):
             raise InputError(f"filter must be a kc.generative.DeepFeatureFilter; got {type(filter).__name__}.")
         self.filter = filter or DeepFeatureFilter()
 
-    def _search(self, run: Run) -> Search:
-        return _Search(run, self)
+    def _strategy(self, context: FuzzContext) -> Strategy:
+        return _CAGFuzzStrategy(context, self)
 
 
 def recency(times: np.ndarray) -> np.ndarray:
@@ -81,61 +81,61 @@ def recency(times: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
-class _Search(Breed):
-    def __init__(self, run: Run, fuzzer: CAGFuzz) -> None:
+class _CAGFuzzStrategy(MutationStrategy):
+    def __init__(self, context: FuzzContext, fuzzer: CAGFuzz) -> None:
         aeg = fuzzer.aeg
-        Pictures(run.space, run.shape, run.name)  # refuses other data
-        if (*run.shape, 1)[:3] != (*aeg.image_shape, 1)[:3]:
-            raise InputError(f"The AEG makes images of shape {aeg.image_shape}, but the seeds have {run.shape}.")
-        super().__init__(run, fuzzer.criterion, fuzzer._reference, fuzzer.mutants)
+        Pictures(context.space, context.shape, context.name)  # refuses other data
+        if (*context.shape, 1)[:3] != (*aeg.image_shape, 1)[:3]:
+            raise InputError(f"The AEG makes images of shape {aeg.image_shape}, but the seeds have {context.shape}.")
+        super().__init__(context, fuzzer.criterion, fuzzer._reference, fuzzer.mutants)
         self._fuzzer, self.usual = fuzzer, 2 * fuzzer.mutants
-        self._features = fuzzer.filter._reader(run.x0[:2], run.space, None)
+        self._features = fuzzer.filter._reader(context.x0[:2], context.space, None)
         self._there = backend.compile(lambda x, _: aeg.translate(x), aeg, key="translate")
         self._back = backend.compile(lambda x, _: aeg.translate_back(x), aeg, key="translate back")
-        self._spread = (fuzzer.noise * (aeg._high - aeg._low) / 2).reshape(run.shape)
-        run.counts.update(generator=0, extractor=0)
+        self._spread = (fuzzer.noise * (aeg._high - aeg._low) / 2).reshape(context.shape)
+        context.counts.update(generator=0, extractor=0)
 
-    def root(self, lane: Lane) -> Rows:
+    def root(self, seed: SeedState) -> Rows:
         return {
-            **super().root(lane),
+            **super().root(seed),
             "time": 0,
             "depth": 0,
             "fruitless": 0,
-            "own": self.state["own"][lane.index],
+            "own": self.state["own"][seed.index],
         }
 
-    def parents(self, lane: Lane, count: int) -> list[Rows]:
-        queue = lane.state["queue"]
-        return [queue[lane.rng.choice(len(queue), p=recency(np.array([entry["time"] for entry in queue])))]]
+    def parents(self, seed: SeedState, count: int) -> list[Rows]:
+        queue = seed.state["queue"]
+        return [queue[seed.rng.choice(len(queue), p=recency(np.array([entry["time"] for entry in queue])))]]
 
-    def advance(self, lanes: list[Lane]) -> None:
-        super().advance(lanes)
-        for lane in lanes:
-            lane.state["queue"] = [
+    def advance(self, active: list[SeedState]) -> None:
+        super().advance(active)
+        for seed in active:
+            seed.state["queue"] = [
                 entry
-                for entry in lane.state["queue"]
+                for entry in seed.state["queue"]
                 if entry["fruitless"] < _FRUITLESS_PICKS and entry["depth"] < self._fuzzer.max_depth
             ]
-            lane.done = not lane.state["queue"]
+            seed.done = not seed.state["queue"]
 
     def mutate(self, picks: list[Pick]) -> tuple[np.ndarray, Callable[[int], Rows]]:
         translated = self._generate(self._there, np.stack([parent["x"] for _, parent, _ in picks]))
         broods, lineages = [], []
-        for (lane, parent, count), image in zip(picks, translated, strict=True):
-            noise = lane.rng.standard_normal((count, *image.shape), "float32")
+        for (seed, parent, count), image in zip(picks, translated, strict=True):
+            noise = seed.rng.standard_normal((count, *image.shape), "float32")
             if parent["fuzzed"] == 1:
                 noise[0] = 0
             broods.append(image + self._spread * noise)
             parent["fruitless"] += 1  # until a mutant proves otherwise
-            lane.state["time"] = lane.state.get("time", 0) + 1
-            lineages += [{"time": lane.state["time"], "depth": parent["depth"] + 1, "fruitless": 0}] * count
+            seed.state["time"] = seed.state.get("time", 0) + 1
+            lineages += [{"time": seed.state["time"], "depth": parent["depth"] + 1, "fruitless": 0}] * count
         return self._generate(self._back, np.concatenate(broods)), lineages.__getitem__
 
     def sift(
         self, picks: list[Pick], owner: np.ndarray, x: np.ndarray, wrong: np.ndarray, profiles: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, Rows]:
-        guide, criterion = self.guide, self.guide.criterion
-        own = criterion.gain(guide.empty(), profiles)
+        feedback, criterion = self.feedback, self.feedback.criterion
+        own = criterion.gain(feedback.empty(), profiles)
         if self._fuzzer.gain == "parent":
             gains = own > np.array([parent["own"] for _, parent, _ in picks])[owner]
         else:
@@ -143,7 +143,7 @@ class _Search(Breed):
         kept = self._filtered(picks, owner, x, np.flatnonzero(wrong | gains))
         pooled = kept & ~wrong
         if pooled.any():
-            self.state["suite"], added = guide.absorb(self.state["suite"], profiles[pooled])
+            self.state["suite"], added = feedback.absorb(self.state["suite"], profiles[pooled])
             if self._fuzzer.gain == "suite":
                 pooled[pooled] = added
         for i in np.unique(owner[pooled | (kept & wrong)]):
@@ -157,10 +157,10 @@ class _Search(Breed):
             return kept
         asking = np.unique(owner[useful])
         unseen = [picks[i][0] for i in asking if "features" not in picks[i][0].state]
-        features = self._features(np.concatenate([x[useful], self.run.x0[[lane.index for lane in unseen]]]))
-        self.run.counts["extractor"] += len(features)
-        for lane, vector in zip(unseen, features[len(useful) :], strict=True):
-            lane.state["features"] = vector.copy()
+        features = self._features(np.concatenate([x[useful], self.context.x0[[seed.index for seed in unseen]]]))
+        self.context.counts["extractor"] += len(features)
+        for seed, vector in zip(unseen, features[len(useful) :], strict=True):
+            seed.state["features"] = vector.copy()
         for i in asking:
             mine = np.flatnonzero(owner[useful] == i)
             similarity = features[mine] @ picks[i][0].state["features"]
@@ -168,8 +168,8 @@ class _Search(Breed):
         return kept
 
     def _generate(self, network: backend.Compiled, x: np.ndarray) -> np.ndarray:
-        size = self.run.batch_size
-        self.run.counts["generator"] += len(x)
+        size = self.context.batch_size
+        self.context.counts["generator"] += len(x)
         made = np.concatenate([network(x[i : i + size]) for i in range(0, len(x), size)]).reshape(x.shape)
         if not np.isfinite(made).all():
             raise InputError("The AEG gives NaN: its training diverged. Train it again at a lower rate.")

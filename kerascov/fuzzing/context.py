@@ -17,9 +17,9 @@ from kerascov.core.overlap import overlapped
 from kerascov.coverage.reference import Reference
 from kerascov.fuzzing.store import Store, digest
 from kerascov.models import data
-from kerascov.models.bound import FRESH_PASSES, Subject
+from kerascov.models.bound import FRESH_PASSES, BoundModel
 from kerascov.threats import limits
-from kerascov.threats.ball import Region
+from kerascov.threats.ball import LpBall
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
 
@@ -27,7 +27,7 @@ Rows = dict[str, Any]
 
 
 @dataclass(eq=False)
-class Lane:
+class SeedState:
     """One seed's search. `state` is the method's own: a nest of arrays and numbers, so it can be saved."""
 
     index: int
@@ -37,19 +37,19 @@ class Lane:
     done: bool = False
 
 
-class Search(ABC):
-    """A method's part of a run: how a set of lanes takes one round together."""
+class Strategy(ABC):
+    """A method's part of a run: how a set of seeds takes one round together."""
 
     #: The fewest candidates worth giving a seed, and the number it gets when no budget is named.
     least, usual = 1, 20
-    #: How many lanes run together. A method whose lanes share state must fix it, or batching would matter.
+    #: How many seeds run together. A method whose seeds share state must fix it, or batching would matter.
     width: int | None = None
-    #: Whether it keeps cases in `Run.pool`.
+    #: Whether it keeps cases in `FuzzContext.pool`.
     pools = False
 
-    def __init__(self, run: "Run") -> None:
-        self.run = run
-        #: What the lanes share, in the form of `Lane.state`.
+    def __init__(self, context: "FuzzContext") -> None:
+        self.context = context
+        #: What the seeds share, in the form of `SeedState.state`.
         self.state: dict[str, Any] = {}
 
     def admit(self, seeds: np.ndarray) -> np.ndarray:
@@ -60,12 +60,12 @@ class Search(ABC):
         """Set up `state` from the seeds that will be fuzzed. Not called on resuming."""
 
     @abstractmethod
-    def open(self, lanes: list[Lane]) -> None:
-        """Give new lanes their state, or start lanes afresh."""
+    def open(self, active: list[SeedState]) -> None:
+        """Give new seeds their state, or start seeds afresh."""
 
     @abstractmethod
-    def advance(self, lanes: list[Lane]) -> None:
-        """Let each lane try at least one candidate, through `Run.spend`, or mark it done."""
+    def advance(self, active: list[SeedState]) -> None:
+        """Let each seed try at least one candidate, through `FuzzContext.spend`, or mark it done."""
 
     def coverage(self) -> dict[str, float]:
         return {}
@@ -78,7 +78,7 @@ class Search(ABC):
         """Take in a shard's last state, and the cases that it pooled."""
 
 
-class Run:
+class FuzzContext:
     """The seeds, the model and the limits, with the only ways to spend budget and to record a case.
 
     Args:
@@ -99,31 +99,31 @@ class Run:
         references: dict[int, Reference] | None = None,
     ) -> None:
         self.name, self.model, self.threat, self.space = name, model, threat, space
-        self.subject = Subject(model, seeds.x, classes_for=name)
+        self.bound = BoundModel(model, seeds.x, classes_for=name)
         self.sample = data.take(seeds.x, slice(8))
-        self.x0, self.context = self.subject.split(seeds.x)
+        self.x0, self.other_inputs = self.bound.split(seeds.x)
         self.shape: tuple[int, ...] = self.x0.shape[1:]
         self.batch_size = data.check_batch_size(batch_size, seeds.x)
         self.limited = threat is not None or relative is not None
         clean = threat or Threat(0, space=space)
-        limits.check_mask(self.subject, clean, seeds.x)
-        self._free = limits.free_features(self.subject, clean, seeds)
-        self.region = limits.region_of(self.subject, threat or Threat(1, "l2", space=space))
+        limits.check_mask(self.bound, clean, seeds.x)
+        self._free = limits.free_features(self.bound, clean, seeds)
+        self.region = limits.region_of(self.bound, threat or Threat(1, "l2", space=space))
         self._scale = np.ones(len(self.x0), "float32")
         if threat is None and relative is not None:
             self._scale = relative * self._seed_norms()
         #: What a change of 1 on the papers' [0, 1] scale is here; 0 for features that may not change.
         self.unit = self._unit()
-        labels = None if seeds.y is None else self.subject.labels(seeds.y)
+        labels = None if seeds.y is None else self.bound.labels(seeds.y)
         self.counts = {"forward": seeds.size if logits is None else 0, "backward": 0, "tried": 0}
         if logits is None:
-            logits = self.subject.usual_outputs(seeds.x, self.batch_size)
-            self.counts["forward"] += seeds.size * FRESH_PASSES * self.subject.is_random
+            logits = self.bound.usual_outputs(seeds.x, self.batch_size)
+            self.counts["forward"] += seeds.size * FRESH_PASSES * self.bound.is_random
         self.logits: np.ndarray = logits
         self.references = references
         self.y: np.ndarray = self.logits.argmax(1).astype(np.int32) if labels is None else labels
         self.salts = np.zeros(len(self.y), np.int64)
-        for i, array in enumerate(self.context):
+        for i, array in enumerate(self.other_inputs):
             self.salts ^= np.array([digest(array[row : row + 1]) >> i for row in range(len(array))])
         self.found, self.pool = Store(self.shape), Store(self.shape)
         #: What else a checkpoint depends on: the neurons that guide the run, and their reference ranges.
@@ -133,12 +133,12 @@ class Run:
     def rows(self, index: np.ndarray, x: np.ndarray | None = None) -> Rows:
         """What a compiled function needs to know about inputs `x`, which descend from the seeds `index`."""
         x0 = self.x0[index]
-        context = [array[index] for array in self.context]
+        other_inputs = [array[index] for array in self.other_inputs]
         return {
             "x": x0 if x is None else x,
             "x0": x0,
             "y": self.y[index],
-            "context": context,
+            "other_inputs": other_inputs,
             "scale": self._scale[index],
             **({} if self._free is None else {"free": self._free[index]}),
         }
@@ -154,13 +154,13 @@ class Run:
         shared: Rows | None = None,
     ) -> Callable[[Rows], Any]:
         """`function(rows, shared)` for any number of rows, each charged the passes named here."""
-        key = ("fuzzing", key, self.subject.key, self.region.norm, self.limited)
+        key = ("fuzzing", key, self.bound.key, self.region.norm, self.limited)
 
         def traced(given: Rows, shared: Rows) -> Any:
             with backend.fast_kernels():
                 return function(given, shared)
 
-        compiled = backend.compile(traced, [self.subject.model, *models], key=key)
+        compiled = backend.compile(traced, [self.bound.model, *models], key=key)
         constants = {"region": self.region.arrays, "unit": self.unit, **(shared or {})}
 
         def batched(given: Rows) -> Any:
@@ -172,23 +172,23 @@ class Run:
 
         return batched
 
-    def ball(self, given: Rows, shared: Rows) -> Region:
+    def ball(self, given: Rows, shared: Rows) -> LpBall:
         """Inside a compiled function: each row's region."""
         radius = shared["region"]["radius"] * rows.per_row(given["scale"], given["x0"])
-        return Region(self.region.norm, {**shared["region"], "radius": radius}).only(given.get("free"))
+        return LpBall(self.region.norm, {**shared["region"], "radius": radius}).only(given.get("free"))
 
     def confine(self, x: Tensor, given: Rows, shared: Rows) -> Tensor:
         """Inside a compiled function: the nearest input that the run allows."""
         region, x0 = self.ball(given, shared), given["x0"]
         return region.snap(region.project(x, x0) if self.limited else region.clip(x, x0), x0, in_ball=self.limited)
 
-    def spend(self, lanes: Sequence[Lane]) -> None:
-        """Charge one candidate to each entry; a lane may be listed many times."""
-        for lane in lanes:
-            if lane.left <= 0:
-                raise RuntimeError(f"{self.name} overran the budget of seed {lane.index}.")
-            lane.left -= 1
-        self.counts["tried"] += len(lanes)
+    def spend(self, active: Sequence[SeedState]) -> None:
+        """Charge one candidate to each entry; a seed may be listed many times."""
+        for seed in active:
+            if seed.left <= 0:
+                raise RuntimeError(f"{self.name} overran the budget of seed {seed.index}.")
+            seed.left -= 1
+        self.counts["tried"] += len(active)
 
     def wrong(self, given: Rows, index: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """Which candidates are misclassified, given the model's logits on those very arrays."""
@@ -200,10 +200,10 @@ class Run:
             )
         self.moved[index[_flat(given["x"] != given["x0"]).any(axis=1)]] = True
         wrong = logits.argmax(1) != given["y"]
-        if wrong.any() and self.subject.is_random:  # one unlucky pass is no failure
-            x = self.subject.join(given["x"][wrong], [array[index[wrong]] for array in self.context])
+        if wrong.any() and self.bound.is_random:  # one unlucky pass is no failure
+            x = self.bound.join(given["x"][wrong], [array[index[wrong]] for array in self.other_inputs])
             self.counts["forward"] += FRESH_PASSES * int(wrong.sum())
-            wrong[wrong] = self.subject.failure_rate(x, given["y"][wrong], self.batch_size) > 0.5
+            wrong[wrong] = self.bound.failure_rate(x, given["y"][wrong], self.batch_size) > 0.5
         return wrong
 
     def record(self, store: Store, index: np.ndarray, x: np.ndarray, logits: np.ndarray) -> None:
@@ -246,19 +246,19 @@ class Run:
         return unit if self.limited else np.where(np.isfinite(width), width, self.region.arrays["pixel"])
 
 
-def unfinished(search: Search, lanes: list[Lane], restart: bool) -> list[Lane]:
-    """The lanes that go on after a round. With `restart`, a search that ended early begins again."""
-    lanes = [lane for lane in lanes if lane.left and (restart or not lane.done)]
-    again = [lane for lane in lanes if lane.done]
-    for lane in again:
-        lane.done = False
+def unfinished(strategy: Strategy, active: list[SeedState], restart: bool) -> list[SeedState]:
+    """The seeds that go on after a round. With `restart`, a search that ended early begins again."""
+    active = [seed for seed in active if seed.left and (restart or not seed.done)]
+    again = [seed for seed in active if seed.done]
+    for seed in again:
+        seed.done = False
     if again:
-        search.open(again)
-    return lanes
+        strategy.open(again)
+    return active
 
 
-def indices(lanes: Sequence[Lane]) -> np.ndarray:
-    return np.array([lane.index for lane in lanes], np.int64)
+def indices(active: Sequence[SeedState]) -> np.ndarray:
+    return np.array([seed.index for seed in active], np.int64)
 
 
 def rms_scaled(gradient: Tensor) -> Tensor:

@@ -12,9 +12,9 @@ from kerascov.core.errors import InputError, one_of, real_number, whole_number
 from kerascov.coverage import Criterion
 from kerascov.fuzzing import transforms
 from kerascov.fuzzing.base import Fuzzer
-from kerascov.fuzzing.context import Lane, Rows, Run, Search
+from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy
 from kerascov.fuzzing.feedback import one_criterion
-from kerascov.fuzzing.mutation import PRIORITIES, Breed, Pick
+from kerascov.fuzzing.mutation import PRIORITIES, MutationStrategy, Pick
 from kerascov.fuzzing.pictures import Pictures
 from kerascov.fuzzing.transforms import AFFINE, BLURS, PIXEL
 from kerascov.threats.lp import Threat
@@ -65,8 +65,8 @@ class DeepHunter(Fuzzer):
         self.priority = one_of("priority", priority, PRIORITIES)
         self.power_schedule = bool(power_schedule)
 
-    def _search(self, run: Run) -> Search:
-        return _Search(run, self)
+    def _strategy(self, context: FuzzContext) -> Strategy:
+        return _DeepHunterStrategy(context, self)
 
 
 def power_schedule(distances: np.ndarray, room: float, mutants: int) -> np.ndarray:
@@ -82,21 +82,21 @@ def change(images: np.ndarray, references: np.ndarray) -> tuple[np.ndarray, np.n
     return np.count_nonzero(difference > _ROUNDING, axis=1), difference.max(axis=1)
 
 
-class _Search(Breed):
+class _DeepHunterStrategy(MutationStrategy):
     """Beside its input, a queue entry has its lineage: the `reference` image, whether it has been `moved`,
     and the `l0` and `linf` that it had reached before moving."""
 
-    def __init__(self, run: Run, fuzzer: DeepHunter) -> None:
-        self._pictures = Pictures(run.space, run.shape, run.name)
-        super().__init__(run, fuzzer.criterion, fuzzer._reference, fuzzer.mutants, fuzzer.priority)
-        self._fuzzer, self._values = fuzzer, math.prod(run.shape)
+    def __init__(self, context: FuzzContext, fuzzer: DeepHunter) -> None:
+        self._pictures = Pictures(context.space, context.shape, context.name)
+        super().__init__(context, fuzzer.criterion, fuzzer._reference, fuzzer.mutants, fuzzer.priority)
+        self._fuzzer, self._values = fuzzer, math.prod(context.shape)
         self._kinds = np.array([_NAMES.index(name) for name in fuzzer.transforms])
         self._warp = _compiled("warp", transforms.warp)
         self._shade = _compiled("shade", transforms.shade)
         self._blurs = [_compiled(b, functools.partial(transforms.blur, kind=b[0], size=b[1])) for b in BLURS]
 
-    def root(self, lane: Lane) -> Rows:
-        root = super().root(lane)
+    def root(self, seed: SeedState) -> Rows:
+        root = super().root(seed)
         return {
             **root,
             "reference": self._pictures.of(root["x"][None])[0],
@@ -105,19 +105,19 @@ class _Search(Breed):
             "linf": 0.0,
         }
 
-    def parents(self, lane: Lane, count: int) -> list[Rows]:
+    def parents(self, seed: SeedState, count: int) -> list[Rows]:
         if (self._kinds < len(AFFINE)).all():  # then nothing can follow the first transform
-            return lane.state["queue"][:1]
-        return super().parents(lane, count)
+            return seed.state["queue"][:1]
+        return super().parents(seed, count)
 
-    def pick(self, lane: Lane) -> list[Pick]:
+    def pick(self, seed: SeedState) -> list[Pick]:
         if not self._fuzzer.power_schedule:
-            return super().pick(lane)
-        parents = self.parents(lane, _PARENTS_PER_SCHEDULE)
+            return super().pick(seed)
+        parents = self.parents(seed, _PARENTS_PER_SCHEDULE)
         distances = [np.abs(self._pictures.of(p["x"][None])[0] - p["reference"]).sum() for p in parents]
         counts = power_schedule(np.array(distances), self._fuzzer.beta * self._values, self.brood)
-        counts = np.diff(np.minimum(counts.cumsum(), lane.left), prepend=0).tolist()
-        return [(lane, parent, count) for parent, count in zip(parents, counts, strict=True) if count]
+        counts = np.diff(np.minimum(counts.cumsum(), seed.left), prepend=0).tolist()
+        return [(seed, parent, count) for parent, count in zip(parents, counts, strict=True) if count]
 
     def mutate(self, picks: list[Pick]) -> tuple[np.ndarray, Callable[[int], Rows]]:
         owner = np.repeat(np.arange(len(picks)), [count for _, _, count in picks])
@@ -157,10 +157,10 @@ class _Search(Breed):
         return x, lineage
 
     def _transform(
-        self, lanes: list[Lane], images: np.ndarray, moved: np.ndarray
+        self, active: list[SeedState], images: np.ndarray, moved: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """One random transform of each image: the results, which were affine, and the maps of those."""
-        draws = np.array([lane.rng.random(3) for lane in lanes])
+        draws = np.array([seed.rng.random(3) for seed in active])
         pixel = self._kinds[self._kinds >= len(AFFINE)]
         kind = self._kinds[(draws[:, 0] * len(self._kinds)).astype(int)]
         kind[moved] = pixel[(draws[moved, 0] * len(pixel)).astype(int)]
@@ -170,13 +170,15 @@ class _Search(Breed):
         offset = np.zeros_like(images)
         offset[kind == _BRIGHTNESS] = ((2 * amount[kind == _BRIGHTNESS] - 1) * 20 / 255)[:, None, None, None]
         for i in np.flatnonzero(kind == _NOISE):
-            offset[i] = transforms.noise(lanes[i].rng, images[i])
-        jobs: list[tuple[Any, ...]] = [
+            offset[i] = transforms.noise(active[i].rng, images[i])
+        attack_batches: list[tuple[Any, ...]] = [
             (affine, self._warp, maps),
             (~affine & (kind != _BLUR), self._shade, gain, offset),
         ]
-        jobs += [((kind == _BLUR) & ((amount * len(BLURS)).astype(int) == i), f) for i, f in enumerate(self._blurs)]
-        for chosen, function, *arguments in jobs:
+        attack_batches += [
+            ((kind == _BLUR) & ((amount * len(BLURS)).astype(int) == i), f) for i, f in enumerate(self._blurs)
+        ]
+        for chosen, function, *arguments in attack_batches:
             if chosen.any():
                 made[chosen] = function(images[chosen], *(argument[chosen] for argument in arguments))
         return made, affine, maps

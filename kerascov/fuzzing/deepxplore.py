@@ -12,11 +12,11 @@ from kerascov.core import losses, rows
 from kerascov.core.errors import InputError, one_of, real_number, whole_number
 from kerascov.coverage import NC
 from kerascov.fuzzing.base import Fuzzer
-from kerascov.fuzzing.context import Lane, Rows, Run, Search, indices, rms_scaled
-from kerascov.fuzzing.feedback import neuron_guide
+from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, indices, rms_scaled
+from kerascov.fuzzing.feedback import neuron_feedback
 from kerascov.fuzzing.pictures import Pictures
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, keras_model
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
@@ -74,8 +74,8 @@ class DeepXplore(Fuzzer):
         self.neuron_weight = real_number("neuron_weight", neuron_weight)
         self.threshold = NC(threshold).threshold
 
-    def _search(self, run: Run) -> Search:
-        return _Search(run, self)
+    def _strategy(self, context: FuzzContext) -> Strategy:
+        return _DeepXploreStrategy(context, self)
 
 
 def constrained(constraint: str | None, gradient: Tensor, window: Tensor) -> Tensor:
@@ -91,39 +91,41 @@ def _going(state: Rows, given: Rows) -> Any:
     return ~state["ended"] & (state["taken"] < given["most"])
 
 
-class _Search(Search):
-    """A round is a few steps on the device. The pass that judges a lane's candidate also makes its next one."""
+class _DeepXploreStrategy(Strategy):
+    """A round is a few steps on the device. The pass that judges a seed's candidate also makes its next one."""
 
     width = 128
 
-    def __init__(self, run: Run, fuzzer: DeepXplore) -> None:
-        super().__init__(run)
+    def __init__(self, context: FuzzContext, fuzzer: DeepXplore) -> None:
+        super().__init__(context)
         self._fuzzer, self.least, self.usual = fuzzer, fuzzer.steps, fuzzer.steps
         if fuzzer.constraint:
-            self._sides = Pictures(run.space, run.shape, f"DeepXplore's {fuzzer.constraint} constraint").shape[:2]
+            self._sides = Pictures(context.space, context.shape, f"DeepXplore's {fuzzer.constraint} constraint").shape[
+                :2
+            ]
             if fuzzer.constraint == "occlusion" and np.greater_equal(fuzzer.rectangle[:2], self._sides).any():
                 raise InputError(f"The rectangle {fuzzer.rectangle} lies outside images of size {self._sides}.")
         self._others = [self._companion(model) for model in fuzzer.other_models]
-        self._guides = [neuron_guide(run, fuzzer.threshold, None, one) for one in (run.subject, *self._others)]
-        key = "deepxplore", fuzzer.constraint, *(guide.key for guide in self._guides)
+        self._guides = [neuron_feedback(context, fuzzer.threshold, None, one) for one in (context.bound, *self._others)]
+        key = "deepxplore", fuzzer.constraint, *(feedback.key for feedback in self._guides)
         shared = {name: getattr(fuzzer, name) for name in ("step_size", "push", "neuron_weight")}
-        self._stretch = run.compile(self._climb, key, models=[other.model for other in self._others], shared=shared)
+        self._stretch = context.compile(self._climb, key, models=[other.model for other in self._others], shared=shared)
 
-    def _companion(self, model: Any) -> Subject:
-        run = self.run
-        other = Subject(model, conform(keras_model(model), run.sample), classes_for=run.name)
-        if other.model is run.subject.model:
+    def _companion(self, model: Any) -> BoundModel:
+        context = self.context
+        other = BoundModel(model, conform(keras_model(model), context.sample), classes_for=context.name)
+        if other.model is context.bound.model:
             raise InputError("other_models holds the model under test, which cannot disagree with itself.")
-        if other.classes != run.subject.classes or other._chosen != run.subject._chosen:
+        if other.classes != context.bound.classes or other._chosen != context.bound._chosen:
             raise InputError(
                 f"The models must share their classes and perturbed inputs; {other.model.name!r} has "
-                f"{other.classes} classes and the model under test {run.subject.classes}."
+                f"{other.classes} classes and the model under test {context.bound.classes}."
             )
         return other
 
     def _climb(self, given: Rows, shared: Rows) -> Rows:
         """Steps until enough rows are idle. Gives the last point judged, what it showed, and the next."""
-        ones = (1,) * len(self.run.shape)
+        ones = (1,) * len(self.context.shape)
 
         def one_step(old: Rows) -> Rows:
             number = ops.one_hot(old["taken"], _STEPS_PER_ROUND)
@@ -138,8 +140,11 @@ class _Search(Search):
 
         count, no = ops.shape(given["x"])[0], given["taken"] < 0
         seen = [
-            {"logits": ops.zeros((count, self.run.subject.classes)), "scaled": ops.zeros((count, guide.layout.size))}
-            for guide in self._guides
+            {
+                "logits": ops.zeros((count, self.context.bound.classes)),
+                "scaled": ops.zeros((count, feedback.layout.size)),
+            }
+            for feedback in self._guides
         ]
         start = {"x": given["x"], "next": given["x"], "seen": seen, "taken": given["taken"], "found": no, "ended": no}
         return backend.while_loop(
@@ -147,12 +152,12 @@ class _Search(Search):
         )
 
     def _step(self, given: Rows, shared: Rows) -> Rows:
-        scale = max(subject.loss_scale for subject in (self.run.subject, *self._others))
+        scale = max(bound.loss_scale for bound in (self.context.bound, *self._others))
 
         def objective(x: Tensor) -> tuple[Tensor, list[Rows]]:
             total, seen = 0.0, []
-            for i, guide in enumerate(self._guides):
-                reading, values = guide.neurons(x, given)
+            for i, feedback in enumerate(self._guides):
+                reading, values = feedback.neurons(x, given)
                 total += (1.0 if i else -shared["push"]) * losses.pick(reading["logits"], given["y"])
                 total += shared["neuron_weight"] * losses.pick(values, given["neurons"][:, i])
                 seen.append(reading)
@@ -163,38 +168,40 @@ class _Search(Search):
             self._fuzzer.constraint, rms_scaled(gradient * (shared["unit"] / scale)), given["window"]
         )
         x = given["x"] + shared["step_size"] * shared["unit"] * direction
-        return {"seen": seen, "next": self.run.confine(x, given, shared)}
+        return {"seen": seen, "next": self.context.confine(x, given, shared)}
 
     def admit(self, seeds: np.ndarray) -> np.ndarray:
-        run = self.run
-        x = run.subject.join(*data.take((run.x0, run.context), seeds))
-        run.counts["forward"] += len(seeds) * len(self._others)
-        return seeds[np.all([other.predict(x, run.batch_size) == run.y[seeds] for other in self._others], axis=0)]
+        context = self.context
+        x = context.bound.join(*data.take((context.x0, context.other_inputs), seeds))
+        context.counts["forward"] += len(seeds) * len(self._others)
+        return seeds[
+            np.all([other.predict(x, context.batch_size) == context.y[seeds] for other in self._others], axis=0)
+        ]
 
     def begin(self, seeds: np.ndarray) -> None:
-        covered = [np.zeros(guide.layout.size, bool) for guide in self._guides]
+        covered = [np.zeros(feedback.layout.size, bool) for feedback in self._guides]
         self.state = {"covered": covered, "seeds": covered[0].copy()}
 
-    def open(self, lanes: list[Lane]) -> None:
+    def open(self, active: list[SeedState]) -> None:
         choices = [np.flatnonzero(~covered | covered.all()) for covered in self.state["covered"]]
-        for lane in lanes:
-            neurons = [int(lane.rng.choice(uncovered)) for uncovered in choices]
-            lane.state.update(x=self.run.x0[lane.index], steps=0, neurons=neurons)
-        seen = self._pass(lanes, [1] * len(lanes))["seen"]
+        for seed in active:
+            neurons = [int(seed.rng.choice(uncovered)) for uncovered in choices]
+            seed.state.update(x=self.context.x0[seed.index], steps=0, neurons=neurons)
+        seen = self._pass(active, [1] * len(active))["seen"]
         self.state["seeds"] |= (seen[0]["scaled"] > self._fuzzer.threshold).any(axis=0)
 
-    def advance(self, lanes: list[Lane]) -> None:
-        run, index, steps = self.run, indices(lanes), self._fuzzer.steps
-        end = self._pass(lanes, [min(_STEPS_PER_ROUND, lane.left, steps - lane.state["steps"]) for lane in lanes])
-        run.spend([lane for lane, taken in zip(lanes, end["taken"], strict=True) for _ in range(taken)])
+    def advance(self, active: list[SeedState]) -> None:
+        context, index, steps = self.context, indices(active), self._fuzzer.steps
+        end = self._pass(active, [min(_STEPS_PER_ROUND, seed.left, steps - seed.state["steps"]) for seed in active])
+        context.spend([seed for seed, taken in zip(active, end["taken"], strict=True) for _ in range(taken)])
         logits = end["seen"][0]["logits"]
-        found = run.wrong(run.rows(index, end["x"]), index, logits) & end["found"]
-        run.record(run.found, index[found], end["x"][found], logits[found])
+        found = context.wrong(context.rows(index, end["x"]), index, logits) & end["found"]
+        context.record(context.found, index[found], end["x"][found], logits[found])
         for covered, reading in zip(self.state["covered"], end["seen"], strict=True):
             covered |= (reading["scaled"][found] > self._fuzzer.threshold).any(axis=0)
-        for lane, taken, ended in zip(lanes, end["taken"].tolist(), end["ended"].tolist(), strict=True):
-            lane.state["steps"] += taken
-            lane.done = ended or lane.state["steps"] == steps
+        for seed, taken, ended in zip(active, end["taken"].tolist(), end["ended"].tolist(), strict=True):
+            seed.state["steps"] += taken
+            seed.done = ended or seed.state["steps"] == steps
 
     def merge(self, state: Rows, pool: dict[str, np.ndarray]) -> None:
         self.state = tree.map_structure(np.logical_or, self.state, state)
@@ -203,32 +210,32 @@ class _Search(Search):
         seeds = self.state["seeds"]
         return {"before": float(seeds.mean()), "after": float((seeds | self.state["covered"][0]).mean())}
 
-    def _pass(self, lanes: list[Lane], most: list[int]) -> Rows:
-        """Move each lane on by so many steps at most."""
-        given = self.run.rows(indices(lanes), np.stack([lane.state["x"] for lane in lanes]))
-        neurons = np.array([lane.state["neurons"] for lane in lanes])
-        given |= {"neurons": neurons, "windows": self._windows(lanes), "most": np.array(most)}
-        end = tree.map_structure(np.array, self._stretch({**given, "taken": np.zeros(len(lanes), int)}))
+    def _pass(self, active: list[SeedState], most: list[int]) -> Rows:
+        """Move each seed on by so many steps at most."""
+        given = self.context.rows(indices(active), np.stack([seed.state["x"] for seed in active]))
+        neurons = np.array([seed.state["neurons"] for seed in active])
+        given |= {"neurons": neurons, "windows": self._windows(active), "most": np.array(most)}
+        end = tree.map_structure(np.array, self._stretch({**given, "taken": np.zeros(len(active), int)}))
         while len(going := np.flatnonzero(_going(end, given))):
             data.put(end, going, self._stretch(data.take({**given, "x": end["next"], "taken": end["taken"]}, going)))
         for direction in ("forward", "backward"):
-            self.run.counts[direction] += len(self._guides) * int(end["taken"].sum())
-        for lane, x in zip(lanes, end["next"], strict=True):
-            lane.state["x"] = x
+            self.context.counts[direction] += len(self._guides) * int(end["taken"].sum())
+        for seed, x in zip(active, end["next"], strict=True):
+            seed.state["x"] = x
         return end
 
-    def _windows(self, lanes: list[Lane]) -> np.ndarray:
-        """For each lane and step of a round."""
-        fuzzer, shape = self._fuzzer, self.run.shape
+    def _windows(self, active: list[SeedState]) -> np.ndarray:
+        """For each seed and step of a round."""
+        fuzzer, shape = self._fuzzer, self.context.shape
         if fuzzer.constraint in (None, "light"):
-            return np.ones((len(lanes), _STEPS_PER_ROUND) + (1,) * len(shape), "float32")
-        windows = np.zeros((len(lanes), _STEPS_PER_ROUND, *self._sides), "float32")
+            return np.ones((len(active), _STEPS_PER_ROUND) + (1,) * len(shape), "float32")
+        windows = np.zeros((len(active), _STEPS_PER_ROUND, *self._sides), "float32")
         top, left, height, width = fuzzer.rectangle
         if fuzzer.constraint == "occlusion":
             windows[..., top : top + height, left : left + width] = 1
         else:
             for row, step in np.ndindex(windows.shape[:2]):
-                top, left = (int(lanes[row].rng.integers(max(side - fuzzer.patch, 0) + 1)) for side in self._sides)
+                top, left = (int(active[row].rng.integers(max(side - fuzzer.patch, 0) + 1)) for side in self._sides)
                 windows[row, step, top : top + fuzzer.patch, left : left + fuzzer.patch] = 1
-        axis = 2 if self.run.space.data_format == "channels_first" else -1
+        axis = 2 if self.context.space.data_format == "channels_first" else -1
         return windows if len(shape) == 2 else np.expand_dims(windows, axis)

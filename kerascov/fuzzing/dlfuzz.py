@@ -8,9 +8,9 @@ from keras import ops
 from kerascov.backend import Tensor
 from kerascov.core import losses
 from kerascov.core.errors import InputError, one_of
-from kerascov.fuzzing.context import Lane, Rows, Run, Search, indices, rms_scaled
+from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, indices, rms_scaled
 from kerascov.fuzzing.gradient import rivals
-from kerascov.fuzzing.neuron_gradient import NeuronClimb, NeuronFuzzer
+from kerascov.fuzzing.neuron_gradient import NeuronFuzzer, NeuronStrategy
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
 
@@ -47,8 +47,8 @@ class DLFuzz(NeuronFuzzer):
         if not self.strategies:
             raise InputError("strategies is empty. Name at least one, or leave it out for all.")
 
-    def _search(self, run: Run) -> Search:
-        return _Search(run, self)
+    def _strategy(self, context: FuzzContext) -> Strategy:
+        return _DLFuzzStrategy(context, self)
 
 
 def preferences(
@@ -65,12 +65,12 @@ def preferences(
     return np.broadcast_to(weights, scaled.shape)
 
 
-class _Search(NeuronClimb):
+class _DLFuzzStrategy(NeuronStrategy):
     width = 128
 
-    def __init__(self, run: Run, fuzzer: DLFuzz) -> None:
-        super().__init__(run, fuzzer)
-        self._strategies, self._incoming = fuzzer.strategies, self.guide.incoming_weights()
+    def __init__(self, context: FuzzContext, fuzzer: DLFuzz) -> None:
+        super().__init__(context, fuzzer)
+        self._strategies, self._incoming = fuzzer.strategies, self.feedback.incoming_weights()
 
     def class_term(self, logits: Tensor, given: Rows) -> Tensor:
         return 0.5 * ops.sum(logits * given["rivals"], axis=1) - losses.pick(logits, given["y"])
@@ -81,23 +81,23 @@ class _Search(NeuronClimb):
     def entry(self, seen: Rows, row: int) -> Rows:
         return {**super().entry(seen, row), "scaled": seen["scaled"][row].copy()}
 
-    def aim(self, lanes: list[Lane], popped: list[Rows]) -> Rows:
-        scaled = np.stack([entry.get("scaled", lane.state["root"]) for lane, entry in zip(lanes, popped, strict=True)])
+    def aim(self, active: list[SeedState], popped: list[Rows]) -> Rows:
+        scaled = np.stack([entry.get("scaled", seed.state["root"]) for seed, entry in zip(active, popped, strict=True)])
         neurons = np.zeros(scaled.shape, "float32")
         for i, strategy in enumerate(self._strategies):
             count = len(range(i, self.chosen, len(self._strategies)))
             weights = preferences(strategy, self.state["counts"], self._incoming, scaled, self.threshold)
             # Exponential clocks draw without replacement; the floor makes it uniform once weights run out.
-            clocks = np.stack([lane.rng.standard_exponential(self.size) for lane in lanes]) / (np.abs(weights) + 1e-12)
+            clocks = np.stack([seed.rng.standard_exponential(self.size) for seed in active]) / (np.abs(weights) + 1e-12)
             drawn = np.argpartition(np.where(neurons == 0, clocks, np.inf), max(count - 1, 0), axis=1)[:, :count]
             np.put_along_axis(neurons, drawn, np.where(np.take_along_axis(weights, drawn, 1) < 0, -1, 1), axis=1)
         logits = np.stack([entry["logits"] for entry in popped])
-        return {"neurons": neurons, "rivals": rivals(logits, self.run.y[indices(lanes)], 4)}
+        return {"neurons": neurons, "rivals": rivals(logits, self.context.y[indices(active)], 4)}
 
-    def promising(self, lanes: list[Lane], seen: Rows, wrong: np.ndarray) -> np.ndarray:
-        active = seen["scaled"] > self.threshold
-        # A neuron that several lanes reach in one step counts for the first of them.
-        fresh = np.flatnonzero(active.any(axis=0) & (self.state["counts"] == 0))
-        gained = np.bincount(active[:, fresh].argmax(axis=0), minlength=len(lanes)) / self.size
-        self.state["counts"] += active.sum(axis=0)
-        return gained > 0.01 / np.array([lane.state["number"] for lane in lanes])
+    def promising(self, active: list[SeedState], seen: Rows, wrong: np.ndarray) -> np.ndarray:
+        fired = seen["scaled"] > self.threshold
+        # A neuron that several seeds reach in one step counts for the first of them.
+        fresh = np.flatnonzero(fired.any(axis=0) & (self.state["counts"] == 0))
+        gained = np.bincount(fired[:, fresh].argmax(axis=0), minlength=len(active)) / self.size
+        self.state["counts"] += fired.sum(axis=0)
+        return gained > 0.01 / np.array([seed.state["number"] for seed in active])

@@ -10,8 +10,8 @@ from kerascov.core.errors import InputError
 from kerascov.coverage import NC, Criterion, Tracker
 from kerascov.coverage.criterion import State
 from kerascov.coverage.registry import resolve
-from kerascov.fuzzing.context import Rows, Run
-from kerascov.models.bound import Subject
+from kerascov.fuzzing.context import FuzzContext, Rows
+from kerascov.models.bound import BoundModel
 from kerascov.runtime.identity import fingerprint
 
 
@@ -24,39 +24,43 @@ def one_criterion(criterion: Any, reference: Any) -> Criterion:
     return first
 
 
-class Guide:
+class CoverageFeedback:
     """One criterion on one model. The suite's state is kept by the caller, so that it can be saved."""
 
-    def __init__(self, run: Run, criterion: Criterion, reference: Any = None, subject: Subject | None = None) -> None:
-        self._subject = subject or run.subject
-        tracker = Tracker(self._subject.spec, criterion, batch_size=run.batch_size)
-        if criterion.needs_reference and run.references:
-            tracker._adapt_to(run.references, run.sample)
+    def __init__(
+        self, context: FuzzContext, criterion: Criterion, reference: Any = None, bound: BoundModel | None = None
+    ) -> None:
+        self._bound_model = bound or context.bound
+        tracker = Tracker(self._bound_model.spec, criterion, batch_size=context.batch_size)
+        if criterion.needs_reference and context.references:
+            tracker._adapt_to(context.references, context.sample)
         elif criterion.needs_reference:
-            run.counts["forward"] += tracker.adapt(reference).result().cost.forward
-        self._ledger, self.probe = tracker._bind(run.sample), tracker._reader
-        run.references = self._ledger.references or run.references
+            context.counts["forward"] += tracker.adapt(reference).result().cost.forward
+        self._coverage_state, self.probe = tracker._bind(context.sample), tracker._reader
+        context.references = self._coverage_state.references or context.references
         self.criterion, self.layout = (
-            self._ledger.criteria[criterion.name],
-            self._ledger.layouts[criterion.name],
+            self._coverage_state.criteria[criterion.name],
+            self._coverage_state.layouts[criterion.name],
         )
-        self.key = self._ledger.views, self._subject.key
-        ranges = [(fitted.low, fitted.high) for fitted in self._ledger.references.values()]
-        run.basis.append([repr(self.layout), fingerprint(ranges)])
+        self.key = self._coverage_state.views, self._bound_model.key
+        ranges = [(fitted.low, fitted.high) for fitted in self._coverage_state.references.values()]
+        context.basis.append([repr(self.layout), fingerprint(ranges)])
 
     def read(self, x: Tensor, given: Rows) -> Rows:
         """Inside a compiled function: the "logits" and the probe's reading."""
-        logits, reading = self.probe.watch(lambda: self._subject.outputs(x, given["context"]), self._ledger.views)
+        logits, reading = self.probe.watch(
+            lambda: self._bound_model.outputs(x, given["other_inputs"]), self._coverage_state.views
+        )
         return {**reading, "logits": logits, "classes": ops.argmax(logits, axis=1)}
 
     def neurons(self, x: Tensor, given: Rows) -> tuple[Rows, Tensor]:
         """Inside a compiled function, for NC: the "logits" and "scaled" neurons, and the raw neurons."""
         reading = self.read(x, given)
-        neurons = self._ledger.neurons(reading, self.criterion.name)
+        neurons = self._coverage_state.neurons(reading, self.criterion.name)
         return {"logits": reading["logits"], "scaled": neurons.scaled}, neurons.values
 
     def profiles(self, reading: Rows) -> np.ndarray:
-        return self._ledger.profiles(reading)[self.criterion.name]
+        return self._coverage_state.profiles(reading)[self.criterion.name]
 
     def empty(self) -> State:
         return self.criterion.start(self.layout)
@@ -80,5 +84,7 @@ class Guide:
         return np.concatenate(parts)
 
 
-def neuron_guide(run: Run, threshold: float, layers: Any, subject: Subject | None = None) -> Guide:
-    return Guide(run, NC(threshold, layers=layers), subject=subject)
+def neuron_feedback(
+    context: FuzzContext, threshold: float, layers: Any, bound: BoundModel | None = None
+) -> CoverageFeedback:
+    return CoverageFeedback(context, NC(threshold, layers=layers), bound=bound)

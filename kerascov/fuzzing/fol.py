@@ -8,9 +8,9 @@ from kerascov.backend import Tensor
 from kerascov.core import losses, rows
 from kerascov.core.errors import InputError, one_of, real_number, whole_number
 from kerascov.fuzzing.base import Fuzzer
-from kerascov.fuzzing.context import Lane, Rows, Run, Search, indices
-from kerascov.fuzzing.gradient import Climb, rivals
-from kerascov.models.bound import Subject
+from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, indices
+from kerascov.fuzzing.gradient import GradientStrategy, rivals
+from kerascov.models.bound import BoundModel
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
 
@@ -58,44 +58,44 @@ class FOLFuzz(Fuzzer):
         self.top_classes = whole_number("top_classes", top_classes)
         self.weight = real_number("weight", weight)
 
-    def _search(self, run: Run) -> Search:
-        return _Search(run, self)
+    def _strategy(self, context: FuzzContext) -> Strategy:
+        return _FOLStrategy(context, self)
 
 
-def scores(subject: Subject, x: Tensor, given: Rows, unit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def scores(bound: BoundModel, x: Tensor, given: Rows, unit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """(logits, 1 − p(y), FOL), from the margin, so that none rounds to 0 on a confident input."""
 
     def margin(x: Tensor) -> tuple[Tensor, Tensor]:
-        logits = subject.outputs(x, given["context"])
-        return subject.loss_scale * losses.soft_margin(logits, given["y"]), logits
+        logits = bound.outputs(x, given["other_inputs"])
+        return bound.loss_scale * losses.soft_margin(logits, given["y"]), logits
 
     scaled, logits, gradient = backend.value_and_grad(margin, x)
-    gradient = gradient * (unit / subject.loss_scale)
-    doubt = ops.sigmoid(scaled / subject.loss_scale)
+    gradient = gradient * (unit / bound.loss_scale)
+    doubt = ops.sigmoid(scaled / bound.loss_scale)
     return logits, doubt, doubt * ops.sqrt(rows.total(gradient * gradient) + 1e-24)
 
 
-class _Search(Climb):
+class _FOLStrategy(GradientStrategy):
     choosy = True
     # Differentiating the gradient runs through the network once more in each direction.
     step_passes, look_passes = (2, 2), (1, 1)
 
-    def __init__(self, run: Run, fuzzer: FOLFuzz) -> None:
-        super().__init__(run, ("fol", fuzzer.step_rule), {"weight": fuzzer.weight}, {"fol": ()})
+    def __init__(self, context: FuzzContext, fuzzer: FOLFuzz) -> None:
+        super().__init__(context, ("fol", fuzzer.step_rule), {"weight": fuzzer.weight}, {"fol": ()})
         self._fuzzer = fuzzer
         self.steps, self.least, self.usual = fuzzer.steps, 2 * fuzzer.steps, 10 * fuzzer.steps
 
     def look(self, given: Rows, shared: Rows) -> Rows:
-        logits, _, fol = scores(self.run.subject, given["x"], given, shared["unit"])
+        logits, _, fol = scores(self.context.bound, given["x"], given, shared["unit"])
         return {"logits": logits, "fol": fol}
 
     def step(self, given: Rows, shared: Rows) -> Rows:
-        run, x, unit = self.run, given["x"], shared["unit"]
+        context, x, unit = self.context, given["x"], shared["unit"]
 
         def objective(x: Tensor) -> tuple[Tensor, Rows]:
-            logits, doubt, fol = scores(run.subject, x, given, unit)
+            logits, doubt, fol = scores(context.bound, x, given, unit)
             value = ops.sum(ops.softmax(logits) * given["rivals"], axis=1) + doubt + shared["weight"] * fol
-            return run.subject.loss_scale * value, {"logits": logits, "fol": fol}
+            return context.bound.loss_scale * value, {"logits": logits, "fol": fol}
 
         try:
             _, seen, gradient = backend.value_and_grad(objective, x)
@@ -105,30 +105,30 @@ class _Search(Climb):
                 "DLFuzz and ADAPT need only the first."
             ) from error
         if self._fuzzer.step_rule == "budget":
-            move = run.ball(given, shared).ascent(gradient)
+            move = context.ball(given, shared).ascent(gradient)
         else:
-            move = unit * unit * gradient / run.subject.loss_scale
-        return {**seen, "next": run.confine(x + rows.per_row(given["stride"], x) * move, given, shared)}
+            move = unit * unit * gradient / context.bound.loss_scale
+        return {**seen, "next": context.confine(x + rows.per_row(given["stride"], x) * move, given, shared)}
 
-    def open(self, lanes: list[Lane]) -> None:
-        super().open(lanes)
-        for lane in lanes:
-            lane.state.update(best=0.0, pops=0)
+    def open(self, active: list[SeedState]) -> None:
+        super().open(active)
+        for seed in active:
+            seed.state.update(best=0.0, pops=0)
 
-    def after_pop(self, lanes: list[Lane]) -> None:
-        for lane in lanes:
-            lane.state["pops"] += 1
-            lane.done = not lane.state["queue"] or lane.state["pops"] == self._fuzzer.max_pops
+    def after_pop(self, active: list[SeedState]) -> None:
+        for seed in active:
+            seed.state["pops"] += 1
+            seed.done = not seed.state["queue"] or seed.state["pops"] == self._fuzzer.max_pops
 
-    def aim(self, lanes: list[Lane], popped: list[Rows]) -> Rows:
+    def aim(self, active: list[SeedState], popped: list[Rows]) -> Rows:
         logits = np.stack([entry["logits"] for entry in popped])
-        return {"rivals": rivals(logits, self.run.y[indices(lanes)], self._fuzzer.top_classes - 1)}
+        return {"rivals": rivals(logits, self.context.y[indices(active)], self._fuzzer.top_classes - 1)}
 
-    def stride(self, lane: Lane, steps: int) -> np.ndarray:
-        return self._fuzzer.step_size * (0.5 + lane.rng.random(steps))
+    def stride(self, seed: SeedState, steps: int) -> np.ndarray:
+        return self._fuzzer.step_size * (0.5 + seed.rng.random(steps))
 
-    def promising(self, lanes: list[Lane], seen: Rows, wrong: np.ndarray) -> np.ndarray:
-        best = np.array([lane.state["best"] for lane in lanes])
-        for lane, value in zip(lanes, np.maximum(best, seen["fol"]).tolist(), strict=True):
-            lane.state["best"] = value
+    def promising(self, active: list[SeedState], seen: Rows, wrong: np.ndarray) -> np.ndarray:
+        best = np.array([seed.state["best"] for seed in active])
+        for seed, value in zip(active, np.maximum(best, seen["fol"]).tolist(), strict=True):
+            seed.state["best"] = value
         return (seen["fol"] > best) | (seen["fol"] < _CONVERGED)

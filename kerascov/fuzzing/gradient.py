@@ -8,15 +8,15 @@ from keras import ops
 
 from kerascov import backend
 from kerascov.backend import Tensor
-from kerascov.fuzzing.context import Lane, Rows, Run, Search, indices
+from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, indices
 from kerascov.fuzzing.store import digest
 from kerascov.models import data
 
 _LONGEST_QUEUE = 64
 
 
-class Climb(Search):
-    """A round is one pop for every lane, whose steps run on the device without a trip to the host."""
+class GradientStrategy(Strategy):
+    """A round is one pop for every seed, whose steps run on the device without a trip to the host."""
 
     steps: int
     #: The (forward, backward) passes of `step`, and of `look`.
@@ -25,10 +25,10 @@ class Climb(Search):
     #: Whether a failure counts only if it is also promising.
     choosy = False
 
-    def __init__(self, run: Run, key: Hashable, shared: Rows, seen: dict[str, tuple[int, ...]]) -> None:
-        """`key` and `shared` are those of `Run.compile`. `seen` has the shapes of what `look` gives beside logits."""
-        super().__init__(run)
-        self._key, self.shared, self._seen = key, shared, {**seen, "logits": (run.subject.classes,)}
+    def __init__(self, context: FuzzContext, key: Hashable, shared: Rows, seen: dict[str, tuple[int, ...]]) -> None:
+        """`key` and `shared` are those of `FuzzContext.compile`. `seen` has the shapes of what `look` gives beside logits."""
+        super().__init__(context)
+        self._key, self.shared, self._seen = key, shared, {**seen, "logits": (context.bound.classes,)}
         self._pops: dict[int, Callable[[Rows], Rows]] = {}
 
     @abstractmethod
@@ -40,52 +40,54 @@ class Climb(Search):
         """Traced: `look`, and the "next" point. So the pass that judges one step also takes the following one."""
 
     @abstractmethod
-    def aim(self, lanes: list[Lane], popped: list[Rows]) -> Rows:
+    def aim(self, active: list[SeedState], popped: list[Rows]) -> Rows:
         """Rows that stay fixed for the steps of one pop."""
 
     @abstractmethod
-    def promising(self, lanes: list[Lane], seen: Rows, wrong: np.ndarray) -> np.ndarray:
-        """Take in one candidate per lane, and say which to queue."""
+    def promising(self, active: list[SeedState], seen: Rows, wrong: np.ndarray) -> np.ndarray:
+        """Take in one candidate per seed, and say which to queue."""
 
-    def stride(self, lane: Lane, steps: int) -> np.ndarray:
+    def stride(self, seed: SeedState, steps: int) -> np.ndarray:
         """A number for each step, which `step` finds as given["stride"]."""
         return np.ones(steps)
 
-    def after_pop(self, lanes: list[Lane]) -> None:
-        for lane in lanes:
-            lane.done = not lane.state["queue"]
+    def after_pop(self, active: list[SeedState]) -> None:
+        for seed in active:
+            seed.done = not seed.state["queue"]
 
-    def open(self, lanes: list[Lane]) -> None:
-        for lane in lanes:
-            root = {"x": self.run.x0[lane.index], "logits": self.run.logits[lane.index]}
-            lane.state.update(queue=[root], queued=[digest(root["x"])])
+    def open(self, active: list[SeedState]) -> None:
+        for seed in active:
+            root = {"x": self.context.x0[seed.index], "logits": self.context.logits[seed.index]}
+            seed.state.update(queue=[root], queued=[digest(root["x"])])
 
-    def advance(self, lanes: list[Lane]) -> None:
-        popped = [lane.state["queue"].pop(0) for lane in lanes]
+    def advance(self, active: list[SeedState]) -> None:
+        popped = [seed.state["queue"].pop(0) for seed in active]
         start = np.stack([entry["x"] for entry in popped])
-        given = {**self.run.rows(indices(lanes), start), **self.aim(lanes, popped)}
-        lengths = np.array([min(self.steps, lane.left) for lane in lanes])
-        given["strides"] = np.zeros((len(lanes), self.steps), "float32")
-        for row, lane in enumerate(lanes):
-            given["strides"][row, : lengths[row]] = self.stride(lane, lengths[row])
+        given = {**self.context.rows(indices(active), start), **self.aim(active, popped)}
+        lengths = np.array([min(self.steps, seed.left) for seed in active])
+        given["strides"] = np.zeros((len(active), self.steps), "float32")
+        for row, seed in enumerate(active):
+            given["strides"][row, : lengths[row]] = self.stride(seed, lengths[row])
         parts = [self._pop(int(length))(data.take(given, lengths == length)) for length in np.unique(lengths)]
         path = data.take(data.concatenate(parts), np.argsort(np.argsort(lengths, kind="stable")))
         for number in range(lengths.max()):
             going = np.flatnonzero(lengths > number)
             seen = {name: values[going, number] for name, values in path.items()}
             judged = {"x": seen.pop("x"), "x0": given["x0"][going], "y": given["y"][going]}
-            self._judge([lanes[row] for row in going], judged, seen)
-        self.after_pop(lanes)
+            self._judge([active[row] for row in going], judged, seen)
+        self.after_pop(active)
 
     def _pop(self, length: int) -> Callable[[Rows], Rows]:
         if length not in self._pops:
             forward, backward = (length * np.array(self.step_passes) + self.look_passes).tolist()
             shared, key = {**self.shared, "length": length}, (self._key, self.steps)
-            self._pops[length] = self.run.compile(self._climb, key, forward=forward, backward=backward, shared=shared)
+            self._pops[length] = self.context.compile(
+                self._climb, key, forward=forward, backward=backward, shared=shared
+            )
         return self._pops[length]
 
     def _climb(self, given: Rows, shared: Rows) -> Rows:
-        """Each step's candidate as "x", and what was seen there, shaped (lanes, steps, ...)."""
+        """Each step's candidate as "x", and what was seen there, shaped (seeds, steps, ...)."""
 
         def noted(path: Rows, number: Tensor, values: Rows) -> Rows:
             here = ops.arange(self.steps, dtype="int32") == number
@@ -102,7 +104,8 @@ class Climb(Search):
 
         count = ops.shape(given["x"])[0]
         empty = {
-            name: ops.zeros((count, self.steps, *shape)) for name, shape in {**self._seen, "x": self.run.shape}.items()
+            name: ops.zeros((count, self.steps, *shape))
+            for name, shape in {**self._seen, "x": self.context.shape}.items()
         }
         start = ops.zeros((), "int32"), given["x"], empty
         length, x, path = backend.while_loop(lambda carried: carried[0] < shared["length"], one_step, start)
@@ -112,18 +115,18 @@ class Climb(Search):
         """What to queue beside an input, for `aim`."""
         return {"logits": seen["logits"][row].copy()}
 
-    def _judge(self, lanes: list[Lane], given: Rows, seen: Rows) -> None:
-        run, index, x = self.run, indices(lanes), given["x"]
-        run.spend(lanes)
-        wrong = run.wrong(given, index, seen["logits"])
-        promising = self.promising(lanes, seen, wrong)
+    def _judge(self, active: list[SeedState], given: Rows, seen: Rows) -> None:
+        context, index, x = self.context, indices(active), given["x"]
+        context.spend(active)
+        wrong = context.wrong(given, index, seen["logits"])
+        promising = self.promising(active, seen, wrong)
         for i in np.flatnonzero(promising).tolist():
-            state, key = lanes[i].state, digest(x[i])
+            state, key = active[i].state, digest(x[i])
             if key not in state["queued"] and len(state["queue"]) < _LONGEST_QUEUE:
                 state["queued"].append(key)
                 state["queue"].append({"x": x[i].copy(), **self.entry(seen, i)})
         failing = wrong & promising if self.choosy else wrong
-        run.record(run.found, index[failing], x[failing], seen["logits"][failing])
+        context.record(context.found, index[failing], x[failing], seen["logits"][failing])
 
 
 def rivals(logits: np.ndarray, y: np.ndarray, count: int) -> np.ndarray:

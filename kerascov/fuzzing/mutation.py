@@ -10,15 +10,15 @@ import numpy as np
 from kerascov.core.errors import InputError, one_of, whole_number
 from kerascov.coverage import Criterion
 from kerascov.fuzzing.base import Fuzzer
-from kerascov.fuzzing.context import Lane, Rows, Run, Search, indices
-from kerascov.fuzzing.feedback import Guide, one_criterion
+from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, indices
+from kerascov.fuzzing.feedback import CoverageFeedback, one_criterion
 from kerascov.fuzzing.store import digest
 from kerascov.models import data
 from kerascov.threats.lp import Threat, check_threat
 from kerascov.threats.space import InputSpace
 
-#: A lane, the entry of its queue to mutate, and how many mutants to make.
-Pick = tuple[Lane, Rows, int]
+#: A seed, the entry of its queue to mutate, and how many mutants to make.
+Pick = tuple[SeedState, Rows, int]
 
 PRIORITIES = ("fresh", "uniform")
 _LONGEST_QUEUE, _REMEMBERED = 64, 256
@@ -30,68 +30,72 @@ def priority(times_fuzzed: np.ndarray) -> np.ndarray:
     return np.maximum(1 - times_fuzzed / 5, 0.3)
 
 
-class Breed(Search):
-    """A round makes one brood of mutants per lane. The lanes share the suite's coverage."""
+class MutationStrategy(Strategy):
+    """A round makes one brood of mutants per seed. The seeds share the suite's coverage."""
 
     pools = True
 
-    def __init__(self, run: Run, criterion: Criterion, reference: Any, brood: int, choice: str = "fresh") -> None:
-        super().__init__(run)
+    def __init__(
+        self, context: FuzzContext, criterion: Criterion, reference: Any, brood: int, choice: str = "fresh"
+    ) -> None:
+        super().__init__(context)
         self.brood, self._choice = brood, choice
         self.least, self.usual = brood, 5 * brood
-        self.width = int(np.clip(_VALUES_PER_ROUND // (brood * math.prod(run.shape)), 1, 64))
-        self.guide = guide = Guide(run, criterion, reference)
-        self._look = run.compile(lambda given, _: guide.read(given["x"], given), ("read", guide.key), forward=1)
-        self._confine = run.compile(lambda given, shared: run.confine(given["x"], given, shared), "confine")
+        self.width = int(np.clip(_VALUES_PER_ROUND // (brood * math.prod(context.shape)), 1, 64))
+        self.feedback = feedback = CoverageFeedback(context, criterion, reference)
+        self._look = context.compile(
+            lambda given, _: feedback.read(given["x"], given), ("read", feedback.key), forward=1
+        )
+        self._confine = context.compile(lambda given, shared: context.confine(given["x"], given, shared), "confine")
 
     @abstractmethod
     def mutate(self, picks: list[Pick]) -> tuple[np.ndarray, Callable[[int], Rows]]:
         """All the broods in one array, and a function giving what else to queue with a row of it."""
 
-    def root(self, lane: Lane) -> Rows:
-        return {"x": self.run.x0[lane.index], "fuzzed": 0}
+    def root(self, seed: SeedState) -> Rows:
+        return {"x": self.context.x0[seed.index], "fuzzed": 0}
 
-    def pick(self, lane: Lane) -> list[Pick]:
-        return [(lane, self.parents(lane, 1)[0], min(self.brood, lane.left))]
+    def pick(self, seed: SeedState) -> list[Pick]:
+        return [(seed, self.parents(seed, 1)[0], min(self.brood, seed.left))]
 
-    def parents(self, lane: Lane, count: int) -> list[Rows]:
-        queue = lane.state["queue"]
+    def parents(self, seed: SeedState, count: int) -> list[Rows]:
+        queue = seed.state["queue"]
         if len(queue) <= count:
             return list(queue)
         weights = priority(np.array([entry["fuzzed"] * (self._choice == "fresh") for entry in queue]))
-        return [queue[i] for i in lane.rng.choice(len(queue), count, replace=False, p=weights / weights.sum())]
+        return [queue[i] for i in seed.rng.choice(len(queue), count, replace=False, p=weights / weights.sum())]
 
     def begin(self, seeds: np.ndarray) -> None:
-        criterion, empty = self.guide.criterion, self.guide.empty()
-        suite, own = empty, np.zeros(len(self.run.y))
+        criterion, empty = self.feedback.criterion, self.feedback.empty()
+        suite, own = empty, np.zeros(len(self.context.y))
         for part in np.array_split(seeds, math.ceil(len(seeds) / 1024)):
-            profiles = self.guide.profiles(self._look(self.run.rows(part)))
+            profiles = self.feedback.profiles(self._look(self.context.rows(part)))
             suite, own[part] = criterion.update(suite, profiles), criterion.gain(empty, profiles)
         self.state = {"suite": suite, "before": float(criterion.result(suite)), "own": own}
 
-    def open(self, lanes: list[Lane]) -> None:
-        for lane in lanes:
-            lane.state.update(queue=[self.root(lane)], recent=[digest(self.run.x0[lane.index])])
+    def open(self, active: list[SeedState]) -> None:
+        for seed in active:
+            seed.state.update(queue=[self.root(seed)], recent=[digest(self.context.x0[seed.index])])
 
-    def advance(self, lanes: list[Lane]) -> None:
-        run, picks = self.run, [pick for lane in lanes for pick in self.pick(lane)]
+    def advance(self, active: list[SeedState]) -> None:
+        context, picks = self.context, [pick for seed in active for pick in self.pick(seed)]
         owner = np.repeat(np.arange(len(picks)), [count for _, _, count in picks])
         of_row = [picks[i][0] for i in owner]
-        run.spend(of_row)
+        context.spend(of_row)
         for _, parent, _ in picks:
             parent["fuzzed"] += 1
         x, extra = self.mutate(picks)
         index = indices(of_row)
-        given = run.rows(index, x)
+        given = context.rows(index, x)
         given["x"] = x = self._confine(given)
-        new = np.flatnonzero([_remember(lane, digest(row)) for lane, row in zip(of_row, x, strict=True)])
+        new = np.flatnonzero([_remember(seed, digest(row)) for seed, row in zip(of_row, x, strict=True)])
         if new.size:
             given, index = data.take(given, new), index[new]
             seen = self._look(given)
-            wrong = run.wrong(given, index, seen["logits"])
-            failing, queued, notes = self.sift(picks, owner[new], given["x"], wrong, self.guide.profiles(seen))
-            for store, chosen in ((run.found, failing), (run.pool, queued)):
-                run.record(store, index[chosen], given["x"][chosen], seen["logits"][chosen])
+            wrong = context.wrong(given, index, seen["logits"])
+            failing, queued, notes = self.sift(picks, owner[new], given["x"], wrong, self.feedback.profiles(seen))
+            for store, chosen in ((context.found, failing), (context.pool, queued)):
+                context.record(store, index[chosen], given["x"][chosen], seen["logits"][chosen])
             for i in np.flatnonzero(queued).tolist():
                 queue, row = of_row[new[i]].state["queue"], int(new[i])
                 queue.append({"x": x[row].copy(), "fuzzed": 0, **extra(row), **data.take(notes, i)})
@@ -101,10 +105,10 @@ class Breed(Search):
     def sift(
         self, picks: list[Pick], owner: np.ndarray, x: np.ndarray, wrong: np.ndarray, profiles: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, Rows]:
-        """Which candidates are findings, which join their lane's queue, and rows to queue with them."""
+        """Which candidates are findings, which join their seed's queue, and rows to queue with them."""
         queued = np.zeros(len(x), bool)
         if not wrong.all():
-            self.state["suite"], queued[~wrong] = self.guide.absorb(self.state["suite"], profiles[~wrong])
+            self.state["suite"], queued[~wrong] = self.feedback.absorb(self.state["suite"], profiles[~wrong])
         return wrong, queued, {}
 
     def part(self, state: Rows, seeds: np.ndarray) -> Rows:
@@ -113,19 +117,19 @@ class Breed(Search):
     def merge(self, state: Rows, pool: dict[str, np.ndarray]) -> None:
         # Merging suites would count the seeds once per shard, which only some criteria forgive.
         if len(pool["x"]):
-            profiles = self.guide.profiles(self._look(self.run.rows(pool["seed_index"], pool["x"])))
-            self.state["suite"] = self.guide.absorb(self.state["suite"], profiles)[0]
+            profiles = self.feedback.profiles(self._look(self.context.rows(pool["seed_index"], pool["x"])))
+            self.state["suite"] = self.feedback.absorb(self.state["suite"], profiles)[0]
 
     def coverage(self) -> dict[str, float]:
         return {
             "before": self.state["before"],
-            "after": float(self.guide.criterion.result(self.state["suite"])),
+            "after": float(self.feedback.criterion.result(self.state["suite"])),
         }
 
 
-def _remember(lane: Lane, key: int) -> bool:
-    """Whether a candidate is new to its lane, and so worth a pass."""
-    recent = lane.state["recent"]
+def _remember(seed: SeedState, key: int) -> bool:
+    """Whether a candidate is new to its seed, and so worth a pass."""
+    recent = seed.state["recent"]
     if key in recent:
         return False
     recent.append(key)
@@ -170,24 +174,24 @@ class MutationFuzzer(Fuzzer):
         self.mutants = whole_number("mutants", mutants)
         self.priority = one_of("priority", priority, PRIORITIES)
 
-    def _search(self, run: Run) -> Search:
-        return _Custom(run, self)
+    def _strategy(self, context: FuzzContext) -> Strategy:
+        return _MutatorStrategy(context, self)
 
 
-class _Custom(Breed):
-    def __init__(self, run: Run, fuzzer: MutationFuzzer) -> None:
-        super().__init__(run, fuzzer.criterion, fuzzer._reference, fuzzer.mutants, fuzzer.priority)
+class _MutatorStrategy(MutationStrategy):
+    def __init__(self, context: FuzzContext, fuzzer: MutationFuzzer) -> None:
+        super().__init__(context, fuzzer.criterion, fuzzer._reference, fuzzer.mutants, fuzzer.priority)
         self._mutator = fuzzer.mutator
 
     def mutate(self, picks: list[Pick]) -> tuple[np.ndarray, Callable[[int], Rows]]:
         broods = []
-        for lane, parent, count in picks:
+        for seed, parent, count in picks:
             copies = np.repeat(parent["x"][None], count, axis=0)
-            brood = np.asarray(self._mutator(copies, lane.rng), "float32")
+            brood = np.asarray(self._mutator(copies, seed.rng), "float32")
             if brood.shape != copies.shape:
                 raise InputError(f"The mutator was given shape {copies.shape} and returned {brood.shape}.")
             if not np.isfinite(brood).all():
-                raise InputError(f"The mutator returned NaN or infinity for seed {lane.index}.")
+                raise InputError(f"The mutator returned NaN or infinity for seed {seed.index}.")
             broods.append(brood)
         return np.concatenate(broods), lambda row: {}
 
@@ -198,32 +202,32 @@ class RandomNoise(Fuzzer):
     def __init__(self, threat: Threat) -> None:
         super().__init__(check_threat(threat))
 
-    def _search(self, run: Run) -> Search:
-        return _Noise(run)
+    def _strategy(self, context: FuzzContext) -> Strategy:
+        return _NoiseStrategy(context)
 
 
-class _Noise(Search):
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._try = run.compile(self._candidates, "noise", forward=1)
+class _NoiseStrategy(Strategy):
+    def __init__(self, context: FuzzContext) -> None:
+        super().__init__(context)
+        self._try = context.compile(self._candidates, "noise", forward=1)
 
     def _candidates(self, given: Rows, shared: Rows) -> Rows:
-        run, x0 = self.run, given["x0"]
-        region = run.ball(given, shared)
+        context, x0 = self.context, given["x0"]
+        region = context.ball(given, shared)
         # Overshoot, clip, then shrink: otherwise the bounds would eat part of an L2 budget.
-        x = run.confine(region.clip(x0 + 2 * region.ascent(given["noise"]), x0), given, shared)
-        return {"x": x, "logits": run.subject.outputs(x, given["context"])}
+        x = context.confine(region.clip(x0 + 2 * region.ascent(given["noise"]), x0), given, shared)
+        return {"x": x, "logits": context.bound.outputs(x, given["other_inputs"])}
 
-    def open(self, lanes: list[Lane]) -> None:
+    def open(self, active: list[SeedState]) -> None:
         """Noise has no memory."""
 
-    def advance(self, lanes: list[Lane]) -> None:
-        run, share = self.run, -(-self.run.batch_size // len(lanes))
-        of_row = [lane for lane in lanes for _ in range(min(share, lane.left))]
-        run.spend(of_row)
+    def advance(self, active: list[SeedState]) -> None:
+        context, share = self.context, -(-self.context.batch_size // len(active))
+        of_row = [seed for seed in active for _ in range(min(share, seed.left))]
+        context.spend(of_row)
         index = indices(of_row)
-        noise = np.stack([lane.rng.standard_normal(run.shape, "float32") for lane in of_row])
-        given = {**run.rows(index), "noise": noise / np.maximum(run.region.radius, 1e-12)}
+        noise = np.stack([seed.rng.standard_normal(context.shape, "float32") for seed in of_row])
+        given = {**context.rows(index), "noise": noise / np.maximum(context.region.radius, 1e-12)}
         seen = self._try(given)
-        wrong = run.wrong({**given, "x": seen["x"]}, index, seen["logits"])
-        run.record(run.found, index[wrong], seen["x"][wrong], seen["logits"][wrong])
+        wrong = context.wrong({**given, "x": seen["x"]}, index, seen["logits"])
+        context.record(context.found, index[wrong], seen["x"][wrong], seen["logits"][wrong])

@@ -11,9 +11,9 @@ from kerascov.backend import Tensor
 from kerascov.core.errors import real_number, whole_number
 from kerascov.coverage import NC
 from kerascov.fuzzing.base import Fuzzer
-from kerascov.fuzzing.context import Lane, Rows, Run, indices
-from kerascov.fuzzing.feedback import neuron_guide
-from kerascov.fuzzing.gradient import Climb
+from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, indices
+from kerascov.fuzzing.feedback import neuron_feedback
+from kerascov.fuzzing.gradient import GradientStrategy
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
 
@@ -37,18 +37,18 @@ class NeuronFuzzer(Fuzzer):
         self.threshold, self.layers = NC(threshold).threshold, layers
 
 
-class NeuronClimb(Climb):
+class NeuronStrategy(GradientStrategy):
     """`aim` gives "neurons": a weight per neuron, whose raw values the objective adds up."""
 
-    def __init__(self, run: Run, fuzzer: NeuronFuzzer) -> None:
-        self.guide = guide = neuron_guide(run, fuzzer.threshold, fuzzer.layers)
+    def __init__(self, context: FuzzContext, fuzzer: NeuronFuzzer) -> None:
+        self.feedback = feedback = neuron_feedback(context, fuzzer.threshold, fuzzer.layers)
         super().__init__(
-            run, (type(self), guide.key), {"step_size": fuzzer.step_size}, {"scaled": (guide.layout.size,)}
+            context, (type(self), feedback.key), {"step_size": fuzzer.step_size}, {"scaled": (feedback.layout.size,)}
         )
-        self.size, self.threshold = guide.layout.size, fuzzer.threshold
+        self.size, self.threshold = feedback.layout.size, fuzzer.threshold
         self.chosen = min(fuzzer.neurons, self.size)
         self.steps, self.least, self.usual = fuzzer.steps, 2 * fuzzer.steps, 10 * fuzzer.steps
-        self._read = run.compile(self.look, ("nc", guide.key), forward=1)
+        self._read = context.compile(self.look, ("nc", feedback.key), forward=1)
 
     @abstractmethod
     def class_term(self, logits: Tensor, given: Rows) -> Tensor:
@@ -58,20 +58,20 @@ class NeuronClimb(Climb):
         return gradient
 
     def look(self, given: Rows, shared: Rows) -> Rows:
-        return self.guide.neurons(given["x"], given)[0]
+        return self.feedback.neurons(given["x"], given)[0]
 
     def step(self, given: Rows, shared: Rows) -> Rows:
-        scale, unit = self.run.subject.loss_scale, shared["unit"]
+        scale, unit = self.context.bound.loss_scale, shared["unit"]
 
         def objective(x: Tensor) -> tuple[Tensor, Rows]:
-            seen, values = self.guide.neurons(x, given)
+            seen, values = self.feedback.neurons(x, given)
             return scale * (
                 self.class_term(seen["logits"], given) + 0.5 * ops.sum(values * given["neurons"], axis=1)
             ), seen
 
         _, seen, gradient = backend.value_and_grad(objective, given["x"])
         move = shared["step_size"] * unit * self.direction(gradient * (unit / scale))
-        return {**seen, "next": self.run.confine(given["x"] + move, given, shared)}
+        return {**seen, "next": self.context.confine(given["x"] + move, given, shared)}
 
     def begin(self, seeds: np.ndarray) -> None:
         self.state = {
@@ -80,16 +80,16 @@ class NeuronClimb(Climb):
             "opened": 0,
         }
 
-    def open(self, lanes: list[Lane]) -> None:
-        super().open(lanes)
-        new = [lane for lane in lanes if "root" not in lane.state]
+    def open(self, active: list[SeedState]) -> None:
+        super().open(active)
+        new = [seed for seed in active if "root" not in seed.state]
         if new:
-            scaled = self._read(self.run.rows(indices(new)))["scaled"]
+            scaled = self._read(self.context.rows(indices(new)))["scaled"]
             self.state["seeds"] |= (scaled > self.threshold).any(axis=0)
             self.state["counts"] += (scaled > self.threshold).sum(axis=0)
-            for lane, row in zip(new, scaled, strict=True):
+            for seed, row in zip(new, scaled, strict=True):
                 self.state["opened"] += 1
-                lane.state.update(root=row.copy(), number=self.state["opened"])
+                seed.state.update(root=row.copy(), number=self.state["opened"])
 
     def merge(self, state: Rows, pool: dict[str, np.ndarray]) -> None:
         self.state = {name: value + state[name] for name, value in self.state.items()}  # for booleans, + is "or"

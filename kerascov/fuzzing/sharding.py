@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kerascov.distributed import Cluster, check_travels, shard_size
-from kerascov.fuzzing.context import Search, indices, unfinished
+from kerascov.fuzzing.context import Strategy, indices, unfinished
 from kerascov.fuzzing.loop import Loop
 from kerascov.models import data
 from kerascov.threats.lp import for_inputs
@@ -17,20 +17,20 @@ from kerascov.threats.lp import for_inputs
 class ShardedLoop(Loop):
     """Its checkpoint holds whole shards only."""
 
-    def __init__(self, cluster: Cluster, fuzzer: Any, search: Search, *arguments: Any) -> None:
-        super().__init__(search, *arguments)
-        for model in (self._run.model, *getattr(fuzzer, "other_models", ())):
-            check_travels(model, self._run.sample)
+    def __init__(self, cluster: Cluster, fuzzer: Any, strategy: Strategy, *arguments: Any) -> None:
+        super().__init__(strategy, *arguments)
+        for model in (self._context.model, *getattr(fuzzer, "other_models", ())):
+            check_travels(model, self._context.sample)
         self._cluster, self._fuzzer = cluster, copy.copy(fuzzer)
         self._fuzzer._reference = None  # workers get what was fitted to it
-        size = shard_size(self._run.batch_size)
+        size = shard_size(self._context.batch_size)
         # Lanes that share state need shards that do not follow the batch size.
-        self._settings["shard"] = search.width and min(search.width, 64)
+        self._settings["shard"] = strategy.width and min(strategy.width, 64)
         self._size = self._settings["shard"] or size
 
     def _rounds(self, checkpoint: Path | None, advance: Callable[[float], None]) -> str:
-        run, clock, start, reason = self._run, self._clock, self._first_state(), None
-        shared = self._fuzzer, run.model, run.batch_size, run.references, self._settings["restart"], clock
+        context, clock, start, reason = self._context, self._clock, self._first_state(), None
+        shared = self._fuzzer, context.model, context.batch_size, context.references, self._settings["restart"], clock
         shards = (
             self._shard(first, start)
             for first in range(self._opened, len(self._order), self._size)
@@ -51,36 +51,38 @@ class ShardedLoop(Loop):
 
     def _first_state(self) -> dict[str, Any]:
         """A resumed run has merged some shards since, and must work it out again."""
-        search = self._search
+        strategy = self._strategy
         if not self._opened:
-            return copy.deepcopy(search.state)
-        merged, counts = search.state, dict(self._run.counts)
-        search.begin(self._order)
-        first, search.state, self._run.counts = search.state, merged, counts
+            return copy.deepcopy(strategy.state)
+        merged, counts = strategy.state, dict(self._context.counts)
+        strategy.begin(self._order)
+        first, strategy.state, self._context.counts = strategy.state, merged, counts
         return first
 
     def _shard(self, first: int, start: dict[str, Any]) -> dict[str, Any]:
-        run, lanes = self._run, self._new_lanes(first, self._size)
-        index = indices(lanes)
-        seeds = data.Batch(run.subject.join(*data.take((run.x0, run.context), index)), run.y[index], 0)
+        context, active = self._context, self._new_seeds(first, self._size)
+        index = indices(active)
+        seeds = data.Batch(
+            context.bound.join(*data.take((context.x0, context.other_inputs), index)), context.y[index], 0
+        )
         return {
             "index": index,
             "seeds": seeds,
-            "threat": run.threat and for_inputs(run.threat, run.shape, index),
-            "logits": run.logits[index],
-            "lanes": [dataclasses.replace(lane, index=row) for row, lane in enumerate(lanes)],
-            "state": self._search.part(start, index),
+            "threat": context.threat and for_inputs(context.threat, context.shape, index),
+            "logits": context.logits[index],
+            "active": [dataclasses.replace(seed, index=row) for row, seed in enumerate(active)],
+            "state": self._strategy.part(start, index),
         }
 
     def _take_in(self, part: dict[str, Any]) -> None:
-        run = self._run
-        for store, cases in ((run.found, part["found"]), (run.pool, part["pool"])):
+        context = self._context
+        for store, cases in ((context.found, part["found"]), (context.pool, part["pool"])):
             cases["seed_index"] = part["index"][cases["seed_index"]]
-            store.restore(cases, run.salts)
-        self._search.merge(part["state"], part["pool"])
+            store.restore(cases, context.salts)
+        self._strategy.merge(part["state"], part["pool"])
         for name, count in part["counts"].items():
-            run.counts[name] += count
-        run.moved[part["index"]] = part["moved"]
+            context.counts[name] += count
+        context.moved[part["index"]] = part["moved"]
         self._opened += part["opened"]
 
 
@@ -88,22 +90,22 @@ def _fuzz_shard(shared: tuple[Any, ...], shard: dict[str, Any]) -> dict[str, Any
     fuzzer, model, batch_size, references, restart, clock = shared
     fuzzer = copy.copy(fuzzer)
     fuzzer.threat = shard["threat"]
-    run = fuzzer._run(model, shard["seeds"], batch_size, logits=shard["logits"], references=references)
-    with contextlib.closing(run.found), contextlib.closing(run.pool):
-        search, lanes, late = fuzzer._search(run), shard["lanes"], clock.stopped()
-        search.state = copy.deepcopy(shard["state"])  # Ray's arrays are read-only
+    context = fuzzer._context(model, shard["seeds"], batch_size, logits=shard["logits"], references=references)
+    with contextlib.closing(context.found), contextlib.closing(context.pool):
+        strategy, active, late = fuzzer._strategy(context), shard["active"], clock.stopped()
+        strategy.state = copy.deepcopy(shard["state"])  # Ray's arrays are read-only
         if not late:
-            search.open(lanes)
-        while lanes and not clock.stopped():
-            search.advance(lanes)
-            lanes = unfinished(search, lanes, restart)
+            strategy.open(active)
+        while active and not clock.stopped():
+            strategy.advance(active)
+            active = unfinished(strategy, active, restart)
         return {
             "index": shard["index"],
-            "opened": 0 if late else len(shard["lanes"]),
-            "whole": not lanes,
-            "found": run.found.arrays(),
-            "pool": run.pool.arrays(),
-            "state": search.state,
-            "counts": run.counts,
-            "moved": run.moved,
+            "opened": 0 if late else len(shard["active"]),
+            "whole": not active,
+            "found": context.found.arrays(),
+            "pool": context.pool.arrays(),
+            "state": strategy.state,
+            "counts": context.counts,
+            "moved": context.moved,
         }

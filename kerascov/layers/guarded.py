@@ -13,7 +13,7 @@ from kerascov.backend import Tensor
 from kerascov.backend.predicting import as_predict
 from kerascov.core.errors import InputError
 from kerascov.layers.guard import HIGHEST_SCORE, Guard, verdict, verdict_spec
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.models.checks import declared_inputs
 from kerascov.models.wrappers import Classifier
 from kerascov.probe.reader import Probe, View
@@ -56,8 +56,8 @@ class _Reader:
         self.spec, self.forms, self.paths = spec, _plain(forms), paths
 
     @functools.cached_property
-    def subject(self) -> Subject:
-        return Subject(self.spec, blank(self.forms), perturbed=False, classes_for="A guard")
+    def bound(self) -> BoundModel:
+        return BoundModel(self.spec, blank(self.forms), perturbed=False, classes_for="A guard")
 
     @functools.cached_property
     def probe(self) -> Probe:
@@ -76,13 +76,13 @@ class _Reader:
 
     def examine(self) -> None:
         """Run the model now, which could not be done inside a trace."""
-        _ = self.subject, self.view
+        _ = self.bound, self.view
 
     def __call__(self, x: Any) -> tuple[Any, Tensor, Tensor]:
         """(the model's outputs, its neurons, its logits)."""
-        with backend.squashing_recorded() as squashes:
+        with backend.output_activations_recorded() as applied:
             outputs, reading = self.probe.watch(lambda: as_predict(self.spec.model, x), [self.view])
-        return outputs, reading["values0"], self.subject.logits_in(outputs, squashes)
+        return outputs, reading["values0"], self.bound.logits_in(outputs, applied)
 
 
 class _AfterLoading(keras.Layer):

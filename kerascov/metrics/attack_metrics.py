@@ -9,9 +9,9 @@ import numpy as np
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov.core.results import Result
 from kerascov.metrics import perception
-from kerascov.metrics.table import Table, mean, outcome
+from kerascov.metrics.table import Figures, mean, outcome
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.threats import limits
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace, array_bounds, check_bounds
@@ -21,7 +21,7 @@ _NO_SUCCESS = "0 examples succeed, so the means over successes are NaN."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class AttackMetrics(Table):
+class AttackMetrics(Figures):
     """All but `mr`, `mr_of_correct` and `cc` are means over the successes. Distances take the bounds as 0 to 1.
 
     Attributes:
@@ -97,34 +97,34 @@ def attack(
     flags, parts = [], []
     notes: set[str] = set()
     for chunk in data.chunks(model, x, y):
-        subject, seeds = (
-            Subject(model, chunk.x, classes_for="The attack metrics"),
+        bound, seeds = (
+            BoundModel(model, chunk.x, classes_for="The attack metrics"),
             data.take(clean, chunk.indices),
         )
-        (values, context), originals = subject.split(chunk.x), subject.split(seeds)[0]
-        real = limits.real_features(subject, seeds)
+        (values, other_inputs), originals = bound.split(chunk.x), bound.split(seeds)[0]
+        real = limits.real_features(bound, seeds)
         for array in (originals, values):
             check_bounds(space, limits.without_padding(space, array, real), chunk.first)
         before, (p, after) = (
-            subject.predict(seeds, batch_size),
-            outcome(subject, chunk.x, batch_size, chunk.first),
+            bound.predict(seeds, batch_size),
+            outcome(bound, chunk.x, batch_size, chunk.first),
         )
-        labels = before if chunk.y is None else subject.labels(chunk.y, chunk.first)
-        goal = labels if targets is None else subject.labels(np.asarray(targets)[chunk.indices], chunk.first)
+        labels = before if chunk.y is None else bound.labels(chunk.y, chunk.first)
+        goal = labels if targets is None else bound.labels(np.asarray(targets)[chunk.indices], chunk.first)
         success = (after == goal) ^ (targets is None)
         flags.append((success, before == labels))
         if not success.any():
             continue
-        values, context, originals, p, after, labels, goal = data.take(
-            (values, context, originals, p, after, labels, goal), success
+        values, other_inputs, originals, p, after, labels, goal = data.take(
+            (values, other_inputs, originals, p, after, labels, goal), success
         )
         ranked, rows = np.sort(p, axis=1), np.arange(len(p))
         figures = {"acac": p[rows, after], "actc": p[rows, labels], "nte": ranked[:, -1] - ranked[:, -2]}
         figures |= _distances(space, originals, values)
         for name, figure in _on_images(space, originals, values, weighting, radius, quality, notes).items():
             if name in ("rgb", "ric"):
-                handled = subject.join(space.from_images(figure).reshape(values.shape), context)
-                figure = (subject.predict(handled, batch_size) == goal) ^ (targets is None)
+                handled = bound.join(space.from_images(figure).reshape(values.shape), other_inputs)
+                figure = (bound.predict(handled, batch_size) == goal) ^ (targets is None)
             figures[name] = figure
         parts.append(figures)
 

@@ -17,10 +17,10 @@ from kerascov.core.results import Result
 from kerascov.metrics.table import mean
 from kerascov.metrics.weibull import upper_end
 from kerascov.models import data
-from kerascov.models.bound import Subject, check_target_count
+from kerascov.models.bound import BoundModel, check_target_count
 from kerascov.runtime.progress import progress
 from kerascov.threats import limits
-from kerascov.threats.ball import Region
+from kerascov.threats.ball import LpBall
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace, check_bounds
 
@@ -60,7 +60,7 @@ class Clever(Result):
 def ball(key: Tensor, shape: tuple[int, ...], norm: str) -> Tensor:
     """Points drawn uniformly from the unit ball."""
     if norm != "l1":
-        return Region(norm, {"radius": ops.ones(shape)}).noise(key)
+        return LpBall(norm, {"radius": ops.ones(shape)}).noise(key)
     signed = 2 * random.uniform(key, shape) - 1
     gaps = -ops.log(ops.abs(signed))
     total = rows.total(gaps) - ops.log(random.uniform(random.fold(key, 1)))
@@ -100,15 +100,15 @@ def clever(
     radius, parts, backward = real_number("radius", radius, 0), [], 0
     with progress("CLEVER", data.length(x, model), verbose) as advance:
         for chunk in data.chunks(model, x, y):
-            subject = Subject(model, chunk.x, classes_for="CLEVER")
-            values, context = subject.split(chunk.x)
-            real = limits.real_features(subject, chunk.x)
+            bound = BoundModel(model, chunk.x, classes_for="CLEVER")
+            values, other_inputs = bound.split(chunk.x)
+            real = limits.real_features(bound, chunk.x)
             check_bounds(space, limits.without_padding(space, values, real), chunk.first)
-            given = values, context, np.ones(chunk.size, bool) if real is None else real
-            logits = subject.decision(subject.predict_logits(chunk.x, batch_size, chunk.first))
+            given = values, other_inputs, np.ones(chunk.size, bool) if real is None else real
+            logits = bound.decision(bound.predict_logits(chunk.x, batch_size, chunk.first))
             own = logits.argmax(axis=1).astype(np.int32)
-            rivals = _rivals(subject, own, target, chunk)
-            slopes = _Slopes(subject, Region.of(Threat(radius, space=space), values.shape[1:]), norm, rivals.shape[1])
+            rivals = _rivals(bound, own, target, chunk)
+            slopes = _Slopes(bound, LpBall.of(Threat(radius, space=space), values.shape[1:]), norm, rivals.shape[1])
             size, keys, maxima = (
                 data.check_batch_size(batch_size, chunk.x),
                 random.keys(seed, chunk.indices, "clever"),
@@ -124,7 +124,7 @@ def clever(
             gaps = logits.max(axis=1, keepdims=True).astype(float) - np.take_along_axis(logits, rivals, axis=1)
             scores = np.minimum(np.divide(gaps, ends, out=np.where(gaps > 0, np.inf, 0), where=ends > 0), radius)
             nearest = np.arange(chunk.size), scores.argmin(axis=1)
-            correct = np.ones(chunk.size, bool) if chunk.y is None else own == subject.labels(chunk.y, chunk.first)
+            correct = np.ones(chunk.size, bool) if chunk.y is None else own == bound.labels(chunk.y, chunk.first)
             parts.append((scores[nearest], correct, unfitted[nearest], ((ends == 0) & (gaps > 0)).any(axis=1)))
             backward += rivals.size * batches * samples
     scores, correct, unfitted, flat = data.concatenate(parts)
@@ -140,41 +140,39 @@ def clever(
     return Clever(scores, mean(counted), median, capped, correct, unfitted, norm, radius, batches, samples, cost)
 
 
-def _rivals(subject: Subject, own: np.ndarray, target: Any, chunk: data.Batch) -> np.ndarray:
+def _rivals(bound: BoundModel, own: np.ndarray, target: Any, chunk: data.Batch) -> np.ndarray:
     if target is None:
-        others = np.arange(subject.classes - 1, dtype=np.int32)
+        others = np.arange(bound.classes - 1, dtype=np.int32)
         return others + (others >= own[:, None])
-    return subject.targets(target, own, chunk.first)[:, None]
+    return bound.targets(target, own, chunk.first)[:, None]
 
 
 class _Slopes:
     """The dual norm of each rival's gradient at points around one input, from one forward pass per point."""
 
-    def __init__(self, subject: Subject, region: Region, norm: str, rivals: int) -> None:
+    def __init__(self, bound: BoundModel, region: LpBall, norm: str, rivals: int) -> None:
         def slopes(points: Tensor, shared: Any) -> Tensor:
-            arrays, (x0, context, real, own, classes, key) = shared
-            arrays = Region(norm, arrays).only(real).arrays
+            arrays, (x0, other_inputs, real, own, classes, key) = shared
+            arrays = LpBall(norm, arrays).only(real).arrays
             key = random.fold(ops.zeros_like(points) + key, points)
-            x = Region(norm, arrays).clip(x0 + arrays["radius"] * ball(key, tuple(x0.shape), norm), x0)
-            context = [ops.repeat(ops.expand_dims(part, 0), ops.shape(points)[0], axis=0) for part in context]
+            x = LpBall(norm, arrays).clip(x0 + arrays["radius"] * ball(key, tuple(x0.shape), norm), x0)
+            other_inputs = [ops.repeat(ops.expand_dims(part, 0), ops.shape(points)[0], axis=0) for part in other_inputs]
             with backend.fast_kernels():
-                logits, pull_back = backend.vjp(lambda x: subject.logits(x, context), x)
+                logits, pull_back = backend.vjp(lambda x: bound.logits(x, other_inputs), x)
             is_own = ops.cast(losses.is_class(logits, ops.zeros_like(points) + own), "float32")
             column = ops.arange(rivals, dtype="int32")
 
             def one_rival(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
                 number, found = state
-                weights = is_own - ops.one_hot(ops.take(classes, number), subject.classes)
-                gradient = pull_back(subject.loss_scale * weights) * (
-                    arrays["pixel"] * arrays["free"] / subject.loss_scale
-                )
+                weights = is_own - ops.one_hot(ops.take(classes, number), bound.classes)
+                gradient = pull_back(bound.loss_scale * weights) * (arrays["pixel"] * arrays["free"] / bound.loss_scale)
                 return number + 1, ops.where(column == number, ops.expand_dims(_DUAL_NORMS[norm](gradient), 1), found)
 
             start = ops.zeros((), "int32"), ops.zeros_like(logits[:, :rivals])
             return backend.while_loop(lambda state: state[0] < rivals, one_rival, start)[1]
 
         self._arrays = region.arrays
-        self._run = backend.compile(slopes, subject.model, key=("clever", subject.key, norm, rivals))
+        self._run = backend.compile(slopes, bound.model, key=("clever", bound.key, norm, rivals))
 
     def __call__(self, one_input: Any, points: int, batch_size: int) -> np.ndarray:
         starts = range(0, points, batch_size)

@@ -7,13 +7,13 @@ import numpy as np
 from scipy import special
 
 from kerascov.core.errors import InputError, warn
-from kerascov.metrics.table import Table, mean, outcome
+from kerascov.metrics.table import Figures, mean, outcome
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DefenceMetrics(Table):
+class DefenceMetrics(Figures):
     """Side effects, not robustness.
 
     Attributes:
@@ -38,11 +38,11 @@ def defence(original: Any, defended: Any, x: Any, y: Any = None, *, batch_size: 
     for chunk in data.chunks(original, x, y):
         if chunk.y is None:
             raise InputError("The defence metrics need labels. Pass y, or a dataset of (x, y).")
-        before, after = (Subject(m, chunk.x, perturbed=False, classes_for="defence") for m in (original, defended))
+        before, after = (BoundModel(m, chunk.x, perturbed=False, classes_for="defence") for m in (original, defended))
         if before.classes != after.classes:
             raise InputError(f"The models have {before.classes} and {after.classes} classes; they must have the same.")
         labels = before.labels(chunk.y, chunk.first)
-        (p, old), (q, new) = (outcome(subject, chunk.x, batch_size, chunk.first) for subject in (before, after))
+        (p, old), (q, new) = (outcome(bound, chunk.x, batch_size, chunk.first) for bound in (before, after))
         divergence = (special.rel_entr(p, (p + q) / 2) + special.rel_entr(q, (p + q) / 2)).sum(axis=1) / 2
         parts.append((old == labels, new == labels, np.abs(p - q)[np.arange(len(p)), labels], divergence))
     was, now, change, divergence = data.concatenate(parts)

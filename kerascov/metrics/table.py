@@ -8,10 +8,10 @@ import numpy as np
 from scipy import special
 
 from kerascov.core.results import Result
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 
 
-class Table(Result):
+class Figures(Result):
     """Figures as attributes, by key, or as a frame."""
 
     def __getitem__(self, name: str) -> Any:
@@ -28,7 +28,7 @@ def mean(values: Any) -> float:
     return float(np.mean(values, dtype=np.float64)) if len(values) else math.nan
 
 
-def outcome(subject: Subject, x: Any, batch_size: int | None, first: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def outcome(bound: BoundModel, x: Any, batch_size: int | None, first: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """(float64 probabilities, predicted classes)."""
-    logits = subject.predict_logits(x, batch_size, first)
-    return special.softmax(logits.astype(np.float64), axis=1), subject.decision(logits).argmax(axis=1)
+    logits = bound.predict_logits(x, batch_size, first)
+    return special.softmax(logits.astype(np.float64), axis=1), bound.decision(logits).argmax(axis=1)

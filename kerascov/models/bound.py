@@ -27,7 +27,7 @@ from kerascov.models.checks import (
     keras_model,
     position,
 )
-from kerascov.models.logits import Squashes
+from kerascov.models.logits import OutputActivations
 from kerascov.models.padding import Padding
 from kerascov.models.wrappers import Classifier, Task
 
@@ -38,11 +38,11 @@ _LOOKUPS = keras.layers.Embedding, keras.layers.IntegerLookup, keras.layers.Cate
 FRESH_PASSES = 32
 
 
-class Subject:
+class BoundModel:
     """What attacks, fuzzers and scores see of a model, a `Classifier` or a `Task`.
 
-    `split` divides a batch into the float32 `values` that may be perturbed and the `context`, a list of
-    the other inputs. `outputs(values, context)` is then the function to trace and differentiate.
+    `split` divides a batch into the float32 `values` that may be perturbed and the `other_inputs`, a list of
+    the other inputs. `outputs(values, other_inputs)` is then the function to trace and differentiate.
 
     Args:
         sample: A checked batch, such as `core.data` yields.
@@ -74,13 +74,13 @@ class Subject:
         #: Identifies the traced function, for `backend.compile`.
         self.key: tuple[Any, ...] = (settings, *form)
 
-        self._known = known = backend.memo(self.model, ("subject", self.key))
+        self._known = known = backend.memo(self.model, ("bound", self.key))
         if not known:
             check_stateless(self.model)
             known.update(self._inspect(sample))
         self._head, self.heads = known["head"], known["heads"]
         self._head_name = self.heads[self._head]
-        self._recovery: logits.Recovery = known["recovery"]
+        self.logit_source: logits.LogitSource = known["recovery"]
         self.output_shape: tuple[Any, ...] = known["shape"]
         self.loss_scale: float = known["loss_scale"]
         if self.task and classes_for:
@@ -93,7 +93,7 @@ class Subject:
         self._offset = self._decision_offset()
         #: Doubts about the logits, and about whether this is what `predict` computes, for results to carry.
         self.warnings: list[str] = []
-        for message in (self._recovery.warning, *known["behaviour"].doubts):
+        for message in (self.logit_source.warning, *known["behaviour"].doubts):
             self.doubt(message)
         self._takes_floats = False
         #: How the padding of each perturbed input that has some is told, by the input's position.
@@ -102,7 +102,7 @@ class Subject:
             self._check_continuous(sample)
             self.padding = self._find_padding(given)
 
-    def is_same_function(self, other: "Subject") -> bool:
+    def is_same_function(self, other: "BoundModel") -> bool:
         """Whether a trace of one serves for the other, which it does not once the model has been edited."""
         return self._known is other._known and self.padding == other.padding
 
@@ -121,7 +121,7 @@ class Subject:
             return chosen[0]
         return maths.hstack([maths.reshape(a, (-1, math.prod(a.shape[1:]))) for a in chosen])
 
-    def join(self, values: Any, context: list[Any]) -> Any:
+    def join(self, values: Any, other_inputs: list[Any]) -> Any:
         """The inverse of `split`, for arrays or tensors."""
         parts, start = {self._chosen[0]: values}, 0
         if len(self._chosen) > 1:
@@ -131,19 +131,19 @@ class Subject:
                 parts[i], start = reshape(values[:, start:stop], (-1, *self._shapes[i])), stop
         if self.integer_type and isinstance(values, np.ndarray):
             parts = {i: np.rint(part).astype(self._types[i]) for i, part in parts.items()}
-        others = iter(context)
+        others = iter(other_inputs)
         arrays = [parts[i] if i in parts else next(others) for i in range(len(self._shapes))]
         return tree.pack_sequence_as(self._template, arrays)
 
-    def logits(self, values: Tensor, context: list[Tensor]) -> Tensor:
+    def logits(self, values: Tensor, other_inputs: list[Tensor]) -> Tensor:
         """The model's own logits, (inputs, classes): their softmax is its probabilities."""
-        return self.forward(self.join(values, context))[1]
+        return self.forward(self.join(values, other_inputs))[1]
 
     def forward(self, x: Any, training: bool = False) -> tuple[Any, Tensor]:
         """(all of the model's outputs, the head's logits) from one pass."""
-        with backend.squashing_recorded() as squashes:
+        with backend.output_activations_recorded() as applied:
             outputs = self._outputs(x, training)
-        return outputs, self.logits_in(outputs, squashes)
+        return outputs, self.logits_in(outputs, applied)
 
     def _outputs(self, x: Any, training: bool = False, scope: Pass | None = None, floats: bool = False) -> Any:
         floats = floats or self._takes_floats
@@ -157,18 +157,18 @@ class Subject:
                 return predicting.as_fit(self.model, x, training=True)
             return backend.call(self.model, x, in_fit=self._in_fit, scope=scope)
 
-    def logits_in(self, outputs: Any, squashes: Squashes) -> Tensor:
-        """The head's logits, from a pass made under `backend.squashing_recorded`."""
+    def logits_in(self, outputs: Any, applied: OutputActivations) -> Tensor:
+        """The head's logits, from a pass made under `backend.output_activations_recorded`."""
         head = tree.flatten(outputs)[self._head]
-        return ops.cast(head, "float32") if self.task else self._recovery.logits(head, squashes)
+        return ops.cast(head, "float32") if self.task else self.logit_source.logits(head, applied)
 
     def decision(self, logits: Any) -> Any:
         """Logits shifted so that their argmax is the prediction under the classifier's threshold."""
         return logits if self._offset is None else logits - self._offset
 
-    def outputs(self, values: Tensor, context: list[Tensor]) -> Tensor:
+    def outputs(self, values: Tensor, other_inputs: list[Tensor]) -> Tensor:
         """Decision logits, or a task's output."""
-        return self.decision(self.logits(values, context))
+        return self.decision(self.logits(values, other_inputs))
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         """What an untargeted attack raises."""
@@ -194,13 +194,13 @@ class Subject:
     def unchecked_logits(self, x: Any, batch_size: int | None = None, first: int = 0) -> np.ndarray:
         """`predict_logits`, which may be NaN. Each batch is held against the model's real output."""
         own_predict = predicting.has_own_predict(self.model) and not self._known["behaviour"].may_be_random
-        guessed = self._recovery.source == "logarithm" and getattr(self.spec, "from_logits", True) is None
+        guessed = self.logit_source.source == "logarithm" and getattr(self.spec, "from_logits", True) is None
 
         def step(rows: Any, _: Any) -> dict[str, Any]:
-            with backend.squashing_recorded() as squashes:
+            with backend.output_activations_recorded() as applied:
                 heads = tree.flatten(self._outputs(self.join(*rows)))
-            seen = {"logits": self.logits_in(heads, squashes)}
-            if not self.task and (unchanged := self._recovery.checked(heads[self._head], squashes)[1]) is not True:
+            seen = {"logits": self.logits_in(heads, applied)}
+            if not self.task and (unchanged := self.logit_source.checked(heads[self._head], applied)[1]) is not True:
                 seen["unchanged"] = unchanged
             return seen | ({"heads": heads} if own_predict or guessed else {})
 
@@ -248,9 +248,9 @@ class Subject:
             return ops.convert_to_numpy(self.fails(outputs, y))
         return outputs.argmax(axis=1) != y if target is None else outputs.argmax(axis=1) == target
 
-    def real_features(self, values: Tensor, context: list[Tensor]) -> Tensor:
+    def real_features(self, values: Tensor, other_inputs: list[Tensor]) -> Tensor:
         """Inside a compiled function: False at the padding in `values`."""
-        x = self.join(values, context)
+        x = self.join(values, other_inputs)
         return self._joined(
             [
                 padding.real_features(self.model, x, i, self.padding[i])
@@ -318,7 +318,7 @@ class Subject:
     def _inspect(self, sample: Any) -> dict[str, Any]:
         with noise_from(0):
             scope = Pass()
-        with explained(sample), backend.squashing_recorded() as squashes, recording(self.model) as calls:
+        with explained(sample), backend.output_activations_recorded() as applied, recording(self.model) as calls:
             outputs = backend.call(self.model, as_tensors(sample), in_fit=self._in_fit, scope=scope)
         behaviour = fidelity.examine(self.model, sample, None if self._in_fit else (outputs, scope))
         paths, heads = zip(*tree.flatten_with_path(outputs), strict=True)
@@ -326,18 +326,18 @@ class Subject:
         if not isinstance(outputs, dict) and len(getattr(self.model, "output_names", ())) == len(heads):
             names = list(self.model.output_names)
         head = position("output", self.spec.output, names)
-        shape, recovery = (None, *heads[head].shape[1:]), logits.Recovery("output")
+        shape, logit_source = (None, *heads[head].shape[1:]), logits.LogitSource("output")
         if isinstance(self.spec, Classifier):
-            recovery = logits.find(heads[head], squashes, calls, self.spec.from_logits, self._classes_for)
+            logit_source = logits.find(heads[head], applied, calls, self.spec.from_logits, self._classes_for)
             if self.spec.from_logits is None:
-                logits.check_not_regression(self.model, recovery, shape, self._classes_for)
+                logits.check_not_regression(self.model, logit_source, shape, self._classes_for)
         half = any(layer.compute_dtype == "float16" for layer in self.model._flatten_layers())
         scale = _FLOAT16_LOSS_SCALE if half else 1.0
         return {
             "head": head,
             "heads": names,
             "shape": shape,
-            "recovery": recovery,
+            "recovery": logit_source,
             "loss_scale": scale,
             "behaviour": behaviour,
             "padding": {
@@ -383,13 +383,13 @@ class Subject:
         looks_up = any(isinstance(layer, _LOOKUPS) for layer in backend.layers_of(self.model))
         if not self.integer_type and not looks_up:
             return
-        values, context = as_tensors(self.split(sample))
+        values, other_inputs = as_tensors(self.split(sample))
         if self.integer_type:
             if "takes floats" not in self._known:
-                self._known["takes floats"] = self._same_on_floats(self.join(values, context))
+                self._known["takes floats"] = self._same_on_floats(self.join(values, other_inputs))
             self._takes_floats = self._known["takes floats"]
         if not self._known.get("has gradient"):
-            gradient = backend.value_and_grad(lambda v: (self.logits(v, context), ()), values)[2]
+            gradient = backend.value_and_grad(lambda v: (self.logits(v, other_inputs), ()), values)[2]
             self._known["has gradient"] = bool(ops.convert_to_numpy(gradient).any())
         if not self._known["has gradient"] and self._holds_ids(sample):
             raise self._not_continuous(input_names(self.model, sample)[self._chosen[0]])

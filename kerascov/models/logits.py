@@ -7,12 +7,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from kerascov.backend import Squash, Tensor
+from kerascov.backend import OutputActivation, Tensor
 from kerascov.backend.recording import Call
 from kerascov.core import losses, rows
 from kerascov.core.errors import InputError
 
-Squashes = list[Squash]
+OutputActivations = list[OutputActivation]
 _TINY = 1e-37
 _TASK = "kc.Task(model, loss=..., failure=...)"
 UNRECOVERED = (
@@ -30,22 +30,22 @@ def without_classes(method: str) -> str:
 
 
 @dataclass(frozen=True)
-class Recovery:
-    """Where the logits are: the "output" itself, the input of a "squash", the tensor that TensorFlow "attached"
+class LogitSource:
+    """Where the logits are: the "output" itself, the input of an "activation", the tensor that TensorFlow "attached"
     to the output, or only in the "logarithm" of the output."""
 
     source: str
-    # A squash is counted within its own layer, since a recurrent layer makes fewer when it is traced.
+    # An activation is counted within its own layer, since a recurrent layer makes fewer when it is traced.
     layer: str = ""
     position: int = 0
     warning: str = ""
 
-    def logits(self, output: Tensor, squashes: Squashes) -> Tensor:
+    def logits(self, output: Tensor, applied: OutputActivations) -> Tensor:
         """(inputs, classes) in float32. One unit becomes the two classes (0, z)."""
-        return self.checked(output, squashes)[0]
+        return self.checked(output, applied)[0]
 
-    def checked(self, output: Tensor, squashes: Squashes) -> tuple[Tensor, Tensor | bool]:
-        """(the logits, the rows in which the model's output is the squash's).
+    def checked(self, output: Tensor, applied: OutputActivations) -> tuple[Tensor, Tensor | bool]:
+        """(the logits, the rows in which the model's output is the activation's).
 
         Elsewhere a later step has changed the output, and its logarithm stands in.
         """
@@ -53,16 +53,18 @@ class Recovery:
             return _two_sided(_table(output, output)), True
         if self.source == "attached":
             return _two_sided(_table(output._keras_logits, output)), True
-        own = [squash for squash in squashes if squash.layer == self.layer]
+        own = [activation for activation in applied if activation.layer == self.layer]
         if self.source == "logarithm" or len(own) < -self.position:
             return _logarithm(output), True
-        squash = own[self.position]
-        z = _two_sided(_table(squash.input, output))
-        rounds_to_ties = "16" in str(squash.output.dtype) or (squash.function == "sigmoid" and _units(output) > 1)
-        if squash.output is output and not rounds_to_ties:
+        activation = own[self.position]
+        z = _two_sided(_table(activation.input, output))
+        rounds_to_ties = "16" in str(activation.output.dtype) or (
+            activation.function == "sigmoid" and _units(output) > 1
+        )
+        if activation.output is output and not rounds_to_ties:
             return z, True
         actual = _logarithm(output)
-        unchanged = ops.all(_table(ops.cast(squash.output, output.dtype), output) == _table(output, output), axis=1)
+        unchanged = ops.all(_table(ops.cast(activation.output, output.dtype), output) == _table(output, output), axis=1)
         return rows.where(unchanged & (losses.predicted(z) == losses.predicted(actual)), z, actual), unchanged
 
 
@@ -90,7 +92,9 @@ def _values(tensor: Tensor) -> np.ndarray:
     return ops.convert_to_numpy(ops.cast(tensor, "float32"))
 
 
-def find(output: Tensor, squashes: Squashes, calls: list[Call], from_logits: bool | None, method: str) -> Recovery:
+def find(
+    output: Tensor, applied: OutputActivations, calls: list[Call], from_logits: bool | None, method: str
+) -> LogitSource:
     """Decide from one eager pass how to get logits from a head. `method` is as for `without_classes`."""
     shape = (None, *output.shape[1:])
     if any(size != 1 for size in shape[1:-1]) or "float" not in keras.backend.standardize_dtype(output.dtype):
@@ -99,19 +103,19 @@ def find(output: Tensor, squashes: Squashes, calls: list[Call], from_logits: boo
             f"{keras.backend.standardize_dtype(output.dtype)}. {without_classes(method)}"
         )
     if from_logits:
-        return Recovery("output")
+        return LogitSource("output")
     values, units = _values(output).reshape(-1, _units(output)), _units(output)
-    for index, (name, layer, _, squashed) in reversed(list(enumerate(squashes))):
-        if _gives_a_row(squashed, output):
+    for index, (name, layer, _, activated) in reversed(list(enumerate(applied))):
+        if _gives_a_row(activated, output):
             if name == "softmax" and units == 1:
                 raise InputError("The model ends in a softmax over one unit, which is always 1. Use a sigmoid.")
-            if name == "softmax" and not np.allclose(_values(squashed).reshape(-1, units).sum(axis=1), 1, atol=5e-2):
+            if name == "softmax" and not np.allclose(_values(activated).reshape(-1, units).sum(axis=1), 1, atol=5e-2):
                 continue  # over another axis than the classes'
             warning = "The model ends in several sigmoids; the largest is taken as its one predicted class."
-            position = -sum(later.layer == layer for later in squashes[index:])
-            return Recovery("squash", layer, position, warning if name == "sigmoid" and units > 1 else "")
+            position = -sum(later.layer == layer for later in applied[index:])
+            return LogitSource("activation", layer, position, warning if name == "sigmoid" and units > 1 else "")
     if getattr(output, "_keras_logits", None) is not None:
-        return Recovery("attached")
+        return LogitSource("attached")
     in_range = bool(((values >= 0) & (values <= 1)).all())
     if from_logits is None:
         if units > 1:
@@ -119,10 +123,10 @@ def find(output: Tensor, squashes: Squashes, calls: list[Call], from_logits: boo
         else:
             from_logits = not in_range or _is_unbounded(output, calls)
     if from_logits:
-        return Recovery("output")
+        return LogitSource("output")
     if not in_range:
         raise InputError("from_logits=False, but the outputs are not between 0 and 1.")
-    return Recovery("logarithm", warning=UNRECOVERED)
+    return LogitSource("logarithm", warning=UNRECOVERED)
 
 
 def check_probabilities(output: np.ndarray, first: int) -> None:
@@ -136,10 +140,10 @@ def check_probabilities(output: np.ndarray, first: int) -> None:
         )
 
 
-def _gives_a_row(squashed: Tensor, output: Tensor) -> bool:
-    if squashed is output:
+def _gives_a_row(activated: Tensor, output: Tensor) -> bool:
+    if activated is output:
         return True
-    theirs, ours = _values(ops.cast(squashed, output.dtype)), _values(output).reshape(-1, _units(output))
+    theirs, ours = _values(ops.cast(activated, output.dtype)), _values(output).reshape(-1, _units(output))
     return theirs.size == ours.size and bool((theirs.reshape(ours.shape) == ours).all(axis=1).any())
 
 
@@ -159,12 +163,12 @@ def _is_unbounded(output: Tensor, calls: list[Call]) -> bool:
     )  # fmt: skip
 
 
-def check_not_regression(model: Any, recovery: Recovery, shape: tuple[Any, ...], method: str) -> None:
+def check_not_regression(model: Any, logit_source: LogitSource, shape: tuple[Any, ...], method: str) -> None:
     """A linear head is taken for logits, unless the model was compiled to regress."""
     loss = getattr(model, "loss", None)
     name = str(getattr(loss, "name", getattr(loss, "__name__", loss))).lower()
     regression = name in ("mse", "mae", "mape", "msle", "huber", "log_cosh") or name.startswith("mean_")
-    if recovery.source == "output" and regression:
+    if logit_source.source == "output" and regression:
         raise InputError(
             f"This needs a classifier, but the model was compiled with the loss {name!r} and has a linear output "
             f"of shape {shape}. {without_classes(method)} If it does classify, pass "

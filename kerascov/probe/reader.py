@@ -12,16 +12,16 @@ from kerascov.backend.tracing import trace_only
 from kerascov.core.errors import InputError, NotFinite, warn
 from kerascov.core.overlap import overlapped
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.models.checks import declared_inputs, explained, keras_model
 from kerascov.models.fidelity import examine
-from kerascov.models.logits import Recovery
+from kerascov.models.logits import LogitSource
 from kerascov.probe.neurons import Layout, Neurons
 from kerascov.probe.reduction import Reducer
 from kerascov.probe.taps import Layers, Taps, is_preset, tensors_by_path
 
 #: Tensors or arrays with one row per input: "values0" for the first view, and so on.
-Reading = dict[str, Any]
+Activations = dict[str, Any]
 
 # The batch size of the discovery trace: a prime that is unlikely to be any other dimension.
 _ROWS = 101
@@ -48,16 +48,16 @@ class Probe:
 
     def _bind(self, sample: Any) -> None:
         model, classes_for = self._spec, self._classes_for
-        self._subject = Subject(model, sample, perturbed=False, classes_for=classes_for) if classes_for else None
+        self._bound_model = BoundModel(model, sample, perturbed=False, classes_for=classes_for) if classes_for else None
         form = repr(tree.map_structure(lambda array: f"{tuple(array.shape[1:])} {array.dtype}", sample))
-        self.key = form, self._subject and self._subject.key
+        self.key = form, self._bound_model and self._bound_model.key
         self._known = known = backend.memo(self.model, ("taps", self.key))
         if not known:
             known["taps"] = self._discover(sample)
         self.taps: Taps = known["taps"]
         self._compiled: dict[tuple[View, ...], backend.Compiled] = {}
 
-    def watch(self, forward: Callable[[], Any], views: Sequence[View]) -> tuple[Any, Reading]:
+    def watch(self, forward: Callable[[], Any], views: Sequence[View]) -> tuple[Any, Activations]:
         """Inside a compiled function: the result of `forward()`, and the neurons of the pass it made.
 
         `forward` calls the model once. The neurons are differentiable.
@@ -66,15 +66,15 @@ class Probe:
             result = forward()
         return result, reduce_calls(calls, self.taps, views, promptly=True)
 
-    def read(self, x: Any, views: Sequence[View]) -> Reading:
+    def read(self, x: Any, views: Sequence[View]) -> Activations:
         """The neurons of one batch of arrays."""
         views = tuple(views)
         if views not in self._compiled:
 
-            def step(rows: Any, _: Any) -> Reading:
+            def step(rows: Any, _: Any) -> Activations:
                 with backend.fast_kernels(exact=True):  # other rounding would break ties between neurons
                     outputs, reading = self.watch(lambda: self._forward(rows), views)
-                if self._subject is not None:
+                if self._bound_model is not None:
                     reading["classes"] = ops.argmax(outputs, axis=1)
                     # A NaN output has an argmax too, which must not pass for a prediction.
                     reading["margin"] = ops.amax(outputs, axis=1)
@@ -84,10 +84,10 @@ class Probe:
         with explained(x):
             return self._compiled[views](x)
 
-    def stream(self, batches: Iterator[data.Batch], views: Sequence[View]) -> Iterator[Reading]:
+    def stream(self, batches: Iterator[data.Batch], views: Sequence[View]) -> Iterator[Activations]:
         """The checked reading of each batch, in order."""
 
-        def work(batch: data.Batch) -> Reading:
+        def work(batch: data.Batch) -> Activations:
             return checked(self.read(batch.x, views), views, batch.first)
 
         def examined() -> Iterator[data.Batch]:
@@ -103,23 +103,23 @@ class Probe:
         """A tracker keeps its probe from call to call, and the model may be edited in between."""
         if backend.memo(self.model, ("taps", self.key)) is not self._known:
             self._bind(sample)
-        if self._subject is None:
+        if self._bound_model is None:
             for doubt in examine(self.model, sample).doubts:
                 warn(doubt)
 
     def classes_of(self, outputs: list[Any]) -> Any:
         """The predicted classes, from the flattened outputs of a pass that someone else made."""
-        if self._subject is None:
+        if self._bound_model is None:
             raise InputError("This probe was not made for classes.")
-        squashed = self._subject._recovery.source != "output"
-        logits = Recovery("logarithm" if squashed else "output").logits(outputs[self._subject._head], [])
-        return ops.argmax(self._subject.decision(logits), axis=1)
+        activated = self._bound_model.logit_source.source != "output"
+        logits = LogitSource("logarithm" if activated else "output").logits(outputs[self._bound_model._head], [])
+        return ops.argmax(self._bound_model.decision(logits), axis=1)
 
     def _forward(self, x: Any) -> Any:
-        if self._subject is None:
+        if self._bound_model is None:
             return backend.call(self.model, x)
         first, *others = tree.flatten(x)
-        return self._subject.outputs(first, others)
+        return self._bound_model.outputs(first, others)
 
     def _discover(self, sample: Any) -> Taps:
         rows = next((tensor.shape[0] for tensor in declared_inputs(self.model) if tensor.shape[0]), _ROWS)
@@ -129,7 +129,7 @@ class Probe:
             with recording(self.model) as calls:
                 backend.call(self.model, x)
             heads = calls[-1].outputs if calls else []
-            head = heads[self._subject._head] if self._subject else heads[0] if len(heads) == 1 else None
+            head = heads[self._bound_model._head] if self._bound_model else heads[0] if len(heads) == 1 else None
             found.append(Taps(self.model, calls, rows, head))
 
         with explained(sample):
@@ -137,7 +137,7 @@ class Probe:
         return found[-1]
 
 
-def reduce_calls(calls: list[Call], taps: Taps, views: Sequence[View], promptly: bool = False) -> Reading:
+def reduce_calls(calls: list[Call], taps: Taps, views: Sequence[View], promptly: bool = False) -> Activations:
     """Reduce recorded layer outputs to neurons. Views that share a layer share the work."""
     tensors = tensors_by_path(calls)
     reducer = Reducer(list(tensors.values()), promptly)
@@ -168,12 +168,12 @@ def _of_width(values: Any, width: int, path: str) -> Any:
     return values
 
 
-def neurons_of(reading: Reading, views: Sequence[View], index: int) -> Neurons:
+def neurons_of(reading: Activations, views: Sequence[View], index: int) -> Neurons:
     values, low, high = (reading.get(f"{part}{index}") for part in ("values", "low", "high"))
     return Neurons(views[index].layout, values, low, high, reading.get("classes"))
 
 
-def checked(reading: Reading, views: Sequence[View], first: int = 0) -> Reading:
+def checked(reading: Activations, views: Sequence[View], first: int = 0) -> Activations:
     """Refuse NaN and infinity, naming the layer and the input. `first` is the index of row 0."""
     owners = {f"values{index}": view.layout for index, view in enumerate(views)} | {"margin": None}
     for name, layout in owners.items():

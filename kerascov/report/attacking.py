@@ -13,7 +13,7 @@ from kerascov.evaluation import evaluate
 from kerascov.evaluation.cascade import Stage
 from kerascov.evaluation.evaluate import Evaluation
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.threats.lp import Threat, for_inputs
 
 QUICK_GRADIENTS = 45
@@ -22,12 +22,12 @@ EFFORTS = ((0, 0, 0, 0), (30, 0, 0, 100), (50, 3, 20, 400), (100, 3, 50, 1000), 
 _CHECK_GRADIENTS, _CHECKED = 600, 50
 
 
-def seconds_per_gradient(model: Any, x: Any, threat: Threat, subject: Subject, size: int) -> float:
+def seconds_per_gradient(model: Any, x: Any, threat: Threat, bound: BoundModel, size: int) -> float:
     """Timed on the graph that the quick set then reuses."""
     x = data.take(x, slice(size))
-    y = subject.predict(x, size)  # so that every input is attacked
+    y = bound.predict(x, size)  # so that every input is attacked
     for rows in (slice(2), slice(size)):
-        started, part = time.perf_counter(), for_inputs(threat, subject.shape, rows)
+        started, part = time.perf_counter(), for_inputs(threat, bound.shape, rows)
         cost = evaluate(model, data.take(x, rows), y[rows], part, [APGD(part, 2)], batch_size=size).cost
     return (time.perf_counter() - started) / max(cost.backward + (cost.forward - cost.backward) / 2.5, 1)
 
@@ -48,12 +48,12 @@ def affordable(survivors: int, seconds: float, gradient: float, forward: float, 
     return max(effort for effort in range(len(EFFORTS)) if not effort or price(effort) <= spare), with_checks
 
 
-def attacks_of(effort: int, threat: Threat, subject: Subject, shape: tuple[int, ...]) -> Any:
+def attacks_of(effort: int, threat: Threat, bound: BoundModel, shape: tuple[int, ...]) -> Any:
     if effort == len(EFFORTS) - 1:
         return "standard"
     steps, targets, targeted_steps, queries = EFFORTS[effort]
     attacks: list[Attack] = [APGD(threat, steps)]
-    if targets and subject.classes > 2:
+    if targets and bound.classes > 2:
         attacks.append(APGD(threat, targeted_steps, loss="targeted", targets=targets))
     elif targets:
         attacks.append(APGD(threat, targeted_steps, restarts=targets))

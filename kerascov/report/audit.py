@@ -13,11 +13,11 @@ from kerascov.distributed import Cluster, check_ray
 from kerascov.evaluation import evaluate, robustness_curve
 from kerascov.evaluation.evaluate import Evaluation
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.report import attacking, data_checks, sections
-from kerascov.report.clean_pass import Surveyor
+from kerascov.report.clean_pass import CleanPassReader
 from kerascov.report.result import Audit
-from kerascov.runtime.context import Clock
+from kerascov.runtime.context import RunContext
 from kerascov.selection import fol
 from kerascov.threats import limits
 from kerascov.threats.lp import Threat, check_threat, for_inputs
@@ -68,16 +68,16 @@ def audit(
     """
     if ray := check_ray(ray):
         Cluster(ray)  # a dead address fails now, and starting Ray takes none of the time limit
-    clock, threat, seed = Clock(time_limit), check_threat(threat), whole_number("seed", seed, 0)
+    clock, threat, seed = RunContext(time_limit), check_threat(threat), whole_number("seed", seed, 0)
     schedule = _Schedule(clock, plan or {}, verbose)
     with warnings_collected() as doubts:
         rows, indices, total = data.sample(model, x, y, schedule.most("measured"), seed)
-        subject = Subject(model, rows.x, classes_for="An audit")
-        limits.check_mask(subject, threat, x)
+        bound = BoundModel(model, rows.x, classes_for="An audit")
+        limits.check_mask(bound, threat, x)
         stated, threat = threat, limits.for_rows(model, rows.x, threat, indices)
-        limits.free_features(subject, threat, rows)
-        given = None if rows.y is None else subject.labels(rows.y)
-        names = sections.Names(class_names, subject.classes, input_names, total, indices)
+        limits.free_features(bound, threat, rows)
+        given = None if rows.y is None else bound.labels(rows.y)
+        names = sections.Names(class_names, bound.classes, input_names, total, indices)
         known = (
             None if reference is None else data.sample(model, reference, None, schedule.most("reference"), seed)[0].x
         )
@@ -85,23 +85,23 @@ def audit(
         common: dict[str, Any] = {"batch_size": size, "seed": seed}
 
         schedule.say("Timing the model")
-        surveyor = Surveyor(model, subject, data.take(rows.x, slice(8)), known is not None, size)
+        surveyor = CleanPassReader(model, bound, data.take(rows.x, slice(8)), known is not None, size)
         forward = surveyor.seconds_per_input(rows.x)
-        gradient = attacking.seconds_per_gradient(model, rows.x, threat, subject, size)
+        gradient = attacking.seconds_per_gradient(model, rows.x, threat, bound, size)
         quick = gradient * attacking.QUICK_GRADIENTS
         attacked = schedule.size("attacked", quick, rows.size)
         count = schedule.size("measured", forward, rows.size, least=attacked)
         if known is not None:
             known = data.take(known, slice(schedule.size("reference", forward, data.count(known))))
         schedule.say(f"Measuring accuracy, coverage and surprise on {count:,} inputs")
-        survey = surveyor(data.take(rows.x, slice(count)), known)
-        labels = survey.predicted if given is None else given[:count]
+        clean_pass = surveyor(data.take(rows.x, slice(count)), known)
+        labels = clean_pass.predicted if given is None else given[:count]
         suspicion = (
-            None if given is None else data_checks.explain(subject, rows.x, labels, survey.predicted, threat.space)
+            None if given is None else data_checks.explain(bound, rows.x, labels, clean_pass.predicted, threat.space)
         )
 
         def first(n: int) -> tuple[Any, np.ndarray, Threat]:
-            return data.take(rows.x, slice(n)), labels[:n], for_inputs(threat, subject.shape, slice(n))
+            return data.take(rows.x, slice(n)), labels[:n], for_inputs(threat, bound.shape, slice(n))
 
         schedule.say(f"Attacking {attacked:,} inputs")
         verdict = evaluate(model, *first(attacked), "quick", time_limit=clock.left, ray=ray, **common)
@@ -119,35 +119,35 @@ def audit(
                 schedule.note_stop(cases)
             except InputError as error:  # such as a model without a second derivative
                 schedule.chosen["fuzz"] = 0
-                survey.notes.append(f"The fuzzer was left out: {error}")
-        flatness = _flatness(model, subject, verdict, size)
-        verdict = _attack_survivors(model, subject, verdict, schedule, (gradient, forward), {**common, "ray": ray})
+                clean_pass.notes.append(f"The fuzzer was left out: {error}")
+        flatness = _flatness(model, bound, verdict, size)
+        verdict = _attack_survivors(model, bound, verdict, schedule, (gradient, forward), {**common, "ray": ray})
         verdict = attacking.with_findings(verdict, cases)
-        predicted = subject.predict(verdict.x, size)
+        predicted = bound.predict(verdict.x, size)
         broken = np.flatnonzero(verdict.correct & ~verdict.robust & (predicted != verdict.y))
         described = None
         if len(broken):
             found = data.take((verdict.x, verdict.y, verdict.x0), broken[:200])
             described = metrics.attack(model, *found, space=threat.space, batch_size=size)
 
-    parts = [part for part in (survey, verdict, curve, cases) if part is not None]
+    parts = [part for part in (clean_pass, verdict, curve, cases) if part is not None]
     record: dict[str, Any] = {
-        "model": sections.model(subject, name),
-        "settings": sections.settings(stated, subject.shape, seed, size, time_limit, schedule.chosen),
-        "accuracy": sections.accuracy(rows, labels, survey.predicted, total),
+        "model": sections.model(bound, name),
+        "settings": sections.settings(stated, bound.shape, seed, size, time_limit, schedule.chosen),
+        "accuracy": sections.accuracy(rows, labels, clean_pass.predicted, total),
         "robustness": sections.robustness(verdict),
-        "classes": sections.classes(names, labels, survey.predicted, verdict),
+        "classes": sections.classes(names, labels, clean_pass.predicted, verdict),
         "curve": sections.curve(curve) if curve and not np.isnan(curve.robust_accuracy).any() else None,
-        "gallery": sections.gallery(subject, names, verdict, predicted, broken),
+        "gallery": sections.gallery(bound, names, verdict, predicted, broken),
         "attack_metrics": described and sections.attack_metrics(described),
         "fuzz": sections.fuzz(cases) if cases is not None and cases.tried else None,
         "fol": sections.distribution(flatness),
-        "coverage": sections.coverage(survey.coverage, 0 if known is None else data.count(known)),
-        "surprise": None if survey.surprise is None else sections.distribution(survey.surprise),
-        "priority": sections.priority(names, labels, survey),
+        "coverage": sections.coverage(clean_pass.coverage, 0 if known is None else data.count(known)),
+        "surprise": None if clean_pass.surprise is None else sections.distribution(clean_pass.surprise),
+        "priority": sections.priority(names, labels, clean_pass),
         "near_chance": suspicion,
         "warnings": list(dict.fromkeys([*verdict.warnings, *doubts])),
-        "notes": survey.notes
+        "notes": clean_pass.notes
         + ["Time ran out before the curve and the fuzzer had both run."] * _missed(schedule, curve, cases),
         "cost": {
             "forward": sum(part.cost.forward for part in parts),
@@ -163,13 +163,13 @@ def audit(
     return result
 
 
-def _flatness(model: Any, subject: Subject, quick: Evaluation, batch_size: int) -> np.ndarray:
+def _flatness(model: Any, bound: BoundModel, quick: Evaluation, batch_size: int) -> np.ndarray:
     """FOL where the quick attacks stopped. An input that they left undecided has none, nor has a gradient of NaN."""
     rows = np.flatnonzero(~quick._open)[:256]
     if len(rows) and any(stage.attacked for stage in quick.stages):
         reached, classes, clean = data.take((quick.x, quick.y, quick.x0), rows)
         with contextlib.suppress(NotFinite):
-            threat = for_inputs(quick.threat, subject.shape, rows)
+            threat = for_inputs(quick.threat, bound.shape, rows)
             return fol(model, reached, classes, threat, x0=clean, batch_size=batch_size)
     return np.zeros(0)
 
@@ -179,12 +179,12 @@ def _missed(schedule: "_Schedule", curve: Any, cases: Any) -> bool:
 
 
 def _attack_survivors(
-    model: Any, subject: Subject, quick: Evaluation, schedule: "_Schedule", speeds: tuple[float, float], common: Any
+    model: Any, bound: BoundModel, quick: Evaluation, schedule: "_Schedule", speeds: tuple[float, float], common: Any
 ) -> Evaluation:
     survivors, left = np.flatnonzero(quick.robust | quick._open), schedule.clock.left
     # The rest of the time is for compiling, for the page, and for a machine that slows down.
     seconds = math.inf if left is None else 0.7 * left - 5
-    effort, checks = attacking.affordable(len(survivors), seconds, *speeds, subject.classes)
+    effort, checks = attacking.affordable(len(survivors), seconds, *speeds, bound.classes)
     effort, checks = schedule.fixed("effort", effort), bool(schedule.fixed("checks", int(checks)))
     effort = schedule.chosen["effort"] = max(effort, int(checks))  # the checks follow a cascade
     if schedule.clock.stopped():
@@ -193,8 +193,8 @@ def _attack_survivors(
         return quick
     schedule.say(f"Attacking the {len(survivors):,} survivors harder (effort {effort} of {len(attacking.EFFORTS) - 1})")
     x, y = data.take((quick.x0, quick.y), survivors)
-    threat = for_inputs(quick.threat, subject.shape, survivors)
-    attacks = attacking.attacks_of(effort, threat, subject, subject.shape)
+    threat = for_inputs(quick.threat, bound.shape, survivors)
+    attacks = attacking.attacks_of(effort, threat, bound, bound.shape)
     options = {**common, "seed": common["seed"] + 1, "checks": checks, "time_limit": left, "verbose": schedule.verbose}
     return attacking.merged(quick, evaluate(model, x, y, threat, attacks, **options), survivors)
 
@@ -202,7 +202,7 @@ def _attack_survivors(
 class _Schedule:
     """Chooses the size of each part, unless the caller fixed it, and remembers the choices."""
 
-    def __init__(self, clock: Clock, plan: dict[str, int], verbose: bool) -> None:
+    def __init__(self, clock: RunContext, plan: dict[str, int], verbose: bool) -> None:
         known = {**dict.fromkeys(_SIZES, math.inf), "effort": len(attacking.EFFORTS) - 1, "checks": 1}
         for part, value in plan.items():
             if part not in known:

@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 
 from kerascov.core.errors import InputError
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.threats.space import InputSpace
 
 _INPUTS = 200
@@ -25,8 +25,8 @@ def clearly_better(right: np.ndarray, otherwise: np.ndarray) -> bool:
     return right.mean() > 0.5 and won - lost >= _GAIN * len(right) and special.bdtr(lost, won + lost, 0.5) < _BY_LUCK
 
 
-def explain(subject: Subject, x: Any, y: np.ndarray, predicted: np.ndarray, space: InputSpace) -> str | None:
-    accuracy, chance = float(np.mean(predicted == y)), 1 / subject.classes
+def explain(bound: BoundModel, x: Any, y: np.ndarray, predicted: np.ndarray, space: InputSpace) -> str | None:
+    accuracy, chance = float(np.mean(predicted == y)), 1 / bound.classes
     floor = chance + _NEAR * (1 - chance)
 
     def clearly(rows: slice) -> float:
@@ -40,15 +40,15 @@ def explain(subject: Subject, x: Any, y: np.ndarray, predicted: np.ndarray, spac
         f"Clean accuracy is {accuracy:.1%}, and chance is {chance:.1%}. The scaling of the inputs or the order of the "
         "classes is probably wrong, so the other figures mean little."
     )
-    values, context = subject.split(data.take(x, slice(min(len(y), _INPUTS))))
+    values, other_inputs = bound.split(data.take(x, slice(min(len(y), _INPUTS))))
     tried = [(0.0, "")]
     for name, scaled in _scalings(values, space):
         with contextlib.suppress(InputError):  # the model may be undefined outside its bounds
-            tried.append((float(np.mean(subject.predict(subject.join(scaled, context)) == y[:_INPUTS])), name))
+            tried.append((float(np.mean(bound.predict(bound.join(scaled, other_inputs)) == y[:_INPUTS])), name))
     if (best := max(tried, key=lambda entry: entry[0]))[0] >= clearly(slice(_INPUTS)):
         return f"{text} It is {best[0]:.1%} with {best[1]}."
     # An order is chosen on half of the inputs and scored on the rest, since some order fits any few.
-    counts = np.zeros((subject.classes,) * 2)
+    counts = np.zeros((bound.classes,) * 2)
     np.add.at(counts, (y[::2], predicted[::2]), 1)
     order = linear_sum_assignment(counts, maximize=True)[1]
     if (matched := float(np.mean(order[y[1::2]] == predicted[1::2]))) >= clearly(slice(1, None, 2)):

@@ -18,9 +18,9 @@ from kerascov.core.errors import InputError
 from kerascov.coverage import apfd, ctm
 from kerascov.evaluation.evaluate import Evaluation
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.plots.gallery import picture
-from kerascov.report.clean_pass import Survey
+from kerascov.report.clean_pass import CleanPass
 from kerascov.runtime.identity import fingerprint
 from kerascov.threats.lp import Threat, mask_by_input, threat_config
 from kerascov.threats.space import space_config
@@ -54,8 +54,8 @@ def plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def model(subject: Subject, name: str | None) -> Section:
-    return {"name": name or subject.model.name, "parameters": subject.model.count_params(), "classes": subject.classes}
+def model(bound: BoundModel, name: str | None) -> Section:
+    return {"name": name or bound.model.name, "parameters": bound.model.count_params(), "classes": bound.classes}
 
 
 def settings(
@@ -126,13 +126,13 @@ def curve(found: Any) -> Section:
 
 
 def gallery(
-    subject: Subject, names: Names, verdict: Evaluation, predicted: np.ndarray, broken: np.ndarray
+    bound: BoundModel, names: Names, verdict: Evaluation, predicted: np.ndarray, broken: np.ndarray
 ) -> list[Section]:
     firsts = broken[np.unique(verdict.y[broken], return_index=True)[1]]  # one of each class before a second of any
     rows = np.concatenate([firsts, np.setdiff1d(broken, firsts)])[:_GALLERY]
     if not len(rows):
         return []
-    clean, found = (subject.split(data.take(x, rows))[0] for x in (verdict.x0, verdict.x))
+    clean, found = (bound.split(data.take(x, rows))[0] for x in (verdict.x0, verdict.x))
     space, entries = verdict.threat.space, []
     try:
         images = [space.to_images(x) for x in (clean, found)]
@@ -188,11 +188,11 @@ def coverage(found: Any, references: int) -> Section:
     return {"inputs": found.inputs, "references": references, "scores": found.scores, "by_layer": found.by_layer}
 
 
-def priority(names: Names, labels: np.ndarray, survey: Survey) -> Section:
-    wrong, order = labels != survey.predicted, ctm(survey.gini)
+def priority(names: Names, labels: np.ndarray, clean_pass: CleanPass) -> Section:
+    wrong, order = labels != clean_pass.predicted, ctm(clean_pass.gini)
     orders = {"DeepGini": order}
-    if survey.surprise is not None:
-        orders["DSA"] = np.argsort(-np.nan_to_num(survey.surprise, nan=np.inf), kind="stable")
+    if clean_pass.surprise is not None:
+        orders["DSA"] = np.argsort(-np.nan_to_num(clean_pass.surprise, nan=np.inf), kind="stable")
     top = order[:_RANKED]
     return {
         "errors": wrong.sum(),
@@ -201,7 +201,7 @@ def priority(names: Names, labels: np.ndarray, survey: Survey) -> Section:
         "ranked": {
             "input": [names.inputs[row] for row in top],
             "label": [names.classes[c] for c in labels[top]],
-            "predicted": [names.classes[c] for c in survey.predicted[top]],
-            "deep_gini": survey.gini[top].round(5),
+            "predicted": [names.classes[c] for c in clean_pass.predicted[top]],
+            "deep_gini": clean_pass.gini[top].round(5),
         },
     }

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from kerascov.core.errors import real_number
 
 
-class Clock:
+class RunContext:
     """Stops work at a time limit, or after Ctrl-C. It goes by the wall clock, so that other machines can read it."""
 
     def __init__(self, time_limit: float | None = None) -> None:

@@ -10,9 +10,9 @@ from kerascov import backend
 from kerascov.core import losses, rows
 from kerascov.core.errors import InputError, NotFinite
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.threats import limits
-from kerascov.threats.ball import Region
+from kerascov.threats.ball import LpBall
 from kerascov.threats.lp import Threat, check_threat
 from kerascov.threats.space import check_bounds
 
@@ -49,8 +49,8 @@ UNCERTAINTY: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def uncertainty_of(name: str, model: Any, chunk: data.Batch, batch_size: int | None) -> np.ndarray:
-    subject = Subject(model, chunk.x, perturbed=False, classes_for=name)
-    return UNCERTAINTY[name](subject.predict_logits(chunk.x, batch_size, chunk.first))
+    bound = BoundModel(model, chunk.x, perturbed=False, classes_for=name)
+    return UNCERTAINTY[name](bound.predict_logits(chunk.x, batch_size, chunk.first))
 
 
 def _uncertainty(name: str, model: Any, x: Any, batch_size: int | None) -> np.ndarray:
@@ -72,8 +72,8 @@ def margin(model: Any, x: Any, *, batch_size: int | None = None) -> np.ndarray:
     return _uncertainty("margin", model, x, batch_size)
 
 
-def _labels(subject: Subject, chunk: data.Batch, seeds: Any, batch_size: int | None) -> np.ndarray:
-    return subject.predict(seeds, batch_size) if chunk.y is None else subject.labels(chunk.y, chunk.first)
+def _labels(bound: BoundModel, chunk: data.Batch, seeds: Any, batch_size: int | None) -> np.ndarray:
+    return bound.predict(seeds, batch_size) if chunk.y is None else bound.labels(chunk.y, chunk.first)
 
 
 def _cross_entropy(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -83,9 +83,9 @@ def _cross_entropy(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def zol_of(model: Any, chunk: data.Batch, batch_size: int | None) -> np.ndarray:
-    subject = Subject(model, chunk.x, perturbed=False, classes_for="ZOL")
-    logits = subject.predict_logits(chunk.x, batch_size, chunk.first)
-    y = subject.decision(logits).argmax(axis=1) if chunk.y is None else subject.labels(chunk.y, chunk.first)
+    bound = BoundModel(model, chunk.x, perturbed=False, classes_for="ZOL")
+    logits = bound.predict_logits(chunk.x, batch_size, chunk.first)
+    y = bound.decision(logits).argmax(axis=1) if chunk.y is None else bound.labels(chunk.y, chunk.first)
     return _cross_entropy(logits, y)
 
 
@@ -108,26 +108,28 @@ def fol_of(
     exact: bool = False,
     clipped: bool = False,
 ) -> np.ndarray:
-    subject = Subject(model, chunk.x, classes_for="FOL")
+    bound = BoundModel(model, chunk.x, classes_for="FOL")
     seeds = chunk.x if seeds is None else seeds
-    (x, context), x0 = subject.split(chunk.x), subject.split(seeds)[0]
-    real = limits.real_features(subject, seeds)
+    (x, other_inputs), x0 = bound.split(chunk.x), bound.split(seeds)[0]
+    real = limits.real_features(bound, seeds)
     check_bounds(threat.space, limits.without_padding(threat.space, x, real), chunk.first)
-    free = limits.with_mask(subject, threat, chunk, real)
-    y, region = _labels(subject, chunk, seeds, batch_size), limits.region_of(subject, threat)
+    free = limits.with_mask(bound, threat, chunk, real)
+    y, region = _labels(bound, chunk, seeds, batch_size), limits.region_of(bound, threat)
     uses_change = threat.norm == "linf" or exact
 
     def score(inputs: Any, arrays: Any) -> Any:
-        x, x0, context, y, *free = inputs
-        ball = Region(threat.norm, arrays).only(*free or [None])
-        logits, gradient = losses.cross_entropy_gradient(lambda v: subject.logits(v, context), x, y, subject.loss_scale)
+        x, x0, other_inputs, y, *free = inputs
+        ball = LpBall(threat.norm, arrays).only(*free or [None])
+        logits, gradient = losses.cross_entropy_gradient(
+            lambda v: bound.logits(v, other_inputs), x, y, bound.loss_scale
+        )
         # Subtracting before summing keeps a converged case at exactly 0.
         reach = ball.ascent(gradient) - (x - x0) if uses_change else ball.ascent(gradient)
         return rows.total(reach * gradient), logits, ball.size(x - x0)
 
-    run = backend.compile(score, subject.model, key=("fol", subject.key, threat.norm, uses_change))
+    run = backend.compile(score, bound.model, key=("fol", bound.key, threat.norm, uses_change))
     size = data.check_batch_size(batch_size, chunk.x)
-    given = x, x0, context, y, *([] if free is None else [free])
+    given = x, x0, other_inputs, y, *([] if free is None else [free])
     parts = [run(data.take(given, slice(i, i + size)), region.arrays) for i in range(0, len(x), size)]
     values, logits, distance = data.concatenate(parts)
     if not np.isfinite(values).all():
@@ -180,6 +182,6 @@ def fol(
     parts: list[np.ndarray] = []
     for chunk in data.chunks(model, x, y):
         if not parts:
-            limits.check_mask(Subject(model, chunk.x, classes_for="FOL"), threat, x)
+            limits.check_mask(BoundModel(model, chunk.x, classes_for="FOL"), threat, x)
         parts.append(fol_of(model, chunk, data.take(x0, chunk.indices), threat, batch_size, exact, clipped))
     return np.concatenate(parts)

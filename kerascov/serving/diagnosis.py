@@ -12,7 +12,7 @@ from kerascov.core.errors import InputError, real_number, whole_number
 from kerascov.core.results import Result
 from kerascov.layers.guarded import Guarded
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, keras_model
 from kerascov.serving import fixes
 from kerascov.serving.drift import Yardstick, planes_of, pooled
@@ -241,5 +241,5 @@ def _changed(model: Any, sent: np.ndarray, fixed: np.ndarray, batch_size: int | 
         return None
     model = model._reader.spec if isinstance(model, Guarded) else model
     sent, fixed = (conform(keras_model(model), x) for x in (sent, fixed))
-    subject = Subject(model, fixed, perturbed=False, classes_for="The share of changed predictions")
-    return float(np.mean(subject.predict(sent, batch_size) != subject.predict(fixed, batch_size)))
+    bound = BoundModel(model, fixed, perturbed=False, classes_for="The share of changed predictions")
+    return float(np.mean(bound.predict(sent, batch_size) != bound.predict(fixed, batch_size)))

@@ -11,7 +11,7 @@ from kerascov.layers import ActivationGuard, ConfidenceGuard, InputGuard
 from kerascov.layers.guard import Guard, calibrate, check_enough, check_rate, halves
 from kerascov.layers.guarded import Guarded, describe, vocabularies
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.models.checks import declared_inputs, declared_structure, keras_model
 from kerascov.models.wrappers import Classifier, Task
 from kerascov.probe.taps import Layers
@@ -55,23 +55,21 @@ def guard(
     else:
         held_out = _sample(model, held_out, seed)
         check_enough(data.count(held_out), rate)
-    subject = Subject(spec, fitting, perturbed=False, classes_for="A guard")
-    described = Subject(spec, fitting)._chosen[0] if space else None
+    bound = BoundModel(spec, fitting, perturbed=False, classes_for="A guard")
+    described = BoundModel(spec, fitting)._chosen[0] if space else None
     arrays = tree.flatten(fitting)
     guards: dict[str, Guard] = {
-        f"input{i}": InputGuard(
-            rate, space=space if i == described else None, data_format=_format(subject, array, space)
-        )
-        for i, (array, ids) in enumerate(zip(arrays, vocabularies(subject.model, len(arrays)), strict=True))
+        f"input{i}": InputGuard(rate, space=space if i == described else None, data_format=_format(bound, array, space))
+        for i, (array, ids) in enumerate(zip(arrays, vocabularies(bound.model, len(arrays)), strict=True))
         if array.dtype.kind in "fu" and not ids
     }
-    activations = guards["activations"] = ActivationGuard(rate, classes=subject.classes)
+    activations = guards["activations"] = ActivationGuard(rate, classes=bound.classes)
     guards["confidence"] = ConfidenceGuard(rate, from_logits=True)
     head = {name: getattr(spec, name) for name in ("output", "threshold", "from_logits")}
-    guarded = Guarded(subject.model, dict(guards), forms=describe(fitting), head=head, paths=layers)
+    guarded = Guarded(bound.model, dict(guards), forms=describe(fitting), head=head, paths=layers)
 
     fitted, unseen = (_seen_by_guards(guarded, rows, batch_size) for rows in (fitting, held_out))
-    activations._fit(fitted["activations"], subject.decision(fitted["confidence"]).argmax(axis=1))
+    activations._fit(fitted["activations"], bound.decision(fitted["confidence"]).argmax(axis=1))
     for name, layer in guards.items():
         if isinstance(layer, InputGuard):
             for part in (fitted, unseen):
@@ -81,8 +79,8 @@ def guard(
     return guarded
 
 
-def _format(subject: Subject, array: np.ndarray, space: InputSpace | None) -> str:
-    formats = (getattr(layer, "data_format", None) for layer in subject.model._flatten_layers())
+def _format(bound: BoundModel, array: np.ndarray, space: InputSpace | None) -> str:
+    formats = (getattr(layer, "data_format", None) for layer in bound.model._flatten_layers())
     first = next(filter(None, formats), None) == "channels_first" or (space and space.data_format == "channels_first")
     return "channels_first" if first and array.ndim > 2 else "channels_last"
 
@@ -104,7 +102,7 @@ def _seen_by_guards(guarded: Guarded, x: Any, batch_size: int | None) -> dict[st
     reader, size = guarded._reader, data.check_batch_size(batch_size, x)
 
     def read(rows: Any, _: Any) -> Any:
-        (_, logits), reading = reader.probe.watch(lambda: reader.subject.forward(rows), [reader.view])
+        (_, logits), reading = reader.probe.watch(lambda: reader.bound.forward(rows), [reader.view])
         return {"activations": reading["values0"], "confidence": logits}
 
     run = backend.compile(read, guarded.model, key=("guard", reader.probe.key, reader.view))

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from kerascov.coverage import Criterion
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, keras_model
 from kerascov.models.clone import copy_of, untrained
 from kerascov.models.wrappers import Classifier
@@ -25,7 +25,7 @@ _VALUES_PER_FIT = 1 << 25
 
 
 @dataclass(eq=False)
-class Lab:
+class StudyContext:
     """`models` holds trained models, which are never changed, and functions that build untrained ones."""
 
     train: Pair
@@ -72,7 +72,7 @@ class Lab:
     def fit(self, name: str, weights: Weights, examples: Pair, epochs: int, seed: int) -> Any:
         """The working copy, trained from `weights` with a new Adam. The result depends on the arguments alone."""
         model, (x, y), rng = self.model(name, weights), examples, np.random.default_rng(seed)
-        learner = self.kept((name, "learner"), lambda: _Learner(Subject(model, self._sample(model))))
+        learner = self.kept((name, "learner"), lambda: _Learner(BoundModel(model, self._sample(model))))
         learner.start_afresh()
         reseed(model, rng)
         size = min(self.size.batch_size, len(y))
@@ -120,17 +120,17 @@ def _seeded(seed: int) -> Iterator[None]:
 class _Learner(keras.Model):
     """Trains any classifier on its logits, whatever it was compiled with."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, bound: BoundModel) -> None:
         super().__init__(name="learner", dtype="float32", autocast=False)
-        self.network, self._subject, self.built = subject.model, subject, True
+        self.network, self._bound_model, self.built = bound.model, bound, True
         optimizer = keras.optimizers.Adam(_LEARNING_RATE)
-        optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if subject.loss_scale > 1 else optimizer
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if bound.loss_scale > 1 else optimizer
         self.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         optimizer.build(self.trainable_variables)
         self._unused = tuple(variable.numpy() for variable in optimizer.variables)
 
     def call(self, x: Any, training: bool = False) -> Any:
-        return self._subject.forward(x, training)[1]
+        return self._bound_model.forward(x, training)[1]
 
     def start_afresh(self) -> None:
         for variable, value in zip(self.optimizer.variables, self._unused, strict=True):

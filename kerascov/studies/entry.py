@@ -1,4 +1,4 @@
-"""The studies as functions: from a user's arguments to a lab, its units, and a result."""
+"""The studies as functions: from a user's arguments to a context, its units, and a result."""
 
 import dataclasses
 import functools
@@ -18,13 +18,13 @@ from kerascov.coverage.registry import resolve
 from kerascov.distributed import check_ray, check_travels
 from kerascov.generative import DeepFeatureFilter
 from kerascov.models import data as batching
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, keras_model
 from kerascov.models.wrappers import Classifier
 from kerascov.runtime.identity import described, exact_repr, fingerprint, wrapper_settings
 from kerascov.studies import sizes, steps, units
 from kerascov.studies.claims import Claim
-from kerascov.studies.context import Lab, Pair
+from kerascov.studies.context import Pair, StudyContext
 from kerascov.studies.protocols import cagfuzz as cagfuzz_protocol
 from kerascov.studies.protocols import dong as dong_protocol
 from kerascov.studies.protocols import robot as robot_protocol
@@ -61,7 +61,7 @@ _ARGUMENTS = """
 
 
 def _study(name: str, protocol: Any) -> Any:
-    def study(
+    def run_study(
         models: Any = None,
         data: Any = None,
         threat: Threat | None = None,
@@ -83,29 +83,34 @@ def _study(name: str, protocol: Any) -> Any:
         if called:
             data, threat = DATA_SETS[called][0](), threat or Threat(DATA_SETS[called][1])
         chosen = resolve(_CRITERIA if criteria is None else criteria)
-        lab = Lab(*_splits(data, amounts), check_threat(threat), {}, chosen, amounts, filter)
-        _add_models(lab, sizes.default_models(name, size, called, lab.colour) if models is None else models)
-        for model in lab.models if ray else ():
-            check_travels(lab.model(model), lab.train[0])
-        work = [unit for one in range(seed, seed + amounts.seeds) for unit in protocol.units(lab, one)]
+        study = StudyContext(*_splits(data, amounts), check_threat(threat), {}, chosen, amounts, filter)
+        _add_models(study, sizes.default_models(name, size, called, study.colour) if models is None else models)
+        for model in study.models if ray else ():
+            check_travels(study.model(model), study.train[0])
+        work = [unit for one in range(seed, seed + amounts.seeds) for unit in protocol.units(study, one)]
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch if out is None else out, f"{name}-units")
             folder.mkdir(parents=True, exist_ok=True)
-            rows, seconds = units.run(lab, work, folder, _identity(lab), ray, verbose)
+            rows, seconds = units.run(study, work, folder, _identity(study), ray, verbose)
         table = pd.DataFrame(rows, columns=units.COLUMNS).astype({"value": float})
-        found = protocol.analyse(table, lab)
-        about = {"paper": protocol.PAPER, "size": size, "data": called or "the given data", "models": list(lab.models)}
+        found = protocol.analyse(table, study)
+        about = {
+            "paper": protocol.PAPER,
+            "size": size,
+            "data": called or "the given data",
+            "models": list(study.models),
+        }
         about |= {"threat": repr(threat), "criteria": [repr(one) for one in chosen], "seed": seed, **vars(amounts)}
-        about |= {"train": len(lab.train[1]), "test": len(lab.test[1])}
+        about |= {"train": len(study.train[1]), "test": len(study.test[1])}
         claims = pd.DataFrame(found.claims, columns=Claim._fields)
         result = Study(name, table, claims, found.correlations, found.figures, about, seconds)
         if out is not None:
             result.save(out)
         return result
 
-    study.__name__ = study.__qualname__ = name
-    study.__module__, study.__doc__ = "kerascov.studies", protocol.__doc__ + _ARGUMENTS
-    return study
+    run_study.__name__ = run_study.__qualname__ = name
+    run_study.__module__, run_study.__doc__ = "kerascov.studies", protocol.__doc__ + _ARGUMENTS
+    return run_study
 
 
 yan = _study("yan", yan_protocol)
@@ -129,7 +134,7 @@ def _splits(data: Any, size: sizes.Size) -> tuple[Pair, Pair]:
     return part(data[0], size.train), part(data[1], size.test)
 
 
-def _add_models(lab: Lab, models: Any) -> None:
+def _add_models(study: StudyContext, models: Any) -> None:
     """Name the models, and check the data against each before any training."""
     if not isinstance(models, Mapping):
         listed = list(models) if isinstance(models, list | tuple) else [models]
@@ -138,16 +143,16 @@ def _add_models(lab: Lab, models: Any) -> None:
             raise InputError("Several models have one name. Pass a dict, such as {'wide': a, 'narrow': b}.")
     if not models:
         raise InputError("models is empty. Name at least one, or leave it out for the paper's.")
-    if any(isinstance(model, str) for model in models.values()) and lab.train[0].ndim == 3:
-        lab.train, lab.test = ((x[..., None], y) for x, y in (lab.train, lab.test))
+    if any(isinstance(model, str) for model in models.values()) and study.train[0].ndim == 3:
+        study.train, study.test = ((x[..., None], y) for x, y in (study.train, study.test))
     for name, model in models.items():
-        lab.models[str(name)] = _from_zoo(model, lab) if isinstance(model, str) else model
-        working = lab.model(str(name))
-        subject = Subject(working, conform(keras_model(working), lab.train[0][:8]), classes_for="A study")
-        lab.train, lab.test = ((conform(subject.model, x), subject.labels(y)) for x, y in (lab.train, lab.test))
-        for x, _ in (lab.train, lab.test):
-            check_inputs(lab.threat, x)
-        if lab.is_trained(str(name)) and steps.accuracy(working, lab.test) < 1.2 / subject.classes:
+        study.models[str(name)] = _from_zoo(model, study) if isinstance(model, str) else model
+        working = study.model(str(name))
+        bound = BoundModel(working, conform(keras_model(working), study.train[0][:8]), classes_for="A study")
+        study.train, study.test = ((conform(bound.model, x), bound.labels(y)) for x, y in (study.train, study.test))
+        for x, _ in (study.train, study.test):
+            check_inputs(study.threat, x)
+        if study.is_trained(str(name)) and steps.accuracy(working, study.test) < 1.2 / bound.classes:
             raise InputError(
                 f"{name} is at chance on the test data. Check the data's scale. To have a model trained, pass a "
                 "function that builds it."
@@ -162,27 +167,27 @@ def _name(model: Any) -> str:
     return keras_model(model).name
 
 
-def _from_zoo(name: str, lab: Lab) -> Any:
-    (builder, version), (x, y) = BY_NAME[one_of("A model's name", name, BY_NAME)], lab.train
+def _from_zoo(name: str, study: StudyContext) -> Any:
+    (builder, version), (x, y) = BY_NAME[one_of("A model's name", name, BY_NAME)], study.train
     if y.dtype.kind not in "biuf":
         raise InputError("Labels must be class numbers or one-hot rows, not names.")
-    classes = y.shape[1] if y.ndim > 1 and y.shape[1] > 1 else int(max(y.max(), lab.test[1].max())) + 1
-    width = 1.0 if builder is zoo.lenet else lab.size.width
+    classes = y.shape[1] if y.ndim > 1 and y.shape[1] > 1 else int(max(y.max(), study.test[1].max())) + 1
+    width = 1.0 if builder is zoo.lenet else study.size.width
     return functools.partial(builder, version, input_shape=x.shape[1:], classes=classes, width=width)
 
 
-def _identity(lab: Lab) -> dict[str, str]:
+def _identity(study: StudyContext) -> dict[str, str]:
     """What the units depend on. More seeds, or another first seed, only add units."""
     weights = [
-        units.weights_of(model) if lab.is_trained(name) else lab.initial_weights(name, 0)
-        for name, model in lab.models.items()
+        units.weights_of(model) if study.is_trained(name) else study.initial_weights(name, 0)
+        for name, model in study.models.items()
     ]
-    stated = [f" {name}: {settings}" for name, model in lab.models.items() if (settings := wrapper_settings(model))]
+    stated = [f" {name}: {settings}" for name, model in study.models.items() if (settings := wrapper_settings(model))]
     return {
-        "settings": repr(dataclasses.replace(lab.size, seeds=0)),
-        "data": fingerprint([lab.train, lab.test]),
-        "models": f"{list(lab.models)} {fingerprint(weights)}{''.join(stated)}",
-        "threat": exact_repr(lab.threat),
-        "criteria": repr(lab.criteria),
-        "filter": repr(lab.filter and described(lab.filter)),
+        "settings": repr(dataclasses.replace(study.size, seeds=0)),
+        "data": fingerprint([study.train, study.test]),
+        "models": f"{list(study.models)} {fingerprint(weights)}{''.join(stated)}",
+        "threat": exact_repr(study.threat),
+        "criteria": repr(study.criteria),
+        "filter": repr(study.filter and described(study.filter)),
     }

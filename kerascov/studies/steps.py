@@ -9,24 +9,24 @@ import numpy as np
 from kerascov import coverage, fuzzing, metrics
 from kerascov.core.errors import KerascovWarning
 from kerascov.evaluation import evaluate
-from kerascov.models.bound import Subject
-from kerascov.studies.context import Lab, Pair
+from kerascov.models.bound import BoundModel
+from kerascov.studies.context import Pair, StudyContext
 from kerascov.studies.units import Trial, weights_of
 
 ATTACK_METRICS = ("mr", "acac", "actc", "ald_0", "ald_2", "ald_inf", "ass", "psd", "nte", "rgb", "ric")
 
 
 def trained(trial: Trial) -> None:
-    lab, name = trial.lab, trial.unit.model
-    model = lab.model(name, weights_of(lab.models[name])) if lab.is_trained(name) else None
-    model = model or trial.from_scratch(lab.train, trial.size.epochs)
+    study, name = trial.study, trial.unit.model
+    model = study.model(name, weights_of(study.models[name])) if study.is_trained(name) else None
+    model = model or trial.from_scratch(study.train, trial.size.epochs)
     trial.keep("weights", *weights_of(model))
     trial.record("trained", scores(trial, model))
 
 
 def twin(trial: Trial) -> None:
     """The same architecture trained apart, for DeepXplore to disagree with."""
-    trial.keep("weights", *weights_of(trial.from_scratch(trial.lab.train, trial.size.epochs, salt=1)))
+    trial.keep("weights", *weights_of(trial.from_scratch(trial.study.train, trial.size.epochs, salt=1)))
 
 
 def first(examples: Pair, count: int) -> Pair:
@@ -35,7 +35,7 @@ def first(examples: Pair, count: int) -> Pair:
 
 def holds(model: Any, examples: Pair) -> np.ndarray:
     x, y = examples
-    return Subject(model, x).predict(x) == y if len(y) else np.zeros(0, bool)
+    return BoundModel(model, x).predict(x) == y if len(y) else np.zeros(0, bool)
 
 
 def accuracy(model: Any, examples: Pair) -> float:
@@ -50,7 +50,7 @@ def correct(model: Any, examples: Pair) -> Pair:
 def scores(trial: Trial, model: Any, third: bool = True, test: Pair | None = None) -> dict[str, float]:
     """Plain models all score 0 at the papers' budgets, so a third of the budget is there to tell them apart."""
     threats = {"robust_accuracy": trial.threat, "robust_at_third": trial.threat.with_eps(trial.threat.eps / 3)}
-    test = test or trial.lab.test
+    test = test or trial.study.test
     (x, y), figures = first(test, trial.size.attacked), {"clean_accuracy": accuracy(model, test)}
     for name, threat in list(threats.items())[: 1 + third]:
         result = completed(evaluate(model, x, y, threat, trial.size.attacks, checks=False, seed=trial.seed))
@@ -65,18 +65,18 @@ def completed(result: Any) -> Any:
     return result
 
 
-def attack_metrics(lab: Lab, model: Any, x: np.ndarray, y: np.ndarray, x0: np.ndarray) -> dict[str, float]:
+def attack_metrics(study: StudyContext, model: Any, x: np.ndarray, y: np.ndarray, x0: np.ndarray) -> dict[str, float]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", KerascovWarning)  # with no success they are NaN, which the table shows
-        found = metrics.attack(model, x, y, x0, space=lab.threat.space)
+        found = metrics.attack(model, x, y, x0, space=study.threat.space)
     return {name: found[name] for name in ATTACK_METRICS}
 
 
-def tracker(lab: Lab, model: Any) -> coverage.Tracker:
+def tracker(study: StudyContext, model: Any) -> coverage.Tracker:
     with warnings.catch_warnings():
         # Dead ReLUs make it so in nearly every model, and a study fits hundreds.
         warnings.filterwarnings("ignore", "LSA: the covariance", KerascovWarning)
-        return coverage.Tracker(model, lab.criteria).adapt(lab.train[0])
+        return coverage.Tracker(model, study.criteria).adapt(study.train[0])
 
 
 class EveryMutant(coverage.Criterion):
@@ -105,5 +105,5 @@ def all_mutants(found: fuzzing.Findings, *fields: str) -> list[np.ndarray]:
     return [np.concatenate([getattr(part, name) for part in (found, found.pool)]) for name in fields]
 
 
-def pixel_range(lab: Lab) -> float:
-    return float(np.max(np.subtract(*lab.threat.bounds[::-1])))
+def pixel_range(study: StudyContext) -> float:
+    return float(np.max(np.subtract(*study.threat.bounds[::-1])))

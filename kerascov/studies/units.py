@@ -18,7 +18,7 @@ from kerascov.core.errors import InputError
 from kerascov.distributed import Cluster
 from kerascov.models.checks import keras_model
 from kerascov.runtime.progress import progress
-from kerascov.studies.context import Lab, Pair, Weights
+from kerascov.studies.context import Pair, StudyContext, Weights
 
 COLUMNS = ("part", "model", "seed", "variant", "amount", "metric", "value")
 _KIND, _VERSION = "study unit", 1
@@ -51,8 +51,8 @@ class Unit:
 class Trial:
     """One unit at work."""
 
-    def __init__(self, lab: Lab, unit: Unit, given: Mapping[str, Arrays]) -> None:
-        self.lab, self.size, self.threat, self.unit, self.given = lab, lab.size, lab.threat, unit, given
+    def __init__(self, study: StudyContext, unit: Unit, given: Mapping[str, Arrays]) -> None:
+        self.study, self.size, self.threat, self.unit, self.given = study, study.size, study.threat, unit, given
         #: Equal for the variants of one model and seed, so that they differ in nothing else.
         self.seed = zlib.crc32(f"{unit.model} {unit.seed}".encode()) >> 1
         self.rows: list[list[Any]] = []
@@ -73,30 +73,30 @@ class Trial:
         return [arrays[f"{name}.{number}"] for number in range(sum(key.startswith(f"{name}.") for key in arrays))]
 
     def original(self, role: str = "tested") -> Any:
-        return self.lab.model(self.unit.model, self.got("trained"), role)
+        return self.study.model(self.unit.model, self.got("trained"), role)
 
     def retrained(self, added: Pair) -> Any:
         """The original, trained further on the training set and the added examples."""
-        x, y = (np.concatenate(parts) for parts in zip(self.lab.train, added, strict=True))
-        return self.lab.fit(self.unit.model, self.got("trained"), (x, y), self.size.retraining_epochs, self.seed)
+        x, y = (np.concatenate(parts) for parts in zip(self.study.train, added, strict=True))
+        return self.study.fit(self.unit.model, self.got("trained"), (x, y), self.size.retraining_epochs, self.seed)
 
     def from_scratch(self, examples: Pair, epochs: int, salt: int = 0, name: str | None = None) -> Any:
         name, seed = name or self.unit.model, self.seed + salt
-        return self.lab.fit(name, self.lab.initial_weights(name, seed), examples, epochs, seed)
+        return self.study.fit(name, self.study.initial_weights(name, seed), examples, epochs, seed)
 
 
 def weights_of(model: Any) -> Weights:
     return keras_model(model).get_weights()
 
 
-def _perform(lab: Lab, task: tuple[Unit, dict[str, Arrays]]) -> tuple[list[list[Any]], Arrays, float]:
-    trial, started = Trial(lab, *task), time.perf_counter()
+def _perform(study: StudyContext, task: tuple[Unit, dict[str, Arrays]]) -> tuple[list[list[Any]], Arrays, float]:
+    trial, started = Trial(study, *task), time.perf_counter()
     trial.unit.work(trial)
     return trial.rows, trial.arrays, time.perf_counter() - started
 
 
 def run(
-    lab: Lab, units: list[Unit], folder: Path, identity: dict[str, str], ray: str | None, verbose: bool
+    study: StudyContext, units: list[Unit], folder: Path, identity: dict[str, str], ray: str | None, verbose: bool
 ) -> tuple[list[list[Any]], dict[str, float]]:
     """(the rows of all the units, the seconds that each kind took). Only those not yet in the folder are run."""
     headers: dict[Unit, dict[str, Any]] = {}
@@ -118,7 +118,9 @@ def run(
         for depth in sorted({unit.depth for unit in waiting}):
             ready = [unit for unit in waiting if unit.depth == depth]
             tasks = ((unit, {name: arrays_of(need) for name, need in unit.needs.items()}) for unit in ready)
-            done: Iterator[Any] = cluster.map(_perform, lab, tasks) if cluster else (_perform(lab, t) for t in tasks)
+            done: Iterator[Any] = (
+                cluster.map(_perform, study, tasks) if cluster else (_perform(study, t) for t in tasks)
+            )
             for unit, (rows, arrays, seconds) in zip(ready, done, strict=True):
                 headers[unit] = {"identity": identity, "rows": rows, "seconds": seconds}
                 storage.save_arrays(folder / unit.file, _KIND, _VERSION, headers[unit], arrays)

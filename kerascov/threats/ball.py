@@ -18,10 +18,10 @@ _GRID_TOLERANCE = 1e-3  # of one level: far above float32 rounding, far below a 
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
+class LpBall:
     """The ball ‖δ / radius‖ ≤ 1 around an input, cut by the box [low, high].
 
-    Pass `arrays` to a compiled function as shared data and rebuild `Region(norm, arrays)` there, so that
+    Pass `arrays` to a compiled function as shared data and rebuild `LpBall(norm, arrays)` there, so that
     a new budget needs no new trace. Every array has the shape of one input, except after `only`.
     """
 
@@ -29,7 +29,7 @@ class Region:
     arrays: dict[str, Tensor]
 
     @classmethod
-    def of(cls, threat: Threat, shape: tuple[int, ...]) -> "Region":
+    def of(cls, threat: Threat, shape: tuple[int, ...]) -> "LpBall":
         space = threat.space
         low, high = array_bounds(space, shape)
         for_all = threat.mask is not None and mask_by_input(threat, shape) is None
@@ -53,12 +53,12 @@ class Region:
     def high(self) -> Tensor:
         return self.arrays["high"]
 
-    def only(self, free: Tensor | None) -> "Region":
+    def only(self, free: Tensor | None) -> "LpBall":
         """With each input's own features held still where `free`, which has a row per input, is False."""
         if free is None:
             return self
         free = ops.cast(free, "float32")
-        return Region(self.norm, {**self.arrays, "radius": self.radius * free, "free": self.arrays["free"] * free})
+        return LpBall(self.norm, {**self.arrays, "radius": self.radius * free, "free": self.arrays["free"] * free})
 
     def relative(self, delta: Tensor) -> Tensor:
         """A change in units of the budget; 0 for features that may not change."""
@@ -178,7 +178,7 @@ def check_inputs(threat: Threat, x: np.ndarray, first: int = 0) -> None:
     """Refuse clean inputs that the threat does not describe. `first` is the index of x[0]."""
     check_bounds(threat.space, x, first)
     if threat.levels is not None:
-        region = Region.of(threat, x.shape[1:])
+        region = LpBall.of(threat, x.shape[1:])
         position = (x - region.low) / region.arrays["level"]
         off = (np.abs(position - np.round(position)) > 10 * _GRID_TOLERANCE) & (region.radius > 0)
         if off.any():

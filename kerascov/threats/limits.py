@@ -8,38 +8,38 @@ import numpy as np
 from kerascov import backend
 from kerascov.core.errors import InputError, warn
 from kerascov.models import data
-from kerascov.models.bound import Subject
-from kerascov.threats.ball import Region, check_inputs
+from kerascov.models.bound import BoundModel
+from kerascov.threats.ball import LpBall, check_inputs
 from kerascov.threats.lp import Threat, for_inputs, mask_by_input
 from kerascov.threats.space import InputSpace, array_bounds
 
 
-def region_of(subject: Subject, threat: Threat) -> Region:
+def region_of(bound: BoundModel, threat: Threat) -> LpBall:
     """The threat's region, on whole numbers if the model takes no others."""
-    region = Region.of(threat, subject.shape)
+    region = LpBall.of(threat, bound.shape)
     arrays = dict(region.arrays)
-    if subject.integer_type:
-        level, ends = arrays.get("level", np.ones_like(region.low)), np.iinfo(subject.integer_type)
+    if bound.integer_type:
+        level, ends = arrays.get("level", np.ones_like(region.low)), np.iinfo(bound.integer_type)
         if not np.allclose(level, np.maximum(np.rint(level), 1), rtol=0, atol=1e-3):
             raise InputError(
-                f"The model takes {subject.integer_type}, but levels={threat.levels} gives values that are not whole "
+                f"The model takes {bound.integer_type}, but levels={threat.levels} gives values that are not whole "
                 "numbers. Leave out levels=: whole numbers are then used."
             )
         low, high = np.ceil(region.low - 1e-3), np.floor(region.high + 1e-3)
         whole = {"level": np.rint(level), "low": np.maximum(low, ends.min), "high": np.minimum(high, ends.max)}
         arrays |= {name: array.astype(np.float32) for name, array in whole.items()}
-    rules = list(subject.padding.values())
-    if len(rules) == 1 and rules[0].value is not None and len(subject.shape) > 1:
+    rules = list(bound.padding.values())
+    if len(rules) == 1 and rules[0].value is not None and len(bound.shape) > 1:
         arrays["padding"] = np.float32(rules[0].value)
-    return Region(region.norm, arrays)
+    return LpBall(region.norm, arrays)
 
 
-def real_features(subject: Subject, x: Any) -> np.ndarray | None:
+def real_features(bound: BoundModel, x: Any) -> np.ndarray | None:
     """False at the padding of inputs x, shaped like their perturbed values. None for a model without padding."""
-    if not subject.padding:
+    if not bound.padding:
         return None
-    key = "padding", subject.key, tuple(subject.padding.items())
-    return backend.compile(lambda rows, _: subject.real_features(*rows), subject.model, key=key)(subject.split(x))
+    key = "padding", bound.key, tuple(bound.padding.items())
+    return backend.compile(lambda rows, _: bound.real_features(*rows), bound.model, key=key)(bound.split(x))
 
 
 def without_padding(space: InputSpace, values: np.ndarray, real: np.ndarray | None) -> np.ndarray:
@@ -50,28 +50,28 @@ def without_padding(space: InputSpace, values: np.ndarray, real: np.ndarray | No
     return np.where(real, values, np.where(np.isfinite(low), low, np.minimum(values, high)))
 
 
-def free_features(subject: Subject, threat: Threat, batch: data.Batch) -> np.ndarray | None:
+def free_features(bound: BoundModel, threat: Threat, batch: data.Batch) -> np.ndarray | None:
     """Check clean inputs against the threat, and say which of their values may change. None if all inputs are alike."""
-    real = real_features(subject, batch.x)
-    check_inputs(threat, without_padding(threat.space, subject.split(batch.x)[0], real), batch.first)
-    return with_mask(subject, threat, batch, real)
+    real = real_features(bound, batch.x)
+    check_inputs(threat, without_padding(threat.space, bound.split(batch.x)[0], real), batch.first)
+    return with_mask(bound, threat, batch, real)
 
 
-def with_mask(subject: Subject, threat: Threat, batch: data.Batch, real: np.ndarray | None) -> np.ndarray | None:
+def with_mask(bound: BoundModel, threat: Threat, batch: data.Batch, real: np.ndarray | None) -> np.ndarray | None:
     """`real_features`, narrowed by the batch's rows of a mask per input."""
-    mask = mask_by_input(threat, subject.shape)
+    mask = mask_by_input(threat, bound.shape)
     if mask is None:
         return real
     if len(mask) < batch.first + batch.size:
         raise _wrong_length(len(mask), f"at least {batch.first + batch.size:,}")
-    return np.broadcast_to(mask[batch.indices], (batch.size, *subject.shape)) & (True if real is None else real)
+    return np.broadcast_to(mask[batch.indices], (batch.size, *bound.shape)) & (True if real is None else real)
 
 
-def check_mask(subject: Subject, threat: Threat, x: Any) -> None:
+def check_mask(bound: BoundModel, threat: Threat, x: Any) -> None:
     """A mask per input needs a row for each of the data x."""
-    if (mask := mask_by_input(threat, subject.shape)) is None:
+    if (mask := mask_by_input(threat, bound.shape)) is None:
         return
-    if (inputs := data.length(x, subject.model)) not in (None, len(mask)):
+    if (inputs := data.length(x, bound.model)) not in (None, len(mask)):
         raise _wrong_length(len(mask), f"{inputs:,}")
     if data.is_stream(x):
         warn("The rows of mask= are matched with a dataset by position, so it must not be shuffled.")
@@ -82,7 +82,7 @@ def for_rows(model: Any, x: Any, threat: Threat, rows: Any) -> Threat:
     if threat.mask is None or threat.mask.ndim < 2:
         return threat
     try:
-        return for_inputs(threat, Subject(model, next(data.batches(model, x)).x).shape, rows)
+        return for_inputs(threat, BoundModel(model, next(data.batches(model, x)).x).shape, rows)
     except IndexError:
         raise _wrong_length(len(threat.mask), "more") from None
 

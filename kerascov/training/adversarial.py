@@ -15,14 +15,14 @@ from kerascov.backend.predicting import as_fit, overridden
 from kerascov.core import losses, random
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.models.checks import Trainer, keras_model
 from kerascov.threats import limits
-from kerascov.threats.ball import Region, check_inputs
+from kerascov.threats.ball import LpBall, check_inputs
 from kerascov.threats.lp import Threat, check_threat, for_inputs, mask_by_input
 from kerascov.training import perturbations
-from kerascov.training.inner import Inner, divergence
-from kerascov.training.monitors import ValidateAverages, Watch
+from kerascov.training.inner import InnerAttack, divergence
+from kerascov.training.monitors import CollapseMonitor, ValidateAverages
 from kerascov.training.schedule import Schedule
 
 _ATTACKED = "kerascov_attacked"
@@ -81,7 +81,7 @@ class AdversarialTraining(Trainer, keras.Model):
         eps = max(float(np.max(threat.eps)), 1e-30)
         self._size = min(2 / self.steps, 1.25) if step_size is None else real_number("step_size", step_size, 0) / eps
         self._may_remember = method == "pgd" and steps is None and step_size is None
-        self._memory: perturbations.Memory | None = None
+        self._perturbations: perturbations.PerturbationCache | None = None
         self.beta = real_number("beta", beta, 0)
         self.warmup = real_number("warmup", warmup, 0, 1)
         self.overshoot = real_number("overshoot", overshoot, 0)
@@ -90,7 +90,7 @@ class AdversarialTraining(Trainer, keras.Model):
         self.stop_reason: str | None = None
         self._spec = None if model is self.model else model
         self._schedule = Schedule()
-        self._subject: Subject | None = None
+        self._bound_model: BoundModel | None = None
         self.built = True
 
     def compile(self, optimizer: Any = None, loss: Any = None, **options: Any) -> None:
@@ -130,7 +130,7 @@ class AdversarialTraining(Trainer, keras.Model):
     @property
     def non_trainable_variables(self) -> list[Any]:
         """On JAX, only these are carried from step to step."""
-        return [*super().non_trainable_variables, *([self._memory.variable] if self._memory else [])]
+        return [*super().non_trainable_variables, *([self._perturbations.variable] if self._perturbations else [])]
 
     def _rows(self, x: Any, epochs: int, steps_per_epoch: int | None) -> np.ndarray | None:
         """The row numbers of arrays, if inputs will be remembered. A dataset may never repeat an input."""
@@ -148,13 +148,13 @@ class AdversarialTraining(Trainer, keras.Model):
     def _remember(self, count: int, visits: float) -> bool:
         shape = self._region.radius.shape
         steps = self._may_remember and perturbations.steps_for(count, shape, visits)
-        self._memory = perturbations.Memory(count, shape, steps) if steps else None
-        return self._memory is not None
+        self._perturbations = perturbations.PerturbationCache(count, shape, steps) if steps else None
+        return self._perturbations is not None
 
     def _forget(self) -> None:
-        if self._memory is not None:
+        if self._perturbations is not None:
             getattr(self, "jax_state_sync", lambda: None)()  # after an interrupt, the weights are still in the loop
-            self._memory = self.train_function = self.test_function = None
+            self._perturbations = self.train_function = self.test_function = None
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("_use_cached_eval_dataset"):
@@ -201,9 +201,9 @@ class AdversarialTraining(Trainer, keras.Model):
         rows = np.unique(np.linspace(0, first.size - 1, _SAMPLE).astype(int))
         sample = data.Batch(data.take(first.x, rows), data.take(first.y, rows), 0)
         threat = for_inputs(self.threat, self._bound.shape, rows)
-        watch = Watch(self._spec or self.model, sample, threat, self.restore_best, self.seed)
+        monitor = CollapseMonitor(self._spec or self.model, sample, threat, self.restore_best, self.seed)
         swapping = any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in theirs)
-        return [watch] if swapping else [watch, ValidateAverages()]
+        return [monitor] if swapping else [monitor, ValidateAverages()]
 
     def _bind(self, x: Any, y: Any) -> tuple[Any, data.Batch]:
         """Check the data and learn the model's head from it. Returns x, unconsumed, and its first rows."""
@@ -231,21 +231,21 @@ class AdversarialTraining(Trainer, keras.Model):
         return sample  # type: ignore[return-value]
 
     def _look_at(self, x: Any) -> None:
-        before = self._subject
-        self._subject = Subject(self._spec or self.model, x, classes_for="Adversarial training", in_fit=True)
-        self._region = limits.region_of(self._subject, self.threat)
-        if before is not None and not before.is_same_function(self._subject):
+        before = self._bound_model
+        self._bound_model = BoundModel(self._spec or self.model, x, classes_for="Adversarial training", in_fit=True)
+        self._region = limits.region_of(self._bound_model, self.threat)
+        if before is not None and not before.is_same_function(self._bound_model):
             self.train_function = self.test_function = self.predict_function = None
 
     @property
-    def _bound(self) -> Subject:
-        if self._subject is None:
+    def _bound(self) -> BoundModel:
+        if self._bound_model is None:
             raise InputError("The trainer has seen no data yet. Call fit() or evaluate().")
-        return self._subject
+        return self._bound_model
 
     @property
     def _mean_steps(self) -> float:
-        return self._memory.steps if self._memory else self.steps
+        return self._perturbations.steps if self._perturbations else self.steps
 
     # The rest is traced.
 
@@ -257,37 +257,37 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def _attacked(self, batch: Any, training: bool) -> Any:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        (x, rows, free), subject, truth = perturbations.unannotated(x), self._bound, self._truth(y)
-        x0, context = subject.split(x)
+        (x, rows, free), bound, truth = perturbations.unannotated(x), self._bound, self._truth(y)
+        x0, other_inputs = bound.split(x)
         x0, classes = ops.cast(x0, "float32"), losses.predicted(truth)
         first, share = backend.native.place_in_batch(ops.shape(x0)[0])
         keys = random.fold(first + ops.cumsum(ops.ones_like(classes)), int(random.keys(self.seed, np.arange(1))[0]))
         with backend.fast_kernels():
-            clean = subject.logits(x0, context)
-        region = self._region.only(free).only(subject.real_features(x0, context) if subject.padding else None)
-        inner = Inner(subject, region, x0, context, classes, clean, keys)
+            clean = bound.logits(x0, other_inputs)
+        region = self._region.only(free).only(bound.real_features(x0, other_inputs) if bound.padding else None)
+        inner = InnerAttack(bound, region, x0, other_inputs, classes, clean, keys)
         if training:
             progress = self._schedule.progress(self.optimizer.iterations)
             scale = self.overshoot * ops.minimum(progress / max(self.warmup, 1e-9), 1.0)
-            region = Region(region.norm, {**region.arrays, "radius": scale * region.radius})
+            region = LpBall(region.norm, {**region.arrays, "radius": scale * region.radius})
             inner = dataclasses.replace(inner, region=region, keys=random.fold(keys, self.optimizer.iterations))
             attacked = self._perturb(inner, rows)
         else:
             attacked = inner.ascend(inner.random_start(), _VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS)
-        if not training or subject.padding:  # validation gives a figure, so its points keep to the threat's levels
+        if not training or bound.padding:  # validation gives a figure, so its points keep to the threat's levels
             attacked = inner.region.snap(attacked, x0)
-        correct = _is_right(subject.decision(clean), classes)
+        correct = _is_right(bound.decision(clean), classes)
         inputs = {
-            _ATTACKED: subject.join(attacked, context),
-            "clean": subject.join(x0, context),
+            _ATTACKED: bound.join(attacked, other_inputs),
+            "clean": bound.join(x0, other_inputs),
             "correct": correct,
             "share": ops.convert_to_tensor(share),
         }
         return keras.utils.pack_x_y_sample_weight(inputs, y, weights)
 
-    def _perturb(self, inner: Inner, rows: Tensor | None) -> Tensor:
-        if self._memory is not None and rows is not None:
-            return self._memory.ascend(inner, rows)
+    def _perturb(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
+        if self._perturbations is not None and rows is not None:
+            return self._perturbations.ascend(inner, rows)
         if self.method == "trades":
             return inner.ascend(inner.close_start(), self.steps, self._size, against_clean=True)
         return inner.ascend(inner.random_start(), self.steps, self._size)

@@ -18,7 +18,7 @@ from kerascov.coverage import Criterion
 from kerascov.evaluation.cascade import Attacks, check_attacks
 from kerascov.fuzzing import Fuzzer
 from kerascov.models import data as batching
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.models.checks import keras_model
 from kerascov.models.clone import copy_of
 from kerascov.runtime.identity import described, exact_repr, wrapper_settings
@@ -30,9 +30,9 @@ from kerascov.threats.limits import for_rows, mask_rows, real_features, without_
 from kerascov.threats.lp import Threat, check_threat, for_inputs, mask_by_input
 from kerascov.training.checkpoint import checksum
 from kerascov.training.history import Hardened, Round
-from kerascov.training.retraining import Feed, Retrainer
-from kerascov.training.round_metrics import Judge, overlap, robot_cases, successes
-from kerascov.training.rounds import Limits, Rounds, Supply
+from kerascov.training.retraining import Retrainer, RoundDataset
+from kerascov.training.round_metrics import RoundEvaluator, overlap, robot_cases, successes
+from kerascov.training.rounds import CaseGenerator, Limits, Rounds
 
 _SELECTORS = {
     "be_st": ("fol", "be_st"),
@@ -118,7 +118,7 @@ def harden(
     batch_size = whole_number("batch_size", batch_size)
     if updates is None:
         updates = math.ceil(np.clip(_PASSES_OVER_THE_DATA * train.size, *_EXAMPLES_PER_ROUND) / batch_size)
-    feed = Feed(train.x, train.y, whole_number("updates", updates), batch_size, attacked, seed, mask)
+    batches = RoundDataset(train.x, train.y, whole_number("updates", updates), batch_size, attacked, seed, mask)
     warnings = []
     if shared := overlap(train.x, validation.x):
         warnings.append(
@@ -128,17 +128,19 @@ def harden(
 
     working = copy_of(model, batching.take(validation.x, slice(8)))
     trainer = Retrainer(working, threat, seed=seed)
-    trainer.case_rows = feed.case_rows
+    trainer.case_rows = batches.case_rows
     trainer.compile(optimizer or (None if attacked else keras.optimizers.Adam()))
     trainer.optimizer.build(trainer.trainable_variables)
-    trainer._bind(feed, None)
+    trainer._bind(batches, None)
     warnings += trainer._doubts()
     for message in warnings:
         warn(message)
-    feed.numbered = attacked and trainer._remember(train.size, limits.rounds * len(feed) * batch_size / train.size)
-    rows, steps = batch_size + feed.case_rows, math.ceil(batch_size * trainer._mean_steps) if attacked else 0
-    judge = Judge(working, train.x, validation, of_validation, attacks, seed)
-    loop = Rounds(working, feed, supply, judge, limits, Cost(2 * rows + steps, rows + steps))
+    batches.numbered = attacked and trainer._remember(
+        train.size, limits.rounds * len(batches) * batch_size / train.size
+    )
+    rows, steps = batch_size + batches.case_rows, math.ceil(batch_size * trainer._mean_steps) if attacked else 0
+    judge = RoundEvaluator(working, train.x, validation, of_validation, attacks, seed)
+    loop = Rounds(working, batches, supply, judge, limits, Cost(2 * rows + steps, rows + steps))
     call = {
         "model": checksum(keras_model(model).get_weights()),
         "data": checksum((train.x, train.y, validation.x, validation.y)),
@@ -160,7 +162,7 @@ def harden(
         "attacks": repr(attacks),
     }
     loop.begin(trainer, None if checkpoint is None else Path(checkpoint), call)
-    stop_reason = loop.stop_reason() or _train(trainer, feed, loop, callbacks, limits.rounds, verbose)
+    stop_reason = loop.stop_reason() or _train(trainer, batches, loop, callbacks, limits.rounds, verbose)
 
     keras_model(working).set_weights(loop.best_weights)
     doubts = [*loop.warnings, *_static_only(loop.history)]
@@ -187,12 +189,14 @@ def harden(
     )
 
 
-def _train(trainer: Retrainer, feed: Feed, loop: Rounds, callbacks: Sequence[Any], rounds: int, verbose: bool) -> str:
+def _train(
+    trainer: Retrainer, batches: RoundDataset, loop: Rounds, callbacks: Sequence[Any], rounds: int, verbose: bool
+) -> str:
     done = len(loop.history) - 1
     try:
-        with progress("Hardening", (rounds - done) * len(feed), verbose) as loop.advance:
+        with progress("Hardening", (rounds - done) * len(batches), verbose) as loop.advance:
             trainer.fit(
-                feed,
+                batches,
                 epochs=rounds,
                 initial_epoch=done,
                 shuffle=False,
@@ -208,17 +212,17 @@ def _labelled(name: str, model: Any, data: Any, threat: Threat) -> batching.Batc
     whole = batching.whole(model, *batching.unpack(data))
     if whole.y is None:
         raise InputError(f"{name} needs labels. Pass (x, y), or a dataset of such pairs.")
-    subject = Subject(model, whole.x, classes_for="harden")
-    values, real = subject.split(whole.x)[0], real_features(subject, whole.x)
+    bound = BoundModel(model, whole.x, classes_for="harden")
+    values, real = bound.split(whole.x)[0], real_features(bound, whole.x)
     check_inputs(threat, without_padding(threat.space, values, real))
-    return whole._replace(y=subject.labels(whole.y))
+    return whole._replace(y=bound.labels(whole.y))
 
 
 def _threats(
     model: Any, threat: Threat, train: batching.Batch, validation: batching.Batch
 ) -> tuple[Threat, Threat, np.ndarray | None]:
     """(the threat to the training data, that to the validation data, the former's mask if it has a row per input)."""
-    shape = Subject(model, train.x).shape
+    shape = BoundModel(model, train.x).shape
     if (mask := mask_by_input(threat, shape)) is None:
         return threat, threat, None
     first, second = mask_rows(len(mask), train.size, validation.size)
@@ -252,7 +256,7 @@ def _supply(
     seeds: int,
     most: int,
     seed: int,
-) -> Supply:
+) -> CaseGenerator:
     by, strategy = ("", "") if callable(selector) else _SELECTORS[one_of("selector", selector, _SELECTORS)]
 
     def generate(one: Any, model: Any, x: Any, y: np.ndarray, seed: int) -> Any:

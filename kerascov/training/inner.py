@@ -7,8 +7,8 @@ from keras import ops
 from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.core import losses, random
-from kerascov.models.bound import Subject
-from kerascov.threats.ball import Region
+from kerascov.models.bound import BoundModel
+from kerascov.threats.ball import LpBall
 
 
 def divergence(logits: Tensor, other: Tensor) -> Tensor:
@@ -18,27 +18,27 @@ def divergence(logits: Tensor, other: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Inner:
+class InnerAttack:
     """One batch to perturb, in inference mode. Unlike a measuring attack it keeps the last point, unjudged."""
 
-    subject: Subject
-    region: Region
+    bound: BoundModel
+    region: LpBall
     x0: Tensor
-    context: list[Tensor]
+    other_inputs: list[Tensor]
     y: Tensor
     clean_logits: Tensor
     keys: Tensor
 
-    def rows(self, part: slice) -> "Inner":
+    def rows(self, part: slice) -> "InnerAttack":
         def of_rows(array: Tensor) -> Tensor:
             return array[part] if len(array.shape) == len(self.x0.shape) else array
 
-        context = [tensor[part] for tensor in self.context]
-        return Inner(
-            self.subject,
-            Region(self.region.norm, {name: of_rows(array) for name, array in self.region.arrays.items()}),
+        other_inputs = [tensor[part] for tensor in self.other_inputs]
+        return InnerAttack(
+            self.bound,
+            LpBall(self.region.norm, {name: of_rows(array) for name, array in self.region.arrays.items()}),
             self.x0[part],
-            context,
+            other_inputs,
             self.y[part],
             self.clean_logits[part],
             self.keys[part],
@@ -54,9 +54,9 @@ class Inner:
 
     def gradient(self, x: Tensor, against_clean: bool = False) -> Tensor:
         def loss(x: Tensor) -> tuple[Tensor, tuple[()]]:
-            logits = self.subject.logits(x, self.context)
+            logits = self.bound.logits(x, self.other_inputs)
             values = divergence(self.clean_logits, logits) if against_clean else losses.soft_margin(logits, self.y)
-            return self.subject.loss_scale * values, ()
+            return self.bound.loss_scale * values, ()
 
         with backend.fast_kernels():
             gradient = backend.value_and_grad(loss, x)[2]

@@ -10,7 +10,7 @@ from kerascov.attacks import PGD
 from kerascov.callbacks.averaging import averaged_updates, averages_in
 from kerascov.core.errors import NotFinite, warn
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.threats.lp import Threat
 
 _CATASTROPHIC_DROP = 0.2
@@ -25,8 +25,8 @@ _REMEDIES = {
 
 def collapsed(model: Any, sample: data.Batch) -> bool:
     """Whether the model gives one class to inputs that have several."""
-    subject = Subject(model, sample.x)
-    return len(np.unique(subject.predict(sample.x))) == 1 < len(np.unique(subject.labels(sample.y)))
+    bound = BoundModel(model, sample.x)
+    return len(np.unique(bound.predict(sample.x))) == 1 < len(np.unique(bound.labels(sample.y)))
 
 
 def _as_fit_leaves(trainer: Any) -> contextlib.AbstractContextManager[None]:
@@ -44,7 +44,7 @@ class ValidateAverages(keras.callbacks.Callback):
         self._swap.close()
 
 
-class Watch(keras.callbacks.Callback):
+class CollapseMonitor(keras.callbacks.Callback):
     def __init__(self, judged: Any, sample: data.Batch, threat: Threat, restore_best: bool, seed: int) -> None:
         super().__init__()
         self._judged, self._sample, self._restore_best, self._seed = judged, sample, restore_best, seed

@@ -8,7 +8,7 @@ from keras import ops
 
 from kerascov import backend
 from kerascov.backend import Tensor
-from kerascov.training.inner import Inner
+from kerascov.training.inner import InnerAttack
 
 INPUTS, ROWS, FREE = "kerascov_inputs", "kerascov_rows", "kerascov_free"
 _MOST_BYTES = 1 << 30
@@ -34,7 +34,7 @@ def unannotated(x: Any) -> tuple[Any, Tensor | None, Tensor | None]:
     return (x[INPUTS], x.get(ROWS), x.get(FREE)) if isinstance(x, dict) and INPUTS in x else (x, None, None)
 
 
-class Memory:
+class PerturbationCache:
     """Holds perturbations in units of the budget, so that they grow with it. It is no weight of the trainer."""
 
     def __init__(self, count: int, shape: tuple[int, ...], steps: int) -> None:
@@ -43,7 +43,7 @@ class Memory:
             lambda: keras.Variable("zeros", (count, *shape), "float16", trainable=False, autocast=False)
         )
 
-    def ascend(self, inner: Inner, rows: Tensor) -> Tensor:
+    def ascend(self, inner: InnerAttack, rows: Tensor) -> Tensor:
         last = ops.cast(backend.native.gather(self.variable, rows), "float32")
         x = inner.ascend(inner.region.project(inner.x0 + last * inner.region.radius, inner.x0), self.steps, _STEP_SIZE)
         backend.native.scatter(self.variable, rows, ops.cast(inner.region.relative(x - inner.x0), "float16"))

@@ -11,13 +11,13 @@ from kerascov.models import data
 from kerascov.models.checks import as_tensors
 from kerascov.training import perturbations
 from kerascov.training.adversarial import AdversarialTraining
-from kerascov.training.inner import Inner
+from kerascov.training.inner import InnerAttack
 
 # The share of a batch that is selected cases, when the rest is attacked afresh.
 _CASE_SHARE = 0.1
 
 
-class Feed(keras.utils.PyDataset):
+class RoundDataset(keras.utils.PyDataset):
     """One round's batches, from the training data and the cases selected so far.
 
     With `attacked`, each batch ends in `case_rows` cases. Without, cases are appended to the training data.
@@ -78,12 +78,12 @@ class Retrainer(AdversarialTraining):
         return []  # harden judges each round itself
 
     def _checked_sample(self, x: Any, y: Any) -> data.Batch:
-        return super()._checked_sample(*(data.take(x.train, slice(8)) if isinstance(x, Feed) else (x, y)))
+        return super()._checked_sample(*(data.take(x.train, slice(8)) if isinstance(x, RoundDataset) else (x, y)))
 
     def _masks(self, *parts: Any) -> list[Any]:
         return [None] * len(parts)  # the feed adds them
 
-    def _perturb(self, inner: Inner, rows: Tensor | None) -> Tensor:
+    def _perturb(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
         if not self.case_rows:
             return inner.x0
         part = slice(-self.case_rows)

@@ -14,7 +14,7 @@ from kerascov.evaluation import evaluate
 from kerascov.evaluation.cascade import Attacks
 from kerascov.evaluation.fol import fol_after_attack, robot_pgd
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from kerascov.threats import limits
 from kerascov.threats.lp import Threat
 from kerascov.training.monitors import collapsed
@@ -55,7 +55,7 @@ def overlap(train: Any, validation: Any) -> int:
     return int(np.isin(hashes(validation), hashes(train)).sum())
 
 
-class Judge:
+class RoundEvaluator:
     """Scores a model on the validation data. The static examples are made once, against `original`."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Judge:
         covered = coverage.measure(model, x, reference=self._reference)
         static = math.nan
         if len(self._static_y):
-            static = float(np.mean(Subject(model, x).predict(self._static_x) == self._static_y))
+            static = float(np.mean(BoundModel(model, x).predict(self._static_x) == self._static_y))
         figures = {
             "clean_accuracy": result.clean_accuracy,
             "robust_accuracy": result.robust_accuracy,

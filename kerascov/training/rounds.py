@@ -18,11 +18,11 @@ from kerascov.models.checks import keras_model
 from kerascov.runtime.progress import Advance
 from kerascov.training.checkpoint import Checkpoint
 from kerascov.training.history import Round
-from kerascov.training.retraining import Feed
-from kerascov.training.round_metrics import Judge
+from kerascov.training.retraining import RoundDataset
+from kerascov.training.round_metrics import RoundEvaluator
 
 # Given the model and the round's number: (x, y) to add, how many were generated, and the cost.
-Supply = Callable[[Any, int], tuple[Any, np.ndarray, int, Cost]]
+CaseGenerator = Callable[[Any, int], tuple[Any, np.ndarray, int, Cost]]
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,16 @@ class Rounds(keras.callbacks.Callback):
     """Generates and selects before each epoch, and judges after it."""
 
     def __init__(
-        self, judged: Any, feed: Feed, supply: Supply, judge: Judge, limits: Limits, update_cost: Cost
+        self,
+        judged: Any,
+        batches: RoundDataset,
+        supply: CaseGenerator,
+        judge: RoundEvaluator,
+        limits: Limits,
+        update_cost: Cost,
     ) -> None:
         super().__init__()
-        self._judged, self._feed, self._supply, self._judge = judged, feed, supply, judge
+        self._judged, self._batches, self._supply, self._judge = judged, batches, supply, judge
         self._limits, self._update_cost = limits, update_cost
         self._passes, self._started = judge.cost, time.perf_counter() - judge.cost.seconds
         self._judging, self._counts = Cost(), (0, 0)
@@ -69,7 +75,7 @@ class Rounds(keras.callbacks.Callback):
         for variables, values in zip(self._variables(), (saved.variables, saved.optimizer), strict=True):
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
-        self._feed.cases = tree.pack_sequence_as(self._feed.cases, saved.cases)
+        self._batches.cases = tree.pack_sequence_as(self._batches.cases, saved.cases)
         self.history, self.best_round = saved.history, saved.best_round
         self.best_weights, self.warnings = saved.best_weights, saved.warnings
         self._passes = saved.history[-1].cost
@@ -94,19 +100,19 @@ class Rounds(keras.callbacks.Callback):
         return bool(self.history) and self.history[0].clean_accuracy - clean > self._limits.max_clean_drop + 1e-9
 
     def _variables(self) -> tuple[list[Any], list[Any]]:
-        remembered = [self.model._memory.variable] if self.model._memory else []
+        remembered = [self.model._perturbations.variable] if self.model._perturbations else []
         return [*self.model.model.variables, *remembered], self.model.optimizer.variables
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         x, y, generated, cost = self._supply(self._judged, epoch)
-        self._feed.add(x, y)
-        self._feed.start_round(epoch)
+        self._batches.add(x, y)
+        self._batches.start_round(epoch)
         self._passes, self._counts = self._passes + cost, (generated, len(y))
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._passes += self._update_cost
         self.advance(1)
-        if batch + 1 < len(self._feed) and (reason := self._out_of_budget()):
+        if batch + 1 < len(self._batches) and (reason := self._out_of_budget()):
             self._cut, self.model.stop_training = reason, True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -142,7 +148,7 @@ class Rounds(keras.callbacks.Callback):
         if self._file is not None and not self._cut:
             path, call = self._file
             variables, optimizer = ([variable.numpy() for variable in group] for group in self._variables())
-            cases = tree.flatten(self._feed.cases)
+            cases = tree.flatten(self._batches.cases)
             Checkpoint(
                 call, self.history, self.best_round, self.warnings, variables, optimizer, self.best_weights, cases
             ).save(path)

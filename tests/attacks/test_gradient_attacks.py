@@ -72,8 +72,8 @@ def test_apgd_follows_a_plain_numpy_version():
     x0, threat = gallery.uniform(6)[:12], kc.Threat(0.5, "l2", (-5, 5))
 
     class FixedStart(APGD):
-        def _start(self, scene):
-            x, memory = scene.x0 + 0.1, super()._start(scene)[1]
+        def start(self, scene):
+            x, memory = scene.x0 + 0.1, super().start(scene)[1]
             return x, {**memory, "previous": x}
 
     def loss(x):

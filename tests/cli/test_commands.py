@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import kerascov as kc
-from kerascov.cli.inputs import Bench
+from kerascov.cli.inputs import Preprocessor
 from kerascov.cli.options import DataOptions
 from tests import gallery
 
@@ -37,7 +37,7 @@ def inside(files, monkeypatch):
 def test_every_form_of_the_data_gives_the_same_inputs(files, fashion):
     x, y = (array[:100] for array in fashion[1])
     for name in ("data.npz", "images", "pixels.csv"):
-        found = Bench(files / "model.keras", DataOptions(label_column="1"), 0).read(files / name)
+        found = Preprocessor(files / "model.keras", DataOptions(label_column="1"), 0).read(files / name)
         rows = [int(name[3:-4]) for name in found.names] if found.names else slice(None)
         np.testing.assert_allclose(found.x, x[rows], atol=1e-7)
         np.testing.assert_array_equal(found.y, y[rows])
@@ -53,17 +53,17 @@ def test_every_form_of_the_data_gives_the_same_inputs(files, fashion):
     ],
 )
 def test_eps_is_in_the_users_pixel_units(options, eps, radius, files, fashion):
-    bench = Bench(files / "model.keras", DataOptions(**options), 0)
-    np.testing.assert_allclose(bench.read(files / "data.npz").x, 4 * fashion[1][0][:100] - 2, atol=1e-6)
-    threat = bench.threat(eps, "linf")
+    preprocessor = Preprocessor(files / "model.keras", DataOptions(**options), 0)
+    np.testing.assert_allclose(preprocessor.read(files / "data.npz").x, 4 * fashion[1][0][:100] - 2, atol=1e-6)
+    threat = preprocessor.threat(eps, "linf")
     assert threat.eps / threat.space.std == pytest.approx(radius / 63.75)
 
 
 def test_a_model_that_rescales_gets_raw_pixels(files, tmp_path):
     stack = keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), keras.layers.Dense(10)
     gallery.sequential((28, 28, 1), *stack).save(tmp_path / "raw.keras")
-    bench = Bench(tmp_path / "raw.keras", DataOptions(), 0)
-    assert (bench.read(files / "data.npz").x.max(), bench.threat(None, "linf").eps) == (255, 8)
+    preprocessor = Preprocessor(tmp_path / "raw.keras", DataOptions(), 0)
+    assert (preprocessor.read(files / "data.npz").x.max(), preprocessor.threat(None, "linf").eps) == (255, 8)
 
 
 def test_the_gate_and_the_comparison(run, trained, fashion):
@@ -140,16 +140,16 @@ def test_a_real_process_prints_no_noise():
 def test_small_counts_are_not_pixels(shape, most, tmp_path):
     x = np.random.default_rng(0).integers(most + 1, size=(9, *shape), dtype="uint8")
     np.save(tmp_path / "x.npy", x)
-    np.testing.assert_array_equal(Bench(None, DataOptions(), 0).read(tmp_path / "x.npy").x, x)
+    np.testing.assert_array_equal(Preprocessor(None, DataOptions(), 0).read(tmp_path / "x.npy").x, x)
 
 
 def test_bounds_taken_from_the_data_widen_for_its_other_part(tmp_path):
     x = np.random.default_rng(0).normal(size=(50, 8, 8)).astype("float32")
     np.savez(tmp_path / "data.npz", x_train=x, x_test=x[:2])
-    bench = Bench(None, DataOptions(), 0)
+    preprocessor = Preprocessor(None, DataOptions(), 0)
     for split in ("test", "train"):
-        bench.read(tmp_path / "data.npz", (split,))
-    assert bench.space.bounds == (x.min(), x.max())
+        preprocessor.read(tmp_path / "data.npz", (split,))
+    assert preprocessor.space.bounds == (x.min(), x.max())
 
 
 def test_the_gate_needs_labels(run, fashion, tmp_path):

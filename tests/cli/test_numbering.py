@@ -7,7 +7,7 @@ from keras import layers
 from PIL import Image
 
 import kerascov as kc
-from kerascov.cli.inputs import Bench
+from kerascov.cli.inputs import Preprocessor
 from kerascov.cli.options import DataOptions
 from tests import gallery
 
@@ -20,7 +20,7 @@ def read(tmp_path):
         model = gallery.sequential((4, 4, 1), layers.Flatten(), layers.Dense(units, "softmax"))
         model.set_weights([np.eye(16, units), np.zeros(units)])
         model.save(tmp_path / "model.keras")
-        found = Bench(tmp_path / "model.keras", DataOptions(**options), 0).read(tmp_path / name)
+        found = Preprocessor(tmp_path / "model.keras", DataOptions(**options), 0).read(tmp_path / name)
         return found.y.tolist(), found.x.reshape(-1, 16).argmax(axis=1).tolist()
 
     return read

@@ -11,7 +11,7 @@ from PIL import Image
 
 import kerascov as kc
 from kerascov.cli import scaling
-from kerascov.cli.inputs import Bench
+from kerascov.cli.inputs import Preprocessor
 from kerascov.cli.options import DataOptions
 from tests import gallery
 
@@ -127,10 +127,10 @@ def read(tmp_path):
     def read(model, x=PIXELS, y=None, **options):
         model.save(tmp_path / "model.keras")
         np.savez(tmp_path / "data.npz", x=x, **({} if y is None else {"y": y}))
-        bench = Bench(tmp_path / "model.keras", DataOptions(**options), 0)
+        preprocessor = Preprocessor(tmp_path / "model.keras", DataOptions(**options), 0)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", kc.KerascovWarning)
-            return round(bench.read(tmp_path / "data.npz").x.max() / PIXELS.max() * 255), bench.doubts
+            return round(preprocessor.read(tmp_path / "data.npz").x.max() / PIXELS.max() * 255), preprocessor.doubts
 
     return read
 
@@ -207,13 +207,13 @@ def test_a_model_that_resizes_sees_each_file_as_predict_would(build, tmp_path):
     (tmp_path / "photos").mkdir()
     for number, photo in enumerate(photos):
         Image.fromarray(photo).save(tmp_path / f"photos/{number}.png")
-    bench = Bench(tmp_path / "model.keras", DataOptions(), 0)
-    x = bench.read(tmp_path / "photos").x
-    assert (x.shape, bench.threat(None, "linf").eps, bench.doubts) == ((2, 16, 16, 3), 8, [])
+    preprocessor = Preprocessor(tmp_path / "model.keras", DataOptions(), 0)
+    x = preprocessor.read(tmp_path / "photos").x
+    assert (x.shape, preprocessor.threat(None, "linf").eps, preprocessor.doubts) == ((2, 16, 16, 3), 8, [])
     model.run_eagerly = True
     expected = np.concatenate([model.predict(photo[None], verbose=0) for photo in photos])
     np.testing.assert_allclose(model.predict(x, verbose=0), expected, atol=1e-4)
-    x = Bench(tmp_path / "model.keras", DataOptions(resize="nearest"), 0).read(tmp_path / "photos").x
+    x = Preprocessor(tmp_path / "model.keras", DataOptions(resize="nearest"), 0).read(tmp_path / "photos").x
     np.testing.assert_array_equal(x[1], Image.fromarray(photos[1]).resize((16, 16), Image.Resampling.NEAREST))
 
 
@@ -221,7 +221,7 @@ def test_resized_images_are_rounded_only_for_png_findings(run, tmp_path):
     brightness(0.5).save(tmp_path / "model.keras")
     (tmp_path / "photos").mkdir()
     Image.fromarray(RNG.integers(120, 140, (19, 21, 3), "uint8")).save(tmp_path / "photos/a.png")
-    x = 255 * Bench(tmp_path / "model.keras", DataOptions(), 0).read(tmp_path / "photos").x
+    x = 255 * Preprocessor(tmp_path / "model.keras", DataOptions(), 0).read(tmp_path / "photos").x
     assert np.abs(x - np.rint(x)).max() > 0.3
     line = ("fuzz", tmp_path / "model.keras", tmp_path / "photos", "--method=noise", "--budget=8")
     assert run(*line, "--out", tmp_path / "found")[0] == 0

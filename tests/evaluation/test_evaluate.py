@@ -9,7 +9,7 @@ from scipy import stats
 
 import kerascov as kc
 from kerascov.attacks import APGD, PGD, Square
-from kerascov.attacks.batch import Job
+from kerascov.attacks.batch import AttackBatch
 from kerascov.models import data
 from tests import gallery
 
@@ -174,18 +174,20 @@ def test_a_curve_says_that_it_had_no_labels_or_no_time(toy):
 
 
 def test_attacked_inputs_are_freed_without_a_garbage_collection(toy, monkeypatch):
-    jobs = []
+    attack_batches = []
 
     def noted(job):
-        jobs.append(weakref.ref(job))
+        attack_batches.append(weakref.ref(job))
         return job
 
     x, attacks = np.random.default_rng(0).random((9, 2)), [PGD(THREAT, 2)]
     kc.evaluate(toy, x, None, THREAT, attacks)  # a trace makes cycles of its own
-    monkeypatch.setattr(Job, "take", lambda job, rows, take=Job.take, **more: noted(take(job, rows, **more)))
+    monkeypatch.setattr(
+        AttackBatch, "take", lambda job, rows, take=AttackBatch.take, **more: noted(take(job, rows, **more))
+    )
     gc.disable()
     try:
         kc.evaluate(toy, iter([x]), None, THREAT, attacks, keep=0)
-        assert jobs and not any(job() for job in jobs)
+        assert attack_batches and not any(job() for job in attack_batches)
     finally:
         gc.enable()

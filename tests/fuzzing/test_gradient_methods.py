@@ -6,7 +6,7 @@ from scipy.special import softmax
 import kerascov as kc
 from kerascov import fuzzing
 from kerascov.fuzzing import adapt, deepxplore, dlfuzz, gradient
-from kerascov.fuzzing.context import Run
+from kerascov.fuzzing.context import FuzzContext
 from kerascov.models import data
 from kerascov.probe.neurons import Layout
 
@@ -16,8 +16,8 @@ W, BIAS = np.array([[2, -1], [-1, 1], [0, 2]]), np.array([0, 0, -0.5])
 
 def one_step(fuzzer, model, x, **rows):
     """What the compiled step sees at x, and its move."""
-    run = Run("test", model, data.whole(model, x), fuzzer.threat, fuzzer.space, None, None)
-    search = fuzzer._search(run)
+    run = FuzzContext("test", model, data.whole(model, x), fuzzer.threat, fuzzer.space, None, None)
+    search = fuzzer._strategy(run)
     step = run.compile(search.step, object(), shared=search.shared)
     seen = step({**run.rows(np.arange(len(x))), **rows})
     return seen, seen["next"] - x

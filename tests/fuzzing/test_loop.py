@@ -66,7 +66,7 @@ def test_batch_size_changes_neither_results_nor_traces(method, fuzzers, trained,
 def test_ctrl_c_then_resume_equals_one_run(method, fuzzers, trained, fragile, tmp_path, monkeypatch):
     arguments = {"budget": 400, "restart": True, "batch_size": 8, **QUIET}
     whole = fuzzers[method](trained, *fragile, **arguments)
-    spend = context.Run.spend
+    spend = context.FuzzContext.spend
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
     def interrupting(self, lanes):
@@ -74,11 +74,11 @@ def test_ctrl_c_then_resume_equals_one_run(method, fuzzers, trained, fragile, tm
             signal.raise_signal(signal.SIGINT)
         spend(self, lanes)
 
-    monkeypatch.setattr(context.Run, "spend", interrupting)
-    part = fuzzers[method](trained, *fragile, checkpoint=tmp_path / "context.npz", **arguments)
+    monkeypatch.setattr(context.FuzzContext, "spend", interrupting)
+    part = fuzzers[method](trained, *fragile, checkpoint=tmp_path / "run.npz", **arguments)
     assert part.stop_reason == "interrupted" and 100 <= part.tried < 400
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    assert_same(whole, fuzzers[method](trained, *fragile, checkpoint=tmp_path / "context.npz", **arguments))
+    assert_same(whole, fuzzers[method](trained, *fragile, checkpoint=tmp_path / "run.npz", **arguments))
 
 
 def test_an_interrupt_inside_a_round_keeps_findings_and_the_last_checkpoint(toy, tmp_path, monkeypatch):
@@ -91,7 +91,7 @@ def test_an_interrupt_inside_a_round_keeps_findings_and_the_last_checkpoint(toy,
             raise KeyboardInterrupt
         return rng.random(x.shape)
 
-    fuzzer, path = fuzzing.MutationFuzzer(mutator), tmp_path / "context.npz"
+    fuzzer, path = fuzzing.MutationFuzzer(mutator), tmp_path / "run.npz"
     part = fuzzer(toy, POINT, budget=100, checkpoint=path, **QUIET)
     resumed = fuzzer(toy, POINT, budget=100, checkpoint=path, **QUIET)
     assert part.stop_reason == "interrupted" and 0 < len(part) < len(resumed) and len(calls) == 6
@@ -99,7 +99,7 @@ def test_an_interrupt_inside_a_round_keeps_findings_and_the_last_checkpoint(toy,
 
 
 def test_a_checkpoint_belongs_to_its_call(toy, tmp_path):
-    fuzzer, arguments = fuzzing.FOLFuzz(kc.Threat(0.2)), {"checkpoint": tmp_path / "context.npz", **QUIET}
+    fuzzer, arguments = fuzzing.FOLFuzz(kc.Threat(0.2)), {"checkpoint": tmp_path / "run.npz", **QUIET}
     stopped = fuzzer(toy, POINT, time_limit=0, **arguments)
     assert (stopped.stop_reason, stopped.tried, len(stopped)) == ("time_limit", 0, 0)
     with pytest.raises(kc.InputError, match="other seeds"):
@@ -115,7 +115,7 @@ def test_a_checkpoint_belongs_to_its_call(toy, tmp_path):
 
 
 def test_a_version_1_checkpoint_resumes(toy, tmp_path):
-    path = tmp_path / "context.npz"
+    path = tmp_path / "run.npz"
     path.write_bytes((Path(__file__).parent / "fixtures" / "checkpoint_v1.npz").read_bytes())
     fuzzer = fuzzing.FOLFuzz(kc.Threat(0.2))
     resumed = fuzzer(toy, POINT, budget=12, restart=True, checkpoint=path, **QUIET)
@@ -191,7 +191,7 @@ def test_the_units_and_layout_of_the_arrays_do_not_matter(method, rival, seeds):
 
 
 def test_a_method_cannot_report_what_the_limits_forbid(toy, monkeypatch):
-    monkeypatch.setattr(context.Run, "confine", lambda self, x, given, shared: x)
+    monkeypatch.setattr(context.FuzzContext, "confine", lambda self, x, given, shared: x)
     with pytest.raises(RuntimeError, match="outside its limits"):
         fuzzing.FOLFuzz(kc.Threat(0.05))(keras.Sequential([keras.Input((2,)), toy]), POINT, **QUIET)
 

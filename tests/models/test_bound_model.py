@@ -10,7 +10,7 @@ from keras import layers, ops
 import kerascov as kc
 from kerascov.core import storage
 from kerascov.models import data
-from kerascov.models.bound import Subject
+from kerascov.models.bound import BoundModel
 from tests import gallery
 
 pytestmark = pytest.mark.numerical
@@ -32,25 +32,25 @@ def test_logits_are_recovered_through_a_saturated_softmax(head):
     kernel, x = 1000 * np.random.default_rng(0).normal(size=(5, 3)), keras.Input((5,))
     model = keras.Model(x, head(lambda activation: layers.Dense(3, activation, use_bias=False), x))
     model.set_weights([kernel])
-    np.testing.assert_allclose(Subject(model, X).predict_logits(X), X @ kernel, atol=1e-2)
+    np.testing.assert_allclose(BoundModel(model, X).predict_logits(X), X @ kernel, atol=1e-2)
 
 
 def test_an_average_of_softmaxes_falls_back_to_the_logarithm_and_says_so():
     x = keras.Input((5,))
     model = keras.Model(x, layers.Average()([layers.Dense(3, "softmax")(x) for _ in range(2)]))
     with pytest.warns(kc.KerascovWarning, match="cannot be recovered"):
-        logits = Subject(model, X).predict_logits(X)
+        logits = BoundModel(model, X).predict_logits(X)
     np.testing.assert_allclose(np.exp(logits), model(X), rtol=1e-5)
 
 
 def test_an_unclear_input_or_head_lists_the_choices():
     case = gallery.case(gallery.inputs_and_heads)
     with pytest.raises(kc.InputError, match=r"several inputs.*'image', 'shop'"):
-        Subject(case.model, case.x)
+        BoundModel(case.model, case.x)
     with pytest.raises(kc.InputError, match=r"no output 'lable'.*'label', 'price'"):
-        Subject(kc.Classifier(case.model, inputs="image", output="lable"), case.x)
+        BoundModel(kc.Classifier(case.model, inputs="image", output="lable"), case.x)
     with pytest.raises(kc.InputError, match="No gradient reaches the input 'shop'"):
-        Subject(kc.Classifier(case.model, inputs="shop", output="label"), case.x)
+        BoundModel(kc.Classifier(case.model, inputs="shop", output="label"), case.x)
 
 
 def test_several_inputs_can_be_perturbed_together():
@@ -151,23 +151,23 @@ def test_one_probability_is_not_taken_for_a_logit(activation):
     model(X)
     model.set_weights([np.eye(5, 1), np.array([-0.5])] * (len(model.weights) // 2))
     with pytest.warns(kc.KerascovWarning, match="logarithm"):
-        np.testing.assert_array_equal(Subject(model, X).predict(X), X[:, 0] > 0.5)
+        np.testing.assert_array_equal(BoundModel(model, X).predict(X), X[:, 0] > 0.5)
 
 
 def test_one_logit_between_0_and_1_is_not_taken_for_a_probability():
     model = gallery.sequential((5,), layers.Dense(1, use_bias=False), layers.Flatten())
     model.set_weights([np.eye(5, 1)])
-    np.testing.assert_allclose(Subject(model, X).predict_logits(X)[:, 1], X[:, 0])
+    np.testing.assert_allclose(BoundModel(model, X).predict_logits(X)[:, 1], X[:, 0])
 
 
 def test_positions_and_labels_follow_the_models_own_order_and_names():
     inputs = [keras.Input((5,), name=name) for name in ("image", "aux")]
     model = keras.Model(inputs, [layers.Dense(2, name=name)(layers.Add()(inputs)) for name in ("label", "other")])
     x = {"image": X, "aux": 0 * X}
-    subject = Subject(kc.Classifier(model, inputs=0, output="label"), x)
-    np.testing.assert_array_equal(subject.split(x)[0], X)
+    bound = BoundModel(kc.Classifier(model, inputs=0, output="label"), x)
+    np.testing.assert_array_equal(bound.split(x)[0], X)
     with pytest.raises(kc.InputError, match="none for 'label'"):
-        subject.labels({"other": np.zeros(len(X))})
+        bound.labels({"other": np.zeros(len(X))})
 
 
 def test_the_gates_of_a_later_recurrent_layer_do_not_hide_the_head():
@@ -175,7 +175,7 @@ def test_the_gates_of_a_later_recurrent_layer_do_not_hide_the_head():
     hidden = layers.Dense(3)(inputs)
     heads = [layers.LSTM(3)(hidden), layers.Dense(3, "softmax", name="label")(layers.Flatten()(hidden))]
     for model in (keras.Model(inputs, heads), keras.Model(inputs, heads[::-1])):
-        logits = Subject(kc.Classifier(model, output="label"), x).predict_logits(x)
+        logits = BoundModel(kc.Classifier(model, output="label"), x).predict_logits(x)
         np.testing.assert_allclose(ops.softmax(logits), model(x)[model.output_names.index("label")], atol=1e-6)
 
 
@@ -190,7 +190,7 @@ def test_a_call_that_is_a_tf_function_works_the_first_time():
             return self.layers[0](x)
 
     model = Traced([keras.Input((5,)), layers.Dense(3, "softmax")])
-    np.testing.assert_allclose(ops.softmax(Subject(model, X).predict_logits(X)), model(X), atol=1e-6)
+    np.testing.assert_allclose(ops.softmax(BoundModel(model, X).predict_logits(X)), model(X), atol=1e-6)
 
 
 def test_a_stateful_model_is_refused_before_its_state_moves():

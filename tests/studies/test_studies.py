@@ -83,11 +83,11 @@ def test_dong_on_a_trained_model_resumes_after_a_kill(data, tmp_path, monkeypatc
     def dong(**options):
         return kc.studies.dong(model, (data[0], (x, y)), THREAT, criteria=["nc", "kmnc"], **OPTIONS | options)
 
-    def dying(lab, task):
+    def dying(study, task):
         performed.append(task[0])
         if len(performed) == 4:
             raise KeyboardInterrupt
-        return perform(lab, task)
+        return perform(study, task)
 
     whole = dong()
     monkeypatch.setattr(units, "_perform", dying)

@@ -7,7 +7,7 @@ from scipy import stats
 
 import kerascov as kc
 from kerascov.core import random
-from kerascov.threats.ball import Region, check_inputs
+from kerascov.threats.ball import LpBall, check_inputs
 
 pytestmark = pytest.mark.numerical
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.numerical
 def test_projection_lands_in_the_threat_and_stays_there(seed, norm, levels):
     rng = np.random.default_rng(seed)
     eps, mask = rng.uniform(0.05, 1, 6), rng.random(6) < 0.7
-    region = Region.of(kc.Threat(eps, norm, (-1, 2), mask=mask, levels=levels), (6,))
+    region = LpBall.of(kc.Threat(eps, norm, (-1, 2), mask=mask, levels=levels), (6,))
     x0 = (rng.integers(0, 16, (9, 6)) / 5 - 1).astype("float32")
     projected = region.project(ops.convert_to_tensor(x0 + rng.normal(size=x0.shape), "float32"), x0)
     x = ops.convert_to_numpy(region.snap(projected, x0))
@@ -30,7 +30,7 @@ def test_projection_lands_in_the_threat_and_stays_there(seed, norm, levels):
 
 def test_noise_is_uniform_in_the_ball_and_follows_the_index():
     keys = random.keys(0, np.arange(4000))
-    linf, l2 = (np.asarray(Region.of(kc.Threat(0.5, norm), (3,)).noise(keys)) for norm in ("linf", "l2"))
+    linf, l2 = (np.asarray(LpBall.of(kc.Threat(0.5, norm), (3,)).noise(keys)) for norm in ("linf", "l2"))
     assert stats.kstest(linf.ravel(), "uniform", (-0.5, 1)).pvalue > 0.01
     assert np.abs(np.corrcoef(linf.T) - np.eye(3)).max() < 0.05
     assert stats.kstest((np.linalg.norm(l2, axis=1) / 0.5) ** 3, "uniform").pvalue > 0.01
@@ -43,7 +43,7 @@ def test_a_space_maps_arrays_to_pictures_and_back():
     x = np.array([(0 - 10) / 2, (51 - 20) / 4, (255 - 30) / 8], "float32").reshape(1, 3, 1, 1)
     np.testing.assert_allclose(space.to_images(x).ravel(), [1, 0.2, 0], atol=1e-6)
     np.testing.assert_allclose(space.from_images(space.to_images(x)), x, atol=1e-5)
-    np.testing.assert_allclose(Region.of(kc.Threat(8, space=space), (3, 1, 1)).radius.ravel(), [4, 2, 1])
+    np.testing.assert_allclose(LpBall.of(kc.Threat(8, space=space), (3, 1, 1)).radius.ravel(), [4, 2, 1])
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_a_space_maps_arrays_to_pictures_and_back():
         (lambda: kc.Threat(0.1, bounds=(1, 0)), "lowest, highest"),
         (lambda: kc.Threat(0.1, bounds=(0, 1), space=kc.InputSpace()), "not both"),
         (lambda: kc.InputSpace(std=0), "positive"),
-        (lambda: Region.of(kc.Threat([0.1, 0.2]), (3,)), r"eps has shape \(2,\)"),
+        (lambda: LpBall.of(kc.Threat([0.1, 0.2]), (3,)), r"eps has shape \(2,\)"),
         (lambda: check_inputs(kc.Threat(0.1), np.array([[0.0, 255]])), r"0 to 255, outside the bounds \(0, 1\)"),
         (lambda: check_inputs(kc.Threat(0.1, levels=256), np.array([[0.3]])), "256 levels"),
     ],

@@ -126,7 +126,7 @@ def test_a_failure_stops_training_and_restores_sound_weights(failure, kernel):
 def test_the_best_validated_epoch_is_restored():
     model = fragile()
     trainer = kc.AdversarialTraining(model, THREAT)
-    callback = monitors.Watch(model, kc.models.data.Batch(X, Y, 0), THREAT, True, 0)
+    callback = monitors.CollapseMonitor(model, kc.models.data.Batch(X, Y, 0), THREAT, True, 0)
     callback.set_model(trainer)
     callback.on_train_begin()
     kernel = model.get_weights()[0]
@@ -151,7 +151,9 @@ def test_each_input_takes_up_its_own_last_perturbation():
     model, remembered = fragile(), []
     trainer = kc.AdversarialTraining(model, THREAT, warmup=0, overshoot=1)
     trainer.compile(keras.optimizers.SGD(0.0))
-    look = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: remembered.append(trainer._memory.variable.numpy()))
+    look = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: remembered.append(trainer._perturbations.variable.numpy())
+    )
     live = [kc.callbacks.Coverage()] if keras.backend.backend() == "tensorflow" else []
     trainer.fit(X[:200], Y[:200], epochs=6, callbacks=[look, *live], **QUIET)
     assert all(callback.result.inputs == 200 for callback in live)
@@ -159,7 +161,7 @@ def test_each_input_takes_up_its_own_last_perturbation():
     for budgets, found in zip((0.5, 1, 1), remembered, strict=False):
         expected = np.clip(X[:200] + 0.1 * budgets * (1 - 2 * Y[:200, None]), 0, 1) - X[:200]
         np.testing.assert_allclose(0.1 * found, expected, atol=1e-3)
-    assert trainer._memory is None
+    assert trainer._perturbations is None
     assert len(trainer.get_weights()) == 2
 
 

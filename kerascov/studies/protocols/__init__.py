@@ -1,1 +1,1 @@
-"""One module per paper: `PAPER`, `units(lab, seed)` and `analyse(table, lab)`."""
+"""One module per paper: `PAPER`, `units(study, seed)` and `analyse(table, study)`."""

@@ -11,7 +11,7 @@ from kerascov.generative import AEG, DeepFeatureFilter
 from kerascov.models.checks import keras_model
 from kerascov.studies import steps
 from kerascov.studies.claims import Analysis, only, spread, wide
-from kerascov.studies.context import Lab, Pair
+from kerascov.studies.context import Pair, StudyContext
 from kerascov.studies.units import Trial, Unit
 from kerascov.threats.lp import Threat
 
@@ -20,12 +20,12 @@ _TRAINED_ON, _CALIBRATION_INPUTS = 0.65, 1000
 _RETRAININGS = ("before", "seeds", "cagfuzz", "fgsm", "deephunter")
 
 
-def units(lab: Lab, seed: int) -> list[Unit]:
-    trained = {name: Unit(steps.trained, name, seed) for name in lab.models}
-    twins = {name: Unit(steps.twin, name, seed) for name in lab.models}
-    shared = {"generator": Unit(generator, "", seed), "extractor": twins[list(lab.models)[-1]]}
+def units(study: StudyContext, seed: int) -> list[Unit]:
+    trained = {name: Unit(steps.trained, name, seed) for name in study.models}
+    twins = {name: Unit(steps.twin, name, seed) for name in study.models}
+    shared = {"generator": Unit(generator, "", seed), "extractor": twins[list(study.models)[-1]]}
     found = [*trained.values(), *twins.values(), shared["generator"]]
-    for name in lab.models:
+    for name in study.models:
         sources = {f"source {other}": unit for other, unit in trained.items()}
         mutated = Unit(errors, name, seed, needs={**shared, "trained": trained[name], "twin": twins[name]})
         found += [Unit(transfer, name, seed, needs={"generator": shared["generator"], **sources}), mutated]
@@ -34,30 +34,30 @@ def units(lab: Lab, seed: int) -> list[Unit]:
     return found
 
 
-def _new_aeg(lab: Lab, seed: int = 0) -> AEG:
-    return AEG(lab.train[0].shape[1:], lab.size.generator_size, space=lab.threat.space, seed=seed)
+def _new_aeg(study: StudyContext, seed: int = 0) -> AEG:
+    return AEG(study.train[0].shape[1:], study.size.generator_size, space=study.threat.space, seed=seed)
 
 
 def generator(trial: Trial) -> None:
-    aeg = _new_aeg(trial.lab, trial.unit.seed)
+    aeg = _new_aeg(trial.study, trial.unit.seed)
     aeg.compile()
-    aeg.fit(*trial.lab.train, epochs=trial.size.generator_epochs, shuffle=False, verbose=0)
+    aeg.fit(*trial.study.train, epochs=trial.size.generator_epochs, shuffle=False, verbose=0)
     trial.keep("weights", *aeg.get_weights())
 
 
 def _aeg(trial: Trial) -> AEG:
-    aeg = trial.lab.kept("aeg", lambda: _new_aeg(trial.lab))
+    aeg = trial.study.kept("aeg", lambda: _new_aeg(trial.study))
     aeg.set_weights(trial.got("generator"))
     return aeg
 
 
 def _filter(trial: Trial) -> DeepFeatureFilter:
-    lab = trial.lab
-    if lab.filter is not None or trial.size.generator_size == "paper":
-        return lab.filter or lab.kept("vgg", DeepFeatureFilter)
-    extractor = keras_model(lab.model(list(lab.models)[-1], trial.got("extractor"), "extractor"))
-    examples = steps.first(lab.train, _CALIBRATION_INPUTS)
-    return DeepFeatureFilter(extractor, "penultimate").calibrate(*examples, space=lab.threat.space, seed=trial.seed)
+    study = trial.study
+    if study.filter is not None or trial.size.generator_size == "paper":
+        return study.filter or study.kept("vgg", DeepFeatureFilter)
+    extractor = keras_model(study.model(list(study.models)[-1], trial.got("extractor"), "extractor"))
+    examples = steps.first(study.train, _CALIBRATION_INPUTS)
+    return DeepFeatureFilter(extractor, "penultimate").calibrate(*examples, space=study.threat.space, seed=trial.seed)
 
 
 def _fgsm(trial: Trial, model: Any, seeds: Pair) -> attacks.AttackResult:
@@ -65,39 +65,39 @@ def _fgsm(trial: Trial, model: Any, seeds: Pair) -> attacks.AttackResult:
     return steps.completed(attacks.FGSM(trial.threat.with_eps(trial.threat.eps / 3))(model, *seeds))
 
 
-def _distances(lab: Lab, x: np.ndarray, x0: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _distances(study: StudyContext, x: np.ndarray, x0: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(L2, L∞), in the units of the bounds."""
-    change = (lab.threat.space.to_pixels(x) - lab.threat.space.to_pixels(x0)).reshape(len(x), x0[:1].size)
+    change = (study.threat.space.to_pixels(x) - study.threat.space.to_pixels(x0)).reshape(len(x), x0[:1].size)
     return np.linalg.norm(change, axis=1), np.abs(change).max(axis=1)
 
 
 def transfer(trial: Trial) -> None:
     """How useful one mutant of each of a few images is as training data, by the model that made it."""
-    lab, name, rng = trial.lab, trial.unit.model, np.random.default_rng(trial.seed)
-    per_class, labels = trial.size.per_class or (100 if lab.colour else 10), lab.train[1]
+    study, name, rng = trial.study, trial.unit.model, np.random.default_rng(trial.seed)
+    per_class, labels = trial.size.per_class or (100 if study.colour else 10), study.train[1]
     rows = np.concatenate([rng.permutation(np.flatnonzero(labels == c))[:per_class] for c in np.unique(labels)])
-    x, y = few = lab.train[0][rows], labels[rows]
+    x, y = few = study.train[0][rows], labels[rows]
     extra = {"none": x[:0], "repeated": x, "aeg": _aeg(trial).predict(x, verbose=0).reshape(x.shape)}
-    for source in lab.models:
-        made = _fgsm(trial, lab.model(source, trial.got(f"source {source}")), few).x
+    for source in study.models:
+        made = _fgsm(trial, study.model(source, trial.got(f"source {source}")), few).x
         extra["own fgsm" if source == name else f"fgsm of {source}"] = made
     for variant, added in extra.items():
         model = trial.from_scratch(
             (np.concatenate([x, added]), np.resize(y, len(x) + len(added))), trial.size.transfer_epochs
         )
-        trial.record("transfer", {"clean_accuracy": steps.accuracy(model, lab.test)}, variant)
+        trial.record("transfer", {"clean_accuracy": steps.accuracy(model, study.test)}, variant)
 
 
 def _halves(trial: Trial) -> tuple[Pair, Pair]:
     """Test inputs to mutate, and others to score on: a mutant in training gives its seed away."""
-    (x, y), count = trial.lab.test, min(trial.size.mutated, len(trial.lab.test[1]) // 2)
+    (x, y), count = trial.study.test, min(trial.size.mutated, len(trial.study.test[1]) // 2)
     return (x[:count], y[:count]), (x[count:], y[count:])
 
 
 def errors(trial: Trial) -> None:
-    lab, model, space = trial.lab, trial.original(), trial.threat.space
+    study, model, space = trial.study, trial.original(), trial.threat.space
     seeds = steps.correct(model, _halves(trial)[0])
-    count, width = len(seeds[1]), steps.pixel_range(lab)
+    count, width = len(seeds[1]), steps.pixel_range(study)
     fuzzer = fuzzing.CAGFuzz(_aeg(trial), filter=_filter(trial), criterion=steps.EveryMutant(), mutants=1)
     found = {
         "cagfuzz": steps.fuzzed(trial, fuzzer, model, seeds, budget=count),
@@ -105,14 +105,14 @@ def errors(trial: Trial) -> None:
     }
     for name, cases in found.items():
         trial.keep(name, *steps.all_mutants(cases, "x", "y", "seed_index"))
-    size = np.median(_distances(lab, fuzzer.aeg.predict(seeds[0], verbose=0).reshape(seeds[0].shape), seeds[0])[0])
+    size = np.median(_distances(study, fuzzer.aeg.predict(seeds[0], verbose=0).reshape(seeds[0].shape), seeds[0])[0])
     noise = fuzzing.RandomNoise(Threat(float(size), "l2", space=space))
     found["noise"] = steps.fuzzed(trial, noise, model, seeds, budget=count)
-    rival = fuzzing.DeepXplore(lab.model(trial.unit.model, trial.got("twin"), "twin"), space=space)
+    rival = fuzzing.DeepXplore(study.model(trial.unit.model, trial.got("twin"), "twin"), space=space)
     found["deepxplore"] = steps.fuzzed(trial, rival, model, seeds)
     failures: dict[str, tuple[Any, ...]] = {name: (cases.l2, cases.linf, cases.cost) for name, cases in found.items()}
     fgsm = _fgsm(trial, model, seeds)
-    failures["fgsm"] = (*(norm[fgsm.success] for norm in _distances(lab, fgsm.x, fgsm.x0)), fgsm.cost)
+    failures["fgsm"] = (*(norm[fgsm.success] for norm in _distances(study, fgsm.x, fgsm.x0)), fgsm.cost)
     trial.keep("fgsm", fgsm.x, fgsm.y, np.arange(count))
     trial.keep("seeds", *seeds, np.arange(count))
     for name, (l2, linf, cost) in failures.items():
@@ -135,7 +135,7 @@ def retraining(trial: Trial) -> None:
     trial.record("retraining", figures | steps.scores(trial, model, test=clean))
 
 
-def analyse(table: pd.DataFrame, lab: Lab) -> Analysis:
+def analyse(table: pd.DataFrame, study: StudyContext) -> Analysis:
     out, moved = Analysis(), wide(table, "transfer")
 
     def after(*variants: str) -> pd.Series:
@@ -145,7 +145,7 @@ def analyse(table: pd.DataFrame, lab: Lab) -> Analysis:
     claim = "The AEG's mutants help as training data"
     out.rank(claim, "LeNet-5: 74.3% against 60.6%", after("aeg"), after("none"), beside=beside)
     out.rank("They help more than a model's own FGSM", "LeNet-5: 74.3% against 71.0%", after("aeg"), after("own fgsm"))
-    claim, others = "FGSM's examples help their own model most", [f"fgsm of {name}" for name in lab.models]
+    claim, others = "FGSM's examples help their own model most", [f"fgsm of {name}" for name in study.models]
     if len(others) > 1:
         out.rank(claim, "Mostly", after("own fgsm"), after(*others))
     else:

@@ -12,7 +12,7 @@ from kerascov import attacks, metrics
 from kerascov.core.errors import InputError, warn
 from kerascov.studies import steps
 from kerascov.studies.claims import Analysis, only, wide
-from kerascov.studies.context import Lab
+from kerascov.studies.context import StudyContext
 from kerascov.studies.correlation import correlate, differences
 from kerascov.studies.units import Trial, Unit, weights_of
 
@@ -21,9 +21,9 @@ _ATTACKS = ("fgsm", "jsma", "cw")
 _DEFENCE = ("cav", "crr", "csr", "ccv", "cos")
 
 
-def units(lab: Lab, seed: int) -> list[Unit]:
+def units(study: StudyContext, seed: int) -> list[Unit]:
     found = []
-    for name in lab.models:
+    for name in study.models:
         base = {"trained": Unit(steps.trained, name, seed)}
         found += [base["trained"], Unit(measured, name, seed, "none", needs=base)]
         for attack in _ATTACKS:
@@ -32,38 +32,41 @@ def units(lab: Lab, seed: int) -> list[Unit]:
     return found
 
 
-def _strengths(lab: Lab, name: str) -> list[attacks.Attack]:
-    threat, space = lab.threat, lab.threat.space
+def _strengths(study: StudyContext, name: str) -> list[attacks.Attack]:
+    threat, space = study.threat, study.threat.space
     if name == "fgsm":
         return [attacks.FGSM(threat.with_eps(threat.eps * share)) for share in (2 / 3, 1, 4 / 3)]
     if name == "jsma":
-        one_pair = min(2.001 / lab.train[0][0].size, 1)
+        one_pair = min(2.001 / study.train[0][0].size, 1)
         return [attacks.JSMA(gamma=max(share, one_pair), space=space) for share in (0.09, 0.1, 0.11)]
-    constants = (0.1, 0.2, 0.3) if lab.colour else (9, 10, 11)
+    constants = (0.1, 0.2, 0.3) if study.colour else (9, 10, 11)
     return [attacks.CW(None, 50, rounds=1, learning_rate=0.1, initial_constant=c, space=space) for c in constants]
 
 
 def retrained(trial: Trial) -> None:
-    lab, model, rng, parts = trial.lab, trial.original(), np.random.default_rng(trial.seed), []
-    for attack in _strengths(lab, trial.unit.variant):
-        rows = rng.permutation(len(lab.train[1]))[: trial.size.generated]
-        found = steps.completed(attack(model, *(part[rows] for part in lab.train), seed=trial.seed))
+    study, model, rng, parts = trial.study, trial.original(), np.random.default_rng(trial.seed), []
+    for attack in _strengths(study, trial.unit.variant):
+        rows = rng.permutation(len(study.train[1]))[: trial.size.generated]
+        found = steps.completed(attack(model, *(part[rows] for part in study.train), seed=trial.seed))
         parts.append((found.x, found.y, found.x0, found.success))
     x, y, x0, success = map(np.concatenate, zip(*parts, strict=True))
-    figures = {"cases": success.sum(), **steps.attack_metrics(lab, model, x, y, x0)}
-    suite = steps.tracker(lab, model).update(lab.test[0])
+    figures = {"cases": success.sum(), **steps.attack_metrics(study, model, x, y, x0)}
+    suite = steps.tracker(study, model).update(study.test[0])
     before = suite.result()
     after = suite.update(x[success]).result() if success.any() else before
     figures |= {name: after[name] - before[name] for name in before}
     child = trial.retrained((x[success], y[success]))
-    effects = metrics.defence(trial.original("parent"), child, *lab.test)
+    effects = metrics.defence(trial.original("parent"), child, *study.test)
     trial.record("retraining", figures | {name: effects[name] for name in _DEFENCE})
     trial.keep("weights", *weights_of(child))
 
 
 def measured(trial: Trial) -> None:
-    lab, size, model = trial.lab, trial.size, trial.original()
-    figures: dict[str, Any] = {**steps.tracker(lab, model).update(lab.test[0]).result(), **steps.scores(trial, model)}
+    study, size, model = trial.study, trial.size, trial.original()
+    figures: dict[str, Any] = {
+        **steps.tracker(study, model).update(study.test[0]).result(),
+        **steps.scores(trial, model),
+    }
     try:
         figures["log_lipschitz"] = metrics.lipschitz(model).log_bound
     except InputError as error:
@@ -71,14 +74,14 @@ def measured(trial: Trial) -> None:
         figures["log_lipschitz"] = math.nan
     options = {"batches": size.clever_batches, "samples": size.clever_samples, "space": trial.threat.space}
     for norm in size.clever_norms:
-        examples = steps.first(lab.test, size.clever_inputs)
+        examples = steps.first(study.test, size.clever_inputs)
         figures[f"clever_{norm}"] = metrics.clever(model, *examples, norm, seed=trial.seed, **options).mean
     trial.record("models", figures)
 
 
-def analyse(table: pd.DataFrame, lab: Lab) -> Analysis:
-    out, models, criteria = Analysis(), wide(table, "models"), [criterion.name for criterion in lab.criteria]
-    clevers = [f"clever_{norm}" for norm in lab.size.clever_norms]
+def analyse(table: pd.DataFrame, study: StudyContext) -> Analysis:
+    out, models, criteria = Analysis(), wide(table, "models"), [criterion.name for criterion in study.criteria]
+    clevers = [f"clever_{norm}" for norm in study.size.clever_norms]
     robustness, clever = ["log_lipschitz", *clevers], "clever_l2" if "clever_l2" in clevers else clevers[0]
     found = out.relate("Coverage against robustness", models, criteria, robustness)
     out.no_link("Coverage does not predict Lipschitz or CLEVER", "Mostly not significant", found)
@@ -109,7 +112,7 @@ def analyse(table: pd.DataFrame, lab: Lab) -> Analysis:
         (True, "The defence metrics go with CLEVER's gain", "On CIFAR-10", (), _DEFENCE),
     ]
     for colour, claim, paper, down, up in on_data:
-        if colour == lab.colour:
+        if colour == study.colour:
             out.link(claim, paper, by_metric, {(name, clever): 1 if name in up else -1 for name in (*down, *up)})
         else:
             out.skip(claim, paper, f"Needs {'colour' if colour else 'grey'} images")

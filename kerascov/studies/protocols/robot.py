@@ -10,7 +10,7 @@ from kerascov import attacks, fuzzing, selection
 from kerascov.evaluation.fol import robot_pgd
 from kerascov.studies import steps
 from kerascov.studies.claims import Analysis, only, spread, wide
-from kerascov.studies.context import Lab, Pair
+from kerascov.studies.context import Pair, StudyContext
 from kerascov.studies.units import Trial, Unit
 from kerascov.training.round_metrics import robot_cases
 
@@ -21,9 +21,9 @@ _RIVALS = {"fol_fuzz": fuzzing.FOLFuzz, "adapt": fuzzing.ADAPT, "noise": fuzzing
 _FOL_INPUTS, _PILOT_SEEDS = 256, 20
 
 
-def units(lab: Lab, seed: int) -> list[Unit]:
-    found, size = [], lab.size
-    for name in lab.models:
+def units(study: StudyContext, seed: int) -> list[Unit]:
+    found, size = [], study.size
+    for name in study.models:
         base = {"trained": Unit(steps.trained, name, seed), "twin": Unit(steps.twin, name, seed)}
         scored = {"trained": base["trained"], "frozen": Unit(frozen, name, seed, needs=base)}
         found += [*base.values(), scored["frozen"]]
@@ -44,7 +44,7 @@ def _failures(trial: Trial, source: str, examples: Pair, seeds: int) -> tuple[An
     fuzzer: fuzzing.Fuzzer = fuzzing.ADAPT(threat) if source == "adapt" else fuzzing.DLFuzz(threat)
     if source == "deepxplore":
         fuzzer = fuzzing.DeepXplore(
-            trial.lab.model(trial.unit.model, trial.got("twin"), "twin"), threat, constraint=None
+            trial.study.model(trial.unit.model, trial.got("twin"), "twin"), threat, constraint=None
         )
     found = steps.fuzzed(trial, fuzzer, model, steps.first(examples, seeds), restart=source == "dlfuzz")
     return found.x, found.y, found.x0
@@ -53,12 +53,12 @@ def _failures(trial: Trial, source: str, examples: Pair, seeds: int) -> tuple[An
 def frozen(trial: Trial) -> None:
     """The examples behind static accuracy, from test inputs. The original scores 0 on them."""
     for source in ("attacks", *_POOLS):
-        trial.keep(source, *_failures(trial, source, trial.lab.test, trial.size.attacked)[:2])
+        trial.keep(source, *_failures(trial, source, trial.study.test, trial.size.attacked)[:2])
     trial.record("fol", _flatness(trial, trial.original()), "original")
 
 
 def pool(trial: Trial) -> None:
-    x, y, x0 = _failures(trial, trial.unit.variant, trial.lab.train, trial.size.fuzzed)
+    x, y, x0 = _failures(trial, trial.unit.variant, trial.study.train, trial.size.fuzzed)
     model, scores = trial.original(), [np.zeros(0)] * 2
     if len(y):
         scores = [selection.fol(model, x, y, trial.threat, x0=x0), selection.deep_gini(model, x)]
@@ -69,7 +69,7 @@ def pool(trial: Trial) -> None:
 def selected(trial: Trial) -> None:
     (x, y, fol, gini), (source, strategy) = trial.got("pool", "cases"), trial.unit.variant.split()
     # A strategy that took most of a pool would be no choice.
-    n = min(round(trial.unit.amount / 100 * 2 * len(trial.lab.train[1])), len(y) // 2)
+    n = min(round(trial.unit.amount / 100 * 2 * len(trial.study.train[1])), len(y) // 2)
     if strategy in ("km_st", "random"):
         rows = getattr(selection, strategy)(fol, n, seed=trial.seed)
     else:
@@ -85,7 +85,7 @@ def selected(trial: Trial) -> None:
 def fuzzed(trial: Trial) -> None:
     """A pilot run prices a candidate, so that every fuzzer gets the same passes."""
     model, fuzzer, passes = trial.original(), _RIVALS[trial.unit.variant](trial.threat), trial.unit.amount
-    seeds = steps.first(trial.lab.train, math.ceil(passes / 50))
+    seeds = steps.first(trial.study.train, math.ceil(passes / 50))
     pilot = steps.fuzzed(trial, fuzzer, model, steps.first(seeds, _PILOT_SEEDS), budget=15 * _PILOT_SEEDS, restart=True)
     price = (pilot.cost.passes - pilot.seeds["given"]) / max(pilot.tried, 1) or 1
     found = steps.fuzzed(trial, fuzzer, model, seeds, budget=int((passes - len(seeds[1])) / price), restart=True)
@@ -99,16 +99,16 @@ def _judged(trial: Trial, model: Any, source: str) -> dict[str, float]:
 
 
 def _flatness(trial: Trial, model: Any) -> dict[str, float]:
-    examples, threat, figures = steps.first(trial.lab.test, _FOL_INPUTS), trial.threat, {}
+    examples, threat, figures = steps.first(trial.study.test, _FOL_INPUTS), trial.threat, {}
     for name, attack in (("fol_fgsm", attacks.FGSM(threat, random_start=True)), ("fol_pgd", robot_pgd(threat))):
         found = steps.completed(attack(model, *examples, seed=trial.seed))
         figures[name] = selection.fol(model, found.x, found.y, threat, x0=found.x0).mean()
     return figures
 
 
-def analyse(table: pd.DataFrame, lab: Lab) -> Analysis:
+def analyse(table: pd.DataFrame, study: StudyContext) -> Analysis:
     out, chosen, fol, fuzz = Analysis(), *(wide(table, part) for part in ("selection", "fol", "fuzzing"))
-    most, original = lab.size.percents[-1], wide(table, "trained")
+    most, original = study.size.percents[-1], wide(table, "trained")
     before, after = only(fol, variant="original"), only(fol, variant=list(_STRATEGIES), amount=most)
     out.rank(
         "FOL under PGD is higher before retraining than after", "Plots", before["fol_pgd"], after["fol_pgd"], ".2f"

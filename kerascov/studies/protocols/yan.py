@@ -8,7 +8,7 @@ import pandas as pd
 from kerascov import attacks, coverage, fuzzing
 from kerascov.studies import steps
 from kerascov.studies.claims import Analysis, decisive, only, span, spread, wide
-from kerascov.studies.context import Lab, reseed
+from kerascov.studies.context import StudyContext, reseed
 from kerascov.studies.units import Trial, Unit
 from kerascov.training import AdversarialTraining
 
@@ -17,9 +17,9 @@ _PGD_STEPS, _GROWTH_POINTS = 20, 10
 _PRESERVED = ("nc", "kmnc", "nbc", "snac")
 
 
-def units(lab: Lab, seed: int) -> list[Unit]:
-    found, last = [], lab.size.steps
-    for name in lab.models:
+def units(study: StudyContext, seed: int) -> list[Unit]:
+    found, last = [], study.size.steps
+    for name in study.models:
         base = {"trained": Unit(steps.trained, name, seed)}
         mutated = {**base, "faults": Unit(faults, name, seed, needs=base)}
         ordered = {**base, "suites": Unit(suites, name, seed, needs=mutated)}
@@ -32,12 +32,12 @@ def units(lab: Lab, seed: int) -> list[Unit]:
 
 def _attacked(trial: Trial, model: Any, attack: attacks.Attack | None = None, count: int | None = None) -> Any:
     attack = attack or attacks.PGD(trial.threat, _PGD_STEPS)
-    return steps.completed(attack(model, *steps.first(trial.lab.test, count or trial.size.attacked), seed=trial.seed))
+    return steps.completed(attack(model, *steps.first(trial.study.test, count or trial.size.attacked), seed=trial.seed))
 
 
 def faults(trial: Trial) -> None:
-    lab, model, width = trial.lab, trial.original(), steps.pixel_range(trial.lab)
-    seeds = steps.correct(model, steps.first(lab.test, trial.size.attacked))
+    study, model, width = trial.study, trial.original(), steps.pixel_range(trial.study)
+    seeds = steps.correct(model, steps.first(study.test, trial.size.attacked))
     pgd = steps.completed(attacks.PGD(trial.threat, _PGD_STEPS)(model, *seeds, seed=trial.seed))
     distance = np.abs(trial.threat.space.to_pixels(pgd.x) - trial.threat.space.to_pixels(pgd.x0))
     linf = distance.reshape(len(distance), -1).max(axis=1)[pgd.success]
@@ -51,15 +51,15 @@ def faults(trial: Trial) -> None:
         trial.record("faults", {"mr": failing / len(seeds[1]), "linf_255": size, "passes": cost.passes}, name)
 
     trial.keep(
-        "test", *steps.all_mutants(steps.one_transform_each(trial, model, steps.correct(model, lab.test)), "x", "y")
+        "test", *steps.all_mutants(steps.one_transform_each(trial, model, steps.correct(model, study.test)), "x", "y")
     )
-    training = steps.correct(model, steps.first(lab.train, trial.size.mutated))
+    training = steps.correct(model, steps.first(study.train, trial.size.mutated))
     trial.keep("train", *steps.all_mutants(steps.one_transform_each(trial, model, training), "x", "y"))
     budget = 40 * trial.size.steps * trial.size.added  # enough failures for the greedy choice to matter
     failures = steps.fuzzed(trial, fuzzing.DeepHunter(space=trial.threat.space), model, training, budget=budget)
     trial.keep("failures", failures.x, failures.y)
 
-    suite = coverage.Tracker(model, _PRESERVED).adapt(lab.train[0]).update(lab.test[0])
+    suite = coverage.Tracker(model, _PRESERVED).adapt(study.train[0]).update(study.test[0])
     for name, attack in (("pgd", None), ("preserving", attacks.CoveragePreservingPGD(trial.threat, suite))):
         result = _attacked(trial, model, attack, trial.size.preserved)
         unseen = result.success & ~np.any(list(suite.gain(result.x).values()), axis=0)
@@ -68,7 +68,7 @@ def faults(trial: Trial) -> None:
 
 def growth(trial: Trial) -> None:
     model = trial.original()
-    suite, found = steps.tracker(trial.lab, model), _attacked(trial, model, count=5 * trial.size.attacked)
+    suite, found = steps.tracker(trial.study, model), _attacked(trial, model, count=5 * trial.size.attacked)
     for name, x in (("pgd", found.x), ("clean", found.x0)):
         suite.reset()
         for part in np.array_split(x, min(_GROWTH_POINTS, len(x))):
@@ -81,7 +81,7 @@ def suites(trial: Trial) -> None:
     (x, y), size = trial.got("faults", "failures"), trial.size
     shuffled = np.random.default_rng(trial.seed).permutation(len(y))
     x, y, added = x[shuffled], y[shuffled], min(size.added, len(y) // size.steps)
-    suite = steps.tracker(trial.lab, trial.original()).update(trial.lab.train[0])
+    suite = steps.tracker(trial.study, trial.original()).update(trial.study.train[0])
     left, order = np.arange(len(y)), np.zeros(0, int)
     trial.record("suites", suite.result(), "guided", 0)
     for step in range(1, size.steps + 1):
@@ -100,35 +100,35 @@ def nested(trial: Trial) -> None:
     count = len(cases[1]) * int(trial.unit.amount) // trial.size.steps
     model = trial.retrained(steps.first(cases, count))
     found = _attacked(trial, model)
-    described = steps.attack_metrics(trial.lab, model, found.x, found.y, found.x0)
+    described = steps.attack_metrics(trial.study, model, found.x, found.y, found.x0)
     trial.record("nested", {"cases": count, **steps.scores(trial, model), **described})
 
 
 def crossed(trial: Trial) -> None:
-    lab, how = trial.lab, trial.unit.variant
+    study, how = trial.study, trial.unit.variant
     model = trial.retrained(trial.got("faults", "train")) if how == "mutants" else trial.original()
     if how == "pgd":
         rng = np.random.default_rng(trial.seed)
         reseed(model, rng)
-        trainer, rows = AdversarialTraining(model, trial.threat, seed=trial.seed), rng.permutation(len(lab.train[1]))
+        trainer, rows = AdversarialTraining(model, trial.threat, seed=trial.seed), rng.permutation(len(study.train[1]))
         trainer.compile()
         options = {"epochs": trial.size.adversarial_epochs, "shuffle": False, "verbose": 0}
-        trainer.fit(*(part[rows] for part in lab.train), batch_size=trial.size.batch_size, **options)
+        trainer.fit(*(part[rows] for part in study.train), batch_size=trial.size.batch_size, **options)
     trial.record(
         "crossed", {"on_mutants": steps.accuracy(model, trial.got("faults", "test")), **steps.scores(trial, model)}
     )
     if how != "mutants":
-        suite = steps.tracker(lab, model)
+        suite = steps.tracker(study, model)
         nearest = attacks.CW(None, 50, rounds=1, learning_rate=0.1, initial_constant=10, space=trial.threat.space)
         for name, attack in (("pgd", None), ("cw", nearest)):
             found = _attacked(trial, model, attack)
-            described = steps.attack_metrics(lab, model, found.x, found.y, found.x0)
+            described = steps.attack_metrics(study, model, found.x, found.y, found.x0)
             trial.record("settings", {**suite.reset().update(found.x).result(), **described}, f"{how} {name}")
 
 
-def analyse(table: pd.DataFrame, lab: Lab) -> Analysis:
-    out, criteria, described = Analysis(), [criterion.name for criterion in lab.criteria], list(steps.ATTACK_METRICS)
-    _coverage_and_robustness(out, table, criteria, lab.size.steps)
+def analyse(table: pd.DataFrame, study: StudyContext) -> Analysis:
+    out, criteria, described = Analysis(), [criterion.name for criterion in study.criteria], list(steps.ATTACK_METRICS)
+    _coverage_and_robustness(out, table, criteria, study.size.steps)
     _faults(out, table, criteria)
     none, mutants, pgd = (only(wide(table, "crossed"), variant=how) for how in ("none", "mutants", "pgd"))
     out.rank("Retraining on mutants helps against mutants", "It helps", mutants["on_mutants"], none["on_mutants"])
