@@ -18,6 +18,8 @@ if TYPE_CHECKING:
         serving,
         studies,
         surprise,
+        testing,
+        threats,
         zoo,
     )
     from kerascov.core.errors import InputError, KerascovWarning
@@ -80,6 +82,8 @@ __all__ = [
     "serving",
     "studies",
     "surprise",
+    "testing",
+    "threats",
     "zoo",
 ]
 

@@ -1,12 +1,16 @@
-"""Attacks. Configure one with a threat, then call it: `PGD(threat)(model, x, y)`."""
+"""Attacks. Each is built from a threat, and called as `attack(model, x, y)`."""
 
 from kerascov.attacks.apgd import APGD
 from kerascov.attacks.base import Attack, AttackResult
 from kerascov.attacks.carlini_wagner import CW
 from kerascov.attacks.cleverhans import from_cleverhans
 from kerascov.attacks.coverage_preserving import CoveragePreservingPGD
+from kerascov.attacks.function import from_function
 from kerascov.attacks.jsma import JSMA
+from kerascov.attacks.loop import StepAttack
+from kerascov.attacks.method import Step, StepContext
 from kerascov.attacks.pgd import BIM, FGSM, PGD
+from kerascov.attacks.searches import Exhaustive, RandomDraws
 from kerascov.attacks.square import RandomSearch, Square
 
 __all__ = [
@@ -19,7 +23,13 @@ __all__ = [
     "Attack",
     "AttackResult",
     "CoveragePreservingPGD",
+    "Exhaustive",
+    "RandomDraws",
     "RandomSearch",
     "Square",
+    "Step",
+    "StepAttack",
+    "StepContext",
     "from_cleverhans",
+    "from_function",
 ]

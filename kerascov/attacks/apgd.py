@@ -11,9 +11,9 @@ from kerascov.attacks.batch import AttackBatch
 from kerascov.attacks.loop import StepAttack
 from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepContext, filled
 from kerascov.backend import Tensor
-from kerascov.core import losses, random, rows
-from kerascov.core.errors import InputError, one_of, whole_number
-from kerascov.threats.lp import Threat
+from kerascov.core import losses, rows
+from kerascov.core.errors import one_of, whole_number
+from kerascov.threats.base import ThreatModel
 
 
 def windows(steps: int) -> dict[int, int]:
@@ -50,7 +50,7 @@ class APGD(StepAttack):
     """
 
     def __init__(
-        self, threat: Threat, steps: int = 100, *, loss: str = "ce", restarts: int = 1, targets: int = 9
+        self, threat: ThreatModel, steps: int = 100, *, loss: str = "ce", restarts: int = 1, targets: int = 9
     ) -> None:
         super().__init__(threat)
         self.loss = one_of("loss", loss, ("ce", "dlr", "targeted"))
@@ -58,21 +58,18 @@ class APGD(StepAttack):
         self.restarts = whole_number("restarts", restarts)
         self.targets = whole_number("targets", targets) if loss == "targeted" else None
 
-    def check(self, batch: AttackBatch) -> None:
-        if batch.bound.task and self.loss != "ce":
-            raise InputError(
-                f"The {self.loss!r} loss needs classes, but this is a Task with output shape "
-                f"{batch.bound.output_shape}. The default loss uses the task's own."
-            )
+    @property
+    def needs_classes(self) -> bool:
+        return self.loss != "ce"
 
     def trace_key(self) -> Hashable:
-        return self.loss
+        return self.loss == "dlr"  # the other two follow each other in a cascade, so they share a trace
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
         ends = np.full((2, 16), -1)  # of one shape for any number of steps, so that one trace serves
         found = np.array(list(windows(self.steps).items())).T
         ends = np.hstack([found, ends[:, : -found.shape[1] % 16]])
-        return {"steps": self.steps, "ends": ends[0], "lengths": ends[1]}
+        return {"steps": self.steps, "ends": ends[0], "lengths": ends[1], "aimed": self.loss == "targeted"}
 
     def restart_targets(self, batch: AttackBatch) -> Iterator[np.ndarray | None]:
         aims: list[np.ndarray | None] = [None]
@@ -83,19 +80,15 @@ class APGD(StepAttack):
         return iter(aims * self.restarts)
 
     def loss_of(self, context: StepContext, outputs: Tensor) -> Tensor:
-        if self.loss == "ce":
+        if not context.bound.classes:
             return context.loss(outputs)
-        if context.targeted:
-            return -dlr(outputs, context.aim)
-        return dlr(outputs, context.y, context.aim if self.loss == "targeted" else None)
+        if self.loss == "dlr":
+            return -dlr(outputs, context.aim) if context.targeted else dlr(outputs, context.y)
+        aimed = -dlr(outputs, context.aim) if context.targeted else dlr(outputs, context.y, context.aim)
+        return ops.where(context.settings["aimed"], aimed, context.loss(outputs))
 
     def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
-        region, shape = context.region, tuple(context.x0.shape[1:])
-        noise = (
-            2 * random.uniform(context.key, shape) - 1 if region.norm == "linf" else random.normal(context.key, shape)
-        )
-        noise = noise * region.radius
-        x = region.project(context.x0 + noise / rows.per_row(ops.maximum(region.size(noise), 1e-12), noise), context.x0)
+        x = context.region.project(context.region.draw_far(context.x0, context.key), context.x0)
         return x, {
             "previous": x,
             "previous_loss": filled(context, math.inf),

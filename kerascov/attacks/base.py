@@ -7,15 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from kerascov.attacks.batch import AttackBatch, BestSoFar, attack_batches
-from kerascov.backend.predicting import has_own_predict
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, warn
 from kerascov.core.results import Result
 from kerascov.models import data
-from kerascov.models.bound import FRESH_PASSES
-from kerascov.runtime.context import RunContext
-from kerascov.runtime.progress import Advance, progress
-from kerascov.threats.lp import Threat, check_threat
+from kerascov.models.bound import FRESH_PASSES, needs_classes
+from kerascov.runtime.context import Advance, RunContext
+from kerascov.threats.base import ThreatModel, check_threat
+from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
 
 
@@ -46,7 +45,7 @@ class AttackResult(Result):
     undecided: np.ndarray
     labels: str
     attack: str
-    threat: Threat | None
+    threat: Any
     space: InputSpace = field(repr=False)
     stop_reason: str | None
     cost: Cost
@@ -64,18 +63,30 @@ class AttackResult(Result):
 
 
 class Attack(abc.ABC):
-    """The type of all attacks. To bring your own, use `from_cleverhans`."""
+    """The type of all attacks. To write your own, derive from `StepAttack` or use `from_function`."""
 
-    uses_gradients: ClassVar[bool] = True
-    needs_classes: ClassVar[bool] = False
-    _only_without_gradient = False  # in a cascade, take only the inputs that no gradient has reached
+    #: The kind of threat that the attack can work under.
+    threat_kind: ClassVar[type] = ThreatModel
 
-    def __init__(self, threat: Threat | None, space: InputSpace | None = None, *, optional: bool = False) -> None:
-        self.threat = None if threat is None and optional else check_threat(threat)
+    def __init__(self, threat: Any, space: InputSpace | None = None, *, optional: bool = False) -> None:
+        name = type(self).__name__
+        self.threat = None if threat is None and optional else check_threat(threat, self.threat_kind, name)
         if self.threat is not None and space is not None:
             raise InputError("Give a threat or space=, not both: a threat has a space of its own.")
-        # Without a threat only the bounds hold, and this budget is never used.
-        self.limits = self.threat or Threat(1.0, "l2", space=space)
+        # Without a threat only the bounds hold, and this one's budget is just a unit of distance.
+        self._bounds = Threat(1.0, "l2", space=space)
+
+    @property
+    def uses_gradients(self) -> bool:
+        return True
+
+    @property
+    def needs_classes(self) -> bool:
+        return False
+
+    @property
+    def limits(self) -> Any:
+        return self.threat or self._bounds
 
     @abc.abstractmethod
     def _run(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
@@ -87,19 +98,17 @@ class Attack(abc.ABC):
         found.had_gradient |= ~batch.movable(self.limits)
         rows = np.flatnonzero(found.attacked)
         if len(rows) and batch.samples > 1:
-            found.success[rows] = batch.take(rows).failure_rate(found.x[rows]) > 0.5
+            found.success[rows] = batch.take(rows).success_rate(found.x[rows]) > 0.5
             found.cost += Cost(FRESH_PASSES * len(rows))
-        elif len(rows) and has_own_predict(batch.bound.model):
-            batch.bound.unchecked_logits(batch.bound.join(found.x, batch.other_inputs), batch.batch_size)
+        elif len(rows) and batch.bound.inspection.behaviour.needs_comparing:
+            batch.outputs_at(found.x)
             found.cost += Cost(2 * len(batch))
         return found
 
     def check(self, batch: AttackBatch) -> None:
-        if self.needs_classes and batch.bound.task:
-            raise InputError(
-                f"{type(self).__name__} needs classes, but this is a Task with output shape "
-                f"{batch.bound.output_shape}. Use PGD, APGD or a search."
-            )
+        """Refuse inputs or a model that the attack cannot work on."""
+        if self.needs_classes and not batch.bound.classes:
+            raise needs_classes(repr(self), batch.bound.output_shape)
 
     def __call__(
         self,
@@ -120,12 +129,12 @@ class Attack(abc.ABC):
             target: A class, or one per input, for the model to predict. By default any wrong one will do.
             time_limit: Seconds after which to return what was found. Ctrl-C does the same.
         """
-        clock, parts, cost = RunContext(time_limit), [], Cost()
-        with progress(type(self).__name__, data.length(x, model), verbose) as advance:
-            for batch, labelled in attack_batches(model, x, y, self.limits, batch_size, seed, clock, target):
+        run, parts = RunContext(time_limit, seed, verbose), []
+        with run.progress(type(self).__name__, data.length(x, model)) as advance:
+            for batch in attack_batches(model, x, y, self.limits, batch_size, run, target):
                 self.check(batch)
                 found = self.attack_batch(batch, advance)
-                cost += found.cost + batch.clean_cost
+                run.spend(found.cost)
                 unbroken = ~found.success
                 part = {
                     "x": batch.bound.join(found.x, [array.copy() for array in batch.other_inputs]),
@@ -138,7 +147,6 @@ class Attack(abc.ABC):
                     "undecided": unbroken & ~found.finished,
                 }
                 parts.append(part)
-                labels = "given" if labelled else "predicted"
         rows = {name: data.concatenate([part[name] for part in parts]) for name in parts[0]}
         if rows["zero_gradient"].any():
             warn(
@@ -147,16 +155,15 @@ class Attack(abc.ABC):
                 "the model, or try kc.attacks.Square, which needs no gradients."
             )
         if rows["undecided"].any():
-            warn(f"The attack stopped early ({clock.stop_reason}); {rows['undecided'].sum()} inputs are undecided.")
-        cost += Cost(seconds=clock.seconds)
+            warn(f"The attack stopped early ({run.stop_reason}); {rows['undecided'].sum()} inputs are undecided.")
         return AttackResult(
             **rows,
-            labels=labels,
+            labels="given" if batch.labelled else "predicted",
             attack=repr(self),
             threat=self.threat,
             space=self.limits.space,
-            stop_reason=clock.stop_reason,
-            cost=cost,
+            stop_reason=run.stop_reason,
+            cost=run.cost,
         )
 
     def __repr__(self) -> str:

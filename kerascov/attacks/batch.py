@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from kerascov import backend
+from kerascov.core import random
 from kerascov.core.cost import Cost
-from kerascov.core.errors import whole_number
 from kerascov.models import data
-from kerascov.models.bound import FRESH_PASSES, BoundModel, check_target_count
+from kerascov.models.bound import FRESH_PASSES, BoundModel
+from kerascov.models.objective import check_target_count
 from kerascov.runtime.context import RunContext
 from kerascov.threats import limits
-from kerascov.threats.ball import LpBall
-from kerascov.threats.lp import Threat
+from kerascov.threats.base import ThreatModel
+from kerascov.threats.region import Region
 
 SAMPLES_OF_A_RANDOM_MODEL = 20
 _PER_INPUT = ("x0", "other_inputs", "y", "target", "indices", "outputs", "wrong", "right", "free")
@@ -36,7 +38,8 @@ class AttackBatch:
     free: np.ndarray | None  # the values that may change, where that differs from input to input
     batch_size: int
     seed: int
-    clock: RunContext
+    run: RunContext
+    labelled: bool  # if not, y are the model's own answers
     stop_early: bool = False  # any success will do, so leave an input at its first
     samples: int = 1  # passes to average each step over, for a random model
 
@@ -53,21 +56,50 @@ class AttackBatch:
         return {} if self.free is None else {"free": self.free}
 
     @property
-    def clean_cost(self) -> Cost:
-        return Cost(len(self) * (1 + 2 * FRESH_PASSES * self.bound.is_random))
+    def aim(self) -> np.ndarray:
+        """The targets, if there are any, and else the labels."""
+        return self.y if self.target is None else self.target
 
-    def region(self, threat: Threat) -> LpBall:
+    def region(self, threat: ThreatModel) -> Region:
         return limits.region_of(self.bound, threat)
 
-    def movable(self, threat: Threat) -> np.ndarray:
+    def movable(self, threat: ThreatModel) -> np.ndarray:
         """The inputs that the threat allows any change to."""
         allowed = self.region(threat).radius > 0
         if self.free is None:
             return np.full(len(self), allowed.any())
         return (self.free & allowed).reshape(len(self), -1).any(axis=1)
 
-    def failure_rate(self, x: np.ndarray) -> np.ndarray:
-        return self.bound.failure_rate(self.bound.join(x, self.other_inputs), self.y, self.batch_size, self.target)
+    def confined(self, threat: ThreatModel, x: np.ndarray) -> np.ndarray:
+        """The valid points nearest to x."""
+        region = self.region(threat)
+
+        def confine(rows: dict[str, Any], arrays: Any) -> Any:
+            own = region.with_arrays(arrays).only(rows.get("free"))
+            return own.snap(own.project(rows["x"], rows["x0"]), rows["x0"])
+
+        run = backend.compile(confine, key=("confine", region.key))
+        return run({"x": x, "x0": self.x0, **self.freedom}, region.arrays)
+
+    def outputs_at(self, x: np.ndarray) -> np.ndarray:
+        """The model's outputs at other values of the inputs. They may be NaN."""
+        joined = self.bound.join(x, self.other_inputs)
+        return self.bound.objective.decision(self.bound.unchecked_logits(joined, self.batch_size))
+
+    def reached(self, outputs: np.ndarray) -> np.ndarray:
+        """Whether outputs meet the goal of an attack."""
+        finite = np.isfinite(outputs.reshape(len(outputs), -1)).all(axis=1)
+        return finite & (self.bound.objective.failed(outputs, self.aim) == (self.target is None))
+
+    def success_rate(self, x: np.ndarray) -> np.ndarray:
+        """The share of a random model's fresh passes that meet it."""
+        rate = self.bound.failure_rate(self.bound.join(x, self.other_inputs), self.aim, self.batch_size)
+        return rate if self.target is None else 1 - rate
+
+    def some(self, among: np.ndarray, count: int) -> np.ndarray:
+        """A seeded choice of the flagged rows. The first ones of sorted data would all be of one class."""
+        rows = np.flatnonzero(among)
+        return np.sort(rows[np.argsort(random.keys(self.seed, self.indices[rows], "sample"))[:count]])
 
     def take(self, rows: Any, **changes: Any) -> "AttackBatch":
         taken = {name: data.take(part, rows) for name, part in self.per_input.items()}
@@ -75,45 +107,37 @@ class AttackBatch:
 
 
 def attack_batches(
-    model: Any,
-    x: Any,
-    y: Any,
-    threat: Threat,
-    batch_size: int | None,
-    seed: int,
-    clock: RunContext,
-    target: Any = None,
-) -> Iterator[tuple[AttackBatch, bool]]:
-    """The data as jobs of bounded size, each with whether it came with labels. Costs a forward pass."""
-    bound, seed = None, whole_number("seed", seed, 0)
+    model: Any, x: Any, y: Any, threat: ThreatModel, batch_size: int | None, run: RunContext, target: Any = None
+) -> Iterator[AttackBatch]:
+    """The data in batches of bounded size."""
+    bound = None
     for chunk in data.chunks(model, x, y):
-        bound = bound or BoundModel(model, chunk.x, classes_for="" if target is None else "A targeted attack")
-        if not chunk.first:
+        if bound is None:
+            bound = BoundModel(model, chunk.x, classes_for="" if target is None else "A targeted attack")
             limits.check_mask(bound, threat, x)
-        yield attack_batch(bound, chunk, threat, batch_size, seed, clock, target), chunk.y is not None
+        yield attack_batch(bound, chunk, threat, batch_size, run, target)
     check_target_count(target, chunk.first + chunk.size)
 
 
 def attack_batch(
     bound: BoundModel,
     chunk: data.Batch,
-    threat: Threat,
+    threat: ThreatModel,
     batch_size: int | None,
-    seed: int,
-    clock: RunContext,
+    run: RunContext,
     target: Any = None,
 ) -> AttackBatch:
-    x0, other_inputs = bound.split(chunk.x)
+    """Check clean inputs and predict them."""
+    (x0, other_inputs), objective, noisy = bound.split(chunk.x), bound.objective, bound.is_random
     free, size = limits.free_features(bound, threat, chunk), data.check_batch_size(batch_size, chunk.x)
     outputs = bound.usual_outputs(chunk.x, size, chunk.first)
-    if chunk.y is not None:
-        labels = bound.labels(chunk.y, chunk.first)
-    else:
-        labels = outputs if bound.task else outputs.argmax(axis=1).astype(np.int32)
-    rate = bound.failure_rate(chunk.x, labels, size) if bound.is_random else bound.failed(outputs, labels)
-    targets = None if target is None else bound.targets(target, labels, chunk.first)
+    labels = objective.predicted(outputs) if chunk.y is None else objective.labels(chunk.y, chunk.first)
+    rate = bound.failure_rate(chunk.x, labels, size) if noisy else objective.failed(outputs, labels)
+    run.spend(Cost(chunk.size * (1 + 2 * FRESH_PASSES * noisy)))
+    targets = None if target is None else objective.targets(target, labels, chunk.first)
     rows = x0, other_inputs, labels, targets, chunk.indices, outputs, rate > 0.5, 1.0 - rate, free
-    return AttackBatch(bound, *rows, size, seed, clock, samples=SAMPLES_OF_A_RANDOM_MODEL if bound.is_random else 1)
+    samples = SAMPLES_OF_A_RANDOM_MODEL if noisy else 1
+    return AttackBatch(bound, *rows, size, run.seed, run, labelled=chunk.y is not None, samples=samples)
 
 
 @dataclass(eq=False)
@@ -131,7 +155,5 @@ class BestSoFar:
 
     @classmethod
     def untouched(cls, batch: AttackBatch) -> "BestSoFar":
-        success = batch.wrong if batch.target is None else batch.outputs.argmax(axis=1) == batch.target
-        return cls(
-            batch.x0.copy(), success.copy(), np.full(len(batch), -np.inf, np.float32), *np.zeros((4, len(batch)), bool)
-        )
+        success = batch.wrong.copy() if batch.target is None else batch.reached(batch.outputs)
+        return cls(batch.x0.copy(), success, np.full(len(batch), -np.inf, np.float32), *np.zeros((4, len(batch)), bool))

@@ -32,6 +32,7 @@ class CW(StepAttack):
     """
 
     needs_classes = True
+    threat_kind = Threat
     stays_in_ball = False
     seeks_nearest = True
     stops_at_success = False
@@ -55,6 +56,9 @@ class CW(StepAttack):
         self.initial_constant = real_number("initial_constant", initial_constant, 0)
         self.confidence = real_number("confidence", confidence, 0)
         self.abort_early = bool(abort_early)
+
+    def trace_key(self) -> tuple[()]:
+        return ()
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
         region = batch.region(self.limits)

@@ -1,5 +1,6 @@
 """Attacks written as functions in the style of CleverHans's TF2 package."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +10,10 @@ from keras import ops
 
 from kerascov import backend
 from kerascov.attacks.base import Attack
-from kerascov.attacks.batch import AttackBatch, BestSoFar
+from kerascov.attacks.batch import AttackBatch
+from kerascov.attacks.function import FunctionAttack
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
-from kerascov.runtime.progress import Advance
-from kerascov.threats.ball import LpBall
 from kerascov.threats.lp import Threat
 
 
@@ -27,56 +27,31 @@ def from_cleverhans(function: Callable[..., Any], threat: Threat, **arguments: A
     return _Wrapped(function, threat, arguments)
 
 
-class _Wrapped(Attack):
-    uses_gradients = True
+class _Wrapped(FunctionAttack):
     needs_classes = True
+    threat_kind = Threat
 
     def __init__(self, function: Callable[..., Any], threat: Threat, arguments: dict[str, Any]) -> None:
-        super().__init__(threat)
+        super().__init__(function, threat)
         if backend.NAME != "tensorflow":
-            raise InputError("from_cleverhans needs KERAS_BACKEND=tensorflow. The built-in attacks run on JAX too.")
-        if not callable(function):
-            raise InputError(f"Expected a function(model_fn, x, ...); got {function!r}.")
-        self._function, self._arguments = function, arguments
+            raise InputError("from_cleverhans needs KERAS_BACKEND=tensorflow. from_function runs on JAX too.")
+        self._arguments = arguments
 
     def __repr__(self) -> str:
         return f"from_cleverhans({getattr(self._function, '__name__', self._function)})"
 
-    def _run(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
-        found, region = BestSoFar.untouched(batch), batch.region(self.limits)
-        todo = np.flatnonzero(~found.success) if batch.stop_early else np.arange(len(batch))
-        if not region.radius.any():
-            todo = todo[:0]
-        found.finished[:] = found.had_gradient[:] = True
-        found.finished[todo] = False
-        advance(len(batch) - len(todo))
-        model = _Counted(batch, region)
-        with batch.clock.interruptible():
-            for start in range(0, len(todo), batch.batch_size):
-                if batch.clock.stopped():
-                    break
-                chosen = todo[start : start + batch.batch_size]
-                part = batch.take(chosen)
-                x = self._propose(part, region, model)
-                predicted = batch.bound.predict(batch.bound.join(x, part.other_inputs), batch.batch_size)
-                success = predicted != part.y if part.target is None else predicted == part.target
-                keep = success | ~found.success[chosen]
-                found.x[chosen[keep]], found.success[chosen[keep]] = x[keep], success[keep]
-                found.had_gradient[chosen] = model.had_gradient(len(chosen))
-                found.finished[chosen] = found.attacked[chosen] = True
-                found.cost += Cost(forward=len(chosen))
-                advance(len(chosen))
-        found.cost += model.cost()
-        return found
+    def _proposer(self, batch: AttackBatch) -> Callable[[AttackBatch], tuple[Any, np.ndarray, Cost]]:
+        region = batch.region(self.limits)
+        return functools.partial(self._propose, region, _Counted(batch, region))
 
-    def _propose(self, batch: AttackBatch, region: LpBall, model: "_Counted") -> np.ndarray:
+    def _propose(self, region: Any, model: "_Counted", batch: AttackBatch) -> tuple[Any, np.ndarray, Cost]:
         eps, steps = float(region.radius.max()), self._arguments.get("nb_iter", 40)
         known = {
             "eps": eps,
             "norm": np.inf if region.norm == "linf" else 2,
             "clip_min": float((region.low / model.stretch).min()),
             "clip_max": float((region.high / model.stretch).max()),
-            "y": (batch.y if batch.target is None else batch.target).astype(np.int64),
+            "y": batch.aim.astype(np.int64),
             "targeted": batch.target is not None,
             "nb_iter": steps,
             "eps_iter": min(eps, 2.5 * eps / steps),
@@ -85,27 +60,19 @@ class _Wrapped(Attack):
         named = inspect.signature(self._function).parameters
         arguments = {name: value for name, value in known.items() if name in named} | self._arguments
         x = np.asarray(self._function(model.on(batch), ops.convert_to_tensor(batch.x0 / model.stretch), **arguments))
-        if x.shape != batch.x0.shape or not np.isfinite(x).all():
-            raise InputError(
-                f"{self!r} must return finite inputs of shape {batch.x0.shape}; it returned shape {x.shape}"
-                f"{'' if np.isfinite(x).all() else ' with NaN or infinity'}."
-            )
-        x, x0 = ops.convert_to_tensor(x * model.stretch, "float32"), ops.convert_to_tensor(batch.x0)
-        region = region.only(batch.free)
-        return ops.convert_to_numpy(region.snap(region.project(x, x0), x0))
+        return x * model.stretch if x.shape == batch.x0.shape else x, model.had_gradient(len(batch)), model.cost()
 
 
 class _Counted:
     """The `model_fn` of a batch. It counts passes, and takes inputs in which the threat's ball is round."""
 
-    def __init__(self, batch: AttackBatch, region: LpBall) -> None:
+    def __init__(self, batch: AttackBatch, region: Any) -> None:
         import tensorflow as tf
 
         self.stretch = np.where(region.radius > 0, region.radius / max(region.radius.max(), 1e-30), np.float32(1))
         self._bound_model, self._movable = batch.bound, region.radius > 0
         self._forward, self._backward = (tf.Variable(0, dtype=tf.int64, trainable=False) for _ in range(2))
         self._strength = tf.Variable(0.0, trainable=False)
-        self._seen = 0
         # Variables, so that a function which compiles around `model_fn` does so once for all batches.
         self._rows = [tf.Variable(a[:1], shape=(None, *a.shape[1:]), trainable=False) for a in self._arrays(batch)]
         self._all_free = batch.free is None and self._movable.all()
@@ -117,8 +84,8 @@ class _Counted:
     def on(self, batch: AttackBatch) -> Callable[[Any], Any]:
         for variable, array in zip(self._rows, self._arrays(batch), strict=True):
             variable.assign(array)
-        self._strength.assign(0.0)
-        self._seen = int(self._backward)
+        for counter in (self._forward, self._backward, self._strength):
+            counter.assign(0)
         return self
 
     def __call__(self, x: Any) -> Any:
@@ -142,7 +109,7 @@ class _Counted:
 
     def had_gradient(self, rows: int) -> np.ndarray:
         """False if the function took gradients of this batch and all were zero."""
-        return np.full(rows, int(self._backward) == self._seen or float(self._strength) > 0)
+        return np.full(rows, not int(self._backward) or float(self._strength) > 0)
 
     def cost(self) -> Cost:
         return Cost(int(self._forward), int(self._backward))

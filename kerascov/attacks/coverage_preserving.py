@@ -14,6 +14,7 @@ from kerascov.backend import Tensor
 from kerascov.core import rows
 from kerascov.core.errors import InputError, real_number, whole_number
 from kerascov.coverage import KMNC, NBC, NC, SNAC, TKNP, Tracker
+from kerascov.coverage.tracking import Tracking
 from kerascov.models.checks import keras_model
 from kerascov.threats.lp import Threat
 
@@ -55,7 +56,7 @@ class CoveragePreservingPGD(StepAttack):
         if keras_model(self._tracker.model) is not batch.bound.model:
             raise InputError("The tracker measures another model. Build it on the model to attack.")
         x = batch.bound.join(batch.x0, batch.other_inputs)
-        self._coverage_state = self._tracker._bind(x)
+        self._coverage_state = Tracking(self._tracker).bind(x)
         if any(gain.any() for gain in self._tracker.gain(x).values()):
             raise InputError("The tracker's suite must include the inputs to attack. Call tracker.update(x) first.")
 
@@ -81,7 +82,7 @@ class CoveragePreservingPGD(StepAttack):
     def _read(self, context: StepContext, x: Tensor) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
         """(outputs, each criterion's neuron values, its profile)."""
         coverage_state = self._coverage_state
-        outputs, reading = self._tracker._reader.watch(lambda: context.outputs(x), coverage_state.views)
+        outputs, reading = Tracking(self._tracker).probe.watch(lambda: context.outputs(x), coverage_state.views)
         neurons = {name: coverage_state.neurons(reading, name) for name in coverage_state.criteria}
         values = {
             name: n.scaled if coverage_state.criteria[name].needs_scaled else n.values for name, n in neurons.items()

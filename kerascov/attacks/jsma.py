@@ -73,6 +73,8 @@ class JSMA(StepAttack):
     """
 
     needs_classes = True
+    uses_gradients = True
+    threat_kind = Threat
 
     def __init__(
         self,
@@ -87,9 +89,12 @@ class JSMA(StepAttack):
         self.theta = real_number("theta", theta, -1, 1)
         self.gamma = real_number("gamma", gamma, 0, 1)
         self.saliency = one_of("saliency", saliency, ("logits", "probabilities"))
-        self.backward_passes = 2 if saliency == "logits" else 1
         if theta == 0:
             raise InputError("theta cannot be 0. Use 1 to raise features, or -1 to lower them.")
+
+    @property
+    def backward_passes(self) -> int:
+        return 2 if self.saliency == "logits" else 1
 
     def trace_key(self) -> Hashable:
         return self.saliency, self.theta > 0

@@ -18,14 +18,14 @@ from kerascov.backend.calling import further_noise
 from kerascov.core import random, rows
 from kerascov.core.cost import Cost
 from kerascov.models import data
-from kerascov.runtime.progress import Advance
-from kerascov.threats.ball import LpBall
+from kerascov.runtime.context import Advance
+from kerascov.threats.base import ContinuousThreat, check_threat
+from kerascov.threats.space import InputSpace
 
 # A compiled stretch ends once this share of the batch is done: sooner costs trips to the host, later idle rows.
 _REFILL_SHARE = 1 / 16
 # It also ends after about this long, so that time limits and Ctrl-C are noticed.
 _STRETCH_SECONDS = 1.0
-_FIRST_STRETCH_STEPS = 10
 _BALL_TOLERANCE = 1e-6
 _BEST = ("x", "success", "score", "had_gradient", "bad_gradient")
 
@@ -33,7 +33,20 @@ LoopState = dict[str, Any]
 
 
 class StepAttack(Attack, Method):
-    """An attack whose method runs on the shared loop."""
+    """The base of attacks that take steps. Give `step`, and `start` if the first point is not the clean input.
+
+    Both are written in `keras.ops` and compiled into a loop that projects, judges and counts, so an attack can
+    neither exceed its threat nor report a false success. For a search without gradients, set `backward_passes = 0`.
+    """
+
+    def __init__(self, threat: Any, space: InputSpace | None = None, *, optional: bool = False) -> None:
+        super().__init__(threat, space, optional=optional)
+        if self.threat is not None and self.uses_gradients:
+            check_threat(threat, ContinuousThreat, type(self).__name__)
+
+    @property
+    def uses_gradients(self) -> bool:
+        return self.backward_passes > 0
 
     def _run(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
         found = BestSoFar.untouched(batch)
@@ -60,12 +73,9 @@ class _Loop:
         self.bounded = attack.threat is not None
         self.keeps_last = attack.keeps_last and not early
         self.samples = batch.samples
-        self.shared = {
-            "region": batch.region(attack.limits).arrays,
-            "settings": attack.settings(batch),
-            "early": early,
-        }
-        method = type(attack), attack.trace_key(), attack.limits.norm, self.bounded, self.keeps_last
+        self.region = batch.region(attack.limits)
+        self.shared = {"region": self.region.arrays, "settings": attack.settings(batch), "early": early}
+        method = type(attack), attack.trace_key(), self.region.key, self.bounded, self.keeps_last
         key = method, batch.bound.key, batch.target is None, self.samples
         self.begin, self.stretch, self.finish = (
             backend.compile(part, batch.bound.model, key=(part.__name__, key))
@@ -79,19 +89,19 @@ class _Loop:
     def run(self, found: BestSoFar, todo: np.ndarray, run: int, aim: np.ndarray | None, advance: Advance) -> None:
         """One run on the inputs `todo`, which improves `found` in place."""
         batch = self.batch.take(todo)
-        if batch.clock.stopped():
+        if batch.run.stopped():
             found.finished[todo] = False
             return
         fixed = {
             "x0": batch.x0,
             "other_inputs": batch.other_inputs,
             "y": batch.y,
-            "aim": batch.target if batch.target is not None else batch.y if aim is None else aim[todo],
-            "key": random.keys(batch.seed, batch.indices, f"{type(self.attack).__name__} {run}"),
+            "aim": batch.aim if aim is None or batch.target is not None else aim[todo],
+            "key": random.keys(batch.seed, batch.indices, f"{self.attack.seed_name} {run}"),
             **batch.freedom,
         }
         state, judged = None, np.zeros(len(todo), bool)
-        with batch.clock.interruptible():
+        with batch.run.interruptible():
             self.shared["run"] = run
             pieces = (slice(i, i + batch.batch_size) for i in range(0, len(todo), batch.batch_size))
             begun = data.concatenate([self.begin(data.take((fixed, batch.outputs), i), self.shared) for i in pieces])
@@ -113,11 +123,13 @@ class _Loop:
         found.cost += Cost(passes + last + len(todo) * self.attack.start_passes, passes * self.attack.backward_passes)
 
     def _advance_all(self, fixed: LoopState, state: LoopState, advance: Advance) -> None:
-        steps = _FIRST_STRETCH_STEPS
-        while len(chosen := np.flatnonzero(~state["done"])[: self.batch.batch_size]) and not self.batch.clock.stopped():
+        steps, run = 1, self.batch.run
+        while len(chosen := np.flatnonzero(~state["done"])[: self.batch.batch_size]) and not run.stopped():
             before, started = data.take(state, chosen), time.perf_counter()
             after = self.stretch((data.take(fixed, chosen), before), {**self.shared, "steps": steps})
             per_step = (time.perf_counter() - started) / max(1, (after["step"] - before["step"]).max())
+            if self.attack.backward_passes == 1:
+                run.gradient_seconds = min(run.gradient_seconds, per_step / len(chosen) / self.samples)
             steps = int(np.clip(_STRETCH_SECONDS / per_step, 1, 1000))
             data.put(state, chosen, after)
             advance(int(after["done"].sum()))
@@ -132,20 +144,20 @@ class _Loop:
 
     # The rest is traced.
 
-    def _scene(self, fixed: LoopState, shared: LoopState, step: Tensor) -> StepContext:
-        region = LpBall(self.attack.limits.norm, shared["region"]).only(fixed.get("free"))
+    def _context(self, fixed: LoopState, shared: LoopState, step: Tensor) -> StepContext:
+        region = self.region.with_arrays(shared["region"]).only(fixed.get("free"))
         own = {name: part for name, part in fixed.items() if name != "free"}
         return StepContext(
             self.batch.bound, region, shared["settings"], shared["run"], self.batch.target is not None, step=step, **own
         )
 
     def _confiner(self, context: StepContext) -> Callable[[Tensor], Tensor]:
-        in_ball = self.bounded and self.attack.stays_in_ball
-        return context.region.projector(context.x0) if in_ball else lambda x: context.region.clip(x, context.x0)
+        projects = self.bounded and self.attack.stays_in_ball and not self.attack.draws_from_threat
+        return context.region.projector(context.x0) if projects else lambda x: context.region.clip(x, context.x0)
 
     def _begin(self, inputs: tuple[LoopState, Tensor], shared: LoopState) -> LoopState:
         fixed, outputs = inputs
-        context = self._scene(fixed, shared, ops.zeros_like(fixed["key"]))
+        context = self._context(fixed, shared, ops.zeros_like(fixed["key"]))
         x, memory = self.attack.start(context)
         score = self._score(context, context.x0, outputs)
         return {"x": self._confiner(context)(x), "memory": memory, "score": score}
@@ -158,14 +170,14 @@ class _Loop:
     ) -> tuple[LossAndGradient, LoopState]:
         """Look at the current point, and keep it if it is the best so far."""
         attack, best = self.attack, state["best"]
-        x = context.region.snap(state["x"], context.x0, in_ball=self.bounded and attack.stays_in_ball)
+        x = context.region.snap(state["x"], context.x0, projected=self.bounded and attack.stays_in_ball)
         # A nearest success lies within rounding of the boundary, so it is judged by Keras's own arithmetic.
         with backend.fast_kernels(exact=attack.seeks_nearest):
-            seen, score = self.loss_and_gradient(context, x, state["memory"], differentiate)
+            seen, score = self._averaged(context, x, state["memory"], differentiate)
         finite = ops.isfinite(rows.total(ops.expand_dims(seen.outputs, -1)))
         success = context.reached(seen.outputs) & finite & seen.acceptable
         if self.bounded and not attack.stays_in_ball:
-            success &= context.region.size(x - context.x0) <= 1 + _BALL_TOLERANCE
+            success &= context.region.extent(x, context.x0) <= 1 + _BALL_TOLERANCE
         better = (success & ~best["success"]) | ((success == best["success"]) & (score > best["score"]))
         if attack.seeks_nearest:
             better &= success
@@ -185,7 +197,7 @@ class _Loop:
             seen = seen._replace(gradient=cleaned)
         return seen, {**kept, "had_gradient": had, "bad_gradient": bad}
 
-    def loss_and_gradient(
+    def _averaged(
         self, context: StepContext, x: Tensor, memory: LoopState, differentiate: bool
     ) -> tuple[LossAndGradient, Tensor]:
         """With the point's score. Of a random model's passes, the outputs are of one that is right, if any is."""
@@ -202,12 +214,8 @@ class _Loop:
             number, outputs, acceptable, sums = state
             seen, score = one_pass(number)
             sums = tree.map_structure(ops.add, sums, (seen.loss, seen.gradient, score))
-            return (
-                number + 1,
-                rows.where(context.reached(outputs), seen.outputs, outputs),
-                acceptable & seen.acceptable,
-                sums,
-            )
+            outputs = rows.where(context.reached(outputs), seen.outputs, outputs)
+            return number + 1, outputs, acceptable & seen.acceptable, sums
 
         seen, score = one_pass(0)
         acceptable = ops.ones_like(context.key, "bool") & seen.acceptable
@@ -218,7 +226,7 @@ class _Loop:
 
     def _stretch(self, inputs: tuple[LoopState, LoopState], shared: LoopState) -> LoopState:
         fixed, state = inputs
-        confine = self._confiner(self._scene(fixed, shared, state["step"]))
+        confine = self._confiner(self._context(fixed, shared, state["step"]))
 
         def running(carried: tuple[Tensor, LoopState]) -> Tensor:
             steps, state = carried
@@ -226,7 +234,7 @@ class _Loop:
 
         def step(carried: tuple[Tensor, LoopState]) -> tuple[Tensor, LoopState]:
             steps, state = carried
-            context, active = self._scene(fixed, shared, state["step"]), ~state["done"]
+            context, active = self._context(fixed, shared, state["step"]), ~state["done"]
             searching = not self.attack.backward_passes
             with further_noise(steps * self.samples):
                 seen, best = self._judge(context, state, active, not searching)
@@ -243,4 +251,4 @@ class _Loop:
 
     def _finish(self, inputs: tuple[LoopState, LoopState], shared: LoopState) -> LoopState:
         fixed, state = inputs
-        return self._judge(self._scene(fixed, shared, state["step"]), state, state["done"], False)[1]
+        return self._judge(self._context(fixed, shared, state["step"]), state, state["done"], False)[1]

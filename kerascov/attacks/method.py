@@ -1,6 +1,7 @@
 """The parts of an attack that differ: where it starts, what it climbs, and how it steps."""
 
 import abc
+import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -11,19 +12,27 @@ from keras import ops
 from kerascov import backend
 from kerascov.attacks.batch import AttackBatch
 from kerascov.backend import Tensor
-from kerascov.core import losses, random
+from kerascov.backend.snapshot import settings_of
+from kerascov.core.random import Draws, fold
 from kerascov.models.bound import BoundModel
-from kerascov.threats.ball import LpBall
+from kerascov.threats.region import Region
 
 MethodState = dict[str, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
 class StepContext:
-    """What a method sees while it is traced. Tensors have a row per input, from `x0` on."""
+    """What an attack sees while it is traced. Tensors have a row per input.
+
+    Attributes:
+        x0, y: The clean inputs and their labels.
+        step: The steps that each input has taken so far.
+        region: The threat. `ascent(gradient)` is a step of one whole budget, and `radius` each feature's budget.
+        settings: What the attack's `settings` returned, as tensors.
+    """
 
     bound: BoundModel
-    region: LpBall
+    region: Region
     settings: dict[str, Tensor]
     run: Tensor  # the number of this restart
     targeted: bool
@@ -32,28 +41,34 @@ class StepContext:
     y: Tensor
     aim: Tensor  # the target if there is one, else the class a run aims at, else y
     key: Tensor
-    step: Tensor  # steps taken so far; each input has its own count
+    step: Tensor
 
     @property
     def step_key(self) -> Tensor:
-        return random.fold(self.key, self.step + 1)
+        return fold(self.key, self.step + 1)
+
+    @functools.cached_property
+    def random(self) -> Draws:
+        """Gives `uniform(shape)`, `normal(shape)` and `integers(stop)`, which follow the seed and the input."""
+        return Draws(self.step_key)
 
     def outputs(self, x: Tensor) -> Tensor:
         return self.bound.outputs(x, self.other_inputs)
 
     def reached(self, outputs: Tensor) -> Tensor:
         """Whether outputs meet the attack's goal."""
-        return losses.predicted(outputs) == self.aim if self.targeted else self.bound.fails(outputs, self.y)
+        fails = self.bound.objective.fails
+        return ~fails(outputs, self.aim) if self.targeted else fails(outputs, self.y)
 
     def loss(self, outputs: Tensor) -> Tensor:
         """Rises and falls with the cross-entropy, or with a task's loss."""
-        return -losses.soft_margin(outputs, self.aim) if self.targeted else self.bound.loss(outputs, self.y)
+        loss = self.bound.objective.loss
+        return -loss(outputs, self.aim) if self.targeted else loss(outputs, self.y)
 
     def margin(self, outputs: Tensor) -> Tensor:
         """Positive once the goal is met."""
-        if self.bound.task:
-            return self.loss(outputs)
-        return -losses.margin(outputs, self.aim) if self.targeted else losses.margin(outputs, self.y)
+        margin = self.bound.objective.margin
+        return -margin(outputs, self.aim) if self.targeted else margin(outputs, self.y)
 
 
 class LossAndGradient(NamedTuple):
@@ -66,36 +81,56 @@ class LossAndGradient(NamedTuple):
 
 
 class Step(NamedTuple):
+    """The next point, what to remember until then, and which inputs have no further step to take."""
+
     x: Tensor
     memory: MethodState
     finished: Tensor
 
 
 class Method(abc.ABC):
-    """A method proposes; `loop.run` projects, judges and counts.
+    """A method proposes; the loop projects, judges and counts.
 
     Each input advances on its own, since inputs join and leave a batch at different times.
     """
 
-    backward_passes: int = 1  # per step
     start_passes: ClassVar[int] = 0
     stays_in_ball: ClassVar[bool] = True  # if not, it may search outside, though success needs the ball
+    draws_from_threat: ClassVar[bool] = False  # its points are the threat's own, and need no projecting
     seeks_nearest: ClassVar[bool] = False  # the best success is the nearest, not the one of highest loss
-    keeps_last: bool = False
-    stops_at_success: bool = True
+
+    @property
+    def backward_passes(self) -> int:
+        """Per step. A search has 0, and is given no gradient."""
+        return 1
+
+    @property
+    def keeps_last(self) -> bool:
+        return False
+
+    @property
+    def stops_at_success(self) -> bool:
+        return True
+
+    @property
+    def seed_name(self) -> str:
+        """Seeds the method's randomness together with `seed`, so a renamed class must keep its old one."""
+        return type(self).__name__
 
     def trace_key(self) -> Hashable:
-        """Every setting that shapes the traced graph. Numbers belong in `settings`."""
-        return ()
+        """Every setting that shapes the traced graph. Numbers that change often belong in `settings`."""
+        return settings_of(self, ("start", "step", "loss_of"))
 
-    @abc.abstractmethod
-    def settings(self, batch: AttackBatch) -> dict[str, Any]: ...
+    def settings(self, batch: AttackBatch) -> dict[str, Any]:
+        """Numbers that may change without a new trace."""
+        return {}
 
     def restart_targets(self, batch: AttackBatch) -> Iterator[np.ndarray | None]:
         """One item per run: the classes it aims at, or None."""
         yield None
 
     def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
+        """The first point, and a dictionary of tensors with a row per input to carry from step to step."""
         return context.x0, {}
 
     def loss_of(self, context: StepContext, outputs: Tensor) -> Tensor:
@@ -117,7 +152,8 @@ class Method(abc.ABC):
         return LossAndGradient(outputs, loss / scale, gradient if scale == 1 else gradient / scale)
 
     @abc.abstractmethod
-    def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step: ...
+    def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
+        """From the point x, where the model gave `seen`. The result is projected onto the threat."""
 
     def distance(self, context: StepContext, x: Tensor) -> Tensor:
         """What a method that `seeks_nearest` minimises."""

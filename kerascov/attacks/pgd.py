@@ -3,22 +3,18 @@
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-import numpy as np
-
 from kerascov.attacks.batch import AttackBatch
 from kerascov.attacks.loop import StepAttack
 from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepContext
 from kerascov.backend import Tensor
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
-from kerascov.threats.lp import Threat
+from kerascov.threats.base import ThreatModel
 
 
 class _GradientSteps(StepAttack):
-    stops_at_success = False
-
     def __init__(
         self,
-        threat: Threat,
+        threat: ThreatModel,
         steps: int,
         step_size: float | None,
         random_start: bool,
@@ -31,13 +27,20 @@ class _GradientSteps(StepAttack):
         self.random_start = bool(random_start)
         self.restarts = whole_number("restarts", restarts)
         self.keep = one_of("keep", keep, ("best", "last", "first"))
-        self.keeps_last, self.stops_at_success = keep == "last", keep == "first"
         if restarts > 1 and not random_start:
             raise InputError("Restarts without a random start would all be the same. Set random_start=True.")
-        eps = float(np.max(threat.eps))
+        eps = threat.budget
         self._relative_step = 2.5 / steps if step_size is None or eps == 0 else step_size / eps
         if self._relative_step * steps < 1 - 1e-6:
             warn(f"{steps} steps of {step_size:g} cannot reach eps={eps:g}. Raise steps or step_size.")
+
+    @property
+    def keeps_last(self) -> bool:
+        return self.keep == "last"
+
+    @property
+    def stops_at_success(self) -> bool:
+        return self.keep == "first"
 
     def trace_key(self) -> Hashable:
         return self.random_start
@@ -49,7 +52,7 @@ class _GradientSteps(StepAttack):
         return iter([None] * self.restarts)
 
     def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
-        return context.x0 + context.region.noise(context.key) if self.random_start else context.x0, {}
+        return context.region.draw(context.x0, context.key) if self.random_start else context.x0, {}
 
     def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
         x = x + context.settings["size"] * context.region.ascent(seen.gradient)
@@ -68,7 +71,7 @@ class PGD(_GradientSteps):
 
     def __init__(
         self,
-        threat: Threat,
+        threat: ThreatModel,
         steps: int = 40,
         step_size: float | None = None,
         random_start: bool = True,
@@ -82,14 +85,16 @@ class PGD(_GradientSteps):
 class BIM(_GradientSteps):
     """`PGD` from the clean input."""
 
-    def __init__(self, threat: Threat, steps: int = 10, step_size: float | None = None, *, keep: str = "best") -> None:
+    def __init__(
+        self, threat: ThreatModel, steps: int = 10, step_size: float | None = None, *, keep: str = "best"
+    ) -> None:
         super().__init__(threat, steps, step_size, False, 1, keep)
 
 
 class FGSM(_GradientSteps):
     """One step of the whole budget. With `random_start`, it is RobOT's variant."""
 
-    def __init__(self, threat: Threat, *, random_start: bool = False) -> None:
+    def __init__(self, threat: ThreatModel, *, random_start: bool = False) -> None:
         super().__init__(threat, 1, None, random_start, 1, "last")
         self._relative_step = 1.0
 

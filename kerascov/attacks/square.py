@@ -15,13 +15,10 @@ from kerascov.backend import Tensor
 from kerascov.core import random, rows
 from kerascov.core.errors import InputError, whole_number
 from kerascov.threats.lp import Threat
+from kerascov.threats.space import is_image
 
 _HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000])
 _SHARES = 0.8 / 2.0 ** np.arange(len(_HALVINGS) + 1)
-
-
-def is_image(shape: tuple[int, ...]) -> bool:
-    return len(shape) in (2, 3) and sorted(shape)[-2] >= 4
 
 
 def sides(height: int, width: int, norm: str) -> np.ndarray:
@@ -45,13 +42,16 @@ def bumps(side: int) -> np.ndarray:
 class _BlackBoxSearch(StepAttack):
     """Keeps a proposal only if it raises the margin. Changes are in units of the budget."""
 
-    uses_gradients = False
     backward_passes = 0
+    threat_kind = Threat
 
     def __init__(self, threat: Threat, queries: int = 5000, *, rescale: bool = True) -> None:
         super().__init__(threat)
         self.queries = whole_number("queries", queries, 2)
         self.rescale = bool(rescale)
+
+    def trace_key(self) -> Hashable:
+        return self.limits.space.data_format
 
     @abc.abstractmethod
     def _first(self, context: StepContext) -> Tensor: ...
@@ -70,7 +70,7 @@ class _BlackBoxSearch(StepAttack):
         return context.margin(outputs)
 
     def _point(self, context: StepContext, change: Tensor) -> Tensor:
-        if context.region.norm == "l2":
+        if self.limits.norm == "l2":
             change = rows.unit(change * ops.sign(context.region.radius))
         return context.region.project(context.x0 + change * context.region.radius, context.x0)
 
@@ -95,7 +95,7 @@ class RandomSearch(_BlackBoxSearch):
     """
 
     def _first(self, context: StepContext) -> Tensor:
-        draw = random.signs if context.region.norm == "linf" else random.normal
+        draw = random.signs if self.limits.norm == "linf" else random.normal
         return draw(context.key, context.x0.shape[1:])
 
     def _propose(self, context: StepContext, change: Tensor, stage: Tensor) -> Tensor:
@@ -103,7 +103,7 @@ class RandomSearch(_BlackBoxSearch):
         lot = ops.where(context.region.radius > 0, random.uniform(context.step_key, shape), 2.0)
         chosen = lot <= rows.per_row(ops.maximum(share, ops.amin(lot, axis=rows.feature_axes(lot))), lot)
         key = random.fold(context.step_key, 1)
-        if context.region.norm == "linf":
+        if self.limits.norm == "linf":
             return ops.where(chosen, random.signs(key, shape), change)
         noise = rows.unit(ops.where(chosen, random.normal(key, shape), 0.0))
         return change + noise * rows.per_row(ops.sqrt(share), noise)
@@ -120,9 +120,6 @@ class Square(_BlackBoxSearch):
     def check(self, batch: AttackBatch) -> None:
         if not is_image(batch.x0.shape[1:]):
             raise InputError(f"Square needs images, but each input has shape {batch.x0.shape[1:]}. Use RandomSearch.")
-
-    def trace_key(self) -> Hashable:
-        return self.limits.space.data_format
 
     def _channels_first(self, shape: tuple[int, ...]) -> bool:
         stated = self.limits.space.data_format == "channels_first"
@@ -141,7 +138,7 @@ class Square(_BlackBoxSearch):
     def _first(self, context: StepContext) -> Tensor:
         image = self._to_image(context.x0)
         _, height, width, channels = image.shape
-        if context.region.norm == "linf":
+        if self.limits.norm == "linf":
             return self._from_image(ops.zeros_like(image) + random.signs(context.key, (1, width, channels)), context.x0)
         side = min(max(height // 5, 2), width)
         down, across = height // side, width // side
@@ -154,11 +151,11 @@ class Square(_BlackBoxSearch):
     def _propose(self, context: StepContext, change: Tensor, stage: Tensor) -> Tensor:
         image, key = self._to_image(change), context.step_key
         _, height, width, channels = image.shape
-        all_sides = sides(height, width, context.region.norm)
+        all_sides = sides(height, width, self.limits.norm)
         side = ops.take(all_sides.astype("int32"), stage)
         window, down, across = _window(random.fold(key, 1), side, height, width)
         signs = random.signs(key, (1, 1, channels))
-        if context.region.norm == "linf":
+        if self.limits.norm == "linf":
             # A draw that would change nothing is reversed, to spare the query.
             proposal = self._from_image(ops.where(window, signs, image), change)
             moved = rows.largest(context.region.relative(self._point(context, proposal) - context.x0) - change) > 1e-3

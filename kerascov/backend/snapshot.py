@@ -26,6 +26,9 @@ _OF_TRAINING = frozenset(
     | {f"{doing}_function" for doing in ("train", "test", "predict")}
 )
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# Objects of these packages are told by their identity: they are immutable, or no pass reads what changes in them.
+_FRAMEWORKS = {"jax", "jaxlib", "keras", "keras_hub", "kerascov", "numpy", "tensorflow"}
+_OPAQUE = (sys.stdlib_module_names - {"__main__"}) | _FRAMEWORKS
 _DEEPEST = 8
 
 
@@ -36,6 +39,11 @@ def snapshot(model: Any) -> list[Any]:
     """
     walk = _Walk()
     return [[walk.layer(layer) for layer in layers_of(model)], [id(variable) for variable in model.weights]]
+
+
+def settings_of(owner: Any, methods: tuple[str, ...]) -> str:
+    """The same for a user's object, whose methods are traced."""
+    return repr(_Walk().value(owner, 0, methods))
 
 
 def has_custom_code(model: Any) -> bool:
@@ -71,7 +79,9 @@ def _names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """(the globals that code reads, all the global and attribute names in it)."""
     inner = [_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
     read = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    return (*read, *(n for part in inner for n in part[0])), (*code.co_names, *(n for part in inner for n in part[1]))
+    quoted = [text for text in code.co_consts if isinstance(text, str) and text.isidentifier()]  # as for getattr
+    named = *code.co_names, *quoted, *(name for part in inner for name in part[1])
+    return (*read, *(name for part in inner for name in part[0])), named
 
 
 def _identity(value: Any) -> Any:
@@ -95,29 +105,29 @@ class _Walk:
         self._seen: set[int] = set()
 
     def layer(self, layer: Any) -> Any:
-        found = _settings(layer) | self._members(layer, _ENTRY_POINTS)
-        return id(layer), layer.dtype_policy.name, layer.trainable, self._items(found, 0, ())
+        members, used = self._members(layer, _ENTRY_POINTS)
+        return id(layer), layer.dtype_policy.name, layer.trainable, self._items(_settings(layer) | members, 0, used)
 
-    def _members(self, owner: Any, names: Iterable[str]) -> dict[str, Any]:
-        """The named attributes and methods of a custom class's object, and those that they name in turn."""
+    def _members(self, owner: Any, names: Iterable[str]) -> tuple[dict[str, Any], tuple[str, ...]]:
+        """(the named attributes and methods of a custom object and those that they name in turn, all those names)."""
         if not (classes := _custom_classes(type(owner))):
-            return {}
-        places, waiting, found = [own_attributes(owner), *map(vars, classes)], list(names), {}
-        while waiting:
-            name = waiting.pop()
-            if name not in found and name not in _OF_TRAINING and (held := [p[name] for p in places if name in p]):
+            return {}, ()
+        places, used, found = [own_attributes(owner), *map(vars, classes)], list(dict.fromkeys(names)), {}
+        for name in used:
+            if name not in _OF_TRAINING and (held := [place[name] for place in places if name in place]):
                 found[name] = held
                 methods = [_function_in(vars(base)[name]) for base in classes if name in vars(base)]
-                waiting += [used for method in filter(None, methods) for used in _names(method.__code__)[1]]
-        return found
+                named = (one for method in filter(None, methods) for one in _names(method.__code__)[1])
+                used += [one for one in dict.fromkeys(named) if one not in used]
+        return found, tuple(used)
 
     def _items(self, items: Mapping[Any, Any], depth: int, used: tuple[str, ...]) -> Any:
         return [
-            (key if type(key) in _PLAIN else id(key), item if type(item) in _PLAIN else self._value(item, depth, used))
+            (key if type(key) in _PLAIN else id(key), item if type(item) in _PLAIN else self.value(item, depth, used))
             for key, item in list(items.items())
         ]
 
-    def _value(self, value: Any, depth: int, used: tuple[str, ...]) -> Any:
+    def value(self, value: Any, depth: int, used: tuple[str, ...]) -> Any:
         """`used` are the attribute names in the code that reads the value."""
         if type(value) in _PLAIN:
             return value
@@ -128,15 +138,15 @@ class _Walk:
             return None
         if isinstance(value, list | tuple | set | frozenset | deque):
             plain = _PLAIN.issuperset(map(type, value))  # a vocabulary is long
-            return tuple(value) if plain else [self._value(item, depth + 1, used) for item in value]
+            return tuple(value) if plain else [self.value(item, depth + 1, used) for item in value]
         if isinstance(value, Mapping):
             return self._items(value, depth + 1, used)
         if isinstance(value, types.MethodType):
             owner, function = value.__self__, value.__func__
-            own = self._members(owner, [function.__name__]) if isinstance(owner, keras.Layer) else {"self": owner}
+            own = self._members(owner, [function.__name__])[0] if isinstance(owner, keras.Layer) else {"self": owner}
             return self._items({**own, "function": function}, depth + 1, used)
         if isinstance(value, functools.partial):
-            return self._value([value.func, value.args, value.keywords], depth + 1, used)
+            return self.value([value.func, value.args, value.keywords], depth + 1, used)
         if isinstance(value, types.ModuleType):
             read = () if _is_library(value.__name__) else used
             return self._items({name: vars(value)[name] for name in read if name in vars(value)}, depth + 1, used)
@@ -151,12 +161,16 @@ class _Walk:
         if isinstance(value, types.FunctionType):
             return None if _is_library(str(value.__module__)) else self._function(value, depth)
         kind = value if isinstance(value, type) else type(value)
+        package = kind.__module__.partition(".")[0]
+        if package == "pandas" and hasattr(value, "to_numpy"):
+            return self.value(value.to_numpy(), depth, used)
         namespace = kind is types.SimpleNamespace or kind.__name__ == "Namespace"
-        if not hasattr(value, "__dict__") or (_is_library(kind.__module__) and not namespace):
+        if not hasattr(value, "__dict__") or (package in _OPAQUE and not namespace):
             return None
         if isinstance(value, type):
             return self._items({name: vars(value)[name] for name in used if name in vars(value)}, depth, used)
-        return self._items({**vars(value), **self._members(value, ("__call__", *used))}, depth, used)
+        members, used = self._members(value, ("__call__", *used))
+        return self._items({**vars(value), **members}, depth, used)
 
     def _function(self, function: types.FunctionType, depth: int) -> Any:
         read, used = _names(function.__code__)

@@ -12,6 +12,7 @@ from kerascov.core.errors import InputError, warn
 from kerascov.coverage.registry import resolve
 from kerascov.coverage.result import CoverageResult
 from kerascov.coverage.tracker import MEMORY_LIMIT, Criteria, Tracker
+from kerascov.coverage.tracking import Tracking
 from kerascov.models import data as batching
 from kerascov.models.checks import unwrapped
 from kerascov.probe.reader import peeked
@@ -92,7 +93,7 @@ class Coverage(Periodic):
     def _check_data(self) -> None:
         for part in (self._data, self._reference):
             if part is not None:
-                self.tracker._opened(peeked(self.tracker.model, part, self.tracker.batch_size)[0])
+                Tracking(self.tracker).open(peeked(self.tracker.model, part, self.tracker.batch_size)[0])
                 for _ in batching.chunks(self.tracker.model, part):  # which checks each row
                     pass
 
@@ -174,6 +175,6 @@ class Coverage(Periodic):
         """Ranges are needed before the first step, which is when Keras would create the weights."""
         model = self._measured()
         if not model.built:
-            x, _ = next(batching._pieces(model, self._reference, None), (None, None))
+            x, _ = next(batching.pieces(model, self._reference, None), (None, None))
             if x is not None:
                 backend.call(model, tree.map_structure(lambda array: ops.convert_to_tensor(array[:1]), x))

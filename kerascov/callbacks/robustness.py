@@ -11,15 +11,16 @@ from kerascov.callbacks.periodic import Periodic, judged_as
 from kerascov.callbacks.shielding import refuse_bad_data, repeatable
 from kerascov.core.errors import InputError
 from kerascov.evaluation import Evaluation, evaluate
-from kerascov.evaluation.cascade import Attacks, check_attacks
 from kerascov.evaluation.fol import fol_after_attack
+from kerascov.evaluation.presets import Attacks, check_attacks
 from kerascov.models import data as batching
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, unwrapped
 from kerascov.models.wrappers import Classifier, Task
+from kerascov.runtime.context import completed
 from kerascov.threats import limits
-from kerascov.threats.ball import check_inputs
-from kerascov.threats.lp import Threat, check_threat
+from kerascov.threats.base import ThreatModel, check_threat
+from kerascov.threats.limits import check_inputs
 
 _CHECKED_ROWS = 4096
 
@@ -45,7 +46,7 @@ class Robustness(Periodic):
     def __init__(
         self,
         data: Any,
-        threat: Threat,
+        threat: ThreatModel,
         attacks: Attacks = "quick",
         *,
         classifier: Classifier | Task | None = None,
@@ -103,7 +104,7 @@ class Robustness(Periodic):
             return
         limits.free_features(bound, self._threat, batching.Batch(x, y, 0))
         if y is not None:
-            bound.labels(y)
+            bound.objective.labels(y)
 
     def _measure(self) -> dict[str, float]:
         self.result = None
@@ -114,10 +115,7 @@ class Robustness(Periodic):
         return {name: value for name, value in figures.items() if value is not None}
 
     def _robust_accuracy(self) -> float:
-        result = self._evaluate()
-        if result.stop_reason == "interrupted":
-            raise KeyboardInterrupt
-        self.result = result
+        result = self.result = completed(self._evaluate())
         for check in result.checks:
             if check.status == "warn":
                 self._shield.tell(check.message, check.name)

@@ -15,7 +15,8 @@ from kerascov.models.wrappers import Classifier
 from kerascov.selection import Selected, select
 from kerascov.selection.choosing import check_choice, parts_of
 from kerascov.selection.strategies import check_size
-from kerascov.threats.lp import Threat, check_threat
+from kerascov.threats.base import check_threat
+from kerascov.threats.lp import Threat
 
 
 class Selection(keras.callbacks.Callback):

@@ -42,10 +42,11 @@ def audit(
         console.check_output(path, (".html", ".json", ".csv"), model, data, reference, compare, reading.labels)
     sizes = _plan(plan)
     console.load_backend_quietly()
-    from kerascov import report
     from kerascov.cli.inputs import Preprocessor
+    from kerascov.report.audit import audit as audit_of
+    from kerascov.report.result import Audit, of_command
 
-    before = compare and report.Audit.load(compare)
+    before = compare and Audit.load(compare)
     preprocessor = Preprocessor(model, reading, seed)
     found = preprocessor.read(data, sampled=True)
     if found.y is None and min_robust_accuracy is not None:
@@ -55,7 +56,7 @@ def audit(
     threat, known = preprocessor.threat(eps, norm), preprocessor.reference(data, reference)
     for path in outputs:
         console.check_output(path, [path.suffix.lower()], *found.files)
-    result = report.audit(
+    result = audit_of(
         preprocessor.model,
         found.x,
         found.y,
@@ -71,8 +72,9 @@ def audit(
         verbose=True,
     )
     fixed = ",".join(f"{part}={size}" for part, size in result.plan.items())
-    result._record["settings"]["command"] = shlex.join(["kerascov", *sys.argv[1:], "--time-limit=0", f"--plan={fixed}"])
-    result._record["warnings"][:0] = preprocessor.doubts
+    command = shlex.join(["kerascov", *sys.argv[1:], "--time-limit=0", f"--plan={fixed}"])
+    result = of_command(result, command, preprocessor.doubts)
+    outputs = [console.destination(path, result.stop_reason) for path in outputs]
     if before:
         warned, result = result.warnings, before.compare(result)
         for message in result.warnings[len(warned) :]:
@@ -85,7 +87,7 @@ def audit(
         for s in result.to_dict()["robustness"]["stages"]
     )
     text = f"{result!r}\nAttacks:{attacks or ' none'}\nWrote {', '.join(map(str, outputs))}."
-    console.finish(as_json, {**result.to_dict(), "passed": passed}, text)
+    console.finish(as_json, {**result.to_dict(), "passed": passed}, text, result.stop_reason)
     if passed is False:
         console.note(
             "Gate failed: the attacks decided no input, so robust accuracy is unknown."

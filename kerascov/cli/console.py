@@ -12,16 +12,26 @@ import typer
 
 from kerascov.core.errors import InputError
 
-FAILED_GATE, BAD_INPUT, OTHER_FAILURE = 1, 2, 3
+FAILED_GATE, BAD_INPUT, OTHER_FAILURE, INTERRUPTED = 1, 2, 3, 130
 
 
 def note(text: str) -> None:
     typer.echo(text, err=True)
 
 
-def finish(as_json: bool, figures: Mapping[str, Any], text: str) -> None:
+def finish(as_json: bool, figures: Mapping[str, Any], text: str, stop_reason: str | None = None) -> None:
     """The result is all that goes to stdout."""
-    typer.echo(json.dumps(figures, default=str, allow_nan=False) if as_json else text)
+    plain = json.loads(json.dumps(figures, default=str), parse_constant=lambda _: None)  # JSON has no NaN
+    typer.echo(json.dumps(plain) if as_json else text)
+    if stop_reason == "interrupted":
+        raise typer.Exit(INTERRUPTED)
+
+
+def destination(path: Path, stop_reason: str | None) -> Path:
+    """What an interrupted command has is written beside an earlier output, never over it."""
+    while stop_reason == "interrupted" and path.is_file():
+        path = path.with_suffix(f".interrupted{path.suffix}")
+    return path
 
 
 def check_output(path: Path, suffixes: Iterable[str], *inputs: Path | None) -> None:

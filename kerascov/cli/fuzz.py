@@ -71,6 +71,7 @@ def fuzz(
     )
     pool = cases.pool and dataclasses.replace(cases.pool, seed_index=rows[cases.pool.seed_index])
     cases = dataclasses.replace(cases, seed_index=rows[cases.seed_index], pool=pool)
+    out = console.destination(out, cases.stop_reason) if out.suffix else out  # a folder is new or empty
     if out.suffix:
         cases.save(out)
     else:
@@ -86,7 +87,7 @@ def fuzz(
         f"{type(fuzzer).__name__} tried {cases.tried:,} candidates, and found {len(cases):,} failures around "
         f"{cases.seeds['failing']:,} of {cases.seeds['fuzzed']:,} seeds. Wrote {out}."
     )
-    console.finish(as_json, figures, text)
+    console.finish(as_json, figures, text, cases.stop_reason)
 
 
 def _save_images(cases: Any, folder: Path, preprocessor: Any, found: Any) -> None:

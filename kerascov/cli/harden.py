@@ -37,9 +37,9 @@ def harden(
     console.load_backend_quietly()
     import numpy as np
 
-    from kerascov import training
     from kerascov.cli.inputs import TEST_FIRST, TRAIN_FIRST, Preprocessor, part
     from kerascov.core.storage import atomic
+    from kerascov.training.harden import harden as hardened
 
     preprocessor = Preprocessor(model, reading, seed)
     train = preprocessor.labelled(data, TRAIN_FIRST)
@@ -48,7 +48,7 @@ def harden(
         held_out, train = (part(train, some) for some in np.split(rows, [np.clip(len(rows) // 10, 1, _VALIDATION)]))
     else:
         held_out = preprocessor.labelled(validation, TEST_FIRST, extra=True)
-    done = training.harden(
+    done = hardened(
         preprocessor.model,
         (train.x, train.y),
         (held_out.x, held_out.y),
@@ -61,6 +61,7 @@ def harden(
         checkpoint=checkpoint,
         seed=seed,
     )
+    out = console.destination(out, done.stop_reason)
     with atomic(out) as draft:
         done.model.save(draft)
     history = [
@@ -73,4 +74,6 @@ def harden(
     lines.append(f"Stopped ({done.stop_reason}), and saved {kept} to {out}.")
     lines.append(f"These figures, on {len(held_out.x):,} inputs, chose the model. Verify it with kerascov audit.")
     figures = {"out": out, "best_round": done.best_round, "stop_reason": done.stop_reason, "history": history}
-    console.finish(as_json, {**figures, "warnings": [*preprocessor.doubts, *done.warnings]}, "\n".join(lines))
+    console.finish(
+        as_json, {**figures, "warnings": [*preprocessor.doubts, *done.warnings]}, "\n".join(lines), done.stop_reason
+    )

@@ -213,6 +213,8 @@ class Preprocessor:
         usual = (
             [(0, 255)]
             if eight_bit
+            else [(0, 65535)]
+            if image and raw.dtype == np.uint16 and high > 255
             else [ends for ends in ((0, 1), (-1, 1)) if image and ends[0] <= low <= high <= ends[1]]
         )
         bounds: Any = np.multiply(usual[0] if usual else (low, high) if image else (-np.inf, np.inf), scale)

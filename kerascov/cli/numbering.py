@@ -26,7 +26,7 @@ def numberings(found: Dataset, bound: BoundModel, names: list[str] | None) -> li
         raise InputError(f"--classes has {len(names):,} names, but the model has {classes:,} classes.")
     if given.dtype.kind not in "SU":
         if given.size != len(given) or not np.isfinite(given).all() or (given != np.round(given)).any():
-            return [Numbering(bound.labels(given), names)]
+            return [Numbering(bound.objective.labels(given), names)]
         return _of_numbers(given.ravel().astype(np.int64), classes, names)
     labels = [label.strip() for label in given.astype(str).ravel().tolist()]
     if names is not None and set(labels) <= set(names):

@@ -36,7 +36,7 @@ def train_aeg(
     from kerascov import generative
     from kerascov.cli.inputs import TRAIN_FIRST, Preprocessor
     from kerascov.core.storage import atomic
-    from kerascov.runtime.progress import progress
+    from kerascov.runtime.context import RunContext
 
     preprocessor = Preprocessor(None, reading, seed, tuple(map(int, sides)) if sides else None)
     x = preprocessor.read(data, TRAIN_FIRST).x
@@ -45,15 +45,19 @@ def train_aeg(
     x = x.reshape(-1, *aeg.image_shape)
     aeg.compile()
 
+    unfinished = console.destination(out, "interrupted")
+
     def save(epoch: int, logs: object) -> None:
-        with atomic(out) as draft:
+        with atomic(out if epoch + 1 == epochs else unfinished) as draft:
             aeg.save(draft)
 
-    with progress("Epochs", epochs, True) as advance:
+    with RunContext(verbose=True).progress("Epochs", epochs) as advance:
         steps: Any = keras.callbacks.LambdaCallback(
             on_epoch_end=save, on_train_batch_end=lambda batch, logs: advance(1 / steps.params["steps"])
         )
         callbacks = [steps, *([generative.SampleGrid(x[:8], grids)] if grids else [])]
         history = aeg.fit(x, epochs=epochs, callbacks=callbacks, verbose=0).history
+    if unfinished != out:
+        unfinished.unlink(missing_ok=True)
     text = f"The cycle loss went from {history['cycle'][0]:.3g} to {history['cycle'][-1]:.3g}. Wrote {out}."
     console.finish(as_json, {"out": out, "history": history}, text)

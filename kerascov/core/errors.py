@@ -12,6 +12,14 @@ from typing import Any
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+#: Numbers a batch's rows as the user does: the number of its first row, or those of all its rows.
+First = Any
+
+
+def row_number(first: First, row: Any) -> int:
+    return int(first[row] if hasattr(first, "__len__") else first + row)
+
+
 class InputError(ValueError):
     """A model, data or argument that cannot be used. The message names the cause and the way out."""
 

@@ -54,3 +54,25 @@ def integers(key: Tensor, stop: Tensor) -> Tensor:
     """One whole number per input, from 0 up to but not including `stop`."""
     stop = ops.cast(stop, "int32")
     return ops.minimum(ops.cast(uniform(key) * ops.cast(stop, "float32"), "int32"), stop - 1)
+
+
+class Draws:
+    """Random numbers with a row per input. Each call gives new ones."""
+
+    def __init__(self, key: Tensor) -> None:
+        self._key, self._calls = key, 0
+
+    def uniform(self, shape: Sequence[int] = ()) -> Tensor:
+        """Between 0 and 1, shaped (inputs, *shape)."""
+        return uniform(self._next(), tuple(shape))
+
+    def normal(self, shape: Sequence[int] = ()) -> Tensor:
+        return normal(self._next(), tuple(shape))
+
+    def integers(self, stop: Tensor) -> Tensor:
+        """One for each input, from 0 up to but not including `stop`."""
+        return integers(self._next(), stop)
+
+    def _next(self) -> Tensor:
+        self._calls += 1
+        return fold(self._key, self._calls)

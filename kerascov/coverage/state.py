@@ -1,15 +1,4 @@
-"""The states of several criteria over one suite, fed with readings. It knows nothing of models.
-
-This is what a `Tracker` keeps, and what fuzzers, attacks and live coverage drive directly:
-
-    state = tracker._bind(sample)
-    outputs, reading = tracker._reader.watch(forward, state.views)   # compiled, keyed on state.views
-    state.neurons(reading, "nc").values                            # differentiable
-    rows = state.profiles(reading)                                 # outside it; {name: a row per input}
-    state.gain(rows); state.commit(data.take(rows, kept))
-
-Criteria that need classes read `reading["classes"]`, which the caller of `watch` adds.
-"""
+"""The state of several criteria over one suite, fed with what a probe reads."""
 
 import contextlib
 import copy

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ from kerascov.models import data
 from kerascov.models.checks import keras_model
 from kerascov.probe.reader import Activations, Probe, peeked
 from kerascov.probe.taps import GRANULARITIES, Layers, Taps, is_preset
+from kerascov.runtime import identity
 
 Criteria = str | Criterion | Sequence[str | Criterion] | None
 MEMORY_LIMIT = 2_000_000_000
@@ -327,8 +327,5 @@ def measure(
 
 
 def checksum(model: Any) -> int:
-    total = 0
-    for weight in keras_model(model).weights:
-        if weight.aggregation != "sum":  # a CoverageTap's counts change no output
-            total = zlib.crc32(np.ascontiguousarray(weight.numpy()).view("uint8").data, total)
-    return total
+    # A CoverageTap's counts change no output.
+    return identity.checksum([weight for weight in keras_model(model).weights if weight.aggregation != "sum"])

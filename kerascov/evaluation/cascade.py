@@ -3,22 +3,17 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kerascov.attacks import APGD, PGD, Attack, RandomSearch, Square
+from kerascov.attacks import Attack
 from kerascov.attacks.batch import AttackBatch
-from kerascov.attacks.square import is_image
 from kerascov.core.cost import Cost
-from kerascov.core.errors import InputError
+from kerascov.evaluation.presets import Planned
+from kerascov.models import data
 from kerascov.models.bound import FRESH_PASSES
-from kerascov.runtime.progress import Advance
-from kerascov.threats.ball import LpBall
-from kerascov.threats.lp import Threat, mask_by_input
-
-Attacks = str | Attack | Sequence[Attack] | None
-_QUICK_QUERIES = 500
+from kerascov.runtime.context import Advance, ignore
 
 
 @dataclass(frozen=True)
@@ -36,103 +31,98 @@ class Stage:
         return Stage(self.attack, self.uses_gradients, *totals)
 
 
-def check_attacks(attacks: Any) -> Attacks:
-    if attacks is None or (isinstance(attacks, str) and attacks in ("standard", "quick")):
-        return attacks
-    listed = list(attacks) if isinstance(attacks, list | tuple) else [attacks]
-    if not listed or not all(isinstance(attack, Attack) for attack in listed):
-        raise InputError(
-            f"attacks must be 'standard', 'quick' or a list such as [kc.attacks.PGD(threat)]; got {attacks!r}."
-        )
-    return listed
+class Record(NamedTuple):
+    """What the attacks so far have shown, with a row per input."""
+
+    x: np.ndarray  # the worst point
+    loss: np.ndarray  # there
+    broken: np.ndarray
+    cut_short: np.ndarray
+    asked_gradient: np.ndarray
+    had_gradient: np.ndarray
+    bad_gradient: np.ndarray
 
 
-def attacks_for(attacks: Attacks, threat: Threat, batch: AttackBatch) -> list[Attack]:
-    """The attacks of a preset, cheapest first, or the caller's own once they are known to fit."""
-    if isinstance(attacks, list):
-        for attack in attacks:
-            attack.check(batch)
-            _check_within(attack, threat, batch.x0.shape[1:])
-        return attacks
-    has_rivals = batch.bound.classes > 2
-    search = Square if is_image(batch.x0.shape[1:]) else RandomSearch
-    if attacks == "quick":
-        fallback = search(threat, _QUICK_QUERIES)
-        fallback._only_without_gradient = True
-        return [APGD(threat, 20), *([APGD(threat, 10, loss="targeted", targets=2)] if has_rivals else []), fallback]
-    second = APGD(threat, loss="targeted") if has_rivals else APGD(threat, restarts=3)
-    return [PGD(threat, 10), APGD(threat), second, search(threat, rescale=False)]
+class Outcome(NamedTuple):
+    """All that the figures need of each input."""
 
-
-def _check_within(attack: Attack, threat: Threat, shape: tuple[int, ...]) -> None:
-    ours, theirs = LpBall.of(threat, shape), LpBall.of(attack.limits, shape)
-    same = ours.norm == theirs.norm and ours.arrays.keys() == theirs.arrays.keys()
-    # Equal arrays in the model's units are the same threat, however each was stated.
-    names = set(ours.arrays) - {"pixel"}
-    masks = [np.asarray(mask_by_input(one, shape)) for one in (threat, attack.limits)]
-    same = same and np.array_equal(masks[0], masks[1])
-    if attack.threat is None or not (
-        same and all(np.allclose(ours.arrays[n], theirs.arrays[n], 1e-5, 0) for n in names)
-    ):
-        raise InputError(
-            f"{attack!r} has the threat {attack.threat!r}, but the evaluation is for {threat!r}. "
-            "Build the attack with that same threat."
-        )
+    classes: np.ndarray
+    correct: np.ndarray
+    robust: np.ndarray
+    undecided: np.ndarray
+    # The shares of passes that are right on x0 and at the worst point, which are 0 or 1 unless the model is random.
+    right: np.ndarray
+    held: np.ndarray
+    no_gradient: np.ndarray
+    bad_gradient: np.ndarray
 
 
 class CascadeState:
-    """The state of a batch's inputs as attacks go by."""
+    """A batch of inputs, and the record that each attack adds to."""
 
-    def __init__(self, batch: AttackBatch) -> None:
+    def __init__(self, batch: AttackBatch, record: Record | None = None) -> None:
         self.batch = dataclasses.replace(batch, stop_early=True)
-        self.x = batch.x0.copy()
-        self.broken = batch.wrong.copy()
-        self.loss = np.full(len(batch), -np.inf)
-        self.cut_short, self.asked_gradient, self.had_gradient, self.bad_gradient = np.zeros((4, len(batch)), bool)
+        flags = np.zeros((4, len(batch)), bool)
+        self.record = record or Record(batch.x0.copy(), np.full(len(batch), -np.inf), batch.wrong.copy(), *flags)
+
+    @classmethod
+    def joined(cls, states: Sequence["CascadeState"]) -> "CascadeState":
+        rows = {name: data.concatenate([s.batch.per_input[name] for s in states]) for name in states[0].batch.per_input}
+        return cls(dataclasses.replace(states[0].batch, **rows), data.concatenate([s.record for s in states]))
 
     @property
     def no_gradient(self) -> np.ndarray:
-        return self.asked_gradient & ~self.had_gradient
+        return self.record.asked_gradient & ~self.record.had_gradient
 
     @property
     def undecided(self) -> np.ndarray:
         """Unbroken, but never properly attacked."""
-        return ~self.broken & (self.cut_short | self.no_gradient)
+        return ~self.record.broken & (self.record.cut_short | self.no_gradient)
 
     @property
     def robust(self) -> np.ndarray:
-        return ~self.broken & ~self.undecided
+        return ~self.record.broken & ~self.undecided
 
-    def held(self) -> tuple[np.ndarray, Cost]:
-        """The share of passes that are right at each input's worst point: `robust`, unless the model is random."""
-        if self.batch.samples == 1:
-            return self.robust.astype(float), Cost()
-        return np.where(self.undecided, 0, 1 - self.batch.failure_rate(self.x)), Cost(FRESH_PASSES * len(self.batch))
+    def outcome(self) -> Outcome:
+        batch, robust, undecided = self.batch, self.robust, self.undecided
+        held = robust.astype(float)
+        if batch.samples > 1:
+            held = np.where(undecided, 0, 1 - batch.success_rate(self.record.x))
+            batch.run.spend(Cost(FRESH_PASSES * len(batch)))
+        classes = batch.y if batch.bound.classes else np.zeros(len(batch), int)
+        gradients = self.no_gradient, self.record.bad_gradient
+        return Outcome(classes, ~batch.wrong, robust, undecided, batch.right, held, *gradients)
 
-    def attack(self, attack: Attack, rows: np.ndarray, salt: int, advance: Advance = lambda _: None) -> Stage:
+    def examples(self, rows: Any) -> tuple[Any, Any, np.ndarray, np.ndarray]:
+        """(the worst points, the clean inputs, their labels, their indices), in the form that the model takes."""
+        part = self.batch.take(rows)
+        worst, clean = (part.bound.join(values, part.other_inputs) for values in (self.record.x[rows], part.x0))
+        return worst, clean, part.y, part.indices
+
+    def attack(self, attack: Attack, rows: np.ndarray, salt: int, advance: Advance = ignore) -> Stage:
         """Run an attack on some unbroken rows. `salt` gives repeats of one attack their own randomness."""
         if not len(rows):
             return Stage(repr(attack), attack.uses_gradients)
-        started = self.batch.clock.seconds
+        started, record = self.batch.run.seconds, self.record
         attack.check(self.batch)
         found = attack.attack_batch(self.batch.take(rows, seed=self.batch.seed + (salt << 32)), advance)
         # A minimum-distance attack scores by distance, and returns the clean input when it fails.
-        comparable = not getattr(attack, "_seeks_nearest", False)
-        taken = found.success | (comparable & (found.score > self.loss[rows]))
-        self.x[rows[taken]], self.loss[rows[taken]] = found.x[taken], found.score[taken]
-        self.broken[rows] = found.success
-        self.cut_short[rows] |= ~found.finished
+        comparable = not getattr(attack, "seeks_nearest", False)
+        taken = found.success | (comparable & (found.score > record.loss[rows]))
+        record.x[rows[taken]], record.loss[rows[taken]] = found.x[taken], found.score[taken]
+        record.broken[rows] = found.success
+        record.cut_short[rows] |= ~found.finished
         if attack.uses_gradients:
-            self.asked_gradient[rows] |= found.finished & ~found.success
-            self.had_gradient[rows] |= found.had_gradient
-            self.bad_gradient[rows] |= found.bad_gradient
-        cost = found.cost + Cost(seconds=self.batch.clock.seconds - started)
+            record.asked_gradient[rows] |= found.finished & ~found.success
+            record.had_gradient[rows] |= found.had_gradient
+            record.bad_gradient[rows] |= found.bad_gradient
+        cost = found.cost + Cost(seconds=self.batch.run.seconds - started)
         return Stage(repr(attack), attack.uses_gradients, int(found.attacked.sum()), int(found.success.sum()), cost)
 
-    def cascade(self, attacks: list[Attack], advance: Advance = lambda _: None) -> list[Stage]:
+    def cascade(self, attacks: list[Planned], salt: int = 0, advance: Advance = ignore) -> list[Stage]:
         stages = []
-        for position, attack in enumerate(attacks):
-            rows = np.flatnonzero(~self.broken & (self.no_gradient if attack._only_without_gradient else True))
+        for position, (attack, fallback) in enumerate(attacks):
+            rows = np.flatnonzero(~self.record.broken & (self.no_gradient if fallback else True))
             advance((len(self.batch) - len(rows)) / len(attacks))
-            stages.append(self.attack(attack, rows, position, lambda done: advance(done / len(attacks))))
+            stages.append(self.attack(attack, rows, salt + position, lambda done: advance(done / len(attacks))))
         return stages

@@ -7,16 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.attacks import FGSM, PGD, Attack
+from kerascov.attacks import FGSM, PGD, Attack, RandomDraws
 from kerascov.attacks.batch import SAMPLES_OF_A_RANDOM_MODEL, AttackBatch
-from kerascov.attacks.loop import StepAttack
-from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepContext
-from kerascov.backend import Tensor
 from kerascov.core.cost import Cost
 from kerascov.evaluation.cascade import CascadeState, Stage
 from kerascov.models import data
 from kerascov.models.checks import computes_in_16_bits
-from kerascov.threats.ball import LpBall
+from kerascov.runtime.context import ignore
 from kerascov.threats.lp import Threat
 
 _SAMPLE = 50
@@ -25,6 +22,7 @@ _BLACK_BOX_TOLERANCE = 0.002
 _SALT = 1000
 SMOOTH = "Look for rounding, saturation, randomness or stop_gradient in the model, and evaluate it without that part."
 PROBES = ("iteration_helps", "converged", "noise_is_weaker", "monotone_in_eps", "unbounded_attack")
+NAMES = ("deterministic", "outputs_are_logits", "gradients_exist", "black_box_is_weaker", *PROBES)
 
 
 @dataclass(frozen=True)
@@ -41,12 +39,12 @@ def verdict(name: str, doubtful: Any, message: str, **figures: Any) -> Check:
     return Check(name, "warn", message, figures) if doubtful else Check(name, "pass", "", figures)
 
 
-def deterministic(batch: AttackBatch) -> tuple[Check, Cost]:
-    """Five passes over a few inputs. They stand at other places in the batch, as JAX's noise follows those."""
-    few = batch.take(slice(8))
-    x = batch.bound.join(few.x0, few.other_inputs)
-    repeated = batch.bound.predict_logits(data.concatenate([x] * 4), batch.batch_size)
-    passes = np.concatenate([few.outputs, batch.bound.decision(repeated)]).reshape(5, len(few), -1)
+def deterministic(batch: AttackBatch) -> Check:
+    """Further passes over a few inputs, which stand at other places in another batch."""
+    few = batch.take(np.arange(data.count(data.few(batch.x0))))
+    repeated = few.take(np.tile(np.arange(len(few)), 4))
+    passes = np.concatenate([few.outputs, repeated.outputs_at(repeated.x0)]).reshape(5, len(few), -1)
+    batch.run.spend(Cost(len(repeated)))
     passes = passes / max(np.linalg.norm(passes, axis=2).max(), 1e-30)
     spread = float(np.linalg.norm(passes - passes[0], axis=2).max())
     half = computes_in_16_bits(batch.bound.model)
@@ -59,14 +57,14 @@ def deterministic(batch: AttackBatch) -> tuple[Check, Cost]:
         "not fail again. Look for a mean or a maximum over the batch axis, or for noise with a fixed seed."
     )
     doubtful = batch.bound.is_random or spread > (3e-2 if half else 1e-4)
-    return verdict("deterministic", doubtful, message, spread=spread), Cost(4 * len(few))
+    return verdict("deterministic", doubtful, message, spread=spread)
 
 
 def outputs_are_logits(batch: AttackBatch) -> Check:
-    if batch.bound.task and not batch.bound.warnings:
+    if not batch.bound.classes and not batch.bound.warnings:
         return Check("outputs_are_logits", "skipped", "A task has no logits.")
     z = batch.outputs
-    if not batch.bound.task and (z >= 0).all() and (z <= 1).all() and np.allclose(z.sum(axis=1), 1, rtol=0, atol=1e-5):
+    if batch.bound.classes and (z >= 0).all() and (z <= 1).all() and np.allclose(z.sum(axis=1), 1, rtol=0, atol=1e-5):
         message = (
             "What should be logits lies in [0, 1] and sums to 1, so softmax is applied twice and the attacks are "
             "weakened. Remove one softmax from the model, or leave out from_logits=True."
@@ -98,36 +96,19 @@ def black_box_is_weaker(stages: list[Stage], inputs: int) -> Check:
     return verdict("black_box_is_weaker", broken / inputs > _BLACK_BOX_TOLERANCE, message, broken=broken)
 
 
-class _Noise(StepAttack):
-    """100 random points of the ball."""
-
-    uses_gradients = False
-    backward_passes = 0
-
-    def settings(self, batch: AttackBatch) -> dict[str, Any]:
-        return {}
-
-    def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
-        return context.x0 + context.region.noise(context.key), {}
-
-    def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
-        return Step(context.x0 + context.region.noise(context.step_key), memory, context.step + 2 >= 100)
-
-    def __repr__(self) -> str:
-        return "100 random points"
-
-
-def probes(state: CascadeState, threat: Threat) -> tuple[list[Check], list[Stage]]:
+def probes(state: CascadeState, threat: Any) -> tuple[list[Check], list[Stage]]:
     """The checks that run attacks of their own, on a sample. What the first three break counts."""
-    batch, checks, stages = state.batch, [], []
-    sample = np.flatnonzero(~state.broken)[:_SAMPLE]
-    if not len(sample) or batch.clock.stopped() or not np.any(threat.eps):
+    batch, record, checks, stages = state.batch, state.record, [], []
+    if not isinstance(threat, Threat):
+        return [Check(name, "skipped", "It is made for an Lp ball.") for name in PROBES], []
+    sample = batch.some(~record.broken, _SAMPLE)
+    if not len(sample) or batch.run.stopped() or not threat.budget:
         return [Check(name, "skipped", "No input survived, or time ran out.") for name in PROBES], []
     # What one sampled survivor stands for, as a share of all inputs.
-    weight = float(np.mean(~state.broken)) / len(sample)
+    weight = float(np.mean(~record.broken)) / len(sample)
     retries: list[tuple[str, Attack, float, str]] = [
         ("iteration_helps", FGSM(threat), _TOLERANCE, f"the iterative attacks are being misled. {SMOOTH}"),
-        ("noise_is_weaker", _Noise(threat), 0.0, f"the gradients point the wrong way. {SMOOTH}"),
+        ("noise_is_weaker", RandomDraws(threat), 0.0, f"the gradients point the wrong way. {SMOOTH}"),
         (
             "converged",
             PGD(threat, 80, restarts=5),
@@ -136,15 +117,15 @@ def probes(state: CascadeState, threat: Threat) -> tuple[list[Check], list[Stage
         ),
     ]
     for position, (name, attack, tolerance, meaning) in enumerate(retries):
-        cut_short = state.cut_short.copy()
-        stage = state.attack(attack, sample[~state.broken[sample]], _SALT + position)
-        state.cut_short = cut_short  # the cascade had already decided these
+        cut_short = record.cut_short.copy()
+        stage = state.attack(attack, sample[~record.broken[sample]], _SALT + position)
+        record.cut_short[:] = cut_short  # the cascade had already decided these
         stages.append(dataclasses.replace(stage, attack=f"check: {stage.attack}"))
         message = f"{attack!r} broke {stage.broken} of {len(sample)} sampled survivors, so {meaning}"
         check = verdict(name, stage.broken * weight > tolerance, message, broken=stage.broken, of=len(sample))
         checks.append(check if stage.attacked else Check(name, "skipped", "No sampled survivor was left for it."))
 
-    correct = np.flatnonzero(~batch.wrong)[:_SAMPLE]
+    correct = batch.some(~batch.wrong, _SAMPLE)
     accuracy, cost = {}, Cost()
     for factor in (0.25, 0.5, 1.0, 2.0):
         accuracy[factor], spent = _survival(batch.take(correct), threat.with_eps(factor * threat.eps), 20)
@@ -156,20 +137,20 @@ def probes(state: CascadeState, threat: Threat) -> tuple[list[Check], list[Stage
 
     check, spent = _unbounded(batch.take(sample), threat)
     stages.append(Stage("check: other budgets", True, cost=cost + spent))
-    if batch.clock.stopped():
+    if batch.run.stopped():
         return [Check(name, "skipped", "Time ran out.") for name in PROBES], stages
     return [*checks, check], stages
 
 
 def _survival(batch: AttackBatch, threat: Threat, steps: int, restarts: int = 1) -> tuple[float, Cost]:
-    found = PGD(threat, steps, restarts=restarts).attack_batch(batch, lambda _: None)
+    found = PGD(threat, steps, restarts=restarts).attack_batch(batch, ignore)
     return round(float(np.mean(~found.success)), 4), found.cost
 
 
 def _unbounded(batch: AttackBatch, threat: Threat) -> tuple[Check, Cost]:
-    region, width = LpBall.of(threat, batch.x0.shape[1:]), np.subtract(*threat.bounds[::-1])
+    region, width = batch.region(threat), np.subtract(*threat.bounds[::-1])
     fixed = not region.radius.all() or batch.free is not None or any(map(len, batch.other_inputs))
-    if fixed or not np.isfinite(width).all() or batch.bound.task:
+    if fixed or not np.isfinite(width).all() or not batch.bound.classes:
         reason = "With fixed features, open bounds or a task, a failing input need not exist."
         return Check("unbounded_attack", "skipped", reason), Cost()
     accuracy, cost = _survival(batch, Threat(width, space=threat.space), 50, restarts=3)

@@ -1,5 +1,6 @@
 """Robust accuracy over a range of budgets."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,14 +11,13 @@ from kerascov.attacks.batch import AttackBatch, attack_batches
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of
 from kerascov.core.results import Result
-from kerascov.evaluation import checks as checking
-from kerascov.evaluation.cascade import CascadeState, Stage, attacks_for
-from kerascov.evaluation.evaluate import accuracy, interval, total_cost
-from kerascov.evaluation.slopes import estimated_slopes
+from kerascov.evaluation.cascade import CascadeState, Outcome
+from kerascov.evaluation.evaluate import accuracy, interval
+from kerascov.evaluation.evaluator import Evaluator
 from kerascov.models import data
-from kerascov.runtime.context import RunContext
-from kerascov.runtime.progress import Advance, progress
-from kerascov.threats.lp import Threat, check_threat
+from kerascov.runtime.context import Advance, RunContext, ignore
+from kerascov.threats.base import check_threat
+from kerascov.threats.lp import Threat
 from kerascov.threats.space import numbers
 
 
@@ -80,88 +80,67 @@ def robustness_curve(
             feature, these are for the feature with the largest, and the others are in proportion.
         attacks: "standard" or "quick", as in `evaluate`.
     """
-    threat, clock = check_threat(threat), RunContext(time_limit)
-    attacks, largest = one_of("attacks", attacks, ("standard", "quick")), float(np.max(threat.eps))
-    budgets = np.unique(numbers("eps", np.linspace(0, 2 * largest, 9) if eps is None else eps))
-    if budgets[0] < 0 or largest == 0:
+    threat, run = check_threat(threat, Threat, "A curve over budgets"), RunContext(time_limit, seed, verbose)
+    attacks = one_of("attacks", attacks, ("standard", "quick"))
+    budgets = np.unique(numbers("eps", np.linspace(0, 2 * threat.budget, 9) if eps is None else eps))
+    if budgets[0] < 0 or threat.budget == 0:
         raise InputError("The budgets cannot be negative, and the threat's own must be above 0.")
-    threats = [threat.with_eps(threat.eps * (budget / largest)) for budget in budgets]
-    stages: list[Stage] = []
-    slopes: list[checking.Check] = []
-    parts: list[tuple[np.ndarray, ...]] = []
-    with progress("Attacking", data.length(x, model), verbose) as advance:
-        for batch, labelled in attack_batches(model, x, y, threat, batch_size, seed, clock):
-            if not parts:
-                labels = "given" if labelled else "predicted"
-                determinism, cost = checking.deterministic(batch)
-            if not parts or batch.bound.warnings:
-                logits = checking.outputs_are_logits(batch)
-            cost += batch.clean_cost
-            parts.append((~batch.wrong, batch.right, *_descend(batch, threats, attacks, stages, slopes, advance)))
+    with run.progress("Attacking", data.length(x, model)) as advance:
+        return curve_of(attack_batches(model, x, y, threat, batch_size, run), threat, budgets, attacks, advance)
 
-    correct, right, held, undecided, no_gradient, bad_gradient = data.concatenate(parts)
-    gradients = checking.gradients_exist(stages, int(no_gradient.sum()), int(bad_gradient.sum()))
-    searches = [stage for stage in stages if not stage.attack.startswith("check")]
-    results = (determinism, logits, gradients, checking.black_box_is_weaker(searches, held.size), *slopes)
-    warnings = [check.message for check in results if check.status == "warn"]
-    if clock.stop_reason:
-        warnings.append(f"The attacks stopped early ({clock.stop_reason}); undecided inputs do not count as robust.")
-    counts = list(zip(held.sum(axis=0).tolist(), undecided.sum(axis=0).tolist(), strict=True))
+
+def curve_of(
+    batches: Iterable[AttackBatch], threat: Threat, budgets: np.ndarray, attacks: str, advance: Advance = ignore
+) -> RobustnessCurve:
+    evaluators: list[Evaluator] = []
+    parts = []
+    for batch in batches:
+        threats = (threat.with_eps(threat.eps * (budget / threat.budget)) for budget in budgets)
+        evaluators = evaluators or [Evaluator(batch.bound, one, batch.run, batch.batch_size) for one in threats]
+        parts.append(_descend(batch, evaluators, attacks, advance))
+    outcomes, run = data.concatenate(parts), batch.run
+    checks = [check for one, outcome in zip(evaluators, outcomes, strict=True) for check in one.checks(outcome)]
+    warnings = list({check.name: check.message for check in checks if check.status == "warn"}.values())
+    if run.stop_reason:
+        warnings.append(f"The attacks stopped early ({run.stop_reason}); undecided inputs do not count as robust.")
     return RobustnessCurve(
         eps=tuple(budgets.tolist()),
-        robust_accuracy=tuple(accuracy(correct, *columns) for columns in zip(held.T, undecided.T, strict=True)),
-        intervals=tuple(interval(*count, len(correct)) for count in counts),
-        undecided=tuple(count[1] for count in counts),
-        clean_accuracy=float(right.mean()),
-        inputs=len(correct),
+        robust_accuracy=tuple(map(accuracy, outcomes)),
+        intervals=tuple(map(interval, outcomes)),
+        undecided=tuple(int(outcome.undecided.sum()) for outcome in outcomes),
+        clean_accuracy=float(outcomes[0].right.mean()),
+        inputs=len(outcomes[0].right),
         threat=threat,
         attacks=attacks,
         warnings=warnings,
-        labels=labels,
-        stop_reason=clock.stop_reason,
-        cost=total_cost(stages, cost, clock),
+        labels="given" if batch.labelled else "predicted",
+        stop_reason=run.stop_reason,
+        cost=run.cost,
     )
 
 
-def _descend(
-    batch: AttackBatch,
-    threats: list[Threat],
-    attacks: str,
-    stages: list[Stage],
-    slopes: list[checking.Check],
-    advance: Advance,
-) -> tuple[np.ndarray, ...]:
-    """(held, undecided), each (inputs, budgets), and which inputs had no gradient, or a bad one.
-
-    Adds to `stages`, and once to `slopes`.
-    """
-    held, undecided = np.zeros((len(batch), len(threats))), np.zeros((len(batch), len(threats)), bool)
-    # A random model's share of right passes at one budget says little about another, so it is attacked at each.
-    random = batch.samples > 1
-    open_, (no_gradient, bad_gradient), finding = ~batch.wrong | random, np.zeros((2, len(batch)), bool), None
-    for column, threat in reversed(list(enumerate(threats))):
-        rows = np.flatnonzero(open_)
-        if not np.any(threat.eps):
-            held[rows, column] = batch.right[rows]
-            rows = rows[:0]
-        elif finding is not None and len(rows) and not random:
-            # A finding that also lies in this smaller ball settles the input here too.
-            size = np.asarray(batch.region(threat).size(finding[rows] - batch.x0[rows]))
-            rows = rows[(size > 1) | undecided[rows, column + 1]]
-        if len(rows):
-            state = CascadeState(batch.take(rows))
-            stages += state.cascade(attacks_for(attacks, threat, batch))
-            if attacks == "quick" and not slopes:
-                check, more = estimated_slopes(state, threat)
-                stages += more
-                slopes += [check] * len(more)
-            finding = batch.x0.copy() if finding is None else finding
-            finding[rows], no_gradient[rows] = state.x, no_gradient[rows] | state.no_gradient
-            bad_gradient[rows] |= state.bad_gradient
-            shares, cost = state.held()
-            stages.append(Stage("check: fresh passes", False, cost=cost))
-            held[rows, : column + 1] = shares[:, None]
-            undecided[rows[state.undecided], column] = True
-            open_[rows[state.robust]] = random
-        advance(len(batch) / len(threats))
-    return held, undecided, no_gradient, bad_gradient
+def _descend(batch: AttackBatch, evaluators: list[Evaluator], attacks: str, advance: Advance) -> list[Outcome]:
+    """The outcome at each evaluator's budget."""
+    outcomes: list[Outcome] = []
+    larger, slopes = None, attacks == "quick"
+    for evaluator in reversed(evaluators):
+        state, rows = CascadeState(batch), np.flatnonzero(~batch.wrong)
+        # A random model's share of right passes at one budget says little about another, so it is attacked at each.
+        if larger is not None and batch.samples == 1:
+            # A survivor of a larger ball survives this one, and a finding that lies in this one too settles it here.
+            inside = np.asarray(batch.region(evaluator.threat).extent(larger.record.x, batch.x0)) <= 1
+            found = larger.record.broken & inside & (evaluator.threat.budget > 0)
+            data.put(state.record, found, data.take(larger.record, found))
+            rows = np.flatnonzero(~state.record.broken & ~larger.robust)
+        if len(rows) and evaluator.threat.budget:
+            part = CascadeState(batch.take(rows))
+            evaluator.attack(part, attacks)
+            evaluator.check(part, slopes, basics=False)
+            data.put(state.record, rows, part.record)
+            slopes = slopes and not part.robust.any()
+        if larger is None:
+            evaluator.check(state)
+        outcomes.insert(0, state.outcome())
+        larger = state
+        advance(len(batch) / len(evaluators))
+    return outcomes

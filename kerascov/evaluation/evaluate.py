@@ -1,6 +1,5 @@
 """`evaluate`: clean and robust accuracy, with the evidence."""
 
-import dataclasses
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,19 +7,19 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from kerascov.attacks import Attack
 from kerascov.core.cost import Cost
 from kerascov.core.errors import whole_number
 from kerascov.core.results import Result
 from kerascov.distributed import check_ray
 from kerascov.evaluation import checks as checking
-from kerascov.evaluation.cascade import Attacks, Stage, check_attacks
+from kerascov.evaluation.cascade import Outcome, Stage
 from kerascov.evaluation.evaluator import Evaluator
-from kerascov.evaluation.slopes import estimated_slopes
+from kerascov.evaluation.presets import Attacks, check_attacks
 from kerascov.models import data
+from kerascov.models.bound import BoundModel
 from kerascov.runtime.context import RunContext
-from kerascov.runtime.progress import progress
-from kerascov.threats.lp import Threat, check_threat
+from kerascov.threats import limits
+from kerascov.threats.base import ThreatModel, check_threat
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,7 +46,7 @@ class Evaluation(Result):
     interval: tuple[float, float]
     inputs: int
     undecided: int
-    threat: Threat
+    threat: Any
     per_class: dict[int, float]
     x: Any = field(repr=False)
     x0: Any = field(repr=False)
@@ -61,13 +60,6 @@ class Evaluation(Result):
     labels: str
     stop_reason: str | None
     cost: Cost
-    _held: np.ndarray = field(default_factory=lambda: np.zeros(0), repr=False)  # `CascadeState.held` for every input
-    _open: np.ndarray = field(default_factory=lambda: np.zeros(0, bool), repr=False)  # the undecided inputs
-
-    def _with(self, robust: np.ndarray, held: np.ndarray, undecided: np.ndarray, **changes: Any) -> "Evaluation":
-        """After further attacks on arrays, with every figure that follows from them."""
-        classes = self.y if self.per_class else None
-        return dataclasses.replace(self, robust=robust, **_figures(self.correct, held, undecided, classes), **changes)
 
     def to_frame(self) -> Any:
         """One row per attack."""
@@ -77,25 +69,15 @@ class Evaluation(Result):
         return pd.DataFrame(rows, columns=["attack", "attacked", "broken", "forward", "backward", "seconds"])
 
 
-def accuracy(correct: np.ndarray, held: np.ndarray, undecided: np.ndarray) -> float:
+def accuracy(outcome: Outcome) -> float:
     """Robust accuracy, unless every input that needed an attack is undecided."""
-    return math.nan if undecided.any() and not (correct & ~undecided).any() else float(held.mean())
+    unknown = outcome.undecided.any() and not (outcome.correct & ~outcome.undecided).any()
+    return math.nan if unknown else float(outcome.held.mean())
 
 
-def _figures(correct: np.ndarray, held: np.ndarray, undecided: np.ndarray, classes: Any) -> dict[str, Any]:
-    groups = {} if classes is None else {int(c): classes == c for c in np.unique(classes)}
-    return {
-        "robust_accuracy": accuracy(correct, held, undecided),
-        "interval": interval(held.sum(), int(undecided.sum()), len(held)),
-        "undecided": int(undecided.sum()),
-        "per_class": {c: accuracy(correct[rows], held[rows], undecided[rows]) for c, rows in groups.items()},
-        "_held": held,
-        "_open": undecided,
-    }
-
-
-def interval(robust: float, undecided: int, inputs: int) -> tuple[float, float]:
-    most = robust + undecided
+def interval(outcome: Outcome) -> tuple[float, float]:
+    robust, inputs = outcome.held.sum(), len(outcome.held)
+    most = robust + outcome.undecided.sum()
     low = special.betaincinv(robust, inputs - robust + 1, 0.025) if robust else 0.0
     high = special.betaincinv(most + 1, inputs - most, 0.975) if most < inputs else 1.0
     return float(low), float(high)
@@ -105,7 +87,7 @@ def evaluate(
     model: Any,
     x: Any,
     y: Any = None,
-    threat: Threat | None = None,
+    threat: ThreatModel | None = None,
     attacks: Attacks = None,
     *,
     checks: bool | None = None,
@@ -130,85 +112,53 @@ def evaluate(
         time_limit: Seconds after which the remaining inputs are left undecided. Ctrl-C does the same.
         ray: "local", or the address of a Ray cluster to share the inputs over.
     """
-    threat, attacks, clock = check_threat(threat), check_attacks(attacks), RunContext(time_limit)
+    threat, attacks, ray = check_threat(threat), check_attacks(attacks), check_ray(ray)
+    run, evaluator = RunContext(time_limit, seed, verbose), None
     room = whole_number("keep", keep, 0) if data.is_stream(x) else None
-    probe = attacks in (None, "standard") if checks is None else checks
-    stages: list[Stage] = []
-    flags: list[tuple[np.ndarray, ...]] = []
-    kept, other, extra = [], Cost(), []
-    probed = [checking.Check(name, "skipped", "Pass checks=True.") for name in checking.PROBES]
-    logits: Any = None
-    slopes: checking.Check | None = None
-    with progress("Attacking", data.length(x, model), verbose) as advance:
-        evaluator = Evaluator(model, threat, attacks, batch_size, whole_number("seed", seed, 0), clock)
-        for state, done in evaluator.on_ray(ray, x, y, advance) if check_ray(ray) else evaluator.here(x, y, advance):
-            batch, bound = state.batch, state.batch.bound
-            stages = [a + b for a, b in zip(stages, done, strict=True)] if flags else done
-            if probe and all(check.status == "skipped" for check in probed):
-                probed, more = checking.probes(state, threat)
-                extra += more
-            if attacks == "quick" and checks is not False and (slopes is None or slopes.status == "skipped"):
-                slopes, more = estimated_slopes(state, threat)
-                extra += more
-            if logits is None or bound.warnings:
-                logits = checking.outputs_are_logits(batch)
-            classes = batch.y if bound.classes else np.zeros(len(batch), int)
-            held, cost = state.held()
-            other += cost + batch.clean_cost
-            states = (state.robust, held, state.undecided, state.no_gradient, state.bad_gradient)
-            flags.append((classes, ~batch.wrong, batch.right, *states))
-            rows = np.arange(len(batch)) if room is None else np.flatnonzero(state.broken)[:room]
-            room = None if room is None else room - len(rows)
-            part = batch.take(rows)
-            worst, clean = (bound.join(values, part.other_inputs) for values in (state.x[rows], part.x0))
-            kept.append((worst, clean, part.y, part.indices))
-
-    classes, correct, right, robust, held, undecided, no_gradient, bad_gradient = data.concatenate(flags)
-    gradients = checking.gradients_exist(stages, int(no_gradient.sum()), int(bad_gradient.sum()))
-    searched = checking.black_box_is_weaker(stages, len(robust))
-    results = (
-        *evaluator.checks,
-        logits,
-        gradients,
-        searched if searched.status == "warn" else slopes or searched,
-        *probed,
+    slopes, probes = (
+        attacks == "quick" and checks is not False,
+        attacks in (None, "standard") if checks is None else checks,
     )
-    warnings = [check.message for check in results if check.status == "warn"]
-    if clock.stop_reason and undecided.any():
+    outcomes, examples = [], []
+    with run.progress("Attacking", data.length(x, model)) as advance:
+        for chunk in data.chunks(model, x, y):
+            if evaluator is None:
+                evaluator = Evaluator(BoundModel(model, chunk.x), threat, run, batch_size, ray)
+                limits.check_mask(evaluator.bound, threat, x)
+            state = evaluator.predict(chunk)
+            evaluator.attack(state, attacks, advance=advance)
+            evaluator.check(state, slopes, probes)
+            rows = np.arange(chunk.size) if room is None else np.flatnonzero(state.record.broken)[:room]
+            room = None if room is None else room - len(rows)
+            outcomes.append(state.outcome())
+            examples.append(state.examples(rows))
+    return summary(evaluator, data.concatenate(outcomes), data.concatenate(examples), chunk.y is not None)
+
+
+def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelled: bool) -> Evaluation:
+    checks, stop_reason, undecided = evaluator.checks(outcome), evaluator.run.stop_reason, int(outcome.undecided.sum())
+    warnings = [check.message for check in checks if check.status == "warn"]
+    if stop_reason and undecided:
         warnings.append(
-            f"The attacks stopped early ({clock.stop_reason}), and {undecided.sum()} undecided inputs do not count "
+            f"The attacks stopped early ({stop_reason}), and {undecided} undecided inputs do not count "
             "as robust. Allow more time, or evaluate fewer inputs."
         )
-    worst, clean, y, indices = data.concatenate(kept)
+    classes = np.unique(outcome.classes).tolist() if evaluator.bound.classes else []
     return Evaluation(
-        clean_accuracy=float(right.mean()),
-        **_figures(correct, held, undecided, classes if bound.classes else None),
-        inputs=len(robust),
-        threat=threat,
-        x=worst,
-        x0=clean,
-        y=y,
-        indices=indices,
-        correct=correct,
-        robust=robust,
-        stages=(*_that_ran(stages, evaluator.chosen, clock), *(s for s in extra if s.attacked or s.cost.passes)),
-        checks=results,
+        clean_accuracy=float(outcome.right.mean()),
+        robust_accuracy=accuracy(outcome),
+        interval=interval(outcome),
+        inputs=len(outcome.robust),
+        undecided=undecided,
+        threat=evaluator.threat,
+        per_class={c: accuracy(data.take(outcome, outcome.classes == c)) for c in classes},
+        **dict(zip(("x", "x0", "y", "indices"), examples, strict=True)),
+        correct=outcome.correct,
+        robust=outcome.robust,
+        stages=tuple(evaluator.stages),
+        checks=tuple(checks),
         warnings=warnings,
-        labels=evaluator.labels,
-        stop_reason=clock.stop_reason,
-        cost=total_cost([*stages, *extra], evaluator.cost + other, clock),
+        labels="given" if labelled else "predicted",
+        stop_reason=stop_reason,
+        cost=evaluator.run.cost,
     )
-
-
-def _that_ran(stages: list[Stage], attacks: list[Attack], clock: RunContext) -> list[Stage]:
-    """An attack that no input was left for keeps its row, with 0 attacked. One that was never started has none."""
-    return [
-        stage
-        for stage, attack in zip(stages, attacks, strict=True)
-        if stage.attacked or not (clock.stop_reason or attack._only_without_gradient)
-    ]
-
-
-def total_cost(stages: list[Stage], other: Cost, clock: RunContext) -> Cost:
-    passes = sum((stage.cost for stage in stages), other)
-    return Cost(passes.forward, passes.backward, clock.seconds)

@@ -1,105 +1,122 @@
-"""A cascade over all of the data, chunk by chunk: in this process, or in shards on Ray."""
+"""Runs cascades on one bound model, in this process or in shards on Ray, and keeps their stages and checks."""
 
 import copy
 import dataclasses
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterable
 from typing import Any
 
-from kerascov.attacks import Attack
-from kerascov.attacks.batch import AttackBatch, attack_batch
-from kerascov.core.cost import Cost
+import numpy as np
+
+from kerascov.attacks.batch import attack_batch
 from kerascov.distributed import Cluster, check_travels, shard_size
 from kerascov.evaluation import checks as checking
-from kerascov.evaluation.cascade import Attacks, CascadeState, Stage, attacks_for
+from kerascov.evaluation.cascade import CascadeState, Outcome, Record, Stage
+from kerascov.evaluation.checks import Check
+from kerascov.evaluation.presets import Planned, planned
+from kerascov.evaluation.slopes import estimated_slopes
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
-from kerascov.runtime.context import RunContext
-from kerascov.runtime.progress import Advance
-from kerascov.threats import limits
-from kerascov.threats.lp import Threat
+from kerascov.runtime.context import Advance, RunContext, ignore
+from kerascov.threats.base import ThreatModel
 
 
-@dataclass(eq=False)
 class Evaluator:
-    """The first inputs settle the last four fields."""
+    def __init__(
+        self, bound: BoundModel, threat: ThreatModel, run: RunContext, batch_size: int | None, ray: str | None = None
+    ) -> None:
+        self.bound, self.threat, self.run, self._batch_size = bound, threat, run, batch_size
+        self._cluster = Cluster(ray) if ray else None
+        self._stages: dict[Any, Stage] = {}
+        self._optional: set[Any] = set()
+        self._checks = {name: Check(name, "skipped", "Pass checks=True.") for name in checking.NAMES}
 
-    model: Any
-    threat: Threat
-    attacks: Attacks
-    batch_size: int | None
-    seed: int
-    clock: RunContext
-    chosen: list[Attack] = dataclasses.field(default_factory=list)
-    checks: tuple[checking.Check, ...] = ()
-    labels: str = "given"
-    cost: Cost = dataclasses.field(default_factory=Cost)
+    def predict(self, chunk: data.Batch) -> CascadeState:
+        """Check clean inputs, and begin their record."""
+        return CascadeState(attack_batch(self.bound, chunk, self.threat, self._batch_size, self.run))
 
-    def here(self, x: Any, y: Any, advance: Advance) -> Iterator[tuple[CascadeState, list[Stage]]]:
-        bound = None
-        for chunk in data.chunks(self.model, x, y):
-            bound = bound or self._bound_model(chunk, x)
-            state = CascadeState(self._job(bound, chunk))
-            yield state, state.cascade(self.chosen, advance)
+    def attack(self, state: CascadeState, attacks: Any, salt: int = 0, advance: Advance = ignore) -> None:
+        """Run `attacks=`, or an effort, on the unbroken inputs. Runs with one salt add up in the same stages."""
+        plan = planned(attacks, self.threat, state.batch)
+        stages = self._on_ray(state, plan, salt, advance) if self._cluster else state.cascade(plan, salt, advance)
+        for position, (stage, (_, fallback)) in enumerate(zip(stages, plan, strict=True)):
+            self.add(stage, salt + position, optional=fallback)
 
-    def on_ray(self, address: Any, x: Any, y: Any, advance: Advance) -> Iterator[tuple[CascadeState, list[Stage]]]:
-        """Shards are joined into the chunks of `here`, so that the checks sample the same inputs."""
-        cluster, chunks = Cluster(address), data.chunks(self.model, x, y)
-        first = next(chunks)
-        bound = self._bound_model(first, x)
-        blank = self._job(bound, next(data.split([first], 8)))
-        check_travels(self.model, first.x)
+    def add(self, stage: Stage, key: Any = None, optional: bool = True) -> None:
+        """Count a stage. An optional one is listed only if it did something."""
+        key = stage.attack if key is None else key
+        self._stages[key] = self._stages[key] + stage if key in self._stages else stage
+        self._optional |= {key} if optional else set()
+        self.run.spend(stage.cost)
+
+    def check(self, state: CascadeState, slopes: bool = False, probes: bool = False, basics: bool = True) -> None:
+        """Run the checks that need inputs, unless earlier inputs have served."""
+        if basics and self._open("deterministic"):
+            self._note([checking.deterministic(state.batch)])
+        if basics and (self._open("outputs_are_logits") or self.bound.warnings):
+            self._note([checking.outputs_are_logits(state.batch)])
+        if slopes and self._open("black_box_is_weaker"):
+            self._note(*estimated_slopes(state, self.threat))
+        if probes and self._open(*checking.PROBES):
+            self._note(*checking.probes(state, self.threat))
+
+    @property
+    def stages(self) -> list[Stage]:
+        """An attack that no input was left for keeps its row, with 0 attacked. One that never began has none."""
+        return [
+            stage
+            for key, stage in self._stages.items()
+            if stage.attacked or stage.cost.passes or not (key in self._optional or self.run.stop_reason)
+        ]
+
+    def checks(self, outcome: Outcome) -> list[Check]:
+        cascade = [stage for key, stage in self._stages.items() if isinstance(key, int)]
+        searched = checking.black_box_is_weaker(cascade, len(outcome.robust))
+        estimated = self._checks[searched.name]
+        return [
+            self._checks["deterministic"],
+            self._checks["outputs_are_logits"],
+            checking.gradients_exist(cascade, int(outcome.no_gradient.sum()), int(outcome.bad_gradient.sum())),
+            max(searched, estimated, key=lambda check: ("skipped", "pass", "warn").index(check.status)),
+            *(self._checks[name] for name in checking.PROBES),
+        ]
+
+    def _open(self, *names: str) -> bool:
+        return all(self._checks[name].status == "skipped" for name in names)
+
+    def _note(self, checks: Iterable[Check], stages: Iterable[Stage] = ()) -> None:
+        self._checks |= {check.name: check for check in checks}
+        for stage in stages:
+            self.add(stage)
+
+    def _on_ray(self, state: CascadeState, plan: list[Planned], salt: int, advance: Advance) -> list[Stage]:
+        batch, size = state.batch, shard_size(state.batch.batch_size)
+        parts = [np.arange(start, min(start + size, len(batch))) for start in range(0, len(batch), size)]
+        inputs = self.bound.join(batch.x0, batch.other_inputs)
+        check_travels(self.bound.model, inputs)
+        # A worker binds its own copy of the model, to the shard's inputs.
         shards = (
-            (chunk.first, shard)
-            for chunk in itertools.chain([first], chunks)
-            for shard in data.split([chunk], shard_size(blank.batch_size))
+            (data.take(inputs, rows), batch.take(rows, bound=None), data.take(state.record, rows), plan, salt)
+            for rows in parts
         )
 
-        def unattacked(shard: tuple[int, data.Batch]) -> dict[str, Any]:
-            self.clock.stop_reason = "interrupted"
-            return self._attack_shard(shard)
+        def unattacked(shard: Any) -> Any:
+            self.run.stop_reason = "interrupted"
+            return _attack_shard(self.bound.spec, shard)
 
-        def counted(part: dict[str, Any]) -> int:
-            advance(len(part["job"]["y"]))
-            self.clock.stop_reason = self.clock.stop_reason or part["stop_reason"]
-            return part["chunk"]
+        done = []
+        results = self._cluster.map(_attack_shard, self.bound.spec, shards, unattacked)  # type: ignore[union-attr]
+        for rows, (record, stages, run) in zip(parts, results, strict=True):
+            data.put(state.record, rows, record)
+            self.run.stop_reason = self.run.stop_reason or run.stop_reason
+            self.run.gradient_seconds = min(self.run.gradient_seconds, run.gradient_seconds)
+            done.append(stages)
+            advance(len(rows))
+        return [functools.reduce(Stage.__add__, stages) for stages in zip(*done, strict=True)]
 
-        for _, group in itertools.groupby(cluster.map(Evaluator._attack_shard, self, shards, unattacked), counted):
-            parts = list(group)
-            inputs, flags = (
-                {name: data.concatenate([part[kind][name] for part in parts]) for name in parts[0][kind]}
-                for kind in ("job", "standing")
-            )
-            for doubt in (doubt for part in parts for doubt in part["doubts"]):
-                bound.doubt(doubt)
-            state = CascadeState(dataclasses.replace(blank, **inputs))
-            vars(state).update(copy.deepcopy(flags))  # a lone shard keeps Ray's read-only arrays
-            yield state, [sum(rest, one) for one, *rest in zip(*(part["stages"] for part in parts), strict=True)]
 
-    def _bound_model(self, first: data.Batch, x: Any) -> BoundModel:
-        bound = BoundModel(self.model, first.x)
-        limits.check_mask(bound, self.threat, x)
-        return bound
-
-    def _job(self, bound: BoundModel, chunk: data.Batch) -> AttackBatch:
-        batch = attack_batch(bound, chunk, self.threat, self.batch_size, self.seed, self.clock)
-        if not self.checks:
-            self.chosen = attacks_for(self.attacks, self.threat, batch)
-            determinism, self.cost = checking.deterministic(batch)
-            self.checks = (determinism,)
-            self.labels = "predicted" if chunk.y is None else "given"
-        return batch
-
-    def _attack_shard(self, shard: tuple[int, data.Batch]) -> dict[str, Any]:
-        chunk, rows = shard
-        state = CascadeState(self._job(BoundModel(self.model, rows.x), rows))
-        stages = state.cascade(self.chosen)
-        return {
-            "chunk": chunk,
-            "job": state.batch.per_input,
-            "standing": {name: part for name, part in vars(state).items() if name != "batch"},
-            "stages": stages,
-            "doubts": state.batch.bound.warnings,
-            "stop_reason": self.clock.stop_reason,
-        }
+def _attack_shard(model: Any, shard: tuple[Any, ...]) -> tuple[Record, list[Stage], RunContext]:
+    x, batch, record, plan, salt = shard
+    # Ray's arrays are read-only.
+    state = CascadeState(dataclasses.replace(batch, bound=BoundModel(model, x)), copy.deepcopy(record))
+    return state.record, state.cascade(plan, salt), batch.run

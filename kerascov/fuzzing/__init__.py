@@ -3,6 +3,7 @@
 from kerascov.fuzzing.adapt import ADAPT
 from kerascov.fuzzing.base import Fuzzer
 from kerascov.fuzzing.cagfuzz import CAGFuzz
+from kerascov.fuzzing.context import FuzzContext, SeedState, Strategy
 from kerascov.fuzzing.deephunter import DeepHunter
 from kerascov.fuzzing.deepxplore import DeepXplore
 from kerascov.fuzzing.dlfuzz import DLFuzz
@@ -18,7 +19,10 @@ __all__ = [
     "DeepXplore",
     "FOLFuzz",
     "Findings",
+    "FuzzContext",
     "Fuzzer",
     "MutationFuzzer",
     "RandomNoise",
+    "SeedState",
+    "Strategy",
 ]

@@ -55,7 +55,7 @@ class ADAPT(NeuronFuzzer):
     ) -> None:
         super().__init__(threat, space, neurons, steps, step_size, threshold, layers)
 
-    def _strategy(self, context: FuzzContext) -> Strategy:
+    def strategy(self, context: FuzzContext) -> Strategy:
         return _AdaptStrategy(context, self)
 
 

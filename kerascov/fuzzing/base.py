@@ -14,14 +14,15 @@ from kerascov.fuzzing.findings import Findings
 from kerascov.fuzzing.loop import Loop
 from kerascov.fuzzing.sharding import ShardedLoop
 from kerascov.models import data
+from kerascov.models.identity import wrapper_settings
 from kerascov.runtime.context import RunContext
-from kerascov.runtime.identity import described, wrapper_settings
-from kerascov.threats.lp import Threat, check_threat
+from kerascov.runtime.identity import described
+from kerascov.threats.base import ContinuousThreat, check_threat
 from kerascov.threats.space import InputSpace
 
 
 class Fuzzer(ABC):
-    """The base of all fuzzers. To write your own, give `MutationFuzzer` a mutator.
+    """The base of all fuzzers. To write your own, give `MutationFuzzer` a mutator, or derive and give `strategy`.
 
     Args:
         threat: Every candidate is projected into it, around the root seed.
@@ -31,8 +32,11 @@ class Fuzzer(ABC):
     # Without a threat, the L2 limit as a share of the seed's norm; None leaves only the bounds.
     _relative_limit: ClassVar[float | None] = None
 
-    def __init__(self, threat: Threat | None = None, *, space: InputSpace | None = None) -> None:
-        self.threat = None if threat is None else check_threat(threat)
+    #: The kind of threat that the fuzzer can work under. Most need one that candidates can be projected onto.
+    threat_kind: ClassVar[type] = ContinuousThreat
+
+    def __init__(self, threat: Any = None, *, space: InputSpace | None = None) -> None:
+        self.threat = None if threat is None else check_threat(threat, self.threat_kind, type(self).__name__)
         if space is not None and not isinstance(space, InputSpace):
             raise InputError(f"space must be a kc.InputSpace; got {space!r}.")
         if space is not None and threat is not None:
@@ -65,12 +69,11 @@ class Fuzzer(ABC):
             checkpoint: A file that is written every minute and on stopping. The same call resumes from it.
             ray: "local", or the address of a Ray cluster to share the seeds over.
         """
-        clock = RunContext(time_limit)
+        run, name = RunContext(time_limit, seed, verbose), type(self).__name__
         budget = None if budget is None else whole_number("budget", budget, 0)
-        seed, name = whole_number("seed", seed, 0), type(self).__name__
         cluster = Cluster(ray) if (ray := check_ray(ray)) else None
         seeds = data.whole(model, x, y)
-        context = self._context(model, seeds, batch_size)
+        context = self.context(model, seeds, batch_size)
         settings = {
             "method": name,
             **described(self, (Criterion,)),
@@ -80,17 +83,18 @@ class Fuzzer(ABC):
         if stated := wrapper_settings(model):
             settings["classifier"] = stated
         with contextlib.closing(context.found), contextlib.closing(context.pool):
-            arguments = self._strategy(context), budget, seed, settings, clock
+            arguments = self.strategy(context), budget, settings, run
             loop = Loop(*arguments) if cluster is None else ShardedLoop(cluster, self, *arguments)
-            return loop.finish(None if checkpoint is None else Path(checkpoint), verbose)
+            return loop.finish(None if checkpoint is None else Path(checkpoint))
 
-    def _context(self, model: Any, seeds: data.Batch, batch_size: int | None, **known: Any) -> FuzzContext:
+    def context(self, model: Any, seeds: data.Batch, batch_size: int | None, **known: Any) -> FuzzContext:
         return FuzzContext(
             type(self).__name__, model, seeds, self.threat, self.space, self._relative_limit, batch_size, **known
         )
 
     @abstractmethod
-    def _strategy(self, context: FuzzContext) -> Strategy: ...
+    def strategy(self, context: FuzzContext) -> Strategy:
+        """The method's part of one run."""
 
     def __repr__(self) -> str:
         shown = {

@@ -71,7 +71,7 @@ class CAGFuzz(Fuzzer):
             raise InputError(f"filter must be a kc.generative.DeepFeatureFilter; got {type(filter).__name__}.")
         self.filter = filter or DeepFeatureFilter()
 
-    def _strategy(self, context: FuzzContext) -> Strategy:
+    def strategy(self, context: FuzzContext) -> Strategy:
         return _CAGFuzzStrategy(context, self)
 
 

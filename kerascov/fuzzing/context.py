@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
@@ -20,7 +20,9 @@ from kerascov.models import data
 from kerascov.models.bound import FRESH_PASSES, BoundModel
 from kerascov.threats import limits
 from kerascov.threats.ball import LpBall
+from kerascov.threats.base import ThreatModel
 from kerascov.threats.lp import Threat
+from kerascov.threats.region import Region
 from kerascov.threats.space import InputSpace
 
 Rows = dict[str, Any]
@@ -28,13 +30,28 @@ Rows = dict[str, Any]
 
 @dataclass(eq=False)
 class SeedState:
-    """One seed's search. `state` is the method's own: a nest of arrays and numbers, so it can be saved."""
+    """One seed's search.
+
+    Attributes:
+        index: The seed's row in the data, and in `FuzzContext.x0`.
+        left: How many candidates it may still try.
+        state: The method's own: a nest of arrays and numbers, so that it can be saved.
+        done: Set this to end the seed's search early.
+    """
 
     index: int
-    left: int  # candidates that it may still try
+    left: int
     rng: np.random.Generator
     state: dict[str, Any] = field(default_factory=dict)
     done: bool = False
+
+
+class Tried(NamedTuple):
+    """Candidates as they were judged, the model's logits on them, and which of them fail."""
+
+    x: np.ndarray
+    logits: np.ndarray
+    failed: np.ndarray
 
 
 class Strategy(ABC):
@@ -65,7 +82,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def advance(self, active: list[SeedState]) -> None:
-        """Let each seed try at least one candidate, through `FuzzContext.spend`, or mark it done."""
+        """Let each seed try at least one candidate, through `FuzzContext.try_candidates`, or mark it done."""
 
     def coverage(self) -> dict[str, float]:
         return {}
@@ -91,7 +108,7 @@ class FuzzContext:
         name: str,
         model: Any,
         seeds: data.Batch,
-        threat: Threat | None,
+        threat: ThreatModel | None,
         space: InputSpace,
         relative: float | None,
         batch_size: int | None,
@@ -114,20 +131,21 @@ class FuzzContext:
             self._scale = relative * self._seed_norms()
         #: What a change of 1 on the papers' [0, 1] scale is here; 0 for features that may not change.
         self.unit = self._unit()
-        labels = None if seeds.y is None else self.bound.labels(seeds.y)
+        labels = None if seeds.y is None else self.bound.objective.labels(seeds.y)
         self.counts = {"forward": seeds.size if logits is None else 0, "backward": 0, "tried": 0}
         if logits is None:
             logits = self.bound.usual_outputs(seeds.x, self.batch_size)
             self.counts["forward"] += seeds.size * FRESH_PASSES * self.bound.is_random
         self.logits: np.ndarray = logits
         self.references = references
-        self.y: np.ndarray = self.logits.argmax(1).astype(np.int32) if labels is None else labels
+        self.y: np.ndarray = self.bound.objective.predicted(self.logits) if labels is None else labels
         self.salts = np.zeros(len(self.y), np.int64)
         for i, array in enumerate(self.other_inputs):
             self.salts ^= np.array([digest(array[row : row + 1]) >> i for row in range(len(array))])
         self.found, self.pool = Store(self.shape), Store(self.shape)
         #: What else a checkpoint depends on: the neurons that guide the run, and their reference ranges.
         self.basis: list[list[str]] = []
+        self._try: Callable[[Rows], Rows] | None = None
         self.moved = np.zeros(len(self.y), bool)
 
     def rows(self, index: np.ndarray, x: np.ndarray | None = None) -> Rows:
@@ -154,7 +172,7 @@ class FuzzContext:
         shared: Rows | None = None,
     ) -> Callable[[Rows], Any]:
         """`function(rows, shared)` for any number of rows, each charged the passes named here."""
-        key = ("fuzzing", key, self.bound.key, self.region.norm, self.limited)
+        key = ("fuzzing", key, self.bound.key, self.region.key, self.limited)
 
         def traced(given: Rows, shared: Rows) -> Any:
             with backend.fast_kernels():
@@ -172,15 +190,43 @@ class FuzzContext:
 
         return batched
 
-    def ball(self, given: Rows, shared: Rows) -> LpBall:
+    def ball(self, given: Rows, shared: Rows) -> Region:
         """Inside a compiled function: each row's region."""
-        radius = shared["region"]["radius"] * rows.per_row(given["scale"], given["x0"])
-        return LpBall(self.region.norm, {**shared["region"], "radius": radius}).only(given.get("free"))
+        region = self.region.with_arrays(shared["region"])
+        return region.scaled(rows.per_row(given["scale"], given["x0"])).only(given.get("free"))
 
     def confine(self, x: Tensor, given: Rows, shared: Rows) -> Tensor:
         """Inside a compiled function: the nearest input that the run allows."""
         region, x0 = self.ball(given, shared), given["x0"]
-        return region.snap(region.project(x, x0) if self.limited else region.clip(x, x0), x0, in_ball=self.limited)
+        return region.snap(region.project(x, x0) if self.limited else region.clip(x, x0), x0, projected=self.limited)
+
+    def correct(self) -> np.ndarray:
+        """The seeds that the model gets right; a random one, on most passes."""
+        if not self.bound.is_random:
+            return np.flatnonzero(~self.bound.objective.failed(self.logits, self.y))
+        self.counts["forward"] += FRESH_PASSES * len(self.y)
+        x = self.bound.join(self.x0, self.other_inputs)
+        return np.flatnonzero(self.bound.failure_rate(x, self.y, self.batch_size) <= 0.5)
+
+    def try_candidates(self, seeds: Sequence[SeedState], x: Any) -> Tried:
+        """Project a candidate for each entry of `seeds` onto the limits, charge it, and keep it if it fails."""
+        x, index = np.asarray(x, np.float32), indices(seeds)
+        if x.shape != (len(seeds), *self.shape) or not np.isfinite(x).all():
+            raise InputError(
+                f"{self.name} must try finite candidates of shape {(len(seeds), *self.shape)}; got {x.shape}."
+            )
+
+        def judged(given: Rows, shared: Rows) -> Rows:
+            x = self.confine(given["x"], given, shared)
+            return {"x": x, "logits": self.bound.outputs(x, given["other_inputs"])}
+
+        self._try = self._try or self.compile(judged, "candidates", forward=1)
+        self.spend(seeds)
+        given = self.rows(index, x)
+        seen = self._try(given)
+        wrong = self.wrong(given | seen, index, seen["logits"])
+        self.record(self.found, index[wrong], seen["x"][wrong], seen["logits"][wrong])
+        return Tried(seen["x"], seen["logits"], wrong)
 
     def spend(self, active: Sequence[SeedState]) -> None:
         """Charge one candidate to each entry; a seed may be listed many times."""
@@ -199,7 +245,7 @@ class FuzzContext:
                 "that the bounds hold only inputs that the model is defined on."
             )
         self.moved[index[_flat(given["x"] != given["x0"]).any(axis=1)]] = True
-        wrong = logits.argmax(1) != given["y"]
+        wrong = self.bound.objective.failed(logits, given["y"])
         if wrong.any() and self.bound.is_random:  # one unlucky pass is no failure
             x = self.bound.join(given["x"][wrong], [array[index[wrong]] for array in self.other_inputs])
             self.counts["forward"] += FRESH_PASSES * int(wrong.sum())
@@ -208,7 +254,7 @@ class FuzzContext:
 
     def record(self, store: Store, index: np.ndarray, x: np.ndarray, logits: np.ndarray) -> None:
         """Keep cases in `found` or in `pool`, after checking them against the limits."""
-        predicted = logits.argmax(1)
+        predicted = self.bound.objective.predicted(logits)
         if not len(x):
             return
         arrays, x0 = self.region.arrays, self.x0[index]
@@ -217,7 +263,7 @@ class FuzzContext:
         slack = 1e-6 * np.maximum(np.abs(x), 1)
         allowed = (x >= arrays["low"] - slack) & (x <= arrays["high"] + slack)
         valid = _flat(allowed if self._free is None else np.where(self._free[index], allowed, x == x0)).all(axis=1)
-        if self.limited:
+        if self.limited and isinstance(self.region, LpBall):
             radius = np.maximum(arrays["radius"], 1e-12)
             reach = _flat(np.maximum(np.abs(delta) - slack, 0) / radius)
             size = np.linalg.norm(reach, np.inf if self.region.norm == "linf" else 2, axis=1)

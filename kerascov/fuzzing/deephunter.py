@@ -65,7 +65,7 @@ class DeepHunter(Fuzzer):
         self.priority = one_of("priority", priority, PRIORITIES)
         self.power_schedule = bool(power_schedule)
 
-    def _strategy(self, context: FuzzContext) -> Strategy:
+    def strategy(self, context: FuzzContext) -> Strategy:
         return _DeepHunterStrategy(context, self)
 
 

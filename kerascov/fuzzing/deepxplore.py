@@ -74,7 +74,7 @@ class DeepXplore(Fuzzer):
         self.neuron_weight = real_number("neuron_weight", neuron_weight)
         self.threshold = NC(threshold).threshold
 
-    def _strategy(self, context: FuzzContext) -> Strategy:
+    def strategy(self, context: FuzzContext) -> Strategy:
         return _DeepXploreStrategy(context, self)
 
 
@@ -116,7 +116,7 @@ class _DeepXploreStrategy(Strategy):
         other = BoundModel(model, conform(keras_model(model), context.sample), classes_for=context.name)
         if other.model is context.bound.model:
             raise InputError("other_models holds the model under test, which cannot disagree with itself.")
-        if other.classes != context.bound.classes or other._chosen != context.bound._chosen:
+        if other.classes != context.bound.classes or other.inputs.chosen != context.bound.inputs.chosen:
             raise InputError(
                 f"The models must share their classes and perturbed inputs; {other.model.name!r} has "
                 f"{other.classes} classes and the model under test {context.bound.classes}."

@@ -47,7 +47,7 @@ class DLFuzz(NeuronFuzzer):
         if not self.strategies:
             raise InputError("strategies is empty. Name at least one, or leave it out for all.")
 
-    def _strategy(self, context: FuzzContext) -> Strategy:
+    def strategy(self, context: FuzzContext) -> Strategy:
         return _DLFuzzStrategy(context, self)
 
 

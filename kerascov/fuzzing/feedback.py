@@ -10,6 +10,7 @@ from kerascov.core.errors import InputError
 from kerascov.coverage import NC, Criterion, Tracker
 from kerascov.coverage.criterion import State
 from kerascov.coverage.registry import resolve
+from kerascov.coverage.tracking import Tracking
 from kerascov.fuzzing.context import FuzzContext, Rows
 from kerascov.models.bound import BoundModel
 from kerascov.runtime.identity import fingerprint
@@ -33,10 +34,10 @@ class CoverageFeedback:
         self._bound_model = bound or context.bound
         tracker = Tracker(self._bound_model.spec, criterion, batch_size=context.batch_size)
         if criterion.needs_reference and context.references:
-            tracker._adapt_to(context.references, context.sample)
+            Tracking(tracker).adapt_to(context.references, context.sample)
         elif criterion.needs_reference:
             context.counts["forward"] += tracker.adapt(reference).result().cost.forward
-        self._coverage_state, self.probe = tracker._bind(context.sample), tracker._reader
+        self._coverage_state, self.probe = Tracking(tracker).bind(context.sample), Tracking(tracker).probe
         context.references = self._coverage_state.references or context.references
         self.criterion, self.layout = (
             self._coverage_state.criteria[criterion.name],

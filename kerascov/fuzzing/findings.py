@@ -64,7 +64,7 @@ class Findings(Result):
     settings: dict[str, Any]
     space: InputSpace = field(repr=False)
     pool: "Findings | None" = field(default=None, repr=False)
-    threat: Threat | None = None
+    threat: Any = None
 
     @property
     def labels(self) -> str:

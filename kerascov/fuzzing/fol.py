@@ -58,7 +58,7 @@ class FOLFuzz(Fuzzer):
         self.top_classes = whole_number("top_classes", top_classes)
         self.weight = real_number("weight", weight)
 
-    def _strategy(self, context: FuzzContext) -> Strategy:
+    def strategy(self, context: FuzzContext) -> Strategy:
         return _FOLStrategy(context, self)
 
 

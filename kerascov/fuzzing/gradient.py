@@ -26,7 +26,7 @@ class GradientStrategy(Strategy):
     choosy = False
 
     def __init__(self, context: FuzzContext, key: Hashable, shared: Rows, seen: dict[str, tuple[int, ...]]) -> None:
-        """`key` and `shared` are those of `FuzzContext.compile`. `seen` has the shapes of what `look` gives beside logits."""
+        """`key` and `shared` are as for `FuzzContext.compile`. `seen` has the shapes of `look`'s other results."""
         super().__init__(context)
         self._key, self.shared, self._seen = key, shared, {**seen, "logits": (context.bound.classes,)}
         self._pops: dict[int, Callable[[Rows], Rows]] = {}

@@ -1,5 +1,6 @@
 """The fuzz loop: shares the budget among seeds, keeps the seeds full, stops, saves and resumes."""
 
+import functools
 import json
 import time
 from collections.abc import Callable
@@ -10,26 +11,25 @@ import numpy as np
 
 from kerascov.core import random
 from kerascov.core.cost import Cost
-from kerascov.core.errors import InputError, warn
+from kerascov.core.errors import warn
 from kerascov.fuzzing.context import SeedState, Strategy, unfinished
 from kerascov.fuzzing.findings import Findings
 from kerascov.fuzzing.store import Store, digest, stacked
+from kerascov.models.identity import architecture
 from kerascov.runtime import serialization
 from kerascov.runtime.context import RunContext
 from kerascov.runtime.identity import fingerprint
-from kerascov.runtime.progress import progress
+from kerascov.runtime.resume import another_call, check_same_call, saving_checkpoint
 
 _KIND, _VERSION = "fuzzing checkpoint", 1
 CHECKPOINT_SECONDS = 60.0
 
 
 class Loop:
-    def __init__(
-        self, strategy: Strategy, budget: int | None, seed: int, settings: dict[str, Any], clock: RunContext
-    ) -> None:
-        self._strategy, self._seed, self._clock = strategy, seed, clock
+    def __init__(self, strategy: Strategy, budget: int | None, settings: dict[str, Any], run: RunContext) -> None:
+        self._strategy, self._run, seed = strategy, run, run.seed
         self._context = context = strategy.context
-        correct = np.flatnonzero(context.logits.argmax(1) == context.y)
+        correct = context.correct()
         keys = np.array([digest(context.x0[i]) for i in correct], np.int64) ^ context.salts[correct]
         distinct = np.sort(correct[np.unique(keys, return_index=True)[1]])
         usable = strategy.admit(distinct) if len(distinct) else distinct
@@ -45,17 +45,17 @@ class Loop:
         order = usable[np.argsort(random.keys(seed, usable, "fuzzing"), kind="stable")]
         self._order = order[: max(self._budget // strategy.least, min(self._budget, 1))]
         self._opened, self._earlier_seconds = 0, 0.0
-        self._due = 0.0  # the first save comes at once, so that a bad path fails early
+        self._due = 0.0  # the first save comes at once, so that a bad path is told early
         self._active: list[SeedState] = []
 
-    def finish(self, checkpoint: Path | None, verbose: bool) -> Findings:
+    def finish(self, checkpoint: Path | None) -> Findings:
         context = self._context
         if checkpoint is not None and checkpoint.exists():
             self._resume(checkpoint)
         elif len(self._order):
             self._strategy.begin(self._order)
         try:
-            with progress(context.name, self._budget, verbose) as advance:
+            with self._run.progress(context.name, self._budget) as advance:
                 advance(context.counts["tried"])
                 reason = self._rounds(checkpoint, advance)
         except KeyboardInterrupt:  # mid-round, so the last checkpoint stands
@@ -65,9 +65,9 @@ class Loop:
         return findings
 
     def _rounds(self, checkpoint: Path | None, advance: Callable[[float], None]) -> str:
-        counts, clock = self._context.counts, self._clock
-        with clock.deferring_interrupt():
-            while (self._active or self._opened < len(self._order)) and not clock.stopped():
+        counts, run = self._context.counts, self._run
+        with run.deferring_interrupt():
+            while (self._active or self._opened < len(self._order)) and not run.stopped():
                 self._save_if_due(checkpoint)
                 self._refill()
                 before = counts["tried"]
@@ -79,7 +79,7 @@ class Loop:
 
     def _end(self, finished: bool) -> str:
         if not finished:
-            return self._clock.stop_reason or "time_limit"
+            return self._run.stop_reason or "time_limit"
         return "budget" if self._context.counts["tried"] == self._budget and len(self._order) else "exhausted"
 
     def _save_if_due(self, checkpoint: Path | None) -> None:
@@ -99,19 +99,21 @@ class Loop:
     def _new_seeds(self, first: int, count: int) -> list[SeedState]:
         share, extra = divmod(self._budget, max(len(self._order), 1))
         return [
-            SeedState(int(index), share + (position < extra), np.random.default_rng([self._seed, index]))
+            SeedState(int(index), share + (position < extra), np.random.default_rng([self._run.seed, index]))
             for position, index in enumerate(self._order[first : first + count], first)
         ]
 
     def _seconds(self) -> float:
-        return self._earlier_seconds + self._clock.seconds
+        return self._earlier_seconds + self._run.seconds
 
-    def _identity(self) -> dict[str, str]:
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
         context = self._context
         return {
             "settings": json.dumps(self._settings, sort_keys=True),
             "seeds or labels": fingerprint([context.x0, context.y, context.salts]),
             "model weights": fingerprint(context.bound.model.weights),
+            "architecture": architecture(context.model, context.sample),
             "layers or reference data": json.dumps(context.basis),
             "limits": fingerprint(context.region.arrays),
         }
@@ -121,7 +123,7 @@ class Loop:
             return
         context = self._context
         state = {
-            "identity": self._identity(),
+            "identity": self._identity,
             "lanes": [[seed.index, seed.left, seed.rng.bit_generator.state, seed.state] for seed in self._active],
             "search": self._strategy.state,
             "opened": self._opened,
@@ -131,17 +133,18 @@ class Loop:
         }
         stores = {"found": context.found, "pool": context.pool}
         large = {f"{kind}.{name}": a for kind, store in stores.items() for name, a in store.arrays().items()}
-        serialization.save(path, _KIND, _VERSION, state, **large)
+        with saving_checkpoint(path):
+            serialization.save(path, _KIND, _VERSION, state, **large)
 
     def _resume(self, path: Path) -> None:
         context = self._context
         state, large = serialization.load(path, _KIND, _VERSION)
-        changed = [name for name, value in self._identity().items() if state["identity"][name] != value]
-        if changed:
-            raise InputError(
-                f"{path} is the checkpoint of a run with other {' and '.join(changed)}. Repeat that call to "
-                "resume it, or name another file to start afresh."
-            )
+        check_same_call(state["identity"], self._identity, path)
+        if "architecture" not in state["identity"]:  # then its cases show which model it is of
+            x, index, predicted = (large[f"found.{name}"][:256] for name in ("x", "seed_index", "predicted"))
+            x = context.bound.join(x, [array[index] for array in context.other_inputs])
+            if len(index) and not context.bound.is_random and np.mean(context.bound.predict(x) != predicted) > 0.02:
+                raise another_call(path, ["architecture"])
         for index, left, generator, own in state["lanes"]:
             self._active.append(SeedState(index, left, np.random.default_rng(0), own))
             self._active[-1].rng.bit_generator.state = generator

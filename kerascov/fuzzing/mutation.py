@@ -14,7 +14,8 @@ from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, ind
 from kerascov.fuzzing.feedback import CoverageFeedback, one_criterion
 from kerascov.fuzzing.store import digest
 from kerascov.models import data
-from kerascov.threats.lp import Threat, check_threat
+from kerascov.threats.base import ThreatModel, check_threat
+from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
 
 #: A seed, the entry of its queue to mutate, and how many mutants to make.
@@ -174,7 +175,7 @@ class MutationFuzzer(Fuzzer):
         self.mutants = whole_number("mutants", mutants)
         self.priority = one_of("priority", priority, PRIORITIES)
 
-    def _strategy(self, context: FuzzContext) -> Strategy:
+    def strategy(self, context: FuzzContext) -> Strategy:
         return _MutatorStrategy(context, self)
 
 
@@ -197,12 +198,14 @@ class _MutatorStrategy(MutationStrategy):
 
 
 class RandomNoise(Fuzzer):
-    """The baseline: every candidate is the seed plus random noise that uses the threat's whole budget."""
+    """The baseline: every candidate is a random variation of the seed. In an Lp ball it uses the whole budget."""
 
-    def __init__(self, threat: Threat) -> None:
+    threat_kind = ThreatModel
+
+    def __init__(self, threat: ThreatModel) -> None:
         super().__init__(check_threat(threat))
 
-    def _strategy(self, context: FuzzContext) -> Strategy:
+    def strategy(self, context: FuzzContext) -> Strategy:
         return _NoiseStrategy(context)
 
 
@@ -214,8 +217,10 @@ class _NoiseStrategy(Strategy):
     def _candidates(self, given: Rows, shared: Rows) -> Rows:
         context, x0 = self.context, given["x0"]
         region = context.ball(given, shared)
-        # Overshoot, clip, then shrink: otherwise the bounds would eat part of an L2 budget.
-        x = context.confine(region.clip(x0 + 2 * region.ascent(given["noise"]), x0), given, shared)
+        if "key" in given:
+            x = region.snap(region.clip(region.draw(x0, given["key"]), x0), x0)
+        else:  # overshoot, clip, then shrink: otherwise the bounds would eat part of an L2 budget
+            x = context.confine(region.clip(x0 + 2 * region.ascent(given["noise"]), x0), given, shared)
         return {"x": x, "logits": context.bound.outputs(x, given["other_inputs"])}
 
     def open(self, active: list[SeedState]) -> None:
@@ -226,8 +231,12 @@ class _NoiseStrategy(Strategy):
         of_row = [seed for seed in active for _ in range(min(share, seed.left))]
         context.spend(of_row)
         index = indices(of_row)
-        noise = np.stack([seed.rng.standard_normal(context.shape, "float32") for seed in of_row])
-        given = {**context.rows(index), "noise": noise / np.maximum(context.region.radius, 1e-12)}
+        given = context.rows(index)
+        if isinstance(context.threat, Threat):
+            noise = np.stack([seed.rng.standard_normal(context.shape, "float32") for seed in of_row])
+            given["noise"] = noise / np.maximum(context.region.radius, 1e-12)
+        else:
+            given["key"] = np.array([seed.rng.integers(2**31) for seed in of_row], np.int32)
         seen = self._try(given)
         wrong = context.wrong({**given, "x": seen["x"]}, index, seen["logits"])
         context.record(context.found, index[wrong], seen["x"][wrong], seen["logits"][wrong])

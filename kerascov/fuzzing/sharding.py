@@ -29,12 +29,12 @@ class ShardedLoop(Loop):
         self._size = self._settings["shard"] or size
 
     def _rounds(self, checkpoint: Path | None, advance: Callable[[float], None]) -> str:
-        context, clock, start, reason = self._context, self._clock, self._first_state(), None
-        shared = self._fuzzer, context.model, context.batch_size, context.references, self._settings["restart"], clock
+        context, run, start, reason = self._context, self._run, self._first_state(), None
+        shared = self._fuzzer, context.model, context.batch_size, context.references, self._settings["restart"], run
         shards = (
             self._shard(first, start)
             for first in range(self._opened, len(self._order), self._size)
-            if not clock.stopped()
+            if not run.stopped()
         )
         self._save_if_due(checkpoint)
         for part in self._cluster.map(_fuzz_shard, shared, shards, lambda shard: None):
@@ -87,16 +87,16 @@ class ShardedLoop(Loop):
 
 
 def _fuzz_shard(shared: tuple[Any, ...], shard: dict[str, Any]) -> dict[str, Any]:
-    fuzzer, model, batch_size, references, restart, clock = shared
+    fuzzer, model, batch_size, references, restart, run = shared
     fuzzer = copy.copy(fuzzer)
     fuzzer.threat = shard["threat"]
-    context = fuzzer._context(model, shard["seeds"], batch_size, logits=shard["logits"], references=references)
+    context = fuzzer.context(model, shard["seeds"], batch_size, logits=shard["logits"], references=references)
     with contextlib.closing(context.found), contextlib.closing(context.pool):
-        strategy, active, late = fuzzer._strategy(context), shard["active"], clock.stopped()
+        strategy, active, late = fuzzer.strategy(context), shard["active"], run.stopped()
         strategy.state = copy.deepcopy(shard["state"])  # Ray's arrays are read-only
         if not late:
             strategy.open(active)
-        while active and not clock.stopped():
+        while active and not run.stopped():
             strategy.advance(active)
             active = unfinished(strategy, active, restart)
         return {

@@ -109,8 +109,8 @@ def attack(
             bound.predict(seeds, batch_size),
             outcome(bound, chunk.x, batch_size, chunk.first),
         )
-        labels = before if chunk.y is None else bound.labels(chunk.y, chunk.first)
-        goal = labels if targets is None else bound.labels(np.asarray(targets)[chunk.indices], chunk.first)
+        labels = before if chunk.y is None else bound.objective.labels(chunk.y, chunk.first)
+        goal = labels if targets is None else bound.objective.labels(np.asarray(targets)[chunk.indices], chunk.first)
         success = (after == goal) ^ (targets is None)
         flags.append((success, before == labels))
         if not success.any():

@@ -1,7 +1,6 @@
 """CLEVER (Weng et al.): an estimate of the smallest change that alters a prediction."""
 
 import math
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +16,9 @@ from kerascov.core.results import Result
 from kerascov.metrics.table import mean
 from kerascov.metrics.weibull import upper_end
 from kerascov.models import data
-from kerascov.models.bound import BoundModel, check_target_count
-from kerascov.runtime.progress import progress
+from kerascov.models.bound import BoundModel
+from kerascov.models.objective import check_target_count
+from kerascov.runtime.context import RunContext
 from kerascov.threats import limits
 from kerascov.threats.ball import LpBall
 from kerascov.threats.lp import Threat
@@ -60,7 +60,7 @@ class Clever(Result):
 def ball(key: Tensor, shape: tuple[int, ...], norm: str) -> Tensor:
     """Points drawn uniformly from the unit ball."""
     if norm != "l1":
-        return LpBall(norm, {"radius": ops.ones(shape)}).noise(key)
+        return LpBall(None, {"radius": ops.ones(shape), "low": ops.zeros(shape)}, norm).noise(key)
     signed = 2 * random.uniform(key, shape) - 1
     gaps = -ops.log(ops.abs(signed))
     total = rows.total(gaps) - ops.log(random.uniform(random.fold(key, 1)))
@@ -91,21 +91,21 @@ def clever(
         target: A class, or one per input, to measure the distance to. By default the nearest.
         space: The bounds and scaling of the inputs; (0, 1) by default.
     """
-    started, norm, space = time.perf_counter(), one_of("norm", norm, _RADII), space or InputSpace()
+    run, norm, space = RunContext(None, seed, verbose), one_of("norm", norm, _RADII), space or InputSpace()
     batches, samples = whole_number("batches", batches), whole_number("samples", samples)
     if radius is None:
         radius = _RADII[norm] * float(np.max(np.subtract(*space.bounds[::-1])))
         if not math.isfinite(radius):
             raise InputError("With open bounds there is no default radius. Pass radius=.")
     radius, parts, backward = real_number("radius", radius, 0), [], 0
-    with progress("CLEVER", data.length(x, model), verbose) as advance:
+    with run.progress("CLEVER", data.length(x, model)) as advance:
         for chunk in data.chunks(model, x, y):
             bound = BoundModel(model, chunk.x, classes_for="CLEVER")
             values, other_inputs = bound.split(chunk.x)
             real = limits.real_features(bound, chunk.x)
             check_bounds(space, limits.without_padding(space, values, real), chunk.first)
             given = values, other_inputs, np.ones(chunk.size, bool) if real is None else real
-            logits = bound.decision(bound.predict_logits(chunk.x, batch_size, chunk.first))
+            logits = bound.objective.decision(bound.predict_logits(chunk.x, batch_size, chunk.first))
             own = logits.argmax(axis=1).astype(np.int32)
             rivals = _rivals(bound, own, target, chunk)
             slopes = _Slopes(bound, LpBall.of(Threat(radius, space=space), values.shape[1:]), norm, rivals.shape[1])
@@ -124,7 +124,9 @@ def clever(
             gaps = logits.max(axis=1, keepdims=True).astype(float) - np.take_along_axis(logits, rivals, axis=1)
             scores = np.minimum(np.divide(gaps, ends, out=np.where(gaps > 0, np.inf, 0), where=ends > 0), radius)
             nearest = np.arange(chunk.size), scores.argmin(axis=1)
-            correct = np.ones(chunk.size, bool) if chunk.y is None else own == bound.labels(chunk.y, chunk.first)
+            correct = (
+                np.ones(chunk.size, bool) if chunk.y is None else own == bound.objective.labels(chunk.y, chunk.first)
+            )
             parts.append((scores[nearest], correct, unfitted[nearest], ((ends == 0) & (gaps > 0)).any(axis=1)))
             backward += rivals.size * batches * samples
     scores, correct, unfitted, flat = data.concatenate(parts)
@@ -135,7 +137,7 @@ def clever(
         warn("0 inputs are classified correctly, so the mean and median are NaN.")
     counted = scores[correct]
     median = float(np.median(counted)) if len(counted) else math.nan
-    cost = Cost(len(scores) * (batches * samples + 1), backward, time.perf_counter() - started)
+    cost = Cost(len(scores) * (batches * samples + 1), backward, run.seconds)
     capped = int((counted >= radius).sum())
     return Clever(scores, mean(counted), median, capped, correct, unfitted, norm, radius, batches, samples, cost)
 
@@ -144,7 +146,7 @@ def _rivals(bound: BoundModel, own: np.ndarray, target: Any, chunk: data.Batch) 
     if target is None:
         others = np.arange(bound.classes - 1, dtype=np.int32)
         return others + (others >= own[:, None])
-    return bound.targets(target, own, chunk.first)[:, None]
+    return bound.objective.targets(target, own, chunk.first)[:, None]
 
 
 class _Slopes:
@@ -153,9 +155,9 @@ class _Slopes:
     def __init__(self, bound: BoundModel, region: LpBall, norm: str, rivals: int) -> None:
         def slopes(points: Tensor, shared: Any) -> Tensor:
             arrays, (x0, other_inputs, real, own, classes, key) = shared
-            arrays = LpBall(norm, arrays).only(real).arrays
+            arrays = region.with_arrays(arrays).only(real).arrays
             key = random.fold(ops.zeros_like(points) + key, points)
-            x = LpBall(norm, arrays).clip(x0 + arrays["radius"] * ball(key, tuple(x0.shape), norm), x0)
+            x = region.with_arrays(arrays).clip(x0 + arrays["radius"] * ball(key, tuple(x0.shape), norm), x0)
             other_inputs = [ops.repeat(ops.expand_dims(part, 0), ops.shape(points)[0], axis=0) for part in other_inputs]
             with backend.fast_kernels():
                 logits, pull_back = backend.vjp(lambda x: bound.logits(x, other_inputs), x)

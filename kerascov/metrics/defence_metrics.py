@@ -41,7 +41,7 @@ def defence(original: Any, defended: Any, x: Any, y: Any = None, *, batch_size: 
         before, after = (BoundModel(m, chunk.x, perturbed=False, classes_for="defence") for m in (original, defended))
         if before.classes != after.classes:
             raise InputError(f"The models have {before.classes} and {after.classes} classes; they must have the same.")
-        labels = before.labels(chunk.y, chunk.first)
+        labels = before.objective.labels(chunk.y, chunk.first)
         (p, old), (q, new) = (outcome(bound, chunk.x, batch_size, chunk.first) for bound in (before, after))
         divergence = (special.rel_entr(p, (p + q) / 2) + special.rel_entr(q, (p + q) / 2)).sum(axis=1) / 2
         parts.append((old == labels, new == labels, np.abs(p - q)[np.arange(len(p)), labels], divergence))

@@ -31,4 +31,4 @@ def mean(values: Any) -> float:
 def outcome(bound: BoundModel, x: Any, batch_size: int | None, first: int = 0) -> tuple[np.ndarray, np.ndarray]:
     """(float64 probabilities, predicted classes)."""
     logits = bound.predict_logits(x, batch_size, first)
-    return special.softmax(logits.astype(np.float64), axis=1), bound.decision(logits).argmax(axis=1)
+    return special.softmax(logits.astype(np.float64), axis=1), bound.objective.decision(logits).argmax(axis=1)

@@ -94,7 +94,7 @@ def copy_of(spec: Any, sample: Any) -> Any:
                 new.trainable = old.trainable
         for old, new in pairs:
             for weight, copied in zip(parts.own_weights(old), parts.own_weights(new), strict=True):
-                copied.assign(weight.value)
+                copied.assign(weight.numpy())  # on JAX a shared buffer would be used up by the copy's first update
                 copied.trainable = weight.trainable
         check_same_outputs(model, copy, sample)
     except Exception as error:

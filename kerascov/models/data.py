@@ -9,10 +9,11 @@ import keras
 import numpy as np
 from keras import tree
 
-from kerascov.core.errors import InputError, whole_number
+from kerascov.core.errors import First, InputError, whole_number
 from kerascov.models.checks import conform, declared_inputs, keras_model
 
 _MOST_STEPS_OF_UNKNOWN_LENGTH = 10_000
+_SMALLEST_BATCH = 8
 _CHUNK_BYTES = 32 << 20
 _MOST_ROWS_PER_CHUNK = 4096
 _SAMPLED_VALUES = 250_000_000
@@ -22,7 +23,7 @@ _LIMIT_STEPS = "Limit its steps with dataset.take(steps) or itertools.islice(bat
 class Batch(NamedTuple):
     x: Any  # an array, or a list or dict of them
     y: Any  # likewise, or None
-    first: int  # the index of row 0 in the whole data
+    first: First  # where its rows stand in the whole data
 
     @property
     def size(self) -> int:
@@ -30,7 +31,11 @@ class Batch(NamedTuple):
 
     @property
     def indices(self) -> np.ndarray:
-        return self.first + np.arange(self.size)
+        return self.first if np.ndim(self.first) else self.first + np.arange(self.size)
+
+    def rows(self, rows: slice) -> "Batch":
+        first = self.first[rows] if np.ndim(self.first) else self.first + (rows.start or 0)
+        return Batch(take(self.x, rows), take(self.y, rows), first)
 
 
 def count(x: Any) -> int:
@@ -40,6 +45,11 @@ def count(x: Any) -> int:
 def take(x: Any, rows: Any) -> Any:
     """Rows of every array in a structure; None stays None."""
     return None if x is None else tree.map_structure(lambda array: array[rows], x)
+
+
+def few(x: Any) -> Any:
+    """Enough inputs to learn what a model does: eight, or two if they are as large as photographs."""
+    return take(x, slice(2 if default_batch_size(x) == _SMALLEST_BATCH else 8))
 
 
 def put(x: Any, rows: Any, part: Any) -> None:
@@ -92,7 +102,7 @@ def check_repeatable(name: str, data: Any) -> None:
 def default_batch_size(x: Any) -> int:
     """About 200,000 input values a batch: 256 MNIST digits, 64 CIFAR images, 8 photographs."""
     values = sum(int(np.prod(array.shape[1:])) for array in tree.flatten(x))
-    return int(np.clip(2 ** int(np.log2(max(220_000 / max(values, 1), 1))), 8, 256))
+    return int(np.clip(2 ** int(np.log2(max(220_000 / max(values, 1), 1))), _SMALLEST_BATCH, 256))
 
 
 def check_batch_size(batch_size: int | None, x: Any) -> int:
@@ -120,8 +130,7 @@ def chunks(model: Any, x: Any, y: Any = None) -> Iterator[Batch]:
 def split(batches: Iterable[Batch], most: int) -> Iterator[Batch]:
     for batch in batches:
         for start in range(0, batch.size, most):
-            rows = slice(start, start + most)
-            yield Batch(take(batch.x, rows), take(batch.y, rows), batch.first + start)
+            yield batch.rows(slice(start, start + most))
 
 
 def whole(model: Any, x: Any, y: Any = None) -> Batch:
@@ -132,8 +141,8 @@ def whole(model: Any, x: Any, y: Any = None) -> Batch:
     return parts[0]
 
 
-def sample(model: Any, x: Any, y: Any, most: int, seed: int) -> tuple[Batch, np.ndarray, int]:
-    """(a random `most` rows or a gigabyte's worth, in random order; their indices; the number of all rows)."""
+def sample(model: Any, x: Any, y: Any, most: int, seed: int) -> tuple[Batch, int]:
+    """(a random `most` rows or a gigabyte's worth, in random order; the number of all rows)."""
     rng, lots = np.random.default_rng(seed), np.zeros(0)
     parts: list[Any] = []
 
@@ -151,20 +160,20 @@ def sample(model: Any, x: Any, y: Any, most: int, seed: int) -> tuple[Batch, np.
             rows, lots = luckiest()
             parts = [rows]
     inputs, labels, indices = luckiest()[0]
-    return Batch(inputs, labels, 0), indices, chunk.first + chunk.size
+    return Batch(inputs, labels, indices), chunk.first + chunk.size
 
 
 def head(x: Any, y: Any, n: int) -> tuple[Any, Any]:
     """The first n rows of (x, y), or all if there are fewer, before there is a model to check them against."""
-    pieces, rows = [], 0
-    for piece in _pieces(None, x, y):
-        pieces.append(piece)
+    read, rows = [], 0
+    for piece in pieces(None, x, y):
+        read.append(piece)
         rows += count(piece[0])
         if rows >= n:
             break
     if not rows:
         raise InputError("The data is empty: there are no inputs.")
-    inputs, labels = (take(concatenate(parts), slice(n)) for parts in zip(*pieces, strict=True))
+    inputs, labels = (take(concatenate(parts), slice(n)) for parts in zip(*read, strict=True))
     return inputs, labels
 
 
@@ -200,7 +209,7 @@ def _regrouped(model: Any, x: Any, y: Any, size_for: Any) -> Iterator[Batch]:
         waiting.clear()
         return batch
 
-    for inputs, labels in _pieces(model, x, y):
+    for inputs, labels in pieces(model, x, y):
         rows, size, start = count(inputs), size_for(inputs), 0
         if rows and not first and not waiting and hint:
             conform(model, inputs, 0, hint)
@@ -223,7 +232,8 @@ def _row_shapes(piece: Any) -> list[Any]:
     return [None if array is None else array.shape[1:] for array in tree.flatten(piece)]
 
 
-def _pieces(model: Any, x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
+def pieces(model: Any, x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
+    """(x, y) as the source gives them, not yet checked against the model, which may be unbuilt."""
     inputs = len(declared_inputs(model))
     if x is None:
         raise InputError("No data was given. Pass arrays or a dataset.")

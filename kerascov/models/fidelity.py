@@ -13,16 +13,13 @@ from kerascov.core.errors import InputError
 from kerascov.models import data
 from kerascov.models.checks import as_tensors, check_stateless, computes_in_16_bits, explained, keras_model
 
-_SAMPLE = 8
-_INTO_THE_MODEL = (
-    "Move that step into the model's call or predict_step. To test the network without it, pass "
-    "keras.Sequential([keras.Input(shape), model])."
-)
+_WITHOUT = "To test the network without it, pass keras.Sequential([keras.Input(shape), model])."
 
 
 class Behaviour(NamedTuple):
     may_be_random: bool
     doubts: list[str]
+    needs_comparing: bool = False  # `predict` runs code that our passes do not, so every batch is held against it
 
 
 def clear_cache(model: Any = None) -> None:
@@ -40,7 +37,7 @@ def examine(model: Any, sample: Any, first: tuple[Any, Pass] | None = None) -> B
     if not known:
         check_stateless(model)
         with explained(sample):
-            known["behaviour"] = _behaviour(model, data.take(sample, slice(_SAMPLE)), first)
+            known["behaviour"] = _behaviour(model, data.few(sample), first)
     return known["behaviour"]
 
 
@@ -60,10 +57,13 @@ def _behaviour(model: Any, sample: Any, first: tuple[Any, Pass] | None) -> Behav
             _refuse_writes(scope)
     elif any("moving_" in variable.name for variable, _ in scope.written):
         _refuse_writes(scope)
-    doubt = ""
-    if not random and predicting.may_predict_otherwise(model):
-        doubt = compare_with_predict(model, sample, ours)
-    return Behaviour(random or predicting.overridden(model, "predict_step"), [doubt] if doubt else [])
+    stepping, own = predicting.overridden(model, "predict_step"), predicting.has_own_predict(model)
+    if random:
+        return Behaviour(True, [_left_out(model)] * own)
+    if not predicting.may_predict_otherwise(model):
+        return Behaviour(False, [])
+    doubt, equal = compare_with_predict(model, sample, ours)
+    return Behaviour(stepping, [doubt] * bool(doubt), own or (stepping and not equal))
 
 
 def _refuse_writes(scope: Pass) -> None:
@@ -74,31 +74,40 @@ def _refuse_writes(scope: Pass) -> None:
     )
 
 
-def compare_with_predict(model: Any, x: Any, ours: list[np.ndarray]) -> str:
-    """A doubt if `predict` gives other outputs, or "". If its own code changes a decision, the model is refused."""
+def compare_with_predict(model: Any, x: Any, ours: list[np.ndarray]) -> tuple[str, bool]:
+    """(a doubt or "", whether `predict` gives our outputs). If its own code changes a decision, it is refused."""
     try:
         with cache.own_pass(model):
             theirs = as_arrays(predicting.predicted(model, x, as_tensors(x)))
     except Exception as error:  # it may want file names, or further arguments
-        return f"The model's predict does not run on these inputs ({error!s:.200}), so its call was tested alone."
+        return f"The model's predict fails on these inputs ({error!s:.200}), so its call was tested alone.", False
     if same(model, ours, theirs):
-        return ""
-    if len(ours) == len(theirs):
-        agree = all(np.array_equal(_decisions(a), _decisions(b)) for a, b in zip(ours, theirs, strict=True))
-        if agree and all(head.dtype.kind != "f" for head in theirs):
-            return ""
-        comparable = all(head.dtype.kind in "fiub" for head in theirs)
-        if comparable and not agree and predicting.has_own_predict(model):
+        return "", True
+    if not (predicting.has_own_predict(model) or predicting.overridden(model, "predict_step")):
+        return (
+            "The model's predict gives other outputs than the model does with training=False, which is how it was "
+            "tested. Give its call a training argument, and pass that on to its layers."
+        ), False
+    numbers = len(ours) == len(theirs) and all(head.dtype.kind in "fiub" for head in theirs)
+    if numbers and all(b.dtype.kind != "f" or a.size == b.size for a, b in zip(ours, theirs, strict=True)):
+        if not all(np.array_equal(_decisions(a), _decisions(b)) for a, b in zip(ours, theirs, strict=True)):
             raise InputError(
-                "The model's own predict gives other answers than calling the model does, and its code cannot be "
-                f"attacked or measured. {_INTO_THE_MODEL}"
+                "The model's own predict gives other answers than calling the model does, by a step that cannot be "
+                f"attacked or measured. {_remedy(model)}"
             )
-    if predicting.has_own_predict(model) or predicting.overridden(model, "predict_step"):
-        return f"The model's predict changes its outputs in a way that was left out of the test. {_INTO_THE_MODEL}"
-    return (
-        "The model's predict gives other outputs than the model does with training=False, which is how it was tested. "
-        "Give its call a training argument, and pass that on to its layers."
-    )
+        if all(head.dtype.kind != "f" for head in theirs):
+            return "", False
+    return _left_out(model), False
+
+
+def _left_out(model: Any) -> str:
+    return f"The model's predict changes its outputs in a way that was left out of the test. {_remedy(model)}"
+
+
+def _remedy(model: Any) -> str:
+    if predicting.has_own_predict(model):
+        return f"Move that step into the model's call or predict_step. {_WITHOUT}"
+    return f"Have its predict_step return scores, in the form that its call does. {_WITHOUT}"
 
 
 def as_arrays(outputs: Any) -> list[np.ndarray]:
@@ -106,9 +115,14 @@ def as_arrays(outputs: Any) -> list[np.ndarray]:
     return [array.astype(np.float32) if "float" in array.dtype.name else array for array in arrays]
 
 
+def rounding(model: Any) -> float:
+    """The share of the largest output by which two passes may differ."""
+    return 3e-2 if computes_in_16_bits(model) else 1e-3
+
+
 def same(model: Any, ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
     """Whether two passes' outputs differ by no more than rounding."""
-    tolerance = 3e-2 if computes_in_16_bits(model) else 1e-3
+    tolerance = rounding(model)
 
     def close(a: np.ndarray, b: np.ndarray) -> bool:
         if a.size != b.size or a.dtype.kind != "f" or b.dtype.kind != "f":

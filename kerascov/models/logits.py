@@ -10,7 +10,7 @@ from keras import ops
 from kerascov.backend import OutputActivation, Tensor
 from kerascov.backend.recording import Call
 from kerascov.core import losses, rows
-from kerascov.core.errors import InputError
+from kerascov.core.errors import First, InputError, row_number
 
 OutputActivations = list[OutputActivation]
 _TINY = 1e-37
@@ -129,13 +129,14 @@ def find(
     return LogitSource("logarithm", warning=UNRECOVERED)
 
 
-def check_probabilities(output: np.ndarray, first: int) -> None:
+def check_probabilities(output: np.ndarray, first: First) -> None:
     """One unit that passed for a probability on the first inputs may turn out to be a logit."""
     outside = np.flatnonzero((output < -1e-3) | (output > 1 + 1e-3))
     if output.size == len(output) and outside.size:
         raise InputError(
             f"The model's one output lay between 0 and 1 on the first inputs, but is {output.flat[outside[0]]:.3g} for "
-            f"input {first + outside[0]}. Say what it is: kc.Classifier(model, from_logits=True) if class 1 begins at "
+            f"input {row_number(first, outside[0])}. Say what it is: "
+            "kc.Classifier(model, from_logits=True) if class 1 begins at "
             "0, or from_logits=False if it begins at 0.5."
         )
 

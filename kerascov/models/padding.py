@@ -1,6 +1,7 @@
 """The steps of padded sequences that a model masks. A write to one would unmask it, and make another sequence."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,8 @@ from kerascov.backend.recording import Call, numbered, recording
 from kerascov.models import fidelity
 from kerascov.models.checks import as_tensors
 
-# No smooth model notices this, but a test for zero does.
-_NUDGE = 1e-12
+# A nudge this large passes the thresholds that people write, and a smooth model answers two of them alike.
+_NUDGE, _JUMP = 1e-4, 20
 
 
 @dataclass(frozen=True)
@@ -26,16 +27,20 @@ class Padding:
     Attributes:
         value: What every feature of a padded step holds, if the model goes by that.
         path: Otherwise, the call whose mask marks the real steps.
+        inferred: It was told from the model's outputs, and not from a Keras mask.
     """
 
     value: float | None = None
     path: str = ""
+    inferred: bool = False
 
 
-def real_features(model: Any, x: Any, position: int, padding: Padding) -> Tensor:
+def real_features(model: Any, x: Any, position: int, padding: Padding | None) -> Tensor:
     """Inside a compiled function: False at the padding of one of the inputs `x`, and shaped like it."""
     array = tree.flatten(x)[position]
-    if padding.value is not None:
+    if padding is None:
+        real = True
+    elif padding.value is not None:
         real = ops.any(array != padding.value, axis=-1, keepdims=True)
     else:
         mask = _mask(_calls(model, x)[padding.path])  # compiling drops the rest of this pass
@@ -63,21 +68,28 @@ def masked(model: Any, sample: Any, calls: list[Call], position: int) -> Padding
     return None
 
 
-def zero_padded_rows(array: np.ndarray) -> np.ndarray:
-    """The sequences that begin or end with a step of zeros."""
-    return np.flatnonzero(~array[:, 0].any(axis=1) | ~array[:, -1].any(axis=1)) if array.ndim == 3 else np.zeros(0, int)
+def suspected(array: np.ndarray) -> tuple[float, np.ndarray] | None:
+    """A value that fills whole steps at one end of sequences and nowhere else, and a few rows that have it."""
+    if array.ndim != 3 or array.dtype.kind != "f":
+        return None
+    for steps in (array, array[:, ::-1]):
+        last = steps[:, -1]
+        values, counts = np.unique(last[(last == last[:, :1]).all(axis=1), 0], return_counts=True)
+        if len(values):
+            filled = (steps == values[counts.argmax()]).all(axis=2)
+            stray = (filled[:, :-1] & ~filled[:, 1:]).any(axis=1)
+            if filled.sum() * array.shape[2] > 1 and stray.mean() < 0.1:
+                return float(values[counts.argmax()]), np.flatnonzero(filled[:, -1])[:8]
+    return None
 
 
-def tested_for_zero(model: Any, sample: Any, position: int) -> Padding | None:
-    """For code that finds its padding by itself: its outputs jump as soon as a step of zeros is not quite zero."""
+def tested_by_model(logits: Callable[[Any], np.ndarray], sample: Any, position: int, value: float) -> Padding | None:
+    """For code that finds its padding by itself: its logits jump as soon as a step is not quite that value."""
     array = tree.flatten(sample)[position]
-    nudged = np.where(array.any(axis=-1, keepdims=True), array, _NUDGE).astype(array.dtype)
-    with noise_from(0):
-        first, again, moved = (
-            fidelity.as_arrays(backend.call(model, as_tensors(_with(sample, position, values))))
-            for values in (array, array, nudged)
-        )
-    return Padding(value=0.0) if fidelity.same(model, first, again) and not fidelity.same(model, first, moved) else None
+    nudge = (array == value).all(axis=2, keepdims=True) * np.float32(_NUDGE * max(abs(value), 1))
+    clean, once, twice = (logits(_with(sample, position, array + times * nudge)) for times in range(3))
+    jumps = np.abs(once - clean).max() > max(_JUMP * np.abs(twice - once).max(), 1e-2 * np.abs(clean).max())
+    return Padding(value, inferred=True) if jumps else None
 
 
 def _with(x: Any, position: int, array: np.ndarray) -> Any:

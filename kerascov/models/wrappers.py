@@ -30,6 +30,12 @@ class Classifier:
         if self.threshold is not None and not 0 < real_number("threshold", self.threshold) < 1:
             raise InputError(f"threshold is a probability strictly between 0 and 1; got {self.threshold}.")
 
+    def identity(self) -> dict[str, Any]:
+        """Equal in another process, so that a checkpoint can be matched to it."""
+        from kerascov.runtime.identity import described
+
+        return described(self)
+
 
 @dataclass(frozen=True, eq=False)
 class Task:

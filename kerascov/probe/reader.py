@@ -9,7 +9,7 @@ from keras import ops, tree
 from kerascov import backend
 from kerascov.backend.recording import Call, recording
 from kerascov.backend.tracing import trace_only
-from kerascov.core.errors import InputError, NotFinite, warn
+from kerascov.core.errors import First, InputError, NotFinite, row_number, warn
 from kerascov.core.overlap import overlapped
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
@@ -111,9 +111,11 @@ class Probe:
         """The predicted classes, from the flattened outputs of a pass that someone else made."""
         if self._bound_model is None:
             raise InputError("This probe was not made for classes.")
-        activated = self._bound_model.logit_source.source != "output"
-        logits = LogitSource("logarithm" if activated else "output").logits(outputs[self._bound_model._head], [])
-        return ops.argmax(self._bound_model.decision(logits), axis=1)
+        activated = self._bound_model.inspection.logit_source.source != "output"
+        logits = LogitSource("logarithm" if activated else "output").logits(
+            outputs[self._bound_model.inspection.head], []
+        )
+        return ops.argmax(self._bound_model.objective.decision(logits), axis=1)
 
     def _forward(self, x: Any) -> Any:
         if self._bound_model is None:
@@ -129,7 +131,9 @@ class Probe:
             with recording(self.model) as calls:
                 backend.call(self.model, x)
             heads = calls[-1].outputs if calls else []
-            head = heads[self._bound_model._head] if self._bound_model else heads[0] if len(heads) == 1 else None
+            head = (
+                heads[self._bound_model.inspection.head] if self._bound_model else heads[0] if len(heads) == 1 else None
+            )
             found.append(Taps(self.model, calls, rows, head))
 
         with explained(sample):
@@ -173,7 +177,7 @@ def neurons_of(reading: Activations, views: Sequence[View], index: int) -> Neuro
     return Neurons(views[index].layout, values, low, high, reading.get("classes"))
 
 
-def checked(reading: Activations, views: Sequence[View], first: int = 0) -> Activations:
+def checked(reading: Activations, views: Sequence[View], first: First = 0) -> Activations:
     """Refuse NaN and infinity, naming the layer and the input. `first` is the index of row 0."""
     owners = {f"values{index}": view.layout for index, view in enumerate(views)} | {"margin": None}
     for name, layout in owners.items():
@@ -181,7 +185,8 @@ def checked(reading: Activations, views: Sequence[View], first: int = 0) -> Acti
             row, *column = np.argwhere(~np.isfinite(reading[name]))[0]
             where = f"Layer '{layout.paths[layout.layer_of[column[0]]]}'" if layout else "The model's output"
             raise NotFinite(
-                f"{where} is NaN or infinite for input {first + row}. Check the model's weights and the data's scale."
+                f"{where} is NaN or infinite for input {row_number(first, row)}. Check the model's weights and the "
+                "data's scale."
             )
     return reading
 

@@ -1,6 +1,7 @@
 """`audit`: every measurement of a classifier, sized to a time budget."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,38 +9,36 @@ from typing import Any
 import numpy as np
 
 from kerascov import fuzzing, metrics
-from kerascov.core.errors import InputError, NotFinite, warn, warnings_collected, whole_number
+from kerascov.core.cost import Cost
+from kerascov.core.errors import InputError, NotFinite, warn, warnings_collected
 from kerascov.distributed import Cluster, check_ray
-from kerascov.evaluation import evaluate, robustness_curve
-from kerascov.evaluation.evaluate import Evaluation
+from kerascov.evaluation.cascade import CascadeState, Stage
+from kerascov.evaluation.curve import RobustnessCurve, curve_of
+from kerascov.evaluation.evaluate import Evaluation, accuracy, summary
+from kerascov.evaluation.evaluator import Evaluator
+from kerascov.evaluation.presets import most_passes
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
-from kerascov.report import attacking, data_checks, sections
-from kerascov.report.clean_pass import CleanPassReader
+from kerascov.report import data_checks, sections
+from kerascov.report.clean_pass import CleanPass, clean_pass
 from kerascov.report.result import Audit
+from kerascov.report.schedule import FORWARD, Schedule
 from kerascov.runtime.context import RunContext
 from kerascov.selection import fol
 from kerascov.threats import limits
-from kerascov.threats.lp import Threat, check_threat, for_inputs
+from kerascov.threats.base import QUICK, STANDARD, ContinuousThreat, ThreatModel, check_threat
+from kerascov.threats.lp import Threat, for_inputs
 
-# The share of the time limit that each part may take. The stronger attacks get what is left.
-_SHARES = {"measured": 0.1, "reference": 0.05, "attacked": 0.35, "curve": 0.1, "fuzz": 0.04}
-_SIZES = {
-    "measured": (100, 20_000),
-    "reference": (100, 20_000),
-    "attacked": (100, 500),
-    "curve": (20, 500),
-    "fuzz": (40, 4000),
-}
 _CURVE = (0, 0.125, 0.25, 0.5, 1, 2)
 _CANDIDATES_PER_SEED = 20
+_STRONGER = 100  # the salt of the attacks after the quick ones
 
 
 def audit(
     model: Any,
     x: Any,
     y: Any = None,
-    threat: Threat | None = None,
+    threat: ThreatModel | None = None,
     *,
     reference: Any = None,
     time_limit: float | None = 120,
@@ -68,169 +67,190 @@ def audit(
     """
     if ray := check_ray(ray):
         Cluster(ray)  # a dead address fails now, and starting Ray takes none of the time limit
-    clock, threat, seed = RunContext(time_limit), check_threat(threat), whole_number("seed", seed, 0)
-    schedule = _Schedule(clock, plan or {}, verbose)
+    run, threat = RunContext(time_limit, seed, verbose), check_threat(threat)
+    schedule = Schedule(run, plan or {})
     with warnings_collected() as doubts:
-        rows, indices, total = data.sample(model, x, y, schedule.most("measured"), seed)
-        bound = BoundModel(model, rows.x, classes_for="An audit")
+        sample, total = data.sample(model, x, y, schedule.most("measured"), run.seed)
+        bound = BoundModel(model, sample.x, classes_for="An audit")
         limits.check_mask(bound, threat, x)
-        stated, threat = threat, limits.for_rows(model, rows.x, threat, indices)
-        limits.free_features(bound, threat, rows)
-        given = None if rows.y is None else bound.labels(rows.y)
-        names = sections.Names(class_names, bound.classes, input_names, total, indices)
-        known = (
-            None if reference is None else data.sample(model, reference, None, schedule.most("reference"), seed)[0].x
-        )
-        size = data.check_batch_size(batch_size, rows.x)
-        common: dict[str, Any] = {"batch_size": size, "seed": seed}
+        limits.free_features(bound, threat, sample)
+        if sample.y is not None:
+            sample = sample._replace(y=bound.objective.labels(sample.y, sample.first))
+        names = sections.Names(class_names, bound.classes, input_names, total, sample.indices)
+        if reference is not None:
+            reference = data.sample(model, reference, None, schedule.most("reference"), run.seed)[0]
+        size = data.check_batch_size(batch_size, sample.x)
+        stages = _Stages(Evaluator(bound, threat, run, size, ray), schedule, sample, size)
 
-        schedule.say("Timing the model")
-        surveyor = CleanPassReader(model, bound, data.take(rows.x, slice(8)), known is not None, size)
-        forward = surveyor.seconds_per_input(rows.x)
-        gradient = attacking.seconds_per_gradient(model, rows.x, threat, bound, size)
-        quick = gradient * attacking.QUICK_GRADIENTS
-        attacked = schedule.size("attacked", quick, rows.size)
-        count = schedule.size("measured", forward, rows.size, least=attacked)
-        if known is not None:
-            known = data.take(known, slice(schedule.size("reference", forward, data.count(known))))
-        schedule.say(f"Measuring accuracy, coverage and surprise on {count:,} inputs")
-        clean_pass = surveyor(data.take(rows.x, slice(count)), known)
-        labels = clean_pass.predicted if given is None else given[:count]
-        suspicion = (
-            None if given is None else data_checks.explain(bound, rows.x, labels, clean_pass.predicted, threat.space)
-        )
+        stages.attack_quickly()
+        clean, labels, suspicion = stages.measure(reference)
+        curve = stages.curve()
+        flatness = stages.flatness()
+        cases = stages.fuzz()
+        stages.attack_survivors()
+        verdict, predicted, broken, described = stages.conclude()
 
-        def first(n: int) -> tuple[Any, np.ndarray, Threat]:
-            return data.take(rows.x, slice(n)), labels[:n], for_inputs(threat, bound.shape, slice(n))
-
-        schedule.say(f"Attacking {attacked:,} inputs")
-        verdict = evaluate(model, *first(attacked), "quick", time_limit=clock.left, ray=ray, **common)
-        schedule.note_stop(verdict)
-        curve = cases = None
-        if np.any(threat.eps) and (n := schedule.size("curve", 1.5 * quick, attacked)) and not clock.stopped():
-            schedule.say(f"Attacking {n:,} inputs at other budgets")
-            budgets = np.multiply(_CURVE, np.max(threat.eps))
-            curve = robustness_curve(model, *first(n), budgets, "quick", time_limit=clock.left, **common)
-        if np.any(threat.eps) and (n := schedule.size("fuzz", 3 * gradient, math.inf)) and not clock.stopped():
-            schedule.say(f"Fuzzing {n:,} candidates")
-            *seeds, limit = first(min(count, math.ceil(n / _CANDIDATES_PER_SEED)))
-            try:
-                cases = fuzzing.FOLFuzz(limit)(model, *seeds, budget=n, time_limit=clock.left, verbose=False, **common)
-                schedule.note_stop(cases)
-            except InputError as error:  # such as a model without a second derivative
-                schedule.chosen["fuzz"] = 0
-                clean_pass.notes.append(f"The fuzzer was left out: {error}")
-        flatness = _flatness(model, bound, verdict, size)
-        verdict = _attack_survivors(model, bound, verdict, schedule, (gradient, forward), {**common, "ray": ray})
-        verdict = attacking.with_findings(verdict, cases)
-        predicted = bound.predict(verdict.x, size)
-        broken = np.flatnonzero(verdict.correct & ~verdict.robust & (predicted != verdict.y))
-        described = None
-        if len(broken):
-            found = data.take((verdict.x, verdict.y, verdict.x0), broken[:200])
-            described = metrics.attack(model, *found, space=threat.space, batch_size=size)
-
-    parts = [part for part in (clean_pass, verdict, curve, cases) if part is not None]
-    record: dict[str, Any] = {
+    record = {
         "model": sections.model(bound, name),
-        "settings": sections.settings(stated, bound.shape, seed, size, time_limit, schedule.chosen),
-        "accuracy": sections.accuracy(rows, labels, clean_pass.predicted, total),
+        "settings": sections.settings(threat, bound.shape, run.seed, size, time_limit, schedule.chosen),
+        "accuracy": sections.accuracy(sample, labels, clean.predicted, total),
         "robustness": sections.robustness(verdict),
-        "classes": sections.classes(names, labels, clean_pass.predicted, verdict),
-        "curve": sections.curve(curve) if curve and not np.isnan(curve.robust_accuracy).any() else None,
+        "classes": sections.classes(names, labels, clean.predicted, verdict),
+        "curve": curve and sections.curve(curve),
         "gallery": sections.gallery(bound, names, verdict, predicted, broken),
         "attack_metrics": described and sections.attack_metrics(described),
-        "fuzz": sections.fuzz(cases) if cases is not None and cases.tried else None,
+        "fuzz": None if cases is None else sections.fuzz(cases),
         "fol": sections.distribution(flatness),
-        "coverage": sections.coverage(clean_pass.coverage, 0 if known is None else data.count(known)),
-        "surprise": None if clean_pass.surprise is None else sections.distribution(clean_pass.surprise),
-        "priority": sections.priority(names, labels, clean_pass),
+        "coverage": sections.coverage(clean.coverage, clean.references),
+        "surprise": None if clean.surprise is None else sections.distribution(clean.surprise),
+        "priority": sections.priority(names, labels, clean),
         "near_chance": suspicion,
         "warnings": list(dict.fromkeys([*verdict.warnings, *doubts])),
-        "notes": clean_pass.notes
-        + ["Time ran out before the curve and the fuzzer had both run."] * _missed(schedule, curve, cases),
-        "cost": {
-            "forward": sum(part.cost.forward for part in parts),
-            "backward": sum(part.cost.backward for part in parts),
-            "seconds": clock.seconds,
-        },
+        "notes": clean.notes + stages.notes,
+        "stop_reason": run.stop_reason,
+        "cost": dataclasses.asdict(run.cost),
     }
-    if curve and not record["curve"]:
-        record["notes"].append("The curve was left out, since at some budget no input was decided.")
     result = Audit(sections.plain(record))
     for message in result.warnings:
         warn(message)
     return result
 
 
-def _flatness(model: Any, bound: BoundModel, quick: Evaluation, batch_size: int) -> np.ndarray:
-    """FOL where the quick attacks stopped. An input that they left undecided has none, nor has a gradient of NaN."""
-    rows = np.flatnonzero(~quick._open)[:256]
-    if len(rows) and any(stage.attacked for stage in quick.stages):
-        reached, classes, clean = data.take((quick.x, quick.y, quick.x0), rows)
-        with contextlib.suppress(NotFinite):
-            threat = for_inputs(quick.threat, bound.shape, rows)
-            return fol(model, reached, classes, threat, x0=clean, batch_size=batch_size)
-    return np.zeros(0)
+class _Stages:
+    """The parts of an audit. Those that attack add to `state`, which has one record for each attacked input."""
 
+    def __init__(self, evaluator: Evaluator, schedule: Schedule, sample: data.Batch, batch_size: int) -> None:
+        self._evaluator, self._schedule, self._sample, self._size = evaluator, schedule, sample, batch_size
+        self._bound, self._threat, self._run = evaluator.bound, evaluator.threat, evaluator.run
+        self.notes: list[str] = []
 
-def _missed(schedule: "_Schedule", curve: Any, cases: Any) -> bool:
-    return bool(schedule.chosen.get("curve") and curve is None) or bool(schedule.chosen.get("fuzz") and cases is None)
+    def attack_quickly(self) -> None:
+        """The first verdict. One batch shows the model's speed, and that decides how many more are attacked."""
+        run, schedule, available = self._run, self._schedule, self._sample.size
+        run.say("Attacking")
+        fixed = schedule.is_fixed("attacked")
+        first = schedule.size("attacked", 1, available, least=1) if fixed else min(self._size, 100, available)
+        self.state = self._attacked(0, first)
+        spent = run.cost
+        if not math.isfinite(run.gradient_seconds) and spent.forward > first:  # the threat has no gradient attack
+            run.gradient_seconds = spent.seconds / (FORWARD * spent.forward)
+        passes = schedule.seconds(FORWARD * spent.forward + (1 - FORWARD) * spent.backward)
+        schedule.compiling = max(spent.seconds - passes, 0) / 2  # a forward graph and the first look take the rest
+        gradients, queries = most_passes(self._threat, QUICK, self.state.batch)
+        self._quick = 1.1 * gradients + FORWARD * queries
+        # A fragile model costs far less than the worst case, which still bounds the usual sizes.
+        least = first if fixed else int(min(100, first * 0.5 * run.limit / max(passes, 1e-9)))
+        count = schedule.size("attacked", self._quick, available, least=max(first, least))
+        if count > first:
+            self.state = CascadeState.joined([self.state, self._attacked(first, count)])
+        outcome = self.state.outcome()
+        if run.verbose and not math.isnan(figure := accuracy(outcome)):
+            run.say(f"First verdict: {figure:.1%} of {count:,} inputs are right and survive the quick attacks")
+        self._evaluator.check(self.state, slopes=schedule.fits(0.2, 400 * FORWARD, traces=0))
 
+    def _attacked(self, start: int, stop: int) -> CascadeState:
+        state = self._evaluator.predict(self._sample.rows(slice(start, stop)))
+        # Errors and masks go by the user's row, and randomness by the place in the sample.
+        state.batch = dataclasses.replace(state.batch, indices=np.arange(start, stop))
+        self._evaluator.attack(state, "quick")
+        return state
 
-def _attack_survivors(
-    model: Any, bound: BoundModel, quick: Evaluation, schedule: "_Schedule", speeds: tuple[float, float], common: Any
-) -> Evaluation:
-    survivors, left = np.flatnonzero(quick.robust | quick._open), schedule.clock.left
-    # The rest of the time is for compiling, for the page, and for a machine that slows down.
-    seconds = math.inf if left is None else 0.7 * left - 5
-    effort, checks = attacking.affordable(len(survivors), seconds, *speeds, bound.classes)
-    effort, checks = schedule.fixed("effort", effort), bool(schedule.fixed("checks", int(checks)))
-    effort = schedule.chosen["effort"] = max(effort, int(checks))  # the checks follow a cascade
-    if schedule.clock.stopped():
-        effort = schedule.chosen["effort"] = schedule.chosen["checks"] = 0
-    if not effort or not len(survivors):
-        return quick
-    schedule.say(f"Attacking the {len(survivors):,} survivors harder (effort {effort} of {len(attacking.EFFORTS) - 1})")
-    x, y = data.take((quick.x0, quick.y), survivors)
-    threat = for_inputs(quick.threat, bound.shape, survivors)
-    attacks = attacking.attacks_of(effort, threat, bound, bound.shape)
-    options = {**common, "seed": common["seed"] + 1, "checks": checks, "time_limit": left, "verbose": schedule.verbose}
-    return attacking.merged(quick, evaluate(model, x, y, threat, attacks, **options), survivors)
+    def measure(self, reference: data.Batch | None) -> tuple[CleanPass, np.ndarray, str | None]:
+        """(what one pass over clean inputs shows, their labels, a doubt about the data)."""
+        schedule, attacked = self._schedule, len(self.state.batch)
+        rows = self._sample.rows(slice(schedule.size("measured", FORWARD, self._sample.size, least=attacked)))
+        if reference is not None:
+            reference = reference.rows(slice(schedule.size("reference", FORWARD, reference.size, least=1)))
+        self._run.say(f"Measuring accuracy, coverage and surprise on {rows.size:,} inputs")
+        clean = self._run.absorb(clean_pass(self._bound, rows, reference, self._size))
+        if rows.y is None:
+            return clean, np.concatenate([self.state.batch.y, clean.predicted[attacked:]]), None
+        return clean, rows.y, data_checks.explain(self._bound, rows, clean.predicted, self._threat.space, self._run)
 
+    def curve(self) -> RobustnessCurve | None:
+        threat: Any = self._threat
+        if not (count := self._size_of("curve", 1.5 * self._quick, len(self.state.batch), isinstance(threat, Threat))):
+            return None
+        self._run.say(f"Attacking {count:,} inputs at other budgets")
+        curve = curve_of([self.state.batch.take(slice(count))], threat, np.multiply(_CURVE, threat.budget), "quick")
+        if np.isnan(curve.robust_accuracy).any():
+            self.notes.append("The curve was left out, since at some budget no input was decided.")
+            return None
+        return curve
 
-class _Schedule:
-    """Chooses the size of each part, unless the caller fixed it, and remembers the choices."""
+    def flatness(self) -> np.ndarray:
+        """FOL where the quick attacks stopped. An input that they left undecided has none, nor has a NaN gradient."""
+        rows = np.flatnonzero(~self.state.undecided)[:256]
+        attacked = any(stage.attacked for stage in self._evaluator.stages) and isinstance(
+            self._threat, ContinuousThreat
+        )
+        if len(rows) and attacked and self._schedule.fits(0.08, len(rows)):
+            x, x0, y, _ = self.state.examples(rows)
+            self._run.spend(Cost(len(rows), len(rows)))
+            with contextlib.suppress(NotFinite):
+                return fol(self._bound.spec, x, y, self._threat_of(rows), x0=x0, batch_size=self._size)
+        return np.zeros(0)
 
-    def __init__(self, clock: RunContext, plan: dict[str, int], verbose: bool) -> None:
-        known = {**dict.fromkeys(_SIZES, math.inf), "effort": len(attacking.EFFORTS) - 1, "checks": 1}
-        for part, value in plan.items():
-            if part not in known:
-                raise InputError(f"plan has no part {part!r}. Its parts are {', '.join(known)}.")
-            if whole_number(part, value, int(part in ("measured", "attacked", "reference"))) > known[part]:
-                raise InputError(f"{part} is at most {known[part]}; got {value}.")
-        self.clock, self._plan, self.verbose = clock, plan, verbose
-        self.chosen: dict[str, int] = {}
+    def fuzz(self) -> Any:
+        """An input that the fuzzer breaks within the threat is not robust, whatever the attacks found."""
+        run, state = self._run, self.state
+        # A second derivative takes about three times as long as a gradient, to run and to compile.
+        if not (budget := self._size_of("fuzz", 3, math.inf, isinstance(self._threat, ContinuousThreat), traces=3)):
+            return None
+        run.say(f"Fuzzing {budget:,} candidates")
+        seeds = np.arange(min(len(state.batch), math.ceil(budget / _CANDIDATES_PER_SEED)))
+        _, x0, y, _ = state.examples(seeds)
+        options: dict[str, Any] = {"budget": budget, "time_limit": run.left, "seed": run.seed, "batch_size": self._size}
+        try:
+            cases = run.absorb(
+                fuzzing.FOLFuzz(self._threat_of(seeds))(self._bound.spec, x0, y, verbose=False, **options)
+            )
+        except InputError as error:  # such as a model without a second derivative
+            self._schedule.chosen["fuzz"] = 0
+            self.notes.append(f"The fuzzer was left out: {error}")
+            return None
+        rows, firsts = np.unique(cases.seed_index, return_index=True)
+        if (lost := ~state.record.broken[rows]).any():
+            self._evaluator.add(Stage("FOL-Fuzz", True, int((~state.record.broken[seeds]).sum()), int(lost.sum())))
+            state.record.x[rows[lost]] = self._bound.split(cases.x)[0][firsts[lost]]
+            state.record.broken[rows[lost]] = True
+        return cases if cases.tried else None
 
-    def most(self, part: str) -> int:
-        return max(_SIZES[part][1], self._plan.get(part, 0), self._plan.get("attacked", 0))
+    def attack_survivors(self) -> None:
+        survivors = int((~self.state.record.broken).sum())
+        effort, checks = self._schedule.effort(survivors, self._threat, self.state.batch)
+        if effort and survivors:
+            self._run.say(f"Attacking the {survivors:,} survivors harder (effort {effort} of {STANDARD})")
+            self._evaluator.attack(self.state, effort, _STRONGER)
+        self._evaluator.check(self.state, probes=checks)
 
-    def fixed(self, part: str, otherwise: int) -> int:
-        self.chosen[part] = int(self._plan.get(part, otherwise))
-        return self.chosen[part]
+    def conclude(self) -> tuple[Evaluation, np.ndarray, np.ndarray, Any]:
+        """(the verdict, the predictions at its worst points, the rows that an attack broke, their metrics)."""
+        bound, state = self._bound, self.state
+        verdict = summary(self._evaluator, state.outcome(), state.examples(slice(None)), state.batch.labelled)
+        predicted, broken = state.batch.y.copy(), np.flatnonzero(verdict.correct & state.record.broken)
+        if len(broken):
+            predicted[broken] = bound.predict(data.take(verdict.x, broken), self._size)
+            self._run.spend(Cost(len(broken)))
+        broken = broken[predicted[broken] != verdict.y[broken]]
+        found, passes = data.take((verdict.x, verdict.y, verdict.x0), broken[:200]), 4 * len(broken[:200])
+        if not passes or not self._schedule.fits(0.1, passes * FORWARD, traces=0):
+            return verdict, predicted, broken, None
+        self._run.spend(Cost(passes))
+        return (
+            verdict,
+            predicted,
+            broken,
+            metrics.attack(bound.spec, *found, space=self._threat.space, batch_size=self._size),
+        )
 
-    def size(self, part: str, seconds_each: float, available: float, least: int = 0) -> int:
-        fitting = np.clip(_SHARES[part] * self.clock.limit / seconds_each, *_SIZES[part])
-        step = 10 ** int(math.log10(fitting))  # round sizes come out the same in most runs
-        self.chosen[part] = int(min(max(self._plan.get(part, fitting // step * step), least), available))
-        return self.chosen[part]
+    def _size_of(self, part: str, gradients: float, available: float, applies: bool, traces: float = 0) -> int:
+        """Of a part that may be left out."""
+        if not applies or not self._threat.budget:
+            self._schedule.chosen[part] = 0
+        elif not self._schedule.size(part, gradients, available, traces=traces) and not self._schedule.is_fixed(part):
+            self.notes.append(f"Time ran out before the part {part!r} could run. Allow more time to see it.")
+        return self._schedule.chosen[part]
 
-    def note_stop(self, result: Any) -> None:
-        if result.stop_reason == "interrupted":
-            self.clock.stop_reason = "interrupted"
-
-    def say(self, doing: str) -> None:
-        if self.verbose:
-            from rich.console import Console
-
-            Console(stderr=True, highlight=False, markup=False).print(f"{self.clock.seconds:4.0f} s  {doing}")
+    def _threat_of(self, rows: np.ndarray) -> Any:
+        return for_inputs(self._threat, self._bound.shape, self._sample.indices[rows])

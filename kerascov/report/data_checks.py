@@ -8,9 +8,11 @@ import numpy as np
 from scipy import special
 from scipy.optimize import linear_sum_assignment
 
+from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
+from kerascov.runtime.context import RunContext
 from kerascov.threats.space import InputSpace
 
 _INPUTS = 200
@@ -25,7 +27,10 @@ def clearly_better(right: np.ndarray, otherwise: np.ndarray) -> bool:
     return right.mean() > 0.5 and won - lost >= _GAIN * len(right) and special.bdtr(lost, won + lost, 0.5) < _BY_LUCK
 
 
-def explain(bound: BoundModel, x: Any, y: np.ndarray, predicted: np.ndarray, space: InputSpace) -> str | None:
+def explain(
+    bound: BoundModel, rows: data.Batch, predicted: np.ndarray, space: InputSpace, run: RunContext
+) -> str | None:
+    x, y = rows.x, rows.y
     accuracy, chance = float(np.mean(predicted == y)), 1 / bound.classes
     floor = chance + _NEAR * (1 - chance)
 
@@ -42,7 +47,10 @@ def explain(bound: BoundModel, x: Any, y: np.ndarray, predicted: np.ndarray, spa
     )
     values, other_inputs = bound.split(data.take(x, slice(min(len(y), _INPUTS))))
     tried = [(0.0, "")]
-    for name, scaled in _scalings(values, space):
+    for name, scaled in _scalings(values, space) if clearly(slice(_INPUTS)) <= 1 else ():
+        if run.stopped():
+            break
+        run.spend(Cost(len(scaled)))
         with contextlib.suppress(InputError):  # the model may be undefined outside its bounds
             tried.append((float(np.mean(bound.predict(bound.join(scaled, other_inputs)) == y[:_INPUTS])), name))
     if (best := max(tried, key=lambda entry: entry[0]))[0] >= clearly(slice(_INPUTS)):

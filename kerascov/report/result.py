@@ -71,6 +71,11 @@ class Audit:
     def cost(self) -> Cost:
         return Cost(**self._record["cost"])
 
+    @property
+    def stop_reason(self) -> str | None:
+        """None, "time_limit" or "interrupted"."""
+        return self._record.get("stop_reason")
+
     def compare(self, after: "Audit") -> "Audit":
         """`after`, with this audit beside it as the state before."""
         if not isinstance(after, Audit):
@@ -127,3 +132,10 @@ class Audit:
         # A frame keeps the page's style apart from the notebook's.
         style = "width:100%;height:44rem;border:1px solid #ccc"
         return f'<iframe title="Audit" sandbox style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
+
+
+def of_command(audit: Audit, command: str, doubts: list[str]) -> Audit:
+    """With the command that repeats it, and the doubts that arose in reading its files."""
+    record = audit._record
+    settings = {**record["settings"], "command": command}
+    return Audit({**record, "settings": settings, "warnings": [*doubts, *record["warnings"]]})

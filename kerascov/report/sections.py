@@ -22,7 +22,7 @@ from kerascov.models.bound import BoundModel
 from kerascov.plots.gallery import picture
 from kerascov.report.clean_pass import CleanPass
 from kerascov.runtime.identity import fingerprint
-from kerascov.threats.lp import Threat, mask_by_input, threat_config
+from kerascov.threats.lp import mask_by_input, threat_config
 from kerascov.threats.space import space_config
 
 Section = dict[str, Any]
@@ -59,7 +59,7 @@ def model(bound: BoundModel, name: str | None) -> Section:
 
 
 def settings(
-    threat: Threat, shape: tuple[int, ...], seed: int, batch_size: int, time_limit: float | None, plan: dict[str, int]
+    threat: Any, shape: tuple[int, ...], seed: int, batch_size: int, time_limit: float | None, plan: dict[str, int]
 ) -> Section:
     # A mask per input is as large as the data.
     mask = {} if mask_by_input(threat, shape) is None else {"mask": f"per input, {fingerprint(threat.mask)}"}
@@ -69,7 +69,12 @@ def settings(
         "python": platform.python_version(),
     }
     return {
-        "threat": {**threat_config(threat), **mask, "space": space_config(threat.space), "text": repr(threat)},
+        "threat": {
+            **(threat_config(threat) or {"eps": None}),
+            **mask,
+            "space": space_config(threat.space),
+            "text": repr(threat),
+        },
         "seed": seed,
         "batch_size": batch_size,
         "time_limit": time_limit,

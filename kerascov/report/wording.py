@@ -21,6 +21,8 @@ def budget(record: Record, eps: float | None = None) -> str:
 
 def threat(record: Record) -> str:
     stated = record["settings"]["threat"]
+    if stated["eps"] is None:
+        return stated["text"]
     per_feature = " at most, by feature" if np.ndim(stated["eps"]) else ""
     return f"{'L∞' if stated['norm'] == 'linf' else 'L2'} {budget(record)}{per_feature}"
 
@@ -93,7 +95,8 @@ def advice(record: Record) -> list[str]:
 
 def differences(before: Record, after: Record) -> list[str]:
     """Why two audits' figures may not be comparable."""
-    threats = [{k: v for k, v in r["settings"]["threat"].items() if k != "text"} for r in (before, after)]
+    stated = [record["settings"]["threat"] for record in (before, after)]
+    threats = [one if one["eps"] is None else {**one, "text": ""} for one in stated]
     notes = []
     if threats[0] != threats[1]:
         notes.append("The two audits have different threats, so their robust accuracies cannot be compared.")

@@ -1,6 +1,5 @@
 """Scoring a pool and returning the chosen cases themselves."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +10,13 @@ from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of, whole_number
 from kerascov.core.results import Result
 from kerascov.models import data
+from kerascov.runtime.context import RunContext
 from kerascov.selection import scores as scoring
 from kerascov.selection import strategies
 from kerascov.surprise.scoring import Scorer
 from kerascov.threats import limits
-from kerascov.threats.lp import Threat, check_threat
+from kerascov.threats.base import ContinuousThreat, check_threat
+from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
 
 SURPRISE = ("dsa", "lsa", "mdsa")
@@ -84,7 +85,7 @@ def select(
     n: int,
     by: str = "deep_gini",
     strategy: str | None = None,
-    threat: Threat | None = None,
+    threat: Any = None,
     *,
     reference: Any = None,
     sections: int = 4,
@@ -101,7 +102,7 @@ def select(
         reference: For surprise, the training inputs.
         sections: Of KM-ST.
     """
-    started, (by, strategy) = time.perf_counter(), check_choice(by, strategy)
+    run, (by, strategy) = RunContext(), check_choice(by, strategy)
     x, y, x0 = parts_of(cases)
     n, known_size = whole_number("n", n, 0), data.length(x, model)
     if known_size is not None:
@@ -112,7 +113,7 @@ def select(
         same, made_under = threat is made_under, limits.for_rows(model, x, made_under, roots)
         threat = made_under if same else threat
     if by == "fol":
-        threat = check_threat(threat or made_under)
+        threat = check_threat(threat or made_under, ContinuousThreat, "FOL")
     if by in SURPRISE and reference is None:
         raise InputError(f"Selecting by {by} needs the training inputs: pass reference=x_train.")
     surprise = Scorer(model, reference, by, batch_size=batch_size) if by in SURPRISE else None
@@ -139,9 +140,7 @@ def select(
     else:
         chosen = getattr(strategies, strategy)(pool["scores"], n)
     taken = _rows(parts, chosen)
-    cost = Cost(
-        size + (surprise.references if surprise else 0), size if by == "fol" else 0, time.perf_counter() - started
-    )
+    cost = Cost(size + (surprise.references if surprise else 0), size if by == "fol" else 0, run.seconds)
     return Selected(
         **taken,
         x0=data.take(x0, taken["indices"]),

@@ -12,8 +12,7 @@ from kerascov.core.errors import InputError, NotFinite
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.threats import limits
-from kerascov.threats.ball import LpBall
-from kerascov.threats.lp import Threat, check_threat
+from kerascov.threats.base import ContinuousThreat, check_threat
 from kerascov.threats.space import check_bounds
 
 _CLIP = 1e-7
@@ -73,7 +72,7 @@ def margin(model: Any, x: Any, *, batch_size: int | None = None) -> np.ndarray:
 
 
 def _labels(bound: BoundModel, chunk: data.Batch, seeds: Any, batch_size: int | None) -> np.ndarray:
-    return bound.predict(seeds, batch_size) if chunk.y is None else bound.labels(chunk.y, chunk.first)
+    return bound.predict(seeds, batch_size) if chunk.y is None else bound.objective.labels(chunk.y, chunk.first)
 
 
 def _cross_entropy(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -85,7 +84,11 @@ def _cross_entropy(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
 def zol_of(model: Any, chunk: data.Batch, batch_size: int | None) -> np.ndarray:
     bound = BoundModel(model, chunk.x, perturbed=False, classes_for="ZOL")
     logits = bound.predict_logits(chunk.x, batch_size, chunk.first)
-    y = bound.decision(logits).argmax(axis=1) if chunk.y is None else bound.labels(chunk.y, chunk.first)
+    y = (
+        bound.objective.predicted(bound.objective.decision(logits))
+        if chunk.y is None
+        else bound.objective.labels(chunk.y, chunk.first)
+    )
     return _cross_entropy(logits, y)
 
 
@@ -103,7 +106,7 @@ def fol_of(
     model: Any,
     chunk: data.Batch,
     seeds: Any,
-    threat: Threat,
+    threat: ContinuousThreat,
     batch_size: int | None,
     exact: bool = False,
     clipped: bool = False,
@@ -111,30 +114,32 @@ def fol_of(
     bound = BoundModel(model, chunk.x, classes_for="FOL")
     seeds = chunk.x if seeds is None else seeds
     (x, other_inputs), x0 = bound.split(chunk.x), bound.split(seeds)[0]
-    real = limits.real_features(bound, seeds)
-    check_bounds(threat.space, limits.without_padding(threat.space, x, real), chunk.first)
+    real = limits.real_features(bound, seeds, threat)
     free = limits.with_mask(bound, threat, chunk, real)
+    check_bounds(threat.space, limits.without_padding(threat.space, x, free), chunk.first)
     y, region = _labels(bound, chunk, seeds, batch_size), limits.region_of(bound, threat)
-    uses_change = threat.norm == "linf" or exact
+    uses_change = exact or region.key != "l2"
 
     def score(inputs: Any, arrays: Any) -> Any:
         x, x0, other_inputs, y, *free = inputs
-        ball = LpBall(threat.norm, arrays).only(*free or [None])
+        ball = region.with_arrays(arrays).only(*free or [None])
         logits, gradient = losses.cross_entropy_gradient(
             lambda v: bound.logits(v, other_inputs), x, y, bound.loss_scale
         )
         # Subtracting before summing keeps a converged case at exactly 0.
         reach = ball.ascent(gradient) - (x - x0) if uses_change else ball.ascent(gradient)
-        return rows.total(reach * gradient), logits, ball.size(x - x0)
+        return rows.total(reach * gradient), logits, ball.extent(x, x0)
 
-    run = backend.compile(score, bound.model, key=("fol", bound.key, threat.norm, uses_change))
+    run = backend.compile(score, bound.model, key=("fol", bound.key, region.key, uses_change))
     size = data.check_batch_size(batch_size, chunk.x)
     given = x, x0, other_inputs, y, *([] if free is None else [free])
     parts = [run(data.take(given, slice(i, i + size)), region.arrays) for i in range(0, len(x), size)]
     values, logits, distance = data.concatenate(parts)
     if not np.isfinite(values).all():
         raise NotFinite(f"The gradient at input {chunk.first + np.argmin(np.isfinite(values))} is NaN or infinite.")
-    if uses_change and (distance > 1 + _BALL_TOLERANCE).any():
+    # At a tiny budget, rounding x0 + δ to float32 is a large share of it.
+    rounding = np.spacing(np.abs(x0).max()) / max(region.radius.max(), 1e-30)
+    if uses_change and (distance > 1 + _BALL_TOLERANCE + rounding).any():
         raise InputError(
             f"Case {chunk.first + distance.argmax()} is {distance.max():.3g} times eps from its x0, outside the "
             "threat, where this FOL has no meaning. Pass the threat that the cases were made under."
@@ -161,7 +166,7 @@ def fol(
     model: Any,
     x: Any,
     y: Any = None,
-    threat: Threat | None = None,
+    threat: ContinuousThreat | None = None,
     *,
     x0: Any = None,
     exact: bool = False,
@@ -178,7 +183,7 @@ def fol(
         exact: For L2, subtract ⟨δ, g⟩ too. The paper does not.
         clipped: 0 wherever `zol` would be clipped.
     """
-    threat, x0 = check_threat(threat), checked_seeds(model, x, x0)
+    threat, x0 = check_threat(threat, ContinuousThreat, "FOL"), checked_seeds(model, x, x0)
     parts: list[np.ndarray] = []
     for chunk in data.chunks(model, x, y):
         if not parts:

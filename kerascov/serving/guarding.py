@@ -56,7 +56,7 @@ def guard(
         held_out = _sample(model, held_out, seed)
         check_enough(data.count(held_out), rate)
     bound = BoundModel(spec, fitting, perturbed=False, classes_for="A guard")
-    described = BoundModel(spec, fitting)._chosen[0] if space else None
+    described = BoundModel(spec, fitting).inputs.chosen[0] if space else None
     arrays = tree.flatten(fitting)
     guards: dict[str, Guard] = {
         f"input{i}": InputGuard(rate, space=space if i == described else None, data_format=_format(bound, array, space))
@@ -69,7 +69,7 @@ def guard(
     guarded = Guarded(bound.model, dict(guards), forms=describe(fitting), head=head, paths=layers)
 
     fitted, unseen = (_seen_by_guards(guarded, rows, batch_size) for rows in (fitting, held_out))
-    activations._fit(fitted["activations"], bound.decision(fitted["confidence"]).argmax(axis=1))
+    activations._fit(fitted["activations"], bound.objective.decision(fitted["confidence"]).argmax(axis=1))
     for name, layer in guards.items():
         if isinstance(layer, InputGuard):
             for part in (fitted, unseen):

@@ -20,8 +20,9 @@ from kerascov.generative import DeepFeatureFilter
 from kerascov.models import data as batching
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, keras_model
+from kerascov.models.identity import architecture, wrapper_settings
 from kerascov.models.wrappers import Classifier
-from kerascov.runtime.identity import described, exact_repr, fingerprint, wrapper_settings
+from kerascov.runtime.identity import described, fingerprint
 from kerascov.studies import sizes, steps, units
 from kerascov.studies.claims import Claim
 from kerascov.studies.context import Pair, StudyContext
@@ -30,8 +31,9 @@ from kerascov.studies.protocols import dong as dong_protocol
 from kerascov.studies.protocols import robot as robot_protocol
 from kerascov.studies.protocols import yan as yan_protocol
 from kerascov.studies.result import Study
-from kerascov.threats.ball import check_inputs
-from kerascov.threats.lp import Threat, check_threat
+from kerascov.threats.base import check_threat
+from kerascov.threats.limits import check_inputs
+from kerascov.threats.lp import Threat
 from kerascov.zoo.architectures import BY_NAME
 
 #: Each data set's loader, and the L∞ budget that goes with it.
@@ -83,7 +85,9 @@ def _study(name: str, protocol: Any) -> Any:
         if called:
             data, threat = DATA_SETS[called][0](), threat or Threat(DATA_SETS[called][1])
         chosen = resolve(_CRITERIA if criteria is None else criteria)
-        study = StudyContext(*_splits(data, amounts), check_threat(threat), {}, chosen, amounts, filter)
+        study = StudyContext(
+            *_splits(data, amounts), check_threat(threat, Threat, "A study"), {}, chosen, amounts, filter
+        )
         _add_models(study, sizes.default_models(name, size, called, study.colour) if models is None else models)
         for model in study.models if ray else ():
             check_travels(study.model(model), study.train[0])
@@ -149,7 +153,9 @@ def _add_models(study: StudyContext, models: Any) -> None:
         study.models[str(name)] = _from_zoo(model, study) if isinstance(model, str) else model
         working = study.model(str(name))
         bound = BoundModel(working, conform(keras_model(working), study.train[0][:8]), classes_for="A study")
-        study.train, study.test = ((conform(bound.model, x), bound.labels(y)) for x, y in (study.train, study.test))
+        study.train, study.test = (
+            (conform(bound.model, x), bound.objective.labels(y)) for x, y in (study.train, study.test)
+        )
         for x, _ in (study.train, study.test):
             check_inputs(study.threat, x)
         if study.is_trained(str(name)) and steps.accuracy(working, study.test) < 1.2 / bound.classes:
@@ -176,18 +182,20 @@ def _from_zoo(name: str, study: StudyContext) -> Any:
     return functools.partial(builder, version, input_shape=x.shape[1:], classes=classes, width=width)
 
 
-def _identity(study: StudyContext) -> dict[str, str]:
+def _identity(study: StudyContext) -> dict[str, Any]:
     """What the units depend on. More seeds, or another first seed, only add units."""
     weights = [
         units.weights_of(model) if study.is_trained(name) else study.initial_weights(name, 0)
         for name, model in study.models.items()
     ]
+    trained = {name: model for name, model in study.models.items() if study.is_trained(name)}
     stated = [f" {name}: {settings}" for name, model in study.models.items() if (settings := wrapper_settings(model))]
     return {
         "settings": repr(dataclasses.replace(study.size, seeds=0)),
         "data": fingerprint([study.train, study.test]),
         "models": f"{list(study.models)} {fingerprint(weights)}{''.join(stated)}",
-        "threat": exact_repr(study.threat),
+        **{f"architecture of {name}": architecture(model, study.test[0]) for name, model in trained.items()},
+        "threat": study.threat.identity(),
         "criteria": repr(study.criteria),
         "filter": repr(study.filter and described(study.filter)),
     }

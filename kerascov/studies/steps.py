@@ -10,6 +10,7 @@ from kerascov import coverage, fuzzing, metrics
 from kerascov.core.errors import KerascovWarning
 from kerascov.evaluation import evaluate
 from kerascov.models.bound import BoundModel
+from kerascov.runtime.context import completed
 from kerascov.studies.context import Pair, StudyContext
 from kerascov.studies.units import Trial, weights_of
 
@@ -56,13 +57,6 @@ def scores(trial: Trial, model: Any, third: bool = True, test: Pair | None = Non
         result = completed(evaluate(model, x, y, threat, trial.size.attacks, checks=False, seed=trial.seed))
         figures[name] = result.robust_accuracy
     return figures
-
-
-def completed(result: Any) -> Any:
-    """Attacks and fuzzers answer Ctrl-C with a partial result, which must not be recorded as a whole one."""
-    if result.stop_reason == "interrupted":
-        raise KeyboardInterrupt
-    return result
 
 
 def attack_metrics(study: StudyContext, model: Any, x: np.ndarray, y: np.ndarray, x0: np.ndarray) -> dict[str, float]:

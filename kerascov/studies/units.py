@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from kerascov.core import storage
-from kerascov.core.errors import InputError
 from kerascov.distributed import Cluster
 from kerascov.models.checks import keras_model
-from kerascov.runtime.progress import progress
+from kerascov.runtime.context import RunContext
+from kerascov.runtime.resume import check_same_call
 from kerascov.studies.context import Pair, StudyContext, Weights
 
 COLUMNS = ("part", "model", "seed", "variant", "amount", "metric", "value")
@@ -96,16 +96,16 @@ def _perform(study: StudyContext, task: tuple[Unit, dict[str, Arrays]]) -> tuple
 
 
 def run(
-    study: StudyContext, units: list[Unit], folder: Path, identity: dict[str, str], ray: str | None, verbose: bool
+    study: StudyContext, units: list[Unit], folder: Path, identity: dict[str, Any], ray: str | None, verbose: bool
 ) -> tuple[list[list[Any]], dict[str, float]]:
     """(the rows of all the units, the seconds that each kind took). Only those not yet in the folder are run."""
     headers: dict[Unit, dict[str, Any]] = {}
     for file in sorted(folder.glob("[!.]*.npz"))[:1]:
-        _check_same(storage.load_arrays(file, _KIND, _VERSION, arrays=False)[0], identity, folder)
+        check_same_call(storage.load_arrays(file, _KIND, _VERSION, arrays=False)[0]["identity"], identity, folder)
     for unit in units:
         if (folder / unit.file).exists():
             headers[unit] = storage.load_arrays(folder / unit.file, _KIND, _VERSION, arrays=False)[0]
-            _check_same(headers[unit], identity, folder)
+            check_same_call(headers[unit]["identity"], identity, folder)
 
     @functools.lru_cache(maxsize=4)
     def arrays_of(unit: Unit) -> Arrays:
@@ -113,7 +113,7 @@ def run(
 
     waiting = [unit for unit in units if unit not in headers]
     cluster = Cluster(ray) if ray and waiting else None
-    with progress("Units", len(units), verbose) as advance:
+    with RunContext(verbose=verbose).progress("Units", len(units)) as advance:
         advance(len(headers))
         for depth in sorted({unit.depth for unit in waiting}):
             ready = [unit for unit in waiting if unit.depth == depth]
@@ -129,11 +129,3 @@ def run(
     for unit in units:
         spent[unit.work.__name__] += headers[unit]["seconds"]
     return [row for unit in units for row in headers[unit]["rows"]], spent
-
-
-def _check_same(header: dict[str, Any], identity: dict[str, str], folder: Path) -> None:
-    if changed := [name for name, value in identity.items() if header["identity"].get(name) != value]:
-        raise InputError(
-            f"{folder} holds a run with other {' and '.join(changed)}. Repeat that call to resume it, or choose "
-            "another output folder."
-        )

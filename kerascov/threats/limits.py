@@ -1,45 +1,63 @@
 """A threat applied to one model's inputs: their type, their padding, and a mask that differs from input to input."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
 
 from kerascov import backend
-from kerascov.core.errors import InputError, warn
+from kerascov.core.errors import First, InputError, row_number, warn
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
-from kerascov.threats.ball import LpBall, check_inputs
+from kerascov.models.padding import Padding
+from kerascov.threats.ball import GRID_TOLERANCE
+from kerascov.threats.base import ThreatModel
 from kerascov.threats.lp import Threat, for_inputs, mask_by_input
-from kerascov.threats.space import InputSpace, array_bounds
+from kerascov.threats.region import Region
+from kerascov.threats.space import InputSpace, array_bounds, check_bounds, show
 
 
-def region_of(bound: BoundModel, threat: Threat) -> LpBall:
+def padding_of(bound: BoundModel, threat: ThreatModel | None) -> dict[int, Padding]:
+    """The model's rules for padding. A threat's own mask takes the place of those that were only inferred."""
+    rules = {i: rule for i, rule in bound.padding.items() if not (rule.inferred and threat and threat.mask is not None)}
+    for rule in rules.values():
+        if rule.inferred:
+            bound.doubt(
+                f"Steps of {rule.value:g} at the end of the inputs were taken for padding and held still, since the "
+                "model's output jumps when they change. To attack them too, give the threat mask=True. To hold them "
+                "still without this warning, give it a mask with a row per input."
+            )
+    return rules
+
+
+def region_of(bound: BoundModel, threat: ThreatModel) -> Region:
     """The threat's region, on whole numbers if the model takes no others."""
-    region = LpBall.of(threat, bound.shape)
+    region = threat.region(bound.shape)
     arrays = dict(region.arrays)
-    if bound.integer_type:
-        level, ends = arrays.get("level", np.ones_like(region.low)), np.iinfo(bound.integer_type)
+    if bound.inputs.integer_type:
+        level, ends = arrays.get("level", np.ones_like(region.low)), np.iinfo(bound.inputs.integer_type)
         if not np.allclose(level, np.maximum(np.rint(level), 1), rtol=0, atol=1e-3):
             raise InputError(
-                f"The model takes {bound.integer_type}, but levels={threat.levels} gives values that are not whole "
-                "numbers. Leave out levels=: whole numbers are then used."
+                f"The model takes {bound.inputs.integer_type}, but levels={threat.levels} gives values that are not "
+                "whole numbers. Leave out levels=: whole numbers are then used."
             )
         low, high = np.ceil(region.low - 1e-3), np.floor(region.high + 1e-3)
         whole = {"level": np.rint(level), "low": np.maximum(low, ends.min), "high": np.minimum(high, ends.max)}
         arrays |= {name: array.astype(np.float32) for name, array in whole.items()}
-    rules = list(bound.padding.values())
+    rules = list(padding_of(bound, threat).values())
     if len(rules) == 1 and rules[0].value is not None and len(bound.shape) > 1:
         arrays["padding"] = np.float32(rules[0].value)
-    return LpBall(region.norm, arrays)
+    return region.with_arrays(arrays)
 
 
-def real_features(bound: BoundModel, x: Any) -> np.ndarray | None:
+def real_features(bound: BoundModel, x: Any, threat: ThreatModel | None = None) -> np.ndarray | None:
     """False at the padding of inputs x, shaped like their perturbed values. None for a model without padding."""
-    if not bound.padding:
+    if not (rules := padding_of(bound, threat)):
         return None
-    key = "padding", bound.key, tuple(bound.padding.items())
-    return backend.compile(lambda rows, _: bound.real_features(*rows), bound.model, key=key)(bound.split(x))
+    key = "padding", bound.key, tuple(rules.items())
+    real = backend.compile(lambda rows, _: bound.real_features(rows[0], rows[1], rules), bound.model, key=key)
+    return real(bound.split(x))
 
 
 def without_padding(space: InputSpace, values: np.ndarray, real: np.ndarray | None) -> np.ndarray:
@@ -50,24 +68,25 @@ def without_padding(space: InputSpace, values: np.ndarray, real: np.ndarray | No
     return np.where(real, values, np.where(np.isfinite(low), low, np.minimum(values, high)))
 
 
-def free_features(bound: BoundModel, threat: Threat, batch: data.Batch) -> np.ndarray | None:
-    """Check clean inputs against the threat, and say which of their values may change. None if all inputs are alike."""
-    real = real_features(bound, batch.x)
-    check_inputs(threat, without_padding(threat.space, bound.split(batch.x)[0], real), batch.first)
-    return with_mask(bound, threat, batch, real)
+def free_features(bound: BoundModel, threat: ThreatModel, batch: data.Batch) -> np.ndarray | None:
+    """Check clean inputs against the threat, and say which of their values may change. None if all are alike."""
+    real = real_features(bound, batch.x, threat)
+    free = with_mask(bound, threat, batch, real)
+    check_inputs(threat, without_padding(threat.space, bound.split(batch.x)[0], free), batch.first)
+    return free
 
 
-def with_mask(bound: BoundModel, threat: Threat, batch: data.Batch, real: np.ndarray | None) -> np.ndarray | None:
+def with_mask(bound: BoundModel, threat: ThreatModel, batch: data.Batch, real: np.ndarray | None) -> np.ndarray | None:
     """`real_features`, narrowed by the batch's rows of a mask per input."""
     mask = mask_by_input(threat, bound.shape)
     if mask is None:
         return real
-    if len(mask) < batch.first + batch.size:
-        raise _wrong_length(len(mask), f"at least {batch.first + batch.size:,}")
+    if len(mask) <= batch.indices.max():
+        raise _wrong_length(len(mask), f"at least {batch.indices.max() + 1:,}")
     return np.broadcast_to(mask[batch.indices], (batch.size, *bound.shape)) & (True if real is None else real)
 
 
-def check_mask(bound: BoundModel, threat: Threat, x: Any) -> None:
+def check_mask(bound: BoundModel, threat: ThreatModel, x: Any) -> None:
     """A mask per input needs a row for each of the data x."""
     if (mask := mask_by_input(threat, bound.shape)) is None:
         return
@@ -77,7 +96,7 @@ def check_mask(bound: BoundModel, threat: Threat, x: Any) -> None:
         warn("The rows of mask= are matched with a dataset by position, so it must not be shuffled.")
 
 
-def for_rows(model: Any, x: Any, threat: Threat, rows: Any) -> Threat:
+def for_rows(model: Any, x: Any, threat: ThreatModel, rows: Any) -> Any:
     """`for_inputs`, for a caller that has not bound the model. x is any of the data."""
     if threat.mask is None or threat.mask.ndim < 2:
         return threat
@@ -103,3 +122,33 @@ def _wrong_length(rows: int, inputs: str) -> InputError:
         f"mask has rows for {rows:,} inputs, but there are {inputs}. Give it a row for each input, in their order, "
         "or the shape of one input."
     )
+
+
+def check_inputs(threat: ThreatModel, x: np.ndarray, first: First = 0) -> None:
+    """Refuse clean inputs that the threat does not describe."""
+    check_bounds(threat.space, x, first)
+    if threat.levels is not None:
+        region = threat.region(x.shape[1:])
+        position = (x - region.low) / region.arrays["level"]
+        off = (np.abs(position - np.round(position)) > 10 * GRID_TOLERANCE) & (region.radius > 0)
+        if off.any():
+            raise InputError(
+                f"Input {row_number(first, np.argwhere(off)[0, 0])} does not lie on the threat's {threat.levels} "
+                "levels. Round the clean inputs to them first, or leave out levels=."
+            )
+    if isinstance(threat, Threat) and len(x) and (np.ndim(first) or first == 0):
+        _warn_about_scale(threat, x)
+
+
+def _warn_about_scale(threat: Threat, x: np.ndarray) -> None:
+    width = np.subtract(*threat.bounds[::-1])
+    if np.ndim(width) or np.ndim(threat.eps) or not np.isfinite(width):
+        return
+    reach = threat.eps / (math.sqrt(x[0].size) if threat.norm == "l2" else 1)
+    bounds = f"({show(threat.bounds[0])}, {show(threat.bounds[1])})"
+    if reach > width:
+        warn(f"eps={threat.eps:g} exceeds the whole range {bounds}. Was it meant for pixels from 0 to 255?")
+    elif width == 255 and 0 < threat.eps < 0.5:
+        warn(f"eps={threat.eps:g} is under half a pixel level in {bounds}. Was it meant for a range of 0 to 1?")
+    elif width == 255 and 0 < np.ptp(threat.space.to_pixels(x[:256])) <= 1:
+        warn(f"The bounds are {bounds}, but the data spans at most 1. Was it already divided by 255?")

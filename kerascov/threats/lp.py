@@ -1,4 +1,4 @@
-"""What an attacker may do to an input."""
+"""The Lp ball: any change up to a budget."""
 
 import contextlib
 from typing import Any
@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kerascov.core.errors import InputError, one_of, whole_number
-from kerascov.threats.space import InputSpace, numbers, plain, show, spread
+from kerascov.threats.base import QUICK, STANDARD, AttackSpec, ContinuousThreat, ThreatModel, gradient_attacks
+from kerascov.threats.space import InputSpace, exact_repr, is_image, numbers, plain, show, spread
 
 
-class Threat:
+class Threat(ContinuousThreat):
     """The changes allowed: those with ‖δ / eps‖ ≤ 1 that stay within the bounds.
 
     Args:
@@ -61,7 +62,36 @@ class Threat:
         """The same threat with another budget."""
         return Threat(eps, self.norm, mask=self.mask, space=self.space, levels=self.levels)
 
-    def __repr__(self) -> str:
+    @property
+    def budget(self) -> float:
+        return float(np.max(self.eps))
+
+    def region(self, shape: tuple[int, ...]) -> Any:
+        from kerascov.threats.ball import LpBall
+
+        return LpBall.of(self, shape)
+
+    def draw(self, x0: Any, random: Any) -> Any:
+        return self.region(tuple(x0.shape[1:])).draw(x0, random.integers(2**23))
+
+    def contains(self, x: Any, x0: Any) -> Any:
+        return self.region(tuple(x0.shape[1:])).contains(x, x0)
+
+    def project(self, x: Any, x0: Any) -> Any:
+        return self.region(tuple(x0.shape[1:])).project(x, x0)
+
+    def direction(self, gradient: Any) -> Any:
+        return self.region(tuple(gradient.shape[1:])).ascent(gradient)
+
+    def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
+        options = {"queries": (500, 100, 400, 1000, 5000)[effort], "rescale": effort != STANDARD}
+        search = AttackSpec("Square" if is_image(shape) else "RandomSearch", options, fallback=effort == QUICK)
+        return [*gradient_attacks(effort, classes), search]
+
+    def identity(self) -> str:
+        return exact_repr(self, self.space, self.eps, self.mask)
+
+    def describe(self) -> str:
         parts = [f"eps={show(self.eps)}", f"norm={self.norm!r}"]
         if np.all(self.space.mean == 0) and np.all(self.space.std == 1):
             parts.append(f"bounds=({show(self.bounds[0])}, {show(self.bounds[1])})")
@@ -74,7 +104,7 @@ class Threat:
         return f"Threat({', '.join(parts)})"
 
 
-def mask_by_input(threat: Threat, shape: tuple[int, ...]) -> np.ndarray | None:
+def mask_by_input(threat: ThreatModel, shape: tuple[int, ...]) -> np.ndarray | None:
     """A mask with a row per input, fit to broadcast against inputs of this shape. None if one mask serves for all."""
     mask = threat.mask
     if mask is None or mask.ndim < 2:
@@ -88,19 +118,15 @@ def mask_by_input(threat: Threat, shape: tuple[int, ...]) -> np.ndarray | None:
     return mask if fits else None
 
 
-def for_inputs(threat: Threat, shape: tuple[int, ...], rows: Any) -> Threat:
+def for_inputs(threat: Any, shape: tuple[int, ...], rows: Any) -> Any:
     """The threat for some of the inputs, which differs only if its mask has a row for each."""
     if (mask := mask_by_input(threat, shape)) is None:
         return threat
     return Threat(threat.eps, threat.norm, mask=mask[rows], space=threat.space, levels=threat.levels)
 
 
-def threat_config(threat: Threat) -> dict[str, Any]:
-    """The arguments that rebuild the threat, beside its space."""
-    return {"eps": threat.eps, "norm": threat.norm, "mask": threat.mask, "levels": threat.levels}
-
-
-def check_threat(threat: Any) -> Threat:
+def threat_config(threat: Any) -> dict[str, Any] | None:
+    """The arguments that rebuild the threat, beside its space. A user's own is code, which files do not hold."""
     if not isinstance(threat, Threat):
-        raise InputError(f"A threat is needed, such as threat=kc.Threat(eps=0.1); got {threat!r}.")
-    return threat
+        return None
+    return {"eps": threat.eps, "norm": threat.norm, "mask": threat.mask, "levels": threat.levels}

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kerascov.core.errors import InputError, one_of
+from kerascov.core.errors import First, InputError, one_of, row_number
 
 _STATE_BOUNDS = "State the range that the model takes with bounds=, or its scaling with space=kc.InputSpace(...)."
 
@@ -101,6 +101,10 @@ class InputSpace:
         low, high = array_bounds(self, x.shape[1:])
         return (low + x * (high - low)).astype(np.float32)
 
+    def identity(self) -> str:
+        """Equal in another process, so that a checkpoint can be matched to it."""
+        return exact_repr(self, self)
+
     def __repr__(self) -> str:
         return (
             f"InputSpace(bounds=({show(self.bounds[0])}, {show(self.bounds[1])}), mean={show(self.mean)}, "
@@ -131,7 +135,7 @@ def array_bounds(space: InputSpace, shape: tuple[int, ...]) -> tuple[np.ndarray,
     return low, high
 
 
-def check_bounds(space: InputSpace, x: np.ndarray, first: int = 0, remedy: str = _STATE_BOUNDS) -> None:
+def check_bounds(space: InputSpace, x: np.ndarray, first: First = 0, remedy: str = _STATE_BOUNDS) -> None:
     """Refuse inputs outside the bounds, allowing for float32 rounding. `first` is the index of x[0]."""
     low, high = array_bounds(space, x.shape[1:])
     low, high = low - 1e-6 * np.maximum(np.abs(low), 1), high + 1e-6 * np.maximum(np.abs(high), 1)
@@ -140,7 +144,8 @@ def check_bounds(space: InputSpace, x: np.ndarray, first: int = 0, remedy: str =
         pixels, (lowest, highest) = space.to_pixels(x), space.bounds
         raise InputError(
             f"The data ranges from {pixels.min():g} to {pixels.max():g}, outside the bounds "
-            f"({show(lowest)}, {show(highest)}); first at input {first + row}, feature {tuple(feature)}. {remedy}"
+            f"({show(lowest)}, {show(highest)}); first at input {row_number(first, row)}, "
+            f"feature {tuple(feature)}. {remedy}"
         )
 
 
@@ -150,3 +155,15 @@ def space_config(space: InputSpace) -> dict[str, Any]:
         name: [np.asarray(end).tolist() for end in value] if name == "bounds" else np.asarray(value).tolist()
         for name, value in vars(space).items()
     }
+
+
+def exact_repr(owner: Any, space: InputSpace, *own: Any) -> str:
+    """A repr, which abbreviates arrays, and the fingerprint of those."""
+    from kerascov.runtime.identity import fingerprint
+
+    arrays = [value for value in (*own, *space.bounds, space.mean, space.std) if np.ndim(value)]
+    return f"{owner!r} {fingerprint(arrays)}" if arrays else repr(owner)
+
+
+def is_image(shape: tuple[int, ...]) -> bool:
+    return len(shape) in (2, 3) and sorted(shape)[-2] >= 4

@@ -18,8 +18,8 @@ from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import Trainer, keras_model
 from kerascov.threats import limits
-from kerascov.threats.ball import LpBall, check_inputs
-from kerascov.threats.lp import Threat, check_threat, for_inputs, mask_by_input
+from kerascov.threats.base import ContinuousThreat, ThreatModel, check_threat
+from kerascov.threats.lp import for_inputs, mask_by_input
 from kerascov.training import perturbations
 from kerascov.training.inner import InnerAttack, divergence
 from kerascov.training.monitors import CollapseMonitor, ValidateAverages
@@ -44,6 +44,7 @@ class AdversarialTraining(Trainer, keras.Model):
         method: "pgd" (Madry et al.), "trades" (Zhang et al.) or "fast" (Wong et al.).
         steps: Of the attack in each batch, from a random start. If "pgd" is given none, and `fit` gets arrays
             and three epochs or more, it takes one or two steps from each input's last perturbation instead.
+            Under a threat that has no gradients, it is the number of random draws, of which the worst is taken.
         step_size: In the units of the threat's `eps`.
         beta: The weight of the divergence in TRADES.
         warmup: The share of the run over which the budget rises from 0.
@@ -57,7 +58,7 @@ class AdversarialTraining(Trainer, keras.Model):
     def __init__(
         self,
         model: Any,
-        threat: Threat,
+        threat: ThreatModel,
         method: str = "pgd",
         *,
         steps: int | None = None,
@@ -73,14 +74,16 @@ class AdversarialTraining(Trainer, keras.Model):
             self.model = keras_model(model)
             self._clean_accuracy = keras.metrics.Mean(name="clean_accuracy")
             self._adversarial_accuracy = keras.metrics.Mean(name="adversarial_accuracy")
-        self.threat = check_threat(threat)
         self.method = one_of("method", method, ("pgd", "trades", "fast"))
+        self.threat = check_threat(threat, ThreatModel if method == "pgd" else ContinuousThreat, f"method={method!r}")
         if method == "fast" and steps not in (None, 1):
             raise InputError("The fast method takes one step. For more, use method='pgd'.")
         self.steps = whole_number("steps", {"pgd": 5, "trades": 5, "fast": 1}[method] if steps is None else steps)
-        eps = max(float(np.max(threat.eps)), 1e-30)
+        eps = max(threat.budget, 1e-30)
         self._size = min(2 / self.steps, 1.25) if step_size is None else real_number("step_size", step_size, 0) / eps
-        self._may_remember = method == "pgd" and steps is None and step_size is None
+        self._may_remember = (
+            method == "pgd" and steps is None and step_size is None and isinstance(threat, ContinuousThreat)
+        )
         self._perturbations: perturbations.PerturbationCache | None = None
         self.beta = real_number("beta", beta, 0)
         self.warmup = real_number("warmup", warmup, 0, 1)
@@ -111,7 +114,7 @@ class AdversarialTraining(Trainer, keras.Model):
         epochs = given.get("epochs", 1) - given.get("initial_epoch", 0)
         held_out = given.get("validation_data")
         if held_out is not None and not data.is_one_shot(held_out):
-            self._checked_sample(*data.unpack(held_out))
+            self._checked_sample(*data.unpack(held_out), first=data.length(x, self.model) or 0)
         masks = self._masks(given["x"], *([] if held_out is None else data.unpack(held_out)[:1]))
         given["x"] = perturbations.annotated(given["x"], self._rows(x, epochs, given.get("steps_per_epoch")), masks[0])
         if held_out is not None and masks[1] is not None:
@@ -185,7 +188,7 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def _doubts(self) -> list[str]:
         doubts = []
-        if not self.loss and len(self._bound.heads) > 1:
+        if not self.loss and len(self._bound.inspection.heads) > 1:
             doubts.append(
                 "Only the judged head is trained, so the model's other outputs may get worse. To train them too, use "
                 "kc.AdversarialTraining and compile it with the model's own losses."
@@ -213,7 +216,8 @@ class AdversarialTraining(Trainer, keras.Model):
             x, source = (batch for batch in itertools.chain(source, x)), iter(source)
         return x, self._checked_sample(source, y)
 
-    def _checked_sample(self, x: Any, y: Any) -> data.Batch:
+    def _checked_sample(self, x: Any, y: Any, first: int = 0) -> data.Batch:
+        """`first` is the row of a mask per input at which this data begins."""
         if isinstance(x, keras.utils.PyDataset):
             x = iter([x[step] for step in range(min(x.num_batches or 8, 8))])
         elif hasattr(x, "cardinality"):
@@ -225,16 +229,17 @@ class AdversarialTraining(Trainer, keras.Model):
             if sample is None:
                 sample = chunk
                 self._look_at(chunk.x)
-            values, real = self._bound.split(chunk.x)[0], limits.real_features(self._bound, chunk.x)
-            check_inputs(self.threat, limits.without_padding(self.threat.space, values, real), chunk.first)
-            self._bound.labels(chunk.y, chunk.first)
+            mask = mask_by_input(self.threat, self._bound.shape)
+            if mask is None or len(mask) > first + chunk.indices[-1]:  # `_masks` refuses a short one
+                limits.free_features(self._bound, for_inputs(self.threat, self._bound.shape, slice(first, None)), chunk)
+            self._bound.objective.labels(chunk.y, chunk.first)
         return sample  # type: ignore[return-value]
 
     def _look_at(self, x: Any) -> None:
         before = self._bound_model
         self._bound_model = BoundModel(self._spec or self.model, x, classes_for="Adversarial training", in_fit=True)
         self._region = limits.region_of(self._bound_model, self.threat)
-        if before is not None and not before.is_same_function(self._bound_model):
+        if before is not None and before.inspection is not self._bound_model.inspection:  # the model was edited
             self.train_function = self.test_function = self.predict_function = None
 
     @property
@@ -242,10 +247,6 @@ class AdversarialTraining(Trainer, keras.Model):
         if self._bound_model is None:
             raise InputError("The trainer has seen no data yet. Call fit() or evaluate().")
         return self._bound_model
-
-    @property
-    def _mean_steps(self) -> float:
-        return self._perturbations.steps if self._perturbations else self.steps
 
     # The rest is traced.
 
@@ -264,19 +265,21 @@ class AdversarialTraining(Trainer, keras.Model):
         keys = random.fold(first + ops.cumsum(ops.ones_like(classes)), int(random.keys(self.seed, np.arange(1))[0]))
         with backend.fast_kernels():
             clean = bound.logits(x0, other_inputs)
-        region = self._region.only(free).only(bound.real_features(x0, other_inputs) if bound.padding else None)
+        padding = limits.padding_of(bound, self.threat)
+        real = bound.real_features(x0, other_inputs, padding) if padding else None
+        region = self._region.only(free).only(real)
         inner = InnerAttack(bound, region, x0, other_inputs, classes, clean, keys)
         if training:
             progress = self._schedule.progress(self.optimizer.iterations)
             scale = self.overshoot * ops.minimum(progress / max(self.warmup, 1e-9), 1.0)
-            region = LpBall(region.norm, {**region.arrays, "radius": scale * region.radius})
-            inner = dataclasses.replace(inner, region=region, keys=random.fold(keys, self.optimizer.iterations))
+            keys = random.fold(keys, self.optimizer.iterations)
+            inner = dataclasses.replace(inner, region=region.scaled(scale), keys=keys)
             attacked = self._perturb(inner, rows)
         else:
-            attacked = inner.ascend(inner.random_start(), _VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS)
-        if not training or bound.padding:  # validation gives a figure, so its points keep to the threat's levels
+            attacked = inner.worst(_VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS)
+        if not training or padding:  # validation gives a figure, so its points keep to the threat's levels
             attacked = inner.region.snap(attacked, x0)
-        correct = _is_right(bound.decision(clean), classes)
+        correct = _is_right(bound.objective.decision(clean), classes)
         inputs = {
             _ATTACKED: bound.join(attacked, other_inputs),
             "clean": bound.join(x0, other_inputs),
@@ -290,11 +293,11 @@ class AdversarialTraining(Trainer, keras.Model):
             return self._perturbations.ascend(inner, rows)
         if self.method == "trades":
             return inner.ascend(inner.close_start(), self.steps, self._size, against_clean=True)
-        return inner.ascend(inner.random_start(), self.steps, self._size)
+        return inner.worst(self.steps, self._size)
 
     def _truth(self, y: Any) -> Tensor:
         """Labels as (inputs, classes) probabilities."""
-        y, classes = self._bound.labels_of_head(y), self._bound.classes
+        y, classes = self._bound.objective.labels_of_head(y), self._bound.classes
         if len(y.shape) > 1 and y.shape[-1] == classes:
             return ops.reshape(ops.cast(y, "float32"), (-1, classes))
         return ops.one_hot(ops.reshape(ops.cast(y, "int32"), (-1,)), classes, dtype="float32")
@@ -318,7 +321,7 @@ class AdversarialTraining(Trainer, keras.Model):
     ) -> Tensor:
         if not (isinstance(y_pred, dict) and _ATTACKED in y_pred):  # Keras is building the loss
             return super().compute_loss(x, y, y_pred, sample_weight, training) if self.loss else ops.zeros(())
-        weights = None if sample_weight is None else self._bound.labels_of_head(sample_weight)
+        weights = None if sample_weight is None else self._bound.objective.labels_of_head(sample_weight)
         trades = self.method == "trades"
         if self.loss:
             loss = super().compute_loss(
@@ -336,7 +339,7 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if isinstance(y_pred, dict) and _ATTACKED in y_pred:
-            holds = _is_right(self._bound.decision(y_pred["logits"]), losses.predicted(self._truth(y)))
+            holds = _is_right(self._bound.objective.decision(y_pred["logits"]), losses.predicted(self._truth(y)))
             self._clean_accuracy.update_state(x["correct"])
             self._adversarial_accuracy.update_state(x["correct"] * holds)
             x, y_pred = x["clean"], y_pred[_ATTACKED]

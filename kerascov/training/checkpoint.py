@@ -1,7 +1,9 @@
 """The state of `harden` after a round, as one file."""
 
 import dataclasses
-import zlib
+import math
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +12,11 @@ from keras import tree
 
 from kerascov.core import storage
 from kerascov.core.cost import Cost
-from kerascov.core.errors import InputError
+from kerascov.runtime.resume import another_call, check_same_call, saving_checkpoint
 from kerascov.training.history import Round
+from kerascov.training.retraining import Retrainer
+from kerascov.training.round_metrics import RoundFigures
+from kerascov.training.rounds import RoundLog
 
 _KIND, _VERSION = "hardening checkpoint", 1
 _GROUPS = ("variables", "optimizer", "best_weights", "cases")
@@ -53,17 +58,39 @@ class Checkpoint:
         header["cases"] = [array.astype(object) if array.dtype.kind == "U" else array for array in header["cases"]]
         return cls(**header)
 
-    def check_matches(self, call: dict[str, Any], path: storage.PathLike) -> None:
-        different = [name for name, value in self.call.items() if call.get(name) != value]
-        if different:
-            raise InputError(
-                f"{path} is the checkpoint of a run with another {', '.join(different)}. Repeat that run's call to "
-                "resume it, or name a new file to start afresh."
-            )
 
+class Checkpointer:
+    """Writes the state of a run after each round, and takes it up again. Without a path it does nothing."""
 
-def checksum(arrays: Any) -> int:
-    total = 0
-    for array in map(np.asarray, tree.flatten(arrays)):
-        total = zlib.crc32(repr(array.tolist()).encode() if array.dtype == object else array.tobytes(), total)
-    return total
+    def __init__(self, path: storage.PathLike | None, call: dict[str, Any], trainer: Retrainer, log: RoundLog) -> None:
+        self._path, self._call, self._trainer, self._log = path, call, trainer, log
+
+    def save(self) -> None:
+        trainer, log = self._trainer, self._log
+        if self._path is not None:
+            variables, optimizer = ([variable.numpy() for variable in group] for group in trainer.training_state())
+            arrays = variables, optimizer, log.best_weights, tree.flatten(trainer.batches.cases)
+            state = Checkpoint(self._call, log.history, log.best_round, log.warnings, *arrays)
+            with saving_checkpoint(self._path):
+                state.save(self._path)
+
+    def resume(self, judge_given_model: Callable[[], RoundFigures]) -> bool:
+        """Whether there was a checkpoint to take up."""
+        if self._path is None or not os.path.exists(self._path):
+            return False
+        saved, trainer, log = Checkpoint.load(self._path), self._trainer, self._log
+        recipe = self._call["recipe"][: len(saved.call["recipe"])]
+        check_same_call(saved.call, {**self._call, "recipe": recipe}, self._path)
+        if "architecture" not in saved.call:  # then its first round shows which model it is of
+            given, then = judge_given_model(), saved.history[0]
+            same_fol = math.isclose(np.nansum(given.fol), np.nansum(then.fol), rel_tol=0.05, abs_tol=1e-3)
+            if not same_fol or abs(given.clean_accuracy - then.clean_accuracy) > 0.01:
+                raise another_call(self._path, ["architecture"])
+        for variables, values in zip(trainer.training_state(), (saved.variables, saved.optimizer), strict=True):
+            for variable, value in zip(variables, values, strict=False):  # the oldest hold no perturbations
+                variable.assign(value)
+        trainer.batches.cases = tree.pack_sequence_as(trainer.batches.cases, saved.cases)
+        log.history, log.best_round = saved.history, saved.best_round
+        log.best_weights, log.warnings = saved.best_weights, saved.warnings
+        log.run.resume_from(saved.history[-1].cost)
+        return True

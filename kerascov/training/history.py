@@ -7,7 +7,7 @@ import numpy as np
 
 from kerascov.core.cost import Cost
 from kerascov.core.results import Result
-from kerascov.threats.lp import Threat
+from kerascov.threats.base import ThreatModel
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,7 +57,7 @@ class Hardened(Result):
     best_round: int
     stop_reason: str
     history: tuple[Round, ...] = field(repr=False)
-    threat: Threat
+    threat: ThreatModel
     defence: Any = field(repr=False)
     overlap: int
     warnings: list[str]

@@ -1,14 +1,16 @@
 """The attack inside a training step."""
 
+import math
 from dataclasses import dataclass
 
-from keras import ops
+from keras import ops, tree
 
 from kerascov import backend
 from kerascov.backend import Tensor
-from kerascov.core import losses, random
+from kerascov.core import random, rows
 from kerascov.models.bound import BoundModel
-from kerascov.threats.ball import LpBall
+from kerascov.threats.base import ContinuousThreat
+from kerascov.threats.region import Region
 
 
 def divergence(logits: Tensor, other: Tensor) -> Tensor:
@@ -22,7 +24,7 @@ class InnerAttack:
     """One batch to perturb, in inference mode. Unlike a measuring attack it keeps the last point, unjudged."""
 
     bound: BoundModel
-    region: LpBall
+    region: Region
     x0: Tensor
     other_inputs: list[Tensor]
     y: Tensor
@@ -33,19 +35,23 @@ class InnerAttack:
         def of_rows(array: Tensor) -> Tensor:
             return array[part] if len(array.shape) == len(self.x0.shape) else array
 
-        other_inputs = [tensor[part] for tensor in self.other_inputs]
-        return InnerAttack(
-            self.bound,
-            LpBall(self.region.norm, {name: of_rows(array) for name, array in self.region.arrays.items()}),
-            self.x0[part],
-            other_inputs,
-            self.y[part],
-            self.clean_logits[part],
-            self.keys[part],
-        )
+        region = self.region.with_arrays({name: of_rows(array) for name, array in self.region.arrays.items()})
+        each = self.x0, self.other_inputs, self.y, self.clean_logits, self.keys
+        return InnerAttack(self.bound, region, *tree.map_structure(lambda tensor: tensor[part], each))
 
-    def random_start(self) -> Tensor:
-        return self.region.project(self.x0 + self.region.noise(self.keys), self.x0)
+    def worst(self, steps: int, size: float) -> Tensor:
+        """So many steps from a random start, or the worst of as many draws if the threat has no gradients."""
+        if isinstance(self.region.threat, ContinuousThreat):
+            return self.ascend(self.region.project(self.region.draw(self.x0, self.keys), self.x0), steps, size)
+
+        def drawn(state: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+            taken, worst, highest = state
+            x = self.region.clip(self.region.draw(self.x0, random.fold(self.keys, taken)), self.x0)
+            loss = self.bound.objective.loss(self.bound.outputs(x, self.other_inputs), self.y)
+            return taken + 1, *rows.where(loss > highest, (x, loss), (worst, highest))
+
+        start = ops.zeros((), "int32"), self.x0, ops.full_like(self.keys, -math.inf, "float32")
+        return ops.stop_gradient(backend.while_loop(lambda state: state[0] < steps, drawn, start)[1])
 
     def close_start(self) -> Tensor:
         """Just off the clean input, where the divergence has no gradient."""
@@ -55,7 +61,9 @@ class InnerAttack:
     def gradient(self, x: Tensor, against_clean: bool = False) -> Tensor:
         def loss(x: Tensor) -> tuple[Tensor, tuple[()]]:
             logits = self.bound.logits(x, self.other_inputs)
-            values = divergence(self.clean_logits, logits) if against_clean else losses.soft_margin(logits, self.y)
+            values = (
+                divergence(self.clean_logits, logits) if against_clean else self.bound.objective.loss(logits, self.y)
+            )
             return self.bound.loss_scale * values, ()
 
         with backend.fast_kernels():

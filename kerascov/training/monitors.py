@@ -6,12 +6,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerascov.attacks import PGD
+from kerascov.attacks import PGD, RandomDraws
 from kerascov.callbacks.averaging import averaged_updates, averages_in
 from kerascov.core.errors import NotFinite, warn
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
-from kerascov.threats.lp import Threat
+from kerascov.runtime.context import completed
+from kerascov.threats.base import ContinuousThreat, ThreatModel
 
 _CATASTROPHIC_DROP = 0.2
 _REMEDIES = {
@@ -26,7 +27,7 @@ _REMEDIES = {
 def collapsed(model: Any, sample: data.Batch) -> bool:
     """Whether the model gives one class to inputs that have several."""
     bound = BoundModel(model, sample.x)
-    return len(np.unique(bound.predict(sample.x))) == 1 < len(np.unique(bound.labels(sample.y)))
+    return len(np.unique(bound.predict(sample.x))) == 1 < len(np.unique(bound.objective.labels(sample.y)))
 
 
 def _as_fit_leaves(trainer: Any) -> contextlib.AbstractContextManager[None]:
@@ -45,10 +46,10 @@ class ValidateAverages(keras.callbacks.Callback):
 
 
 class CollapseMonitor(keras.callbacks.Callback):
-    def __init__(self, judged: Any, sample: data.Batch, threat: Threat, restore_best: bool, seed: int) -> None:
+    def __init__(self, judged: Any, sample: data.Batch, threat: ThreatModel, restore_best: bool, seed: int) -> None:
         super().__init__()
         self._judged, self._sample, self._restore_best, self._seed = judged, sample, restore_best, seed
-        self._attack = PGD(threat, 5, keep="first")
+        self._attack = PGD(threat, 5, keep="first") if isinstance(threat, ContinuousThreat) else RandomDraws(threat, 10)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.model.stop_reason = None
@@ -74,9 +75,7 @@ class CollapseMonitor(keras.callbacks.Callback):
             # A model that never told classes apart may just be starting out.
             trainer.stop_training = self._accuracy >= 0
             return
-        found = self._attack(self._judged, self._sample.x, self._sample.y, seed=self._seed)
-        if found.stop_reason:
-            raise KeyboardInterrupt
+        found = completed(self._attack(self._judged, self._sample.x, self._sample.y, seed=self._seed))
         accuracy = float(np.mean(~found.success))
         if accuracy < self._accuracy - _CATASTROPHIC_DROP:
             trainer.stop_reason, trainer.stop_training = "catastrophic_overfitting", True

@@ -7,8 +7,10 @@ import numpy as np
 from keras import tree
 
 from kerascov.backend import Tensor
+from kerascov.core.cost import Cost
 from kerascov.models import data
 from kerascov.models.checks import as_tensors
+from kerascov.threats.base import ContinuousThreat
 from kerascov.training import perturbations
 from kerascov.training.adversarial import AdversarialTraining
 from kerascov.training.inner import InnerAttack
@@ -29,17 +31,15 @@ class RoundDataset(keras.utils.PyDataset):
     ) -> None:
         super().__init__()
         self._mask = mask
-        self.train, self._updates, self._size, self._seed = (x, y), updates, batch_size, seed
-        self._attacked, self.numbered = attacked, False
+        self.train, self._updates, self.size, self._seed = (x, y), updates, batch_size, seed
+        self.attacked, self.numbered = attacked, False
         self.case_rows = max(1, round(_CASE_SHARE * batch_size)) if attacked else 0
         self.cases = data.take(self.train, slice(0))
         self.start_round(0)
 
-    def add(self, x: Any, y: np.ndarray) -> None:
-        self.cases = data.concatenate([self.cases, (x, y)])
-
-    def start_round(self, number: int) -> None:
-        """Draw the round's order, from the seed alone so that a resumed run draws the same."""
+    def start_round(self, number: int, cases: Any = None) -> None:
+        """Add cases, and draw the round's order from the seed alone, so that a resumed run draws the same."""
+        self.cases = self.cases if cases is None else data.concatenate([self.cases, cases])
         rng = np.random.default_rng([self._seed, number])
         train, cases = len(self.train[1]), len(self.cases[1])
 
@@ -48,11 +48,10 @@ class RoundDataset(keras.utils.PyDataset):
             order = np.concatenate([start + rng.permutation(stop - start) for _ in range(passes)])
             return order[: self._updates * width].reshape(self._updates, width)
 
-        self._order = drawn(0, train if self._attacked else train + cases, self._size)
-        if self._attacked:
+        self._order = drawn(0, train if self.attacked else train + cases, self.size)
+        if self.attacked:
             # Until there are cases, clean inputs hold their places.
-            span = (train, train + cases) if cases else (0, train)
-            self._order = np.hstack([self._order, drawn(*span, self.case_rows)])
+            self._order = np.hstack([self._order, drawn(train if cases else 0, train + cases, self.case_rows)])
 
     def __len__(self) -> int:
         return self._updates
@@ -70,22 +69,44 @@ class RoundDataset(keras.utils.PyDataset):
 
 
 class Retrainer(AdversarialTraining):
-    """Attacks all but the last `case_rows` of a batch; with none of those, it attacks nothing."""
+    """Trains on a `RoundDataset` for so many rounds. It attacks all but the cases at the end of each batch."""
 
-    case_rows = 0
+    def __init__(self, model: Any, threat: Any, batches: RoundDataset, rounds: int, optimizer: Any, seed: int) -> None:
+        super().__init__(model, threat, seed=seed)
+        self.batches, inputs = batches, len(batches.train[1])
+        self.compile(optimizer or (None if batches.attacked else keras.optimizers.Adam()))
+        self.optimizer.build(self.trainable_variables)
+        self._bind(batches, None)
+        self.doubts = self._doubts()
+        batches.numbered = batches.attacked and self._remember(inputs, rounds * len(batches) * batches.size / inputs)
+
+    @property
+    def attack_steps(self) -> int:
+        return self._perturbations.steps if self._perturbations else self.steps
+
+    @property
+    def update_cost(self) -> Cost:
+        batches = self.batches
+        rows, steps = batches.size + batches.case_rows, batches.size * self.attack_steps * batches.attacked
+        return Cost(2 * rows + steps, rows + (steps if isinstance(self.threat, ContinuousThreat) else 0))
+
+    def training_state(self) -> tuple[list[Any], list[Any]]:
+        """(the model's variables and the remembered perturbations, the optimizer's variables)."""
+        remembered = [self._perturbations.variable] if self._perturbations else []
+        return [*self.model.variables, *remembered], self.optimizer.variables
 
     def _own_callbacks(self, first: data.Batch, theirs: Any) -> list[Any]:
         return []  # harden judges each round itself
 
-    def _checked_sample(self, x: Any, y: Any) -> data.Batch:
+    def _checked_sample(self, x: Any, y: Any, first: int = 0) -> data.Batch:
         return super()._checked_sample(*(data.take(x.train, slice(8)) if isinstance(x, RoundDataset) else (x, y)))
 
     def _masks(self, *parts: Any) -> list[Any]:
         return [None] * len(parts)  # the feed adds them
 
     def _perturb(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
-        if not self.case_rows:
+        if not self.batches.case_rows:
             return inner.x0
-        part = slice(-self.case_rows)
+        part = slice(-self.batches.case_rows)
         fresh = super()._perturb(inner.rows(part), None if rows is None else rows[part])
-        return keras.ops.concatenate([fresh, inner.x0[-self.case_rows :]])
+        return keras.ops.concatenate([fresh, inner.x0[-self.batches.case_rows :]])

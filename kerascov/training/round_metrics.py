@@ -1,45 +1,42 @@
 """The figures of one round of `harden`."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 from keras import tree
 
 from kerascov import coverage
-from kerascov.attacks import FGSM
 from kerascov.core.cost import Cost
 from kerascov.core.errors import NotFinite
-from kerascov.evaluation import evaluate
-from kerascov.evaluation.cascade import Attacks
-from kerascov.evaluation.fol import fol_after_attack, robot_pgd
+from kerascov.evaluation.evaluate import evaluate
+from kerascov.evaluation.fol import fol_after_attack
+from kerascov.evaluation.presets import Attacks
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
+from kerascov.runtime.context import RunContext, completed
 from kerascov.threats import limits
-from kerascov.threats.lp import Threat
+from kerascov.threats.base import ThreatModel
+from kerascov.training.cases import failing_cases, robot_attacks
 from kerascov.training.monitors import collapsed
 
 _REFERENCE_INPUTS = 1000
 _STATIC_SEEDS = 1000
 
 
-def robot_cases(model: Any, x: Any, y: np.ndarray, threat: Threat, seed: int) -> tuple[Any, np.ndarray, Any, Cost]:
-    """(x, y, x0, cost): the successes of RobOT's two attacks, FGSM from a random start and PGD."""
-    return successes(
-        [attack(model, x, y, seed=seed) for attack in (FGSM(threat, random_start=True), robot_pgd(threat))]
-    )
+@dataclass(frozen=True, eq=False)
+class RoundFigures:
+    SHOWN: ClassVar = ("clean_accuracy", "robust_accuracy", "static_accuracy", "coverage", "fol")
 
-
-def successes(results: list[Any]) -> tuple[Any, np.ndarray, Any, Cost]:
-    """(x, y, x0, cost) of the failing cases in attacks' and fuzzers' results."""
-    parts = []
-    for result in results:
-        if getattr(result, "stop_reason", None) == "interrupted":
-            raise KeyboardInterrupt
-        rows = np.flatnonzero(result.success) if hasattr(result, "success") else slice(None)
-        parts.append(data.take((result.x, result.y, result.x0), rows))
-    x, y, x0 = data.concatenate(parts)
-    return x, y, x0, sum((result.cost for result in results), Cost())
+    clean_accuracy: float
+    robust_accuracy: float
+    static_accuracy: float
+    coverage: dict[str, float]
+    fol: np.ndarray
+    collapsed: bool
+    warnings: list[str]
+    cost: Cost
 
 
 def overlap(train: Any, validation: Any) -> int:
@@ -59,36 +56,26 @@ class RoundEvaluator:
     """Scores a model on the validation data. The static examples are made once, against `original`."""
 
     def __init__(
-        self, original: Any, train: Any, validation: data.Batch, threat: Threat, attacks: Attacks, seed: int
+        self, original: Any, train: Any, validation: data.Batch, threat: ThreatModel, attacks: Attacks, run: RunContext
     ) -> None:
-        self._validation, self._threat, self._attacks, self._seed = validation, threat, attacks, seed
-        rows = np.random.default_rng(seed).permutation(data.count(train))[:_REFERENCE_INPUTS]
-        self._reference = data.take(train, rows)
-        x, y = data.take((validation.x, validation.y), slice(_STATIC_SEEDS))
-        self._static_x, self._static_y, _, self.cost = robot_cases(
-            original, x, y, limits.for_rows(original, x, threat, slice(_STATIC_SEEDS)), seed
+        self._validation, self._threat, self._attacks, self._run = validation, threat, attacks, run
+        self._reference = data.take(
+            train, np.random.default_rng(run.seed).permutation(data.count(train))[:_REFERENCE_INPUTS]
         )
+        seeds = validation.rows(slice(_STATIC_SEEDS))
+        attacking = robot_attacks(limits.for_rows(original, seeds.x, threat, slice(_STATIC_SEEDS)))
+        self._static = failing_cases(attacking, original, seeds.x, seeds.y, run.seed, run)
 
-    def __call__(self, model: Any) -> tuple[dict[str, Any], bool, list[str], Cost]:
-        """(the figures of a `Round`, whether the model has collapsed, doubts about the figures, cost)."""
-        x, y = self._validation.x, self._validation.y
-        result = evaluate(model, x, y, self._threat, self._attacks, seed=self._seed)
-        if result.stop_reason == "interrupted":
-            raise KeyboardInterrupt
+    def __call__(self, model: Any) -> RoundFigures:
+        (x, y, _), seed, old = self._validation, self._run.seed, self._static
+        result = completed(evaluate(model, x, y, self._threat, self._attacks, seed=seed))
         try:
-            fol, cost = fol_after_attack(model, x, y, self._threat, None, self._seed)
+            fol, cost = fol_after_attack(model, x, y, self._threat, None, seed)
         except NotFinite:  # a gradient may be infinite behind finite outputs, and the evaluation has said so
             fol, cost = np.full(1, np.nan), Cost()
         covered = coverage.measure(model, x, reference=self._reference)
-        static = math.nan
-        if len(self._static_y):
-            static = float(np.mean(BoundModel(model, x).predict(self._static_x) == self._static_y))
-        figures = {
-            "clean_accuracy": result.clean_accuracy,
-            "robust_accuracy": result.robust_accuracy,
-            "static_accuracy": static,
-            "coverage": dict(covered),
-            "fol": fol,
-        }
-        cost += result.cost + covered.cost + Cost(len(self._static_y) + len(y))
-        return figures, collapsed(model, self._validation), result.warnings, cost
+        static = float(np.mean(BoundModel(model, x).predict(old.x) == old.y)) if len(old.y) else math.nan
+        cost += result.cost + covered.cost + Cost(len(old.y) + len(y))
+        self._run.spend(cost)
+        figures = result.clean_accuracy, result.robust_accuracy, static, dict(covered), fol
+        return RoundFigures(*figures, collapsed(model, self._validation), result.warnings, cost)

@@ -17,7 +17,7 @@ W, BIAS = np.array([[2, -1], [-1, 1], [0, 2]]), np.array([0, 0, -0.5])
 def one_step(fuzzer, model, x, **rows):
     """What the compiled step sees at x, and its move."""
     run = FuzzContext("test", model, data.whole(model, x), fuzzer.threat, fuzzer.space, None, None)
-    search = fuzzer._strategy(run)
+    search = fuzzer.strategy(run)
     step = run.compile(search.step, object(), shared=search.shared)
     seen = step({**run.rows(np.arange(len(x))), **rows})
     return seen, seen["next"] - x

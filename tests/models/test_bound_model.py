@@ -167,7 +167,7 @@ def test_positions_and_labels_follow_the_models_own_order_and_names():
     bound = BoundModel(kc.Classifier(model, inputs=0, output="label"), x)
     np.testing.assert_array_equal(bound.split(x)[0], X)
     with pytest.raises(kc.InputError, match="none for 'label'"):
-        bound.labels({"other": np.zeros(len(X))})
+        bound.objective.labels({"other": np.zeros(len(X))})
 
 
 def test_the_gates_of_a_later_recurrent_layer_do_not_hide_the_head():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import kerascov as kc
-from kerascov.report import attacking, wording
+from kerascov.report import schedule, wording
 from tests import gallery
 
 THREAT = kc.Threat(0.03)
@@ -63,7 +63,8 @@ def test_what_time_cuts_short_is_undecided(trained, fashion):
 
 
 def test_effort_falls_as_survivors_rise():
-    efforts = [attacking.affordable(survivors, 60, 3e-4, 1e-4, 10)[0] for survivors in (0, 10, 200, 500, 1500, 10**5)]
+    prices = [0, 20, 200, 600, 3000]
+    efforts = [schedule.affordable(survivors, 200_000, prices)[0] for survivors in (0, 10, 200, 500, 1500, 10**5)]
     assert efforts == [4, 4, 3, 2, 1, 0]
 
 

@@ -7,7 +7,8 @@ from scipy import stats
 
 import kerascov as kc
 from kerascov.core import random
-from kerascov.threats.ball import LpBall, check_inputs
+from kerascov.threats.ball import LpBall
+from kerascov.threats.limits import check_inputs
 
 pytestmark = pytest.mark.numerical
 

@@ -9,6 +9,7 @@ import pandas as pd
 from kerascov import attacks, fuzzing
 from kerascov.generative import AEG, DeepFeatureFilter
 from kerascov.models.checks import keras_model
+from kerascov.runtime.context import completed
 from kerascov.studies import steps
 from kerascov.studies.claims import Analysis, only, spread, wide
 from kerascov.studies.context import Pair, StudyContext
@@ -62,7 +63,7 @@ def _filter(trial: Trial) -> DeepFeatureFilter:
 
 def _fgsm(trial: Trial, model: Any, seeds: Pair) -> attacks.AttackResult:
     """The paper gives no budget. A third of the threat's is 0.1 on MNIST."""
-    return steps.completed(attacks.FGSM(trial.threat.with_eps(trial.threat.eps / 3))(model, *seeds))
+    return completed(attacks.FGSM(trial.threat.with_eps(trial.threat.eps / 3))(model, *seeds))
 
 
 def _distances(study: StudyContext, x: np.ndarray, x0: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from kerascov import attacks, metrics
 from kerascov.core.errors import InputError, warn
+from kerascov.runtime.context import completed
 from kerascov.studies import steps
 from kerascov.studies.claims import Analysis, only, wide
 from kerascov.studies.context import StudyContext
@@ -47,7 +48,7 @@ def retrained(trial: Trial) -> None:
     study, model, rng, parts = trial.study, trial.original(), np.random.default_rng(trial.seed), []
     for attack in _strengths(study, trial.unit.variant):
         rows = rng.permutation(len(study.train[1]))[: trial.size.generated]
-        found = steps.completed(attack(model, *(part[rows] for part in study.train), seed=trial.seed))
+        found = completed(attack(model, *(part[rows] for part in study.train), seed=trial.seed))
         parts.append((found.x, found.y, found.x0, found.success))
     x, y, x0, success = map(np.concatenate, zip(*parts, strict=True))
     figures = {"cases": success.sum(), **steps.attack_metrics(study, model, x, y, x0)}

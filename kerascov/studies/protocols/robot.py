@@ -8,11 +8,12 @@ import pandas as pd
 
 from kerascov import attacks, fuzzing, selection
 from kerascov.evaluation.fol import robot_pgd
+from kerascov.runtime.context import RunContext, completed
 from kerascov.studies import steps
 from kerascov.studies.claims import Analysis, only, spread, wide
 from kerascov.studies.context import Pair, StudyContext
 from kerascov.studies.units import Trial, Unit
-from kerascov.training.round_metrics import robot_cases
+from kerascov.training.cases import failing_cases, robot_attacks
 
 PAPER = "Wang et al., RobOT: Robustness-Oriented Testing for Deep Learning Systems"
 _POOLS = ("deepxplore", "dlfuzz", "adapt")
@@ -40,7 +41,8 @@ def _failures(trial: Trial, source: str, examples: Pair, seeds: int) -> tuple[An
     """(x, y, x0) of cases that fool the original. The fuzzers stay within the threat, where FOL is defined."""
     model, threat = trial.original(), trial.threat
     if source == "attacks":
-        return robot_cases(model, *examples, threat, trial.seed)[:3]
+        cases = failing_cases(robot_attacks(threat), model, *examples, trial.seed, RunContext())
+        return cases.x, cases.y, cases.x0
     fuzzer: fuzzing.Fuzzer = fuzzing.ADAPT(threat) if source == "adapt" else fuzzing.DLFuzz(threat)
     if source == "deepxplore":
         fuzzer = fuzzing.DeepXplore(
@@ -101,7 +103,7 @@ def _judged(trial: Trial, model: Any, source: str) -> dict[str, float]:
 def _flatness(trial: Trial, model: Any) -> dict[str, float]:
     examples, threat, figures = steps.first(trial.study.test, _FOL_INPUTS), trial.threat, {}
     for name, attack in (("fol_fgsm", attacks.FGSM(threat, random_start=True)), ("fol_pgd", robot_pgd(threat))):
-        found = steps.completed(attack(model, *examples, seed=trial.seed))
+        found = completed(attack(model, *examples, seed=trial.seed))
         figures[name] = selection.fol(model, found.x, found.y, threat, x0=found.x0).mean()
     return figures
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from kerascov import attacks, coverage, fuzzing
+from kerascov.runtime.context import completed
 from kerascov.studies import steps
 from kerascov.studies.claims import Analysis, decisive, only, span, spread, wide
 from kerascov.studies.context import StudyContext, reseed
@@ -32,13 +33,13 @@ def units(study: StudyContext, seed: int) -> list[Unit]:
 
 def _attacked(trial: Trial, model: Any, attack: attacks.Attack | None = None, count: int | None = None) -> Any:
     attack = attack or attacks.PGD(trial.threat, _PGD_STEPS)
-    return steps.completed(attack(model, *steps.first(trial.study.test, count or trial.size.attacked), seed=trial.seed))
+    return completed(attack(model, *steps.first(trial.study.test, count or trial.size.attacked), seed=trial.seed))
 
 
 def faults(trial: Trial) -> None:
     study, model, width = trial.study, trial.original(), steps.pixel_range(trial.study)
     seeds = steps.correct(model, steps.first(study.test, trial.size.attacked))
-    pgd = steps.completed(attacks.PGD(trial.threat, _PGD_STEPS)(model, *seeds, seed=trial.seed))
+    pgd = completed(attacks.PGD(trial.threat, _PGD_STEPS)(model, *seeds, seed=trial.seed))
     distance = np.abs(trial.threat.space.to_pixels(pgd.x) - trial.threat.space.to_pixels(pgd.x0))
     linf = distance.reshape(len(distance), -1).max(axis=1)[pgd.success]
     found = {"pgd": (pgd.success.sum(), linf, pgd.cost)}

@@ -1,0 +1,71 @@
+"""Which attacks a cascade runs: those that the threat names for an effort, or the caller's own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kerascov import attacks as methods
+from kerascov.attacks import Attack
+from kerascov.attacks.batch import AttackBatch
+from kerascov.core.errors import InputError
+from kerascov.threats.base import QUICK, STANDARD, ThreatModel
+from kerascov.threats.lp import Threat, mask_by_input
+
+Attacks = str | Attack | Sequence[Attack] | None
+EFFORTS = {"quick": QUICK, "standard": STANDARD, None: STANDARD}
+
+
+class Planned(NamedTuple):
+    attack: Attack
+    fallback: bool = False  # it takes only the inputs that no gradient has reached
+
+
+def check_attacks(attacks: Any) -> Any:
+    if attacks is None or (isinstance(attacks, str) and attacks in EFFORTS):
+        return attacks
+    listed = list(attacks) if isinstance(attacks, list | tuple) else [attacks]
+    if not listed or not all(isinstance(attack, Attack) for attack in listed):
+        raise InputError(
+            f"attacks must be 'standard', 'quick' or a list such as [kc.attacks.PGD(threat)]; got {attacks!r}."
+        )
+    return listed
+
+
+def planned(attacks: Any, threat: ThreatModel, batch: AttackBatch) -> list[Planned]:
+    """From a checked `attacks=`, or from an effort."""
+    if isinstance(attacks, list):
+        for attack in attacks:
+            attack.check(batch)
+            if attack.threat is None or not _same(attack.threat, threat, batch.bound.shape):
+                raise InputError(
+                    f"{attack!r} has the threat {attack.threat!r}, but the evaluation is for {threat!r}. "
+                    "Build the attack with that same threat."
+                )
+        return [Planned(attack) for attack in attacks]
+    specs = threat.default_attacks(EFFORTS.get(attacks, attacks), batch.bound.shape, batch.bound.classes)
+    return [Planned(getattr(methods, spec.name)(threat, **spec.options), spec.fallback) for spec in specs]
+
+
+def most_passes(threat: ThreatModel, effort: int, batch: AttackBatch) -> tuple[int, int]:
+    """(gradients, forward passes) that an effort spends on an input which survives it."""
+    gradients = queries = 0
+    for attack, fallback in planned(effort, threat, batch):
+        runs = len(list(attack.restart_targets(batch.take(slice(1)))))  # type: ignore[attr-defined]
+        gradients += runs * getattr(attack, "steps", 0)
+        queries += (not fallback) * sum(getattr(attack, name, 0) for name in ("queries", "draws"))
+    return gradients * batch.samples, queries + len(getattr(threat, "variations", ()))
+
+
+def _same(one: ThreatModel, other: ThreatModel, shape: tuple[int, ...]) -> bool:
+    if not (isinstance(one, Threat) and isinstance(other, Threat)):
+        return one is other or one.identity() == other.identity()
+    # Equal arrays in the model's units are the same threat, however each was stated.
+    ours, theirs = one.region(shape).arrays, other.region(shape).arrays
+    masks = [np.asarray(mask_by_input(threat, shape)) for threat in (one, other)]
+    return (
+        one.norm == other.norm
+        and ours.keys() == theirs.keys()
+        and np.array_equal(masks[0], masks[1])
+        and all(np.allclose(ours[name], theirs[name], 1e-5, 0) for name in set(ours) - {"pixel"})
+    )

@@ -1,0 +1,102 @@
+"""Which of a model's inputs are perturbed, and how those become one array of values."""
+
+import math
+from typing import Any
+
+import numpy as np
+from keras import ops, tree
+
+from kerascov.core.errors import InputError
+from kerascov.models.checks import declared_inputs, input_names, position
+
+
+class InputLayout:
+    """Divides a batch into the float32 `values` that may be perturbed and a list of the other inputs.
+
+    Args:
+        wanted: As `inputs=` of `Classifier`.
+        perturbed: If false, nothing will be perturbed, so any inputs do and need no naming.
+
+    Attributes:
+        chosen: The positions of the perturbed inputs in a flattened batch.
+        shape: Of one input's values.
+        integer_type: That of the perturbed inputs, whose values are then whole numbers; else None.
+    """
+
+    def __init__(self, model: Any, sample: Any, wanted: Any, perturbed: bool) -> None:
+        arrays, self.names = tree.flatten(sample), input_names(model, sample)
+        self._template = tree.map_structure(lambda _: 0, sample)
+        self._shapes, self._types = [array.shape[1:] for array in arrays], [array.dtype for array in arrays]
+        declared = {tensor.name: str(tensor.dtype) for tensor in declared_inputs(model)}
+        self.chosen = self._choose(wanted, list(declared)) if perturbed else [0]
+        shapes = [self._shapes[i] for i in self.chosen]
+        self.shape: tuple[int, ...] = shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
+        self.integer_type = self._integer_type(declared) if perturbed else None
+        self.key = tuple(self.chosen), repr(self._template), self.integer_type, *self._shapes
+
+    def split(self, x: Any) -> tuple[np.ndarray, list[np.ndarray]]:
+        arrays = tree.flatten(x)
+        if isinstance(arrays[0], np.ndarray) and [array.shape[1:] for array in arrays] != self._shapes:
+            raise InputError("The batches differ in shape. Pad or resize the inputs to one shape.")
+        values = as_values([arrays[i] for i in self.chosen])
+        if self.integer_type:
+            values = values.astype(np.float32) if isinstance(values, np.ndarray) else ops.cast(values, "float32")
+        return values, [array for i, array in enumerate(arrays) if i not in self.chosen]
+
+    def join(self, values: Any, other_inputs: list[Any]) -> Any:
+        """The inverse of `split`, for arrays or tensors."""
+        parts, start = {self.chosen[0]: values}, 0
+        if len(self.chosen) > 1:
+            reshape = np.reshape if isinstance(values, np.ndarray) else ops.reshape
+            for i in self.chosen:
+                stop = start + math.prod(self._shapes[i])
+                parts[i], start = reshape(values[:, start:stop], (-1, *self._shapes[i])), stop
+        if self.integer_type and isinstance(values, np.ndarray):
+            parts = {i: np.rint(part).astype(self._types[i]) for i, part in parts.items()}
+        others = iter(other_inputs)
+        arrays = [parts[i] if i in parts else next(others) for i in range(len(self._shapes))]
+        return tree.pack_sequence_as(self._template, arrays)
+
+    def as_integers(self, x: Any) -> Any:
+        """Joined tensors, with the perturbed ones in their own type."""
+        arrays = tree.flatten(x)
+        for i in self.chosen:
+            arrays[i] = ops.cast(ops.round(ops.cast(arrays[i], "float32")), self.integer_type)
+        return tree.pack_sequence_as(x, arrays)
+
+    def not_continuous(self, name: str) -> InputError:
+        others = [other for other in self.names if other != name]
+        choose = f" Or choose another input among {others}, with kc.Classifier(model, inputs=...)." * bool(others)
+        return InputError(
+            f"No gradient reaches the input {name!r}: it holds ids or strings, so it cannot be perturbed and its "
+            "robustness is unknown. Build a model of the layers after the lookup, and test that on the lookup's "
+            f"outputs.{choose}"
+        )
+
+    def _choose(self, wanted: Any, declared: list[str]) -> list[int]:
+        several = wanted if isinstance(wanted, list | tuple) and wanted else [wanted]
+        if sorted(declared) == sorted(self.names):  # a position counts in the model's order, not in a dict's
+            several = [declared[position("inputs", one, declared)] for one in several]
+        return list(dict.fromkeys(position("inputs", one, self.names) for one in several))
+
+    def _integer_type(self, declared: dict[str, str]) -> str | None:
+        if len(declared) == 1:
+            declared = dict.fromkeys(self.names, *declared.values())
+        types = {self.names[i]: declared.get(self.names[i], self._types[i].name) for i in self.chosen}
+        for name, kind in types.items():
+            if "float" not in kind and "int" not in kind:
+                raise self.not_continuous(name)
+        if len({kind if "int" in kind else "float" for kind in types.values()}) > 1:
+            raise InputError(
+                f"Inputs that are perturbed together must have one type, but these have {types}. Attack them in turn, "
+                f"as in kc.Classifier(model, inputs={next(iter(types))!r})."
+            )
+        return next((kind for kind in types.values() if "int" in kind), None)
+
+
+def as_values(chosen: list[Any]) -> Any:
+    """One array as it is, or several flattened and side by side."""
+    maths = np if isinstance(chosen[0], np.ndarray) else ops
+    if len(chosen) == 1:
+        return chosen[0]
+    return maths.hstack([maths.reshape(a, (-1, math.prod(a.shape[1:]))) for a in chosen])

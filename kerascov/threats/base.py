@@ -1,0 +1,166 @@
+"""The contract of a threat. Keras is imported late here, so that stating a threat loads no framework."""
+
+import abc
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from kerascov.core.errors import InputError
+from kerascov.threats.space import InputSpace
+
+if TYPE_CHECKING:
+    from kerascov.core.random import Draws
+    from kerascov.threats.region import Region
+
+#: The efforts of `default_attacks` that `evaluate` calls "quick" and "standard". An audit uses those between too.
+QUICK, STANDARD = 0, 4
+
+
+class AttackSpec(NamedTuple):
+    """A class of `kc.attacks` by name, and its arguments. A fallback takes only the inputs that no gradient reached."""
+
+    name: str
+    options: dict[str, Any]
+    fallback: bool = False
+
+
+class ThreatModel(abc.ABC):
+    """What may be done to an input.
+
+    Methods take and give batches of tensors in the model's units, and are written in `keras.ops`. What they return
+    is then clipped to the bounds of `space`, and padding is put back.
+
+    Attributes:
+        space: The bounds and the scaling of the inputs; by default values from 0 to 1.
+    """
+
+    space: InputSpace = InputSpace()
+    mask: np.ndarray | None = None
+    levels: int | None = None
+
+    @abc.abstractmethod
+    def draw(self, x0: Any, random: "Draws") -> Any:
+        """One random variation of each input. `random` has `uniform(shape)`, `normal(shape)` and `integers(stop)`."""
+
+    @abc.abstractmethod
+    def contains(self, x: Any, x0: Any) -> Any:
+        """For each input, whether x is an allowed variation of x0."""
+
+    def describe(self) -> str:
+        """What results and reports call the threat."""
+        shown = {name: value for name, value in vars(self).items() if name[0] != "_" and np.ndim(value) == 0}
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+    def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
+        """The attacks for an effort from 0 to 4, cheapest first. `classes` is 0 if the model does not classify."""
+        return [AttackSpec("RandomDraws", {"draws": (100, 200, 400, 1000, 2000)[effort]})]
+
+    def sample(self, x: Any, seed: int = 0) -> np.ndarray:
+        """One random variation of each input of an array."""
+        from kerascov.threats.region import sample
+
+        return sample(self, np.asarray(x, np.float32), seed)
+
+    @property
+    def budget(self) -> float:
+        """The size of a whole step, in the units of an attack's `step_size`. 0 if nothing may change."""
+        return 1.0
+
+    def region(self, shape: tuple[int, ...]) -> "Region":
+        """The threat as the attack and fuzz loops use it, for inputs of this shape."""
+        from kerascov.threats.region import Region
+
+        return Region.of(self, shape)
+
+    def identity(self) -> str:
+        """Equal in another process for an equal threat, so that a checkpoint can be matched to it."""
+        from kerascov.runtime.identity import described
+
+        return f"{self!r} {described(self)}"
+
+    def __repr__(self) -> str:
+        return self.describe()
+
+
+class ContinuousThreat(ThreatModel):
+    """A threat that gradient attacks and fuzzers can move in. Give `draw`, `project` and `direction`."""
+
+    @abc.abstractmethod
+    def project(self, x: Any, x0: Any) -> Any:
+        """The allowed variation of x0 that is nearest to x."""
+
+    @abc.abstractmethod
+    def direction(self, gradient: Any) -> Any:
+        """The change of one whole budget that raises a linear function with this gradient most."""
+
+    def contains(self, x: Any, x0: Any) -> Any:
+        return _coincide(self.region(tuple(x0.shape[1:])).project(x, x0), x)
+
+    def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
+        draws = AttackSpec("RandomDraws", {"draws": (100, 100, 400, 1000, 2000)[effort]}, fallback=effort == QUICK)
+        return [*gradient_attacks(effort, classes), draws]
+
+
+class FiniteThreat(ThreatModel):
+    """A list of variations, all of which are tried, so that robust accuracy is exact. Give `variations` and `apply`.
+
+    Attributes:
+        variations: A name or a setting for each.
+    """
+
+    variations: Sequence[Any]
+
+    @abc.abstractmethod
+    def apply(self, x0: Any, variation: Any) -> Any:
+        """Each input under its own variation, which is an int32 position in `variations`."""
+
+    def draw(self, x0: Any, random: "Draws") -> Any:
+        return self.apply(x0, random.integers(len(self.variations)))
+
+    def contains(self, x: Any, x0: Any) -> Any:
+        from keras import ops
+
+        from kerascov import backend
+
+        region, found = self.region(tuple(x0.shape[1:])), _coincide(x, x0)
+
+        def next_variation(state: tuple[Any, Any]) -> tuple[Any, Any]:
+            number, found = state
+            variation = region.clip(self.apply(x0, ops.zeros_like(found, "int32") + number), x0)
+            return number + 1, found | _coincide(variation, x)
+
+        start = ops.zeros((), "int32"), found
+        return backend.while_loop(lambda state: state[0] < len(self.variations), next_variation, start)[1]
+
+    def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
+        return [AttackSpec("Exhaustive", {})] if effort in (QUICK, STANDARD) else []
+
+
+def _coincide(a: Any, b: Any) -> Any:
+    from keras import ops
+
+    return ops.all(ops.abs(a - b) <= 1e-5 * (1 + ops.abs(b)), axis=tuple(range(1, len(b.shape))))
+
+
+def gradient_attacks(effort: int, classes: int) -> list[AttackSpec]:
+    """APGD, then runs aimed at the likeliest wrong classes. Without such rivals, restarts stand in for those."""
+    steps, targets, aimed_steps = ((20, 2, 10), (30, 0, 0), (50, 3, 20), (100, 3, 50), (100, 9, 100))[effort]
+    attacks = [*[AttackSpec("PGD", {"steps": 10})] * (effort == STANDARD), AttackSpec("APGD", {"steps": steps})]
+    if targets and classes > 2:
+        attacks.append(AttackSpec("APGD", {"steps": aimed_steps, "loss": "targeted", "targets": targets}))
+    elif targets and effort != QUICK:
+        attacks.append(AttackSpec("APGD", {"steps": aimed_steps, "restarts": 3}))
+    return attacks
+
+
+def check_threat(threat: Any, kind: type = ThreatModel, method: str = "") -> Any:
+    """`method` names the caller, which takes threats of this kind only."""
+    if not isinstance(threat, ThreatModel):
+        raise InputError(f"A threat is needed, such as threat=kc.Threat(eps=0.1); got {threat!r}.")
+    if not isinstance(threat, kind):
+        raise InputError(
+            f"{method} needs a {kind.__name__}, which {threat!r} is not. kc.evaluate chooses attacks that suit any "
+            "threat, and kc.fuzzing.RandomNoise takes any too."
+        )
+    return threat
