@@ -68,7 +68,7 @@ def test_padding_stays_and_the_figure_is_exact(pool, value):
     result = kc.evaluate(sequence_model(pool), padded(value), CLASSES, SMALL, "quick")
     np.testing.assert_array_equal(result.robust, np.abs(MEANS - 0.5) > 0.05)
     assert_padding_kept(result.x, padded(value), REAL)
-    assert not result.warnings
+    assert ["taken for padding" in text for text in result.warnings] == [True] * (pool is by_hand)
 
 
 def test_only_the_perturbed_input_gives_the_padding():

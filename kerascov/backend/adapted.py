@@ -1,6 +1,7 @@
 """What `adapt` learns. Keras keeps it outside the weights, so neither a config nor `set_weights` carries it."""
 
 import contextlib
+import importlib
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,11 +9,10 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.layers.preprocessing.index_lookup import IndexLookup
-from keras.src.utils.module_utils import tensorflow as tf
 
 from kerascov.backend.layers import layers_of
 
+IndexLookup: Any = keras.layers.StringLookup.__base__  # which Keras does not export
 #: The layers whose state `copy_state` carries over. A TextVectorization holds a lookup.
 LAYERS = (IndexLookup, keras.layers.Normalization, keras.layers.Discretization, keras.utils.FeatureSpace)
 _LOAD_AS_KERAS = IndexLookup.load_assets
@@ -38,7 +38,7 @@ def copy_state(old: Any, new: Any) -> None:
 
 
 def _set_idf_weights(lookup: Any, weights: Any) -> None:
-    lookup.idf_weights = tf.Variable(weights, trainable=False)
+    lookup.idf_weights = importlib.import_module("tensorflow").Variable(weights, trainable=False)
     lookup.idf_weights_const = lookup.idf_weights.value()
 
 

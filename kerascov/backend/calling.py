@@ -4,6 +4,8 @@ import contextlib
 import contextvars
 import importlib
 import itertools
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,17 +13,17 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 from keras import ops
-from keras.src import backend as keras_backend
-from keras.src.backend.common.name_scope import current_path
 
 from kerascov.backend.cache import own_pass
+from kerascov.backend.layers import internal
 from kerascov.backend.native import NAME, Tensor
 from kerascov.backend.patching import wrapped
 from kerascov.backend.predicting import as_fit, as_predict
 from kerascov.backend.tracing import current_scope
 
 # Every softmax and sigmoid of Keras, as an activation, a layer or an op, ends in this module.
-_NN = getattr(keras_backend, "ops", keras_backend).nn
+_NN = sys.modules.get(f"keras.src.backend.{NAME}.ops.nn") or sys.modules.get(f"keras.src.backend.{NAME}.nn")
+_current_path = internal("backend.common.name_scope", "current_path", "Finding the logits of a model")
 #: True during kerascov's own passes, which a counting layer must ignore.
 MEASURING = contextvars.ContextVar("measuring", default=False)
 _SEEDS = "seed_generator_state"
@@ -104,20 +106,26 @@ def output_activations_recorded() -> Iterator[list[OutputActivation]]:
         def activation(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             output = original(x, *args, **kwargs)
             if current_scope() == scope:
-                calls.append(OutputActivation(name, current_path().rpartition("/")[2], x, output))
+                calls.append(OutputActivation(name, _current_path().rpartition("/")[2], x, output))
             return output
 
         return activation
 
-    with wrapped(_NN, "softmax", partial(recording, "softmax")), wrapped(_NN, "sigmoid", partial(recording, "sigmoid")):
+    with _swapped({name: partial(recording, name) for name in ("softmax", "sigmoid")}):
         yield calls
 
 
-@contextlib.contextmanager
-def fast_kernels(exact: bool = False) -> Iterator[None]:
+def fast_kernels(exact: bool = False) -> contextlib.AbstractContextManager[None]:
     """Around the tracing of passes that need no gradient for the weights. If `exact`, outputs round as in Keras."""
-    kernels = importlib.import_module(f"kerascov.backend.kernels_{NAME}")
+    wanted = os.environ.get("KERASCOV_FAST_KERNELS") != "0"
+    return _swapped(importlib.import_module(f"kerascov.backend.kernels_{NAME}").swaps(exact) if wanted else {})
+
+
+@contextlib.contextmanager
+def _swapped(wraps: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """A function that Keras has moved is left alone. Logits then come from the output, and kernels are Keras's."""
     with contextlib.ExitStack() as stack:
-        for name, wrap in kernels.swaps(exact).items():
-            stack.enter_context(wrapped(_NN, name, wrap))
+        for name, wrap in wraps.items():
+            if hasattr(_NN, name):
+                stack.enter_context(wrapped(_NN, name, wrap))
         yield

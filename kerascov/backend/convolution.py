@@ -19,7 +19,8 @@ def with_shortcut(shortcut: Callable[..., Any], convolve: Callable[..., Any]) ->
         dilation_rate: Any = 1,
     ) -> Any:
         plain = (
-            len(kernel.shape) == 4
+            isinstance(kernel, keras.Variable)  # a computed one may depend on the input, and needs its gradient
+            and len(kernel.shape) == 4
             and (data_format or keras.config.image_data_format()) == "channels_last"
             and np.all(np.equal(dilation_rate, 1))
             and inputs.dtype == np.float32

@@ -1,13 +1,104 @@
-"""What Keras knows about a model's layers, but has no public name for."""
+"""What Keras knows about layers, models and callbacks, but has no public name for."""
 
+import importlib
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
+import keras
 
-def layers_of(model: Any) -> list[Any]:
+from kerascov.backend.patching import shadowed
+
+
+def internal(module: str, name: str, feature: str) -> Any:
+    """A function that Keras does not export. If an upgrade has moved it, only the feature that calls it fails."""
+    try:
+        return getattr(importlib.import_module(f"keras.src.{module}"), name)
+    except (ImportError, AttributeError):
+
+        def missing(*args: Any, **kwargs: Any) -> Any:
+            raise RuntimeError(
+                f"{feature} needs keras.src.{module}.{name}, which Keras {keras.__version__} lacks. Upgrade kerascov, "
+                "or install an earlier Keras."
+            )
+
+        return missing
+
+
+compute_output_spec = internal("backend", "compute_output_spec", "Live coverage of an unbuilt model")
+
+
+def layers_of(model: Any, include_self: bool = True) -> list[Any]:
     """The model itself and every layer inside it, at any depth."""
-    return model._flatten_layers()
+    return model._flatten_layers(include_self=include_self)
 
 
 def input_structure(model: Any, default: Any = None) -> Any:
     """A functional model's symbolic inputs, in the list or dictionary that it was built with."""
     return getattr(model, "_inputs_struct", default)
+
+
+def is_stock(layer: Any) -> bool:
+    """Whether its class is Keras's own, and not a subclass of one."""
+    return type(layer).__module__.startswith("keras.src.")
+
+
+def graph_of(layer: Any) -> Any:
+    """The graph of a model that does nothing but run it, or None."""
+    graph = layer._functional if isinstance(layer, keras.Sequential) else layer
+    return graph if isinstance(graph, keras.Function) and type(layer).call.__module__.startswith("keras.") else None
+
+
+def nodes_of(graph: Any) -> Iterator[Any]:
+    """A graph's calls of layers, each after those that it reads."""
+    for depth in sorted(graph._nodes_by_depth, reverse=True):
+        yield from graph._nodes_by_depth[depth]
+
+
+def readers_of(symbolic_input: Any) -> list[Any]:
+    """The layers that take a model's input directly."""
+    return [node.operation for node in symbolic_input._keras_history.operation._outbound_nodes]
+
+
+def attached_logits(output: Any) -> Any:
+    """The logits that Keras leaves on the output of its softmax or sigmoid, or None."""
+    return getattr(output, "_keras_logits", None)
+
+
+def seed_generators(model: Any) -> list[Any]:
+    return [generator for layer in layers_of(model) for generator in layer._seed_generators]
+
+
+def take_inputs_unconverted(layer: Any) -> None:
+    """Keras would otherwise turn the arguments of a call into tensors, which fails for strings."""
+    layer._convert_input_args, layer._allow_non_tensor_positional_args = False, True
+
+
+def pull_weights(model: Any) -> None:
+    """On JAX, bring back the weights that an interrupted `fit` left in its loop."""
+    getattr(model, "jax_state_sync", lambda: None)()
+
+
+def is_validating(options: dict[str, Any]) -> bool:
+    """Whether these further arguments of `evaluate` come from `fit`, which reuses the data of its first epoch."""
+    return bool(options.get("_use_cached_eval_dataset"))
+
+
+def train_function_around(model: Any, train_step: Any) -> Any:
+    """A new train function of a TensorFlow model, with another step, and not compiled by XLA."""
+    with shadowed(model, train_step=train_step, _jit_compile=False, train_function=None):
+        model.make_train_function(force=True)
+        return model.train_function
+
+
+def neighbours(callback: Any) -> tuple[list[Any], list[Any]]:
+    """During `on_train_begin`: the callbacks listed before this one, and those after it."""
+    # Keras does not tell a callback about its neighbours, but their list is what calls it.
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "on_train_begin" else None
+        if isinstance(caller, keras.callbacks.CallbackList) and callback in caller.callbacks:
+            position = caller.callbacks.index(callback)
+            return caller.callbacks[:position], caller.callbacks[position + 1 :]
+        frame = frame.f_back
+    return [], []

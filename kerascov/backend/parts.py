@@ -1,12 +1,13 @@
 """The classes behind a model's parts. An `.h5` file gives only their names, and Keras exports only some of them."""
 
+import contextlib
 import functools
+import importlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import keras
-import keras.src.legacy.layers  # RandomHeight and the like, which Keras 3 keeps without exporting them
 
 from kerascov.backend.layers import layers_of
 
@@ -22,6 +23,8 @@ def _descendants(base: Any) -> Iterator[type]:
 
 @functools.cache
 def _classes_under(*packages: str) -> dict[str, type]:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("keras.src.legacy.layers")  # RandomHeight and the like
     return {kind.__name__: kind for kind in _descendants(keras.Operation) if kind.__module__.startswith(packages)}
 
 

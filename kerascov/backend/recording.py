@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import keras
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
+from kerascov.backend.layers import internal
 from kerascov.backend.patching import wrapped
 from kerascov.backend.predicting import preprocessor_of
 from kerascov.backend.tracing import current_scope
+
+in_symbolic_scope = internal("backend.common.symbolic_scope", "in_symbolic_scope", "Reading neurons")
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from keras import ops, tree
 
 from kerascov import backend
+from kerascov.backend.layers import neighbours
 from kerascov.callbacks import averaging
 from kerascov.callbacks.periodic import Periodic
 from kerascov.callbacks.shielding import refuse_bad_data, repeatable
@@ -159,7 +160,7 @@ class Coverage(Periodic):
                 f"Coverage() without data reads the training step itself, which needs the TensorFlow backend, "
                 f"not {backend.NAME}. Use Coverage(data), for example Coverage(x_train[:2000])."
             )
-        if any(isinstance(other, Coverage) and other._data is None for other in self._neighbours()[0]):
+        if any(isinstance(other, Coverage) and other._data is None for other in neighbours(self)[0]):
             raise InputError("Only one Coverage() can run live. Give it all the criteria=[...].")
         from kerascov.callbacks.live import LiveStep
 

@@ -14,9 +14,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import tree
-from keras.src.backend import compute_output_spec
 
-from kerascov.backend.patching import shadowed
+from kerascov.backend.layers import compute_output_spec, train_function_around
 from kerascov.backend.recording import Call, recording
 from kerascov.core.errors import InputError
 from kerascov.coverage.state import CoverageState
@@ -138,9 +137,7 @@ class LiveStep:
             self._buffer.assign(tf.concat([self._buffer, tf.reshape(rows, [-1])], 0), read_value=False)
             return logs
 
-        with shadowed(model, train_step=train_step, _jit_compile=False, train_function=None):
-            model.make_train_function(force=True)
-            return model.train_function
+        return train_function_around(model, train_step)
 
     def _observe(self, step: Callable[[Any], Any], data: Any) -> tuple[Any, Any]:
         x = data[0] if isinstance(data, tuple | list) else data

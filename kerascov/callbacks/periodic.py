@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
+from kerascov.backend.layers import neighbours
 from kerascov.callbacks import averaging
 from kerascov.callbacks.shielding import Shield
 from kerascov.core.errors import warn, whole_number
@@ -54,7 +54,7 @@ class Periodic(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self._first_epoch, self._shield = True, Shield()
         keys = {self.prefix + name for name in self._names()}
-        before, after = self._neighbours()
+        before, after = neighbours(self)
         self._updates_before = None if averaging.swapped_by(before) else averaging.averaged_updates(self.model)
         for earlier in before:
             if isinstance(earlier, _LOG_READERS) or getattr(earlier, "monitor", None) in keys:
@@ -87,15 +87,3 @@ class Periodic(keras.callbacks.Callback):
         averaged = self._updates_before not in (None, averaging.averaged_updates(self.model))
         with averaging.averages_in(self.model) if averaged else contextlib.nullcontext():
             return self._measure()
-
-    def _neighbours(self) -> tuple[list[Any], list[Any]]:
-        """The callbacks listed before this one, and those after it."""
-        # Keras does not tell a callback about its neighbours, but their list is what calls it.
-        frame = inspect.currentframe()
-        while frame is not None:
-            caller = frame.f_locals.get("self") if frame.f_code.co_name == "on_train_begin" else None
-            if isinstance(caller, keras.callbacks.CallbackList) and self in caller.callbacks:
-                position = caller.callbacks.index(self)
-                return caller.callbacks[:position], caller.callbacks[position + 1 :]
-            frame = frame.f_back
-        return [], []

@@ -14,6 +14,7 @@ from kerascov.fuzzing.feedback import one_criterion
 from kerascov.fuzzing.mutation import MutationStrategy, Pick
 from kerascov.fuzzing.pictures import Pictures
 from kerascov.generative import AEG, DeepFeatureFilter
+from kerascov.generative.features import feature_reader
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import array_bounds
 
@@ -57,7 +58,9 @@ class CAGFuzz(Fuzzer):
                 "generator, call it from the mutator of a MutationFuzzer."
             )
         super().__init__(threat, space=aeg.space if threat is None else None)
-        if not np.allclose(array_bounds(self.space, aeg.image_shape), (aeg._low, aeg._high), atol=1e-5):
+        if not np.allclose(
+            array_bounds(self.space, aeg.image_shape), array_bounds(aeg.space, aeg.image_shape), atol=1e-5
+        ):
             raise InputError(f"The threat has {self.space}, but the AEG was built for {aeg.space}. Use one space.")
         self.aeg = aeg
         self.criterion = one_criterion(NC(0.1) if criterion is None else criterion, reference)
@@ -89,10 +92,11 @@ class _CAGFuzzStrategy(MutationStrategy):
             raise InputError(f"The AEG makes images of shape {aeg.image_shape}, but the seeds have {context.shape}.")
         super().__init__(context, fuzzer.criterion, fuzzer._reference, fuzzer.mutants)
         self._fuzzer, self.usual = fuzzer, 2 * fuzzer.mutants
-        self._features = fuzzer.filter._reader(context.x0[:2], context.space, None)
+        self._features = feature_reader(fuzzer.filter, context.x0[:2], context.space)
         self._there = backend.compile(lambda x, _: aeg.translate(x), aeg, key="translate")
         self._back = backend.compile(lambda x, _: aeg.translate_back(x), aeg, key="translate back")
-        self._spread = (fuzzer.noise * (aeg._high - aeg._low) / 2).reshape(context.shape)
+        low, high = np.array(array_bounds(aeg.space, aeg.image_shape), "float32")
+        self._spread = (fuzzer.noise * (high - low) / 2).reshape(context.shape)
         context.counts.update(generator=0, extractor=0)
 
     def root(self, seed: SeedState) -> Rows:

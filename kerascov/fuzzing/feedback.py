@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.core.errors import InputError
 from kerascov.coverage import NC, Criterion, Tracker
@@ -77,7 +78,7 @@ class CoverageFeedback:
 
     def incoming_weights(self) -> np.ndarray:
         """Each neuron's mean incoming weight; 0 in a layer without a kernel."""
-        parts, layers = [], {id(layer): layer for layer in self.probe.model._flatten_layers()}
+        parts, layers = [], {id(layer): layer for layer in backend.layers_of(self.probe.model)}
         for path, width in zip(self.layout.paths, self.layout.widths, strict=True):
             kernel = getattr(layers[self.probe.taps.taps[path].layer_id], "kernel", None)
             fits = kernel is not None and kernel.shape[-1] == width

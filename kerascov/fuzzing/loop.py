@@ -72,6 +72,8 @@ class Loop:
                 self._refill()
                 before = counts["tried"]
                 self._strategy.advance(self._active)
+                if counts["tried"] == before and not any(seed.done or not seed.left for seed in self._active):
+                    raise RuntimeError(f"{self._context.name} neither tried a candidate nor marked a seed as done.")
                 self._active = unfinished(self._strategy, self._active, self._settings["restart"])
                 advance(counts["tried"] - before)
             self._save(checkpoint)

@@ -132,7 +132,6 @@ class DeepFeatureFilter:
     def _reader(
         self, sample: np.ndarray, space: InputSpace, batch_size: int | None
     ) -> Callable[[np.ndarray], np.ndarray]:
-        """`features` with the set-up done once, for a fuzzer that calls it in every round."""
         prepared = conform(self.extractor, self._prepared(sample, space))
         read, size = self._layer_reader(prepared), data.check_batch_size(batch_size, prepared)
 
@@ -205,3 +204,10 @@ def _vgg19(weights: PathLike | None) -> keras.Model:
             "machine with internet access and pass DeepFeatureFilter(weights=path), or use a trained network "
             "of your own with DeepFeatureFilter(extractor=model)."
         ) from error
+
+
+def feature_reader(
+    filter: DeepFeatureFilter, sample: np.ndarray, space: InputSpace
+) -> Callable[[np.ndarray], np.ndarray]:
+    """`filter.features` with the set-up done once, for a fuzzer that calls it in every round."""
+    return filter._reader(sample, space, None)

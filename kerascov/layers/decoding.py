@@ -8,6 +8,7 @@ import numpy as np
 
 from kerascov import backend
 from kerascov.backend import Tensor
+from kerascov.backend.layers import take_inputs_unconverted
 from kerascov.core.errors import InputError, one_of, whole_number
 from kerascov.layers.adapting import Adapting
 from kerascov.threats.space import InputSpace, array_bounds, space_config
@@ -60,7 +61,7 @@ class DecodeImage(Adapting):
         self.antialias, self.invalid = bool(antialias), one_of("invalid", invalid, ("raise", "nan"))
         self.adapted = self.shape is not None and self.space is not None
         self.supports_jit, self.built = False, True
-        self._convert_input_args, self._allow_non_tensor_positional_args = False, True
+        take_inputs_unconverted(self)
 
     def adapt(self, x: Any) -> "DecodeImage":
         """Take the shape from training inputs, and their scaling if it is 0..1, 0..255 or -1..1."""

@@ -10,13 +10,16 @@ from keras import ops, tree
 
 from kerascov import backend
 from kerascov.backend import Tensor
+from kerascov.backend.layers import readers_of, take_inputs_unconverted
 from kerascov.backend.predicting import as_predict
 from kerascov.core.errors import InputError
+from kerascov.layers.decoding import usual_space
 from kerascov.layers.guard import HIGHEST_SCORE, Guard, verdict, verdict_spec
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import declared_inputs
 from kerascov.models.wrappers import Classifier
 from kerascov.probe.reader import Probe, View
+from kerascov.threats.space import InputSpace
 
 _FORMAT = 1
 
@@ -126,7 +129,7 @@ class Guarded(keras.Model):
             self._after_loading = _AfterLoading(self._reader)  # the model cannot run until its vocabularies are read
         else:
             self._reader.examine()
-        self._convert_input_args, self._allow_non_tensor_positional_args = False, True
+        take_inputs_unconverted(self)
         self.built = True
 
     def call(self, x: Any) -> dict[str, Any]:
@@ -194,6 +197,24 @@ class Guarded(keras.Model):
         return arrays
 
 
+def classifier_of(guarded: Guarded) -> Classifier:
+    return guarded._reader.spec
+
+
+def example_of(guarded: Guarded) -> Any:
+    """Made-up inputs of the forms that the guards were fitted on."""
+    return blank(guarded._reader.forms)
+
+
+def space_of(guarded: Guarded) -> InputSpace | None:
+    """The first input's: as stated, or else the usual one for pictures with the range that its guard saw."""
+    guard: Any = guarded._guards.get("input0")
+    if guard is None:
+        return None
+    low, high = guard._range.numpy()[:2]
+    return guard.space or (usual_space(low.min(), high.max()) if guard.data_format == "channels_last" else None)
+
+
 def served_type(dtype: Any) -> str:
     """TF Serving cannot send or take half precision."""
     name = keras.backend.standardize_dtype(dtype)
@@ -212,6 +233,5 @@ def vocabularies(model: Any, count: int) -> list[int]:
     """For each input that goes straight into an Embedding, its number of ids; else 0."""
     sizes = []
     for tensor in declared_inputs(model):
-        readers = [node.operation for node in tensor._keras_history.operation._outbound_nodes]
-        sizes.append(min((r.input_dim for r in readers if isinstance(r, keras.layers.Embedding)), default=0))
+        sizes.append(min((r.input_dim for r in readers_of(tensor) if isinstance(r, keras.layers.Embedding)), default=0))
     return sizes or [0] * count

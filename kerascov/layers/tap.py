@@ -1,5 +1,7 @@
 """Coverage counted inside a model, on whatever passes through it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -96,3 +98,23 @@ class CoverageTap(Adapting):
             "nbc": ops.mean(hit[:, 0] + hit[:, -1]) / 2,
             "snac": ops.mean(hit[:, -1]),
         }
+
+
+def read_taps(taps: list[CoverageTap], reset: Tensor) -> dict[str, Tensor]:
+    """Inside a TensorFlow graph: the taps' figures. Their counts start again if `reset` is true."""
+    figures = {f"{tap.name}_{name}": value for tap in taps for name, value in tap._figures().items()}
+    for tap in taps:
+        # Subtracting what was read keeps the rows that other requests count meanwhile.
+        tap._counts.assign_sub(tap._counts * ops.cast(reset, tap._counts.dtype))
+    return figures
+
+
+@contextlib.contextmanager
+def uncounted(model: Any) -> Iterator[None]:
+    """Leave the counts of the model's coverage taps as they were."""
+    taps = [(tap, tap.counts) for tap in backend.layers_of(model) if isinstance(tap, CoverageTap)]
+    try:
+        yield
+    finally:
+        for tap, counts in taps:
+            tap._counts.assign(counts)

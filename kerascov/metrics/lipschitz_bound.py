@@ -10,6 +10,7 @@ import numpy as np
 from keras import layers
 from scipy import special
 
+from kerascov.backend.layers import graph_of, is_stock, nodes_of
 from kerascov.backend.predicting import overridden, preprocessor_of
 from kerascov.core.errors import InputError, one_of, real_number, warn
 from kerascov.core.results import Result
@@ -69,7 +70,7 @@ def lipschitz(model: Any, norm: str = "linf", *, factors: Mapping[str, float] | 
             "bound would leave that out. Estimate robustness with kc.metrics.clever, or bound the layers alone as "
             "keras.Model(model.inputs, model.outputs)."
         )
-    graph = _graph_of(network)
+    graph = graph_of(network)
     if graph is None:
         raise InputError(
             f"{network.name!r} is a subclassed model, whose code cannot be read for a bound. Rebuild it with the "
@@ -89,12 +90,6 @@ def lipschitz(model: Any, norm: str = "linf", *, factors: Mapping[str, float] | 
         return Lipschitz(float(np.exp(log)), log, norm, walk.factors)
 
 
-def _graph_of(layer: Any) -> Any:
-    """The graph of a model that does nothing but run it."""
-    graph = layer._functional if isinstance(layer, keras.Sequential) else layer
-    return graph if isinstance(graph, keras.Function) and type(layer).call.__module__.startswith("keras.") else None
-
-
 def _log(value: float) -> float:
     return math.log(value) if value else -math.inf
 
@@ -107,19 +102,18 @@ class _Walk:
 
     def through(self, graph: Any, inputs: list[_Bound], prefix: str) -> list[_Bound]:
         bounds = {id(tensor): bound for tensor, bound in zip(graph.inputs, inputs, strict=True)}
-        for depth in sorted(graph._nodes_by_depth, reverse=True):
-            for node in graph._nodes_by_depth[depth]:
-                if node.operation is None or node.is_input or any(id(t) not in bounds for t in node.input_tensors):
-                    continue
-                path = prefix + node.operation.name
-                try:
-                    found = self._node(node, [bounds[id(tensor)] for tensor in node.input_tensors], path)
-                except rules.NoRule as reason:
-                    raise InputError(
-                        f"There is no Lipschitz bound for the layer {path!r} ({type(node.operation).__name__})"
-                        f"{': ' if reason.args else ''}{reason}. If you know one, pass factors={{{path!r}: ...}}."
-                    ) from None
-                bounds.update(zip(map(id, node.outputs), found, strict=True))
+        for node in nodes_of(graph):
+            if node.operation is None or node.is_input or any(id(t) not in bounds for t in node.input_tensors):
+                continue
+            path = prefix + node.operation.name
+            try:
+                found = self._node(node, [bounds[id(tensor)] for tensor in node.input_tensors], path)
+            except rules.NoRule as reason:
+                raise InputError(
+                    f"There is no Lipschitz bound for the layer {path!r} ({type(node.operation).__name__})"
+                    f"{': ' if reason.args else ''}{reason}. If you know one, pass factors={{{path!r}: ...}}."
+                ) from None
+            bounds.update(zip(map(id, node.outputs), found, strict=True))
         return [bounds[id(tensor)] for tensor in graph.outputs]
 
     def _node(self, node: Any, inputs: list[_Bound], path: str) -> list[_Bound]:
@@ -131,9 +125,9 @@ class _Walk:
             return [_Bound(float(special.logsumexp(logs)) + _log(self._given[name]))] * len(node.outputs)
         if node.arguments.kwargs.get("training") or any(argument is True for argument in node.arguments.args):
             raise rules.NoRule("it is called in training mode")
-        if (graph := _graph_of(layer)) is not None:
+        if (graph := graph_of(layer)) is not None:
             return self.through(graph, inputs, f"{path}/")
-        kind, stock = type(layer).__name__, type(layer).__module__.startswith("keras.src.")
+        kind, stock = type(layer).__name__, is_stock(layer)
         if stock and (kind in _SUMS or kind in _STACKS):
             mixes = all(bound.before_squash is not None or bound.mixes_probabilities for bound in inputs)
             return [_Bound(self._merge(kind, node, logs), None, mixes)]

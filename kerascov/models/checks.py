@@ -48,7 +48,7 @@ def keras_model(model: Any) -> Any:
 
 
 def check_stateless(model: Any) -> None:
-    for layer in model._flatten_layers():
+    for layer in backend.layers_of(model):
         if getattr(layer, "stateful", False):
             raise InputError(
                 f"Layer '{layer.name}' is stateful, so its values depend on earlier batches, and running it "
@@ -197,7 +197,7 @@ def as_tensors(x: Any) -> Any:
 
 def computes_in_16_bits(model: Any) -> bool:
     """Such a model's outputs round differently from one batch size to another."""
-    return any(layer.compute_dtype.endswith("16") for layer in model._flatten_layers())
+    return any(layer.compute_dtype.endswith("16") for layer in backend.layers_of(model))
 
 
 def check_same_outputs(model: Any, copy: Any, sample: Any) -> None:

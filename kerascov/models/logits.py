@@ -8,6 +8,7 @@ import numpy as np
 from keras import ops
 
 from kerascov.backend import OutputActivation, Tensor
+from kerascov.backend.layers import attached_logits
 from kerascov.backend.recording import Call
 from kerascov.core import losses, rows
 from kerascov.core.errors import First, InputError, row_number
@@ -52,7 +53,7 @@ class LogitSource:
         if self.source == "output":
             return _two_sided(_table(output, output)), True
         if self.source == "attached":
-            return _two_sided(_table(output._keras_logits, output)), True
+            return _two_sided(_table(attached_logits(output), output)), True
         own = [activation for activation in applied if activation.layer == self.layer]
         if self.source == "logarithm" or len(own) < -self.position:
             return _logarithm(output), True
@@ -114,7 +115,7 @@ def find(
             warning = "The model ends in several sigmoids; the largest is taken as its one predicted class."
             position = -sum(later.layer == layer for later in applied[index:])
             return LogitSource("activation", layer, position, warning if name == "sigmoid" and units > 1 else "")
-    if getattr(output, "_keras_logits", None) is not None:
+    if attached_logits(output) is not None:
         return LogitSource("attached")
     in_range = bool(((values >= 0) & (values <= 1)).all())
     if from_logits is None:

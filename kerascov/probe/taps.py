@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from kerascov import backend
 from kerascov.backend.recording import Call, all_layers, keras_names, numbered
 from kerascov.core.errors import InputError, one_of, warn
 from kerascov.probe.neurons import Layout
@@ -201,7 +202,7 @@ def _presets(call: Call, readable: set[Call]) -> frozenset[str]:
 
 
 def _own_weights(layer: Any) -> list[Any]:
-    below = {id(w) for child in layer._flatten_layers(include_self=False) for w in child.weights}
+    below = {id(w) for child in backend.layers_of(layer, include_self=False) for w in child.weights}
     return [weight for weight in layer.weights if id(weight) not in below]
 
 

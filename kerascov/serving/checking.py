@@ -12,10 +12,11 @@ from keras import tree
 from kerascov.core.errors import InputError, real_number, whole_number
 from kerascov.core.results import Result
 from kerascov.layers.guarded import Guarded
+from kerascov.layers.tap import uncounted
 from kerascov.models import data
 from kerascov.models.checks import as_tensors, computes_in_16_bits, explained, keras_model, shape_fits
 from kerascov.serving.folder import Folder
-from kerascov.serving.forms import Form, named_inputs, named_outputs, uncounted
+from kerascov.serving.forms import Form, named_inputs, named_outputs
 from kerascov.serving.rest import Server
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2

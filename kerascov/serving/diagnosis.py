@@ -10,7 +10,7 @@ import numpy as np
 
 from kerascov.core.errors import InputError, real_number, whole_number
 from kerascov.core.results import Result
-from kerascov.layers.guarded import Guarded
+from kerascov.layers.guarded import Guarded, classifier_of
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, keras_model
@@ -239,7 +239,7 @@ def _finite(ours: np.ndarray, theirs: np.ndarray, paired: bool, notes: list[str]
 def _changed(model: Any, sent: np.ndarray, fixed: np.ndarray, batch_size: int | None) -> float | None:
     if model is None:
         return None
-    model = model._reader.spec if isinstance(model, Guarded) else model
+    model = classifier_of(model) if isinstance(model, Guarded) else model
     sent, fixed = (conform(keras_model(model), x) for x in (sent, fixed))
     bound = BoundModel(model, fixed, perturbed=False, classes_for="The share of changed predictions")
     return float(np.mean(bound.predict(sent, batch_size) != bound.predict(fixed, batch_size)))

@@ -21,8 +21,7 @@ from kerascov.core.storage import PathLike
 from kerascov.io import load_model
 from kerascov.layers import DecodeImage
 from kerascov.layers.adapting import Adapting
-from kerascov.layers.decoding import usual_space
-from kerascov.layers.guarded import Guarded, blank, describe
+from kerascov.layers.guarded import Guarded, blank, describe, example_of, space_of
 from kerascov.models import data
 from kerascov.models.checks import conform, explained, keras_model, shape_fits
 from kerascov.serving import warm_up
@@ -52,7 +51,7 @@ def export(model: Any, path: PathLike, *, sample: Any = None, decoder: DecodeIma
         raise InputError(f"{base} is a file or a SavedModel itself. Name the folder that holds the numbered versions.")
     if not isinstance(decoder, DecodeImage | None):
         raise InputError(f"decoder must be a kc.layers.DecodeImage; got {decoder!r}.")
-    for layer in [*model._flatten_layers(), decoder]:
+    for layer in [*backend.layers_of(model), decoder]:
         if isinstance(layer, Adapting):
             layer.check_adapted()
     plain = model.model if isinstance(model, Guarded) else model
@@ -88,11 +87,9 @@ def _fitting(decoder: DecodeImage, inputs: Inputs) -> DecodeImage:
 
 
 def _default_decoder(model: Any, inputs: Inputs) -> DecodeImage | None:
-    if not isinstance(model, Guarded) or len(inputs.forms) > 1 or "input0" not in model._guards:
+    if not isinstance(model, Guarded) or len(inputs.forms) > 1:
         return None
-    guard, shape = model._guards["input0"], tree.flatten(blank(model._reader.forms))[0].shape[1:]
-    low, high = guard._range.numpy()[:2]
-    space = guard.space or (usual_space(low.min(), high.max()) if guard.data_format == "channels_last" else None)
+    space, shape = space_of(model), tree.flatten(example_of(model))[0].shape[1:]
     try:
         return DecodeImage(shape, space=space) if space and len(shape) == 3 else None
     except InputError:  # not pictures

@@ -1,15 +1,12 @@
 """The names, shapes and types under which a model is served."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from keras import tree
 
 from kerascov.core.errors import InputError
-from kerascov.layers import CoverageTap
-from kerascov.layers.guarded import Guarded, blank, served_type
+from kerascov.layers.guarded import Guarded, blank, example_of, served_type
 from kerascov.models.checks import declared_inputs, declared_structure, input_names
 
 BYTES_INPUT = "image_bytes"
@@ -37,7 +34,7 @@ class Inputs(NamedTuple):
 def inputs_of(model: Any, sample: Any = None) -> Inputs:
     """Named as `model.export` names them."""
     if isinstance(model, Guarded):
-        return inputs_of(model.model, blank(model._reader.forms))
+        return inputs_of(model.model, example_of(model))
     if declared := declared_inputs(model):
         structure = tree.map_structure(lambda _: 0, declared_structure(model))
         return Inputs(structure, {t.name: Form(served_type(t.dtype), (None, *t.shape[1:])) for t in declared})
@@ -71,14 +68,3 @@ def named_outputs(outputs: Any, guarded: bool) -> dict[str, Any]:
     if isinstance(outputs, dict):
         return dict(outputs)
     return {f"output_{position}": output for position, output in enumerate(tree.flatten(outputs))}
-
-
-@contextlib.contextmanager
-def uncounted(model: Any) -> Iterator[None]:
-    """Leave the counts of the model's coverage taps as they were."""
-    taps = [(tap, tap.counts) for tap in model._flatten_layers() if isinstance(tap, CoverageTap)]
-    try:
-        yield
-    finally:
-        for tap, counts in taps:
-            tap._counts.assign(counts)

@@ -8,7 +8,8 @@ from keras import tree
 from kerascov import backend
 from kerascov.core.errors import InputError, whole_number
 from kerascov.layers import ActivationGuard, ConfidenceGuard, InputGuard
-from kerascov.layers.guard import Guard, calibrate, check_enough, check_rate, halves
+from kerascov.layers.fitting import fit_guards
+from kerascov.layers.guard import Guard, check_enough, check_rate, halves
 from kerascov.layers.guarded import Guarded, describe, vocabularies
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
@@ -63,24 +64,17 @@ def guard(
         for i, (array, ids) in enumerate(zip(arrays, vocabularies(bound.model, len(arrays)), strict=True))
         if array.dtype.kind in "fu" and not ids
     }
-    activations = guards["activations"] = ActivationGuard(rate, classes=bound.classes)
+    guards["activations"] = ActivationGuard(rate, classes=bound.classes)
     guards["confidence"] = ConfidenceGuard(rate, from_logits=True)
     head = {name: getattr(spec, name) for name in ("output", "threshold", "from_logits")}
     guarded = Guarded(bound.model, dict(guards), forms=describe(fitting), head=head, paths=layers)
 
-    fitted, unseen = (_seen_by_guards(guarded, rows, batch_size) for rows in (fitting, held_out))
-    activations._fit(fitted["activations"], bound.objective.decision(fitted["confidence"]).argmax(axis=1))
-    for name, layer in guards.items():
-        if isinstance(layer, InputGuard):
-            for part in (fitted, unseen):
-                layer._check_bounds(part[name])
-            layer._fit(fitted[name].astype(np.float32, copy=False))
-    calibrate(list(guards.values()), [unseen[name] for name in guards], rate)
+    fit_guards(guarded, fitting, held_out, rate, batch_size)
     return guarded
 
 
 def _format(bound: BoundModel, array: np.ndarray, space: InputSpace | None) -> str:
-    formats = (getattr(layer, "data_format", None) for layer in bound.model._flatten_layers())
+    formats = (getattr(layer, "data_format", None) for layer in backend.layers_of(bound.model))
     first = next(filter(None, formats), None) == "channels_first" or (space and space.data_format == "channels_first")
     return "channels_first" if first and array.ndim > 2 else "channels_last"
 
@@ -96,17 +90,3 @@ def _sample(model: Any, x: Any, seed: int) -> Any:
     # Keras adds or drops a last axis of size 1; the guards must see one form only.
     arrays = [a.reshape((*a.shape, 1)[: len(tensor.shape)]) for a, tensor in zip(arrays, declared, strict=True)]
     return tree.pack_sequence_as(structure, arrays)
-
-
-def _seen_by_guards(guarded: Guarded, x: Any, batch_size: int | None) -> dict[str, np.ndarray]:
-    reader, size = guarded._reader, data.check_batch_size(batch_size, x)
-
-    def read(rows: Any, _: Any) -> Any:
-        (_, logits), reading = reader.probe.watch(lambda: reader.bound.forward(rows), [reader.view])
-        return {"activations": reading["values0"], "confidence": logits}
-
-    run = backend.compile(read, guarded.model, key=("guard", reader.probe.key, reader.view))
-    seen = data.concatenate([run(data.take(x, slice(at, at + size))) for at in range(0, data.count(x), size)])
-    if not all(np.isfinite(part).all() for part in seen.values()):
-        raise InputError("The model gives NaN or infinity on this data. Check its weights and the data's scale.")
-    return seen | {f"input{i}": array for i, array in enumerate(tree.flatten(x))}

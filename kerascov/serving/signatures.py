@@ -8,9 +8,11 @@ import keras
 import tensorflow as tf
 from keras import ops, tree
 
+from kerascov import backend
 from kerascov.backend.predicting import as_fit
 from kerascov.layers import REASONS, CoverageTap, DecodeImage
 from kerascov.layers.guarded import Guarded, served_type
+from kerascov.layers.tap import read_taps
 from kerascov.serving.forms import BYTES_INPUT, Inputs, named_outputs
 
 
@@ -43,8 +45,8 @@ def save(model: Any, inputs: Inputs, decoder: DecodeImage | None, folder: Path) 
         if decoder is not None:
             decode_or_nan = decoded("nan")
             add("guarded_bytes", lambda data: guarded(decode_or_nan(data)), files)
-    if taps := [layer for layer in model._flatten_layers() if isinstance(layer, CoverageTap)]:
-        add("coverage", lambda reset: _counted(taps, reset), tf.TensorSpec((), tf.bool, "reset"))
+    if taps := [layer for layer in backend.layers_of(model) if isinstance(layer, CoverageTap)]:
+        add("coverage", lambda reset: read_taps(taps, reset), tf.TensorSpec((), tf.bool, "reset"))
     archive.write_out(str(folder), verbose=False)
 
 
@@ -54,11 +56,3 @@ def _all_accepted(outputs: dict[str, Any]) -> dict[str, Any]:
     check = tf.debugging.Assert(tf.reduce_all(outputs["accepted"]), ["The guard rejected row", row, reason])
     with tf.control_dependencies([check]):
         return {name: tf.identity(output) for name, output in outputs.items()}
-
-
-def _counted(taps: list[CoverageTap], reset: Any) -> dict[str, Any]:
-    figures = {f"{tap.name}_{name}": value for tap in taps for name, value in tap._figures().items()}
-    for tap in taps:
-        # Subtracting what was read keeps the rows that other requests count meanwhile.
-        tap._counts.assign_sub(tap._counts * tf.cast(reset, tap._counts.dtype))
-    return figures

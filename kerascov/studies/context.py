@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from kerascov.backend.layers import seed_generators
 from kerascov.coverage import Criterion
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, keras_model
@@ -101,9 +102,8 @@ class StudyContext:
 
 def reseed(model: Any, rng: np.random.Generator) -> None:
     """Dropout must not depend on the units that ran before."""
-    for layer in keras_model(model)._flatten_layers():
-        for generator in layer._seed_generators:
-            generator.state.assign(np.array([rng.integers(2**31), 0], generator.state.dtype))
+    for generator in seed_generators(keras_model(model)):
+        generator.state.assign(np.array([rng.integers(2**31), 0], generator.state.dtype))
 
 
 @contextlib.contextmanager

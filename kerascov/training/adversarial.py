@@ -11,6 +11,7 @@ from keras import ops
 
 from kerascov import backend
 from kerascov.backend import Tensor
+from kerascov.backend.layers import is_validating, pull_weights
 from kerascov.backend.predicting import as_fit, overridden
 from kerascov.core import losses, random
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
@@ -97,7 +98,7 @@ class AdversarialTraining(Trainer, keras.Model):
         self.built = True
 
     def compile(self, optimizer: Any = None, loss: Any = None, **options: Any) -> None:
-        half = any(layer.dtype_policy.name == "mixed_float16" for layer in self.model._flatten_layers())
+        half = any(layer.dtype_policy.name == "mixed_float16" for layer in backend.layers_of(self.model))
         with backend.native.scope_of(self.model):
             optimizer = keras.optimizers.Adam(self._schedule) if optimizer is None else keras.optimizers.get(optimizer)
             if half and options.get("auto_scale_loss", True) and not hasattr(optimizer, "inner_optimizer"):
@@ -156,11 +157,11 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def _forget(self) -> None:
         if self._perturbations is not None:
-            getattr(self, "jax_state_sync", lambda: None)()  # after an interrupt, the weights are still in the loop
+            pull_weights(self)
             self._perturbations = self.train_function = self.test_function = None
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("_use_cached_eval_dataset"):
+        if not is_validating(kwargs):
             x = self._prepared(x, y)
         return super().evaluate(x, y, *args, **kwargs)
 

@@ -11,7 +11,7 @@ import kerascov as kc
 from kerascov import backend, fuzzing
 from kerascov.fuzzing import context, loop, store
 
-METHODS = [name for name in fuzzing.__all__ if name not in ("Findings", "Fuzzer")]
+METHODS = [name for name in fuzzing.__all__ if fuzzing.Fuzzer in getattr(fuzzing, name).__mro__[1:]]
 QUIET = {"verbose": False}
 POINT = np.array([[0.6, 0.4]], "float32")
 

@@ -1,0 +1,50 @@
+"""The promises of a coverage criterion."""
+
+import copy
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from kerascov.core.errors import InputError
+from kerascov.coverage import Criterion, Tracker
+from kerascov.coverage.tracking import Tracking
+from kerascov.models import data
+from kerascov.testing.promises import alike, expect
+
+
+def check_criterion(criterion: Criterion, model: Any, x: Any, reference: Any = None) -> None:
+    """Check that a criterion's result survives saving and, if it is `order_free`, batching, order and merging.
+
+    Args:
+        reference: What to `adapt` to, if the criterion needs it. By default, the first half of x.
+    """
+    x = data.whole(model, x).x
+    if (half := data.count(x) // 2) < 2:
+        raise InputError("The check splits the inputs, so it needs four or more.")
+    first, second = data.take(x, slice(half)), data.take(x, slice(half, None))
+
+    def tracker() -> Tracker:
+        new = Tracker(model, [criterion])
+        return new.adapt(first if reference is None else reference) if criterion.needs_reference else new
+
+    def result(tracker: Tracker) -> float:
+        return tracker.result()[criterion.name]
+
+    part = tracker().update(first)
+    state: Any = Tracking(part).state
+    held = dict(state.states)
+    before = copy.deepcopy(held)
+    with tempfile.TemporaryDirectory() as folder:
+        part.save(Path(folder) / "suite.npz")
+        loaded = Tracker(model, [criterion]).load(Path(folder) / "suite.npz")
+    part.gain(second)
+    both = result(part.update(second))
+    expect(criterion, alike(held, before), "changes its state in place. Return a new one from `update`.")
+    expect(criterion, alike(result(loaded.update(second)), both), "gives another result after saving and loading.")
+    if criterion.order_free:
+        singly = tracker()
+        for row in reversed(range(data.count(x))):
+            singly.update(data.take(x, [row]))
+        expect(criterion, alike(result(singly), both), "depends on order or batching. If so, set order_free = False.")
+        merged = tracker().update(first).merge(tracker().update(second))
+        expect(criterion, alike(result(merged), both), "gives another result when two suites are merged.")

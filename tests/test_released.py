@@ -1,0 +1,75 @@
+"""A program written against a release keeps working: the public signatures and the flags are compared with its own."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import griffe
+import pytest
+
+RELEASES = ["0290a7d"]
+ROOT = Path(__file__).parent.parent
+# Results that users get, but whose classes no package exports.
+RESULTS = ["Evaluation", "RobustnessCurve", "Hardened", "Round", "Cost", "Check", "Stage"]
+FLAGS = """
+import json, typer
+from kerascov.cli import app
+def flags(command, path):
+    own = [f"{path} {name}" for one in command.params for name in (*one.opts, *one.secondary_opts) if name[0] == "-"]
+    return [path, *own, *(f for name, sub in getattr(command, "commands", {}).items() for f in flags(sub, f"{path} {name}"))]
+print(json.dumps(flags(typer.main.get_command(app), "kerascov")))
+"""
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def released(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    command = ["git", "archive", "--output", folder / "all.tar", request.param, "kerascov"]
+    if not shutil.which("git") or subprocess.run(command, cwd=ROOT, capture_output=True).returncode:
+        pytest.skip("needs the git history")
+    shutil.unpack_archive(folder / "all.tar", folder)
+    return folder
+
+
+def public(folder):
+    """A module of all the public objects, wherever they are defined."""
+    package, flat = griffe.load("kerascov", search_paths=[folder], allow_inspection=False), griffe.Module("public")
+    found = {}
+    for name in map(str, package.exports):
+        member = package[name]
+        found |= (
+            {f"{name}_{inner}": member[str(inner)] for inner in member.exports} if member.is_module else {name: member}
+        )
+    modules = [package]
+    for module in modules:
+        modules += [one for one in module.members.values() if not one.is_alias and one.is_module]
+        found |= {name: one for name, one in module.members.items() if name in RESULTS and not one.is_alias}
+    flat.members, flat.exports = found, list(found)
+    return flat
+
+
+def breaks(old, new):
+    # griffe reads `self.x = y` as a constant, so these kinds tell only that code was rewritten.
+    rewritten = griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE, griffe.BreakageKind.CLASS_REMOVED_BASE
+    found = griffe.find_breaking_changes(public(old), public(new))
+    return [f"{one.obj.path}: {one.kind.value} {one.old_value}" for one in found if one.kind not in rewritten]
+
+
+def test_no_public_signature_breaks(released):
+    assert breaks(released, ROOT) == []
+
+
+def test_a_renamed_argument_would_be_seen(released, tmp_path):
+    shutil.copytree(released / "kerascov", tmp_path / "kerascov")
+    file = tmp_path / "kerascov" / "attacks" / "pgd.py"
+    file.write_text(file.read_text(encoding="utf-8").replace("random_start", "noisy"), encoding="utf-8")
+    assert any("random_start" in line for line in breaks(released, tmp_path))
+
+
+def test_no_command_or_flag_is_gone(released):
+    then, now = (
+        set(json.loads(subprocess.check_output([sys.executable, "-c", FLAGS], cwd=at))) for at in (released, ROOT)
+    )
+    assert "kerascov audit --eps" in then and then - now == set()
