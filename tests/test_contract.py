@@ -1,5 +1,6 @@
 """What every entry point promises, over the whole gallery. A new entry point joins `ENTRY_POINTS`."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -158,6 +159,8 @@ def test_harden_works_on_a_copy_of_any_model(build):
     assert snapshot(case.model) == before
     assert type(done.model) is type(case.model)
     assert [w.trainable for w in done.model.weights] == [w.trainable for w in case.model.weights]
-    assert done.robust_accuracy >= done.history[0].robust_accuracy
+    judged = done.model if case.judged is case.model else dataclasses.replace(case.judged, model=done.model)
+    assert done.robust_accuracy == kc.evaluate(judged, *both, THREAT, [PGD]).robust_accuracy
+    assert done.history[1].cost.backward > done.history[0].cost.backward
     assert done.overlap == gallery.N
     assert any("other outputs" in doubt for doubt in done.warnings) == (build is gallery.inputs_and_heads)

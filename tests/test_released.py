@@ -18,7 +18,8 @@ import json, typer
 from kerascov.cli import app
 def flags(command, path):
     own = [f"{path} {name}" for one in command.params for name in (*one.opts, *one.secondary_opts) if name[0] == "-"]
-    return [path, *own, *(f for name, sub in getattr(command, "commands", {}).items() for f in flags(sub, f"{path} {name}"))]
+    inner = getattr(command, "commands", {})
+    return [path, *own, *(flag for name in inner for flag in flags(inner[name], f"{path} {name}"))]
 print(json.dumps(flags(typer.main.get_command(app), "kerascov")))
 """
 
@@ -35,7 +36,8 @@ def released(request, tmp_path_factory):
 
 def public(folder):
     """A module of all the public objects, wherever they are defined."""
-    package, flat = griffe.load("kerascov", search_paths=[folder], allow_inspection=False), griffe.Module("public")
+    package = griffe.load("kerascov", search_paths=[folder], try_relative_path=False, allow_inspection=False)
+    flat = griffe.Module("public")
     found = {}
     for name in map(str, package.exports):
         member = package[name]

@@ -4,6 +4,7 @@ import types
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from keras import layers, ops
 
@@ -301,3 +302,77 @@ def test_a_regression_is_sent_only_where_a_task_is_taken(run):
         with pytest.raises(kc.InputError, match=r"needs classes.*kc\.evaluate"):
             run(model)
     assert kc.evaluate(case.judged, X, None, THREAT, FGSM).clean_accuracy == 1
+
+
+class Sign:
+    value = 1.0
+
+
+def stated_by_a_class():
+    settings = type("Settings", (Sign,), {})
+    return settings, lambda layer: layer.held.value, lambda layer: setattr(settings, "value", -1.0)
+
+
+def stated_by_a_table():
+    series = pd.Series([1.0])
+    return series, lambda layer: layer.held.values.astype("float32"), lambda layer: series.update(-series)
+
+
+def read_by_getattr():
+    return None, lambda layer: getattr(layer, "_sign", 1.0), lambda layer: setattr(layer, "_sign", -1.0)
+
+
+@pytest.mark.parametrize("setting", [stated_by_a_class, stated_by_a_table, read_by_getattr])
+def test_a_change_outside_the_layers_own_attributes_is_seen(setting):
+    held, read, flip = setting()
+    layer = type("Own", (keras.Layer,), {"call": lambda self, x: 0.5 + (x - 0.5) * read(self)})()
+    layer.held = held
+    model = linear(layer)
+    assert_scored_as(model, model)
+    flip(layer)
+    assert_scored_as(model, model)
+
+
+TOLERANCE = 100.0
+
+
+def test_a_global_that_a_task_reads_may_change(monkeypatch):
+    model = keras.Sequential([keras.Input((5,)), layers.Dense(1, kernel_initializer="ones")])
+    task = kc.Task(model, loss=lambda y, p: (p - y)[:, 0], failure=lambda y, p: ops.abs(p - y)[:, 0] > TOLERANCE)
+    assert kc.evaluate(task, X, None, THREAT, FGSM).robust_accuracy == 1
+    monkeypatch.setitem(globals(), "TOLERANCE", 0.01)
+    assert kc.evaluate(task, X, None, THREAT, FGSM).robust_accuracy == 0
+
+
+def test_a_predict_step_that_decides_otherwise_is_refused():
+    class Weighted(keras.Sequential):
+        def predict_step(self, *state_and_x):
+            found = super().predict_step(*state_and_x)
+            weighted = ops.argmax((found if ON_TENSORFLOW else found[0]) * np.float32([1, 1, 1.5]), axis=1)
+            return weighted if ON_TENSORFLOW else (weighted, found[1])
+
+    model = linear(kind=Weighted)
+    agreeing_first = np.argsort(model.predict(X, verbose=0) != np.argmax(model(X), axis=1), kind="stable")
+    with pytest.raises(kc.InputError, match="predict"):
+        kc.evaluate(model, X[agreeing_first], None, THREAT, FGSM)
+
+
+def test_a_random_model_with_a_predict_of_its_own_warns():
+    class Averaged(keras.Sequential):
+        def call(self, x, training=False):
+            return super().call(x, training=True)
+
+        def predict(self, x, **_):
+            return np.mean([self(x) for _ in range(20)], axis=0)
+
+    result = kc.evaluate(linear(layers.Dropout(0.3), kind=Averaged), X[:8], None, THREAT, FGSM)
+    assert any("predict" in warning for warning in result.warnings)
+
+
+def test_hardening_leaves_the_callers_weights_usable():
+    model = linear()
+    y = model.predict(X, verbose=0).argmax(axis=1)
+    kc.harden(model, (X[:40], y[:40]), (X[40:], y[40:]), THREAT, rounds=1, updates=2, attacks=FGSM, verbose=False)
+    np.testing.assert_array_equal(
+        model.get_weights()[0], KERNEL
+    )  # JAX frees the buffers that a training step was given

@@ -327,3 +327,33 @@ def test_an_audit_takes_columns_of_strings_beside_the_perturbed_one():
     x = {"job": np.array(["a", "b"] * 20), "age": age}
     report = kc.audit(kc.Classifier(model, inputs="age"), x, age > 0.5, SMALL, plan=BRIEF, time_limit=None)
     assert report.robust_accuracy == np.mean(np.abs(age - 0.5) > 0.05)
+
+
+def test_padding_that_the_model_finds_by_itself_may_have_any_value_and_a_mask_overrides_it():
+    def pool(x):
+        real = ops.cast(ops.any(ops.not_equal(x, -1), axis=2, keepdims=True), "float32")
+        return ops.sum(x * real, axis=1) / ops.sum(real, axis=1)
+
+    model, x = sequence_model(pool), padded(-1)
+    with pytest.warns(kc.KerascovWarning, match="Steps of -1 .* taken for padding"):
+        assert_padding_kept(kc.attacks.FGSM(kc.Threat(0.05, bounds=(-1, 1)))(model, x, CLASSES).x, x, REAL)
+    everywhere = kc.attacks.RandomDraws(kc.Threat(0.05, bounds=(-1, 1), mask=True), 5)(model, x, CLASSES)
+    assert (everywhere.x[~REAL] != -1).any()
+
+
+def test_blank_rows_at_both_ends_of_an_image_are_no_padding():
+    x = np.pad(VALUES, ((0, 0), (1, 1), (0, 0)))
+    model = keras.Sequential([keras.Input((8, 2)), layers.UnitNormalization(), layers.Flatten(), layers.Dense(3)])
+    assert kc.attacks.RandomDraws(SMALL, 5)(model, x).x[:, [0, -1]].any()
+
+
+def test_a_random_model_is_not_fuzzed_on_seeds_that_it_mostly_gets_wrong():
+    x = keras.Input((2,))
+    model = keras.Model(x, mean_above_half(layers.GaussianNoise(0.1)(x, training=True)))
+    found = kc.fuzzing.RandomNoise(kc.Threat(1e-6))(model, 0.4 + VALUES[:, 0] / 100, [1] * 24, verbose=False)
+    assert (found.seeds["misclassified"], len(found)) == (24, 0)
+
+
+def test_a_budget_near_the_rounding_of_float32_can_be_audited(toy):
+    report = kc.audit(toy, VALUES[:, 0], None, kc.Threat(1e-6), plan={"effort": 0, "checks": 0, "curve": 0, "fuzz": 0})
+    assert report.robust_accuracy == 1 and report.to_dict()["fol"]

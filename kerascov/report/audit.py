@@ -30,6 +30,7 @@ from kerascov.threats.base import QUICK, STANDARD, ContinuousThreat, ThreatModel
 from kerascov.threats.lp import Threat, for_inputs
 
 _CURVE = (0, 0.125, 0.25, 0.5, 1, 2)
+_SPARE_CURVE = 10  # inputs
 _CANDIDATES_PER_SEED = 20
 _STRONGER = 100  # the salt of the attacks after the quick ones
 
@@ -88,6 +89,7 @@ def audit(
         flatness = stages.flatness()
         cases = stages.fuzz()
         stages.attack_survivors()
+        curve = curve or stages.curve_in_spare_time()
         verdict, predicted, broken, described = stages.conclude()
 
     record = {
@@ -106,7 +108,7 @@ def audit(
         "priority": sections.priority(names, labels, clean),
         "near_chance": suspicion,
         "warnings": list(dict.fromkeys([*verdict.warnings, *doubts])),
-        "notes": clean.notes + stages.notes,
+        "notes": [*clean.notes, *stages.notes.values()],
         "stop_reason": run.stop_reason,
         "cost": dataclasses.asdict(run.cost),
     }
@@ -122,7 +124,7 @@ class _Stages:
     def __init__(self, evaluator: Evaluator, schedule: Schedule, sample: data.Batch, batch_size: int) -> None:
         self._evaluator, self._schedule, self._sample, self._size = evaluator, schedule, sample, batch_size
         self._bound, self._threat, self._run = evaluator.bound, evaluator.threat, evaluator.run
-        self.notes: list[str] = []
+        self.notes: dict[str, str] = {}  # why a part was left out
 
     def attack_quickly(self) -> None:
         """The first verdict. One batch shows the model's speed, and that decides how many more are attacked."""
@@ -136,6 +138,7 @@ class _Stages:
             run.gradient_seconds = spent.seconds / (FORWARD * spent.forward)
         passes = schedule.seconds(FORWARD * spent.forward + (1 - FORWARD) * spent.backward)
         schedule.compiling = max(spent.seconds - passes, 0) / 2  # a forward graph and the first look take the rest
+        self._seconds_per_input = passes / first
         gradients, queries = most_passes(self._threat, QUICK, self.state.batch)
         self._quick = 1.1 * gradients + FORWARD * queries
         # A fragile model costs far less than the worst case, which still bounds the usual sizes.
@@ -168,13 +171,31 @@ class _Stages:
         return clean, rows.y, data_checks.explain(self._bound, rows, clean.predicted, self._threat.space, self._run)
 
     def curve(self) -> RobustnessCurve | None:
-        threat: Any = self._threat
-        if not (count := self._size_of("curve", 1.5 * self._quick, len(self.state.batch), isinstance(threat, Threat))):
+        applies = isinstance(self._threat, Threat)
+        count = self._size_of("curve", 1.5 * self._quick, len(self.state.batch), applies)
+        return self._curve(count, self._run.left) if count else None
+
+    def curve_in_spare_time(self) -> RobustnessCurve | None:
+        """Its share allows for the worst case. A fragile model costs far less, and leaves the time to find out."""
+        run, count = self._run, min(len(self.state.batch), _SPARE_CURVE)
+        if "curve" not in self.notes or self._schedule.is_fixed("curve") or run.stopped():
             return None
+        # Smaller budgets take more steps than the threat's own did.
+        needed, spare = 2 * len(_CURVE[1:]) * count * self._seconds_per_input, self._schedule.spare()
+        curve = self._curve(count, spare) if needed <= spare else None
+        if curve is None or curve.stop_reason:
+            return None
+        self._schedule.chosen["curve"] = count
+        del self.notes["curve"]
+        return curve
+
+    def _curve(self, count: int, time_limit: float | None) -> RobustnessCurve | None:
+        threat: Any = self._threat
         self._run.say(f"Attacking {count:,} inputs at other budgets")
-        curve = curve_of([self.state.batch.take(slice(count))], threat, np.multiply(_CURVE, threat.budget), "quick")
+        batch = self.state.batch.take(slice(count), run=RunContext(time_limit, self._run.seed))
+        curve = self._run.absorb(curve_of([batch], threat, np.multiply(_CURVE, threat.budget), "quick"))
         if np.isnan(curve.robust_accuracy).any():
-            self.notes.append("The curve was left out, since at some budget no input was decided.")
+            self.notes["curve"] = "The curve was left out, since at some budget no input was decided."
             return None
         return curve
 
@@ -207,7 +228,7 @@ class _Stages:
             )
         except InputError as error:  # such as a model without a second derivative
             self._schedule.chosen["fuzz"] = 0
-            self.notes.append(f"The fuzzer was left out: {error}")
+            self.notes["fuzz"] = f"The fuzzer was left out: {error}"
             return None
         rows, firsts = np.unique(cases.seed_index, return_index=True)
         if (lost := ~state.record.broken[rows]).any():
@@ -249,7 +270,8 @@ class _Stages:
         if not applies or not self._threat.budget:
             self._schedule.chosen[part] = 0
         elif not self._schedule.size(part, gradients, available, traces=traces) and not self._schedule.is_fixed(part):
-            self.notes.append(f"Time ran out before the part {part!r} could run. Allow more time to see it.")
+            why = "Time ran out" if self._run.stop_reason == "time_limit" else "There was too little time"
+            self.notes[part] = f"{why} for the part {part!r}. Allow more time to see it, or give its size in the plan."
         return self._schedule.chosen[part]
 
     def _threat_of(self, rows: np.ndarray) -> Any:

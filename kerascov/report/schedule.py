@@ -21,6 +21,7 @@ _SIZES = {
 }
 # A part's least size may take this multiple of its share. Beyond that, it shrinks or is left out.
 _STRETCH = 2
+_WITH_COMPILING = 0.15  # the most that such a part may take in all
 _CHECK_GRADIENTS, _CHECKED = 600, 50
 FORWARD = 0.4  # of a gradient's time
 
@@ -66,17 +67,20 @@ class Schedule:
             fitting = min(share * self._run.limit, 0.8 * (self._run.left or 0)) / self.seconds(gradients)
             size = int(np.clip(fitting, min(low, _STRETCH * fitting), high))
             size -= size % 10 ** int(math.log10(max(size, 1)))  # round sizes come out the same in most runs
-            if not least and (size < low / _STRETCH or not self.fits(_STRETCH * 0.1, size * gradients, traces)):
+            if not least and (size < low / _STRETCH or not self.fits(_WITH_COMPILING, size * gradients, traces)):
                 size = 0
         self.chosen[part] = int(min(max(size, least), available)) if least or not self._run.stopped() else 0
         return self.chosen[part]
 
+    def spare(self) -> float:
+        """The seconds left, less what compiling, the page and a machine that slows down may need."""
+        return math.inf if self._run.left is None else 0.7 * self._run.left - max(5, 2 * self.compiling)
+
     def effort(self, survivors: int, threat: ThreatModel, batch: AttackBatch) -> tuple[int, bool]:
         """The highest effort that would finish in time if no input broke, and whether the checks would too."""
         passes = [most_passes(threat, effort, batch) for effort in range(STANDARD + 1)]
-        # The rest of the time is for compiling, for the page, and for a machine that slows down.
-        left = math.inf if self._run.left is None else 0.7 * self._run.left - max(5, 2 * self.compiling)
-        effort, checks = affordable(survivors, left / self.seconds(1), [g + FORWARD * q for g, q in passes])
+        gradients = self.spare() / self.seconds(1)
+        effort, checks = affordable(survivors, gradients, [g + FORWARD * q for g, q in passes])
         effort, checks = self._plan.get("effort", effort), bool(self._plan.get("checks", checks))
         if self._run.stopped():
             effort, checks = 0, False

@@ -17,8 +17,9 @@ def check_same_call(stored: Mapping[str, Any], current: Mapping[str, Any], path:
 
 
 def another_call(path: PathLike, changed: list[str]) -> InputError:
+    listed = " and ".join(filter(None, [", ".join(changed[:-1]), changed[-1]]))
     return InputError(
-        f"{path} is the checkpoint of a run with other {' and '.join(changed)}. Repeat that call to resume it, or "
+        f"{path} is the checkpoint of a run with other {listed}. Repeat that call to resume it, or "
         "name another path to start afresh."
     )
 

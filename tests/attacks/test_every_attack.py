@@ -90,7 +90,7 @@ def test_an_interrupt_or_a_time_limit_keeps_what_was_found(trained, fashion, mon
     def interrupted(*args):
         put(*args)
         calls.append(1)
-        if len(calls) == 1:
+        if len(calls) == 2:  # the first stretch is a single step, which shows the speed
             raise KeyboardInterrupt
 
     monkeypatch.setattr(data, "put", interrupted)

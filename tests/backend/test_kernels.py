@@ -85,3 +85,30 @@ def test_second_derivatives_are_those_of_keras(size, strides, padding):
         return fast, backend.value_and_grad(slope, x)[1:]
 
     np.testing.assert_allclose(*backend.compile(both, layer)(x), atol=1e-4)
+
+
+@pytest.mark.numerical
+def test_a_kernel_that_depends_on_the_input_keeps_its_gradient(monkeypatch):
+    monkeypatch.setattr("kerascov.backend.kernels_tensorflow._uses_onednn", lambda: False)
+    rng = np.random.default_rng(0)
+    x, kernel = (keras.ops.cast(rng.normal(size=shape), "float32") for shape in ((1, 5, 5, 8), (3, 3, 8, 8)))
+
+    def gradient():
+        return backend.value_and_grad(lambda x: (keras.ops.conv(x, kernel * x[0, 0, 0, 0], padding="same"), ()), x)[2]
+
+    with backend.fast_kernels():
+        fast = gradient()
+    np.testing.assert_allclose(fast, gradient(), atol=1e-4)
+
+
+@pytest.mark.numerical
+@pytest.mark.parametrize("setting", ["0", "1"])
+def test_the_fast_kernels_can_be_turned_off(setting, monkeypatch):
+    monkeypatch.setenv("KERASCOV_FAST_KERNELS", setting)
+    calls, kernels = [], importlib.import_module(f"kerascov.backend.kernels_{backend.NAME}")
+    monkeypatch.setattr(kernels, "_faster_convolution", lambda *_: calls.append(1))
+    layer = keras.layers.Conv2D(2, 3)
+    layer.build((1, 5, 5, 1))
+    with backend.fast_kernels():
+        layer(np.ones((1, 5, 5, 1), "float32"))
+    assert len(calls) == int(setting)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import kerascov as kc
+from kerascov.attacks import loop
 from kerascov.report import schedule, wording
 from tests import gallery
 
@@ -157,3 +158,53 @@ def test_a_model_that_is_nan_outside_its_bounds_and_cannot_be_fuzzed_is_audited(
     assert (record["clean_accuracy"], record["labels"], record["fuzz"]) == (0, "given", None)
     assert "The fuzzer was left out: no second derivative" in record["notes"]
     assert kc.audit(model, x, **options).labels == "predicted"
+
+
+POINTS = np.random.default_rng(0).uniform(0.2, 0.8, (60, 2)).astype("float32")
+
+
+def test_an_error_names_the_users_row(toy):
+    x = POINTS.copy()
+    x[41, 1] = 7
+    with pytest.raises(kc.InputError, match="input 41,"):
+        kc.audit(toy, x, threat=THREAT)
+
+
+def test_ctrl_c_during_the_curve_ends_the_audit_and_keeps_the_verdict(toy, monkeypatch):
+    stretch = loop._Loop._advance_all
+
+    def interrupted(self, *arguments):
+        if self.attack.threat.eps != THREAT.eps:
+            raise KeyboardInterrupt
+        stretch(self, *arguments)
+
+    expected = kc.evaluate(toy, POINTS, None, THREAT, "quick").robust_accuracy
+    monkeypatch.setattr(loop._Loop, "_advance_all", interrupted)
+    cut = kc.audit(toy, POINTS, threat=THREAT)
+    assert (cut.stop_reason, cut.plan["fuzz"], cut.plan["effort"]) == ("interrupted", 0, 0)
+    assert cut.robust_accuracy == expected
+
+
+def test_effort_0_stays_0_and_the_cost_counts_every_pass(toy):
+    rows = []
+
+    class Counting(keras.Layer):
+        def call(self, x):
+            import tensorflow as tf
+
+            with tf.control_dependencies([tf.numpy_function(lambda x: rows.append(len(x)), [x], [])]):
+                return tf.identity(x)
+
+    model = keras.Sequential([keras.Input((2,)), Counting(), toy])
+    options = {"threat": THREAT, "plan": {"effort": 0, "curve": 20, "fuzz": 100, "checks": 1}, "batch_size": 1}
+    kc.audit(model, POINTS[:8], **options)  # examines the model
+    rows.clear()
+    report = kc.audit(model, POINTS[:8], **options)
+    assert report.plan["effort"] == 0 and report.cost.forward == pytest.approx(sum(rows), rel=0.05)
+
+
+def test_a_curve_that_its_share_cannot_hold_gets_the_spare_time(toy, monkeypatch):
+    monkeypatch.setitem(schedule._SHARES, "curve", 1e-12)
+    report = kc.audit(toy, POINTS, threat=THREAT, plan={"effort": 0, "fuzz": 0, "checks": 0}, time_limit=3600)
+    assert report.plan["curve"] == 10 and not any("curve" in note for note in report.to_dict()["notes"])
+    assert kc.audit(toy, POINTS, threat=THREAT, plan=report.plan).to_dict()["curve"] == report.to_dict()["curve"]

@@ -57,7 +57,7 @@ def test_a_killed_run_resumes_to_the_same_model(tmp_path):
     assert (whole.stop_reason, whole.robust_accuracy > 0.9) == ("rounds", True)
     pd.testing.assert_frame_equal(resumed.to_frame(), whole.to_frame())
     np.testing.assert_array_equal(resumed.model.get_weights()[0], whole.model.get_weights()[0])
-    with pytest.raises(kc.InputError, match="another recipe"):
+    with pytest.raises(kc.InputError, match="other recipe"):
         harden(checkpoint=path, seed=1)
 
 
@@ -69,7 +69,7 @@ def test_a_checkpoint_is_refused_for_another_mask_generator_or_threshold(tmp_pat
 
     network = fragile()
     call()
-    with pytest.raises(kc.InputError, match="another threat, classifier, generator"):
+    with pytest.raises(kc.InputError, match="other threat, classifier and generator"):
         call(1, kc.attacks.FGSM(THREAT), 0.9)
 
 
