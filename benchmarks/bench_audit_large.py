@@ -52,9 +52,7 @@ def main():
     report(f"First verdict: {first.seconds:.0f} s / bare {bare(first):.0f} s", first.seconds / bare(first), at_most=1.5)
     report(f"Whole audit: {seconds:.0f} s / its limit", seconds / LIMIT, at_most=1.1)
     report(f"Whole audit / bare {bare(audit.cost):.0f} s", seconds / bare(audit.cost), at_most=1.3)
-    print(
-        f"  compiling {compiling:.1f} s; forward {forward:.3f} s and backward {backward:.3f} s per input; {audit.plan}"
-    )
+    print(f"  compiling {compiling:.1f} s; forward {forward:.3f} s, backward {backward:.3f} s per input; {audit.plan}")
     for text, cost in said.items():
         print(f"  {cost.seconds:4.0f} s, {cost.forward} forward, {cost.backward} backward: {text}")
     print(f"  {seconds:4.0f} s, {audit.cost.forward} forward, {audit.cost.backward} backward: Done")

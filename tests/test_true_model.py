@@ -370,9 +370,8 @@ def test_a_random_model_with_a_predict_of_its_own_warns():
 
 
 def test_hardening_leaves_the_callers_weights_usable():
-    model = linear()
+    model = keras.Sequential([keras.Input((5,)), layers.Dense(3, "softmax", use_bias=False)])
+    model.set_weights([KERNEL])
     y = model.predict(X, verbose=0).argmax(axis=1)
     kc.harden(model, (X[:40], y[:40]), (X[40:], y[40:]), THREAT, rounds=1, updates=2, attacks=FGSM, verbose=False)
-    np.testing.assert_array_equal(
-        model.get_weights()[0], KERNEL
-    )  # JAX frees the buffers that a training step was given
+    np.testing.assert_array_equal(model.get_weights()[0], KERNEL)  # a training step on JAX frees what it is given

@@ -30,7 +30,6 @@ from kerascov.threats.base import QUICK, STANDARD, ContinuousThreat, ThreatModel
 from kerascov.threats.lp import Threat, for_inputs
 
 _CURVE = (0, 0.125, 0.25, 0.5, 1, 2)
-_SPARE_CURVE = 10  # inputs
 _CANDIDATES_PER_SEED = 20
 _STRONGER = 100  # the salt of the attacks after the quick ones
 
@@ -89,7 +88,6 @@ def audit(
         flatness = stages.flatness()
         cases = stages.fuzz()
         stages.attack_survivors()
-        curve = curve or stages.curve_in_spare_time()
         verdict, predicted, broken, described = stages.conclude()
 
     record = {
@@ -138,7 +136,6 @@ class _Stages:
             run.gradient_seconds = spent.seconds / (FORWARD * spent.forward)
         passes = schedule.seconds(FORWARD * spent.forward + (1 - FORWARD) * spent.backward)
         schedule.compiling = max(spent.seconds - passes, 0) / 2  # a forward graph and the first look take the rest
-        self._seconds_per_input = passes / first
         gradients, queries = most_passes(self._threat, QUICK, self.state.batch)
         self._quick = 1.1 * gradients + FORWARD * queries
         # A fragile model costs far less than the worst case, which still bounds the usual sizes.
@@ -171,29 +168,11 @@ class _Stages:
         return clean, rows.y, data_checks.explain(self._bound, rows, clean.predicted, self._threat.space, self._run)
 
     def curve(self) -> RobustnessCurve | None:
-        applies = isinstance(self._threat, Threat)
-        count = self._size_of("curve", 1.5 * self._quick, len(self.state.batch), applies)
-        return self._curve(count, self._run.left) if count else None
-
-    def curve_in_spare_time(self) -> RobustnessCurve | None:
-        """Its share allows for the worst case. A fragile model costs far less, and leaves the time to find out."""
-        run, count = self._run, min(len(self.state.batch), _SPARE_CURVE)
-        if "curve" not in self.notes or self._schedule.is_fixed("curve") or run.stopped():
-            return None
-        # Smaller budgets take more steps than the threat's own did.
-        needed, spare = 2 * len(_CURVE[1:]) * count * self._seconds_per_input, self._schedule.spare()
-        curve = self._curve(count, spare) if needed <= spare else None
-        if curve is None or curve.stop_reason:
-            return None
-        self._schedule.chosen["curve"] = count
-        del self.notes["curve"]
-        return curve
-
-    def _curve(self, count: int, time_limit: float | None) -> RobustnessCurve | None:
         threat: Any = self._threat
+        if not (count := self._size_of("curve", 1.5 * self._quick, len(self.state.batch), isinstance(threat, Threat))):
+            return None
         self._run.say(f"Attacking {count:,} inputs at other budgets")
-        batch = self.state.batch.take(slice(count), run=RunContext(time_limit, self._run.seed))
-        curve = self._run.absorb(curve_of([batch], threat, np.multiply(_CURVE, threat.budget), "quick"))
+        curve = curve_of([self.state.batch.take(slice(count))], threat, np.multiply(_CURVE, threat.budget), "quick")
         if np.isnan(curve.robust_accuracy).any():
             self.notes["curve"] = "The curve was left out, since at some budget no input was decided."
             return None

@@ -203,8 +203,7 @@ def test_effort_0_stays_0_and_the_cost_counts_every_pass(toy):
     assert report.plan["effort"] == 0 and report.cost.forward == pytest.approx(sum(rows), rel=0.05)
 
 
-def test_a_curve_that_its_share_cannot_hold_gets_the_spare_time(toy, monkeypatch):
+def test_a_part_that_does_not_fit_is_left_out_with_a_note(toy, monkeypatch):
     monkeypatch.setitem(schedule._SHARES, "curve", 1e-12)
     report = kc.audit(toy, POINTS, threat=THREAT, plan={"effort": 0, "fuzz": 0, "checks": 0}, time_limit=3600)
-    assert report.plan["curve"] == 10 and not any("curve" in note for note in report.to_dict()["notes"])
-    assert kc.audit(toy, POINTS, threat=THREAT, plan=report.plan).to_dict()["curve"] == report.to_dict()["curve"]
+    assert report.plan["curve"] == 0 and "too little time for the part 'curve'" in report.to_dict()["notes"][-1]
