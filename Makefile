@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 2
 PYTEST = pytest -q -n $(WORKERS) --dist loadfile
+# The tests that start other processes or train for long. CI runs them too.
+LONG = tests/distributed tests/studies tests/generative/test_aeg.py tests/test_notebooks.py tests/test_pretrained.py
 # Without cached bytecode, every process spends seconds importing TensorFlow.
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -11,13 +13,16 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 install = ($(1)/bin/pip install --quiet uv && $(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2)) \
 	|| $(1)/bin/pip install --quiet $(2)
 
-.PHONY: demo test test-slow test-jax test-oldest test-wheel lint bench bench-gpu
+.PHONY: demo test test-long test-slow test-jax test-oldest test-wheel lint bench bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/kerascov demo
 
 test: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
-	$(BIN)/$(PYTEST) -m "not slow"
+	$(BIN)/$(PYTEST) -m "not slow" $(addprefix --ignore=,$(LONG))
+
+test-long: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
+	$(BIN)/$(PYTEST) -m "not slow" $(LONG)
 
 test-slow: $(VENV)/.with-dev $(VENV)/.with-hub-nightly $(VENV)/.with-jax
 	$(BIN)/$(PYTEST) -m slow

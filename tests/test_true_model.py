@@ -358,14 +358,15 @@ def test_a_predict_step_that_decides_otherwise_is_refused():
 
 
 def test_a_random_model_with_a_predict_of_its_own_warns():
-    class Averaged(keras.Sequential):
-        def call(self, x, training=False):
+    class AlwaysOn(layers.Dropout):
+        def call(self, x):
             return super().call(x, training=True)
 
+    class Averaged(keras.Sequential):
         def predict(self, x, **_):
             return np.mean([self(x) for _ in range(20)], axis=0)
 
-    result = kc.evaluate(linear(layers.Dropout(0.3), kind=Averaged), X[:8], None, THREAT, FGSM)
+    result = kc.evaluate(linear(AlwaysOn(0.3), kind=Averaged), X[:8], None, THREAT, FGSM)
     assert any("predict" in warning for warning in result.warnings)
 
 

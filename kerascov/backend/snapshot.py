@@ -84,6 +84,24 @@ def _names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return (*read, *(name for part in inner for name in part[0])), named
 
 
+def _read_by(function: types.FunctionType) -> dict[str, Any]:
+    """The globals and the closure of a function."""
+    found = {name: function.__globals__[name] for name in _names(function.__code__)[0] if name in function.__globals__}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return found | {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+
+
+def _names_with_helpers(function: types.FunctionType) -> tuple[str, ...]:
+    """The names in a function and in the user's functions that it calls, to which it may hand its objects."""
+    functions = [function]
+    for one in functions:
+        called = (value for value in _read_by(one).values() if isinstance(value, types.FunctionType))
+        functions += [
+            helper for helper in called if helper not in functions and not _is_library(str(helper.__module__))
+        ]
+    return tuple(name for one in functions for name in _names(one.__code__)[1])
+
+
 def _identity(value: Any) -> Any:
     """The reference tells an object from a later one at the same address."""
     try:
@@ -117,7 +135,7 @@ class _Walk:
             if name not in _OF_TRAINING and (held := [place[name] for place in places if name in place]):
                 found[name] = held
                 methods = [_function_in(vars(base)[name]) for base in classes if name in vars(base)]
-                named = (one for method in filter(None, methods) for one in _names(method.__code__)[1])
+                named = (one for method in filter(None, methods) for one in _names_with_helpers(method))
                 used += [one for one in dict.fromkeys(named) if one not in used]
         return found, tuple(used)
 
@@ -168,15 +186,11 @@ class _Walk:
         if not hasattr(value, "__dict__") or (package in _OPAQUE and not namespace):
             return None
         if isinstance(value, type):
-            return self._items({name: vars(value)[name] for name in used if name in vars(value)}, depth, used)
+            inherited = {name: item for base in reversed(_custom_classes(value)) for name, item in vars(base).items()}
+            return self._items({name: inherited[name] for name in used if name in inherited}, depth, used)
         members, used = self._members(value, ("__call__", *used))
         return self._items({**vars(value), **members}, depth, used)
 
     def _function(self, function: types.FunctionType, depth: int) -> Any:
-        read, used = _names(function.__code__)
-        found = {name: function.__globals__[name] for name in read if name in function.__globals__}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if cell != types.CellType():
-                found[name] = cell.cell_contents
-        found["defaults"] = function.__defaults__, function.__kwdefaults__
-        return self._items(found, depth, used)
+        found = _read_by(function) | {"defaults": (function.__defaults__, function.__kwdefaults__)}
+        return self._items(found, depth, _names_with_helpers(function))

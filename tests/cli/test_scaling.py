@@ -187,6 +187,15 @@ def test_unlabelled_robust_accuracy_is_that_of_raw_pixels(dtype, run, tmp_path):
     assert json.loads(out)["robust_accuracy"] == np.mean(np.abs(PIXELS.mean(axis=(1, 2, 3)) - 127.5) > 8) < 1
 
 
+def test_sixteen_bit_pixels_get_their_own_bounds(tmp_path):
+    image = keras.Input(SHAPE, dtype="uint16")
+    keras.Model(image, brightness(0)(ops.cast(image, "float32") / 65535 - 0.5)).save(tmp_path / "model.keras")
+    np.savez(tmp_path / "data.npz", x=PIXELS.astype("uint16") * 257)
+    preprocessor = Preprocessor(tmp_path / "model.keras", DataOptions(), 0)
+    x = preprocessor.read(tmp_path / "data.npz").x
+    assert x.max() == 257 * int(PIXELS.max()) and preprocessor.threat(None, "linf").bounds == (0, 65535)
+
+
 def hub_task():
     hub = pytest.importorskip("keras_hub")
     stack = {"stackwise_num_filters": [64], "stackwise_num_blocks": [1], "stackwise_num_strides": [1]}
