@@ -36,6 +36,8 @@ def test_an_application_gives_the_outputs_of_predict(family):
     for layer in network.layers:  # with their first statistics, deep networks give every input the same output
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.momentum = 0.0
+        if isinstance(layer, keras.layers.Dropout):
+            layer.rate = 0.0
     model(x, training=True)
 
     truth = model.predict(x, verbose=0)

@@ -17,9 +17,11 @@ from kerascov.backend import Tensor
 from kerascov.backend.calling import further_noise
 from kerascov.core import random, rows
 from kerascov.core.cost import Cost
+from kerascov.core.errors import NotFinite
 from kerascov.models import data
 from kerascov.runtime.context import Advance
 from kerascov.threats.base import ContinuousThreat, check_threat
+from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
 
 # A compiled stretch ends once this share of the batch is done: sooner costs trips to the host, later idle rows.
@@ -115,6 +117,10 @@ class _Loop:
         if state is None:
             found.finished[todo] = False
             return
+        # A variation that could not be judged must not pass for one that the model survived.
+        threat, unjudged = self.attack.threat, state["best"]["bad_gradient"] & ~best["bad_gradient"]
+        if self.attack.draws_from_threat and not isinstance(threat, Threat) and unjudged.any():
+            raise NotFinite(f"A variation under {threat!r}, or the model's output on it, is NaN or infinite.")
         for name in _BEST:
             getattr(found, name)[todo] = state["best"][name]
         found.finished[todo] &= judged | state["best"]["success"]

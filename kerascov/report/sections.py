@@ -22,6 +22,7 @@ from kerascov.models.bound import BoundModel
 from kerascov.plots.gallery import picture
 from kerascov.report.clean_pass import CleanPass
 from kerascov.runtime.identity import fingerprint
+from kerascov.threats.base import ContinuousThreat, FiniteThreat
 from kerascov.threats.lp import mask_by_input, threat_config
 from kerascov.threats.space import space_config
 
@@ -58,6 +59,12 @@ def model(bound: BoundModel, name: str | None) -> Section:
     return {"name": name or bound.model.name, "parameters": bound.model.count_params(), "classes": bound.classes}
 
 
+def _kind(threat: Any) -> str:
+    if isinstance(threat, FiniteThreat):
+        return "finite"
+    return "continuous" if isinstance(threat, ContinuousThreat) else "plain"
+
+
 def settings(
     threat: Any, shape: tuple[int, ...], seed: int, batch_size: int, time_limit: float | None, plan: dict[str, int]
 ) -> Section:
@@ -70,7 +77,7 @@ def settings(
     }
     return {
         "threat": {
-            **(threat_config(threat) or {"eps": None}),
+            **(threat_config(threat) or {"eps": None, "identity": threat.identity(), "kind": _kind(threat)}),
             **mask,
             "space": space_config(threat.space),
             "text": repr(threat),

@@ -72,18 +72,19 @@ def advice(record: Record) -> list[str]:
             "If such changes can reach your model, retrain it with kerascov harden or kc.harden, and audit the result "
             "with this audit to compare."
         )
-    value = found["value"] or 0
-    if value > 0.1 and plan["effort"] < _STRONG_EFFORT:
+    value, kind = found["value"] or 0, record["settings"]["threat"].get("kind", "continuous")
+    if value > 0.1 and kind != "finite" and plan["effort"] < _STRONG_EFFORT:
         steps.append(
             "Time allowed only short attacks, so the true figure may be lower. Before you quote it, audit with a "
             "longer time limit or run kc.evaluate."
         )
-    elif value > 0.1 and not plan["checks"]:
+    elif value > 0.1 and kind == "continuous" and not plan["checks"]:
         steps.append(
             "The checks for masked gradients did not fit the time limit. Allow more before you quote the figure."
         )
     if found["robust"] >= 0.8 * found["correct"]:
-        steps.append("Make sure that this budget is as large as the changes you expect; the curve shows others.")
+        others = "; the curve shows others" * bool(record["curve"])
+        steps.append(f"Make sure that this budget is as large as the changes you expect{others}.")
     ranked = record["priority"]
     if ranked["errors"]:
         steps.append(

@@ -1,12 +1,17 @@
 """Identities that are equal in another process, so that a checkpoint can be matched to its call."""
 
+import functools
 import hashlib
+import types
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops, tree
+
+_DEEPEST = 8
 
 
 def _contents(arrays: Any) -> list[Any]:
@@ -57,3 +62,31 @@ def as_json(value: Any, by_repr: tuple[type, ...] = ()) -> Any:
     if callable(value) or not hasattr(value, "__dict__"):
         return getattr(value, "__qualname__", type(value).__qualname__)
     return {"type": type(value).__name__, **described(value, by_repr)}
+
+
+def digest_of_state(owner: Any) -> str:
+    """Identifies an object of the user's by all that it holds, in private and class attributes too."""
+    return hashlib.sha256(repr(_state(owner, 0)).encode()).hexdigest()[:16]
+
+
+def _state(value: Any, depth: int) -> Any:
+    if depth > _DEEPEST:
+        return None
+    if isinstance(value, np.ndarray | keras.Variable) or ops.is_tensor(value):
+        return tuple(value.shape), fingerprint([np.atleast_1d(ops.convert_to_numpy(value))])
+    if isinstance(value, Mapping):
+        return sorted((repr(key), repr(_state(item, depth + 1))) for key, item in value.items())
+    if isinstance(value, list | tuple | range | set | frozenset):
+        items = [repr(_state(item, depth + 1)) for item in value]
+        return sorted(items) if isinstance(value, set | frozenset) else items
+    if isinstance(value, functools.partial):
+        return _state((value.func, value.args, value.keywords), depth + 1)
+    if isinstance(value, types.FunctionType):
+        constants = [one for one in value.__code__.co_consts if not isinstance(one, types.CodeType)]
+        closure = [cell.cell_contents for cell in value.__closure__ or ()]
+        return value.__name__, _state((constants, value.__defaults__, closure), depth + 1)
+    if isinstance(value, keras.Layer | type | types.ModuleType | types.MethodType) or not hasattr(value, "__dict__"):
+        return as_json(value)
+    inherited = {name: one for base in reversed(type(value).__mro__) for name, one in vars(base).items()}
+    settings = {name: one for name, one in inherited.items() if name[:2] != "__" and not hasattr(one, "__get__")}
+    return type(value).__name__, _state(settings | vars(value), depth + 1)

@@ -1,6 +1,8 @@
 """The contract of a threat. Keras is imported late here, so that stating a threat loads no framework."""
 
 import abc
+import re
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -49,8 +51,8 @@ class ThreatModel(abc.ABC):
 
     def describe(self) -> str:
         """What results and reports call the threat."""
-        shown = {name: value for name, value in vars(self).items() if name[0] != "_" and np.ndim(value) == 0}
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+        shown = (f"{name}={_brief(value)}" for name, value in vars(self).items() if name[0] != "_")
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
         """The attacks for an effort from 0 to 4, cheapest first. `classes` is 0 if the model does not classify."""
@@ -75,9 +77,9 @@ class ThreatModel(abc.ABC):
 
     def identity(self) -> str:
         """Equal in another process for an equal threat, so that a checkpoint can be matched to it."""
-        from kerascov.runtime.identity import described
+        from kerascov.runtime.identity import digest_of_state
 
-        return f"{self!r} {described(self)}"
+        return f"{type(self).__name__} {digest_of_state(self)}"
 
     def __repr__(self) -> str:
         return self.describe()
@@ -137,6 +139,13 @@ class FiniteThreat(ThreatModel):
         return [AttackSpec("Exhaustive", {})] if effort in (QUICK, STANDARD) else []
 
 
+def _brief(value: Any) -> str:
+    """Without addresses, which differ from run to run."""
+    if getattr(value, "shape", None):
+        return f"<array {tuple(value.shape)}>"
+    return re.sub(r" at 0x\w+", "", getattr(value, "__name__", None) or textwrap.shorten(repr(value), 80))
+
+
 def _coincide(a: Any, b: Any) -> Any:
     from keras import ops
 
@@ -158,6 +167,9 @@ def check_threat(threat: Any, kind: type = ThreatModel, method: str = "") -> Any
     """`method` names the caller, which takes threats of this kind only."""
     if not isinstance(threat, ThreatModel):
         raise InputError(f"A threat is needed, such as threat=kc.Threat(eps=0.1); got {threat!r}.")
+    taken = [name for name in ("mask", "levels") if getattr(threat, name) is not None]
+    if taken and type(threat).region is ThreatModel.region:
+        raise InputError(f"kerascov uses the attribute {taken[0]!r} itself. Rename that of {type(threat).__name__}.")
     if not isinstance(threat, kind):
         raise InputError(
             f"{method} needs a {kind.__name__}, which {threat!r} is not. kc.evaluate chooses attacks that suit any "

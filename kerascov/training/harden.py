@@ -220,7 +220,7 @@ def _static_only(history: list[Round]) -> list[str]:
         last.static_accuracy - first.static_accuracy,
         last.robust_accuracy - first.robust_accuracy,
     )
-    if static >= 0.1 and robust < 0.02:
+    if static >= 0.1 and robust < 0.02 and last.static_accuracy > last.robust_accuracy:
         return [
             f"Static accuracy rose to {last.static_accuracy:.1%}, but robust accuracy is {last.robust_accuracy:.1%}, "
             f"from {first.robust_accuracy:.1%}: the model has learnt the old examples, and a fresh attack still breaks "

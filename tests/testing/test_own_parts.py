@@ -252,3 +252,44 @@ def test_a_faulty_criterion_fails_its_check(linear):
     ]:
         with pytest.raises(AssertionError, match=message):
             kc.testing.check_criterion(variant(Negative, **methods), linear, x)
+
+
+def holding(**attributes):
+    threat = DeadSensor()
+    vars(threat).update(attributes)
+    return threat
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: holding(variations=range(n)),
+        lambda n: holding(variations=[(0,), (1, n)]),
+        lambda n: holding(_most=n),
+        lambda n: holding(table={"a": {n}}),
+        lambda n: holding(values=ops.full((2,), n)),
+        lambda n: holding(function=lambda x: n * x),
+        lambda n: variant(DeadSensor, most=n),
+    ],
+)
+def test_threats_are_told_apart_by_all_that_they_hold(make):
+    one, again, other = make(2), make(2), make(3)
+    assert one.identity() == again.identity() != other.identity()
+    assert repr(one) == repr(again)
+
+
+def test_a_comparison_warns_of_another_threat_and_an_exact_audit_asks_for_no_more_time(linear):
+    plan = {"effort": 0, "checks": 0}
+    before, after = (kc.audit(linear, X, Y, holding(variations=range(n)), plan=plan) for n in (4, 2))
+    assert any("different threats" in warning for warning in before.compare(after).warnings)
+    assert after.robust_accuracy > 0.1 and not any("time" in step.lower() for step in after.advice)
+
+
+def test_a_variation_that_is_nan_is_not_survived(linear):
+    with pytest.raises(kc.InputError, match="variation under .* is NaN"):
+        kc.evaluate(linear, X, Y, variant(DeadSensor, apply=lambda self, x0, variation: ops.sqrt(x0 - 1)))
+
+
+def test_an_attribute_name_that_is_taken_is_refused(linear):
+    with pytest.raises(kc.InputError, match="'levels' itself. Rename"):
+        kc.evaluate(linear, X, Y, holding(levels=[0.1, 0.2]))
