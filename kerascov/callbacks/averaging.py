@@ -32,6 +32,8 @@ def averages_in(model: Any) -> Iterator[None]:
     trained = [ops.convert_to_numpy(variable).copy() for variable in variables]
     try:
         model.optimizer.finalize_variable_values(variables)
+        for variable in variables:  # on JAX each now shares its average's buffer, which `evaluate` would free
+            variable.assign(ops.convert_to_numpy(variable).copy())
         yield
     finally:
         for variable, value in zip(variables, trained, strict=True):

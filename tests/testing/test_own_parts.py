@@ -211,7 +211,9 @@ def test_a_faulty_attack_fails_its_check(linear):
         return x + np.random.default_rng().normal(0, 0.02, x.shape)
 
     def by_batch(self, context, x, seen, memory):
-        return kc.attacks.Step(x + 0.01 * seen.gradient / ops.sum(ops.abs(seen.gradient)), memory, context.step >= 0)
+        return kc.attacks.Step(
+            x + (0.01 + 0.2 * ops.std(x, axis=0)) * ops.sign(seen.gradient), memory, context.step >= 0
+        )
 
     for attack, message in [
         (Momentum(BALL, sign=-1), "raises the loss of no input"),
