@@ -38,7 +38,7 @@ class Probe:
     """Reads neurons from a model, a `Classifier` or a `Task`.
 
     Args:
-        sample: A checked batch, such as `core.data` yields.
+        sample: A checked batch, such as `models.data` yields.
         classes_for: The name of a method that needs predicted classes. Readings then hold "classes".
     """
 
