@@ -85,12 +85,11 @@ def test_a_missing_gradient_is_reported(name):
 
 
 def test_an_interrupt_or_a_time_limit_keeps_what_was_found(trained, fashion, monkeypatch):
-    x, attack, put, calls = fashion[1][0][:64], attacks.PGD(kc.Threat(0.2), 10), data.put, []
+    x, attack, put = fashion[1][0][:64], attacks.PGD(kc.Threat(0.2), 10), data.put
 
-    def interrupted(*args):
-        put(*args)
-        calls.append(1)
-        if len(calls) == 2:  # the first stretch is a single step, which shows the speed
+    def interrupted(state, rows, after):
+        put(state, rows, after)
+        if after["done"].all():  # the first batch has taken its steps
             raise KeyboardInterrupt
 
     monkeypatch.setattr(data, "put", interrupted)
