@@ -5,7 +5,7 @@ WORKERS ?= 2
 PYTEST = pytest -q -n $(WORKERS) --dist loadfile
 # The tests that start other processes or train for long. CI runs them too.
 LONG = tests/distributed tests/studies tests/generative/test_aeg.py tests/test_notebooks.py \
-	tests/test_docs.py tests/training/test_harden.py
+	tests/test_contract.py tests/test_docs.py tests/training/test_harden.py
 # Without cached bytecode, every process spends seconds importing TensorFlow.
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK := 1

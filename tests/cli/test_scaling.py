@@ -112,6 +112,7 @@ def test_scaling_is_found_in_other_kinds_of_model():
 
 
 @pytest.mark.slow
+@pytest.mark.slow_on_jax
 @pytest.mark.parametrize(
     "name", ["EfficientNetB0", "EfficientNetV2B0", "ConvNeXtTiny", "MobileNetV3Small", "MobileNet"]
 )
