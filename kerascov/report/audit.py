@@ -106,7 +106,7 @@ def audit(
         "priority": sections.priority(names, labels, clean),
         "near_chance": suspicion,
         "warnings": list(dict.fromkeys([*verdict.warnings, *doubts])),
-        "notes": [*clean.notes, *stages.notes.values()],
+        "notes": clean.notes + stages.notes,
         "stop_reason": run.stop_reason,
         "cost": dataclasses.asdict(run.cost),
     }
@@ -122,7 +122,7 @@ class _Stages:
     def __init__(self, evaluator: Evaluator, schedule: Schedule, sample: data.Batch, batch_size: int) -> None:
         self._evaluator, self._schedule, self._sample, self._size = evaluator, schedule, sample, batch_size
         self._bound, self._threat, self._run = evaluator.bound, evaluator.threat, evaluator.run
-        self.notes: dict[str, str] = {}  # why a part was left out
+        self.notes: list[str] = []  # why a part was left out
 
     def attack_quickly(self) -> None:
         """The first verdict. One batch shows the model's speed, and that decides how many more are attacked."""
@@ -174,7 +174,7 @@ class _Stages:
         self._run.say(f"Attacking {count:,} inputs at other budgets")
         curve = curve_of([self.state.batch.take(slice(count))], threat, np.multiply(_CURVE, threat.budget), "quick")
         if np.isnan(curve.robust_accuracy).any():
-            self.notes["curve"] = "The curve was left out, since at some budget no input was decided."
+            self.notes.append("The curve was left out, since at some budget no input was decided.")
             return None
         return curve
 
@@ -207,7 +207,7 @@ class _Stages:
             )
         except InputError as error:  # such as a model without a second derivative
             self._schedule.chosen["fuzz"] = 0
-            self.notes["fuzz"] = f"The fuzzer was left out: {error}"
+            self.notes.append(f"The fuzzer was left out: {error}")
             return None
         rows, firsts = np.unique(cases.seed_index, return_index=True)
         if (lost := ~state.record.broken[rows]).any():
@@ -250,7 +250,7 @@ class _Stages:
             self._schedule.chosen[part] = 0
         elif not self._schedule.size(part, gradients, available, traces=traces) and not self._schedule.is_fixed(part):
             why = "Time ran out" if self._run.stop_reason == "time_limit" else "There was too little time"
-            self.notes[part] = f"{why} for the part {part!r}. Allow more time to see it, or give its size in the plan."
+            self.notes.append(f"{why} for the part {part!r}. Allow more time to see it, or give its size in the plan.")
         return self._schedule.chosen[part]
 
     def _threat_of(self, rows: np.ndarray) -> Any:

@@ -72,14 +72,14 @@ class Schedule:
         self.chosen[part] = int(min(max(size, least), available)) if least or not self._run.stopped() else 0
         return self.chosen[part]
 
-    def spare(self) -> float:
+    def _spare(self) -> float:
         """The seconds left, less what compiling, the page and a machine that slows down may need."""
         return math.inf if self._run.left is None else 0.7 * self._run.left - max(5, 2 * self.compiling)
 
     def effort(self, survivors: int, threat: ThreatModel, batch: AttackBatch) -> tuple[int, bool]:
         """The highest effort that would finish in time if no input broke, and whether the checks would too."""
         passes = [most_passes(threat, effort, batch) for effort in range(STANDARD + 1)]
-        gradients = self.spare() / self.seconds(1)
+        gradients = self._spare() / self.seconds(1)
         effort, checks = affordable(survivors, gradients, [g + FORWARD * q for g, q in passes])
         effort, checks = self._plan.get("effort", effort), bool(self._plan.get("checks", checks))
         if self._run.stopped():
