@@ -1,5 +1,6 @@
 """All that differs between TensorFlow and JAX. Internal."""
 
+from kerascov.backend.arithmetic import full_precision, uses_tf32
 from kerascov.backend.cache import memo
 from kerascov.backend.calling import MEASURING, OutputActivation, call, fast_kernels, output_activations_recorded
 from kerascov.backend.compiled import Compiled, compile
@@ -20,10 +21,12 @@ __all__ = [
     "call",
     "compile",
     "fast_kernels",
+    "full_precision",
     "layers_of",
     "memo",
     "output_activations_recorded",
     "train_step_on",
+    "uses_tf32",
     "value_and_grad",
     "vjp",
     "while_loop",

@@ -1,6 +1,7 @@
 """Tracing, gradients and loops on JAX."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,28 @@ import numpy as np
 
 XLA_REFUSALS = ()
 
+_UNROUNDED = ("highest", "float32", "F32_F32_F32", "F64_F64_F64")
+
 
 def wants_xla() -> bool:
     return True
+
+
+@functools.cache
+def device_bits() -> int:
+    """The bits of a float32 operand's mantissa that the device keeps where it may round."""
+    device = jax.local_devices()[0]
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    older = major.isdigit() and int(major) < 8
+    return {"tpu": 7, "gpu": 23 if older else 10}.get(device.platform, 23)
+
+
+def may_round() -> bool:
+    return jax.config.jax_default_matmul_precision not in _UNROUNDED
+
+
+def unrounded() -> contextlib.AbstractContextManager[Any]:
+    return jax.default_matmul_precision("highest")
 
 
 def is_out_of_memory(error: Exception) -> bool:

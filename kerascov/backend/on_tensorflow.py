@@ -1,7 +1,9 @@
 """Tracing, gradients and loops on TensorFlow."""
 
 import contextlib
+import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -13,11 +15,41 @@ from keras import tree
 DIFFERENTIATING = ContextVar("differentiating", default=False)
 XLA_REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, tf.errors.InternalError
 
+_TF32_LOCK = threading.Lock()
+_tf32_before: list[bool] = []  # the caller's setting, and then a False for each further holder
+
 
 def wants_xla() -> bool:
     """On GPUs. On a CPU it makes convolutions several times slower. KERASCOV_XLA=1 or 0 overrides that."""
     forced = os.environ.get("KERASCOV_XLA")
     return forced == "1" if forced else bool(tf.config.get_visible_devices("GPU"))
+
+
+@functools.cache
+def _has_tf32(gpu: Any) -> bool:
+    return tf.config.experimental.get_device_details(gpu).get("compute_capability", (0, 0)) >= (8, 0)
+
+
+def device_bits() -> int:
+    """The bits of a float32 operand's mantissa that the device keeps where it may round."""
+    return 10 if any(map(_has_tf32, tf.config.get_visible_devices("GPU"))) else 23
+
+
+def may_round() -> bool:
+    return tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+@contextlib.contextmanager
+def unrounded() -> Iterator[None]:
+    """The setting is the whole process's, so the last thread to leave restores it."""
+    with _TF32_LOCK:
+        _tf32_before.append(may_round())
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        with _TF32_LOCK:
+            tf.config.experimental.enable_tensor_float_32_execution(_tf32_before.pop())
 
 
 def is_out_of_memory(error: Exception) -> bool:
