@@ -1,8 +1,11 @@
 """What a guard rejects, and what it adds to an export's time."""
 
+import base64
 import tempfile
 
+import keras
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
 import kerascov as kc
@@ -35,7 +38,68 @@ def measure(name, model, train, test, must, others, rounds):
     report(f"{name}, batch 32: guarded export / plain export", ratio, at_most=1.15, note=note)
 
 
+def share_rejected(guarded, x):
+    return 1 - guarded.predict_on_batch(keras.tree.map_structure(tf.constant, x))["accepted"].mean()
+
+
+def trained_on(inputs, features, x, y):
+    model = keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(keras.layers.Dense(16, "relu")(features)))
+    model.compile(keras.optimizers.Adam(3e-3), "binary_crossentropy")
+    model.fit(keras.tree.map_structure(tf.constant, x), y.astype("float32"), epochs=8, verbose=0)
+    return model
+
+
+def categories():
+    table = pd.read_csv(shared.DATA / "tables" / "german_credit.csv").sample(frac=1, random_state=0)
+    y, words = table.pop("default").to_numpy() == 2, list(table.select_dtypes(exclude="number"))
+    x = {name: table[[name]].to_numpy(object if name in words else "float32") for name in table}
+    train, held_out, unseen = ({name: x[name][rows] for name in x} for rows in np.split(np.arange(1000), (400, 800)))
+    space = keras.utils.FeatureSpace({n: "string_categorical" if n in words else "float_normalized" for n in x})
+    space.adapt(tf.data.Dataset.from_tensors(train))
+    model = trained_on(space.get_inputs(), space.get_encoded_features(), train, y[:400])
+    guarded, new = kc.serving.guard(model, train, held_out=held_out), np.full((200, 1), "new", object)
+    print(f"German credit: false alarms on 200 unseen rows: {share_rejected(guarded, unseen):.1%}")
+    report(
+        "  rejected, all categories unseen", share_rejected(guarded, unseen | dict.fromkeys(words, new)), at_least=0.95
+    )
+    print(
+        f"  rejected, one category unseen: {np.mean([share_rejected(guarded, unseen | {n: new}) for n in words]):.1%}"
+    )
+
+
+def messages(tokens):
+    table = pd.read_csv(shared.DATA / "tables" / "sms_spam.csv").sample(frac=1, random_state=0)
+    train, held_out, unseen = np.split(table[["text"]].to_numpy(object), (2000, 4000))
+    text, vectors = keras.Input((1,), dtype="string"), keras.layers.TextVectorization(tokens, output_mode="multi_hot")
+    vectors.adapt(train)
+    model = trained_on(text, vectors(text), train, table.type.to_numpy()[:2000] == "spam")
+    guarded = kc.serving.guard(model, train, held_out=held_out)
+    encoded = np.array([[base64.b64encode(message.encode())] for message in unseen[:, 0]], object)
+    print(f"SMS, {tokens:,} words: false alarms on {len(unseen):,} unseen rows: {share_rejected(guarded, unseen):.2%}")
+    report("  rejected, base64", share_rejected(guarded, encoded), at_least=0.95)
+
+
+def rare_class():
+    table = pd.read_csv(shared.DATA / "tables" / "mammography.csv").sample(frac=1, random_state=0).to_numpy("float32")
+    (train, held_out, unseen), row = np.split(table[:, :6], (2000, 8000)), keras.Input((6,))
+    model = trained_on(row, row, np.tile(train, (4, 1)), np.tile(table[:2000, 6], 4))
+    rare = model.predict_on_batch(unseen)[:, 0] > 0.5
+    for per_class in (False, True):
+        guarded = kc.serving.guard(model, train, held_out=held_out, per_class=per_class)
+        shares = [f"{share_rejected(guarded, unseen[rows]):.1%} of {rows.sum():,}" for rows in (~rare, rare)]
+        print(f"Mammography, per_class={per_class}: false alarms by predicted class:", *shares, sep="  ")
+
+
+def tables_and_text():
+    keras.utils.set_random_seed(0)
+    categories()
+    for tokens in (1000, 5000):
+        messages(tokens)
+    rare_class()
+
+
 def main():
+    tables_and_text()
     order = np.random.default_rng(0).permutation(10_000)  # the halves of MNIST's test set have different writers
     must = {
         "0..255": lambda x: 255 * x,

@@ -12,6 +12,7 @@ from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepCont
 from kerascov.backend import Tensor
 from kerascov.core import rows
 from kerascov.core.errors import real_number, whole_number
+from kerascov.models import precision
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
 
@@ -71,7 +72,7 @@ class CW(StepAttack):
             centre, half = np.where(boxed, region.low + width / 2, 0), np.where(boxed, width / 2, unit)
         names = ("steps", "rounds", "learning_rate", "initial_constant", "confidence", "abort_early")
         geometry = {"unit": unit, "boxed": boxed, "centre": centre, "half": np.maximum(half, 1e-30)}
-        return geometry | {name: getattr(self, name) for name in names}
+        return geometry | {"rounding": precision.margin()} | {name: getattr(self, name) for name in names}
 
     def distance(self, context: StepContext, x: Tensor) -> Tensor:
         return rows.total(ops.square((x - context.x0) / context.settings["unit"]))
@@ -83,8 +84,11 @@ class CW(StepAttack):
         self, context: StepContext, x: Tensor, memory: MethodState, differentiate: bool
     ) -> LossAndGradient:
         seen = super().loss_and_gradient(context, x, memory, differentiate)
-        # A tie is no finding: a pass with other rounding could undo it.
-        return seen._replace(acceptable=seen.loss > context.settings["confidence"] + _tie(seen.outputs))
+        # A tie is no finding: a pass with other rounding could undo it. Two classes' logits vanish at the boundary
+        # while their rounding does not, so the clean input's give its scale too.
+        size = _size(seen.outputs)
+        tie = ops.maximum(1e-5 * size, context.settings["rounding"] * ops.maximum(size, memory["clean_size"]))
+        return seen._replace(acceptable=seen.loss > context.settings["confidence"] + tie)
 
     def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
         settings = context.settings
@@ -103,6 +107,7 @@ class CW(StepAttack):
             "constant": filled(context, 1.0) * settings["initial_constant"],
             "too_low": filled(context, 0.0),
             "enough": filled(context, math.inf),
+            "clean_size": filled(context, 0.0),
         }
 
     def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
@@ -145,10 +150,11 @@ class CW(StepAttack):
                 "constant": ops.where(ends, ops.minimum(following, _LARGEST_CONSTANT), constant),
                 "too_low": too_low,
                 "enough": enough,
+                "clean_size": ops.where(context.step == 0, _size(seen.outputs), memory["clean_size"]),
             },
             round_ >= settings["rounds"],
         )
 
 
-def _tie(logits: Tensor) -> Tensor:
-    return 1e-5 * ops.amax(ops.abs(logits), axis=1)
+def _size(logits: Tensor) -> Tensor:
+    return ops.amax(ops.abs(logits), axis=1)

@@ -75,6 +75,9 @@ class _Loop:
         self.bounded = attack.threat is not None
         self.keeps_last = attack.keeps_last and not early
         self.samples = batch.samples
+        # Near the boundary, or under a model's own noise, a success in TF32 could seldom be confirmed.
+        self.rounded = backend.uses_tf32() and not attack.seeks_nearest and self.samples == 1
+        self.confirmations = 0
         self.region = batch.region(attack.limits)
         self.shared = {"region": self.region.arrays, "settings": attack.settings(batch), "early": early}
         method = type(attack), attack.trace_key(), self.region.key, self.bounded, self.keeps_last
@@ -102,7 +105,7 @@ class _Loop:
             "key": random.keys(batch.seed, batch.indices, f"{self.attack.seed_name} {run}"),
             **batch.freedom,
         }
-        state, judged = None, np.zeros(len(todo), bool)
+        state, judged, self.confirmations = None, np.zeros(len(todo), bool), 0
         with batch.run.interruptible():
             self.shared["run"] = run
             pieces = (slice(i, i + batch.batch_size) for i in range(0, len(todo), batch.batch_size))
@@ -112,8 +115,8 @@ class _Loop:
                 best["score"] = begun["score"]
             flags = {"step": np.zeros(len(todo), np.int32), "done": np.zeros(len(todo), bool)}
             state = tree.map_structure(np.array, {"x": begun["x"], "memory": begun["memory"], "best": best, **flags})
-            self._advance_all(fixed, state, advance)
-            self._judge_last_points(fixed, state, judged)
+            self._advance_all(batch, fixed, state, advance)
+            self._judge_last_points(batch, fixed, state, judged)
         if state is None:
             found.finished[todo] = False
             return
@@ -125,14 +128,32 @@ class _Loop:
             getattr(found, name)[todo] = state["best"][name]
         found.finished[todo] &= judged | state["best"]["success"]
         found.attacked[todo] |= state["step"] > 0
-        passes, last = int(state["step"].sum()) * self.samples, int(judged.sum()) * self.samples
+        passes, last = int(state["step"].sum()) * self.samples, int(judged.sum()) * self.samples + self.confirmations
         found.cost += Cost(passes + last + len(todo) * self.attack.start_passes, passes * self.attack.backward_passes)
 
-    def _advance_all(self, fixed: LoopState, state: LoopState, advance: Advance) -> None:
+    def _confirmed(
+        self, part: backend.Compiled, batch: AttackBatch, chosen: np.ndarray, given: Any, shared: LoopState
+    ) -> LoopState:
+        """A compiled part in TF32, run again in full precision for inputs whose new best point it misjudged."""
+        after = part(given, shared, rounded=self.rounded)
+        if not self.rounded:
+            return after
+        old, best = given[1]["best"], after.get("best", after)
+        moved = (best["x"] != old["x"]).reshape(len(chosen), -1).any(axis=1)
+        if len(new := np.flatnonzero(moved | (best["success"] != old["success"]))):
+            claimed = batch.take(chosen[new])
+            self.confirmations += len(new)
+            if len(misjudged := new[claimed.reached(claimed.outputs_at(best["x"][new])) != best["success"][new]]):
+                after = tree.map_structure(np.array, after)
+                data.put(after, misjudged, part(data.take(given, misjudged), shared))
+        return after
+
+    def _advance_all(self, batch: AttackBatch, fixed: LoopState, state: LoopState, advance: Advance) -> None:
         steps, run = 1, self.batch.run
         while len(chosen := np.flatnonzero(~state["done"])[: self.batch.batch_size]) and not run.stopped():
             before, started = data.take(state, chosen), time.perf_counter()
-            after = self.stretch((data.take(fixed, chosen), before), {**self.shared, "steps": steps})
+            given = data.take(fixed, chosen), before
+            after = self._confirmed(self.stretch, batch, chosen, given, {**self.shared, "steps": steps})
             per_step = (time.perf_counter() - started) / max(1, (after["step"] - before["step"]).max())
             if self.attack.backward_passes == 1:
                 run.gradient_seconds = min(run.gradient_seconds, per_step / len(chosen) / self.samples)
@@ -140,12 +161,13 @@ class _Loop:
             data.put(state, chosen, after)
             advance(int(after["done"].sum()))
 
-    def _judge_last_points(self, fixed: LoopState, state: LoopState, judged: np.ndarray) -> None:
+    def _judge_last_points(self, batch: AttackBatch, fixed: LoopState, state: LoopState, judged: np.ndarray) -> None:
         """The point of the last step needs no gradient, so it is judged by a forward pass."""
         waiting = np.flatnonzero(state["done"] & ~(state["best"]["success"] & self.shared["early"]))
         for start in range(0, len(waiting), self.batch.batch_size):
             chosen = waiting[start : start + self.batch.batch_size]
-            data.put(state["best"], chosen, self.finish(data.take((fixed, state), chosen), self.shared))
+            given = data.take((fixed, state), chosen)
+            data.put(state["best"], chosen, self._confirmed(self.finish, batch, chosen, given, self.shared))
             judged[chosen] = True
 
     # The rest is traced.

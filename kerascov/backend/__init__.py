@@ -2,7 +2,14 @@
 
 from kerascov.backend.arithmetic import full_precision, uses_tf32
 from kerascov.backend.cache import memo
-from kerascov.backend.calling import MEASURING, OutputActivation, call, fast_kernels, output_activations_recorded
+from kerascov.backend.calling import (
+    MEASURING,
+    OutputActivation,
+    call,
+    fast_kernels,
+    output_activations_recorded,
+    without_cudnn,
+)
 from kerascov.backend.compiled import Compiled, compile
 from kerascov.backend.layers import layers_of
 from kerascov.backend.native import NAME, Tensor, native
@@ -11,6 +18,8 @@ value_and_grad = native.value_and_grad
 vjp = native.vjp
 while_loop = native.while_loop
 train_step_on = native.train_step_on
+accelerators = native.accelerators
+share_gpu = native.share_gpu
 
 __all__ = [
     "MEASURING",
@@ -18,6 +27,7 @@ __all__ = [
     "Compiled",
     "OutputActivation",
     "Tensor",
+    "accelerators",
     "call",
     "compile",
     "fast_kernels",
@@ -25,9 +35,11 @@ __all__ = [
     "layers_of",
     "memo",
     "output_activations_recorded",
+    "share_gpu",
     "train_step_on",
     "uses_tf32",
     "value_and_grad",
     "vjp",
     "while_loop",
+    "without_cudnn",
 ]

@@ -15,14 +15,15 @@ import numpy as np
 from keras import ops
 
 from kerascov.backend.cache import own_pass
-from kerascov.backend.layers import internal
+from kerascov.backend.layers import internal, layers_of
 from kerascov.backend.native import NAME, Tensor
-from kerascov.backend.patching import wrapped
+from kerascov.backend.patching import shadowed, wrapped
 from kerascov.backend.predicting import as_fit, as_predict
 from kerascov.backend.tracing import current_scope
 
 # Every softmax and sigmoid of Keras, as an activation, a layer or an op, ends in this module.
 _NN = sys.modules.get(f"keras.src.backend.{NAME}.ops.nn") or sys.modules.get(f"keras.src.backend.{NAME}.nn")
+_RNN = sys.modules.get(f"keras.src.backend.{NAME}.rnn")
 _current_path = internal("backend.common.name_scope", "current_path", "Finding the logits of a model")
 #: True during kerascov's own passes, which a counting layer must ignore.
 MEASURING = contextvars.ContextVar("measuring", default=False)
@@ -119,6 +120,18 @@ def fast_kernels(exact: bool = False) -> contextlib.AbstractContextManager[None]
     """Around the tracing of passes that need no gradient for the weights. If `exact`, outputs round as in Keras."""
     wanted = os.environ.get("KERASCOV_FAST_KERNELS") != "0"
     return _swapped(importlib.import_module(f"kerascov.backend.kernels_{NAME}").swaps(exact) if wanted else {})
+
+
+@contextlib.contextmanager
+def without_cudnn(model: Any) -> Iterator[None]:
+    """Around the tracing of a second derivative, which cuDNN's recurrent kernels lack. The weights are the same."""
+    with contextlib.ExitStack() as stack:
+        if hasattr(_RNN, "cudnn_ok"):
+            stack.enter_context(wrapped(_RNN, "cudnn_ok", lambda _: lambda *args, **kwargs: False))
+        for layer in layers_of(model):
+            if getattr(layer, "use_cudnn", None) is True:  # it would refuse to run otherwise
+                stack.enter_context(shadowed(layer, use_cudnn="auto"))
+        yield
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Functions compiled once per model and reused across calls and batch sizes."""
 
+import contextlib
 import logging
 import math
 import re
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 from keras import tree
 
+from kerascov.backend.arithmetic import full_precision, uses_tf32
 from kerascov.backend.cache import as_list, memo
 from kerascov.backend.calling import fresh_noise, noise_from
 from kerascov.backend.native import native
@@ -43,11 +45,17 @@ class Compiled:
         self._xla = memo(models, "xla") if self._models and native.wants_xla() else {}
         self._trim = trim
 
-    def __call__(self, rows: Any, shared: Any = ()) -> Any:
+    def __call__(self, rows: Any, shared: Any = (), *, rounded: bool = False) -> Any:
+        """In full precision, unless `rounded` lets the device use TF32 as the caller's own passes would."""
+        rounded = rounded and uses_tf32()
+        with contextlib.nullcontext() if rounded else full_precision():
+            return self._in_parts(rows, shared, rounded)
+
+    def _in_parts(self, rows: Any, shared: Any, rounded: bool) -> Any:
         count = len(tree.flatten(rows)[0])
         if count <= self._traces.get("most rows", count):
             try:
-                return self._run(rows, shared)
+                return self._run(rows, shared, rounded)
             except Exception as error:
                 if count == 1 or not self._trim or not native.is_out_of_memory(error):
                     raise
@@ -57,16 +65,17 @@ class Compiled:
                 )
             self._traces["most rows"] = 1 << (count - 1).bit_length() - 1
         most = self._traces["most rows"]
-        parts = [self(tree.map_structure(itemgetter(slice(i, i + most)), rows), shared) for i in range(0, count, most)]
+        pieces = (tree.map_structure(itemgetter(slice(i, i + most)), rows) for i in range(0, count, most))
+        parts = [self._in_parts(piece, shared, rounded) for piece in pieces]
         return tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
-    def _run(self, rows: Any, shared: Any) -> Any:
+    def _run(self, rows: Any, shared: Any, rounded: bool) -> Any:
         if not native.wants_xla() or self._xla.get("refused"):
-            return self._execute(rows, shared, xla=False)
+            return self._execute(rows, shared, rounded, xla=False)
         try:
-            return self._execute(rows, shared, xla=True)
+            return self._execute(rows, shared, rounded, xla=True)
         except native.XLA_REFUSALS as error:
-            outputs = self._execute(rows, shared, xla=False)  # if this fails too, XLA was not the cause
+            outputs = self._execute(rows, shared, rounded, xla=False)  # if this fails too, XLA was not the cause
             self._xla["refused"] = True
             reason = re.search(r"unsupported operations.*?: (\w+)", str(error))
             _notify(
@@ -74,13 +83,14 @@ class Compiled:
             )
             return outputs
 
-    def _execute(self, rows: Any, shared: Any, xla: bool) -> Any:
+    def _execute(self, rows: Any, shared: Any, rounded: bool, xla: bool) -> Any:
         flat_rows, flat_shared = ([_as_array(a) for a in tree.flatten(part)] for part in (rows, shared))
         signature = (
             repr(tree.map_structure(lambda _: 0, (rows, shared))),
             *((array.shape[1:], array.dtype) for array in flat_rows),
             *((array.shape, array.dtype) for array in flat_shared),
             native.placement(self._variables),
+            rounded,
         )
         by_size = self._traces.setdefault(signature, {})
         count = len(flat_rows[0])

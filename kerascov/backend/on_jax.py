@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,23 @@ _UNROUNDED = ("highest", "float32", "F32_F32_F32", "F64_F64_F64")
 
 def wants_xla() -> bool:
     return True
+
+
+def accelerators() -> int:
+    """The GPUs or TPUs that this process can compute on."""
+    return 0 if jax.default_backend() == "cpu" else jax.local_device_count()
+
+
+def share_gpu() -> bool:
+    """Take GPU memory only as it is needed. False if this process has taken three quarters of it already."""
+    from jax._src.xla_bridge import backends_are_initialized
+
+    if not backends_are_initialized():
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        return True
+    grows = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0")
+    limited = {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_ALLOCATOR"}
+    return grows or not limited.isdisjoint(os.environ) or not accelerators()
 
 
 @functools.cache

@@ -25,6 +25,24 @@ def wants_xla() -> bool:
     return forced == "1" if forced else bool(tf.config.get_visible_devices("GPU"))
 
 
+def accelerators() -> int:
+    """The GPUs that this process can compute on."""
+    return len(tf.config.get_visible_devices("GPU"))
+
+
+def share_gpu() -> bool:
+    """Take GPU memory only as it is needed. False if this process has taken nearly all of it already."""
+    if os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true":
+        return True
+    try:
+        for gpu in tf.config.get_visible_devices("GPU"):
+            if not tf.config.get_logical_device_configuration(gpu):  # which would be the user's own limit
+                tf.config.experimental.set_memory_growth(gpu, True)
+    except RuntimeError:  # the devices are in use, and were set up without growth
+        return False
+    return True
+
+
 @functools.cache
 def _has_tf32(gpu: Any) -> bool:
     return tf.config.experimental.get_device_details(gpu).get("compute_capability", (0, 0)) >= (8, 0)

@@ -13,7 +13,10 @@ def check_serving(
     model: ModelFile,
     data: DataPath,
     served: Annotated[
-        str, typer.Argument(help="A SavedModel folder, or http://HOST:8501/v1/models/NAME.", show_default=False)
+        str,
+        typer.Argument(
+            help="A SavedModel folder, http://HOST:8501/v1/models/NAME, or the same with grpc://.", show_default=False
+        ),
     ],
     reading: DataOptions,
     inputs: Annotated[int, typer.Option(min=1, help="Random rows to compare.")] = 500,
@@ -21,7 +24,7 @@ def check_serving(
         str | None, typer.Option(help="By default serving_default, or guarded for a guarded model.")
     ] = None,
     tolerance: Annotated[float | None, typer.Option(min=0, help="On each output; by default 0.001.")] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for each request.")] = 30,
+    timeout: Annotated[float, typer.Option(help="Seconds that each request may take.")] = 30,
     retries: Annotated[int, typer.Option(min=0, help="After a passing failure.")] = 3,
     seed: Seed = 0,
     as_json: AsJson = False,

@@ -1,12 +1,13 @@
 """`kerascov export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from kerascov.cli import console
 from kerascov.cli.options import AsJson, DataOptions, ModelFile, Seed
+from kerascov.core.errors import warn
 
 
 def export(
@@ -17,6 +18,8 @@ def export(
         Path | None, typer.Option(help="Clean data that the model was not trained on, to add guards.")
     ] = None,
     false_alarm_rate: Annotated[float, typer.Option(help="The share of clean rows that the guards reject.")] = 0.01,
+    per_class: Annotated[bool, typer.Option("--per-class", help="Hold each predicted class to that share.")] = False,
+    batching: Annotated[bool, typer.Option("--batching", help="The server runs with --enable_batching.")] = False,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -28,18 +31,43 @@ def export(
     from kerascov.io import load_model
     from kerascov.serving.folder import Folder
 
-    decoder = None
+    decoder, files = None, []
     if guard is None:
         exported = load_model(model)
     else:
         preprocessor = Preprocessor(model, reading, seed)
         found = preprocessor.read(guard, sampled=True, inputs_only=True)
-        exported = serving.guard(preprocessor.model, found.x, false_alarm_rate, space=preprocessor.space, seed=seed)
+        exported = serving.guard(
+            preprocessor.model, found.x, false_alarm_rate, per_class=per_class, space=preprocessor.space, seed=seed
+        )
         if found.names is not None:  # the data was image files, so decode them as they were read
+            options = preprocessor.decoder_options(found.x)
             decoder = layers.DecodeImage(
-                found.x.shape[1:], space=preprocessor.space, **preprocessor.decoder_options(found.x)
+                found.x.shape[1:], space=preprocessor.space, upright=reading.upright, **options
             )
-    version = serving.export(exported, folder, decoder=decoder)
+            files = [found.root / name for name in found.names]
+    version = serving.export(exported, folder, decoder=decoder, batching=batching)
+    _warn_of_unreadable(files)
     signatures = sorted(Folder(version).signatures)
+    summary: dict[str, Any] = {"folder": version, "version": int(version.name), "signatures": signatures}
     text = f"Wrote {version}, with the signatures {', '.join(signatures)}."
-    console.finish(as_json, {"folder": version, "version": int(version.name), "signatures": signatures}, text)
+    if guard is not None:
+        alarms = exported.false_alarms.dropna()
+        worst = alarms.rate.idxmax()
+        summary["false_alarms"] = alarms.reset_index().to_dict("records")
+        text += f" Class {worst} has the most false alarms: {alarms.rejected[worst]} of {alarms.rows[worst]:,} rows."
+    console.finish(as_json, summary, text)
+
+
+def _warn_of_unreadable(files: list[Path]) -> None:
+    """Pillow, which read them for the calibration, knows more formats than TensorFlow does."""
+    import tensorflow as tf
+
+    from kerascov.layers.image_files import looks_whole
+
+    readable = tf.function(looks_whole, [tf.TensorSpec((), tf.string)], autograph=False)
+    if refused := [file for file in files if not readable(file.read_bytes())]:
+        warn(
+            f"The export would reject {len(refused):,} of these {len(files):,} files as no image, such as "
+            f"{refused[0]}. TensorFlow cannot read TIFF, PPM or a compressed BMP: have clients send PNG or JPEG."
+        )

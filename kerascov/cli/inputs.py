@@ -36,6 +36,7 @@ class Data:
     y: np.ndarray | None
     names: list[str] | None
     files: list[Path]
+    root: Path | None = None  # the folder that names start from
 
 
 class Preprocessor:
@@ -122,7 +123,7 @@ class Preprocessor:
             if raw.dtype.kind == "f" and (rounded or self._whole_numbers):
                 (np.trunc if self._whole_numbers else np.rint)(raw, out=raw)  # Keras casts by cutting off
         x = self._scaled(raw, found)
-        return Data(x, None if inputs_only else self._classes(found, x), found.names, found.files)
+        return Data(x, None if inputs_only else self._classes(found, x), found.names, found.files, found.root)
 
     def threat(self, eps: str | None, norm: str, *, exact: bool = False) -> Threat:
         """With `exact`, findings stay on the 256 levels of 8-bit images."""

@@ -1,6 +1,7 @@
 """Runs shards as Ray tasks. Ray schedules them, and repeats those whose worker died."""
 
 import collections
+import functools
 import itertools
 import logging
 import os
@@ -12,8 +13,7 @@ from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
-import keras
-
+from kerascov import backend
 from kerascov.core.errors import InputError, KerascovWarning, warn
 from kerascov.distributed.shipping import packed
 
@@ -24,6 +24,7 @@ _SHARDS_PER_WORKER = 8
 _THREAD_POOLS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _PASSED_ON = ("KERASCOV_XLA", "TF_ENABLE_ONEDNN_OPTS", "TF_CPP_MIN_LOG_LEVEL")
 _LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second binds to loopback
+_GROWING = {"tensorflow": ("TF_FORCE_GPU_ALLOW_GROWTH", "true"), "jax": ("XLA_PYTHON_CLIENT_PREALLOCATE", "false")}
 
 _connected_to: str | None = None
 _at_hand: dict[str, Any] = {}  # in a worker: what the shards of the present call share
@@ -41,18 +42,16 @@ def check_ray(ray: Any) -> str | None:
 
 
 class Cluster:
-    """A worker takes one GPU if the cluster has any, and otherwise one core."""
+    """A worker takes one GPU if the cluster has any that its backend can use, and otherwise one core."""
 
     def __init__(self, address: str) -> None:
         self._ray = _connect(address)
         resources = self._ray.cluster_resources()
         gpus, cores = int(resources.get("GPU", 0)), int(resources.get("CPU", 0))
+        if gpus and not _uses_gpus(self._ray, self._ray.get_runtime_context().gcs_address):
+            gpus = 0
         self._window = _SHARDS_PER_WORKER * max(gpus or cores, 1)
-        variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
-        variables |= {"KERAS_BACKEND": keras.backend.backend(), **dict.fromkeys(() if gpus else _THREAD_POOLS, "1")}
-        self._task = self._ray.remote(
-            num_cpus=1, num_gpus=min(gpus, 1), max_calls=0, max_retries=_RETRIES, runtime_env={"env_vars": variables}
-        )(_work)
+        self._task = _remote(self._ray, _work, on_gpu=gpus > 0)
         self._shared: tuple[Any, str, Any] = None, "", None
         self._warned: set[str] = set()
 
@@ -104,6 +103,30 @@ class Cluster:
                 self._warned.add(message)
                 warn(message)
         return result
+
+
+def _remote(ray: Any, function: Callable[..., Any], on_gpu: bool) -> Any:
+    variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | {"KERAS_BACKEND": backend.NAME}
+    variables.update([_GROWING[backend.NAME]] if on_gpu else dict.fromkeys(_THREAD_POOLS, "1"))
+    return ray.remote(
+        num_cpus=1, num_gpus=int(on_gpu), max_calls=0, max_retries=_RETRIES, runtime_env={"env_vars": variables}
+    )(function)
+
+
+@functools.cache
+def _uses_gpus(ray: Any, address: str) -> bool:
+    """Decided once for a cluster. Ray counts cards, so a worker is asked: the caller's machine may have none."""
+    log = logging.getLogger("kerascov").error  # the command line hides all lower levels
+    if not ray.get(_remote(ray, backend.accelerators, on_gpu=True).remote()):
+        log(f"The workers' {backend.NAME} cannot use Ray's GPUs, so they use cores. Install its CUDA build for them.")
+        return False
+    here = (node for node in ray.nodes() if node["Alive"] and node["NodeManagerHostname"] == socket.gethostname())
+    if any(node["Resources"].get("GPU") for node in here) and not backend.share_gpu():
+        log(
+            "This process has reserved most of the GPU's memory, so Ray's workers may run out of it. Set "
+            f"{'='.join(_GROWING[backend.NAME])} before starting Python, or leave out ray=."
+        )
+    return True
 
 
 def _work(function: Callable[[Any, Any], Any], key: str, parcel: list[Any], shard: Any) -> tuple[Any, list[str]]:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from kerascov import backend
 from kerascov.attacks import FGSM, PGD, Attack, RandomDraws
 from kerascov.attacks.batch import SAMPLES_OF_A_RANDOM_MODEL, AttackBatch
 from kerascov.core.cost import Cost
 from kerascov.evaluation.cascade import CascadeState, Stage
-from kerascov.models import data
-from kerascov.models.checks import computes_in_16_bits
+from kerascov.models import data, precision
 from kerascov.runtime.context import ignore
 from kerascov.threats.lp import Threat
 
@@ -39,6 +39,7 @@ def verdict(name: str, doubtful: Any, message: str, **figures: Any) -> Check:
     return Check(name, "warn", message, figures) if doubtful else Check(name, "pass", "", figures)
 
 
+@backend.full_precision()
 def deterministic(batch: AttackBatch) -> Check:
     """Further passes over a few inputs, which stand at other places in another batch."""
     few = batch.take(np.arange(data.count(data.few(batch.x0))))
@@ -47,7 +48,6 @@ def deterministic(batch: AttackBatch) -> Check:
     batch.run.spend(Cost(len(repeated)))
     passes = passes / max(np.linalg.norm(passes, axis=2).max(), 1e-30)
     spread = float(np.linalg.norm(passes - passes[0], axis=2).max())
-    half = computes_in_16_bits(batch.bound.model)
     message = (
         "The model is random in inference mode. Each step was averaged over "
         f"{SAMPLES_OF_A_RANDOM_MODEL} passes, an input counts as broken if it fails on most fresh passes, and the "
@@ -56,7 +56,7 @@ def deterministic(batch: AttackBatch) -> Check:
         else f"The model's output for an input changes with the rest of the batch (by {spread:.2g}), so a finding may "
         "not fail again. Look for a mean or a maximum over the batch axis, or for noise with a fixed seed."
     )
-    doubtful = batch.bound.is_random or spread > (3e-2 if half else 1e-4)
+    doubtful = batch.bound.is_random or spread > precision.tolerance(batch.bound.model, 1e-4)
     return verdict("deterministic", doubtful, message, spread=spread)
 
 

@@ -11,7 +11,7 @@ from kerascov.attacks.batch import AttackBatch
 from kerascov.core.cost import Cost
 from kerascov.evaluation.cascade import CascadeState, Stage
 from kerascov.evaluation.checks import SMOOTH, Check, verdict
-from kerascov.models.checks import computes_in_16_bits
+from kerascov.models import precision
 from kerascov.threats.region import Region
 
 NAME = "black_box_is_weaker"
@@ -41,7 +41,7 @@ def estimated_slopes(state: CascadeState, threat: Any) -> tuple[list[Check], lis
         reached[at] = np.where(finite, _loss(one, outputs), -np.inf).max()
         if (failing := finite & batch.bound.objective.failed(outputs, one.y)).any():
             record.x[row], record.broken[row], broken = x[failing.argmax()], True, broken + 1
-    rounding = (5e-2 if computes_in_16_bits(batch.bound.model) else 1e-3) * np.maximum(np.abs(clean), 1)
+    rounding = precision.tolerance(batch.bound.model, in_16_bits=5e-2) * np.maximum(np.abs(clean), 1)
     beaten = int((reached - clean > _CLEARLY_MORE * (record.loss[rows] - clean) + rounding).sum())
     message = (
         f"A short search without gradients did better than the gradient attacks on {max(beaten, broken)} of "

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -170,8 +171,12 @@ class FuzzContext:
         backward: int = 0,
         models: Sequence[Any] = (),
         shared: Rows | None = None,
+        rounded: bool = False,
     ) -> Callable[[Rows], Any]:
-        """`function(rows, shared)` for any number of rows, each charged the passes named here."""
+        """`function(rows, shared)` for any number of rows, each charged the passes named here.
+
+        It runs in full precision, unless `rounded` lets the device use TF32.
+        """
         key = ("fuzzing", key, self.bound.key, self.region.key, self.limited)
 
         def traced(given: Rows, shared: Rows) -> Any:
@@ -186,7 +191,8 @@ class FuzzContext:
             self.counts["forward"] += forward * count
             self.counts["backward"] += backward * count
             parts = (data.take(given, slice(i, i + size)) for i in range(0, count, size))
-            return data.concatenate(list(overlapped(lambda part: compiled(part, constants), parts, itemgetter("x"))))
+            run = partial(compiled, shared=constants, rounded=rounded)
+            return data.concatenate(list(overlapped(run, parts, itemgetter("x"))))
 
         return batched
 
@@ -250,7 +256,17 @@ class FuzzContext:
             x = self.bound.join(given["x"][wrong], [array[index[wrong]] for array in self.other_inputs])
             self.counts["forward"] += FRESH_PASSES * int(wrong.sum())
             wrong[wrong] = self.bound.failure_rate(x, given["y"][wrong], self.batch_size) > 0.5
+        elif wrong.any() and backend.uses_tf32():  # it has to fail in the user's own arithmetic too
+            again = self._rounded_logits(self.rows(index[wrong], given["x"][wrong]))
+            wrong[wrong] = self.bound.objective.failed(again, given["y"][wrong])
         return wrong
+
+    @cached_property
+    def _rounded_logits(self) -> Callable[[Rows], np.ndarray]:
+        def logits(given: Rows, _: Rows) -> Tensor:
+            return self.bound.outputs(given["x"], given["other_inputs"])
+
+        return self.compile(logits, "logits", forward=1, rounded=True)
 
     def record(self, store: Store, index: np.ndarray, x: np.ndarray, logits: np.ndarray) -> None:
         """Keep cases in `found` or in `pool`, after checking them against the limits."""

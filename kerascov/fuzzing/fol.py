@@ -98,11 +98,12 @@ class _FOLStrategy(GradientStrategy):
             return context.bound.loss_scale * value, {"logits": logits, "fol": fol}
 
         try:
-            _, seen, gradient = backend.value_and_grad(objective, x)
+            with backend.without_cudnn(context.bound.model):
+                _, seen, gradient = backend.value_and_grad(objective, x)
         except (LookupError, NotImplementedError) as error:
             raise InputError(
                 f"FOLFuzz needs the model's second derivative, which it does not have ({error}). "
-                "DLFuzz and ADAPT need only the first."
+                "If a recurrent layer is the cause, give it use_cudnn=False. DLFuzz and ADAPT need only the first."
             ) from error
         if self._fuzzer.step_rule == "budget":
             move = context.ball(given, shared).ascent(gradient)

@@ -42,6 +42,7 @@ class Dataset:
     columns: list[str] | None = None
     files: list[Path] = field(default_factory=list)  # read besides the path given
     notes: list[str] = field(default_factory=list)
+    root: Path | None = None  # the folder that `names` start from
 
 
 def read(path: Path, request: Request, splits: tuple[str, ...] = ("test", "", "train")) -> Dataset | None:
@@ -141,7 +142,7 @@ def _of_files(folder: Path, files: list[Path], labels: list[str] | None, request
     x, loaded, more = images.read(chosen, sides, request.resize, request.upright, request.own_size)
     names = [files[row].relative_to(folder).as_posix() for row in rows[loaded]]
     y = None if labels is None else np.array(labels)[rows[loaded]]
-    return Dataset(x, y, str(folder), names, sorted(set(labels)) if labels else None, notes=notes + more)
+    return Dataset(x, y, str(folder), names, sorted(set(labels)) if labels else None, notes=notes + more, root=folder)
 
 
 def _listed(folder: Path, files: list[Path], sheet: Path, request: Request) -> Dataset:

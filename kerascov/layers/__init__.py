@@ -1,7 +1,8 @@
 """Keras layers that guard a served model. Importing this package registers every serialisable class."""
 
 import kerascov.generative
-import kerascov.layers.guarded  # noqa: F401
+import kerascov.layers.guarded
+import kerascov.layers.vocabulary  # noqa: F401
 from kerascov.layers.decoding import DecodeImage
 from kerascov.layers.guard import REASONS
 from kerascov.layers.guards import ActivationGuard, ConfidenceGuard, InputGuard

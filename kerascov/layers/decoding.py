@@ -27,10 +27,10 @@ def usual_space(low: float, high: float) -> InputSpace | None:
 
 @keras.saving.register_keras_serializable(package="kerascov")
 class DecodeImage(Adapting):
-    """Turns a batch of PNG, JPEG, GIF or BMP files, as bytes, into what the model takes. TensorFlow only.
+    """Turns a batch of PNG, JPEG, GIF, BMP or WebP files, as bytes, into what the model takes. TensorFlow only.
 
-    Give `shape` and `space`, or let `adapt` read them from training inputs. Alpha is dropped, a GIF gives its
-    first frame, and EXIF rotation is not applied.
+    Give `shape` and `space`, or let `adapt` read them from training inputs. Alpha is dropped, and an animation gives
+    its first frame. TensorFlow cannot read TIFF or PPM, and reads WebP from version 2.20.
 
     Args:
         shape: Of one model input, such as (224, 224, 3) or (28, 28).
@@ -38,6 +38,7 @@ class DecodeImage(Adapting):
         interpolation: "bilinear", "nearest", "bicubic", "area" or "lanczos3". Use what training used.
         invalid: For bytes that are no image or are cut short: "raise" fails the whole batch, and "nan" gives a
             row of NaN for a guard to reject. Damage inside a file always fails the batch.
+        upright: Whether to turn images by their EXIF tag. Keras's loaders do not, and kerascov's commands do.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class DecodeImage(Adapting):
         interpolation: str = "bilinear",
         antialias: bool = False,
         invalid: str = "raise",
+        upright: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -59,6 +61,7 @@ class DecodeImage(Adapting):
             "interpolation", interpolation, ("bilinear", "nearest", "bicubic", "area", "lanczos3")
         )
         self.antialias, self.invalid = bool(antialias), one_of("invalid", invalid, ("raise", "nan"))
+        self.upright = bool(upright)
         self.adapted = self.shape is not None and self.space is not None
         self.supports_jit, self.built = False, True
         take_inputs_unconverted(self)
@@ -87,20 +90,23 @@ class DecodeImage(Adapting):
             )
         import tensorflow as tf
 
+        from kerascov.layers import image_files
+
         space, shape = self.space or InputSpace(), tuple(self.shape or ())
         first = len(shape) == 3 and space.data_format == "channels_first"
         height, width, channels = (*shape[1:], shape[0]) if first else (*shape, 1)[:3]
 
         def decode(file: Tensor) -> Tensor:
-            image = tf.cast(tf.io.decode_image(file, channels=3, expand_animations=False), tf.float32)
-            image.set_shape((None, None, 3))
+            image = image_files.pixels_of(file)
+            image = tf.cast(image_files.turned_upright(image, file) if self.upright else image, tf.float32)
             if channels == 1:
                 image = tf.round(tf.reduce_sum(image * _GREY, axis=2, keepdims=True))
             resized = tf.image.resize(image, (height, width), self.interpolation, antialias=self.antialias)
             return tf.clip_by_value(resized, 0, 255)
 
         def decode_or_nan(file: Tensor) -> Tensor:
-            return tf.cond(_looks_whole(file), lambda: decode(file), lambda: tf.fill((height, width, channels), np.nan))
+            whole = image_files.looks_whole(file)
+            return tf.cond(whole, lambda: decode(file), lambda: tf.fill((height, width, channels), np.nan))
 
         files = tf.reshape(tf.convert_to_tensor(files, tf.string), (-1,))
         signature = tf.TensorSpec((height, width, channels))
@@ -115,7 +121,7 @@ class DecodeImage(Adapting):
         return keras.KerasTensor((files.shape[0], *(self.shape or ())), "float32")
 
     def get_config(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("shape", "interpolation", "antialias", "invalid")}
+        own = {name: getattr(self, name) for name in ("shape", "interpolation", "antialias", "invalid", "upright")}
         return {**super().get_config(), **own, "space": self.space and space_config(self.space)}
 
     def _checked(self, shape: Any) -> tuple[int, ...]:
@@ -126,24 +132,3 @@ class DecodeImage(Adapting):
         if self.space and not np.isfinite(array_bounds(self.space, sides)).all():
             raise InputError("DecodeImage needs finite bounds, for black and white.")
         return sides
-
-
-def _looks_whole(file: Tensor) -> Tensor:
-    """Whether the bytes begin and end as an image does. A graph cannot catch the decoder's own error."""
-    import tensorflow as tf
-
-    def begins(magic: bytes, part: Tensor = file) -> Tensor:
-        return tf.strings.substr(part, 0, len(magic)) == tf.constant(magic)
-
-    def after_last(marker: bytes, part: Tensor) -> tuple[Tensor, Tensor]:
-        pieces = tf.raw_ops.StringSplitV2(input=[part], sep=tf.constant(marker)).values
-        return tf.size(pieces) > 1, pieces[-1]
-
-    length = tf.strings.length(file)
-    # A JPEG's thumbnail has an end marker too, so it is the last scan that must be followed by one.
-    scanned, last_scan = after_last(b"\xff\xda", file)
-    jpeg = begins(b"\xff\xd8\xff") & scanned & after_last(b"\xff\xd9", last_scan)[0]
-    png = begins(b"\x89PNG\r\n\x1a\n") & after_last(b"IEND\xaeB`\x82", file)[0]
-    gif = begins(b"GIF8") & begins(b";", tf.strings.substr(file, tf.maximum(length - 1, 0), 1))
-    stated = tf.io.decode_raw(tf.strings.substr(file + "      ", 2, 4), tf.int32)[0]
-    return jpeg | png | gif | (begins(b"BM") & (stated <= length) & (stated > 54))

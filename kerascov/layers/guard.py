@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,7 +12,7 @@ from kerascov.backend import Tensor
 from kerascov.core.errors import InputError, real_number, warn
 from kerascov.layers.adapting import Adapting, in_batches
 
-#: What each code in a guard's "reason" output means. If several hold, the first is given.
+#: What each code in a guard's "reason" output means.
 REASONS = (
     "ok",
     "not_finite",
@@ -21,7 +21,15 @@ REASONS = (
     "activation_range",
     "surprise",
     "low_confidence",
+    "unknown_tokens",
+    "empty_text",
 )
+#: The codes from the least telling to the most, which is given if several hold. What is wrong with an input
+#: explains what is odd in the model.
+_URGENCY = (0, 6, 5, 4, 3, 7, 8, 2, 1)
+#: Rounding differs between batch sizes, and must not decide the fate of rows that tie with a limit.
+ROUNDING = 1 + 1e-5
+Check = tuple[str, float, float]
 #: Scores stay finite, since strict JSON has no infinity.
 HIGHEST_SCORE = 1e9
 _EXPECTED_ALARMS = 10
@@ -31,10 +39,9 @@ def verdict(scores: Tensor, reasons: Sequence[str]) -> dict[str, Tensor]:
     """From a column per check, in which above 1 fails. NaN in a column means "not_finite"."""
     broken = ops.isnan(scores)
     scores = ops.where(broken, HIGHEST_SCORE, ops.minimum(scores, HIGHEST_SCORE))
-    # Counting down from the first reason lets one maximum find it.
-    urgency = np.array([len(REASONS) - REASONS.index(reason) for reason in reasons], "float32")
-    worst = ops.amax(ops.where(broken, len(REASONS) - 1.0, ops.cast(scores > 1, "float32") * urgency), axis=1)
-    reason = ops.cast(ops.where(worst > 0, len(REASONS) - worst, 0.0), "int32")
+    urgency = np.array([_URGENCY.index(REASONS.index(reason)) for reason in reasons], "float32")
+    worst = ops.amax(ops.where(broken, len(_URGENCY) - 1.0, ops.cast(scores > 1, "float32") * urgency), axis=1)
+    reason = ops.take(np.array(_URGENCY, "int32"), ops.cast(worst, "int32"))
     return {"accepted": worst <= 0, "reason": reason, "score": ops.amax(scores, axis=1)}
 
 
@@ -79,26 +86,31 @@ def limits_for(statistics: np.ndarray, floors: np.ndarray, shares: np.ndarray, r
     order = np.argsort(-statistics, axis=0, kind="stable")
     limits, alarmed = np.maximum(statistics.max(axis=0), floors), np.zeros(count, bool)
     allowed, alarms = math.floor(rate * (count + 1)), 0
+    # A check whose highest value is common, such as an unknown postcode, could spend turns and reject nothing.
+    stuck = (statistics == limits).sum(axis=0) > max(allowed, 1)
     for turn in np.argsort((np.arange(1, allowed + 2)[:, None] / shares).ravel(), kind="stable"):
         rank, check = divmod(turn, checks)
         row = order[rank, check]
-        if statistics[row, check] > floors[check]:
-            alarms += not alarmed[row]
-            if alarms > allowed:
-                break
-            limits[check], alarmed[row] = statistics[row, check], True
-    # Rounding differs between batch sizes, and must not decide the fate of rows that tie with the limit.
-    return limits * (1 + 1e-5)
+        if stuck[check] or limits[check] == floors[check]:
+            continue
+        above = statistics[row, check] > floors[check]
+        alarms += not (above and alarmed[row])
+        if alarms > allowed:
+            break
+        limits[check] = max(statistics[row, check], floors[check])
+        alarmed[row] |= above
+    return limits * ROUNDING
 
 
 class Guard(Adapting):
     """Returns, for each row, "accepted", a "reason" (an index into `REASONS`) and a "score" (above 1 rejects)."""
 
     #: For each check: its reason, its share of the false alarms, and the least that its limit may be.
-    _checks: ClassVar[tuple[tuple[str, float, float], ...]]
+    _checks: tuple[Check, ...]
 
-    def __init__(self, false_alarm_rate: float = 0.01, **kwargs: Any) -> None:
+    def __init__(self, false_alarm_rate: float = 0.01, checks: Sequence[Check] = (), **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self._checks = tuple(checks or self._checks)
         self.false_alarm_rate = check_rate(false_alarm_rate)
         self._limits = self._statistic("limits", len(self._checks))
 

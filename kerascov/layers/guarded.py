@@ -1,8 +1,9 @@
 """A classifier and its guards, as one Keras model that makes one forward pass."""
 
+import contextlib
 import copy
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -11,8 +12,10 @@ from keras import ops, tree
 from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.backend.layers import readers_of, take_inputs_unconverted
+from kerascov.backend.lookups import required_token, tokens_counted
 from kerascov.backend.predicting import as_predict
 from kerascov.core.errors import InputError
+from kerascov.core.losses import predicted
 from kerascov.layers.decoding import usual_space
 from kerascov.layers.guard import HIGHEST_SCORE, Guard, verdict, verdict_spec
 from kerascov.models.bound import BoundModel
@@ -21,7 +24,15 @@ from kerascov.models.wrappers import Classifier
 from kerascov.probe.reader import Probe, View
 from kerascov.threats.space import InputSpace
 
-_FORMAT = 1
+_FORMAT = 2
+
+
+class ByClass(NamedTuple):
+    """For each predicted class: the rows that set the limits, those rejected, and its own limit on the score."""
+
+    rows: list[int]
+    rejected: list[int]
+    limits: list[float] | None
 
 
 def describe(sample: Any) -> Any:
@@ -33,16 +44,19 @@ def describe(sample: Any) -> Any:
     return tree.map_structure(form, sample)
 
 
-def blank(forms: Any, rows: int = 2) -> Any:
-    """Made-up inputs of the forms that `describe` gives."""
-    rng = np.random.default_rng(0)
+def blank(model: Any, forms: Any, rows: int = 2) -> Any:
+    """Made-up inputs for the model, of the forms that `describe` gives."""
+    rng, texts = np.random.default_rng(0), tree.flatten(forms)
+    tokens = [required_token(tensor) for tensor in declared_inputs(model)] or [None] * len(texts)
 
-    def made_up(form: str) -> np.ndarray:
+    def made_up(form: str, token: Any) -> np.ndarray:
         dtype, *sides = form.split()
         shape = (rows, *map(int, sides))
-        return np.full(shape, "a", object) if dtype == "string" else rng.random(shape).astype(dtype)
+        if dtype == "string":
+            return np.full(shape, "a" if token is None else token, object)
+        return rng.random(shape).astype(dtype) if token is None else np.full(shape, token, dtype)
 
-    return tree.map_structure(made_up, forms)
+    return tree.pack_sequence_as(forms, [made_up(form, token) for form, token in zip(texts, tokens, strict=True)])
 
 
 def _plain(structure: Any) -> Any:
@@ -55,16 +69,18 @@ def _plain(structure: Any) -> Any:
 class _Reader:
     """Knows the model's head and neurons. As a plain object, it stays out of Keras's tracking."""
 
+    by_class: ByClass | None = None  # format version 1 has none
+
     def __init__(self, spec: Classifier, forms: Any, paths: Any) -> None:
         self.spec, self.forms, self.paths = spec, _plain(forms), paths
 
     @functools.cached_property
     def bound(self) -> BoundModel:
-        return BoundModel(self.spec, blank(self.forms), perturbed=False, classes_for="A guard")
+        return BoundModel(self.spec, blank(self.spec.model, self.forms), perturbed=False, classes_for="A guard")
 
     @functools.cached_property
     def probe(self) -> Probe:
-        return Probe(self.spec, blank(self.forms), classes_for="A guard")
+        return Probe(self.spec, blank(self.spec.model, self.forms), classes_for="A guard")
 
     @functools.cached_property
     def view(self) -> View:
@@ -76,6 +92,13 @@ class _Reader:
         elif isinstance(paths, list) and all(isinstance(position, int) for position in paths):
             paths = [list(self.probe.taps.taps)[position] for position in paths]
         return View(self.probe.taps.layout(paths))
+
+    def limit_of_class(self, logits: Tensor) -> Tensor | None:
+        """(inputs, 1), or None if all classes have the same limits."""
+        if self.by_class is None or self.by_class.limits is None:
+            return None
+        finite = _finite(self.bound.objective.decision(logits))  # the argmax of NaN may be no class
+        return ops.take(np.array(self.by_class.limits, "float32"), predicted(finite))[:, None]
 
     def examine(self) -> None:
         """Run the model now, which could not be done inside a trace."""
@@ -105,6 +128,7 @@ class Guarded(keras.Model):
 
     Attributes:
         model: The classifier itself, not a copy.
+        false_alarms: A data frame of the clean rows that were rejected in calibration, by predicted class.
     """
 
     def __init__(
@@ -115,6 +139,7 @@ class Guarded(keras.Model):
         forms: Any,
         head: dict[str, Any],
         paths: Any = None,
+        by_class: dict[str, Any] | None = None,
         version: int = _FORMAT,
         loading: bool = False,
         **kwargs: Any,
@@ -123,14 +148,24 @@ class Guarded(keras.Model):
             raise InputError(f"This guard has format version {version}; upgrade kerascov to read it.")
         super().__init__(**{"name": "guarded", **kwargs, "dtype": "float32", "autocast": False})
         self.model = model
-        self._guards = guards  # "input0" and so on by position, "activations" and "confidence"
+        self._guards = guards  # "input0" and so on by position, "activations", "confidence" and "vocabulary"
         self._reader = _Reader(Classifier(model, **head), forms, paths)
+        self._reader.by_class = by_class and ByClass(**_plain(by_class))  # type: ignore[assignment]
         if loading and any(hasattr(layer, "load_assets") for layer in backend.layers_of(model)):
             self._after_loading = _AfterLoading(self._reader)  # the model cannot run until its vocabularies are read
         else:
             self._reader.examine()
         take_inputs_unconverted(self)
         self.built = True
+
+    @property
+    def false_alarms(self) -> Any:
+        import pandas as pd
+
+        if (counts := self._reader.by_class) is None:
+            raise InputError("This guard was saved without its false alarms. Make it again with kc.serving.guard.")
+        table = pd.DataFrame({"rows": counts.rows, "rejected": counts.rejected}).rename_axis("class")
+        return table.assign(rate=table.rejected / table.rows)
 
     def call(self, x: Any) -> dict[str, Any]:
         arrays, columns, reasons = self._arrays(x), [], []
@@ -141,10 +176,14 @@ class Guarded(keras.Model):
                 fine = ops.all(ops.reshape(known, (ops.shape(array)[0], -1)), axis=1, keepdims=True)
                 columns.append(ops.where(fine, 0.0, HIGHEST_SCORE))
                 reasons.append("input_range")
-        outputs, neurons, logits = self._reader(tree.pack_sequence_as(self._reader.forms, arrays))
+        vocabulary: Any = self._guards.get("vocabulary")
+        with contextlib.nullcontext() if vocabulary is None else tokens_counted(self.model) as tokens:
+            outputs, neurons, logits = self._reader(tree.pack_sequence_as(self._reader.forms, arrays))
         seen = {"activations": neurons, "confidence": logits} | {f"input{i}": a for i, a in enumerate(arrays)}
+        limit = self._reader.limit_of_class(logits)
         for name, guard in self._guards.items():
-            columns.append(guard._scores(seen[name]))
+            scores = guard._scores(vocabulary.statistics(tokens) if guard is vocabulary else seen[name])
+            columns.append(scores if limit is None or guard is vocabulary else scores / limit)
             reasons += guard._reasons
         return {"prediction": tree.map_structure(_finite, outputs), **verdict(ops.concatenate(columns, 1), reasons)}
 
@@ -162,6 +201,7 @@ class Guarded(keras.Model):
             "model": keras.saving.serialize_keras_object(self.model),
             "guards": {name: keras.saving.serialize_keras_object(guard) for name, guard in self._guards.items()},
             "forms": self._reader.forms,
+            "by_class": self._reader.by_class and self._reader.by_class._asdict(),
             "head": {"output": spec.output, "threshold": spec.threshold, "from_logits": spec.from_logits},
             # By position, since the unnamed layers of a subclassed model get new names when it is loaded.
             "paths": list(self._reader.view.layout.positions),
@@ -203,7 +243,7 @@ def classifier_of(guarded: Guarded) -> Classifier:
 
 def example_of(guarded: Guarded) -> Any:
     """Made-up inputs of the forms that the guards were fitted on."""
-    return blank(guarded._reader.forms)
+    return blank(guarded.model, guarded._reader.forms)
 
 
 def space_of(guarded: Guarded) -> InputSpace | None:

@@ -1,7 +1,5 @@
 """Coverage counted inside a model, on whatever passes through it."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -107,14 +105,3 @@ def read_taps(taps: list[CoverageTap], reset: Tensor) -> dict[str, Tensor]:
         # Subtracting what was read keeps the rows that other requests count meanwhile.
         tap._counts.assign_sub(tap._counts * ops.cast(reset, tap._counts.dtype))
     return figures
-
-
-@contextlib.contextmanager
-def uncounted(model: Any) -> Iterator[None]:
-    """Leave the counts of the model's coverage taps as they were."""
-    taps = [(tap, tap.counts) for tap in backend.layers_of(model) if isinstance(tap, CoverageTap)]
-    try:
-        yield
-    finally:
-        for tap, counts in taps:
-            tap._counts.assign(counts)

@@ -16,8 +16,8 @@ from kerascov.backend.calling import Pass, noise_from
 from kerascov.backend.recording import recording
 from kerascov.backend.snapshot import settings_of
 from kerascov.core.errors import First, InputError, NotFinite, row_number, warn
-from kerascov.models import data, fidelity, logits, padding
-from kerascov.models.checks import as_tensors, check_stateless, computes_in_16_bits, explained, keras_model, position
+from kerascov.models import data, fidelity, logits, padding, precision
+from kerascov.models.checks import as_tensors, check_stateless, explained, keras_model, position
 from kerascov.models.inputs import InputLayout, as_values
 from kerascov.models.logits import LogitSource, OutputActivations
 from kerascov.models.objective import Classification, Objective, TaskObjective
@@ -176,7 +176,8 @@ class BoundModel:
         if not self.inspection.behaviour.may_be_random:
             return False
         first = self.unchecked_logits(self._sample)
-        tolerance = (3e-2 if computes_in_16_bits(self.model) else 1e-4) * np.abs(first).max()
+        with backend.full_precision():  # as those passes are
+            tolerance = precision.tolerance(self.model, 1e-4) * np.abs(first).max()
         return any(np.abs(self.unchecked_logits(self._sample) - first).max() > tolerance for _ in range(16))
 
     def fresh_outputs(self, x: Any, batch_size: int | None = None) -> Iterator[np.ndarray]:
@@ -194,6 +195,7 @@ class BoundModel:
 
     # Finding out what the model is.
 
+    @backend.full_precision()
     def _inspect(self, method: str) -> Inspection:
         check_stateless(self.model)
         with noise_from(0):
@@ -237,6 +239,7 @@ class BoundModel:
         if not known.has_gradient and self._holds_ids():
             raise self.inputs.not_continuous(self.inputs.names[self.inputs.chosen[0]])
 
+    @backend.full_precision()
     def _same_on_floats(self, x: Any) -> bool:
         with noise_from(0):
             expected = fidelity.as_arrays(self._call(x))

@@ -165,7 +165,8 @@ def _unsigned_type(model: Any, x: Any, array: np.ndarray) -> str | None:
     if not known:
         outputs = []
         for dtype in (array.dtype, np.float32):
-            with contextlib.suppress(Exception), noise_from(0):  # the first real pass explains a failure
+            # The first real pass explains a failure.
+            with contextlib.suppress(Exception), noise_from(0), backend.full_precision():
                 given = tree.pack_sequence_as(x, [keras.ops.convert_to_tensor(array[:8].astype(dtype))])
                 outputs.append((dtype, keras.ops.convert_to_numpy(tree.flatten(backend.call(model, given))[0])))
         alike = len(outputs) == 2 and np.allclose(outputs[0][1], outputs[1][1], rtol=1e-3, atol=1e-5)
@@ -200,6 +201,7 @@ def computes_in_16_bits(model: Any) -> bool:
     return any(layer.compute_dtype.endswith("16") for layer in backend.layers_of(model))
 
 
+@backend.full_precision()
 def check_same_outputs(model: Any, copy: Any, sample: Any) -> None:
     """Raise a ValueError unless the copy computes what the model does. A random model cannot be held to that."""
     x = as_tensors(tree.map_structure(lambda array: array[:8], sample))

@@ -9,11 +9,12 @@ import keras
 import numpy as np
 from keras import tree
 
+from kerascov import backend
 from kerascov.core.errors import First, InputError, whole_number
 from kerascov.models.checks import conform, declared_inputs, keras_model
 
 _MOST_STEPS_OF_UNKNOWN_LENGTH = 10_000
-_SMALLEST_BATCH = 8
+_SMALLEST_BATCH, _GPU_BATCHES = 8, 4
 _CHUNK_BYTES = 32 << 20
 _MOST_ROWS_PER_CHUNK = 4096
 _SAMPLED_VALUES = 250_000_000
@@ -49,7 +50,7 @@ def take(x: Any, rows: Any) -> Any:
 
 def few(x: Any) -> Any:
     """Enough inputs to learn what a model does: eight, or two if they are as large as photographs."""
-    return take(x, slice(2 if default_batch_size(x) == _SMALLEST_BATCH else 8))
+    return take(x, slice(2 if _cpu_batch_size(x) == _SMALLEST_BATCH else 8))
 
 
 def put(x: Any, rows: Any, part: Any) -> None:
@@ -100,6 +101,11 @@ def check_repeatable(name: str, data: Any) -> None:
 
 
 def default_batch_size(x: Any) -> int:
+    """Larger where a GPU has to be kept busy. A batch that does not fit there is halved."""
+    return _cpu_batch_size(x) * (_GPU_BATCHES if backend.accelerators() else 1)
+
+
+def _cpu_batch_size(x: Any) -> int:
     """About 200,000 input values a batch: 256 MNIST digits, 64 CIFAR images, 8 photographs."""
     values = sum(int(np.prod(array.shape[1:])) for array in tree.flatten(x))
     return int(np.clip(2 ** int(np.log2(max(220_000 / max(values, 1), 1))), _SMALLEST_BATCH, 256))

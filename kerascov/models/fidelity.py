@@ -10,8 +10,8 @@ from kerascov.backend import cache, predicting
 from kerascov.backend.calling import Pass, noise_from
 from kerascov.backend.snapshot import has_custom_code
 from kerascov.core.errors import InputError
-from kerascov.models import data
-from kerascov.models.checks import as_tensors, check_stateless, computes_in_16_bits, explained, keras_model
+from kerascov.models import data, precision
+from kerascov.models.checks import as_tensors, check_stateless, explained, keras_model
 
 _WITHOUT = "To test the network without it, pass keras.Sequential([keras.Input(shape), model])."
 
@@ -31,6 +31,7 @@ def clear_cache(model: Any = None) -> None:
     cache.clear(None if model is None else keras_model(model))
 
 
+@backend.full_precision()
 def examine(model: Any, sample: Any, first: tuple[Any, Pass] | None = None) -> Behaviour:
     """Check a model once until it is edited. `first` is the caller's own pass over the sample, if it made one."""
     known = backend.memo(model, ("behaviour", repr(tree.map_structure(lambda a: (a.shape[1:], a.dtype), sample))))
@@ -74,6 +75,7 @@ def _refuse_writes(scope: Pass) -> None:
     )
 
 
+@backend.full_precision()
 def compare_with_predict(model: Any, x: Any, ours: list[np.ndarray]) -> tuple[str, bool]:
     """(a doubt or "", whether `predict` gives our outputs). If its own code changes a decision, it is refused."""
     try:
@@ -115,14 +117,9 @@ def as_arrays(outputs: Any) -> list[np.ndarray]:
     return [array.astype(np.float32) if "float" in array.dtype.name else array for array in arrays]
 
 
-def rounding(model: Any) -> float:
-    """The share of the largest output by which two passes may differ."""
-    return 3e-2 if computes_in_16_bits(model) else 1e-3
-
-
 def same(model: Any, ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
     """Whether two passes' outputs differ by no more than rounding."""
-    tolerance = rounding(model)
+    tolerance = precision.tolerance(model)
 
     def close(a: np.ndarray, b: np.ndarray) -> bool:
         if a.size != b.size or a.dtype.kind != "f" or b.dtype.kind != "f":

@@ -7,7 +7,7 @@ import numpy as np
 from keras import tree
 
 from kerascov import backend
-from kerascov.models import data, fidelity
+from kerascov.models import data, fidelity, precision
 from kerascov.models.checks import as_tensors, keras_model
 from kerascov.models.wrappers import Classifier, Task
 from kerascov.runtime.identity import described
@@ -23,6 +23,7 @@ def wrapper_settings(spec: Any) -> dict[str, Any]:
     return {name: value for name, value in stated.items() if name != "model" and value is not None}
 
 
+@backend.full_precision()
 def architecture(spec: Any, x: Any) -> dict[str, Any]:
     """The kinds of its layers, and its outputs on the first of the inputs x, for `resume.check_same_call`.
 
@@ -41,5 +42,5 @@ def architecture(spec: Any, x: Any) -> dict[str, Any]:
     return {
         "layers": hashlib.sha256(repr(layers).encode()).hexdigest()[:16],
         "outputs": np.nan_to_num(outputs).tolist(),
-        "tolerance": fidelity.rounding(model),
+        "tolerance": precision.tolerance(model),
     }

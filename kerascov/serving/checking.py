@@ -2,24 +2,26 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from keras import tree
 
-from kerascov.core.errors import InputError, real_number, whole_number
+from kerascov.backend.arithmetic import full_precision, uses_tf32
+from kerascov.backend.predicting import predicted
+from kerascov.core.errors import InputError, real_number, warn, whole_number
 from kerascov.core.results import Result
 from kerascov.layers.guarded import Guarded
-from kerascov.layers.tap import uncounted
 from kerascov.models import data
-from kerascov.models.checks import as_tensors, computes_in_16_bits, explained, keras_model, shape_fits
+from kerascov.models.checks import as_tensors, explained, keras_model, shape_fits
+from kerascov.models.precision import TF32_TOLERANCE, output_tolerance
 from kerascov.serving.folder import Folder
-from kerascov.serving.forms import Form, named_inputs, named_outputs
-from kerascov.serving.rest import Server
+from kerascov.serving.forms import SENDABLE_TYPES, Form, as_declared, named_inputs, named_outputs
+from kerascov.serving.remote import Limits, Server, quoted
+from kerascov.serving.rest import RestServer
 
-_TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
 _GUARDED = ("guarded", "guarded_bytes", "strict")
 
 
@@ -59,6 +61,7 @@ def check(
     timeout: float = 30.0,
     retries: int = 3,
     max_request_bytes: int = 1_000_000,
+    max_reply_bytes: int | None = None,
     headers: Mapping[str, str] | None = None,
     batch_size: int | None = None,
 ) -> Agreement:
@@ -67,30 +70,60 @@ def check(
     A model that answers otherwise gives `ok=False`. A server that cannot be used raises `ServingError`.
 
     Args:
-        served: A version folder, the folder above it, or "http://HOST:8501/v1/models/NAME", which may go on with
-            "/versions/N" or "/labels/L".
+        served: A version folder, the folder above it, or a URL: "http://HOST:8501/v1/models/NAME" or
+            "grpc://HOST:8500/v1/models/NAME", which may go on with "/versions/N" or "/labels/L".
         signature: By default "guarded" for a guarded model and "serving_default" for others.
         sent: What a client sends for the same rows, if that is not `x`: encoded images for a bytes signature,
             or the client's own arrays.
-        tolerance: On differences, relative for values above 1. By default 0.001, or 0.02 in mixed precision.
-        timeout, retries: Seconds to wait for each request, and how often to repeat one after a passing failure.
+        tolerance: On differences, relative for values above 1. By default 0.001. It is 0.02 in mixed precision,
+            and for a server if this machine multiplies in TF32, since the server's GPU then probably does too.
+        timeout, retries: Seconds that each request may take in all, and how often to repeat one after a passing
+            failure.
+        max_reply_bytes: Where to stop reading a reply. By default, well above what the signature's outputs need.
         headers: For each request, such as a proxy's authorisation.
     """
     model = keras_model(model)
     tolerance = None if tolerance is None else real_number("tolerance", tolerance, 0)
     if not isinstance(served, str | os.PathLike):
         raise InputError(f"served must be a SavedModel folder or the URL of a TF Serving model; got {served!r}.")
-    if isinstance(served, str) and ("://" in served or "/v1/models/" in served):
-        limits = real_number("timeout", timeout, 1e-3), whole_number("retries", retries, 0)
-        source: Folder | Server = Server(
-            served, *limits, whole_number("max_request_bytes", max_request_bytes), headers or {}
-        )
-    else:
-        source = Folder(Path(served))
     signature = signature or ("guarded" if isinstance(model, Guarded) else "serving_default")
-    return compare(model, x, source, signature, sent, tolerance, batch_size)
+    if not isinstance(served, str) or not ("://" in served or "/v1/models/" in served):
+        return compare(model, x, Folder(Path(served)), signature, sent, tolerance, batch_size)
+    limits = Limits(
+        real_number("timeout", timeout, 1e-3, 1e6),
+        whole_number("retries", retries, 0),
+        whole_number("max_request_bytes", max_request_bytes),
+        None if max_reply_bytes is None else whole_number("max_reply_bytes", max_reply_bytes),
+    )
+    server = _client_for(served)(served, limits, headers or {}).connect()
+    tolerance = output_tolerance(model) if tolerance is None else tolerance
+    result = compare(model, x, server, signature, sent, tolerance, batch_size)
+    notes = []
+    if result.differing and not uses_tf32() and max(result.differences.values()) <= TF32_TOLERANCE:
+        notes.append(
+            "A server on a recent GPU multiplies in TF32, which gives differences this small. If yours does, pass "
+            f"tolerance={TF32_TOLERANCE}, or start it with NVIDIA_TF32_OVERRIDE=0."
+        )
+    if failure := server.failed_upgrade():
+        notes.append(f"The server still answers with version {server.version}. {failure}")
+    if not result.ok:
+        return replace(result, problems=result.problems + notes)
+    for note in notes:
+        warn(note)
+    return result
 
 
+def _client_for(url: str) -> type[Server]:
+    if not url.startswith("grpc"):
+        return RestServer
+    try:
+        from kerascov.serving.grpc_api import GrpcServer
+    except ImportError as error:
+        raise InputError("gRPC needs TF Serving's messages. Run: pip install tensorflow-serving-api") from error
+    return GrpcServer
+
+
+@full_precision()
 def compare(
     model: Any,
     x: Any,
@@ -102,9 +135,7 @@ def compare(
 ) -> Agreement:
     plain = model.model if isinstance(model, Guarded) else model
     local = model if signature in _GUARDED else plain
-    if tolerance is None:
-        half = computes_in_16_bits(plain)
-        tolerance = _HALF_TOLERANCE if half else _TOLERANCE
+    tolerance = output_tolerance(plain) if tolerance is None else tolerance
     sent = _as_sent(sent, x)
     problems: list[str] = []
     differences: dict[str, float] = {}
@@ -112,10 +143,12 @@ def compare(
     for batch in data.batches(plain, x, None, batch_size):
         request = named_inputs(model, batch.x) if sent is None else data.take(sent, batch.indices)
         request, problems = _addressed(request, source.signatures, signature)
-        if problems:
+        if problems := [quoted(problem) for problem in problems]:
             break
-        with uncounted(local), explained(batch.x):
-            expected = named_outputs(local.predict_on_batch(as_tensors(batch.x)), isinstance(local, Guarded))
+        given = as_declared(model, batch.x)
+        with explained(given):
+            outputs = tree.map_structure(np.asarray, predicted(local, given, as_tensors(given)))
+        expected = named_outputs(outputs, isinstance(local, Guarded))
         actual = source.predict(signature, request)
         if signature in _GUARDED and not isinstance(local, Guarded):
             heads = [name for name in actual if name.startswith("prediction")]
@@ -177,6 +210,8 @@ def _addressed(
             hint = " Pass the encoded images as sent=."
         elif form.dtype.endswith("float16"):
             hint = " TF Serving cannot take half precision: export again with kerascov."
+        elif form.dtype not in SENDABLE_TYPES:
+            hint = " TF Serving cannot take that type."
         elif "int" in form.dtype and (array != array.astype(form.dtype)).any():
             hint = " The values do not fit that type."
         if hint or not fits:
@@ -185,10 +220,14 @@ def _addressed(
 
 
 def _other_outputs(expected: dict[str, np.ndarray], actual: dict[str, np.ndarray]) -> list[str]:
-    wanted, found = ({name: array.shape[1:] for name, array in part.items()} for part in (expected, actual))
+    wanted, found = ({name: _kind(array) for name, array in part.items()} for part in (expected, actual))
     if wanted and wanted.items() <= found.items():
         return []
-    return [f"Expected outputs of the shapes {wanted}, but the served model gives {found}."]
+    return [f"Expected outputs of the shapes {wanted}, but the served model gives {quoted(found)}."]
+
+
+def _kind(array: np.ndarray) -> Any:
+    return ("string", *array.shape[1:]) if array.dtype.kind in "OSU" else array.shape[1:]
 
 
 def _rows_apart(
@@ -199,9 +238,7 @@ def _rows_apart(
     is_guard = {"accepted", "reason", "score"} <= set(expected)
     for name, ours in expected.items():
         if ours.dtype.kind in "OSU":
-            ours, theirs = (
-                np.char.decode(a.astype(bytes)) if isinstance(a.flat[0], bytes) else a for a in (ours, actual[name])
-            )
+            ours, theirs = (np.vectorize(_text, [object])(a) for a in (ours, actual[name]))
             gap = scale = (ours != theirs).reshape(len(ours), -1).astype(float)
         else:
             ours, theirs = (array.astype(np.float64).reshape(len(array), -1) for array in (ours, actual[name]))
@@ -213,6 +250,10 @@ def _rows_apart(
         apart |= ~(gap <= tolerance * np.maximum(scale, 1)).all(axis=1)
         differences[name] = max(differences.get(name, 0.0), float(gap.max()))
     return apart, other_class & apart
+
+
+def _text(value: Any) -> Any:
+    return value.encode() if isinstance(value, str) else value
 
 
 def _classes(outputs: np.ndarray) -> np.ndarray:

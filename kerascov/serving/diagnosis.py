@@ -10,7 +10,7 @@ import numpy as np
 
 from kerascov.core.errors import InputError, real_number, whole_number
 from kerascov.core.results import Result
-from kerascov.layers.guarded import Guarded, classifier_of
+from kerascov.layers.guarded import Guarded, classifier_of, vocabularies
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, keras_model
@@ -24,6 +24,7 @@ _SIGNIFICANCE = 0.001
 _MIN_EFFECT, _MIN_PAIRED_EFFECT = 0.8, 0.02
 _EXPLAINED = 0.5  # a fix names the cause if it leaves at most this share of the effect
 _NO_FIX = "No usual mistake explains it. The requests may be of another kind than the training data: look at some."
+_RENUMBERED = "The ids that were frequent in training are rare here. Use the tokenizer and vocabulary of training."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,11 +32,11 @@ class Diagnosis(Result):
     """Requests against training inputs.
 
     Attributes:
-        cause: None, "scale", "channel_order", "normalisation", "inverted", "layout", "resize", or "drift" if
-            none of those explains the difference.
+        cause: None, "scale", "channel_order", "normalisation", "inverted", "layout", "resize", "vocabulary", or
+            "drift" if none of those explains the difference.
         fix: What to do to the requests.
         effect: The size of the difference in standard deviations; infinite if the shapes differ.
-        remaining: The effect once the fix is applied.
+        remaining: The effect once the fix is applied. NaN for "vocabulary", whose fix cannot be tried here.
         p_value: How often chance alone gives this effect. None where nothing was left to chance.
         detectable: The least effect that this many rows could have shown.
         changed: The share of predictions that the fix changes. None without a model or a fix, or if the model
@@ -108,14 +109,17 @@ def diagnose(
     effect = measure(view.of(theirs))
     p_value = None if paired else float((1 + (chance >= effect).sum()) / (1 + len(chance)))
     found = dataclasses.replace(found, effect=effect, remaining=effect, p_value=p_value)
+    ids = _are_ids(ours, theirs, model, view)
     fix: Fix | None
     if columns[0] != columns[1] and sorted(map(str, columns[0])) == sorted(map(str, columns[1])):
         order = [columns[1].index(name) for name in columns[0]]
         fix = Fix("layout", f"Put the columns in the order of training: {columns[0]}.", lambda x: x[:, order])
+    elif ids and fixes.numbered_otherwise(ours, theirs):
+        return dataclasses.replace(found, cause="vocabulary", fix=_RENUMBERED, remaining=math.nan)
     elif effect <= detectable:
         return dataclasses.replace(found, changed=_changed(model, theirs, ours if paired else theirs, batch_size))
     else:
-        fix = _best(view.of(ours), view.of(theirs), measure, effect, detectable, paired)
+        fix = None if ids else _best(view.of(ours), view.of(theirs), measure, effect, detectable, paired)
     fixed = ours if paired else fix and view.back(fix.apply(view.of(theirs)))
     return dataclasses.replace(
         found,
@@ -124,6 +128,15 @@ def diagnose(
         remaining=measure(fix.apply(view.of(theirs))) if fix else effect,
         changed=None if fixed is None else _changed(model, theirs, fixed, batch_size),
     )
+
+
+def _are_ids(ours: np.ndarray, theirs: np.ndarray, model: Any, view: "_View") -> bool:
+    """Ids have no units, so no scaling can be their mistake. Without a model, they are told by their values."""
+    if any((x != np.round(x)).any() for x in (ours, theirs)):
+        return False
+    if model is not None:
+        return any(vocabularies(keras_model(model.model if isinstance(model, Guarded) else model), 1))
+    return not view.is_image and fixes.look_like_ids(view.of(ours), view.of(theirs))
 
 
 class _View:

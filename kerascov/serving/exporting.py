@@ -1,5 +1,6 @@
 """`export`: the next version folder, published only once it is shown to agree with the model."""
 
+import contextlib
 import io
 import json
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +26,17 @@ from kerascov.layers.adapting import Adapting
 from kerascov.layers.guarded import Guarded, blank, describe, example_of, space_of
 from kerascov.models import data
 from kerascov.models.checks import conform, explained, keras_model, shape_fits
-from kerascov.serving import warm_up
+from kerascov.serving import trial, warm_up
 from kerascov.serving.checking import compare
 from kerascov.serving.folder import Folder, versions
-from kerascov.serving.forms import BYTES_INPUT, Inputs, inputs_of, named_inputs
+from kerascov.serving.forms import BYTES_INPUT, Inputs, as_declared, as_served, inputs_of, named_inputs
 
 _SAMPLE = 8
-_PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
 
-def export(model: Any, path: PathLike, *, sample: Any = None, decoder: DecodeImage | None = None) -> Path:
+def export(
+    model: Any, path: PathLike, *, sample: Any = None, decoder: DecodeImage | None = None, batching: bool = False
+) -> Path:
     """Write `path/N`, for the next free number N, as a SavedModel for TF Serving. Returns that folder.
 
     "serving_default" takes and returns what `model.export` would, in inference mode. A guarded model adds
@@ -45,6 +48,8 @@ def export(model: Any, path: PathLike, *, sample: Any = None, decoder: DecodeIma
             stored. A subclassed model needs them.
         decoder: Turns encoded images into inputs. A guarded image model has one by default, if it was given
             `space=` or its data spans 0..1, 0..255 or -1..1.
+        batching: For a server with `--enable_batching`, where a request that fails takes other clients' with it.
+            "strict" is then left out, and "bytes" answers NaN for a file that is no image.
     """
     model, base = keras_model(model), Path(path)
     if (base / "saved_model.pb").exists() or base.is_file():
@@ -55,24 +60,26 @@ def export(model: Any, path: PathLike, *, sample: Any = None, decoder: DecodeIma
         if isinstance(layer, Adapting):
             layer.check_adapted()
     plain = model.model if isinstance(model, Guarded) else model
-    sample = None if sample is None else conform(plain, data.head(*data.unpack(sample), _SAMPLE)[0])
+    if sample is not None:
+        sample = as_declared(model, conform(plain, data.head(*data.unpack(sample), _SAMPLE)[0]))
     inputs = inputs_of(model, sample)
     decoder = _fitting(decoder, inputs) if decoder else _default_decoder(model, inputs)
-    made_up = blank(describe(sample), _SAMPLE) if sample is not None else inputs.made_up(_SAMPLE)
+    made_up = inputs.made_up(plain, _SAMPLE) if sample is None else blank(plain, describe(sample), _SAMPLE)
     # TF Serving ignores a folder whose name is no number.
     draft = base / f".draft-{uuid.uuid4().hex[:8]}"
     draft.mkdir(parents=True)
     try:
-        with explained(made_up):
-            (_write if backend.NAME == "tensorflow" else _write_in_tensorflow)(
-                model, made_up, list(inputs.forms), decoder, draft
-            )
-        _verify(model, made_up if sample is None else sample, draft)
-        requests = _warm_up_requests(model, made_up, decoder)
-        served = Folder(draft)
-        for signature, request in requests.items():
-            served.predict(signature, request)
-        warm_up.write(draft, base.resolve().name, requests)
+        with trial.server_process() as server:
+            write = _write if backend.NAME == "tensorflow" else _write_in_tensorflow
+            write(model, made_up, list(inputs.forms), decoder, bool(batching), draft)
+            trial.check_operations(draft)
+            served = Folder(draft, cpu_only=True)
+            _verify(model, made_up if sample is None else sample, served)
+            requests = _warm_up_requests(model, made_up, decoder)
+            typed = {name: as_served(request, served.signatures[name]) for name, request in requests.items()}
+            with _writing(draft):
+                warm_up.write(draft, base.resolve().name, typed)
+            trial.check_loads(server, draft)
         return _publish(draft, base)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -96,33 +103,54 @@ def _default_decoder(model: Any, inputs: Inputs) -> DecodeImage | None:
         return None
 
 
-def _write(model: Any, sample: Any, names: list[str], decoder: DecodeImage | None, folder: Path) -> None:
-    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+@contextlib.contextmanager
+def _writing(draft: Path) -> Iterator[None]:
+    import tensorflow as tf
 
+    try:
+        yield
+    except (tf.errors.OpError, OSError) as error:
+        cause = str(getattr(error, "message", error)).rpartition(";")[2].partition("[")[0].strip()
+        raise OSError(
+            f"The export could not be written to {draft.parent}: {cause}. If the disk is full, free some space or "
+            "name another folder."
+        ) from error
+
+
+def _write(
+    model: Any, sample: Any, names: list[str], decoder: DecodeImage | None, batching: bool, folder: Path
+) -> None:
     from kerascov.serving import signatures
 
     structure, forms = inputs_of(model, sample)  # saving and loading can rename an unnamed input
-    signatures.save(model, Inputs(structure, dict(zip(names, forms.values(), strict=True))), decoder, folder)
-    graph = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
-    if any(node.op in _PYTHON_OPS for function in graph.library.function for node in function.node_def):
-        raise InputError(
-            "The model calls Python (tf.py_function or tf.numpy_function), which a server cannot run. "
-            "Write that part with keras.ops."
-        )
+    with explained(sample):
+        inputs = Inputs(structure, dict(zip(names, forms.values(), strict=True)))
+        archive = signatures.traced(model, inputs, decoder, batching)
+    with _writing(folder):
+        archive.write_out(str(folder), verbose=False)
+        signatures.restore_names(folder, names)
 
 
-def _write_in_tensorflow(model: Any, sample: Any, names: list[str], decoder: DecodeImage | None, folder: Path) -> None:
+def _write_in_tensorflow(
+    model: Any, sample: Any, names: list[str], decoder: DecodeImage | None, batching: bool, folder: Path
+) -> None:
     """From JAX, by way of a .keras file and a second process, which leaves only ordinary operations in the graph."""
     with tempfile.TemporaryDirectory() as scratch:
         model.save(Path(scratch, "model.keras"))
-        job = json.dumps([scratch, describe(sample), names, decoder and decoder.get_config(), str(folder)])
+        job = json.dumps([scratch, describe(sample), names, decoder and decoder.get_config(), batching, str(folder)])
         program = "import sys; from kerascov.serving.exporting import _write_job; _write_job(sys.argv[1])"
-        settings = {"KERAS_BACKEND": "tensorflow", "PYTHONPATH": os.pathsep.join(sys.path)}
+        settings = {
+            "KERAS_BACKEND": "tensorflow",
+            "CUDA_VISIBLE_DEVICES": "-1",
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        }
         done = subprocess.run(
             [sys.executable, "-c", program, job], env=os.environ | settings, capture_output=True, text=True
         )
     if done.returncode:
         cause = (done.stderr.strip().splitlines() or ["It was killed."])[-1]
+        if cause.startswith("OSError: "):
+            raise OSError(cause.removeprefix("OSError: "))
         raise InputError(
             f"The model could not be exported from JAX by way of TensorFlow. {cause} If it has classes of your own, "
             "save it, and load and export it with KERAS_BACKEND=tensorflow."
@@ -130,13 +158,19 @@ def _write_in_tensorflow(model: Any, sample: Any, names: list[str], decoder: Dec
 
 
 def _write_job(job: str) -> None:
-    scratch, forms, names, decoder, folder = json.loads(job)
+    scratch, forms, names, decoder, batching, folder = json.loads(job)
     model = load_model(Path(scratch, "model.keras"))
-    _write(model, blank(forms), names, decoder and DecodeImage.from_config(decoder), Path(folder))
+    _write(
+        model,
+        blank(model.model if isinstance(model, Guarded) else model, forms),
+        names,
+        decoder and DecodeImage.from_config(decoder),
+        batching,
+        Path(folder),
+    )
 
 
-def _verify(model: Any, sample: Any, draft: Path) -> None:
-    served = Folder(draft)
+def _verify(model: Any, sample: Any, served: Folder) -> None:
     for signature in ("serving_default", "guarded") if isinstance(model, Guarded) else ("serving_default",):
         result = compare(model, sample, served, signature)
         if not result.ok:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from keras import ops
-from scipy import ndimage
+from scipy import ndimage, stats
 
 from kerascov.serving.drift import planes_of, roughness
 from kerascov.threats.space import show
@@ -89,6 +89,29 @@ def candidates(reference: np.ndarray, requests: np.ndarray, paired: bool) -> Ite
         yield Fix("layout", advice, lambda x, k=turns: np.rot90(x, k, (1, 2)), 1)  # type: ignore[misc]
     if not paired:
         yield _resampling(reference, requests, ours)
+
+
+def look_like_ids(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """For tables of whole numbers: many columns drawn from one skewed pool of values, which are not pixels."""
+    tops, (values, counts) = ours.max(axis=0), np.unique(ours[ours > 0], return_counts=True)
+    if min(ours.min(), theirs.min()) < 0 or len(tops) < 5 or len(values) < 50 or tops.max() == 255:
+        return False
+    multiples = np.gcd.reduce(theirs.astype(np.int64), axis=None) > 1  # which a change of units would give
+    alike, skewed = np.median(tops[tops > 0]) > tops.max() / 4, counts.max() > 10 * np.median(counts)
+    return bool(alike and skewed and not multiples)
+
+
+def numbered_otherwise(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Whether each side has frequent ids that the other lacks. Texts on another subject still share common words."""
+
+    def missed(own: np.ndarray, other: np.ndarray) -> bool:
+        values, counts = np.unique(own, return_counts=True)
+        top = np.argsort(-counts)[1:21]  # the first is usually padding
+        expected = counts[top] * other.size / own.size
+        found = np.array([(other == value).sum() for value in values[top]])
+        return bool(np.mean(stats.poisson.cdf(4 * found, expected) < 0.05) > 0.5) if len(top) else False
+
+    return missed(ours, theirs) and missed(theirs, ours)
 
 
 def _lines(ours: Channels, theirs: Channels, paired: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:

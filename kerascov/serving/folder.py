@@ -1,4 +1,4 @@
-"""A SavedModel on disk, run as TF Serving would run it."""
+"""A SavedModel on disk, run as TF Serving runs it: as a plain graph, under the names of its signatures."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kerascov.core.errors import InputError, ServingError
-from kerascov.serving.forms import Form
+from kerascov.serving.forms import Form, form_of
 
 
 def versions(base: Path) -> dict[int, Path]:
@@ -16,7 +16,7 @@ def versions(base: Path) -> dict[int, Path]:
 class Folder:
     """One version: the folder itself, or the highest number inside it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, cpu_only: bool = False) -> None:
         import tensorflow as tf
 
         if path.is_dir() and not (path / "saved_model.pb").exists():
@@ -26,30 +26,34 @@ class Folder:
                 f"There is no SavedModel at {path}. Name a folder made by export, or a URL such as "
                 "http://HOST:8501/v1/models/NAME."
             )
+        config = tf.compat.v1.ConfigProto(device_count={"GPU": 0} if cpu_only else {}, allow_soft_placement=True)
+        config.gpu_options.allow_growth = True
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         try:
-            self._loaded = tf.saved_model.load(str(path))
+            found = tf.compat.v1.saved_model.load(self._session, ["serve"], str(path)).signature_def
         except Exception as error:  # TensorFlow raises nearly every type for a damaged folder
             raise InputError(f"The SavedModel at {path} cannot be loaded: {error}") from error
         self.name, self.version = str(path), int(path.name) if path.name.isdecimal() else None
+        self._definitions = {name: entry for name, entry in found.items() if not name.startswith("__")}
         #: The inputs of each signature.
-        self.signatures = {
-            name: {key: _form(spec) for key, spec in function.structured_input_signature[1].items()}
-            for name, function in self._loaded.signatures.items()
-        }
+        self.signatures = {name: forms_in(entry.inputs) for name, entry in self._definitions.items()}
 
     def predict(self, signature: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         import tensorflow as tf
 
-        forms = self.signatures[signature]
-        tensors = {
-            name: tf.constant(array if array.dtype.hasobject else array.astype(forms[name].dtype), forms[name].dtype)
-            for name, array in inputs.items()
-        }
+        entry = self._definitions[signature]
+        feeds = {entry.inputs[name].name: array for name, array in inputs.items()}
         try:
-            return {name: output.numpy() for name, output in self._loaded.signatures[signature](**tensors).items()}
+            return self._session.run({name: output.name for name, output in entry.outputs.items()}, feeds)
         except tf.errors.OpError as error:
             raise ServingError("rejected", f"{self.name} refused the inputs: {error.message[-500:]}") from error
 
 
-def _form(spec: Any) -> Form:
-    return Form(spec.dtype.name, None if spec.shape.rank is None else tuple(spec.shape))
+def forms_in(tensors: Any) -> dict[str, Form]:
+    """Of the inputs or the outputs of a SignatureDef."""
+    from tensorflow.core.framework.types_pb2 import DataType
+
+    return {
+        name: form_of(DataType.Name(t.dtype), [side.size for side in t.tensor_shape.dim], t.tensor_shape.unknown_rank)
+        for name, t in tensors.items()
+    }

@@ -10,7 +10,9 @@ from kerascov.layers.guarded import Guarded, blank, example_of, served_type
 from kerascov.models.checks import declared_inputs, declared_structure, input_names
 
 BYTES_INPUT = "image_bytes"
+SENDABLE_TYPES = ("bool", "string", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
 _OPEN_SIDE = 64
+_TYPES = {"DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float16"}
 
 
 class Form(NamedTuple):
@@ -21,14 +23,25 @@ class Form(NamedTuple):
         return f"{self.dtype} {'of any shape' if self.shape is None else self.shape}"
 
 
+def form_of(dtype: str, sizes: list[int], unknown_rank: bool) -> Form:
+    """From an entry of a signature, whose type is named as in "DT_FLOAT"."""
+    shape = tuple(None if size < 0 else size for size in sizes)
+    return Form(_TYPES.get(dtype, dtype.removeprefix("DT_").lower()), None if unknown_rank else shape)
+
+
+def as_served(inputs: dict[str, np.ndarray], forms: dict[str, Form]) -> dict[str, np.ndarray]:
+    """In the types of a signature, since a server casts nothing."""
+    return {name: a if a.dtype.hasobject else a.astype(forms[name].dtype) for name, a in inputs.items()}
+
+
 class Inputs(NamedTuple):
     structure: Any
     forms: dict[str, Form]  # in the order of the flattened structure
 
-    def made_up(self, rows: int) -> Any:
+    def made_up(self, model: Any, rows: int) -> Any:
         sides = ([side or _OPEN_SIDE for side in (form.shape or ())[1:]] for form in self.forms.values())
         texts = [" ".join(map(str, [form.dtype, *s])) for form, s in zip(self.forms.values(), sides, strict=True)]
-        return blank(tree.pack_sequence_as(self.structure, texts), rows)
+        return blank(model, tree.pack_sequence_as(self.structure, texts), rows)
 
 
 def inputs_of(model: Any, sample: Any = None) -> Inputs:
@@ -57,6 +70,11 @@ def named_inputs(model: Any, x: Any) -> dict[str, np.ndarray]:
         name: array.reshape((*array.shape, 1)[: len(form.shape or array.shape)])
         for (name, form), array in zip(inputs.forms.items(), arrays, strict=True)
     }
+
+
+def as_declared(model: Any, x: Any) -> Any:
+    """A batch in the structure and ranks of the model's inputs, such as (n, 1) for a column of n."""
+    return tree.pack_sequence_as(inputs_of(model, x).structure, list(named_inputs(model, x).values()))
 
 
 def named_outputs(outputs: Any, guarded: bool) -> dict[str, Any]:

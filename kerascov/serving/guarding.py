@@ -8,7 +8,7 @@ from keras import tree
 from kerascov import backend
 from kerascov.core.errors import InputError, whole_number
 from kerascov.layers import ActivationGuard, ConfidenceGuard, InputGuard
-from kerascov.layers.fitting import fit_guards
+from kerascov.layers.fitting import fit_guards, vocabulary_guard
 from kerascov.layers.guard import Guard, check_enough, check_rate, halves
 from kerascov.layers.guarded import Guarded, describe, vocabularies
 from kerascov.models import data
@@ -27,6 +27,7 @@ def guard(
     false_alarm_rate: float = 0.01,
     *,
     held_out: Any = None,
+    per_class: bool = False,
     space: InputSpace | None = None,
     layers: Layers = None,
     batch_size: int | None = None,
@@ -41,6 +42,8 @@ def guard(
         false_alarm_rate: The share of clean rows to reject, over all the guards together.
         held_out: Clean inputs that the model was not trained on, to set the limits. A model is surer of its
             training inputs, so limits set on those reject more than was asked for.
+        per_class: Hold each predicted class to that rate. Otherwise a rare class may get most of the false alarms,
+            as the result's `false_alarms` shows. Each class needs 1 / rate rows to set its limit.
         space: Gives the input's exact bounds, and lets an export decode images. With several inputs, it is
             that of `kc.Classifier(model, inputs=...)`.
         layers: The neurons to watch; by default the input of the final dense layer.
@@ -66,10 +69,12 @@ def guard(
     }
     guards["activations"] = ActivationGuard(rate, classes=bound.classes)
     guards["confidence"] = ConfidenceGuard(rate, from_logits=True)
+    if (vocabulary := vocabulary_guard(bound.model, fitting, rate)) is not None:
+        guards["vocabulary"] = vocabulary
     head = {name: getattr(spec, name) for name in ("output", "threshold", "from_logits")}
     guarded = Guarded(bound.model, dict(guards), forms=describe(fitting), head=head, paths=layers)
 
-    fit_guards(guarded, fitting, held_out, rate, batch_size)
+    fit_guards(guarded, fitting, held_out, rate, bool(per_class), batch_size)
     return guarded
 
 

@@ -156,3 +156,19 @@ def test_the_gate_needs_labels(run, fashion, tmp_path):
     np.save(tmp_path / "x.npy", fashion[1][0][:5])
     code, _, err = run("audit", "model.keras", tmp_path / "x.npy", "--min-robust-accuracy=0.1")
     assert (code, "no labels" in err) == (2, True)
+
+
+def test_an_export_reads_files_as_its_guard_was_calibrated_and_names_those_it_cannot(run, trained, fashion, tmp_path):
+    trained.save(tmp_path / "model.keras")
+    (tmp_path / "files").mkdir()
+    x, exif = fashion[1][0][:120], Image.Exif()
+    exif[274] = 6
+    for number, image in enumerate(np.rint(255 * x[..., 0]).astype("uint8")):
+        name = f"{number}.png" if number else "0.tiff"
+        Image.fromarray(np.rot90(image)).save(tmp_path / "files" / name, exif=exif)
+    options = "--guard", tmp_path / "files", "--false-alarm-rate", 0.1, "--batching", "--json"
+    code, out, err = run("export", tmp_path / "model.keras", tmp_path / "served", *options)
+    assert (code, "0.tiff" in "".join(err.split())) == (0, True), err
+    assert sum(row["rows"] for row in json.loads(out)["false_alarms"]) == 60
+    sent = [(tmp_path / "files" / f"{number}.png").read_bytes() for number in range(1, 9)]
+    assert kc.serving.check(trained, x[1:9], tmp_path / "served", signature="bytes", sent=sent).problems == []

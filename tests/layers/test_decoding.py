@@ -1,4 +1,5 @@
 import io
+import struct
 
 import keras
 import numpy as np
@@ -47,3 +48,34 @@ def test_a_file_that_is_no_image_or_is_cut_short_spoils_only_its_row():
 def test_an_unknown_scaling_is_not_guessed():
     with pytest.raises(kc.InputError, match="-2 to 2.*space="):
         kc.layers.DecodeImage().adapt(np.linspace(-2, 2, 128).reshape(2, 8, 8))
+
+
+def by_the_command_line(file, folder):
+    from kerascov.io import images
+
+    (folder / "file").write_bytes(file)
+    return images.read([folder / "file"], (7, 8, 3), "keras")[0][0]
+
+
+def turned(kind, orientation, byte_order="<"):
+    exif = Image.Exif()
+    exif.endian, exif[271], exif[274] = byte_order, "a maker", orientation
+    return encoded(kind, exif=exif.tobytes())
+
+
+def small_palette():
+    """A top-down BMP of 4 bits a pixel and an odd width, which Pillow cannot write."""
+    header = struct.pack("<2sI4xIIiiHHI12xI4x", b"BM", 126, 118, 40, 3, -2, 1, 4, 0, 16)
+    return header + PIXELS.tobytes()[:64] + bytes([0x1F, 0x30, 0, 0, 0xA2, 0x70, 0, 0])
+
+
+@pytest.mark.skipif(not hasattr(tf.io, "decode_webp"), reason="TensorFlow reads WebP from 2.20")
+def test_it_reads_files_as_the_calibration_did(tmp_path):
+    files = [turned("JPEG", orientation, order) for orientation in range(10) for order in "<>"]
+    files += [turned("PNG", 6), turned("WEBP", 8), encoded("JPEG", xmp=b'<x tiff:Orientation="3"/>')]
+    files += [encoded("BMP", mode) for mode in ("P", "L", "1", "RGBA")] + [small_palette()]
+    files += [encoded("WEBP"), encoded("WEBP", "RGBA", lossless=True), encoded("JPEG", exif=b"Exif\0\0II*\0\xff\xff")]
+    layer = kc.layers.DecodeImage((7, 8, 3), space=kc.InputSpace((0, 255)), invalid="nan", upright=True)
+    found = tf.function(layer, autograph=False)(tf.constant(files))
+    np.testing.assert_allclose(found, [by_the_command_line(file, tmp_path) for file in files], atol=1e-3)
+    assert np.isnan(layer([encoded("TIFF"), encoded("WEBP")[:-9], b"BM" + bytes(99)])).all()

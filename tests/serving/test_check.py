@@ -10,7 +10,7 @@ from PIL import Image
 
 import kerascov as kc
 from tests import gallery
-from tests.serving.loopback import Loopback
+from tests.serving.loopback import GrpcFront, Loopback
 
 X = gallery.uniform(4)
 
@@ -24,14 +24,16 @@ def free_port():
 @pytest.fixture(autouse=True)
 def direct(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr("kerascov.serving.rest._FIRST_WAIT", 0.05)
+    monkeypatch.setattr("kerascov.serving.remote._FIRST_WAIT", 0.05)
 
 
-@pytest.fixture(scope="module", params=["loopback", "tensorflow_model_server"])
+@pytest.fixture(scope="module", params=["loopback", "grpc", "tensorflow_model_server"])
 def url(request, exported):
-    if request.param == "loopback":
+    if request.param != "tensorflow_model_server":
         with Loopback(exported.parent) as server:
-            yield server.url
+            front = GrpcFront(server)
+            yield front.url if request.param == "grpc" else server.url
+            front.server.stop(0)
             server.shutdown()
         return
     if not shutil.which(request.param):
@@ -62,6 +64,20 @@ def served(two_versions):
     return two_versions
 
 
+@pytest.fixture
+def front(served):
+    front = GrpcFront(served[2], most_bytes=400)
+    yield front
+    front.server.stop(0)
+
+
+def refusal(model, url, **options):
+    with pytest.raises(kc.serving.ServingError) as error:
+        kc.serving.check(model, X, url, **{"retries": 0, **options})
+    assert len(str(error.value)) < 1500
+    return error.value.kind, str(error.value)
+
+
 def test_a_served_guard_agrees_and_another_model_does_not(url, guarded, trained, fashion):
     x = fashion[1][0][:150]
     result = kc.serving.check(guarded, x, served=url, retries=9)
@@ -85,7 +101,7 @@ def test_encoded_images_reach_the_bytes_signature_only(url, guarded, fashion):
 
 
 def test_the_servers_own_message_is_kept(url, guarded, fashion):
-    with pytest.raises(kc.serving.ServingError, match=r"(?s)400.*input_range") as error:
+    with pytest.raises(kc.serving.ServingError, match=r"(?s)(400|INVALID_ARGUMENT).*input_range") as error:
         kc.serving.check(guarded, 255 * fashion[1][0][:2], url, signature="strict", retries=9)
     assert error.value.kind == "rejected"
 
@@ -97,7 +113,7 @@ def test_metadata_is_compared_before_any_data_is_sent(served, trained, fashion):
     )
     assert "'serving_default'" in kc.serving.check(new, X, server.url, signature="guarded").problems[0]
     assert "['a', 'b'] would be sent" in kc.serving.check(new, X, server.url, sent={"a": X, "b": X}).problems[0]
-    assert {path for path, _ in server.seen} == {"/v1/models/rows/metadata"}
+    assert {path for path, _ in server.seen} == {"/v1/models/rows/metadata", "/v1/models/rows"}
 
 
 def test_one_version_answers_throughout(served):
@@ -156,6 +172,86 @@ def test_a_server_that_is_down_loading_or_without_the_model(served):
                 kc.serving.check(new, X, url, retries=1)
             assert error.value.kind == kind
             assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize("over_grpc", [False, True])
+def test_a_version_that_failed_to_load_gives_the_servers_reason(served, front, over_grpc):
+    old, new, server = served
+    url = front.url if over_grpc else server.url
+    server.states[2], server.errors = "END", {2: "Op type not registered 'CudnnRNNV3'"}
+    assert "Version 2 failed to load: Op type not registered" in refusal(new, url + "/versions/2")[1]
+    assert "answers with version 1. Version 2 failed to load: Op" in kc.serving.check(new, X, url).problems[-1]
+    with pytest.warns(kc.KerascovWarning, match="Version 2 failed to load"):
+        assert kc.serving.check(old, X, url).ok
+    assert refusal(new, url + "/labels/canary")[0] == "not_found"
+
+
+HEAD = b"HTTP/1.1 200 OK\r\nContent-Length: 100000000\r\n\r\n"
+
+
+@pytest.mark.parametrize("pieces", [[HEAD, *[b" ", 0.05] * 40], [HEAD[:17], *[b"A: b\r\n", 0.05] * 40]])
+def test_a_reply_that_trickles_does_not_outlast_the_timeout(served, pieces):
+    served[2].faults = [None, pieces]
+    assert refusal(served[1], served[2].url, timeout=0.5)[0] == "timeout"
+
+
+@pytest.mark.parametrize("head", [HEAD, HEAD.replace(b"200 OK", b"302 Found\r\nLocation: /elsewhere")])
+def test_reading_stops_long_before_the_end_of_a_huge_reply(served, head):
+    served[2].faults = [None, [head, *[b" " * 1_000_000] * 100]]
+    assert refusal(served[1], served[2].url)[0] == "bad_reply"
+    assert served[2].seen.count(1_000_000) < 50
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        *({"outputs": [row] * len(X)} for row in (["a", "b"], [{}, {}], [None, 1], [[1], 2], [10**400, 1], ["1", "2"])),
+        *({"outputs": 3}, {"outputs": [[1, 2]]}, [], "[" * 100_000, "\x1b[2J" * 10_000),
+    ],
+    ids=range(11),
+)
+def test_a_malformed_reply_is_a_short_error(served, reply):
+    served[2].faults = [None, (200, reply)]
+    kind, message = refusal(served[1], served[2].url)
+    assert (kind, message.isprintable()) == ("bad_reply", True)
+
+
+def test_grpc_pins_splits_retries_and_tells_failures_apart(served, front):
+    _, new, server = served
+    server.faults = [(503, "busy")]
+    result = kc.serving.check(new, X, front.url)  # one request for all rows would be over the front's 400 bytes
+    assert (result.ok, result.version, result.inputs) == (True, 2, len(X))
+    assert kc.serving.check(new, X, front.url + "/labels/stable").changed == 1
+    server.faults = [None, 1.0]
+    assert refusal(new, front.url, timeout=0.5, batch_size=8)[0] == "timeout"
+    assert "max_reply_bytes" in refusal(new, front.url, max_reply_bytes=20)[1]
+    for spoil in (
+        lambda reply: reply.outputs.clear(),
+        lambda reply: reply.outputs["output_0"].tensor_shape.dim.add(size=10**12),
+        lambda reply: reply.outputs["output_0"].ClearField("dtype"),
+    ):
+        front.spoil = spoil
+        assert refusal(new, front.url)[0] == "bad_reply"
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        assert refusal(new, f"grpc://127.0.0.1:{silent.getsockname()[1]}/v1/models/rows")[0] == "unreachable"
+
+
+def test_feature_space_columns_with_any_names_are_checked_over_both_protocols(tmp_path):
+    kinds = {"sepal-length": "float_normalized", "sepal_length": "float", "2d": "integer_categorical"}
+    rows = {name: np.arange(16, dtype="int32" if name == "2d" else "float32") % 5 for name in kinds}
+    rows["size"] = np.array(["groß", "klein"] * 8)
+    space = keras.utils.FeatureSpace({**kinds, "size": "string_categorical"})
+    space.adapt(gallery.dataset(rows).map(lambda columns: columns))
+    model = keras.Model(space.get_inputs(), keras.layers.Dense(1, "sigmoid")(space.get_encoded_features()))
+    with Loopback(kc.serving.export(model, tmp_path / "houses").parent) as server:
+        assert set(server.signatures[1]["serving_default"].inputs) == set(rows)
+        front = GrpcFront(server)
+        results = [kc.serving.check(model, rows, served) for served in (server.url, front.url, tmp_path / "houses")]
+        front.server.stop(0)
+        server.shutdown()
+    assert [(result.problems, result.inputs) for result in results] == [([], 16)] * 3
+    assert model.predict_function is None
 
 
 def test_integer_inputs_and_named_heads_over_rest(tmp_path):

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pandas as pd
 import pytest
@@ -95,3 +96,16 @@ def test_tables():
 def test_refusals(requests, message):
     with pytest.raises(kc.InputError, match=message):
         kc.serving.diagnose(RNG.random((50, 3)), requests)
+
+
+@pytest.mark.parametrize("with_model", [False, True])
+def test_ids_of_another_vocabulary_are_no_scale(with_model):
+    rng = np.random.default_rng(0)
+    ids = np.minimum(rng.zipf(1.3, (2200, 20)), 1999) * (np.arange(20) < rng.integers(5, 21, (2200, 1)))
+    model = (
+        keras.Sequential([keras.Input((20,), dtype="int32"), keras.layers.Embedding(2000, 2)]) if with_model else None
+    )
+    model = model and keras.Model(model.inputs[0], keras.layers.Dense(2)(keras.layers.Flatten()(model.outputs[0])))
+    renumbered = np.append(0, 1 + rng.permutation(1999))[ids[2000:]]
+    assert kc.serving.diagnose(ids[:2000], renumbered, model).cause == "vocabulary"
+    assert kc.serving.diagnose(ids[:2000], ids[2000:], model).cause is None

@@ -1,4 +1,6 @@
 import io
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,8 @@ import tensorflow as tf
 from PIL import Image
 
 import kerascov as kc
+from kerascov.serving import warm_up
+from kerascov.serving.folder import Folder
 from tests import gallery
 
 STOCK = """
@@ -75,10 +79,19 @@ def test_any_classifier_is_guarded_and_keeps_the_signature_of_model_export(build
         assert new.structured_outputs == old.structured_outputs
 
 
+@pytest.mark.slow
+def test_a_regressor_is_exported(tmp_path):
+    case = gallery.case(gallery.regression)
+    assert kc.serving.check(case.model, case.x, kc.serving.export(case.model, tmp_path)).ok
+
+
 def test_strings_and_their_table_are_exported(tmp_path):
-    lookup = keras.layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot")
-    model = keras.Sequential([keras.Input((1,), dtype="string"), lookup, keras.layers.Dense(2)])
-    assert kc.serving.check(model, np.array([["a"], ["b"], ["c"]]), kc.serving.export(model, tmp_path)).ok
+    lookup = keras.layers.StringLookup(vocabulary=["b", "c"], output_mode="one_hot", num_oov_indices=0)
+    kind = keras.Input((1,), dtype="string", name="größe des hauses")
+    model = keras.Model(kind, keras.layers.Dense(2)(lookup(kind)))
+    version = kc.serving.export(model, tmp_path)
+    assert kc.serving.check(model, ["b", "c"], version).ok
+    assert list(Folder(version).signatures["serving_default"]) == ["größe des hauses"]
 
 
 @pytest.mark.numerical
@@ -130,22 +143,106 @@ def test_a_tap_counts_served_rows_and_the_export_leaves_its_own_counts_alone(tmp
     tap = kc.layers.CoverageTap(name="tap").adapt(x)
     loaded = tf.saved_model.load(str(kc.serving.export(small(tap), tmp_path))).signatures
     loaded["serving_default"](tf.constant(x))
-    counted = [loaded["coverage"](reset=tf.constant(reset))["tap_inputs"] for reset in (False, True, False)]
-    assert (counted, tap.result()["inputs"]) == ([37, 37, 0], 0)
+    # A batching server joins the requests' rows, and wants as many back.
+    resets = (False, [False, True], [False])
+    counted = [loaded["coverage"](reset=tf.constant(reset))["tap_inputs"].numpy().tolist() for reset in resets]
+    assert (counted, tap.result()["inputs"]) == ([37, [37, 37], [0]], 0)
+
+
+def test_for_a_batching_server_no_row_fails_its_request(guarded, tmp_path):
+    signatures, file = (
+        tf.saved_model.load(str(kc.serving.export(guarded, tmp_path, batching=True))).signatures,
+        io.BytesIO(),
+    )
+    Image.linear_gradient("L").save(file, "PNG")
+    outputs = signatures["bytes"](tf.constant([file.getvalue(), b"no image"]))["output_0"]
+    assert np.isnan(outputs).sum(axis=1).tolist() == [0, 10]
+    assert "strict" not in signatures
+
+
+def operations(model, x):
+    graph = tf.function(lambda x: model(x, training=False)).get_concrete_function(x).graph.as_graph_def()
+    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    return str([node for node in nodes if node.op != "BiasAdd"])  # which a CPU has in both layouts
+
+
+@pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
+def test_the_portable_graph_needs_no_xla_or_gpu_and_computes_the_same(data_format, monkeypatch):
+    from kerascov.backend.portable import portable
+
+    layers, form = keras.layers, {"data_format": data_format}
+    model = gallery.sequential(
+        (8, 8, 8),
+        layers.Conv2D(16, 3, groups=8, padding="same", dilation_rate=2, **form),
+        layers.Conv2D(16, 2, (2, 1), groups=16, **form),
+        layers.Conv2D(8, 2, groups=2, **form),
+        layers.Conv2DTranspose(4, 2, **form),
+        layers.SeparableConv2D(4, 2, **form),
+        layers.AveragePooling2D(1, **form),
+        layers.Reshape((-1, 4) if data_format == "channels_last" else (4, -1)),
+        layers.Conv1D(4, 2, 2, groups=4, **form),
+        layers.Bidirectional(layers.LSTM(2, return_sequences=True)),
+        layers.GRU(2, return_sequences=True),
+        layers.GlobalAveragePooling1D(dtype="mixed_float16"),
+    )
+    x = tf.constant(gallery.uniform(8, 8, 8))
+    expected = model(x)
+    with portable(model):
+        np.testing.assert_allclose(model(x), expected, atol=1e-3, rtol=1e-3)
+    monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
+    usual = operations(model, x)
+    assert "Cudnn" in usual and "_XlaMustCompile" in usual
+    with portable(model):
+        assert not re.search(r"Cudnn|_XlaMustCompile|NCHW", operations(model, x))
+
+
+@pytest.mark.slow
+def test_a_small_convnext_is_exported_without_xla(tmp_path):
+    from keras.src.applications.convnext import ConvNeXt
+
+    model = ConvNeXt([1] * 4, [8, 16, 16, 16], weights=None, input_shape=(32, 32, 3), classes=3, name="small")
+    version = kc.serving.export(model, tmp_path, sample=255 * gallery.uniform(32, 32, 3))
+    assert b"_XlaMustCompile" not in (version / "saved_model.pb").read_bytes()
+
+
+def test_xla_of_the_users_own_names_the_flag_and_warm_up_has_the_signatures_type(tmp_path):
+    compiled = keras.layers.Lambda(lambda x: tf.function(tf.abs, jit_compile=True)(x), (4,))
+    model = keras.Sequential([keras.Input((4,), dtype="float64"), compiled])
+    with pytest.warns(kc.KerascovWarning, match="--xla_cpu_compilation_enabled"):
+        version = kc.serving.export(model, tmp_path, sample=gallery.uniform(4))
+    shutil.rmtree(version / "assets.extra")
+    warm_up.write(version, "model", {"serving_default": {model.inputs[0].name: gallery.uniform(4)}})
+    with pytest.raises(ValueError, match="of type float32"):
+        warm_up.replay(version)
+
+
+def test_a_failed_trial_publishes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("kerascov.serving.exporting.as_served", lambda inputs, _: {"other": np.zeros((1, 4))})
+    with pytest.raises(kc.InputError, match="does not load and warm up.*no input 'other'"):
+        kc.serving.export(small(), tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_is_reported_as_that(tmp_path):
+    resource, model = pytest.importorskip("resource"), small(keras.layers.Dense(500_000))
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5_000_000, before[1]))
+    try:
+        with pytest.raises(OSError, match="could not be written.*disk is full"):
+            kc.serving.export(model, tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not list(tmp_path.iterdir())
 
 
 def test_warm_up_requests_are_prediction_logs(exported):
-    from google.protobuf import empty_pb2, unknown_fields
-    from tensorflow.core.framework.tensor_pb2 import TensorProto
-
-    def fields(message):
-        return {f.field_number: f.data for f in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))}
+    from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
     found = {}
     for record in tf.data.TFRecordDataset(str(exported / "assets.extra/tf_serving_warmup_requests")):
-        request = fields(fields(fields(record.numpy())[6])[1])
-        name, tensor = fields(request[2]).values()
-        found[fields(request[1])[3]] = name, tf.make_ndarray(TensorProto.FromString(tensor))
-    assert list(found) == [b"serving_default", b"guarded", b"bytes", b"guarded_bytes"]
-    assert (found[b"guarded"][0], found[b"guarded"][1].shape) == (b"image", (1, 28, 28, 1))
-    assert Image.open(io.BytesIO(found[b"bytes"][1][0])).format == "JPEG"
+        request = PredictionLog.FromString(record.numpy()).predict_log.request
+        ((name, tensor),) = request.inputs.items()
+        found[request.model_spec.signature_name] = name, tf.make_ndarray(tensor)
+    assert list(found) == ["serving_default", "guarded", "bytes", "guarded_bytes"]
+    assert (found["guarded"][0], found["guarded"][1].shape) == ("image", (1, 28, 28, 1))
+    assert Image.open(io.BytesIO(found["bytes"][1][0])).format == "JPEG"
