@@ -84,7 +84,7 @@ def _warn_if_uneven(by_class: ByClass, rate: float) -> None:
     if beyond_chance[worst] and shares[worst] > _UNEVEN * rate:
         warn(
             f"The guard rejects {rejected[worst]} of the {rows[worst]:,} clean rows predicted as class {worst} "
-            f"({shares[worst]:.1%}), against {rate:.1%} overall. See its false_alarms, or calibrate with per_class=True."
+            f"({shares[worst]:.1%}), against {rate:.1%} overall. See false_alarms, or calibrate with per_class=True."
         )
 
 
