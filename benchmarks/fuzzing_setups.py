@@ -15,7 +15,7 @@ from benchmarks.common import timed
 
 #: Trained networks are kept here between benchmarks, and galleries are written here.
 FOLDER = Path(tempfile.gettempdir()) / "kerascov-benchmarks"
-AEG_IMAGES, AEG_EPOCHS = 12_800, 3
+AEG_IMAGES, AEG_EPOCHS = 12_800, 2
 
 
 @dataclass
@@ -36,12 +36,12 @@ class Setup:
     def aeg(self, afresh: bool = False) -> kc.generative.AEG:
         def train() -> keras.Model:
             x, y = self.load("train", AEG_IMAGES)
-            aeg = kc.generative.AEG(x.shape[1:], space=self.space)
+            aeg = kc.generative.AEG(x.shape[1:], domains="class_pairs", space=self.space)
             aeg.compile()
-            aeg.fit(x, y, epochs=AEG_EPOCHS, verbose=0)
+            aeg.fit(x, y, batch_size=16, epochs=AEG_EPOCHS, verbose=0)
             return aeg
 
-        return self._kept("aeg", train, afresh)
+        return self._kept("class_pairs", train, afresh)
 
     def filter(self) -> kc.generative.DeepFeatureFilter:
         """A small CNN trained apart from the model under test, set to pass 1% of different-class pairs."""
@@ -88,9 +88,11 @@ def cifar10() -> Setup:
 
 def train_aeg(setup: Setup) -> None:
     seconds, aeg = timed(lambda: setup.aeg(afresh=True))
-    x = setup.load("test", 1000)[0]
-    error = np.abs(setup.space.to_images(aeg.predict(x, verbose=0)) - setup.space.to_images(x)).mean()
-    print(f"Small AEG, {AEG_EPOCHS} epochs of {AEG_IMAGES:,} images: {seconds:.0f} s, test error {error:.4f}")
+    x, y = setup.load("test", 1000)
+    error = np.abs(setup.space.to_images(aeg(x, labels=y)) - setup.space.to_images(x)).mean()
+    print(
+        f"Small AEG, {AEG_EPOCHS} epochs of {AEG_IMAGES:,} images: {seconds:.0f} s, error {error:.4f} (at most 0.03)"
+    )
 
 
 def compare(setup: Setup, seeds: int, passes: int, deepxplore_steps: int) -> None:

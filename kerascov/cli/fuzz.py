@@ -25,7 +25,10 @@ def fuzz(
     seeds: Annotated[int, typer.Option(min=1, help="Random inputs to start from.")] = 500,
     out: Annotated[Path, typer.Option(help="An .npz file, or a new folder for PNG files.")] = Path("findings.npz"),
     aeg: Annotated[Path | None, typer.Option(help="For cagfuzz: a generator from train-aeg.")] = None,
-    filter: Annotated[Path | None, typer.Option(help="For cagfuzz: another classifier, in place of VGG-19.")] = None,
+    filter: Annotated[
+        str | None, typer.Option(help="For cagfuzz, in place of VGG-19: a model file, or a KerasHub backbone's name.")
+    ] = None,
+    steer: Annotated[bool, typer.Option("--steer", help="For cagfuzz: search the generator by the gradient.")] = False,
     other: Annotated[list[Path] | None, typer.Option(help="For deepxplore: another model; may be repeated.")] = None,
     time_limit: TimeLimit = None,
     ray: Ray = None,
@@ -39,6 +42,8 @@ def fuzz(
     for needs, option, given in (("cagfuzz", "--aeg", aeg), ("deepxplore", "--other", other)):
         if (method == needs) != bool(given):
             raise InputError(f"--method {needs} and {option} go together.")
+    if (steer or filter) and not aeg:
+        raise InputError("--steer and --filter are for --method cagfuzz, which also needs --aeg.")
     console.load_backend_quietly()
     import dataclasses
 
@@ -55,10 +60,14 @@ def fuzz(
     threat = None if own_limits else preprocessor.threat(eps, norm, exact=not out.suffix)
     fuzzer: Any
     if aeg:
-        judge = filter and generative.DeepFeatureFilter(load_model(filter))
-        if judge and found.y is not None:
-            judge.calibrate(found.x[:1000], found.y[:1000], 0.01)
-        fuzzer = fuzzing.CAGFuzz(load_model(aeg), threat, filter=judge or None)
+        generator, judge = load_model(aeg), None
+        if filter:
+            is_file = Path(filter).exists() or Path(filter).suffix in (".keras", ".h5")
+            judge = generative.DeepFeatureFilter(load_model(filter) if is_file else filter)
+            some = np.random.default_rng(seed).permutation(len(found.x))[:1000]  # files come sorted by class
+            if found.y is not None and len(np.unique(found.y[some])) > 1:
+                judge.calibrate(found.x[some], found.y[some], 0.01, space=preprocessor.space)
+        fuzzer = fuzzing.CAGFuzz(generator, threat, filter=judge, steer=steer)
     else:
         others = [[load_model(path) for path in other]] if other else []
         names = {"fol": "FOLFuzz", "noise": "RandomNoise"} | {name.lower(): name for name in fuzzing.__all__}

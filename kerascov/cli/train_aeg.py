@@ -16,6 +16,9 @@ def train_aeg(
     out: Annotated[Path, typer.Option(help="Where to save the generator, after each epoch.")] = Path("aeg.keras"),
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 3,
     size: Annotated[Literal["small", "paper"], typer.Option(help="Of the networks.")] = "small",
+    domains: Annotated[
+        Literal["halves", "class_pairs"], typer.Option(help="What to translate between. Class pairs need labels.")
+    ] = "halves",
     shape: Annotated[
         str | None, typer.Option(help="HEIGHT,WIDTH,CHANNELS of the model's input, for image files.")
     ] = None,
@@ -39,9 +42,10 @@ def train_aeg(
     from kerascov.runtime.context import RunContext
 
     preprocessor = Preprocessor(None, reading, seed, tuple(map(int, sides)) if sides else None)
-    x = preprocessor.read(data, TRAIN_FIRST).x
+    found = preprocessor.read(data, TRAIN_FIRST)
+    x, y = found.x, found.y if domains == "class_pairs" else None
     keras.utils.set_random_seed(seed)
-    aeg = generative.AEG((*x.shape[1:], 1) if x.ndim == 3 else x.shape[1:], size, space=preprocessor.space, seed=seed)
+    aeg = generative.AEG((*x.shape[1:], 1)[:3], size, domains=domains, space=preprocessor.space, seed=seed)
     x = x.reshape(-1, *aeg.image_shape)
     aeg.compile()
 
@@ -55,8 +59,8 @@ def train_aeg(
         steps: Any = keras.callbacks.LambdaCallback(
             on_epoch_end=save, on_train_batch_end=lambda batch, logs: advance(1 / steps.params["steps"])
         )
-        callbacks = [steps, *([generative.SampleGrid(x[:8], grids)] if grids else [])]
-        history = aeg.fit(x, epochs=epochs, callbacks=callbacks, verbose=0).history
+        callbacks = [steps, *([generative.SampleGrid(x, grids, labels=y)] if grids else [])]
+        history = aeg.fit(x, y, epochs=epochs, callbacks=callbacks, verbose=0).history
     if unfinished != out:
         unfinished.unlink(missing_ok=True)
     text = f"The cycle loss went from {history['cycle'][0]:.3g} to {history['cycle'][-1]:.3g}. Wrote {out}."

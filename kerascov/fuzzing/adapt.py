@@ -56,7 +56,7 @@ class ADAPT(NeuronFuzzer):
         super().__init__(threat, space, neurons, steps, step_size, threshold, layers)
 
     def strategy(self, context: FuzzContext) -> Strategy:
-        return _AdaptStrategy(context, self)
+        return AdaptStrategy(context, self)
 
 
 def fixed_features(layout: Layout, incoming: np.ndarray) -> np.ndarray:
@@ -98,7 +98,7 @@ def breed(parents: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.clip(children + rng.standard_normal(first.shape), -_LIMIT, _LIMIT)
 
 
-class _AdaptStrategy(NeuronStrategy):
+class AdaptStrategy(NeuronStrategy):
     """A seed holds its strategies in the order of use, and for each the neurons that it `reached`."""
 
     def __init__(self, context: FuzzContext, fuzzer: ADAPT) -> None:

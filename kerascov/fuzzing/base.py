@@ -30,7 +30,7 @@ class Fuzzer(ABC):
     """
 
     # Without a threat, the L2 limit as a share of the seed's norm; None leaves only the bounds.
-    _relative_limit: ClassVar[float | None] = None
+    _relative_limit: float | None = None
 
     #: The kind of threat that the fuzzer can work under. Most need one that candidates can be projected onto.
     threat_kind: ClassVar[type] = ContinuousThreat

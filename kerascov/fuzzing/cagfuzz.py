@@ -1,24 +1,21 @@
 """CAGFuzz (Zhang, Ren, Dai and Dong, "Coverage-Guided Adversarial Generative Fuzzing Testing")."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from kerascov import backend
 from kerascov.core.errors import InputError, one_of, real_number, whole_number
 from kerascov.coverage import NC, Criterion
 from kerascov.fuzzing.base import Fuzzer
-from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy
+from kerascov.fuzzing.context import FuzzContext, Strategy
 from kerascov.fuzzing.feedback import one_criterion
-from kerascov.fuzzing.mutation import MutationStrategy, Pick
-from kerascov.fuzzing.pictures import Pictures
+from kerascov.fuzzing.generated import GeneratorStrategy
+from kerascov.fuzzing.steered import SteeredStrategy
 from kerascov.generative import AEG, DeepFeatureFilter
-from kerascov.generative.features import feature_reader
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import array_bounds
 
-_FRUITLESS_PICKS = 3
+_STEERED_LIMIT = 0.1
 
 
 class CAGFuzz(Fuzzer):
@@ -30,6 +27,9 @@ class CAGFuzz(Fuzzer):
         aeg: A trained `kc.generative.AEG`. Its `space` says how the arrays relate to pixels.
         threat: Optional. Mutants are also projected into it.
         filter: By default `DeepFeatureFilter()`, which downloads VGG-19.
+        steer: Search the generator's variations of each seed for failures, by the model's gradient. This is our
+            extension. Without a threat, its mutants stay within a tenth of the seed's L2 norm. It does not
+            use `mutants`, `noise` or `max_depth`.
         criterion, reference: As for `MutationFuzzer`. By default NC at 0.1.
         gain: "parent" pools a mutant that covers more items than its parent, as the paper does; "suite"
             one that covers an item nothing has yet. By default "parent" for NC and "suite" for the others.
@@ -39,12 +39,15 @@ class CAGFuzz(Fuzzer):
             detail, and after five the filter passes digits that no longer show their class.
     """
 
+    steer = False
+
     def __init__(
         self,
         aeg: AEG,
         threat: Threat | None = None,
         *,
         filter: DeepFeatureFilter | None = None,
+        steer: bool = False,
         criterion: str | Criterion | None = None,
         reference: Any = None,
         gain: str | None = None,
@@ -63,6 +66,8 @@ class CAGFuzz(Fuzzer):
         ):
             raise InputError(f"The threat has {self.space}, but the AEG was built for {aeg.space}. Use one space.")
         self.aeg = aeg
+        if steer:  # set only then, so that the settings still match those of an unsteered run's older checkpoint
+            self.steer, self._relative_limit = True, _STEERED_LIMIT
         self.criterion = one_criterion(NC(0.1) if criterion is None else criterion, reference)
         self._reference = reference
         default = "parent" if isinstance(self.criterion, NC) else "suite"
@@ -75,106 +80,4 @@ class CAGFuzz(Fuzzer):
         self.filter = filter or DeepFeatureFilter()
 
     def strategy(self, context: FuzzContext) -> Strategy:
-        return _CAGFuzzStrategy(context, self)
-
-
-def recency(times: np.ndarray) -> np.ndarray:
-    """The chance of each entry of a pool to be picked, from the times at which they entered."""
-    weights = np.exp(times - times.max())
-    return weights / weights.sum()
-
-
-class _CAGFuzzStrategy(MutationStrategy):
-    def __init__(self, context: FuzzContext, fuzzer: CAGFuzz) -> None:
-        aeg = fuzzer.aeg
-        Pictures(context.space, context.shape, context.name)  # refuses other data
-        if (*context.shape, 1)[:3] != (*aeg.image_shape, 1)[:3]:
-            raise InputError(f"The AEG makes images of shape {aeg.image_shape}, but the seeds have {context.shape}.")
-        super().__init__(context, fuzzer.criterion, fuzzer._reference, fuzzer.mutants)
-        self._fuzzer, self.usual = fuzzer, 2 * fuzzer.mutants
-        self._features = feature_reader(fuzzer.filter, context.x0[:2], context.space)
-        self._there = backend.compile(lambda x, _: aeg.translate(x), aeg, key="translate")
-        self._back = backend.compile(lambda x, _: aeg.translate_back(x), aeg, key="translate back")
-        low, high = np.array(array_bounds(aeg.space, aeg.image_shape), "float32")
-        self._spread = (fuzzer.noise * (high - low) / 2).reshape(context.shape)
-        context.counts.update(generator=0, extractor=0)
-
-    def root(self, seed: SeedState) -> Rows:
-        return {
-            **super().root(seed),
-            "time": 0,
-            "depth": 0,
-            "fruitless": 0,
-            "own": self.state["own"][seed.index],
-        }
-
-    def parents(self, seed: SeedState, count: int) -> list[Rows]:
-        queue = seed.state["queue"]
-        return [queue[seed.rng.choice(len(queue), p=recency(np.array([entry["time"] for entry in queue])))]]
-
-    def advance(self, active: list[SeedState]) -> None:
-        super().advance(active)
-        for seed in active:
-            seed.state["queue"] = [
-                entry
-                for entry in seed.state["queue"]
-                if entry["fruitless"] < _FRUITLESS_PICKS and entry["depth"] < self._fuzzer.max_depth
-            ]
-            seed.done = not seed.state["queue"]
-
-    def mutate(self, picks: list[Pick]) -> tuple[np.ndarray, Callable[[int], Rows]]:
-        translated = self._generate(self._there, np.stack([parent["x"] for _, parent, _ in picks]))
-        broods, lineages = [], []
-        for (seed, parent, count), image in zip(picks, translated, strict=True):
-            noise = seed.rng.standard_normal((count, *image.shape), "float32")
-            if parent["fuzzed"] == 1:
-                noise[0] = 0
-            broods.append(image + self._spread * noise)
-            parent["fruitless"] += 1  # until a mutant proves otherwise
-            seed.state["time"] = seed.state.get("time", 0) + 1
-            lineages += [{"time": seed.state["time"], "depth": parent["depth"] + 1, "fruitless": 0}] * count
-        return self._generate(self._back, np.concatenate(broods)), lineages.__getitem__
-
-    def sift(
-        self, picks: list[Pick], owner: np.ndarray, x: np.ndarray, wrong: np.ndarray, profiles: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, Rows]:
-        feedback, criterion = self.feedback, self.feedback.criterion
-        own = criterion.gain(feedback.empty(), profiles)
-        if self._fuzzer.gain == "parent":
-            gains = own > np.array([parent["own"] for _, parent, _ in picks])[owner]
-        else:
-            gains = criterion.gain(self.state["suite"], profiles) > 0
-        kept = self._filtered(picks, owner, x, np.flatnonzero(wrong | gains))
-        pooled = kept & ~wrong
-        if pooled.any():
-            self.state["suite"], added = feedback.absorb(self.state["suite"], profiles[pooled])
-            if self._fuzzer.gain == "suite":
-                pooled[pooled] = added
-        for i in np.unique(owner[pooled | (kept & wrong)]):
-            picks[i][1]["fruitless"] = 0
-        return kept & wrong, pooled, {"own": own}
-
-    def _filtered(self, picks: list[Pick], owner: np.ndarray, x: np.ndarray, useful: np.ndarray) -> np.ndarray:
-        """Which of the useful candidates pass. The extractor sees only them, and each seed once."""
-        kept = np.zeros(len(x), bool)
-        if not useful.size:
-            return kept
-        asking = np.unique(owner[useful])
-        unseen = [picks[i][0] for i in asking if "features" not in picks[i][0].state]
-        features = self._features(np.concatenate([x[useful], self.context.x0[[seed.index for seed in unseen]]]))
-        self.context.counts["extractor"] += len(features)
-        for seed, vector in zip(unseen, features[len(useful) :], strict=True):
-            seed.state["features"] = vector.copy()
-        for i in asking:
-            mine = np.flatnonzero(owner[useful] == i)
-            similarity = features[mine] @ picks[i][0].state["features"]
-            kept[useful[mine[self._fuzzer.filter.keep(similarity)]]] = True
-        return kept
-
-    def _generate(self, network: backend.Compiled, x: np.ndarray) -> np.ndarray:
-        size = self.context.batch_size
-        self.context.counts["generator"] += len(x)
-        made = np.concatenate([network(x[i : i + size]) for i in range(0, len(x), size)]).reshape(x.shape)
-        if not np.isfinite(made).all():
-            raise InputError("The AEG gives NaN: its training diverged. Train it again at a lower rate.")
-        return made
+        return (SteeredStrategy if self.steer else GeneratorStrategy)(context, self, self._reference)

@@ -89,19 +89,27 @@ class MutationStrategy(Strategy):
         index = indices(of_row)
         given = context.rows(index, x)
         given["x"] = x = self._confine(given)
-        new = np.flatnonzero([_remember(seed, digest(row)) for seed, row in zip(of_row, x, strict=True)])
+        new = np.flatnonzero([is_new(seed, digest(row)) for seed, row in zip(of_row, x, strict=True)])
         if new.size:
-            given, index = data.take(given, new), index[new]
-            seen = self._look(given)
-            wrong = context.wrong(given, index, seen["logits"])
-            failing, queued, notes = self.sift(picks, owner[new], given["x"], wrong, self.feedback.profiles(seen))
-            for store, chosen in ((context.found, failing), (context.pool, queued)):
-                context.record(store, index[chosen], given["x"][chosen], seen["logits"][chosen])
-            for i in np.flatnonzero(queued).tolist():
-                queue, row = of_row[new[i]].state["queue"], int(new[i])
-                queue.append({"x": x[row].copy(), "fuzzed": 0, **extra(row), **data.take(notes, i)})
-                if len(queue) > _LONGEST_QUEUE:
-                    del queue[1]  # the oldest mutant
+            given = data.take(given, new)
+            self.take_in(picks, owner[new], given, self._look(given), lambda row: extra(int(new[row])))
+
+    def take_in(
+        self, picks: list[Pick], owner: np.ndarray, given: Rows, seen: Rows, extra: Callable[[int], Rows]
+    ) -> np.ndarray:
+        """Record and queue the candidates that deserve it, and say which are misclassified."""
+        context, x, of_row = self.context, given["x"], [picks[i][0] for i in owner]
+        index = indices(of_row)
+        wrong = context.wrong(given, index, seen["logits"])
+        failing, queued, notes = self.sift(picks, owner, x, wrong, self.feedback.profiles(seen))
+        for store, chosen in ((context.found, failing), (context.pool, queued)):
+            context.record(store, index[chosen], x[chosen], seen["logits"][chosen])
+        for row in np.flatnonzero(queued).tolist():
+            queue = of_row[row].state["queue"]
+            queue.append({"x": x[row].copy(), "fuzzed": 0, **extra(row), **data.take(notes, row)})
+            if len(queue) > _LONGEST_QUEUE:
+                del queue[1]  # the oldest mutant
+        return wrong
 
     def sift(
         self, picks: list[Pick], owner: np.ndarray, x: np.ndarray, wrong: np.ndarray, profiles: np.ndarray
@@ -128,7 +136,7 @@ class MutationStrategy(Strategy):
         }
 
 
-def _remember(seed: SeedState, key: int) -> bool:
+def is_new(seed: SeedState, key: int) -> bool:
     """Whether a candidate is new to its seed, and so worth a pass."""
     recent = seed.state["recent"]
     if key in recent:

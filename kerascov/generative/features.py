@@ -13,6 +13,7 @@ from keras import ops, tree
 from kerascov import backend
 from kerascov.core.errors import InputError, real_number, whole_number
 from kerascov.core.storage import PathLike
+from kerascov.io.hub import pooled_backbone
 from kerascov.models import data
 from kerascov.models.checks import conform, declared_inputs, explained, keras_model
 from kerascov.probe.reader import Probe, View
@@ -29,7 +30,8 @@ class DeepFeatureFilter:
     The threshold of 0.9 belongs to VGG-19. For another extractor, call `calibrate`.
 
     Args:
-        extractor: A Keras model with one input. By default, ImageNet's VGG-19: a download of 550 MB.
+        extractor: A Keras model with one input, or the name of a KerasHub image backbone, such as
+            "timm/resnet18.a1_in1k", whose pooled features are read. By default, ImageNet's VGG-19 (550 MB).
         layer: The name or path of the layer to read. By default VGG-19's "fc2" (the paper's fc7), or the
             extractor's output; if that is a softmax, the input of its last dense layer.
         weights: A file with VGG-19's weights, dense layers included, in place of the download.
@@ -55,6 +57,10 @@ class DeepFeatureFilter:
             extractor_space = extractor_space or InputSpace((0, 255), _VGG_MEAN, 1, "bgr", layout)
         elif weights is not None:
             raise InputError("weights= is for the default VGG-19. Load your own extractor's weights into it.")
+        elif isinstance(extractor, str):
+            if Path(extractor).is_file():
+                raise InputError(f"{extractor} is a file. Pass the model in it: kc.load_model({extractor!r}).")
+            extractor, extractor_space = pooled_backbone(extractor), extractor_space or InputSpace((0, 255))
         self.extractor, self.layer, self.extractor_space = keras_model(extractor), layer, extractor_space
         if len(declared_inputs(self.extractor)) > 1:
             raise InputError("The extractor must take one input, the image.")
@@ -201,8 +207,8 @@ def _vgg19(weights: PathLike | None) -> keras.Model:
     except Exception as error:  # Keras raises a bare Exception for a failed download
         raise InputError(
             f"VGG-19's ImageNet weights could not be fetched ({str(error)[:200]}). Copy {_VGG_FILE} from a "
-            "machine with internet access and pass DeepFeatureFilter(weights=path), or use a trained network "
-            "of your own with DeepFeatureFilter(extractor=model)."
+            "machine with internet access and pass DeepFeatureFilter(weights=path). Or use another network: "
+            "DeepFeatureFilter('timm/resnet18.a1_in1k'), or DeepFeatureFilter(extractor=model) for one of your own."
         ) from error
 
 

@@ -10,14 +10,19 @@ from keras import ops
 from kerascov.core import storage
 from kerascov.core.errors import InputError, whole_number
 from kerascov.generative.aeg import AEG
+from kerascov.generative.domains import classes_of
 
 
 class SampleGrid(keras.callbacks.Callback):
-    """After each epoch, saves `folder/epoch_001.png`: `n` of the images `x`, translated and reconstructed."""
+    """After each epoch, saves `folder/epoch_001.png`: `n` of the images `x`, translated and reconstructed.
 
-    def __init__(self, x: Any, folder: storage.PathLike, n: int = 8) -> None:
+    An AEG of class pairs translates only images whose `labels` it is given.
+    """
+
+    def __init__(self, x: Any, folder: storage.PathLike, n: int = 8, *, labels: Any = None) -> None:
         super().__init__()
         self._x, self._folder = np.array(x[: whole_number("n", n)], "float32"), Path(folder)
+        self._labels = None if labels is None else classes_of(labels, len(x))[:n]
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not isinstance(self.model, AEG):
@@ -27,8 +32,8 @@ class SampleGrid(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         from kerascov.plots.gallery import gallery
 
-        aeg = self.model
-        rows = {"original": self._x, "translated": aeg.translate(self._x), "reconstructed": aeg(self._x)}
+        aeg, x, labels = self.model, self._x, self._labels
+        rows = {"original": x, "translated": aeg.translate(x, labels), "reconstructed": aeg(x, labels=labels)}
         figure = gallery({name: aeg.space.to_images(ops.convert_to_numpy(x)) for name, x in rows.items()})
         with storage.atomic(self._folder / f"epoch_{epoch + 1:03d}.png") as draft:
             figure.savefig(draft)

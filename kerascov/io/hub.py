@@ -39,7 +39,23 @@ def load_preset(folder: Path, custom_objects: Config) -> keras.Model:
         return kind.from_preset(str(folder.resolve()))  # a bare name could be taken for one of KerasHub's own presets
 
 
-def _imported(path: Path) -> Any:
+def pooled_backbone(name: str) -> keras.Model:
+    """A pretrained image backbone, from RGB pixels of 0 to 255 to one vector. "owner/name" is on Hugging Face."""
+    hub = _imported(name)
+    preset = f"hf://{name}" if name.count("/") == 1 and "://" not in name and not Path(name).is_dir() else name
+    try:
+        backbone, converter = hub.models.Backbone.from_preset(preset), hub.layers.ImageConverter.from_preset(preset)
+        pixels = keras.Input((*(converter.image_size or (224, 224)), 3))
+        features = backbone(converter(pixels))
+        return keras.Model(pixels, keras.ops.mean(features, axis=tuple(range(1, len(features.shape) - 1))))
+    except Exception as error:  # KerasHub, the hubs' clients and the network each have errors of their own
+        raise InputError(
+            f"KerasHub could not load {name!r} as an image backbone ({type(error).__name__}: {str(error)[:300]}). "
+            "Give a name such as 'timm/resnet18.a1_in1k', or a Keras model of your own."
+        ) from error
+
+
+def _imported(path: Path | str) -> Any:
     try:
         return importlib.import_module("keras_hub")
     except Exception as error:  # a release made for another Keras fails in many ways

@@ -93,6 +93,13 @@ def test_each_fuzzer_runs(method, run):
     assert 0 < json.loads(out)["tried"] == kc.fuzzing.Findings.load("findings.npz").tried <= 20
 
 
+def test_steering_from_the_command_line(run):
+    kc.generative.AEG((28, 28, 1)).save("aeg.keras")
+    line = "fuzz model.keras data.npz --method cagfuzz --aeg aeg.keras --filter model.keras --steer --eps 0.1"
+    assert run(*line.split(), "--budget=20")[0] == 0
+    assert kc.fuzzing.Findings.load("findings.npz").cost.backward == 20
+
+
 def test_select_names_the_least_certain(run, trained, fashion):
     chosen = json.loads(run("select", "model.keras", "data.npz", "-n", 3, "--json")[1])
     gini = kc.selection.deep_gini(trained, fashion[1][0][:100])
@@ -120,6 +127,7 @@ def test_check_serving_fails_on_another_model(run, tmp_path):
         ("fuzz model.keras data.npz --out data.npz", "also an input"),
         ("fuzz model.keras images --out images/new", "part of the data"),
         ("fuzz model.keras data.npz --method cagfuzz", "--aeg"),
+        ("fuzz model.keras data.npz --steer", "--method cagfuzz"),
         ("harden model.keras data.npz --out ./model.keras", "also an input"),
         ("harden model.keras images/=a", "no labels"),
         ("select model.keras data.npz -n 101", "100"),

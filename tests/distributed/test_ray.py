@@ -106,6 +106,12 @@ def test_guided_fuzzers_do_not_depend_on_the_number_of_workers(model, fuzzer):
     assert both.coverage["after"] >= both.coverage["before"] > 0
 
 
+def test_steered_cagfuzz_takes_its_networks_along(model):
+    judge = kc.generative.DeepFeatureFilter(model, threshold=0.5)
+    fuzzer = kc.fuzzing.CAGFuzz(kc.generative.AEG((4, 4, 1), domains="class_pairs"), THREAT, filter=judge, steer=True)
+    check_same_cases(*(fuzzer(model, X[:20], budget=200, ray=how, verbose=False) for how in (None, "local")))
+
+
 def test_an_interrupted_campaign_resumes_to_the_same_result(model, tmp_path, monkeypatch):
     fuzzer, options = kc.fuzzing.DLFuzz(THREAT), {"budget": 1500, "ray": "local", "verbose": False}
     whole, result, calls = fuzzer(model, X, **options), Cluster._result, []

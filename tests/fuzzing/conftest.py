@@ -44,4 +44,5 @@ def fuzzers(rival, aeg):
         fuzzing.MutationFuzzer(lambda x, rng: x + rng.normal(size=(len(x), 1, 28, 1)), THREAT, mutants=8),
         fuzzing.RandomNoise(THREAT),
     ]
-    return {type(fuzzer).__name__: fuzzer for fuzzer in made}
+    steered = fuzzing.CAGFuzz(aeg, THREAT, filter=judge, steer=True)
+    return {type(fuzzer).__name__: fuzzer for fuzzer in made} | {"steered": steered}

@@ -11,7 +11,7 @@ import kerascov as kc
 from kerascov import backend, fuzzing
 from kerascov.fuzzing import context, loop, store
 
-METHODS = [name for name in fuzzing.__all__ if fuzzing.Fuzzer in getattr(fuzzing, name).__mro__[1:]]
+METHODS = [name for name in fuzzing.__all__ if fuzzing.Fuzzer in getattr(fuzzing, name).__mro__[1:]] + ["steered"]
 QUIET = {"verbose": False}
 POINT = np.array([[0.6, 0.4]], "float32")
 
@@ -33,7 +33,11 @@ def assert_same(a, b):
 
 # One method of each kind runs on both backends; compiling them all twice takes minutes.
 @pytest.mark.parametrize(
-    "method", [pytest.param(m, marks=[pytest.mark.numerical] if m in ("DLFuzz", "DeepHunter") else []) for m in METHODS]
+    "method",
+    [
+        pytest.param(m, marks=[pytest.mark.numerical] if m in ("DLFuzz", "DeepHunter", "steered") else [])
+        for m in METHODS
+    ],
 )
 def test_findings_are_valid_distinct_and_real(method, fuzzers, trained, fragile):
     (x, y), weights = fragile, trained.get_weights()

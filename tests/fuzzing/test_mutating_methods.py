@@ -4,7 +4,7 @@ from scipy import ndimage
 
 import kerascov as kc
 from kerascov import fuzzing
-from kerascov.fuzzing import cagfuzz, deephunter, mutation, transforms
+from kerascov.fuzzing import deephunter, generated, mutation, transforms
 from kerascov.generative import DeepFeatureFilter
 
 IMAGES = np.random.default_rng(0).random((4, 9, 12, 3), "float32")
@@ -40,7 +40,7 @@ def test_worked_examples():
     np.testing.assert_allclose(mutation.priority(np.arange(6)), [1, 0.8, 0.6, 0.4, 0.3, 0.3])
     assert deephunter.power_schedule(np.array([0, 78.4]), 0.2 * 784, 64).tolist() == [43, 22]
     assert deephunter.power_schedule(np.array([200, 300]), 0.2 * 784, 64).tolist() == [32, 32]
-    chances = cagfuzz.recency(np.array([0, 0, 1, 3]))
+    chances = generated.recency(np.array([0, 0, 1, 3]))
     np.testing.assert_allclose(chances, [0.040316, 0.040316, 0.109591, 0.809776], atol=1e-6)
 
 
@@ -117,6 +117,22 @@ def test_cagfuzz_starts_with_the_plain_reconstruction_and_retires_parents(traine
     none = fuzzing.CAGFuzz(aeg, filter=nothing, mutants=2)(trained, x[:4], budget=1000, verbose=False)
     assert (len(none), len(none.pool), none.tried, none.stop_reason) == (0, 0, 4 * 3 * 2, "exhausted")
     assert none.extra_passes["extractor"] <= none.tried + 4  # each seed's features are computed once
+
+
+def test_steering_beats_noise_behind_the_filter_and_on_the_levels(trained, rival, aeg, seeds):
+    x, threat, judge = seeds[0], kc.Threat(1.5, "l2", levels=256), DeepFeatureFilter(rival, threshold=0.97)
+    cases, noise = (
+        fuzzer(trained, x, budget=20 * len(x), verbose=False)
+        for fuzzer in (fuzzing.CAGFuzz(aeg, threat, filter=judge, steer=True), fuzzing.RandomNoise(threat))
+    )
+    assert cases.seeds["failing"] >= 3 * max(noise.seeds["failing"], 1)
+    assert cases.cost.backward == cases.tried and len(cases.pool)
+    assert judge.similarity(cases.x, cases.x0).min() > 0.97
+    np.testing.assert_allclose(255 * cases.x, np.rint(255 * cases.x), atol=1e-3)
+
+
+def test_an_unsteered_cagfuzz_has_the_settings_of_its_released_checkpoints(fuzzers):
+    assert "steer" not in repr(fuzzers["CAGFuzz"]) and "steer=True" in repr(fuzzers["steered"])
 
 
 def test_cagfuzz_refuses_an_aeg_of_other_images(toy, rival, aeg):

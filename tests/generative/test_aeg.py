@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import kerascov as kc
-from kerascov.generative import AEG, SampleGrid
+from kerascov.generative import AEG, SampleGrid, domains
 
 RNG = np.random.default_rng(0)
 
@@ -35,9 +35,9 @@ def test_losses_and_who_learns_from_them():
 @pytest.fixture(scope="module")
 def fitted(fashion, tmp_path_factory):
     folder, (x, y) = tmp_path_factory.mktemp("aeg"), fashion[0]
-    aeg = AEG((28, 28, 1))
+    aeg, grid = AEG((28, 28, 1), domains="class_pairs"), SampleGrid(x, folder, n=2, labels=y)
     aeg.compile()
-    history = aeg.fit(x[:160], y[:160], batch_size=4, epochs=2, verbose=0, callbacks=[SampleGrid(x, folder, n=2)])
+    history = aeg.fit(x[:160], y[:160], batch_size=4, epochs=2, verbose=0, callbacks=[grid])
     return aeg, history.history, folder
 
 
@@ -48,6 +48,41 @@ def test_fit_learns_to_reconstruct(fitted, fashion):
     np.testing.assert_allclose(aeg.translate_back(aeg.translate(x)), aeg(x), atol=1e-4)
     assert sorted(path.name for path in folder.iterdir()) == ["epoch_001.png", "epoch_002.png"]
     assert np.asarray(Image.open(folder / "epoch_002.png")).std() > 0
+
+
+def test_the_class_reaches_the_generators(fitted, fashion):
+    aeg, (x, y) = fitted[0], (array[:8] for array in fashion[1])
+    np.testing.assert_allclose(aeg.translate_back(aeg.translate(x, y), y), aeg(x, labels=y), atol=1e-4)
+    assert np.abs(aeg.translate(x, y) - aeg.translate(x, (y + 1) % 10)).max() > 0.01
+    with pytest.raises(kc.InputError, match="argmax"):
+        aeg.translate(x, np.eye(10)[y])
+
+
+def test_each_class_is_paired_with_the_most_similar():
+    level, classes = np.array([0.1, 0.9, 0.2, 0.7]), RNG.integers(4, size=400)
+    x = np.broadcast_to(level[classes, None, None], (400, 2, 2))
+    own, other, labels = domains.class_pairs(x, classes, RNG)
+    known = labels >= 0
+    assert own is x and 0.05 < (~known).mean() < 0.2 and np.array_equal(labels[known], classes[known])
+    np.testing.assert_array_equal(other[known, 0, 0], level[[2, 3, 0, 1]][classes[known]])
+    aeg = AEG((2, 2), domains="class_pairs")
+    aeg.compile()
+    for data, message in (([x], "needs labels"), ([x, 0 * classes], "two classes"), ([iter([x])], "arrays")):
+        with pytest.raises(kc.InputError, match=message):
+            aeg.fit(*data)
+
+
+@pytest.mark.numerical
+def test_a_style_is_a_gain_and_a_bias_on_the_normalised_channels():
+    aeg, x = AEG((9, 7, 3)), RNG.random((1, 9, 7, 3), "float32")
+    style = 0.3 * RNG.standard_normal((1, aeg.style_size), "float32")
+    restyled, plain, rest = aeg.translate_back(x, style=style), aeg.translate_back(x), style[0]
+    for layer in aeg.q.layers:
+        if isinstance(layer, keras.layers.GroupNormalization):
+            gain, bias, rest = np.split(rest, layer.gamma.shape[0] * np.array([1, 2]))
+            layer.set_weights([1 + gain, bias])
+    assert not len(rest) and np.abs(restyled - plain).max() > 0.01
+    np.testing.assert_allclose(restyled, aeg.translate_back(x), atol=1e-5)
 
 
 def test_a_saved_aeg_keeps_all_it_needs_to_train_on(fitted, fashion, tmp_path):
@@ -75,8 +110,25 @@ def test_format_1_still_builds_the_same_networks():
     np.testing.assert_allclose(aeg.space.to_pixels(aeg.translate(x)), expected, atol=0.01)
 
 
+@pytest.mark.parametrize(
+    ("stored", "parameters", "mean"),
+    [
+        ({"format": 1}, 1_123_748, 0.79838),
+        ({"format": 2, "domains": "class_pairs"}, 913_412, 0.56377),
+    ],
+)
+def test_each_format_keeps_its_networks(stored, parameters, mean):
+    """The seed fixes the weights, so the output shows that every layer is in its place."""
+    config = {"input_shape": [8, 8, 1], "size": "small", "seed": 0, "space": {}, "normalization": "layer"}
+    aeg = AEG.from_config(config | stored)
+    assert aeg.count_params() == parameters
+    assert np.mean(aeg(np.linspace(0, 1, 64).reshape(1, 8, 8, 1))) == pytest.approx(mean, abs=1e-4)
+
+
 def test_the_papers_size():
-    aeg = AEG((128, 128, 3), "paper")
+    aeg, x = AEG((28, 20), "paper"), RNG.random((1, 28, 20), "float32")
+    assert aeg.p.input_shape == (None, 128, 128, 3) and aeg(x).shape == x.shape
+    assert np.isfinite(aeg.compute_loss((x, x)))
 
     def filters(network):
         return [layer.filters for layer in network.layers if isinstance(layer, keras.layers.Conv2D)]

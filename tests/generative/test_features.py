@@ -107,3 +107,6 @@ def test_a_pretrained_network_tells_a_mutant_from_another_photograph(shared):
     mutants = judge.features(np.clip(0.9 * np.roll(x, 3, axis=2) + 0.03, 0, 1))
     cosines = mutants @ features.T
     assert np.diag(cosines).min() > 0.9 > cosines[y[:, None] != y].max()
+    pytest.importorskip("keras_hub")
+    named = DeepFeatureFilter("timm/resnet18.a1_in1k").features(x[:4])
+    np.testing.assert_allclose(np.einsum("ij,ij->i", named, features[:4]), 1, atol=1e-3)
