@@ -76,7 +76,7 @@ def check(
         sent: What a client sends for the same rows, if that is not `x`: encoded images for a bytes signature,
             or the client's own arrays.
         tolerance: On differences, relative for values above 1. By default 0.001. It is 0.02 in mixed precision,
-            and for a server if this machine multiplies in TF32, since the server's GPU then probably does too.
+            and 0.03 for a server if this machine multiplies in TF32, since the server's GPU then probably does too.
         timeout, retries: Seconds that each request may take in all, and how often to repeat one after a passing
             failure.
         max_reply_bytes: Where to stop reading a reply. By default, well above what the signature's outputs need.

@@ -63,7 +63,8 @@ def replay(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    sys.modules["keras"] = None  # type: ignore[assignment]  # a server has none, and it is half of the import
+    if not sys.argv[1:]:  # a server has no Keras, and it is half of the import; but TensorFlow Text needs it
+        sys.modules["keras"] = None  # type: ignore[assignment]
     try:
         for library in ("tensorflow", *sys.argv[1:]):
             importlib.import_module(library)
