@@ -22,6 +22,7 @@ def select(
     strategy: Annotated[
         Literal["top", "be_st", "km_st", "random"] | None, typer.Option(help="By default be_st for fol, else top.")
     ] = None,
+    clipped: Annotated[bool, typer.Option("--clipped", help="Clip fol or zol as RobOT's experiments did.")] = False,
     eps: Eps = None,
     norm: Norm = "linf",
     reference: Reference = None,
@@ -50,7 +51,9 @@ def select(
         found, pool = Data(cases.x, cases.y, None, []), cases
         threat = preprocessor.threat_of(cases, eps, norm) if by == "fol" else None
     known = preprocessor.reference(data, reference) if by.endswith("sa") and (reference or cases is None) else None
-    chosen = selection.select(preprocessor.model, pool, n, by, strategy, threat, reference=known, seed=seed)
+    chosen = selection.select(
+        preprocessor.model, pool, n, by, strategy, threat, reference=known, clipped=clipped, seed=seed
+    )
     columns = {"input": preprocessor.described(found, chosen.indices), by: chosen.scores.tolist()}
     if chosen.y is not None:
         columns["label"] = [preprocessor.class_name(y) for y in chosen.y]

@@ -89,6 +89,7 @@ def select(
     *,
     reference: Any = None,
     sections: int = 4,
+    clipped: bool = False,
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Selected:
@@ -101,8 +102,12 @@ def select(
         threat: For FOL; by default the one that the cases were made under.
         reference: For surprise, the training inputs.
         sections: Of KM-ST.
+        clipped: For FOL and ZOL, clip probabilities at 1e-7 as RobOT's experiments did. FOL is then 0 for the
+            cases that the model is surest of.
     """
     run, (by, strategy) = RunContext(), check_choice(by, strategy)
+    if clipped and by not in ("fol", "zol"):
+        raise InputError(f"Only FOL and ZOL can be clipped, not {by}. Select by 'fol', or leave out clipped.")
     x, y, x0 = parts_of(cases)
     n, known_size = whole_number("n", n, 0), data.length(x, model)
     if known_size is not None:
@@ -120,9 +125,10 @@ def select(
 
     def score(chunk: data.Batch) -> np.ndarray:
         if by == "fol":
-            return scoring.fol_of(model, chunk, data.take(x0, chunk.indices), check_threat(threat), batch_size)
+            seeds = data.take(x0, chunk.indices)
+            return scoring.fol_of(model, chunk, seeds, check_threat(threat), batch_size, clipped=clipped)
         if by == "zol":
-            return scoring.zol_of(model, chunk, batch_size)
+            return scoring.zol_of(model, chunk, batch_size, clipped)
         if surprise:
             return surprise(chunk.x)
         return scoring.uncertainty_of(by, model, chunk, batch_size)

@@ -1,5 +1,6 @@
 """One float64 score per case. For each of them, higher is more informative."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,8 @@ from kerascov.threats import limits
 from kerascov.threats.base import ContinuousThreat, check_threat
 from kerascov.threats.space import check_bounds
 
-_CLIP = 1e-7
+#: The least and the greatest cross-entropy of probabilities that are clipped to [1e-7, 1 − 1e-7].
+CLIPPED_LOSS = (-math.log1p(-1e-7), -math.log(1e-7))
 _BALL_TOLERANCE = 1e-3
 
 
@@ -81,7 +83,7 @@ def _cross_entropy(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.logaddexp(0, special.logsumexp(np.where(own, -np.inf, logits), axis=1) - logits[own])
 
 
-def zol_of(model: Any, chunk: data.Batch, batch_size: int | None) -> np.ndarray:
+def zol_of(model: Any, chunk: data.Batch, batch_size: int | None, clipped: bool = False) -> np.ndarray:
     bound = BoundModel(model, chunk.x, perturbed=False, classes_for="ZOL")
     logits = bound.predict_logits(chunk.x, batch_size, chunk.first)
     y = (
@@ -89,7 +91,8 @@ def zol_of(model: Any, chunk: data.Batch, batch_size: int | None) -> np.ndarray:
         if chunk.y is None
         else bound.objective.labels(chunk.y, chunk.first)
     )
-    return _cross_entropy(logits, y)
+    loss = _cross_entropy(logits, y)
+    return np.clip(loss, *CLIPPED_LOSS) if clipped else loss
 
 
 def zol(model: Any, x: Any, y: Any = None, *, clipped: bool = False, batch_size: int | None = None) -> np.ndarray:
@@ -98,8 +101,7 @@ def zol(model: Any, x: Any, y: Any = None, *, clipped: bool = False, batch_size:
     Args:
         clipped: Clip probabilities to [1e-7, 1 − 1e-7], as the TensorFlow of RobOT's experiments did.
     """
-    loss = np.concatenate([zol_of(model, chunk, batch_size) for chunk in data.chunks(model, x, y)])
-    return np.clip(loss, -np.log1p(-_CLIP), -np.log(_CLIP)) if clipped else loss
+    return np.concatenate([zol_of(model, chunk, batch_size, clipped) for chunk in data.chunks(model, x, y)])
 
 
 def fol_of(
@@ -147,7 +149,7 @@ def fol_of(
     values = np.maximum(values.astype(np.float64), 0)
     if clipped:
         loss = _cross_entropy(logits, y)
-        values[(loss < -np.log1p(-_CLIP)) | (loss > -np.log(_CLIP))] = 0
+        values[(loss < CLIPPED_LOSS[0]) | (loss > CLIPPED_LOSS[1])] = 0
     return values
 
 

@@ -70,6 +70,7 @@ class CaseGenerator:
         seeds: int,
         cases: int,
         run: RunContext,
+        clipped: bool = False,
     ) -> None:
         self.methods = list(generator) if isinstance(generator, list | tuple) else [generator] * (generator is not None)
         if not all(isinstance(one, Attack | Fuzzer) for one in self.methods):
@@ -77,6 +78,12 @@ class CaseGenerator:
                 f"generator must be attacks or fuzzers, such as kc.fuzzing.FOLFuzz(threat); got {generator!r}."
             )
         self.selector = selector if callable(selector) else one_of("selector", selector, _SELECTORS)
+        self.clipped = bool(clipped)
+        if clipped and (selector not in ("be_st", "km_st") or not isinstance(stated, ContinuousThreat)):
+            raise InputError(
+                "clipped=True is about FOL, which only the selectors 'be_st' and 'km_st' use, and only under a threat "
+                "with gradients. Choose one of those, or leave out clipped."
+            )
         self.seeds, self.cases = whole_number("seeds", seeds), whole_number("cases", cases, 0)
         self._train, self._stated, self._threat, self._run = train, stated, threat, run
 
@@ -109,7 +116,7 @@ class CaseGenerator:
                 stated = Threat(self._stated.eps, self._stated.norm, space=stated.space)
             try:
                 cases = Cases(pool.x, pool.y, pool.x0 if inside else None)
-                return select(model, cases, count, score, strategy, stated, seed=seed)
+                return select(model, cases, count, score, strategy, stated, clipped=self.clipped, seed=seed)
             except NotFinite:
                 warn("Some cases have a gradient that is NaN or infinite, so they are selected by DeepGini, not FOL.")
         return select(model, pool, count, "deep_gini", strategy, seed=seed)

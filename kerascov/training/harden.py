@@ -49,6 +49,7 @@ def harden(
     *,
     generator: Attack | Fuzzer | Sequence[Attack | Fuzzer] | None = None,
     selector: str | Callable[[Any, Any, int], Any] = "be_st",
+    clipped: bool = False,
     retraining: str = "adversarial",
     rounds: int = 4,
     updates: int | None = None,
@@ -77,6 +78,7 @@ def harden(
         generator: Attacks or fuzzers; by default RobOT's FGSM and PGD.
         selector: "be_st", "km_st", "deep_gini", "random", or `f(model, pool, n)` giving indices into a pool
             that has `x`, `y` and `x0`.
+        clipped: BE-ST and KM-ST rank by the clipped FOL of RobOT's experiments; see `kc.select`.
         retraining: "adversarial" trains on the cases and on fresh PGD examples in every batch. "append" is
             the paper's: cases join the training data, which raises static accuracy but hardly robust accuracy.
         updates: Batches per round; by default three passes over the data, within 2,500 to 150,000 examples.
@@ -98,7 +100,7 @@ def harden(
         math.inf if max_passes is None else whole_number("max_passes", max_passes),
     )
     (train, of_training), (validation, of_validation), mask = _checked_data(model, data, validation_data, threat)
-    cases_of = CaseGenerator(train, threat, of_training, generator, selector, seeds, cases, run)
+    cases_of = CaseGenerator(train, threat, of_training, generator, selector, seeds, cases, run, clipped)
     batch_size = whole_number("batch_size", batch_size)
     if updates is None:
         updates = math.ceil(np.clip(_PASSES_OVER_THE_DATA * train.size, *_EXAMPLES_PER_ROUND) / batch_size)
@@ -204,6 +206,7 @@ def _identity(
             getattr(selector, "__name__", as_json(selector)),
             log.run.seed,
             trainer.attack_steps,
+            *["clipped"] * cases.clipped,
         ],
         "attacks": repr(attacks),
     }

@@ -131,6 +131,7 @@ def test_check_serving_fails_on_another_model(run, tmp_path):
         ("harden model.keras data.npz --out ./model.keras", "also an input"),
         ("harden model.keras images/=a", "no labels"),
         ("select model.keras data.npz -n 101", "100"),
+        ("select model.keras data.npz --clipped", "Only FOL and ZOL"),
     ],
 )
 def test_a_mistake_is_one_message(line, message, run):

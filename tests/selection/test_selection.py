@@ -41,6 +41,16 @@ def test_confident_cases_keep_their_order_unless_clipped(toy):
     assert not selection.fol(toy, x, [1, 1, 1], threat, clipped=True).any()
 
 
+def test_select_with_clipping_puts_the_surest_failure_at_the_low_end(toy):
+    # Against label 1 the losses are about 3, 9 and 60. On logits, FOL rises with them.
+    pool, threat = (np.array([[1.0, 0], [3, 0], [20, 0]], "float32"), [1, 1, 1]), kc.Threat(0.1, bounds=(0, 30))
+    plain, clipped = (selection.select(toy, pool, 2, "fol", threat=threat, clipped=on) for on in (False, True))
+    assert (plain.indices.tolist(), clipped.indices.tolist(), clipped.scores[1]) == ([2, 0], [1, 2], 0)
+    assert selection.select(toy, pool, 1, "zol", clipped=True).scores == pytest.approx([-np.log(1e-7)])
+    with pytest.raises(kc.InputError, match="Only FOL and ZOL"):
+        selection.select(toy, pool, 1, "deep_gini", clipped=True)
+
+
 def test_strategies_worked_example():
     fol = [0, 0.1, 0.2, 0.3, 0.4, 0.5, 2.5, 4]
     assert set(selection.be_st(fol, 4)) == {0, 1, 6, 7}

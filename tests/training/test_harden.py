@@ -86,6 +86,24 @@ def test_a_version_1_checkpoint_opens():
     assert (saved.cases[0].shape, saved.best_weights[0].shape, saved.optimizer[0]) == ((20, 20), (20, 2), 30)
 
 
+def test_clipped_fol_selects_the_cases_and_belongs_to_the_checkpoint(tmp_path, monkeypatch):
+    def noting(*arguments, **options):
+        chosen.append(kc.selection.select(*arguments, **options))
+        return chosen[-1]
+
+    chosen, model = [], fragile()
+    model.set_weights([1000 * weight for weight in model.get_weights()])  # sure of its mistakes
+    monkeypatch.setattr("kerascov.training.cases.select", noting)
+    options = {"rounds": 1, "updates": 1, "checkpoint": tmp_path / "run.npz"}
+    harden(model, clipped=True, **options)
+    assert not chosen[0].scores[10:].any()
+    assert kc.selection.fol(model, chosen[0].x, chosen[0].y, THREAT)[10:].all()
+    with pytest.raises(kc.InputError, match="other recipe"):
+        harden(model, **options)
+    with pytest.raises(kc.InputError, match="'be_st' and 'km_st'"):
+        harden(model, clipped=True, selector="deep_gini")
+
+
 def test_it_stops_at_the_target_with_any_generator_and_selector():
     pools = []
 
