@@ -24,7 +24,9 @@ class Name(str, enum.Enum):
 def study(
     name: Annotated[Name, typer.Argument(help="The paper.", show_default=False)],
     reading: DataOptions,
-    size: Annotated[Literal["smoke", "small", "paper"], typer.Option(help="A minute, 20 minutes, or days.")] = "small",
+    size: Annotated[
+        Literal["smoke", "small", "paper"], typer.Option(help="A minute, half an hour, or days.")
+    ] = "small",
     out: Annotated[Path, typer.Option(help="A folder. The same command resumes from it.")] = Path("results"),
     dataset: Annotated[
         Literal["mnist", "fashion_mnist", "cifar10", "svhn"] | None,
@@ -34,9 +36,10 @@ def study(
     model: Annotated[
         list[str] | None, typer.Option(help="A model file, or a name such as vgg16; may be repeated.")
     ] = None,
-    eps: Annotated[str | None, typer.Option(help="By default the data set's: 0.3 for MNIST.")] = None,
+    eps: Annotated[str | None, typer.Option(help="By default the paper's: 0.3 for MNIST.")] = None,
     norm: Norm = "linf",
     criteria: Annotated[str | None, typer.Option(help="Names such as nc,kmnc,nlc.")] = None,
+    beside: Annotated[Path | None, typer.Option(help="For dong, its .csv from another data set.")] = None,
     setting: Annotated[
         list[str] | None, typer.Option("--set", help="Such as seeds=5 or percents=1,10; may be repeated.")
     ] = None,
@@ -51,14 +54,15 @@ def study(
     console.load_backend_quietly()
     from kerascov import studies, zoo
     from kerascov.cli.inputs import Preprocessor
-    from kerascov.studies import sizes
-    from kerascov.studies.entry import BY_NAME, DATA_SETS
+    from kerascov.studies.entry import BY_NAME
     from kerascov.threats.lp import Threat
 
     files = {text: Preprocessor(Path(text), reading, seed) for text in model or [] if text not in BY_NAME}
     named = {text: Path(text).stem if len({Path(t).stem for t in files}) == len(files) else text for text in files}
     models = {named.get(text, text): files[text].model if text in files else text for text in model or []}
     splits: Any = None
+    known: str | None = None
+    threat: Threat | None
     if data is not None and dataset is None:
         preprocessor = next(iter(files.values()), None) or Preprocessor(None, reading, seed)
         parts = [preprocessor.read(data, (part,), extra=True) for part in ("train", "test")]
@@ -74,15 +78,14 @@ def study(
             raise InputError("Give the budget with --eps. The data sets' own are for L∞.")
         known = dataset or ("fashion_mnist_sample" if size == "smoke" else "mnist")
         splits = known if data is None else getattr(zoo, known)(data)
-        if data is not None and not models:
-            usual = sizes.default_models(name.value, size, known, colour=splits[0][0].shape[-1] == 3)
-            models = dict(zip(usual, usual, strict=True))
-        threat = Threat(DATA_SETS[known][1] if eps is None else numbers("--eps", eps)[0], norm)
+        threat = None if eps is None else Threat(numbers("--eps", eps)[0], norm)
     options = {"size": size, "criteria": criteria and criteria.split(","), "out": out, "seed": seed, "ray": ray}
+    options |= {"dataset": known, "beside": beside}
     with contextlib.redirect_stdout(sys.stderr):  # Keras reports a download on stdout
         result = getattr(studies, name.value)(models or None, splits, threat, **options, **settings)
     page, table = (out / f"{name.value}.{suffix}" for suffix in ("html", "csv"))
-    figures = {"claims": result.claims.to_dict("records"), "settings": result.settings, "seconds": result.seconds}
+    figures = {part: getattr(result, part).to_dict("records") for part in ("claims", "controls")}
+    figures |= {"settings": result.settings, "seconds": result.seconds}
     console.finish(as_json, {**figures, "page": page, "table": table}, f"{result!r}\nWrote {page} and {table}.")
 
 

@@ -1,113 +1,130 @@
-"""A paper's claims, held against a study's table by rules that are fixed beforehand."""
+"""A paper's claims and our own controls, each with the figures of a run and what `evidence` makes of them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pandas as pd
-from scipy import stats
 
 from kerascov.plots import studies as plots
+from kerascov.studies import evidence
 from kerascov.studies.correlation import Correlation, correlate
+from kerascov.studies.evidence import PARENT, Cell
+from kerascov.studies.tables import spread
 
-_FEWEST_SEEDS, _FEWEST_POINTS, _ALPHA = 3, 10, 0.05
-_KEYS = ["model", "seed", "variant", "amount"]
+#: What the paper reports: on every data set, or by data set. None marks a control, which the paper did not test.
+Paper = str | Mapping[str, str] | None
+
+_VERDICTS = {True: "reproduced", False: "contradicted", None: "undecided"}
+_ANSWERS = {True: "yes", False: "no", None: "undecided"}
+_UNMEASURED = "This run has no such figures"
 
 
 class Claim(NamedTuple):
     claim: str
     paper: str
     ours: str
-    verdict: str  # "reproduced", "not reproduced", "undecided" or "not run"
+    verdict: str  # "reproduced", "contradicted", "undecided", "not comparable" or "not run"
+
+
+class Control(NamedTuple):
+    question: str
+    ours: str
+    answer: str  # "yes", "no" or "undecided"
 
 
 @dataclass
 class Analysis:
+    """`caveat` says why this run can give no verdict on the paper, such as data that the paper did not use."""
+
+    dataset: str | None = None
+    caveat: str = ""
     claims: list[Claim] = field(default_factory=list)
+    controls: list[Control] = field(default_factory=list)
     correlations: dict[str, Correlation] = field(default_factory=dict)
     figures: dict[str, Any] = field(default_factory=dict)
 
-    def state(self, claim: str, paper: str, ours: str, holds: bool | None) -> None:
-        verdict = "undecided" if holds is None else "reproduced" if holds else "not reproduced"
-        self.claims.append(Claim(claim, paper, ours, verdict))
+    def state(self, claim: str, paper: Paper, ours: str, holds: bool | None) -> None:
+        if paper is None:
+            self.controls.append(Control(claim, ours, _ANSWERS[holds]))
+        elif self.caveat and holds is not None:
+            self.incomparable(claim, paper, f"{ours}. It {'holds' if holds else 'fails'} here", self.caveat)
+        else:
+            self.claims.append(Claim(claim, self._quoted(paper), ours, _VERDICTS[holds]))
 
-    def skip(self, claim: str, paper: str, reason: str) -> None:
-        self.claims.append(Claim(claim, paper, reason, "not run"))
+    def incomparable(self, claim: str, paper: Paper, ours: str, reason: str) -> None:
+        self.claims.append(Claim(claim, self._quoted(paper), f"{ours}. {reason}", "not comparable"))
+
+    def skip(self, claim: str, paper: Paper, reason: str) -> None:
+        if paper is not None:
+            self.claims.append(Claim(claim, self._quoted(paper), reason, "not run"))
 
     def rank(
-        self, claim: str, paper: str, higher: pd.Series, lower: pd.Series, form: str = ".1%", beside: str = ""
+        self, claim: str, paper: Paper, higher: pd.Series, lower: pd.Series, form: str = ".1%", beside: str = ""
     ) -> None:
-        """Reproduced if `higher` leads by a one-sided t-test, paired by seed. Models are averaged within a seed."""
-        pairs = pd.concat([by_seed(higher), by_seed(lower)], axis=1).dropna()
-        lead, holds = pairs.iloc[:, 0] - pairs.iloc[:, 1], None
-        if len(lead) >= _FEWEST_SEEDS:
-            holds = lead.mean() > stats.t.isf(_ALPHA, len(lead) - 1) * lead.sem()
-        self.state(claim, paper, f"{spread(higher, form)} against {spread(lower, form)}{beside}", holds)
+        """The claim that `higher` leads, paired by model and seed."""
+        leads = (higher.groupby(PARENT).mean() - lower.groupby(PARENT).mean()).dropna()
+        self._judge(claim, paper, leads, f"{spread(higher, form)} against {spread(lower, form)}{beside}")
 
-    def link(self, claim: str, paper: str, found: Correlation, signs: dict[tuple[str, str], int]) -> None:
-        """Reproduced if most of the pairs are significant, with the paper's sign."""
-        cells = found.to_frame().set_index(["row", "column"])
-        if not all(pair in cells.index for pair in signs):
-            self.skip(claim, paper, "Needs other criteria")
-            return
-        cells = cells.loc[list(signs)]
-        agreeing = (cells["mark"] == "") & (cells["r"] * list(signs.values()) > 0)
-        holds = agreeing.mean() > 0.5 if decisive(cells) else None
-        if len(cells) == 1:
-            self.state(claim, paper, "τ = {r:.2f}, p = {p:.2g}, n = {n}".format(**cells.iloc[0]), holds)
-        else:
-            self.state(claim, paper, f"{agreeing.sum()} of {len(cells)} pairs; {span(cells)}", holds)
+    def above(self, claim: str, paper: Paper, figures: pd.Series, level: float, ours: str) -> None:
+        self._judge(claim, paper, figures.groupby(PARENT).mean().dropna() - level, ours)
 
-    def no_link(self, claim: str, paper: str, found: Correlation) -> None:
-        """Reproduced if most cells are not significant."""
-        cells = found.to_frame().dropna()
-        significant = cells["mark"] == ""
-        ours = f"{significant.sum()} of {len(cells)} cells significant; {span(cells)}"
-        self.state(claim, paper, ours, significant.mean() < 0.5 if decisive(cells) else None)
+    def link(self, claim: str, paper: Paper, frame: pd.DataFrame, signs: dict[Cell, int]) -> None:
+        if self.can_relate(claim, paper, frame, list(signs)):
+            self.state(claim, paper, taus(frame, list(signs)), evidence.linked(frame, signs))
 
-    def relate(self, title: str, frame: pd.DataFrame, rows: list[str], columns: list[str]) -> Correlation:
-        self.correlations[title] = correlate(frame, rows, columns)
-        return self.correlations[title]
+    def no_link(
+        self, claim: str, paper: Paper, frame: pd.DataFrame, cells: Sequence[Cell], limit: float = evidence.WEAK
+    ) -> None:
+        if self.can_relate(claim, paper, frame, cells):
+            self.state(claim, paper, taus(frame, cells), evidence.all_weak(frame, cells, limit))
 
-    def draw(self, title: str, frame: pd.DataFrame, metrics: list[str], across: str) -> None:
+    def can_relate(self, claim: str, paper: Paper, frame: pd.DataFrame, cells: Sequence[Cell]) -> bool:
+        """If not, the claim is entered as not run."""
+        missing = sorted({name for cell in cells for name in cell} - set(frame.columns))
+        if missing or frame.empty:
+            self.skip(claim, paper, _UNMEASURED if frame.empty else f"Needs {', '.join(missing)}")
+        return not (missing or frame.empty)
+
+    def relate(self, title: str, frame: pd.DataFrame, rows: Sequence[str], columns: Sequence[str]) -> None:
+        rows, columns = ([name for name in names if name in frame] for names in (rows, columns))
+        if rows and columns:
+            self.correlations[title] = correlate(frame, rows, columns)
+
+    def draw(self, title: str, frame: pd.DataFrame, metrics: Sequence[str], across: str) -> None:
         """Each variant's mean against its amount, with the standard deviation over seeds."""
+        metrics = [name for name in metrics if name in frame]
+        if frame.empty or not metrics:
+            return
         seeds = frame.groupby(["variant", "amount", "seed"])[metrics].mean().groupby(["variant", "amount"])
         means, spreads = seeds.mean(), seeds.std().fillna(0)
         variants = means.index.unique("variant")
         panels = {m: {v: (means.loc[v].index, means.loc[v][m], spreads.loc[v][m]) for v in variants} for m in metrics}
         self.figures[title] = plots.curves(panels, across)
 
+    def _judge(self, claim: str, paper: Paper, leads: pd.Series, ours: str) -> None:
+        if leads.empty:
+            self.skip(claim, paper, _UNMEASURED)
+        else:
+            self.state(claim, paper, f"{ours}; so in {(leads > 0).sum()} of {len(leads)}", evidence.positive(leads))
 
-def wide(table: pd.DataFrame, part: str) -> pd.DataFrame:
-    """One part of the tidy table with a column per metric, indexed by model, seed, variant and amount."""
-    rows = table[table["part"] == part]
-    frame = rows.pivot(index=_KEYS, columns="metric", values="value")
-    return frame[list(rows["metric"].unique())].rename_axis(columns=None)
-
-
-def only(frame: pd.DataFrame, **levels: Any) -> pd.DataFrame:
-    """The rows whose index has the given value, or one of a list, at each level named."""
-    for level, wanted in levels.items():
-        frame = frame[frame.index.isin(wanted if isinstance(wanted, list) else [wanted], level)]
-    return frame
-
-
-def by_seed(values: pd.Series) -> pd.Series:
-    return values.groupby("seed").mean()
+    def _quoted(self, paper: Paper) -> str:
+        if not isinstance(paper, Mapping):
+            return paper or ""
+        if self.dataset and self.dataset in paper:
+            return paper[self.dataset]
+        name, figure = next(iter(paper.items()))
+        return f"On {name}: {figure}"
 
 
-def spread(values: pd.Series, form: str = ".1%") -> str:
-    """The mean over seeds, and its standard deviation if there are several."""
-    seeds = by_seed(values).dropna()
-    if seeds.empty:
-        return "n/a"
-    return f"{seeds.mean():{form}}" + (f" ± {seeds.std():{form}}".rstrip("%") if len(seeds) > 1 else "")
-
-
-def decisive(cells: pd.DataFrame) -> bool:
-    """With a handful of points nothing is significant, which must not pass for a finding."""
-    return bool((cells.dropna()["n"] >= _FEWEST_POINTS).any())
-
-
-def span(cells: pd.DataFrame) -> str:
-    known = cells.dropna()
-    return f"τ from {known['r'].min():.2f} to {known['r'].max():.2f}, n = {known['n'].max()}" if len(known) else "no τ"
+def taus(frame: pd.DataFrame, cells: Sequence[Cell]) -> str:
+    """One cell with its interval; of several, the range and the strongest."""
+    found = evidence.intervals(frame, cells).dropna()
+    if found.empty:
+        return "No τ"
+    strongest = found["tau"].abs().idxmax()
+    text = "τ = {tau:.2f} [{low:.2f}, {high:.2f}], n = {n:.0f}".format(**found.loc[strongest])
+    if len(cells) == 1:
+        return text
+    span = f"{len(found)} cells from {found['tau'].min():.2f} to {found['tau'].max():.2f}"
+    return f"{span}; strongest {' with '.join(strongest)}, {text}"

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ Weights = list[np.ndarray]
 
 _LEARNING_RATE = 1e-3
 _VALUES_PER_FIT = 1 << 25
+_STEPS_PER_CALL = 32  # a small model otherwise spends a third of its time between steps
 
 
 @dataclass(eq=False)
@@ -36,10 +37,11 @@ class StudyContext:
     criteria: list[Criterion]
     size: Any
     filter: Any = None
+    beside: Any = None  # the table of the same study on another data set
     _kept: dict[Any, Any] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_kept": {}}
+        return {**vars(self), "beside": None, "_kept": {}}
 
     @property
     def colour(self) -> bool:
@@ -72,18 +74,40 @@ class StudyContext:
 
     def fit(self, name: str, weights: Weights, examples: Pair, epochs: int, seed: int) -> Any:
         """The working copy, trained from `weights` with a new Adam. The result depends on the arguments alone."""
-        model, (x, y), rng = self.model(name, weights), examples, np.random.default_rng(seed)
-        learner = self.kept((name, "learner"), lambda: _Learner(BoundModel(model, self._sample(model))))
-        learner.start_afresh()
-        reseed(model, rng)
-        size = min(self.size.batch_size, len(y))
-        order = np.concatenate([rng.permutation(len(y)) for _ in range(epochs)])
-        order = np.resize(order, -(-len(order) // size) * size)  # whole batches, and so one trace
-        rows = max(_VALUES_PER_FIT // x[0].size // size, 1) * size
-        for start in range(0, len(order), rows):
-            part = order[start : start + rows]
-            learner.fit(x[part], y[part], batch_size=size, shuffle=False, verbose=0)
+        (model,) = self.fit_by_stages(name, weights, [examples], seed, epochs)
         return model
+
+    def fit_by_stages(
+        self,
+        name: str,
+        weights: Weights,
+        stages: Iterable[Pair],
+        seed: int,
+        epochs: int = 1,
+        optimizer_state: Weights | None = None,
+    ) -> Iterator[Any]:
+        """One run of training, which yields the working copy after its `epochs` on each stage's examples."""
+        model, rng = self.model(name, weights), np.random.default_rng(seed)
+        learner = self._learner(name)
+        learner.start_from(optimizer_state)
+        reseed(model, rng)
+        for x, y in stages:
+            size = min(self.size.batch_size, len(y))
+            order = np.concatenate([rng.permutation(len(y)) for _ in range(epochs)])
+            order = np.resize(order, -(-len(order) // size) * size)  # whole batches, and so one trace
+            rows = max(_VALUES_PER_FIT // x[0].size // size, 1) * size
+            for start in range(0, len(order), rows):
+                part = order[start : start + rows]
+                learner.fit(x[part], y[part], batch_size=size, shuffle=False, verbose=0)
+            yield model
+
+    def optimizer_state(self, name: str) -> Weights:
+        """As the last training of that model left it."""
+        return [variable.numpy() for variable in self._learner(name).optimizer.variables]
+
+    def _learner(self, name: str) -> "_Learner":
+        model = self.model(name)
+        return self.kept((name, "learner"), lambda: _Learner(BoundModel(model, self._sample(model))))
 
     def _sample(self, model: Any) -> Any:
         return conform(keras_model(model), self.train[0][:8])
@@ -125,13 +149,14 @@ class _Learner(keras.Model):
         self.network, self._bound_model, self.built = bound.model, bound, True
         optimizer = keras.optimizers.Adam(_LEARNING_RATE)
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if bound.loss_scale > 1 else optimizer
-        self.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        self.compile(optimizer, loss, steps_per_execution=_STEPS_PER_CALL)
         optimizer.build(self.trainable_variables)
         self._unused = tuple(variable.numpy() for variable in optimizer.variables)
 
     def call(self, x: Any, training: bool = False) -> Any:
         return self._bound_model.forward(x, training)[1]
 
-    def start_afresh(self) -> None:
-        for variable, value in zip(self.optimizer.variables, self._unused, strict=True):
+    def start_from(self, optimizer_state: Weights | None) -> None:
+        for variable, value in zip(self.optimizer.variables, optimizer_state or self._unused, strict=True):
             variable.assign(value)

@@ -23,14 +23,19 @@ from kerascov.models.checks import conform, keras_model
 from kerascov.models.identity import architecture, wrapper_settings
 from kerascov.models.wrappers import Classifier
 from kerascov.runtime.identity import described, fingerprint
-from kerascov.studies import sizes, steps, units
-from kerascov.studies.claims import Claim
+from kerascov.studies import format_1, sizes, steps, units
+from kerascov.studies.claims import Analysis, Claim, Control
 from kerascov.studies.context import Pair, StudyContext
 from kerascov.studies.protocols import cagfuzz as cagfuzz_protocol
 from kerascov.studies.protocols import dong as dong_protocol
 from kerascov.studies.protocols import robot as robot_protocol
 from kerascov.studies.protocols import yan as yan_protocol
-from kerascov.studies.result import Study
+from kerascov.studies.protocols import yan_neurons
+from kerascov.studies.result import Study, table_of
+from kerascov.studies.verdicts import cagfuzz as cagfuzz_verdicts
+from kerascov.studies.verdicts import dong as dong_verdicts
+from kerascov.studies.verdicts import robot as robot_verdicts
+from kerascov.studies.verdicts import yan as yan_verdicts
 from kerascov.threats.base import check_threat
 from kerascov.threats.limits import check_inputs
 from kerascov.threats.lp import Threat
@@ -44,6 +49,13 @@ DATA_SETS: dict[str, tuple[Any, float]] = {
     "cifar10": (zoo.cifar10, 8 / 255),
     "svhn": (zoo.svhn, 8 / 255),
 }
+#: Where a paper's own budget differs from the data set's usual one.
+_PAPERS_EPS: dict[tuple[str, str | None], float] = {
+    ("robot", "fashion_mnist"): 0.03,
+    ("robot", "svhn"): 0.03,
+    ("robot", "cifar10"): 0.01,
+    ("dong", "cifar10"): 0.02,
+}
 _CRITERIA = ("nc", "kmnc", "nbc", "snac", "tknc", "tknp", "lsc", "dsc")
 _ARGUMENTS = """
 
@@ -52,8 +64,10 @@ _ARGUMENTS = """
             untrained ones, and of names from the zoo such as "vgg16". By default the paper's, if the size allows.
         data: `(x_train, y_train), (x_test, y_test)`, or "mnist", "fashion_mnist", "cifar10" or "svhn", which are
             downloaded. By default MNIST, and at the smoke size the packaged sample.
-        threat: Needed with data of your own.
-        size: "smoke" (about a minute), "small" (about 20 minutes of one core) or "paper".
+        threat: Needed with data of your own. By default the paper's, for a named data set.
+        size: "smoke" (about a minute), "small" (up to 35 minutes of one core) or "paper".
+        dataset: The name of the data set that `data` holds as arrays. Verdicts on a paper need one that it used.
+        beside: For Dong's study, its result or its CSV file from another data set, to compare the two.
         criteria: Coverage criteria, yours included. Yan's and Dong's studies read them.
         filter: For CAGFuzz's study, a `DeepFeatureFilter`.
         out: A folder for the table, the page and each finished unit. The same call resumes from it.
@@ -62,52 +76,61 @@ _ARGUMENTS = """
     """
 
 
-def _study(name: str, protocol: Any) -> Any:
+def _study(name: str, protocol: Any, verdicts: Any) -> Any:
     def run_study(
         models: Any = None,
         data: Any = None,
         threat: Threat | None = None,
         *,
         size: str = "small",
+        dataset: str | None = None,
         criteria: Any = None,
         filter: DeepFeatureFilter | None = None,
+        beside: Study | PathLike | None = None,
         out: PathLike | None = None,
         seed: int = 0,
         ray: str | None = None,
         verbose: bool = True,
         **settings: Any,
     ) -> Study:
-        amounts, seed, ray = sizes.sized(name, size, settings), whole_number("seed", seed, 0), check_ray(ray)
+        data, dataset = _named(data, dataset, size)
+        amounts, seed, ray = sizes.sized(name, size, settings, dataset), whole_number("seed", seed, 0), check_ray(ray)
         if filter is not None and (name != "cagfuzz" or not isinstance(filter, DeepFeatureFilter)):
             raise InputError("filter= is a kc.generative.DeepFeatureFilter, and only the cagfuzz study takes one.")
-        data = ("fashion_mnist_sample" if size == "smoke" else "mnist") if data is None else data
-        called = one_of("data", data, DATA_SETS) if isinstance(data, str) else None
-        if called:
-            data, threat = DATA_SETS[called][0](), threat or Threat(DATA_SETS[called][1])
-        chosen = resolve(_CRITERIA if criteria is None else criteria)
-        study = StudyContext(
-            *_splits(data, amounts), check_threat(threat, Threat, "A study"), {}, chosen, amounts, filter
-        )
-        _add_models(study, sizes.default_models(name, size, called, study.colour) if models is None else models)
-        for model in study.models if ray else ():
-            check_travels(study.model(model), study.train[0])
-        work = [unit for one in range(seed, seed + amounts.seeds) for unit in protocol.units(study, one)]
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch if out is None else out, f"{name}-units")
-            folder.mkdir(parents=True, exist_ok=True)
-            rows, seconds = units.run(study, work, folder, _identity(study), ray, verbose)
+        if beside is not None and name != "dong":
+            raise InputError("Only the dong study compares data sets. Leave out beside=.")
+        other = None if beside is None else table_of(beside, "models")
+        old = None if out is None else format_1.stored_in(Path(out, f"{name}-units"))
+        if old:
+            amounts, models = old.sized(size, amounts, set(settings), seed), old.models if models is None else models
+        if dataset and threat is None:
+            usual = DATA_SETS[dataset][1]
+            threat = Threat(usual if old else _PAPERS_EPS.get((name, dataset), usual))
+        as_yan = name == "yan" and not old
+        chosen = resolve(criteria if criteria is not None else yan_neurons.default_criteria() if as_yan else _CRITERIA)
+        splits = _splits(DATA_SETS[data][0]() if isinstance(data, str) else data, amounts)
+        study = StudyContext(*splits, check_threat(threat, Threat, "A study"), {}, chosen, amounts, filter, other)
+        models = sizes.default_models(name, size, dataset, study.colour) if models is None else models
+        _add_models(study, models, "valid" if as_yan else "same")
+
+        seeds = range(seed, seed + amounts.seeds)
+        if old:
+            rows, seconds = old.read(_identity(study), seeds)
+        else:
+            work = dict.fromkeys(unit for one in seeds for unit in protocol.units(study, one))
+            rows, seconds = _run(study, list(work), out, f"{name}-units", ray, verbose)
         table = pd.DataFrame(rows, columns=units.COLUMNS).astype({"value": float})
-        found = protocol.analyse(table, study)
-        about = {
-            "paper": protocol.PAPER,
-            "size": size,
-            "data": called or "the given data",
-            "models": list(study.models),
-        }
-        about |= {"threat": repr(threat), "criteria": [repr(one) for one in chosen], "seed": seed, **vars(amounts)}
+        foreign = "" if dataset in verdicts.DATA_SETS else "The data is not named as one of the paper's data sets"
+        found = Analysis(dataset, format_1.CAVEAT if old else foreign)
+        verdicts.analyse(found, table, study)
+
+        about = {"paper": protocol.PAPER, "size": size, "data": dataset or "the given data"}
+        about |= {"models": list(study.models), "threat": repr(threat), "criteria": [repr(one) for one in chosen]}
+        about |= {"seed": seed} | {key: getattr(amounts, key) for key in (old.settings if old else vars(amounts))}
         about |= {"train": len(study.train[1]), "test": len(study.test[1])}
         claims = pd.DataFrame(found.claims, columns=Claim._fields)
-        result = Study(name, table, claims, found.correlations, found.figures, about, seconds)
+        controls = pd.DataFrame(found.controls, columns=Control._fields)
+        result = Study(name, table, claims, found.correlations, found.figures, about, seconds, controls)
         if out is not None:
             result.save(out)
         return result
@@ -117,10 +140,34 @@ def _study(name: str, protocol: Any) -> Any:
     return run_study
 
 
-yan = _study("yan", yan_protocol)
-dong = _study("dong", dong_protocol)
-robot = _study("robot", robot_protocol)
-cagfuzz = _study("cagfuzz", cagfuzz_protocol)
+yan = _study("yan", yan_protocol, yan_verdicts)
+dong = _study("dong", dong_protocol, dong_verdicts)
+robot = _study("robot", robot_protocol, robot_verdicts)
+cagfuzz = _study("cagfuzz", cagfuzz_protocol, cagfuzz_verdicts)
+
+
+def _named(data: Any, dataset: str | None, size: str) -> tuple[Any, str | None]:
+    """(the arrays or the name to load them by, the name of the data set if it has one)."""
+    dataset = None if dataset is None else one_of("dataset", dataset, DATA_SETS)
+    if data is None:
+        data = dataset or ("fashion_mnist_sample" if size == "smoke" else "mnist")
+    if not isinstance(data, str):
+        return data, dataset
+    data = one_of("data", data, DATA_SETS)
+    if dataset not in (None, data):
+        raise InputError(f"data is {data!r}, but dataset is {dataset!r}. dataset= is for naming arrays; leave it out.")
+    return data, data
+
+
+def _run(
+    study: StudyContext, work: list[units.Unit], out: PathLike | None, name: str, ray: str | None, verbose: bool
+) -> tuple[list[list[Any]], dict[str, float]]:
+    for model in study.models if ray else ():
+        check_travels(study.model(model), study.train[0])
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch if out is None else out, name)
+        folder.mkdir(parents=True, exist_ok=True)
+        return units.run(study, work, folder, _identity(study), ray, verbose)
 
 
 def _splits(data: Any, size: sizes.Size) -> tuple[Pair, Pair]:
@@ -138,7 +185,7 @@ def _splits(data: Any, size: sizes.Size) -> tuple[Pair, Pair]:
     return part(data[0], size.train), part(data[1], size.test)
 
 
-def _add_models(study: StudyContext, models: Any) -> None:
+def _add_models(study: StudyContext, models: Any, padding: str) -> None:
     """Name the models, and check the data against each before any training."""
     if not isinstance(models, Mapping):
         listed = list(models) if isinstance(models, list | tuple) else [models]
@@ -150,7 +197,7 @@ def _add_models(study: StudyContext, models: Any) -> None:
     if any(isinstance(model, str) for model in models.values()) and study.train[0].ndim == 3:
         study.train, study.test = ((x[..., None], y) for x, y in (study.train, study.test))
     for name, model in models.items():
-        study.models[str(name)] = _from_zoo(model, study) if isinstance(model, str) else model
+        study.models[str(name)] = _from_zoo(model, study, padding) if isinstance(model, str) else model
         working = study.model(str(name))
         bound = BoundModel(working, conform(keras_model(working), study.train[0][:8]), classes_for="A study")
         study.train, study.test = (
@@ -173,13 +220,13 @@ def _name(model: Any) -> str:
     return keras_model(model).name
 
 
-def _from_zoo(name: str, study: StudyContext) -> Any:
+def _from_zoo(name: str, study: StudyContext, padding: str) -> Any:
     (builder, version), (x, y) = BY_NAME[one_of("A model's name", name, BY_NAME)], study.train
     if y.dtype.kind not in "biuf":
         raise InputError("Labels must be class numbers or one-hot rows, not names.")
     classes = y.shape[1] if y.ndim > 1 and y.shape[1] > 1 else int(max(y.max(), study.test[1].max())) + 1
-    width = 1.0 if builder is zoo.lenet else study.size.width
-    return functools.partial(builder, version, input_shape=x.shape[1:], classes=classes, width=width)
+    options = {"padding": padding} if builder is zoo.lenet else {"width": study.size.width}
+    return functools.partial(builder, version, input_shape=x.shape[1:], classes=classes, **options)
 
 
 def _identity(study: StudyContext) -> dict[str, Any]:

@@ -2,17 +2,19 @@
 
 import base64
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from kerascov.core import storage
-from kerascov.core.errors import one_of
+from kerascov.core.errors import InputError, one_of
 from kerascov.report.page import template
-from kerascov.studies.claims import wide
+from kerascov.studies.claims import Control
 from kerascov.studies.correlation import Correlation
+from kerascov.studies.tables import wide
+from kerascov.studies.units import COLUMNS
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,7 +23,9 @@ class Study:
 
     Attributes:
         table: One figure a row: part, model, seed, variant, amount, metric and value.
-        claims: The paper's claims, each with its figure, ours and a verdict.
+        claims: The paper's claims, each with its figure, ours and a verdict: "reproduced", "contradicted",
+            "undecided", "not comparable" or "not run".
+        controls: Questions that the paper did not ask, each with our figures and "yes", "no" or "undecided".
         correlations, figures: By title.
         seconds: The work that each kind of unit took, in earlier runs too.
     """
@@ -33,6 +37,7 @@ class Study:
     figures: dict[str, Any]
     settings: dict[str, Any]
     seconds: dict[str, float]
+    controls: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=Control._fields))
 
     def to_frame(self, part: str | None = None) -> pd.DataFrame:
         """The tidy table, or one part of it with a column per metric."""
@@ -57,7 +62,20 @@ class Study:
         lines = [
             f"{c.verdict.upper()}: {c.claim}\n  paper: {c.paper}\n  ours:  {c.ours}" for c in self.claims.itertuples()
         ]
+        lines += [f"Our control: {c.question} {c.answer.upper()}\n  {c.ours}" for c in self.controls.itertuples()]
         return "\n".join([f"{self.settings['paper']}, at the {self.settings['size']} size", *lines])
+
+
+def table_of(study: Study | storage.PathLike, part: str) -> pd.DataFrame:
+    """The tidy table of a study, or of the CSV file that it saved. It must have the given part."""
+    advice = "Give the result of the same study on another data set, or the CSV file that it wrote."
+    try:
+        table = study.table if isinstance(study, Study) else pd.read_csv(Path(study), converters={"variant": str})
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"{study!r} cannot be read as a study's table ({error}). {advice}") from error
+    if tuple(table.columns) != COLUMNS or part not in set(table["part"]):
+        raise InputError(f"That table is not one of this study: it has no part {part!r}. {advice}")
+    return table
 
 
 def _summary(frame: pd.DataFrame) -> tuple[list[str], list[list[str]]]:

@@ -34,6 +34,9 @@ class Yan(Size):
 @dataclass(frozen=True)
 class Dong(Size):
     generated: int = _ALL  # training inputs per attack and strength
+    augmented: int = _ALL  # likewise, test inputs whose adversarial forms join the test set
+    cw_steps: int = 1000
+    least_accuracy: float = 0  # the gate: a model below it is left out, with all that was retrained from it
     clever_inputs: int = 100
     clever_batches: int = 50
     clever_samples: int = 128
@@ -42,10 +45,13 @@ class Dong(Size):
 
 @dataclass(frozen=True)
 class Robot(Size):
-    percents: tuple[float, ...] = (1, 2, 3, 4, 5, 6, 8, 10)  # of twice the training set, from the attacks' pool
+    replayed: int = _ALL  # training inputs in an epoch of retraining, and under attack for the pool
+    percents: tuple[float, ...] = (1, 2, 3, 4, 5, 6, 8, 10)  # of twice `replayed`, from the attacks' pool
     fuzzer_percents: tuple[float, ...] = (1, 2, 3, 4, 5, 6, 8, 10)  # likewise, from the fuzzers' pools
-    fuzzed: int = 20_000  # seeds for each fuzzer's pool
-    passes: tuple[int, ...] = (50_000, 100_000, 200_000)  # at which FOL-Fuzz and ADAPT are compared
+    fuzzed: int = 2000  # seeds for ADAPT's pool. The other two pools get as many candidates in all
+    candidates: int = 1000  # for a seed under ADAPT, which starts to adapt after about 300
+    baseline_candidates: int = 1000  # for a seed under DeepXplore's and DLFuzz's choice of neurons
+    passes: tuple[int, ...] = (250_000, 500_000, 1_000_000)  # at which FOL-Fuzz and ADAPT are compared
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class Cagfuzz(Size):
     mutated: int = 2000  # test inputs
     per_class: int = 0  # training inputs in the transfer experiment; 0 is the paper's 10, or 100 in colour
     transfer_epochs: int = 50
+    steered_l2: float = 2.0  # the threat of our steered variant, with pixels from 0 to 1
 
 
 _SMOKE: dict[str, Any] = {"seeds": 1, "train": 640, "test": 120, "attacked": 20, "epochs": 4, "retraining_epochs": 1}
@@ -76,40 +83,63 @@ SIZES: dict[str, dict[str, Size]] = {
             adversarial_epochs=8,
             preserved=50,
         ),
-        "paper": Yan(**_PAPER, seeds=3, epochs=30, retraining_epochs=30, batch_size=512),
+        "paper": Yan(**_PAPER, seeds=5, epochs=30, retraining_epochs=30, batch_size=512),
     },
     "dong": {
-        "smoke": Dong(**_SMOKE, generated=8, clever_inputs=3, clever_batches=4, clever_samples=8, clever_norms=("l2",)),
+        "smoke": Dong(
+            **_SMOKE,
+            generated=8,
+            augmented=8,
+            cw_steps=20,
+            clever_inputs=3,
+            clever_batches=4,
+            clever_samples=8,
+            clever_norms=("l2",),
+        ),
         "small": Dong(
             **_SMALL,
-            seeds=1,
+            seeds=2,
             test=2000,
             epochs=4,
-            attacked=200,
-            retraining_epochs=2,
-            generated=100,
+            attacked=50,
+            retraining_epochs=4,
+            generated=150,
+            augmented=50,
+            cw_steps=30,
             clever_inputs=20,
-            clever_batches=10,
-            clever_samples=32,
+            clever_batches=8,
+            clever_samples=8,
             clever_norms=("l2",),
         ),
         "paper": Dong(**_PAPER, seeds=1, epochs=30, retraining_epochs=30, batch_size=128),
     },
     "robot": {
-        "smoke": Robot(**_SMOKE, percents=(1, 10), fuzzer_percents=(2,), fuzzed=20, passes=(600,)),
-        "small": Robot(
-            **_SMALL,
-            seeds=3,
-            test=2000,
-            epochs=5,
-            attacked=500,
-            retraining_epochs=3,
-            percents=(1, 2, 5, 10),
-            fuzzer_percents=(5,),
-            fuzzed=1000,
-            passes=(5000, 10_000, 20_000),
+        "smoke": Robot(
+            **_SMOKE,
+            percents=(1, 10),
+            fuzzer_percents=(2,),
+            fuzzed=20,
+            candidates=15,
+            baseline_candidates=15,
+            passes=(600,),
         ),
-        "paper": Robot(**_PAPER, seeds=3, epochs=10, retraining_epochs=10),
+        "small": Robot(
+            seeds=5,
+            train=_ALL,
+            test=_ALL,
+            epochs=6,
+            width=1 / 8,
+            attacked=500,
+            retraining_epochs=10,
+            replayed=2500,
+            percents=(2, 10),
+            fuzzer_percents=(5,),
+            fuzzed=48,
+            candidates=700,
+            baseline_candidates=70,
+            passes=(60_000,),
+        ),
+        "paper": Robot(**_PAPER, seeds=5, epochs=10, retraining_epochs=10),
     },
     "cagfuzz": {
         "smoke": Cagfuzz(
@@ -120,12 +150,12 @@ SIZES: dict[str, dict[str, Size]] = {
             seeds=3,
             test=4000,
             epochs=5,
-            attacked=200,
-            retraining_epochs=2,
+            attacked=100,
+            retraining_epochs=3,
             generator_size="small",
             generator_epochs=3,
         ),
-        "paper": Cagfuzz(**_PAPER, seeds=5, epochs=50, retraining_epochs=50),
+        "paper": Cagfuzz(**_PAPER, seeds=5, epochs=50, retraining_epochs=5),
     },
 }
 
@@ -134,7 +164,7 @@ _DEEP = (
     *("vgg11", "vgg13", "vgg16", "vgg19", "resnet18", "resnet34", "resnet50", "resnet101"),
     *("googlenet12", "googlenet16", "googlenet22"),
 )
-_NARROW = ("vgg11", "vgg13", "resnet18")  # a GoogLeNet would double the time
+_NARROW = ("vgg11", "resnet18")  # a GoogLeNet would double the time, and a verdict on them takes five
 
 
 def default_models(study: str, size: str, data: str | None, colour: bool) -> tuple[str, ...]:
@@ -156,17 +186,28 @@ _CHOICES = {
 }
 
 
-def sized(study: str, size: str, settings: dict[str, Any]) -> Any:
+_BY_DATA: dict[tuple[str, str, str | None], dict[str, Any]] = {
+    **{("cagfuzz", size, "cifar10"): {"steered_l2": 0.5} for size in ("small", "paper")},
+    ("dong", "small", "mnist"): {"least_accuracy": 0.9},
+    ("dong", "paper", "mnist"): {"least_accuracy": 0.98},
+    ("dong", "small", "cifar10"): {"least_accuracy": 0.35},
+    ("dong", "paper", "cifar10"): {"least_accuracy": 0.8},
+}
+
+
+def sized(study: str, size: str, settings: dict[str, Any], data: str | None = None) -> Any:
     preset = SIZES[study][one_of("size", size, SIZES[study])]
 
     def checked(name: str, value: Any) -> Any:
         if name in _CHOICES:
             return one_of(name, value, _CHOICES[name])
-        if name == "width" or name.endswith("percents"):
+        if name == "least_accuracy":
+            return real_number(name, value, 0, 1)
+        if name in ("width", "steered_l2") or name.endswith("percents"):
             return real_number(name, value, 1e-3, 100)
         return whole_number(name, value, 0 if name == "per_class" else 1)
 
-    changes: dict[str, Any] = {}
+    changes = dict(_BY_DATA.get((study, size, data), {}))
     for name, value in settings.items():
         if name not in vars(preset):
             raise InputError(f"The {study} study has no setting {name!r}. It has {', '.join(vars(preset))}.")

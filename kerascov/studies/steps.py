@@ -22,6 +22,8 @@ def trained(trial: Trial) -> None:
     model = study.model(name, weights_of(study.models[name])) if study.is_trained(name) else None
     model = model or trial.from_scratch(study.train, trial.size.epochs)
     trial.keep("weights", *weights_of(model))
+    if not study.is_trained(name):
+        trial.keep("optimizer", *study.optimizer_state(name))
     trial.record("trained", scores(trial, model))
 
 
@@ -32,6 +34,10 @@ def twin(trial: Trial) -> None:
 
 def first(examples: Pair, count: int) -> Pair:
     return examples[0][:count], examples[1][:count]
+
+
+def joined(one: Pair, other: Pair) -> Pair:
+    return np.concatenate([one[0], other[0]]), np.concatenate([one[1], other[1]])
 
 
 def holds(model: Any, examples: Pair) -> np.ndarray:
@@ -66,11 +72,11 @@ def attack_metrics(study: StudyContext, model: Any, x: np.ndarray, y: np.ndarray
     return {name: found[name] for name in ATTACK_METRICS}
 
 
-def tracker(study: StudyContext, model: Any) -> coverage.Tracker:
+def adapted(study: StudyContext, tracker: coverage.Tracker) -> coverage.Tracker:
     with warnings.catch_warnings():
         # Dead ReLUs make it so in nearly every model, and a study fits hundreds.
         warnings.filterwarnings("ignore", "LSA: the covariance", KerascovWarning)
-        return coverage.Tracker(model, study.criteria).adapt(study.train[0])
+        return tracker.adapt(study.train[0])
 
 
 class EveryMutant(coverage.Criterion):
@@ -83,6 +89,13 @@ class EveryMutant(coverage.Criterion):
 
     def gain(self, state: Any, rows: np.ndarray) -> np.ndarray:
         return np.ones(len(rows))
+
+
+class NoMutant(EveryMutant):
+    """Makes a fuzzer pool nothing, so that it mutates only its seeds."""
+
+    def gain(self, state: Any, rows: np.ndarray) -> np.ndarray:
+        return np.zeros(len(rows))
 
 
 def fuzzed(trial: Trial, fuzzer: fuzzing.Fuzzer, model: Any, seeds: Pair, **options: Any) -> fuzzing.Findings:

@@ -21,7 +21,7 @@ from kerascov.runtime.resume import check_same_call
 from kerascov.studies.context import Pair, StudyContext, Weights
 
 COLUMNS = ("part", "model", "seed", "variant", "amount", "metric", "value")
-_KIND, _VERSION = "study unit", 1
+KIND, VERSION = "study unit", 2
 
 Arrays = dict[str, np.ndarray]
 
@@ -101,15 +101,15 @@ def run(
     """(the rows of all the units, the seconds that each kind took). Only those not yet in the folder are run."""
     headers: dict[Unit, dict[str, Any]] = {}
     for file in sorted(folder.glob("[!.]*.npz"))[:1]:
-        check_same_call(storage.load_arrays(file, _KIND, _VERSION, arrays=False)[0]["identity"], identity, folder)
+        check_same_call(storage.load_arrays(file, KIND, VERSION, arrays=False)[0]["identity"], identity, folder)
     for unit in units:
         if (folder / unit.file).exists():
-            headers[unit] = storage.load_arrays(folder / unit.file, _KIND, _VERSION, arrays=False)[0]
+            headers[unit] = storage.load_arrays(folder / unit.file, KIND, VERSION, arrays=False)[0]
             check_same_call(headers[unit]["identity"], identity, folder)
 
     @functools.lru_cache(maxsize=4)
     def arrays_of(unit: Unit) -> Arrays:
-        return storage.load_arrays(folder / unit.file, _KIND, _VERSION)[1]
+        return storage.load_arrays(folder / unit.file, KIND, VERSION)[1]
 
     waiting = [unit for unit in units if unit not in headers]
     cluster = Cluster(ray) if ray and waiting else None
@@ -122,8 +122,8 @@ def run(
                 cluster.map(_perform, study, tasks) if cluster else (_perform(study, t) for t in tasks)
             )
             for unit, (rows, arrays, seconds) in zip(ready, done, strict=True):
-                headers[unit] = {"identity": identity, "rows": rows, "seconds": seconds}
-                storage.save_arrays(folder / unit.file, _KIND, _VERSION, headers[unit], arrays)
+                headers[unit] = {"format": VERSION, "identity": identity, "rows": rows, "seconds": seconds}
+                storage.save_arrays(folder / unit.file, KIND, VERSION, headers[unit], arrays)
                 advance(1)
     spent = dict.fromkeys((unit.work.__name__ for unit in units), 0.0)
     for unit in units:

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import kerascov as kc
 from kerascov.studies import correlate, differences
-from kerascov.studies.claims import Analysis
 
 WORKED = {"x": [1, 2, 3, 4, 5], "y": [1, 3, 2, 4, 4]}
 
@@ -75,14 +74,3 @@ def test_bad_tables_are_refused():
     }.items():
         with pytest.raises(kc.InputError, match=message):
             correlate(*arguments)
-
-
-@pytest.mark.parametrize(
-    ("lead", "verdict"),
-    [([3, 4, 5], "reproduced"), ([-1, 4, 9], "not reproduced"), ([0, 0, 0], "not reproduced"), ([9, 9], "undecided")],
-)
-def test_a_ranking_needs_three_seeds_and_a_lead_beyond_their_spread(lead, verdict):
-    lower = pd.Series(100.0 * np.arange(len(lead))).rename_axis("seed")
-    analysis = Analysis()
-    analysis.rank("", "", lower + lead, lower)
-    assert analysis.claims[0].verdict == verdict

@@ -10,7 +10,9 @@ import pandas as pd
 import pytest
 
 import kerascov as kc
-from kerascov.studies import units
+from kerascov.core.storage import load_arrays
+from kerascov.studies import entry, units
+from kerascov.studies.protocols.yan_neurons import SuiteNC
 from tests import gallery
 
 THREAT = kc.Threat(0.1)
@@ -39,7 +41,8 @@ def figures(study, part):
 
 
 def test_yan(data, tmp_path):
-    study = kc.studies.yan(dense, data, THREAT, criteria=["kmnc", "tknp", Positive()], out=tmp_path, **OPTIONS)
+    criteria = ["tknp", SuiteNC(0.5), Positive()]
+    study = kc.studies.yan(dense, data, THREAT, criteria=criteria, out=tmp_path, **OPTIONS)
     suites, faults = figures(study, "suites"), figures(study, "faults").droplevel("amount")
     assert suites["tknp"].is_monotonic_increasing and suites["tknp"].iloc[-1] > suites["tknp"].iloc[0]
     assert figures(study, "nested").loc["guided", "cases"].tolist() == [5, 10, 15]
@@ -48,29 +51,44 @@ def test_yan(data, tmp_path):
     verdicts = study.claims.set_index("claim")["verdict"]
     assert verdicts["NBC and SNAC agree"] == "not run"
     assert verdicts["PGD fails more seeds than DeepHunter"] == "undecided"  # one seed ranks nothing
-    assert verdicts["Coverage and attack metrics correlate weakly"] == "undecided"
+    assert verdicts["Most correlations of coverage with attack metrics are weak"] == "undecided"
+    assert faults.loc[faults.index != "deephunter", "passes"].tolist() == pytest.approx(
+        [faults.loc["pgd", "passes"]] * 4, rel=0.1
+    )
     pd.testing.assert_series_equal(pd.read_csv(tmp_path / "yan.csv")["value"], study.table["value"])
-    assert "99.9% against 4.3%" in (tmp_path / "yan.html").read_text()
+    claims, controls = (tmp_path / "yan.html").read_text().split("Our own controls")
+    assert "On mnist: 243 to 249 against 77" in claims
+    assert "queueing every mutant" in controls and "queueing" not in claims
 
 
 def test_robot(data):
-    study = kc.studies.robot(dense, data, THREAT, **OPTIONS, percents=10)
+    study = kc.studies.robot(dense, data, THREAT, **OPTIONS, percents=10, replayed=320, retraining_epochs=2)
     chosen, fuzzed = figures(study, "selection"), figures(study, "fuzzing")
-    for strategy in ("be_st", "km_st", "deep_gini", "random"):
+    for strategy in ("be_st", "km_st", "deep_gini", "be_st_unclipped", "random"):
         row = chosen.loc[f"attacks {strategy}", 10]
-        assert row["cases"] == 0.1 * 2 * 640
-        assert row["static_accuracy"] > 0
-        assert row["robust_accuracy"] <= row["robust_at_third"]
-    assert fuzzed["passes"].tolist() == pytest.approx([600] * 3, rel=0.05)
+        assert row["cases"] == 0.1 * 2 * 320
+        assert row["static_accuracy"] >= row["static_at_last_epoch"] > 0
+    assert fuzzed["passes"].tolist() == pytest.approx([600] * 4, rel=0.05)
+    # A misclassified case has a probability of under a half for its label.
+    assert figures(study, "losses")["loss"].between(np.log(2), 16.119).all()
+    assert "not run" not in set(study.claims["verdict"])
+    assert not study.claims["claim"].str.contains("random").any()
 
 
 def test_cagfuzz(data):
-    study = kc.studies.cagfuzz({"a": dense}, data, THREAT, **OPTIONS)
+    study = kc.studies.cagfuzz({"a": dense}, data, THREAT, **OPTIONS | {"epochs": 5})
     errors = figures(study, "errors").droplevel("amount")
     assert set(errors.index) == {"cagfuzz", "deephunter", "deepxplore", "fgsm", "noise"}
     assert errors.loc["fgsm", "linf"] == pytest.approx(THREAT.eps / 3, abs=1e-5)
     assert errors.loc["noise", "errors_per_2000"] > 0
-    assert figures(study, "retraining")["on_mixed"].between(0.3, 1).all()
+    before, curves = figures(study, "retraining").loc[("before", 0), "on_mixed"], figures(study, "relearning")
+    assert before > 0.3
+    # Training anew with nothing added is the same run that made the model, and fine-tuning starts from it.
+    assert (
+        curves.loc["none", "on_mixed"].iloc[-1] == before == figures(study, "fine_tuning").loc[("fgsm", 0), "on_mixed"]
+    )
+    assert set(figures(study, "steering").index.unique("variant")) == {"steered", "unsteered", "noise"}
+    assert study.claims.set_index("claim").loc["CAGFuzz finds more errors than FGSM", "verdict"] == "not comparable"
 
 
 def test_dong_on_a_trained_model_resumes_after_a_kill(data, tmp_path, monkeypatch):
@@ -94,6 +112,9 @@ def test_dong_on_a_trained_model_resumes_after_a_kill(data, tmp_path, monkeypatc
     with pytest.raises(KeyboardInterrupt):
         dong(out=tmp_path)
     pd.testing.assert_frame_equal(dong(out=tmp_path).table, whole.table)
+    compared = dong(out=tmp_path, beside=tmp_path / "dong.csv").claims.set_index("claim").loc["Data sets disagree"]
+    assert compared["ours"] == "0 of 2 cells differ in sign, n = 4 and 4"  # NC is constant
+    assert figures(whole, "retraining").loc[("fgsm", 0), "cc"] == 3  # a gradient, and a pass to judge its step
     assert len(performed) == len(set(performed)) + 1 == 9
     assert all(map(np.array_equal, weights, model.get_weights()))
 
@@ -105,18 +126,30 @@ def test_dong_on_a_trained_model_resumes_after_a_kill(data, tmp_path, monkeypatc
         dong(out=tmp_path, attacked=10)
 
 
-def stored_study(out):
+def stored_study(out, **options):
     model = gallery.sequential((4,), keras.layers.Dense(2, name="last"))
     model.set_weights([np.array([[4, -4], [0, 0], [0, 0], [0, 0]]), np.array([-2, 2])])
     x = (np.arange(160).reshape(40, 4) * 37 % 101 / 100).astype("float32")
     part = x, (x[:, 0] < 0.5).astype("int32")
-    return kc.studies.dong({"line": model}, (part, part), THREAT, size="smoke", criteria="nc", out=out, verbose=False)
+    options = {"size": "smoke", "criteria": "nc", "out": out, "verbose": False} | options
+    return kc.studies.dong({"line": model}, (part, part), THREAT, **options)
 
 
-def test_units_of_format_1_are_resumed(tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).with_name("units_v1"), tmp_path / "dong-units")
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_folders_open_whole(version, tmp_path, monkeypatch):
+    folder = shutil.copytree(Path(__file__).with_name(f"units_v{version}"), tmp_path / "dong-units")
     monkeypatch.setattr(units, "_perform", None)
-    assert figures(stored_study(tmp_path), "models").loc[("none", 0), "clean_accuracy"] == 1
+    study = stored_study(tmp_path)
+    stored = [row for file in folder.iterdir() for row in load_arrays(file, "study unit", 2)[0]["rows"]]
+    assert len(study.table) == len(stored)
+    assert figures(study, "models").loc[("none", 0), "clean_accuracy"] == 1
+    assert len(study.correlations) == 6
+    for options in ({"epochs": 9}, {"size": "small"}, {"criteria": "kmnc"}):
+        with pytest.raises(kc.InputError, match="a run with other"):
+            stored_study(tmp_path, **options)
+    if version == 1:
+        with pytest.raises(kc.InputError, match="cannot take more"):
+            stored_study(tmp_path, seeds=2)
 
 
 def test_bad_input_is_refused_before_any_training(data, monkeypatch):
@@ -130,6 +163,8 @@ def test_bad_input_is_refused_before_any_training(data, monkeypatch):
         "one name": {"models": [dense, dense]},
         "training and a test part": {"data": data[0][0]},
         "Threat": {"threat": None},
+        "dataset= is for naming arrays": {"data": "mnist", "dataset": "svhn"},
+        "Only the dong study": {"beside": "dong.csv"},
         "bounds": {"data": [(255 * x, y) for x, y in data]},
     }.items():
         with pytest.raises(kc.InputError, match=message):
@@ -144,11 +179,12 @@ def test_the_command_with_no_data_and_no_model(run, tmp_path):
     assert pd.read_csv(result["table"]).query("part == 'trained' and metric == 'clean_accuracy'")["value"].item() > 0.5
 
 
-def test_a_data_set_from_a_file_keeps_its_own_models(run, tmp_path, monkeypatch):
-    def refuse(models, *_, **__):
-        raise kc.InputError(", ".join(models))
+def test_a_data_set_from_a_file_keeps_its_papers_models_and_budget(run, tmp_path, monkeypatch):
+    def refuse(study, models, _):
+        raise kc.InputError(f"{', '.join(models)} at {study.threat.eps:.3f}")
 
-    monkeypatch.setattr(kc.studies, "yan", refuse)
+    monkeypatch.setattr(entry, "_add_models", refuse)
     x, y = np.zeros((10, 32, 32, 3), "uint8"), np.arange(10)
-    np.savez(tmp_path / "svhn.npz", x_train=x, y_train=y, x_test=x, y_test=y)
-    assert "sadl1, sadl2" in run("study", "yan", "--size=paper", "--dataset=svhn", "--data", tmp_path / "svhn.npz")[2]
+    np.savez(tmp_path / "data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    for name, dataset, expected in (("yan", "svhn", "sadl3 at 0.031"), ("robot", "cifar10", "resnet20 at 0.010")):
+        assert expected in run("study", name, "--size=paper", "--dataset", dataset, "--data", tmp_path / "data.npz")[2]

@@ -4,43 +4,46 @@ import math
 from typing import Any
 
 import numpy as np
-import pandas as pd
+from keras import ops
 
 from kerascov import attacks, fuzzing
 from kerascov.generative import AEG, DeepFeatureFilter
 from kerascov.models.checks import keras_model
 from kerascov.runtime.context import completed
 from kerascov.studies import steps
-from kerascov.studies.claims import Analysis, only, spread, wide
 from kerascov.studies.context import Pair, StudyContext
 from kerascov.studies.units import Trial, Unit
 from kerascov.threats.lp import Threat
 
 PAPER = "Zhang et al., CAGFuzz: Coverage-Guided Adversarial Generative Fuzzing Testing for Image-Based Systems"
 _TRAINED_ON, _CALIBRATION_INPUTS = 0.65, 1000
+_CANDIDATES, _IMAGES_AT_ONCE = 20, 128
 _RETRAININGS = ("before", "seeds", "cagfuzz", "fgsm", "deephunter")
 
 
 def units(study: StudyContext, seed: int) -> list[Unit]:
     trained = {name: Unit(steps.trained, name, seed) for name in study.models}
     twins = {name: Unit(steps.twin, name, seed) for name in study.models}
-    shared = {"generator": Unit(generator, "", seed), "extractor": twins[list(study.models)[-1]]}
+    # One generator serves all seeds, as in the paper. It is most of the study's cost.
+    shared = {"generator": Unit(generator, "", 0), "extractor": twins[list(study.models)[-1]]}
     found = [*trained.values(), *twins.values(), shared["generator"]]
     for name in study.models:
         sources = {f"source {other}": unit for other, unit in trained.items()}
         mutated = Unit(errors, name, seed, needs={**shared, "trained": trained[name], "twin": twins[name]})
         found += [Unit(transfer, name, seed, needs={"generator": shared["generator"], **sources}), mutated]
+        found.append(Unit(steered, name, seed, needs={**shared, "trained": trained[name]}))
         needs = {"trained": trained[name], "errors": mutated}
+        found += [Unit(relearning, name, seed, how, needs=needs) for how in ("none", "seeds", "cagfuzz")]
         found += [Unit(retraining, name, seed, how, needs=needs) for how in _RETRAININGS]
     return found
 
 
-def _new_aeg(study: StudyContext, seed: int = 0) -> AEG:
-    return AEG(study.train[0].shape[1:], study.size.generator_size, space=study.threat.space, seed=seed)
+def _new_aeg(study: StudyContext) -> AEG:
+    return AEG(study.train[0].shape[1:], study.size.generator_size, domains="class_pairs", space=study.threat.space)
 
 
 def generator(trial: Trial) -> None:
-    aeg = _new_aeg(trial.study, trial.unit.seed)
+    aeg = _new_aeg(trial.study)
     aeg.compile()
     aeg.fit(*trial.study.train, epochs=trial.size.generator_epochs, shuffle=False, verbose=0)
     trial.keep("weights", *aeg.get_weights())
@@ -50,6 +53,13 @@ def _aeg(trial: Trial) -> AEG:
     aeg = trial.study.kept("aeg", lambda: _new_aeg(trial.study))
     aeg.set_weights(trial.got("generator"))
     return aeg
+
+
+def _reconstructed(trial: Trial, examples: Pair) -> np.ndarray:
+    """Each image, translated to its class's partner and back."""
+    aeg, (x, y) = _aeg(trial), examples
+    parts = (slice(start, start + _IMAGES_AT_ONCE) for start in range(0, len(y), _IMAGES_AT_ONCE))
+    return np.concatenate([x[:0], *(ops.convert_to_numpy(aeg(x[part], labels=y[part])) for part in parts)])
 
 
 def _filter(trial: Trial) -> DeepFeatureFilter:
@@ -78,7 +88,7 @@ def transfer(trial: Trial) -> None:
     per_class, labels = trial.size.per_class or (100 if study.colour else 10), study.train[1]
     rows = np.concatenate([rng.permutation(np.flatnonzero(labels == c))[:per_class] for c in np.unique(labels)])
     x, y = few = study.train[0][rows], labels[rows]
-    extra = {"none": x[:0], "repeated": x, "aeg": _aeg(trial).predict(x, verbose=0).reshape(x.shape)}
+    extra = {"none": x[:0], "repeated": x, "aeg": _reconstructed(trial, few)}
     for source in study.models:
         made = _fgsm(trial, study.model(source, trial.got(f"source {source}")), few).x
         extra["own fgsm" if source == name else f"fgsm of {source}"] = made
@@ -106,11 +116,18 @@ def errors(trial: Trial) -> None:
     }
     for name, cases in found.items():
         trial.keep(name, *steps.all_mutants(cases, "x", "y", "seed_index"))
-    size = np.median(_distances(study, fuzzer.aeg.predict(seeds[0], verbose=0).reshape(seeds[0].shape), seeds[0])[0])
+    # Fuzzers skip misclassified seeds. Without mutants of those, a mixed set would be easier than a clean one.
+    x, y = (part[round(_TRAINED_ON * len(part)) :] for part in _halves(trial)[0])
+    wrong = ~steps.holds(model, (x, y))
+    trial.keep("of_misclassified", _reconstructed(trial, (x[wrong], y[wrong])), y[wrong])
+    some = steps.first(seeds, _IMAGES_AT_ONCE)
+    size = np.median(_distances(study, _reconstructed(trial, some), some[0])[0])
+    kept = len(found["cagfuzz"]) + len(found["cagfuzz"].pool or ())
+    trial.record("generator", {"l2": size / width, "share_past_filter": kept / count})
     noise = fuzzing.RandomNoise(Threat(float(size), "l2", space=space))
     found["noise"] = steps.fuzzed(trial, noise, model, seeds, budget=count)
     rival = fuzzing.DeepXplore(study.model(trial.unit.model, trial.got("twin"), "twin"), space=space)
-    found["deepxplore"] = steps.fuzzed(trial, rival, model, seeds)
+    found["deepxplore"] = steps.fuzzed(trial, rival, model, steps.first(seeds, trial.size.attacked))
     failures: dict[str, tuple[Any, ...]] = {name: (cases.l2, cases.linf, cases.cost) for name, cases in found.items()}
     fgsm = _fgsm(trial, model, seeds)
     failures["fgsm"] = (*(norm[fgsm.success] for norm in _distances(study, fgsm.x, fgsm.x0)), fgsm.cost)
@@ -118,62 +135,61 @@ def errors(trial: Trial) -> None:
     trial.keep("seeds", *seeds, np.arange(count))
     for name, (l2, linf, cost) in failures.items():
         l2_median, linf_median = (np.median(norm) / width if len(norm) else math.nan for norm in (l2, linf))
-        figures = {"errors_per_2000": 2000 * len(l2) / count, "l2": l2_median, "linf": linf_median}
-        trial.record("errors", figures | {"passes": cost.passes}, name)
+        tried = min(count, trial.size.attacked) if name == "deepxplore" else count
+        figures = {"errors_per_2000": 2000 * len(l2) / tried, "l2": l2_median, "linf": linf_median}
+        trial.record("errors", figures | {"passes": cost.passes, "seeds": tried}, name)
+
+
+def steered(trial: Trial) -> None:
+    """Our extension, beside the paper's search and noise, all with the same threat and number of candidates."""
+    model, aeg, judge = trial.original(), _aeg(trial), _filter(trial)
+    threat = Threat(trial.size.steered_l2 * steps.pixel_range(trial.study), "l2", space=trial.threat.space)
+    seeds = steps.correct(model, steps.first(trial.study.test, trial.size.attacked))
+    for name, fuzzer in {
+        "steered": fuzzing.CAGFuzz(aeg, threat, filter=judge, steer=True),
+        "unsteered": fuzzing.CAGFuzz(aeg, threat, filter=judge),
+        "noise": fuzzing.RandomNoise(threat),
+    }.items():
+        found = steps.fuzzed(trial, fuzzer, model, seeds, budget=_CANDIDATES * len(seeds[1]), restart=True)
+        figures = {"failing_seeds": found.seeds["failing"] / len(seeds[1]), "passes": found.cost.passes}
+        trial.record("steering", figures, name)
+
+
+def _split(trial: Trial, method: str) -> tuple[Pair, Pair]:
+    """A method's mutants of 65% of the seeds, and those of the others."""
+    x, y, index = trial.got("errors", method)
+    early = index < _TRAINED_ON * len(trial.got("errors", "seeds")[1])
+    return (x[early], y[early]), (x[~early], y[~early])
+
+
+def _accuracies(trial: Trial, model: Any) -> dict[str, float]:
+    unseen = steps.joined(_split(trial, "cagfuzz")[1], trial.got("errors", "of_misclassified"))
+    clean, mutants = steps.holds(model, _halves(trial)[1]), steps.holds(model, unseen)
+    figures = {"on_mixed": np.concatenate([clean, mutants]).mean(), "clean_accuracy": clean.mean()}
+    return figures | {"on_mutants": mutants.mean() if len(mutants) else math.nan}
+
+
+def relearning(trial: Trial) -> None:
+    """Figure 8: training from new weights, with 65% of the mutants, with their unchanged "seeds", or with "none"."""
+    study, how, name = trial.study, trial.unit.variant, trial.unit.model
+    examples = study.train if how == "none" else steps.joined(study.train, _split(trial, how)[0])
+    weights, stages = study.initial_weights(name, trial.seed), [examples] * trial.size.epochs
+    for epoch, model in enumerate(study.fit_by_stages(name, weights, stages, trial.seed), 1):
+        trial.record("relearning", _accuracies(trial, model), amount=epoch)
 
 
 def retraining(trial: Trial) -> None:
-    """On the mutants of 65% of the seeds. "seeds" adds those seeds unchanged, and "before" does not train."""
-    how, cut = trial.unit.variant, _TRAINED_ON * len(trial.got("errors", "seeds")[1])
-    model = trial.original()
+    """Figure 9: the trained model goes on, with equally many mutants of each method. "before" does not train."""
+    study, how, model = trial.study, trial.unit.variant, trial.original()
     if how != "before":
-        x, y, index = trial.got("errors", how)
-        model = trial.retrained((x[index < cut], y[index < cut]))
-    x, y, index = trial.got("errors", "cagfuzz")
-    unseen, clean = (x[index >= cut], y[index >= cut]), _halves(trial)[1]
-    mixed = np.concatenate([steps.holds(model, examples) for examples in (clean, unseen)]).mean()
-    figures = {"on_mixed": mixed, "on_mutants": steps.accuracy(model, unseen)}
-    trial.record("retraining", figures | steps.scores(trial, model, test=clean))
-
-
-def analyse(table: pd.DataFrame, study: StudyContext) -> Analysis:
-    out, moved = Analysis(), wide(table, "transfer")
-
-    def after(*variants: str) -> pd.Series:
-        return only(moved, variant=list(variants))["clean_accuracy"]
-
-    beside = f"; with each image twice instead, {spread(after('repeated'))}"
-    claim = "The AEG's mutants help as training data"
-    out.rank(claim, "LeNet-5: 74.3% against 60.6%", after("aeg"), after("none"), beside=beside)
-    out.rank("They help more than a model's own FGSM", "LeNet-5: 74.3% against 71.0%", after("aeg"), after("own fgsm"))
-    claim, others = "FGSM's examples help their own model most", [f"fgsm of {name}" for name in study.models]
-    if len(others) > 1:
-        out.rank(claim, "Mostly", after("own fgsm"), after(*others))
-    else:
-        out.skip(claim, "Mostly", "Needs two models")
-
-    found = wide(table, "errors")
-    ours = only(found, variant="cagfuzz")
-    papers = {"FGSM": (162, 69), "DeepHunter": (670, 193), "DeepXplore": (34, 20), "noise of the same L2": None}
-    for name, counts in papers.items():
-        theirs = only(found, variant=name.split()[0].lower())
-        paper = f"MNIST: 894 against {counts[0]}; CIFAR-10: 284 against {counts[1]}" if counts else "Not tested"
-        beside = f" per 2,000, at L2 {spread(ours['l2'], '.2f')} and {spread(theirs['l2'], '.2f')}"
-        if name == "DeepXplore":  # a seed's one case takes many steps, where the others try one mutant
-            beside += f"; DeepXplore makes {theirs['passes'].mean() / ours['passes'].mean():.0f} times the passes"
-        sides = ours["errors_per_2000"], theirs["errors_per_2000"]
-        out.rank(f"CAGFuzz finds more errors than {name}", paper, *sides, ".0f", beside)
-
-    before, seeds, retrained = (only(wide(table, "retraining"), variant=how) for how in _RETRAININGS[:3])
-    claim = "Accuracy is higher on clean inputs than on a set mixed with mutants"
-    out.rank(claim, "LeNet-5: 98.6% → 93.0%", before["clean_accuracy"], before["on_mixed"])
-    beside = f"; robust at ε/3 {spread(retrained['robust_at_third'])} against {spread(before['robust_at_third'])}"
-    claim, paper = (
-        "Retraining on 65% of the mutants raises the mixed figure",
-        "VGG-19: 93.2% → 98.0%, on different test sets",
-    )
-    out.rank(claim, paper, retrained["on_mixed"], before["on_mixed"], beside=beside)
-    out.rank("It does so more than their clean seeds would", "Not tested", retrained["on_mixed"], seeds["on_mixed"])
-    rivals = only(wide(table, "retraining"), variant=["fgsm", "deephunter"])
-    out.rank("It does so more than FGSM's or DeepHunter's mutants", "Plots", retrained["on_mixed"], rivals["on_mixed"])
-    return out
+        trial.record("fine_tuning", _accuracies(trial, model), amount=0)
+        count = min(len(_split(trial, method)[0][1]) for method in _RETRAININGS[1:])
+        added = _split(trial, how)[0]
+        rows = np.random.default_rng(trial.seed).permutation(len(added[1]))[:count]
+        stages = [steps.joined(study.train, (added[0][rows], added[1][rows]))] * trial.size.retraining_epochs
+        for epoch, model in enumerate(
+            study.fit_by_stages(trial.unit.model, trial.got("trained"), stages, trial.seed), 1
+        ):
+            trial.record("fine_tuning", _accuracies(trial, model), amount=epoch)
+    scores = steps.scores(trial, model, third=how in ("before", "cagfuzz"), test=_halves(trial)[1])
+    trial.record("retraining", scores | _accuracies(trial, model))

@@ -1,165 +1,171 @@
 """RobOT's four experiments, with random choice as a control and a fresh attack beside every static figure."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from kerascov import attacks, fuzzing, selection
-from kerascov.evaluation.fol import robot_pgd
+from kerascov import fuzzing, selection
 from kerascov.runtime.context import RunContext, completed
 from kerascov.studies import steps
-from kerascov.studies.claims import Analysis, only, spread, wide
 from kerascov.studies.context import Pair, StudyContext
-from kerascov.studies.units import Trial, Unit
-from kerascov.training.cases import failing_cases, robot_attacks
+from kerascov.studies.protocols.robot_methods import Baseline, clipped_attacks
+from kerascov.studies.units import Trial, Unit, weights_of
+from kerascov.threats.lp import Threat
+from kerascov.training.cases import failing_cases
 
 PAPER = "Wang et al., RobOT: Robustness-Oriented Testing for Deep Learning Systems"
-_POOLS = ("deepxplore", "dlfuzz", "adapt")
-_STRATEGIES = ("be_st", "km_st", "deep_gini", "random")
-_RIVALS = {"fol_fuzz": fuzzing.FOLFuzz, "adapt": fuzzing.ADAPT, "noise": fuzzing.RandomNoise}
-_FOL_INPUTS, _PILOT_SEEDS = 256, 20
+POOLS = ("deepxplore", "dlfuzz", "adapt")
+STRATEGIES, OUR_STRATEGIES = ("be_st", "km_st", "deep_gini"), ("be_st_unclipped", "random")
+RIVALS = ("fol_fuzz", "adapt", "fol_fuzz_budget_step", "noise")
+_FOL_INPUTS, _FROZEN_PER_ATTACKED, _PERCENTILES = 500, 2, (5, 25, 50, 75, 95)
+_LEAST_GRADIENT = 1e-3  # the authors' FOL-Fuzz skips seeds below it
+_FOL_FUZZ_CANDIDATES, _NOISE_CANDIDATES = 150, 30  # a seed's most; FOL-Fuzz ends earlier if its queue runs dry
+_MOST_PASSES_PER_CANDIDATE = 6
 
 
 def units(study: StudyContext, seed: int) -> list[Unit]:
-    found, size = [], study.size
+    found: list[Unit] = []
+    size = study.size
     for name in study.models:
-        base = {"trained": Unit(steps.trained, name, seed), "twin": Unit(steps.twin, name, seed)}
-        scored = {"trained": base["trained"], "frozen": Unit(frozen, name, seed, needs=base)}
-        found += [*base.values(), scored["frozen"]]
-        for source in ("attacks", *_POOLS):
+        base = {"trained": Unit(steps.trained, name, seed)}
+        scored = {**base, "frozen": Unit(frozen, name, seed, needs=base)}
+        found += scored.values()
+        for source in ("attacks", *POOLS):
             needs = {**scored, "pool": Unit(pool, name, seed, source, needs=base)}
             percents = size.percents if source == "attacks" else size.fuzzer_percents
+            strategies = STRATEGIES + OUR_STRATEGIES * (source == "attacks")
             found.append(needs["pool"])
-            found += [Unit(selected, name, seed, f"{source} {how}", p, needs) for how in _STRATEGIES for p in percents]
-        found += [Unit(fuzzed, name, seed, rival, passes, scored) for rival in _RIVALS for passes in size.passes]
+            found += [Unit(selected, name, seed, f"{source} {how}", p, needs) for how in strategies for p in percents]
+        found += [Unit(fuzzed, name, seed, rival, passes, scored) for rival in RIVALS for passes in size.passes]
     return found
 
 
-def _failures(trial: Trial, source: str, examples: Pair, seeds: int) -> tuple[Any, ...]:
-    """(x, y, x0) of cases that fool the original. The fuzzers stay within the threat, where FOL is defined."""
-    model, threat = trial.original(), trial.threat
+def _replayed(trial: Trial) -> int:
+    return min(trial.size.replayed, len(trial.study.train[1]))
+
+
+def _failures(trial: Trial, source: str, examples: Pair, attacked: int, fuzzed: int) -> list[np.ndarray]:
+    """(x, y, x0) of cases that fool the original, shuffled: most clipped FOLs tie at 0."""
+    model, size, space = trial.original(), trial.size, trial.threat.space
     if source == "attacks":
-        cases = failing_cases(robot_attacks(threat), model, *examples, trial.seed, RunContext())
-        return cases.x, cases.y, cases.x0
-    fuzzer: fuzzing.Fuzzer = fuzzing.ADAPT(threat) if source == "adapt" else fuzzing.DLFuzz(threat)
-    if source == "deepxplore":
-        fuzzer = fuzzing.DeepXplore(
-            trial.study.model(trial.unit.model, trial.got("twin"), "twin"), threat, constraint=None
-        )
-    found = steps.fuzzed(trial, fuzzer, model, steps.first(examples, seeds), restart=source == "dlfuzz")
-    return found.x, found.y, found.x0
+        methods = list(clipped_attacks(trial.threat).values())
+        found: Any = failing_cases(methods, model, *steps.first(examples, attacked), trial.seed, RunContext())
+    else:
+        fuzzer = fuzzing.ADAPT(space=space) if source == "adapt" else Baseline(source, space)
+        each = size.candidates if source == "adapt" else size.baseline_candidates
+        seeds = steps.correct(model, steps.first(examples, math.ceil(fuzzed * size.candidates / each)))
+        found = steps.fuzzed(trial, fuzzer, model, seeds, budget=each * len(seeds[1]))
+    order = np.random.default_rng(trial.seed).permutation(len(found.y))
+    return [found.x[order], found.y[order], found.x0[order]]
 
 
 def frozen(trial: Trial) -> None:
     """The examples behind static accuracy, from test inputs. The original scores 0 on them."""
-    for source in ("attacks", *_POOLS):
-        trial.keep(source, *_failures(trial, source, trial.study.test, trial.size.attacked)[:2])
+    attacked = _FROZEN_PER_ATTACKED * trial.size.attacked
+    for source in ("attacks", *POOLS):
+        cases = _failures(trial, source, trial.study.test, attacked, trial.size.fuzzed)[:2]
+        trial.keep(source, *steps.first((cases[0], cases[1]), 2 * attacked))
     trial.record("fol", _flatness(trial, trial.original()), "original")
 
 
 def pool(trial: Trial) -> None:
-    x, y, x0 = _failures(trial, trial.unit.variant, trial.study.train, trial.size.fuzzed)
-    model, scores = trial.original(), [np.zeros(0)] * 2
+    source, model = trial.unit.variant, trial.original()
+    x, y, x0 = _failures(trial, source, trial.study.train, _replayed(trial), trial.size.fuzzed)
+    scores, figures = [np.zeros(0)] * 4, {"cases": len(y), "failing_seeds": len(np.unique(x0, axis=0))}
     if len(y):
-        scores = [selection.fol(model, x, y, trial.threat, x0=x0), selection.deep_gini(model, x)]
+        # The fuzzers have an L2 limit, under which the paper's FOL is the gradient's norm alone.
+        threat = trial.threat if source == "attacks" else _unit_ball(trial)
+        scores = [selection.fol(model, x, y, threat, x0=x0, clipped=clipped) for clipped in (True, False)]
+        scores += [selection.deep_gini(model, x), selection.zol(model, x, y, clipped=True)]
+        figures["share_with_fol_0"] = np.mean(scores[0] == 0)
     trial.keep("cases", x, y, *scores)
-    trial.record("pools", {"cases": len(y)})
+    trial.record("pools", figures)
+
+
+def _unit_ball(trial: Trial) -> Threat:
+    return Threat(1.0, "l2", space=trial.threat.space)
 
 
 def selected(trial: Trial) -> None:
-    (x, y, fol, gini), (source, strategy) = trial.got("pool", "cases"), trial.unit.variant.split()
+    (x, y, fol, unclipped, gini, loss), (source, strategy) = trial.got("pool", "cases"), trial.unit.variant.split()
     # A strategy that took most of a pool would be no choice.
-    n = min(round(trial.unit.amount / 100 * 2 * len(trial.study.train[1])), len(y) // 2)
+    n = min(round(trial.unit.amount / 100 * 2 * _replayed(trial)), len(y) // 2)
     if strategy in ("km_st", "random"):
         rows = getattr(selection, strategy)(fol, n, seed=trial.seed)
+    elif strategy == "deep_gini":
+        rows = selection.top(gini, n)
     else:
-        rows = selection.be_st(fol, n) if strategy == "be_st" else selection.top(gini, n)
-    model = trial.retrained((x[rows], y[rows]))
-    figures = {"cases": n, **_judged(trial, model, source)}
+        rows = selection.be_st(fol if strategy == "be_st" else unclipped, n)
+    is_largest = source == "attacks" and trial.unit.amount == trial.size.percents[-1]
+    model, figures = _retrained(trial, (x[rows], y[rows]), source)
+    figures |= {"cases": n, "mean_loss": loss[rows].mean() if n else math.nan}
     if source == "attacks":
-        figures |= {f"static_on_{other}": steps.accuracy(model, trial.got("frozen", other)) for other in _POOLS}
+        figures |= {f"static_on_{other}": steps.accuracy(model, trial.got("frozen", other)) for other in POOLS}
         trial.record("fol", _flatness(trial, model), strategy)
-    trial.record("selection", figures)
+    if is_largest and n:
+        for percentile in _PERCENTILES:
+            trial.record("losses", {"loss": np.percentile(loss[rows], percentile)}, strategy, percentile)
+    trial.record("selection", figures | steps.scores(trial, model, third=False))
+
+
+def _retrained(trial: Trial, added: Pair, source: str) -> tuple[Any, dict[str, float]]:
+    """As in the authors' code, the optimizer goes on, and the epoch with the best static accuracy is kept."""
+    study, name, rng = trial.study, trial.unit.model, np.random.default_rng(trial.seed)
+
+    def epochs() -> Iterator[Pair]:
+        for _ in range(trial.size.retraining_epochs):
+            rows = rng.permutation(len(study.train[1]))[: _replayed(trial)]
+            yield steps.joined((study.train[0][rows], study.train[1][rows]), added)
+
+    best, kept, state = math.nan, [], trial.got("trained", "optimizer")
+    for model in study.fit_by_stages(name, trial.got("trained"), epochs(), trial.seed, optimizer_state=state):
+        static = steps.accuracy(model, trial.got("frozen", source))
+        if not static <= best:
+            best, kept = static, weights_of(model)
+    return study.model(name, kept), {"static_accuracy": best, "static_at_last_epoch": static}
 
 
 def fuzzed(trial: Trial) -> None:
-    """A pilot run prices a candidate, so that every fuzzer gets the same passes."""
-    model, fuzzer, passes = trial.original(), _RIVALS[trial.unit.variant](trial.threat), trial.unit.amount
-    seeds = steps.first(trial.study.train, math.ceil(passes / 50))
-    pilot = steps.fuzzed(trial, fuzzer, model, steps.first(seeds, _PILOT_SEEDS), budget=15 * _PILOT_SEEDS, restart=True)
-    price = (pilot.cost.passes - pilot.seeds["given"]) / max(pilot.tried, 1) or 1
-    found = steps.fuzzed(trial, fuzzer, model, seeds, budget=int((passes - len(seeds[1])) / price), restart=True)
-    figures = {"passes": found.cost.passes, "cases": len(found), "failing_seeds": found.seeds["failing"]}
-    trial.record("fuzzing", figures | _judged(trial, trial.retrained((found.x, found.y)), "attacks"))
+    """A fuzzer takes seed after seed until its passes are spent, as the paper's do until their minutes are."""
+    model, rival, left = trial.original(), trial.unit.variant, trial.unit.amount
+    (fuzzer, each), (x, y) = _rival(trial), trial.study.train
+    parts, start, price = [], 0, float(_MOST_PASSES_PER_CANDIDATE)
+    while left > max(0.02 * trial.unit.amount, 3 * price) and start < len(y):
+        count = max(int(left / price / each), 1)
+        seeds, start = (x[start : start + count], y[start : start + count]), start + count
+        usable = steps.holds(model, seeds)
+        if rival == "fol_fuzz":
+            usable &= selection.fol(model, *seeds, _unit_ball(trial), clipped=True) > _LEAST_GRADIENT
+            left -= 2 * len(usable)
+        if usable.any():
+            budget = min(each * int(usable.sum()), max(int(left / price), 1))
+            parts.append(steps.fuzzed(trial, fuzzer, model, (seeds[0][usable], seeds[1][usable]), budget=budget))
+            left, price = left - parts[-1].cost.passes, parts[-1].cost.passes / max(parts[-1].tried, 1)
+    cases = np.concatenate([x[:0], *(one.x for one in parts)]), np.concatenate([y[:0], *(one.y for one in parts)])
+    model, figures = _retrained(trial, cases, "attacks")
+    figures |= {"passes": trial.unit.amount - left, "cases": len(cases[1])}
+    figures |= {f"{kind}_seeds": sum(one.seeds[kind] for one in parts) for kind in ("fuzzed", "failing")}
+    trial.record("fuzzing", figures | steps.scores(trial, model, third=False))
 
 
-def _judged(trial: Trial, model: Any, source: str) -> dict[str, float]:
-    static = steps.accuracy(model, trial.got("frozen", source))
-    return {"static_accuracy": static, **steps.scores(trial, model, third=source == "attacks")}
+def _rival(trial: Trial) -> tuple[fuzzing.Fuzzer, int]:
+    """The fuzzer, and its candidates for a seed. The paper's two have its L2 limit, and ours keep to the threat."""
+    threat, space = trial.threat, trial.threat.space
+    return {
+        "fol_fuzz": (fuzzing.FOLFuzz(step_rule="gradient", space=space), _FOL_FUZZ_CANDIDATES),
+        "adapt": (fuzzing.ADAPT(space=space), trial.size.candidates),
+        "fol_fuzz_budget_step": (fuzzing.FOLFuzz(threat), _FOL_FUZZ_CANDIDATES),
+        "noise": (fuzzing.RandomNoise(threat), _NOISE_CANDIDATES),
+    }[trial.unit.variant]
 
 
 def _flatness(trial: Trial, model: Any) -> dict[str, float]:
+    """The mean clipped FOL of the cases that each attack makes against this model."""
     examples, threat, figures = steps.first(trial.study.test, _FOL_INPUTS), trial.threat, {}
-    for name, attack in (("fol_fgsm", attacks.FGSM(threat, random_start=True)), ("fol_pgd", robot_pgd(threat))):
+    for name, attack in clipped_attacks(threat).items():
         found = completed(attack(model, *examples, seed=trial.seed))
-        figures[name] = selection.fol(model, found.x, found.y, threat, x0=found.x0).mean()
+        values = selection.fol(model, found.x, found.y, threat, x0=found.x0, clipped=True)[found.success]
+        figures[f"fol_{name}"] = values.mean() if len(values) else math.nan
     return figures
-
-
-def analyse(table: pd.DataFrame, study: StudyContext) -> Analysis:
-    out, chosen, fol, fuzz = Analysis(), *(wide(table, part) for part in ("selection", "fol", "fuzzing"))
-    most, original = study.size.percents[-1], wide(table, "trained")
-    before, after = only(fol, variant="original"), only(fol, variant=list(_STRATEGIES), amount=most)
-    out.rank(
-        "FOL under PGD is higher before retraining than after", "Plots", before["fol_pgd"], after["fol_pgd"], ".2f"
-    )
-    out.rank("FOL is higher after FGSM than after PGD", "Plots", fol["fol_fgsm"], fol["fol_pgd"], ".2f")
-
-    def of(source: str, *strategies: str, **levels: Any) -> pd.DataFrame:
-        return only(chosen, variant=[f"{source} {how}" for how in strategies], **levels)
-
-    def rank_static(claim: str, paper: str, higher: pd.DataFrame, lower: pd.DataFrame) -> None:
-        beside = f" static; robust {spread(higher['robust_accuracy'])} against {spread(lower['robust_accuracy'])}"
-        out.rank(claim, paper, higher["static_accuracy"], lower["static_accuracy"], beside=beside)
-
-    gains = {"attacks": 30.48, "deepxplore": 84.62, "dlfuzz": 54.91, "adapt": 35.92}
-    for source, gain in gains.items():
-        claim = f"BE-ST and KM-ST beat DeepGini on the pool of {source}"
-        rank_static(claim, f"{gain}% more gain", of(source, "be_st", "km_st"), of(source, "deep_gini"))
-    for how, name in (("be_st", "BE-ST"), ("km_st", "KM-ST")):
-        claim = f"{name} beats a random choice, on the pool of attacks"
-        rank_static(claim, "Not tested", of("attacks", how), of("attacks", "random"))
-    crossed = {"deepxplore": "50.0 and 46.8 against 37.0", "dlfuzz": "41.4 and 39.8 against 31.9"}
-    for source, paper in (crossed | {"adapt": "45.3 and 42.5 against 33.4"}).items():
-        sides = [
-            of("attacks", *how)[f"static_on_{source}"] for how in (("be_st", "km_st"), ("deep_gini",), ("random",))
-        ]
-        claim = f"The lead over DeepGini carries over to the cases of {source}"
-        out.rank(claim, paper, sides[0], sides[1], beside=f" static; random {spread(sides[2])}")
-    fol_fuzz, adapt = only(fuzz, variant="fol_fuzz"), only(fuzz, variant="adapt")
-    rank_static("FOL-Fuzz's cases retrain better than ADAPT's, at equal cost", "39.7% against 24.8%", fol_fuzz, adapt)
-    claim = "ADAPT finds more cases than FOL-Fuzz"
-    out.rank(claim, "10,457 against 7,897", adapt["cases"], fol_fuzz["cases"], ",.0f")
-    best = of("attacks", "be_st", amount=most)
-    beside = f" robust; static {spread(best['static_accuracy'])}"
-    claim, paper = "Retraining raises robustness, under a fresh attack", "Up to 67% gain, measured as static accuracy"
-    out.rank(claim, paper, best["robust_accuracy"], original["robust_accuracy"], beside=beside)
-    clean = best["clean_accuracy"], original["clean_accuracy"]
-    ours = f"{spread(clean[1])} → {spread(clean[0])}"
-    paper = "99.0% → 99.0% on MNIST; 1.7 points lost at most"
-    out.state("Clean accuracy falls by under 2 points", paper, ours, clean[1].mean() - clean[0].mean() < 0.02)
-
-    shown = ["static_accuracy", "robust_accuracy", "robust_at_third", "clean_accuracy"]
-    out.draw("Selection from the attacks' pool", of("attacks", *_STRATEGIES), shown, "% added")
-    out.draw("FOL after retraining", fol, ["fol_fgsm", "fol_pgd"], "% added")
-    out.draw("Fuzzers at equal cost", fuzz, ["cases", *shown[:3]], "passes")
-    out.relate(
-        "FOL against robustness", _with_fol(of("attacks", *_STRATEGIES), fol), ["fol_fgsm", "fol_pgd"], shown[:3]
-    )
-    return out
-
-
-def _with_fol(chosen: pd.DataFrame, fol: pd.DataFrame) -> pd.DataFrame:
-    return chosen.rename(lambda variant: variant.split()[1], level="variant").join(fol)
