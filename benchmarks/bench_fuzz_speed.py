@@ -10,7 +10,8 @@ import kerascov as kc
 from benchmarks import shared
 from benchmarks.common import race, report
 from kerascov.backend import value_and_grad
-from kerascov.fuzzing import adapt, deephunter, transforms
+from kerascov.fuzzing import adapt, deephunter, deephunter_draws
+from kerascov.transforms import blurs, geometry
 
 EPS, EAGER_CANDIDATES = 2.0, 90
 
@@ -75,13 +76,14 @@ class Eager:
             for _ in range(50):
                 kind, draws = self.rng.integers(8), self.rng.random((1, 2)).astype("float32")
                 if kind < 4:
-                    x = transforms.warp(x0, transforms.affine_maps(np.array([kind]), draws))
+                    x = geometry.warp(x0, deephunter_draws.affine_maps(np.array([kind]), draws))
                     break
                 if kind == 6:
-                    x = ops.convert_to_numpy(transforms.blur(x0, *transforms.BLURS[self.rng.integers(6)]))
+                    at, kernels = self.rng.integers(6, size=1), deephunter_draws.KERNELS
+                    x = np.asarray(blurs.convolve(x0, kernels, at) if at < 4 else blurs.median(x0, 2 * at[0] - 5))
                 else:
                     offset = {4: 0, 5: (draws[0, 0] - 0.5) * 40 / 255}.get(kind)
-                    offset = transforms.noise(self.rng, x0) if offset is None else offset
+                    offset = deephunter_draws.noise(self.rng, x0) if offset is None else offset
                     x = np.clip(x0 * (0.5 + 0.7 * draws[0, 0] if kind == 4 else 1) + offset, 0, 1)
                 l0, linf = deephunter.change(x, x0)
                 if l0[0] < 0.02 * x0.size or linf[0] < 0.2:

@@ -90,9 +90,7 @@ def train_aeg(setup: Setup) -> None:
     seconds, aeg = timed(lambda: setup.aeg(afresh=True))
     x, y = setup.load("test", 1000)
     error = np.abs(setup.space.to_images(aeg(x, labels=y)) - setup.space.to_images(x)).mean()
-    print(
-        f"Small AEG, {AEG_EPOCHS} epochs of {AEG_IMAGES:,} images: {seconds:.0f} s, error {error:.4f} (at most 0.03)"
-    )
+    print(f"Small AEG, {AEG_EPOCHS} epochs of {AEG_IMAGES:,} images: {seconds:.0f} s, error {error:.4f} (at most 0.03)")
 
 
 def compare(setup: Setup, seeds: int, passes: int, deepxplore_steps: int) -> None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from kerascov.core.errors import InputError, KerascovWarning
     from kerascov.evaluation.curve import robustness_curve
     from kerascov.evaluation.evaluate import evaluate
+    from kerascov.evaluation.sweep import sweep
     from kerascov.io import load_model
     from kerascov.models.fidelity import clear_cache
     from kerascov.models.wrappers import Classifier, Task
@@ -53,6 +54,7 @@ _HOMES = {
     "harden": "training",
     "load_model": "io",
     "robustness_curve": "evaluation",
+    "sweep": "evaluation",
 }
 
 __all__ = [
@@ -82,6 +84,7 @@ __all__ = [
     "serving",
     "studies",
     "surprise",
+    "sweep",
     "testing",
     "threats",
     "zoo",

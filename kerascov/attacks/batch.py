@@ -147,6 +147,7 @@ class BestSoFar:
     x: np.ndarray
     success: np.ndarray
     score: np.ndarray  # among equal success, higher is better
+    variation: np.ndarray  # its position in a finite threat's list, or -1
     finished: np.ndarray  # the attack ran to its end, or to a success
     had_gradient: np.ndarray  # some gradient was finite and not zero
     bad_gradient: np.ndarray  # some gradient or output was NaN or infinite
@@ -156,4 +157,5 @@ class BestSoFar:
     @classmethod
     def untouched(cls, batch: AttackBatch) -> "BestSoFar":
         success = batch.wrong.copy() if batch.target is None else batch.reached(batch.outputs)
-        return cls(batch.x0.copy(), success, np.full(len(batch), -np.inf, np.float32), *np.zeros((4, len(batch)), bool))
+        score, variation = np.full(len(batch), -np.inf, np.float32), np.full(len(batch), -1, np.int32)
+        return cls(batch.x0.copy(), success, score, variation, *np.zeros((4, len(batch)), bool))

@@ -12,7 +12,7 @@ from keras import ops, tree
 from kerascov import backend
 from kerascov.attacks.base import Attack
 from kerascov.attacks.batch import AttackBatch, BestSoFar
-from kerascov.attacks.method import LossAndGradient, Method, StepContext
+from kerascov.attacks.method import VARIATION, LossAndGradient, Method, StepContext
 from kerascov.backend import Tensor
 from kerascov.backend.calling import further_noise
 from kerascov.core import random, rows
@@ -29,7 +29,7 @@ _REFILL_SHARE = 1 / 16
 # It also ends after about this long, so that time limits and Ctrl-C are noticed.
 _STRETCH_SECONDS = 1.0
 _BALL_TOLERANCE = 1e-6
-_BEST = ("x", "success", "score", "had_gradient", "bad_gradient")
+_BEST = ("x", "success", "score", "variation", "had_gradient", "bad_gradient")
 
 LoopState = dict[str, Any]
 
@@ -214,8 +214,9 @@ class _Loop:
             better = (better | (best["score"] == -math.inf)) & (not differentiate)
         # A point that reaches the goal but is not acceptable must not be returned as a failure.
         better &= active & finite & (success | ~context.reached(seen.outputs))
-        kept = {name: best[name] for name in ("x", "success", "score")}
-        kept = rows.where(better, {"x": x, "success": success, "score": score}, kept)
+        variation = state["memory"].get(VARIATION, best["variation"])
+        new = {"x": x, "success": success, "score": score, "variation": variation}
+        kept = rows.where(better, new, {name: best[name] for name in new})
         had, bad = best["had_gradient"], best["bad_gradient"] | (active & ~finite)
         if differentiate:
             strength = sum(rows.total(ops.abs(g) * context.region.radius) for g in tree.flatten(seen.gradient))
@@ -267,9 +268,12 @@ class _Loop:
             with further_noise(steps * self.samples):
                 seen, best = self._judge(context, state, active, not searching)
             move = self.attack.step(context, state["x"], seen, state["memory"])
+            memory = dict(move.memory)
+            if VARIATION in memory:  # it stays with the point of an input that is done
+                memory[VARIATION] = ops.where(active, memory[VARIATION], state["memory"][VARIATION])
             return steps + 1, {
                 "x": rows.where(active, confine(move.x), state["x"]),
-                "memory": move.memory,
+                "memory": memory,
                 "best": best,
                 "step": state["step"] + ops.cast(active, "int32"),
                 "done": state["done"] | move.finished | (best["success"] & shared["early"]),

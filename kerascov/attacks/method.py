@@ -18,6 +18,8 @@ from kerascov.models.bound import BoundModel
 from kerascov.threats.region import Region
 
 MethodState = dict[str, Tensor]
+#: Under this key, a method's memory may say which of a finite threat's variations its point is.
+VARIATION = "kerascov_variation"
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from kerascov.attacks.batch import AttackBatch
 from kerascov.attacks.loop import StepAttack
-from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepContext
+from kerascov.attacks.method import VARIATION, LossAndGradient, MethodState, Step, StepContext
 from kerascov.backend import Tensor
 from kerascov.core.errors import whole_number
 from kerascov.threats.base import FiniteThreat, ThreatModel
@@ -30,11 +31,13 @@ class RandomDraws(StepAttack):
         return {"draws": self.draws}
 
     def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
-        return context.region.draw(context.x0, context.key), {}
+        return self._drawn(context, context.key)
 
     def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
-        x = context.region.draw(context.x0, context.step_key)
-        return Step(x, memory, context.step + 2 >= context.settings["draws"])
+        return Step(*self._drawn(context, context.step_key), context.step + 2 >= context.settings["draws"])
+
+    def _drawn(self, context: StepContext, key: Tensor) -> tuple[Tensor, MethodState]:
+        return context.region.draw(context.x0, key), {VARIATION: context.region.variation_drawn(context.x0, key)}
 
 
 class Exhaustive(StepAttack):
@@ -43,6 +46,7 @@ class Exhaustive(StepAttack):
     backward_passes = 0
     draws_from_threat = True
     threat_kind = FiniteThreat
+    threat: FiniteThreat
 
     def __init__(self, threat: FiniteThreat) -> None:
         super().__init__(threat)
@@ -50,10 +54,16 @@ class Exhaustive(StepAttack):
     def trace_key(self) -> tuple[()]:
         return ()
 
+    def settings(self, batch: AttackBatch) -> dict[str, Any]:
+        return {"order": np.array(self.threat.search_order(batch.bound.shape), "int32")}
+
     def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
-        return context.region.threat.apply(context.x0, context.step), {}
+        return self._nth(context, context.step)
 
     def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
-        threat = context.region.threat
-        following, last = context.step + 1, len(threat.variations) - 1
-        return Step(threat.apply(context.x0, ops.minimum(following, last)), memory, following >= last)
+        following, last = context.step + 1, context.settings["order"].shape[0] - 1
+        return Step(*self._nth(context, ops.minimum(following, last)), following >= last)
+
+    def _nth(self, context: StepContext, number: Tensor) -> tuple[Tensor, MethodState]:
+        variation = ops.take(context.settings["order"], number)
+        return context.region.threat.apply(context.x0, variation), {VARIATION: variation}

@@ -10,6 +10,7 @@ from kerascov.backend.calling import (
     output_activations_recorded,
     without_cudnn,
 )
+from kerascov.backend.cases import by_case
 from kerascov.backend.compiled import Compiled, compile
 from kerascov.backend.layers import layers_of
 from kerascov.backend.native import NAME, Tensor, native
@@ -17,6 +18,7 @@ from kerascov.backend.native import NAME, Tensor, native
 value_and_grad = native.value_and_grad
 vjp = native.vjp
 while_loop = native.while_loop
+on_host = native.on_host
 train_step_on = native.train_step_on
 accelerators = native.accelerators
 share_gpu = native.share_gpu
@@ -28,12 +30,14 @@ __all__ = [
     "OutputActivation",
     "Tensor",
     "accelerators",
+    "by_case",
     "call",
     "compile",
     "fast_kernels",
     "full_precision",
     "layers_of",
     "memo",
+    "on_host",
     "output_activations_recorded",
     "share_gpu",
     "train_step_on",

@@ -70,12 +70,15 @@ class Compiled:
         return tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
     def _run(self, rows: Any, shared: Any, rounded: bool) -> Any:
-        if not native.wants_xla() or self._xla.get("refused"):
+        if not native.wants_xla() or self._xla.get("refused") or self._traces.get("calls Python"):
             return self._execute(rows, shared, rounded, xla=False)
         try:
             return self._execute(rows, shared, rounded, xla=True)
         except native.XLA_REFUSALS as error:
             outputs = self._execute(rows, shared, rounded, xla=False)  # if this fails too, XLA was not the cause
+            if "PyFuncStateless" in str(error):  # that is `on_host`, so the model's other steps can still use XLA
+                self._traces["calls Python"] = True
+                return outputs
             self._xla["refused"] = True
             reason = re.search(r"unsupported operations.*?: (\w+)", str(error))
             _notify(

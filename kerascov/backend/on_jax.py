@@ -96,6 +96,12 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], stat
     return jax.lax.while_loop(condition, body, state)
 
 
+def on_host(function: Callable[..., Any], x: Any, *others: Any) -> Any:
+    """`function` on NumPy arrays, from inside a compiled step. It returns one like x."""
+    like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return jax.pure_callback(lambda *arrays: function(*map(np.asarray, arrays)), like, x, *others)
+
+
 def train_step_on(model: Any, step: Callable[..., Any], change: Callable[[Any], Any], *args: Any) -> Any:
     """Run Keras's `step(*args)` on `change(data)`, where `change` sees the current weights."""
     state, data = args

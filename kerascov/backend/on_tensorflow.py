@@ -141,6 +141,24 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], stat
     return tf.while_loop(condition, step, [state])[0]
 
 
+def partitioned(case: Any, functions: Any, x: Any, *others: Any) -> Any:
+    """`by_case`, with each function run on its own rows alone."""
+    rows = tf.dynamic_partition(tf.range(tf.shape(x)[0]), case, len(functions))
+
+    def run(function: Callable[..., Any], own: Any) -> Any:
+        def taken() -> Any:
+            return function(*(tf.gather(tensor, own) for tensor in (x, *others)))
+
+        return tf.cond(tf.size(own) > 0, taken, lambda: x[:0])
+
+    return tf.ensure_shape(tf.dynamic_stitch(rows, list(map(run, functions, rows))), x.shape)
+
+
+def on_host(function: Callable[..., Any], x: Any, *others: Any) -> Any:
+    """`function` on NumPy arrays, from inside a compiled step. It returns one like x. TensorFlow's XLA refuses it."""
+    return tf.ensure_shape(tf.numpy_function(function, [x, *others], x.dtype, stateful=False), x.shape)
+
+
 def train_step_on(model: Any, step: Callable[..., Any], change: Callable[[Any], Any], *args: Any) -> Any:
     """Run Keras's `step(*args)` on `change(data)`, where `change` sees the current weights."""
     (data,) = args

@@ -1,7 +1,9 @@
 """Robust accuracy in the logs of `fit`."""
 
+import functools
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -10,7 +12,7 @@ from kerascov import backend
 from kerascov.callbacks.periodic import Periodic, judged_as
 from kerascov.callbacks.shielding import refuse_bad_data, repeatable
 from kerascov.core.errors import InputError
-from kerascov.evaluation import Evaluation, evaluate
+from kerascov.evaluation import Evaluation, Sweep, evaluate, sweep
 from kerascov.evaluation.fol import fol_after_attack
 from kerascov.evaluation.presets import Attacks, check_attacks
 from kerascov.models import data as batching
@@ -19,8 +21,9 @@ from kerascov.models.checks import conform, unwrapped
 from kerascov.models.wrappers import Classifier, Task
 from kerascov.runtime.context import completed
 from kerascov.threats import limits
-from kerascov.threats.base import ThreatModel, check_threat
+from kerascov.threats.base import ContinuousThreat, FiniteThreat, ThreatModel
 from kerascov.threats.limits import check_inputs
+from kerascov.threats.naming import is_averaged, is_several, named_threats
 
 _CHECKED_ROWS = 4096
 
@@ -34,19 +37,23 @@ class Robustness(Periodic):
 
     Args:
         data: `(x, y)`, or a batched dataset that can be read again and again.
+        threat: One, a list, or a dict by name. With several, each key starts with its threat's name, as in
+            `linf_robust_accuracy` and `spatial_robust_accuracy`. A threat without gradients has no `fol`.
+            Corruptions are swept, and log `mean_accuracy` too.
         attacks: As for `kc.evaluate`.
         classifier: A `kc.Classifier` or `kc.Task` around the model, if it needs one.
         every: Measure in the first epoch, every so many, and the last. The others log NaN.
         prefix: Goes before each key.
 
     Attributes:
-        result: The latest evaluation, or None if it failed.
+        results: By the threats' names, the latest evaluation or sweep, or None if it failed.
+        result: That of the first threat.
     """
 
     def __init__(
         self,
         data: Any,
-        threat: ThreatModel,
+        threat: ThreatModel | Sequence[ThreatModel] | Mapping[str, ThreatModel],
         attacks: Attacks = "quick",
         *,
         classifier: Classifier | Task | None = None,
@@ -57,39 +64,42 @@ class Robustness(Periodic):
     ) -> None:
         super().__init__(every, prefix)
         self._x, self._y = batching.unpack(repeatable("The data of Robustness", data))
-        self._threat, self._attacks, self._classifier = (
-            check_threat(threat),
-            check_attacks(attacks),
-            classifier,
-        )
+        self._threats, self._several = named_threats(threat), is_several(threat)
+        self._attacks, self._classifier = check_attacks(attacks), classifier
+        if isinstance(self._attacks, list) and len(self._threats) > 1:
+            raise InputError("Attacks are built for one threat. Give each threat a Robustness with its own prefix=.")
         self._batch_size, self._seed = batch_size, seed
-        self.result: Evaluation | None = None
+        self.results: dict[str, Any] = dict.fromkeys(self._threats)
+
+    @property
+    def result(self) -> Any:
+        return next(iter(self.results.values()))
+
+    def _sweeps(self, threat: ThreatModel) -> bool:
+        return is_averaged(threat) and not isinstance(self._attacks, list)
+
+    def _keys(self, name: str) -> list[str]:
+        threat = self._threats[name]
+        others = ["mean_accuracy"] if self._sweeps(threat) else ["fol"] * isinstance(threat, ContinuousThreat)
+        return [f"{name}_" * self._several + key for key in ("robust_accuracy", *others)]
 
     def _names(self) -> list[str]:
-        return ["robust_accuracy", "fol"]
+        return [key for name in self._threats for key in self._keys(name)]
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
-        self.result, model = None, unwrapped(self.model)
+        self.results, model = dict.fromkeys(self._threats), unwrapped(self.model)
         with self._shield.around():
-            # No time for attacks: bad data is refused now, not after an epoch.
-            if not (model.built and refuse_bad_data(lambda: self._evaluate(time_limit=0), model, self._x)):
-                refuse_bad_data(self._check_data, model)
+            for threat in self._threats.values():
+                # No time for attacks: bad data is refused now, not after an epoch.
+                if not (model.built and refuse_bad_data(functools.partial(self._evaluate, threat, 0), model, self._x)):
+                    refuse_bad_data(functools.partial(self._check_data, threat), model)
 
-    def _evaluate(self, time_limit: float | None = None) -> Evaluation:
-        model, options = judged_as(self._classifier, self.model), self._attacks
-        return evaluate(
-            model,
-            self._x,
-            self._y,
-            self._threat,
-            options,
-            batch_size=self._batch_size,
-            seed=self._seed,
-            time_limit=time_limit,
-        )
+    def _evaluate(self, threat: ThreatModel, time_limit: float | None = None) -> Evaluation:
+        given = judged_as(self._classifier, self.model), self._x, self._y, threat, self._attacks
+        return evaluate(*given, batch_size=self._batch_size, seed=self._seed, time_limit=time_limit)
 
-    def _check_data(self) -> None:
+    def _check_data(self, threat: ThreatModel) -> None:
         """What needs no outputs, for a model that has no weights yet or gives NaN."""
         model = judged_as(self._classifier, self.model)
         x, y = batching.head(self._x, self._y, _CHECKED_ROWS)
@@ -100,29 +110,39 @@ class Robustness(Periodic):
             # Padding may lie outside the bounds, and only a built model shows where it is.
             padded = any(isinstance(layer, keras.layers.Masking) for layer in backend.layers_of(unwrapped(model)))
             if isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and not padded:
-                check_inputs(self._threat, x)
+                check_inputs(threat, x)
             return
-        limits.free_features(bound, self._threat, batching.Batch(x, y, 0))
+        limits.free_features(bound, threat, batching.Batch(x, y, 0))
         if y is not None:
             bound.objective.labels(y)
 
     def _measure(self) -> dict[str, float]:
-        self.result = None
-        figures = {"robust_accuracy": self._attempt(self._robust_accuracy, ["robust_accuracy"])}
-        undecided = self.result is not None and math.isnan(self.result.robust_accuracy)  # no gradient is not flat
-        if not isinstance(self._classifier, Task) and not undecided:
-            figures["fol"] = self._attempt(self._fol, ["fol"])
-        return {name: value for name, value in figures.items() if value is not None}
+        self.results, figures = dict.fromkeys(self._threats), {}
+        for name, threat in self._threats.items():
+            robust, *others = self._keys(name)
+            measure = functools.partial(self._sweep if self._sweeps(threat) else self._attack, name)
+            result = self.results[name] = self._attempt(measure, [robust, *others * self._sweeps(threat)])
+            figures[robust] = result and result.robust_accuracy
+            undecided = result is not None and math.isnan(result.robust_accuracy)  # no gradient is not flat
+            if self._sweeps(threat):
+                figures[others[0]] = result and result.mean_accuracy
+            elif others and not isinstance(self._classifier, Task) and not undecided:
+                figures[others[0]] = self._attempt(functools.partial(self._fol, threat), others)
+        return {key: value for key, value in figures.items() if value is not None}
 
-    def _robust_accuracy(self) -> float:
-        result = self.result = completed(self._evaluate())
+    def _attack(self, name: str) -> Evaluation:
+        result = completed(self._evaluate(self._threats[name]))
         for check in result.checks:
             if check.status == "warn":
                 self._shield.tell(check.message, check.name)
         if math.isnan(result.robust_accuracy):
             self._shield.tell("No attack could decide any input, so Robustness logs NaN.")
-        return result.robust_accuracy
+        return result
 
-    def _fol(self) -> float:
+    def _sweep(self, name: str) -> Sweep:
+        model, threat = judged_as(self._classifier, self.model), cast(FiniteThreat, self._threats[name])
+        return completed(sweep(model, self._x, self._y, threat, batch_size=self._batch_size))
+
+    def _fol(self, threat: ThreatModel) -> float:
         model = judged_as(self._classifier, self.model)
-        return fol_after_attack(model, self._x, self._y, self._threat, self._batch_size, self._seed)[0].mean()
+        return fol_after_attack(model, self._x, self._y, threat, self._batch_size, self._seed)[0].mean()

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 import kerascov
-from kerascov.cli import audit, check_serving, console, demo, export, fuzz, harden, select, study, train_aeg
-from kerascov.cli.options import with_data_options
+from kerascov.cli import audit, check_serving, console, demo, export, fuzz, harden, select, study, sweep, train_aeg
+from kerascov.cli.options import with_shared_options
 from kerascov.core.errors import InputError, KerascovWarning, ServingError
 
 app = typer.Typer(
@@ -37,10 +37,10 @@ def _kerascov(
 
 
 for _command in (
-    *(audit.audit, fuzz.fuzz, select.select, harden.harden, train_aeg.train_aeg),
+    *(audit.audit, sweep.sweep, fuzz.fuzz, select.select, harden.harden, train_aeg.train_aeg),
     *(export.export, check_serving.check_serving, study.study),
 ):
-    app.command()(with_data_options(_command))
+    app.command()(with_shared_options(_command))
 app.command()(demo.demo)
 
 

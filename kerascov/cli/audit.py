@@ -9,14 +9,35 @@ from typing import Annotated
 import typer
 
 from kerascov.cli import console
-from kerascov.cli.options import AsJson, DataOptions, DataPath, Eps, ModelFile, Norm, Ray, Reference, Seed
-from kerascov.core.errors import InputError
+from kerascov.cli.options import (
+    IMAGE_THREATS,
+    AsJson,
+    DataOptions,
+    DataPath,
+    Eps,
+    ImageOptions,
+    ModelFile,
+    Norm,
+    Ray,
+    Reference,
+    Seed,
+    check_budget_used,
+)
+from kerascov.core.errors import InputError, one_of
 
 
 def audit(
     model: ModelFile,
     data: DataPath,
     reading: DataOptions,
+    changing: ImageOptions,
+    threat: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="linf, l2, corruptions, spatial or occlusion; may be repeated. The first is audited in full.",
+            show_default="that of --norm, and for images the last three",
+        ),
+    ] = None,
     eps: Eps = None,
     norm: Norm = "linf",
     out: Annotated[
@@ -24,7 +45,7 @@ def audit(
         typer.Option(help="An .html, .json or .csv file; may be repeated.", show_default="report.html"),
     ] = None,
     min_robust_accuracy: Annotated[
-        float | None, typer.Option(min=0, max=1, help="Exit with 1 below this share.")
+        float | None, typer.Option(min=0, max=1, help="Exit with 1 below this share, under the first threat.")
     ] = None,
     compare: Annotated[Path | None, typer.Option(help="An earlier audit's .json, to show beside this one.")] = None,
     reference: Reference = None,
@@ -40,9 +61,11 @@ def audit(
     outputs = out or [Path("report.html")]
     for path in outputs:
         console.check_output(path, (".html", ".json", ".csv"), model, data, reference, compare, reading.labels)
-    sizes = _plan(plan)
+    sizes, named = _plan(plan), _threat_names(threat, changing, eps)
     console.load_backend_quietly()
     from kerascov.cli.inputs import Preprocessor
+    from kerascov.cli.threats import suiting, threat_named
+    from kerascov.report.audit import FIRST_SHARE
     from kerascov.report.audit import audit as audit_of
     from kerascov.report.result import Audit, of_command
 
@@ -53,15 +76,21 @@ def audit(
         raise InputError(
             f"{data} has no labels, so even a constant model would pass the gate. Give them with --labels."
         )
-    threat, known = preprocessor.threat(eps, norm), preprocessor.reference(data, reference)
+    others = [] if named else suiting(found.x.shape[1:], preprocessor, changing)
+    if "measured" in sizes:  # a whole plan repeats a run, which had only the threats that it names
+        others = [name for name in others if name in sizes or name in changing.asked_for()]
+    threats = {name: threat_named(name, preprocessor, changing, eps) for name in named or [norm, *others]}
+    known = preprocessor.reference(data, reference)
     for path in outputs:
         console.check_output(path, [path.suffix.lower()], *found.files)
     result = audit_of(
         preprocessor.model,
         found.x,
         found.y,
-        threat,
+        threats,
         reference=known,
+        # Threats that nobody asked for must not weaken the attacks behind a gate.
+        first_share=1 if min_robust_accuracy is not None and not named else FIRST_SHARE,
         time_limit=time_limit or None,
         plan=sizes,
         class_names=preprocessor.class_names,
@@ -95,6 +124,17 @@ def audit(
             else f"Gate failed: robust accuracy is {result.robust_accuracy:.1%}, below {min_robust_accuracy:.1%}."
         )
         raise typer.Exit(console.FAILED_GATE)
+
+
+def _threat_names(given: list[str] | None, changing: ImageOptions, eps: str | None) -> list[str]:
+    listed = (name.strip() for text in given or () for name in text.split(","))
+    names = list(dict.fromkeys(one_of("--threat", name, ("linf", "l2", *IMAGE_THREATS)) for name in listed))
+    if {"linf", "l2"} <= set(names):
+        raise InputError("--eps gives one budget, so linf and l2 need an audit each.")
+    if names:
+        changing.check_used(names)
+        check_budget_used(eps, names)
+    return names
 
 
 def _plan(text: str) -> dict[str, int]:

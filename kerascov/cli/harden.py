@@ -1,12 +1,23 @@
 """`kerascov harden`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from kerascov.cli import console
-from kerascov.cli.options import AsJson, DataOptions, DataPath, Eps, ModelFile, Norm, Seed, TimeLimit
+from kerascov.cli.options import (
+    AsJson,
+    DataOptions,
+    DataPath,
+    Eps,
+    ImageOptions,
+    ModelFile,
+    Norm,
+    Seed,
+    TimeLimit,
+    check_budget_used,
+)
 
 _VALIDATION = 1000
 
@@ -15,6 +26,11 @@ def harden(
     model: ModelFile,
     data: DataPath,
     reading: DataOptions,
+    changing: ImageOptions,
+    threat: Annotated[
+        Literal["linf", "l2", "corruptions", "spatial", "occlusion"] | None,
+        typer.Option(help="What to harden against.", show_default="that of --norm"),
+    ] = None,
     eps: Eps = None,
     norm: Norm = "linf",
     out: Annotated[Path, typer.Option(help="Where to save the hardened copy.")] = Path("hardened.keras"),
@@ -35,10 +51,13 @@ def harden(
     for path, suffix in ((out, ".keras"), (checkpoint, ".npz")):
         if path is not None:
             console.check_output(path, [suffix], model, data, validation, reading.labels)
+    name = changing.only_threat(threat, norm)
+    check_budget_used(eps, [name])
     console.load_backend_quietly()
     import numpy as np
 
     from kerascov.cli.inputs import TEST_FIRST, TRAIN_FIRST, Preprocessor, part
+    from kerascov.cli.threats import threat_named
     from kerascov.core.storage import atomic
     from kerascov.training.harden import harden as hardened
 
@@ -53,7 +72,7 @@ def harden(
         preprocessor.model,
         (train.x, train.y),
         (held_out.x, held_out.y),
-        preprocessor.threat(eps, norm),
+        threat_named(name, preprocessor, changing, eps),
         target,
         clipped=clipped,
         rounds=rounds,
@@ -72,10 +91,16 @@ def harden(
     lines = [
         f"Round {one.round}: clean {one.clean_accuracy:.1%}, robust {one.robust_accuracy:.1%}" for one in done.history
     ]
+    swept = {}
+    for when, table in (("before", done.before), ("after", done.after)):
+        if table is not None:
+            swept[when] = {"seen_accuracy": table.seen_accuracy, "unseen_accuracy": table.unseen_accuracy}
+            unseen = "" if table.unseen_accuracy is None else f", and {table.unseen_accuracy:.1%} on the others"
+            lines.append(f"Mean accuracy {when}: {table.seen_accuracy:.1%} on the kinds trained on{unseen}.")
     kept = f"round {done.best_round}" if done.best_round else "the model as it was, since no round was better"
     lines.append(f"Stopped ({done.stop_reason}), and saved {kept} to {out}.")
     lines.append(f"These figures, on {len(held_out.x):,} inputs, chose the model. Verify it with kerascov audit.")
-    figures = {"out": out, "best_round": done.best_round, "stop_reason": done.stop_reason, "history": history}
+    figures = {"out": out, "best_round": done.best_round, "stop_reason": done.stop_reason, "history": history, **swept}
     console.finish(
         as_json, {**figures, "warnings": [*preprocessor.doubts, *done.warnings]}, "\n".join(lines), done.stop_reason
     )

@@ -71,7 +71,7 @@ class Preprocessor:
         self._columns = _names(options.columns)
         self.space = InputSpace()
         self._scale: float | None = None
-        self._is_pixels = self._bounds_follow_data = False
+        self.is_pixels = self._bounds_follow_data = False
 
     def read(
         self,
@@ -88,7 +88,7 @@ class Preprocessor:
         `extra` data is not what --labels describes. With `rounded`, resized images keep to 8-bit levels.
         """
         if cases := findings_in(path):  # these are model inputs already
-            self.space, self._is_pixels = cases.space, np.ndim(cases.x) > 2
+            self.space, self.is_pixels = cases.space, np.ndim(cases.x) > 2
             return Data(np.array(cases.x), cases.y, None, []) if "" in splits else None
         options, shape, resizing = self._options, self._file_shape, self._resizing
         shape = (*shape[1:], shape[0]) if self._channels_first else shape
@@ -127,17 +127,17 @@ class Preprocessor:
 
     def threat(self, eps: str | None, norm: str, *, exact: bool = False) -> Threat:
         """With `exact`, findings stay on the 256 levels of 8-bit images."""
-        if eps is None and (norm != "linf" or not self._is_pixels):
+        if eps is None and (norm != "linf" or not self.is_pixels):
             raise InputError("Give the budget with --eps. The default, 8/255, is only for L∞ on images.")
         text = eps or "8/255"
         budget = np.array(numbers("--eps", text))
-        if self._is_pixels and re.fullmatch(r"[^,]+/\s*255(\.0*)?\s*", text):
+        if self.is_pixels and re.fullmatch(r"[^,]+/\s*255(\.0*)?\s*", text):
             budget = budget * np.subtract(*self.space.bounds[::-1])
         return Threat(budget.squeeze(), norm, space=self.space, levels=256 if exact else None)
 
     def threat_of(self, cases: Findings, eps: str | None, norm: str) -> Threat:
         """In the units that findings were made in. Without `eps`, the threat that they were made under."""
-        self.space, self._is_pixels = cases.space, np.ndim(cases.x) > 2
+        self.space, self.is_pixels = cases.space, np.ndim(cases.x) > 2
         return cases.threat if cases.threat and eps is None else self.threat(eps, norm)
 
     def decoder_options(self, x: np.ndarray) -> dict[str, Any]:
@@ -223,7 +223,7 @@ class Preprocessor:
             raise InputError(f"--bounds is LOW,HIGH, such as 0,1; got {options.bounds!r}.")
         self.space, self._scale = InputSpace(tuple(bounds), mean, std, order, layout), scale
         self._bounds_follow_data = image and not usual and options.bounds is None
-        self._is_pixels = image and bool(np.isfinite(bounds).all())
+        self.is_pixels = image and bool(np.isfinite(bounds).all())
         times = "" if scale == 1 else f" / {1 / scale:g}" if scale < 1 else f" × {scale:g}"
         formula = (
             f"value{times}" if not mean.any() and (std == 1).all() else f"(value{times} − {show(mean)}) / {show(std)}"

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -28,6 +28,12 @@ Eps = Annotated[
     ),
 ]
 Norm = Annotated[Literal["linf", "l2"], typer.Option(help="How a change is measured.")]
+#: Each with the flags that belong to it.
+IMAGE_THREATS = {
+    "corruptions": ("corruptions", "severities"),
+    "spatial": ("rotation", "shift"),
+    "occlusion": ("occlusion",),
+}
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Ray = Annotated[
@@ -72,15 +78,55 @@ class DataOptions:
     threshold: Annotated[float | None, _of_data("The decision threshold of a binary model.")] = None
 
 
-def with_data_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show the fields of `DataOptions` as options, in place of the command's `reading` parameter."""
-    shared, signature = inspect.signature(DataOptions).parameters, inspect.signature(command)
+def _of_images(help: str, default: str) -> Any:
+    return typer.Option(help=help, show_default=default, rich_help_panel="Threats on images")
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageOptions:
+    corruptions: Annotated[str | None, _of_images("Kinds with commas, such as gaussian_blur,darkness.", "all")] = None
+    severities: Annotated[str | None, _of_images("Of the corruptions, with commas.", "1,2,3,4,5")] = None
+    rotation: Annotated[float | None, _of_images("For spatial: the largest angle, in degrees.", "30")] = None
+    shift: Annotated[float | None, _of_images("For spatial: the largest shift, in pixels.", "3")] = None
+    occlusion: Annotated[float | None, _of_images("The patch's side, as a share of the image's.", "0.25")] = None
+
+    def asked_for(self) -> dict[str, str]:
+        """The threats that the given flags belong to, each with one of its flags."""
+        given = ((name, flag) for name, flags in IMAGE_THREATS.items() for flag in flags)
+        return {name: f"--{flag}" for name, flag in given if getattr(self, flag) is not None}
+
+    def check_used(self, threats: Collection[str]) -> None:
+        for name, flag in self.asked_for().items():
+            if name not in threats:
+                raise InputError(f"{flag} is for --threat {name}, but this run is for {', '.join(threats)}.")
+
+    def only_threat(self, named: str | None, default: str) -> str:
+        """For a command that takes one threat. Without --threat, the flags say which."""
+        name = named or next(iter(self.asked_for()), default)
+        self.check_used([name])
+        return name
+
+
+def check_budget_used(eps: str | None, threats: Collection[str]) -> None:
+    if eps is not None and all(name in IMAGE_THREATS for name in threats):
+        raise InputError(f"--eps is the budget of linf or l2, but this run is for {', '.join(threats)}.")
+
+
+def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show the fields of `DataOptions` and `ImageOptions` as options, in place of parameters of those types."""
+    signature = inspect.signature(command)
+    groups = {
+        p.name: p.annotation for p in signature.parameters.values() if p.annotation in (DataOptions, ImageOptions)
+    }
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)
     def expanded(**given: Any) -> None:
-        command(reading=DataOptions(**{name: given.pop(name) for name in shared}), **given)
+        built = {name: group(**{field: given.pop(field) for field in fields[name]}) for name, group in groups.items()}
+        command(**built, **given)
 
-    parameters = [*(p for p in signature.parameters.values() if p.name != "reading"), *shared.values()]
+    parameters = [p for p in signature.parameters.values() if p.name not in groups]
+    parameters += [parameter for group in fields.values() for parameter in group.values()]
     expanded.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return expanded

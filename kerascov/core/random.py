@@ -35,6 +35,13 @@ def fold(key: Tensor, counter: Tensor) -> Tensor:
     return _hash(_hash(ops.convert_to_tensor(key)) + ops.cast(counter, "int32"))
 
 
+def key_of(x: Tensor) -> Tensor:
+    """A key that follows each input's own values. A power of two scales them, so no rounding can change it."""
+    count = math.prod(x.shape[1:])
+    whole = ops.cast(ops.floor(ops.reshape(x, (-1, count)) * 1024.0), "int32")
+    return ops.cast(ops.sum(whole * _hash(ops.arange(1, count + 1, dtype="int32")), axis=1), "int32")
+
+
 def uniform(key: Tensor, shape: Sequence[int] = ()) -> Tensor:
     """Numbers strictly between 0 and 1, shaped (inputs, *shape)."""
     positions = _hash(ops.arange(1, math.prod(shape) + 1, dtype="int32"))

@@ -3,5 +3,6 @@
 from kerascov.evaluation.checks import Check
 from kerascov.evaluation.curve import RobustnessCurve, robustness_curve
 from kerascov.evaluation.evaluate import Evaluation, evaluate
+from kerascov.evaluation.sweep import Sweep, sweep
 
-__all__ = ["Check", "Evaluation", "RobustnessCurve", "evaluate", "robustness_curve"]
+__all__ = ["Check", "Evaluation", "RobustnessCurve", "Sweep", "evaluate", "robustness_curve", "sweep"]

@@ -36,6 +36,7 @@ class Record(NamedTuple):
 
     x: np.ndarray  # the worst point
     loss: np.ndarray  # there
+    variation: np.ndarray  # its position in a finite threat's list, or -1
     broken: np.ndarray
     cut_short: np.ndarray
     asked_gradient: np.ndarray
@@ -55,6 +56,7 @@ class Outcome(NamedTuple):
     held: np.ndarray
     no_gradient: np.ndarray
     bad_gradient: np.ndarray
+    broken_by: np.ndarray  # as `Record.variation`
 
 
 class CascadeState:
@@ -63,7 +65,8 @@ class CascadeState:
     def __init__(self, batch: AttackBatch, record: Record | None = None) -> None:
         self.batch = dataclasses.replace(batch, stop_early=True)
         flags = np.zeros((4, len(batch)), bool)
-        self.record = record or Record(batch.x0.copy(), np.full(len(batch), -np.inf), batch.wrong.copy(), *flags)
+        worst = batch.x0.copy(), np.full(len(batch), -np.inf), np.full(len(batch), -1)
+        self.record = record or Record(*worst, batch.wrong.copy(), *flags)
 
     @classmethod
     def joined(cls, states: Sequence["CascadeState"]) -> "CascadeState":
@@ -91,7 +94,8 @@ class CascadeState:
             batch.run.spend(Cost(FRESH_PASSES * len(batch)))
         classes = batch.y if batch.bound.classes else np.zeros(len(batch), int)
         gradients = self.no_gradient, self.record.bad_gradient
-        return Outcome(classes, ~batch.wrong, robust, undecided, batch.right, held, *gradients)
+        broken_by = np.where(self.record.broken, self.record.variation, -1)
+        return Outcome(classes, ~batch.wrong, robust, undecided, batch.right, held, *gradients, broken_by)
 
     def examples(self, rows: Any) -> tuple[Any, Any, np.ndarray, np.ndarray]:
         """(the worst points, the clean inputs, their labels, their indices), in the form that the model takes."""
@@ -110,6 +114,7 @@ class CascadeState:
         comparable = not getattr(attack, "seeks_nearest", False)
         taken = found.success | (comparable & (found.score > record.loss[rows]))
         record.x[rows[taken]], record.loss[rows[taken]] = found.x[taken], found.score[taken]
+        record.variation[rows[taken]] = found.variation[taken]
         record.broken[rows] = found.success
         record.cut_short[rows] |= ~found.finished
         if attack.uses_gradients:

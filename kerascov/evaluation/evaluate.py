@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from kerascov.core.cost import Cost
 from kerascov.core.errors import whole_number
@@ -14,12 +13,13 @@ from kerascov.distributed import check_ray
 from kerascov.evaluation import checks as checking
 from kerascov.evaluation.cascade import Outcome, Stage
 from kerascov.evaluation.evaluator import Evaluator
+from kerascov.evaluation.intervals import clopper_pearson
 from kerascov.evaluation.presets import Attacks, check_attacks
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.runtime.context import RunContext
 from kerascov.threats import limits
-from kerascov.threats.base import ThreatModel, check_threat
+from kerascov.threats.base import ThreatModel, check_threat, variation_names
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +35,7 @@ class Evaluation(Result):
         x, x0, y: The worst case of each input, its clean form and its class. Of a dataset, only the
             first `keep` failures; `indices` says which.
         correct, robust: For every input.
+        variation: For every input, the name of the variation of a finite threat that broke it, or None.
         stages: Each attack's contribution; see `to_frame()`.
         warnings: Reasons to doubt the figure, each with its cause and remedy; `checks` has the details.
         labels: "given", or "predicted" if the model's clean predictions stood in.
@@ -60,6 +61,7 @@ class Evaluation(Result):
     labels: str
     stop_reason: str | None
     cost: Cost
+    variation: np.ndarray = field(default_factory=lambda: np.zeros(0, object), repr=False)
 
     def to_frame(self) -> Any:
         """One row per attack."""
@@ -76,11 +78,7 @@ def accuracy(outcome: Outcome) -> float:
 
 
 def interval(outcome: Outcome) -> tuple[float, float]:
-    robust, inputs = outcome.held.sum(), len(outcome.held)
-    most = robust + outcome.undecided.sum()
-    low = special.betaincinv(robust, inputs - robust + 1, 0.025) if robust else 0.0
-    high = special.betaincinv(most + 1, inputs - most, 0.975) if most < inputs else 1.0
-    return float(low), float(high)
+    return clopper_pearson(outcome.held.sum(), len(outcome.held), outcome.undecided.sum())
 
 
 def evaluate(
@@ -161,4 +159,5 @@ def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelle
         labels="given" if labelled else "predicted",
         stop_reason=stop_reason,
         cost=evaluator.run.cost,
+        variation=variation_names(evaluator.threat, outcome.broken_by),
     )

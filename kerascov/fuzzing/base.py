@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
-from kerascov.core.errors import InputError, whole_number
+from kerascov.core.errors import InputError, warn, whole_number
 from kerascov.core.storage import PathLike
 from kerascov.coverage import Criterion
 from kerascov.distributed import Cluster, check_ray
@@ -85,7 +85,14 @@ class Fuzzer(ABC):
         with contextlib.closing(context.found), contextlib.closing(context.pool):
             arguments = self.strategy(context), budget, settings, run
             loop = Loop(*arguments) if cluster is None else ShardedLoop(cluster, self, *arguments)
-            return loop.finish(None if checkpoint is None else Path(checkpoint))
+            findings = loop.finish(None if checkpoint is None else Path(checkpoint))
+        for message in self.doubts(findings) if findings.stop_reason != "interrupted" else ():
+            warn(message)
+        return findings
+
+    def doubts(self, findings: Findings) -> list[str]:
+        """Warnings that belong beside this method's result."""
+        return []
 
     def context(self, model: Any, seeds: data.Batch, batch_size: int | None, **known: Any) -> FuzzContext:
         return FuzzContext(

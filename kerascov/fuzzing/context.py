@@ -64,9 +64,11 @@ class Strategy(ABC):
     width: int | None = None
     #: Whether it keeps cases in `FuzzContext.pool`.
     pools = False
+    #: What `Findings.changes` says of its cases, unless it says more of each. By default the fuzzer's name.
+    change = ""
 
     def __init__(self, context: "FuzzContext") -> None:
-        self.context = context
+        self.context, context.change = context, self.change
         #: What the seeds share, in the form of `SeedState.state`.
         self.state: dict[str, Any] = {}
 
@@ -148,6 +150,7 @@ class FuzzContext:
         self.basis: list[list[str]] = []
         self._try: Callable[[Rows], Rows] | None = None
         self.moved = np.zeros(len(self.y), bool)
+        self.change = ""
 
     def rows(self, index: np.ndarray, x: np.ndarray | None = None) -> Rows:
         """What a compiled function needs to know about inputs `x`, which descend from the seeds `index`."""
@@ -268,7 +271,9 @@ class FuzzContext:
 
         return self.compile(logits, "logits", forward=1, rounded=True)
 
-    def record(self, store: Store, index: np.ndarray, x: np.ndarray, logits: np.ndarray) -> None:
+    def record(
+        self, store: Store, index: np.ndarray, x: np.ndarray, logits: np.ndarray, changes: Sequence[str] | None = None
+    ) -> None:
         """Keep cases in `found` or in `pool`, after checking them against the limits."""
         predicted = self.bound.objective.predicted(logits)
         if not len(x):
@@ -288,7 +293,8 @@ class FuzzContext:
             raise RuntimeError(f"{self.name} reported a case that is outside its limits or is no failure.")
         pixels = _flat(delta / arrays["pixel"])
         distances = np.linalg.norm(pixels, axis=1), np.abs(pixels).max(axis=1)
-        store.add(x, index, predicted, *distances, salts=self.salts[index])
+        made_by = np.array([self.change or self.name] * len(x) if changes is None else changes, object)
+        store.add(x, index, predicted, *distances, made_by, salts=self.salts[index])
 
     def _seed_norms(self) -> np.ndarray:
         low = self.region.low

@@ -10,17 +10,22 @@ import numpy as np
 from kerascov import backend
 from kerascov.core.errors import InputError, one_of, real_number, whole_number
 from kerascov.coverage import Criterion
-from kerascov.fuzzing import transforms
+from kerascov.fuzzing import deephunter_draws as draws
 from kerascov.fuzzing.base import Fuzzer
 from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy
+from kerascov.fuzzing.deephunter_draws import AFFINE, BLURS, KERNELS, PIXEL
 from kerascov.fuzzing.feedback import one_criterion
-from kerascov.fuzzing.mutation import PRIORITIES, MutationStrategy, Pick
+from kerascov.fuzzing.findings import Findings
+from kerascov.fuzzing.mutation import PRIORITIES, Mutants, MutationStrategy, Pick
 from kerascov.fuzzing.pictures import Pictures
-from kerascov.fuzzing.transforms import AFFINE, BLURS, PIXEL
+from kerascov.threats.corruptions import Corruptions
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
+from kerascov.transforms import blurs, geometry, tones
 
-_NAMES = AFFINE + PIXEL
+_OWN = AFFINE + PIXEL
+_NAMES = _OWN + tuple(name for name in Corruptions.NAMES if name not in _OWN)
+_FEW_FAILING = 0.1
 _CONTRAST, _BRIGHTNESS, _BLUR, _NOISE = (_NAMES.index(name) for name in PIXEL)
 _ATTEMPTS, _PARENTS_PER_SCHEDULE = 50, 4
 _ROUNDING = 1e-5  # a smaller difference is not a changed value
@@ -30,13 +35,15 @@ class DeepHunter(Fuzzer):
     """Mutates images with transforms meant to keep their meaning, guided by any coverage criterion.
 
     A lineage gets at most one affine transform. A pixel transform is valid if, against the (moved) seed,
-    fewer than `alpha` of the values changed or none changed by `beta` of the range.
+    fewer than `alpha` of the values changed or none changed by `beta` of the range. That rule forbids changes
+    as ordinary as darkening, so finding little says little: name corruptions in `transforms`, or use `kc.sweep`.
 
     Args:
         threat: Optional. Mutants are also projected into it.
         criterion, reference, mutants, priority: As for `MutationFuzzer`.
         transforms: Any of "translation", "scale", "shear", "rotation", "contrast", "brightness", "blur"
-            and "noise". By default all.
+            and "noise", which are the default. The other names of `kc.threats.Corruptions`, such as "darkness",
+            act like an affine transform: a lineage gets one at most, and the validity rule does not apply to it.
         power_schedule: Share each brood among up to four parents, by how much room each has left to change.
     """
 
@@ -46,7 +53,7 @@ class DeepHunter(Fuzzer):
         *,
         criterion: str | Criterion = "nc",
         reference: Any = None,
-        transforms: tuple[str, ...] | list[str] = _NAMES,
+        transforms: tuple[str, ...] | list[str] = _OWN,
         alpha: float = 0.02,
         beta: float = 0.2,
         mutants: int = 20,
@@ -67,6 +74,16 @@ class DeepHunter(Fuzzer):
 
     def strategy(self, context: FuzzContext) -> Strategy:
         return _DeepHunterStrategy(context, self)
+
+    def doubts(self, findings: Findings) -> list[str]:
+        failing, fuzzed = findings.seeds["failing"], findings.seeds["fuzzed"]
+        if failing >= _FEW_FAILING * fuzzed or not set(self.transforms) & set(PIXEL):
+            return []
+        return [
+            f"DeepHunter broke {failing} of {fuzzed} seeds, which is no all-clear. Its validity rule keeps changes of "
+            f"contrast, brightness, blur and noise under {self.beta:.0%} of the range, and real darkness or blur goes "
+            "beyond that. Measure those with kc.sweep(model, x, y, kc.threats.Corruptions()) or kerascov sweep."
+        ]
 
 
 def power_schedule(distances: np.ndarray, room: float, mutants: int) -> np.ndarray:
@@ -91,9 +108,20 @@ class _DeepHunterStrategy(MutationStrategy):
         super().__init__(context, fuzzer.criterion, fuzzer._reference, fuzzer.mutants, fuzzer.priority)
         self._fuzzer, self._values = fuzzer, math.prod(context.shape)
         self._kinds = np.array([_NAMES.index(name) for name in fuzzer.transforms])
-        self._warp = _compiled("warp", transforms.warp)
-        self._shade = _compiled("shade", transforms.shade)
-        self._blurs = [_compiled(b, functools.partial(transforms.blur, kind=b[0], size=b[1])) for b in BLURS]
+        self._pixel_kinds = self._kinds[(self._kinds >= len(AFFINE)) & (self._kinds < len(_OWN))]
+        self._warp = _compiled("warp", geometry.warp)
+        self._shade = _compiled("shade", tones.shade)
+        self._convolve = _compiled("convolve", lambda images, chosen: blurs.convolve(images, KERNELS, chosen))
+        self._medians = {
+            at: _compiled(("median", size), functools.partial(blurs.median, size=size))
+            for at, (kind, size) in enumerate(BLURS)
+            if kind == "median"
+        }
+        self._corruptions = {}
+        for kind in self._kinds[self._kinds >= len(_OWN)].tolist():
+            threat = Corruptions(_NAMES[kind])
+            threat.check_shape(self._pictures.shape)
+            self._corruptions[kind] = _compiled(_NAMES[kind], threat.apply)
 
     def root(self, seed: SeedState) -> Rows:
         root = super().root(seed)
@@ -106,7 +134,7 @@ class _DeepHunterStrategy(MutationStrategy):
         }
 
     def parents(self, seed: SeedState, count: int) -> list[Rows]:
-        if (self._kinds < len(AFFINE)).all():  # then nothing can follow the first transform
+        if not self._pixel_kinds.size:  # then nothing can follow the first transform
             return seed.state["queue"][:1]
         return super().parents(seed, count)
 
@@ -119,22 +147,23 @@ class _DeepHunterStrategy(MutationStrategy):
         counts = np.diff(np.minimum(counts.cumsum(), seed.left), prepend=0).tolist()
         return [(seed, parent, count) for parent, count in zip(parents, counts, strict=True) if count]
 
-    def mutate(self, picks: list[Pick]) -> tuple[np.ndarray, Callable[[int], Rows]]:
+    def mutate(self, picks: list[Pick]) -> Mutants:
         owner = np.repeat(np.arange(len(picks)), [count for _, _, count in picks])
         parents = {name: np.array([p[name] for _, p, _ in picks]) for name in ("x", "reference", "moved", "l0", "linf")}
         originals = self._pictures.of(parents["x"])
         images, maps = originals[owner], np.zeros((len(owner), 2, 3), "float32")
-        waiting = np.arange(len(owner))
+        waiting, kinds, amounts = np.arange(len(owner)), np.zeros(len(owner), int), np.zeros(len(owner))
         for _ in range(_ATTEMPTS):
             source = owner[waiting]
-            made, affine, used = self._transform(
+            made, kind, amount, used = self._transform(
                 [picks[i][0] for i in source], originals[source], parents["moved"][source]
             )
             l0, linf = change(made, parents["reference"][source])
             few = parents["l0"][source] + l0 < self._fuzzer.alpha * self._values
             slight = np.maximum(parents["linf"][source], linf) < self._fuzzer.beta
-            valid = (affine | few | slight) & (change(made, originals[source])[0] > 0)
-            images[waiting[valid]], maps[waiting[valid]] = made[valid], used[valid]
+            valid = (~np.isin(kind, self._pixel_kinds) | few | slight) & (change(made, originals[source])[0] > 0)
+            for kept, drawn in ((images, made), (maps, used), (kinds, kind), (amounts, amount)):
+                kept[waiting[valid]] = drawn[valid]
             waiting = waiting[~valid]
             if not waiting.size:
                 break
@@ -143,45 +172,48 @@ class _DeepHunterStrategy(MutationStrategy):
 
         def lineage(row: int) -> Rows:
             parent = picks[owner[row]][1]
-            if not maps[row].any():
+            corrupted = kinds[row] >= len(_OWN)
+            if not (corrupted or maps[row].any()):
                 return {name: parent[name] for name in ("reference", "moved", "l0", "linf")}
             reference = parent["reference"][None]
             l0, linf = change(originals[owner[row]][None], reference)
             return {
-                "reference": self._warp(reference, maps[row : row + 1])[0],
+                "reference": images[row].copy() if corrupted else self._warp(reference, maps[row : row + 1])[0],
                 "moved": True,
                 "l0": l0[0],
                 "linf": linf[0],
             }
 
-        return x, lineage
+        def in_words(row: int) -> str:
+            return "no change" if row in waiting else draws.described(_NAMES[kinds[row]], amounts[row], maps[row])
+
+        return Mutants(x, lineage, in_words)
 
     def _transform(
         self, active: list[SeedState], images: np.ndarray, moved: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """One random transform of each image: the results, which were affine, and the maps of those."""
-        draws = np.array([seed.rng.random(3) for seed in active])
-        pixel = self._kinds[self._kinds >= len(AFFINE)]
-        kind = self._kinds[(draws[:, 0] * len(self._kinds)).astype(int)]
-        kind[moved] = pixel[(draws[moved, 0] * len(pixel)).astype(int)]
-        made, affine, amount = np.empty_like(images), kind < len(AFFINE), draws[:, 1]
-        maps = transforms.affine_maps(kind, draws[:, 1:]) * affine[:, None, None]
-        gain = np.where(kind == _CONTRAST, 0.5 + 0.7 * amount, 1)
-        offset = np.zeros_like(images)
-        offset[kind == _BRIGHTNESS] = ((2 * amount[kind == _BRIGHTNESS] - 1) * 20 / 255)[:, None, None, None]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """One random transform of each image: the results, their kinds, the draws that sized them, and affine maps."""
+        uniform, pixel = np.array([seed.rng.random(3) for seed in active]), self._pixel_kinds
+        kind = self._kinds[draws.one_of_many(uniform[:, 0], len(self._kinds))]
+        kind[moved] = pixel[draws.one_of_many(uniform[moved, 0], len(pixel))]
+        made, affine, amount = np.empty_like(images), kind < len(AFFINE), uniform[:, 1]
+        maps = draws.affine_maps(kind, uniform[:, 1:]) * affine[:, None, None]
+        gain, offset = np.where(kind == _CONTRAST, draws.gain(amount), 1)[:, None, None, None], np.zeros_like(images)
+        offset[kind == _BRIGHTNESS] = draws.offset(amount[kind == _BRIGHTNESS])[:, None, None, None]
         for i in np.flatnonzero(kind == _NOISE):
-            offset[i] = transforms.noise(active[i].rng, images[i])
-        attack_batches: list[tuple[Any, ...]] = [
+            offset[i] = draws.noise(active[i].rng, images[i])
+        blur = draws.one_of_many(amount, len(BLURS))
+        groups: list[tuple[Any, ...]] = [
             (affine, self._warp, maps),
-            (~affine & (kind != _BLUR), self._shade, gain, offset),
+            (np.isin(kind, (_CONTRAST, _BRIGHTNESS, _NOISE)), self._shade, gain, offset),
+            ((kind == _BLUR) & (blur < len(KERNELS)), self._convolve, blur),
+            *(((kind == _BLUR) & (blur == at), median) for at, median in self._medians.items()),
+            *((kind == own, corrupt, draws.one_of_many(amount, 5)) for own, corrupt in self._corruptions.items()),
         ]
-        attack_batches += [
-            ((kind == _BLUR) & ((amount * len(BLURS)).astype(int) == i), f) for i, f in enumerate(self._blurs)
-        ]
-        for chosen, function, *arguments in attack_batches:
+        for chosen, function, *arguments in groups:
             if chosen.any():
                 made[chosen] = function(images[chosen], *(argument[chosen] for argument in arguments))
-        return made, affine, maps
+        return made, kind, amount, maps
 
 
 def _compiled(name: Any, function: Callable[..., Any]) -> Callable[..., np.ndarray]:

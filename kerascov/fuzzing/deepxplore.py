@@ -99,6 +99,7 @@ class _DeepXploreStrategy(Strategy):
     def __init__(self, context: FuzzContext, fuzzer: DeepXplore) -> None:
         super().__init__(context)
         self._fuzzer, self.least, self.usual = fuzzer, fuzzer.steps, fuzzer.steps
+        context.change = f"{fuzzer.constraint} by gradient steps" if fuzzer.constraint else "gradient steps"
         if fuzzer.constraint:
             self._sides = Pictures(context.space, context.shape, f"DeepXplore's {fuzzer.constraint} constraint").shape[
                 :2

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_KIND, _VERSION = "fuzzing findings", 1
-_PER_CASE = ("x", "y", "x0", "seed_index", "predicted", "l2", "linf")
+_KIND, _VERSION = "fuzzing findings", 2
+_PER_CASE = ("x", "y", "x0", "seed_index", "predicted", "l2", "linf", "changes")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +36,8 @@ class Findings(Result):
         x0: The seed that each case descends from, and `seed_index` its position in the data given.
         predicted: The model's class for each case.
         l2, linf: The distance from the seed, in the units of the bounds.
+        changes: What made each case from its seed, in words, such as "rotation 12.5°, then contrast ×0.800".
+            It is empty if that was not recorded.
         tried: How many candidates the run made.
         seeds: How many were "given"; left out as "misclassified", "duplicate" or "disputed" (DeepXplore's
             models already disagreed); "fuzzed"; and of those "failing" and "unmoved" (no candidate differed).
@@ -65,6 +67,11 @@ class Findings(Result):
     space: InputSpace = field(repr=False)
     pool: "Findings | None" = field(default=None, repr=False)
     threat: Any = None
+    changes: np.ndarray = field(default_factory=lambda: np.zeros(0, object), repr=False)
+
+    def __post_init__(self) -> None:
+        changes = self.changes if len(self.changes) == len(self.y) else np.full(len(self.y), "")
+        object.__setattr__(self, "changes", np.asarray(changes).astype(object, copy=False))
 
     @property
     def labels(self) -> str:
@@ -145,7 +152,7 @@ class Findings(Result):
         nest, large = serialization.load(path, _KIND, _VERSION)
 
         def rebuild(fields: dict[str, Any]) -> "Findings":
-            arrays = {name: tree.map_structure(large.__getitem__, fields[name]) for name in _PER_CASE}
+            arrays = {name: tree.map_structure(large.__getitem__, fields[name]) for name in _PER_CASE if name in fields}
             pool = fields["pool"] and rebuild(fields["pool"])
             space = InputSpace(**fields["space"])
             threat = fields.get("threat") and Threat(**fields["threat"], space=space)

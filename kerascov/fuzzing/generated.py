@@ -1,6 +1,5 @@
 """CAGFuzz's search: mutants come from the generator, and count only if they pass the filter."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from kerascov import backend
 from kerascov.core.errors import InputError
 from kerascov.fuzzing.context import FuzzContext, Rows, SeedState
-from kerascov.fuzzing.mutation import MutationStrategy, Pick
+from kerascov.fuzzing.mutation import Mutants, MutationStrategy, Pick
 from kerascov.fuzzing.pictures import Pictures
 from kerascov.generative.features import feature_reader
 from kerascov.threats.space import array_bounds
@@ -63,7 +62,7 @@ class GeneratorStrategy(MutationStrategy):
             ]
             seed.done = not seed.state["queue"]
 
-    def mutate(self, picks: list[Pick]) -> tuple[np.ndarray, Callable[[int], Rows]]:
+    def mutate(self, picks: list[Pick]) -> Mutants:
         labels = self.context.y[[seed.index for seed, _, _ in picks]]
         translated = self.generate(self.there, np.stack([parent["x"] for _, parent, _ in picks]), labels)
         broods, lineages = [], []
@@ -76,7 +75,8 @@ class GeneratorStrategy(MutationStrategy):
             seed.state["time"] = seed.state.get("time", 0) + 1
             lineages += [{"time": seed.state["time"], "depth": parent["depth"] + 1, "fruitless": 0}] * count
         labels = np.repeat(labels, [count for _, _, count in picks])
-        return self.generate(self.back, np.concatenate(broods), labels), lineages.__getitem__
+        x = self.generate(self.back, np.concatenate(broods), labels)
+        return Mutants(x, lineages.__getitem__, lambda row: "a trip through the generator")
 
     def sift(
         self, picks: list[Pick], owner: np.ndarray, x: np.ndarray, wrong: np.ndarray, profiles: np.ndarray

@@ -24,6 +24,7 @@ class GradientStrategy(Strategy):
     look_passes: tuple[int, int] = 1, 0
     #: Whether a failure counts only if it is also promising.
     choosy = False
+    change = "gradient steps"
 
     def __init__(self, context: FuzzContext, key: Hashable, shared: Rows, seen: dict[str, tuple[int, ...]]) -> None:
         """`key` and `shared` are as for `FuzzContext.compile`. `seen` has the shapes of `look`'s other results."""

@@ -21,7 +21,7 @@ from kerascov.runtime.context import RunContext
 from kerascov.runtime.identity import fingerprint
 from kerascov.runtime.resume import another_call, check_same_call, saving_checkpoint
 
-_KIND, _VERSION = "fuzzing checkpoint", 1
+_KIND, _VERSION = "fuzzing checkpoint", 2
 CHECKPOINT_SECONDS = 60.0
 
 
@@ -135,6 +135,7 @@ class Loop:
         }
         stores = {"found": context.found, "pool": context.pool}
         large = {f"{kind}.{name}": a for kind, store in stores.items() for name, a in store.arrays().items()}
+        large = {name: array.astype(str) if array.dtype.hasobject else array for name, array in large.items()}
         with saving_checkpoint(path):
             serialization.save(path, _KIND, _VERSION, state, **large)
 

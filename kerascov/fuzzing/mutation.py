@@ -1,9 +1,10 @@
 """Fuzzing without gradients: pick a parent, mutate it, keep the mutants that add coverage."""
 
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +15,21 @@ from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, ind
 from kerascov.fuzzing.feedback import CoverageFeedback, one_criterion
 from kerascov.fuzzing.store import digest
 from kerascov.models import data
-from kerascov.threats.base import ThreatModel, check_threat
+from kerascov.threats.base import ThreatModel, check_threat, variation_names
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
 
 #: A seed, the entry of its queue to mutate, and how many mutants to make.
 Pick = tuple[SeedState, Rows, int]
+
+
+class Mutants(NamedTuple):
+    """All the broods of a round in one array. The two functions take a row of it."""
+
+    x: np.ndarray
+    lineage: Callable[[int], Rows]  # what else to queue with the row
+    change: Callable[[int], str]  # what made it from its parent, in words
+
 
 PRIORITIES = ("fresh", "uniform")
 _LONGEST_QUEUE, _REMEMBERED = 64, 256
@@ -29,6 +39,13 @@ _VALUES_PER_ROUND = 1 << 22
 def priority(times_fuzzed: np.ndarray) -> np.ndarray:
     """DeepHunter's weight for choosing a parent."""
     return np.maximum(1 - times_fuzzed / 5, 0.3)
+
+
+def chained(earlier: str, change: str) -> str:
+    """A lineage's changes in words. Repeats are counted, so that long lineages stay short."""
+    if repeated := re.fullmatch(rf"((?:.*, then )?{re.escape(change)})(?: \((\d+) times\))?", earlier):
+        return f"{repeated[1]} ({int(repeated[2] or 1) + 1} times)"
+    return f"{earlier}, then {change}" if earlier else change
 
 
 class MutationStrategy(Strategy):
@@ -50,11 +67,11 @@ class MutationStrategy(Strategy):
         self._confine = context.compile(lambda given, shared: context.confine(given["x"], given, shared), "confine")
 
     @abstractmethod
-    def mutate(self, picks: list[Pick]) -> tuple[np.ndarray, Callable[[int], Rows]]:
-        """All the broods in one array, and a function giving what else to queue with a row of it."""
+    def mutate(self, picks: list[Pick]) -> Mutants:
+        """One brood for each pick."""
 
     def root(self, seed: SeedState) -> Rows:
-        return {"x": self.context.x0[seed.index], "fuzzed": 0}
+        return {"x": self.context.x0[seed.index], "fuzzed": 0, "changes": ""}
 
     def pick(self, seed: SeedState) -> list[Pick]:
         return [(seed, self.parents(seed, 1)[0], min(self.brood, seed.left))]
@@ -85,28 +102,32 @@ class MutationStrategy(Strategy):
         context.spend(of_row)
         for _, parent, _ in picks:
             parent["fuzzed"] += 1
-        x, extra = self.mutate(picks)
+        x, lineage, change = self.mutate(picks)
         index = indices(of_row)
         given = context.rows(index, x)
         given["x"] = x = self._confine(given)
         new = np.flatnonzero([is_new(seed, digest(row)) for seed, row in zip(of_row, x, strict=True)])
         if new.size:
             given = data.take(given, new)
-            self.take_in(picks, owner[new], given, self._look(given), lambda row: extra(int(new[row])))
+            mutants = Mutants(given["x"], lambda row: lineage(int(new[row])), lambda row: change(int(new[row])))
+            self.take_in(picks, owner[new], given, self._look(given), mutants)
 
-    def take_in(
-        self, picks: list[Pick], owner: np.ndarray, given: Rows, seen: Rows, extra: Callable[[int], Rows]
-    ) -> np.ndarray:
+    def take_in(self, picks: list[Pick], owner: np.ndarray, given: Rows, seen: Rows, mutants: Mutants) -> np.ndarray:
         """Record and queue the candidates that deserve it, and say which are misclassified."""
         context, x, of_row = self.context, given["x"], [picks[i][0] for i in owner]
         index = indices(of_row)
         wrong = context.wrong(given, index, seen["logits"])
         failing, queued, notes = self.sift(picks, owner, x, wrong, self.feedback.profiles(seen))
+        changes = np.empty(len(x), object)
+        for row in np.flatnonzero(failing | queued).tolist():
+            # A parent from a checkpoint of format 1 has no record.
+            changes[row] = chained(picks[owner[row]][1].get("changes", "unrecorded"), mutants.change(row))
         for store, chosen in ((context.found, failing), (context.pool, queued)):
-            context.record(store, index[chosen], x[chosen], seen["logits"][chosen])
+            context.record(store, index[chosen], x[chosen], seen["logits"][chosen], changes[chosen].tolist())
         for row in np.flatnonzero(queued).tolist():
             queue = of_row[row].state["queue"]
-            queue.append({"x": x[row].copy(), "fuzzed": 0, **extra(row), **data.take(notes, row)})
+            entry = {"x": x[row].copy(), "fuzzed": 0, "changes": changes[row]}
+            queue.append(entry | mutants.lineage(row) | data.take(notes, row))
             if len(queue) > _LONGEST_QUEUE:
                 del queue[1]  # the oldest mutant
         return wrong
@@ -192,7 +213,7 @@ class _MutatorStrategy(MutationStrategy):
         super().__init__(context, fuzzer.criterion, fuzzer._reference, fuzzer.mutants, fuzzer.priority)
         self._mutator = fuzzer.mutator
 
-    def mutate(self, picks: list[Pick]) -> tuple[np.ndarray, Callable[[int], Rows]]:
+    def mutate(self, picks: list[Pick]) -> Mutants:
         broods = []
         for seed, parent, count in picks:
             copies = np.repeat(parent["x"][None], count, axis=0)
@@ -202,7 +223,9 @@ class _MutatorStrategy(MutationStrategy):
             if not np.isfinite(brood).all():
                 raise InputError(f"The mutator returned NaN or infinity for seed {seed.index}.")
             broods.append(brood)
-        return np.concatenate(broods), lambda row: {}
+        return Mutants(
+            np.concatenate(broods), lambda row: {}, lambda row: getattr(self._mutator, "__name__", "mutator")
+        )
 
 
 class RandomNoise(Fuzzer):
@@ -224,12 +247,13 @@ class _NoiseStrategy(Strategy):
 
     def _candidates(self, given: Rows, shared: Rows) -> Rows:
         context, x0 = self.context, given["x0"]
-        region = context.ball(given, shared)
+        region, drawn = context.ball(given, shared), {}
         if "key" in given:
             x = region.snap(region.clip(region.draw(x0, given["key"]), x0), x0)
+            drawn = {"variation": region.variation_drawn(x0, given["key"])}
         else:  # overshoot, clip, then shrink: otherwise the bounds would eat part of an L2 budget
             x = context.confine(region.clip(x0 + 2 * region.ascent(given["noise"]), x0), given, shared)
-        return {"x": x, "logits": context.bound.outputs(x, given["other_inputs"])}
+        return {"x": x, "logits": context.bound.outputs(x, given["other_inputs"]), **drawn}
 
     def open(self, active: list[SeedState]) -> None:
         """Noise has no memory."""
@@ -247,4 +271,6 @@ class _NoiseStrategy(Strategy):
             given["key"] = np.array([seed.rng.integers(2**31) for seed in of_row], np.int32)
         seen = self._try(given)
         wrong = context.wrong({**given, "x": seen["x"]}, index, seen["logits"])
-        context.record(context.found, index[wrong], seen["x"][wrong], seen["logits"][wrong])
+        names = variation_names(context.threat, seen.get("variation", np.full(len(index), -1))[wrong])
+        changes = [name or ("random variation" if "key" in given else "noise") for name in names]
+        context.record(context.found, index[wrong], seen["x"][wrong], seen["logits"][wrong], changes)

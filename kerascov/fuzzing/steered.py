@@ -13,6 +13,7 @@ from kerascov.backend import Tensor
 from kerascov.core import losses, rows
 from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, indices
 from kerascov.fuzzing.generated import GeneratorStrategy
+from kerascov.fuzzing.mutation import Mutants
 
 if TYPE_CHECKING:
     from kerascov.fuzzing.cagfuzz import CAGFuzz
@@ -63,7 +64,8 @@ class SteeredStrategy(GeneratorStrategy):
             return {"style": own["style"][row].copy(), "time": active[row].state["time"]}
 
         picks = [(seed, seed.state["parent"], 1) for seed in active]
-        wrong = self.take_in(picks, np.arange(len(active)), given | {"x": seen["x"]}, seen["reading"], lineage)
+        mutants = Mutants(seen["x"], lineage, lambda row: "a steered style of the generator")
+        wrong = self.take_in(picks, np.arange(len(active)), given | {"x": seen["x"]}, seen["reading"], mutants)
         for row, seed in enumerate(active):
             seed.state.update({name: seen[name][row].copy() for name in carried})
             seed.state["steps"] = 0 if wrong[row] else seed.state["steps"] - 1
@@ -75,7 +77,7 @@ class SteeredStrategy(GeneratorStrategy):
         rivals = ranked[ranked != context.y[seed.index]][:_RIVALS]
         noise = seed.rng.standard_normal(len(parent["style"]), "float32")
         state.update(
-            parent={"own": parent["own"]},
+            parent={"own": parent["own"], "changes": ""},  # a style acts on the seed, whatever it grew from
             style=parent["style"] + state["rate"] * noise / np.linalg.norm(noise),
             velocity=np.zeros_like(noise),
             last=parent["x"],

@@ -10,7 +10,7 @@ import numpy as np
 
 MEMORY_BYTES = 64 << 20
 _SPOOLED_BYTES = 4 << 20
-_COLUMNS = {"seed_index": "int64", "predicted": "int32", "l2": "float32", "linf": "float32"}
+_COLUMNS = {"seed_index": "int64", "predicted": "int32", "l2": "float32", "linf": "float32", "changes": "object"}
 
 
 def digest(array: np.ndarray) -> int:
@@ -31,7 +31,7 @@ def stacked(rows: Iterable[np.ndarray], shape: tuple[int, ...], dtype: Any) -> n
 
 
 class Store:
-    """Distinct cases, each with its seed, prediction and distances."""
+    """Distinct cases, each with its seed, prediction, distances and the changes that made it."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape, self._row_bytes = shape, 4 * math.prod(shape)
@@ -63,6 +63,7 @@ class Store:
         return {"x": x, **{name: column[order] for name, column in columns.items()}}
 
     def restore(self, arrays: dict[str, np.ndarray], salts: np.ndarray) -> None:
+        arrays = {"changes": np.full(len(arrays["x"]), ""), **arrays}  # format 1 has none
         self.add(arrays["x"], *(arrays[name] for name in _COLUMNS), salts=salts[arrays["seed_index"]])
 
     def close(self) -> None:

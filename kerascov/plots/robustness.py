@@ -1,9 +1,10 @@
-"""Accuracy against the budget, and against rounds of hardening."""
+"""Accuracy against the budget, against rounds of hardening, and by variation."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 
@@ -41,3 +42,18 @@ def rounds(accuracies: Mapping[str, Sequence[float]], fol: Sequence[Any]) -> Any
     right.boxplot(fol, positions=range(len(fol)), showfliers=False)
     right.set(xlabel="Round", ylabel="FOL after PGD")
     return figure
+
+
+def heat_map(rows: Sequence[str], columns: Sequence[Any], values: Any, title: str, across: str, ax: Any = None) -> Any:
+    size = max(5.5, 2.8 + 0.27 * len(columns)), 1.3 + 0.27 * len(rows)
+    ax = plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
+    image = ax.imshow(values, vmin=0, vmax=1, cmap="viridis", aspect="auto")
+    ax.set_xticks(range(len(columns)), list(map(str, columns)), rotation=0 if len(columns) <= 5 else 90)
+    ax.set_yticks(range(len(rows)), rows)
+    ax.set_xlabel(across)
+    ax.set_title(title, fontsize=10)
+    if len(columns) <= 8:
+        for (row, column), value in np.ndenumerate(values):
+            ax.text(column, row, f"{value:.0%}", ha="center", va="center", color="black" if value > 0.6 else "white")
+    ax.figure.colorbar(image, ax=ax, format=PercentFormatter(1))
+    return ax.figure

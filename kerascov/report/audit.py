@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from kerascov import fuzzing, metrics
 from kerascov.core.cost import Cost
-from kerascov.core.errors import InputError, NotFinite, warn, warnings_collected
+from kerascov.core.errors import InputError, NotFinite, real_number, warn, warnings_collected
 from kerascov.distributed import Cluster, check_ray
 from kerascov.evaluation.cascade import CascadeState, Stage
 from kerascov.evaluation.curve import RobustnessCurve, curve_of
@@ -21,14 +21,17 @@ from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.report import data_checks, sections
 from kerascov.report.clean_pass import CleanPass, clean_pass
+from kerascov.report.other_threats import OtherThreats
 from kerascov.report.result import Audit
 from kerascov.report.schedule import FORWARD, Schedule
 from kerascov.runtime.context import RunContext
 from kerascov.selection import fol
 from kerascov.threats import limits
-from kerascov.threats.base import QUICK, STANDARD, ContinuousThreat, ThreatModel, check_threat
+from kerascov.threats.base import QUICK, STANDARD, ContinuousThreat, ThreatModel
 from kerascov.threats.lp import Threat, for_inputs
+from kerascov.threats.naming import is_averaged, named_threats
 
+FIRST_SHARE = 0.7
 _CURVE = (0, 0.125, 0.25, 0.5, 1, 2)
 _CANDIDATES_PER_SEED = 20
 _STRONGER = 100  # the salt of the attacks after the quick ones
@@ -38,10 +41,11 @@ def audit(
     model: Any,
     x: Any,
     y: Any = None,
-    threat: ThreatModel | None = None,
+    threat: ThreatModel | Sequence[ThreatModel] | Mapping[str, ThreatModel] | None = None,
     *,
     reference: Any = None,
     time_limit: float | None = 120,
+    first_share: float = FIRST_SHARE,
     plan: dict[str, int] | None = None,
     class_names: Sequence[str] | None = None,
     input_names: Sequence[str] | None = None,
@@ -56,24 +60,32 @@ def audit(
     Each part takes a random sample that suits the model's speed, and the result says how large it was.
 
     Args:
+        threat: One, a list, or a dict by name. The first is audited in full, and is the one that `robust_accuracy`
+            is about. The others meet the quick attacks or a sweep, and the result's `threats` has their figures.
         reference: Training inputs, for surprise and the range criteria.
         time_limit: Seconds. An input whose attack it cuts short is undecided, never robust. With None, the
             standard cascade runs to its end.
+        first_share: The share of the time limit that the first of several threats may take. The others get the rest.
         plan: Fixes sizes instead: the inputs "measured", "attacked", on the "curve" and of the "reference", the
-            candidates to "fuzz", the attacks' "effort" from 0 to 4, and the masking "checks", 0 or 1. An earlier
-            audit's `plan`, with `time_limit=None`, repeats it.
+            candidates to "fuzz", the attacks' "effort" from 0 to 4, and the masking "checks", 0 or 1. Under the name
+            of a further threat, it gives that threat's inputs. An earlier audit's `plan`, with `time_limit=None`,
+            repeats it.
         class_names, input_names, name: What the page calls each class, each input and the model.
         ray: "local", or a Ray cluster's address, for the attacks. To use its speed, raise the sizes with `plan`.
     """
     if ray := check_ray(ray):
         Cluster(ray)  # a dead address fails now, and starting Ray takes none of the time limit
-    run, threat = RunContext(time_limit, seed, verbose), check_threat(threat)
-    schedule = Schedule(run, plan or {})
+    run, threats = RunContext(time_limit, seed, verbose), named_threats(threat)
+    threat = next(iter(threats.values()))
+    # A first threat that has a mean accuracy is swept too.
+    others = {name: one for at, (name, one) in enumerate(threats.items()) if at or is_averaged(one)}
+    schedule, share = Schedule(run, plan or {}, others), real_number("first_share", first_share, 0.1, 1)
     with warnings_collected() as doubts:
         sample, total = data.sample(model, x, y, schedule.most("measured"), run.seed)
         bound = BoundModel(model, sample.x, classes_for="An audit")
-        limits.check_mask(bound, threat, x)
-        limits.free_features(bound, threat, sample)
+        for one in threats.values():
+            limits.check_mask(bound, one, x)
+            limits.free_features(bound, one, sample)
         if sample.y is not None:
             sample = sample._replace(y=bound.objective.labels(sample.y, sample.first))
         names = sections.Names(class_names, bound.classes, input_names, total, sample.indices)
@@ -82,19 +94,23 @@ def audit(
         size = data.check_batch_size(batch_size, sample.x)
         stages = _Stages(Evaluator(bound, threat, run, size, ray), schedule, sample, size)
 
-        stages.attack_quickly()
-        clean, labels, suspicion = stages.measure(reference)
-        curve = stages.curve()
-        flatness = stages.flatness()
-        cases = stages.fuzz()
-        stages.attack_survivors()
-        verdict, predicted, broken, described = stages.conclude()
+        with run.within(share if others else 1):
+            stages.attack_quickly()
+            clean, labels, suspicion = stages.measure(reference)
+            curve = stages.curve()
+            flatness = stages.flatness()
+            cases = stages.fuzz()
+            stages.attack_survivors()
+            verdict, predicted, broken, described = stages.conclude()
+        rest = OtherThreats(bound, sample, names, run, schedule, size, ray)
+        further = rest.measure({} if suspicion else others)  # data that does not fit the model is mended first
 
     record = {
         "model": sections.model(bound, name),
-        "settings": sections.settings(threat, bound.shape, run.seed, size, time_limit, schedule.chosen),
+        "settings": sections.settings(threats, bound.shape, run.seed, size, time_limit, schedule.chosen),
         "accuracy": sections.accuracy(sample, labels, clean.predicted, total),
         "robustness": sections.robustness(verdict),
+        "threats": further,
         "classes": sections.classes(names, labels, clean.predicted, verdict),
         "curve": curve and sections.curve(curve),
         "gallery": sections.gallery(bound, names, verdict, predicted, broken),
@@ -105,9 +121,9 @@ def audit(
         "surprise": None if clean.surprise is None else sections.distribution(clean.surprise),
         "priority": sections.priority(names, labels, clean),
         "near_chance": suspicion,
-        "warnings": list(dict.fromkeys([*verdict.warnings, *doubts])),
-        "notes": clean.notes + stages.notes,
-        "stop_reason": run.stop_reason,
+        "warnings": list(dict.fromkeys([*verdict.warnings, *rest.warnings, *doubts])),
+        "notes": clean.notes + stages.notes + rest.notes,
+        "stop_reason": run.stop_reason or verdict.stop_reason,
         "cost": dataclasses.asdict(run.cost),
     }
     result = Audit(sections.plain(record))

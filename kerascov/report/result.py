@@ -14,7 +14,7 @@ from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
 from kerascov.report import page, wording
 
-_KIND, _VERSION = "audit", 1
+_KIND, _VERSION = "audit", 2
 _SUMMARY = ("verdict", "advice", "labels", "clean_accuracy", "robust_accuracy")
 SUFFIXES = (".html", ".json", ".csv")
 
@@ -50,8 +50,28 @@ class Audit:
         return self._record["robustness"]["undecided"]
 
     @property
+    def threats(self) -> Any:
+        """A data frame with a row for each threat that was measured, the first included.
+
+        `robust_accuracy` is the worst case for each input, between `low` and `high` at 95%. Only a sweep, as of
+        corruptions, has a `mean_accuracy`.
+        """
+        import pandas as pd
+
+        found, name = self._record["robustness"], next(iter(self._record["settings"]["threats"]))
+        first = {"name": name, **found, "robust_accuracy": found["value"]}
+        first |= {"clean_accuracy": found["correct"] / found["inputs"], "mean_accuracy": None}
+        others = {one["name"]: one for one in self._record["threats"]}
+        first["mean_accuracy"] = others.pop(name, first)["mean_accuracy"]
+        rows = [{**one, "low": one["interval"][0], "high": one["interval"][1]} for one in (first, *others.values())]
+        figures = ["clean_accuracy", "mean_accuracy", "robust_accuracy", "low", "high"]
+        frame = pd.DataFrame(rows, columns=["name", "inputs", *figures])
+        return frame.astype(dict.fromkeys(figures, float)).set_index("name")
+
+    @property
     def verdict(self) -> str:
-        return f"{wording.grade(self._record)[1]}. {wording.verdict(self._record)}"
+        sentences = wording.verdict(self._record), *wording.other_threats(self._record)
+        return f"{wording.grade(self._record)[1]}. {' '.join(sentences)}"
 
     @property
     def advice(self) -> list[str]:
@@ -116,7 +136,8 @@ class Audit:
             if stored["kind"] == _KIND and stored["version"] > _VERSION:
                 raise InputError(f"{path} has format version {stored['version']}. Upgrade kerascov to read it.")
             derived = ("kind", "version", *_SUMMARY, "before")
-            loaded = cls({name: part for name, part in stored.items() if name not in derived}, stored["before"])
+            record = {name: part for name, part in stored.items() if name not in derived}
+            loaded = cls(_migrated(record), stored["before"] and _migrated(stored["before"]))
             loaded.to_html()
         except InputError:
             raise
@@ -132,6 +153,13 @@ class Audit:
         # A frame keeps the page's style apart from the notebook's.
         style = "width:100%;height:44rem;border:1px solid #ccc"
         return f'<iframe title="Audit" sandbox style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
+
+
+def _migrated(record: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had one threat, without a name."""
+    threat = record["settings"]["threat"]
+    named = {threat.get("norm", "threat"): threat["text"]}
+    return {"threats": [], **record, "settings": {"threats": named, **record["settings"]}}
 
 
 def of_command(audit: Audit, command: str, doubts: list[str]) -> Audit:

@@ -1,6 +1,7 @@
 """How large each part of an audit may be, from the time that is left and the speed that its first attacks showed."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 
@@ -33,8 +34,11 @@ class Schedule:
         compiling: The seconds that compiling one gradient took.
     """
 
-    def __init__(self, run: RunContext, plan: dict[str, int]) -> None:
+    def __init__(self, run: RunContext, plan: dict[str, int], threats: Collection[str] = ()) -> None:
         known = {**dict.fromkeys(_SIZES, math.inf), "effort": STANDARD, "checks": 1}
+        if taken := sorted(set(threats) & set(known)):
+            raise InputError(f"{taken[0]!r} names a part of the audit's plan. Give that threat another name.")
+        known |= dict.fromkeys(threats, math.inf)
         for part, value in plan.items():
             if part not in known:
                 raise InputError(f"plan has no part {part!r}. Its parts are {', '.join(known)}.")
@@ -46,6 +50,9 @@ class Schedule:
     def most(self, part: str) -> int:
         """How many inputs to keep at hand."""
         return max(_SIZES[part][1], self._plan.get(part, 0), self._plan.get("attacked", 0))
+
+    def fixed(self, part: str) -> int | None:
+        return self._plan.get(part)
 
     def is_fixed(self, part: str) -> bool:
         """Whether its size does not depend on the model's speed."""

@@ -1,6 +1,7 @@
 """Results as the plain values that an audit stores. A change of their form needs a new format version."""
 
 import base64
+import contextlib
 import io
 import math
 import platform
@@ -11,12 +12,14 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import tree
+from keras import ops, tree
 from PIL import Image
 
 from kerascov.core.errors import InputError
 from kerascov.coverage import apfd, ctm
 from kerascov.evaluation.evaluate import Evaluation
+from kerascov.evaluation.intervals import clopper_pearson
+from kerascov.evaluation.sweep_result import Sweep, kind_of
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.plots.gallery import picture
@@ -24,10 +27,11 @@ from kerascov.report.clean_pass import CleanPass
 from kerascov.runtime.identity import fingerprint
 from kerascov.threats.base import ContinuousThreat, FiniteThreat
 from kerascov.threats.lp import mask_by_input, threat_config
-from kerascov.threats.space import space_config
+from kerascov.threats.space import InputSpace, space_config
 
 Section = dict[str, Any]
 _GALLERY, _LARGEST_SIDE, _CHANGED_FEATURES = 8, 160, 4
+_SHOWN_KINDS = 4
 _BINS = 20
 _RANKED = 1000
 
@@ -66,8 +70,14 @@ def _kind(threat: Any) -> str:
 
 
 def settings(
-    threat: Any, shape: tuple[int, ...], seed: int, batch_size: int, time_limit: float | None, plan: dict[str, int]
+    threats: dict[str, Any],
+    shape: tuple[int, ...],
+    seed: int,
+    batch_size: int,
+    time_limit: float | None,
+    plan: dict[str, int],
 ) -> Section:
+    threat = next(iter(threats.values()))
     # A mask per input is as large as the data.
     mask = {} if mask_by_input(threat, shape) is None else {"mask": f"per input, {fingerprint(threat.mask)}"}
     versions = {
@@ -82,6 +92,7 @@ def settings(
             "space": space_config(threat.space),
             "text": repr(threat),
         },
+        "threats": {name: repr(one) for name, one in threats.items()},
         "seed": seed,
         "batch_size": batch_size,
         "time_limit": time_limit,
@@ -117,6 +128,32 @@ def robustness(verdict: Evaluation) -> Section:
     }
 
 
+def attacked(verdict: Evaluation, shown: list[Section]) -> Section:
+    """A further threat, of which only the worst case is known."""
+    figures = {name: getattr(verdict, name) for name in ("inputs", "clean_accuracy", "robust_accuracy", "interval")}
+    return {**figures, "mean_accuracy": None, "worst": None, "grid": None, "gallery": shown}
+
+
+def swept(table: Sweep, x0: np.ndarray) -> Section:
+    """A further threat with every variation tried. x0 is shown under the worst variation of the worst kinds."""
+    figures = {name: getattr(table, name) for name in ("inputs", "clean_accuracy", "robust_accuracy", "mean_accuracy")}
+    order, threat = np.argsort(table.accuracy, kind="stable"), table.threat
+    firsts = np.unique([kind_of(table.variations[i]) for i in order], return_index=True)[1]
+    worst = [table.variations[i] for i in order[np.sort(firsts)[:_SHOWN_KINDS]]]
+    clean, positions = np.repeat(x0[None], len(worst), axis=0), [list(threat.variations).index(one) for one in worst]
+    changed = ops.convert_to_numpy(threat.apply(ops.convert_to_tensor(clean), np.array(positions, "int32")))
+    return {
+        **figures,
+        "interval": clopper_pearson(round(table.robust_accuracy * table.inputs), table.inputs),
+        "worst": {"variation": str(worst[0]), "accuracy": table.accuracy[order[0]]},
+        "grid": dict(zip(("rows", "columns", "accuracy"), table.grid(), strict=True)),
+        "gallery": [
+            {"variation": str(one), **shown}
+            for one, shown in zip(worst, _shown(threat.space, clean, changed), strict=True)
+        ],
+    }
+
+
 def classes(names: Names, labels: np.ndarray, predicted: np.ndarray, verdict: Evaluation) -> list[Section]:
     """Weakest first, among those attacked."""
     rows = [
@@ -138,33 +175,46 @@ def curve(found: Any) -> Section:
 
 
 def gallery(
-    bound: BoundModel, names: Names, verdict: Evaluation, predicted: np.ndarray, broken: np.ndarray
+    bound: BoundModel,
+    names: Names,
+    verdict: Evaluation,
+    predicted: np.ndarray,
+    broken: np.ndarray,
+    most: int = _GALLERY,
 ) -> list[Section]:
     firsts = broken[np.unique(verdict.y[broken], return_index=True)[1]]  # one of each class before a second of any
-    rows = np.concatenate([firsts, np.setdiff1d(broken, firsts)])[:_GALLERY]
+    rows = np.concatenate([firsts, np.setdiff1d(broken, firsts)])[:most]
     if not len(rows):
         return []
     clean, found = (bound.split(data.take(x, rows))[0] for x in (verdict.x0, verdict.x))
-    space, entries = verdict.threat.space, []
-    try:
-        images = [space.to_images(x) for x in (clean, found)]
-    except InputError:
-        images = []
-    for at, row in enumerate(rows):
-        entry = {
+    return [
+        {
             "name": names.inputs[row],
             "label": names.classes[verdict.y[row]],
             "predicted": names.classes[predicted[row]],
+            "variation": verdict.variation[row],
+            **shown,
         }
-        if images and images[0].shape[3] in (1, 3):
-            before, after = images[0][at], images[1][at]
-            change = 0.5 + (after - before) / (2 * np.abs(after - before).max() + 1e-12)
-            entries.append({**entry, "images": [_png(image) for image in (before, change, after)]})
-        else:
-            before, after = (space.to_pixels(x[at : at + 1]).ravel() for x in (clean, found))
-            largest = np.argsort(-np.abs(after - before), kind="stable")[:_CHANGED_FEATURES]
-            entries.append({**entry, "changes": [(i, before[i], after[i]) for i in largest if before[i] != after[i]]})
-    return entries
+        for row, shown in zip(rows, _shown(verdict.threat.space, clean, found), strict=True)
+    ]
+
+
+def _shown(space: InputSpace, clean: np.ndarray, found: np.ndarray) -> list[Section]:
+    """Each change as three pictures, or as the features that moved most."""
+
+    def pictures(before: np.ndarray, after: np.ndarray) -> Section:
+        change = 0.5 + (after - before) / (2 * np.abs(after - before).max() + 1e-12)
+        return {"images": [_png(image) for image in (before, change, after)]}
+
+    def features(before: np.ndarray, after: np.ndarray) -> Section:
+        largest = np.argsort(-np.abs(after - before), kind="stable")[:_CHANGED_FEATURES]
+        return {"changes": [(i, before[i], after[i]) for i in largest if before[i] != after[i]]}
+
+    with contextlib.suppress(InputError):
+        images = [space.to_images(x) for x in (clean, found)]
+        if images[0].shape[3] in (1, 3):
+            return list(map(pictures, *images))
+    return list(map(features, *(space.to_pixels(x).reshape(len(x), -1) for x in (clean, found))))
 
 
 def _png(image: np.ndarray) -> str:

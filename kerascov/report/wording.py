@@ -1,5 +1,6 @@
 """An audit's verdict and advice, in plain words."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,18 @@ def threat(record: Record) -> str:
     return f"{'L∞' if stated['norm'] == 'linf' else 'L2'} {budget(record)}{per_feature}"
 
 
+def threats_as_code(record: Record) -> str:
+    settings = record["settings"]
+    texts = settings["threats"]
+    code = "{" + ", ".join(f"{name!r}: {text}" for name, text in texts.items()) + "}"
+    code = re.sub(
+        r"\b(Corruptions|Spatial|Occlusion)\(",
+        r"kc.threats.\1(",
+        code if len(texts) > 1 else settings["threat"]["text"],
+    )
+    return re.sub(r"\b(Threat|InputSpace)\(", r"kc.\1(", code)
+
+
 def grade(record: Record) -> tuple[str, str]:
     """(tone, headline)."""
     found = record["robustness"]
@@ -39,6 +52,8 @@ def grade(record: Record) -> tuple[str, str]:
         return "unsure", "No verdict: too many inputs are undecided"
     if kept < 0.8:
         return "mixed", f"Partly robust: small changes undo {1 - kept:.0%} of its right answers"
+    if failed := _failed_threats(record):
+        return "mixed", f"It held up within {threat(record)}, but not against {' or '.join(failed)}"
     if record["warnings"]:
         return "unsure", "It held up, but read the warnings"
     return "good", "It held up against these attacks, at this budget"
@@ -61,6 +76,29 @@ def verdict(record: Record) -> str:
     )
 
 
+def other_threats(record: Record) -> list[str]:
+    """A sentence for each."""
+    holds, sentences = "are right" if record["accuracy"]["labelled"] else "keep their prediction", []
+    for one in record["threats"]:
+        inputs = f"of {one['inputs']:,} inputs {holds}"
+        if one["robust_accuracy"] is None:
+            sentences.append(f"Under {one['name']}, the attacks decided no input.")
+        elif one["worst"] is None:
+            sentences.append(f"In the worst case under {one['name']}, {one['robust_accuracy']:.1%} {inputs}.")
+        else:
+            sentences.append(
+                f"Under {one['name']}, {one['mean_accuracy']:.1%} {inputs} on average, and "
+                f"{one['worst']['accuracy']:.1%} under the worst one, {one['worst']['variation']}."
+            )
+    return sentences
+
+
+def _failed_threats(record: Record) -> list[str]:
+    """The further threats whose worst case undoes over a fifth of the right answers."""
+    others = (one for one in record["threats"] if one["name"] != next(iter(record["settings"]["threats"])))
+    return [one["name"] for one in others if (one["robust_accuracy"] or 0) < 0.8 * one["clean_accuracy"]]
+
+
 def advice(record: Record) -> list[str]:
     found, plan, steps = record["robustness"], record["settings"]["plan"], []
     if record["near_chance"]:
@@ -71,6 +109,11 @@ def advice(record: Record) -> list[str]:
         steps.append(
             "If such changes can reach your model, retrain it with kerascov harden or kc.harden, and audit the result "
             "with this audit to compare."
+        )
+    if failed := _failed_threats(record):
+        steps.append(
+            f"Retrain it against those of these threats that it can meet in use: {', '.join(failed)}. Give one to "
+            "kerascov harden as --threat, or to kc.harden."
         )
     value, kind = found["value"] or 0, record["settings"]["threat"].get("kind", "continuous")
     if value > 0.1 and kind != "finite" and plan["effort"] < _STRONG_EFFORT:
@@ -101,6 +144,10 @@ def differences(before: Record, after: Record) -> list[str]:
     notes = []
     if threats[0] != threats[1]:
         notes.append("The two audits have different threats, so their robust accuracies cannot be compared.")
+    earlier = {one["name"]: one["identity"] for one in before["threats"]}
+    for one in after["threats"]:
+        if earlier.get(one["name"], one["identity"]) != one["identity"]:
+            notes.append(f"The threat {one['name']!r} differs between the two audits, so its figures do too.")
     if any(before["accuracy"][key] != after["accuracy"][key] for key in ("of", "data")):
         notes.append("The two audits are of different data, or of different samples of it.")
     efforts = [record["settings"]["plan"]["effort"] for record in (before, after)]

@@ -64,6 +64,17 @@ class RunContext:
             self.stop_reason = "time_limit"
         return self.stop_reason is not None
 
+    @contextlib.contextmanager
+    def within(self, share: float) -> Iterator[None]:
+        """Hold a first part of the work to a share of the time limit."""
+        limit, self.limit = self.limit, share * self.limit
+        try:
+            yield
+        finally:
+            self.limit = limit
+            if share < 1 and self.stop_reason == "time_limit":
+                self.stop_reason = None
+
     def say(self, text: str) -> None:
         if self.verbose:
             from rich.console import Console

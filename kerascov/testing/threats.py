@@ -16,8 +16,10 @@ from kerascov.threats.space import check_bounds
 def check_threat(threat: ThreatModel, x: Any) -> None:
     """Check on a few clean inputs that a threat compiles, treats each input by itself, and agrees with itself."""
     threat, x0 = base.check_threat(threat), np.asarray(x, np.float32)
+    threat.check_shape(x0.shape[1:])
     check_bounds(threat.space, x0)
     region, free = threat.region(x0.shape[1:]), mask_by_input(threat, x0.shape[1:])
+    traces: dict[Any, backend.Compiled] = {}
 
     def run(what: str, function: Any, *arrays: np.ndarray, shape: tuple[int, ...] = x0.shape) -> np.ndarray:
         """`function(region, x0, *arrays)`, compiled as the loops compile it."""
@@ -25,7 +27,8 @@ def check_threat(threat: ThreatModel, x: Any) -> None:
         def traced(rows: list[Any], _: Any) -> Any:
             return function(region.only(None if free is None else rows[0]), *rows[1:])
 
-        compiled, given = backend.compile(traced), [np.zeros(len(x0), bool) if free is None else free, x0, *arrays]
+        compiled = traces.setdefault(function, backend.compile(traced))
+        given = [np.zeros(len(x0), bool) if free is None else free, x0, *arrays]
         whole = compiled(given)
         expect(threat, whole.shape == shape, f"gives shape {whole.shape} from `{what}`, where {shape} is needed.")
         expect(threat, np.isfinite(whole), f"gives NaN or infinity from `{what}`.")
@@ -33,15 +36,22 @@ def check_threat(threat: ThreatModel, x: Any) -> None:
         expect(threat, alike(alone, whole[-1:]), f"lets other inputs, or random numbers of its own, affect `{what}`.")
         return whole
 
+    def contains(own: Any, x0: Any, x: Any) -> Any:
+        return own.extent(x, x0) <= 1.001
+
     def allows(x: np.ndarray) -> np.ndarray:
-        return run("contains", lambda own, x0, x: own.extent(x, x0) <= 1.001, x, shape=x0.shape[:1])
+        return run("contains", contains, x, shape=x0.shape[:1])
 
     def draw(own: Any, x0: Any, keys: Any) -> Any:
         return own.snap(own.clip(own.draw(x0, keys), x0), x0)
 
     if isinstance(threat, FiniteThreat):
+
+        def apply(_: Any, x0: Any, variation: Any) -> Any:
+            return threat.apply(x0, variation)
+
         for number in range(len(threat.variations)):
-            run("apply", lambda _, x0, variation: threat.apply(x0, variation), np.full(len(x0), number, "int32"))
+            run("apply", apply, np.full(len(x0), number, "int32"))
     expect(threat, allows(x0), "does not contain the clean inputs.")
     draws = [run("draw", draw, random.keys(seed, np.arange(len(x0)), "check")) for seed in range(3)]
     expect(threat, [allows(drawn) for drawn in draws], "draws variations that it does not contain.")

@@ -1,5 +1,7 @@
-"""What may be done to an input. `kc.Threat` is the Lp ball; derive from one of these for a threat of your own."""
+"""What may be done to an input. `kc.Threat` is the Lp ball; derive from one of the bases for a threat of your own."""
 
 from kerascov.threats.base import ContinuousThreat, FiniteThreat, ThreatModel
+from kerascov.threats.corruptions import Corruptions
+from kerascov.threats.spatial import Occlusion, Spatial
 
-__all__ = ["ContinuousThreat", "FiniteThreat", "ThreatModel"]
+__all__ = ["ContinuousThreat", "Corruptions", "FiniteThreat", "Occlusion", "Spatial", "ThreatModel"]

@@ -35,11 +35,17 @@ class ThreatModel(abc.ABC):
 
     Attributes:
         space: The bounds and the scaling of the inputs; by default values from 0 to 1.
+        training_draws: For a threat without gradients, the random variations of which training takes the worst.
+        clean_share: For such a threat, the share of each batch that training leaves clean.
+        calls_python: Whether a variation is made outside the graph, which TensorFlow's XLA cannot compile.
     """
 
     space: InputSpace = InputSpace()
     mask: np.ndarray | None = None
     levels: int | None = None
+    training_draws: int = 5
+    clean_share: float = 0.0
+    calls_python: bool = False
 
     @abc.abstractmethod
     def draw(self, x0: Any, random: "Draws") -> Any:
@@ -48,6 +54,9 @@ class ThreatModel(abc.ABC):
     @abc.abstractmethod
     def contains(self, x: Any, x0: Any) -> Any:
         """For each input, whether x is an allowed variation of x0."""
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:  # noqa: B027 (optional)
+        """Raise an `InputError` if the threat makes no sense for inputs of this shape."""
 
     def describe(self) -> str:
         """What results and reports call the threat."""
@@ -108,17 +117,27 @@ class FiniteThreat(ThreatModel):
     """A list of variations, all of which are tried, so that robust accuracy is exact. Give `variations` and `apply`.
 
     Attributes:
-        variations: A name or a setting for each.
+        variations: A name or a setting for each. Results show its `str`.
+        averaged: Whether mean accuracy over the variations is a figure to report beside the worst case.
     """
 
     variations: Sequence[Any]
+    averaged: bool = False
 
     @abc.abstractmethod
     def apply(self, x0: Any, variation: Any) -> Any:
         """Each input under its own variation, which is an int32 position in `variations`."""
 
+    def search_order(self, shape: tuple[int, ...]) -> Sequence[int]:
+        """The positions of the variations that apply to inputs of this shape, those that do most harm first."""
+        return range(len(self.variations))
+
+    def including_unseen(self) -> "FiniteThreat":
+        """A wider threat, which shows whether training under this one carries over to kinds that it did not see."""
+        return self
+
     def draw(self, x0: Any, random: "Draws") -> Any:
-        return self.apply(x0, random.integers(len(self.variations)))
+        return self.apply(x0, drawn_variation(self, x0, random))
 
     def contains(self, x: Any, x0: Any) -> Any:
         from keras import ops
@@ -137,6 +156,18 @@ class FiniteThreat(ThreatModel):
 
     def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
         return [AttackSpec("Exhaustive", {})] if effort in (QUICK, STANDARD) else []
+
+
+def drawn_variation(threat: FiniteThreat, x0: Any, random: "Draws") -> Any:
+    from keras import ops
+
+    usable = np.sort(threat.search_order(tuple(x0.shape[1:]))).astype("int32")
+    return ops.take(usable, random.integers(len(usable)))
+
+
+def variation_names(threat: Any, positions: np.ndarray) -> np.ndarray:
+    """What results call the variations at these positions. -1, for none or an unknown one, gives None."""
+    return np.array([None if i < 0 else str(threat.variations[i]) for i in positions.tolist()], object)
 
 
 def _brief(value: Any) -> str:

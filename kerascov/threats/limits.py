@@ -126,6 +126,7 @@ def _wrong_length(rows: int, inputs: str) -> InputError:
 
 def check_inputs(threat: ThreatModel, x: np.ndarray, first: First = 0) -> None:
     """Refuse clean inputs that the threat does not describe."""
+    threat.check_shape(x.shape[1:])
     check_bounds(threat.space, x, first)
     if threat.levels is not None:
         region = threat.region(x.shape[1:])

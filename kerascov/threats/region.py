@@ -12,7 +12,7 @@ from keras import ops
 from kerascov.backend import Tensor
 from kerascov.backend.snapshot import settings_of
 from kerascov.core import random, rows
-from kerascov.threats.base import ContinuousThreat, ThreatModel
+from kerascov.threats.base import ContinuousThreat, FiniteThreat, ThreatModel, drawn_variation
 from kerascov.threats.space import InputSpace, array_bounds, check_bounds, spread
 
 
@@ -29,6 +29,7 @@ class Region:
 
     @classmethod
     def of(cls, threat: ThreatModel, shape: tuple[int, ...]) -> "Region":
+        threat.check_shape(shape)
         arrays = box(threat.space, shape)
         width = arrays["high"] - arrays["low"]
         return cls(threat, {**arrays, "radius": np.where(np.isfinite(width), width, arrays["pixel"])})
@@ -36,7 +37,9 @@ class Region:
     @property
     def key(self) -> Hashable:
         """All but `arrays`, for `backend.compile`."""
-        return settings_of(self.threat, ("draw", "contains", "project", "direction", "apply", "variations"))
+        return settings_of(
+            self.threat, ("draw", "contains", "project", "direction", "apply", "variations", "search_order")
+        )
 
     @property
     def radius(self) -> Tensor:
@@ -77,6 +80,12 @@ class Region:
     def draw(self, x0: Tensor, key: Tensor) -> Tensor:
         """A random variation of each input, not yet clipped."""
         return self.threat.draw(x0, random.Draws(key))
+
+    def variation_drawn(self, x0: Tensor, key: Tensor) -> Tensor:
+        """The position in a finite threat's list of what `draw` gives for this key, or -1 if that is not known."""
+        if type(self.threat).draw is FiniteThreat.draw:
+            return drawn_variation(self.threat, x0, random.Draws(key))
+        return ops.full_like(key, -1)
 
     def draw_far(self, x0: Tensor, key: Tensor) -> Tensor:
         """`draw` from the edge, if that is known."""
@@ -130,6 +139,7 @@ def box(space: InputSpace, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
 def sample(threat: ThreatModel, x: np.ndarray, seed: int) -> np.ndarray:
     from kerascov.threats.lp import mask_by_input
 
+    threat.check_shape(x.shape[1:])
     check_bounds(threat.space, x)
     region, x0 = threat.region(x.shape[1:]).only(mask_by_input(threat, x.shape[1:])), ops.convert_to_tensor(x)
     drawn = region.draw(x0, random.keys(seed, np.arange(len(x)), "sample"))

@@ -46,6 +46,7 @@ class AdversarialTraining(Trainer, keras.Model):
         steps: Of the attack in each batch, from a random start. If "pgd" is given none, and `fit` gets arrays
             and three epochs or more, it takes one or two steps from each input's last perturbation instead.
             Under a threat that has no gradients, it is the number of random draws, of which the worst is taken.
+            Its default is then the threat's `training_draws`.
         step_size: In the units of the threat's `eps`.
         beta: The weight of the divergence in TRADES.
         warmup: The share of the run over which the budget rises from 0.
@@ -79,7 +80,8 @@ class AdversarialTraining(Trainer, keras.Model):
         self.threat = check_threat(threat, ThreatModel if method == "pgd" else ContinuousThreat, f"method={method!r}")
         if method == "fast" and steps not in (None, 1):
             raise InputError("The fast method takes one step. For more, use method='pgd'.")
-        self.steps = whole_number("steps", {"pgd": 5, "trades": 5, "fast": 1}[method] if steps is None else steps)
+        usual = 1 if method == "fast" else 5 if isinstance(threat, ContinuousThreat) else threat.training_draws
+        self.steps = whole_number("steps", usual if steps is None else steps)
         eps = max(threat.budget, 1e-30)
         self._size = min(2 / self.steps, 1.25) if step_size is None else real_number("step_size", step_size, 0) / eps
         self._may_remember = (
@@ -99,6 +101,13 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def compile(self, optimizer: Any = None, loss: Any = None, **options: Any) -> None:
         half = any(layer.dtype_policy.name == "mixed_float16" for layer in backend.layers_of(self.model))
+        if self.threat.calls_python and backend.NAME == "tensorflow":
+            if options.get("jit_compile") is True:
+                raise InputError(
+                    f"XLA cannot compile {self.threat!r}, which calls Python for JPEG or for a function of yours. "
+                    "Leave out jit_compile, or leave those corruptions out of the threat."
+                )
+            options["jit_compile"] = False
         with backend.native.scope_of(self.model):
             optimizer = keras.optimizers.Adam(self._schedule) if optimizer is None else keras.optimizers.get(optimizer)
             if half and options.get("auto_scale_loss", True) and not hasattr(optimizer, "inner_optimizer"):
@@ -294,7 +303,7 @@ class AdversarialTraining(Trainer, keras.Model):
             return self._perturbations.ascend(inner, rows)
         if self.method == "trades":
             return inner.ascend(inner.close_start(), self.steps, self._size, against_clean=True)
-        return inner.worst(self.steps, self._size)
+        return inner.partly_clean(inner.worst(self.steps, self._size))
 
     def _truth(self, y: Any) -> Tensor:
         """Labels as (inputs, classes) probabilities."""

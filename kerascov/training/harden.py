@@ -20,7 +20,7 @@ from kerascov.models.bound import BoundModel
 from kerascov.models.checks import keras_model
 from kerascov.models.clone import copy_of
 from kerascov.models.identity import architecture, wrapper_settings
-from kerascov.runtime.context import RunContext
+from kerascov.runtime.context import RunContext, completed
 from kerascov.runtime.identity import as_json, checksum, described
 from kerascov.threats.base import ThreatModel, check_threat
 from kerascov.threats.limits import free_features, mask_rows
@@ -29,7 +29,7 @@ from kerascov.training.cases import CaseGenerator, under
 from kerascov.training.checkpoint import Checkpointer
 from kerascov.training.history import Hardened, Round
 from kerascov.training.retraining import Retrainer, RoundDataset
-from kerascov.training.round_metrics import RoundEvaluator, overlap
+from kerascov.training.round_metrics import RoundEvaluator, overlap, seen_and_unseen
 from kerascov.training.rounds import RoundLog, RoundsAsEpochs
 
 _PASSES_OVER_THE_DATA = 3
@@ -120,6 +120,8 @@ def harden(
     if not saved.resume(lambda: verify(working)):
         log.add(verify(working), trainer.model.get_weights())
         saved.save()
+    if before := completed(seen_and_unseen(model, validation, of_validation, run)):
+        log.closing = before.cost
 
     @contextlib.contextmanager
     def one_round(number: int) -> Iterator[None]:
@@ -142,6 +144,7 @@ def harden(
     stop_reason = run.stop_reason or log.stop_reason() or "callback"
 
     trainer.model.set_weights(log.best_weights)
+    after = seen_and_unseen(working, validation, of_validation, run) if log.best_round else before
     doubts = [*log.warnings, *_static_only(log.history), *[_DIVERGED] * (stop_reason == "diverged")]
     for message in doubts:
         warn(message)
@@ -157,6 +160,8 @@ def harden(
         overlap=shared,
         warnings=warnings + doubts,
         cost=run.cost + Cost(2 * validation.size),
+        before=before,
+        after=after,
     )
 
 

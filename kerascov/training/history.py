@@ -7,6 +7,7 @@ import numpy as np
 
 from kerascov.core.cost import Cost
 from kerascov.core.results import Result
+from kerascov.evaluation.sweep_result import Sweep
 from kerascov.threats.base import ThreatModel
 
 
@@ -49,6 +50,8 @@ class Hardened(Result):
             "callback" or "interrupted".
         defence: The side effects on clean validation inputs, as from `kc.metrics.defence`.
         overlap: How many validation inputs are in the training data too.
+        before, after: Under corruptions, a `kc.sweep` of the given model and of `model`, on at most 500 validation
+            inputs. Each gives the kinds that training saw apart from the other built-in ones. Otherwise None.
     """
 
     model: Any
@@ -62,6 +65,8 @@ class Hardened(Result):
     overlap: int
     warnings: list[str]
     cost: Cost
+    before: Sweep | None = field(default=None, repr=False)
+    after: Sweep | None = field(default=None, repr=False)
 
     def to_frame(self) -> Any:
         """One row per round."""

@@ -39,15 +39,27 @@ class InnerAttack:
         each = self.x0, self.other_inputs, self.y, self.clean_logits, self.keys
         return InnerAttack(self.bound, region, *tree.map_structure(lambda tensor: tensor[part], each))
 
+    def partly_clean(self, x: Tensor) -> Tensor:
+        """x, with a random share of the clean inputs put back, as the threat asks."""
+        share = self.region.threat.clean_share
+        return rows.where(random.uniform(random.fold(self.keys, -1)) < share, self.x0, x) if share else x
+
     def worst(self, steps: int, size: float) -> Tensor:
         """So many steps from a random start, or the worst of as many draws if the threat has no gradients."""
         if isinstance(self.region.threat, ContinuousThreat):
             return self.ascend(self.region.project(self.region.draw(self.x0, self.keys), self.x0), steps, size)
 
+        def variation(number: Tensor) -> Tensor:
+            return self.region.clip(self.region.draw(self.x0, random.fold(self.keys, number)), self.x0)
+
+        if steps == 1:  # there is nothing to choose, so the model is not asked
+            return ops.stop_gradient(variation(0))
+
         def drawn(state: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
             taken, worst, highest = state
-            x = self.region.clip(self.region.draw(self.x0, random.fold(self.keys, taken)), self.x0)
-            loss = self.bound.objective.loss(self.bound.outputs(x, self.other_inputs), self.y)
+            x = variation(taken)
+            with backend.fast_kernels():
+                loss = self.bound.objective.loss(self.bound.outputs(x, self.other_inputs), self.y)
             return taken + 1, *rows.where(loss > highest, (x, loss), (worst, highest))
 
         start = ops.zeros((), "int32"), self.x0, ops.full_like(self.keys, -math.inf, "float32")

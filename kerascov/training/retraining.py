@@ -88,7 +88,9 @@ class Retrainer(AdversarialTraining):
     def update_cost(self) -> Cost:
         batches = self.batches
         rows, steps = batches.size + batches.case_rows, batches.size * self.attack_steps * batches.attacked
-        return Cost(2 * rows + steps, rows + (steps if isinstance(self.threat, ContinuousThreat) else 0))
+        if isinstance(self.threat, ContinuousThreat):
+            return Cost(2 * rows + steps, rows + steps)
+        return Cost(2 * rows + steps * (self.steps > 1), rows)
 
     def training_state(self) -> tuple[list[Any], list[Any]]:
         """(the model's variables and the remembered perturbations, the optimizer's variables)."""

@@ -13,16 +13,19 @@ from kerascov.core.errors import NotFinite
 from kerascov.evaluation.evaluate import evaluate
 from kerascov.evaluation.fol import fol_after_attack
 from kerascov.evaluation.presets import Attacks
+from kerascov.evaluation.sweep import sweep
+from kerascov.evaluation.sweep_result import Sweep
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.runtime.context import RunContext, completed
 from kerascov.threats import limits
-from kerascov.threats.base import ThreatModel
+from kerascov.threats.base import FiniteThreat, ThreatModel
 from kerascov.training.cases import failing_cases, robot_attacks
 from kerascov.training.monitors import collapsed
 
 _REFERENCE_INPUTS = 1000
 _STATIC_SEEDS = 1000
+_SWEPT = 500
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +53,15 @@ def overlap(train: Any, validation: Any) -> int:
         ]
 
     return int(np.isin(hashes(validation), hashes(train)).sum())
+
+
+def seen_and_unseen(model: Any, validation: data.Batch, threat: ThreatModel, run: RunContext) -> Sweep | None:
+    """A repair that is scored only on the kinds that it trained on flatters itself."""
+    if not (isinstance(threat, FiniteThreat) and threat.averaged) or run.stop_reason == "interrupted":
+        return None
+    rows = np.sort(np.random.default_rng(run.seed).permutation(validation.size)[:_SWEPT])
+    x, y = data.take((validation.x, validation.y), rows)
+    return run.absorb(sweep(model, x, y, threat.including_unseen(), seen=threat))
 
 
 class RoundEvaluator:

@@ -30,6 +30,7 @@ class RoundLog:
     best_weights: list[np.ndarray] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     cut: str | None = None
+    closing: Cost = field(default_factory=Cost)  # of the work after the last round
     _judging: Cost = field(default_factory=Cost)
 
     def add(self, figures: RoundFigures, weights: list[np.ndarray], generated: int = 0, selected: int = 0) -> Round:
@@ -57,7 +58,7 @@ class RoundLog:
 
     def out_of_budget(self) -> str | None:
         """Leaves room to judge the round."""
-        needed = self.run.cost + self._judging + self.update_cost
+        needed = self.run.cost + self._judging + self.update_cost + self.closing
         if needed.seconds >= self.run.limit:
             return "time_limit"
         return "max_passes" if needed.passes >= self.max_passes else None

@@ -1,39 +1,46 @@
+import functools
+import re
+
+import keras
 import numpy as np
 import pytest
 from scipy import ndimage
 
 import kerascov as kc
 from kerascov import fuzzing
-from kerascov.fuzzing import deephunter, generated, mutation, transforms
+from kerascov.fuzzing import deephunter, generated, mutation
+from kerascov.fuzzing import deephunter_draws as draws
 from kerascov.generative import DeepFeatureFilter
+from kerascov.transforms import blurs, geometry
 
 IMAGES = np.random.default_rng(0).random((4, 9, 12, 3), "float32")
 
 
 @pytest.mark.numerical
 def test_warps_match_scipy():
-    maps = transforms.affine_maps(np.arange(4), np.array([[0.0, 0.99]] * 4))
+    maps = draws.affine_maps(np.arange(4), np.array([[0.0, 0.99]] * 4))
     cos, sin = np.sqrt(3) / 2, 0.5
     linear = [np.eye(2), np.eye(2) / 0.7, [[1, 0], [-0.3, 1]], [[cos, -sin], [sin, cos]]]
     np.testing.assert_allclose(maps[..., :2], linear, atol=1e-6)
     np.testing.assert_array_equal(maps[..., 2], [[-3, 3], [0, 0], [0, 0], [0, 0]])
     centre = np.array([4, 5.5])
-    for image, matrix, warped in zip(IMAGES, maps, np.asarray(transforms.warp(IMAGES, maps)), strict=True):
+    for image, matrix, warped in zip(IMAGES, maps, np.asarray(geometry.warp(IMAGES, maps)), strict=True):
         offset = centre + matrix[:, 2] - matrix[:, :2] @ centre
         expected = ndimage.affine_transform(image[..., 1], matrix[:, :2], offset, order=1, mode="grid-constant")
         np.testing.assert_allclose(warped[..., 1], expected, atol=1e-5)
 
 
 @pytest.mark.numerical
-@pytest.mark.parametrize(("kind", "size"), transforms.BLURS)
+@pytest.mark.parametrize(("kind", "size"), draws.BLURS)
 def test_blurs_match_scipy(kind, size):
     taps = np.ones(size) if kind == "box" else np.poly([-1] * (size - 1))
     kernel = np.outer(taps, taps)[None, :, :, None] / taps.sum() ** 2
     if kind == "median":
-        expected = ndimage.median_filter(IMAGES, kernel.shape, mode="nearest")
+        made, expected = blurs.median(IMAGES, size), ndimage.median_filter(IMAGES, kernel.shape, mode="nearest")
     else:
+        made = blurs.convolve(IMAGES, draws.KERNELS, np.full(4, draws.BLURS.index((kind, size))))
         expected = ndimage.correlate(IMAGES, kernel, mode="nearest")
-    np.testing.assert_allclose(transforms.blur(IMAGES, kind, size), expected, atol=1e-6)
+    np.testing.assert_allclose(made, expected, atol=1e-6)
 
 
 def test_worked_examples():
@@ -49,7 +56,7 @@ def test_chained_pixel_transforms_stay_valid_against_the_root(rival, seeds, powe
     # Nearly every mutant is new to this criterion, so lineages grow long.
     criterion, x = kc.coverage.KMNC(1000), seeds[0]
     fuzzer = fuzzing.DeepHunter(
-        transforms=transforms.PIXEL, criterion=criterion, reference=x, mutants=5, power_schedule=power_schedule
+        transforms=draws.PIXEL, criterion=criterion, reference=x, mutants=5, power_schedule=power_schedule
     )
     cases = fuzzer(rival, x[:6], budget=600, verbose=False)
     assert cases.tried == 600 and len(cases.pool) > 300
@@ -57,6 +64,49 @@ def test_chained_pixel_transforms_stay_valid_against_the_root(rival, seeds, powe
         delta = np.abs(part.x - part.x0).reshape(len(part), 784)
         assert (((delta > 1e-5).sum(axis=1) <= 15) | (delta.max(axis=1) < 0.2)).all()
     assert cases.pool.linf.max() > 0.2 and cases.pool.l2.max() > 1
+
+
+def replayed(image, changes):
+    """What the recorded words say, by SciPy."""
+    for change in changes.split(", then "):
+        name, *numbers = re.split(r"[ ,×°()]+", change)
+        for _ in range(int(numbers[-3]) if "times" in numbers else 1):
+            image = {
+                "translation": lambda x, _, right, __, down: ndimage.shift(x, (int(down), int(right)), order=0),
+                "rotation": lambda x, angle, *_: ndimage.rotate(
+                    x, float(angle), reshape=False, order=1, mode="grid-constant"
+                ),
+                "contrast": lambda x, gain, *_: x * float(gain),
+                "brightness": lambda x, added, *_: x + float(added),
+                "darkness": lambda x, severity: x * (0.95 - 0.15 * int(severity)),
+            }[name](image, *numbers).clip(0, 1)
+    return image
+
+
+def test_the_recorded_changes_make_each_case_again(rival, seeds):
+    x, names = seeds[0][:12], ["translation", "rotation", "contrast", "brightness", "darkness"]
+    fuzzer = fuzzing.DeepHunter(transforms=names, criterion=kc.coverage.KMNC(1000), reference=x, mutants=5)
+    cases = fuzzer(rival, x, budget=300, verbose=False)
+    assert all(name in " ".join(cases.pool.changes) for name in [*names, ", then "]) and len(cases)
+    for part in (cases, cases.pool):
+        for seed, case, changes in zip(part.x0[..., 0], part.x[..., 0], part.changes, strict=True):
+            np.testing.assert_allclose(replayed(seed, changes), case, atol=0.02, err_msg=changes)
+    assert cases.to_frame()["changes"].tolist() == cases.changes.tolist()
+
+
+def test_repeated_changes_are_counted():
+    lineage = functools.reduce(mutation.chained, ["blur", "noise", "noise", "noise", "gaussian_noise", "noise"], "")
+    assert lineage == "blur, then noise (3 times), then gaussian_noise, then noise"
+
+
+def test_the_validity_rule_is_no_all_clear():
+    is_bright = keras.Sequential([keras.Input((8, 8, 1)), keras.layers.Flatten(), keras.layers.Dense(2)])
+    is_bright.set_weights([np.tile([0, 1 / 64], (64, 1)), np.array([0.4, 0])])
+    x = np.random.default_rng(0).uniform(0.7, 0.9, (10, 8, 8, 1)).astype("float32")
+    with pytest.warns(kc.KerascovWarning, match="broke 0 of 10 seeds, which is no all-clear.*kc.sweep"):
+        fuzzing.DeepHunter(transforms=["brightness"])(is_bright, x, verbose=False)
+    cases = fuzzing.DeepHunter(transforms=["darkness"])(is_bright, x, verbose=False)
+    assert cases.seeds["failing"] == 10 and {"darkness 4", "darkness 5"} <= set(cases.changes)
 
 
 def test_a_lineage_moves_once(rival):

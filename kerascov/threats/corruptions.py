@@ -1,0 +1,146 @@
+"""Noise, blur, weather, light and compression."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kerascov.core.errors import InputError, one_of, whole_number
+from kerascov.threats.images import ImageThreat
+from kerascov.threats.space import InputSpace
+from kerascov.transforms.severities import SEVERITIES
+
+Function = Callable[[np.ndarray, int], Any]
+
+
+class Corruption(NamedTuple):
+    kind: str
+    severity: int
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.severity}"
+
+
+class Corruptions(ImageThreat):
+    """One corruption of a list, at one severity. Noise follows the image and `seed`, so it is the same in every run.
+
+    >>> kc.sweep(model, x, y, kc.threats.Corruptions(["gaussian_blur", "darkness", "jpeg"]))
+
+    Args:
+        names: Any of `Corruptions.NAMES`, by default all, and functions of your own, or a dict of such functions by
+            name. A function takes NumPy images shaped (n, height, width, channels), in RGB from 0 to 1, and a
+            severity. It returns images of the same kind.
+        severities: From 1, the mildest, to 5.
+        space: How the model's arrays relate to pixels. By default they are pixels from 0 to 1.
+    """
+
+    NAMES = tuple(SEVERITIES)
+    averaged = True
+    training_draws, clean_share = 1, 0.3
+
+    def __init__(
+        self,
+        names: str | Function | Iterable[str | Function] | Mapping[str, Function] | None = None,
+        severities: int | Iterable[int] = (1, 2, 3, 4, 5),
+        space: InputSpace | None = None,
+        *,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(space)
+        self._all, self._kinds = names is None, _named(self.NAMES if names is None else names)
+        self.names, self.seed = tuple(self._kinds), whole_number("seed", seed, 0)
+        listed = list(severities) if isinstance(severities, Iterable) else [severities]
+        if not listed or any(isinstance(one, bool) or one not in (1, 2, 3, 4, 5) for one in listed):
+            raise InputError(f"severities must be whole numbers from 1 to 5; got {severities!r}.")
+        self.severities = tuple(sorted(set(map(int, listed))))
+        self.variations = [Corruption(name, severity) for name in self.names for severity in self.severities]
+        self.calls_python = any(callable(kind) or kind == "jpeg" for kind in self._kinds.values())
+
+    def including_unseen(self) -> "Corruptions":
+        """These kinds, and all built-in ones beside them."""
+        kinds = dict(zip(self.NAMES, self.NAMES, strict=True)) | self._kinds
+        wider = Corruptions(kinds, self.severities, self.space, seed=self.seed)
+        wider._all = True
+        return wider
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        super().check_shape(shape)
+        channels = self.channels(shape)
+        if channels not in (1, 3):
+            raise InputError(f"Corruptions needs grey or RGB images, but these have {channels} channels.")
+        if channels == 1 and "saturate" in self._kinds.values() and not self._all:
+            raise InputError("'saturate' changes colours, and these images are grey. Leave it out of names.")
+        sides = shape[1:] if len(shape) == 3 and self.space.data_format == "channels_first" else shape[:2]
+        for name, kind in self._kinds.items():
+            if callable(kind):
+                _try_out(name, kind, (*sides, channels), self.severities)
+
+    def search_order(self, shape: tuple[int, ...]) -> list[int]:
+        grey = self.channels(shape) == 1
+        usable = (i for i, one in enumerate(self.variations) if not (grey and self._kinds[one.kind] == "saturate"))
+        return sorted(usable, key=lambda i: -self.variations[i].severity)
+
+    def change(self, images: Any, variation: Any, x0: Any) -> Any:
+        from keras import ops
+
+        from kerascov import backend
+        from kerascov.core import random
+        from kerascov.transforms.corruptions import corrupt
+
+        def corrupted(name: str, images: Any, severity: Any, key: Any) -> Any:
+            kind = self._kinds[name]
+            if callable(kind):
+                return backend.on_host(functools.partial(_by_severity, kind), images, severity)
+            if kind == "saturate" and images.shape[3] == 1:
+                return images
+            # By name and not by position, so that a corruption is the same in every list that has it.
+            salt = int(random.keys(self.seed, np.arange(1), kind)[0])
+            return corrupt(kind, images, severity, random.fold(random.fold(key, salt), severity))
+
+        severity = ops.take(np.array(self.severities, "int32"), variation % len(self.severities))
+        functions = [functools.partial(corrupted, name) for name in self.names]
+        return backend.by_case(variation // len(self.severities), functions, images, severity, random.key_of(x0))
+
+    def describe(self) -> str:
+        names = {} if self._all and self.names == self.NAMES else {"names": list(self.names)}
+        severities = {} if len(self.severities) == 5 else {"severities": self.severities}
+        return self.stated(**names, **severities, **({"seed": self.seed} if self.seed else {}))
+
+
+def _named(names: Any) -> dict[str, Any]:
+    if isinstance(names, Mapping):
+        pairs = list(names.items())
+    else:
+        listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+        pairs = [(one if isinstance(one, str) else getattr(one, "__name__", "own"), one) for one in listed]
+    kinds = {str(name): one if callable(one) else one_of("Each corruption", one, SEVERITIES) for name, one in pairs}
+    if not kinds:
+        raise InputError("names is empty. Name at least one corruption, or leave it out for all.")
+    if len(kinds) < len(pairs):
+        raise InputError("Two corruptions have the same name. List each once, or name your functions in a dict.")
+    return kinds
+
+
+def _by_severity(function: Function, images: np.ndarray, severity: np.ndarray) -> np.ndarray:
+    changed = np.empty_like(images)
+    for own in np.unique(severity).tolist():
+        changed[severity == own] = function(images[severity == own], own)
+    return changed
+
+
+@functools.lru_cache(maxsize=64)
+def _try_out(name: str, function: Function, shape: tuple[int, ...], severities: tuple[int, ...]) -> None:
+    """An error inside a compiled step would come back without its traceback."""
+    ramp = np.linspace(0, 1, 2 * math.prod(shape), dtype="float32").reshape(2, *shape)
+    for severity in severities:
+        try:
+            made = np.asarray(function(ramp.copy(), severity))
+        except TypeError as error:
+            raise InputError(f"The corruption {name!r} is called as function(images, severity): {error}") from error
+        if made.shape != ramp.shape or made.dtype.kind != "f" or not np.abs(made).max() < 32:
+            raise InputError(
+                f"The corruption {name!r} must return finite floats from 0 to 1 in the shape that it is given, "
+                f"{ramp.shape}. It returned {made.dtype} of shape {made.shape}."
+            )
