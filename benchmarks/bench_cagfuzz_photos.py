@@ -26,7 +26,9 @@ def generator(x: np.ndarray, y: np.ndarray, space: kc.InputSpace) -> kc.generati
     """It is convolutional throughout, so it can learn from small crops and then take whole images."""
     rng = np.random.default_rng(0)
     rows, corners = rng.integers(len(x), size=CROPS), rng.integers(SIDE - CROP, size=(CROPS, 2))
-    crops = np.array([x[row, top : top + CROP, left : left + CROP] for row, (top, left) in zip(rows, corners, strict=True)])
+    crops = np.array(
+        [x[row, top : top + CROP, left : left + CROP] for row, (top, left) in zip(rows, corners, strict=True)]
+    )
     small, whole = (kc.generative.AEG((side, side, 3), domains="class_pairs", space=space) for side in (CROP, SIDE))
     small.compile()
     small.fit(crops, y[rows], batch_size=16, verbose=0)

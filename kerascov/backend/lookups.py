@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -21,10 +21,11 @@ class Tokens(NamedTuple):
     total: Tensor
     unknown: Tensor
     is_text: bool
+    replaced: bool  # the lookup has no place for unknown tokens, and was given a known one instead
 
 
 @contextlib.contextmanager
-def tokens_counted(model: Any) -> Iterator[dict[int, Tokens]]:
+def tokens_counted(model: Any, positions: Collection[int] | None = None) -> Iterator[dict[int, Tokens]]:
     """Yield a dictionary that fills, by each lookup's position in the model. Lookups inside loops are left out.
 
     A lookup with no place for unknown tokens would fail the whole batch, so it is given a known one instead.
@@ -38,22 +39,29 @@ def tokens_counted(model: Any) -> Iterator[dict[int, Tokens]]:
             if current_scope() != scope:
                 return call(inputs)
             inputs, new = _counted(lookups[position], inputs, id(lookups[position]) in of_text)
-            old = counted.get(position, Tokens(0, 0, False))
-            counted[position] = Tokens(old.total + new.total, old.unknown + new.unknown, new.is_text)
+            old = counted.get(position, Tokens(0, 0, False, False))
+            counted[position] = new._replace(total=old.total + new.total, unknown=old.unknown + new.unknown)
             return call(inputs)
 
         return counted_call
 
     with contextlib.ExitStack() as stack:
         for position, lookup in enumerate(lookups if NAME == "tensorflow" else []):
-            stack.enter_context(wrapped(lookup, "call", functools.partial(counting, position)))
+            if positions is None or position in positions:
+                stack.enter_context(wrapped(lookup, "call", functools.partial(counting, position)))
         yield counted
 
 
 def required_token(symbolic_input: Any) -> Any:
     """A value for an input whose lookup refuses unknown ones; None for other inputs."""
-    strict = (r for r in readers_of(symbolic_input) if isinstance(r, IndexLookup) and not r.num_oov_indices)
-    return next((_known_token(lookup) for lookup in strict if not lookup.invert), None)
+    for reader in readers_of(symbolic_input):
+        if isinstance(reader, IndexLookup) and not reader.num_oov_indices and not reader.invert:
+            return _known_token(reader)
+        nested = getattr(reader, "inputs", None) or [] if isinstance(reader, keras.Model) else []
+        for inner in nested:
+            if (len(nested) == 1 or inner.name == symbolic_input.name) and (token := required_token(inner)) is not None:
+                return token
+    return None
 
 
 def _known_token(lookup: Any) -> Any:
@@ -83,4 +91,4 @@ def _counted(lookup: Any, inputs: Any, is_text: bool) -> tuple[Any, Tokens]:
         unknown &= values != lookup._mask_key
     if not lookup.num_oov_indices:
         inputs = reshaped(tf.where(unknown, tf.constant(_known_token(lookup), values.dtype), values))
-    return inputs, Tokens(by_row(size), by_row(size * tf.cast(unknown, "float32")), is_text)
+    return inputs, Tokens(by_row(size), by_row(size * tf.cast(unknown, "float32")), is_text, not lookup.num_oov_indices)

@@ -12,7 +12,7 @@ from kerascov.backend.lookups import tokens_counted
 from kerascov.core.errors import InputError, warn
 from kerascov.layers.adapting import in_batches
 from kerascov.layers.guard import ROUNDING, calibrate
-from kerascov.layers.guarded import ByClass, Guarded
+from kerascov.layers.guarded import ByClass, Guarded, is_by_class
 from kerascov.layers.guards import InputGuard
 from kerascov.layers.vocabulary import VocabularyGuard
 from kerascov.models import data
@@ -46,12 +46,13 @@ def fit_guards(
             layer._fit(fitted[name].astype(np.float32, copy=False))
     calibrate(list(guards.values()), [unseen[name] for name in guards], rate)
 
-    scores = {name: in_batches(layer._scores, unseen[name]).max(axis=1) for name, layer in guards.items()}
-    unknown = scores.pop("vocabulary", np.zeros(len(unseen_classes))) > 1
-    score, count = np.max(list(scores.values()), axis=0), guards["activations"].classes
+    scores = np.hstack([in_batches(layer._scores, unseen[name]) for name, layer in guards.items()])
+    by_class_checks = np.concatenate([is_by_class(layer) for layer in guards.values()])
+    invalid = (scores[:, ~by_class_checks] > 1).any(axis=1)
+    score, count = scores[:, by_class_checks].max(axis=1), guards["activations"].classes
     members = [unseen_classes == number for number in range(count)]
-    limits = [_limit(score[rows & ~unknown], rows.sum(), rate) if per_class else 1.0 for rows in members]
-    rejected = unknown | (score > np.array(limits)[unseen_classes])
+    limits = [_limit(score[rows & ~invalid], rows.sum(), rate) if per_class else 1.0 for rows in members]
+    rejected = invalid | (score > np.array(limits)[unseen_classes])
     guarded._reader.by_class = by_class = ByClass(
         [int(rows.sum()) for rows in members],
         [int(rejected[rows].sum()) for rows in members],
@@ -61,7 +62,7 @@ def fit_guards(
 
 
 def _limit(scores: np.ndarray, rows: int, rate: float) -> float:
-    """The score that `rate` of a class's new rows would exceed. Its other rows were rejected for their tokens."""
+    """The score that `rate` of a class's new rows would exceed. Its other rows were rejected as invalid."""
     allowed = math.floor(rate * (rows + 1)) - (rows - len(scores))
     if allowed < 1:  # too few rows to tighten a limit by
         return max(1.0, float(scores.max(initial=0)) * ROUNDING)
@@ -93,7 +94,7 @@ def _seen_by_guards(guarded: Guarded, x: Any, batch_size: int | None) -> dict[st
     vocabulary: Any = guarded._guards.get("vocabulary")
 
     def read(rows: Any, _: Any) -> Any:
-        with tokens_counted(guarded.model) as tokens:
+        with tokens_counted(guarded.model, () if vocabulary is None else vocabulary.lookups) as tokens:
             (_, logits), reading = reader.probe.watch(lambda: reader.bound.forward(rows), [reader.view])
         seen = {"activations": reading["values0"], "confidence": ops.cast(logits, "float32")}
         return seen | ({} if vocabulary is None else {"vocabulary": vocabulary.statistics(tokens)})

@@ -35,6 +35,11 @@ class ByClass(NamedTuple):
     limits: list[float] | None
 
 
+def is_by_class(guard: Guard) -> np.ndarray:
+    """For each of a guard's checks, whether a class may have a limit of its own. What is valid input does not vary."""
+    return ~np.isin(guard._reasons, ("not_finite", "input_range", "unknown_tokens", "empty_text"))
+
+
 def describe(sample: Any) -> Any:
     """A batch's structure, with "dtype side side..." for each array, as JSON can hold it."""
 
@@ -177,14 +182,19 @@ class Guarded(keras.Model):
                 columns.append(ops.where(fine, 0.0, HIGHEST_SCORE))
                 reasons.append("input_range")
         vocabulary: Any = self._guards.get("vocabulary")
-        with contextlib.nullcontext() if vocabulary is None else tokens_counted(self.model) as tokens:
+        with (
+            contextlib.nullcontext() if vocabulary is None else tokens_counted(self.model, vocabulary.lookups) as tokens
+        ):
             outputs, neurons, logits = self._reader(tree.pack_sequence_as(self._reader.forms, arrays))
         seen = {"activations": neurons, "confidence": logits} | {f"input{i}": a for i, a in enumerate(arrays)}
         limit = self._reader.limit_of_class(logits)
         for name, guard in self._guards.items():
             scores = guard._scores(vocabulary.statistics(tokens) if guard is vocabulary else seen[name])
-            columns.append(scores if limit is None or guard is vocabulary else scores / limit)
+            columns.append(scores if limit is None else scores / ops.where(is_by_class(guard), limit, 1.0))
             reasons += guard._reasons
+        for column in () if vocabulary is None else vocabulary.replaced(tokens):
+            columns.append(column)
+            reasons.append("unknown_tokens")
         return {"prediction": tree.map_structure(_finite, outputs), **verdict(ops.concatenate(columns, 1), reasons)}
 
     def compute_output_spec(self, x: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from keras import ops
 
 from kerascov.backend import Tensor
 from kerascov.backend.lookups import Tokens
-from kerascov.layers.guard import Guard
+from kerascov.layers.guard import HIGHEST_SCORE, Guard
 
 # Counted as known text, so that of two messages with no known word, the longer is the stranger.
 _ASSUMED_BYTES = 0.5
@@ -36,8 +36,13 @@ class VocabularyGuard(Guard):
     def statistics(self, tokens: Mapping[int, Tokens]) -> Tensor:
         """What this guard is called with: the unknown share of each lookup, and whether each text is empty."""
         counts = [tokens[position] for position in self.lookups]
-        shares = [c.unknown / ops.maximum(c.total + _ASSUMED_BYTES * c.is_text, 1) for c in counts]
+        shares = [c.unknown * (not c.replaced) / ops.maximum(c.total + _ASSUMED_BYTES * c.is_text, 1) for c in counts]
         return ops.stack(shares + [ops.cast(tokens[position].total == 0, "float32") for position in self.texts], 1)
+
+    def replaced(self, tokens: Mapping[int, Tokens]) -> list[Tensor]:
+        """Columns of scores. No limit may pass a row whose prediction is that of another token."""
+        counts = [tokens[position] for position in self.lookups]
+        return [ops.where(c.unknown[:, None] > 0, HIGHEST_SCORE, 0.0) for c in counts if c.replaced]
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "lookups": list(self.lookups), "texts": list(self.texts)}

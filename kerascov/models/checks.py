@@ -133,6 +133,12 @@ def conform(model: Any, x: Any, first: int = 0, hint: str = "") -> Any:
     return tree.pack_sequence_as(x, conformed)
 
 
+def without_extra_columns(model: Any, x: Any) -> Any:
+    """As `predict` does, leave out the entries of a dictionary that the model has no input for."""
+    structure = declared_structure(model) if isinstance(x, dict) and declared_inputs(model) else None
+    return {name: x[name] for name in structure} if isinstance(structure, dict) and set(structure) < set(x) else x
+
+
 def _matching_inputs(model: Any, x: Any) -> list[Any]:
     declared, given = declared_inputs(model), len(tree.flatten(x))
     if not declared:

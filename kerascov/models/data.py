@@ -11,7 +11,7 @@ from keras import tree
 
 from kerascov import backend
 from kerascov.core.errors import First, InputError, whole_number
-from kerascov.models.checks import conform, declared_inputs, keras_model
+from kerascov.models.checks import without_extra_columns, conform, declared_inputs, keras_model
 
 _MOST_STEPS_OF_UNKNOWN_LENGTH = 10_000
 _SMALLEST_BATCH, _GPU_BATCHES = 8, 4
@@ -216,6 +216,7 @@ def _regrouped(model: Any, x: Any, y: Any, size_for: Any) -> Iterator[Batch]:
         return batch
 
     for inputs, labels in pieces(model, x, y):
+        inputs = without_extra_columns(model, inputs)
         rows, size, start = count(inputs), size_for(inputs), 0
         if rows and not first and not waiting and hint:
             conform(model, inputs, 0, hint)

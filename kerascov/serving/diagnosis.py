@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 
+from kerascov.backend import layers_of
 from kerascov.core.errors import InputError, real_number, whole_number
 from kerascov.core.results import Result
 from kerascov.layers.guarded import Guarded, classifier_of, vocabularies
@@ -131,11 +133,14 @@ def diagnose(
 
 
 def _are_ids(ours: np.ndarray, theirs: np.ndarray, model: Any, view: "_View") -> bool:
-    """Ids have no units, so no scaling can be their mistake. Without a model, they are told by their values."""
+    """Ids have no units, so no scaling can be their mistake. Without an Embedding, they are told by their values."""
     if any((x != np.round(x)).any() for x in (ours, theirs)):
         return False
     if model is not None:
-        return any(vocabularies(keras_model(model.model if isinstance(model, Guarded) else model), 1))
+        plain = keras_model(model.model if isinstance(model, Guarded) else model)
+        embeds = any(isinstance(layer, keras.layers.Embedding) for layer in layers_of(plain))
+        if any(vocabularies(plain, 1)) or (embeds and not view.is_image):
+            return True
     return not view.is_image and fixes.look_like_ids(view.of(ours), view.of(theirs))
 
 

@@ -94,7 +94,9 @@ def candidates(reference: np.ndarray, requests: np.ndarray, paired: bool) -> Ite
 def look_like_ids(ours: np.ndarray, theirs: np.ndarray) -> bool:
     """For tables of whole numbers: many columns drawn from one skewed pool of values, which are not pixels."""
     tops, (values, counts) = ours.max(axis=0), np.unique(ours[ours > 0], return_counts=True)
-    if min(ours.min(), theirs.min()) < 0 or len(tops) < 5 or len(values) < 50 or tops.max() == 255:
+    if min(ours.min(), theirs.min()) < 0 or len(tops) < 5 or len(values) < 50:
+        return False
+    if tops.max() == 255 and counts[-1] > np.median(counts):  # white is common, and a vocabulary's last word is not
         return False
     multiples = np.gcd.reduce(theirs.astype(np.int64), axis=None) > 1  # which a change of units would give
     alike, skewed = np.median(tops[tops > 0]) > tops.max() / 4, counts.max() > 10 * np.median(counts)

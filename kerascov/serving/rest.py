@@ -140,8 +140,10 @@ def _array(values: Any, form: Form) -> np.ndarray:
     # As objects first: one long string would make NumPy give every value as much room.
     array = np.array(values, object)
     if form.dtype == "string":
-        texts = [base64.b64decode(value["b64"]) if isinstance(value, dict) else value.encode() for value in array.flat]
+        texts = [
+            base64.b64decode(value["b64"]) if isinstance(value, dict) else value.encode() for value in array.ravel()
+        ]
         return np.array(texts, object).reshape(array.shape)
-    if not set(map(type, array.flat)) <= {bool, int, float}:
+    if not set(map(type, array.ravel())) <= {bool, int, float}:
         raise TypeError("not numbers")
     return array.astype(np.float64)

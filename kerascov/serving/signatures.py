@@ -1,5 +1,6 @@
 """The functions in an export. They are traced on TensorFlow, in inference mode."""
 
+import keyword
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -30,9 +31,12 @@ def traced(model: Any, inputs: Inputs, decoder: DecodeImage | None, batching: bo
     archive.track(model)
 
     def add(name: str, function: Callable[[Any], Any], spec: Any) -> Any:
-        endpoint = archive.add_endpoint(name, function, input_signature=[spec])
-        with portable(model):
-            endpoint.get_concrete_function()
+        def portably(x: Any) -> Any:  # saving traces each endpoint again
+            with portable(model):
+                return function(x)
+
+        endpoint = archive.add_endpoint(name, portably, input_signature=[spec])
+        endpoint.get_concrete_function()
         return endpoint
 
     def decoded(invalid: str) -> Callable[[Any], Any]:
@@ -62,11 +66,14 @@ def traced(model: Any, inputs: Inputs, decoder: DecodeImage | None, batching: bo
 
 def _aliases(names: list[str]) -> dict[str, str]:
     """For the names that TensorFlow cannot give a tensor, or that would collide as the names of arguments."""
-    plain = [re.sub(r"\W", "_", name) for name in names]
+    plain = [re.sub(r"\W", "_", name).lower() for name in names]
     return {
         name: f"renamed_input_{position}"
         for position, name in enumerate(names)
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name) or plain.count(plain[position]) > 1
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name)
+        or plain.count(plain[position]) > 1
+        or keyword.iskeyword(plain[position])
+        or keyword.iskeyword(name)
     }
 
 

@@ -38,6 +38,22 @@ def test_figures_reach_history_and_the_other_callbacks_and_change_no_weight(tmp_
     np.testing.assert_array_equal(model.get_weights()[0], plain.get_weights()[0])
 
 
+def test_several_threats_log_under_their_own_keys():
+    x = gallery.uniform(4, 4, 1)
+    y = (x.mean(axis=(1, 2, 3)) > 0.5).astype(int)
+    model = gallery.sequential((4, 4, 1), keras.layers.Flatten(), keras.layers.Dense(2, "softmax"))
+    model.compile("adam", "sparse_categorical_crossentropy")
+    watcher = kc.callbacks.Robustness((x, y), [THREAT, kc.threats.Corruptions("darkness", (3, 5))])
+    logs = model.fit(x, y, callbacks=[watcher], verbose=0).history
+    right = np.array([np.argmax(model(gain * x), axis=1) == y for gain in (1, 0.5, 0.2)])
+    assert set(logs) - {"loss"} == {
+        *("linf_robust_accuracy", "linf_fol", "corruptions_robust_accuracy", "corruptions_mean_accuracy")
+    }
+    assert logs["corruptions_mean_accuracy"] == [pytest.approx(right[1:].mean())]
+    assert logs["corruptions_robust_accuracy"] == [right.all(axis=0).mean()]
+    assert logs["linf_robust_accuracy"] == [watcher.result.robust_accuracy]
+
+
 def test_skipped_epochs_log_nan_and_a_wrong_order_warns():
     callbacks = [
         keras.callbacks.EarlyStopping("val_robust_accuracy", mode="max", start_from_epoch=99),

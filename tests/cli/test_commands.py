@@ -13,7 +13,7 @@ from kerascov.cli.inputs import Preprocessor
 from kerascov.cli.options import DataOptions
 from tests import gallery
 
-BRIEF = "--plan=attacked=20,curve=0,fuzz=0,effort=0"
+BRIEF = "--threat=linf", "--plan=attacked=20,curve=0,fuzz=0,effort=0"
 
 
 @pytest.fixture(scope="module")
@@ -66,11 +66,24 @@ def test_a_model_that_rescales_gets_raw_pixels(files, tmp_path):
     assert (preprocessor.read(files / "data.npz").x.max(), preprocessor.threat(None, "linf").eps) == (255, 8)
 
 
+def test_an_image_model_meets_the_natural_threats_unasked(run, trained, fashion):
+    flags = "--corruptions=darkness", "--severities=5", "--rotation=0", "--plan=attacked=20,curve=0,fuzz=0,effort=0"
+    code, out, _ = run("audit", "model.keras", "data.npz", *flags, "--time-limit=0", "--json")
+    (x, y), record = (array[:100] for array in fashion[1]), json.loads(out)
+    dark = np.mean(np.argmax(trained(0.2 * x), axis=1) == y)
+    assert code == 0 and [one["name"] for one in record["threats"]] == ["corruptions", "spatial", "occlusion"]
+    assert record["threats"][0]["mean_accuracy"] == dark and "spatial=100" in record["settings"]["command"]
+    code, out, _ = run("sweep", "model.keras", "images", *flags[:2], "--out=t.csv", "--out=t.png", "--examples=e.png")
+    assert code == 0 and f"{dark:.1%}  darkness 5" in out and min(Image.open("t.png").size + Image.open("e.png").size)
+    with open("t.csv", encoding="utf-8-sig") as file:
+        assert float(next(csv.DictReader(file))["accuracy"]) == dark
+
+
 def test_the_gate_and_the_comparison(run, trained, fashion):
-    code, out, _ = run("audit", "model.keras", "images", BRIEF, "--min-robust-accuracy=0.1", "--json", "--out=a.json")
+    code, out, _ = run("audit", "model.keras", "images", *BRIEF, "--min-robust-accuracy=0.1", "--json", "--out=a.json")
     x, y = (array[:100] for array in fashion[1])
     assert (code, json.loads(out)["clean_accuracy"]) == (0, np.mean(np.argmax(trained(x), axis=1) == y))
-    code, _, err = run("audit", "model.keras", "images", BRIEF, "--min-robust-accuracy=0.99", "--compare=a.json")
+    code, _, err = run("audit", "model.keras", "images", *BRIEF, "--min-robust-accuracy=0.99", "--compare=a.json")
     assert (code, "Gate failed" in err) == (1, True)
     assert "Before: model.keras" in open("report.html").read()  # noqa: SIM115
 
@@ -123,6 +136,12 @@ def test_check_serving_fails_on_another_model(run, tmp_path):
         ("audit model.keras data.npz --classes a,b", "2 names"),
         ("audit model.keras data.npz --out report.pdf", "must be .html"),
         ("audit model.keras data.npz --plan effort=9", "at most 4"),
+        ("audit model.keras data.npz --threat blur", "corruptions"),
+        ("audit model.keras data.npz --threat linf --rotation 5", "--rotation is for --threat spatial"),
+        ("audit model.keras data.npz --corruptions blur", "gaussian_blur"),
+        ("sweep model.keras data.npz --severities 0,1", "from 1 to 5"),
+        ("sweep model.keras data.npz --shift 1 --occlusion 0.5", "--occlusion is for"),
+        ("harden model.keras data.npz --threat spatial --eps 0.1", "--eps is the budget"),
         ("audit model.keras pixels.csv --out pixels.csv", "also an input"),
         ("fuzz model.keras data.npz --out data.npz", "also an input"),
         ("fuzz model.keras images --out images/new", "part of the data"),

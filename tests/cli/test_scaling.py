@@ -21,7 +21,7 @@ SHAPE = (8, 8, 3)
 RNG = np.random.default_rng(0)
 PIXELS = (RNG.integers(200, size=(60, 1, 1, 1)) + RNG.integers(56, size=(60, *SHAPE))).astype("uint8")
 BRIGHT = (PIXELS.mean(axis=(1, 2, 3)) > 128).astype(int)
-BRIEF = ("--time-limit=0", "--plan=attacked=60,curve=0,fuzz=0,effort=0,checks=0", "--json")
+BRIEF = ("--threat=linf", "--time-limit=0", "--plan=attacked=60,curve=0,fuzz=0,effort=0,checks=0", "--json")
 RAW, UNIT, UNSURE = (True, True), (False, True), False
 
 

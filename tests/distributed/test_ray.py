@@ -50,6 +50,17 @@ def check_same_cases(first, second):
     np.testing.assert_allclose(first.x, second.x, atol=1e-5)
 
 
+def test_a_sweep_is_the_same_on_ray(model):
+    threat = kc.threats.Corruptions({"noise": "gaussian_noise", "faded": lambda x, severity: x / severity}, (2, 5))
+    here, there = (kc.sweep(model, X, None, threat, ray=address) for address in (None, "local"))
+    assert here.accuracy.tolist() == there.accuracy.tolist() and here.accuracy.min() < 1
+    assert (here.robust_accuracy, here.per_class, here.cost.passes) == (
+        there.robust_accuracy,
+        there.per_class,
+        there.cost.passes,
+    )
+
+
 def test_the_local_instance_is_private(cluster):
     assert ray.get_runtime_context().gcs_address.startswith("127.0.0.1:")
     assert list(cluster.map(lambda name, _: os.environ[name], "RAY_USAGE_STATS_ENABLED", [0])) == ["0"]

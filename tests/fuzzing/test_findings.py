@@ -33,11 +33,14 @@ def test_saved_findings_bring_their_threat_to_selection(toy, tmp_path):
     assert kc.selection.select(toy, loaded, 1, "fol", "top").scores == pytest.approx([expected.max()])
 
 
-def test_version_1_files_load(toy):
+def test_files_of_each_version_load(toy):
     cases = Findings.load(Path(__file__).parent / "fixtures" / "findings_v1.npz")
     assert (cases.settings["method"], cases.tried) == ("FOLFuzz", 12)
     np.testing.assert_array_equal(np.argmax(toy(cases.x), axis=1), cases.predicted)
     np.testing.assert_allclose(cases.x0[0], [0.6, 0.4])
+    assert set(cases.changes) == {""}
+    newer = Findings.load(Path(__file__).parent / "fixtures" / "findings_v2.npz")
+    assert newer.changes.tolist() == ["gradient steps"] * len(cases) and np.array_equal(newer.x, cases.x)
     with pytest.raises(kc.InputError, match="not a fuzzing findings file"):
         Findings.load(Path(__file__).parent / "fixtures" / "checkpoint_v1.npz")
 

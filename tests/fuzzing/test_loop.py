@@ -118,9 +118,10 @@ def test_a_checkpoint_belongs_to_its_call(toy, tmp_path):
         fuzzer(twin, POINT, **arguments)
 
 
-def test_a_version_1_checkpoint_resumes(toy, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_version_resumes(toy, tmp_path, version):
     path = tmp_path / "run.npz"
-    path.write_bytes((Path(__file__).parent / "fixtures" / "checkpoint_v1.npz").read_bytes())
+    path.write_bytes((Path(__file__).parent / "fixtures" / f"checkpoint_v{version}.npz").read_bytes())
     fuzzer = fuzzing.FOLFuzz(kc.Threat(0.2))
     resumed = fuzzer(toy, POINT, budget=12, restart=True, checkpoint=path, **QUIET)
     assert_same(resumed, fuzzer(toy, POINT, budget=12, restart=True, **QUIET))

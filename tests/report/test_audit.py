@@ -110,10 +110,35 @@ def test_format_version_1_opens_and_others_are_refused(tmp_path):
     frozen = Path(__file__).with_name("audit_v1.json")
     stored, loaded = json.loads(frozen.read_text()), kc.Audit.load(frozen)
     assert (loaded.robust_accuracy, loaded.plan) == (stored["robust_accuracy"], stored["settings"]["plan"])
-    for change, message in (({"version": 2}, "Upgrade"), ({"robustness": {}}, "damaged")):
+    for change, message in (({"version": 3}, "Upgrade"), ({"robustness": {}}, "damaged")):
         (tmp_path / "other.json").write_text(json.dumps(stored | change))
         with pytest.raises(kc.InputError, match=message):
             kc.Audit.load(tmp_path / "other.json")
+
+
+def test_format_version_2_opens():
+    loaded = kc.Audit.load(Path(__file__).with_name("audit_v2.json"))
+    assert loaded.threats.index.tolist() == ["linf", "corruptions", "occlusion"] and "darkness" in loaded.to_html()
+    assert kc.Audit.load(Path(__file__).with_name("audit_v1.json")).compare(loaded).to_html().count("no further threat")
+
+
+def test_further_threats_have_the_figures_of_the_separate_tools(trained, fashion):
+    (x, y), dark = (array[:60] for array in fashion[1]), kc.threats.Corruptions("darkness", (1, 5))
+    threats = [kc.Threat(1e-4), dark, kc.threats.Occlusion(0.5)]
+    found = kc.audit(trained, x, y, threats, plan=BRIEF, time_limit=3600)
+    right = np.array([np.argmax(trained(gain * x), axis=1) == y for gain in (1, 0.8, 0.2)])
+    rows = found.threats.loc[["corruptions", "occlusion"]]
+    assert rows.mean_accuracy["corruptions"] == pytest.approx(right[1:].mean())
+    assert rows.robust_accuracy.tolist() == [
+        right.all(0).mean(),
+        kc.evaluate(trained, x, y, threats[2]).robust_accuracy,
+    ]
+    assert found.robust_accuracy == found.threats.robust_accuracy["linf"] and found.plan["occlusion"] == 60
+    assert found.verdict.startswith("It held up within L∞ 0.0001, but not against") and "darkness 5" in found.verdict
+    assert "under patch at top" in found.to_html() and "kc.threats.Occlusion(size=0.5)" in found.to_html()
+    with pytest.warns(kc.KerascovWarning, match="stopped early"):
+        cut = kc.audit(trained, x, y, threats, time_limit=0)
+    assert cut.threats.index.tolist() == ["linf"] and "too little time for the threat" in cut.to_html()
 
 
 def test_the_page_in_a_browser(report, tmp_path):

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import shutil
 import socket
@@ -9,7 +10,7 @@ import pytest
 from PIL import Image
 
 import kerascov as kc
-from tests import gallery
+from tests import gallery, tf32
 from tests.serving.loopback import GrpcFront, Loopback
 
 X = gallery.uniform(4)
@@ -137,6 +138,16 @@ def test_requests_are_split_to_fit(served):
     assert kc.serving.check(new, X, server.url).ok
 
 
+def test_a_server_that_multiplies_in_tf32_agrees_only_within_its_tolerance(served):
+    _, new, server = served
+    for emulation, agrees in ((contextlib.nullcontext, False), (tf32.emulated, True)):
+        outputs = np.asarray(tf32.rounded(9 * X) @ tf32.rounded(new.get_weights()[0]))
+        server.faults = [None, (200, {"outputs": outputs.tolist()})]
+        with emulation():
+            result = kc.serving.check(new, 9 * X, server.url)
+        assert result.ok == agrees and (agrees or "tolerance=0.03" in result.problems[-1])
+
+
 def test_passing_failures_are_retried(served):
     _, new, server = served
     server.faults = [(503, {"error": "busy"}), None, (429, {"error": "queue is full"}), (504, "gateway")]
@@ -206,9 +217,16 @@ def test_reading_stops_long_before_the_end_of_a_huge_reply(served, head):
     "reply",
     [
         *({"outputs": [row] * len(X)} for row in (["a", "b"], [{}, {}], [None, 1], [[1], 2], [10**400, 1], ["1", "2"])),
-        *({"outputs": 3}, {"outputs": [[1, 2]]}, [], "[" * 100_000, "\x1b[2J" * 10_000),
+        *(
+            '{"outputs":' + "[" * 33 + "1" + "]" * 33 + "}",
+            {"outputs": 3},
+            {"outputs": [[1, 2]]},
+            [],
+            "[" * 100_000,
+            "\x1b[2J" * 10_000,
+        ),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_malformed_reply_is_a_short_error(served, reply):
     served[2].faults = [None, (200, reply)]

@@ -98,14 +98,13 @@ def test_refusals(requests, message):
         kc.serving.diagnose(RNG.random((50, 3)), requests)
 
 
-@pytest.mark.parametrize("with_model", [False, True])
+@pytest.mark.parametrize("with_model", [False, True, "nested"])
 def test_ids_of_another_vocabulary_are_no_scale(with_model):
     rng = np.random.default_rng(0)
     ids = np.minimum(rng.zipf(1.3, (2200, 20)), 1999) * (np.arange(20) < rng.integers(5, 21, (2200, 1)))
-    model = (
-        keras.Sequential([keras.Input((20,), dtype="int32"), keras.layers.Embedding(2000, 2)]) if with_model else None
-    )
-    model = model and keras.Model(model.inputs[0], keras.layers.Dense(2)(keras.layers.Flatten()(model.outputs[0])))
+    given, embedding = keras.Input((20,), dtype="int32"), keras.layers.Embedding(2000, 2)
+    embedded = (keras.Sequential([embedding]) if with_model == "nested" else embedding)(given)
+    model = keras.Model(given, keras.layers.Dense(2)(keras.layers.Flatten()(embedded))) if with_model else None
     renumbered = np.append(0, 1 + rng.permutation(1999))[ids[2000:]]
     assert kc.serving.diagnose(ids[:2000], renumbered, model).cause == "vocabulary"
     assert kc.serving.diagnose(ids[:2000], ids[2000:], model).cause is None

@@ -85,13 +85,18 @@ def test_a_regressor_is_exported(tmp_path):
     assert kc.serving.check(case.model, case.x, kc.serving.export(case.model, tmp_path)).ok
 
 
-def test_strings_and_their_table_are_exported(tmp_path):
+def test_strings_odd_names_and_grouped_convolutions_are_exported(tmp_path):
     lookup = keras.layers.StringLookup(vocabulary=["b", "c"], output_mode="one_hot", num_oov_indices=0)
     kind = keras.Input((1,), dtype="string", name="größe des hauses")
-    model = keras.Model(kind, keras.layers.Dense(2)(lookup(kind)))
+    inputs = {kind.name: kind} | {name: keras.Input((3, 4), name=name) for name in ("class", "Age", "age")}
+    looked_up = keras.Sequential([keras.Input((1,), dtype="string"), lookup, keras.layers.Dense(2)])(kind)
+    grouped = keras.layers.Conv1D(2, 3, groups=2)(inputs["class"] + 2 * inputs["Age"] - inputs["age"])
+    model = keras.Model(inputs, looked_up + grouped[:, 0])
+    x = dict(zip(inputs, [np.array([["b"], ["c"]], object), *gallery.uniform(2, 3, 4)], strict=False))
     version = kc.serving.export(model, tmp_path)
-    assert kc.serving.check(model, ["b", "c"], version).ok
-    assert list(Folder(version).signatures["serving_default"]) == ["größe des hauses"]
+    assert kc.serving.check(model, x | {"unused": np.zeros(2)}, version).ok
+    assert set(Folder(version).signatures["serving_default"]) == set(inputs)
+    assert b"_XlaMustCompile" not in (version / "saved_model.pb").read_bytes()
 
 
 @pytest.mark.numerical

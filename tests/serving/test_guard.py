@@ -116,6 +116,12 @@ def test_an_unseen_category_is_rejected_unless_that_is_usual_for_its_column(tmp_
     assert (reasons(guarded, customers(1000, 2)) != "ok").mean() < 0.02
 
 
+def test_a_replaced_token_always_rejects_its_row():
+    x = customers(2000, 0)
+    x["housing"][::50] = "boat"  # the plain model raises on these
+    assert reasons(kc.serving.guard(customer_model(), x), spoilt_customers())[0] == "unknown_tokens"
+
+
 def test_format_version_2_still_opens():
     guarded = kc.load_model(Path(__file__).with_name("guarded_v2.keras"))
     assert (reasons(guarded, spoilt_customers()) == "unknown_tokens").tolist() == [True, True, False]
@@ -162,6 +168,8 @@ def test_a_rare_class_is_reported_and_can_be_calibrated_apart(tmp_path):
     guarded = kc.load_model(tmp_path / "guarded.keras")
     np.testing.assert_allclose(rejected(guarded), 0.02, atol=0.012)
     assert guarded.predict_on_batch(np.array([[np.nan, 0, 0], [90, 0, 0]], "float32"))["reason"].tolist() == [1, 2]
+    beyond = np.array([[-1, 0, 0], [2, 0, 0]], "float32") + [0, 1.25 * x.max(), 0]
+    assert guarded.predict_on_batch(beyond)["reason"].tolist() == [2, 2]  # in either class
 
 
 def test_refusals(guarded, trained, fashion):

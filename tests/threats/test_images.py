@@ -158,7 +158,9 @@ def test_the_form_of_the_arrays_changes_nothing():
     np.testing.assert_allclose(space.to_images(made), every(Corruptions(names, 5), x), atol=1e-4)
 
 
-@pytest.mark.parametrize("threat", [Corruptions(severities=4), Spatial(10, 0), Occlusion(0.5)], ids=repr)
+@pytest.mark.parametrize(
+    "threat", [Corruptions(["shot_noise", "fog", "jpeg"], 4), Spatial(10, 0), Occlusion(0.5)], ids=repr
+)
 def test_they_keep_the_contract(threat):
     kc.testing.check_threat(threat, np.moveaxis(photograph(8, 6), 2, 0))
 

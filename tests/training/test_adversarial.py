@@ -26,6 +26,19 @@ def fragile(*middle, dtype=None):
     return model
 
 
+@pytest.mark.numerical
+def test_corruptions_leave_a_share_of_each_batch_clean():
+    is_bright = gallery.sequential((4, 4, 1), layers.Flatten(), layers.Dense(2))
+    is_bright.set_weights([np.tile([0, 1 / 16], (16, 1)), np.array([0.5, 0])])
+    threat = kc.threats.Corruptions({"black": lambda images, severity: 0 * images})
+    trainer = kc.AdversarialTraining(is_bright, threat)
+    trainer.compile(keras.optimizers.SGD(0.0))
+    x, y = np.ones((1000, 4, 4, 1)), np.ones(1000)
+    logs = trainer.fit(x, y, validation_data=(x[:50], y[:50]), **QUIET).history
+    assert logs["adversarial_accuracy"][0] == pytest.approx(threat.clean_share, abs=0.05)
+    assert logs["val_adversarial_accuracy"] == [0]
+
+
 def robust(model):
     return kc.evaluate(model, X, Y, THREAT, [kc.attacks.PGD(THREAT, 10)]).robust_accuracy
 

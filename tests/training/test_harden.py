@@ -41,6 +41,17 @@ def test_the_default_raises_robust_accuracy_where_the_papers_retraining_raises_s
     assert all(np.array_equal(*pair) for pair in zip(weights, trained.get_weights(), strict=True))
 
 
+def test_a_repair_under_corruptions_gives_seen_and_unseen_kinds_apart(trained, fashion):
+    (x, y), threat = (array[:100] for array in fashion[1]), kc.threats.Corruptions("contrast", 5)
+    done = kc.harden(trained, fashion[0], (x, y), threat, rounds=1, updates=150, verbose=False)
+    faded = 0.15 * x + 0.85 * x.mean(axis=(1, 2), keepdims=True)
+    for table, model in ((done.before, trained), (done.after, done.model)):
+        frame = table.to_frame()
+        assert table.seen_accuracy == np.mean(np.argmax(model(faded), axis=1) == y)
+        assert table.unseen_accuracy == pytest.approx(frame.accuracy[~frame.seen].mean()) and len(frame) == 15
+    assert done.after.seen_accuracy > done.before.seen_accuracy + 0.1
+
+
 @pytest.mark.numerical
 @pytest.mark.slow_on_jax
 def test_a_killed_run_resumes_to_the_same_model(tmp_path):
