@@ -1,18 +1,15 @@
 """The whole of CAGFuzz on 20 photographs: ImageNet's ResNet-50 under test, and ResNet-18 as the filter."""
 
 import keras
+import keras_hub
 import numpy as np
 
+import kerascov as kc
 from benchmarks import shared
+from benchmarks.fuzzing_setups import FOLDER
 
 FILTER, TESTED = "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"
 SIDE, CROP, CROPS, L2, CANDIDATES = 160, 32, 6400, 3.0, 10
-
-
-def photos() -> tuple[np.ndarray, np.ndarray]:
-    files = sorted((shared.DATA / "photos").glob("*.jpg"))
-    images = [keras.utils.load_img(file, target_size=(SIDE, SIDE), interpolation="bicubic") for file in files]
-    return np.array(images, "float32"), np.array([int(file.stem.rpartition("_")[2]) for file in files])
 
 
 def classifier() -> keras.Model:
@@ -39,7 +36,7 @@ def generator(x: np.ndarray, y: np.ndarray, space: kc.InputSpace) -> kc.generati
 
 def main() -> None:
     keras.utils.set_random_seed(0)
-    (x, y), space, model = photos(), kc.InputSpace((0, 255)), classifier()
+    (x, y), space, model = shared.photos(SIDE), kc.InputSpace((0, 255)), classifier()
     aeg, threat = generator(x, y, space), kc.Threat(255 * L2, "l2", space=space)
     judge = kc.generative.DeepFeatureFilter(FILTER).calibrate(x, y, 0.01, space=space)
     print(f"Reconstruction error {np.abs(aeg(x, labels=y) - x).mean() / 255:.3f}; threshold {judge.threshold:.2f}")

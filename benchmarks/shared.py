@@ -24,6 +24,13 @@ def cifar10(part: str = "test", n: int | None = None) -> tuple[np.ndarray, np.nd
         return CIFAR_SPACE.from_pixels(stored[f"x_{part}"][:n]), stored[f"y_{part}"][:n, 0].astype(np.int32)
 
 
+def photos(side: int) -> tuple[np.ndarray, np.ndarray]:
+    """Twenty ImageNet photographs, with pixels from 0 to 255."""
+    files = sorted((DATA / "photos").glob("*.jpg"))
+    images = [keras.utils.load_img(file, target_size=(side, side), interpolation="bicubic") for file in files]
+    return np.array(images, "float32"), np.array([int(file.stem.rpartition("_")[2]) for file in files])
+
+
 def deepxplore_lenet(version: int = 5) -> keras.Model:
     model = kc.zoo.lenet(version)
     model.load_weights(DATA / "models" / f"mnist_lenet{version}_deepxplore_weights.h5")

@@ -11,7 +11,7 @@ from keras import tree
 
 from kerascov import backend
 from kerascov.core.errors import First, InputError, whole_number
-from kerascov.models.checks import without_extra_columns, conform, declared_inputs, keras_model
+from kerascov.models.checks import conform, declared_inputs, keras_model, without_extra_columns
 
 _MOST_STEPS_OF_UNKNOWN_LENGTH = 10_000
 _SMALLEST_BATCH, _GPU_BATCHES = 8, 4

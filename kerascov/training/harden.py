@@ -25,6 +25,7 @@ from kerascov.runtime.identity import as_json, checksum, described
 from kerascov.threats.base import ThreatModel, check_threat
 from kerascov.threats.limits import free_features, mask_rows
 from kerascov.threats.lp import for_inputs, mask_by_input
+from kerascov.threats.naming import is_averaged
 from kerascov.training.cases import CaseGenerator, under
 from kerascov.training.checkpoint import Checkpointer
 from kerascov.training.history import Hardened, Round
@@ -114,7 +115,7 @@ def harden(
         warn(message)
     judging = [under(one, threat, of_validation) for one in attacks] if isinstance(attacks, list) else attacks
     verify = RoundEvaluator(working, train.x, validation, of_validation, judging, run)
-    log = RoundLog(run, *limits, trainer.update_cost)
+    log = RoundLog(run, *limits, trainer.update_cost, is_averaged(threat))
     call = checkpoint and _identity(model, validation, cases_of, trainer, log, retraining, attacks)
     saved = Checkpointer(checkpoint, call or {}, trainer, log)
     if not saved.resume(lambda: verify(working)):
@@ -145,7 +146,8 @@ def harden(
 
     trainer.model.set_weights(log.best_weights)
     after = seen_and_unseen(working, validation, of_validation, run) if log.best_round else before
-    doubts = [*log.warnings, *_static_only(log.history), *[_DIVERGED] * (stop_reason == "diverged")]
+    static_only = [] if log.averaged else _static_only(log.history)
+    doubts = [*log.warnings, *static_only, *[_DIVERGED] * (stop_reason == "diverged")]
     for message in doubts:
         warn(message)
     return Hardened(

@@ -25,6 +25,7 @@ class RoundLog:
     rounds: int
     max_passes: float
     update_cost: Cost
+    averaged: bool = False  # the threat's; its worst case may stay at 0 while the model improves
     history: list[Round] = field(default_factory=list)
     best_round: int = 0
     best_weights: list[np.ndarray] = field(default_factory=list)
@@ -38,7 +39,7 @@ class RoundLog:
         shown = {name: getattr(figures, name) for name in RoundFigures.SHOWN}
         shown |= {"generated": generated, "selected": selected}
         done = Round(len(self.history), **shown, admissible=admissible, cost=self.run.cost)
-        if not self.history or (admissible and done.robust_accuracy > np.nan_to_num(self.best.robust_accuracy, nan=-1)):
+        if not self.history or (admissible and self._merit(done) > self._merit(self.best)):
             self.best_round, self.best_weights, self.warnings = done.round, weights, figures.warnings
         self.history.append(done)
         self._judging = figures.cost
@@ -62,6 +63,9 @@ class RoundLog:
         if needed.seconds >= self.run.limit:
             return "time_limit"
         return "max_passes" if needed.passes >= self.max_passes else None
+
+    def _merit(self, done: Round) -> list[float]:
+        return np.nan_to_num([done.robust_accuracy, *[done.static_accuracy] * self.averaged], nan=-1).tolist()
 
     def _lost_too_much(self, clean: float) -> bool:
         return bool(self.history) and self.history[0].clean_accuracy - clean > self.max_clean_drop + 1e-9

@@ -168,7 +168,7 @@ def test_a_rare_class_is_reported_and_can_be_calibrated_apart(tmp_path):
     guarded = kc.load_model(tmp_path / "guarded.keras")
     np.testing.assert_allclose(rejected(guarded), 0.02, atol=0.012)
     assert guarded.predict_on_batch(np.array([[np.nan, 0, 0], [90, 0, 0]], "float32"))["reason"].tolist() == [1, 2]
-    beyond = np.array([[-1, 0, 0], [2, 0, 0]], "float32") + [0, 1.25 * x.max(), 0]
+    beyond = np.array([[-1, 1.25 * x.max(), 0], [2, 1.25 * x.max(), 0]], "float32")
     assert guarded.predict_on_batch(beyond)["reason"].tolist() == [2, 2]  # in either class
 
 

@@ -52,6 +52,28 @@ def test_a_repair_under_corruptions_gives_seen_and_unseen_kinds_apart(trained, f
     assert done.after.seen_accuracy > done.before.seen_accuracy + 0.1
 
 
+def test_a_repair_is_kept_though_one_corruption_still_breaks_every_input():
+    x = np.random.default_rng(0).random((400, 4, 4, 1), "float32") * np.float32(0.2)
+    y = np.arange(400) % 2
+    x[y == 1, :2] += 0.5
+    kernel = np.outer(np.repeat([1.0, 0], 8), [0, 1])
+    model = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Flatten(), keras.layers.Dense(2, "softmax")])
+    model.set_weights([kernel, np.array([2.8, 0])])
+
+    def swapped(images, severity):  # into the other class, which no training can mend
+        return images + np.where(images[:, :1, :1] > 0.4, -0.5, 0.5) * (np.arange(4) < 2)[:, None, None]
+
+    def lifted(images, severity):
+        return images + 0.28
+
+    threat = kc.threats.Corruptions([swapped, lifted], 1)
+    options = {"rounds": 1, "updates": 100, "optimizer": keras.optimizers.Adam(0.05), "verbose": False}
+    done = kc.harden(model, (x[:300], y[:300]), (x[300:], y[300:]), threat, **options)
+    assert [one.robust_accuracy for one in done.history] == [0, 0]
+    assert (done.best_round, done.warnings) == (1, [])
+    assert done.after.seen_accuracy > done.before.seen_accuracy + 0.15
+
+
 @pytest.mark.numerical
 @pytest.mark.slow_on_jax
 def test_a_killed_run_resumes_to_the_same_model(tmp_path):
