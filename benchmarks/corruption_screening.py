@@ -24,7 +24,9 @@ def trained(model: keras.Model, x: np.ndarray, y: np.ndarray, passes: int, seed:
     """On the arrays as they are, or on the worst of so many draws."""
     count = passes // (_UPDATE + draws * (draws > 1))
     rows = np.resize(np.random.default_rng(seed).permutation(len(x)), count)
-    rate = keras.optimizers.schedules.CosineDecay(0, 0.9 * count / BATCH, warmup_target=1e-3, warmup_steps=count // 500)
+    rate = keras.optimizers.schedules.CosineDecay(
+        0.0, 0.9 * count / BATCH, warmup_target=1e-3, warmup_steps=count // 500
+    )
     trainer = kc.AdversarialTraining(model, threat, steps=draws, seed=seed) if draws else model
     trainer.compile(keras.optimizers.Adam(rate), None if draws else "sparse_categorical_crossentropy")
     trainer.fit(x[rows], y[rows], batch_size=BATCH, shuffle=False, verbose=0)

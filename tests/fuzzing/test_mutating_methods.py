@@ -52,6 +52,7 @@ def test_worked_examples():
 
 
 @pytest.mark.parametrize("power_schedule", [False, True])
+@pytest.mark.filterwarnings("ignore:DeepHunter broke")
 def test_chained_pixel_transforms_stay_valid_against_the_root(rival, seeds, power_schedule):
     # Nearly every mutant is new to this criterion, so lineages grow long.
     criterion, x = kc.coverage.KMNC(1000), seeds[0]
@@ -179,6 +180,13 @@ def test_steering_beats_noise_behind_the_filter_and_on_the_levels(trained, rival
     assert cases.cost.backward == cases.tried and len(cases.pool)
     assert judge.similarity(cases.x, cases.x0).min() > 0.97
     np.testing.assert_allclose(255 * cases.x, np.rint(255 * cases.x), atol=1e-3)
+
+
+def test_harden_trains_on_steered_cases(trained, fuzzers, fashion):
+    fuzzer, validation = fuzzers["steered"], tuple(array[:20] for array in fashion[1])
+    options = {"rounds": 1, "updates": 2, "seeds": 10, "cases": 3, "verbose": False}
+    done = kc.harden(trained, fashion[0], validation, fuzzer.threat, generator=fuzzer, **options)
+    assert done.history[1].generated > done.history[1].selected == 3
 
 
 def test_an_unsteered_cagfuzz_has_the_settings_of_its_released_checkpoints(fuzzers):

@@ -123,10 +123,11 @@ def test_format_version_2_opens():
 
 
 def test_further_threats_have_the_figures_of_the_separate_tools(trained, fashion):
-    (x, y), dark = (array[:60] for array in fashion[1]), kc.threats.Corruptions("darkness", (1, 5))
-    threats = [kc.Threat(1e-4), dark, kc.threats.Occlusion(0.5)]
+    (x, y), faded = (array[:60] for array in fashion[1]), kc.threats.Corruptions("contrast", (1, 5))
+    threats = [kc.Threat(1e-4), faded, kc.threats.Occlusion(0.5)]
     found = kc.audit(trained, x, y, threats, plan=BRIEF, time_limit=3600)
-    right = np.array([np.argmax(trained(gain * x), axis=1) == y for gain in (1, 0.8, 0.2)])
+    mean = x.mean(axis=(1, 2), keepdims=True)
+    right = np.array([np.argmax(trained(mean + gain * (x - mean)), axis=1) == y for gain in (1, 0.75, 0.15)])
     rows = found.threats.loc[["corruptions", "occlusion"]]
     assert rows.mean_accuracy["corruptions"] == pytest.approx(right[1:].mean())
     assert rows.robust_accuracy.tolist() == [
@@ -134,7 +135,7 @@ def test_further_threats_have_the_figures_of_the_separate_tools(trained, fashion
         kc.evaluate(trained, x, y, threats[2]).robust_accuracy,
     ]
     assert found.robust_accuracy == found.threats.robust_accuracy["linf"] and found.plan["occlusion"] == 60
-    assert found.verdict.startswith("It held up within L∞ 0.0001, but not against") and "darkness 5" in found.verdict
+    assert found.verdict.startswith("It held up within L∞ 0.0001, but not against") and "contrast 5" in found.verdict
     assert "under patch at top" in found.to_html() and "kc.threats.Occlusion(size=0.5)" in found.to_html()
     with pytest.warns(kc.KerascovWarning, match="stopped early"):
         cut = kc.audit(trained, x, y, threats, time_limit=0)

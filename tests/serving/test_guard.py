@@ -118,7 +118,7 @@ def test_an_unseen_category_is_rejected_unless_that_is_usual_for_its_column(tmp_
 
 def test_a_replaced_token_always_rejects_its_row():
     x = customers(2000, 0)
-    x["housing"][::50] = "boat"  # the plain model raises on these
+    x["housing"][999::25] = "boat"  # the plain model raises on these
     assert reasons(kc.serving.guard(customer_model(), x), spoilt_customers())[0] == "unknown_tokens"
 
 

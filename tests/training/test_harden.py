@@ -53,7 +53,7 @@ def test_a_repair_under_corruptions_gives_seen_and_unseen_kinds_apart(trained, f
 
 
 def test_a_repair_is_kept_though_one_corruption_still_breaks_every_input():
-    x = np.random.default_rng(0).random((400, 4, 4, 1), "float32") * np.float32(0.2)
+    x = np.random.default_rng(0).uniform(0.1, 0.101, (400, 4, 4, 1)).astype("float32")
     y = np.arange(400) % 2
     x[y == 1, :2] += 0.5
     kernel = np.outer(np.repeat([1.0, 0], 8), [0, 1])
