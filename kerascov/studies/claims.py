@@ -106,7 +106,9 @@ class Analysis:
         if leads.empty:
             self.skip(claim, paper, _UNMEASURED)
         else:
-            self.state(claim, paper, f"{ours}; so in {(leads > 0).sum()} of {len(leads)}", evidence.positive(leads))
+            # "Undecided" would suggest that more seeds could tell, when every model scores the same on both sides.
+            holds = False if paper is None and evidence.tied(leads) else evidence.positive(leads)
+            self.state(claim, paper, f"{ours}; so in {(leads > 0).sum()} of {len(leads)}", holds)
 
     def _quoted(self, paper: Paper) -> str:
         if not isinstance(paper, Mapping):

@@ -30,6 +30,11 @@ def positive(leads: Sequence[float] | pd.Series) -> bool | None:
     return _decided(np.mean(excess >= -rounding) <= _ALPHA, np.mean(excess <= rounding) <= _ALPHA)
 
 
+def tied(leads: pd.Series) -> bool:
+    """Whether there are enough leads to decide on, and each is exactly 0."""
+    return len(leads) >= _FEWEST_PARENTS and not leads.any()
+
+
 def intervals(frame: pd.DataFrame, cells: Sequence[Cell], jointly: bool = False) -> pd.DataFrame:
     """Kendall's τ of each pair of columns, with the `low` and `high` ends of a 95% interval, and its `n` points.
 

@@ -73,7 +73,7 @@ SIZES: dict[str, dict[str, Size]] = {
         "smoke": Yan(**_SMOKE, mutated=200, steps=3, added=5, adversarial_epochs=1, preserved=8),
         "small": Yan(
             **_SMALL,
-            seeds=3,
+            seeds=2,
             test=2000,
             epochs=5,
             attacked=200,
@@ -147,7 +147,7 @@ SIZES: dict[str, dict[str, Size]] = {
         ),
         "small": Cagfuzz(
             **_SMALL,
-            seeds=3,
+            seeds=2,
             test=4000,
             epochs=5,
             attacked=100,

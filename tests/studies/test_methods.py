@@ -11,7 +11,7 @@ import kerascov as kc
 from kerascov.models import data
 from kerascov.studies.context import StudyContext
 from kerascov.studies.protocols import yan_neurons
-from kerascov.studies.protocols.robot_methods import Baseline, ClippedPGD
+from kerascov.studies.protocols.robot_methods import Baseline, ClippedPGD, ReleasedFOLFuzz
 from tests import gallery
 
 
@@ -25,6 +25,20 @@ def test_clipped_pgd_stops_where_a_probability_is_clipped():
     found = ClippedPGD(kc.Threat(0.35), 10, 0.05, random_start=False, keep="last")(model, x0, [0, 0, 0])
     np.testing.assert_allclose(found.x, expected, atol=1e-6)
     np.testing.assert_allclose(expected[:, 0], [0.2, 0.7, 0.71], atol=1e-6)
+
+
+def test_fol_fuzz_as_released_also_keeps_the_failures_that_set_no_record():
+    keras.utils.set_random_seed(0)
+    model = gallery.sequential((4,), keras.layers.Dense(8, "tanh"), keras.layers.Dense(2))
+    model.set_weights([5 * weight for weight in model.get_weights()])
+    x = np.random.default_rng(0).random((20, 4), "float32")
+    seeds = x, np.argmax(model(x), axis=1)
+    choosy = kc.fuzzing.FOLFuzz(step_rule="gradient", steps=2, top_classes=1)
+    records, every = (
+        {case.tobytes() for case in fuzzer(model, *seeds, verbose=False).x}
+        for fuzzer in (choosy, ReleasedFOLFuzz(kc.InputSpace()))
+    )
+    assert set() < records < every
 
 
 def test_the_baselines_choose_uncovered_neurons_or_take_dlfuzzs_turns():

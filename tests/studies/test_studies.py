@@ -68,7 +68,7 @@ def test_robot(data):
         row = chosen.loc[f"attacks {strategy}", 10]
         assert row["cases"] == 0.1 * 2 * 320
         assert row["static_accuracy"] >= row["static_at_last_epoch"] > 0
-    assert fuzzed["passes"].tolist() == pytest.approx([600] * 4, rel=0.05)
+    assert fuzzed["passes"].tolist() == pytest.approx([600] * 5, rel=0.05)
     # A misclassified case has a probability of under a half for its label.
     assert figures(study, "losses")["loss"].between(np.log(2), 16.119).all()
     assert "not run" not in set(study.claims["verdict"])

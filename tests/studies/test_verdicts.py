@@ -92,6 +92,14 @@ def test_only_the_papers_claims_on_its_own_data_get_a_verdict():
         assert {one.paper for one in out.claims} == {"2"}
 
 
+def test_a_control_that_ties_in_five_observations_is_answered_no():
+    out, zeros = Analysis(), pd.Series(0.0, pd.MultiIndex.from_product([["m"], range(5)], names=["model", "seed"]))
+    for paper, sides in ((None, zeros), (None, zeros[:4]), ("Plots", zeros)):
+        out.rank("question", paper, sides, sides)
+    assert [one.answer for one in out.controls] == ["no", "undecided"]
+    assert out.claims[0].verdict == "undecided"
+
+
 def test_the_gate_drops_a_model_and_all_that_came_from_it():
     passes = {("a", "none"): 1, ("a", "cw"): 0, ("a", "fgsm"): 1, ("b", "none"): 0, ("b", "cw"): 1}
     rows = [("models", model, 0, variant, 0, "passes_gate", value) for (model, variant), value in passes.items()]

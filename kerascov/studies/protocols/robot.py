@@ -10,7 +10,7 @@ from kerascov import fuzzing, selection
 from kerascov.runtime.context import RunContext, completed
 from kerascov.studies import steps
 from kerascov.studies.context import Pair, StudyContext
-from kerascov.studies.protocols.robot_methods import Baseline, clipped_attacks
+from kerascov.studies.protocols.robot_methods import Baseline, ReleasedFOLFuzz, clipped_attacks
 from kerascov.studies.units import Trial, Unit, weights_of
 from kerascov.threats.lp import Threat
 from kerascov.training.cases import failing_cases
@@ -18,7 +18,7 @@ from kerascov.training.cases import failing_cases
 PAPER = "Wang et al., RobOT: Robustness-Oriented Testing for Deep Learning Systems"
 POOLS = ("deepxplore", "dlfuzz", "adapt")
 STRATEGIES, OUR_STRATEGIES = ("be_st", "km_st", "deep_gini"), ("be_st_unclipped", "random")
-RIVALS = ("fol_fuzz", "adapt", "fol_fuzz_budget_step", "noise")
+RIVALS = ("fol_fuzz_released", "fol_fuzz", "adapt", "fol_fuzz_budget_step", "noise")
 _FOL_INPUTS, _FROZEN_PER_ATTACKED, _PERCENTILES = 500, 2, (5, 25, 50, 75, 95)
 _LEAST_GRADIENT = 1e-3  # the authors' FOL-Fuzz skips seeds below it
 _FOL_FUZZ_CANDIDATES, _NOISE_CANDIDATES = 150, 30  # a seed's most; FOL-Fuzz ends earlier if its queue runs dry
@@ -136,7 +136,7 @@ def fuzzed(trial: Trial) -> None:
         count = max(int(left / price / each), 1)
         seeds, start = (x[start : start + count], y[start : start + count]), start + count
         usable = steps.holds(model, seeds)
-        if rival == "fol_fuzz":
+        if rival in ("fol_fuzz_released", "fol_fuzz"):
             usable &= selection.fol(model, *seeds, _unit_ball(trial), clipped=True) > _LEAST_GRADIENT
             left -= 2 * len(usable)
         if usable.any():
@@ -151,9 +151,10 @@ def fuzzed(trial: Trial) -> None:
 
 
 def _rival(trial: Trial) -> tuple[fuzzing.Fuzzer, int]:
-    """The fuzzer, and its candidates for a seed. The paper's two have its L2 limit, and ours keep to the threat."""
+    """The fuzzer, and its candidates for a seed. The paper's have its L2 limit, and ours keep to the threat."""
     threat, space = trial.threat, trial.threat.space
     return {
+        "fol_fuzz_released": (ReleasedFOLFuzz(space), _FOL_FUZZ_CANDIDATES),
         "fol_fuzz": (fuzzing.FOLFuzz(step_rule="gradient", space=space), _FOL_FUZZ_CANDIDATES),
         "adapt": (fuzzing.ADAPT(space=space), trial.size.candidates),
         "fol_fuzz_budget_step": (fuzzing.FOLFuzz(threat), _FOL_FUZZ_CANDIDATES),

@@ -1,6 +1,6 @@
 """The attacks and fuzzers as RobOT's experiments ran them, where those differ from kerascov's own."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from keras import ops
@@ -12,6 +12,7 @@ from kerascov.core import rows
 from kerascov.fuzzing.adapt import AdaptStrategy
 from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy
 from kerascov.fuzzing.dlfuzz import preferences
+from kerascov.fuzzing.gradient import GradientStrategy
 from kerascov.selection.scores import CLIPPED_LOSS
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
@@ -34,6 +35,21 @@ def clipped_attacks(threat: Threat) -> dict[str, attacks.Attack]:
         "fgsm": ClippedPGD(threat, 1, threat.budget, keep="last"),
         "pgd": ClippedPGD(threat, 10, threat.budget / 6, keep="last"),
     }
+
+
+class ReleasedFOLFuzz(fuzzing.FOLFuzz):
+    """FOL-Fuzz as in the authors' code: two raw steps a pop, no rival classes, and every failure counts.
+
+    The printed algorithm keeps a failure only if its FOL sets a record, while ADAPT keeps them all.
+    """
+
+    def __init__(self, space: InputSpace) -> None:
+        super().__init__(step_rule="gradient", steps=2, top_classes=1, space=space)
+
+    def strategy(self, context: FuzzContext) -> Strategy:
+        search = cast(GradientStrategy, super().strategy(context))
+        search.choosy = False
+        return search
 
 
 class Baseline(fuzzing.ADAPT):

@@ -93,7 +93,9 @@ def _fuzzing(out: Analysis, table: pd.DataFrame) -> None:
         sides = [values(table, "fuzzing", metric, rival) for rival in (higher, lower)]
         out.rank(claim, paper, sides[0], sides[1], ",.0f" if metric == "cases" else ".1%")
 
-    rank("FOL-Fuzz's cases retrain better than ADAPT's, at equal cost", _FUZZED, "fol_fuzz", "adapt")
-    rank("ADAPT finds more cases than FOL-Fuzz", _FOUND, "adapt", "fol_fuzz", "cases")
-    rank("Do FOL-Fuzz's cases retrain better than those of random noise?", None, "fol_fuzz", "noise")
-    rank("Does our FOL-Fuzz step, within the threat, beat the paper's?", None, "fol_fuzz_budget_step", "fol_fuzz")
+    released = "fol_fuzz_released"
+    rank("FOL-Fuzz's cases retrain better than ADAPT's, at equal cost", _FUZZED, released, "adapt")
+    rank("ADAPT finds more cases than FOL-Fuzz", _FOUND, "adapt", released, "cases")
+    rank("Do FOL-Fuzz's cases retrain better than those of random noise?", None, released, "noise")
+    rank("Does FOL-Fuzz as released beat the algorithm as printed?", None, released, "fol_fuzz")
+    rank("Does our FOL-Fuzz step, within the threat, beat the paper's?", None, "fol_fuzz_budget_step", released)
