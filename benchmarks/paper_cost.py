@@ -22,17 +22,16 @@ def work(study):
     size = SIZES[study]["paper"]
     trained, retrained = size.epochs * IMAGES, size.retraining_epochs * IMAGES
     if study == "yan":
-        return (
-            trained + (size.steps + 3) * retrained + 2 * size.adversarial_epochs * IMAGES + (size.steps + 5) * JUDGING
-        )
+        adversarial = 2 * size.adversarial_epochs * IMAGES  # one step from each input's last perturbation
+        return trained + (size.steps + 2) * retrained + adversarial + 3 * JUDGING
     if study == "dong":
-        attacks = 3 * IMAGES * (1 + 50 + 80)  # three strengths of FGSM, C&W and JSMA
+        attacks = 3 * IMAGES * (1 + size.cw_steps + 80)  # three strengths of FGSM, C&W and JSMA
         clever = len(size.clever_norms) * size.clever_inputs * size.clever_batches * size.clever_samples * 9
         return trained + 3 * 4 * retrained + attacks + 4 * clever + 5 * JUDGING
     if study == "robot":
-        judged, others = 4 * len(size.percents) + 3 * len(size.passes), 12 * len(size.fuzzer_percents)
-        return 2 * trained + 1.1 * (judged + others) * retrained + judged * JUDGING
-    return 2 * trained + 4 * retrained + 6 * JUDGING
+        retrainings = 5 * len(size.percents) + 9 * len(size.fuzzer_percents) + 5 * len(size.passes)
+        return trained + 1.1 * retrainings * retrained + JUDGING
+    return 5 * trained + 4 * retrained + 3 * JUDGING
 
 
 def seconds_per_example(step, size):
@@ -56,12 +55,12 @@ def generator():
     aeg.compile()
     steps = []
     clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: steps.append(time.process_time()))
-    aeg.fit(np.zeros((64, *SHAPE), "float32"), epochs=2, callbacks=[clock], verbose=0)
-    return (steps[1] - steps[0]) / 64 * IMAGES * SIZES["cagfuzz"]["paper"].generator_epochs
+    aeg.fit(np.zeros((8, *SHAPE), "float32"), epochs=2, callbacks=[clock], verbose=0)
+    return (steps[1] - steps[0]) / 8 * IMAGES * SIZES["cagfuzz"]["paper"].generator_epochs
 
 
 if __name__ == "__main__":
     for study, sizes in SIZES.items():
         seconds = work(study) * sum(map(training, default_models(study, "paper", "mnist", colour=False)))
-        seconds += generator() if study == "cagfuzz" else 0
-        print(f"{study}: about {sizes['paper'].seeds * seconds / 3600:,.0f} core-hours", flush=True)
+        seconds = sizes["paper"].seeds * seconds + (generator() if study == "cagfuzz" else 0)  # one for all seeds
+        print(f"{study}: about {seconds / 3600:,.0f} core-hours", flush=True)

@@ -164,7 +164,7 @@ _DEEP = (
     *("vgg11", "vgg13", "vgg16", "vgg19", "resnet18", "resnet34", "resnet50", "resnet101"),
     *("googlenet12", "googlenet16", "googlenet22"),
 )
-_NARROW = ("vgg11", "resnet18")  # a GoogLeNet would double the time, and a verdict on them takes five
+_NARROW = ("vgg11",)  # a ResNet or a GoogLeNet would double the time, and a verdict on a family takes five
 
 
 def default_models(study: str, size: str, data: str | None, colour: bool) -> tuple[str, ...]:

@@ -99,7 +99,10 @@ class NoMutant(EveryMutant):
 
 
 def fuzzed(trial: Trial, fuzzer: fuzzing.Fuzzer, model: Any, seeds: Pair, **options: Any) -> fuzzing.Findings:
-    return completed(fuzzer(model, *seeds, seed=trial.seed, verbose=False, **options))
+    with warnings.catch_warnings():
+        # That advice is for someone who tests a model, and a study would repeat it for every model and seed.
+        warnings.filterwarnings("ignore", ".*which is no all-clear", KerascovWarning)
+        return completed(fuzzer(model, *seeds, seed=trial.seed, verbose=False, **options))
 
 
 def one_transform_each(trial: Trial, model: Any, seeds: Pair) -> fuzzing.Findings:

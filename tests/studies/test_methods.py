@@ -10,7 +10,7 @@ from scipy import special
 import kerascov as kc
 from kerascov.models import data
 from kerascov.studies.context import StudyContext
-from kerascov.studies.protocols import yan_neurons
+from kerascov.studies.protocols import cagfuzz, yan_neurons
 from kerascov.studies.protocols.robot_methods import Baseline, ClippedPGD, ReleasedFOLFuzz
 from tests import gallery
 
@@ -53,6 +53,21 @@ def test_the_baselines_choose_uncovered_neurons_or_take_dlfuzzs_turns():
 
     assert chosen("deepxplore", 0) == chosen("dlfuzz", 1) == [0] * 10
     assert chosen("dlfuzz", 0) == [5] * 10
+
+
+def test_cagfuzzs_mixed_set_is_held_against_its_own_seeds():
+    model = gallery.sequential((1,), keras.layers.Dense(2))
+    model.set_weights([np.array([[0, 10]]), np.array([0, -5])])
+    x = np.array([[0], [0], [0], [0], [0], [0], [0], [1]], "float32")  # the model fails on the last alone
+    kept = {
+        "seeds": [x[:3], np.zeros(3)],
+        "cagfuzz": [x[:3], np.zeros(3), np.arange(3)],
+        "of_misclassified": [x[:1], [1]],
+    }
+    study, size = types.SimpleNamespace(test=(x, np.zeros(8, int))), types.SimpleNamespace(mutated=4)
+    trial = types.SimpleNamespace(study=study, size=size, got=lambda _, name: kept[name])
+    # Three of the four clean inputs, the one correct seed that is kept out of training, and one misclassified seed.
+    assert cagfuzz._unmutated_accuracy(trial, model) == (3 + 1) / (4 + 1 + 1)
 
 
 def test_yans_neurons_are_elements_of_two_layers_scaled_over_the_suite():

@@ -83,6 +83,8 @@ def test_cagfuzz(data):
     assert errors.loc["noise", "errors_per_2000"] > 0
     before, curves = figures(study, "retraining").loc[("before", 0), "on_mixed"], figures(study, "relearning")
     assert before > 0.3
+    # The same inputs before they were mutated. Mutants are under a quarter of the mixed set.
+    assert figures(study, "retraining").loc[("before", 0), "on_mixed_unmutated"] == pytest.approx(before, abs=0.25)
     # Training anew with nothing added is the same run that made the model, and fine-tuning starts from it.
     assert (
         curves.loc["none", "on_mixed"].iloc[-1] == before == figures(study, "fine_tuning").loc[("fgsm", 0), "on_mixed"]

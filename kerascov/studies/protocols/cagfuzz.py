@@ -93,9 +93,9 @@ def transfer(trial: Trial) -> None:
         made = _fgsm(trial, study.model(source, trial.got(f"source {source}")), few).x
         extra["own fgsm" if source == name else f"fgsm of {source}"] = made
     for variant, added in extra.items():
-        model = trial.from_scratch(
-            (np.concatenate([x, added]), np.resize(y, len(x) + len(added))), trial.size.transfer_epochs
-        )
+        examples = np.concatenate([x, added]), np.resize(y, len(x) + len(added))
+        # The salt keeps a model from sharing its first weights with the source of its "own" examples.
+        model = trial.from_scratch(examples, trial.size.transfer_epochs, salt=2)
         trial.record("transfer", {"clean_accuracy": steps.accuracy(model, study.test)}, variant)
 
 
@@ -169,6 +169,13 @@ def _accuracies(trial: Trial, model: Any) -> dict[str, float]:
     return figures | {"on_mutants": mutants.mean() if len(mutants) else math.nan}
 
 
+def _unmutated_accuracy(trial: Trial, original: Any) -> float:
+    """On the mixed set with each mutant's seed in its place. Other clean inputs would differ by chance alone."""
+    right, wrong = len(_split(trial, "cagfuzz")[1][1]), len(trial.got("errors", "of_misclassified")[1])
+    clean = steps.holds(original, _halves(trial)[1])
+    return float(clean.sum() + right) / (len(clean) + right + wrong)
+
+
 def relearning(trial: Trial) -> None:
     """Figure 8: training from new weights, with 65% of the mutants, with their unchanged "seeds", or with "none"."""
     study, how, name = trial.study, trial.unit.variant, trial.unit.model
@@ -192,4 +199,6 @@ def retraining(trial: Trial) -> None:
         ):
             trial.record("fine_tuning", _accuracies(trial, model), amount=epoch)
     scores = steps.scores(trial, model, third=how in ("before", "cagfuzz"), test=_halves(trial)[1])
+    if how == "before":
+        scores["on_mixed_unmutated"] = _unmutated_accuracy(trial, model)
     trial.record("retraining", scores | _accuracies(trial, model))

@@ -26,7 +26,7 @@ def _transfer(out: Analysis, table: pd.DataFrame, models: list[str]) -> None:
 
     paper = {"mnist": "73.0% against 60.7%", "cifar10": "32.1% against 14.7%"}
     out.rank("The AEG's mutants help as training data", paper, after("aeg"), after("none"))
-    out.rank("Do they help more than each image given twice?", None, after("aeg"), after("repeated"))
+    out.rank("Do the AEG's mutants help more than each image given twice?", None, after("aeg"), after("repeated"))
     paper = {"mnist": "73.0% against 71.1%", "cifar10": "32.1% against 31.3%"}
     out.rank("They help more than a model's own FGSM", paper, after("aeg"), after("own fgsm"))
     claim = "FGSM's examples help their own model most"
@@ -63,13 +63,14 @@ def _retraining(out: Analysis, table: pd.DataFrame, epochs: int) -> None:
         return values(table, "relearning", "on_mixed", variant, amount=epochs)
 
     claim = "Accuracy is higher on clean inputs than on a set mixed with mutants"
-    out.rank(claim, {"mnist": "LeNet-5: 98.6% against 93.0%"}, tuned("before", "clean_accuracy"), tuned("before"))
+    out.rank(claim, {"mnist": "LeNet-5: 98.6% against 93.0%"}, tuned("before", "on_mixed_unmutated"), tuned("before"))
     out.rank(
         "Training with 65% of the mutants raises the mixed figure", "Figure 8", relearned("cagfuzz"), relearned("none")
     )
-    out.rank("Does it do so more than their unchanged seeds would?", None, relearned("cagfuzz"), relearned("seeds"))
+    question = "Does training with the mutants raise the mixed figure more than with their unchanged seeds?"
+    out.rank(question, None, relearned("cagfuzz"), relearned("seeds"), ".2%")
     for name in ("FGSM", "DeepHunter"):
         claim = f"Fine-tuning on them raises it more than on as many mutants of {name}"
         out.rank(claim, "Figure 9", tuned("cagfuzz"), tuned(name.lower()))
-    question = "Does fine-tuning on them raise robust accuracy at ε/3?"
+    question = "Does fine-tuning on the mutants raise robust accuracy at ε/3?"
     out.rank(question, None, tuned("cagfuzz", "robust_at_third"), tuned("before", "robust_at_third"))
