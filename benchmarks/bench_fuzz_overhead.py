@@ -23,12 +23,12 @@ BATCH = 64
 SIZES = {"FOLFuzz": (32, 9), "DLFuzz": (64, 9), "ADAPT": (64, 9), "DeepXplore": (64, 9)}
 
 
-def bare(model: keras.Model, x: np.ndarray, order: int = 0) -> Callable[[int], None]:
+def bare(model: keras.Model, x: np.ndarray, order: int = 0, call: Any = None) -> Callable[[int], None]:
     """Runs that many passes of the model, or of its first or second derivative."""
 
     def value(x: Any, order: int) -> Any:
         if not order:
-            return ops.logsumexp(ops.reshape(model(x, training=False), (ops.shape(x)[0], -1)), axis=1)
+            return ops.logsumexp(ops.reshape((call or model)(x), (ops.shape(x)[0], -1)), axis=1)
         gradient = backend.value_and_grad(lambda x: (value(x, order - 1), ()), x)[2]
         return ops.sum(gradient * gradient, axis=(1, 2, 3))
 
@@ -64,7 +64,10 @@ def main(*only: str) -> None:
     forward, gradient, second = (bare(shared.logits_of(setup.model), x, order) for order in range(3))
     other = [bare(shared.logits_of(setup.others[0]), x, order) for order in range(2)]
     fuzzers = setup.fuzzers(deepxplore_steps=9)
-    generator, extractor = bare(fuzzers["CAGFuzz"].aeg.q, x), bare(fuzzers["CAGFuzz"].filter.extractor, x)
+    aeg, extractor = fuzzers["CAGFuzz"].aeg, bare(fuzzers["CAGFuzz"].filter.extractor, x)
+    generator = bare(
+        aeg, x, call=lambda images: aeg.translate_back(images, ops.zeros_like(images[:, 0, 0, 0], "int32"))
+    )
     for name in only or fuzzers:
         fuzzer = fuzzers[name]
         seeds, each = SIZES.get(name, (32, 40))

@@ -38,7 +38,7 @@ class Corruptions(ImageThreat):
 
     NAMES = tuple(SEVERITIES)
     averaged = True
-    training_draws, clean_share = 1, 0.3
+    training_draws, clean_share = 2, 0.3
 
     def __init__(
         self,
