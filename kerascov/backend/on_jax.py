@@ -116,7 +116,7 @@ def train_step_on(model: Any, step: Callable[..., Any], change: Callable[[Any], 
 
 def predict_step(model: Any, x: Any) -> Any:
     state = tuple([v.value for v in group] for group in (model.trainable_variables, model.non_trainable_variables))
-    return model.predict_step(state, (x,) if isinstance(x, tuple) else x)[0]
+    return model.predict_step(state, keras.utils.pack_x_y_sample_weight(x))[0]
 
 
 def gather(variable: Any, rows: Any) -> Any:

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
-from keras import tree
+from keras import tree, utils
 
 DIFFERENTIATING = ContextVar("differentiating", default=False)
 XLA_REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, tf.errors.InternalError
@@ -166,7 +166,7 @@ def train_step_on(model: Any, step: Callable[..., Any], change: Callable[[Any], 
 
 
 def predict_step(model: Any, x: Any) -> Any:
-    return model.predict_step((x,) if isinstance(x, tuple) else x)
+    return model.predict_step(utils.pack_x_y_sample_weight(x))
 
 
 def gather(variable: Any, rows: Any) -> Any:

@@ -1,5 +1,6 @@
 """A SavedModel on disk, run as TF Serving runs it: as a plain graph, under the names of its signatures."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,11 @@ from kerascov.serving.forms import Form, form_of
 
 def versions(base: Path) -> dict[int, Path]:
     return {int(child.name): child for child in base.iterdir() if child.name.isascii() and child.name.isdigit()}
+
+
+def _not_about_this_loader(record: logging.LogRecord) -> bool:
+    """TensorFlow calls its plain-graph loader deprecated, which a user can do nothing about."""
+    return "loader_impl) is deprecated" not in record.getMessage()
 
 
 class Folder:
@@ -29,10 +35,13 @@ class Folder:
         config = tf.compat.v1.ConfigProto(device_count={"GPU": 0} if cpu_only else {}, allow_soft_placement=True)
         config.gpu_options.allow_growth = True
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+        tf.get_logger().addFilter(_not_about_this_loader)
         try:
             found = tf.compat.v1.saved_model.load(self._session, ["serve"], str(path)).signature_def
         except Exception as error:  # TensorFlow raises nearly every type for a damaged folder
             raise InputError(f"The SavedModel at {path} cannot be loaded: {error}") from error
+        finally:
+            tf.get_logger().removeFilter(_not_about_this_loader)
         self.name, self.version = str(path), int(path.name) if path.name.isdecimal() else None
         self._definitions = {name: entry for name, entry in found.items() if not name.startswith("__")}
         #: The inputs of each signature.

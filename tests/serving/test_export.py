@@ -58,7 +58,14 @@ def test_saved_model_cli_runs_it(exported, trained, fashion, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "prediction.npy"), trained(fashion[1][0][:2]), atol=1e-6)
 
 
-UNUSUAL = gallery.subclassed, gallery.inputs_and_heads, gallery.tokens, gallery.own_threshold, gallery.mixed_precision
+UNUSUAL = (
+    gallery.subclassed,
+    gallery.siamese,
+    gallery.inputs_and_heads,
+    gallery.tokens,
+    gallery.own_threshold,
+    gallery.mixed_precision,
+)
 CLASSIFIERS = [build for build in gallery.MODELS if build is not gallery.regression]
 
 
