@@ -104,6 +104,7 @@ def select(
         sections: Of KM-ST.
         clipped: For FOL and ZOL, clip probabilities at 1e-7 as RobOT's experiments did. FOL is then 0 for the
             cases that the model is surest of.
+        seed: Draws the cases of "km_st" and "random", and breaks ties between equal scores.
     """
     run, (by, strategy) = RunContext(), check_choice(by, strategy)
     if clipped and by not in ("fol", "zol"):
@@ -144,7 +145,8 @@ def select(
     elif strategy == "random":
         chosen = strategies.top(strategies.lots(pool["indices"], seed), n)
     else:
-        chosen = getattr(strategies, strategy)(pool["scores"], n)
+        order = strategies.tie_order(pool["indices"], seed)
+        chosen = order[getattr(strategies, strategy)(pool["scores"][order], n, seed=None)]
     taken = _rows(parts, chosen)
     cost = Cost(size + (surprise.references if surprise else 0), size if by == "fol" else 0, run.seconds)
     return Selected(
@@ -177,7 +179,8 @@ def _contenders(
         if strategy != "km_st" and sum(len(part["scores"]) for part in parts) > 4 * n:
             pool = _merged(parts, ("scores", "indices"))
             ranks = strategies.lots(pool["indices"], seed).astype(float) if strategy == "random" else pool["scores"]
-            kept = np.union1d(strategies.top(ranks, n), strategies.top(-ranks, n))
+            order = strategies.tie_order(pool["indices"], None if strategy == "random" else seed)
+            kept = np.union1d(*(order[strategies.top(side * ranks[order], n)] for side in (1, -1)))
             parts = [_rows(parts, kept)]
     return parts, chunk.first + chunk.size
 

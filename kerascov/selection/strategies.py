@@ -27,17 +27,27 @@ def check_size(n: int, pool: int) -> None:
         raise InputError(f"Cannot select {n} cases from a pool of {pool}. Lower n, or generate more cases.")
 
 
-def top(scores: ArrayLike, n: int) -> np.ndarray:
-    """The n highest scores, highest first. Ties go to the lower index."""
-    return np.argsort(-_checked(scores, n), kind="stable")[:n]
-
-
-def be_st(scores: ArrayLike, n: int) -> np.ndarray:
-    """RobOT's bi-end strategy: the ⌈n/2⌉ highest scores, then the ⌊n/2⌋ lowest."""
+def top(scores: ArrayLike, n: int, *, seed: int | None = None) -> np.ndarray:
+    """The n highest scores, highest first. Ties are drawn by `seed`, and without one go to the lower index."""
     values = _checked(scores, n)
-    highest = top(values, n - n // 2)
-    rising = np.argsort(values, kind="stable")
+    order = tie_order(np.arange(len(values)), seed)
+    return order[np.argsort(-values[order], kind="stable")[:n]]
+
+
+def be_st(scores: ArrayLike, n: int, *, seed: int | None = 0) -> np.ndarray:
+    """RobOT's bi-end strategy: the ⌈n/2⌉ highest scores, then the ⌊n/2⌋ lowest.
+
+    Ties are drawn by `seed`, since most clipped FOLs are 0 and pools are often sorted by class. With None they go to
+    the lower index.
+    """
+    values = _checked(scores, n)
+    highest, rising = top(values, n - n // 2, seed=seed), top(-values, len(values), seed=seed)
     return np.concatenate([highest, rising[~np.isin(rising, highest)][: n // 2]])
+
+
+def tie_order(indices: np.ndarray, seed: int | None) -> np.ndarray:
+    """Positions in `indices`, in the order in which they win ties. It is the same for any part of a pool."""
+    return np.argsort(indices if seed is None else keys(seed, indices, "ties"), kind="stable")
 
 
 def random(scores: ArrayLike | int, n: int, *, seed: int = 0) -> np.ndarray:

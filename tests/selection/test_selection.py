@@ -72,6 +72,17 @@ def test_every_strategy_returns_exactly_n_distinct_cases(scores, share):
             strategy(scores, len(scores) + 1)
 
 
+@pytest.mark.parametrize(("by", "strategy"), [("fol", "be_st"), ("zol", "top")])
+def test_ties_are_drawn_by_the_seed_from_the_whole_pool(by, strategy, toy, monkeypatch):
+    monkeypatch.setattr(data, "_MOST_ROWS_PER_CHUNK", 32)
+    pool, threat = (np.tile(np.float32([20, 0]), (200, 1)), np.repeat([1, 2], 100)), kc.Threat(0.1, bounds=(0, 30))
+    one, other = (selection.select(toy, pool, 20, by, strategy, threat, clipped=True, seed=seed) for seed in (0, 1))
+    assert set(one.y[:10]) == set(one.y[10:]) == {1, 2}
+    assert set(one.indices) != set(other.indices)
+    assert other.indices.tolist() == getattr(selection, strategy)(np.zeros(200), 20, seed=1).tolist()
+    assert selection.be_st(np.zeros(200), 4, seed=None).tolist() == [0, 1, 2, 3]
+
+
 def test_a_nan_score_is_refused():
     with pytest.raises(kc.InputError, match="case 1 is NaN"):
         selection.top([0, np.nan], 1)

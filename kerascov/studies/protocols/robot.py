@@ -97,7 +97,7 @@ def selected(trial: Trial) -> None:
     elif strategy == "deep_gini":
         rows = selection.top(gini, n)
     else:
-        rows = selection.be_st(fol if strategy == "be_st" else unclipped, n)
+        rows = selection.be_st(fol if strategy == "be_st" else unclipped, n, seed=None)  # the pool is shuffled
     is_largest = source == "attacks" and trial.unit.amount == trial.size.percents[-1]
     model, figures = _retrained(trial, (x[rows], y[rows]), source)
     figures |= {"cases": n, "mean_loss": loss[rows].mean() if n else math.nan}
