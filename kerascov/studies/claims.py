@@ -17,6 +17,7 @@ Paper = str | Mapping[str, str] | None
 
 _VERDICTS = {True: "reproduced", False: "contradicted", None: "undecided"}
 _ANSWERS = {True: "yes", False: "no", None: "undecided"}
+_HERE = {True: "holds", False: "fails", None: "is undecided"}
 _UNMEASURED = "This run has no such figures"
 
 
@@ -47,8 +48,8 @@ class Analysis:
     def state(self, claim: str, paper: Paper, ours: str, holds: bool | None) -> None:
         if paper is None:
             self.controls.append(Control(claim, ours, _ANSWERS[holds]))
-        elif self.caveat and holds is not None:
-            self.incomparable(claim, paper, f"{ours}. It {'holds' if holds else 'fails'} here", self.caveat)
+        elif self.caveat:
+            self.incomparable(claim, paper, f"{ours}. It {_HERE[holds]} here", self.caveat)
         else:
             self.claims.append(Claim(claim, self._quoted(paper), ours, _VERDICTS[holds]))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -99,18 +100,19 @@ def _study(name: str, protocol: Any, verdicts: Any) -> Any:
             raise InputError("filter= is a kc.generative.DeepFeatureFilter, and only the cagfuzz study takes one.")
         if beside is not None and name != "dong":
             raise InputError("Only the dong study compares data sets. Leave out beside=.")
+        if isinstance(beside, Study) and beside.settings["data"] == dataset:
+            raise InputError(f"beside= is a run on {dataset} too. Give a run on another data set, or leave it out.")
         other = None if beside is None else table_of(beside, "models")
         old = None if out is None else format_1.stored_in(Path(out, f"{name}-units"))
         if old:
             amounts, models = old.sized(size, amounts, set(settings), seed), old.models if models is None else models
         if dataset and threat is None:
-            usual = DATA_SETS[dataset][1]
-            threat = Threat(usual if old else _PAPERS_EPS.get((name, dataset), usual))
+            threat = Threat(DATA_SETS[dataset][1]) if old else _papers_threat(name, dataset)
         as_yan = name == "yan" and not old
         chosen = resolve(criteria if criteria is not None else yan_neurons.default_criteria() if as_yan else _CRITERIA)
         splits = _splits(DATA_SETS[data][0]() if isinstance(data, str) else data, amounts)
         study = StudyContext(*splits, check_threat(threat, Threat, "A study"), {}, chosen, amounts, filter, other)
-        models = sizes.default_models(name, size, dataset, study.colour) if models is None else models
+        models = _by_name(sizes.default_models(name, size, dataset, study.colour) if models is None else models)
         _add_models(study, models, "valid" if as_yan else "same")
 
         seeds = range(seed, seed + amounts.seeds)
@@ -120,8 +122,8 @@ def _study(name: str, protocol: Any, verdicts: Any) -> Any:
             work = dict.fromkeys(unit for one in seeds for unit in protocol.units(study, one))
             rows, seconds = _run(study, list(work), out, f"{name}-units", ray, verbose)
         table = pd.DataFrame(rows, columns=units.COLUMNS).astype({"value": float})
-        foreign = "" if dataset in verdicts.DATA_SETS else "The data is not named as one of the paper's data sets"
-        found = Analysis(dataset, format_1.CAVEAT if old else foreign)
+        caveat = format_1.CAVEAT if old else _caveat(name, size, dataset, verdicts.DATA_SETS, study.threat, models)
+        found = Analysis(dataset, caveat)
         verdicts.analyse(found, table, study)
 
         about = {"paper": protocol.PAPER, "size": size, "data": dataset or "the given data"}
@@ -159,6 +161,22 @@ def _named(data: Any, dataset: str | None, size: str) -> tuple[Any, str | None]:
     return data, data
 
 
+def _papers_threat(study: str, dataset: str) -> Threat:
+    return Threat(_PAPERS_EPS.get((study, dataset), DATA_SETS[dataset][1]))
+
+
+def _caveat(study: str, size: str, dataset: str | None, papers: tuple[str, ...], threat: Threat, models: Any) -> str:
+    """Why this run is no test of the paper, if it is none."""
+    if dataset is None or dataset not in papers:
+        return "The data is not named as one of the paper's data sets"
+    theirs = _papers_threat(study, dataset)
+    if threat.norm != theirs.norm or not math.isclose(threat.eps, theirs.eps, rel_tol=1e-2):
+        return f"The paper's threat on this data is L∞ {theirs.eps:.3g}"
+    if not all(isinstance(model, str) for model in models.values()):
+        return "The models are not the paper's"
+    return "The smoke size is too small to judge a paper" if size == "smoke" else ""
+
+
 def _run(
     study: StudyContext, work: list[units.Unit], out: PathLike | None, name: str, ray: str | None, verbose: bool
 ) -> tuple[list[list[Any]], dict[str, float]]:
@@ -185,8 +203,7 @@ def _splits(data: Any, size: sizes.Size) -> tuple[Pair, Pair]:
     return part(data[0], size.train), part(data[1], size.test)
 
 
-def _add_models(study: StudyContext, models: Any, padding: str) -> None:
-    """Name the models, and check the data against each before any training."""
+def _by_name(models: Any) -> Mapping[Any, Any]:
     if not isinstance(models, Mapping):
         listed = list(models) if isinstance(models, list | tuple) else [models]
         models = {_name(model): model for model in listed}
@@ -194,6 +211,11 @@ def _add_models(study: StudyContext, models: Any, padding: str) -> None:
             raise InputError("Several models have one name. Pass a dict, such as {'wide': a, 'narrow': b}.")
     if not models:
         raise InputError("models is empty. Name at least one, or leave it out for the paper's.")
+    return models
+
+
+def _add_models(study: StudyContext, models: Mapping[Any, Any], padding: str) -> None:
+    """Check the data against each model before any training."""
     if any(isinstance(model, str) for model in models.values()) and study.train[0].ndim == 3:
         study.train, study.test = ((x[..., None], y) for x, y in (study.train, study.test))
     for name, model in models.items():

@@ -1,6 +1,7 @@
 """The rules behind the verdicts. Each gives True, False, or None where the run cannot tell.
 
 An observation is a parent: one model under one seed. Whatever was retrained from it belongs to that observation.
+Seeds of one architecture are alike too, which a correlation must allow for: see `intervals`.
 """
 
 import itertools
@@ -38,19 +39,17 @@ def tied(leads: pd.Series) -> bool:
 def intervals(frame: pd.DataFrame, cells: Sequence[Cell], jointly: bool = False) -> pd.DataFrame:
     """Kendall's τ of each pair of columns, with the `low` and `high` ends of a 95% interval, and its `n` points.
 
-    The error is the jackknife's over parents, or that of independent points if this is larger. With `jointly`, all
-    the intervals hold together.
+    A few architectures can line up by chance, however many seeds each has. So under five of them, the interval also
+    spans that of τ within each architecture. With `jointly`, all the intervals hold together.
     """
-    (first, second), parents = _columns(frame, cells), _parents(frame)
-    tau, n, count = _tau(first, second), np.sum(np.isfinite(first + second), axis=0), len(np.unique(parents))
-    low, high = np.full(len(cells), -1.0), np.ones(len(cells))
-    if count >= _FEWEST_PARENTS:
-        without = np.array([_fisher(_tau(first[parents != one], second[parents != one])) for one in range(count)])
-        variance = np.maximum((count - 1) * without.var(axis=0), 0.437 / np.maximum(n - 4, 1))  # Fieller et al.
-        reach = stats.t.isf(_ALPHA / 2 / (len(cells) if jointly else 1), count - 1) * np.sqrt(variance)
-        known = np.isfinite(reach) & (n >= _FEWEST_POINTS)
-        low[known], high[known] = (np.tanh(_fisher(tau) + side * reach)[known] for side in (-1, 1))
-    return pd.DataFrame({"tau": tau, "low": low, "high": high, "n": n}, pd.MultiIndex.from_tuples(cells))
+    (first, second), units = _columns(frame, cells), _units(frame)
+    models, alpha = frame.groupby("model").ngroup().to_numpy(), _ALPHA / (len(cells) if jointly else 1)
+    low, high = _jackknife(first, second, units, np.zeros_like(models), alpha)
+    if 1 < len(np.unique(models)) < _FEWEST_PARENTS:
+        within = _jackknife(first, second, units, models, alpha)
+        low, high = np.minimum(low, within[0]), np.maximum(high, within[1])
+    found = {"tau": _tau(first, second), "low": low, "high": high, "n": np.sum(np.isfinite(first + second), axis=0)}
+    return pd.DataFrame(found, pd.MultiIndex.from_tuples(cells))
 
 
 def linked(frame: pd.DataFrame, signs: dict[Cell, int]) -> bool | None:
@@ -67,9 +66,9 @@ def all_weak(frame: pd.DataFrame, cells: Sequence[Cell], limit: float = WEAK) ->
 
 
 def mostly_weak(frame: pd.DataFrame, cells: Sequence[Cell]) -> bool | None:
-    """Whether most cells are weak, or most are not, in 97.5% of the resamples of the parents."""
-    (first, second), parents, rng = _columns(frame, cells), _parents(frame), np.random.default_rng(0)
-    members = [np.flatnonzero(parents == one) for one in np.unique(parents)]
+    """Whether most cells are weak, or most are not, in 97.5% of the resamples."""
+    (first, second), units, rng = _columns(frame, cells), _units(frame), np.random.default_rng(0)
+    members = [np.flatnonzero(units == one) for one in np.unique(units)]
     if len(members) < _FEWEST_PARENTS or len(frame) < _FEWEST_POINTS:
         return None
     margins = []
@@ -108,8 +107,27 @@ def _signs(found: pd.DataFrame) -> np.ndarray:
     return (found["low"] > 0).to_numpy(int) - (found["high"] < 0).to_numpy(int)
 
 
-def _parents(frame: pd.DataFrame) -> np.ndarray:
-    return frame.groupby(PARENT).ngroup().to_numpy()
+def _units(frame: pd.DataFrame) -> np.ndarray:
+    """What is resampled: architectures where there are enough, and otherwise parents."""
+    by_model = frame.groupby("model")
+    return (by_model if by_model.ngroups >= _FEWEST_PARENTS else frame.groupby(PARENT)).ngroup().to_numpy()
+
+
+def _jackknife(
+    first: np.ndarray, second: np.ndarray, units: np.ndarray, strata: np.ndarray, alpha: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of τ's interval. The error is the jackknife's, or that of independent points if this is larger."""
+    n, count = np.sum(np.isfinite(first + second), axis=0), len(np.unique(units))
+    low, high = np.full(len(n), -1.0), np.ones(len(n))
+    if count >= _FEWEST_PARENTS:
+        kept = (units != one for one in range(count))
+        without = np.array([_fisher(_tau(first[rows], second[rows], strata[rows])) for rows in kept])
+        freedom = np.maximum(n - 3 - len(np.unique(strata)), 1)
+        variance = np.maximum((count - 1) * without.var(axis=0), 0.437 / freedom)  # Fieller et al.
+        reach = stats.t.isf(alpha / 2, count - 1) * np.sqrt(variance)
+        known, centre = np.isfinite(reach) & (n >= _FEWEST_POINTS), _fisher(_tau(first, second, strata))
+        low[known], high[known] = (np.tanh(centre + side * reach)[known] for side in (-1, 1))
+    return low, high
 
 
 def _columns(frame: pd.DataFrame, cells: Sequence[Cell]) -> tuple[np.ndarray, np.ndarray]:
@@ -119,9 +137,11 @@ def _columns(frame: pd.DataFrame, cells: Sequence[Cell]) -> tuple[np.ndarray, np
     return np.where(known, first, np.nan), np.where(known, second, np.nan)
 
 
-def _tau(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """τ-b, column by column. SciPy's takes one pair of columns, which is too slow for resampling."""
+def _tau(first: np.ndarray, second: np.ndarray, strata: np.ndarray | None = None) -> np.ndarray:
+    """τ-b by column, over the pairs of rows within a stratum. SciPy's is too slow for resampling."""
     i, j = np.triu_indices(len(first), 1)
+    if strata is not None:
+        i, j = (side[strata[i] == strata[j]] for side in (i, j))
     a, b = ((side[i] > side[j]).astype("int8") - (side[i] < side[j]) for side in (first, second))
     untied = np.count_nonzero(a, axis=0) * np.count_nonzero(b, axis=0)
     return np.sum(a * b, axis=0) / np.sqrt(np.where(untied, untied, np.nan))

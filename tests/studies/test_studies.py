@@ -50,8 +50,9 @@ def test_yan(data, tmp_path):
     assert "positive" in study.correlations["Coverage against attack metrics"].r.index
     verdicts = study.claims.set_index("claim")["verdict"]
     assert verdicts["NBC and SNAC agree"] == "not run"
-    assert verdicts["PGD fails more seeds than DeepHunter"] == "undecided"  # one seed ranks nothing
-    assert verdicts["Most correlations of coverage with attack metrics are weak"] == "undecided"
+    assert set(verdicts) == {"not run", "not comparable"}
+    ours = study.claims.set_index("claim")["ours"]
+    assert "It is undecided here" in ours["PGD fails more seeds than DeepHunter"]  # one seed ranks nothing
     assert faults.loc[faults.index != "deephunter", "passes"].tolist() == pytest.approx(
         [faults.loc["pgd", "passes"]] * 4, rel=0.1
     )
@@ -114,8 +115,13 @@ def test_dong_on_a_trained_model_resumes_after_a_kill(data, tmp_path, monkeypatc
     with pytest.raises(KeyboardInterrupt):
         dong(out=tmp_path)
     pd.testing.assert_frame_equal(dong(out=tmp_path).table, whole.table)
-    compared = dong(out=tmp_path, beside=tmp_path / "dong.csv").claims.set_index("claim").loc["Data sets disagree"]
-    assert compared["ours"] == "0 of 2 cells differ in sign, n = 4 and 4"  # NC is constant
+    whole.table.assign(value=whole.table["value"] ** 3).to_csv(tmp_path / "other.csv", index=False)
+    same, other = (
+        dong(out=tmp_path, beside=tmp_path / name).claims.set_index("claim").loc["Data sets disagree"]
+        for name in ("dong.csv", "other.csv")
+    )
+    assert same["verdict"] == "not run"
+    assert other["ours"].startswith("0 of 2 cells differ in sign, n = 4 and 4")  # NC is constant
     assert figures(whole, "retraining").loc[("fgsm", 0), "cc"] == 3  # a gradient, and a pass to judge its step
     assert len(performed) == len(set(performed)) + 1 == 9
     assert all(map(np.array_equal, weights, model.get_weights()))
@@ -126,6 +132,23 @@ def test_dong_on_a_trained_model_resumes_after_a_kill(data, tmp_path, monkeypatc
     assert original["log_lipschitz"] == pytest.approx(kc.metrics.lipschitz(model).log_bound)
     with pytest.raises(kc.InputError, match="a run with other settings"):
         dong(out=tmp_path, attacked=10)
+
+
+@pytest.mark.parametrize(
+    "change, reason",
+    [
+        ({}, ""),
+        ({"threat": kc.Threat(0.1)}, "threat on this data is L∞ 0.3"),
+        ({"threat": kc.Threat(0.3, "l2")}, "threat on this data"),
+        ({"models": {"a": "lenet5", "b": dense}}, "not the paper's"),
+        ({"size": "smoke"}, "smoke size"),
+        ({"dataset": "svhn"}, "data is not named"),
+    ],
+)
+def test_only_the_papers_own_set_up_can_judge_it(change, reason):
+    theirs = {"size": "small", "dataset": "mnist", "threat": kc.Threat(0.3), "models": {"a": "lenet5"}}
+    caveat = entry._caveat("dong", papers=("mnist",), **theirs | change)
+    assert reason in caveat and bool(caveat) == bool(reason)
 
 
 def stored_study(out, **options):

@@ -70,6 +70,21 @@ def test_random_signs_pass_no_rule_on_correlations(name, monkeypatch):
     assert rule(one[:16], other[:16]) is None  # four parents
 
 
+@pytest.mark.parametrize("count, seeds", [(2, 4), (4, 2), (6, 3)])
+def test_architectures_that_line_up_by_chance_are_no_link(count, seeds):
+    rng = np.random.default_rng(0)
+    index = pd.MultiIndex.from_product([range(count), range(seeds), range(4)], names=["model", "seed", "variant"])
+
+    def architectures(slope):
+        frame = study(rng, [0, 0, 0], count * seeds).set_axis(index) + 3 * rng.normal(size=(count, 4)).repeat(
+            4 * seeds, 0
+        )
+        return frame.assign(b=frame["b"] + slope * frame["a"])
+
+    assert sum(evidence.linked(architectures(0), {CELLS[0]: 1}) is not None for _ in range(100)) <= 10  # either sign
+    assert evidence.linked(architectures(20), {CELLS[0]: 1}) is True
+
+
 def test_one_strong_cell_contradicts_that_all_are_weak_but_not_that_most_are():
     rng = np.random.default_rng(0)
     frame = study(rng, [0, 0, -4], parents=20)
@@ -82,12 +97,12 @@ def test_one_strong_cell_contradicts_that_all_are_weak_but_not_that_most_are():
 def test_only_the_papers_claims_on_its_own_data_get_a_verdict():
     index = pd.MultiIndex.from_product([["m"], range(5)], names=["model", "seed"])
     low = pd.Series(100.0 * np.arange(5), index)
-    for caveat, verdicts in (("", ["reproduced", "contradicted"]), ("Other data", ["not comparable"] * 2)):
+    for caveat, verdicts in (("", ["reproduced", "contradicted", "undecided"]), ("Other data", ["not comparable"] * 3)):
         out = Analysis("svhn", caveat)
         for high in (low + 1, low - 1, low + np.array([1, 1, 1, 1, -1]), low[:0]):
             out.rank("claim", {"mnist": "1", "svhn": "2"}, high, low)
             out.rank("control", None, high, low)
-        assert [one.verdict for one in out.claims] == [*verdicts, "undecided", "not run"]
+        assert [one.verdict for one in out.claims] == [*verdicts, "not run"]
         assert [one.answer for one in out.controls] == ["yes", "no", "undecided"]
         assert {one.paper for one in out.claims} == {"2"}
 

@@ -64,6 +64,12 @@ def admitted(table: pd.DataFrame) -> pd.DataFrame:
     return passing[passing.index.droplevel(["variant", "amount"]).isin(parents)]
 
 
+def _is_same_run(one: pd.DataFrame, other: pd.DataFrame) -> bool:
+    """A CSV file does not name its data set, but figures that agree give it away."""
+    ours, theirs = one.align(other, join="inner")
+    return not ours.empty and np.allclose(ours, theirs, equal_nan=True)
+
+
 def _cells(rows: list[str], columns: list[str]) -> list[Cell]:
     return list(itertools.product(rows, columns))
 
@@ -95,7 +101,7 @@ def _agreement(out: Analysis, models: pd.DataFrame, cells: list[Cell], beside: p
     else:
         out.skip(claim, paper, "Needs GoogLeNets and another family")
     claim, paper = "Data sets disagree", "MNIST and CIFAR-10 do"
-    if beside is None:
+    if beside is None or _is_same_run(models, admitted(beside)):
         out.skip(claim, paper, "Needs a run on the other data set, given as `beside`")
     else:
         compare(claim, paper, models, admitted(beside))

@@ -42,7 +42,12 @@ def analyse(out: Analysis, table: pd.DataFrame, study: StudyContext) -> None:
     before = values(table, "trained", "clean_accuracy")
     after = values(table, "selection", "clean_accuracy", paper_strategies, amount=most)
     change = after.groupby(["model", "seed"]).mean() - before.droplevel(["variant", "amount"])
-    out.above("Clean accuracy falls by under 2 points", _CLEAN, change, -0.02, f"{spread(before)} → {spread(after)}")
+    fall = 2 if out.dataset == "svhn" else 0.5  # the paper's own falls, rounded up
+    claim, ours = f"Clean accuracy falls by under {fall} points", f"{spread(before)} → {spread(after)}"
+    if study.size.replayed < len(study.train[1]):
+        out.incomparable(claim, _CLEAN, ours, "The paper retrains on the whole training set, and this run on a part")
+    else:
+        out.above(claim, _CLEAN, change, -fall / 100, ours)
     robust = values(table, "selection", "robust_accuracy", paper_strategies, amount=most)
     question = "Does retraining raise robust accuracy, under a fresh attack?"
     out.rank(question, None, robust, values(table, "trained", "robust_accuracy"))
