@@ -1,5 +1,6 @@
 """`kerascov fuzz`."""
 
+import math
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from kerascov.cli import console
-from kerascov.cli.options import AsJson, DataOptions, DataPath, Eps, ModelFile, Norm, Ray, Seed, TimeLimit
+from kerascov.cli.options import AsJson, DataOptions, DataPath, Eps, ModelFile, Norm, Ray, Seed, TimeLimit, numbers
 from kerascov.core.errors import InputError
 
 
@@ -28,6 +29,10 @@ def fuzz(
     filter: Annotated[
         str | None, typer.Option(help="For cagfuzz, in place of VGG-19: a model file, or a KerasHub backbone's name.")
     ] = None,
+    filter_range: Annotated[
+        str | None, typer.Option(help="The filter's values for black and white, such as 0,255. By default found out.")
+    ] = None,
+    filter_layer: Annotated[str | None, typer.Option(help="The layer of the filter whose features are read.")] = None,
     steer: Annotated[bool, typer.Option("--steer", help="For cagfuzz: search the generator by the gradient.")] = False,
     other: Annotated[list[Path] | None, typer.Option(help="For deepxplore: another model; may be repeated.")] = None,
     time_limit: TimeLimit = None,
@@ -44,32 +49,37 @@ def fuzz(
             raise InputError(f"--method {needs} and {option} go together.")
     if (steer or filter) and not aeg:
         raise InputError("--steer and --filter are for --method cagfuzz, which also needs --aeg.")
+    if (filter_range or filter_layer) and not filter:
+        raise InputError("--filter-range and --filter-layer describe a --filter. Give one, or leave them out.")
+    ends = numbers("--filter-range", filter_range) if filter_range else None
+    if ends is not None and (len(ends) != 2 or not 0 < ends[1] - ends[0] < math.inf):
+        raise InputError(f"--filter-range is LOW,HIGH, such as 0,255; got {filter_range!r}.")
     console.load_backend_quietly()
     import dataclasses
 
     import numpy as np
 
-    from kerascov import fuzzing, generative
+    from kerascov import fuzzing
+    from kerascov.cli import companions
     from kerascov.cli.inputs import Preprocessor, part
     from kerascov.io import load_model
 
     preprocessor = Preprocessor(model, reading, seed)
     found = preprocessor.read(data, sampled=True, rounded=not out.suffix)
     rows = np.sort(np.random.default_rng(seed).permutation(len(found.x))[:seeds])
+    generator = None if aeg is None else companions.generator(aeg, preprocessor, reading, found.x.shape[1:])
     own_limits = eps is None and method in ("deephunter", "cagfuzz", "deepxplore")
     threat = None if own_limits else preprocessor.threat(eps, norm, exact=not out.suffix)
     fuzzer: Any
-    if aeg:
-        generator, judge = load_model(aeg), None
-        if filter:
-            is_file = Path(filter).exists() or Path(filter).suffix in (".keras", ".h5")
-            judge = generative.DeepFeatureFilter(load_model(filter) if is_file else filter)
-            some = np.random.default_rng(seed).permutation(len(found.x))[:1000]  # files come sorted by class
-            if found.y is not None and len(np.unique(found.y[some])) > 1:
-                judge.calibrate(found.x[some], found.y[some], 0.01, space=preprocessor.space)
+    if generator is not None:
+        judge = companions.feature_filter(filter, filter_layer, ends, preprocessor, found, seed) if filter else None
         fuzzer = fuzzing.CAGFuzz(generator, threat, filter=judge, steer=steer)
+        fuzzer.space = preprocessor.space  # the generator may count the same arrays in other pixel units
     else:
-        others = [[load_model(path) for path in other]] if other else []
+        rivals = [load_model(path) for path in other or ()]
+        for path, rival in zip(other or (), rivals, strict=True):
+            companions.check_same_scale(path, rival, preprocessor, found)
+        others = [rivals] if rivals else []
         names = {"fol": "FOLFuzz", "noise": "RandomNoise"} | {name.lower(): name for name in fuzzing.__all__}
         fuzzer = getattr(fuzzing, names[method])(
             *others, **({"threat": threat} if threat else {"space": preprocessor.space})
@@ -92,6 +102,8 @@ def fuzz(
         "stop_reason": cases.stop_reason,
         "out": out,
     }
+    if generator is not None:
+        figures["filter_threshold"] = fuzzer.filter.threshold
     text = (
         f"{type(fuzzer).__name__} tried {cases.tried:,} candidates, and found {len(cases):,} failures around "
         f"{cases.seeds['failing']:,} of {cases.seeds['fuzzed']:,} seeds. Wrote {out}."

@@ -70,8 +70,8 @@ class Preprocessor:
         self.class_names = _names(options.classes)
         self._columns = _names(options.columns)
         self.space = InputSpace()
-        self._scale: float | None = None
-        self.is_pixels = self._bounds_follow_data = False
+        self.scale: float | None = None
+        self.is_pixels = self.bounds_follow_data = False
 
     def read(
         self,
@@ -176,15 +176,15 @@ class Preprocessor:
             if raw.ndim != 4 or raw.shape[1 if self._channels_first else 3] != 3:
                 raise InputError(f"--bgr needs colour images, but each input has shape {raw.shape[1:]}.")
             raw = np.flip(raw, 1 if self._channels_first else 3)
-        if self._scale is None:
+        if self.scale is None:
             self._settle(raw, found)
-        elif self._bounds_follow_data:
-            ends = [*self.space.bounds, self._scale * float(raw.min()), self._scale * float(raw.max())]
+        elif self.bounds_follow_data:
+            ends = [*self.space.bounds, self.scale * float(raw.min()), self.scale * float(raw.max())]
             self.space = InputSpace(**{**space_config(self.space), "bounds": (min(ends), max(ends))})
         x = np.empty(raw.shape, np.float32)
         for start in range(0, len(raw), 1024):
-            x[start : start + 1024] = self.space.from_pixels(raw[start : start + 1024] * np.float64(self._scale))
-        if self._whole_numbers and self._scale == 255:  # k / 255 × 255 may fall just short of k
+            x[start : start + 1024] = self.space.from_pixels(raw[start : start + 1024] * np.float64(self.scale))
+        if self._whole_numbers and self.scale == 255:  # k / 255 × 255 may fall just short of k
             np.rint(x, out=x)
         check_bounds(self.space, x, remedy="State the valid range with --bounds.")
         return x if self.model is None else conform(self.model.model, x)
@@ -221,8 +221,8 @@ class Preprocessor:
         bounds: Any = np.multiply(usual[0] if usual else (low, high) if image else (-np.inf, np.inf), scale)
         if options.bounds is not None and len(bounds := numbers("--bounds", options.bounds)) != 2:
             raise InputError(f"--bounds is LOW,HIGH, such as 0,1; got {options.bounds!r}.")
-        self.space, self._scale = InputSpace(tuple(bounds), mean, std, order, layout), scale
-        self._bounds_follow_data = image and not usual and options.bounds is None
+        self.space, self.scale = InputSpace(tuple(bounds), mean, std, order, layout), scale
+        self.bounds_follow_data = image and not usual and options.bounds is None
         self.is_pixels = image and bool(np.isfinite(bounds).all())
         times = "" if scale == 1 else f" / {1 / scale:g}" if scale < 1 else f" × {scale:g}"
         formula = (

@@ -53,6 +53,7 @@ def study(
     settings = dict(map(_setting, setting or []))
     console.load_backend_quietly()
     from kerascov import studies, zoo
+    from kerascov.cli import companions
     from kerascov.cli.inputs import Preprocessor
     from kerascov.studies.entry import BY_NAME
     from kerascov.threats.lp import Threat
@@ -70,6 +71,8 @@ def study(
             raise InputError(
                 f"{data} needs a labelled training and test part, such as x_train, y_train, x_test, y_test."
             )
+        for text in list(files)[1:]:
+            companions.check_same_scale(Path(text), files[text].loaded, preprocessor, parts[1])
         splits, threat = [(part.x, part.y) for part in parts], preprocessor.threat(eps, norm)
     else:
         if reading != DataOptions(output=reading.output, threshold=reading.threshold):

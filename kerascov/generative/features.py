@@ -33,7 +33,7 @@ class DeepFeatureFilter:
         extractor: A Keras model with one input, or the name of a KerasHub image backbone, such as
             "timm/resnet18.a1_in1k", whose pooled features are read. By default, ImageNet's VGG-19 (550 MB).
         layer: The name or path of the layer to read. By default VGG-19's "fc2" (the paper's fc7), or the
-            extractor's output; if that is a softmax, the input of its last dense layer.
+            extractor's output; if that is a softmax or one number, the input of its last dense layer.
         weights: A file with VGG-19's weights, dense layers included, in place of the download.
         extractor_space: How the extractor's inputs relate to pixels. By default, as the data's do.
             Images are resized to fit it, by nearest neighbour, and grey is repeated to colour.
@@ -116,7 +116,10 @@ class DeepFeatureFilter:
             raise InputError(f"{len(cosines)} pairs are too few to find a share of {share:g}. Give more images.")
         threshold = float(cosines[passing]) if passing < len(cosines) else -1.0
         if threshold > 1 - 1e-6:
-            raise InputError("The extractor gives different classes the same features. Choose another layer.")
+            raise InputError(
+                "The extractor gives different classes the same features. Use another, or name another layer with "
+                "layer=."
+            )
         self.threshold = threshold
         return self
 
@@ -138,14 +141,16 @@ class DeepFeatureFilter:
     def _reader(
         self, sample: np.ndarray, space: InputSpace, batch_size: int | None
     ) -> Callable[[np.ndarray], np.ndarray]:
-        prepared = conform(self.extractor, self._prepared(sample, space))
+        prepared = conform(self.extractor, self.extractor_inputs(sample, space))
         read, size = self._layer_reader(prepared), data.check_batch_size(batch_size, prepared)
 
         def features(x: np.ndarray) -> np.ndarray:
-            parts = [read(self._prepared(x[i : i + size], space)) for i in range(0, len(x), size)]
+            parts = [read(self.extractor_inputs(x[i : i + size], space)) for i in range(0, len(x), size)]
             vectors = np.concatenate(parts).reshape(len(x), -1)
             if not np.isfinite(vectors).all():
                 raise InputError("The extractor's features are NaN or infinite. Check the images and its weights.")
+            if vectors.shape[1] == 1:
+                raise InputError("The layer read has one feature, too few for a cosine. Name a wider one with layer=.")
             lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
             return vectors / np.where(lengths > 0, lengths, 1)
 
@@ -163,14 +168,16 @@ class DeepFeatureFilter:
                 first, *others = run(sample)
             if others:
                 raise InputError("The extractor has several outputs. Name the one to read with layer=.")
-            if (first < 0).any() or not np.allclose(first.sum(axis=-1), 1, atol=1e-2):
+            is_softmax = (first >= 0).all() and np.allclose(first.sum(axis=-1), 1, atol=1e-2)
+            if not is_softmax and first[0].size > 1:  # the cosine of two numbers tells only their signs
                 return lambda x: run(x)[0]
             layer = "penultimate"
         probe = Probe(model, sample)
         views = [View(probe.taps.layout(layer, "element"))]
         return lambda x: probe.read(x, views)["values0"]
 
-    def _prepared(self, x: np.ndarray, space: InputSpace) -> np.ndarray:
+    def extractor_inputs(self, x: np.ndarray, space: InputSpace) -> np.ndarray:
+        """Images that `space` describes, in the extractor's size and units."""
         declared = declared_inputs(self.extractor)
         wanted = tuple(declared[0].shape[1:]) if declared else x.shape[1:]
         if self.extractor_space is None and wanted == x.shape[1:]:
