@@ -19,6 +19,8 @@ value_and_grad = native.value_and_grad
 vjp = native.vjp
 while_loop = native.while_loop
 on_host = native.on_host
+erfinv = native.erfinv
+take_rows = native.take_rows
 train_step_on = native.train_step_on
 accelerators = native.accelerators
 share_gpu = native.share_gpu
@@ -33,6 +35,7 @@ __all__ = [
     "by_case",
     "call",
     "compile",
+    "erfinv",
     "fast_kernels",
     "full_precision",
     "layers_of",
@@ -40,6 +43,7 @@ __all__ = [
     "on_host",
     "output_activations_recorded",
     "share_gpu",
+    "take_rows",
     "train_step_on",
     "uses_tf32",
     "value_and_grad",

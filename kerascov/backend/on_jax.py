@@ -96,6 +96,14 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], stat
     return jax.lax.while_loop(condition, body, state)
 
 
+def erfinv(x: Any) -> Any:
+    return keras.ops.erfinv(x)
+
+
+def take_rows(x: Any, rows: Any) -> Any:
+    return keras.ops.take(x, rows, axis=0)
+
+
 def on_host(function: Callable[..., Any], x: Any, *others: Any) -> Any:
     """`function` on NumPy arrays, from inside a compiled step. It returns one like x."""
     like = jax.ShapeDtypeStruct(x.shape, x.dtype)

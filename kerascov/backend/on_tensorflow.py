@@ -154,6 +154,16 @@ def partitioned(case: Any, functions: Any, x: Any, *others: Any) -> Any:
     return tf.ensure_shape(tf.dynamic_stitch(rows, list(map(run, functions, rows))), x.shape)
 
 
+def erfinv(x: Any) -> Any:
+    """For x strictly between -1 and 1. Keras's guards against the ends take longer than the function."""
+    return tf.math.erfinv(x)
+
+
+def take_rows(x: Any, rows: Any) -> Any:
+    """`ops.take` along the first axis, without its slow support for negative numbers."""
+    return tf.gather(x, rows)
+
+
 def on_host(function: Callable[..., Any], x: Any, *others: Any) -> Any:
     """`function` on NumPy arrays, from inside a compiled step. It returns one like x. TensorFlow's XLA refuses it."""
     return tf.ensure_shape(tf.numpy_function(function, [x, *others], x.dtype, stateful=False), x.shape)

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import sys
 import sysconfig
 import types
@@ -30,6 +31,8 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 _FRAMEWORKS = {"jax", "jaxlib", "keras", "keras_hub", "kerascov", "numpy", "tensorflow"}
 _OPAQUE = (sys.stdlib_module_names - {"__main__"}) | _FRAMEWORKS
 _DEEPEST = 8
+_COUNT = itertools.count()
+_SERIALS: dict[int, tuple[int, weakref.ref[Any]]] = {}  # by address, for as long as each object lives
 
 
 def snapshot(model: Any) -> list[Any]:
@@ -103,11 +106,13 @@ def _names_with_helpers(function: types.FunctionType) -> tuple[str, ...]:
 
 
 def _identity(value: Any) -> Any:
-    """The reference tells an object from a later one at the same address."""
-    try:
-        return id(value), weakref.ref(value)
-    except TypeError:
-        return id(value)
+    """The serial number tells an object from a later one at the same address."""
+    if (address := id(value)) not in _SERIALS:
+        try:
+            _SERIALS.setdefault(address, (next(_COUNT), weakref.ref(value, functools.partial(_SERIALS.pop, address))))
+        except TypeError:
+            return address
+    return address, _SERIALS[address][0]
 
 
 def _function_in(member: Any) -> Any:

@@ -97,7 +97,8 @@ def harden(
             swept[when] = {"seen_accuracy": table.seen_accuracy, "unseen_accuracy": table.unseen_accuracy}
             unseen = "" if table.unseen_accuracy is None else f", and {table.unseen_accuracy:.1%} on the others"
             lines.append(f"Mean accuracy {when}: {table.seen_accuracy:.1%} on the kinds trained on{unseen}.")
-    kept = f"round {done.best_round}" if done.best_round else "the model as it was, since no round was better"
+    why = "no round was better" if len(done.history) > 1 else "no round ran"
+    kept = f"round {done.best_round}" if done.best_round else f"the model as it was, since {why}"
     lines.append(f"Stopped ({done.stop_reason}), and saved {kept} to {out}.")
     lines.append(f"These figures, on {len(held_out.x):,} inputs, chose the model. Verify it with kerascov audit.")
     figures = {"out": out, "best_round": done.best_round, "stop_reason": done.stop_reason, "history": history, **swept}

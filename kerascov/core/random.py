@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from keras import ops
 
-from kerascov.backend import Tensor
+from kerascov.backend import Tensor, erfinv
 from kerascov.core.errors import whole_number
 
 
@@ -50,7 +50,7 @@ def uniform(key: Tensor, shape: Sequence[int] = ()) -> Tensor:
 
 
 def normal(key: Tensor, shape: Sequence[int] = ()) -> Tensor:
-    return math.sqrt(2) * ops.erfinv(2 * uniform(key, shape) - 1)
+    return math.sqrt(2) * erfinv(2 * uniform(key, shape) - 1)
 
 
 def signs(key: Tensor, shape: Sequence[int] = ()) -> Tensor:

@@ -1,7 +1,7 @@
 """`sweep`: accuracy under each variation of a finite threat."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import Any
 
@@ -10,7 +10,7 @@ from keras import ops
 
 from kerascov import backend
 from kerascov.attacks.batch import AttackBatch, attack_batch
-from kerascov.core import random, rows
+from kerascov.core import rows
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, NotFinite, warn
 from kerascov.core.overlap import overlapped
@@ -52,18 +52,17 @@ def sweep(
     kinds, cluster = _seen_kinds(seen, threat), Cluster(ray) if (ray := check_ray(ray)) else None
     tally, bound, whole = Tally.empty(threat), None, True
     with run.progress("Sweeping", data.length(x, model)) as advance:
-        for chunk in data.chunks(model, x, y):
+        # In random order, so that a time limit does not favour the start of sorted data.
+        for chunk in data.shuffled_chunks(model, x, y):
             bound = bound or BoundModel(model, chunk.x)
             batch = attack_batch(bound, chunk, threat, batch_size, run)
-            # In random order, so that a time limit does not favour the start of sorted data.
-            batch = batch.take(np.argsort(random.keys(0, batch.indices, "sweep")))
             part = tallied(batch, threat, cluster, advance)
             tally += part
             if not (whole := part.inputs == len(batch)):
                 break
     doubts = list(batch.bound.warnings)
     if not whole:
-        sorted_data = " If the data is sorted by class, shuffle it." * (data.length(x, model) != len(batch))
+        sorted_data = " They are the dataset's first, so shuffle it if it is sorted by class." * data.is_stream(x)
         doubts.append(f"The sweep stopped early ({run.stop_reason}), after {tally.inputs:,} inputs.{sorted_data}")
         warn(doubts[-1])
     return Sweep.of(tally, threat, batch, kinds, doubts, None if whole else run.stop_reason, run.cost)
@@ -145,6 +144,8 @@ def _seen_kinds(seen: Any, threat: FiniteThreat) -> frozenset[str] | None:
         return None
     if isinstance(seen, FiniteThreat):
         return frozenset(map(kind_of, seen.variations))
+    if not isinstance(seen, Iterable):
+        raise InputError(f"seen is a threat such as kc.threats.Corruptions, or the names of its kinds; got {seen!r}.")
     kinds, known = frozenset([seen] if isinstance(seen, str) else seen), set(map(kind_of, threat.variations))
     if not kinds <= known:
         raise InputError(f"seen names {sorted(map(str, kinds - known))}, which the swept threat does not have.")

@@ -185,7 +185,10 @@ class _DeepHunterStrategy(MutationStrategy):
             }
 
         def in_words(row: int) -> str:
-            return "no change" if row in waiting else draws.described(_NAMES[kinds[row]], amounts[row], maps[row])
+            if row in waiting:
+                return "no change"
+            limited = " (kept within the threat)" * self.context.limited
+            return draws.described(_NAMES[kinds[row]], amounts[row], maps[row]) + limited
 
         return Mutants(x, lineage, in_words)
 

@@ -47,7 +47,7 @@ class Findings(Result):
         coverage: For a coverage-guided method, the criterion's value "before" and "after".
         pool: For a method that mutates, the cases that it kept for their coverage.
         settings: The method and its arguments.
-        threat: The fuzzer's, or None if it kept to limits of its own.
+        threat: The fuzzer's, or None if it kept to limits of its own. A file holds only a `kc.Threat`.
     """
 
     x: Any

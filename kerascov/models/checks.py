@@ -13,7 +13,7 @@ from kerascov import backend
 from kerascov.backend.calling import noise_from
 from kerascov.backend.layers import input_structure
 from kerascov.backend.predicting import preprocessor_of
-from kerascov.core.errors import InputError
+from kerascov.core.errors import First, InputError, row_number
 from kerascov.models.wrappers import Classifier, Task
 
 
@@ -111,8 +111,8 @@ def position(argument: str, wanted: Any, names: list[str]) -> int:
     raise InputError(f"The model {problem}. Choose among {names}: kc.Classifier(model, {argument}={names[0]!r}).")
 
 
-def conform(model: Any, x: Any, first: int = 0, hint: str = "") -> Any:
-    """Check a batch against the model and return it in the types it takes. `first` is the index of row 0."""
+def conform(model: Any, x: Any, first: First = 0, hint: str = "") -> Any:
+    """Check a batch against the model and return it in the types it takes. `first` places its rows in the data."""
     arrays, declared = tree.flatten(x), _matching_inputs(model, x)
     conformed = []
     for array, tensor, name in zip(arrays, declared, input_names(model, x), strict=True):
@@ -127,7 +127,7 @@ def conform(model: Any, x: Any, first: int = 0, hint: str = "") -> Any:
         with np.errstate(all="ignore"):
             suspect = array.dtype.kind == "f" and not np.isfinite(array.sum())
         if suspect and not np.isfinite(array).all():
-            row = first + np.argwhere(~np.isfinite(array))[0, 0]
+            row = row_number(first, np.argwhere(~np.isfinite(array))[0, 0])
             raise InputError(f"Input {row} holds NaN or infinity{which}. Remove or fill those values.")
         conformed.append(array)
     return tree.pack_sequence_as(x, conformed)

@@ -125,12 +125,28 @@ def batches(model: Any, x: Any, y: Any = None, batch_size: int | None = None) ->
 
 def chunks(model: Any, x: Any, y: Any = None) -> Iterator[Batch]:
     """Like `batches`, in pieces of bounded memory that are large enough to refill batches from."""
+    return _regrouped(keras_model(model), x, y, _chunk_rows)
 
-    def rows(sample: Any) -> int:
-        row_bytes = sum(4 * int(np.prod(array.shape[1:])) for array in tree.flatten(sample))
-        return int(np.clip(_CHUNK_BYTES // max(row_bytes, 1), 64, _MOST_ROWS_PER_CHUNK))
 
-    return _regrouped(keras_model(model), x, y, rows)
+def shuffled_chunks(model: Any, x: Any, y: Any = None) -> Iterator[Batch]:
+    """`chunks` in a fixed random order: of all rows for arrays, and within each chunk for a stream."""
+    rng, inner = np.random.default_rng(0), keras_model(model)
+    if not is_stream(x):
+        x, y = next(pieces(inner, x, y))
+        x = without_extra_columns(inner, x)
+    if is_stream(x) or not count(x):
+        for chunk in chunks(model, x, y):
+            order = rng.permutation(chunk.size)
+            yield Batch(take(chunk.x, order), take(chunk.y, order), chunk.indices[order])
+        return
+    order, size = rng.permutation(count(x)), _chunk_rows(x)
+    for rows in np.split(order, range(size, len(order), size)):
+        yield Batch(conform(inner, take(x, rows), rows), take(y, rows), rows)
+
+
+def _chunk_rows(sample: Any) -> int:
+    row_bytes = sum(4 * int(np.prod(array.shape[1:])) for array in tree.flatten(sample))
+    return int(np.clip(_CHUNK_BYTES // max(row_bytes, 1), 64, _MOST_ROWS_PER_CHUNK))
 
 
 def split(batches: Iterable[Batch], most: int) -> Iterator[Batch]:

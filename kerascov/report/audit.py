@@ -122,7 +122,7 @@ def audit(
         "priority": sections.priority(names, labels, clean),
         "near_chance": suspicion,
         "warnings": list(dict.fromkeys([*verdict.warnings, *rest.warnings, *doubts])),
-        "notes": clean.notes + stages.notes + rest.notes,
+        "notes": clean.notes + stages.notes,
         "stop_reason": run.stop_reason or verdict.stop_reason,
         "cost": dataclasses.asdict(run.cost),
     }
@@ -149,7 +149,11 @@ class _Stages:
         self.state = self._attacked(0, first)
         spent = run.cost
         if not math.isfinite(run.gradient_seconds) and spent.forward > first:  # the threat has no gradient attack
-            run.gradient_seconds = spent.seconds / (FORWARD * spent.forward)
+            # The attack's own time is mostly that of compiling. Twice a plain pass leaves room to make a variation.
+            self._bound.predict(self._sample.rows(slice(first)).x, self._size)
+            plain = (run.seconds - spent.seconds) / first
+            run.spend(Cost(first))
+            run.gradient_seconds = min(spent.seconds / spent.forward, 2 * plain) / FORWARD
         passes = schedule.seconds(FORWARD * spent.forward + (1 - FORWARD) * spent.backward)
         schedule.compiling = max(spent.seconds - passes, 0) / 2  # a forward graph and the first look take the rest
         gradients, queries = most_passes(self._threat, QUICK, self.state.batch)

@@ -39,7 +39,6 @@ class OtherThreats:
     schedule: Schedule
     batch_size: int
     ray: str | None
-    notes: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
 
     def measure(self, threats: dict[str, ThreatModel]) -> list[Section]:
@@ -56,7 +55,7 @@ class OtherThreats:
             if entry:
                 found.append({"name": name, "text": repr(threat), "identity": threat.identity(), **entry})
             elif self.schedule.fixed(name) != 0:
-                self.notes.append(f"There was too little time for the threat {name!r}. Allow more time to see it.")
+                self.warnings.append(f"There was too little time for the threat {name!r}. Allow more time to see it.")
         return found
 
     def _blocks(self, evaluator: Evaluator, fixed: int | None, end: float) -> Iterator[CascadeState]:

@@ -151,7 +151,7 @@ def differences(before: Record, after: Record) -> list[str]:
     if any(before["accuracy"][key] != after["accuracy"][key] for key in ("of", "data")):
         notes.append("The two audits are of different data, or of different samples of it.")
     efforts = [record["settings"]["plan"]["effort"] for record in (before, after)]
-    if efforts[1] < efforts[0] and after["robustness"]["robust"]:
+    if efforts[1] < efforts[0] and after["robustness"]["robust"] and stated[1].get("kind") != "finite":
         notes.append(
             f"The attacks had effort {efforts[0]} before and {efforts[1]} after, of 4. Less effort flatters a model."
         )

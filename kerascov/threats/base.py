@@ -55,6 +55,10 @@ class ThreatModel(abc.ABC):
     def contains(self, x: Any, x0: Any) -> Any:
         """For each input, whether x is an allowed variation of x0."""
 
+    def draw_for_training(self, x0: Any, random: "Draws") -> Any:
+        """Like `draw`, but it need not be a variation that an evaluation tries."""
+        return self.draw(x0, random)
+
     def check_shape(self, shape: tuple[int, ...]) -> None:  # noqa: B027 (optional)
         """Raise an `InputError` if the threat makes no sense for inputs of this shape."""
 
@@ -197,7 +201,8 @@ def gradient_attacks(effort: int, classes: int) -> list[AttackSpec]:
 def check_threat(threat: Any, kind: type = ThreatModel, method: str = "") -> Any:
     """`method` names the caller, which takes threats of this kind only."""
     if not isinstance(threat, ThreatModel):
-        raise InputError(f"A threat is needed, such as threat=kc.Threat(eps=0.1); got {threat!r}.")
+        example = "kc.threats.Corruptions()" if kind is FiniteThreat else "kc.Threat(eps=0.1)"
+        raise InputError(f"A threat is needed, such as threat={example}; got {threat!r}.")
     taken = [name for name in ("mask", "levels") if getattr(threat, name) is not None]
     if taken and type(threat).region is ThreatModel.region:
         raise InputError(f"kerascov uses the attribute {taken[0]!r} itself. Rename that of {type(threat).__name__}.")

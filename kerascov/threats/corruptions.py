@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,14 +75,15 @@ class Corruptions(ImageThreat):
         sides = shape[1:] if len(shape) == 3 and self.space.data_format == "channels_first" else shape[:2]
         for name, kind in self._kinds.items():
             if callable(kind):
-                _try_out(name, kind, (*sides, channels), self.severities)
+                attempt = _try_out if isinstance(kind, Hashable) else _try_out.__wrapped__
+                attempt(name, kind, (*sides, channels), self.severities)
 
     def search_order(self, shape: tuple[int, ...]) -> list[int]:
         grey = self.channels(shape) == 1
         usable = (i for i, one in enumerate(self.variations) if not (grey and self._kinds[one.kind] == "saturate"))
         return sorted(usable, key=lambda i: -self.variations[i].severity)
 
-    def change(self, images: Any, variation: Any, x0: Any) -> Any:
+    def change(self, images: Any, variation: Any, key: Any) -> Any:
         from keras import ops
 
         from kerascov import backend
@@ -95,13 +96,16 @@ class Corruptions(ImageThreat):
                 return backend.on_host(functools.partial(_by_severity, kind), images, severity)
             if kind == "saturate" and images.shape[3] == 1:
                 return images
-            # By name and not by position, so that a corruption is the same in every list that has it.
-            salt = int(random.keys(self.seed, np.arange(1), kind)[0])
-            return corrupt(kind, images, severity, random.fold(random.fold(key, salt), severity))
+            return corrupt(kind, images, severity, key)
 
+        case = variation // len(self.severities)
         severity = ops.take(np.array(self.severities, "int32"), variation % len(self.severities))
-        functions = [functools.partial(corrupted, name) for name in self.names]
-        return backend.by_case(variation // len(self.severities), functions, images, severity, random.key_of(x0))
+        # By name and not by position, so that a corruption is the same in every list that has it.
+        salts = [
+            random.keys(self.seed, np.arange(1), "" if callable(kind) else kind)[0] for kind in self._kinds.values()
+        ]
+        key = random.fold(random.fold(key, ops.take(np.array(salts), case)), severity)
+        return backend.by_case(case, [functools.partial(corrupted, name) for name in self.names], images, severity, key)
 
     def describe(self) -> str:
         names = {} if self._all and self.names == self.NAMES else {"names": list(self.names)}

@@ -37,9 +37,10 @@ class Region:
     @property
     def key(self) -> Hashable:
         """All but `arrays`, for `backend.compile`."""
-        return settings_of(
-            self.threat, ("draw", "contains", "project", "direction", "apply", "variations", "search_order")
-        )
+        threat = self.threat
+        if type(threat).__module__.startswith("kerascov."):  # these are told by value, so equal ones share a trace
+            threat = type(threat), vars(threat) | {"space": vars(threat.space)}
+        return settings_of(threat, ("draw", "contains", "project", "direction", "apply", "variations", "search_order"))
 
     @property
     def radius(self) -> Tensor:

@@ -55,7 +55,7 @@ class Spatial(ImageThreat):
         size = np.abs(self.variations) / np.maximum([self.rotation, 2 * self.shift, 2 * self.shift], 1e-9)
         return np.argsort(-size.sum(axis=1), kind="stable").tolist()
 
-    def change(self, images: Any, variation: Any, x0: Any) -> Any:
+    def change(self, images: Any, variation: Any, key: Any) -> Any:
         from keras import ops
 
         from kerascov.transforms.geometry import warp
@@ -110,7 +110,7 @@ class Occlusion(ImageThreat):
         """The subject is most often in the middle."""
         return np.argsort(np.hypot(*(np.transpose(self.variations) - (1 - self.size) / 2)), kind="stable").tolist()
 
-    def change(self, images: Any, variation: Any, x0: Any) -> Any:
+    def change(self, images: Any, variation: Any, key: Any) -> Any:
         from keras import ops
 
         from kerascov.transforms import geometry, tones

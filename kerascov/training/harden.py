@@ -30,7 +30,7 @@ from kerascov.training.cases import CaseGenerator, under
 from kerascov.training.checkpoint import Checkpointer
 from kerascov.training.history import Hardened, Round
 from kerascov.training.retraining import Retrainer, RoundDataset
-from kerascov.training.round_metrics import RoundEvaluator, overlap, seen_and_unseen
+from kerascov.training.round_metrics import RoundEvaluator, inputs_to_sweep, overlap, seen_and_unseen
 from kerascov.training.rounds import RoundLog, RoundsAsEpochs
 
 _PASSES_OVER_THE_DATA = 3
@@ -121,7 +121,8 @@ def harden(
     if not saved.resume(lambda: verify(working)):
         log.add(verify(working), trainer.model.get_weights())
         saved.save()
-    if before := completed(seen_and_unseen(model, validation, of_validation, run)):
+    swept = inputs_to_sweep(threat, run, log.max_passes)
+    if before := completed(seen_and_unseen(model, validation, of_validation, swept, run)):
         log.closing = before.cost
 
     @contextlib.contextmanager
@@ -145,7 +146,7 @@ def harden(
     stop_reason = run.stop_reason or log.stop_reason() or "callback"
 
     trainer.model.set_weights(log.best_weights)
-    after = seen_and_unseen(working, validation, of_validation, run) if log.best_round else before
+    after = seen_and_unseen(working, validation, of_validation, swept, run) if log.best_round else before
     static_only = [] if log.averaged else _static_only(log.history)
     doubts = [*log.warnings, *static_only, *[_DIVERGED] * (stop_reason == "diverged")]
     for message in doubts:

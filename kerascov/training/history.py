@@ -51,7 +51,8 @@ class Hardened(Result):
         defence: The side effects on clean validation inputs, as from `kc.metrics.defence`.
         overlap: How many validation inputs are in the training data too.
         before, after: Under corruptions, a `kc.sweep` of the given model and of `model`, on at most 500 validation
-            inputs. Each gives the kinds that training saw apart from the other built-in ones. Otherwise None.
+            inputs. Each gives the kinds that training saw apart from the other built-in ones. They are None for
+            other threats, and if a fifth of the budget would not cover 20 inputs.
     """
 
     model: Any

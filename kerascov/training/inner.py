@@ -50,7 +50,8 @@ class InnerAttack:
             return self.ascend(self.region.project(self.region.draw(self.x0, self.keys), self.x0), steps, size)
 
         def variation(number: Tensor) -> Tensor:
-            return self.region.clip(self.region.draw(self.x0, random.fold(self.keys, number)), self.x0)
+            draws = random.Draws(random.fold(self.keys, number))
+            return self.region.clip(self.region.threat.draw_for_training(self.x0, draws), self.x0)
 
         if steps == 1:  # there is nothing to choose, so the model is not asked
             return ops.stop_gradient(variation(0))

@@ -25,7 +25,7 @@ from kerascov.training.monitors import collapsed
 
 _REFERENCE_INPUTS = 1000
 _STATIC_SEEDS = 1000
-_SWEPT = 500
+_LEAST_SWEPT, _MOST_SWEPT, _SWEEPS_SHARE = 20, 500, 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,11 +55,20 @@ def overlap(train: Any, validation: Any) -> int:
     return int(np.isin(hashes(validation), hashes(train)).sum())
 
 
-def seen_and_unseen(model: Any, validation: data.Batch, threat: ThreatModel, run: RunContext) -> Sweep | None:
+def inputs_to_sweep(threat: ThreatModel, run: RunContext, max_passes: float) -> int:
+    """As many as let the two sweeps fit their share of the budget, at the speed of the run so far."""
+    if not (isinstance(threat, FiniteThreat) and threat.averaged):
+        return 0
+    passes = min(max_passes, run.limit * run.cost.passes / run.cost.seconds)
+    count = int(min(_MOST_SWEPT, _SWEEPS_SHARE * passes / 2 / (1 + len(threat.including_unseen().variations))))
+    return count if count >= _LEAST_SWEPT else 0
+
+
+def seen_and_unseen(model: Any, validation: data.Batch, threat: Any, count: int, run: RunContext) -> Sweep | None:
     """A repair that is scored only on the kinds that it trained on flatters itself."""
-    if not (isinstance(threat, FiniteThreat) and threat.averaged) or run.stop_reason == "interrupted":
+    if not count or run.stop_reason == "interrupted":
         return None
-    rows = np.sort(np.random.default_rng(run.seed).permutation(validation.size)[:_SWEPT])
+    rows = np.sort(np.random.default_rng(run.seed).permutation(validation.size)[:count])
     x, y = data.take((validation.x, validation.y), rows)
     return run.absorb(sweep(model, x, y, threat.including_unseen(), seen=threat))
 

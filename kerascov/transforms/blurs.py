@@ -102,7 +102,7 @@ def motion_blur(images: Tensor, radius: Tensor, deviation: Tensor, key: Tensor) 
         step, total, weights = state
         weight = ops.where(step <= reach, ops.exp(-0.5 * ops.square(step / deviation)), 0.0)
         row = first_pixels(images, height * width) + source(height, step * ops.sin(angle)) * width
-        moved = ops.take(pixels, row[:, :, None] + source(width, step * ops.cos(angle))[:, None], axis=0)
+        moved = backend.take_rows(pixels, row[:, :, None] + source(width, step * ops.cos(angle))[:, None])
         return step + 1, total + weight[:, None, None, None] * moved, weights + weight
 
     start = ops.ones(()), images, ops.ones_like(angle)

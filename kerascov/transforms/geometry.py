@@ -3,7 +3,7 @@
 import numpy as np
 from keras import ops
 
-from kerascov.backend import Tensor
+from kerascov.backend import Tensor, take_rows
 from kerascov.core import random
 
 _ELASTIC_NODES = 6
@@ -31,7 +31,7 @@ def resample(images: Tensor, row: Tensor, column: Tensor, reflect: bool) -> Tens
     down, right = (row - top)[..., None], (column - left)[..., None]
     stride = width + 3
     corner = first_pixels(images, (height + 3) * stride) + ops.cast(top, "int32") * stride + ops.cast(left, "int32")
-    a, b, c, d = (ops.take(framed, corner + offset, axis=0) for offset in (0, 1, stride, stride + 1))
+    a, b, c, d = (take_rows(framed, corner + offset) for offset in (0, 1, stride, stride + 1))
     mixed = (1 - down) * (a + right * (b - a)) + down * (c + right * (d - c))
     return ops.reshape(mixed, (-1, height, width, channels))
 

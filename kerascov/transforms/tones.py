@@ -1,5 +1,6 @@
 """Changes of light and colour. Amounts are shaped (n, 1, 1, 1)."""
 
+import functools
 import math
 
 import numpy as np
@@ -25,17 +26,23 @@ def contrast(images: Tensor, factor: Tensor) -> Tensor:
 
 def brightness(images: Tensor, added: Tensor) -> Tensor:
     """Adds to HSV's value, which scales a pixel's channels alike. Black turns grey."""
-    value = _over_channels(ops.maximum, images)
-    return ops.where(value > 0, images / ops.maximum(value, 1e-30), 1.0) * ops.minimum(value + added, 1.0)
+    channels = _channels(images)
+    value = functools.reduce(ops.maximum, channels)
+    raised = ops.minimum(value + added, 1.0)
+    gain, grey = raised / ops.maximum(value, 1e-30), raised * ops.cast(value <= 0, "float32")
+    return _joined([channel * gain + grey for channel in channels])
 
 
 def saturate(images: Tensor, factor: Tensor, added: Tensor) -> Tensor:
     """Changes HSV's saturation. Grey has the hue of red."""
-    value = _over_channels(ops.maximum, images)
-    chroma = value - _over_channels(ops.minimum, images)
+    channels = _channels(images)
+    value = functools.reduce(ops.maximum, channels)
+    chroma = value - functools.reduce(ops.minimum, channels)
     saturation = ops.minimum(factor * chroma / ops.maximum(value, 1e-30) + added, 1.0)
-    lack = ops.where(chroma > 1e-6, (value - images) / ops.maximum(chroma, 1e-6), np.array([0, 1, 1], "float32"))
-    return value * (1 - saturation * lack)
+    grey = ops.cast(chroma <= 1e-6, "float32")
+    scale, spread = (1 - grey) / ops.maximum(chroma, 1e-6), value * saturation
+    lacks = [(value - channel) * scale + (grey if i else 0.0) for i, channel in enumerate(channels)]
+    return _joined([value - spread * lack for lack in lacks])
 
 
 def fog(images: Tensor, strength: Tensor, decay: Tensor, key: Tensor) -> Tensor:
@@ -57,6 +64,10 @@ def fog(images: Tensor, strength: Tensor, decay: Tensor, key: Tensor) -> Tensor:
     return (images + strength * cloud[..., None]) * (top / (top + strength))
 
 
-def _over_channels(combine: Tensor, images: Tensor) -> Tensor:
-    """Reducing so short an axis is slow."""
-    return images if images.shape[3] == 1 else combine(combine(images[..., :1], images[..., 1:2]), images[..., 2:])
+def _channels(images: Tensor) -> list[Tensor]:
+    """Reducing or broadcasting along so short an axis is slow."""
+    return [images[..., i : i + 1] for i in range(images.shape[3])]
+
+
+def _joined(channels: list[Tensor]) -> Tensor:
+    return ops.transpose(ops.stack([channel[..., 0] for channel in channels], axis=1), (0, 2, 3, 1))

@@ -1,8 +1,13 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from scipy import ndimage, stats
 
 import kerascov as kc
+from kerascov import backend
+from kerascov.models import data
+from kerascov.runtime.context import RunContext
 from kerascov.threats import Corruptions, Spatial
 
 THREAT = Corruptions(["darkness", "contrast"], (3, 5))
@@ -90,3 +95,58 @@ def test_mistakes_are_named(trained, toy, truth):
         kc.sweep(trained, *truth[:2], THREAT, seen="fog")
     with pytest.raises(kc.InputError, match=r"hole 1.* NaN"):
         kc.sweep(trained, *truth[:2], Corruptions({"hole": lambda x, _: x + (np.nan if len(x) > 2 else 0)}, 1))
+
+
+def test_equal_threats_share_a_trace_and_others_never_do(trained, truth, monkeypatch):
+    class Own(Corruptions):
+        pass
+
+    (x, y, right), own = truth, Own("darkness", 3)
+    for threat in (Corruptions("darkness", 3), own):
+        kc.sweep(trained, x, y, threat)
+    with monkeypatch.context() as patch:
+        patch.setattr(backend.native, "trace", lambda *_: pytest.fail("traced again"))
+        for threat in (Corruptions("darkness", 3), own):
+            assert kc.sweep(trained, x, y, threat).mean_accuracy == right[1].mean()
+    # Each is dropped at once, so the next is likely to get its address.
+    found = [kc.sweep(trained, x, y, Corruptions("darkness", severity)).mean_accuracy for severity in (3, 5, 3, 5)]
+    assert found == [right[1].mean(), right[2].mean()] * 2
+
+
+def test_a_stopped_sweep_of_sorted_arrays_has_a_fair_sample(trained, truth, monkeypatch):
+    x, y = (array[np.argsort(truth[1])] for array in truth[:2])
+    monkeypatch.setattr(data, "_MOST_ROWS_PER_CHUNK", 40)
+
+    def stopped(run):
+        run.stop_reason = "time_limit" if run.cost.forward > 100 else None
+        return bool(run.stop_reason)
+
+    monkeypatch.setattr(RunContext, "stopped", stopped)
+    with pytest.warns(kc.KerascovWarning, match=r"after 40 inputs\.$"):
+        table = kc.sweep(trained, x, y, THREAT)
+    assert len(table.per_class) >= 8 > len(set(y[:40]))
+
+
+def test_errors_name_the_callers_row_and_what_a_sweep_takes(trained, truth):
+    x, y = truth[0].copy(), truth[1]
+    x[37] = np.nan
+    for message, arguments in {
+        r"\b37\b": {"x": x, "y": y, "threat": THREAT},
+        "empty": {"x": x[:0], "y": y[:0], "threat": THREAT},
+        r"threat=kc\.threats\.Corruptions": {"x": x},
+        "seen is a threat such as": {"x": x, "threat": THREAT, "seen": kc.Threat(0.1)},
+    }.items():
+        with pytest.raises(kc.InputError, match=message):
+            kc.sweep(trained, **arguments)
+
+
+def test_a_corruption_may_be_an_unhashable_object(trained, truth):
+    @dataclasses.dataclass
+    class Dim:
+        factor: float
+
+        def __call__(self, images, severity):
+            return self.factor * images
+
+    x, y, right = truth
+    assert kc.sweep(trained, x, y, Corruptions({"dim": Dim(0.5)}, 1)).mean_accuracy == right[1].mean()

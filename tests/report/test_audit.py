@@ -137,9 +137,9 @@ def test_further_threats_have_the_figures_of_the_separate_tools(trained, fashion
     assert found.robust_accuracy == found.threats.robust_accuracy["linf"] and found.plan["occlusion"] == 60
     assert found.verdict.startswith("It held up within L∞ 0.0001, but not against") and "contrast 5" in found.verdict
     assert "under patch at top" in found.to_html() and "kc.threats.Occlusion(size=0.5)" in found.to_html()
-    with pytest.warns(kc.KerascovWarning, match="stopped early"):
+    with pytest.warns(kc.KerascovWarning, match="stopped early|too little time"):
         cut = kc.audit(trained, x, y, threats, time_limit=0)
-    assert cut.threats.index.tolist() == ["linf"] and "too little time for the threat" in cut.to_html()
+    assert cut.threats.index.tolist() == ["linf"] and "too little time for the threat" in " ".join(cut.warnings)
 
 
 def test_the_page_in_a_browser(report, tmp_path):

@@ -11,6 +11,7 @@ from skimage import data as photographs
 
 import kerascov as kc
 from kerascov import backend
+from kerascov.core.random import Draws
 from kerascov.threats import Corruptions, Occlusion, Spatial
 from kerascov.transforms.severities import SEVERITIES
 
@@ -194,3 +195,13 @@ def test_a_function_of_ones_own():
 def test_a_mistake_is_named(make, shape, message):
     with pytest.raises(kc.InputError, match=message):
         make().sample(np.zeros((2, *shape)))
+
+
+@pytest.mark.numerical
+def test_training_gets_new_noise_and_evaluation_the_same():
+    threat, x = Corruptions("gaussian_noise", 5), np.full((1, 32, 32, 3), 0.5, "float32")
+    fixed = threat.sample(x, seed=0) - x
+    np.testing.assert_array_equal(threat.sample(x, seed=1) - x, fixed)
+    one, other = (np.asarray(threat.draw_for_training(x, Draws(np.array([key], "int32")))) - x for key in (0, 1))
+    assert abs(np.corrcoef(one.ravel(), other.ravel())[0, 1]) < 0.1
+    assert one.std() == pytest.approx(fixed.std(), rel=0.1)

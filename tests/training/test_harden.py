@@ -195,3 +195,12 @@ def test_a_model_with_an_adapted_lookup_is_hardened_and_resumed(tmp_path):
     kc.harden(model, *parts, THREAT, rounds=1, **options)
     done = kc.harden(model, *parts, THREAT, rounds=2, **options)
     assert len(done.history) == 3 and done.model.get_layer("lookup").get_vocabulary() == lookup.get_vocabulary()
+
+
+def test_the_sweeps_leave_a_small_budget_to_training():
+    x, y = np.random.default_rng(0).random((600, 4, 4, 1), "float32"), np.arange(600) % 2
+    model = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Flatten(), keras.layers.Dense(2, "softmax")])
+    options = {"rounds": 1, "updates": 5, "seeds": 50, "max_passes": 15_000, "verbose": False}
+    done = kc.harden(model, (x[:100], y[:100]), (x[100:], y[100:]), kc.threats.Corruptions("darkness", 5), **options)
+    assert len(done.history) == 2 and done.cost.passes <= 1.1 * 15_000  # a judging that has begun is finished
+    assert done.before.inputs == int(0.2 * 15_000 / 2 / 17) == done.after.inputs
