@@ -23,10 +23,10 @@ from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
 from kerascov.transforms import blurs, geometry, tones
 
-_OWN = AFFINE + PIXEL
-_NAMES = _OWN + tuple(name for name in Corruptions.NAMES if name not in _OWN)
+_NAMES = AFFINE + PIXEL
+_KINDS = _NAMES + tuple(name for name in Corruptions.NAMES if name not in _NAMES)
 _FEW_FAILING = 0.1
-_CONTRAST, _BRIGHTNESS, _BLUR, _NOISE = (_NAMES.index(name) for name in PIXEL)
+_CONTRAST, _BRIGHTNESS, _BLUR, _NOISE = (_KINDS.index(name) for name in PIXEL)
 _ATTEMPTS, _PARENTS_PER_SCHEDULE = 50, 4
 _ROUNDING = 1e-5  # a smaller difference is not a changed value
 
@@ -53,7 +53,7 @@ class DeepHunter(Fuzzer):
         *,
         criterion: str | Criterion = "nc",
         reference: Any = None,
-        transforms: tuple[str, ...] | list[str] = _OWN,
+        transforms: tuple[str, ...] | list[str] = _NAMES,
         alpha: float = 0.02,
         beta: float = 0.2,
         mutants: int = 20,
@@ -64,7 +64,7 @@ class DeepHunter(Fuzzer):
         super().__init__(threat, space=space)
         self.criterion, self._reference = one_criterion(criterion, reference), reference
         names = [transforms] if isinstance(transforms, str) else transforms
-        self.transforms = tuple(one_of("Each transform", name, _NAMES) for name in names)
+        self.transforms = tuple(one_of("Each transform", name, _KINDS) for name in names)
         if not self.transforms:
             raise InputError("transforms is empty. Name at least one, or leave it out for all.")
         self.alpha, self.beta = real_number("alpha", alpha, 0, 1), real_number("beta", beta, 0, 1)
@@ -107,8 +107,8 @@ class _DeepHunterStrategy(MutationStrategy):
         self._pictures = Pictures(context.space, context.shape, context.name)
         super().__init__(context, fuzzer.criterion, fuzzer._reference, fuzzer.mutants, fuzzer.priority)
         self._fuzzer, self._values = fuzzer, math.prod(context.shape)
-        self._kinds = np.array([_NAMES.index(name) for name in fuzzer.transforms])
-        self._pixel_kinds = self._kinds[(self._kinds >= len(AFFINE)) & (self._kinds < len(_OWN))]
+        self._kinds = np.array([_KINDS.index(name) for name in fuzzer.transforms])
+        self._pixel_kinds = self._kinds[(self._kinds >= len(AFFINE)) & (self._kinds < len(_NAMES))]
         self._warp = _compiled("warp", geometry.warp)
         self._shade = _compiled("shade", tones.shade)
         self._convolve = _compiled("convolve", lambda images, chosen: blurs.convolve(images, KERNELS, chosen))
@@ -118,10 +118,10 @@ class _DeepHunterStrategy(MutationStrategy):
             if kind == "median"
         }
         self._corruptions = {}
-        for kind in self._kinds[self._kinds >= len(_OWN)].tolist():
-            threat = Corruptions(_NAMES[kind])
+        for kind in self._kinds[self._kinds >= len(_NAMES)].tolist():
+            threat = Corruptions(_KINDS[kind])
             threat.check_shape(self._pictures.shape)
-            self._corruptions[kind] = _compiled(_NAMES[kind], threat.apply)
+            self._corruptions[kind] = _compiled(_KINDS[kind], threat.apply)
 
     def root(self, seed: SeedState) -> Rows:
         root = super().root(seed)
@@ -172,7 +172,7 @@ class _DeepHunterStrategy(MutationStrategy):
 
         def lineage(row: int) -> Rows:
             parent = picks[owner[row]][1]
-            corrupted = kinds[row] >= len(_OWN)
+            corrupted = kinds[row] >= len(_NAMES)
             if not (corrupted or maps[row].any()):
                 return {name: parent[name] for name in ("reference", "moved", "l0", "linf")}
             reference = parent["reference"][None]
@@ -188,7 +188,7 @@ class _DeepHunterStrategy(MutationStrategy):
             if row in waiting:
                 return "no change"
             limited = " (kept within the threat)" * self.context.limited
-            return draws.described(_NAMES[kinds[row]], amounts[row], maps[row]) + limited
+            return draws.described(_KINDS[kinds[row]], amounts[row], maps[row]) + limited
 
         return Mutants(x, lineage, in_words)
 

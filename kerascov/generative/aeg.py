@@ -85,7 +85,8 @@ class AEG(keras.Model):
         design = networks.Design(shape, 1 if normalization == "layer" else -1, domains == "class_pairs")
         generator = networks.light_generator if light else networks.authors_generator
         (wide, judge, _), first, self._inner_shape = _SIZES[size], 100 * self.seed, shape
-        self.p, self.q = generator(design, wide, first, "p"), generator(design, wide, first + 20, "q")
+        self.p = generator(design, wide, first, "p")
+        self.q = generator(design, wide, first + 20, "q")
         self.d_x = networks.discriminator(design, judge, first + 40, "d_x")
         self.d_y = networks.discriminator(design, judge, first + 60, "d_y")
         self._means = {

@@ -29,7 +29,7 @@ REASONS = (
 _URGENCY = (0, 6, 5, 4, 3, 7, 8, 2, 1)
 #: Rounding differs between batch sizes, and must not decide the fate of rows that tie with a limit.
 ROUNDING = 1 + 1e-5
-Check = tuple[str, float, float]
+Limit = tuple[str, float, float]
 #: Scores stay finite, since strict JSON has no infinity.
 HIGHEST_SCORE = 1e9
 _EXPECTED_ALARMS = 10
@@ -106,9 +106,9 @@ class Guard(Adapting):
     """Returns, for each row, "accepted", a "reason" (an index into `REASONS`) and a "score" (above 1 rejects)."""
 
     #: For each check: its reason, its share of the false alarms, and the least that its limit may be.
-    _checks: tuple[Check, ...]
+    _checks: tuple[Limit, ...]
 
-    def __init__(self, false_alarm_rate: float = 0.01, checks: Sequence[Check] = (), **kwargs: Any) -> None:
+    def __init__(self, false_alarm_rate: float = 0.01, checks: Sequence[Limit] = (), **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._checks = tuple(checks or self._checks)
         self.false_alarm_rate = check_rate(false_alarm_rate)
