@@ -42,10 +42,10 @@ def one_worker():
         ray.util.remove_placement_group(group)
 
 
-def check_same_cases(first, second):
+def check_same_cases(first, second, more_passes=0):
     assert len(first) == len(second) > 0
     assert (first.tried, first.seeds, first.coverage) == (second.tried, second.seeds, second.coverage)
-    assert first.cost.passes == second.cost.passes
+    assert first.cost.passes + more_passes == second.cost.passes
     assert np.array_equal(first.seed_index, second.seed_index)
     np.testing.assert_allclose(first.x, second.x, atol=1e-5)
 
@@ -120,7 +120,8 @@ def test_guided_fuzzers_do_not_depend_on_the_number_of_workers(model, fuzzer):
 def test_steered_cagfuzz_takes_its_networks_along(model):
     judge = kc.generative.DeepFeatureFilter(model, threshold=0.5)
     fuzzer = kc.fuzzing.CAGFuzz(kc.generative.AEG((4, 4, 1), domains="class_pairs"), THREAT, filter=judge, steer=True)
-    check_same_cases(*(fuzzer(model, X[:20], budget=200, ray=how, verbose=False) for how in (None, "local")))
+    alone, shared = (fuzzer(model, X[:20], budget=200, ray=how, verbose=False) for how in (None, "local"))
+    check_same_cases(alone, shared, len(shared.pool))  # merging the shards' coverage reads the pool again
 
 
 def test_an_interrupted_campaign_resumes_to_the_same_result(model, tmp_path, monkeypatch):
