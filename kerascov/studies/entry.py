@@ -66,7 +66,7 @@ _ARGUMENTS = """
         data: `(x_train, y_train), (x_test, y_test)`, or "mnist", "fashion_mnist", "cifar10" or "svhn", which are
             downloaded. By default MNIST, and at the smoke size the packaged sample.
         threat: Needed with data of your own. By default the paper's, for a named data set.
-        size: "smoke" (about a minute), "small" (up to 35 minutes of one core) or "paper".
+        size: "smoke" (about a minute), "small" (about 20 minutes of one core) or "paper".
         dataset: The name of the data set that `data` holds as arrays. Verdicts on a paper need one that it used.
         beside: For Dong's study, its result or its CSV file from another data set, to compare the two.
         criteria: Coverage criteria, yours included. Yan's and Dong's studies read them.
