@@ -1,6 +1,8 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off on older CPUs, where training then takes twice as long
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling takes longer than running here
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -18,11 +20,19 @@ from kerascov import cli
 
 if keras.backend.backend() == "tensorflow":
     import tensorflow as tf
+    from tensorflow.python.util import tf_stack
+
+    # Each traced operation records the Python stack for its error messages, and pytest's stack is deep.
+    tf_stack.extract_stack = lambda stacklevel=1, stack=tf_stack.extract_stack(): stack  # noqa: B008
 
     # A second device can only be added before the first operation.
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )
+
+# Tracing makes millions of objects, and the collector would scan the frameworks' own again and again.
+gc.freeze()
+gc.set_threshold(50_000)
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

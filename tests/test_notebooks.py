@@ -14,7 +14,7 @@ def kernel():
     """One for all, since importing TensorFlow takes a third as long as a notebook."""
     manager = KernelManager(client_class="jupyter_client.asynchronous.AsyncKernelClient")
     environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
-    manager.start_kernel(env=environment | {"PYTHONPATH": str(ROOT), "TF_ENABLE_ONEDNN_OPTS": "1"})
+    manager.start_kernel(env=environment | {"PYTHONPATH": str(ROOT)})
     yield manager
     manager.shutdown_kernel(now=True)
 

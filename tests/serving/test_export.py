@@ -198,7 +198,7 @@ def test_the_portable_graph_needs_no_xla_or_gpu_and_computes_the_same(data_forma
         layers.GlobalAveragePooling1D(dtype="mixed_float16"),
     )
     x = tf.constant(gallery.uniform(8, 8, 8))
-    expected = model(x)
+    expected = tf.function(model, jit_compile=True)(x)  # without oneDNN, only XLA runs channels_first on a CPU
     with portable(model):
         np.testing.assert_allclose(model(x), expected, atol=1e-3, rtol=1e-3)
     monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)

@@ -122,7 +122,9 @@ def test_dong_on_a_trained_model_resumes_after_a_kill(data, tmp_path, monkeypatc
     )
     assert same["verdict"] == "not run"
     assert other["ours"].startswith("0 of 2 cells differ in sign, n = 4 and 4")  # NC is constant
-    assert figures(whole, "retraining").loc[("fgsm", 0), "cc"] == 3  # a gradient, and a pass to judge its step
+    assert (
+        figures(whole, "retraining").loc[("fgsm", 0), "cc"] == 4
+    )  # a gradient takes two, and judging x0 and x one each
     assert len(performed) == len(set(performed)) + 1 == 9
     assert all(map(np.array_equal, weights, model.get_weights()))
 
