@@ -30,7 +30,7 @@ def corruptions(updates: int) -> None:
 def spatial(updates: int) -> None:
     model, (x, y), test = shared.deepxplore_lenet(), shared.mnist("train"), shared.mnist()
     threat = kc.threats.Spatial()
-    done = timed_hardening(model, (x[200:], y[200:]), (x[:200], y[:200]), threat, updates)
+    done = timed_hardening(model, (x[100:], y[100:]), (x[:100], y[:100]), threat, updates)
     for name, one in (("before", model), ("after", done.model)):
         clean = (one.predict(test[0], batch_size=250, verbose=0).argmax(1) == test[1]).mean()
         robust = kc.evaluate(one, test[0][:1000], test[1][:1000], threat).robust_accuracy
