@@ -37,6 +37,7 @@ class ThreatModel(abc.ABC):
         space: The bounds and the scaling of the inputs; by default values from 0 to 1.
         training_draws: For a threat without gradients, the random variations of which training takes the worst.
         clean_share: For such a threat, the share of each batch that training leaves clean.
+        training_rate: The peak learning rate of the default optimizer.
         calls_python: Whether a variation is made outside the graph, which TensorFlow's XLA cannot compile.
     """
 
@@ -45,6 +46,7 @@ class ThreatModel(abc.ABC):
     levels: int | None = None
     training_draws: int = 5
     clean_share: float = 0.0
+    training_rate: float = 2e-3
     calls_python: bool = False
 
     @abc.abstractmethod

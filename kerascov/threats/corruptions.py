@@ -39,6 +39,7 @@ class Corruptions(ImageThreat):
     NAMES = tuple(SEVERITIES)
     averaged = True
     training_draws, clean_share = 2, 0.3
+    training_rate = 5e-4  # a repair fine-tunes what the model has learned, where an attack needs new features
 
     def __init__(
         self,

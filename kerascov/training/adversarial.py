@@ -95,7 +95,7 @@ class AdversarialTraining(Trainer, keras.Model):
         self.seed = whole_number("seed", seed, 0)
         self.stop_reason: str | None = None
         self._spec = None if model is self.model else model
-        self._schedule = Schedule()
+        self._schedule = Schedule(threat.training_rate)
         self._bound_model: BoundModel | None = None
         self.built = True
 

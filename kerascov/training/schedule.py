@@ -8,7 +8,6 @@ from keras import ops
 
 from kerascov.backend import Tensor
 
-_PEAK_RATE = 2e-3
 _RATE_WARMUP = 0.1
 _UPDATES_IF_UNKNOWN = 1500
 
@@ -16,8 +15,8 @@ _UPDATES_IF_UNKNOWN = 1500
 class Schedule(keras.optimizers.schedules.LearningRateSchedule):
     """A linear rise and a cosine fall. `fit` sets its span before the step is traced."""
 
-    def __init__(self) -> None:
-        self.first = 0
+    def __init__(self, peak: float = 2e-3) -> None:
+        self.peak, self.first = peak, 0
         self.updates: int | None = None
 
     def progress(self, iterations: Tensor) -> Tensor:
@@ -30,7 +29,7 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
         falling = (1 + ops.cos(math.pi * (progress - _RATE_WARMUP) / (1 - _RATE_WARMUP))) / 2
         # With no end in sight the rate must not reach 0.
         falling = falling if self.updates else ops.maximum(falling, 0.25)
-        return _PEAK_RATE * ops.where(progress < _RATE_WARMUP, progress / _RATE_WARMUP, falling)
+        return self.peak * ops.where(progress < _RATE_WARMUP, progress / _RATE_WARMUP, falling)
 
     def get_config(self) -> dict[str, Any]:
-        return {}
+        return {"peak": self.peak}
