@@ -12,14 +12,18 @@ BATCH, INPUTS, DIGITS = 64, 64, 250
 
 
 def memory() -> None:
-    """First, since a peak never falls. LeNet keeps the run short; the model adds the same to both sides."""
+    """First, since a peak never falls. LeNet and one kind keep the run short, and both sides fill the read buffer."""
     model = kc.load_model(shared.DATA / "models" / "cifar10_lenet_onepixel.h5")
-    (x, y), threat, peaks = shared.cifar10(n=500), kc.threats.Corruptions(severities=3, space=shared.CIFAR_SPACE), []
-    for repeats in (4, 40):
+    (x, y), threat, peaks = (
+        shared.cifar10(n=500),
+        kc.threats.Corruptions("gaussian_noise", 3, space=shared.CIFAR_SPACE),
+        [],
+    )
+    for repeats in (20, 200):
         kc.sweep(model, ((x, y) for _ in range(repeats)), threat=threat)
         peaks.append(peak_bytes())
     note = f"{peaks[0] / 1e9:.2f} GB, then {peaks[1] / 1e9:.2f} GB"
-    report("Peak memory of a sweep at 20,000 / 2,000 inputs", peaks[1] / peaks[0], at_most=1.05, note=note)
+    report("Peak memory of a sweep at 100,000 / 10,000 inputs", peaks[1] / peaks[0], at_most=1.05, note=note)
 
 
 def speed() -> None:
