@@ -52,7 +52,7 @@ def selected(model: keras.Model, x: np.ndarray, y: np.ndarray, seed: int) -> Non
     rows = np.resize(np.arange(len(x)), 2 * PASSES // (_UPDATE + 2))
     parts = [threat.sample(x[part], seed=100 * seed + i) for i, part in enumerate(np.array_split(rows, 8))]
     pool = np.concatenate(parts)
-    kept = kc.select(model, (pool, y[rows]), len(rows) // 2, "deep_gini", "be_st", seed=seed).indices
+    kept = kc.selection.select(model, (pool, y[rows]), len(rows) // 2, "deep_gini", "be_st", seed=seed).indices
     trained(model, *mixed(pool[kept], x[rows[kept]], y[rows[kept]], seed), PASSES - len(rows), seed)
 
 

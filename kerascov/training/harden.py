@@ -79,7 +79,7 @@ def harden(
         generator: Attacks or fuzzers; by default RobOT's FGSM and PGD.
         selector: "be_st", "km_st", "deep_gini", "random", or `f(model, pool, n)` giving indices into a pool
             that has `x`, `y` and `x0`.
-        clipped: BE-ST and KM-ST rank by the clipped FOL of RobOT's experiments; see `kc.select`.
+        clipped: BE-ST and KM-ST rank by the clipped FOL of RobOT's experiments; see `kc.selection.select`.
         retraining: "adversarial" trains on the cases and on fresh PGD examples in every batch. "append" is
             the paper's: cases join the training data, which raises static accuracy but hardly robust accuracy.
         updates: Batches per round; by default three passes over the data, within 2,500 to 150,000 examples.
