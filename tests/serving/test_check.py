@@ -51,8 +51,9 @@ def two_versions(tmp_path_factory):
     """(old model, new model, server). The new one has its two classes swapped."""
     base = tmp_path_factory.mktemp("models") / "rows"
     models = [gallery.sequential((4,), keras.layers.Dense(2, use_bias=False)) for _ in range(2)]
-    models[1].set_weights([models[0].get_weights()[0][:, ::-1]])
-    for model in models:
+    weights = np.array([[0.3711, -0.8123], [-0.5297, 0.1931], [0.9042, 0.6617], [-0.7359, -0.2273]])
+    for model, columns in zip(models, (weights, weights[:, ::-1]), strict=True):
+        model.set_weights([columns])
         kc.serving.export(model, base)
     with Loopback(base) as server:
         yield *models, server
