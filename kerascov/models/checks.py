@@ -14,7 +14,7 @@ from kerascov.backend.calling import noise_from
 from kerascov.backend.layers import input_structure
 from kerascov.backend.predicting import preprocessor_of
 from kerascov.core.errors import First, InputError, row_number
-from kerascov.models.wrappers import Classifier, Task
+from kerascov.models.wrappers import Wrapper
 
 
 class Trainer:
@@ -23,9 +23,26 @@ class Trainer:
     model: Any
 
 
+class ForwardOnly:
+    """Marks a `keras.Model` that only calls a function outside Keras, and so has no gradients, weights or neurons."""
+
+
+def is_black_box(model: Any) -> bool:
+    return isinstance(unwrapped(model), ForwardOnly)
+
+
+def refuse_black_box(model: Any, method: str, needs: str = "gradients") -> None:
+    if is_black_box(model):
+        raise InputError(
+            f"{method} needs the model's {needs}, and a black box gives only outputs. Use the Keras model itself, or "
+            "what needs forward passes alone: kc.evaluate with its default attacks, kc.sweep, kc.audit, "
+            "kc.attacks.Square, kc.attacks.RandomSearch or kc.fuzzing.RandomNoise."
+        )
+
+
 def unwrapped(model: Any) -> Any:
     """The model inside a `Classifier`, a `Task` or a trainer."""
-    return unwrapped(model.model) if isinstance(model, Classifier | Task | Trainer) else model
+    return unwrapped(model.model) if isinstance(model, Wrapper | Trainer) else model
 
 
 def keras_model(model: Any) -> Any:

@@ -12,7 +12,7 @@ from kerascov.backend import adapted, parts
 from kerascov.backend.patching import shadowed
 from kerascov.core.errors import InputError
 from kerascov.models.checks import as_tensors, check_same_outputs, keras_model
-from kerascov.models.wrappers import Classifier
+from kerascov.models.wrappers import Wrapper
 
 _Clones = dict[int, tuple[Any, Any]]  # the id of a layer or an operation -> (it, its clone)
 
@@ -85,7 +85,7 @@ def untrained(spec: Any, sample: Any) -> Any:
 
 
 def copy_of(spec: Any, sample: Any) -> Any:
-    """A copy of a model, or of a `Classifier` and its model, shown to give the same outputs on `sample`."""
+    """A copy of a model, or of a wrapper and its model, shown to give the same outputs on `sample`."""
     model = keras_model(spec)
     try:
         copy, pairs = _built_clone(model, sample)
@@ -106,4 +106,4 @@ def copy_of(spec: Any, sample: Any) -> Any:
         # A convenience: custom losses that are not registered leave the copy uncompiled.
         with contextlib.suppress(TypeError, ValueError):
             copy.compile_from_config(model.get_compile_config())
-    return dataclasses.replace(spec, model=copy) if isinstance(spec, Classifier) else copy
+    return dataclasses.replace(spec, model=copy) if isinstance(spec, Wrapper) else copy

@@ -1,4 +1,4 @@
-"""How to judge a model, where that cannot be inferred. Both wrappers go wherever a model does."""
+"""How to judge a model, where that cannot be inferred. A wrapper goes wherever a model does."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -7,8 +7,16 @@ from typing import Any
 from kerascov.core.errors import InputError, real_number
 
 
+class Wrapper:
+    """The base of `Classifier`, `Task` and those of `kc.tasks`, which are frozen dataclasses with these fields."""
+
+    model: Any
+    output: Any
+    inputs: Any
+
+
 @dataclass(frozen=True, eq=False)
-class Classifier:
+class Classifier(Wrapper):
     """A classifier with its head, the inputs to perturb and its decision rule spelled out.
 
     Args:
@@ -38,7 +46,7 @@ class Classifier:
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class Task(Wrapper):
     """A model without classes, such as a regression, with what counts as failing.
 
     Both functions take `(y_true, y_pred)`, are written in `keras.ops`, and give one value per input.
