@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         serving,
         studies,
         surprise,
+        tasks,
         testing,
         threats,
         zoo,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from kerascov.evaluation.evaluate import evaluate
     from kerascov.evaluation.sweep import sweep
     from kerascov.io import load_model
+    from kerascov.models.blackbox import BlackBox
     from kerascov.models.fidelity import clear_cache
     from kerascov.models.wrappers import Classifier, Task
     from kerascov.probe.reader import activations
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "AdversarialTraining": "training",
     "Audit": "report",
+    "BlackBox": "models.blackbox",
     "Classifier": "models.wrappers",
     "InputError": "core.errors",
     "InputSpace": "threats.space",
@@ -60,6 +63,7 @@ _HOMES = {
 __all__ = [
     "AdversarialTraining",
     "Audit",
+    "BlackBox",
     "Classifier",
     "InputError",
     "InputSpace",
@@ -85,6 +89,7 @@ __all__ = [
     "studies",
     "surprise",
     "sweep",
+    "tasks",
     "testing",
     "threats",
     "zoo",

@@ -12,6 +12,8 @@ from kerascov.attacks.method import Step, StepContext
 from kerascov.attacks.pgd import BIM, FGSM, PGD
 from kerascov.attacks.searches import Exhaustive, RandomDraws
 from kerascov.attacks.square import RandomSearch, Square
+from kerascov.attacks.table_search import TableSearch
+from kerascov.attacks.text_search import TextSearch
 
 __all__ = [
     "APGD",
@@ -30,6 +32,8 @@ __all__ = [
     "Step",
     "StepAttack",
     "StepContext",
+    "TableSearch",
+    "TextSearch",
     "from_cleverhans",
     "from_function",
 ]

@@ -13,6 +13,7 @@ from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepCont
 from kerascov.backend import Tensor
 from kerascov.core import losses, rows
 from kerascov.core.errors import one_of, whole_number
+from kerascov.models.bound import needs_classes
 from kerascov.threats.base import ThreatModel
 
 
@@ -46,7 +47,8 @@ class APGD(StepAttack):
 
     Args:
         loss: "ce" (cross-entropy), "dlr", or "targeted": one run of the targeted DLR loss for each of
-            the `targets` most likely wrong classes, in which any wrong prediction counts.
+            the `targets` most likely wrong classes, in which any wrong prediction counts. For a regression the
+            targets are each output upwards and downwards, and for a multi-label model its weakest labels.
     """
 
     def __init__(
@@ -60,7 +62,12 @@ class APGD(StepAttack):
 
     @property
     def needs_classes(self) -> bool:
-        return self.loss != "ce"
+        return self.loss == "dlr"
+
+    def check(self, batch: AttackBatch) -> None:
+        super().check(batch)
+        if self.targets and not batch.bound.classes and not batch.bound.objective.aims(batch.outputs, batch.y, 1):
+            raise needs_classes(repr(self), batch.bound.output_shape)
 
     def trace_key(self) -> Hashable:
         return self.loss == "dlr"  # the other two follow each other in a cascade, so they share a trace
@@ -73,7 +80,9 @@ class APGD(StepAttack):
 
     def restart_targets(self, batch: AttackBatch) -> Iterator[np.ndarray | None]:
         aims: list[np.ndarray | None] = [None]
-        if self.targets and batch.target is None:
+        if self.targets and not batch.bound.classes:
+            aims = list(batch.bound.objective.aims(batch.outputs, batch.y, self.targets))
+        elif self.targets and batch.target is None:
             others = np.where(np.arange(batch.bound.classes) == batch.y[:, None], -np.inf, batch.outputs)
             ranked = np.argsort(-others, axis=1, kind="stable").astype(np.int32)
             aims = list(ranked.T[: min(self.targets, batch.bound.classes - 1)])
@@ -81,7 +90,10 @@ class APGD(StepAttack):
 
     def loss_of(self, context: StepContext, outputs: Tensor) -> Tensor:
         if not context.bound.classes:
-            return context.loss(outputs)
+            if tuple(context.aim.shape[1:]) != tuple(outputs.shape[1:]):  # masks have no targets
+                return context.loss(outputs)
+            aimed = rows.total(ops.expand_dims(context.aim * outputs, -1))
+            return ops.where(context.settings["aimed"], aimed, context.loss(outputs))
         if self.loss == "dlr":
             return -dlr(outputs, context.aim) if context.targeted else dlr(outputs, context.y)
         aimed = -dlr(outputs, context.aim) if context.targeted else dlr(outputs, context.y, context.aim)

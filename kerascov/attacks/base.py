@@ -10,10 +10,12 @@ from kerascov.attacks.batch import AttackBatch, BestSoFar, attack_batches
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, warn
 from kerascov.core.results import Result
-from kerascov.models import data
+from kerascov.models import data, views
 from kerascov.models.bound import FRESH_PASSES, needs_classes
+from kerascov.models.checks import refuse_black_box
 from kerascov.runtime.context import Advance, RunContext
 from kerascov.threats.base import ThreatModel, check_threat
+from kerascov.threats.limits import seen_through
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
 
@@ -23,7 +25,7 @@ class AttackResult(Result):
     """One row per input, in order.
 
     Attributes:
-        x: The inputs found, in the structure that the model takes.
+        x: The inputs found, in the structure that the model takes. Under a `Table`, a frame gives a frame.
         success: The model fails on that row of `x` (or predicts the target), within the threat. A random model
             must do so on most fresh passes.
         x0, y: The clean inputs, and their classes.
@@ -67,6 +69,8 @@ class Attack(abc.ABC):
 
     #: The kind of threat that the attack can work under.
     threat_kind: ClassVar[type] = ThreatModel
+    #: Whether an input that it fails on counts as attacked, although no gradient reaches that input.
+    decides: ClassVar[bool] = False
 
     def __init__(self, threat: Any, space: InputSpace | None = None, *, optional: bool = False) -> None:
         name = type(self).__name__
@@ -107,6 +111,8 @@ class Attack(abc.ABC):
 
     def check(self, batch: AttackBatch) -> None:
         """Refuse inputs or a model that the attack cannot work on."""
+        if self.uses_gradients:
+            refuse_black_box(batch.bound.model, repr(self))
         if self.needs_classes and not batch.bound.classes:
             raise needs_classes(repr(self), batch.bound.output_shape)
 
@@ -130,6 +136,7 @@ class Attack(abc.ABC):
             time_limit: Seconds after which to return what was found. Ctrl-C does the same.
         """
         run, parts = RunContext(time_limit, seed, verbose), []
+        model = seen_through(model, self.limits, x, self.uses_gradients)
         with run.progress(type(self).__name__, data.length(x, model)) as advance:
             for batch in attack_batches(model, x, y, self.limits, batch_size, run, target):
                 self.check(batch)
@@ -148,6 +155,7 @@ class Attack(abc.ABC):
                 }
                 parts.append(part)
         rows = {name: data.concatenate([part[name] for part in parts]) for name in parts[0]}
+        rows |= {name: views.presented(model, rows[name], x, slice(None)) for name in ("x", "x0")}
         if rows["zero_gradient"].any():
             warn(
                 f"No gradient reaches {rows['zero_gradient'].sum()} of the {len(rows['y'])} inputs, so the attack's "

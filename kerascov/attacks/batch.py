@@ -41,6 +41,7 @@ class AttackBatch:
     run: RunContext
     labelled: bool  # if not, y are the model's own answers
     stop_early: bool = False  # any success will do, so leave an input at its first
+    measuring: bool = False  # the worst point is wanted for a task's metric, so go on after a success
     samples: int = 1  # passes to average each step over, for a random model
 
     def __len__(self) -> int:
@@ -109,7 +110,7 @@ class AttackBatch:
 def attack_batches(
     model: Any, x: Any, y: Any, threat: ThreatModel, batch_size: int | None, run: RunContext, target: Any = None
 ) -> Iterator[AttackBatch]:
-    """The data in batches of bounded size."""
+    """The data in batches of bounded size. The model has been through `limits.seen_through`."""
     bound = None
     for chunk in data.chunks(model, x, y):
         if bound is None:

@@ -52,7 +52,7 @@ class StepAttack(Attack, Method):
 
     def _run(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
         found = BestSoFar.untouched(batch)
-        early = batch.stop_early or self.stops_at_success
+        early = (batch.stop_early or self.stops_at_success) and not batch.measuring
         aims = list(self.restart_targets(batch))
         if not batch.movable(self.limits).any():
             found.finished[:] = found.had_gradient[:] = True
@@ -126,7 +126,7 @@ class _Loop:
             raise NotFinite(f"A variation under {threat!r}, or the model's output on it, is NaN or infinite.")
         for name in _BEST:
             getattr(found, name)[todo] = state["best"][name]
-        found.finished[todo] &= judged | state["best"]["success"]
+        found.finished[todo] &= judged | (state["best"]["success"] & (not batch.measuring))
         found.attacked[todo] |= state["step"] > 0
         passes, last = int(state["step"].sum()) * self.samples, int(judged.sum()) * self.samples + self.confirmations
         found.cost += Cost(passes + last + len(todo) * self.attack.start_passes, passes * self.attack.backward_passes)
@@ -191,7 +191,7 @@ class _Loop:
         return {"x": self._confiner(context)(x), "memory": memory, "score": score}
 
     def _score(self, context: StepContext, x: Tensor, outputs: Tensor) -> Tensor:
-        return -self.attack.distance(context, x) if self.attack.seeks_nearest else context.loss(outputs)
+        return -self.attack.distance(context, x) if self.attack.seeks_nearest else context.harm(outputs)
 
     def _judge(
         self, context: StepContext, state: LoopState, active: Tensor, differentiate: bool

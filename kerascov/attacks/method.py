@@ -41,7 +41,7 @@ class StepContext:
     x0: Tensor
     other_inputs: list[Tensor]
     y: Tensor
-    aim: Tensor  # the target if there is one, else the class a run aims at, else y
+    aim: Tensor  # the target if there is one, else what a run aims at, else y
     key: Tensor
     step: Tensor
 
@@ -66,6 +66,10 @@ class StepContext:
         """Rises and falls with the cross-entropy, or with a task's loss."""
         loss = self.bound.objective.loss
         return -loss(outputs, self.aim) if self.targeted else loss(outputs, self.y)
+
+    def harm(self, outputs: Tensor) -> Tensor:
+        """Tells the better of two points that both meet the goal, or both miss it."""
+        return self.loss(outputs) if self.targeted else self.bound.objective.harm(outputs, self.y)
 
     def margin(self, outputs: Tensor) -> Tensor:
         """Positive once the goal is met."""

@@ -18,10 +18,10 @@ from kerascov.evaluation.presets import Attacks, check_attacks
 from kerascov.models import data as batching
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, unwrapped
-from kerascov.models.wrappers import Classifier, Task
+from kerascov.models.wrappers import Wrapper
 from kerascov.runtime.context import completed
 from kerascov.threats import limits
-from kerascov.threats.base import ContinuousThreat, FiniteThreat, ThreatModel
+from kerascov.threats.base import FiniteThreat, ThreatModel
 from kerascov.threats.limits import check_inputs
 from kerascov.threats.naming import is_averaged, is_several, named_threats
 
@@ -41,7 +41,8 @@ class Robustness(Periodic):
             `linf_robust_accuracy` and `spatial_robust_accuracy`. A threat without gradients has no `fol`.
             Corruptions are swept, and log `mean_accuracy` too.
         attacks: As for `kc.evaluate`.
-        classifier: A `kc.Classifier` or `kc.Task` around the model, if it needs one.
+        classifier: A `kc.Classifier`, a `kc.Task` or one of `kc.tasks` around the model, if it needs one. The last
+            log their own metric under the threat too, as `robust_mae`, `robust_f1` or `robust_miou`.
         every: Measure in the first epoch, every so many, and the last. The others log NaN.
         prefix: Goes before each key.
 
@@ -56,7 +57,7 @@ class Robustness(Periodic):
         threat: ThreatModel | Sequence[ThreatModel] | Mapping[str, ThreatModel],
         attacks: Attacks = "quick",
         *,
-        classifier: Classifier | Task | None = None,
+        classifier: Wrapper | None = None,
         every: int = 1,
         prefix: str = "",
         batch_size: int | None = None,
@@ -80,8 +81,13 @@ class Robustness(Periodic):
 
     def _keys(self, name: str) -> list[str]:
         threat = self._threats[name]
-        others = ["mean_accuracy"] if self._sweeps(threat) else ["fol"] * isinstance(threat, ContinuousThreat)
-        return [f"{name}_" * self._several + key for key in ("robust_accuracy", *others)]
+        others = ["mean_accuracy"] if self._sweeps(threat) else ["fol"] * threat.follows_gradients
+        keys = "robust_accuracy", *others, *[f"robust_{self._metric}"] * bool(self._metric)
+        return [f"{name}_" * self._several + key for key in keys]
+
+    @property
+    def _metric(self) -> str:
+        return self._classifier.metric if self._classifier else ""
 
     def _names(self) -> list[str]:
         return [key for name in self._threats for key in self._keys(name)]
@@ -101,15 +107,15 @@ class Robustness(Periodic):
 
     def _check_data(self, threat: ThreatModel) -> None:
         """What needs no outputs, for a model that has no weights yet or gives NaN."""
-        model = judged_as(self._classifier, self.model)
-        x, y = batching.head(self._x, self._y, _CHECKED_ROWS)
+        model = limits.seen_through(judged_as(self._classifier, self.model), threat, self._x)
+        x, y = batching.head(self._x, self._y, _CHECKED_ROWS, model)
         x = conform(unwrapped(model), x)
         try:
             bound = BoundModel(model, x)
         except InputError:
             # Padding may lie outside the bounds, and only a built model shows where it is.
             padded = any(isinstance(layer, keras.layers.Masking) for layer in backend.layers_of(unwrapped(model)))
-            if isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and not padded:
+            if isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and not padded and threat.encoding is None:
                 check_inputs(threat, x)
             return
         limits.free_features(bound, threat, batching.Batch(x, y, 0))
@@ -117,16 +123,19 @@ class Robustness(Periodic):
             bound.objective.labels(y)
 
     def _measure(self) -> dict[str, float]:
-        self.results, figures = dict.fromkeys(self._threats), {}
+        self.results = dict.fromkeys(self._threats)
+        figures: dict[str, Any] = {}
         for name, threat in self._threats.items():
             robust, *others = self._keys(name)
+            own = [others.pop()] if self._metric else []
             measure = functools.partial(self._sweep if self._sweeps(threat) else self._attack, name)
-            result = self.results[name] = self._attempt(measure, [robust, *others * self._sweeps(threat)])
+            result = self.results[name] = self._attempt(measure, [robust, *others * self._sweeps(threat), *own])
+            figures |= dict.fromkeys(own, result and own and result.metrics[self._metric][1])
             figures[robust] = result and result.robust_accuracy
             undecided = result is not None and math.isnan(result.robust_accuracy)  # no gradient is not flat
             if self._sweeps(threat):
                 figures[others[0]] = result and result.mean_accuracy
-            elif others and not isinstance(self._classifier, Task) and not undecided:
+            elif others and not undecided:
                 figures[others[0]] = self._attempt(functools.partial(self._fol, threat), others)
         return {key: value for key, value in figures.items() if value is not None}
 

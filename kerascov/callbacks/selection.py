@@ -11,7 +11,7 @@ from kerascov.callbacks.periodic import judged_as
 from kerascov.callbacks.shielding import Shield, randomness_kept, refuse_bad_data, repeatable
 from kerascov.core.errors import InputError, whole_number
 from kerascov.models import data
-from kerascov.models.wrappers import Classifier
+from kerascov.models.wrappers import Wrapper
 from kerascov.selection import Selected, select
 from kerascov.selection.choosing import check_choice, parts_of
 from kerascov.selection.strategies import check_size
@@ -28,7 +28,7 @@ class Selection(keras.callbacks.Callback):
     Args:
         cases: With labels: the result of an attack or a fuzzer, `(x, y)`, or a batched dataset.
         by, strategy, threat, reference, sections: As for `kc.selection.select`.
-        classifier: A `kc.Classifier` around the model, if it needs one.
+        classifier: A `kc.Classifier`, or a task, around the model, if it needs one.
 
     Attributes:
         selected: The cases of the current epoch.
@@ -44,7 +44,7 @@ class Selection(keras.callbacks.Callback):
         *,
         reference: Any = None,
         sections: int = 4,
-        classifier: Classifier | None = None,
+        classifier: Wrapper | None = None,
         batch_size: int | None = None,
         seed: int = 0,
     ) -> None:

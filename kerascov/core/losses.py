@@ -1,12 +1,8 @@
 """Losses on logits, one value per input."""
 
-from collections.abc import Callable
-
 from keras import ops
 
-from kerascov import backend
 from kerascov.backend import Tensor
-from kerascov.core import rows
 
 _EXCLUDED = -1e30
 
@@ -37,14 +33,7 @@ def soft_margin(logits: Tensor, y: Tensor) -> Tensor:
     return ops.logsumexp(without(logits, y), axis=1) - pick(logits, y)
 
 
-def cross_entropy_gradient(
-    logits_of: Callable[[Tensor], Tensor], x: Tensor, y: Tensor, loss_scale: float = 1.0
-) -> tuple[Tensor, Tensor]:
-    """(logits, input gradient of the cross-entropy), precise even where the softmax rounds to 1."""
-
-    def scaled_margin(x: Tensor) -> tuple[Tensor, Tensor]:
-        logits = logits_of(x)
-        return loss_scale * soft_margin(logits, y), logits
-
-    scaled, logits, gradient = backend.value_and_grad(scaled_margin, x)
-    return logits, gradient * rows.per_row(ops.sigmoid(scaled / loss_scale) / loss_scale, gradient)
+def divergence(logits: Tensor, other: Tensor) -> Tensor:
+    """KL(softmax(logits) ‖ softmax(other)), over the last axis."""
+    log_p = ops.log_softmax(logits)
+    return ops.sum(ops.exp(log_p) * (log_p - ops.log_softmax(other)), axis=-1)

@@ -25,6 +25,10 @@ def total(x: Tensor) -> Tensor:
     return ops.sum(x, axis=feature_axes(x))
 
 
+def mean(x: Tensor) -> Tensor:
+    return ops.mean(x, axis=feature_axes(x))
+
+
 def largest(x: Tensor) -> Tensor:
     """The L∞ norm."""
     return ops.amax(ops.abs(x), axis=feature_axes(x))

@@ -42,6 +42,7 @@ class Record(NamedTuple):
     asked_gradient: np.ndarray
     had_gradient: np.ndarray
     bad_gradient: np.ndarray
+    measured: np.ndarray  # a whole cascade has looked for the worst point, and not only for a failure
 
 
 class Outcome(NamedTuple):
@@ -57,6 +58,9 @@ class Outcome(NamedTuple):
     no_gradient: np.ndarray
     bad_gradient: np.ndarray
     broken_by: np.ndarray  # as `Record.variation`
+    # The objective's statistics on x0 and at the worst point. The second are NaN if that was not looked for.
+    before: np.ndarray
+    after: np.ndarray
 
 
 class CascadeState:
@@ -64,7 +68,7 @@ class CascadeState:
 
     def __init__(self, batch: AttackBatch, record: Record | None = None) -> None:
         self.batch = dataclasses.replace(batch, stop_early=True)
-        flags = np.zeros((4, len(batch)), bool)
+        flags = np.zeros((5, len(batch)), bool)
         worst = batch.x0.copy(), np.full(len(batch), -np.inf), np.full(len(batch), -1)
         self.record = record or Record(*worst, batch.wrong.copy(), *flags)
 
@@ -95,7 +99,13 @@ class CascadeState:
         classes = batch.y if batch.bound.classes else np.zeros(len(batch), int)
         gradients = self.no_gradient, self.record.bad_gradient
         broken_by = np.where(self.record.broken, self.record.variation, -1)
-        return Outcome(classes, ~batch.wrong, robust, undecided, batch.right, held, *gradients, broken_by)
+        before = batch.bound.objective.measured(batch.outputs, batch.y)
+        after = np.full_like(before, np.nan)
+        if self.record.measured.all():
+            after = batch.bound.objective.measured(batch.outputs_at(self.record.x), batch.y)
+            batch.run.spend(Cost(len(batch)))
+        figures = batch.right, held, *gradients, broken_by, before, after
+        return Outcome(classes, ~batch.wrong, robust, undecided, *figures)
 
     def examples(self, rows: Any) -> tuple[Any, Any, np.ndarray, np.ndarray]:
         """(the worst points, the clean inputs, their labels, their indices), in the form that the model takes."""
@@ -103,31 +113,48 @@ class CascadeState:
         worst, clean = (part.bound.join(values, part.other_inputs) for values in (self.record.x[rows], part.x0))
         return worst, clean, part.y, part.indices
 
-    def attack(self, attack: Attack, rows: np.ndarray, salt: int, advance: Advance = ignore) -> Stage:
-        """Run an attack on some unbroken rows. `salt` gives repeats of one attack their own randomness."""
+    def attack(
+        self, attack: Attack, rows: np.ndarray, salt: int, advance: Advance = ignore, measuring: bool = False
+    ) -> Stage:
+        """Run an attack on some rows. `salt` gives repeats of one attack their own randomness."""
         if not len(rows):
             return Stage(repr(attack), attack.uses_gradients)
         started, record = self.batch.run.seconds, self.record
         attack.check(self.batch)
-        found = attack.attack_batch(self.batch.take(rows, seed=self.batch.seed + (salt << 32)), advance)
+        batch = self.batch.take(rows, seed=self.batch.seed + (salt << 32), measuring=measuring)
+        found, broken = attack.attack_batch(batch, advance), record.broken[rows]
         # A minimum-distance attack scores by distance, and returns the clean input when it fails.
         comparable = not getattr(attack, "seeks_nearest", False)
-        taken = found.success | (comparable & (found.score > record.loss[rows]))
+        taken = (found.success & ~broken) | (comparable & (found.success == broken) & (found.score > record.loss[rows]))
         record.x[rows[taken]], record.loss[rows[taken]] = found.x[taken], found.score[taken]
         record.variation[rows[taken]] = found.variation[taken]
-        record.broken[rows] = found.success
+        record.broken[rows] |= found.success
         record.cut_short[rows] |= ~found.finished
+        record.had_gradient[rows] |= found.finished & attack.decides
         if attack.uses_gradients:
             record.asked_gradient[rows] |= found.finished & ~found.success
             record.had_gradient[rows] |= found.had_gradient
             record.bad_gradient[rows] |= found.bad_gradient
         cost = found.cost + Cost(seconds=self.batch.run.seconds - started)
-        return Stage(repr(attack), attack.uses_gradients, int(found.attacked.sum()), int(found.success.sum()), cost)
+        counts = int(found.attacked.sum()), int((found.success & ~broken).sum())
+        return Stage(repr(attack), attack.uses_gradients, *counts, cost)
 
-    def cascade(self, attacks: list[Planned], salt: int = 0, advance: Advance = ignore) -> list[Stage]:
-        stages = []
+    def cascade(
+        self, attacks: list[Planned], salt: int = 0, advance: Advance = ignore, measuring: bool = False
+    ) -> list[Stage]:
+        """With `measuring`, broken inputs are attacked too, except by a search that only backs up gradients."""
+
+        def part(done: float) -> None:
+            advance(done / len(attacks))
+
+        stages: list[Stage] = []
         for position, (attack, fallback) in enumerate(attacks):
-            rows = np.flatnonzero(~self.record.broken & (self.no_gradient if fallback else True))
-            advance((len(self.batch) - len(rows)) / len(attacks))
-            stages.append(self.attack(attack, rows, salt + position, lambda done: advance(done / len(attacks))))
+            backs_up = not attack.uses_gradients and any(stage.uses_gradients for stage in stages)
+            rows = ~self.record.broken & (self.no_gradient if fallback else True)
+            if measuring:
+                rows |= ~self.record.had_gradient if backs_up else True
+            part(int((~rows).sum()))
+            stages.append(self.attack(attack, np.flatnonzero(rows), salt + position, part, measuring))
+        if measuring:
+            self.record.measured[:] = ~self.record.cut_short
         return stages

@@ -13,6 +13,7 @@ from kerascov.attacks.batch import SAMPLES_OF_A_RANDOM_MODEL, AttackBatch
 from kerascov.core.cost import Cost
 from kerascov.evaluation.cascade import CascadeState, Stage
 from kerascov.models import data, precision
+from kerascov.models.checks import is_black_box
 from kerascov.runtime.context import ignore
 from kerascov.threats.lp import Threat
 
@@ -101,6 +102,8 @@ def probes(state: CascadeState, threat: Any) -> tuple[list[Check], list[Stage]]:
     batch, record, checks, stages = state.batch, state.record, [], []
     if not isinstance(threat, Threat):
         return [Check(name, "skipped", "It is made for an Lp ball.") for name in PROBES], []
+    if is_black_box(batch.bound.model):
+        return [Check(name, "skipped", "A black box has no gradients.") for name in PROBES], []
     sample = batch.some(~record.broken, _SAMPLE)
     if not len(sample) or batch.run.stopped() or not threat.budget:
         return [Check(name, "skipped", "No input survived, or time ran out.") for name in PROBES], []

@@ -17,6 +17,7 @@ from kerascov.evaluation.evaluator import Evaluator
 from kerascov.models import data
 from kerascov.runtime.context import Advance, RunContext, ignore
 from kerascov.threats.base import check_threat
+from kerascov.threats.limits import seen_through
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import numbers
 
@@ -85,6 +86,7 @@ def robustness_curve(
     budgets = np.unique(numbers("eps", np.linspace(0, 2 * threat.budget, 9) if eps is None else eps))
     if budgets[0] < 0 or threat.budget == 0:
         raise InputError("The budgets cannot be negative, and the threat's own must be above 0.")
+    model = seen_through(model, threat, x)
     with run.progress("Attacking", data.length(x, model)) as advance:
         return curve_of(attack_batches(model, x, y, threat, batch_size, run), threat, budgets, attacks, advance)
 
@@ -134,7 +136,7 @@ def _descend(batch: AttackBatch, evaluators: list[Evaluator], attacks: str, adva
             rows = np.flatnonzero(~state.record.broken & ~larger.robust)
         if len(rows) and evaluator.threat.budget:
             part = CascadeState(batch.take(rows))
-            evaluator.attack(part, attacks)
+            evaluator.attack(part, attacks, metrics=False)
             evaluator.check(part, slopes, basics=False)
             data.put(state.record, rows, part.record)
             slopes = slopes and not part.robust.any()

@@ -15,8 +15,9 @@ from kerascov.evaluation.cascade import Outcome, Stage
 from kerascov.evaluation.evaluator import Evaluator
 from kerascov.evaluation.intervals import clopper_pearson
 from kerascov.evaluation.presets import Attacks, check_attacks
-from kerascov.models import data
+from kerascov.models import data, views
 from kerascov.models.bound import BoundModel
+from kerascov.models.objective import compared
 from kerascov.runtime.context import RunContext
 from kerascov.threats import limits
 from kerascov.threats.base import ThreatModel, check_threat, variation_names
@@ -32,6 +33,9 @@ class Evaluation(Result):
         interval: Its 95% Clopper-Pearson interval. The upper end counts undecided inputs as robust.
         undecided: How many unbroken inputs were cut short or had no gradient. They do not count as robust.
         per_class: Robust accuracy by true class, for the classes present.
+        metrics: For one of `kc.tasks`, its own figures as (clean, attacked), such as {"mae": (3.1, 7.4)}. The
+            accuracies are then the shares of inputs that pass. Attacked figures are NaN if attacks were cut short.
+        per_output: The first of those metrics for each output, label or class of a mask, in the same form.
         x, x0, y: The worst case of each input, its clean form and its class. Of a dataset, only the
             first `keep` failures; `indices` says which.
         correct, robust: For every input.
@@ -62,6 +66,8 @@ class Evaluation(Result):
     stop_reason: str | None
     cost: Cost
     variation: np.ndarray = field(default_factory=lambda: np.zeros(0, object), repr=False)
+    metrics: dict[str, tuple[float, float]] = field(default_factory=dict)
+    per_output: dict[int, tuple[float, float]] = field(default_factory=dict, repr=False)
 
     def to_frame(self) -> Any:
         """One row per attack."""
@@ -112,6 +118,8 @@ def evaluate(
     """
     threat, attacks, ray = check_threat(threat), check_attacks(attacks), check_ray(ray)
     run, evaluator = RunContext(time_limit, seed, verbose), None
+    searches_only = isinstance(attacks, list) and not any(attack.uses_gradients for attack in attacks) and not checks
+    model = limits.seen_through(model, threat, x, False if searches_only else None)
     room = whole_number("keep", keep, 0) if data.is_stream(x) else None
     slopes, probes = (
         attacks == "quick" and checks is not False,
@@ -130,7 +138,9 @@ def evaluate(
             room = None if room is None else room - len(rows)
             outcomes.append(state.outcome())
             examples.append(state.examples(rows))
-    return summary(evaluator, data.concatenate(outcomes), data.concatenate(examples), chunk.y is not None)
+    worst, clean, labels, indices = data.concatenate(examples)
+    shown = *(views.presented(model, part, x, indices) for part in (worst, clean)), labels, indices
+    return summary(evaluator, data.concatenate(outcomes), shown, chunk.y is not None)
 
 
 def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelled: bool) -> Evaluation:
@@ -142,6 +152,10 @@ def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelle
             "as robust. Allow more time, or evaluate fewer inputs."
         )
     classes = np.unique(outcome.classes).tolist() if evaluator.bound.classes else []
+    objective = evaluator.bound.objective
+    after = None if np.isnan(outcome.after).any() or math.isnan(accuracy(outcome)) else outcome.after
+    clean_parts = objective.per_output(outcome.before)
+    parts = zip(clean_parts, clean_parts * math.nan if after is None else objective.per_output(after), strict=True)
     return Evaluation(
         clean_accuracy=float(outcome.right.mean()),
         robust_accuracy=accuracy(outcome),
@@ -160,4 +174,6 @@ def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelle
         stop_reason=stop_reason,
         cost=evaluator.run.cost,
         variation=variation_names(evaluator.threat, outcome.broken_by),
+        metrics=compared(objective, outcome.before, after),
+        per_output={i: (float(clean), float(attacked)) for i, (clean, attacked) in enumerate(parts)},
     )

@@ -35,10 +35,17 @@ class Evaluator:
         """Check clean inputs, and begin their record."""
         return CascadeState(attack_batch(self.bound, chunk, self.threat, self._batch_size, self.run))
 
-    def attack(self, state: CascadeState, attacks: Any, salt: int = 0, advance: Advance = ignore) -> None:
-        """Run `attacks=`, or an effort, on the unbroken inputs. Runs with one salt add up in the same stages."""
+    def attack(
+        self, state: CascadeState, attacks: Any, salt: int = 0, advance: Advance = ignore, metrics: bool = True
+    ) -> None:
+        """Run `attacks=`, or an effort, on the unbroken inputs. Runs with one salt add up in the same stages.
+
+        With `metrics`, a task that has its own is attacked for those too, and not only to find failures.
+        """
         plan = planned(attacks, self.threat, state.batch)
-        stages = self._on_ray(state, plan, salt, advance) if self._cluster else state.cascade(plan, salt, advance)
+        measuring = metrics and bool(self.bound.objective.metric)
+        run = functools.partial(self._on_ray, state) if self._cluster else state.cascade
+        stages = run(plan, salt, advance, measuring)
         for position, (stage, (_, fallback)) in enumerate(zip(stages, plan, strict=True)):
             self.add(stage, salt + position, optional=fallback)
 
@@ -89,14 +96,23 @@ class Evaluator:
         for stage in stages:
             self.add(stage)
 
-    def _on_ray(self, state: CascadeState, plan: list[Planned], salt: int, advance: Advance) -> list[Stage]:
+    def _on_ray(
+        self, state: CascadeState, plan: list[Planned], salt: int, advance: Advance, measuring: bool
+    ) -> list[Stage]:
         batch, size = state.batch, shard_size(state.batch.batch_size)
         parts = [np.arange(start, min(start + size, len(batch))) for start in range(0, len(batch), size)]
         inputs = self.bound.join(batch.x0, batch.other_inputs)
         check_travels(self.bound.model, inputs)
         # A worker binds its own copy of the model, to the shard's inputs.
         shards = (
-            (data.take(inputs, rows), batch.take(rows, bound=None), data.take(state.record, rows), plan, salt)
+            (
+                data.take(inputs, rows),
+                batch.take(rows, bound=None),
+                data.take(state.record, rows),
+                plan,
+                salt,
+                measuring,
+            )
             for rows in parts
         )
 
@@ -116,7 +132,7 @@ class Evaluator:
 
 
 def _attack_shard(model: Any, shard: tuple[Any, ...]) -> tuple[Record, list[Stage], RunContext]:
-    x, batch, record, plan, salt = shard
+    x, batch, record, plan, salt, measuring = shard
     # Ray's arrays are read-only.
     state = CascadeState(dataclasses.replace(batch, bound=BoundModel(model, x)), copy.deepcopy(record))
-    return state.record, state.cascade(plan, salt), batch.run
+    return state.record, state.cascade(plan, salt, measuring=measuring), batch.run

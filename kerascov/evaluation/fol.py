@@ -7,10 +7,11 @@ import numpy as np
 from kerascov.attacks import PGD
 from kerascov.core.cost import Cost
 from kerascov.models import data
+from kerascov.models.checks import is_black_box
 from kerascov.runtime.context import completed
 from kerascov.selection import fol
 from kerascov.threats import limits
-from kerascov.threats.base import ContinuousThreat, ThreatModel
+from kerascov.threats.base import ThreatModel
 
 _INPUTS = 256
 
@@ -19,7 +20,7 @@ def fol_after_attack(
     model: Any, x: Any, y: Any, threat: ThreatModel, batch_size: int | None, seed: int
 ) -> tuple[np.ndarray, Cost]:
     """FOL after RobOT's PGD on the first 256 inputs. Smaller is flatter. A threat without gradients has NaN."""
-    if not isinstance(threat, ContinuousThreat):
+    if not threat.follows_gradients or is_black_box(model):
         return np.full(1, np.nan), Cost()
     sample = next(data.batches(model, x, y, _INPUTS))
     threat = limits.for_rows(model, sample.x, threat, slice(sample.size))

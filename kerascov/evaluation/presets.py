@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kerascov import attacks as methods
-from kerascov.attacks import Attack
+from kerascov.attacks import Attack, StepAttack
 from kerascov.attacks.batch import AttackBatch
 from kerascov.core.errors import InputError
-from kerascov.threats.base import QUICK, STANDARD, ThreatModel
+from kerascov.models.checks import is_black_box
+from kerascov.threats.base import QUICK, STANDARD, AttackSpec, ThreatModel
 from kerascov.threats.lp import Threat, mask_by_input
 
 Attacks = str | Attack | Sequence[Attack] | None
@@ -43,16 +44,23 @@ def planned(attacks: Any, threat: ThreatModel, batch: AttackBatch) -> list[Plann
                     "Build the attack with that same threat."
                 )
         return [Planned(attack) for attack in attacks]
-    specs = threat.default_attacks(EFFORTS.get(attacks, attacks), batch.bound.shape, batch.bound.classes)
-    return [Planned(getattr(methods, spec.name)(threat, **spec.options), spec.fallback) for spec in specs]
+    effort, bound = EFFORTS.get(attacks, attacks), batch.bound
+    specs = threat.default_attacks(effort, bound.shape, bound.classes)
+    climbs = [at for at, spec in enumerate(specs) if spec.name == "APGD"]
+    if climbs and bound.objective.aims(batch.outputs[:1], batch.y[:1], 1):  # aimed runs do more than restarts
+        steps, targets = ((10, 4), (10, 4), (20, 8), (50, 16), (50, 32))[effort]
+        aimed = AttackSpec("APGD", {"steps": steps, "loss": "targeted", "targets": targets})
+        specs = [*specs[: climbs[0] + 1], aimed, *specs[climbs[-1] + 1 :]]
+    plan = [Planned(getattr(methods, spec.name)(threat, **spec.options), spec.fallback) for spec in specs]
+    return [Planned(attack) for attack, _ in plan if not attack.uses_gradients] if is_black_box(bound.model) else plan
 
 
 def most_passes(threat: ThreatModel, effort: int, batch: AttackBatch) -> tuple[int, int]:
     """(gradients, forward passes) that an effort spends on an input which survives it."""
     gradients = queries = 0
     for attack, fallback in planned(effort, threat, batch):
-        runs = len(list(attack.restart_targets(batch.take(slice(1)))))  # type: ignore[attr-defined]
-        gradients += runs * getattr(attack, "steps", 0)
+        if isinstance(attack, StepAttack):
+            gradients += len(list(attack.restart_targets(batch.take(slice(1))))) * getattr(attack, "steps", 0)
         queries += (not fallback) * sum(getattr(attack, name, 0) for name in ("queries", "draws"))
     return gradients * batch.samples, queries + len(getattr(threat, "variations", ()))
 

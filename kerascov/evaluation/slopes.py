@@ -23,7 +23,11 @@ _CLEARLY_MORE = 1.25
 def estimated_slopes(state: CascadeState, threat: Any) -> tuple[list[Check], list[Stage]]:
     """Step along a slope estimated from outputs alone. If that raises the loss more, the gradients mislead."""
     record = state.record
-    rows = state.batch.some(state.robust & record.had_gradient & np.isfinite(record.loss), _SURVIVORS)
+    if threat.encoding is not None:
+        return [Check(NAME, "skipped", "The threat's own search needs no gradients.")], []
+    rows = state.batch.some(
+        state.robust & record.asked_gradient & record.had_gradient & np.isfinite(record.loss), _SURVIVORS
+    )
     if not len(rows) or state.batch.samples > 1 or state.batch.run.stopped() or not threat.budget:
         return [Check(NAME, "skipped", "No input survived gradient attacks, time ran out, or the model is random.")], []
     batch, step = state.batch.take(rows), _stepper(state.batch.region(threat))
@@ -66,5 +70,5 @@ def _stepper(region: Region) -> Callable[[AttackBatch, np.ndarray], np.ndarray]:
 
 def _loss(batch: AttackBatch, outputs: np.ndarray) -> np.ndarray:
     return ops.convert_to_numpy(
-        batch.bound.objective.loss(ops.convert_to_tensor(outputs), ops.convert_to_tensor(batch.y))
+        batch.bound.objective.harm(ops.convert_to_tensor(outputs), ops.convert_to_tensor(batch.y))
     )

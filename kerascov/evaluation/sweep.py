@@ -20,6 +20,7 @@ from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.runtime.context import Advance, RunContext, ignore
 from kerascov.threats.base import FiniteThreat, check_threat
+from kerascov.threats.limits import seen_through
 
 _SHARD = 128
 
@@ -50,6 +51,7 @@ def sweep(
     """
     threat, run = check_threat(threat, FiniteThreat, "A sweep"), RunContext(time_limit, 0, verbose)
     kinds, cluster = _seen_kinds(seen, threat), Cluster(ray) if (ray := check_ray(ray)) else None
+    model = seen_through(model, threat, x)
     tally, bound, whole = Tally.empty(threat), None, True
     with run.progress("Sweeping", data.length(x, model)) as advance:
         # In random order, so that a time limit does not favour the start of sorted data.
@@ -86,9 +88,9 @@ def _tally_of(batch: AttackBatch, threat: FiniteThreat, advance: Advance = ignor
         with backend.fast_kernels():
             outputs = bound.outputs(x, given["other_inputs"])
         finite = ops.isfinite(rows.total(ops.expand_dims(outputs, -1)))
-        return {"right": ~bound.objective.fails(outputs, given["y"]), "finite": finite} | (
-            {"x": x} if own_predict else {}
-        )
+        seen = {"right": ~bound.objective.fails(outputs, given["y"]), "finite": finite}
+        seen["statistics"] = bound.objective.statistics(outputs, given["y"])
+        return seen | ({"x": x} if own_predict else {})
 
     compiled = backend.compile(judged, bound.model, key=("sweep", bound.key, region.key))
 
@@ -114,7 +116,8 @@ def _tally_of(batch: AttackBatch, threat: FiniteThreat, advance: Advance = ignor
                 raise NotFinite(f"The variation {variation}, or the model's output on it, is NaN or infinite.")
             if own_predict:  # holds these passes against the model's own predict
                 block.outputs_at(found["x"][-len(block) :])
-            tally += Tally.of(block, threat, positions, found["right"].reshape(len(positions), len(block)))
+            right = found["right"].reshape(len(positions), len(block))
+            tally += Tally.of(block, threat, positions, right, np.split(found["statistics"], len(positions)))
             advance(len(block))
     return tally
 

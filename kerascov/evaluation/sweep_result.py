@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
 from kerascov.core.results import Result
 from kerascov.evaluation.intervals import clopper_pearson
+from kerascov.models.objective import compared
 from kerascov.threats.base import FiniteThreat
 
 _EXAMPLE_ROWS, _EXAMPLE_COLUMNS = 16, 7
@@ -43,13 +45,23 @@ class Tally:
     class_inputs: Counter[int] = field(default_factory=Counter)
     class_right: Counter[int] = field(default_factory=Counter)
     example: Example | None = None
+    # The objective's pooled statistics, with a row for the clean inputs and then one for each variation that applies.
+    statistics: np.ndarray | None = None
+    pooled: Callable[[np.ndarray], np.ndarray] | None = None
 
     @classmethod
     def empty(cls, threat: FiniteThreat) -> "Tally":
         return cls(np.zeros(len(threat.variations), int))
 
     @classmethod
-    def of(cls, block: AttackBatch, threat: FiniteThreat, positions: np.ndarray, right: np.ndarray) -> "Tally":
+    def of(
+        cls,
+        block: AttackBatch,
+        threat: FiniteThreat,
+        positions: np.ndarray,
+        right: np.ndarray,
+        statistics: list[np.ndarray],
+    ) -> "Tally":
         """`right` has a row for each of the positions, and a column for each input."""
         full = np.zeros((len(threat.variations), len(block)), bool)
         full[positions], shown = right, np.argmin(block.wrong)
@@ -57,13 +69,19 @@ class Tally:
         by_class = Counter(np.repeat(classes, right.sum(axis=0)).tolist() if classes else [])
         example = Example(block.x0[shown].copy(), not block.wrong[shown], full[:, shown].copy())
         robust = int((right.all(axis=0) & ~block.wrong).sum())
-        return cls(full.sum(axis=1), len(block), block.right.sum(), robust, Counter(classes), by_class, example)
+        objective = block.bound.objective
+        pooled = np.vstack([objective.pooled(one) for one in (objective.measured(block.outputs, block.y), *statistics)])
+        counts = full.sum(axis=1), len(block), block.right.sum(), robust, Counter(classes), by_class
+        return cls(*counts, example, pooled, objective.pooled)
 
     def __add__(self, other: "Tally") -> "Tally":
-        sums = {name: value + vars(other)[name] for name, value in vars(self).items() if name != "example"}
-        return Tally(
-            **sums, example=self.example if self.example and self.example.correct else other.example or self.example
-        )
+        if self.pooled is None or other.pooled is None:
+            return self if self.pooled else other
+        apart = ("example", "statistics", "pooled")
+        sums = {name: value + vars(other)[name] for name, value in vars(self).items() if name not in apart}
+        pairs = np.stack([self.statistics, other.statistics], axis=1)  # type: ignore[list-item]
+        example = self.example if self.example and self.example.correct else other.example
+        return Tally(**sums, example=example, statistics=np.vstack(list(map(self.pooled, pairs))), pooled=self.pooled)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,6 +94,8 @@ class Sweep(Result):
         seen_accuracy, unseen_accuracy: With `seen=`, the mean over the kinds that training saw, and over the others.
         per_class: Mean accuracy by true class.
         variations, accuracy: The variations that apply to these inputs, and the accuracy under each.
+        metrics: For one of `kc.tasks`, its own figures as (clean, over all variations). Accuracy is then the share of
+            inputs that pass, and `to_frame()` has the metrics under each variation.
         labels: "given", or "predicted" if the model's clean predictions stood in.
         stop_reason: None, "time_limit" or "interrupted".
     """
@@ -97,6 +117,8 @@ class Sweep(Result):
     cost: Cost
     _seen: frozenset[str] | None = field(repr=False)
     _example: Example | None = field(repr=False)
+    metrics: dict[str, tuple[float, float]] = field(default_factory=dict)
+    _each: tuple[dict[str, float], ...] = field(default=(), repr=False)
 
     @classmethod
     def of(
@@ -115,7 +137,10 @@ class Sweep(Result):
         apart = [
             None if seen is None or not part.any() else float(accuracy[part].mean()) for part in (trained, ~trained)
         ]
+        objective, pooled = batch.bound.objective, tally.statistics
         return cls(
+            metrics={} if pooled is None else compared(objective, pooled[:1], pooled[1:]),
+            _each=() if pooled is None else tuple(objective.metrics(row[None]) for row in pooled[1:]),
             clean_accuracy=float(tally.clean / inputs),
             mean_accuracy=float(accuracy.mean()),
             interval=clopper_pearson(tally.right.sum() / len(positions), tally.inputs),
@@ -145,7 +170,7 @@ class Sweep(Result):
         severity = [getattr(one, "severity", None) for one in self.variations]
         seen = {} if self._seen is None else {"seen": [kind in self._seen for kind in kinds]}
         columns = {"variation": kinds, "severity": severity, "accuracy": self.accuracy, "low": low, "high": high}
-        return pd.DataFrame(columns | seen)
+        return pd.DataFrame(columns | seen | {name: [one[name] for one in self._each] for name in self.metrics})
 
     def grid(self) -> tuple[list[str], list[Any], np.ndarray]:
         """(the heat map's rows, its columns, the accuracy in each cell)."""

@@ -4,10 +4,8 @@ Neuron-Selection Strategy")."""
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from kerascov.backend import Tensor
-from kerascov.core import losses
 from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy
 from kerascov.fuzzing.gradient import GradientStrategy
 from kerascov.fuzzing.neuron_gradient import NeuronFuzzer, NeuronStrategy
@@ -106,7 +104,7 @@ class AdaptStrategy(NeuronStrategy):
         self._fixed = fixed_features(self.feedback.layout, self.feedback.incoming_weights())
 
     def class_term(self, logits: Tensor, given: Rows) -> Tensor:
-        return 0.5 * ops.sigmoid(losses.soft_margin(logits, given["y"]))  # −p/2, up to a constant
+        return 0.5 * self.context.bound.objective.doubt(logits, given["y"])  # −p/2, up to a constant
 
     def open(self, active: list[SeedState]) -> None:
         super().open(active)

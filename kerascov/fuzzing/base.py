@@ -1,6 +1,7 @@
 """What every fuzzer has in common: its limits and how it is called."""
 
 import contextlib
+import dataclasses
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,11 +14,13 @@ from kerascov.fuzzing.context import FuzzContext, Strategy
 from kerascov.fuzzing.findings import Findings
 from kerascov.fuzzing.loop import Loop
 from kerascov.fuzzing.sharding import ShardedLoop
-from kerascov.models import data
+from kerascov.models import data, views
+from kerascov.models.checks import refuse_black_box
 from kerascov.models.identity import wrapper_settings
 from kerascov.runtime.context import RunContext
 from kerascov.runtime.identity import described
 from kerascov.threats.base import ContinuousThreat, check_threat
+from kerascov.threats.limits import seen_through
 from kerascov.threats.space import InputSpace
 
 
@@ -34,6 +37,10 @@ class Fuzzer(ABC):
 
     #: The kind of threat that the fuzzer can work under. Most need one that candidates can be projected onto.
     threat_kind: ClassVar[type] = ContinuousThreat
+    #: Whether it follows the model's gradients, which rules out a black box, and ids as inputs.
+    uses_gradients: ClassVar[bool] = False
+    #: Whether it is only for models that give each input one class.
+    needs_classes: ClassVar[bool] = False
 
     def __init__(self, threat: Any = None, *, space: InputSpace | None = None) -> None:
         self.threat = None if threat is None else check_threat(threat, self.threat_kind, type(self).__name__)
@@ -72,6 +79,9 @@ class Fuzzer(ABC):
         run, name = RunContext(time_limit, seed, verbose), type(self).__name__
         budget = None if budget is None else whole_number("budget", budget, 0)
         cluster = Cluster(ray) if (ray := check_ray(ray)) else None
+        if self.uses_gradients:
+            refuse_black_box(model, name)
+        model = seen_through(model, self.threat, x, self.uses_gradients)
         seeds = data.whole(model, x, y)
         context = self.context(model, seeds, batch_size)
         settings = {
@@ -88,16 +98,15 @@ class Fuzzer(ABC):
             findings = loop.finish(None if checkpoint is None else Path(checkpoint))
         for message in self.doubts(findings) if findings.stop_reason != "interrupted" else ():
             warn(message)
-        return findings
+        return _presented(findings, model, x)
 
     def doubts(self, findings: Findings) -> list[str]:
         """Warnings that belong beside this method's result."""
         return []
 
     def context(self, model: Any, seeds: data.Batch, batch_size: int | None, **known: Any) -> FuzzContext:
-        return FuzzContext(
-            type(self).__name__, model, seeds, self.threat, self.space, self._relative_limit, batch_size, **known
-        )
+        limits = self.threat, self.space, self._relative_limit, batch_size
+        return FuzzContext(type(self).__name__, model, seeds, *limits, needs_classes=self.needs_classes, **known)
 
     @abstractmethod
     def strategy(self, context: FuzzContext) -> Strategy:
@@ -108,3 +117,10 @@ class Fuzzer(ABC):
             name: value for name, value in described(self, (Criterion,)).items() if name != "space" or not self.threat
         }
         return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in shown.items())})"
+
+
+def _presented(findings: Findings, model: Any, source: Any) -> Findings:
+    shown = {name: views.presented(model, getattr(findings, name), source, findings.seed_index) for name in ("x", "x0")}
+    return dataclasses.replace(
+        findings, **shown, pool=None if findings.pool is None else _presented(findings.pool, model, source)
+    )

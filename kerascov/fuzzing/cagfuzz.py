@@ -40,6 +40,7 @@ class CAGFuzz(Fuzzer):
     """
 
     steer = False
+    needs_classes = True
 
     def __init__(
         self,

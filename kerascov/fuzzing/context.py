@@ -117,9 +117,10 @@ class FuzzContext:
         batch_size: int | None,
         logits: np.ndarray | None = None,
         references: dict[int, Reference] | None = None,
+        needs_classes: bool = False,
     ) -> None:
         self.name, self.model, self.threat, self.space = name, model, threat, space
-        self.bound = BoundModel(model, seeds.x, classes_for=name)
+        self.bound = BoundModel(model, seeds.x, classes_for=name * needs_classes)
         self.sample = data.take(seeds.x, slice(8))
         self.x0, self.other_inputs = self.bound.split(seeds.x)
         self.shape: tuple[int, ...] = self.x0.shape[1:]
@@ -247,7 +248,7 @@ class FuzzContext:
 
     def wrong(self, given: Rows, index: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """Which candidates are misclassified, given the model's logits on those very arrays."""
-        broken = ~np.isfinite(logits).all(axis=1)
+        broken = ~_flat(np.isfinite(logits)).all(axis=1)
         if broken.any():
             raise InputError(
                 f"The model's output or gradient is NaN or infinite near seed {index[broken][0]}. Check "
@@ -275,11 +276,11 @@ class FuzzContext:
         self, store: Store, index: np.ndarray, x: np.ndarray, logits: np.ndarray, changes: Sequence[str] | None = None
     ) -> None:
         """Keep cases in `found` or in `pool`, after checking them against the limits."""
-        predicted = self.bound.objective.predicted(logits)
         if not len(x):
             return
-        arrays, x0 = self.region.arrays, self.x0[index]
-        delta = x - x0
+        layout, other_inputs = self.bound.inputs, data.take(self.other_inputs, index)
+        arrays, x0, x = self.region.arrays, self.x0[index], layout.canonical(x, other_inputs)
+        delta = layout.delta(x, x0)
         # Seeds may lie a rounding error outside the box, and x0 + δ is rounded too.
         slack = 1e-6 * np.maximum(np.abs(x), 1)
         allowed = (x >= arrays["low"] - slack) & (x <= arrays["high"] + slack)
@@ -289,10 +290,14 @@ class FuzzContext:
             reach = _flat(np.maximum(np.abs(delta) - slack, 0) / radius)
             size = np.linalg.norm(reach, np.inf if self.region.norm == "linf" else 2, axis=1)
             valid &= size <= 1.001 * self._scale[index] + 1e-6
-        if not valid.all() or (store is self.found and (predicted == self.y[index]).any()):
+        if not valid.all() or (store is self.found and not self.bound.objective.failed(logits, self.y[index]).all()):
             raise RuntimeError(f"{self.name} reported a case that is outside its limits or is no failure.")
         pixels = _flat(delta / arrays["pixel"])
         distances = np.linalg.norm(pixels, axis=1), np.abs(pixels).max(axis=1)
+        if listed := layout.changes(layout.join(x, other_inputs), layout.join(x0, other_inputs)):
+            changes = [", ".join(f"{n} {a} → {b}".strip() for n, a, b in one if a != b) for one in listed]
+        # Other answers than a class are worked out at the end.
+        predicted = self.bound.objective.predicted(logits) if self.bound.classes else np.zeros(len(x), int)
         made_by = np.array([self.change or self.name] * len(x) if changes is None else changes, object)
         store.add(x, index, predicted, *distances, made_by, salts=self.salts[index])
 

@@ -18,7 +18,8 @@ from kerascov.fuzzing.feedback import one_criterion
 from kerascov.fuzzing.findings import Findings
 from kerascov.fuzzing.mutation import PRIORITIES, Mutants, MutationStrategy, Pick
 from kerascov.fuzzing.pictures import Pictures
-from kerascov.threats.corruptions import Corruptions
+from kerascov.threats.corruptions import MOVING, Corruptions
+from kerascov.threats.limits import check_labels_stay
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
 from kerascov.transforms import blurs, geometry, tones
@@ -66,7 +67,7 @@ class DeepHunter(Fuzzer):
         names = [transforms] if isinstance(transforms, str) else transforms
         self.transforms = tuple(one_of("Each transform", name, _KINDS) for name in names)
         if not self.transforms:
-            raise InputError("transforms is empty. Name at least one, or leave it out for all.")
+            raise InputError("transforms is empty. Name at least one, or leave it out for the usual eight.")
         self.alpha, self.beta = real_number("alpha", alpha, 0, 1), real_number("beta", beta, 0, 1)
         self.mutants = whole_number("mutants", mutants)
         self.priority = one_of("priority", priority, PRIORITIES)
@@ -104,6 +105,8 @@ class _DeepHunterStrategy(MutationStrategy):
     and the `l0` and `linf` that it had reached before moving."""
 
     def __init__(self, context: FuzzContext, fuzzer: DeepHunter) -> None:
+        moving = [name for name in fuzzer.transforms if name in (*AFFINE, *MOVING)]
+        check_labels_stay(context.bound, bool(moving), f"DeepHunter's {', '.join(moving)}", f"Pass transforms={PIXEL}.")
         self._pictures = Pictures(context.space, context.shape, context.name)
         super().__init__(context, fuzzer.criterion, fuzzer._reference, fuzzer.mutants, fuzzer.priority)
         self._fuzzer, self._values = fuzzer, math.prod(context.shape)

@@ -46,6 +46,8 @@ class DeepXplore(Fuzzer):
         threshold: That of the neuron coverage.
     """
 
+    uses_gradients = needs_classes = True
+
     def __init__(
         self,
         other_models: Any,

@@ -3,13 +3,11 @@
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from kerascov.backend import Tensor
-from kerascov.core import losses
+from kerascov.core import rows
 from kerascov.core.errors import InputError, one_of
 from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, indices, rms_scaled
-from kerascov.fuzzing.gradient import rivals
 from kerascov.fuzzing.neuron_gradient import NeuronFuzzer, NeuronStrategy
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
@@ -73,7 +71,7 @@ class _DLFuzzStrategy(NeuronStrategy):
         self._strategies, self._incoming = fuzzer.strategies, self.feedback.incoming_weights()
 
     def class_term(self, logits: Tensor, given: Rows) -> Tensor:
-        return 0.5 * ops.sum(logits * given["rivals"], axis=1) - losses.pick(logits, given["y"])
+        return 0.5 * rows.total(logits * given["rivals"]) - self.context.bound.objective.support(logits, given["y"])
 
     def direction(self, gradient: Tensor) -> Tensor:
         return rms_scaled(gradient)
@@ -92,7 +90,10 @@ class _DLFuzzStrategy(NeuronStrategy):
             drawn = np.argpartition(np.where(neurons == 0, clocks, np.inf), max(count - 1, 0), axis=1)[:, :count]
             np.put_along_axis(neurons, drawn, np.where(np.take_along_axis(weights, drawn, 1) < 0, -1, 1), axis=1)
         logits = np.stack([entry["logits"] for entry in popped])
-        return {"neurons": neurons, "rivals": rivals(logits, self.context.y[indices(active)], 4)}
+        return {
+            "neurons": neurons,
+            "rivals": self.context.bound.objective.rivals(logits, self.context.y[indices(active)], 4),
+        }
 
     def promising(self, active: list[SeedState], seen: Rows, wrong: np.ndarray) -> np.ndarray:
         fired = seen["scaled"] > self.threshold

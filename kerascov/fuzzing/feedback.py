@@ -53,7 +53,9 @@ class CoverageFeedback:
         logits, reading = self.probe.watch(
             lambda: self._bound_model.outputs(x, given["other_inputs"]), self._coverage_state.views
         )
-        return {**reading, "logits": logits, "classes": ops.argmax(logits, axis=1)}
+        # Without classes, all inputs are of one.
+        classes = ops.argmax(logits, axis=1) if self._bound_model.classes else ops.zeros((ops.shape(x)[0],), "int32")
+        return {**reading, "logits": logits, "classes": classes}
 
     def neurons(self, x: Tensor, given: Rows) -> tuple[Rows, Tensor]:
         """Inside a compiled function, for NC: the "logits" and "scaled" neurons, and the raw neurons."""

@@ -14,6 +14,7 @@ from kerascov.core.errors import InputError, real_number, warn, whole_number
 from kerascov.core.results import Result
 from kerascov.fuzzing.pictures import Pictures
 from kerascov.models import data
+from kerascov.models.frames import is_frame
 from kerascov.runtime import serialization
 from kerascov.threats.lp import Threat, threat_config
 from kerascov.threats.space import InputSpace, space_config
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_KIND, _VERSION = "fuzzing findings", 2
+_KIND, _VERSION = "fuzzing findings", 3
 _PER_CASE = ("x", "y", "x0", "seed_index", "predicted", "l2", "linf", "changes")
 
 
@@ -31,11 +32,11 @@ class Findings(Result):
     """Distinct inputs that the model gets wrong, ordered by seed. Large arrays are mapped from disk.
 
     Attributes:
-        x: The cases, in the form that the model takes.
-        y: The class of each case's seed.
+        x: The cases, in the form that the model takes. Under a `Table`, seeds in a frame give a frame.
+        y: The label of each case's seed.
         x0: The seed that each case descends from, and `seed_index` its position in the data given.
-        predicted: The model's class for each case.
-        l2, linf: The distance from the seed, in the units of the bounds.
+        predicted: The model's answer for each case.
+        l2, linf: The distance from the seed, in the units of the bounds. A category or an edit counts as 1.
         changes: What made each case from its seed, in words, such as "rotation 12.5°, then contrast ×0.800".
             It is empty if that was not recorded.
         tried: How many candidates the run made.
@@ -84,7 +85,9 @@ class Findings(Result):
     def to_frame(self) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.DataFrame({name: getattr(self, name) for name in _PER_CASE if name not in ("x", "x0")})
+        columns = {name: getattr(self, name) for name in _PER_CASE if name not in ("x", "x0")}
+        columns = {name: a.ravel() if a.size == len(a) else list(a) for name, a in columns.items()}
+        return pd.DataFrame(columns)
 
     def split(self, share: float = 0.65, seed: int = 0) -> tuple["Findings", "Findings"]:
         """Two parts, pools included, that have no root seed in common. The first has `share` of the roots.
@@ -108,8 +111,8 @@ class Findings(Result):
         change = cases - seeds
         change = 0.5 + change / (2 * np.abs(change).max(axis=(1, 2, 3), keepdims=True) + 1e-12)
         captions = {
-            "seed": [f"class {y}" for y in self.y[rows]],
-            "case": [f"read as {c}" for c in self.predicted[rows]],
+            "seed": [f"class {y}" if y.ndim == 0 else "" for y in self.y[rows]],
+            "case": [f"read as {c}" if c.ndim == 0 else "" for c in self.predicted[rows]],
             "change": [f"L2 {d:.3g}" for d in self.l2[rows]],
         }
         return gallery({"seed": seeds, "case": cases, "change": change}, captions)
@@ -150,9 +153,14 @@ class Findings(Result):
     def load(cls, path: storage.PathLike) -> "Findings":
         """Read a file of `save`."""
         nest, large = serialization.load(path, _KIND, _VERSION)
+        large = {
+            name: a.astype(object) if a.dtype.kind == "U" else a for name, a in large.items()
+        }  # as Keras takes them
 
         def rebuild(fields: dict[str, Any]) -> "Findings":
             arrays = {name: tree.map_structure(large.__getitem__, fields[name]) for name in _PER_CASE if name in fields}
+            if layout := fields.pop("frame", None):
+                arrays |= {name: _as_frame(arrays[name], **layout) for name in ("x", "x0")}
             pool = fields["pool"] and rebuild(fields["pool"])
             space = InputSpace(**fields["space"])
             threat = fields.get("threat") and Threat(**fields["threat"], space=space)
@@ -164,6 +172,11 @@ class Findings(Result):
     def _stored(self, prefix: str, large: dict[str, np.ndarray]) -> dict[str, Any]:
         fields = dict(vars(self), cost=dataclasses.astuple(self.cost), space=space_config(self.space))
         fields["threat"] = self.threat and threat_config(self.threat)
+        if is_frame(self.x):
+            fields["frame"] = {"columns": list(self.x.columns), "types": list(map(str, self.x.dtypes))}
+            for name in ("x", "x0"):
+                frame = getattr(self, name)
+                fields[name] = [np.asarray(frame.index), *(np.asarray(column) for _, column in frame.items())]
         for name in _PER_CASE:
             leaves = tree.flatten(fields[name])
             keys = [f"{prefix}{name}{f'.{i}' if len(leaves) > 1 else ''}" for i in range(len(leaves))]
@@ -182,3 +195,12 @@ class Findings(Result):
         seeds, cases = next((pair for pair in pairs if not np.array_equal(*pair)), pairs[0])
         pictures = Pictures(self.space, cases.shape[1:], "A gallery or a PNG")
         return pictures.of(seeds), pictures.of(cases)
+
+
+def _as_frame(arrays: list[np.ndarray], columns: list[Any], types: list[str]) -> "pd.DataFrame":
+    import pandas as pd
+
+    frame = pd.DataFrame(dict(zip(columns, arrays[1:], strict=True)), index=arrays[0])
+    return frame.astype(
+        {name: "object" if kind == "str" else kind for name, kind in zip(columns, types, strict=True)}
+    ).infer_objects()

@@ -5,11 +5,11 @@ from keras import ops
 
 from kerascov import backend
 from kerascov.backend import Tensor
-from kerascov.core import losses, rows
+from kerascov.core import rows
 from kerascov.core.errors import InputError, one_of, real_number, whole_number
 from kerascov.fuzzing.base import Fuzzer
 from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, indices
-from kerascov.fuzzing.gradient import GradientStrategy, rivals
+from kerascov.fuzzing.gradient import GradientStrategy
 from kerascov.models.bound import BoundModel
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
@@ -37,6 +37,7 @@ class FOLFuzz(Fuzzer):
     """
 
     _relative_limit = 0.5
+    uses_gradients = True
 
     def __init__(
         self,
@@ -63,16 +64,20 @@ class FOLFuzz(Fuzzer):
 
 
 def scores(bound: BoundModel, x: Tensor, given: Rows, unit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """(logits, 1 − p(y), FOL), from the margin, so that none rounds to 0 on a confident input."""
+    """(outputs, the objective's doubt, FOL)."""
 
-    def margin(x: Tensor) -> tuple[Tensor, Tensor]:
-        logits = bound.outputs(x, given["other_inputs"])
-        return bound.loss_scale * losses.soft_margin(logits, given["y"]), logits
+    def scaled(x: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        logits = bound.logits(x, given["other_inputs"])
+        function, factor = bound.objective.first_order(logits, given["y"])
+        return bound.loss_scale * function, (bound.objective.decision(logits), factor)
 
-    scaled, logits, gradient = backend.value_and_grad(margin, x)
+    _, (outputs, factor), gradient = backend.value_and_grad(scaled, x)
     gradient = gradient * (unit / bound.loss_scale)
-    doubt = ops.sigmoid(scaled / bound.loss_scale)
-    return logits, doubt, doubt * ops.sqrt(rows.total(gradient * gradient) + 1e-24)
+    return (
+        outputs,
+        bound.objective.doubt(outputs, given["y"]),
+        factor * ops.sqrt(rows.total(gradient * gradient) + 1e-24),
+    )
 
 
 class _FOLStrategy(GradientStrategy):
@@ -94,7 +99,7 @@ class _FOLStrategy(GradientStrategy):
 
         def objective(x: Tensor) -> tuple[Tensor, Rows]:
             logits, doubt, fol = scores(context.bound, x, given, unit)
-            value = ops.sum(ops.softmax(logits) * given["rivals"], axis=1) + doubt + shared["weight"] * fol
+            value = rows.total(ops.softmax(logits) * given["rivals"]) + doubt + shared["weight"] * fol
             return context.bound.loss_scale * value, {"logits": logits, "fol": fol}
 
         try:
@@ -123,7 +128,8 @@ class _FOLStrategy(GradientStrategy):
 
     def aim(self, active: list[SeedState], popped: list[Rows]) -> Rows:
         logits = np.stack([entry["logits"] for entry in popped])
-        return {"rivals": rivals(logits, self.context.y[indices(active)], self._fuzzer.top_classes - 1)}
+        y, rivals = self.context.y[indices(active)], self.context.bound.objective.rivals
+        return {"rivals": rivals(logits, y, self._fuzzer.top_classes - 1)}
 
     def stride(self, seed: SeedState, steps: int) -> np.ndarray:
         return self._fuzzer.step_size * (0.5 + seed.rng.random(steps))

@@ -29,7 +29,7 @@ class GradientStrategy(Strategy):
     def __init__(self, context: FuzzContext, key: Hashable, shared: Rows, seen: dict[str, tuple[int, ...]]) -> None:
         """`key` and `shared` are as for `FuzzContext.compile`. `seen` has the shapes of `look`'s other results."""
         super().__init__(context)
-        self._key, self.shared, self._seen = key, shared, {**seen, "logits": (context.bound.classes,)}
+        self._key, self.shared, self._seen = key, shared, {**seen, "logits": context.logits.shape[1:]}
         self._pops: dict[int, Callable[[Rows], Rows]] = {}
 
     @abstractmethod
@@ -128,12 +128,3 @@ class GradientStrategy(Strategy):
                 state["queue"].append({"x": x[i].copy(), **self.entry(seen, i)})
         failing = wrong & promising if self.choosy else wrong
         context.record(context.found, index[failing], x[failing], seen["logits"][failing])
-
-
-def rivals(logits: np.ndarray, y: np.ndarray, count: int) -> np.ndarray:
-    """A 0/1 mask of each row's `count` highest classes other than y."""
-    others = np.where(np.arange(logits.shape[1]) == y[:, None], -np.inf, logits)
-    best = np.argsort(-others, axis=1, kind="stable")[:, : min(count, logits.shape[1] - 1)]
-    mask = np.zeros(logits.shape, "float32")
-    np.put_along_axis(mask, best, 1, axis=1)
-    return mask

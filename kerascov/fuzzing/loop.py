@@ -190,7 +190,11 @@ class Loop:
             for source in (context.x0, *context.other_inputs)
         )
         join = context.bound.join
-        return {**arrays, "x": join(arrays["x"], other_inputs), "x0": join(x0, other_inputs), "y": context.y[index]}
+        cases = {**arrays, "x": join(arrays["x"], other_inputs), "x0": join(x0, other_inputs), "y": context.y[index]}
+        if not context.bound.classes:
+            cases["predicted"] = context.bound.predict(cases["x"], context.batch_size) if len(index) else cases["y"]
+            context.counts["forward"] += len(index)
+        return cases
 
     def _warn(self, findings: Findings) -> None:
         seeds = findings.seeds

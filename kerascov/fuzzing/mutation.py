@@ -15,9 +15,12 @@ from kerascov.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, ind
 from kerascov.fuzzing.feedback import CoverageFeedback, one_criterion
 from kerascov.fuzzing.store import digest
 from kerascov.models import data
+from kerascov.models.checks import conform
+from kerascov.models.views import viewed
 from kerascov.threats.base import ThreatModel, check_threat, variation_names
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace
+from kerascov.threats.text_layout import characters_of
 
 #: A seed, the entry of its queue to mutate, and how many mutants to make.
 Pick = tuple[SeedState, Rows, int]
@@ -177,7 +180,8 @@ class MutationFuzzer(Fuzzer):
 
     Args:
         mutator: Takes a batch of copies of one parent, in the model's units, and a NumPy generator.
-            Returns as many mutants. They are then projected into the threat, or without one into the bounds.
+            Strings come as an array of them, and a `Table`'s records in the form that the model
+            takes. Returns as many mutants. They are then projected into the threat, or without one into the bounds.
         criterion: A name or a `kc.coverage.Criterion`. A correctly classified mutant that adds to it
             becomes a parent.
         reference: The data that a range or surprise criterion is fitted to.
@@ -204,6 +208,13 @@ class MutationFuzzer(Fuzzer):
         self.mutants = whole_number("mutants", mutants)
         self.priority = one_of("priority", priority, PRIORITIES)
 
+    def context(self, model: Any, seeds: data.Batch, batch_size: int | None, **known: Any) -> FuzzContext:
+        if self.threat is None and (encoding := characters_of(model, seeds.x)):
+            return FuzzContext(
+                "MutationFuzzer", viewed(model, encoding), seeds, None, encoding.space, None, batch_size, **known
+            )
+        return super().context(model, seeds, batch_size, **known)
+
     def strategy(self, context: FuzzContext) -> Strategy:
         return _MutatorStrategy(context, self)
 
@@ -217,7 +228,7 @@ class _MutatorStrategy(MutationStrategy):
         broods = []
         for seed, parent, count in picks:
             copies = np.repeat(parent["x"][None], count, axis=0)
-            brood = np.asarray(self._mutator(copies, seed.rng), "float32")
+            brood = self._brood(copies, seed)
             if brood.shape != copies.shape:
                 raise InputError(f"The mutator was given shape {copies.shape} and returned {brood.shape}.")
             if not np.isfinite(brood).all():
@@ -226,6 +237,15 @@ class _MutatorStrategy(MutationStrategy):
         return Mutants(
             np.concatenate(broods), lambda row: {}, lambda row: getattr(self._mutator, "__name__", "mutator")
         )
+
+    def _brood(self, copies: np.ndarray, seed: SeedState) -> np.ndarray:
+        layout = self.context.bound.inputs
+        if layout.chosen:
+            return np.asarray(self._mutator(copies, seed.rng), "float32")
+        # The values are a code, so the mutator gets what they stand for.
+        given = layout.join(copies, data.take(self.context.other_inputs, np.full(len(copies), seed.index)))
+        made = data.as_arrays(self._mutator(given, seed.rng))
+        return layout.split(conform(self.context.bound.model, made))[0]
 
 
 class RandomNoise(Fuzzer):

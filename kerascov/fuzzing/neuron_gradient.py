@@ -20,6 +20,7 @@ from kerascov.threats.space import InputSpace
 
 class NeuronFuzzer(Fuzzer):
     _relative_limit = 0.5
+    uses_gradients = True
 
     def __init__(
         self,

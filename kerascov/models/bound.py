@@ -17,12 +17,13 @@ from kerascov.backend.recording import recording
 from kerascov.backend.snapshot import settings_of
 from kerascov.core.errors import First, InputError, NotFinite, row_number, warn
 from kerascov.models import data, fidelity, logits, padding, precision
-from kerascov.models.checks import as_tensors, check_stateless, explained, keras_model, position
-from kerascov.models.inputs import InputLayout, as_values
+from kerascov.models.checks import as_tensors, check_stateless, explained, is_black_box, keras_model, position
+from kerascov.models.inputs import as_values
 from kerascov.models.logits import LogitSource, OutputActivations
-from kerascov.models.objective import Classification, Objective, TaskObjective
+from kerascov.models.objective import Head
 from kerascov.models.padding import Padding
-from kerascov.models.wrappers import Classifier, Task
+from kerascov.models.views import View, layout_of
+from kerascov.models.wrappers import Classifier, Wrapper
 
 _FLOAT16_LOSS_SCALE = 64.0
 _LOOKUPS = keras.layers.Embedding, keras.layers.IntegerLookup, keras.layers.CategoryEncoding, keras.layers.Hashing
@@ -46,7 +47,7 @@ class Inspection:
 
 
 class BoundModel:
-    """What attacks, fuzzers and scores see of a model, a `Classifier` or a `Task`.
+    """What attacks, fuzzers and scores see of a model, or of a wrapper such as `Classifier`.
 
     `split` divides a batch as `InputLayout` does. `outputs(values, other_inputs)` is then the function to trace and
     differentiate, and `objective` judges what it gives.
@@ -54,7 +55,7 @@ class BoundModel:
     Args:
         sample: A checked batch, such as `models.data` yields.
         perturbed: If false, nothing will be perturbed, so any inputs do and need no naming.
-        classes_for: The name of a method that needs classes; a `Task` is then refused.
+        classes_for: The name of a method that needs classes; any other task is then refused.
         in_fit: See the model as `fit` runs it, without a custom `predict_step`.
 
     Attributes:
@@ -66,28 +67,32 @@ class BoundModel:
     def __init__(
         self, model: Any, sample: Any, *, perturbed: bool = True, classes_for: str = "", in_fit: bool = False
     ) -> None:
-        self.spec = model if isinstance(model, Classifier | Task) else Classifier(model)
+        self.spec = model if isinstance(model, Wrapper) else Classifier(model)
         self.model, self._sample = keras_model(model), data.few(sample)
         self._in_fit = in_fit and predicting.overridden(self.model, "predict_step")
-        self.inputs = InputLayout(self.model, self._sample, self.spec.inputs, perturbed)
+        self.inputs = layout_of(self.model, self._sample, self.spec.inputs, perturbed)
         self.split, self.join, self.shape = self.inputs.split, self.inputs.join, self.inputs.shape
         settings = settings_of({k: v for k, v in vars(self.spec).items() if k not in ("model", "inputs")}, ())
-        self.key: tuple[Any, ...] = settings, self.inputs.key, self._in_fit
+        self.key: tuple[Any, ...] = type(self.spec).__name__, settings, self.inputs.key, self._in_fit
 
         known = backend.memo(self.model, ("bound", self.key))
         if not known:
             known["inspection"] = self._inspect(classes_for)
         self.inspection: Inspection = known["inspection"]
-        self.objective = self._objective(classes_for)
+        head = Head(self.inspection.heads, self.inspection.head, self.inspection.shape)
+        self.objective = self.spec.objective(head, self.inspection.logit_source, classes_for)
+        if classes_for and not self.objective.classes:
+            raise needs_classes(classes_for, self.inspection.shape)
         self.classes, self.output_shape = self.objective.classes, self.inspection.shape
         half = any(layer.compute_dtype == "float16" for layer in backend.layers_of(self.model))
         self.loss_scale = _FLOAT16_LOSS_SCALE if half else 1.0
         self.warnings: list[str] = []
         for message in (self.inspection.logit_source.warning, *self.inspection.behaviour.doubts):
             self.doubt(message)
-        if perturbed:
+        examined = perturbed and not is_black_box(self.model) and self.inputs.chosen
+        if examined:
             self._check_continuous()
-        self.padding = self._find_padding(sample) if perturbed else {}
+        self.padding = self._find_padding(sample) if examined else {}
 
     def doubt(self, message: str) -> None:
         if message and message not in self.warnings:
@@ -113,7 +118,7 @@ class BoundModel:
     def logits_in(self, outputs: Any, applied: OutputActivations) -> Tensor:
         """The head's logits, from a pass made under `backend.output_activations_recorded`."""
         head = tree.flatten(outputs)[self.inspection.head]
-        return self.inspection.logit_source.logits(head, applied) if self.classes else ops.cast(head, "float32")
+        return self.inspection.logit_source.logits(head, applied)
 
     def real_features(self, values: Tensor, other_inputs: list[Tensor], rules: dict[int, Padding]) -> Tensor:
         """False at the padding in `values`, by these rules of `padding`."""
@@ -154,7 +159,7 @@ class BoundModel:
             with backend.output_activations_recorded() as applied:
                 heads = tree.flatten(self._call(self.join(*rows)))
             seen = {"logits": self.logits_in(heads, applied)}
-            if self.classes and (unchanged := source.checked(heads[head], applied)[1]) is not True:
+            if (unchanged := source.checked(heads[head], applied)[1]) is not True:
                 seen["unchanged"] = unchanged
             return seen | ({"heads": heads} if own_predict or guessed else {})
 
@@ -208,25 +213,17 @@ class BoundModel:
         if not isinstance(outputs, dict) and len(getattr(self.model, "output_names", ())) == len(heads):
             names = list(self.model.output_names)
         head = position("output", self.spec.output, names)
-        shape, source = (None, *heads[head].shape[1:]), LogitSource("output")
-        if isinstance(self.spec, Classifier):
-            source = logits.find(heads[head], applied, calls, self.spec.from_logits, method)
-            if self.spec.from_logits is None:
-                logits.check_not_regression(self.model, source, shape, method)
+        shape, source = (None, *heads[head].shape[1:]), self.spec.logit_source(heads[head], applied, calls, method)
+        if isinstance(self.spec, Classifier) and is_black_box(self.model):
+            source = self.model.logit_source(heads[head], head, self.spec.from_logits, source)
+        if isinstance(self.spec, Classifier) and self.spec.from_logits is None:
+            logits.check_not_regression(self.model, source, shape, method)
         numbers = [i for i in self.inputs.chosen if tree.flatten(sample)[i].dtype.kind in "fiu"]
         masks = {i: padding.masked(self.model, sample, calls, i) for i in numbers}
         return Inspection(names, head, shape, source, behaviour, masks)
 
-    def _objective(self, classes_for: str) -> Objective:
-        head = self.inspection.heads, self.inspection.head, self.inspection.shape
-        if isinstance(self.spec, Classifier):
-            return Classification(*head, self.spec.threshold, classes_for)
-        if classes_for:
-            raise needs_classes(classes_for, self.inspection.shape)
-        return TaskObjective(*head, self.spec)
-
     def _check_continuous(self) -> None:
-        """Refuse ids. Whole numbers that the model computes with, such as pixels, can be perturbed."""
+        """Refuse ids, unless a view admits them. Whole numbers that the model computes with are no ids."""
         known, integers = self.inspection, self.inputs.integer_type
         if not integers and not any(isinstance(layer, _LOOKUPS) for layer in backend.layers_of(self.model)):
             return
@@ -237,7 +234,9 @@ class BoundModel:
             gradient = backend.value_and_grad(lambda v: (self.logits(v, other_inputs), ()), values)[2]
             known.has_gradient = bool(ops.convert_to_numpy(gradient).any())
         if not known.has_gradient and self._holds_ids():
-            raise self.inputs.not_continuous(self.inputs.names[self.inputs.chosen[0]])
+            if not isinstance(self.spec.inputs, View):
+                raise self.inputs.not_continuous(self.inputs.names[self.inputs.chosen[0]])
+            self.inputs.integer_type = integers or "int32"
 
     @backend.full_precision()
     def _same_on_floats(self, x: Any) -> bool:
@@ -271,6 +270,6 @@ class BoundModel:
 
 def needs_classes(method: str, shape: tuple[Any, ...]) -> InputError:
     return InputError(
-        f"{method} needs classes, but this is a Task with output shape {shape}. A Task works with kc.evaluate, "
-        "kc.robustness_curve, FGSM, BIM, PGD, APGD with its default loss, the searches and coverage."
+        f"{method} needs classes, one for each input, but this is a Task with output shape {shape}. A Task works with "
+        "kc.evaluate, kc.audit, kc.harden, FGSM, BIM, PGD, APGD with its default loss, the searches and most fuzzers."
     )

@@ -106,4 +106,4 @@ def copy_of(spec: Any, sample: Any) -> Any:
         # A convenience: custom losses that are not registered leave the copy uncompiled.
         with contextlib.suppress(TypeError, ValueError):
             copy.compile_from_config(model.get_compile_config())
-    return dataclasses.replace(spec, model=copy) if isinstance(spec, Wrapper) else copy
+    return dataclasses.replace(spec, model=copy) if isinstance(spec, Wrapper) else copy  # type: ignore[type-var]

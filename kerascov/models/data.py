@@ -11,7 +11,9 @@ from keras import tree
 
 from kerascov import backend
 from kerascov.core.errors import First, InputError, whole_number
-from kerascov.models.checks import conform, declared_inputs, keras_model, without_extra_columns
+from kerascov.models import views
+from kerascov.models.checks import conform, declared_inputs, keras_model, unwrapped, without_extra_columns
+from kerascov.models.frames import is_frame
 
 _MOST_STEPS_OF_UNKNOWN_LENGTH = 10_000
 _SMALLEST_BATCH, _GPU_BATCHES = 8, 4
@@ -45,7 +47,7 @@ def count(x: Any) -> int:
 
 def take(x: Any, rows: Any) -> Any:
     """Rows of every array in a structure; None stays None."""
-    return None if x is None else tree.map_structure(lambda array: array[rows], x)
+    return None if x is None else tree.map_structure(lambda a: a.iloc[rows] if is_frame(a) else a[rows], x)
 
 
 def few(x: Any) -> Any:
@@ -120,19 +122,19 @@ def batches(model: Any, x: Any, y: Any = None, batch_size: int | None = None) ->
 
     Arrays may be views of the caller's own: never write to them. Empty data is an error.
     """
-    return _regrouped(keras_model(model), x, y, lambda sample: check_batch_size(batch_size, sample))
+    return _regrouped(model, x, y, lambda sample: check_batch_size(batch_size, sample))
 
 
 def chunks(model: Any, x: Any, y: Any = None) -> Iterator[Batch]:
     """Like `batches`, in pieces of bounded memory that are large enough to refill batches from."""
-    return _regrouped(keras_model(model), x, y, _chunk_rows)
+    return _regrouped(model, x, y, _chunk_rows)
 
 
 def shuffled_chunks(model: Any, x: Any, y: Any = None) -> Iterator[Batch]:
     """`chunks` in a fixed random order: of all rows for arrays, and within each chunk for a stream."""
     rng, inner = np.random.default_rng(0), keras_model(model)
     if not is_stream(x):
-        x, y = next(pieces(inner, x, y))
+        x, y = next(pieces(model, x, y))
         x = without_extra_columns(inner, x)
     if is_stream(x) or not count(x):
         for chunk in chunks(model, x, y):
@@ -157,7 +159,7 @@ def split(batches: Iterable[Batch], most: int) -> Iterator[Batch]:
 
 def whole(model: Any, x: Any, y: Any = None) -> Batch:
     """All of the data in memory, from one pass."""
-    parts = list(_regrouped(keras_model(model), x, y, lambda sample: sys.maxsize))
+    parts = list(_regrouped(model, x, y, lambda sample: sys.maxsize))
     if len(parts) > 1:
         raise InputError("The batches differ in shape. Pad or resize the inputs to one shape.")
     return parts[0]
@@ -185,10 +187,10 @@ def sample(model: Any, x: Any, y: Any, most: int, seed: int) -> tuple[Batch, int
     return Batch(inputs, labels, indices), chunk.first + chunk.size
 
 
-def head(x: Any, y: Any, n: int) -> tuple[Any, Any]:
+def head(x: Any, y: Any, n: int, model: Any = None) -> tuple[Any, Any]:
     """The first n rows of (x, y), or all if there are fewer, before there is a model to check them against."""
     read, rows = [], 0
-    for piece in pieces(None, x, y):
+    for piece in pieces(model, x, y):
         read.append(piece)
         rows += count(piece[0])
         if rows >= n:
@@ -218,8 +220,9 @@ def as_arrays(x: Any, inputs: int = 0) -> Any:
     return array
 
 
-def _regrouped(model: Any, x: Any, y: Any, size_for: Any) -> Iterator[Batch]:
+def _regrouped(spec: Any, x: Any, y: Any, size_for: Any) -> Iterator[Batch]:
     first = held = 0
+    model = keras_model(spec)
     waiting: list[tuple[Any, Any]] = []
     hint = " If the dataset is unbatched, call .batch(32) on it." if is_stream(x) else ""
 
@@ -231,7 +234,7 @@ def _regrouped(model: Any, x: Any, y: Any, size_for: Any) -> Iterator[Batch]:
         waiting.clear()
         return batch
 
-    for inputs, labels in pieces(model, x, y):
+    for inputs, labels in pieces(spec, x, y):
         inputs = without_extra_columns(model, inputs)
         rows, size, start = count(inputs), size_for(inputs), 0
         if rows and not first and not waiting and hint:
@@ -257,13 +260,13 @@ def _row_shapes(piece: Any) -> list[Any]:
 
 def pieces(model: Any, x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
     """(x, y) as the source gives them, not yet checked against the model, which may be unbuilt."""
-    inputs = len(declared_inputs(model))
+    inputs = len(declared_inputs(unwrapped(model)))
     if x is None:
         raise InputError("No data was given. Pass arrays or a dataset.")
     if not is_stream(x):
         if y is None and inputs == 1 and isinstance(x, tuple):
             x, y = unpack(x)
-        yield _aligned(as_arrays(x, inputs), as_arrays(y))
+        yield _aligned(as_arrays(views.arranged(model, x), inputs), as_arrays(y))
         return
     if y is not None:
         raise InputError("A dataset carries its own labels: leave y out, and pass later arguments by name.")
@@ -271,7 +274,8 @@ def pieces(model: Any, x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
         pair = unpack(tuple(item) if isinstance(item, list) and inputs == 1 else item)
         if any(np.ndim(leaf) == 0 for leaf in tree.flatten(pair) if hasattr(leaf, "shape")):
             raise InputError("The dataset is unbatched: it yields single samples. Call .batch(32) on it.")
-        yield _aligned(as_arrays(pair[0], inputs), as_arrays(pair[1]), " Is the dataset unbatched?")
+        x = as_arrays(views.arranged(model, pair[0]), inputs)
+        yield _aligned(x, as_arrays(pair[1]), " Is the dataset unbatched?")
 
 
 def _aligned(x: Any, y: Any, hint: str = "") -> tuple[Any, Any]:

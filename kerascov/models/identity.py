@@ -9,7 +9,8 @@ from keras import tree
 from kerascov import backend
 from kerascov.models import data, fidelity, precision
 from kerascov.models.checks import as_tensors, keras_model
-from kerascov.models.wrappers import Classifier, Task
+from kerascov.models.views import without_view
+from kerascov.models.wrappers import Wrapper
 from kerascov.runtime.identity import described
 
 _ROWS, _OUTPUTS = 4, 64
@@ -18,8 +19,8 @@ _TRAINING_SETTINGS = ("trainable", "rate", "stddev", "momentum")
 
 
 def wrapper_settings(spec: Any) -> dict[str, Any]:
-    """What a `Classifier` or `Task` states beside its model. A plain model states nothing."""
-    stated = described(spec) if isinstance(spec, Classifier | Task) else {}
+    """What a wrapper states beside its model. A plain model states nothing."""
+    stated = described(without_view(spec)) if isinstance(spec, Wrapper) else {}
     return {name: value for name, value in stated.items() if name != "model" and value is not None}
 
 

@@ -1,6 +1,8 @@
 """Which of a model's inputs are perturbed, and how those become one array of values."""
 
+import abc
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,27 +12,78 @@ from kerascov.core.errors import InputError
 from kerascov.models.checks import declared_inputs, input_names, position
 
 
-class InputLayout:
+class Layout(abc.ABC):
     """Divides a batch into the float32 `values` that may be perturbed and a list of the other inputs.
+
+    Attributes:
+        chosen: The positions in a flattened batch of the inputs that are the values. None are, if those are a code.
+        shape: Of one input's values.
+        integer_type: That of the perturbed inputs, whose values are then whole numbers; else None.
+        unused: True for values that the model does not see, if there are any.
+    """
+
+    chosen: Sequence[int] = ()
+    shape: tuple[int, ...]
+    key: tuple[Any, ...]
+    integer_type: str | None = None
+    unused: np.ndarray | None = None
+
+    def __init__(self, model: Any, sample: Any) -> None:
+        arrays, self.names = tree.flatten(sample), input_names(model, sample)
+        self._template = tree.map_structure(lambda _: 0, sample)
+        self._shapes, self._types = [array.shape[1:] for array in arrays], [array.dtype for array in arrays]
+
+    @abc.abstractmethod
+    def split(self, x: Any) -> tuple[Any, list[Any]]:
+        """For arrays or tensors."""
+
+    @abc.abstractmethod
+    def join(self, values: Any, other_inputs: list[Any]) -> Any:
+        """The inverse of `split`."""
+
+    def canonical(self, values: np.ndarray, other_inputs: list[np.ndarray]) -> np.ndarray:
+        """Equal wherever the values stand for one and the same input."""
+        return values
+
+    def delta(self, values: np.ndarray, clean: np.ndarray) -> np.ndarray:
+        """The change that distances are measured on."""
+        return values - clean
+
+    def changes(self, x: Any, x0: Any) -> list[list[tuple[str, str, str]]] | None:
+        """For each input, what differs as (its name, before, after). None if its values speak for themselves."""
+        return None
+
+    def as_integers(self, x: Any) -> Any:
+        """Joined tensors, with the perturbed ones in their own type."""
+        arrays = tree.flatten(x)
+        for i in self.chosen:
+            arrays[i] = ops.cast(ops.round(ops.cast(arrays[i], "float32")), self.integer_type)
+        return tree.pack_sequence_as(x, arrays)
+
+    def not_continuous(self, name: str) -> InputError:
+        others = [other for other in self.names if other != name]
+        choose = f" Or choose another input among {others}, with kc.Classifier(model, inputs=...)." * bool(others)
+        return InputError(
+            f"No gradient reaches the input {name!r}: it holds ids or strings, so it cannot be perturbed by a small "
+            "step. Use kc.threats.Text for text, kc.threats.Table for columns of categories, or "
+            f"kc.fuzzing.MutationFuzzer with changes of your own.{choose}"
+        )
+
+
+class InputLayout(Layout):
+    """The values are the numbers of the chosen inputs.
 
     Args:
         wanted: As `inputs=` of `Classifier`.
         perturbed: If false, nothing will be perturbed, so any inputs do and need no naming.
-
-    Attributes:
-        chosen: The positions of the perturbed inputs in a flattened batch.
-        shape: Of one input's values.
-        integer_type: That of the perturbed inputs, whose values are then whole numbers; else None.
     """
 
     def __init__(self, model: Any, sample: Any, wanted: Any, perturbed: bool) -> None:
-        arrays, self.names = tree.flatten(sample), input_names(model, sample)
-        self._template = tree.map_structure(lambda _: 0, sample)
-        self._shapes, self._types = [array.shape[1:] for array in arrays], [array.dtype for array in arrays]
+        super().__init__(model, sample)
         declared = {tensor.name: str(tensor.dtype) for tensor in declared_inputs(model)}
         self.chosen = self._choose(wanted, list(declared)) if perturbed else [0]
         shapes = [self._shapes[i] for i in self.chosen]
-        self.shape: tuple[int, ...] = shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
+        self.shape = shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
         self.integer_type = self._integer_type(declared) if perturbed else None
         self.key = tuple(self.chosen), repr(self._template), self.integer_type, *self._shapes
 
@@ -44,7 +97,6 @@ class InputLayout:
         return values, [array for i, array in enumerate(arrays) if i not in self.chosen]
 
     def join(self, values: Any, other_inputs: list[Any]) -> Any:
-        """The inverse of `split`, for arrays or tensors."""
         parts, start = {self.chosen[0]: values}, 0
         if len(self.chosen) > 1:
             reshape = np.reshape if isinstance(values, np.ndarray) else ops.reshape
@@ -56,22 +108,6 @@ class InputLayout:
         others = iter(other_inputs)
         arrays = [parts[i] if i in parts else next(others) for i in range(len(self._shapes))]
         return tree.pack_sequence_as(self._template, arrays)
-
-    def as_integers(self, x: Any) -> Any:
-        """Joined tensors, with the perturbed ones in their own type."""
-        arrays = tree.flatten(x)
-        for i in self.chosen:
-            arrays[i] = ops.cast(ops.round(ops.cast(arrays[i], "float32")), self.integer_type)
-        return tree.pack_sequence_as(x, arrays)
-
-    def not_continuous(self, name: str) -> InputError:
-        others = [other for other in self.names if other != name]
-        choose = f" Or choose another input among {others}, with kc.Classifier(model, inputs=...)." * bool(others)
-        return InputError(
-            f"No gradient reaches the input {name!r}: it holds ids or strings, so it cannot be perturbed and its "
-            "robustness is unknown. Build a model of the layers after the lookup, and test that on the lookup's "
-            f"outputs.{choose}"
-        )
 
     def _choose(self, wanted: Any, declared: list[str]) -> list[int]:
         several = wanted if isinstance(wanted, list | tuple) and wanted else [wanted]

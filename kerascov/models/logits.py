@@ -15,7 +15,11 @@ from kerascov.core.errors import First, InputError, row_number
 
 OutputActivations = list[OutputActivation]
 _TINY = 1e-37
-_TASK = "kc.Task(model, loss=..., failure=...)"
+_TASKS = {
+    "Regression": "If the model predicts numbers, pass kc.tasks.Regression(model, tolerance=...).",
+    "MultiLabel": "If an input can have several labels, pass kc.tasks.MultiLabel(model).",
+    "Segmentation": "If the model gives each pixel a class, pass kc.tasks.Segmentation(model).",
+}
 UNRECOVERED = (
     "The model's outputs are probabilities whose logits cannot be recovered, so their logarithm is used, and attacks "
     "may be weak on very confident inputs. If you can, end the model in one softmax or sigmoid. If these are logits "
@@ -23,11 +27,10 @@ UNRECOVERED = (
 )
 
 
-def without_classes(method: str) -> str:
-    """Advice for a model that does not classify. `method` is the caller, if it cannot take a `Task`."""
-    if method:
-        return f"{method} needs classes. A regression or a per-pixel output can be tested by kc.evaluate, as {_TASK}."
-    return f"For a regression or a per-pixel output, attack {_TASK}."
+def without_classes(method: str, *likely: str) -> str:
+    """Advice for a model that does not classify. `method` is the caller, if it can take no other task."""
+    advice = " ".join(_TASKS[name] for name in likely) + " kc.Task(model, loss=..., failure=...) takes any other."
+    return f"{method} needs classes, but kc.evaluate does not. {advice}" if method else advice
 
 
 @dataclass(frozen=True)
@@ -77,12 +80,13 @@ def _two_sided(z: Tensor) -> Tensor:
     return ops.concatenate([ops.zeros_like(z), z], axis=1) if z.shape[1] == 1 else z
 
 
-def _logarithm(output: Tensor) -> Tensor:
-    def log(p: Tensor) -> Tensor:
-        return ops.log(ops.maximum(p, _TINY)) + ops.where(p < 0, p, 0.0)  # which keeps the order of negative scores
+def logarithm(p: Tensor) -> Tensor:
+    return ops.log(ops.maximum(p, _TINY)) + ops.where(p < 0, p, 0.0)  # which keeps the order of negative scores
 
+
+def _logarithm(output: Tensor) -> Tensor:
     p = _table(output, output)
-    return _two_sided(log(p) - log(1 - p) if p.shape[1] == 1 else log(p))
+    return _two_sided(logarithm(p) - logarithm(1 - p) if p.shape[1] == 1 else logarithm(p))
 
 
 def _units(output: Tensor) -> int:
@@ -101,7 +105,7 @@ def find(
     if any(size != 1 for size in shape[1:-1]) or "float" not in keras.backend.standardize_dtype(output.dtype):
         raise InputError(
             f"This needs a classifier with one score per class, but the output has shape {shape} and type "
-            f"{keras.backend.standardize_dtype(output.dtype)}. {without_classes(method)}"
+            f"{keras.backend.standardize_dtype(output.dtype)}. {without_classes(method, 'Segmentation', 'Regression')}"
         )
     if from_logits:
         return LogitSource("output")
@@ -112,7 +116,8 @@ def find(
                 raise InputError("The model ends in a softmax over one unit, which is always 1. Use a sigmoid.")
             if name == "softmax" and not np.allclose(_values(activated).reshape(-1, units).sum(axis=1), 1, atol=5e-2):
                 continue  # over another axis than the classes'
-            warning = "The model ends in several sigmoids; the largest is taken as its one predicted class."
+            warning = "The model ends in several sigmoids; the largest is taken as its one predicted class. "
+            warning += _TASKS["MultiLabel"]
             position = -sum(later.layer == layer for later in applied[index:])
             return LogitSource("activation", layer, position, warning if name == "sigmoid" and units > 1 else "")
     if attached_logits(output) is not None:
@@ -122,7 +127,7 @@ def find(
         if units > 1:
             from_logits = not (in_range and np.allclose(values.sum(axis=1), 1, atol=1e-2))
         else:
-            from_logits = not in_range or _is_unbounded(output, calls)
+            from_logits = not in_range or is_unbounded(output, calls)
     if from_logits:
         return LogitSource("output")
     if not in_range:
@@ -149,17 +154,17 @@ def _gives_a_row(activated: Tensor, output: Tensor) -> bool:
     return theirs.size == ours.size and bool((theirs.reshape(ours.shape) == ours).all(axis=1).any())
 
 
-def _same(tensor: Tensor, output: Tensor) -> bool:
+def same_values(tensor: Tensor, output: Tensor) -> bool:
     """Exact equality sees through casts and reshapes, but not through an average of several heads."""
     return tensor is output or np.array_equal(_values(ops.cast(tensor, output.dtype)).ravel(), _values(output).ravel())
 
 
-def _is_unbounded(output: Tensor, calls: list[Call]) -> bool:
+def is_unbounded(output: Tensor, calls: list[Call]) -> bool:
     """Whether it comes straight from a layer whose values lie between 0 and 1 only by chance."""
     unbounded = keras.activations.linear, keras.activations.relu
     return any(
         call.reachable and hasattr(call.layer, "kernel") and getattr(call.layer, "activation", None) in unbounded
-        and _same(call.outputs[0], output)
+        and same_values(call.outputs[0], output)
         for outer in calls
         for call in outer.walk()
     )  # fmt: skip
@@ -173,6 +178,6 @@ def check_not_regression(model: Any, logit_source: LogitSource, shape: tuple[Any
     if logit_source.source == "output" and regression:
         raise InputError(
             f"This needs a classifier, but the model was compiled with the loss {name!r} and has a linear output "
-            f"of shape {shape}. {without_classes(method)} If it does classify, pass "
+            f"of shape {shape}. {without_classes(method, 'Regression')} If it does classify, pass "
             "kc.Classifier(model, from_logits=True)."
         )

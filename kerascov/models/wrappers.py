@@ -2,9 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
+from kerascov.backend import Tensor
+from kerascov.backend.recording import Call
 from kerascov.core.errors import InputError, real_number
+from kerascov.models import logits
+from kerascov.models.classification import Classification
+from kerascov.models.logits import LogitSource, OutputActivations
+from kerascov.models.objective import Head, Objective, TaskObjective
+from kerascov.models.scores import PlainOutput
+from kerascov.runtime.identity import described
 
 
 class Wrapper:
@@ -13,6 +21,15 @@ class Wrapper:
     model: Any
     output: Any
     inputs: Any
+    #: That of its objective, for a caller that has no data yet.
+    metric: ClassVar[str] = ""
+
+    def logit_source(self, output: Tensor, applied: OutputActivations, calls: list[Call], method: str) -> LogitSource:
+        """How to read the head, from one eager pass. `method` names the caller, if it needs classes."""
+        return PlainOutput()
+
+    def objective(self, head: Head, source: LogitSource, method: str) -> Objective:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,19 +57,23 @@ class Classifier(Wrapper):
 
     def identity(self) -> dict[str, Any]:
         """Equal in another process, so that a checkpoint can be matched to it."""
-        from kerascov.runtime.identity import described
-
         return described(self)
+
+    def logit_source(self, output: Tensor, applied: OutputActivations, calls: list[Call], method: str) -> LogitSource:
+        return logits.find(output, applied, calls, self.from_logits, method)
+
+    def objective(self, head: Head, source: LogitSource, method: str) -> Objective:
+        return Classification(head, self.threshold, method)
 
 
 @dataclass(frozen=True, eq=False)
 class Task(Wrapper):
-    """A model without classes, such as a regression, with what counts as failing.
+    """A model that none of `kc.tasks` describes, with what counts as failing.
 
     Both functions take `(y_true, y_pred)`, are written in `keras.ops`, and give one value per input.
 
     Args:
-        loss: What attacks maximise.
+        loss: What attacks maximise, and training minimises.
         failure: True where the prediction is unacceptable. "Accuracy" is the share that does not fail.
         output, inputs: As for `Classifier`.
     """
@@ -63,3 +84,6 @@ class Task(Wrapper):
     failure: Callable[[Any, Any], Any]
     output: str | int | None = None
     inputs: str | int | Sequence[str | int] | None = None
+
+    def objective(self, head: Head, source: LogitSource, method: str) -> Objective:
+        return TaskObjective(head, self)

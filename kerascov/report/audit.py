@@ -1,4 +1,4 @@
-"""`audit`: every measurement of a classifier, sized to a time budget."""
+"""`audit`: every measurement of a model, sized to a time budget."""
 
 import contextlib
 import dataclasses
@@ -17,23 +17,25 @@ from kerascov.evaluation.curve import RobustnessCurve, curve_of
 from kerascov.evaluation.evaluate import Evaluation, accuracy, summary
 from kerascov.evaluation.evaluator import Evaluator
 from kerascov.evaluation.presets import most_passes
-from kerascov.models import data
+from kerascov.models import data, frames
 from kerascov.models.bound import BoundModel
-from kerascov.report import data_checks, sections
+from kerascov.models.checks import is_black_box, keras_model
+from kerascov.report import data_checks, gallery, sections
 from kerascov.report.clean_pass import CleanPass, clean_pass
+from kerascov.report.features import ranked_features
 from kerascov.report.other_threats import OtherThreats
 from kerascov.report.result import Audit
 from kerascov.report.schedule import FORWARD, Schedule
 from kerascov.runtime.context import RunContext
 from kerascov.selection import fol
 from kerascov.threats import limits
-from kerascov.threats.base import QUICK, STANDARD, ContinuousThreat, ThreatModel
+from kerascov.threats.base import QUICK, STANDARD, ThreatModel
 from kerascov.threats.lp import Threat, for_inputs
 from kerascov.threats.naming import is_averaged, named_threats
 
 FIRST_SHARE = 0.7
 _CURVE = (0, 0.125, 0.25, 0.5, 1, 2)
-_CANDIDATES_PER_SEED = 20
+_CANDIDATES_PER_SEED, _GALLERY = 20, 8
 _STRONGER = 100  # the salt of the attacks after the quick ones
 
 
@@ -70,7 +72,8 @@ def audit(
             candidates to "fuzz", the attacks' "effort" from 0 to 4, and the masking "checks", 0 or 1. Under the name
             of a further threat, it gives that threat's inputs. An earlier audit's `plan`, with `time_limit=None`,
             repeats it.
-        class_names, input_names, name: What the page calls each class, each input and the model.
+        class_names, input_names, name: What the page calls each class, each input and the model. For a task,
+            `class_names` name its outputs, its labels or the classes of its masks.
         ray: "local", or a Ray cluster's address, for the attacks. To use its speed, raise the sizes with `plan`.
     """
     if ray := check_ray(ray):
@@ -81,14 +84,22 @@ def audit(
     others = {name: one for at, (name, one) in enumerate(threats.items()) if at or is_averaged(one)}
     schedule, share = Schedule(run, plan or {}, others), real_number("first_share", first_share, 0.1, 1)
     with warnings_collected() as doubts:
+        specs = {name: limits.seen_through(model, one, x) for name, one in threats.items()}
+        # A threat that knows the columns reads the data for all.
+        model = next((specs[name] for name, one in threats.items() if one.encoding), None) or model
+        if not any(one.encoding for one in threats.values()):
+            x = frames.in_order_for(keras_model(model), data.unpack(reference)[0], x)
         sample, total = data.sample(model, x, y, schedule.most("measured"), run.seed)
-        bound = BoundModel(model, sample.x, classes_for="An audit")
-        for one in threats.values():
-            limits.check_mask(bound, one, x)
-            limits.free_features(bound, one, sample)
-        if sample.y is not None:
+        bounds = {name: BoundModel(spec, sample.x) for name, spec in specs.items()}
+        bound = next(iter(bounds.values()))
+        for key, one in threats.items():
+            limits.check_mask(bounds[key], one, x)
+            limits.free_features(bounds[key], one, sample)
+        if sample.y is None:
+            data_checks.check_classifies(bound)
+        else:
             sample = sample._replace(y=bound.objective.labels(sample.y, sample.first))
-        names = sections.Names(class_names, bound.classes, input_names, total, sample.indices)
+        names = sections.Names(class_names, bound.classes or bound.objective.parts, input_names, total, sample.indices)
         if reference is not None:
             reference = data.sample(model, reference, None, schedule.most("reference"), run.seed)[0]
         size = data.check_batch_size(batch_size, sample.x)
@@ -96,30 +107,33 @@ def audit(
 
         with run.within(share if others else 1):
             stages.attack_quickly()
-            clean, labels, suspicion = stages.measure(reference)
+            clean, labels, suspicion = stages.measure(reference, names.classes)
             curve = stages.curve()
             flatness = stages.flatness()
             cases = stages.fuzz()
+            features = stages.features()
             stages.attack_survivors()
-            verdict, predicted, broken, described = stages.conclude()
-        rest = OtherThreats(bound, sample, names, run, schedule, size, ray)
+            verdict, shown, described = stages.conclude(names)
+        rest = OtherThreats(bounds, sample, names, run, schedule, size, ray)
         further = rest.measure({} if suspicion else others)  # data that does not fit the model is mended first
 
     record = {
         "model": sections.model(bound, name),
         "settings": sections.settings(threats, bound.shape, run.seed, size, time_limit, schedule.chosen),
-        "accuracy": sections.accuracy(sample, labels, clean.predicted, total),
+        "accuracy": sections.accuracy(sample, clean, total),
         "robustness": sections.robustness(verdict),
         "threats": further,
         "classes": sections.classes(names, labels, clean.predicted, verdict),
+        "outputs": sections.outputs(names, verdict, bound.objective.better),
+        "features": features,
         "curve": curve and sections.curve(curve),
-        "gallery": sections.gallery(bound, names, verdict, predicted, broken),
+        "gallery": shown,
         "attack_metrics": described and sections.attack_metrics(described),
         "fuzz": None if cases is None else sections.fuzz(cases),
         "fol": sections.distribution(flatness),
         "coverage": sections.coverage(clean.coverage, clean.references),
         "surprise": None if clean.surprise is None else sections.distribution(clean.surprise),
-        "priority": sections.priority(names, labels, clean),
+        "priority": sections.priority(names, clean),
         "near_chance": suspicion,
         "warnings": list(dict.fromkeys([*verdict.warnings, *rest.warnings, *doubts])),
         "notes": clean.notes + stages.notes,
@@ -138,6 +152,7 @@ class _Stages:
     def __init__(self, evaluator: Evaluator, schedule: Schedule, sample: data.Batch, batch_size: int) -> None:
         self._evaluator, self._schedule, self._sample, self._size = evaluator, schedule, sample, batch_size
         self._bound, self._threat, self._run = evaluator.bound, evaluator.threat, evaluator.run
+        self._climbs = self._threat.follows_gradients and not is_black_box(self._bound.model)
         self.notes: list[str] = []  # why a part was left out
 
     def attack_quickly(self) -> None:
@@ -175,14 +190,16 @@ class _Stages:
         self._evaluator.attack(state, "quick")
         return state
 
-    def measure(self, reference: data.Batch | None) -> tuple[CleanPass, np.ndarray, str | None]:
-        """(what one pass over clean inputs shows, their labels, a doubt about the data)."""
+    def measure(self, reference: data.Batch | None, names: list[str]) -> tuple[CleanPass, np.ndarray, str | None]:
+        """(what one pass over clean inputs shows, their classes, a doubt about the data)."""
         schedule, attacked = self._schedule, len(self.state.batch)
         rows = self._sample.rows(slice(schedule.size("measured", FORWARD, self._sample.size, least=attacked)))
         if reference is not None:
             reference = reference.rows(slice(schedule.size("reference", FORWARD, reference.size, least=1)))
         self._run.say(f"Measuring accuracy, coverage and surprise on {rows.size:,} inputs")
-        clean = self._run.absorb(clean_pass(self._bound, rows, reference, self._size))
+        clean = self._run.absorb(clean_pass(self._bound, rows, reference, names, self._size))
+        if not self._bound.classes:
+            return clean, clean.predicted, None
         if rows.y is None:
             return clean, np.concatenate([self.state.batch.y, clean.predicted[attacked:]]), None
         return clean, rows.y, data_checks.explain(self._bound, rows, clean.predicted, self._threat.space, self._run)
@@ -201,9 +218,7 @@ class _Stages:
     def flatness(self) -> np.ndarray:
         """FOL where the quick attacks stopped. An input that they left undecided has none, nor has a NaN gradient."""
         rows = np.flatnonzero(~self.state.undecided)[:256]
-        attacked = any(stage.attacked for stage in self._evaluator.stages) and isinstance(
-            self._threat, ContinuousThreat
-        )
+        attacked = any(stage.attacked for stage in self._evaluator.stages) and self._climbs
         if len(rows) and attacked and self._schedule.fits(0.08, len(rows)):
             x, x0, y, _ = self.state.examples(rows)
             self._run.spend(Cost(len(rows), len(rows)))
@@ -215,7 +230,7 @@ class _Stages:
         """An input that the fuzzer breaks within the threat is not robust, whatever the attacks found."""
         run, state = self._run, self.state
         # A second derivative takes about three times as long as a gradient, to run and to compile.
-        if not (budget := self._size_of("fuzz", 3, math.inf, isinstance(self._threat, ContinuousThreat), traces=3)):
+        if not (budget := self._size_of("fuzz", 3, math.inf, self._climbs, traces=3)):
             return None
         run.say(f"Fuzzing {budget:,} candidates")
         seeds = np.arange(min(len(state.batch), math.ceil(budget / _CANDIDATES_PER_SEED)))
@@ -236,33 +251,31 @@ class _Stages:
             state.record.broken[rows[lost]] = True
         return cases if cases.tried else None
 
+    def features(self) -> list[sections.Section]:
+        ranked, notes = ranked_features(self._evaluator, self.state)
+        self.notes += notes
+        return ranked
+
     def attack_survivors(self) -> None:
         survivors = int((~self.state.record.broken).sum())
         effort, checks = self._schedule.effort(survivors, self._threat, self.state.batch)
         if effort and survivors:
             self._run.say(f"Attacking the {survivors:,} survivors harder (effort {effort} of {STANDARD})")
-            self._evaluator.attack(self.state, effort, _STRONGER)
+            self._evaluator.attack(self.state, effort, _STRONGER, metrics=False)
         self._evaluator.check(self.state, probes=checks)
 
-    def conclude(self) -> tuple[Evaluation, np.ndarray, np.ndarray, Any]:
-        """(the verdict, the predictions at its worst points, the rows that an attack broke, their metrics)."""
+    def conclude(self, names: sections.Names) -> tuple[Evaluation, list[sections.Section], Any]:
+        """(the verdict, the gallery, the metrics of the failures)."""
         bound, state = self._bound, self.state
         verdict = summary(self._evaluator, state.outcome(), state.examples(slice(None)), state.batch.labelled)
-        predicted, broken = state.batch.y.copy(), np.flatnonzero(verdict.correct & state.record.broken)
-        if len(broken):
-            predicted[broken] = bound.predict(data.take(verdict.x, broken), self._size)
-            self._run.spend(Cost(len(broken)))
-        broken = broken[predicted[broken] != verdict.y[broken]]
+        broken, answers = gallery.confirmed(state)
+        shown = gallery.gallery(state, self._threat, names, broken, answers, _GALLERY)
         found, passes = data.take((verdict.x, verdict.y, verdict.x0), broken[:200]), 4 * len(broken[:200])
-        if not passes or not self._schedule.fits(0.1, passes * FORWARD, traces=0):
-            return verdict, predicted, broken, None
+        applies = bound.classes and self._threat.encoding is None
+        if not applies or not passes or not self._schedule.fits(0.1, passes * FORWARD, traces=0):
+            return verdict, shown, None
         self._run.spend(Cost(passes))
-        return (
-            verdict,
-            predicted,
-            broken,
-            metrics.attack(bound.spec, *found, space=self._threat.space, batch_size=self._size),
-        )
+        return verdict, shown, metrics.attack(bound.spec, *found, space=self._threat.space, batch_size=self._size)
 
     def _size_of(self, part: str, gradients: float, available: float, applies: bool, traces: float = 0) -> int:
         """Of a part that may be left out."""

@@ -1,6 +1,6 @@
 """What one forward pass per input tells: accuracy, coverage, surprise and the order to test in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,29 +13,73 @@ from kerascov.coverage.registry import resolve
 from kerascov.coverage.tracking import Tracking
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
+from kerascov.models.checks import is_black_box
 from kerascov.probe.reader import Activations, View, checked
-from kerascov.selection.scores import UNCERTAINTY
+from kerascov.selection.scores import uncertainty
 
 _MOST_TRACE_VALUES = 2048
 
 
 @dataclass(frozen=True, eq=False)
 class CleanPass:
-    predicted: np.ndarray
-    gini: np.ndarray
+    """With a row per input. Without labels, none is wrong."""
+
+    predicted: np.ndarray  # the class; 0 if the model has none
+    wrong: np.ndarray
+    label: np.ndarray  # in words
+    answer: np.ndarray  # in words
+    score: np.ndarray  # what to test first has the highest
+    scored_by: str  # "deep_gini", or "loss" for a model that gives no probabilities
+    metrics: dict[str, float]
     surprise: np.ndarray | None
-    coverage: coverage.CoverageResult
+    coverage: coverage.CoverageResult | None
     references: int
     notes: list[str]
     cost: Cost
 
 
-def clean_pass(bound: BoundModel, rows: data.Batch, reference: data.Batch | None, batch_size: int) -> CleanPass:
+def clean_pass(
+    bound: BoundModel, rows: data.Batch, reference: data.Batch | None, names: Sequence[str], batch_size: int
+) -> CleanPass:
+    objective, scored_by = bound.objective, "deep_gini"
+
+    def judged(logits: np.ndarray, y: np.ndarray | None) -> Activations:
+        """Outputs can be as large as images, so only what they show is kept."""
+        nonlocal scored_by
+        outputs, choices = objective.decision(logits), objective.choices(logits)
+        answers = objective.predicted(outputs)
+        labels, scored_by = answers if y is None else y, "loss" if choices is None else "deep_gini"
+        return {
+            "predicted": answers if bound.classes else np.zeros(len(answers), int),
+            "wrong": objective.failed(outputs, labels) & (y is not None),
+            "label": np.array([objective.in_words(one, names) for one in labels], object),
+            "answer": np.array([objective.in_words(one, names) for one in answers], object),
+            "score": objective.zero_order(logits, labels) if choices is None else uncertainty("deep_gini", choices),
+            "statistics": objective.measured(outputs, labels),
+        }
+
+    if is_black_box(bound.model):
+        parts = data.split([rows], batch_size)
+        found = data.concatenate([judged(bound.predict_logits(one.x, batch_size, one.first), one.y) for one in parts])
+        scores, covered, references, notes = None, None, 0, ["A black box shows no neurons, so it has no coverage."]
+    else:
+        found, fitted, covered, references = _with_neurons(bound, rows, reference, batch_size, judged)
+        scores, notes = _surprise(bound, found, fitted)
+    metrics = objective.metrics(found.pop("statistics"))
+    found.pop("trace", None)
+    cost = Cost(references + rows.size)
+    others: Any = {"surprise": scores, "coverage": covered, "references": references, "notes": notes, "cost": cost}
+    return CleanPass(**found, scored_by=scored_by, metrics=metrics, **others)
+
+
+def _with_neurons(
+    bound: BoundModel, rows: data.Batch, reference: data.Batch | None, batch_size: int, judged: Any
+) -> tuple[Activations, Activations | None, coverage.CoverageResult, int]:
     tracker = coverage.Tracker(bound.spec, resolve(None, reference is not None))
     tracking = Tracking(tracker)
     state, probe = tracking.open(data.few(rows.x)), tracking.probe
     traces = [View(probe.taps.layout([tap.path])) for tap in probe.taps.taps.values() if "penultimate" in tap.presets]
-    views = (*state.views, *(view for view in traces if view.layout.size <= _MOST_TRACE_VALUES))
+    views = (*state.views, *(view for view in traces if view.layout.size <= _MOST_TRACE_VALUES and bound.classes))
     trace = f"values{len(state.views)}" if len(views) > len(state.views) else None
 
     def step(x: Any, _: Any) -> Activations:
@@ -47,27 +91,26 @@ def clean_pass(bound: BoundModel, rows: data.Batch, reference: data.Batch | None
     def readings(rows: data.Batch, kept: list[Activations]) -> Iterator[Activations]:
         for batch in data.split([rows], batch_size):
             reading = checked(run(batch.x), views, batch.first)
-            logits = reading.pop("logits")
-            classes = bound.objective.predicted(bound.objective.decision(logits))
-            kept.append({"class": classes, "gini": UNCERTAINTY["deep_gini"](logits)})
+            kept.append(judged(reading.pop("logits"), batch.y))
             if trace:
                 kept[-1]["trace"] = reading.pop(trace)
             yield reading
 
     known: list[Activations] = []
     seen: list[Activations] = []
-    references = 0 if reference is None else state.adapt(state.gather(readings(reference, known)))
+    references = 0 if reference is None else state.adapt(state.gather(readings(reference._replace(y=None), known)))
     state.feed(readings(rows, seen))
-    found, scores, notes = data.concatenate(seen), None, []
-    if reference is None:
-        notes.append("Surprise and the range criteria need training inputs as a reference, and none were given.")
-    elif trace is None:
-        notes.append("Surprise was left out: the model has no final dense layer with at most 2,048 inputs.")
-    else:
-        fitted = data.concatenate(known)
-        try:
-            scores = surprise.DSA().adapt(fitted["trace"], fitted["class"]).score(found["trace"], found["class"])
-        except InputError as error:
-            notes.append(f"Surprise was left out. {error}")
-    cost = Cost(references + rows.size)
-    return CleanPass(found["class"], found["gini"], scores, tracker.result(), references, notes, cost)
+    return data.concatenate(seen), data.concatenate(known) if known else None, tracker.result(), references
+
+
+def _surprise(bound: BoundModel, found: Activations, fitted: Activations | None) -> tuple[Any, list[str]]:
+    if fitted is None:
+        return None, ["Surprise and the range criteria need training inputs as a reference, and none were given."]
+    if not bound.classes:
+        return None, ["Surprise was left out, since DSA needs one class for each input."]
+    if "trace" not in found:
+        return None, ["Surprise was left out: the model has no final dense layer with at most 2,048 inputs."]
+    try:
+        return surprise.DSA().adapt(fitted["trace"], fitted["predicted"]).score(found["trace"], found["predicted"]), []
+    except InputError as error:
+        return None, [f"Surprise was left out. {error}"]

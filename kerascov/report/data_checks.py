@@ -1,6 +1,7 @@
 """When accuracy is low: which common scaling, or which order of classes, would fit?"""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
+from kerascov.models.logits import without_classes
 from kerascov.runtime.context import RunContext
 from kerascov.threats.space import InputSpace
 
@@ -27,10 +29,27 @@ def clearly_better(right: np.ndarray, otherwise: np.ndarray) -> bool:
     return right.mean() > 0.5 and won - lost >= _GAIN * len(right) and special.bdtr(lost, won + lost, 0.5) < _BY_LUCK
 
 
+def check_classifies(bound: BoundModel) -> None:
+    """Without labels, only its final activation or its loss shows that a model is a classifier."""
+    loss = str(getattr(bound.model, "loss", None)).lower()
+    stated = getattr(bound.spec, "from_logits", True) is not None or getattr(bound.spec, "threshold", None)
+    if not bound.classes or stated or bound.inspection.logit_source.source != "output" or "entropy" in loss:
+        return
+    message = (
+        "The model has a linear output and there are no labels, so nothing shows that it classifies. If it does, give "
+        f"labels or pass kc.Classifier(model, from_logits=True). {without_classes('', 'Regression')}"
+    )
+    if math.prod(bound.output_shape[1:]) == 1:
+        raise InputError(message)
+    bound.doubt(f"Its largest output was taken for its class. {message}")
+
+
 def explain(
     bound: BoundModel, rows: data.Batch, predicted: np.ndarray, space: InputSpace, run: RunContext
 ) -> str | None:
     x, y = rows.x, rows.y
+    if not bound.classes:
+        return None
     accuracy, chance = float(np.mean(predicted == y)), 1 / bound.classes
     floor = chance + _NEAR * (1 - chance)
 
@@ -47,7 +66,7 @@ def explain(
     )
     values, other_inputs = bound.split(data.take(x, slice(min(len(y), _INPUTS))))
     tried = [(0.0, "")]
-    for name, scaled in _scalings(values, space) if clearly(slice(_INPUTS)) <= 1 else ():
+    for name, scaled in _scalings(values, space) if clearly(slice(_INPUTS)) <= 1 and bound.inputs.chosen else ():
         if run.stopped():
             break
         run.spend(Cost(len(scaled)))

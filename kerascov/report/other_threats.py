@@ -1,6 +1,7 @@
 """The threats of an audit beside its first. Each gets as many inputs as its share of the time allows."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 
@@ -17,7 +18,7 @@ from kerascov.evaluation.sweep import tallied
 from kerascov.evaluation.sweep_result import Sweep, Tally
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
-from kerascov.report import sections
+from kerascov.report import gallery, sections
 from kerascov.report.schedule import FORWARD, Schedule
 from kerascov.report.sections import Names, Section
 from kerascov.runtime.context import RunContext
@@ -32,7 +33,7 @@ _USED = 0.85  # of the time that is left; the page needs some too
 
 @dataclasses.dataclass(eq=False)
 class OtherThreats:
-    bound: BoundModel
+    bounds: dict[str, BoundModel]  # the model as each threat sees it
     sample: data.Batch
     names: Names
     run: RunContext
@@ -48,7 +49,7 @@ class OtherThreats:
             left = math.inf if self.run.left is None else _USED * self.run.left
             end = self.run.seconds + left * weights[name] / sum(weights.values())
             del weights[name]
-            evaluator = Evaluator(self.bound, threat, self.run, self.batch_size, self.ray)
+            evaluator = Evaluator(self.bounds[name], threat, self.run, self.batch_size, self.ray)
             blocks = self._blocks(evaluator, self.schedule.fixed(name), end)
             entry = self._swept(threat, blocks) if is_averaged(threat) else self._attacked(evaluator, blocks)  # type: ignore[arg-type]
             self.schedule.chosen[name] = entry["inputs"] if entry else 0
@@ -89,7 +90,9 @@ class OtherThreats:
         if tally.example is None:
             return None
         table = Sweep.of(tally, threat, state.batch, None, [], None, Cost())
-        return sections.swept(table, tally.example.x0)
+        return sections.swept(
+            table, tally.example.x0, functools.partial(gallery.pictured, state.batch.bound, threat.space)
+        )
 
     def _attacked(self, evaluator: Evaluator, blocks: Iterator[CascadeState]) -> Section | None:
         states = []
@@ -103,9 +106,5 @@ class OtherThreats:
         state = CascadeState.joined(states)
         verdict = summary(evaluator, state.outcome(), state.examples(slice(None)), state.batch.labelled)
         self.warnings += verdict.warnings
-        predicted, broken = verdict.y.copy(), np.flatnonzero(verdict.correct & state.record.broken)[: 8 * _SHOWN]
-        if len(broken):
-            predicted[broken] = self.bound.predict(data.take(verdict.x, broken), self.batch_size)
-            self.run.spend(Cost(len(broken)))
-        broken = broken[predicted[broken] != verdict.y[broken]]
-        return sections.attacked(verdict, sections.gallery(self.bound, self.names, verdict, predicted, broken, _SHOWN))
+        shown = gallery.gallery(state, evaluator.threat, self.names, *gallery.confirmed(state, 8 * _SHOWN), _SHOWN)
+        return sections.attacked(verdict, shown)

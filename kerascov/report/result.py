@@ -14,7 +14,7 @@ from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
 from kerascov.report import page, wording
 
-_KIND, _VERSION = "audit", 2
+_KIND, _VERSION = "audit", 3
 _SUMMARY = ("verdict", "advice", "labels", "clean_accuracy", "robust_accuracy")
 SUFFIXES = (".html", ".json", ".csv")
 
@@ -38,8 +38,7 @@ class Audit:
     @property
     def robust_accuracy(self) -> float:
         """Under fresh attack, on `plan["attacked"]` inputs. Undecided ones do not count; if all are, it is NaN."""
-        value = self._record["robustness"]["value"]
-        return math.nan if value is None else value
+        return _number(self._record["robustness"]["value"])
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -67,6 +66,19 @@ class Audit:
         figures = ["clean_accuracy", "mean_accuracy", "robust_accuracy", "low", "high"]
         frame = pd.DataFrame(rows, columns=["name", "inputs", *figures])
         return frame.astype(dict.fromkeys(figures, float)).set_index("name")
+
+    @property
+    def metrics(self) -> dict[str, tuple[float, float]]:
+        """A task's own figures on the attacked inputs, as (clean, attacked). The accuracies are its pass rates."""
+        stored = self._record["robustness"]["metrics"]
+        return {name: (_number(clean), _number(attacked)) for name, (clean, attacked) in stored.items()}
+
+    @property
+    def features(self) -> Any:
+        """Under a `Table`, a data frame with the share of right answers that each column has `undone` alone."""
+        import pandas as pd
+
+        return pd.DataFrame(self._record["features"], columns=["feature", "undone", "inputs"])
 
     @property
     def verdict(self) -> str:
@@ -155,11 +167,19 @@ class Audit:
         return f'<iframe title="Audit" sandbox style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
 
 
+def _number(stored: float | None) -> float:
+    return math.nan if stored is None else stored
+
+
 def _migrated(record: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had one threat, without a name."""
+    """Format 1 had one threat, without a name. Formats 1 and 2 were of classifiers alone."""
     threat = record["settings"]["threat"]
     named = {threat.get("norm", "threat"): threat["text"]}
-    return {"threats": [], **record, "settings": {"threats": named, **record["settings"]}}
+    added: dict[str, Any] = {"settings": {"threats": named}, "model": {"task": "classification"}}
+    added |= {"accuracy": {"metrics": {}}, "robustness": {"metrics": {}}, "priority": {"by": "deep_gini"}}
+    threats = [{"metrics": {}, **one} for one in record.get("threats", ())]
+    parts = {name: defaults | record[name] for name, defaults in added.items()}
+    return {"outputs": [], "features": [], **record, **parts, "threats": threats}
 
 
 def of_command(audit: Audit, command: str, doubts: list[str]) -> Audit:

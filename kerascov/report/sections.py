@@ -1,19 +1,15 @@
 """Results as the plain values that an audit stores. A change of their form needs a new format version."""
 
-import base64
-import contextlib
-import io
 import math
 import platform
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops, tree
-from PIL import Image
 
 from kerascov.core.errors import InputError
 from kerascov.coverage import apfd, ctm
@@ -22,15 +18,15 @@ from kerascov.evaluation.intervals import clopper_pearson
 from kerascov.evaluation.sweep_result import Sweep, kind_of
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
-from kerascov.plots.gallery import picture
+from kerascov.models.checks import is_black_box
+from kerascov.models.identity import wrapper_settings
 from kerascov.report.clean_pass import CleanPass
 from kerascov.runtime.identity import fingerprint
-from kerascov.threats.base import ContinuousThreat, FiniteThreat
+from kerascov.threats.base import FiniteThreat
 from kerascov.threats.lp import mask_by_input, threat_config
-from kerascov.threats.space import InputSpace, space_config
+from kerascov.threats.space import space_config
 
 Section = dict[str, Any]
-_GALLERY, _LARGEST_SIDE, _CHANGED_FEATURES = 8, 160, 4
 _SHOWN_KINDS = 4
 _BINS = 20
 _RANKED = 1000
@@ -60,13 +56,17 @@ def plain(value: Any) -> Any:
 
 
 def model(bound: BoundModel, name: str | None) -> Section:
-    return {"name": name or bound.model.name, "parameters": bound.model.count_params(), "classes": bound.classes}
+    parameters = None if is_black_box(bound.model) else bound.model.count_params()
+    about = {"name": name or bound.model.name, "parameters": parameters, "classes": bound.classes}
+    stated = ", ".join(f"{name}={value!r}" for name, value in wrapper_settings(bound.spec).items())
+    judged = {} if bound.classes else {"judged": f"{type(bound.spec).__name__}(model, {stated})"}
+    return {**about, "task": bound.objective.name, **judged}
 
 
 def _kind(threat: Any) -> str:
     if isinstance(threat, FiniteThreat):
         return "finite"
-    return "continuous" if isinstance(threat, ContinuousThreat) else "plain"
+    return "continuous" if threat.follows_gradients else "plain"
 
 
 def settings(
@@ -103,11 +103,12 @@ def settings(
     }
 
 
-def accuracy(rows: data.Batch, labels: np.ndarray, predicted: np.ndarray, total: int) -> Section:
+def accuracy(rows: data.Batch, clean: CleanPass, total: int) -> Section:
     sample = [array[:16].tobytes() for array in tree.flatten(rows.x) if not array.dtype.hasobject]
     return {
-        "value": np.mean(labels == predicted),
-        "inputs": len(labels),
+        "value": np.mean(~clean.wrong),
+        "metrics": clean.metrics,
+        "inputs": len(clean.wrong),
         "of": total,
         "labelled": rows.y is not None,
         "data": zlib.crc32(b"".join(sample)),
@@ -118,6 +119,7 @@ def robustness(verdict: Evaluation) -> Section:
     stages = [{"attack": s.attack, "attacked": s.attacked, "broken": s.broken} for s in verdict.stages if s.attacked]
     return {
         "value": verdict.robust_accuracy,
+        "metrics": verdict.metrics,
         "interval": verdict.interval,
         "inputs": verdict.inputs,
         "correct": verdict.correct.sum(),
@@ -130,11 +132,12 @@ def robustness(verdict: Evaluation) -> Section:
 
 def attacked(verdict: Evaluation, shown: list[Section]) -> Section:
     """A further threat, of which only the worst case is known."""
-    figures = {name: getattr(verdict, name) for name in ("inputs", "clean_accuracy", "robust_accuracy", "interval")}
+    names = "inputs", "clean_accuracy", "robust_accuracy", "interval", "metrics"
+    figures = {name: getattr(verdict, name) for name in names}
     return {**figures, "mean_accuracy": None, "worst": None, "grid": None, "gallery": shown}
 
 
-def swept(table: Sweep, x0: np.ndarray) -> Section:
+def swept(table: Sweep, x0: np.ndarray, pictured: Callable[[np.ndarray, np.ndarray], list[Section]]) -> Section:
     """A further threat with every variation tried. x0 is shown under the worst variation of the worst kinds."""
     figures = {name: getattr(table, name) for name in ("inputs", "clean_accuracy", "robust_accuracy", "mean_accuracy")}
     order, threat = np.argsort(table.accuracy, kind="stable"), table.threat
@@ -144,14 +147,24 @@ def swept(table: Sweep, x0: np.ndarray) -> Section:
     changed = ops.convert_to_numpy(threat.apply(ops.convert_to_tensor(clean), np.array(positions, "int32")))
     return {
         **figures,
+        "metrics": table.metrics,
         "interval": clopper_pearson(round(table.robust_accuracy * table.inputs), table.inputs),
         "worst": {"variation": str(worst[0]), "accuracy": table.accuracy[order[0]]},
         "grid": dict(zip(("rows", "columns", "accuracy"), table.grid(), strict=True)),
         "gallery": [
-            {"variation": str(one), **shown}
-            for one, shown in zip(worst, _shown(threat.space, clean, changed), strict=True)
+            {"variation": str(one), **shown} for one, shown in zip(worst, pictured(clean, changed), strict=True)
         ],
     }
+
+
+def outputs(names: Names, verdict: Evaluation, better: int) -> list[Section]:
+    """A task's metric for each output, label or class of a mask, the worst first."""
+    rows = [
+        {"name": names.classes[i], "clean": clean, "attacked": attacked}
+        for i, (clean, attacked) in verdict.per_output.items()
+        if not math.isnan(clean)
+    ]
+    return sorted(rows, key=lambda row: better * np.nan_to_num(row["attacked"], nan=row["clean"]))
 
 
 def classes(names: Names, labels: np.ndarray, predicted: np.ndarray, verdict: Evaluation) -> list[Section]:
@@ -164,7 +177,7 @@ def classes(names: Names, labels: np.ndarray, predicted: np.ndarray, verdict: Ev
             "attacked": np.sum(verdict.y == c),
             "robust": verdict.per_class[c],
         }
-        for c in np.unique(verdict.y)
+        for c in verdict.per_class
     ]
     return sorted(rows, key=lambda row: (np.nan_to_num(row["robust"], nan=2), row["clean"]))
 
@@ -172,56 +185,6 @@ def classes(names: Names, labels: np.ndarray, predicted: np.ndarray, verdict: Ev
 def curve(found: Any) -> Section:
     names = ("eps", "robust_accuracy", "intervals", "undecided", "inputs", "attacks")
     return {name: getattr(found, name) for name in names}
-
-
-def gallery(
-    bound: BoundModel,
-    names: Names,
-    verdict: Evaluation,
-    predicted: np.ndarray,
-    broken: np.ndarray,
-    most: int = _GALLERY,
-) -> list[Section]:
-    firsts = broken[np.unique(verdict.y[broken], return_index=True)[1]]  # one of each class before a second of any
-    rows = np.concatenate([firsts, np.setdiff1d(broken, firsts)])[:most]
-    if not len(rows):
-        return []
-    clean, found = (bound.split(data.take(x, rows))[0] for x in (verdict.x0, verdict.x))
-    return [
-        {
-            "name": names.inputs[row],
-            "label": names.classes[verdict.y[row]],
-            "predicted": names.classes[predicted[row]],
-            "variation": verdict.variation[row],
-            **shown,
-        }
-        for row, shown in zip(rows, _shown(verdict.threat.space, clean, found), strict=True)
-    ]
-
-
-def _shown(space: InputSpace, clean: np.ndarray, found: np.ndarray) -> list[Section]:
-    """Each change as three pictures, or as the features that moved most."""
-
-    def pictures(before: np.ndarray, after: np.ndarray) -> Section:
-        change = 0.5 + (after - before) / (2 * np.abs(after - before).max() + 1e-12)
-        return {"images": [_png(image) for image in (before, change, after)]}
-
-    def features(before: np.ndarray, after: np.ndarray) -> Section:
-        largest = np.argsort(-np.abs(after - before), kind="stable")[:_CHANGED_FEATURES]
-        return {"changes": [(i, before[i], after[i]) for i in largest if before[i] != after[i]]}
-
-    with contextlib.suppress(InputError):
-        images = [space.to_images(x) for x in (clean, found)]
-        if images[0].shape[3] in (1, 3):
-            return list(map(pictures, *images))
-    return list(map(features, *(space.to_pixels(x).reshape(len(x), -1) for x in (clean, found))))
-
-
-def _png(image: np.ndarray) -> str:
-    file, drawn = io.BytesIO(), picture(image)
-    drawn.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE), Image.Resampling.NEAREST)
-    drawn.save(file, "PNG")
-    return base64.b64encode(file.getvalue()).decode()
 
 
 def attack_metrics(found: Any) -> Section:
@@ -246,24 +209,27 @@ def distribution(values: np.ndarray) -> Section | None:
     return {"inputs": len(values), "median": np.median(values), "counts": counts, "edges": edges}
 
 
-def coverage(found: Any, references: int) -> Section:
+def coverage(found: Any, references: int) -> Section | None:
+    if found is None:
+        return None
     return {"inputs": found.inputs, "references": references, "scores": found.scores, "by_layer": found.by_layer}
 
 
-def priority(names: Names, labels: np.ndarray, clean_pass: CleanPass) -> Section:
-    wrong, order = labels != clean_pass.predicted, ctm(clean_pass.gini)
-    orders = {"DeepGini": order}
+def priority(names: Names, clean_pass: CleanPass) -> Section:
+    wrong, order, by = clean_pass.wrong, ctm(clean_pass.score), clean_pass.scored_by
+    orders = {"DeepGini": order} if by == "deep_gini" else {}  # a loss knows the labels, so its order proves nothing
     if clean_pass.surprise is not None:
         orders["DSA"] = np.argsort(-np.nan_to_num(clean_pass.surprise, nan=np.inf), kind="stable")
-    top = order[:_RANKED]
+    top = order[: _RANKED if orders or clean_pass.score.any() else 0]
     return {
+        "by": by,
         "errors": wrong.sum(),
         "apfd": {name: apfd(ranking, wrong) for name, ranking in orders.items() if wrong.any()},
         "errors_in_first_tenth": wrong[order[: math.ceil(len(order) / 10)]].sum(),
         "ranked": {
             "input": [names.inputs[row] for row in top],
-            "label": [names.classes[c] for c in labels[top]],
-            "predicted": [names.classes[c] for c in clean_pass.predicted[top]],
-            "deep_gini": clean_pass.gini[top].round(5),
+            "label": clean_pass.label[top],
+            "predicted": clean_pass.answer[top],
+            by: clean_pass.score[top].round(5),
         },
     }

@@ -7,6 +7,26 @@ import numpy as np
 
 Record = dict[str, Any]
 _STRONG_EFFORT = 3
+METRICS = {
+    "mae": "mean absolute error",
+    "max_error": "largest error",
+    "f1": "F1",
+    "macro_f1": "mean F1 of the labels",
+    "miou": "mean IoU",
+    "pixel_accuracy": "pixel accuracy",
+}
+
+
+def classifies(record: Record) -> bool:
+    return record["model"]["task"] == "classification"
+
+
+def _metric(metrics: dict[str, Any], under: str) -> str:
+    """The sentence on a task's first metric."""
+    for name, (clean, changed) in list(metrics.items())[:1]:
+        if clean is not None and changed is not None:
+            return f" Its {METRICS[name]} goes from {clean:.4g} to {changed:.4g} {under}."
+    return ""
 
 
 def budget(record: Record, eps: float | None = None) -> str:
@@ -33,7 +53,7 @@ def threats_as_code(record: Record) -> str:
     texts = settings["threats"]
     code = "{" + ", ".join(f"{name!r}: {text}" for name, text in texts.items()) + "}"
     code = re.sub(
-        r"\b(Corruptions|Spatial|Occlusion)\(",
+        r"\b(Corruptions|Spatial|Occlusion|Table|Text)\(",
         r"kc.threats.\1(",
         code if len(texts) > 1 else settings["threat"]["text"],
     )
@@ -62,7 +82,9 @@ def grade(record: Record) -> tuple[str, str]:
 def verdict(record: Record) -> str:
     clean, found = record["accuracy"], record["robustness"]
     low, high = found["interval"]
-    if clean["labelled"]:
+    if clean["labelled"] and not classifies(record):
+        start, holds = f"It passes on {clean['value']:.1%} of {clean['inputs']:,} clean inputs.", "still pass"
+    elif clean["labelled"]:
         start, holds = f"It gets {clean['value']:.1%} of {clean['inputs']:,} clean inputs right.", "are still right"
     else:
         start, holds = "No labels were given, so its own predictions stand in.", "keep their prediction"
@@ -72,13 +94,14 @@ def verdict(record: Record) -> str:
     undecided = f" Another {found['undecided']:,} are undecided, and do not count as robust." * bool(found["undecided"])
     return (
         f"{start} Under a fresh attack within {threat(record)}, {found['value']:.1%} of {found['inputs']:,} {holds} "
-        f"(95% interval: {low:.1%} to {high:.1%}).{undecided}"
+        f"(95% interval: {low:.1%} to {high:.1%}).{undecided}{_metric(found['metrics'], 'under attack')}"
     )
 
 
 def other_threats(record: Record) -> list[str]:
     """A sentence for each."""
     holds, sentences = "are right" if record["accuracy"]["labelled"] else "keep their prediction", []
+    holds = holds if classifies(record) else "pass"
     for one in record["threats"]:
         inputs = f"of {one['inputs']:,} inputs {holds}"
         if one["robust_accuracy"] is None:
@@ -90,6 +113,7 @@ def other_threats(record: Record) -> list[str]:
                 f"Under {one['name']}, {one['mean_accuracy']:.1%} {inputs} on average, and "
                 f"{one['worst']['accuracy']:.1%} under the worst one, {one['worst']['variation']}."
             )
+        sentences[-1] += _metric(one["metrics"], "over all of them" if one["worst"] else "there")
     return sentences
 
 
@@ -129,7 +153,12 @@ def advice(record: Record) -> list[str]:
         others = "; the curve shows others" * bool(record["curve"])
         steps.append(f"Make sure that this budget is as large as the changes you expect{others}.")
     ranked = record["priority"]
-    if ranked["errors"]:
+    if record["features"] and (top := record["features"][0])["undone"]:
+        steps.append(
+            f"Make sure that {top['feature']!r} cannot be misstated in use: a change to it alone undoes "
+            f"{top['undone']:.0%} of the right answers."
+        )
+    if ranked["errors"] and ranked["by"] == "deep_gini":
         steps.append(
             f"Look at the inputs it is least sure of: the first tenth holds {ranked['errors_in_first_tenth']:,} of its "
             f"{ranked['errors']:,} clean errors."
@@ -148,6 +177,8 @@ def differences(before: Record, after: Record) -> list[str]:
     for one in after["threats"]:
         if earlier.get(one["name"], one["identity"]) != one["identity"]:
             notes.append(f"The threat {one['name']!r} differs between the two audits, so its figures do too.")
+    if before["model"].get("judged") != after["model"].get("judged"):
+        notes.append("The two audits have different tasks or tolerances, so their pass rates cannot be compared.")
     if any(before["accuracy"][key] != after["accuracy"][key] for key in ("of", "data")):
         notes.append("The two audits are of different data, or of different samples of it.")
     efforts = [record["settings"]["plan"]["effort"] for record in (before, after)]

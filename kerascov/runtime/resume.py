@@ -25,7 +25,7 @@ def another_call(path: PathLike, changed: list[str]) -> InputError:
 
 
 def _equal(stored: Any, current: Any) -> bool:
-    if not (isinstance(stored, dict) and "tolerance" in stored):
+    if not (isinstance(stored, dict) and {"outputs", "tolerance"} <= stored.keys()):
         return stored == current
     # A model's outputs round differently on another processor.
     then, now = np.array(stored["outputs"], float), np.array(current["outputs"], float)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from kerascov.core.cost import Cost
-from kerascov.core.errors import InputError, one_of, whole_number
+from kerascov.core.errors import InputError, one_of, warn, whole_number
 from kerascov.core.results import Result
-from kerascov.models import data
+from kerascov.models import data, frames, views
+from kerascov.models.checks import keras_model
 from kerascov.runtime.context import RunContext
 from kerascov.selection import scores as scoring
 from kerascov.selection import strategies
@@ -97,7 +98,9 @@ def select(
 
     Args:
         cases: The result of an attack or a fuzzer, `(x, y)`, inputs alone, or a batched dataset.
-        by: "fol", "zol", "deep_gini", "entropy", "margin", or the surprise "dsa", "lsa" or "mdsa".
+        by: "fol", "zol", "deep_gini", "entropy", "margin", or the surprise "dsa", "lsa" or "mdsa". Of a
+            multi-label model or a segmenter, the three uncertainties are means over labels or pixels. A regression
+            has none, and is chosen by "zol" in place of the default.
         strategy: "top", "be_st", "km_st" or "random"; by default "be_st" for FOL and "top" for the rest.
         threat: For FOL; by default the one that the cases were made under.
         reference: For surprise, the training inputs.
@@ -113,8 +116,12 @@ def select(
     n, known_size = whole_number("n", n, 0), data.length(x, model)
     if known_size is not None:
         strategies.check_size(n, known_size)
-    x0 = scoring.checked_seeds(model, x, x0)
     made_under = getattr(cases, "threat", None) if isinstance(cases, Result) else None
+    if stated := threat or made_under:
+        model = limits.seen_through(model, check_threat(stated), x, by == "fol")
+    if not (stated and stated.encoding):
+        x, x0 = (frames.in_order_for(keras_model(model), reference, part) for part in (x, x0))
+    given, x0 = (x, x0), scoring.checked_seeds(model, x, x0)
     if made_under and len(roots := getattr(cases, "seed_index", ())):  # a fuzzer's mask has a row per seed
         same, made_under = threat is made_under, limits.for_rows(model, x, made_under, roots)
         threat = made_under if same else threat
@@ -125,6 +132,10 @@ def select(
     surprise = Scorer(model, reference, by, batch_size=batch_size) if by in SURPRISE else None
 
     def score(chunk: data.Batch) -> np.ndarray:
+        nonlocal by
+        if by == "deep_gini" and chunk.y is not None and not scoring.has_uncertainty(model, chunk.x):
+            warn("This task gives no probabilities for DeepGini, so cases are chosen by their loss. Pass by='zol'.")
+            by = "zol"
         if by == "fol":
             seeds = data.take(x0, chunk.indices)
             return scoring.fol_of(model, chunk, seeds, check_threat(threat), batch_size, clipped=clipped)
@@ -149,9 +160,10 @@ def select(
         chosen = order[getattr(strategies, strategy)(pool["scores"][order], n, seed=None)]
     taken = _rows(parts, chosen)
     cost = Cost(size + (surprise.references if surprise else 0), size if by == "fol" else 0, run.seconds)
+    taken["x"] = views.presented(model, taken["x"], given[0], taken["indices"])
     return Selected(
         **taken,
-        x0=data.take(x0, taken["indices"]),
+        x0=views.presented(model, data.take(x0, taken["indices"]), given[1], taken["indices"]),
         threat=limits.for_rows(model, x, made_under, taken["indices"]) if made_under and n else made_under,
         space=getattr(made_under or cases, "space", None) if isinstance(cases, Result) else None,
         pool_size=size,

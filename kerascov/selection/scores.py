@@ -8,10 +8,11 @@ import numpy as np
 from scipy import special
 
 from kerascov import backend
-from kerascov.core import losses, rows
+from kerascov.core import rows
 from kerascov.core.errors import InputError, NotFinite
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
+from kerascov.models.checks import refuse_black_box
 from kerascov.threats import limits
 from kerascov.threats.base import ContinuousThreat, check_threat
 from kerascov.threats.space import check_bounds
@@ -49,9 +50,24 @@ UNCERTAINTY: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
+def uncertainty(name: str, choices: np.ndarray) -> np.ndarray:
+    """The mean over each input's choices, which are its labels or its pixels if it has several."""
+    return UNCERTAINTY[name](choices.reshape(-1, choices.shape[2])).reshape(choices.shape[:2]).mean(axis=1)
+
+
+def has_uncertainty(model: Any, x: Any) -> bool:
+    bound = BoundModel(model, x, perturbed=False)
+    return bound.objective.choices(np.zeros((1, *bound.output_shape[1:]), np.float32)) is not None
+
+
 def uncertainty_of(name: str, model: Any, chunk: data.Batch, batch_size: int | None) -> np.ndarray:
-    bound = BoundModel(model, chunk.x, perturbed=False, classes_for=name)
-    return UNCERTAINTY[name](bound.predict_logits(chunk.x, batch_size, chunk.first))
+    bound = BoundModel(model, chunk.x, perturbed=False)
+    if (choices := bound.objective.choices(bound.predict_logits(chunk.x, batch_size, chunk.first))) is None:
+        raise InputError(
+            f"{name} needs classes with probabilities, and this Task gives plain numbers. Select by 'zol' or 'fol' "
+            "with labels, or by 'lsa' or 'mdsa' without."
+        )
+    return uncertainty(name, choices)
 
 
 def _uncertainty(name: str, model: Any, x: Any, batch_size: int | None) -> np.ndarray:
@@ -77,26 +93,22 @@ def _labels(bound: BoundModel, chunk: data.Batch, seeds: Any, batch_size: int | 
     return bound.predict(seeds, batch_size) if chunk.y is None else bound.objective.labels(chunk.y, chunk.first)
 
 
-def _cross_entropy(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
-    logits = logits.astype(np.float64)
-    own = np.arange(logits.shape[1]) == y[:, None]
-    return np.logaddexp(0, special.logsumexp(np.where(own, -np.inf, logits), axis=1) - logits[own])
-
-
 def zol_of(model: Any, chunk: data.Batch, batch_size: int | None, clipped: bool = False) -> np.ndarray:
-    bound = BoundModel(model, chunk.x, perturbed=False, classes_for="ZOL")
+    bound = BoundModel(model, chunk.x, perturbed=False)
     logits = bound.predict_logits(chunk.x, batch_size, chunk.first)
     y = (
         bound.objective.predicted(bound.objective.decision(logits))
         if chunk.y is None
         else bound.objective.labels(chunk.y, chunk.first)
     )
-    loss = _cross_entropy(logits, y)
+    loss = bound.objective.zero_order(logits, y)
     return np.clip(loss, *CLIPPED_LOSS) if clipped else loss
 
 
 def zol(model: Any, x: Any, y: Any = None, *, clipped: bool = False, batch_size: int | None = None) -> np.ndarray:
     """RobOT's zero-order loss: the cross-entropy against the true label (without one, the prediction).
+
+    For a task it is the loss that training minimises.
 
     Args:
         clipped: Clip probabilities to [1e-7, 1 − 1e-7], as the TensorFlow of RobOT's experiments did.
@@ -113,7 +125,8 @@ def fol_of(
     exact: bool = False,
     clipped: bool = False,
 ) -> np.ndarray:
-    bound = BoundModel(model, chunk.x, classes_for="FOL")
+    refuse_black_box(model, "FOL")
+    bound = BoundModel(model, chunk.x)
     seeds = chunk.x if seeds is None else seeds
     (x, other_inputs), x0 = bound.split(chunk.x), bound.split(seeds)[0]
     real = limits.real_features(bound, seeds, threat)
@@ -125,9 +138,14 @@ def fol_of(
     def score(inputs: Any, arrays: Any) -> Any:
         x, x0, other_inputs, y, *free = inputs
         ball = region.with_arrays(arrays).only(*free or [None])
-        logits, gradient = losses.cross_entropy_gradient(
-            lambda v: bound.logits(v, other_inputs), x, y, bound.loss_scale
-        )
+
+        def scaled(x: Any) -> tuple[Any, Any]:
+            logits = bound.logits(x, other_inputs)
+            function, factor = bound.objective.first_order(logits, y)
+            return bound.loss_scale * function, (logits, factor)
+
+        _, (logits, factor), gradient = backend.value_and_grad(scaled, x)
+        gradient = gradient * rows.per_row(factor / bound.loss_scale, gradient)
         # Subtracting before summing keeps a converged case at exactly 0.
         reach = ball.ascent(gradient) - (x - x0) if uses_change else ball.ascent(gradient)
         return rows.total(reach * gradient), logits, ball.extent(x, x0)
@@ -148,7 +166,7 @@ def fol_of(
         )
     values = np.maximum(values.astype(np.float64), 0)
     if clipped:
-        loss = _cross_entropy(logits, y)
+        loss = bound.objective.zero_order(logits, y)
         values[(loss < CLIPPED_LOSS[0]) | (loss > CLIPPED_LOSS[1])] = 0
     return values
 
@@ -185,10 +203,11 @@ def fol(
         exact: For L2, subtract ⟨δ, g⟩ too. The paper does not.
         clipped: 0 wherever `zol` would be clipped.
     """
-    threat, x0 = check_threat(threat, ContinuousThreat, "FOL"), checked_seeds(model, x, x0)
+    model = limits.seen_through(model, threat := check_threat(threat, ContinuousThreat, "FOL"), x)
+    x0 = checked_seeds(model, x, x0)
     parts: list[np.ndarray] = []
     for chunk in data.chunks(model, x, y):
         if not parts:
-            limits.check_mask(BoundModel(model, chunk.x, classes_for="FOL"), threat, x)
+            limits.check_mask(BoundModel(model, chunk.x), threat, x)
         parts.append(fol_of(model, chunk, data.take(x0, chunk.indices), threat, batch_size, exact, clipped))
     return np.concatenate(parts)

@@ -13,6 +13,7 @@ from kerascov.threats.space import InputSpace
 
 if TYPE_CHECKING:
     from kerascov.core.random import Draws
+    from kerascov.models.views import Encoding
     from kerascov.threats.region import Region
 
 #: The efforts of `default_attacks` that `evaluate` calls "quick" and "standard". An audit uses those between too.
@@ -39,6 +40,8 @@ class ThreatModel(abc.ABC):
         clean_share: For such a threat, the share of each batch that training leaves clean.
         training_rate: The peak learning rate of the default optimizer.
         calls_python: Whether a variation is made outside the graph, which TensorFlow's XLA cannot compile.
+        follows_gradients: Whether gradient attacks alone search it well, so that FOL describes a model under it.
+        moves_pixels: Whether it moves parts of an image. It is then refused for a model whose labels are masks.
     """
 
     space: InputSpace = InputSpace()
@@ -48,6 +51,8 @@ class ThreatModel(abc.ABC):
     clean_share: float = 0.0
     training_rate: float = 2e-3
     calls_python: bool = False
+    follows_gradients: bool = False
+    moves_pixels: bool = False
 
     @abc.abstractmethod
     def draw(self, x0: Any, random: "Draws") -> Any:
@@ -60,6 +65,19 @@ class ThreatModel(abc.ABC):
     def draw_for_training(self, x0: Any, random: "Draws") -> Any:
         """Like `draw`, but it need not be a variation that an evaluation tries."""
         return self.draw(x0, random)
+
+    def redraw(self, worst: Any, x0: Any, random: "Draws", number: Any) -> Any:
+        """Training's draw of this number, which may build on the worst one so far."""
+        return self.draw_for_training(x0, random)
+
+    @property
+    def encoding(self) -> "Encoding | None":
+        """How data becomes the values that the other methods take, if those are not the model's own numbers."""
+        return None
+
+    def features(self) -> dict[str, np.ndarray]:
+        """The parts of an input that a report ranks by what each can do alone, as masks over the values."""
+        return {}
 
     def check_shape(self, shape: tuple[int, ...]) -> None:  # noqa: B027 (optional)
         """Raise an `InputError` if the threat makes no sense for inputs of this shape."""
@@ -101,7 +119,15 @@ class ThreatModel(abc.ABC):
 
 
 class ContinuousThreat(ThreatModel):
-    """A threat that gradient attacks and fuzzers can move in. Give `draw`, `project` and `direction`."""
+    """A threat that gradient attacks and fuzzers can move in. Give `draw`, `project` and `direction`.
+
+    Attributes:
+        training_starts: The random draws of which training climbs from the worst. More than one suits a threat with
+            parts that no gradient moves.
+    """
+
+    follows_gradients = True
+    training_starts: int = 1
 
     @abc.abstractmethod
     def project(self, x: Any, x0: Any) -> Any:

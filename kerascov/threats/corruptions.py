@@ -14,6 +14,9 @@ from kerascov.transforms.severities import SEVERITIES
 
 Function = Callable[[np.ndarray, int], Any]
 
+#: The kinds under which a mask would no longer fit.
+MOVING = ("elastic", "zoom_blur")
+
 
 class Corruption(NamedTuple):
     kind: str
@@ -83,6 +86,10 @@ class Corruptions(ImageThreat):
         grey = self.channels(shape) == 1
         usable = (i for i, one in enumerate(self.variations) if not (grey and self._kinds[one.kind] == "saturate"))
         return sorted(usable, key=lambda i: -self.variations[i].severity)
+
+    @property
+    def moves_pixels(self) -> bool:  # type: ignore[override]
+        return any(kind in MOVING for kind in self._kinds.values() if isinstance(kind, str))
 
     def change(self, images: Any, variation: Any, key: Any) -> Any:
         from keras import ops

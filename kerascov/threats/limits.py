@@ -8,14 +8,46 @@ import numpy as np
 
 from kerascov import backend
 from kerascov.core.errors import First, InputError, row_number, warn
-from kerascov.models import data
+from kerascov.models import data, frames, views
 from kerascov.models.bound import BoundModel
 from kerascov.models.padding import Padding
 from kerascov.threats.ball import GRID_TOLERANCE
-from kerascov.threats.base import ThreatModel
+from kerascov.threats.base import ContinuousThreat, ThreatModel
 from kerascov.threats.lp import Threat, for_inputs, mask_by_input
 from kerascov.threats.region import Region
 from kerascov.threats.space import InputSpace, array_bounds, check_bounds, show
+
+
+def seen_through(model: Any, threat: ThreatModel | None, x: Any = None, gradients: bool | None = None) -> Any:
+    """The model as the threat sees it, which is what a method binds and reads data for.
+
+    Args:
+        x: The user's data, whose column names are held against the threat's.
+        gradients: Whether the method needs them, which rules out ids. By default it does under a continuous threat.
+    """
+    if threat is not None and frames.is_frame(x := data.unpack(x)[0]):
+        check_columns(threat, list(x.columns))
+    encoding = None if threat is None else threat.encoding
+    if encoding is None and (isinstance(threat, ContinuousThreat) if gradients is None else gradients):
+        return model
+    return views.viewed(model, encoding)
+
+
+def check_columns(threat: ThreatModel, columns: list[Any]) -> None:
+    for name, given in (getattr(threat, "_series", {}) | getattr(threat.space, "_series", {})).items():
+        if list(given) != columns:
+            raise InputError(
+                f"{name} is a Series for the columns {list(given)}, but the data has {columns}, and a kc.Threat goes "
+                f"by position. Give both in the model's order, as with {name}[frame.columns], or use "
+                "kc.threats.Table, which goes by name."
+            )
+
+
+def check_labels_stay(bound: BoundModel, moves_pixels: bool, what: str, remedy: str) -> None:
+    if moves_pixels and bound.objective.overlays_input:
+        raise InputError(
+            f"{what} moves pixels, and the masks would stay behind, so a right answer would count as wrong. {remedy}"
+        )
 
 
 def padding_of(bound: BoundModel, threat: ThreatModel | None) -> dict[int, Padding]:
@@ -35,6 +67,8 @@ def region_of(bound: BoundModel, threat: ThreatModel) -> Region:
     """The threat's region, on whole numbers if the model takes no others."""
     region = threat.region(bound.shape)
     arrays = dict(region.arrays)
+    if bound.inputs.unused is not None:
+        arrays |= {name: arrays[name] * ~bound.inputs.unused for name in ("radius", "free")}
     if bound.inputs.integer_type:
         level, ends = arrays.get("level", np.ones_like(region.low)), np.iinfo(bound.inputs.integer_type)
         if not np.allclose(level, np.maximum(np.rint(level), 1), rtol=0, atol=1e-3):
@@ -70,6 +104,8 @@ def without_padding(space: InputSpace, values: np.ndarray, real: np.ndarray | No
 
 def free_features(bound: BoundModel, threat: ThreatModel, batch: data.Batch) -> np.ndarray | None:
     """Check clean inputs against the threat, and say which of their values may change. None if all are alike."""
+    still = "Use kc.Threat, Occlusion, or Corruptions with names= that leaves out 'elastic' and 'zoom_blur'."
+    check_labels_stay(bound, threat.moves_pixels, repr(threat), still)
     real = real_features(bound, batch.x, threat)
     free = with_mask(bound, threat, batch, real)
     check_inputs(threat, without_padding(threat.space, bound.split(batch.x)[0], free), batch.first)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from kerascov.core.errors import InputError, one_of, whole_number
 from kerascov.threats.base import QUICK, STANDARD, AttackSpec, ContinuousThreat, ThreatModel, gradient_attacks
-from kerascov.threats.space import InputSpace, exact_repr, is_image, numbers, plain, show, spread
+from kerascov.threats.space import InputSpace, exact_repr, is_image, numbers, plain, series_names, show, spread
 
 
 class Threat(ContinuousThreat):
@@ -35,7 +35,7 @@ class Threat(ContinuousThreat):
         space: InputSpace | None = None,
         levels: int | None = None,
     ) -> None:
-        self.eps = plain(numbers("eps", eps))
+        self.eps, self._series = plain(numbers("eps", eps)), series_names(eps=eps, mask=mask)
         if np.any(self.eps < 0):
             raise InputError(f"eps cannot be negative; got {show(eps)}.")
         self.norm = one_of("norm", norm, ("linf", "l2"))

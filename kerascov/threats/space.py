@@ -22,6 +22,12 @@ def numbers(name: str, value: Any, *, finite: bool = True) -> np.ndarray:
     return array
 
 
+def series_names(**arguments: Any) -> dict[str, tuple[Any, ...]]:
+    """The column names of the arguments that are pandas Series, which `numbers` drops."""
+    named = {name: tuple(value.index) for name, value in arguments.items() if type(value).__name__ == "Series"}
+    return {name: index for name, index in named.items() if index != tuple(range(len(index)))}
+
+
 def plain(array: np.ndarray) -> Any:
     return float(array) if array.ndim == 0 else array
 
@@ -56,6 +62,8 @@ class InputSpace:
             low, high = bounds
         except (TypeError, ValueError) as error:
             raise InputError(f"bounds must be a pair (lowest, highest); got {bounds!r}.") from error
+        if named := series_names(bounds=low, mean=mean, std=std) | series_names(bounds=high):
+            self._series = named  # only then, since stored identities hold all of a space's attributes
         low, high = numbers("bounds", low, finite=False), numbers("bounds", high, finite=False)
         if (low.ndim and high.ndim and low.shape != high.shape) or (low > high).any() or (low == high).all():
             raise InputError(f"bounds must be (lowest, highest); got ({show(low)}, {show(high)}).")
@@ -154,6 +162,7 @@ def space_config(space: InputSpace) -> dict[str, Any]:
     return {
         name: [np.asarray(end).tolist() for end in value] if name == "bounds" else np.asarray(value).tolist()
         for name, value in vars(space).items()
+        if name != "_series"
     }
 
 

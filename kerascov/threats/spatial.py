@@ -38,6 +38,8 @@ class Spatial(ImageThreat):
 
     training_draws = 10
 
+    moves_pixels = True
+
     def __init__(
         self, rotation: float = 30, shift: float = 3, space: InputSpace | None = None, *, fill: str = "black"
     ) -> None:

@@ -13,16 +13,17 @@ from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.backend.layers import is_validating, pull_weights
 from kerascov.backend.predicting import as_fit, overridden
-from kerascov.core import losses, random
+from kerascov.core import random, rows
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
-from kerascov.models.checks import Trainer, keras_model
+from kerascov.models.checks import Trainer, as_tensors, keras_model, refuse_black_box
+from kerascov.models.frames import is_frame
 from kerascov.threats import limits
 from kerascov.threats.base import ContinuousThreat, ThreatModel, check_threat
 from kerascov.threats.lp import for_inputs, mask_by_input
 from kerascov.training import perturbations
-from kerascov.training.inner import InnerAttack, divergence
+from kerascov.training.inner import InnerAttack
 from kerascov.training.monitors import CollapseMonitor, ValidateAverages
 from kerascov.training.schedule import Schedule
 
@@ -36,12 +37,13 @@ class AdversarialTraining(Trainer, keras.Model):
     """Trains `model`, in place, on examples made afresh against its current weights in every batch.
 
     `compile()` with no arguments gives Adam with a warm-up and a cosine decay over the call to `fit`, and
-    cross-entropy on the logits. `fit` logs `clean_accuracy` and `adversarial_accuracy`; validation attacks
-    afresh at the full budget. The loss and compiled metrics describe the attacked batch. Saving the
+    cross-entropy on the logits, or a task's own loss. `fit` logs `clean_accuracy` and `adversarial_accuracy`;
+    validation attacks afresh at the full budget. The loss and compiled metrics describe the attacked batch. Saving the
     trainer saves the plain model.
 
     Args:
-        model: A classifier, or a `kc.Classifier`.
+        model: A classifier, a `kc.Classifier`, a `kc.Task` or one of `kc.tasks`. For a task, the accuracies are the
+            shares of inputs that pass.
         method: "pgd" (Madry et al.), "trades" (Zhang et al.) or "fast" (Wong et al.).
         steps: Of the attack in each batch, from a random start. If "pgd" is given none, and `fit` gets arrays
             and three epochs or more, it takes one or two steps from each input's last perturbation instead.
@@ -71,6 +73,7 @@ class AdversarialTraining(Trainer, keras.Model):
         restore_best: bool = True,
         seed: int = 0,
     ) -> None:
+        refuse_black_box(model, "Adversarial training", "weights")
         with backend.native.scope_of(keras_model(model)):
             super().__init__(name="adversarial_training", dtype="float32", autocast=False)
             self.model = keras_model(model)
@@ -84,9 +87,7 @@ class AdversarialTraining(Trainer, keras.Model):
         self.steps = whole_number("steps", usual if steps is None else steps)
         eps = max(threat.budget, 1e-30)
         self._size = min(2 / self.steps, 1.25) if step_size is None else real_number("step_size", step_size, 0) / eps
-        self._may_remember = (
-            method == "pgd" and steps is None and step_size is None and isinstance(threat, ContinuousThreat)
-        )
+        self._may_remember = method == "pgd" and steps is None and step_size is None and threat.follows_gradients
         self._perturbations: perturbations.PerturbationCache | None = None
         self.beta = real_number("beta", beta, 0)
         self.warmup = real_number("warmup", warmup, 0, 1)
@@ -94,6 +95,7 @@ class AdversarialTraining(Trainer, keras.Model):
         self.restore_best = bool(restore_best)
         self.seed = whole_number("seed", seed, 0)
         self.stop_reason: str | None = None
+        model = limits.seen_through(model, threat)
         self._spec = None if model is self.model else model
         self._schedule = Schedule(threat.training_rate)
         self._bound_model: BoundModel | None = None
@@ -104,8 +106,8 @@ class AdversarialTraining(Trainer, keras.Model):
         if self.threat.calls_python and backend.NAME == "tensorflow":
             if options.get("jit_compile") is True:
                 raise InputError(
-                    f"XLA cannot compile {self.threat!r}, which calls Python for JPEG or for a function of yours. "
-                    "Leave out jit_compile, or leave those corruptions out of the threat."
+                    f"XLA cannot compile {self.threat!r}, which calls Python for text, for JPEG or for a function of "
+                    "yours. Leave out jit_compile, or leave those corruptions out of the threat."
                 )
             options["jit_compile"] = False
         with backend.native.scope_of(self.model):
@@ -118,6 +120,9 @@ class AdversarialTraining(Trainer, keras.Model):
         if not self.compiled:
             raise InputError("Call compile() before fit(). With no arguments it gives the default schedule.")
         given = inspect.signature(keras.Model.fit).bind(self, x, y, *args, **kwargs).arguments
+        x = self._as_fit_takes(x)
+        if isinstance(held_out := given.get("validation_data"), tuple | list):
+            given["validation_data"] = (self._as_fit_takes(held_out[0]), *held_out[1:])
         given["x"], sample = self._bind(x, y)
         for message in self._doubts():
             warn(message)
@@ -181,8 +186,16 @@ class AdversarialTraining(Trainer, keras.Model):
         return super().test_on_batch(self._prepared(x, y), y, *args, **kwargs)
 
     def _prepared(self, x: Any, y: Any) -> Any:
-        x = self._bind(x, y)[0]
+        x = self._bind(self._as_fit_takes(x), y)[0]
         return perturbations.annotated(x, free=self._masks(x)[0])
+
+    def _as_fit_takes(self, x: Any) -> Any:
+        """Keras takes a frame by position, and no array of strings."""
+        limits.seen_through(self.model, self.threat, x)
+        if data.is_stream(x) or not any(is_frame(a) or _holds_text(a) for a in keras.tree.flatten(x)):
+            return x
+        x = data.whole(self._spec or self.model, x).x
+        return keras.tree.map_structure(lambda array: as_tensors(array) if array.dtype.hasobject else array, x)
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.save(*args, **kwargs)
@@ -233,7 +246,7 @@ class AdversarialTraining(Trainer, keras.Model):
         elif hasattr(x, "cardinality"):
             x = x.take(8)
         sample = None
-        for chunk in data.chunks(self.model, x, y):
+        for chunk in data.chunks(self._spec or self.model, x, y):
             if chunk.y is None:
                 raise InputError("Adversarial training needs labels. Pass y, or a dataset of (x, y).")
             if sample is None:
@@ -247,7 +260,7 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def _look_at(self, x: Any) -> None:
         before = self._bound_model
-        self._bound_model = BoundModel(self._spec or self.model, x, classes_for="Adversarial training", in_fit=True)
+        self._bound_model = BoundModel(self._spec or self.model, x, in_fit=True)
         self._region = limits.region_of(self._bound_model, self.threat)
         if before is not None and before.inspection is not self._bound_model.inspection:  # the model was edited
             self.train_function = self.test_function = self.predict_function = None
@@ -268,28 +281,29 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def _attacked(self, batch: Any, training: bool) -> Any:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        (x, rows, free), bound, truth = perturbations.unannotated(x), self._bound, self._truth(y)
+        (x, numbers, free), bound, labels = perturbations.unannotated(x), self._bound, self._labels(y)
         x0, other_inputs = bound.split(x)
-        x0, classes = ops.cast(x0, "float32"), losses.predicted(truth)
+        x0 = ops.cast(x0, "float32")
         first, share = backend.native.place_in_batch(ops.shape(x0)[0])
-        keys = random.fold(first + ops.cumsum(ops.ones_like(classes)), int(random.keys(self.seed, np.arange(1))[0]))
+        places = ops.arange(1, ops.shape(x0)[0] + 1, dtype="int32")
+        keys = random.fold(first + places, int(random.keys(self.seed, np.arange(1))[0]))
         with backend.fast_kernels():
             clean = bound.logits(x0, other_inputs)
         padding = limits.padding_of(bound, self.threat)
         real = bound.real_features(x0, other_inputs, padding) if padding else None
         region = self._region.only(free).only(real)
-        inner = InnerAttack(bound, region, x0, other_inputs, classes, clean, keys)
+        inner = InnerAttack(bound, region, x0, other_inputs, labels, clean, keys)
         if training:
             progress = self._schedule.progress(self.optimizer.iterations)
             scale = self.overshoot * ops.minimum(progress / max(self.warmup, 1e-9), 1.0)
             keys = random.fold(keys, self.optimizer.iterations)
             inner = dataclasses.replace(inner, region=region.scaled(scale), keys=keys)
-            attacked = self._perturb(inner, rows)
+            attacked = self._perturb(inner, numbers)
         else:
             attacked = inner.worst(_VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS)
         if not training or padding:  # validation gives a figure, so its points keep to the threat's levels
             attacked = inner.region.snap(attacked, x0)
-        correct = _is_right(bound.objective.decision(clean), classes)
+        correct = self._is_right(clean, labels)
         inputs = {
             _ATTACKED: bound.join(attacked, other_inputs),
             "clean": bound.join(x0, other_inputs),
@@ -305,12 +319,14 @@ class AdversarialTraining(Trainer, keras.Model):
             return inner.ascend(inner.close_start(), self.steps, self._size, against_clean=True)
         return inner.partly_clean(inner.worst(self.steps, self._size))
 
-    def _truth(self, y: Any) -> Tensor:
-        """Labels as (inputs, classes) probabilities."""
-        y, classes = self._bound.objective.labels_of_head(y), self._bound.classes
-        if len(y.shape) > 1 and y.shape[-1] == classes:
-            return ops.reshape(ops.cast(y, "float32"), (-1, classes))
-        return ops.one_hot(ops.reshape(ops.cast(y, "int32"), (-1,)), classes, dtype="float32")
+    def _labels(self, y: Any) -> Tensor:
+        return self._bound.objective.checked_tensor(self._bound.objective.labels_of_head(y))
+
+    def _is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """1 or 0, and NaN where the logits are: those have an argmax too, which is no prediction."""
+        objective = self._bound.objective
+        right = 1 - ops.reshape(ops.cast(objective.fails(objective.decision(logits), labels), "float32"), (-1,))
+        return ops.where(ops.isfinite(rows.total(ops.expand_dims(logits, -1))), right, np.nan)
 
     def call(self, x: Any, training: bool = False) -> Any:
         if not (isinstance(x, dict) and _ATTACKED in x):
@@ -331,8 +347,8 @@ class AdversarialTraining(Trainer, keras.Model):
     ) -> Tensor:
         if not (isinstance(y_pred, dict) and _ATTACKED in y_pred):  # Keras is building the loss
             return super().compute_loss(x, y, y_pred, sample_weight, training) if self.loss else ops.zeros(())
-        weights = None if sample_weight is None else self._bound.objective.labels_of_head(sample_weight)
-        trades = self.method == "trades"
+        objective, trades = self._bound.objective, self.method == "trades"
+        weights = None if sample_weight is None else objective.labels_of_head(sample_weight)
         if self.loss:
             loss = super().compute_loss(
                 x["clean"], y, y_pred["clean" if trades else _ATTACKED], sample_weight, training
@@ -340,26 +356,25 @@ class AdversarialTraining(Trainer, keras.Model):
             loss *= backend.native.replicas()  # Keras has divided by it
         else:
             logits = y_pred["clean_logits" if trades else "logits"]
-            loss = _mean(-ops.sum(self._truth(y) * ops.log_softmax(logits), axis=1), weights)
+            loss = _mean(objective.training_loss(logits, objective.labels_of_head(y)), weights)
             loss += sum(ops.sum(ops.cast(penalty, "float32")) for penalty in self.losses)
         if trades:
-            loss += self.beta * _mean(divergence(y_pred["clean_logits"], y_pred["logits"]), weights)
+            loss += self.beta * _mean(objective.divergence(y_pred["clean_logits"], y_pred["logits"]), weights)
         # The replicas' gradients are added, and the last batch may be split unevenly.
         return loss * x["share"]
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if isinstance(y_pred, dict) and _ATTACKED in y_pred:
-            holds = _is_right(self._bound.objective.decision(y_pred["logits"]), losses.predicted(self._truth(y)))
+            holds = self._is_right(y_pred["logits"], self._labels(y))
             self._clean_accuracy.update_state(x["correct"])
             self._adversarial_accuracy.update_state(x["correct"] * holds)
             x, y_pred = x["clean"], y_pred[_ATTACKED]
         return super().compute_metrics(x, y, y_pred, sample_weight)
 
 
-def _is_right(logits: Tensor, classes: Tensor) -> Tensor:
-    """1 or 0, and NaN where the logits are: those have an argmax too, which is no prediction."""
-    right = ops.cast(losses.predicted(logits) == classes, "float32")
-    return ops.where(ops.all(ops.isfinite(logits), axis=1), right, np.nan)
+def _holds_text(part: Any) -> bool:
+    """A string of a list of them, or an array or a Series."""
+    return isinstance(part, str) or getattr(getattr(part, "dtype", None), "kind", "") in ("O", "U", "S")
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kerascov import attacks
 from kerascov.attacks import FGSM, Attack, RandomDraws
 from kerascov.core.errors import InputError, NotFinite, one_of, warn, whole_number
 from kerascov.evaluation.fol import robot_pgd
@@ -14,7 +15,8 @@ from kerascov.models import data
 from kerascov.runtime.context import RunContext, completed
 from kerascov.selection import select
 from kerascov.selection.choosing import Cases
-from kerascov.threats.base import ContinuousThreat, ThreatModel
+from kerascov.selection.scores import has_uncertainty
+from kerascov.threats.base import QUICK, ThreatModel
 from kerascov.threats.limits import for_rows
 from kerascov.threats.lp import Threat
 
@@ -28,9 +30,12 @@ _CANDIDATES_PER_SEED = 20
 
 
 def robot_attacks(threat: ThreatModel) -> list[Attack]:
-    """RobOT's two: FGSM from a random start, and PGD. A threat without gradients has random draws instead."""
-    if isinstance(threat, ContinuousThreat):
+    """RobOT's two: FGSM from a random start, and PGD. Other threats have their own search, or random draws."""
+    if threat.follows_gradients:
         return [FGSM(threat, random_start=True), robot_pgd(threat)]
+    if threat.encoding is not None:
+        name, options, _ = threat.default_attacks(QUICK, (), 0)[0]
+        return [getattr(attacks, name)(threat, **options)]
     return [RandomDraws(threat, _CANDIDATES_PER_SEED)]
 
 
@@ -79,7 +84,7 @@ class CaseGenerator:
             )
         self.selector = selector if callable(selector) else one_of("selector", selector, _SELECTORS)
         self.clipped = bool(clipped)
-        if clipped and (selector not in ("be_st", "km_st") or not isinstance(stated, ContinuousThreat)):
+        if clipped and (selector not in ("be_st", "km_st") or not stated.follows_gradients):
             raise InputError(
                 "clipped=True is about FOL, which only the selectors 'be_st' and 'km_st' use, and only under a threat "
                 "with gradients. Choose one of those, or leave out clipped."
@@ -109,7 +114,7 @@ class CaseGenerator:
 
     def _by_score(self, model: Any, pool: Cases, count: int, score: str, strategy: str, number: int) -> Any:
         stated, seed = self._stated, self._draws(number)[1]
-        if score == "fol" and isinstance(stated, ContinuousThreat):
+        if score == "fol" and stated.follows_gradients:
             # The FOL that counts the change from x0 holds only within the threat, which other generators may leave.
             inside = all(one.threat and one.threat.identity() == stated.identity() for one in self.methods)
             if self._threat is not stated:  # the pool's rows are no longer those of a mask per input
@@ -119,7 +124,7 @@ class CaseGenerator:
                 return select(model, cases, count, score, strategy, stated, clipped=self.clipped, seed=seed)
             except NotFinite:
                 warn("Some cases have a gradient that is NaN or infinite, so they are selected by DeepGini, not FOL.")
-        return select(model, pool, count, "deep_gini", strategy, seed=seed)
+        return select(model, pool, count, "deep_gini" if has_uncertainty(model, pool.x) else "zol", strategy, seed=seed)
 
     def _draws(self, number: int) -> tuple[np.ndarray, int]:
         rng = np.random.default_rng([self._run.seed, number, 1])

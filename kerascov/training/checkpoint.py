@@ -38,6 +38,7 @@ class Checkpoint:
         arrays = {name: array.astype(str) if array.dtype.hasobject else array for name, array in arrays.items()}
         arrays |= {f"fol/{done.round}": done.fol for done in self.history}
         history = [{**vars(done), "fol": None, "cost": dataclasses.astuple(done.cost)} for done in self.history]
+        history = [{name: value for name, value in done.items() if name != "metrics" or value} for done in history]
         header = {
             "call": self.call,
             "history": history,
@@ -50,7 +51,14 @@ class Checkpoint:
     def load(cls, path: storage.PathLike) -> "Checkpoint":
         header, arrays = storage.load_arrays(path, _KIND, _VERSION)
         header["history"] = [
-            Round(**{**done, "fol": arrays[f"fol/{done['round']}"], "cost": Cost(*done["cost"])})
+            Round(
+                **{
+                    **done,
+                    "fol": arrays[f"fol/{done['round']}"],
+                    "cost": Cost(*done["cost"]),
+                    "metrics": {name: tuple(pair) for name, pair in done.get("metrics", {}).items()},
+                }
+            )
             for done in header["history"]
         ]
         for group in _GROUPS:

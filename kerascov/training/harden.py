@@ -17,13 +17,14 @@ from kerascov.evaluation.presets import Attacks, check_attacks
 from kerascov.fuzzing import Fuzzer
 from kerascov.models import data as batching
 from kerascov.models.bound import BoundModel
-from kerascov.models.checks import keras_model
+from kerascov.models.checks import keras_model, refuse_black_box
 from kerascov.models.clone import copy_of
+from kerascov.models.frames import in_order_for
 from kerascov.models.identity import architecture, wrapper_settings
 from kerascov.runtime.context import RunContext, completed
 from kerascov.runtime.identity import as_json, checksum, described
 from kerascov.threats.base import ThreatModel, check_threat
-from kerascov.threats.limits import free_features, mask_rows
+from kerascov.threats.limits import free_features, mask_rows, seen_through
 from kerascov.threats.lp import for_inputs, mask_by_input
 from kerascov.threats.naming import is_averaged
 from kerascov.training.cases import CaseGenerator, under
@@ -67,7 +68,7 @@ def harden(
     seed: int = 0,
     verbose: bool = True,
 ) -> Hardened:
-    """Make a more robust copy of a classifier. Ctrl-C returns the best so far.
+    """Make a more robust copy of a classifier, or of the model of a task. Ctrl-C returns the best so far.
 
     Each round generates failing cases from training inputs, selects some, retrains, and attacks the result
     afresh on the validation data.
@@ -100,7 +101,10 @@ def harden(
         whole_number("rounds", rounds),
         math.inf if max_passes is None else whole_number("max_passes", max_passes),
     )
+    refuse_black_box(model, "harden", "weights")
+    model = seen_through(model, threat, data)
     (train, of_training), (validation, of_validation), mask = _checked_data(model, data, validation_data, threat)
+    objective = BoundModel(model, train.x).objective
     cases_of = CaseGenerator(train, threat, of_training, generator, selector, seeds, cases, run, clipped)
     batch_size = whole_number("batch_size", batch_size)
     if updates is None:
@@ -115,13 +119,13 @@ def harden(
         warn(message)
     judging = [under(one, threat, of_validation) for one in attacks] if isinstance(attacks, list) else attacks
     verify = RoundEvaluator(working, train.x, validation, of_validation, judging, run)
-    log = RoundLog(run, *limits, trainer.update_cost, is_averaged(threat))
+    log = RoundLog(run, *limits, trainer.update_cost, is_averaged(threat), objective.better)
     call = checkpoint and _identity(model, validation, cases_of, trainer, log, retraining, attacks)
     saved = Checkpointer(checkpoint, call or {}, trainer, log)
     if not saved.resume(lambda: verify(working)):
         log.add(verify(working), trainer.model.get_weights())
         saved.save()
-    swept = inputs_to_sweep(threat, run, log.max_passes)
+    swept = inputs_to_sweep(threat, run, log.max_passes) * (not objective.overlays_input)  # some kinds move pixels
     if before := completed(seen_and_unseen(model, validation, of_validation, swept, run)):
         log.closing = before.cost
 
@@ -159,12 +163,13 @@ def harden(
         stop_reason=stop_reason,
         history=tuple(log.history),
         threat=threat,
-        defence=metrics.defence(model, working, validation.x, validation.y),
+        defence=metrics.defence(model, working, validation.x, validation.y) if objective.classes else None,
         overlap=shared,
         warnings=warnings + doubts,
         cost=run.cost + Cost(2 * validation.size),
         before=before,
         after=after,
+        metrics=log.best.metrics,
     )
 
 
@@ -174,8 +179,10 @@ def _checked_data(model: Any, train: Any, validation: Any, threat: ThreatModel) 
         raise InputError(
             "harden needs validation_data=(x_val, y_val), apart from the training data, to judge rounds on."
         )
-    parts = [batching.whole(model, *batching.unpack(part)) for part in (train, validation)]
-    bound, checked = BoundModel(model, parts[0].x, classes_for="harden"), []
+    (x, y), (x_val, y_val) = batching.unpack(train), batching.unpack(validation)
+    x_val = x_val if threat.encoding else in_order_for(keras_model(model), x, x_val)
+    parts = [batching.whole(model, x, y), batching.whole(model, x_val, y_val)]
+    bound, checked = BoundModel(model, parts[0].x), []
     mask = mask_by_input(threat, bound.shape)
     spans = [slice(None)] * 2 if mask is None else mask_rows(len(mask), *(part.size for part in parts))
     for name, part, span in zip(("data", "validation_data"), parts, spans, strict=True):

@@ -24,6 +24,7 @@ class Round(Result):
         generated, selected: The failing cases found in this round, and those added to the training data.
         admissible: Within the limit on clean accuracy lost, and not collapsed to one class.
         cost: Of the run so far.
+        metrics: A task's own figures, as (clean, attacked).
     """
 
     round: int
@@ -36,6 +37,7 @@ class Round(Result):
     selected: int
     admissible: bool
     cost: Cost
+    metrics: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,7 +50,8 @@ class Hardened(Result):
         best_round: The index in `history` of `model`.
         stop_reason: "target", "rounds", "time_limit", "max_passes", "clean_accuracy", "collapse", "diverged",
             "callback" or "interrupted".
-        defence: The side effects on clean validation inputs, as from `kc.metrics.defence`.
+        defence: The side effects on clean validation inputs, as from `kc.metrics.defence`. None for a task.
+        metrics: A task's own figures for `model`, as (clean, attacked).
         overlap: How many validation inputs are in the training data too.
         before, after: Under corruptions, a `kc.sweep` of the given model and of `model`, on at most 500 validation
             inputs. Each gives the kinds that training saw apart from the other built-in ones. They are None for
@@ -68,13 +71,16 @@ class Hardened(Result):
     cost: Cost
     before: Sweep | None = field(default=None, repr=False)
     after: Sweep | None = field(default=None, repr=False)
+    metrics: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     def to_frame(self) -> Any:
         """One row per round."""
         import pandas as pd
 
         def row(done: Round) -> dict[str, Any]:
-            figures = {name: value for name, value in vars(done).items() if name not in ("coverage", "fol", "cost")}
+            figures = {k: v for k, v in vars(done).items() if k not in ("coverage", "fol", "cost", "metrics")}
+            for name, (clean, attacked) in done.metrics.items():
+                figures |= {f"clean_{name}": clean, f"robust_{name}": attacked}
             quantiles = zip(("fol_p10", "fol_median", "fol_p90"), np.quantile(done.fol, (0.1, 0.5, 0.9)), strict=True)
             return figures | done.coverage | dict(quantiles) | {"passes": done.cost.passes}
 

@@ -13,12 +13,6 @@ from kerascov.threats.base import ContinuousThreat
 from kerascov.threats.region import Region
 
 
-def divergence(logits: Tensor, other: Tensor) -> Tensor:
-    """KL(softmax(logits) ‖ softmax(other)) per input."""
-    log_p = ops.log_softmax(logits)
-    return ops.sum(ops.exp(log_p) * (log_p - ops.log_softmax(other)), axis=1)
-
-
 @dataclass(frozen=True, eq=False)
 class InnerAttack:
     """One batch to perturb, in inference mode. Unlike a measuring attack it keeps the last point, unjudged."""
@@ -46,19 +40,24 @@ class InnerAttack:
 
     def worst(self, steps: int, size: float) -> Tensor:
         """So many steps from a random start, or the worst of as many draws if the threat has no gradients."""
-        if isinstance(self.region.threat, ContinuousThreat):
-            return self.ascend(self.region.project(self.region.draw(self.x0, self.keys), self.x0), steps, size)
+        threat = self.region.threat
+        if not isinstance(threat, ContinuousThreat):
+            return self._worst_draw(steps)
+        if threat.training_starts > 1:
+            return self.ascend(self._worst_draw(threat.training_starts), steps, size)
+        return self.ascend(self.region.project(self.region.draw(self.x0, self.keys), self.x0), steps, size)
 
-        def variation(number: Tensor) -> Tensor:
+    def _worst_draw(self, steps: int) -> Tensor:
+        def variation(worst: Tensor, number: Tensor) -> Tensor:
             draws = random.Draws(random.fold(self.keys, number))
-            return self.region.clip(self.region.threat.draw_for_training(self.x0, draws), self.x0)
+            return self.region.clip(self.region.threat.redraw(worst, self.x0, draws, number), self.x0)
 
         if steps == 1:  # there is nothing to choose, so the model is not asked
-            return ops.stop_gradient(variation(0))
+            return ops.stop_gradient(variation(self.x0, 0))
 
         def drawn(state: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
             taken, worst, highest = state
-            x = variation(taken)
+            x = variation(worst, taken)
             with backend.fast_kernels():
                 loss = self.bound.objective.loss(self.bound.outputs(x, self.other_inputs), self.y)
             return taken + 1, *rows.where(loss > highest, (x, loss), (worst, highest))
@@ -73,11 +72,10 @@ class InnerAttack:
 
     def gradient(self, x: Tensor, against_clean: bool = False) -> Tensor:
         def loss(x: Tensor) -> tuple[Tensor, tuple[()]]:
-            logits = self.bound.logits(x, self.other_inputs)
-            values = (
-                divergence(self.clean_logits, logits) if against_clean else self.bound.objective.loss(logits, self.y)
-            )
-            return self.bound.loss_scale * values, ()
+            logits, objective = self.bound.logits(x, self.other_inputs), self.bound.objective
+            if against_clean:
+                return self.bound.loss_scale * objective.divergence(self.clean_logits, logits), ()
+            return self.bound.loss_scale * objective.loss(objective.decision(logits), self.y), ()
 
         with backend.fast_kernels():
             gradient = backend.value_and_grad(loss, x)[2]

@@ -12,7 +12,7 @@ from kerascov.core.errors import NotFinite, warn
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.runtime.context import completed
-from kerascov.threats.base import ContinuousThreat, ThreatModel
+from kerascov.threats.base import ThreatModel
 
 _CATASTROPHIC_DROP = 0.2
 _REMEDIES = {
@@ -25,9 +25,10 @@ _REMEDIES = {
 
 
 def collapsed(model: Any, sample: data.Batch) -> bool:
-    """Whether the model gives one class to inputs that have several."""
+    """Whether the model gives one answer to inputs whose labels differ."""
     bound = BoundModel(model, sample.x)
-    return len(np.unique(bound.predict(sample.x))) == 1 < len(np.unique(bound.objective.labels(sample.y)))
+    answers, labels = bound.predict(sample.x), bound.objective.labels(sample.y)
+    return bool((answers == answers[:1]).all() and (labels != labels[:1]).any())
 
 
 def _as_fit_leaves(trainer: Any) -> contextlib.AbstractContextManager[None]:
@@ -49,7 +50,7 @@ class CollapseMonitor(keras.callbacks.Callback):
     def __init__(self, judged: Any, sample: data.Batch, threat: ThreatModel, restore_best: bool, seed: int) -> None:
         super().__init__()
         self._judged, self._sample, self._restore_best, self._seed = judged, sample, restore_best, seed
-        self._attack = PGD(threat, 5, keep="first") if isinstance(threat, ContinuousThreat) else RandomDraws(threat, 10)
+        self._attack = PGD(threat, 5, keep="first") if threat.follows_gradients else RandomDraws(threat, 10)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.model.stop_reason = None

@@ -89,7 +89,8 @@ class Retrainer(AdversarialTraining):
         batches = self.batches
         rows, steps = batches.size + batches.case_rows, batches.size * self.attack_steps * batches.attacked
         if isinstance(self.threat, ContinuousThreat):
-            return Cost(2 * rows + steps, rows + steps)
+            starts = batches.size * batches.attacked * self.threat.training_starts * (self.threat.training_starts > 1)
+            return Cost(2 * rows + steps + starts, rows + steps)
         return Cost(2 * rows + steps * (self.steps > 1), rows)
 
     def training_state(self) -> tuple[list[Any], list[Any]]:

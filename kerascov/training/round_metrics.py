@@ -30,13 +30,14 @@ _LEAST_SWEPT, _MOST_SWEPT, _SWEEPS_SHARE = 20, 500, 0.2
 
 @dataclass(frozen=True, eq=False)
 class RoundFigures:
-    SHOWN: ClassVar = ("clean_accuracy", "robust_accuracy", "static_accuracy", "coverage", "fol")
+    SHOWN: ClassVar = ("clean_accuracy", "robust_accuracy", "static_accuracy", "coverage", "fol", "metrics")
 
     clean_accuracy: float
     robust_accuracy: float
     static_accuracy: float
     coverage: dict[str, float]
     fol: np.ndarray
+    metrics: dict[str, tuple[float, float]]
     collapsed: bool
     warnings: list[str]
     cost: Cost
@@ -95,8 +96,12 @@ class RoundEvaluator:
         except NotFinite:  # a gradient may be infinite behind finite outputs, and the evaluation has said so
             fol, cost = np.full(1, np.nan), Cost()
         covered = coverage.measure(model, x, reference=self._reference)
-        static = float(np.mean(BoundModel(model, x).predict(old.x) == old.y)) if len(old.y) else math.nan
+        bound, static = BoundModel(model, x), math.nan
+        if len(old.y):
+            static = float(
+                np.mean(~bound.objective.failed(bound.objective.decision(bound.predict_logits(old.x)), old.y))
+            )
         cost += result.cost + covered.cost + Cost(len(old.y) + len(y))
         self._run.spend(cost)
-        figures = result.clean_accuracy, result.robust_accuracy, static, dict(covered), fol
+        figures = result.clean_accuracy, result.robust_accuracy, static, dict(covered), fol, result.metrics
         return RoundFigures(*figures, collapsed(model, self._validation), result.warnings, cost)

@@ -26,6 +26,7 @@ class RoundLog:
     max_passes: float
     update_cost: Cost
     averaged: bool = False  # the threat's; its worst case may stay at 0 while the model improves
+    better: int = 1  # the direction in which a task's first metric improves, which settles ties
     history: list[Round] = field(default_factory=list)
     best_round: int = 0
     best_weights: list[np.ndarray] = field(default_factory=list)
@@ -65,7 +66,8 @@ class RoundLog:
         return "max_passes" if needed.passes >= self.max_passes else None
 
     def _merit(self, done: Round) -> list[float]:
-        return np.nan_to_num([done.robust_accuracy, *[done.static_accuracy] * self.averaged], nan=-1).tolist()
+        own = [self.better * attacked for _, attacked in done.metrics.values()][:1]
+        return np.nan_to_num([done.robust_accuracy, *[done.static_accuracy] * self.averaged, *own], nan=-1e300).tolist()
 
     def _lost_too_much(self, clean: float) -> bool:
         return bool(self.history) and self.history[0].clean_accuracy - clean > self.max_clean_drop + 1e-9

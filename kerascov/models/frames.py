@@ -1,0 +1,67 @@
+"""Data frames go by the names of their columns, never by position."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from kerascov.core.errors import InputError
+from kerascov.models.checks import declared_inputs, declared_structure
+
+
+def is_frame(x: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(x, sys.modules["pandas"].DataFrame)
+
+
+def with_columns(frame: Any, names: Iterable[Any], whose: str) -> Any:
+    """These columns of a frame, in this order. `whose` ends the sentence about one that is missing."""
+    names = list(names)
+    if missing := [name for name in names if name not in frame.columns]:
+        raise InputError(
+            f"The data has no column {', '.join(map(repr, missing[:12]))}, which {whose}. "
+            f"It has {', '.join(map(repr, frame.columns[:12]))}{', …' * (frame.shape[1] > 12)}."
+        )
+    if twice := [name for name in frame.columns[frame.columns.duplicated()] if name in names]:
+        raise InputError(f"The data has several columns named {twice[0]!r}. Rename or drop one.")
+    return frame[names]
+
+
+def in_order_of(reference: Any, x: Any) -> Any:
+    """x with the reference's columns in their order, if both are frames."""
+    if not (is_frame(reference) and is_frame(x)) or list(reference.columns) == list(x.columns):
+        return x
+    return with_columns(x, reference.columns, "the reference data has")
+
+
+def named_inputs(model: Any) -> list[str]:
+    """The inputs of a model that takes a dictionary, or several arrays."""
+    if declared := declared_inputs(model):
+        structure = declared_structure(model)
+        return list(structure) if isinstance(structure, dict) else [one.name for one in declared if len(declared) > 1]
+    shapes = (model.get_build_config() or {}).get("input_shape") if hasattr(model, "get_build_config") else None
+    return list(shapes) if isinstance(shapes, dict) else []
+
+
+def takes_columns(model: Any, frame: Any) -> bool:
+    names = named_inputs(model)
+    return len(names) > 1 or any(name in frame.columns for name in names)
+
+
+def as_columns(frame: Any) -> dict[Any, np.ndarray]:
+    for name in frame.columns[frame.isna().any()]:
+        row = np.argmax(frame[name].isna().to_numpy())
+        raise InputError(f"Input {row} has no value in the column {name!r}. Remove or fill those values.")
+    return {name: np.asarray(column) for name, column in frame.items()}
+
+
+def for_model(model: Any, x: Any) -> Any:
+    """A frame as a dictionary of columns, if the model takes those. Anything else stays as it is."""
+    if not (is_frame(x) and takes_columns(model, x)):
+        return x
+    return as_columns(with_columns(x, named_inputs(model), "the model takes"))
+
+
+def in_order_for(model: Any, reference: Any, x: Any) -> Any:
+    """`in_order_of`, unless the model takes the columns by name anyway."""
+    return x if is_frame(x) and takes_columns(model, x) else in_order_of(reference, x)

@@ -1,0 +1,86 @@
+"""Typos and synonyms in raw text."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from kerascov.core.errors import InputError, whole_number
+from kerascov.threats import typos
+from kerascov.threats.base import AttackSpec, ThreatModel
+from kerascov.threats.space import InputSpace
+
+#: An edit is the number 1 + word + WORDS × choice, which float32 holds exactly. 0 is no edit.
+WORDS, CHOICES = 8192, 1023
+
+
+class Text(ThreatModel):
+    """Up to `edits` words of a text, each with one typo or replaced by a synonym.
+
+    A typo swaps two neighbouring letters, drops one, repeats one, hits a neighbouring key or splits the word. Words
+    under three letters stay. The model takes raw strings: it holds its `TextVectorization`, or is a KerasHub task.
+
+    Args:
+        synonyms: The words or phrases that may stand for a word, as {"free": ["gratis", "at no cost"]}. Case is
+            ignored in looking a word up, and kept in replacing it.
+    """
+
+    space = InputSpace((0, WORDS * CHOICES))
+    calls_python = True
+    training_draws = 16
+
+    def __init__(self, edits: int = 2, synonyms: Mapping[str, Iterable[str] | str] | None = None) -> None:
+        self.edits = whole_number("edits", edits)
+        if not isinstance(synonyms, Mapping | None):
+            raise InputError(f"synonyms maps a word to others, as in {{'free': ['gratis']}}; got {synonyms!r}.")
+        self.synonyms: dict[str, tuple[str, ...]] = {}
+        for word, given in (synonyms or {}).items():
+            others = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+            if not all(isinstance(one, str) for one in (word, *others)):
+                raise InputError(f"synonyms must hold strings; got {word!r}: {given!r}.")
+            if typos.words_of(word) != [(0, len(word))]:
+                raise InputError(
+                    f"{word!r} in synonyms is not one word of three letters or more, so it would never apply."
+                )
+            self.synonyms[word.casefold()] = (*self.synonyms.get(word.casefold(), ()), *others)
+
+    def replacements(self, word: str) -> tuple[str, ...]:
+        """All that may stand for a word."""
+        own = [typos.in_case_of(word, other) for other in self.synonyms.get(word.casefold(), ())]
+        every = tuple(one for one in dict.fromkeys((*own, *typos.typos_of(word))) if one != word) if own else None
+        return (every or typos.typos_of(word))[:CHOICES]
+
+    @property
+    def encoding(self) -> Any:
+        from kerascov.threats.text_layout import TextEncoding
+
+        return TextEncoding(self)
+
+    def draw(self, x0: Any, random: Any) -> Any:
+        from keras import ops
+
+        word, choice = (ops.floor(random.uniform((self.edits,)) * count) for count in (WORDS, CHOICES))
+        return 1 + word + WORDS * choice
+
+    def redraw(self, worst: Any, x0: Any, random: Any, number: Any) -> Any:
+        """One edit anew and the others kept, so that training climbs as the search does."""
+        from keras import ops
+
+        return ops.where(ops.arange(self.edits, dtype="int32") == number % self.edits, self.draw(x0, random), worst)
+
+    def contains(self, x: Any, x0: Any) -> Any:
+        from keras import ops
+
+        return ops.all(x == ops.round(x), axis=1)
+
+    def sample(self, x: Any, seed: int = 0) -> np.ndarray:
+        """One random variation of each string."""
+        texts = np.asarray(x, object)
+        layout = self.encoding.layout(None, texts, None)
+        return layout.join(super().sample(layout.split(texts)[0], seed), [texts])
+
+    def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
+        return [AttackSpec("TextSearch", {"queries": self.edits * (200, 400, 1000, 2500, 10_000)[effort]})]
+
+    def describe(self) -> str:
+        return f"Text(edits={self.edits}{f', synonyms=<{len(self.synonyms):,} words>' * bool(self.synonyms)})"

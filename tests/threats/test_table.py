@@ -1,0 +1,174 @@
+import itertools
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from keras import layers
+
+import kerascov as kc
+from kerascov.threats import Table
+
+RNG = np.random.default_rng(0)
+LOANS = pd.DataFrame(
+    {
+        "age": RNG.integers(20, 40, 80),
+        "ratio": RNG.uniform(size=80).round(2),
+        "purpose": RNG.choice(["car", "house", "tv"], 80),
+        "job": pd.Categorical(RNG.choice(["none", "skilled"], 80)),
+        "branch": RNG.choice([3, 7, 11], 80),
+    },
+    index=np.arange(100, 180),
+)
+CATEGORIES = ["purpose", "job", "branch"]
+QUICK_PLAN = {"effort": 0, "checks": 0}
+
+
+def columns(frame):
+    return {name: keras.ops.convert_to_tensor(np.asarray(column)) for name, column in frame.items()}
+
+
+@pytest.fixture(scope="module")
+def by_name():
+    """Its buckets and lookups have no gradient, and its ReLUs make the columns interact."""
+    keras.utils.set_random_seed(1)
+    kinds = {"age": "int64", "ratio": "float32", "purpose": "string", "job": "string", "branch": "int64"}
+    inputs = {name: keras.Input((1,), dtype=kind, name=name) for name, kind in kinds.items()}
+    parts = [layers.Discretization([24, 27, 30, 33], output_mode="one_hot")(inputs["age"]), inputs["ratio"]]
+    for name in CATEGORIES:
+        lookup = layers.IntegerLookup if name == "branch" else layers.StringLookup
+        parts.append(lookup(vocabulary=sorted(set(LOANS[name])), output_mode="one_hot")(inputs[name]))
+    hidden = layers.Dense(16, "relu")(layers.Concatenate()([keras.ops.cast(part, "float32") for part in parts]))
+    model = keras.Model(inputs, layers.Dense(1, "sigmoid")(hidden))
+    p = model.predict(columns(LOANS), verbose=0)
+    model.layers[-1].bias.assign([-np.log(np.quantile(p, 0.08) / (1 - np.quantile(p, 0.08))) + 1e-3])
+    return model, answers(model, LOANS)
+
+
+def answers(model, frame):
+    return model.predict(columns(frame), batch_size=8192, verbose=0)[:, 0] > 0.5
+
+
+def check_valid(found, clean, eps, changes):
+    assert list(found.dtypes) == list(clean.dtypes) and list(found.index) == list(clean.index)
+    for name in ("age", "ratio"):
+        assert np.abs(found[name].to_numpy() - clean[name].to_numpy()).max() <= eps.get(name, 0) * (1 + 1e-5)
+        assert found[name].between(LOANS[name].min(), LOANS[name].max()).all()
+    assert all(found[name].isin(set(LOANS[name])).all() for name in CATEGORIES)
+    assert (found[CATEGORIES].to_numpy() != clean[CATEGORIES].to_numpy()).sum(axis=1).max() <= changes
+
+
+def brute_force(model, y, steps, categories, changes):
+    robust = np.ones(len(LOANS), bool)
+    tried = [
+        LOANS.assign(age=(LOANS.age + step).clip(20, 39), **dict(zip(group, values, strict=True)))
+        for group in itertools.combinations(categories, changes)
+        for values in itertools.product(*(set(LOANS[name]) for name in group))
+        for step in range(-steps, steps + 1)
+    ]
+    return robust & (answers(model, pd.concat(tried)).reshape(len(tried), -1) == y).all(axis=0)
+
+
+@pytest.mark.parametrize("changes", [1, 2])
+def test_the_figure_is_that_of_brute_force_in_any_order_of_columns(by_name, changes):
+    model, y = by_name
+    shuffled = LOANS[LOANS.columns[::-1]].assign(label=y)
+    result = kc.evaluate(model, shuffled, y, Table(LOANS, {"age": 2.5}, CATEGORIES, changes))
+    assert result.robust.tolist() == brute_force(model, y, 2, CATEGORIES, changes).tolist()
+    assert result.robust_accuracy < 0.9 and result.robust.any() and not result.warnings and not result.undecided
+    assert (answers(model, result.x) == y).tolist() == result.robust.tolist()
+    check_valid(result.x, LOANS, {"age": 2}, changes)
+    pd.testing.assert_frame_equal(result.x0, LOANS)
+
+
+def test_a_matrix_model_gives_its_closed_form_and_stays_one_hot():
+    frame = pd.get_dummies(LOANS[["age", "ratio", "purpose"]])
+    weights, group = np.array([0.2, -3, 0.5, 0, -0.4]), ["purpose_car", "purpose_house", "purpose_tv"]
+    model = keras.Sequential([keras.Input((5,)), layers.Dense(1, "sigmoid")])
+    model.set_weights([weights[:, None], np.array([-4.437])])
+    x = frame.to_numpy(float)
+    y = x @ weights > 4.437
+    towards = np.where(y, -1, 1)[:, None] * weights
+    worst = np.clip(x + np.sign(towards) * [1, 0.3 * frame.ratio.std(ddof=0), 0, 0, 0], x.min(axis=0), x.max(axis=0))
+    worst[:, 2:] = np.eye(3)[towards[:, 2:].argmax(axis=1)]
+    threat = Table(frame, 0.3, ["purpose"], one_hot={"purpose": group})
+    result = kc.evaluate(model, frame[frame.columns[::-1]], y, threat, "quick")
+    assert result.robust.tolist() == ((worst @ weights > 4.437) == y).tolist() and 0.2 < result.robust_accuracy < 0.9
+    for found in (result.x, kc.attacks.PGD(threat, 5)(model, frame, y).x, threat.sample(frame)):
+        assert list(found.dtypes) == list(frame.dtypes) and (found[group].sum(axis=1) == 1).all()
+        assert (found.age - frame.age).abs().max() == 1 and (found[group] != frame[group]).any(axis=None)
+    assert ((result.x.to_numpy(float) @ weights > 4.437) == y).tolist() == result.robust.tolist()
+
+
+def test_findings_are_records_that_survive_a_file(by_name, tmp_path):
+    (model, y), eps = by_name, {"age": 3, "ratio": 0.2}
+    threat = Table(LOANS, eps, CATEGORIES)
+    check_valid(threat.sample(LOANS), LOANS, eps, 1)
+    cases = kc.fuzzing.RandomNoise(threat)(model, LOANS, y, budget=400, verbose=False)
+    check_valid(cases.x, LOANS.iloc[cases.seed_index], eps, 1)
+    assert len(cases) > 20 and (answers(model, cases.x) != cases.y).all()
+    assert f"ratio {cases.x0.ratio.iloc[0]:g} → {cases.x.ratio.iloc[0]}" in cases.changes[0]
+    cases.save(tmp_path / "cases.npz")
+    pd.testing.assert_frame_equal(kc.fuzzing.Findings.load(tmp_path / "cases.npz").x, cases.x, check_categorical=False)
+    chosen = kc.selection.select(model, cases, 5)
+    pd.testing.assert_frame_equal(chosen.x, cases.x.iloc[chosen.indices])
+
+
+def test_an_audit_ranks_the_columns_as_brute_force_does(by_name):
+    model, y = by_name
+    report = kc.audit(model, LOANS, y, Table(LOANS, {"age": 2}, CATEGORIES), reference=LOANS, plan=QUICK_PLAN)
+    expected = {name: 1 - brute_force(model, y, 0, [name], 1).mean() for name in CATEGORIES}
+    expected["age"] = 1 - brute_force(model, y, 2, [], 0).mean()
+    assert dict(zip(report.features.feature, report.features.undone, strict=True)) == pytest.approx(expected)
+    assert report.features.undone.is_monotonic_decreasing and "Columns that matter" in report.to_html()
+    case = report.to_dict()["gallery"][0]
+    assert all(str(LOANS[name].iloc[int(case["name"][1:])]) == was for name, was, _ in case["cells"])
+
+
+def test_hardening_unlearns_a_category(by_name):
+    model, y = by_name
+    threat, data = Table(LOANS, categories=["purpose"]), ((LOANS[:60], y[:60]), (LOANS[60:], y[60:]))
+    options = {"rounds": 1, "updates": 60, "optimizer": keras.optimizers.Adam(0.02), "max_clean_drop": 1}
+    done = kc.harden(model, *data, threat, **options, verbose=False)
+    before, after = (brute_force(one, y, 0, ["purpose"], 1).mean() for one in (model, done.model))
+    assert after > before + 0.05 and done.robust_accuracy == brute_force(done.model, y, 0, ["purpose"], 1)[60:].mean()
+
+
+def test_on_the_credit_data_a_feature_space_model_meets_brute_force(shared):
+    from benchmarks.tables import credit
+
+    model, train, x, y = credit(epochs=3)
+    x, y, threat = x[:60], y[:60], Table(train, {"age": 2, "months_loan_duration": 3}, ["purpose", "checking_balance"])
+    moves = itertools.product(range(-2, 3), range(-3, 4))
+    numbers = [x.assign(age=x.age + a, months_loan_duration=x.months_loan_duration + m) for a, m in moves]
+    tried = pd.concat(one.assign(**{c: value}) for one in numbers for c in threat.categories for value in set(train[c]))
+    for name in threat.eps:
+        tried[name] = tried[name].clip(train[name].min(), train[name].max())
+    expected = (answers(model, tried).reshape(-1, len(x)) == y).all(axis=0)
+    assert kc.evaluate(model, x, y, threat).robust.tolist() == expected.tolist()
+
+
+def test_a_series_of_budgets_is_never_taken_by_position():
+    model, frame = keras.Sequential([keras.Input((2,)), layers.Dense(2)]), LOANS[["age", "ratio"]]
+    eps, ends = pd.Series({"ratio": 0.1, "age": 2}), (frame.min()[::-1], frame.max()[::-1])
+    for threat in (kc.Threat(eps, bounds=(-np.inf, np.inf)), kc.Threat(0.1, bounds=ends)):
+        with pytest.raises(kc.InputError, match=r"is a Series for the columns \['ratio', 'age'\]"):
+            kc.evaluate(model, frame, None, threat)
+    assert [(one.name, one.budget) for one in Table(frame, eps).columns] == [("age", 2), ("ratio", 0.1)]
+
+
+@pytest.mark.parametrize(
+    ("frame", "options", "message"),
+    [
+        (LOANS.drop(columns="job"), {"eps": 1}, "no column 'job'"),
+        (LOANS.replace("tv", "boat"), {"categories": ["purpose"]}, "'purpose' holds 'boat'"),
+        (LOANS.replace("tv", None), {"eps": 1}, "no value in the column 'purpose'"),
+        (LOANS, {"eps": {"agee": 1}}, "no column 'agee'"),
+        (LOANS, {"eps": {"purpose": 1}}, "'purpose' holds categories"),
+        (LOANS, {"eps": {"label": 1}}, "may change 'label', but the model takes only"),
+        (LOANS, {}, "allows no change"),
+    ],
+)
+def test_bad_columns_are_named(by_name, frame, options, message):
+    with pytest.raises(kc.InputError, match=message):
+        kc.evaluate(by_name[0], frame, by_name[1], Table(LOANS.assign(label=1), **options))

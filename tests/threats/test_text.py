@@ -1,0 +1,109 @@
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import kerascov as kc
+from kerascov.threats import Text
+
+WEIGHTS = {"free": 3, "prize": 2, "win": 1.5, "now": 0.5, "lunch": -2, "mum": -1, "ok": -1, "fee": -2, "gratis": -9}
+TEXTS = ["Free prize now", "win a <b>prize</b>", "lunch, mum?", "ok", "free free free prize", "", "café FREE lunch ok"]
+
+
+@pytest.fixture(scope="module")
+def spam():
+    words = layers.TextVectorization(vocabulary=list(WEIGHTS), output_mode="count")
+    model = keras.Sequential([keras.Input((), dtype="string"), words, layers.Dense(1, "sigmoid")])
+    model.layers[-1].set_weights([np.array([0, *WEIGHTS.values()])[:, None], np.array([-1.2])])
+    return model, answers(model, TEXTS)
+
+
+def answers(model, texts):
+    return model.predict(keras.ops.convert_to_tensor(list(texts)), batch_size=8192, verbose=0)[:, 0] > 0.5
+
+
+def every_edit(text, threat, edits):
+    """Of words between spaces, which is how this model splits them."""
+    if not edits or not text:
+        return {text}
+    first, space, rest = text.partition(" ")
+    core = first.strip(",?").removeprefix("<b>").removesuffix("</b>")
+    changed = [first.replace(core, new) for new in threat.replacements(core)] if len(core) > 2 else []
+    kept = {first + space + tail for tail in every_edit(rest, threat, edits)}
+    return kept | {one + space + tail for one in changed for tail in every_edit(rest, threat, edits - 1)}
+
+
+def test_the_typos_are_those_of_the_papers():
+    assert set(Text(synonyms={"cat": "kitten"}).replacements("Cat")) == {
+        *("aCt", "Cta", "at", "Ct", "Ca", "CCat", "Caat", "Catt", "C at", "Ca t", "Kitten"),
+        *(f"{key}at" for key in "XVDF"),
+        *(f"C{key}t" for key in "qwsz"),
+        *(f"Ca{key}" for key in "ryfg"),
+    }
+    drawn = Text(2).sample(["I am so glad to see you"] * 50)
+    assert len(set(drawn)) > 40 and all(one.startswith("I am so ") and " to " in one for one in drawn)
+
+
+@pytest.mark.parametrize("threat", [Text(1), Text(2), Text(1, {"prize": ["gratis"]})], ids=repr)
+def test_it_breaks_what_brute_force_does(spam, threat):
+    model, y = spam
+    allowed = [every_edit(text, threat, threat.edits) for text in TEXTS]
+    result = kc.evaluate(model, TEXTS, y, threat)
+    assert result.robust.tolist() == [(answers(model, some) == one).all() for some, one in zip(allowed, y, strict=True)]
+    assert all(found in some for found, some in zip(result.x, allowed, strict=True)) and not result.robust.all()
+    assert (answers(model, result.x) == y).tolist() == result.robust.tolist() and list(result.x0) == TEXTS
+
+
+def test_the_report_shows_each_text_before_and_after(spam):
+    page = kc.audit(spam[0], np.array(TEXTS), spam[1], Text(1), plan={"effort": 0}).to_html()
+    assert "<p>win a <del>&lt;b&gt;prize&lt;/b&gt;</del></p>" in page or "<del>win</del> a &lt;b&gt;prize" in page
+
+
+def test_fuzzers_take_strings(spam, tmp_path):
+    def shout(texts, rng):
+        return [f"{text} {rng.choice(['prize', 'gratis', 'é'])}" for text in texts]
+
+    model, y = spam
+    for fuzzer in (kc.fuzzing.RandomNoise(Text(2)), kc.fuzzing.MutationFuzzer(shout)):
+        cases = fuzzer(model, TEXTS, y, budget=300, verbose=False)
+        assert len(set(cases.x)) == len(cases) > 3 and (answers(model, cases.x) != y[cases.seed_index]).all()
+        assert list(cases.x0) == [TEXTS[i] for i in cases.seed_index]
+    cases.save(tmp_path / "cases.npz")
+    assert list(kc.fuzzing.Findings.load(tmp_path / "cases.npz").x) == list(cases.x)
+
+
+@pytest.mark.parametrize("kind", ["int64", "float32"])
+def test_a_mutator_takes_ids(kind):
+    stack = layers.Embedding(20, 4), layers.Flatten(), layers.Dense(2, "softmax")
+    model, x = (
+        keras.Sequential([keras.Input((5,), dtype=kind), *stack]),
+        np.random.default_rng(0).integers(0, 20, (9, 5)),
+    )
+    fuzzer = kc.fuzzing.MutationFuzzer(lambda x, rng: rng.permuted(x, axis=1), space=kc.InputSpace((0, 19)))
+    cases = fuzzer(model, x, budget=200, verbose=False)
+    assert len(cases) and (np.sort(cases.x) == np.sort(x[cases.seed_index])).all()
+    assert (model.predict(cases.x, verbose=0).argmax(axis=1) != cases.y).all()
+    with pytest.raises(kc.InputError, match="holds ids"):
+        kc.attacks.PGD(kc.Threat(1, bounds=(0, 19)))(model, x)
+
+
+def test_training_spreads_the_weight_over_more_words():
+    """Each spam message has three signs, and the given model leans on one."""
+    texts, y = np.array(["free prize win", "lunch mum today"] * 20), np.array([1, 0] * 20)
+    words = layers.TextVectorization(vocabulary=["free", "prize", "win"], output_mode="count")
+    model = keras.Sequential([keras.Input((), dtype="string"), words, layers.Dense(1, "sigmoid")])
+    model.layers[-1].set_weights([np.array([[0], [4], [0], [0.0]]), np.array([-2.0])])
+    trainer = kc.AdversarialTraining(model, Text(1))
+    trainer.compile(keras.optimizers.Adam(0.2))
+    watch = kc.callbacks.Robustness((texts[:2], y[:2]), Text(1))
+    logs = trainer.fit(texts, y, epochs=3, batch_size=4, validation_data=(texts, y), callbacks=[watch], verbose=0)
+    assert answers(model, every_edit(texts[0], Text(), 1)).all() and logs.history["robust_accuracy"][-1] == 1
+
+
+def test_what_is_no_text_is_named(spam):
+    with pytest.raises(kc.InputError, match="one raw string for each input"):
+        kc.evaluate(keras.Sequential([keras.Input((2,)), layers.Dense(2)]), np.zeros((3, 2)), None, Text())
+    with pytest.raises(kc.InputError, match="kc.threats.Text"):
+        kc.evaluate(spam[0], TEXTS, spam[1], kc.Threat(0.1))
+    with pytest.raises(kc.InputError, match="'to' in synonyms"):
+        Text(synonyms={"to": ["2"]})
