@@ -23,5 +23,5 @@ def by_case(case: Tensor, functions: Sequence[Callable[..., Tensor]], x: Tensor,
     result = x
     for number in range(len(functions)):
         run, skip = functools.partial(with_case, number, result), functools.partial(ops.convert_to_tensor, result)
-        result = ops.cond(ops.any(case == number), run, skip)
+        result = native.cond(ops.any(case == number), run, skip)
     return result

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import re
+import threading
 from collections.abc import Callable, Collection, Hashable
 from operator import itemgetter
 from typing import Any
@@ -14,7 +15,8 @@ from keras import tree
 from kerascov.backend.arithmetic import full_precision, uses_tf32
 from kerascov.backend.cache import as_list, memo
 from kerascov.backend.calling import fresh_noise, noise_from
-from kerascov.backend.native import native
+from kerascov.backend.native import NAME, native
+from kerascov.backend.outside import calls_outside, own_errors
 
 _SMALLEST_BATCH, _MOST_PADDING = 16, 4
 
@@ -44,6 +46,7 @@ class Compiled:
         self._traces = {} if key is None else memo(models, key)
         self._xla = memo(models, "xla") if self._models and native.wants_xla() else {}
         self._trim = trim
+        self._outside = any(map(calls_outside, self._models))
 
     def __call__(self, rows: Any, shared: Any = (), *, rounded: bool = False) -> Any:
         """In full precision, unless `rounded` lets the device use TF32 as the caller's own passes would."""
@@ -70,6 +73,10 @@ class Compiled:
         return tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
     def _run(self, rows: Any, shared: Any, rounded: bool) -> Any:
+        if self._outside:
+            # One run at a time, since two would wait on the same queues.
+            with self._traces.setdefault("turn", threading.Lock()), own_errors():
+                return self._execute(rows, shared, rounded, xla=NAME == "jax")
         if not native.wants_xla() or self._xla.get("refused") or self._traces.get("calls Python"):
             return self._execute(rows, shared, rounded, xla=False)
         try:
@@ -101,16 +108,19 @@ class Compiled:
         size = _padded_size(count, by_size, self._traces.get("most rows", math.inf)) if xla else None
         if size not in (None, count):
             flat_rows = [array[np.minimum(np.arange(size), count - 1)] for array in flat_rows]
-        if size not in by_size:
 
-            def structured(row_leaves: list[Any], shared_leaves: list[Any]) -> Any:
-                with noise_from(shared_leaves[-1]):
-                    return self._function(
-                        tree.pack_sequence_as(rows, row_leaves), tree.pack_sequence_as(shared, shared_leaves[:-1])
-                    )
+        def structured(row_leaves: list[Any], shared_leaves: list[Any]) -> Any:
+            with noise_from(shared_leaves[-1]):
+                return self._function(
+                    tree.pack_sequence_as(rows, row_leaves), tree.pack_sequence_as(shared, shared_leaves[:-1])
+                )
 
-            by_size[size] = native.trace(structured, self._variables, flat_rows, flat_shared, xla)
-        outputs = by_size[size](self._variables, flat_rows, flat_shared)
+        if self._outside and NAME == "jax":
+            outputs = native.stepwise(structured, flat_rows, flat_shared)
+        else:
+            if size not in by_size:
+                by_size[size] = native.trace(structured, self._variables, flat_rows, flat_shared, xla)
+            outputs = by_size[size](self._variables, flat_rows, flat_shared)
         if self._trim and size not in (None, count):
             return tree.map_structure(lambda array: array[:count], outputs)
         return outputs

@@ -38,6 +38,11 @@ def input_structure(model: Any, default: Any = None) -> Any:
     return getattr(model, "_inputs_struct", default)
 
 
+def declare_inputs(model: Any, structure: Any) -> None:
+    """Have a subclassed model state its symbolic inputs as a functional one does, unseen by Keras's tracking."""
+    vars(model).update(inputs=keras.tree.flatten(structure), _inputs_struct=structure)
+
+
 def is_stock(layer: Any) -> bool:
     """Whether its class is Keras's own, and not a subclass of one."""
     return type(layer).__module__.startswith("keras.src.")

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 
 XLA_REFUSALS = ()
 
+_STEPWISE = ContextVar("stepwise", default=False)
 _UNROUNDED = ("highest", "float32", "F32_F32_F32", "F64_F64_F64")
 
 
@@ -79,6 +81,15 @@ def trace(function: Callable[..., Any], variables: list[Any], rows: Any, shared:
     return run
 
 
+def stepwise(function: Callable[..., Any], rows: Any, shared: Any) -> Any:
+    """Run a step one operation at a time, with its loops in Python."""
+    token = _STEPWISE.set(True)
+    try:
+        return jax.tree.map(np.array, function(*jax.tree.map(jax.numpy.asarray, (rows, shared))))
+    finally:
+        _STEPWISE.reset(token)
+
+
 def value_and_grad(function: Callable[[Any], tuple[Any, Any]], x: Any) -> tuple[Any, Any, Any]:
     """Return (values, extra, gradient of the sum of values) for `function(x) -> (values, extra)`."""
     values, pull_back, extra = jax.vjp(function, x, has_aux=True)
@@ -93,7 +104,18 @@ def vjp(function: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], An
 
 def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
     """Apply `body` to a structure of tensors while `condition` holds."""
-    return jax.lax.while_loop(condition, body, state)
+    if not _STEPWISE.get():
+        return jax.lax.while_loop(condition, body, state)
+    state = jax.tree.map(jax.numpy.asarray, state)
+    while condition(state):
+        state = body(state)
+    return state
+
+
+def cond(test: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    if _STEPWISE.get():  # it would be compiled anew each time
+        return if_true() if test else if_false()
+    return jax.lax.cond(test, if_true, if_false)
 
 
 def erfinv(x: Any) -> Any:
@@ -106,6 +128,8 @@ def take_rows(x: Any, rows: Any) -> Any:
 
 def on_host(function: Callable[..., Any], x: Any, *others: Any) -> Any:
     """`function` on NumPy arrays, from inside a compiled step. It returns one like x."""
+    if not any(isinstance(array, jax.core.Tracer) for array in (x, *others)):
+        return jax.numpy.asarray(function(*map(np.asarray, (x, *others))))
     like = jax.ShapeDtypeStruct(x.shape, x.dtype)
     return jax.pure_callback(lambda *arrays: function(*map(np.asarray, arrays)), like, x, *others)
 

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
-from keras import tree, utils
+from keras import ops, tree, utils
 
 DIFFERENTIATING = ContextVar("differentiating", default=False)
 XLA_REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, tf.errors.InternalError
@@ -139,6 +139,10 @@ def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], stat
         return [tree.map_structure(lambda new, was: tf.ensure_shape(new, was.shape), body(old), old)]
 
     return tf.while_loop(condition, step, [state])[0]
+
+
+def cond(test: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    return ops.cond(test, if_true, if_false)
 
 
 def partitioned(case: Any, functions: Any, x: Any, *others: Any) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 from keras import tree
@@ -12,17 +12,27 @@ from kerascov.backend.layers import layers_of
 from kerascov.backend.native import native
 from kerascov.backend.patching import own_attributes, shadowed, wrapped
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_AS_CALLED: set[Any] = set()
+
 
 def preprocessor_of(model: Any) -> Any:
     """What a KerasHub task applies in `fit` and `predict`, but not when it is called. Other models give None."""
     return getattr(model, "preprocessor", None) if hasattr(model, "preprocess_samples") else None
 
 
+def as_called(predict: Method) -> Method:
+    """Marks a `predict` of ours that takes more kinds of data than Keras's does, and computes nothing but the call."""
+    _AS_CALLED.add(predict)
+    return predict
+
+
 def overridden(model: Any, name: str) -> bool:
     """Whether a model has a method of its own in place of Keras's."""
-    return isinstance(model, keras.Model) and (
-        name in own_attributes(model) or getattr(type(model), name) is not getattr(keras.Model, name)
-    )
+    if not isinstance(model, keras.Model):
+        return False
+    return name in own_attributes(model) or getattr(type(model), name) not in (getattr(keras.Model, name), *_AS_CALLED)
 
 
 def has_own_predict(model: Any) -> bool:

@@ -13,7 +13,7 @@ from kerascov import backend
 from kerascov.backend import adapted, parts
 from kerascov.backend.predicting import preprocessor_of
 from kerascov.core.errors import InputError
-from kerascov.models.checks import check_same_outputs, keras_model, unwrapped
+from kerascov.models.checks import check_same_outputs, is_black_box, keras_model, unwrapped
 from kerascov.runtime.identity import fingerprint
 
 _MOST_KEPT = 3
@@ -49,6 +49,8 @@ def packed(work: Any) -> bytes:
 def check_travels(model: Any, sample: Any) -> None:
     """Refuse a model that would arrive changed, or not at all."""
     model = keras_model(model)
+    if is_black_box(model):
+        raise InputError("Ray cannot send a black box to its workers. Leave out ray=.")
     known = backend.memo(model, "shipping")
     try:
         if "travels" not in known:

@@ -18,7 +18,7 @@ import keras
 from kerascov import backend
 from kerascov.backend import adapted
 from kerascov.core.errors import InputError, warn
-from kerascov.io import configs, hub, legacy, legacy_layers, refusals, weights
+from kerascov.io import configs, hub, legacy, legacy_layers, litert, refusals, weights
 from kerascov.io.configs import Config
 
 # Importing these registers their classes with Keras. They sit above this package, hence the late import.
@@ -33,17 +33,17 @@ _WEIGHTS_ONLY = (
 
 
 def load_model(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = None) -> keras.Model:
-    """Load a `.keras` or `.h5` file written by Keras 2 or 3, or a KerasHub preset folder.
+    """Load a `.keras` or `.h5` file written by Keras 2 or 3, a KerasHub preset folder, or a `.tflite` file.
 
     The format is read from the contents, not from the name. The model comes back compiled when its
-    training settings can be restored. Files that hold Python code are refused.
+    training settings can be restored. Files that hold Python code are refused. A `.tflite` file gives a `BlackBox`.
 
     Args:
         path: The model file.
         custom_objects: Your own layers and functions, by the names they were saved under.
     """
     if not isinstance(path, str | os.PathLike):
-        raise InputError(f"load_model takes the path of a .keras or .h5 file; got a {type(path).__name__}.")
+        raise InputError(f"load_model takes the path of a .keras, .h5 or .tflite file; got a {type(path).__name__}.")
     file = Path(path).expanduser()
     if not file.exists():
         raise InputError(f"There is no model file at {file}.")
@@ -53,10 +53,14 @@ def load_model(path: str | os.PathLike[str], custom_objects: dict[str, Any] | No
     with _explained(file), adapted.exact_vocabularies():
         if file.is_dir():
             return _load_folder(file, custom)
+        if litert.is_litert(file):  # first, since one with metadata is a zip archive too
+            return litert.load(file)
         if h5py.is_hdf5(file):
             return _load_h5(file, custom)
         if zipfile.is_zipfile(file):
             return _load_archive(file, custom)
+    if file.suffix == ".tflite":
+        raise InputError(f"{file} is damaged: it does not begin as a LiteRT model does. Download or convert it again.")
     raise InputError(
         f"{file} is neither a .keras archive nor an HDF5 file: it is another format, or an incomplete "
         "download. Pickles are never loaded. Save the model with model.save('model.keras')."

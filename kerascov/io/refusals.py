@@ -81,6 +81,20 @@ def explain(path: Path, version: str, error: BaseException) -> str:
     )
 
 
+def explain_litert(path: Path, error: BaseException) -> str:
+    cause = " ".join(str(error).split())[:300].rstrip(".")
+    if re.search("Flex|Select TensorFlow op|custom op", cause):
+        return (
+            f"{path} needs operations that LiteRT lacks ({cause.split('. ')[0]}). Convert it with "
+            "target_spec.supported_ops=[tf.lite.OpsSet.TFLITE_BUILTINS], or run it in a function of your own and pass "
+            "kc.BlackBox(function)."
+        )
+    return (
+        f"{path} is a damaged or incomplete LiteRT model, or is too new for this LiteRT ({cause}). Download or convert "
+        "it again, or run: pip install -U ai-edge-litert"
+    )
+
+
 def _then_weights(path: Path, version: str) -> str:
     if version.startswith("2") and (path.is_dir() or not h5py.is_hdf5(path)):
         # Keras 3 cannot find the weights in every Keras 2 archive.

@@ -17,6 +17,7 @@ from kerascov.metrics.table import mean
 from kerascov.metrics.weibull import upper_end
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
+from kerascov.models.checks import refuse_black_box
 from kerascov.models.objective import check_target_count
 from kerascov.runtime.context import RunContext
 from kerascov.threats import limits
@@ -91,6 +92,7 @@ def clever(
         target: A class, or one per input, to measure the distance to. By default the nearest.
         space: The bounds and scaling of the inputs; (0, 1) by default.
     """
+    refuse_black_box(model, "CLEVER")
     run, norm, space = RunContext(None, seed, verbose), one_of("norm", norm, _RADII), space or InputSpace()
     batches, samples = whole_number("batches", batches), whole_number("samples", samples)
     if radius is None:

@@ -15,7 +15,7 @@ from kerascov.backend.predicting import overridden, preprocessor_of
 from kerascov.core.errors import InputError, one_of, real_number, warn
 from kerascov.core.results import Result
 from kerascov.metrics import lipschitz_rules as rules
-from kerascov.models.checks import keras_model, position
+from kerascov.models.checks import keras_model, position, refuse_black_box
 
 _NORMS = {"l1": 1.0, "l2": 2.0, "linf": math.inf}
 _SUMS = ("Add", "Subtract", "Average")
@@ -62,6 +62,7 @@ def lipschitz(model: Any, norm: str = "linf", *, factors: Mapping[str, float] | 
         factors: Your own bounds for layers, by name or path. For a layer of several inputs, it bounds the
             change in its output by the sum of the changes in those.
     """
+    refuse_black_box(model, "A Lipschitz bound", "weights")
     given = {name: real_number(f"factors[{name!r}]", value, 0) for name, value in (factors or {}).items()}
     walk, network = _Walk(_NORMS[one_of("norm", norm, _NORMS)], given), keras_model(model)
     if preprocessor_of(network) is not None or any(overridden(network, name) for name in ("predict", "predict_step")):
