@@ -14,6 +14,7 @@ from kerascov.coverage.criterion import Criterion
 from kerascov.coverage.reference import Reference
 from kerascov.coverage.registry import BUILT_IN
 from kerascov.coverage.state import CoverageState
+from kerascov.probe.columns import Columns
 from kerascov.probe.neurons import Layout
 from kerascov.probe.taps import Layers, is_preset
 
@@ -28,6 +29,7 @@ class Stored(NamedTuple):
     weights: int | None
     skipped: dict[str, str]
     cost: Cost
+    columns: Columns
 
 
 def save(
@@ -37,6 +39,7 @@ def save(
     weights: int | None,
     skipped: dict[str, str],
     cost: Cost,
+    columns: Columns,
 ) -> None:
     arrays: dict[str, np.ndarray] = {}
     criteria = []
@@ -54,6 +57,7 @@ def save(
         "weights": weights,
         "skipped": skipped,
         "cost": dataclasses.asdict(cost),
+        "columns": columns,  # files without it are read alike
     }
     storage.save_arrays(path, _KIND, _VERSION, header, arrays)
 
@@ -77,7 +81,8 @@ def load(path: storage.PathLike, criteria: list[Criterion] | None, memory_limit:
     coverage_state.states = {name: group(f"state.{index}.") for index, name in enumerate(coverage_state.criteria)}
     coverage_state.inputs, coverage_state.growth = header["inputs"], [tuple(point) for point in header["growth"]]
     choices = [(e["preset"] or e["layout"]["paths"], e["layout"]["granularity"]) for e in entries]
-    return Stored(coverage_state, choices, header["weights"], header["skipped"], Cost(**header["cost"]))
+    cost = Cost(**header["cost"])
+    return Stored(coverage_state, choices, header["weights"], header["skipped"], cost, header.get("columns"))
 
 
 def transplant(stored: CoverageState, fresh: CoverageState) -> CoverageState:

@@ -16,11 +16,12 @@ from kerascov.coverage.reference import Reference
 from kerascov.coverage.registry import resolve
 from kerascov.coverage.result import CoverageResult, summarize
 from kerascov.coverage.state import CoverageState
-from kerascov.coverage.surprise import SurpriseCoverage
+from kerascov.coverage.surprise import DSC, SurpriseCoverage
 from kerascov.distributed import check_ray
 from kerascov.models import data
-from kerascov.models.checks import keras_model
-from kerascov.probe.reader import Activations, Probe, peeked
+from kerascov.models.checks import keras_model, refuse_black_box
+from kerascov.probe.columns import Columns, columns_of, in_order
+from kerascov.probe.reader import Activations, Probe, has_classes, peeked
 from kerascov.probe.taps import GRANULARITIES, Layers, Taps, is_preset
 from kerascov.runtime import identity
 
@@ -53,6 +54,7 @@ class Tracker:
         memory_limit: float = MEMORY_LIMIT,
         ray: str | None = None,
     ) -> None:
+        refuse_black_box(model, "Coverage", "neurons")
         self.model = model
         self.criteria = resolve(criteria, reference=False)
         self.layers, self.granularity = layers, one_of("granularity", granularity, GRANULARITIES)
@@ -63,6 +65,7 @@ class Tracker:
         self._probe: Probe | None = None
         self._coverage_state: CoverageState | None = None
         self._skipped: dict[str, str] = {}
+        self._columns: Columns = None
         self._weights: int | None = None  # the checksum of the weights behind the ranges and the state
         self._cost = Cost()
 
@@ -79,14 +82,14 @@ class Tracker:
         elif needed:
             count = coverage_state.adapt(coverage_state.gather(probe.stream(batches, coverage_state.views)))
         self.criteria, self._probe, self._coverage_state = criteria, probe, coverage_state
-        self._weights = checksum(self.model)
+        self._weights, self._columns = checksum(self.model), columns_of(self.model, reference)
         self._cost = Cost(forward=count, seconds=time.perf_counter() - start)
         return self
 
     def update(self, x: Any) -> "Tracker":
         """Add inputs to the suite. After an error, none of them has been added."""
         start = time.perf_counter()
-        sample, batches = peeked(self.model, x, self.batch_size)
+        sample, batches = peeked(self.model, in_order(self._columns, x), self.batch_size)
         coverage_state = self._bind(sample)
         before = coverage_state.inputs
         if self._ray:
@@ -152,6 +155,7 @@ class Tracker:
             self._weights = self._weights if self._holds_anything() else other._weights
             self._coverage_state.merge([(other._coverage_state.states, other._coverage_state.inputs)])
         self._cost += other._cost
+        self._columns = self._columns or other._columns
         return self
 
     def save(self, path: PathLike) -> None:
@@ -160,7 +164,7 @@ class Tracker:
             raise InputError("There is nothing to save yet. Call adapt or update first.")
         choices = [self._choice(criterion)[0] for criterion in self.criteria]
         presets = [choice if is_preset(choice) else None for choice in choices]
-        saving.save(path, self._coverage_state, presets, self._weights, self._skipped, self._cost)
+        saving.save(path, self._coverage_state, presets, self._weights, self._skipped, self._cost, self._columns)
 
     def load(self, path: PathLike) -> "Tracker":
         """Replace this tracker's state with a saved one.
@@ -169,7 +173,7 @@ class Tracker:
         """
         stored = saving.load(path, None if self._default_criteria else self.criteria, self._memory_limit)
         self._adopt(stored.coverage_state, stored.choices, stored.weights, stored.skipped, str(path))
-        self._cost = stored.cost
+        self._cost, self._columns = stored.cost, stored.columns
         if self._holds_anything() and stored.weights != checksum(self.model):
             warn(f"{path} was measured on other weights than this model has now. Its result describes those.")
         return self
@@ -212,6 +216,11 @@ class Tracker:
         return layers, criterion.granularity or self.granularity
 
     def _open(self, sample: Any, criteria: list[Criterion]) -> tuple[Probe, CoverageState]:
+        if not has_classes(self.model) and any(isinstance(criterion, DSC) for criterion in criteria):
+            raise InputError(
+                f"DSC needs classes to measure between, and a {type(self.model).__name__} has none. "
+                "Use LSC or MDSC, which take all its inputs as one class."
+            )
         probe = Probe(self.model, sample, reader_of_classes(criteria))
         return probe, self._new_state(probe.taps, criteria)
 
@@ -266,7 +275,7 @@ class Tracker:
     @contextlib.contextmanager
     def _reading(self, x: Any) -> Iterator[tuple[CoverageState, Iterator[Activations]]]:
         start, count = time.perf_counter(), 0
-        sample, batches = peeked(self.model, x, self.batch_size)
+        sample, batches = peeked(self.model, in_order(self._columns, x), self.batch_size)
         coverage_state = self._bind(sample)
 
         def readings() -> Iterator[Activations]:

@@ -96,6 +96,8 @@ def _seen_by_guards(guarded: Guarded, x: Any, batch_size: int | None) -> dict[st
     def read(rows: Any, _: Any) -> Any:
         with tokens_counted(guarded.model, () if vocabulary is None else vocabulary.lookups) as tokens:
             (_, logits), reading = reader.probe.watch(lambda: reader.bound.forward(rows), [reader.view])
+        if not reader.bound.classes:  # one class, whose score only shows whether the output is finite
+            logits = ops.mean(ops.reshape(logits, (ops.shape(logits)[0], -1)), axis=1, keepdims=True)
         seen = {"activations": reading["values0"], "confidence": ops.cast(logits, "float32")}
         return seen | ({} if vocabulary is None else {"vocabulary": vocabulary.statistics(tokens)})
 

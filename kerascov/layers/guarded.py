@@ -1,4 +1,4 @@
-"""A classifier and its guards, as one Keras model that makes one forward pass."""
+"""A model and its guards, as one Keras model that makes one forward pass."""
 
 import contextlib
 import copy
@@ -13,18 +13,21 @@ from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.backend.layers import readers_of, take_inputs_unconverted
 from kerascov.backend.lookups import required_token, tokens_counted
-from kerascov.backend.predicting import as_predict
+from kerascov.backend.predicting import as_called, as_predict
 from kerascov.core.errors import InputError
 from kerascov.core.losses import predicted
 from kerascov.layers.decoding import usual_space
+from kerascov.layers.frames import by_name
 from kerascov.layers.guard import HIGHEST_SCORE, Guard, verdict, verdict_spec
+from kerascov.layers.heads import judged, watched
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import declared_inputs
-from kerascov.models.wrappers import Classifier
+from kerascov.models.wrappers import Wrapper
+from kerascov.probe.columns import Columns
 from kerascov.probe.reader import Probe, View
 from kerascov.threats.space import InputSpace
 
-_FORMAT = 2
+_FORMAT = 3
 
 
 class ByClass(NamedTuple):
@@ -76,12 +79,13 @@ class _Reader:
 
     by_class: ByClass | None = None  # format version 1 has none
 
-    def __init__(self, spec: Classifier, forms: Any, paths: Any) -> None:
-        self.spec, self.forms, self.paths = spec, _plain(forms), paths
+    def __init__(self, model: Any, head: dict[str, Any], forms: Any, paths: Any, columns: Columns) -> None:
+        self.head, self.forms, self.paths, self.columns = _plain(head), _plain(forms), paths, _plain(columns)
+        self.spec = watched(model, self.head)
 
     @functools.cached_property
     def bound(self) -> BoundModel:
-        return BoundModel(self.spec, blank(self.spec.model, self.forms), perturbed=False, classes_for="A guard")
+        return BoundModel(self.spec, blank(self.spec.model, self.forms), perturbed=False)
 
     @functools.cached_property
     def probe(self) -> Probe:
@@ -102,6 +106,8 @@ class _Reader:
         """(inputs, 1), or None if all classes have the same limits."""
         if self.by_class is None or self.by_class.limits is None:
             return None
+        if not self.bound.classes:
+            return ops.full((1, 1), self.by_class.limits[0], "float32")
         finite = _finite(self.bound.objective.decision(logits))  # the argmax of NaN may be no class
         return ops.take(np.array(self.by_class.limits, "float32"), predicted(finite))[:, None]
 
@@ -132,8 +138,9 @@ class Guarded(keras.Model):
     """What `kc.serving.guard` returns. Its outputs are "prediction", "accepted", "reason" and "score".
 
     Attributes:
-        model: The classifier itself, not a copy.
-        false_alarms: A data frame of the clean rows that were rejected in calibration, by predicted class.
+        model: The model itself, not a copy.
+        false_alarms: A data frame of the clean rows that were rejected in calibration, by predicted class. A task
+            has the one class 0.
     """
 
     def __init__(
@@ -145,6 +152,7 @@ class Guarded(keras.Model):
         head: dict[str, Any],
         paths: Any = None,
         by_class: dict[str, Any] | None = None,
+        columns: Columns = None,
         version: int = _FORMAT,
         loading: bool = False,
         **kwargs: Any,
@@ -154,7 +162,7 @@ class Guarded(keras.Model):
         super().__init__(**{"name": "guarded", **kwargs, "dtype": "float32", "autocast": False})
         self.model = model
         self._guards = guards  # "input0" and so on by position, "activations", "confidence" and "vocabulary"
-        self._reader = _Reader(Classifier(model, **head), forms, paths)
+        self._reader = _Reader(model, head, forms, paths, columns)
         self._reader.by_class = by_class and ByClass(**_plain(by_class))  # type: ignore[assignment]
         if loading and any(hasattr(layer, "load_assets") for layer in backend.layers_of(model)):
             self._after_loading = _AfterLoading(self._reader)  # the model cannot run until its vocabularies are read
@@ -171,6 +179,17 @@ class Guarded(keras.Model):
             raise InputError("This guard was saved without its false alarms. Make it again with kc.serving.guard.")
         table = pd.DataFrame({"rows": counts.rows, "rejected": counts.rejected}).rename_axis("class")
         return table.assign(rate=table.rejected / table.rows)
+
+    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(self._by_name(x), *args, **kwargs)
+
+    @as_called
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """As in Keras, except that a data frame is read by the names of its columns."""
+        return super().predict(self._by_name(x), *args, **kwargs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return super().predict_on_batch(self._by_name(x))
 
     def call(self, x: Any) -> dict[str, Any]:
         arrays, columns, reasons = self._arrays(x), [], []
@@ -192,6 +211,9 @@ class Guarded(keras.Model):
             scores = guard._scores(vocabulary.statistics(tokens) if guard is vocabulary else seen[name])
             columns.append(scores if limit is None else scores / ops.where(is_by_class(guard), limit, 1.0))
             reasons += guard._reasons
+        if "confidence" not in self._guards:  # which would have seen an output that is not finite
+            columns.append(ops.sum(ops.reshape(logits * 0, (ops.shape(logits)[0], -1)), axis=1, keepdims=True))
+            reasons.append("not_finite")
         for column in () if vocabulary is None else vocabulary.replaced(tokens):
             columns.append(column)
             reasons.append("unknown_tokens")
@@ -204,7 +226,6 @@ class Guarded(keras.Model):
         return {"prediction": outputs, **verdict_spec(tree.flatten(x)[0].shape[0])}
 
     def get_config(self) -> dict[str, Any]:
-        spec = self._reader.spec
         return {
             "name": self.name,
             "version": _FORMAT,
@@ -212,7 +233,8 @@ class Guarded(keras.Model):
             "guards": {name: keras.saving.serialize_keras_object(guard) for name, guard in self._guards.items()},
             "forms": self._reader.forms,
             "by_class": self._reader.by_class and self._reader.by_class._asdict(),
-            "head": {"output": spec.output, "threshold": spec.threshold, "from_logits": spec.from_logits},
+            "head": self._reader.head,
+            "columns": self._reader.columns,
             # By position, since the unnamed layers of a subclassed model get new names when it is loaded.
             "paths": list(self._reader.view.layout.positions),
         }
@@ -227,6 +249,9 @@ class Guarded(keras.Model):
         if not arguments["model"].built:  # Keras would build it only later
             arguments["model"].build_from_config(keras.saving.deserialize_keras_object(config["model"]["build_config"]))
         return cls(**arguments, loading=True)
+
+    def _by_name(self, x: Any) -> Any:
+        return by_name(self.model, self._reader.forms, self._reader.columns, x)
 
     def _arrays(self, x: Any) -> list[Tensor]:
         """The inputs as tensors of the types and ranks that the guards were fitted on."""
@@ -247,8 +272,17 @@ class Guarded(keras.Model):
         return arrays
 
 
-def classifier_of(guarded: Guarded) -> Classifier:
-    return guarded._reader.spec
+def task_of(guarded: Guarded) -> Wrapper | None:
+    """The wrapper that was guarded, such as a `Classifier`. None for a user's own task, which is not kept."""
+    return judged(guarded.model, guarded._reader.head)
+
+
+def classifies(guarded: Guarded) -> bool:
+    return "task" not in guarded._reader.head
+
+
+def columns_in(guarded: Guarded) -> Columns:
+    return guarded._reader.columns
 
 
 def example_of(guarded: Guarded) -> Any:

@@ -229,7 +229,10 @@ class ConfidenceGuard(Guard):
             raise InputError(f"ConfidenceGuard takes one score per class; got shape {outputs.shape}.")
         sums_to_one = outputs[0].size == 1 or np.allclose(outputs.sum(axis=1), 1, atol=1e-2)
         if not self.from_logits and not (sums_to_one and 0 <= outputs.min() <= outputs.max() <= 1):
-            raise InputError("These outputs are not probabilities. Make the guard with from_logits=True.")
+            raise InputError(
+                "These outputs are not probabilities. Make the guard with from_logits=True. If the model gives no "
+                "single class, ConfidenceGuard has no meaning for it: use InputGuard and ActivationGuard."
+            )
         check_enough(len(outputs), self.false_alarm_rate)
         calibrate([self], [outputs], self.false_alarm_rate)
         return self

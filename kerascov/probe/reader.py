@@ -13,9 +13,10 @@ from kerascov.core.errors import First, InputError, NotFinite, row_number, warn
 from kerascov.core.overlap import overlapped
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
-from kerascov.models.checks import declared_inputs, explained, keras_model
+from kerascov.models.checks import declared_inputs, explained, keras_model, refuse_black_box
 from kerascov.models.fidelity import examine
 from kerascov.models.logits import LogitSource
+from kerascov.models.wrappers import Classifier, Wrapper
 from kerascov.probe.neurons import Layout, Neurons
 from kerascov.probe.reduction import Reducer
 from kerascov.probe.taps import Layers, Taps, is_preset, tensors_by_path
@@ -34,21 +35,28 @@ class View(NamedTuple):
     scaled: bool = False  # whether each layer's extremes are read too
 
 
+def has_classes(model: Any) -> bool:
+    return isinstance(model, Classifier) or not isinstance(model, Wrapper)
+
+
 class Probe:
-    """Reads neurons from a model, a `Classifier` or a `Task`.
+    """Reads neurons from a model, or from a wrapper such as `Classifier`.
 
     Args:
         sample: A checked batch, such as `models.data` yields.
-        classes_for: The name of a method that needs predicted classes. Readings then hold "classes".
+        classes_for: The name of a method that needs predicted classes. Readings then hold "classes". All inputs of a
+            task are of class 0.
     """
 
     def __init__(self, model: Any, sample: Any, classes_for: str = "") -> None:
+        refuse_black_box(model, classes_for or "Reading activations", "neurons")
         self.model, self._spec, self._classes_for = keras_model(model), model, classes_for
         self._bind(sample)
 
     def _bind(self, sample: Any) -> None:
         model, classes_for = self._spec, self._classes_for
-        self._bound_model = BoundModel(model, sample, perturbed=False, classes_for=classes_for) if classes_for else None
+        method = classes_for if has_classes(model) else ""
+        self._bound_model = BoundModel(model, sample, perturbed=False, classes_for=method) if classes_for else None
         form = repr(tree.map_structure(lambda array: f"{tuple(array.shape[1:])} {array.dtype}", sample))
         self.key = form, self._bound_model and self._bound_model.key
         self._known = known = backend.memo(self.model, ("taps", self.key))
@@ -75,6 +83,8 @@ class Probe:
                 with backend.fast_kernels(exact=True):  # other rounding would break ties between neurons
                     outputs, reading = self.watch(lambda: self._forward(rows), views)
                 if self._bound_model is not None:
+                    if not self._bound_model.classes:
+                        outputs = ops.mean(ops.reshape(outputs, (ops.shape(outputs)[0], -1)), axis=1, keepdims=True)
                     reading["classes"] = ops.argmax(outputs, axis=1)
                     # A NaN output has an argmax too, which must not pass for a prediction.
                     reading["margin"] = ops.amax(outputs, axis=1)
@@ -111,6 +121,8 @@ class Probe:
         """The predicted classes, from the flattened outputs of a pass that someone else made."""
         if self._bound_model is None:
             raise InputError("This probe was not made for classes.")
+        if not self._bound_model.classes:
+            return ops.zeros(ops.shape(outputs[0])[:1], "int32")
         activated = self._bound_model.inspection.logit_source.source != "output"
         logits = LogitSource("logarithm" if activated else "output").logits(
             outputs[self._bound_model.inspection.head], []
@@ -215,7 +227,8 @@ def activations(
         x: Arrays, or a dataset that `fit` accepts.
         layers: Names, paths or layer objects, or one of these presets. "default": all but input,
             rearranging and dropout-like layers. "deepxplore": all but input and Flatten. "weighted": conv,
-            dense and recurrent. "penultimate": the input of the final dense layer.
+            dense and recurrent. "penultimate": the input of the final dense layer, or of the final
+            convolution if there is an output for each pixel.
         granularity: "channel" averages each channel over its positions; "element" keeps every scalar.
     """
     sample, batches = peeked(model, x, batch_size)

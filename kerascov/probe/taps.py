@@ -90,13 +90,15 @@ class Taps:
                 self.skipped[path] = reason
         axes = _channel_axes(every)
         readable = {call for path, (call, _) in usable.items() if not path.endswith(":input")}
-        final = _final_dense(every, head)
+        hidden = _before_pixel_head(every, head, usable)
+        final = None if hidden else _final_dense(every, head)
         self.taps: dict[str, Tap] = {}
         for path, (call, tensor) in usable.items():
             if path.endswith(":input"):
                 presets, axis = frozenset(["penultimate"] if call is final else []), -1
             else:
                 presets, axis = _presets(call, readable), axes.get(id(tensor), -1)
+                presets |= {"penultimate"} if path == hidden else set()
             kind, shape = type(call.layer).__name__, tuple(tensor.shape)[1:]
             self.taps[path] = Tap(path, id(call.layer), kind, shape, axis, presets)
 
@@ -257,6 +259,15 @@ def _moved_to_end(before: tuple[Any, ...], after: tuple[Any, ...]) -> bool:
 
 def _rank(tensor: Any) -> int:
     return getattr(tensor.shape, "rank", None) or getattr(tensor, "ndim", None) or 0
+
+
+def _before_pixel_head(calls: list[Call], head: Any, usable: dict[str, tuple[Call, Any]]) -> str | None:
+    """In a model with an output for each pixel: the path of the tensor that its last convolution reads."""
+    last = next((call for call in reversed(calls) if not call.children and _is(call.layer, _WEIGHTED)), None)
+    if head is None or len(head.shape) < 3 or last is None or not _is(last.layer, ("BaseConv", "BaseSeparableConv")):
+        return None
+    read = (path for path, (_, tensor) in usable.items() if any(tensor is given for given in last.inputs))
+    return next((path for path in read if not path.endswith(":input")), None)
 
 
 def _final_dense(calls: list[Call], head: Any) -> Call | None:

@@ -13,10 +13,12 @@ from kerascov.backend.arithmetic import full_precision, uses_tf32
 from kerascov.backend.predicting import predicted
 from kerascov.core.errors import InputError, real_number, warn, whole_number
 from kerascov.core.results import Result
-from kerascov.layers.guarded import Guarded
-from kerascov.models import data
+from kerascov.layers.guarded import Guarded, classifies, columns_in
+from kerascov.models import data, frames
 from kerascov.models.checks import as_tensors, explained, keras_model, shape_fits
 from kerascov.models.precision import TF32_TOLERANCE, output_tolerance
+from kerascov.probe.columns import in_order
+from kerascov.probe.reader import has_classes
 from kerascov.serving.folder import Folder
 from kerascov.serving.forms import SENDABLE_TYPES, Form, as_declared, named_inputs, named_outputs
 from kerascov.serving.remote import Limits, Server, quoted
@@ -34,7 +36,7 @@ class Agreement(Result):
         problems: What differs, with the expected against the actual.
         inputs: The rows compared: none if the metadata did not fit.
         differing: How many of them differ.
-        changed: The share whose predicted class differs in some head; None if no rows were compared.
+        changed: The share whose predicted class differs in some head; None for a task, or if no rows were compared.
         differences: The largest absolute difference of each output.
         version: The one version that gave all the answers.
     """
@@ -82,13 +84,13 @@ def check(
         max_reply_bytes: Where to stop reading a reply. By default, well above what the signature's outputs need.
         headers: For each request, such as a proxy's authorisation.
     """
-    model = keras_model(model)
+    spec, model = model, keras_model(model)
     tolerance = None if tolerance is None else real_number("tolerance", tolerance, 0)
     if not isinstance(served, str | os.PathLike):
         raise InputError(f"served must be a SavedModel folder or the URL of a TF Serving model; got {served!r}.")
     signature = signature or ("guarded" if isinstance(model, Guarded) else "serving_default")
     if not isinstance(served, str) or not ("://" in served or "/v1/models/" in served):
-        return compare(model, x, Folder(Path(served)), signature, sent, tolerance, batch_size)
+        return compare(spec, x, Folder(Path(served)), signature, sent, tolerance, batch_size)
     limits = Limits(
         real_number("timeout", timeout, 1e-3, 1e6),
         whole_number("retries", retries, 0),
@@ -97,7 +99,7 @@ def check(
     )
     server = _client_for(served)(served, limits, headers or {}).connect()
     tolerance = output_tolerance(model) if tolerance is None else tolerance
-    result = compare(model, x, server, signature, sent, tolerance, batch_size)
+    result = compare(spec, x, server, signature, sent, tolerance, batch_size)
     notes = []
     if result.differing and not uses_tf32() and max(result.differences.values()) <= TF32_TOLERANCE:
         notes.append(
@@ -133,10 +135,13 @@ def compare(
     tolerance: float | None = None,
     batch_size: int | None = None,
 ) -> Agreement:
+    with_classes, model = has_classes(model), keras_model(model)
+    if isinstance(model, Guarded):
+        with_classes, x = classifies(model), in_order(columns_in(model), x)
     plain = model.model if isinstance(model, Guarded) else model
     local = model if signature in _GUARDED else plain
     tolerance = output_tolerance(plain) if tolerance is None else tolerance
-    sent = _as_sent(sent, x)
+    sent = _as_sent(frames.for_model(plain, sent), x)
     problems: list[str] = []
     differences: dict[str, float] = {}
     rows = differing = changed = 0
@@ -161,11 +166,11 @@ def compare(
         rows, differing, changed = rows + batch.size, differing + int(apart.sum()), changed + int(other_class.sum())
     if differing:
         worst = max(differences, key=differences.__getitem__)
+        effect = f", and {changed / rows:.1%} get another class" * with_classes
         problems.append(
-            f"{differing:,} of {rows:,} rows differ, by up to {differences[worst]:.3g} in {worst!r}, and "
-            f"{changed / rows:.1%} get another class."
+            f"{differing:,} of {rows:,} rows differ, by up to {differences[worst]:.3g} in {worst!r}{effect}."
         )
-    share = changed / rows if rows else None
+    share = changed / rows if rows and with_classes else None
     return Agreement(
         not problems, problems, rows, differing, share, differences, source.name, source.version, signature
     )

@@ -12,13 +12,16 @@ import numpy as np
 from kerascov.backend import layers_of
 from kerascov.core.errors import InputError, real_number, whole_number
 from kerascov.core.results import Result
-from kerascov.layers.guarded import Guarded, classifier_of, vocabularies
+from kerascov.layers.guarded import Guarded, columns_in, task_of, vocabularies
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
-from kerascov.models.checks import conform, keras_model
+from kerascov.models.checks import keras_model
+from kerascov.models.frames import is_frame
+from kerascov.probe.columns import in_order
 from kerascov.serving import fixes
 from kerascov.serving.drift import Yardstick, planes_of, pooled
 from kerascov.serving.fixes import Fix
+from kerascov.serving.tables import Table, most_shifted
 
 _LEAST_REFERENCE = 20
 _MOST_ROWS, _MOST_VALUES = 5000, 20_000_000
@@ -41,8 +44,9 @@ class Diagnosis(Result):
         remaining: The effect once the fix is applied. NaN for "vocabulary", whose fix cannot be tried here.
         p_value: How often chance alone gives this effect. None where nothing was left to chance.
         detectable: The least effect that this many rows could have shown.
-        changed: The share of predictions that the fix changes. None without a model or a fix, or if the model
-            cannot take the requests at all.
+        changed: The share of predictions that the fix changes; for a task, the share that would fail if the fixed
+            requests' predictions were the labels. None without a model or a fix, or if the model cannot take the
+            requests at all.
         notes: What limits the finding, such as too few rows.
     """
 
@@ -72,8 +76,8 @@ def diagnose(
 
     Args:
         reference, requests: Training inputs and request inputs, as the model gets them; 200 requests are enough.
-            Of a dataset, the first 5,000 rows are read. Or, with `files`, the preprocessing function of
-            training and that of serving, each from one raw file to one input.
+            Of a dataset, the first 5,000 rows are read, and data frames are matched by column name. Or, with
+            `files`, the preprocessing function of training and that of serving, each from one raw file to one input.
         model: To report the share of predictions that change.
         files: Whatever both functions take, such as paths or bytes.
         min_effect: A smaller difference is no skew, however many rows show it. By default 0.8 standard
@@ -87,11 +91,16 @@ def diagnose(
     )
     if (callable(reference), callable(requests)) != (paired, paired):
         raise InputError("Pass two sets of inputs, or two preprocessing functions together with files=.")
-    columns = [list(getattr(part, "columns", ())) for part in (reference, requests)]
+    pair, table, names = [data.unpack(part)[0] for part in (reference, requests)], None, list[Any]()
     if files is not None:
         ours, theirs = _preprocessed(reference, files), _preprocessed(requests, files)
+    elif all(map(is_frame, pair)):
+        table = Table(pair[0], pair[1], model, seed, notes)
+        (ours, theirs), names = table.numbers, table.names
     else:
-        ours, theirs = _rows("reference", reference, seed), _rows("requests", requests, seed)
+        pair = [in_order(columns_in(model), part) if isinstance(model, Guarded) else part for part in pair]
+        ours, theirs = _rows("reference", pair[0], seed), _rows("requests", pair[1], seed)
+        names = next((list(part.columns) for part in pair if is_frame(part)), names)
     ours, theirs = _finite(ours, theirs, paired, notes)
     if not paired and len(ours) < _LEAST_REFERENCE:
         raise InputError(f"{len(ours)} training inputs are too few to compare with. Give 1,000 or more if you can.")
@@ -112,23 +121,27 @@ def diagnose(
     p_value = None if paired else float((1 + (chance >= effect).sum()) / (1 + len(chance)))
     found = dataclasses.replace(found, effect=effect, remaining=effect, p_value=p_value)
     ids = _are_ids(ours, theirs, model, view)
-    fix: Fix | None
-    if columns[0] != columns[1] and sorted(map(str, columns[0])) == sorted(map(str, columns[1])):
-        order = [columns[1].index(name) for name in columns[0]]
-        fix = Fix("layout", f"Put the columns in the order of training: {columns[0]}.", lambda x: x[:, order])
-    elif ids and fixes.numbered_otherwise(ours, theirs):
-        return dataclasses.replace(found, cause="vocabulary", fix=_RENUMBERED, remaining=math.nan)
-    elif effect <= detectable:
-        return dataclasses.replace(found, changed=_changed(model, theirs, ours if paired else theirs, batch_size))
-    else:
-        fix = None if ids else _best(view.of(ours), view.of(theirs), measure, effect, detectable, paired)
+    renumbered = _RENUMBERED if ids and fixes.numbered_otherwise(ours, theirs) else ""
+    if advice := renumbered or (table and table.new_categories()):
+        return dataclasses.replace(found, cause="vocabulary", fix=advice, remaining=math.nan)
+
+    def changed(fixed: np.ndarray) -> float | None:
+        sent, mended = (x if table is None else table.with_numbers(x) for x in (theirs, fixed))
+        return _changed(model, sent, mended, batch_size, notes)
+
+    if effect <= detectable:
+        if table and (shifts := table.category_shifts(detectable)):
+            effect, advice = max(shifts.values()), _NO_FIX + most_shifted(shifts)
+            return dataclasses.replace(found, cause="drift", fix=advice, effect=effect, remaining=effect, p_value=None)
+        return dataclasses.replace(found, changed=changed(ours if paired else theirs))
+    fix = None if ids else _best(view.of(ours), view.of(theirs), measure, effect, detectable, paired, names)
     fixed = ours if paired else fix and view.back(fix.apply(view.of(theirs)))
     return dataclasses.replace(
         found,
         cause=fix.cause if fix else "drift",
-        fix=fix.advice if fix else _NO_FIX,
+        fix=fix.advice if fix else _NO_FIX + most_shifted(table.shifts(least / 2) if table else {}),
         remaining=measure(fix.apply(view.of(theirs))) if fix else effect,
-        changed=None if fixed is None else _changed(model, theirs, fixed, batch_size),
+        changed=None if fixed is None else changed(fixed),
     )
 
 
@@ -177,9 +190,15 @@ def _paired(reference: np.ndarray) -> tuple[Measure, np.ndarray]:
 
 
 def _best(
-    ours: np.ndarray, theirs: np.ndarray, measure: Measure, effect: float, detectable: float, paired: bool
+    ours: np.ndarray,
+    theirs: np.ndarray,
+    measure: Measure,
+    effect: float,
+    detectable: float,
+    paired: bool,
+    names: list[Any],
 ) -> Fix | None:
-    tried = [(measure(fix.apply(theirs)), fix) for fix in fixes.candidates(ours, theirs, paired)]
+    tried = [(measure(fix.apply(theirs)), fix) for fix in fixes.candidates(ours, theirs, paired, names)]
     # What was fitted to the requests must remove the difference, since it takes something off any drift.
     good = [
         (left, fix)
@@ -254,10 +273,17 @@ def _finite(ours: np.ndarray, theirs: np.ndarray, paired: bool, notes: list[str]
     return ours[usable] if paired else ours, theirs[usable]
 
 
-def _changed(model: Any, sent: np.ndarray, fixed: np.ndarray, batch_size: int | None) -> float | None:
+def _changed(model: Any, sent: Any, fixed: Any, batch_size: int | None, notes: list[str]) -> float | None:
     if model is None:
         return None
-    model = classifier_of(model) if isinstance(model, Guarded) else model
-    sent, fixed = (conform(keras_model(model), x) for x in (sent, fixed))
-    bound = BoundModel(model, fixed, perturbed=False, classes_for="The share of changed predictions")
-    return float(np.mean(bound.predict(sent, batch_size) != bound.predict(fixed, batch_size)))
+    if isinstance(model, Guarded) and (model := task_of(model)) is None:
+        notes.append("A guard does not keep a Task's functions. For the share of changed predictions, pass the Task.")
+        return None
+    sent, fixed = (data.whole(model, x).x for x in (sent, fixed))
+    bound, changed = BoundModel(model, fixed, perturbed=False), []
+    size = data.check_batch_size(batch_size, fixed)
+    for start in range(0, data.count(fixed), size):  # masks are large
+        before, after = data.take((sent, fixed), slice(start, start + size))
+        outputs = bound.objective.decision(bound.predict_logits(before, size, start))
+        changed.append(bound.objective.failed(outputs, bound.predict(after, size)))
+    return float(np.concatenate(changed).mean())

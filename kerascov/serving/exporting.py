@@ -23,9 +23,10 @@ from kerascov.core.storage import PathLike
 from kerascov.io import load_model
 from kerascov.layers import DecodeImage
 from kerascov.layers.adapting import Adapting
-from kerascov.layers.guarded import Guarded, blank, describe, example_of, space_of
+from kerascov.layers.guarded import Guarded, blank, columns_in, describe, example_of, space_of
 from kerascov.models import data
-from kerascov.models.checks import conform, explained, keras_model, shape_fits
+from kerascov.models.checks import conform, explained, keras_model, refuse_black_box, shape_fits
+from kerascov.probe.columns import in_order
 from kerascov.serving import trial, warm_up
 from kerascov.serving.checking import compare
 from kerascov.serving.folder import Folder, versions
@@ -51,7 +52,8 @@ def export(
         batching: For a server with `--enable_batching`, where a request that fails takes other clients' with it.
             "strict" is then left out, and "bytes" answers NaN for a file that is no image.
     """
-    model, base = keras_model(model), Path(path)
+    refuse_black_box(model, "An export", "layers and weights")
+    spec, model, base = model, keras_model(model), Path(path)
     if (base / "saved_model.pb").exists() or base.is_file():
         raise InputError(f"{base} is a file or a SavedModel itself. Name the folder that holds the numbered versions.")
     if not isinstance(decoder, DecodeImage | None):
@@ -61,7 +63,8 @@ def export(
             layer.check_adapted()
     plain = model.model if isinstance(model, Guarded) else model
     if sample is not None:
-        sample = as_declared(model, conform(plain, data.head(*data.unpack(sample), _SAMPLE)[0]))
+        sample = in_order(columns_in(model), sample) if isinstance(model, Guarded) else sample
+        sample = as_declared(model, conform(plain, data.head(*data.unpack(sample), _SAMPLE, plain)[0]))
     inputs = inputs_of(model, sample)
     decoder = _fitting(decoder, inputs) if decoder else _default_decoder(model, inputs)
     made_up = inputs.made_up(plain, _SAMPLE) if sample is None else blank(plain, describe(sample), _SAMPLE)
@@ -74,7 +77,7 @@ def export(
             write(model, made_up, list(inputs.forms), decoder, bool(batching), draft)
             trial.check_operations(draft)
             served = Folder(draft, cpu_only=True)
-            _verify(model, made_up if sample is None else sample, served)
+            _verify(spec, made_up if sample is None else sample, served)
             requests = _warm_up_requests(model, made_up, decoder)
             typed = {name: as_served(request, served.signatures[name]) for name, request in requests.items()}
             with _writing(draft):
@@ -171,7 +174,9 @@ def _write_job(job: str) -> None:
 
 
 def _verify(model: Any, sample: Any, served: Folder) -> None:
-    for signature in ("serving_default", "guarded") if isinstance(model, Guarded) else ("serving_default",):
+    for signature in (
+        ("serving_default", "guarded") if isinstance(keras_model(model), Guarded) else ("serving_default",)
+    ):
         result = compare(model, sample, served, signature)
         if not result.ok:
             raise InputError(

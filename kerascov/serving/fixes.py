@@ -1,8 +1,8 @@
 """The usual preprocessing mistakes, each as the change that would undo it."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
@@ -62,10 +62,13 @@ def refitting(shape: tuple[int, ...], wanted: tuple[int, ...]) -> Fix | None:
     return Fix("layout", *change) if change and shape[:2] == wanted[:2] else None
 
 
-def candidates(reference: np.ndarray, requests: np.ndarray, paired: bool) -> Iterator[Fix]:
-    """For tables, or channels-last images, of the right shape. `paired` rows come from the same files."""
+def candidates(reference: np.ndarray, requests: np.ndarray, paired: bool, names: Sequence[Any]) -> Iterator[Fix]:
+    """For tables, or channels-last images, of the right shape. `paired` rows come from the same files.
+
+    `names` are those of a table's columns, if it has any.
+    """
     ours = Channels(reference)
-    yield from _rescalings(ours, Channels(requests), paired)
+    yield from _rescalings(ours, Channels(requests), paired, names)
     if reference.ndim != 4:
         return
     height, width, channels = reference.shape[1:]
@@ -138,7 +141,7 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return np.divide(above, below, out=np.ones_like(above), where=below > 0)
 
 
-def _rescalings(ours: Channels, theirs: Channels, paired: bool) -> Iterator[Fix]:
+def _rescalings(ours: Channels, theirs: Channels, paired: bool, names: Sequence[Any]) -> Iterator[Fix]:
     def usual(factor: float) -> float | None:
         return next((known for known in _USUAL_FACTORS if abs(np.log(factor / known)) < 0.15), None)
 
@@ -167,10 +170,12 @@ def _rescalings(ours: Channels, theirs: Channels, paired: bool) -> Iterator[Fix]
                 continue  # a line for each column would explain any drift
             if unlike.mean() < 0.5:
                 factors = np.where(unlike, _ratio(ours.size, theirs.size), 1)
-                advice = f"Multiply columns {np.flatnonzero(unlike).tolist()} by about {_numbers(factors[unlike])}."
+                columns = [names[column] if names else column for column in np.flatnonzero(unlike).tolist()]
+                advice = f"Multiply columns {columns} by about {_numbers(factors[unlike])}."
                 yield Fix("scale", advice, lambda x, factors=factors: x * factors, 1)  # type: ignore[misc]
                 continue
         advice = f"Normalise as in training: the requests need x * {_numbers(slope)} + {_numbers(offset)}."
+        advice += f" The columns are {list(names)}." if names else ""
         yield Fix(cause, advice, lambda x, a=slope, b=offset: x * a + b, 2)  # type: ignore[misc]
 
 

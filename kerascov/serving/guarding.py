@@ -1,4 +1,4 @@
-"""`guard`: fit a classifier's guards, and calibrate them together."""
+"""`guard`: fit a model's guards, and calibrate them together."""
 
 from typing import Any
 
@@ -11,10 +11,12 @@ from kerascov.layers import ActivationGuard, ConfidenceGuard, InputGuard
 from kerascov.layers.fitting import fit_guards, vocabulary_guard
 from kerascov.layers.guard import Guard, check_enough, check_rate, halves
 from kerascov.layers.guarded import Guarded, describe, vocabularies
+from kerascov.layers.heads import head_of
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
-from kerascov.models.checks import declared_inputs, declared_structure, keras_model
-from kerascov.models.wrappers import Classifier, Task
+from kerascov.models.checks import declared_inputs, declared_structure, keras_model, refuse_black_box
+from kerascov.models.wrappers import Classifier, Wrapper
+from kerascov.probe.columns import columns_of, in_order
 from kerascov.probe.taps import Layers
 from kerascov.threats.space import InputSpace
 
@@ -33,12 +35,13 @@ def guard(
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Guarded:
-    """Wrap a classifier so that each row gets a "prediction", "accepted", a "reason" and a "score".
+    """Wrap a classifier or a task so that each row gets a "prediction", "accepted", a "reason" and a "score".
 
     A guard catches mistakes and strange inputs. It is no defence against an attacker.
 
     Args:
         x: Clean inputs. Without `held_out`, a random half fits the guards and the other sets their limits.
+            If it is a data frame, all later frames are read by its columns' names.
         false_alarm_rate: The share of clean rows to reject, over all the guards together.
         held_out: Clean inputs that the model was not trained on, to set the limits. A model is surer of its
             training inputs, so limits set on those reject more than was asked for.
@@ -46,20 +49,21 @@ def guard(
             as the result's `false_alarms` shows. Each class needs 1 / rate rows to set its limit.
         space: Gives the input's exact bounds, and lets an export decode images. With several inputs, it is
             that of `kc.Classifier(model, inputs=...)`.
-        layers: The neurons to watch; by default the input of the final dense layer.
+        layers: The neurons to watch; by default the input of the final dense layer, or of a U-Net's last convolution.
     """
+    refuse_black_box(model, "A guard", "neurons")
     rate, seed = check_rate(false_alarm_rate), whole_number("seed", seed, 0)
     if isinstance(model, Guarded):
         raise InputError("This model is guarded already. To calibrate anew, pass its .model.")
-    spec = model if isinstance(model, Classifier | Task) else Classifier(keras_model(model))
-    fitting = _sample(model, x, seed)
+    spec = model if isinstance(model, Wrapper) else Classifier(keras_model(model))
+    fitting, columns = _sample(model, x, seed), columns_of(model, x)
     if held_out is None:
         check_enough(data.count(fitting), rate, 0.5)
         fitting, held_out = (data.take(fitting, rows) for rows in halves(data.count(fitting), seed))
     else:
-        held_out = _sample(model, held_out, seed)
+        held_out = _sample(model, in_order(columns, held_out), seed)
         check_enough(data.count(held_out), rate)
-    bound = BoundModel(spec, fitting, perturbed=False, classes_for="A guard")
+    bound = BoundModel(spec, fitting, perturbed=False)
     described = BoundModel(spec, fitting).inputs.chosen[0] if space else None
     arrays = tree.flatten(fitting)
     guards: dict[str, Guard] = {
@@ -67,12 +71,14 @@ def guard(
         for i, (array, ids) in enumerate(zip(arrays, vocabularies(bound.model, len(arrays)), strict=True))
         if array.dtype.kind in "fu" and not ids
     }
-    guards["activations"] = ActivationGuard(rate, classes=bound.classes)
-    guards["confidence"] = ConfidenceGuard(rate, from_logits=True)
+    guards["activations"] = ActivationGuard(rate, classes=bound.classes or 1)
+    if bound.classes:
+        guards["confidence"] = ConfidenceGuard(rate, from_logits=True)
     if (vocabulary := vocabulary_guard(bound.model, fitting, rate)) is not None:
         guards["vocabulary"] = vocabulary
-    head = {name: getattr(spec, name) for name in ("output", "threshold", "from_logits")}
-    guarded = Guarded(bound.model, dict(guards), forms=describe(fitting), head=head, paths=layers)
+    guarded = Guarded(
+        bound.model, dict(guards), forms=describe(fitting), head=head_of(spec), paths=layers, columns=columns
+    )
 
     fit_guards(guarded, fitting, held_out, rate, bool(per_class), batch_size)
     return guarded

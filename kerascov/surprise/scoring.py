@@ -7,7 +7,8 @@ import numpy as np
 
 from kerascov.core.errors import InputError, one_of
 from kerascov.models import data
-from kerascov.probe.reader import Probe, View, peeked
+from kerascov.probe.columns import columns_of, in_order
+from kerascov.probe.reader import Probe, View, has_classes, peeked
 from kerascov.probe.taps import Layers
 from kerascov.surprise.methods import DSA, LSA, MDSA, Surprise
 
@@ -33,7 +34,12 @@ class Scorer:
             self.method = type(method)(**method.settings())
         else:
             self.method = METHODS[one_of("method", method, METHODS)]()
-        self._model, self._batch_size = model, batch_size
+        if isinstance(self.method, DSA) and not has_classes(model):
+            raise InputError(
+                f"DSA needs classes to measure between, and a {type(model).__name__} has none. "
+                "Use 'lsa' or 'mdsa', which take all its inputs as one class."
+            )
+        self._model, self._batch_size, self._columns = model, batch_size, columns_of(model, reference)
         sample, batches = peeked(model, reference, batch_size)
         self._probe = Probe(model, sample, classes_for=type(self.method).__name__)
         self._view = View(self._probe.taps.layout("penultimate" if layers is None else layers))
@@ -52,7 +58,7 @@ class Scorer:
         self.method.adapt(traces, classes)
 
     def __call__(self, x: Any) -> np.ndarray:
-        batches = data.batches(self._model, x, None, self._batch_size)
+        batches = data.batches(self._model, in_order(self._columns, x), None, self._batch_size)
         return np.concatenate([self.method.score(*group) for group in self._traces(batches)])
 
     def _traces(self, batches: Iterator[data.Batch]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -80,7 +86,7 @@ def score(
 
     Args:
         x, reference: Arrays or datasets. The reference is usually the training inputs; both are grouped
-            by the class that the model predicts, so no labels are needed.
+            by the class that the model predicts, so no labels are needed. A task's inputs are all one class.
         method: "dsa", "lsa", "mdsa", or a `DSA`, `LSA` or `MDSA` whose settings are used.
         layers: Whose channel means form the trace. The default is the input of the final dense layer.
     """

@@ -81,9 +81,11 @@ def test_tables():
 
     x, sent = draw(2000), draw(200)
     metres = kc.serving.diagnose(x, sent.assign(h=sent.h / 100))
-    assert (metres.cause, "columns [1]" in metres.fix) == ("scale", True)
+    assert (metres.cause, "columns ['h']" in metres.fix) == ("scale", True)
     assert kc.serving.diagnose((x - x.mean()) / x.std(), sent).cause == "normalisation"
-    assert kc.serving.diagnose(x, sent[list("whar")]).cause == "layout"
+    reordered = kc.serving.diagnose(x, sent[list("whar")])
+    assert (reordered.cause, reordered.effect) == (None, kc.serving.diagnose(x, sent).effect)
+    assert "matched by name" in reordered.notes[0]
     assert kc.serving.diagnose(x, sent.assign(a=sent.a + 25)).cause == "drift"
     sent.iloc[3, 0] = np.nan
     assert kc.serving.diagnose(x, sent).notes == ["1 of 200 requests hold NaN or infinity, and were left out."]

@@ -178,5 +178,5 @@ def test_refusals(guarded, trained, fashion):
         kc.serving.guard(trained, x, 1)
     with pytest.raises(kc.InputError, match="guarded already"):
         kc.serving.guard(guarded, x)
-    with pytest.raises(kc.InputError, match="needs classes"):
-        kc.serving.guard(gallery.case(gallery.regression).judged, np.zeros((1000, 5)))
+    with pytest.raises(kc.InputError, match="kc.tasks.Regression"):
+        kc.serving.guard(gallery.sequential((5, 4), keras.layers.Dense(2)), np.zeros((1000, 5, 4)))
