@@ -99,7 +99,8 @@ class _FOLStrategy(GradientStrategy):
 
         def objective(x: Tensor) -> tuple[Tensor, Rows]:
             logits, doubt, fol = scores(context.bound, x, given, unit)
-            value = rows.total(ops.softmax(logits) * given["rivals"]) + doubt + shared["weight"] * fol
+            rivals = rows.total(ops.softmax(logits) * given["rivals"]) if context.bound.classes else 0.0
+            value = rivals + doubt + shared["weight"] * fol
             return context.bound.loss_scale * value, {"logits": logits, "fol": fol}
 
         try:

@@ -6,6 +6,7 @@ import numpy as np
 
 from kerascov import backend
 from kerascov.core import random
+from kerascov.core.errors import InputError
 from kerascov.testing.promises import alike, expect
 from kerascov.threats import base
 from kerascov.threats.base import ContinuousThreat, FiniteThreat, ThreatModel
@@ -15,7 +16,9 @@ from kerascov.threats.space import check_bounds
 
 def check_threat(threat: ThreatModel, x: Any) -> None:
     """Check on a few clean inputs that a threat compiles, treats each input by itself, and agrees with itself."""
-    threat, x0 = base.check_threat(threat), np.asarray(x, np.float32)
+    if base.check_threat(threat).encoding is not None:
+        raise InputError(f"check_threat takes threats on arrays of numbers. To try {threat!r}, look at its sample(x).")
+    x0 = np.asarray(x, np.float32)
     threat.check_shape(x0.shape[1:])
     check_bounds(threat.space, x0)
     region, free = threat.region(x0.shape[1:]), mask_by_input(threat, x0.shape[1:])

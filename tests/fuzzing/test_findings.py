@@ -41,6 +41,8 @@ def test_files_of_each_version_load(toy):
     assert set(cases.changes) == {""}
     newer = Findings.load(Path(__file__).parent / "fixtures" / "findings_v2.npz")
     assert newer.changes.tolist() == ["gradient steps"] * len(cases) and np.array_equal(newer.x, cases.x)
+    records = Findings.load(Path(__file__).parent / "fixtures" / "findings_v3.npz")
+    assert list(records.x) == ["rooms", "age"] and records.x.rooms.dtype.kind == "i" and "→" in records.changes[0]
     with pytest.raises(kc.InputError, match="not a fuzzing findings file"):
         Findings.load(Path(__file__).parent / "fixtures" / "checkpoint_v1.npz")
 

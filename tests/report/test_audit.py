@@ -110,7 +110,7 @@ def test_format_version_1_opens_and_others_are_refused(tmp_path):
     frozen = Path(__file__).with_name("audit_v1.json")
     stored, loaded = json.loads(frozen.read_text()), kc.Audit.load(frozen)
     assert (loaded.robust_accuracy, loaded.plan) == (stored["robust_accuracy"], stored["settings"]["plan"])
-    for change, message in (({"version": 3}, "Upgrade"), ({"robustness": {}}, "damaged")):
+    for change, message in (({"version": 99}, "Upgrade"), ({"robustness": {}}, "damaged")):
         (tmp_path / "other.json").write_text(json.dumps(stored | change))
         with pytest.raises(kc.InputError, match=message):
             kc.Audit.load(tmp_path / "other.json")
@@ -120,6 +120,12 @@ def test_format_version_2_opens():
     loaded = kc.Audit.load(Path(__file__).with_name("audit_v2.json"))
     assert loaded.threats.index.tolist() == ["linf", "corruptions", "occlusion"] and "darkness" in loaded.to_html()
     assert kc.Audit.load(Path(__file__).with_name("audit_v1.json")).compare(loaded).to_html().count("no further threat")
+
+
+def test_format_version_3_opens():
+    loaded = kc.Audit.load(Path(__file__).with_name("audit_v3.json"))
+    assert list(loaded.metrics) == ["mae", "max_error"] and loaded.features.feature.tolist() == ["rooms", "age"]
+    assert "Columns that matter" in loaded.to_html()
 
 
 def test_further_threats_have_the_figures_of_the_separate_tools(trained, fashion):

@@ -115,6 +115,11 @@ def test_fuzzers_find_real_failures_and_select_ranks_them(tasks, name, tmp_path)
     assert chosen.scores == pytest.approx(np.sort(kc.selection.zol(task, cases.x, cases.y))[::-1][:3])
 
 
+@pytest.mark.filterwarnings("error:.*softmax")
+def test_one_output_is_fuzzed_without_a_softmax():
+    assert kc.fuzzing.FOLFuzz(OPEN)(Regression(linear(weights=W[:, :1]), 0.5), X, Y[:, 0], budget=60, verbose=False).tried
+
+
 def test_selection_scores_are_the_tasks_own(tasks):
     task, error = tasks["regression"][0], X @ W - Y
     assert kc.selection.zol(task, X, Y) == pytest.approx((error**2).mean(axis=1), rel=1e-3)
