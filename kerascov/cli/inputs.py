@@ -16,7 +16,8 @@ from kerascov.cli.numbering import numberings
 from kerascov.cli.options import DataOptions, numbers
 from kerascov.core.errors import InputError, warn
 from kerascov.fuzzing import Findings
-from kerascov.io import arrays, datasets, load_model, tables
+from kerascov.io import arrays, datasets, load_model
+from kerascov.io.text import text_of
 from kerascov.layers.guarded import Guarded
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, declared_inputs, shape_fits
@@ -329,7 +330,7 @@ def _names(text: str | None) -> list[str] | None:
     if text is None:
         return None
     is_file = "," not in text and Path(text).is_file()
-    names = [name.strip() for name in (tables.text_of(Path(text)).splitlines() if is_file else text.split(","))]
+    names = [name.strip() for name in (text_of(Path(text)).splitlines() if is_file else text.split(","))]
     return [name for name in names if name]
 
 

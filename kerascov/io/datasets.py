@@ -3,46 +3,16 @@
 import dataclasses
 import re
 import unicodedata
-from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 
 from kerascov.core.errors import InputError
-from kerascov.io import arrays, images, tables
+from kerascov.io import arrays, columns, images, tables
+from kerascov.io.request import Dataset, Request
 
-_LABEL_COLUMNS = ("label", "class", "target", "y", "labels", "class_name", "class_id", "category")
-_INDEX_COLUMNS = ("", "id", "index", "unnamed0", "row", "no")
 _TEXT = (".csv", ".tsv", ".txt", ".data")
-
-
-@dataclass(frozen=True)
-class Request:
-    """How to read. `shape` is that of one model input, channels last, if there is a model."""
-
-    shape: tuple[int | None, ...] | None = None
-    labels: Path | None = None
-    label_column: str | None = None
-    resize: images.Resize = "keras"
-    most_files: int | None = None
-    seed: int = 0
-    columns: list[str] | None = None  # of a table, in the order that the model takes them
-    upright: bool = True  # whether images are turned by their EXIF tag
-    own_size: tuple[int, int] | None = None  # what a model that takes images of any size resizes them to
-
-
-@dataclass(frozen=True)
-class Dataset:
-    x: np.ndarray
-    y: np.ndarray | None  # numbers, one-hot rows, or names
-    source: str
-    names: list[str] | None = None
-    classes: list[str] | None = None  # every class, also those that gave no image
-    by_folder: bool = False  # whether the labels are the names of folders
-    columns: list[str] | None = None
-    files: list[Path] = field(default_factory=list)  # read besides the path given
-    notes: list[str] = field(default_factory=list)
-    root: Path | None = None  # the folder that `names` start from
 
 
 def read(path: Path, request: Request, splits: tuple[str, ...] = ("test", "", "train")) -> Dataset | None:
@@ -51,8 +21,20 @@ def read(path: Path, request: Request, splits: tuple[str, ...] = ("test", "", "t
         raise InputError(f"There is no data at {path}.")
     found = next(filter(None, (_split(path, request, split) for split in splits)), None)
     if found is not None and request.labels is not None and found.names is None:
-        found = dataclasses.replace(found, y=_labels(request.labels, request, found.source, len(found.x)))
+        y, names = _labels(request.labels, request, found.source, len(found.x))
+        found = dataclasses.replace(found, y=y, label_names=names)
     return found
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in _TEXT and path.is_file() and not arrays.kind_of(path)
+
+
+def feature_names(path: Path, request: Request) -> list[str] | None:
+    """In the order of a table's header. None if the path is no table of features with one."""
+    if not is_table(path) or not (table := tables.read(path)).header or _lists_images(table):
+        return None
+    return [table.names[at] for at in columns.features(table, request)[0]]
 
 
 def _split(path: Path, request: Request, split: str) -> Dataset | None:
@@ -68,7 +50,7 @@ def _split(path: Path, request: Request, split: str) -> Dataset | None:
         arrays.check_inputs(path, header := arrays.header_of(path))
         beside = None if request.labels else arrays.labels_beside(path)
         source = f"{path} and {beside.name}" if beside else str(path)
-        y = _labels(beside, request, source, header.shape[0]) if beside else None
+        y = _labels(beside, request, source, header.shape[0])[0] if beside else None
         return Dataset(arrays.read_array(path), y, source, files=[beside] if beside else [])
     if path.suffix.lower() in images.SUFFIXES:
         return _of_files(path.parent, [path], None, request)
@@ -127,7 +109,7 @@ def _images(folder: Path, sheets: list[Path], request: Request) -> Dataset:
     return dataclasses.replace(found, classes=_class_folders(folder), by_folder=True, notes=found.notes + loose)
 
 
-def _of_files(folder: Path, files: list[Path], labels: list[str] | None, request: Request) -> Dataset:
+def _of_files(folder: Path, files: list[Path], labels: Any, request: Request) -> Dataset:
     shape = request.shape or (None, None, None)
     if len(shape) not in (2, 3):
         side = round(float(shape[0] or 0) ** 0.5) if len(shape) == 1 else 0
@@ -142,7 +124,8 @@ def _of_files(folder: Path, files: list[Path], labels: list[str] | None, request
     x, loaded, more = images.read(chosen, sides, request.resize, request.upright, request.own_size)
     names = [files[row].relative_to(folder).as_posix() for row in rows[loaded]]
     y = None if labels is None else np.array(labels)[rows[loaded]]
-    return Dataset(x, y, str(folder), names, sorted(set(labels)) if labels else None, notes=notes + more, root=folder)
+    classes = None if labels is None or request.targets is not None else sorted(set(labels))
+    return Dataset(x, y, str(folder), names, classes, notes=notes + more, root=folder)
 
 
 def _listed(folder: Path, files: list[Path], sheet: Path, request: Request) -> Dataset:
@@ -163,110 +146,56 @@ def _listed(folder: Path, files: list[Path], sheet: Path, request: Request) -> D
         return next((known[parts[start:]] for start in range(len(parts)) if parts[start:] in known), set())
 
     table = tables.read(sheet, lambda row: any(map(named, row)))
-    distinct = [len({file for cell in table.column(at) for file in named(cell)}) for at in range(len(table.names))]
+    cells = table.cells(text=range(len(table.names))).text
+    distinct = [len({file for cell in set(column) for file in named(cell)}) for column in cells]
     # Row numbers match files named 0.png and 1.png too, so a column with extensions comes first.
     column = max(
         range(len(distinct)),
-        key=lambda at: (bool(distinct[at]) and table.rows[0][at].lower().endswith(images.SUFFIXES), distinct[at]),
+        key=lambda at: (bool(distinct[at]) and table.first_row[at].lower().endswith(images.SUFFIXES), distinct[at]),
     )
     if not distinct[column]:
         raise InputError(f"No column of {sheet} names images under {folder}, such as {files[0].name!r}.")
-    labelled: dict[Path, str] = {}
-    position = _label_column(table, request, [at for at in range(len(table.names)) if at != column], only=True)
-    for line, cell, label in zip(table.lines, table.column(column), _cells(table, position), strict=True):
+    labelled: dict[Path, Any] = {}
+    positions = columns.label_columns(table, request, [at for at in range(len(cells)) if at != column], only=True)
+    labels, label_names = columns.labels(table, positions, request)
+    for row, (cell, label) in enumerate(zip(cells[column], labels.tolist(), strict=True)):
         if len(matches := named(cell)) != 1:
             problem = (
                 f"fits {len(matches)} images; give its folder and extension" if matches else f"is not under {folder}"
             )
-            raise InputError(f"{sheet}, line {line}: the file {cell!r} {problem}.")
+            raise InputError(f"{sheet}, line {table.line(row)}: the file {cell!r} {problem}.")
         if labelled.setdefault(min(matches), label) != label:
-            raise InputError(f"{sheet}, line {line}: {cell!r} is listed twice, with different labels.")
+            raise InputError(f"{sheet}, line {table.line(row)}: {cell!r} is listed twice, with different labels.")
     listed = [file for file in files if file in labelled]
     found = _of_files(folder, listed, [labelled[file] for file in listed], request)
     unlisted = [f"Left out {len(files) - len(listed):,} images that {sheet.name} does not list."] * (
         len(listed) < len(files)
     )
-    return dataclasses.replace(found, source=f"{folder} and {sheet.name}", files=[sheet], notes=found.notes + unlisted)
+    source, notes = f"{folder} and {sheet.name}", found.notes + unlisted
+    return dataclasses.replace(found, source=source, files=[sheet], notes=notes, label_names=label_names)
 
 
-def _column(table: tables.Table, wanted: str) -> int:
-    exact = [at for at, name in enumerate(table.names) if name == wanted]
-    numbered = [int(wanted) - 1] if wanted.isdecimal() and 0 < int(wanted) <= len(table.names) else []
-    found = exact or table.find(wanted) or numbered
-    if len(found) != 1:
-        raise InputError(f"{table.path} has {len(found) or 'no'} columns named {wanted!r}. It has {_listing(table)}.")
-    return found[0]
-
-
-def _label_column(table: tables.Table, request: Request, among: list[int], only: bool = False) -> int | None:
-    """With `only`, there must be one, and a lone candidate is it."""
-    if request.label_column:
-        return _column(table, request.label_column)
-    # In a table of features, "y" may as well be a coordinate.
-    usual = [name for name in _LABEL_COLUMNS if name != "y" or not table.find("x")]
-    found = [at for at in table.find(*usual) if at in among]
-    if only and not found:
-        found = [at for at in among if tables.key(table.names[at]) not in _INDEX_COLUMNS]
-    if len(found) > 1 or (only and not found):
-        raise InputError(
-            f"Which column of {table.path} holds the labels? Name it with --label-column. It has {_listing(table)}."
-        )
-    return found[0] if found else None
-
-
-def _cells(table: tables.Table, position: int | None) -> list[str]:
-    cells = table.column(position or 0)
-    if "" in cells:
-        raise InputError(
-            f"{table.path}, line {table.lines[cells.index('')]}: the label is missing. Fill it in, or remove the row."
-        )
-    return cells
-
-
-def _listing(table: tables.Table) -> str:
-    return ", ".join(map(repr, table.names[:12])) + f" and {len(table.names) - 12:,} more" * (len(table.names) > 12)
-
-
-def _labels(path: Path, request: Request, source: str, inputs: int) -> np.ndarray:
+def _labels(path: Path, request: Request, source: str, inputs: int) -> tuple[np.ndarray, list[str] | None]:
     if not path.is_file():
         raise InputError(f"There is no labels file at {path}.")
     if arrays.kind_of(path) in ("npy", "idx"):
         arrays.check_labels(source, arrays.header_of(path).shape, inputs)
-        return arrays.read_array(path)
-    # A column of class names has no numbers to tell its header by.
-    table = tables.read(
-        path,
-        lambda row: (
-            len(row) == 1 and tables.key(row[0]) not in map(tables.key, _LABEL_COLUMNS) and not request.label_column
-        ),
-    )
-    labels = _cells(table, _label_column(table, request, list(range(len(table.names))), only=True))
-    arrays.check_labels(source, (len(labels),), inputs)
-    return np.array(labels)
+        return arrays.read_array(path), None
+    y, names = columns.labels_file(path, request)
+    arrays.check_labels(source, y.shape, inputs)
+    return y, names
+
+
+def _lists_images(table: tables.Table) -> bool:
+    return any(cell.lower().endswith(images.SUFFIXES) for cell in table.first_row)
 
 
 def _of_table(path: Path, request: Request) -> Dataset:
-    table = tables.read(path)
-    notes = [f"Took line {line} for a total or a note." for line in table.footers]
-    columns = list(range(len(table.names)))
-    label = None if request.labels else _label_column(table, request, columns)
-    columns = [at for at in columns if at != label]
-    if any(cell.lower().endswith(images.SUFFIXES) for cell in table.rows[0]):
+    table = tables.read(path, prose=request.text)
+    if request.text:
+        return columns.as_text(table, request)
+    if request.fields:
+        return columns.as_frame(table, request, request.fields)
+    if _lists_images(table):
         return _images(path.parent, [path], dataclasses.replace(request, labels=path))
-    if request.columns and table.header:
-        columns = [_column(table, name) for name in request.columns]
-    wanted = None if request.shape is None or None in request.shape else int(np.prod(request.shape))  # type: ignore[arg-type]
-    if wanted is not None and len(columns) > wanted and tables.key(table.names[columns[0]]) in _INDEX_COLUMNS:
-        notes.append(f"Took the column {table.names[columns.pop(0)]!r} for row numbers.")
-    if wanted not in (None, len(columns)):
-        advice = "Name the label's column with --label-column" if label is None else "Choose them with --columns"
-        raise InputError(
-            f"{path} has {len(columns):,} columns of features, but the model takes {wanted:,}. {advice}. "
-            f"It has {_listing(table)}."
-        )
-    if not columns:
-        raise InputError(f"{path} has no columns of features. It has {_listing(table)}.")
-    y = None if label is None else np.array(_cells(table, label))
-    names = [table.names[at] for at in columns]
-    notes.append(f"The features, in order: {', '.join(names[:12])}{', …' * (len(names) > 12)}.")
-    return Dataset(table.numbers(columns), y, str(path), columns=table.header and names, notes=notes)
+    return columns.as_matrix(table, request)

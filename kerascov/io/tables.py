@@ -1,192 +1,167 @@
-"""CSV files as people and spreadsheets save them."""
+"""CSV files as people and spreadsheets save them: their columns as numbers, text or a data frame."""
 
-import codecs
-import csv
-import io
+import itertools
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from kerascov.core.errors import InputError
+from kerascov.io.blocks import Block, blocks
+from kerascov.io.layout import Layout, layout_of
+from kerascov.io.numerals import decimal_mark, is_number, value_of
 
-MOST_BYTES = 2_000_000_000
-_DELIMITERS = ",;\t|"
-_SUMMARIES = ("total", "totals", "sum", "grand total", "subtotal", "average", "mean")
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d*)?"
+_EXACT = 2.0**53  # float64 holds every whole number below this
+
+
+class Cells(NamedTuple):
+    numbers: np.ndarray  # (rows, columns)
+    text: list[np.ndarray]  # an array of str objects for each column
+    footers: list[int]  # the lines taken for totals or notes
+
+
+class _CellError(Exception):
+    """Its arguments are the row, the column, the cell and what is wrong with it."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """Cells as text, without blank rows and columns. `lines` has each row's line in the file."""
+    """A file of which only the first rows have been read. Blank rows and columns are not counted."""
 
-    path: Path
-    header: list[str] | None
-    rows: list[list[str]]
-    lines: list[int]
-    footers: list[int]  # the lines taken for totals or notes
+    layout: Layout
+
+    @property
+    def path(self) -> Path:
+        return self.layout.file.path
+
+    @property
+    def header(self) -> list[str] | None:
+        return self.layout.header
+
+    @property
+    def first_row(self) -> list[str]:
+        return self.layout.head[0]
 
     @property
     def names(self) -> list[str]:
-        return self.header or [f"column {number + 1}" for number in range(len(self.rows[0]))]
-
-    def column(self, position: int) -> list[str]:
-        return [row[position] for row in self.rows]
+        return self.header or [f"column {number + 1}" for number in range(len(self.first_row))]
 
     def find(self, *wanted: str) -> list[int]:
         """The columns that have the first of these names to occur, whatever its case and punctuation."""
         keys = [key(name) for name in self.names]
         return next(([i for i, k in enumerate(keys) if k == key(name)] for name in wanted if key(name) in keys), [])
 
-    def numbers(self, positions: list[int]) -> np.ndarray:
-        """float32 (rows, columns)."""
-        columns = {position: self.column(position) for position in positions}
-        plain = {position: _floats(cells) for position, cells in columns.items()}
-        mark = "." if all(values is not None for values in plain.values()) else _decimal_mark(columns.values())
-        parsed = [
-            [self._number(position, row, mark) for row in range(len(self.rows))]
-            if values is None or mark == ","
-            else values
-            for position, values in plain.items()
-        ]
-        return np.array(parsed, np.float32).T
+    def is_text(self, position: int) -> bool:
+        """Judged by the first rows."""
+        return not all(is_number(row[position]) for row in self.layout.head if row[position])
 
-    def _number(self, position: int, row: int, mark: str) -> float:
-        cell = self.rows[row][position]
-        where = f"{self.path}, line {self.lines[row]}, column {self.names[position]!r}"
-        text = re.sub(r"(?<=\d)[ '’](?=\d{3})", "", unicodedata.normalize("NFKC", cell).replace("−", "-"))
-        if mark:
-            grouping = "." if mark == "," else ","
-            if re.fullmatch(_GROUPED.format(re.escape(grouping), re.escape(mark)), text):
-                text = text.replace(grouping, "")
-            text = text.replace(mark, ".")
-        elif re.fullmatch(r"[+-]?[\d.]*\d,[\d,.]+", text):
+    def line(self, row: int) -> int:
+        """Where a row is in the file. This reads the file again, so it is for messages."""
+        skipped = self.layout.skipped
+        with self.layout.file.open() as stream:
+            records = self.layout.records(itertools.islice(stream, skipped, None), skipped)
+            return next(itertools.islice(records, row, None))[0]
+
+    def cells(self, numbers: Sequence[int] = (), text: Sequence[int] = (), dtype: Any = np.float32) -> Cells:
+        """The given columns, in one pass over the file."""
+        mark = decimal_mark({row[at] for row in self.layout.head for at in numbers})
+        try:
+            try:
+                return self._cells(numbers, text, dtype, mark)
+            except _CellError as error:
+                # Only later rows may tell what a comma means.
+                if mark or "," not in error.args[2] or not (mark := self._decimal_mark(numbers)):
+                    raise
+            return self._cells(numbers, text, dtype, mark)
+        except _CellError as error:
+            row, position, _, problem = error.args
             raise InputError(
-                f"{where}: the comma in {cell!r} is ambiguous. Write numbers with a point and no grouping."
-            )
-        value = _floats([{"true": "1", "false": "0"}.get(text.lower(), text)])
-        if value is None:
-            problem = f"{cell!r} is not a number" if cell else "the value is missing"
-            raise InputError(f"{where}: {problem}. Every feature must be a plain number, as the model takes it.")
-        return float(value[0])
+                f"{self.path}, line {self.line(row)}, column {self.names[position]!r}: {problem}"
+            ) from None
+
+    def frame(
+        self, positions: Sequence[int] | None = None, text: Collection[int] | None = None
+    ) -> tuple[pd.DataFrame, list[int]]:
+        """The columns under their names, and the lines of the footers.
+
+        Those in `text`, by default all that have words in them, are strings as written: "NA" is a word like any
+        other. The rest are int64 if they hold whole numbers, and otherwise float64.
+        """
+        positions = range(len(self.names)) if positions is None else positions
+        words = [at for at in positions if (self.is_text(at) if text is None else at in text)]
+        figures = [at for at in positions if at not in words]
+        cells = self.cells(figures, words, np.float64)
+        columns = {
+            at: pd.Series(values, dtype=object, copy=False) for at, values in zip(words, cells.text, strict=True)
+        }
+        columns |= {at: self._typed(at, values) for at, values in zip(figures, cells.numbers.T, strict=True)}
+        frame = pd.DataFrame({at: columns[at] for at in positions}, copy=False)
+        frame.columns = [self.names[at] for at in positions]
+        return frame, cells.footers
+
+    def _typed(self, position: int, values: np.ndarray) -> np.ndarray:
+        if (values != np.rint(values)).any() or (largest := np.abs(values).max()) >= 2.0**63:
+            return values
+        if largest < _EXACT:
+            return values.astype(np.int64)
+        written = self.cells(text=[position]).text[0]  # long identifiers, which a float has rounded
+        return np.array(
+            [int(c) if c.lstrip("+-").isdecimal() else int(v) for c, v in zip(written, values, strict=True)]
+        )
+
+    def _decimal_mark(self, positions: Sequence[int]) -> str:
+        columns = [self.layout.used[at] for at in positions]
+        found = blocks(self.layout, columns, "")
+        return decimal_mark({cell for block in found for column in columns for cell in block.columns[column]})
+
+    def _cells(self, numbers: Sequence[int], text: Sequence[int], dtype: Any, mark: str) -> Cells:
+        used, rows = self.layout.used, 0
+        figures: list[np.ndarray] = []
+        words: list[list[np.ndarray]] = [[] for _ in text]
+        # With a decimal comma between quotes, pandas would take 1.234 for a little over one.
+        written = [*text, *numbers] if mark == self.layout.delimiter else text
+        for block in blocks(self.layout, {used[at] for at in written}, mark):
+            figures.append(self._numbers(block, numbers, dtype, mark, rows))
+            for parts, at in zip(words, text, strict=True):
+                parts.append(block.columns[used[at]])
+            rows += len(block.columns[0])
+        if not rows:
+            raise InputError(f"{self.path} has a header and no rows.")
+        return Cells(np.concatenate(figures, axis=1).T, [np.concatenate(parts) for parts in words], block.footers)
+
+    def _numbers(self, block: Block, positions: Sequence[int], dtype: Any, mark: str, before: int) -> np.ndarray:
+        """(columns, rows)."""
+        values = np.empty((len(positions), len(block.columns[0])), dtype)
+        for at, position in enumerate(positions):
+            column = block.columns[self.layout.used[position]]
+            if column.dtype.kind in "iu" or (column.dtype.kind == "f" and np.isfinite(column).all()):
+                values[at] = column
+                continue
+            codes, distinct = pd.factorize(column, use_na_sentinel=False)
+            parsed = np.empty(len(distinct))
+            for code, cell in enumerate(map(str, distinct)):
+                try:
+                    parsed[code] = value_of(cell, "." if column.dtype.kind == "f" else mark)
+                except ValueError as error:
+                    raise _CellError(before + int(np.argmax(codes == code)), position, cell, error) from None
+            values[at] = parsed[codes]
+        return values
 
 
 def key(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
-def _decimal_mark(columns: Iterable[list[str]]) -> str:
-    """ "." or ",", or "" if the cells do not settle it: 1,234 may be a little over one, or over a thousand."""
-    cells = [cell for column in columns for cell in column if _is_number(cell)]
-    marks = [
-        mark
-        for mark, other in (".,", ",.")
-        if any(
-            mark in cell and not re.fullmatch(_GROUPED.format(re.escape(mark), re.escape(other)), cell)
-            for cell in cells
-        )
-    ]
-    return marks[0] if len(marks) == 1 else ""
+def read(path: Path, is_data: Callable[[list[str]], bool] = lambda row: False, *, prose: bool = False) -> Table:
+    """The table in a file.
 
-
-def _floats(cells: list[str]) -> np.ndarray | None:
-    try:
-        values = np.array(cells, dtype=np.float64)
-    except ValueError:
-        return None
-    return values if np.isfinite(values).all() else None
-
-
-def _is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[+\-−]?[\d.,\s'’]*\d[.,]?(?:[eE][+-]?\d+)?", cell))
-
-
-def text_of(path: Path) -> str:
-    if path.stat().st_size > MOST_BYTES:
-        raise InputError(
-            f"{path} is over {MOST_BYTES / 1e9:g} GB, the limit for text files. Save it as .npz, or use a part."
-        )
-    raw = path.read_bytes()
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise InputError(f"{path} is a workbook or an archive, not text. Save or unpack it as CSV.")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", "replace")
-    if b"\0" in raw[:100]:
-        return raw.decode("utf-16-le" if raw[1:100:2].count(0) > raw[:100:2].count(0) else "utf-16-be", "replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", "replace")
-
-
-def read(path: Path, is_data: Callable[[list[str]], bool] = lambda row: False) -> Table:
-    """`is_data(row)` may say that a first row with no number in it is still no header."""
-    text = text_of(path).rstrip("\x1a\0")
-    stated = re.match(r'"?sep=(.)"?\s*?[\r\n]', text)
-    delimiter = stated[1] if stated else _delimiter(text[:200_000])
-    numbered = [(line, row) for line, row in _split(path, text, delimiter) if not (stated and line == 1)]
-    if not numbered:
-        raise InputError(f"{path} is empty.")
-    # Titles and notes fill one cell of a wider table.
-    wide = Counter(sum(map(bool, row)) > 1 for _, row in numbered)[True] > 1
-    inside = [at for at, (_, row) in enumerate(numbered) if not wide or sum(map(bool, row)) > 1]
-    width = Counter(len(numbered[at][1]) for at in inside).most_common(1)[0][0]
-    filled = Counter(sum(map(bool, numbered[at][1])) for at in inside).most_common(1)[0][0]
-    start = next(at for at in inside if sum(map(bool, numbered[at][1])) >= filled - (filled > 2))
-    body = numbered[start:]
-    firsts, footers = Counter(next(filter(None, row)) for _, row in body), []
-    while len(body) > 1 and wide and _is_footer(body[-1][1], firsts):
-        footers.append(body.pop()[0])
-    used = [at for at in range(width) if any(at < len(row) and row[at] for _, row in body)]
-    for line, row in body:
-        if any(row[width:]) or len(row) <= used[-1]:
-            raise InputError(
-                f"{path}, line {line}: it has {len(row)} cells, where other rows have {width}. Check its quotes."
-            )
-    lines, rows = [line for line, _ in body], [[row[at] for at in used] for _, row in body]
-    header = rows[0] if _has_header(rows) and not is_data(rows[0]) else None
-    kept = [at for at, row in enumerate(rows) if row != header]
-    if not kept:
-        raise InputError(f"{path} has a header and no rows.")
-    return Table(path, header, [rows[at] for at in kept], [lines[at] for at in kept], footers[::-1])
-
-
-def _has_header(rows: list[list[str]]) -> bool:
-    numbers = [cell for cell in rows[0] if _is_number(cell)]
-    below = Counter(sum(map(_is_number, row)) for row in rows[1:20]).most_common(1)
-    unnamed = len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]  # as pandas numbers its columns
-    return not numbers or unnamed or (bool(below) and 2 * len(numbers) < below[0][0])
-
-
-def _is_footer(row: list[str], firsts: Counter[str]) -> bool:
-    """A word that opens several rows is a class, even if it is "average"."""
-    first = next(cell for cell in row if cell)
-    is_note = sum(map(bool, row)) == 1 and not _is_number(first) and not re.search(r"\.\w{3,4}$", first)
-    return is_note or (first.casefold().rstrip(":") in _SUMMARIES and firsts[first] == 1)
-
-
-def _split(path: Path, text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=delimiter != "\t")
-    try:
-        rows = [(reader.line_num, [cell.strip().strip("\ufeff\u200b") for cell in row]) for row in reader]
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}. Is a quote left open?") from error
-    return [(line, row) for line, row in rows if any(row)]
-
-
-def _delimiter(text: str) -> str:
-    """The one that splits most lines into the same number of cells. A decimal comma does that less often."""
-
-    def fit(delimiter: str) -> tuple[int, bool]:
-        try:
-            widths = Counter(len(row) for row in csv.reader(io.StringIO(text, newline=None), delimiter=delimiter))
-        except csv.Error:
-            return 0, False
-        return max((rows for width, rows in widths.items() if width > 1), default=0), delimiter != ","
-
-    best = max(_DELIMITERS, key=fit)
-    return best if fit(best)[0] else " " if fit(" ")[0] > 0.9 * len(text.split("\n")) - 1 else ","
+    Args:
+        is_data: May say that a first row with no number in it is still no header.
+        prose: Whether the file may be one column of sentences, whose spaces and semicolons separate nothing.
+    """
+    return Table(layout_of(path, is_data, prose))

@@ -164,3 +164,10 @@ def test_headers_alone_decide_a_refusal(files, message, tmp_path):
     for name in [min(files), *["data.npz"] * ("x.npy" in files)]:
         with pytest.raises(kc.InputError, match=message):
             read(tmp_path / name)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("end", ["\n", ""])
+def test_an_accent_at_the_end_of_a_large_file(encoding, end, tmp_path):
+    (tmp_path / "rows.csv").write_bytes(("a,label\n" + f"1,{'tea' * 30}\n" * 30_000 + f"2,café{end}").encode(encoding))
+    assert read(tmp_path / "rows.csv", (1,)).y[-1] == "café"

@@ -1,0 +1,71 @@
+"""The CSV reader where its blocks meet, held against pandas, which reads the whole file at once."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import kerascov as kc
+from kerascov.io import blocks, tables
+
+WORDS = ["plain", "a, b", 'say "hi"', "two\nlines", "three\n\nlines, here", "NA", "café"]
+
+
+@pytest.fixture(autouse=True, params=[97, 256, 1000])
+def small_blocks(request, monkeypatch):
+    monkeypatch.setattr(blocks, "_BLOCK", request.param)
+    monkeypatch.setattr(blocks, "_PER_COLUMN", 1)
+
+
+@pytest.fixture
+def frame():
+    rng = np.random.default_rng(0)
+    late_fractions = np.r_[np.arange(140), rng.normal(size=10).round(4)]
+    return pd.DataFrame({"count": rng.integers(-99, 99, 150), "note": rng.choice(WORDS, 150), "rate": late_fractions})
+
+
+def same_as_pandas(path, **options):
+    found, footers = tables.read(path).frame()
+    expected = pd.read_csv(path, na_filter=False, **options)
+    pd.testing.assert_frame_equal(found, expected.astype({"note": object}), check_exact=True)
+    assert footers == []
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"sep": ";", "decimal": ",", "encoding": "cp1252"}, {"sep": "\t", "encoding": "utf-16"}]
+)
+def test_cells_that_span_lines_and_blocks(frame, options, tmp_path):
+    frame.to_csv(tmp_path / "t.csv", index=False, lineterminator="\n", **options)
+    same_as_pandas(tmp_path / "t.csv", **options)
+
+
+def test_a_stray_quote_does_not_shift_the_later_blocks(frame, tmp_path):
+    text = frame.to_csv(index=False, lineterminator="\n").replace(",plain,", ',5" disk,', 3)
+    (tmp_path / "t.csv").write_bytes(text.encode())
+    same_as_pandas(tmp_path / "t.csv")
+
+
+def test_repeated_headers_and_a_total_are_dropped_in_any_block(frame, tmp_path):
+    parts = [frame[start : start + 50].to_csv(index=False, lineterminator="\n") for start in (0, 50, 100)]
+    text = ",,\n".join(parts) + "Total,,9\n"
+    (tmp_path / "t.csv").write_bytes(text.encode())
+    found, footers = tables.read(tmp_path / "t.csv").frame()
+    pd.testing.assert_frame_equal(found, frame.astype({"note": object}))
+    assert footers == [text.count("\n")]
+
+
+@pytest.mark.parametrize(
+    ("row", "problem"), [("1,x", ": it has 2 cells"), ("1,x,2,3", ": it has 4"), ("1,x,", ".*missing")]
+)
+def test_a_late_fault_is_told_by_its_line(frame, row, problem, tmp_path):
+    start = frame[:120].to_csv(index=False, lineterminator="\n")
+    rest = frame[120:].to_csv(index=False, header=False, lineterminator="\n")
+    (tmp_path / "t.csv").write_bytes(f"{start}{row}\n{rest}".encode())
+    with pytest.raises(kc.InputError, match=f"line {len(start.splitlines()) + 1}{problem}"):
+        tables.read(tmp_path / "t.csv").frame()
+
+
+def test_a_line_inside_a_cell_that_looks_like_a_row(frame, tmp_path):
+    frame.assign(note="see\n1,2,3,4\n5,6,7,8\nabove", last=1).to_csv(
+        tmp_path / "t.csv", index=False, lineterminator="\n"
+    )
+    same_as_pandas(tmp_path / "t.csv")
