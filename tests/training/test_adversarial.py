@@ -4,7 +4,8 @@ import pytest
 from keras import layers, ops
 
 import kerascov as kc
-from kerascov.training import inner, monitors
+from kerascov.core import losses
+from kerascov.training import monitors
 from tests import gallery
 
 QUIET = {"verbose": 0, "batch_size": 50}
@@ -62,7 +63,7 @@ def test_each_method_makes_the_given_model_robust(method, dtype):
 @pytest.mark.numerical
 def test_losses_match_the_worked_example(toy):
     x0, attacked = ops.array([[0.8, -0.2, 0.3]]), ops.array([[0.5, 0.0, 0.5]])
-    assert float(inner.divergence(x0, attacked)[0]) == pytest.approx(0.030991, abs=1e-5)
+    assert float(losses.divergence(x0, attacked)[0]) == pytest.approx(0.030991, abs=1e-5)
     trainer = kc.AdversarialTraining(toy, THREAT, "trades")
     trainer.compile()
     assert trainer.evaluate(np.array([[0.6, 0.4]]), np.array([0]), return_dict=True, verbose=0)[
@@ -81,8 +82,8 @@ def test_with_no_budget_it_is_plain_fit_with_weights_penalties_and_batch_norm():
     plain.compile(keras.optimizers.SGD(0.1), "sparse_categorical_crossentropy")
     trainer = kc.AdversarialTraining(model, kc.Threat(0))
     trainer.compile(keras.optimizers.SGD(0.1))
-    losses = [m.fit(X, Y, class_weight={0: 1, 1: 3}, shuffle=False, **QUIET).history["loss"] for m in (plain, trainer)]
-    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
+    logged = [m.fit(X, Y, class_weight={0: 1, 1: 3}, shuffle=False, **QUIET).history["loss"] for m in (plain, trainer)]
+    assert logged[1] == pytest.approx(logged[0], rel=1e-3)
     for ours, theirs in zip(model.get_weights(), plain.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
