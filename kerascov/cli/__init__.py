@@ -12,6 +12,7 @@ import typer
 import kerascov
 from kerascov.cli import audit, check_serving, console, demo, export, fuzz, harden, select, study, sweep, train_aeg
 from kerascov.cli.options import with_shared_options
+from kerascov.cli.wording import in_flags
 from kerascov.core.errors import InputError, KerascovWarning, ServingError
 
 app = typer.Typer(
@@ -46,7 +47,7 @@ app.command()(demo.demo)
 
 def _show_warning(message: Any, category: Any, *_: Any, **__: Any) -> None:
     if category is KerascovWarning:
-        console.note(f"Warning: {message}")
+        console.note(f"Warning: {in_flags(message)}")
 
 
 def main() -> None:
@@ -66,7 +67,7 @@ def main() -> None:
             raise
         # Python's own exit code for an exception is 1, which would read as a failed gate.
         if isinstance(error, InputError | OSError | ServingError):
-            console.note(f"Error: {error}")
+            console.note(f"Error: {in_flags(error)}")
         else:
             console.note(f"Error: {type(error).__name__}: {error}\nSet KERASCOV_DEBUG=1 to see where it arose.")
         raise SystemExit(

@@ -10,18 +10,18 @@ import typer
 
 from kerascov.cli import console
 from kerascov.cli.options import (
-    IMAGE_THREATS,
+    THREATS,
     AsJson,
     DataOptions,
     DataPath,
     Eps,
-    ImageOptions,
     ModelFile,
     Norm,
     Ray,
     Reference,
     Seed,
-    check_budget_used,
+    TaskOptions,
+    ThreatOptions,
 )
 from kerascov.core.errors import InputError, one_of
 
@@ -30,12 +30,14 @@ def audit(
     model: ModelFile,
     data: DataPath,
     reading: DataOptions,
-    changing: ImageOptions,
+    judging: TaskOptions,
+    changing: ThreatOptions,
     threat: Annotated[
         list[str] | None,
         typer.Option(
-            help="linf, l2, corruptions, spatial or occlusion; may be repeated. The first is audited in full.",
-            show_default="that of --norm, and for images the last three",
+            help="linf, l2, corruptions, spatial, occlusion, table or text; may be repeated. "
+            "The first is audited in full.",
+            show_default="table or text if the model takes those, else that of --norm and for images their three",
         ),
     ] = None,
     eps: Eps = None,
@@ -61,26 +63,35 @@ def audit(
     outputs = out or [Path("report.html")]
     for path in outputs:
         console.check_output(path, (".html", ".json", ".csv"), model, data, reference, compare, reading.labels)
+        console.check_output(path, [path.suffix.lower()], changing.synonyms)
     sizes, named = _plan(plan), _threat_names(threat, changing, eps)
     console.load_backend_quietly()
     from kerascov.cli.inputs import Preprocessor
-    from kerascov.cli.threats import suiting, threat_named
+    from kerascov.cli.threats import prepare, suiting, threat_named
     from kerascov.report.audit import FIRST_SHARE
     from kerascov.report.audit import audit as audit_of
     from kerascov.report.result import Audit, of_command
 
     before = compare and Audit.load(compare)
-    preprocessor = Preprocessor(model, reading, seed)
+    preprocessor = Preprocessor(model, reading, seed, task=judging)
+    asked, own = changing.asked_for(eps), preprocessor.records.threat
+    first = named or [name for name in ("table", "text") if name in asked] or [own or norm]
+    if own or first != [norm]:
+        changing.check_used(first, eps)
+    prepare(first, preprocessor)
     found = preprocessor.read(data, sampled=True)
     if found.y is None and min_robust_accuracy is not None:
         raise InputError(
             f"{data} has no labels, so even a constant model would pass the gate. Give them with --labels."
         )
-    others = [] if named else suiting(found.x.shape[1:], preprocessor, changing)
+    others = [] if named or first != [norm] else suiting(found.x.shape[1:], preprocessor, changing)
     if "measured" in sizes:  # a whole plan repeats a run, which had only the threats that it names
-        others = [name for name in others if name in sizes or name in changing.asked_for()]
-    threats = {name: threat_named(name, preprocessor, changing, eps) for name in named or [norm, *others]}
+        others = [name for name in others if name in sizes or name in asked]
     known = preprocessor.reference(data, reference)
+    typical = found.x if known is None else known
+    threats = {name: threat_named(name, preprocessor, changing, typical, eps) for name in [*first, *others]}
+    if "table" in threats and known is None:
+        preprocessor.records.check(found.x, data, threats["table"].categories)
     for path in outputs:
         console.check_output(path, [path.suffix.lower()], *found.files)
     result = audit_of(
@@ -126,14 +137,13 @@ def audit(
         raise typer.Exit(console.FAILED_GATE)
 
 
-def _threat_names(given: list[str] | None, changing: ImageOptions, eps: str | None) -> list[str]:
+def _threat_names(given: list[str] | None, changing: ThreatOptions, eps: str | None) -> list[str]:
     listed = (name.strip() for text in given or () for name in text.split(","))
-    names = list(dict.fromkeys(one_of("--threat", name, ("linf", "l2", *IMAGE_THREATS)) for name in listed))
-    if {"linf", "l2"} <= set(names):
-        raise InputError("--eps gives one budget, so linf and l2 need an audit each.")
+    names = list(dict.fromkeys(one_of("--threat", name, THREATS) for name in listed))
+    if len(budgeted := [name for name in names if name in ("linf", "l2", "table")]) > 1:
+        raise InputError(f"--eps gives one budget, so {' and '.join(budgeted)} need an audit each.")
     if names:
-        changing.check_used(names)
-        check_budget_used(eps, names)
+        changing.check_used(names, eps)
     return names
 
 

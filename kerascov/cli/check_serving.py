@@ -35,10 +35,11 @@ def check_serving(
 
     from kerascov import serving
     from kerascov.cli.inputs import Preprocessor
+    from kerascov.models.data import take
 
     preprocessor = Preprocessor(model, reading, seed)
     x = preprocessor.read(data, sampled=True, inputs_only=True).x
-    x = x[np.random.default_rng(seed).permutation(len(x))[:inputs]]
+    x = take(x, np.random.default_rng(seed).permutation(len(x))[:inputs])
     result = serving.check(
         preprocessor.loaded, x, served, signature=signature, tolerance=tolerance, timeout=timeout, retries=retries
     )

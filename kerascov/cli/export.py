@@ -1,12 +1,13 @@
 """`kerascov export`."""
 
+import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from kerascov.cli import console
-from kerascov.cli.options import AsJson, DataOptions, ModelFile, Seed
+from kerascov.cli.options import AsJson, DataOptions, ModelFile, Seed, TaskOptions
 from kerascov.core.errors import warn
 
 
@@ -14,6 +15,7 @@ def export(
     model: ModelFile,
     folder: Annotated[Path, typer.Argument(help="The folder that holds the numbered versions.", show_default=False)],
     reading: DataOptions,
+    judging: TaskOptions,
     guard: Annotated[
         Path | None, typer.Option(help="Clean data that the model was not trained on, to add guards.")
     ] = None,
@@ -35,10 +37,13 @@ def export(
     if guard is None:
         exported = load_model(model)
     else:
-        preprocessor = Preprocessor(model, reading, seed)
+        if judging.task == "regression" and judging.tolerance is None:  # a guard sees no errors
+            judging = dataclasses.replace(judging, tolerance="1")
+        preprocessor = Preprocessor(model, reading, seed, task=judging)
         found = preprocessor.read(guard, sampled=True, inputs_only=True)
+        space = None if preprocessor.records else preprocessor.space
         exported = serving.guard(
-            preprocessor.model, found.x, false_alarm_rate, per_class=per_class, space=preprocessor.space, seed=seed
+            preprocessor.model, found.x, false_alarm_rate, per_class=per_class, space=space, seed=seed
         )
         if found.names is not None:  # the data was image files, so decode them as they were read
             options = preprocessor.decoder_options(found.x)
@@ -55,7 +60,8 @@ def export(
         alarms = exported.false_alarms.dropna()
         worst = alarms.rate.idxmax()
         summary["false_alarms"] = alarms.reset_index().to_dict("records")
-        text += f" Class {worst} has the most false alarms: {alarms.rejected[worst]} of {alarms.rows[worst]:,} rows."
+        which = f"Class {worst} has the most false alarms" if judging.name() == "classification" else "False alarms"
+        text += f" {which}: {alarms.rejected[worst]} of {alarms.rows[worst]:,} rows."
     console.finish(as_json, summary, text)
 
 

@@ -1,14 +1,26 @@
 """`kerascov fuzz`."""
 
 import math
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from kerascov.cli import console
-from kerascov.cli.options import AsJson, DataOptions, DataPath, Eps, ModelFile, Norm, Ray, Seed, TimeLimit, numbers
+from kerascov.cli.options import (
+    AsJson,
+    DataOptions,
+    DataPath,
+    Eps,
+    ModelFile,
+    Norm,
+    Ray,
+    RecordOptions,
+    Seed,
+    TaskOptions,
+    TimeLimit,
+    numbers,
+)
 from kerascov.core.errors import InputError
 
 
@@ -16,15 +28,28 @@ def fuzz(
     model: ModelFile,
     data: DataPath,
     reading: DataOptions,
+    judging: TaskOptions,
+    changing: RecordOptions,
     method: Annotated[
-        Literal["fol", "dlfuzz", "adapt", "deephunter", "cagfuzz", "deepxplore", "noise"],
-        typer.Option(help="The fuzzer."),
-    ] = "fol",
+        Literal["fol", "dlfuzz", "adapt", "deephunter", "cagfuzz", "deepxplore", "noise"] | None,
+        typer.Option(help="The fuzzer.", show_default="fol; noise for a table, text or a black box"),
+    ] = None,
+    threat: Annotated[
+        Literal["linf", "l2", "table", "text"] | None,
+        typer.Option(
+            help="What may change.", show_default="table or text if the model takes those, else that of --norm"
+        ),
+    ] = None,
     eps: Eps = None,
     norm: Norm = "linf",
     budget: Annotated[int, typer.Option(min=1, help="Candidates to try.")] = 10_000,
     seeds: Annotated[int, typer.Option(min=1, help="Random inputs to start from.")] = 500,
-    out: Annotated[Path, typer.Option(help="An .npz file, or a new folder for PNG files.")] = Path("findings.npz"),
+    out: Annotated[
+        Path, typer.Option(help="An .npz file, a new folder for PNG files, or a .csv file for records or texts.")
+    ] = Path("findings.npz"),
+    reference: Annotated[
+        Path | None, typer.Option(help="For table: the data whose ranges and categories hold.", show_default="DATA")
+    ] = None,
     aeg: Annotated[Path | None, typer.Option(help="For cagfuzz: a generator from train-aeg.")] = None,
     filter: Annotated[
         str | None, typer.Option(help="For cagfuzz, in place of VGG-19: a model file, or a KerasHub backbone's name.")
@@ -41,7 +66,8 @@ def fuzz(
     as_json: AsJson = False,
 ) -> None:
     """Search around the data for many distinct inputs that the model gets wrong."""
-    console.check_output(out, (".npz", ""), model, data, reading.labels)
+    console.check_output(out, (".npz", ".csv", ""), model, data, reference, reading.labels, changing.synonyms)
+    name = changing.only_threat(threat, eps)
     if out.is_dir() and any(out.iterdir()):
         raise InputError(f"The folder {out} is not empty. Name a new one.")
     for needs, option, given in (("cagfuzz", "--aeg", aeg), ("deepxplore", "--other", other)):
@@ -60,30 +86,51 @@ def fuzz(
     import numpy as np
 
     from kerascov import fuzzing
-    from kerascov.cli import companions
+    from kerascov.cli import companions, findings
     from kerascov.cli.inputs import Preprocessor, part
+    from kerascov.cli.threats import prepare, threat_named
     from kerascov.io import load_model
+    from kerascov.models.checks import is_black_box
 
-    preprocessor = Preprocessor(model, reading, seed)
+    preprocessor = Preprocessor(model, reading, seed, task=judging)
+    name = name or preprocessor.records.threat or norm
+    changing.check_used([name], eps)
+    prepare([name], preprocessor)
+    of_records = name in ("table", "text")
+    if out.suffix.lower() == ("" if of_records else ".csv"):
+        raise InputError(
+            f"Findings under {name} go in an .npz file or {'a .csv file' if of_records else 'a folder'}, not in {out}."
+        )
+    if reference and name != "table":
+        raise InputError(f"--reference is for --threat table, but this run is for {name}.")
+    method = method or ("noise" if of_records or is_black_box(preprocessor.model) else "fol")
     found = preprocessor.read(data, sampled=True, rounded=not out.suffix)
+    console.check_output(out, [out.suffix.lower()], *found.files)
     rows = np.sort(np.random.default_rng(seed).permutation(len(found.x))[:seeds])
     generator = None if aeg is None else companions.generator(aeg, preprocessor, reading, found.x.shape[1:])
     own_limits = eps is None and method in ("deephunter", "cagfuzz", "deepxplore")
-    threat = None if own_limits else preprocessor.threat(eps, norm, exact=not out.suffix)
+    if of_records:
+        typical = preprocessor.reference(data, reference) if reference else found.x
+        allowed = threat_named(name, preprocessor, changing, typical, eps)
+        if name == "table" and not reference:
+            preprocessor.records.check(found.x, data, allowed.categories)
+    else:
+        allowed = None if own_limits and not threat else preprocessor.threat(eps, name, exact=not out.suffix)
     fuzzer: Any
     if generator is not None:
         judge = companions.feature_filter(filter, filter_layer, ends, preprocessor, found, seed) if filter else None
-        fuzzer = fuzzing.CAGFuzz(generator, threat, filter=judge, steer=steer)
+        fuzzer = fuzzing.CAGFuzz(generator, allowed, filter=judge, steer=steer)
         fuzzer.space = preprocessor.space  # the generator may count the same arrays in other pixel units
     else:
         rivals = [load_model(path) for path in other or ()]
         for path, rival in zip(other or (), rivals, strict=True):
             companions.check_same_scale(path, rival, preprocessor, found)
         others = [rivals] if rivals else []
-        names = {"fol": "FOLFuzz", "noise": "RandomNoise"} | {name.lower(): name for name in fuzzing.__all__}
-        fuzzer = getattr(fuzzing, names[method])(
-            *others, **({"threat": threat} if threat else {"space": preprocessor.space})
-        )
+        names = {"fol": "FOLFuzz", "noise": "RandomNoise"} | {one.lower(): one for one in fuzzing.__all__}
+        limits: dict[str, Any] = {"threat": allowed} if allowed else {"space": preprocessor.space}
+        if method == "deephunter" and preprocessor.gives_masks:  # the others move pixels
+            limits["transforms"] = "contrast", "brightness", "blur", "noise"
+        fuzzer = getattr(fuzzing, names[method])(*others, **limits)
     start = part(found, rows)
     cases = fuzzer(
         preprocessor.model, start.x, start.y, budget=budget, time_limit=time_limit or None, seed=seed, ray=ray
@@ -91,10 +138,10 @@ def fuzz(
     pool = cases.pool and dataclasses.replace(cases.pool, seed_index=rows[cases.pool.seed_index])
     cases = dataclasses.replace(cases, seed_index=rows[cases.seed_index], pool=pool)
     out = console.destination(out, cases.stop_reason) if out.suffix else out  # a folder is new or empty
-    if out.suffix:
+    if out.suffix.lower() == ".npz":
         cases.save(out)
     else:
-        _save_images(cases, out, preprocessor, found)
+        (findings.save_records if out.suffix else findings.save_images)(cases, out, preprocessor, found)
     figures = {
         "cases": len(cases),
         "tried": cases.tried,
@@ -109,19 +156,3 @@ def fuzz(
         f"{cases.seeds['failing']:,} of {cases.seeds['fuzzed']:,} seeds. Wrote {out}."
     )
     console.finish(as_json, figures, text, cases.stop_reason)
-
-
-def _save_images(cases: Any, folder: Path, preprocessor: Any, found: Any) -> None:
-    import pandas as pd
-
-    from kerascov.core.storage import save_table
-
-    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder.absolute().parent) as scratch:
-        index = cases.to_png(Path(scratch, "draft"))
-        names = {
-            "seed": preprocessor.described(found, cases.seed_index),
-            "label": [preprocessor.class_name(y) for y in cases.y],
-        }
-        save_table(index, pd.read_csv(index).to_dict("list") | names)
-        index.parent.replace(folder)

@@ -11,12 +11,12 @@ from kerascov.cli.options import (
     DataOptions,
     DataPath,
     Eps,
-    ImageOptions,
     ModelFile,
     Norm,
     Seed,
+    TaskOptions,
+    ThreatOptions,
     TimeLimit,
-    check_budget_used,
 )
 
 _VALIDATION = 1000
@@ -26,10 +26,13 @@ def harden(
     model: ModelFile,
     data: DataPath,
     reading: DataOptions,
-    changing: ImageOptions,
+    judging: TaskOptions,
+    changing: ThreatOptions,
     threat: Annotated[
-        Literal["linf", "l2", "corruptions", "spatial", "occlusion"] | None,
-        typer.Option(help="What to harden against.", show_default="that of --norm"),
+        Literal["linf", "l2", "corruptions", "spatial", "occlusion", "table", "text"] | None,
+        typer.Option(
+            help="What to harden against.", show_default="table or text if the model takes those, else that of --norm"
+        ),
     ] = None,
     eps: Eps = None,
     norm: Norm = "linf",
@@ -51,28 +54,37 @@ def harden(
     for path, suffix in ((out, ".keras"), (checkpoint, ".npz")):
         if path is not None:
             console.check_output(path, [suffix], model, data, validation, reading.labels)
-    name = changing.only_threat(threat, norm)
-    check_budget_used(eps, [name])
+    name = changing.only_threat(threat, eps)
     console.load_backend_quietly()
     import numpy as np
 
     from kerascov.cli.inputs import TEST_FIRST, TRAIN_FIRST, Preprocessor, part
-    from kerascov.cli.threats import threat_named
+    from kerascov.cli.tasks import metrics_in_words
+    from kerascov.cli.threats import prepare, threat_named
     from kerascov.core.storage import atomic
+    from kerascov.models.checks import refuse_black_box
     from kerascov.training.harden import harden as hardened
 
-    preprocessor = Preprocessor(model, reading, seed)
-    train = preprocessor.labelled(data, TRAIN_FIRST)
+    preprocessor = Preprocessor(model, reading, seed, task=judging)
+    refuse_black_box(preprocessor.model, "harden", "weights")
+    name = name or preprocessor.records.threat or norm
+    changing.check_used([name], eps)
+    prepare([name], preprocessor)
+    train = whole = preprocessor.labelled(data, TRAIN_FIRST)
     if validation is None:
         rows = np.random.default_rng(seed).permutation(len(train.x))
         held_out, train = (part(train, some) for some in np.split(rows, [np.clip(len(rows) // 10, 1, _VALIDATION)]))
+        if preprocessor.records.text:  # messages repeat, and one that was trained on would flatter the figures
+            seen = set(held_out.x)
+            fresh = np.flatnonzero([text not in seen for text in train.x])
+            train = part(train, fresh) if len(fresh) else train
     else:
         held_out = preprocessor.labelled(validation, TEST_FIRST, extra=True)
     done = hardened(
         preprocessor.model,
         (train.x, train.y),
         (held_out.x, held_out.y),
-        threat_named(name, preprocessor, changing, eps),
+        threat_named(name, preprocessor, changing, whole.x, eps),
         target,
         clipped=clipped,
         rounds=rounds,
@@ -86,10 +98,13 @@ def harden(
     with atomic(out) as draft:
         done.model.save(draft)
     history = [
-        {name: getattr(one, name) for name in ("round", "clean_accuracy", "robust_accuracy")} for one in done.history
+        {name: getattr(one, name) for name in ("round", "clean_accuracy", "robust_accuracy", "metrics")}
+        for one in done.history
     ]
     lines = [
-        f"Round {one.round}: clean {one.clean_accuracy:.1%}, robust {one.robust_accuracy:.1%}" for one in done.history
+        f"Round {one.round}: clean {one.clean_accuracy:.1%}, robust {one.robust_accuracy:.1%}"
+        + "".join(f"; {text}" for text in metrics_in_words(one.metrics, "attacked"))
+        for one in done.history
     ]
     swept = {}
     for when, table in (("before", done.before), ("after", done.after)):

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from kerascov.cli import console, probing, scaling
+from kerascov.cli import console, probing, scaling, tasks
 from kerascov.cli.numbering import numberings
-from kerascov.cli.options import DataOptions, numbers
+from kerascov.cli.options import DataOptions, TaskOptions, numbers
+from kerascov.cli.records import Records, frame_of, records_of
 from kerascov.core.errors import InputError, warn
 from kerascov.fuzzing import Findings
 from kerascov.io import arrays, datasets, load_model
@@ -21,8 +23,10 @@ from kerascov.io.text import text_of
 from kerascov.layers.guarded import Guarded
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, declared_inputs, shape_fits
-from kerascov.models.wrappers import Classifier
+from kerascov.models.data import take
+from kerascov.models.frames import for_model, is_frame
 from kerascov.report.data_checks import clearly_better
+from kerascov.tasks import Segmentation
 from kerascov.threats.lp import Threat
 from kerascov.threats.space import InputSpace, check_bounds, show, space_config
 
@@ -33,7 +37,7 @@ _EVIDENCE = 64  # inputs that are tried in each way of reading the data
 
 @dataclass(frozen=True)
 class Data:
-    x: np.ndarray
+    x: Any  # an array, or a frame of records
     y: np.ndarray | None
     names: list[str] | None
     files: list[Path]
@@ -45,9 +49,14 @@ class Preprocessor:
 
     Attributes:
         doubts: The warnings about that preprocessing, which belong beside any figure.
+        by_name: Set it to get the rows of a matrix as a frame, for a `Table`.
+        gives_masks: Whether the model's output lies over its input, so that pixels must not move.
     """
 
-    def __init__(self, path: Path | None, options: DataOptions, seed: int, shape: Any = None) -> None:
+    def __init__(
+        self, path: Path | None, options: DataOptions, seed: int, shape: Any = None, task: TaskOptions | None = None
+    ) -> None:
+        self.records, self.by_name, self.gives_masks = Records(), False, False
         self._options, self._seed, self._shape = options, seed, shape
         self.loaded: Any = None
         self.model: Any = None
@@ -56,17 +65,15 @@ class Preprocessor:
         if path is not None:
             self.loaded = load_model(path)
             plain = self.loaded.model if isinstance(self.loaded, Guarded) else self.loaded
-            self.model = Classifier(plain, output=options.output, threshold=options.threshold)
-            if len(inputs := declared_inputs(plain)) > 1:
-                raise InputError(
-                    f"The model has the inputs {[t.name for t in inputs]}, and files give one. Use it from Python."
-                )
+            self.model = tasks.wrapped(plain, options, task or TaskOptions())
+            self.records, inputs = records_of(plain), declared_inputs(plain)
             self._shape = tuple(inputs[0].shape[1:]) if inputs else None
             self._whole_numbers = any("int" in str(tensor.dtype) for tensor in inputs)
             self._file_shape = sides = self._shape if inputs else _built_shape(plain)
             if sides and len(sides) == 3:
                 self._channels_first = sides[0] in (1, 3) and sides[2] not in (1, 3, 4)
                 self._resizing = probing.own_resizing(plain, sides) if None in sides else None
+        self._targets = tasks.target_count(self.model)
         self.doubts: list[str] = []
         self.class_names = _names(options.classes)
         self._columns = _names(options.columns)
@@ -90,7 +97,9 @@ class Preprocessor:
         """
         if cases := findings_in(path):  # these are model inputs already
             self.space, self.is_pixels = cases.space, np.ndim(cases.x) > 2
-            return Data(np.array(cases.x), cases.y, None, []) if "" in splits else None
+            named = list(cases.x.columns) if is_frame(cases.x) else None
+            x = _as_read(cases.x) if self.records else self._as_asked(np.array(cases.x), self._columns or named)
+            return Data(x, cases.y, None, []) if "" in splits else None
         options, shape, resizing = self._options, self._file_shape, self._resizing
         shape = (*shape[1:], shape[0]) if self._channels_first else shape
         size = int(np.prod([side or 224 for side in shape or (1,)]))
@@ -108,6 +117,11 @@ class Preprocessor:
             self._columns,
             options.upright,
             None if resizing is None else (resizing.height, resizing.width),
+            fields=self.records.fields or None,
+            text=self.records.text,
+            targets=self._targets,
+            masks=tasks.output_sides(self.model)[:2] if isinstance(self.model, Segmentation) else None,
+            needs_labels=not inputs_only,
         )
         found = datasets.read(path, request, splits)
         if found is None:
@@ -116,6 +130,28 @@ class Preprocessor:
         self._columns = self._columns or found.columns  # a second table may order them otherwise
         for text in found.notes:
             (warn if text.startswith("Left out") else console.note)(text)
+        x = self._records(found) if self.records else self._numbers(found, rounded)
+        y = None if inputs_only else self._labels(found, x)
+        return Data(self._as_asked(x, self._columns), y, found.names, found.files, found.root)
+
+    def _as_asked(self, x: Any, columns: list[str] | None) -> Any:
+        if not self.by_name or self.records:
+            return x
+        self._check_unscaled("--threat table counts in the columns' own units")
+        return frame_of(x, columns)
+
+    def _records(self, found: datasets.Dataset) -> Any:
+        self._check_unscaled("The model takes its columns or its text as they are written")
+        if self.records.fields:
+            self.records.check(found.x, found.source)
+        return found.x
+
+    def _check_unscaled(self, why: str) -> None:
+        for name in ("scale", "mean", "std", "bounds", "bgr"):
+            if getattr(self._options, name) != getattr(DataOptions, name):
+                raise InputError(f"{why}, so --{name} cannot apply. Put any scaling in the model, as a layer.")
+
+    def _numbers(self, found: datasets.Dataset, rounded: bool) -> np.ndarray:
         raw = self._shaped(found.x)
         if found.names is not None:
             if raw.ndim == 4:  # further files must match these, also if the model takes any size
@@ -123,8 +159,7 @@ class Preprocessor:
                 self._file_shape = raw.shape[1:]
             if raw.dtype.kind == "f" and (rounded or self._whole_numbers):
                 (np.trunc if self._whole_numbers else np.rint)(raw, out=raw)  # Keras casts by cutting off
-        x = self._scaled(raw, found)
-        return Data(x, None if inputs_only else self._classes(found, x), found.names, found.files, found.root)
+        return self._scaled(raw, found)
 
     def threat(self, eps: str | None, norm: str, *, exact: bool = False) -> Threat:
         """With `exact`, findings stay on the 256 levels of 8-bit images."""
@@ -245,7 +280,7 @@ class Preprocessor:
             guess = guess._replace(sure=False, why=f"{guess.why}, but the data runs only from 0 to 1")
         judge = None
         with contextlib.suppress(InputError):  # what is wrong with labels is told where they are needed
-            if found.y is not None:
+            if found.y is not None and self._targets is None:
                 bound = BoundModel(self.model, inputs(guess.raw), perturbed=False)
                 judge = bound, numberings(found, bound, self.class_names)
 
@@ -276,14 +311,26 @@ class Preprocessor:
         self.doubts.append(message)
         warn(message)
 
-    def _classes(self, found: datasets.Dataset, x: np.ndarray) -> np.ndarray | None:
-        if self.model is None or found.y is None:
+    def _labels(self, found: datasets.Dataset, x: Any) -> np.ndarray | None:
+        if self.model is None or (found.y is None and self._targets is None):
             return found.y
+        if self.records:
+            x = conform(self.model.model, for_model(self.model.model, x))
         bound = BoundModel(self.model, x, perturbed=False)
+        if self._targets is None:
+            return self._classes(found, bound, x)
+        self.gives_masks, parts = bound.objective.overlays_input, bound.objective.parts
+        if self.class_names is not None and len(self.class_names) != parts:
+            raise InputError(f"--classes has {len(self.class_names):,} names, but the task needs {parts:,}.")
+        if self.class_names is None and len(found.label_names or ()) == parts:
+            self.class_names = found.label_names
+        return None if found.y is None else bound.objective.labels(found.y)
+
+    def _classes(self, found: datasets.Dataset, bound: BoundModel, x: Any) -> np.ndarray:
         chosen, *others = numberings(found, bound, self.class_names)
         if others:
-            rows = self._evidence_rows(len(x))
-            predicted = _predicted(bound, x[rows])
+            rows = self._evidence_rows(len(found.x))
+            predicted = _predicted(bound, take(x, rows))
             for other in others:
                 chosen = other if clearly_better(predicted == other.y[rows], predicted == chosen.y[rows]) else chosen
         if chosen.note:
@@ -291,7 +338,7 @@ class Preprocessor:
         self.class_names = chosen.names
         return chosen.y
 
-    def reference(self, data: Path, given: Path | None) -> np.ndarray | None:
+    def reference(self, data: Path, given: Path | None) -> Any:
         """Training inputs: those given, or the training part of the data if it has one."""
         found = self.read(
             given or data, TRAIN_FIRST if given else ("train",), sampled=True, extra=True, inputs_only=True
@@ -307,8 +354,16 @@ class Preprocessor:
     def described(self, data: Data, rows: np.ndarray) -> list[str]:
         return [f"#{row}" if data.names is None else data.names[row] for row in rows]
 
-    def class_name(self, number: int) -> Any:
-        return int(number) if self.class_names is None else self.class_names[number]
+    def label_columns(self, y: np.ndarray, title: str = "label") -> dict[str, list[Any]]:
+        """Labels or answers for a CSV file: a class by its name, a column for each output, and nothing for a mask."""
+        if self._targets is None:
+            return {title: [int(one) if self.class_names is None else self.class_names[one] for one in y]}
+        if any(side > 1 for side in y.shape[1:-1]) or self.gives_masks:
+            return {}
+        values = y.reshape(len(y), int(np.prod(y.shape[1:]))).astype(str).astype(float)  # float32's shortest decimals
+        names = self.class_names or ([""] if values.shape[1] == 1 else list(map(str, range(values.shape[1]))))
+        prefix = "" if self.class_names and title == "label" else title
+        return {f"{prefix} {name}".strip(): column.tolist() for name, column in zip(names, values.T, strict=True)}
 
 
 def findings_in(path: Path) -> Findings | None:
@@ -323,7 +378,12 @@ def findings_in(path: Path) -> Findings | None:
 
 def part(data: Data, rows: np.ndarray) -> Data:
     names = data.names and [data.names[row] for row in rows]
-    return dataclasses.replace(data, x=data.x[rows], y=None if data.y is None else data.y[rows], names=names)
+    return dataclasses.replace(data, x=take(data.x, rows), y=take(data.y, rows), names=names)
+
+
+def _as_read(x: Any) -> Any:
+    """Findings on columns, in the form that a CSV file gives."""
+    return pd.DataFrame({name: np.ravel(cells) for name, cells in x.items()}) if isinstance(x, dict) else x
 
 
 def _names(text: str | None) -> list[str] | None:

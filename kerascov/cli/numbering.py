@@ -11,6 +11,8 @@ from kerascov.io.datasets import Dataset
 from kerascov.models.bound import BoundModel
 
 _WHOLE = re.compile(r"(-?\d+)(?:[.,]0+)?")
+_DECIMAL = re.compile(r"-?\d*\.?\d+(?:[eE][+-]?\d+)?")
+_IF_AMOUNTS = " If the model predicts numbers, pass --task regression with a --tolerance."
 
 
 class Numbering(NamedTuple):
@@ -31,6 +33,8 @@ def numberings(found: Dataset, bound: BoundModel, names: list[str] | None) -> li
     labels = [label.strip() for label in given.astype(str).ravel().tolist()]
     if names is not None and set(labels) <= set(names):
         return [_of_names(labels, names)]
+    if names is None and _are_amounts(labels, classes):  # the objective takes smoothed labels, and explains others
+        return [Numbering(bound.objective.labels(np.array(labels, float)))]
     if (numbers := _numbers(labels)) is None or (min(numbers) < 0 and names is None):
         return [_of_names(labels, names) if names else _sorted(labels, _every_name(found.classes, labels, classes))]
     if names is None and found.by_folder:
@@ -41,6 +45,11 @@ def numberings(found: Dataset, bound: BoundModel, names: list[str] | None) -> li
 def _numbers(texts: list[str]) -> list[int] | None:
     matches = [_WHOLE.fullmatch(text) for text in texts]
     return [int(match[1]) for match in matches if match] if all(matches) else None
+
+
+def _are_amounts(texts: list[str], classes: int) -> bool:
+    distinct = set(texts)
+    return len(distinct) > classes and all(map(_DECIMAL.fullmatch, distinct)) and _numbers(list(distinct)) is None
 
 
 def _of_numbers(numbers: np.ndarray, classes: int, names: list[str] | None) -> list[Numbering]:
@@ -58,6 +67,8 @@ def _of_numbers(numbers: np.ndarray, classes: int, names: list[str] | None) -> l
     raise InputError(
         f"Input {row} has the label {numbers[row]}, out of range for a model with {classes:,} classes, which run from "
         f"0 to {classes - 1}. List the label of each class, in the model's order, with --classes{example}."
+        + _IF_AMOUNTS
+        * (len(distinct) > classes)
     )
 
 
@@ -106,5 +117,6 @@ def _every_name(folders: list[str] | None, labels: list[str], classes: int) -> l
         )
         raise InputError(
             f"The data {problem}, and the model has {classes:,}. List the model's classes in its order with --classes."
+            + _IF_AMOUNTS * all(map(_DECIMAL.fullmatch, names))
         )
     return names

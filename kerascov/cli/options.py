@@ -12,7 +12,7 @@ import typer
 
 from kerascov.core.errors import InputError
 
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A .keras or .h5 file.", show_default=False)]
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A .keras, .h5 or .tflite file.", show_default=False)]
 DataPath = Annotated[
     Path,
     typer.Argument(
@@ -24,7 +24,8 @@ DataPath = Annotated[
 Eps = Annotated[
     str | None,
     typer.Option(
-        help="The budget, in scaled pixel units, such as 0.03. N/255 always means N grey levels. Images: 8/255."
+        help="The budget, in scaled pixel units, such as 0.03. N/255 always means N grey levels. Images: 8/255. "
+        "For a table, amount=100,age=2 in the columns' units, or one number of standard deviations."
     ),
 ]
 Norm = Annotated[Literal["linf", "l2"], typer.Option(help="How a change is measured.")]
@@ -34,6 +35,8 @@ IMAGE_THREATS = {
     "spatial": ("rotation", "shift"),
     "occlusion": ("occlusion",),
 }
+RECORD_THREATS = {"table": ("categories", "changes"), "text": ("edits", "synonyms")}
+THREATS = ("linf", "l2", *IMAGE_THREATS, *RECORD_THREATS)
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Ray = Annotated[
@@ -75,7 +78,61 @@ class DataOptions:
         None
     )
     output: Annotated[str | None, _of_data("The head to judge, if the model has several.")] = None
-    threshold: Annotated[float | None, _of_data("The decision threshold of a binary model.")] = None
+    threshold: Annotated[
+        str | None, _of_data("The decision threshold of a binary model. For multi-label: one, or one for each label.")
+    ] = None
+    from_logits: Annotated[
+        bool | None, _of_data("Whether the head gives logits or probabilities. By default that is found out.")
+    ] = None
+
+
+def _of_tasks(help: str, default: str | bool = False, **limits: Any) -> Any:
+    return typer.Option(help=help, show_default=default, rich_help_panel="Tasks other than classification", **limits)
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskOptions:
+    task: Annotated[
+        Literal["classification", "regression", "multi-label", "segmentation"] | None,
+        _of_tasks("What the model does.", "what its flags say, or classification"),
+    ] = None
+    tolerance: Annotated[
+        str | None, _of_tasks("For regression: the largest error that passes. One number, or one for each output.")
+    ] = None
+    min_iou: Annotated[
+        float | None, _of_tasks("For segmentation: the least mean IoU of an image that passes.", "0.5", min=0, max=1)
+    ] = None
+    ignore_class: Annotated[int | None, _of_tasks("For segmentation: the number that marks unlabelled pixels.")] = None
+
+    def name(self) -> str:
+        owners = {"tolerance": "regression", "min_iou": "segmentation", "ignore_class": "segmentation"}
+        given = {flag: task for flag, task in owners.items() if getattr(self, flag) is not None}
+        name = self.task or [*given.values(), "classification"][0]
+        for flag, task in given.items():
+            if task != name:
+                raise InputError(f"--{flag.replace('_', '-')} is for --task {task}, but this run is for {name}.")
+        return name
+
+
+class _ThreatFlags:
+    def asked_for(self, eps: str | None = None) -> dict[str, str]:
+        """The threats that the given flags belong to, each with one of its flags."""
+        given = ((name, flag) for name, flags in (IMAGE_THREATS | RECORD_THREATS).items() for flag in flags)
+        found = {name: f"--{flag}" for name, flag in given if getattr(self, flag, None) is not None}
+        return found | ({"table": "--eps with names of columns"} if "=" in (eps or "") else {})
+
+    def check_used(self, threats: Collection[str], eps: str | None = None) -> None:
+        for name, flag in self.asked_for(eps).items():
+            if name not in threats:
+                raise InputError(f"{flag} is for --threat {name}, but this run is for {', '.join(threats)}.")
+        if eps is not None and not {"linf", "l2", "table"} & set(threats):
+            raise InputError(f"--eps is the budget of linf, l2 or table, but this run is for {', '.join(threats)}.")
+
+    def only_threat(self, named: str | None, eps: str | None = None) -> str | None:
+        """For a command that takes one threat: that of --threat, or else the one that the flags ask for, if any."""
+        if name := named or next(iter(self.asked_for(eps)), None):
+            self.check_used([name], eps)
+        return name
 
 
 def _of_images(help: str, default: str) -> Any:
@@ -83,41 +140,42 @@ def _of_images(help: str, default: str) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class ImageOptions:
+class ImageOptions(_ThreatFlags):
     corruptions: Annotated[str | None, _of_images("Kinds with commas, such as gaussian_blur,darkness.", "all")] = None
     severities: Annotated[str | None, _of_images("Of the corruptions, with commas.", "1,2,3,4,5")] = None
     rotation: Annotated[float | None, _of_images("For spatial: the largest angle, in degrees.", "30")] = None
     shift: Annotated[float | None, _of_images("For spatial: the largest shift, in pixels.", "3")] = None
     occlusion: Annotated[float | None, _of_images("The patch's side, as a share of the image's.", "0.25")] = None
 
-    def asked_for(self) -> dict[str, str]:
-        """The threats that the given flags belong to, each with one of its flags."""
-        given = ((name, flag) for name, flags in IMAGE_THREATS.items() for flag in flags)
-        return {name: f"--{flag}" for name, flag in given if getattr(self, flag) is not None}
 
-    def check_used(self, threats: Collection[str]) -> None:
-        for name, flag in self.asked_for().items():
-            if name not in threats:
-                raise InputError(f"{flag} is for --threat {name}, but this run is for {', '.join(threats)}.")
-
-    def only_threat(self, named: str | None, default: str) -> str:
-        """For a command that takes one threat. Without --threat, the flags say which."""
-        name = named or next(iter(self.asked_for()), default)
-        self.check_used([name])
-        return name
+def _of_records(help: str, default: str | bool = False, **limits: Any) -> Any:
+    return typer.Option(help=help, show_default=default, rich_help_panel="Threats on tables and text", **limits)
 
 
-def check_budget_used(eps: str | None, threats: Collection[str]) -> None:
-    if eps is not None and all(name in IMAGE_THREATS for name in threats):
-        raise InputError(f"--eps is the budget of linf or l2, but this run is for {', '.join(threats)}.")
+@dataclasses.dataclass(frozen=True)
+class RecordOptions(_ThreatFlags):
+    categories: Annotated[
+        str | None, _of_records("For table: the columns that may take another of their values, with commas.")
+    ] = None
+    changes: Annotated[int | None, _of_records("For table: how many of those may change at once.", "1", min=0)] = None
+    edits: Annotated[int | None, _of_records("For text: how many words may change.", "2", min=1)] = None
+    synonyms: Annotated[
+        Path | None, _of_records("For text: a JSON file, or one with a word and its synonyms on each line.")
+    ] = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ThreatOptions(RecordOptions, ImageOptions):
+    """The flags of all threats."""
+
+
+_GROUPS = DataOptions, TaskOptions, ImageOptions, RecordOptions, ThreatOptions
 
 
 def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show the fields of `DataOptions` and `ImageOptions` as options, in place of parameters of those types."""
+    """Show the fields of `DataOptions` and the like as options, in place of parameters of those types."""
     signature = inspect.signature(command)
-    groups = {
-        p.name: p.annotation for p in signature.parameters.values() if p.annotation in (DataOptions, ImageOptions)
-    }
+    groups = {p.name: p.annotation for p in signature.parameters.values() if p.annotation in _GROUPS}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)

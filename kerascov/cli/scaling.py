@@ -10,7 +10,7 @@ from keras import ops
 from kerascov import backend
 from kerascov.cli import probing
 from kerascov.cli.probing import Arrival
-from kerascov.models.checks import declared_inputs
+from kerascov.models.checks import declared_inputs, is_black_box
 from kerascov.report.data_checks import clearly_better
 
 _PROBES = 8
@@ -35,6 +35,8 @@ def probed(model: Any, shape: tuple[int, ...]) -> Range:
     """From what reaches the first layers with a kernel, for black, white and noise in either range."""
     if any("int" in str(tensor.dtype) for tensor in declared_inputs(model)):
         return Range(True, True, "its input is of whole numbers")
+    if is_black_box(model):
+        return Range(False, False, "a black box hides what it does with them")
     probes = np.random.default_rng(0).random((_PROBES, *shape), np.float32)
     probes[0], probes[1] = 0, 1
     pairs = _arrivals(model, probes)

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from kerascov.cli import console
-from kerascov.cli.options import AsJson, DataOptions, Eps, ModelFile, Norm, Reference, Seed
+from kerascov.cli.options import AsJson, DataOptions, Eps, ModelFile, Norm, Reference, Seed, TaskOptions
+from kerascov.core.errors import InputError
 
 
 def select(
@@ -15,6 +16,7 @@ def select(
         Path, typer.Argument(metavar="POOL", help="Findings of fuzz, or data in any form.", show_default=False)
     ],
     reading: DataOptions,
+    judging: TaskOptions,
     n: Annotated[int, typer.Option("-n", "--count", min=1, help="How many to choose.")] = 100,
     by: Annotated[
         Literal["deep_gini", "fol", "zol", "entropy", "margin", "dsa", "lsa", "mdsa"], typer.Option(help="The score.")
@@ -41,7 +43,9 @@ def select(
     from kerascov.cli.inputs import Data, Preprocessor, findings_in
     from kerascov.core import storage
 
-    preprocessor, cases = Preprocessor(model, reading, seed), findings_in(data)
+    preprocessor, cases = Preprocessor(model, reading, seed, task=judging), findings_in(data)
+    if by == "fol" and preprocessor.records:
+        raise InputError("--by fol needs one array of numbers, and the model takes columns or text. Use --by zol.")
     pool: Any
     if cases is None:
         found = preprocessor.read(data)
@@ -54,15 +58,22 @@ def select(
     chosen = selection.select(
         preprocessor.model, pool, n, by, strategy, threat, reference=known, clipped=clipped, seed=seed
     )
+    by = chosen.by  # type: ignore[assignment]
     columns = {"input": preprocessor.described(found, chosen.indices), by: chosen.scores.tolist()}
     if chosen.y is not None:
-        columns["label"] = [preprocessor.class_name(y) for y in chosen.y]
+        columns |= preprocessor.label_columns(chosen.y)
     if out.suffix.lower() == ".csv":
         storage.save_table(out, columns)
     else:
-        arrays = {
-            name: part for name in ("x", "y", "x0", "scores", "indices") if (part := getattr(chosen, name)) is not None
-        }
+        parts = {name: getattr(chosen, name) for name in ("x", "y", "x0", "scores", "indices")}
+        arrays: dict[str, Any] = {}
+        for name, part in parts.items():
+            if isinstance(part, dict) or hasattr(part, "columns"):
+                arrays |= {f"{name}.{column}": np.asarray(values) for column, values in part.items()}
+            elif part is not None:
+                arrays[name] = part
+        # NumPy would pickle Python's strings.
+        arrays = {name: array.astype(str) if array.dtype.hasobject else array for name, array in arrays.items()}
         with storage.atomic(out) as draft, draft.open("wb") as file:
             np.savez_compressed(file, **arrays)
     text = f"Chose {len(chosen):,} of {chosen.pool_size:,} by {by} ({chosen.strategy}). Wrote {out}."

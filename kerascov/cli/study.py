@@ -75,7 +75,7 @@ def study(
             companions.check_same_scale(Path(text), files[text].loaded, preprocessor, parts[1])
         splits, threat = [(part.x, part.y) for part in parts], preprocessor.threat(eps, norm)
     else:
-        if reading != DataOptions(output=reading.output, threshold=reading.threshold):
+        if reading != DataOptions(output=reading.output, threshold=reading.threshold, from_logits=reading.from_logits):
             raise InputError("A named data set runs from 0 to 1. To preprocess, give --data and leave out --dataset.")
         if eps is None and norm != "linf":
             raise InputError("Give the budget with --eps. The data sets' own are for L∞.")

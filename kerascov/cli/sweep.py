@@ -6,7 +6,17 @@ from typing import Annotated, Literal
 import typer
 
 from kerascov.cli import console
-from kerascov.cli.options import AsJson, DataOptions, DataPath, ImageOptions, ModelFile, Ray, Seed, TimeLimit
+from kerascov.cli.options import (
+    AsJson,
+    DataOptions,
+    DataPath,
+    ImageOptions,
+    ModelFile,
+    Ray,
+    Seed,
+    TaskOptions,
+    TimeLimit,
+)
 from kerascov.core.errors import InputError
 
 _WORST = 5
@@ -16,6 +26,7 @@ def sweep(
     model: ModelFile,
     data: DataPath,
     reading: DataOptions,
+    judging: TaskOptions,
     changing: ImageOptions,
     threat: Annotated[
         Literal["corruptions", "spatial", "occlusion"] | None,
@@ -35,21 +46,24 @@ def sweep(
     outputs = [*((path, (".csv", ".png")) for path in out or ()), *([(examples, (".png",))] if examples else [])]
     for path, suffixes in outputs:
         console.check_output(path, suffixes, model, data, reading.labels)
-    name = changing.only_threat(threat, "corruptions")
+    name = changing.only_threat(threat) or "corruptions"
     console.load_backend_quietly()
     import numpy as np
 
     from kerascov.cli.inputs import Preprocessor, part
+    from kerascov.cli.tasks import metrics_in_words
     from kerascov.cli.threats import threat_named
     from kerascov.core.storage import atomic, save_table
     from kerascov.evaluation.sweep import sweep as swept
 
-    preprocessor = Preprocessor(model, reading, seed)
+    preprocessor = Preprocessor(model, reading, seed, task=judging)
+    if own := preprocessor.records.threat:
+        raise InputError(f"A sweep is for images. For this model, run kerascov audit with --threat {own}.")
     found = preprocessor.read(data, sampled=True)
     for path, suffixes in outputs:
         console.check_output(path, suffixes, *found.files)
     found = part(found, np.sort(np.random.default_rng(seed).permutation(len(found.x))[:inputs]))
-    chosen = threat_named(name, preprocessor, changing)
+    chosen = threat_named(name, preprocessor, changing, found.x)
     table = swept(preprocessor.model, found.x, found.y, chosen, time_limit=time_limit or None, ray=ray, verbose=True)
     if not table.inputs and table.stop_reason != "interrupted":
         raise InputError("The time limit ended the sweep before it had finished one input. Allow more time.")
@@ -67,11 +81,12 @@ def sweep(
         f"{chosen!r} on {table.inputs:,} inputs, with {clean}:",
         f"  {table.mean_accuracy:.1%} right on average (95% interval: {low:.1%} to {high:.1%})",
         f"  {table.robust_accuracy:.1%} right under all {len(table.variations)} variations",
+        *(f"  {text}" for text in metrics_in_words(table.metrics, "over all variations")),
         "Worst:",
         *(f"  {table.accuracy[i]:6.1%}  {table.variations[i]}" for i in np.argsort(table.accuracy)[:_WORST]),
         *[f"Wrote {', '.join(map(str, written))}."] * bool(written),
     ]
     names = ("clean_accuracy", "mean_accuracy", "interval", "robust_accuracy", "inputs", "labels", "stop_reason")
     figures = {name: getattr(table, name) for name in names} | {"variations": frame.to_dict("records")}
-    figures |= {"threat": repr(chosen), "warnings": [*preprocessor.doubts, *table.warnings]}
+    figures |= {"threat": repr(chosen), "metrics": table.metrics, "warnings": [*preprocessor.doubts, *table.warnings]}
     console.finish(as_json, figures, "\n".join(lines), table.stop_reason)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kerascov.core.errors import InputError
-from kerascov.io import arrays, columns, images, tables
+from kerascov.io import arrays, columns, images, masks, tables
 from kerascov.io.request import Dataset, Request
 
 _TEXT = (".csv", ".tsv", ".txt", ".data")
@@ -19,6 +19,9 @@ def read(path: Path, request: Request, splits: tuple[str, ...] = ("test", "", "t
     """The first of `splits` that the path has; "" is data that is not split."""
     if not path.exists():
         raise InputError(f"There is no data at {path}.")
+    if (request.text or request.fields) and not is_table(path):
+        taken = "text" if request.text else f"the columns {', '.join(request.fields or ())}"
+        raise InputError(f"The model takes {taken}, so it needs a CSV file, and {path} is none.")
     found = next(filter(None, (_split(path, request, split) for split in splits)), None)
     if found is not None and request.labels is not None and found.names is None:
         y, names = _labels(request.labels, request, found.source, len(found.x))
@@ -28,13 +31,6 @@ def read(path: Path, request: Request, splits: tuple[str, ...] = ("test", "", "t
 
 def is_table(path: Path) -> bool:
     return path.suffix.lower() in _TEXT and path.is_file() and not arrays.kind_of(path)
-
-
-def feature_names(path: Path, request: Request) -> list[str] | None:
-    """In the order of a table's header. None if the path is no table of features with one."""
-    if not is_table(path) or not (table := tables.read(path)).header or _lists_images(table):
-        return None
-    return [table.names[at] for at in columns.features(table, request)[0]]
 
 
 def _split(path: Path, request: Request, split: str) -> Dataset | None:
@@ -61,6 +57,8 @@ def _split(path: Path, request: Request, split: str) -> Dataset | None:
 
 def _folder(folder: Path, request: Request, split: str) -> Dataset | None:
     children = sorted(child for child in folder.iterdir() if not images.is_stray(child.name))
+    if request.masks is not None and (pair := _images_and_masks(folder, children, request)):
+        return None if split else _masked(*pair, request)
     sheets = [request.labels] if request.labels else [c for c in children if c.suffix.lower() in (".csv", ".tsv")]
     folders, every = [child for child in children if child.is_dir()], sum(arrays.SPLITS.values(), ())
     parts = {child.name.lower(): child for child in folders if child.name.lower() in every}
@@ -75,7 +73,7 @@ def _folder(folder: Path, request: Request, split: str) -> Dataset | None:
     word = next((word for word in arrays.SPLITS[split] if word in parts), None)
     if word is None or parts[word].is_file():
         return None if word is None else _split(parts[word], request, "")
-    own = [sheet for sheet in sheets if len(sheets) == 1 or word in sheet.name.lower()]
+    own = [sheet for sheet in sheets * (request.masks is None) if len(sheets) == 1 or word in sheet.name.lower()]
     found = _images(parts[word], own, request) if own else _folder(parts[word], request, "")
     trained = next((parts[name] for name in arrays.SPLITS["train"] if name in parts and parts[name].is_dir()), None)
     # The training folders gave the classes their numbers, and a test part may lack some.
@@ -84,21 +82,46 @@ def _folder(folder: Path, request: Request, split: str) -> Dataset | None:
     return found
 
 
+def _images_and_masks(folder: Path, children: list[Path], request: Request) -> tuple[Path, Path] | None:
+    if request.labels and request.labels.is_dir():
+        if folder.resolve() in request.labels.resolve().parents:
+            raise InputError(f"The masks in {request.labels} lie inside {folder}. Name the folder of the images alone.")
+        return folder, request.labels
+    named = {child.name.lower(): child for child in children if child.is_dir()}
+    beside = next((named[name] for name in ("masks", "labels", "annotations") if name in named), None)
+    return (named["images"], beside) if beside and "images" in named else None
+
+
+def _masked(folder: Path, labels: Path, request: Request) -> Dataset:
+    found = _of_files(folder, _image_files(folder), None, request)
+    y = masks.read(labels, found.names or [], request.masks or found.x.shape[1:3], request.upright)
+    return dataclasses.replace(found, y=y, source=f"{folder} and {labels}")
+
+
+def _image_files(folder: Path) -> list[Path]:
+    if not (files := images.find(folder)):
+        raise InputError(f"There are no images under {folder}. These are read: {', '.join(images.SUFFIXES)}.")
+    return files
+
+
 def _class_folders(folder: Path) -> list[str]:
     """In the order in which Keras's loader numbers them."""
     return sorted(child.name for child in folder.iterdir() if child.is_dir() and not images.is_stray(child.name))
 
 
 def _images(folder: Path, sheets: list[Path], request: Request) -> Dataset:
-    files = images.find(folder)
-    if not files:
-        raise InputError(f"There are no images under {folder}. These are read: {', '.join(images.SUFFIXES)}.")
+    files = _image_files(folder)
     parts = [file.relative_to(folder).parts for file in files]
     classes = sorted({part[0] for part in parts if len(part) > 1})
     if sheets and (request.labels or len(classes) < 2):
         if len(sheets) > 1:
             raise InputError(f"{folder} has several tables, {[s.name for s in sheets]}. Name the labels with --labels.")
         return _listed(folder, files, sheets[0], request)
+    if classes and request.targets is not None and request.needs_labels:
+        raise InputError(
+            f"The folders in {folder} stand for classes, which this task has none of. Give its targets with --labels: "
+            "a CSV that names each image, or a folder of masks."
+        )
     if not classes:
         return _of_files(folder, files, None, request)
     inside = [(file, part[0]) for file, part in zip(files, parts, strict=True) if len(part) > 1]
@@ -191,7 +214,11 @@ def _lists_images(table: tables.Table) -> bool:
 
 
 def _of_table(path: Path, request: Request) -> Dataset:
-    table = tables.read(path, prose=request.text)
+    def is_data(row: list[str]) -> bool:
+        """Texts have no numbers to tell a header by, but no column has a sentence for its name."""
+        return request.text and any(len(cell.split()) > 4 for cell in row)
+
+    table = tables.read(path, is_data, prose=request.text)
     if request.text:
         return columns.as_text(table, request)
     if request.fields:

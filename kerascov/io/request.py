@@ -25,6 +25,7 @@ class Request:
     fields: dict[str, bool] | None = None  # the columns that a model takes by name, each with whether it is text
     text: bool = False  # whether the model takes one string
     targets: int | None = None  # if labels are no classes, how many numbers each has; 0 if that is not known
+    masks: tuple[int, ...] | None = None  # if labels are masks, their height and width; empty for the images' own
     needs_labels: bool = True  # whether a table must have the label column that was named
 
 

@@ -28,8 +28,8 @@ def text_file(path: Path) -> TextFile:
         raise InputError(
             f"{path} is over {MOST_BYTES / 1e9:g} GB, the limit for text files. Save it as .npz, or use a part."
         )
-    # All of it, since the first accent may come late. As the very last byte, one would pass for cut-off UTF-8.
-    raw = path.read_bytes().rstrip(END_MARKS.encode()) + b"\n\n"
+    raw = path.read_bytes().rstrip(END_MARKS.encode())  # all of it, since the first accent may come late
+    raw += b"\n\n" * (not raw[-1:].isascii())  # as the very last byte, an accent would pass for cut-off UTF-8
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path} is a workbook or an archive, not text. Save or unpack it as CSV.")
     encoding = chardet.detect(raw, max_bytes=MOST_BYTES, include_encodings=_ENCODINGS)["encoding"]
