@@ -56,17 +56,17 @@ def _guard(model, x, y, reference, size):
 ENTRY_POINTS = {
     "activations": Entry(_activations),
     "coverage": Entry(_coverage),
-    "surprise": Entry(_surprise, classes=True),
+    "surprise": Entry(_surprise),
     "deep_gini": Entry(lambda m, x, y, _, size: kc.selection.deep_gini(m, x, batch_size=size), classes=True),
-    "select": Entry(_select, classes=True),
+    "select": Entry(_select),
     "defence": Entry(
         lambda m, x, y, _, size: kc.metrics.defence(m, m, x, y, batch_size=size).both_correct, False, True
     ),
-    "fol": Entry(lambda m, x, y, _, size: kc.selection.fol(m, x, y, THREAT, batch_size=size), True, True),
+    "fol": Entry(lambda m, x, y, _, size: kc.selection.fol(m, x, y, THREAT, batch_size=size), True),
     "evaluate": Entry(_evaluate, gradients=True),
-    "fuzz": Entry(_fuzz, True, True),
+    "fuzz": Entry(_fuzz, True),
     "clever": Entry(_clever, True, True),
-    "guard": Entry(_guard, classes=True),
+    "guard": Entry(_guard),
 }
 each_entry = pytest.mark.parametrize("entry", ENTRY_POINTS.values(), ids=ENTRY_POINTS)
 each_model = pytest.mark.parametrize("build", gallery.MODELS)
@@ -83,7 +83,7 @@ def snapshot(model):
 def test_any_model_gives_one_answer_and_stays_as_it_was(build, entry):
     case = gallery.case(build)
     before = snapshot(case.model)
-    refusal = (entry.gradients and case.refusal) or (entry.classes and not case.classes and r"output shape \(None, 1\)")
+    refusal = (entry.gradients and case.refusal) or (entry.classes and not case.classes and "needs classes")
     if refusal:
         with pytest.raises(kc.InputError, match=refusal):
             entry.run(case.judged, case.x, case.y, case.x, None)

@@ -295,12 +295,11 @@ def test_a_model_that_mixes_the_rows_of_a_batch_is_a_doubt():
         lambda model: kc.selection.deep_gini(model, X),
     ],
 )
-def test_a_regression_is_sent_only_where_a_task_is_taken(run):
+def test_a_regression_without_its_wrapper_is_sent_to_it(run):
     case = gallery.regression()
     case.model.compile(loss="mse")
-    for model in (case.model, case.judged):
-        with pytest.raises(kc.InputError, match=r"needs classes.*kc\.evaluate"):
-            run(model)
+    with pytest.raises(kc.InputError, match="kc.tasks.Regression"):
+        run(case.model)
     assert kc.evaluate(case.judged, X, None, THREAT, FGSM).clean_accuracy == 1
 
 

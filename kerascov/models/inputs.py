@@ -30,8 +30,8 @@ class Layout(abc.ABC):
 
     def __init__(self, model: Any, sample: Any) -> None:
         arrays, self.names = tree.flatten(sample), input_names(model, sample)
-        self._template = tree.map_structure(lambda _: 0, sample)
-        self._shapes, self._types = [array.shape[1:] for array in arrays], [array.dtype for array in arrays]
+        self.template = tree.map_structure(lambda _: 0, sample)
+        self.shapes, self.types = [array.shape[1:] for array in arrays], [array.dtype for array in arrays]
 
     @abc.abstractmethod
     def split(self, x: Any) -> tuple[Any, list[Any]]:
@@ -66,7 +66,8 @@ class Layout(abc.ABC):
         return InputError(
             f"No gradient reaches the input {name!r}: it holds ids or strings, so it cannot be perturbed by a small "
             "step. Use kc.threats.Text for text, kc.threats.Table for columns of categories, or "
-            f"kc.fuzzing.MutationFuzzer with changes of your own.{choose}"
+            f"kc.fuzzing.MutationFuzzer with changes of your own. Or test the layers after the lookup, on the "
+            f"embeddings.{choose}"
         )
 
 
@@ -82,14 +83,14 @@ class InputLayout(Layout):
         super().__init__(model, sample)
         declared = {tensor.name: str(tensor.dtype) for tensor in declared_inputs(model)}
         self.chosen = self._choose(wanted, list(declared)) if perturbed else [0]
-        shapes = [self._shapes[i] for i in self.chosen]
+        shapes = [self.shapes[i] for i in self.chosen]
         self.shape = shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
         self.integer_type = self._integer_type(declared) if perturbed else None
-        self.key = tuple(self.chosen), repr(self._template), self.integer_type, *self._shapes
+        self.key = tuple(self.chosen), repr(self.template), self.integer_type, *self.shapes
 
     def split(self, x: Any) -> tuple[np.ndarray, list[np.ndarray]]:
         arrays = tree.flatten(x)
-        if isinstance(arrays[0], np.ndarray) and [array.shape[1:] for array in arrays] != self._shapes:
+        if isinstance(arrays[0], np.ndarray) and [array.shape[1:] for array in arrays] != self.shapes:
             raise InputError("The batches differ in shape. Pad or resize the inputs to one shape.")
         values = as_values([arrays[i] for i in self.chosen])
         if self.integer_type:
@@ -101,13 +102,13 @@ class InputLayout(Layout):
         if len(self.chosen) > 1:
             reshape = np.reshape if isinstance(values, np.ndarray) else ops.reshape
             for i in self.chosen:
-                stop = start + math.prod(self._shapes[i])
-                parts[i], start = reshape(values[:, start:stop], (-1, *self._shapes[i])), stop
+                stop = start + math.prod(self.shapes[i])
+                parts[i], start = reshape(values[:, start:stop], (-1, *self.shapes[i])), stop
         if self.integer_type and isinstance(values, np.ndarray):
-            parts = {i: np.rint(part).astype(self._types[i]) for i, part in parts.items()}
+            parts = {i: np.rint(part).astype(self.types[i]) for i, part in parts.items()}
         others = iter(other_inputs)
-        arrays = [parts[i] if i in parts else next(others) for i in range(len(self._shapes))]
-        return tree.pack_sequence_as(self._template, arrays)
+        arrays = [parts[i] if i in parts else next(others) for i in range(len(self.shapes))]
+        return tree.pack_sequence_as(self.template, arrays)
 
     def _choose(self, wanted: Any, declared: list[str]) -> list[int]:
         several = wanted if isinstance(wanted, list | tuple) and wanted else [wanted]
@@ -118,7 +119,7 @@ class InputLayout(Layout):
     def _integer_type(self, declared: dict[str, str]) -> str | None:
         if len(declared) == 1:
             declared = dict.fromkeys(self.names, *declared.values())
-        types = {self.names[i]: declared.get(self.names[i], self._types[i].name) for i in self.chosen}
+        types = {self.names[i]: declared.get(self.names[i], self.types[i].name) for i in self.chosen}
         for name, kind in types.items():
             if "float" not in kind and "int" not in kind:
                 raise self.not_continuous(name)

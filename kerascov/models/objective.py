@@ -161,14 +161,14 @@ class Objective(abc.ABC):
         return self._checked(y, first)
 
     def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
-        return (y.reshape(-1, *self._shape[1:]) if self._one_per_output(y) else y).astype(np.float32)
+        return (y.reshape(-1, *self._shape[1:]) if self.is_one_per_output(y) else y).astype(np.float32)
 
     def checked_tensor(self, given: Tensor) -> Tensor:
         """What `labels` makes of labels that have passed its checks."""
         y = ops.cast(given, "float32")
-        return ops.reshape(y, (-1, *self._shape[1:])) if self._one_per_output(y) else y
+        return ops.reshape(y, (-1, *self._shape[1:])) if self.is_one_per_output(y) else y
 
-    def _one_per_output(self, y: Any) -> bool:
+    def is_one_per_output(self, y: Any) -> bool:
         return None not in tuple(y.shape[1:]) and math.prod(y.shape[1:]) == math.prod(self._shape[1:])
 
     def labels_of_head(self, y: Any) -> Any:

@@ -138,7 +138,7 @@ class _Labels(Objective):
         return 2 * hits / np.where(hits + mistakes > 0, 2 * hits + mistakes, np.nan)
 
     def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
-        if not self._one_per_output(y):
+        if not self.is_one_per_output(y):
             raise InputError(
                 f"MultiLabel needs a 0 or a 1 for each of the model's {self.parts} labels, but the labels have shape "
                 f"{y.shape}. If each input has one class, pass the model without kc.tasks.MultiLabel."

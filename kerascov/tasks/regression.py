@@ -105,7 +105,7 @@ class _Errors(Objective):
         return total[2:] / total[1]
 
     def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
-        if not self._one_per_output(y):
+        if not self.is_one_per_output(y):
             raise InputError(
                 f"Regression needs one target for each output, but the model's output has shape {self._shape} and the "
                 f"targets have {y.shape}. If the model classifies, pass it without kc.tasks.Regression."

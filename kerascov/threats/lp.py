@@ -35,7 +35,8 @@ class Threat(ContinuousThreat):
         space: InputSpace | None = None,
         levels: int | None = None,
     ) -> None:
-        self.eps, self._series = plain(numbers("eps", eps)), series_names(eps=eps, mask=mask)
+        self.eps = plain(numbers("eps", eps))
+        self._series = series_names(eps=eps, mask=mask)
         if np.any(self.eps < 0):
             raise InputError(f"eps cannot be negative; got {show(eps)}.")
         self.norm = one_of("norm", norm, ("linf", "l2"))

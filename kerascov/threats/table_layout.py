@@ -123,13 +123,13 @@ class TableLayout(Layout):
             self._places = {names[name]: (i, None) for i, name in enumerate(self.names) if name in names}
         else:
             matrix = position("inputs", wanted, input_names(model, sample))
-            encoding.check_width(self._shapes[matrix])
+            encoding.check_width(self.shapes[matrix])
             self._places = {name: (matrix, i) for i, name in enumerate(encoding.order)}
         self.unused = np.array([not all(name in self._places for name in _cells(one)) for one in self._columns])
         for column, unused in zip(self._columns, self.unused, strict=True):
             if unused and column.name in encoding.named:
                 raise InputError(f"The Table may change {column.name!r}, but the model takes only {self.names}.")
-        self.key = encoding, repr(self._template), tuple(self._places.values()), *self._shapes, *self._types
+        self.key = encoding, repr(self.template), tuple(self._places.values()), *self.shapes, *self.types
 
     def _used(self) -> list[tuple[int, Column]]:
         return [(i, column) for i, column in enumerate(self._columns) if not self.unused[i]]  # type: ignore[index]
@@ -141,7 +141,7 @@ class TableLayout(Layout):
         return arrays[which][(slice(None), *[0] * (len(arrays[which].shape) - 1))]
 
     def _choices(self, column: Column) -> np.ndarray:
-        return _as_taken(column.choices, self._types[self._places[column.name][0]])
+        return _as_taken(column.choices, self.types[self._places[column.name][0]])
 
     def split(self, x: Any) -> tuple[Any, list[Any]]:
         arrays = tree.flatten(x)
@@ -186,7 +186,7 @@ class TableLayout(Layout):
                 source[np.array(list(cells))] = old.shape[1] + np.arange(len(cells))
                 both = maths.concatenate([old, maths.stack(list(cells.values()), axis=1)], axis=1)
                 arrays[which] = maths.take(both, source, axis=1)
-        return tree.pack_sequence_as(self._template, arrays)
+        return tree.pack_sequence_as(self.template, arrays)
 
     def _array_of(self, column: Column, value: np.ndarray, old: np.ndarray) -> np.ndarray:
         if column.choices and not column.one_hot:

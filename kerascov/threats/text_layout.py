@@ -41,12 +41,12 @@ class _Strings(Layout):
 
     def __init__(self, model: Any, sample: Any, wanted: Any) -> None:
         super().__init__(model, sample)
-        strings = [i for i, kind in enumerate(self._types) if kind.hasobject]
+        strings = [i for i, kind in enumerate(self.types) if kind.hasobject]
         self.position = strings[0] if wanted is None and len(strings) == 1 else position("inputs", wanted, self.names)
-        if self.position not in strings or any(size != 1 for size in self._shapes[self.position]):
+        if self.position not in strings or any(size != 1 for size in self.shapes[self.position]):
             raise InputError(
                 f"This needs one raw string for each input, but {self.names[self.position]!r} has the type "
-                f"{self._types[self.position]} and the shape {self._shapes[self.position]}. Pass the texts, and a "
+                f"{self.types[self.position]} and the shape {self.shapes[self.position]}. Pass the texts, and a "
                 "model that takes them: keras.Sequential([keras.Input((), dtype='string'), text_vectorization, model])."
             )
 
@@ -60,7 +60,7 @@ class _Strings(Layout):
         """The model's inputs, with these strings in place of its own."""
         if isinstance(texts, list):
             texts = np.array(texts, object).reshape(arrays[self.position].shape)
-        return tree.pack_sequence_as(self._template, [texts if i == self.position else a for i, a in enumerate(arrays)])
+        return tree.pack_sequence_as(self.template, [texts if i == self.position else a for i, a in enumerate(arrays)])
 
     def _decoded(self, text: str, values: list[int]) -> str:
         raise NotImplementedError
@@ -103,7 +103,7 @@ class EditLayout(_Strings):
     def __init__(self, model: Any, sample: Any, wanted: Any, threat: Text) -> None:
         super().__init__(model, sample, wanted)
         self._threat, self.shape = threat, (threat.edits,)
-        self.key = threat.identity(), self.position, repr(self._template), *self._shapes
+        self.key = threat.identity(), self.position, repr(self.template), *self.shapes
 
     def split(self, x: Any) -> tuple[Any, list[Any]]:
         arrays = tree.flatten(x)
@@ -163,7 +163,7 @@ class _CharacterLayout(_Strings):
     def __init__(self, model: Any, sample: Any, wanted: Any, width: int) -> None:
         super().__init__(model, sample, wanted)
         self.shape = (width,)
-        self.key = "characters", width, self.position, repr(self._template), *self._shapes
+        self.key = "characters", width, self.position, repr(self.template), *self.shapes
 
     def split(self, x: Any) -> tuple[np.ndarray, list[np.ndarray]]:
         arrays = tree.flatten(x)

@@ -5,7 +5,9 @@ from scipy.special import softmax
 
 import kerascov as kc
 from kerascov import fuzzing
-from kerascov.fuzzing import adapt, deepxplore, dlfuzz, gradient
+from kerascov.fuzzing import adapt, deepxplore, dlfuzz
+from kerascov.models.classification import Classification
+from kerascov.models.objective import Head
 from kerascov.fuzzing.context import FuzzContext
 from kerascov.models import data
 from kerascov.probe.neurons import Layout
@@ -71,9 +73,9 @@ def test_fol_limits_and_cost(toy):
 
 
 def test_rivals_leave_out_the_seeds_class():
-    logits = np.array([[9.0, 1, 3, 2], [1, 2, 3, 4]])
-    np.testing.assert_array_equal(gradient.rivals(logits, np.array([0, 0]), 2), [[0, 0, 1, 1]] * 2)
-    np.testing.assert_array_equal(gradient.rivals(logits, np.array([0, 3]), 4), [[0, 1, 1, 1], [1, 1, 1, 0]])
+    logits, objective = np.array([[9.0, 1, 3, 2], [1, 2, 3, 4]]), Classification(Head([], 0, (None, 4)), None, "")
+    np.testing.assert_array_equal(objective.rivals(logits, np.array([0, 0]), 2), [[0, 0, 1, 1]] * 2)
+    np.testing.assert_array_equal(objective.rivals(logits, np.array([0, 3]), 4), [[0, 1, 1, 1], [1, 1, 1, 0]])
 
 
 @pytest.mark.numerical

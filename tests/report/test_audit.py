@@ -229,7 +229,7 @@ def test_effort_0_stays_0_and_the_cost_counts_every_pass(toy):
 
     model = keras.Sequential([keras.Input((2,)), Counting(), toy])
     options = {"threat": THREAT, "plan": {"effort": 0, "curve": 20, "fuzz": 100, "checks": 1}, "batch_size": 1}
-    kc.audit(model, POINTS[:2], **options)  # examines the model
+    kc.audit(model, POINTS[:2], **options | {"plan": BRIEF})  # examines the model
     rows.clear()
     report = kc.audit(model, POINTS[:2], **options)
     assert report.plan["effort"] == 0 and report.cost.forward == pytest.approx(sum(rows), rel=0.05)
