@@ -25,11 +25,15 @@ BATCH = 50
 HELD_OUT = 500
 
 
+def random_start(inner):
+    return inner.region.project(inner.region.draw(inner.x0, inner.keys), inner.x0)
+
+
 class Plain(kc.AdversarialTraining):
     """The same number of steps in every batch, each of 2 / steps budgets."""
 
     def _perturb(self, inner, numbers):
-        return inner.ascend(inner.random_start(), self.steps, min(2 / self.steps, 1.25))
+        return inner.ascend(random_start(inner), self.steps, min(2 / self.steps, 1.25))
 
 
 class Rising(kc.AdversarialTraining):
@@ -37,7 +41,7 @@ class Rising(kc.AdversarialTraining):
 
     def _perturb(self, inner, numbers):
         steps = ops.minimum(ops.floor(self._schedule.progress(self.optimizer.iterations) * self.steps) + 1, self.steps)
-        return inner.ascend(inner.random_start(), ops.cast(steps, "int32"), ops.minimum(2 / steps, 1.25))
+        return inner.ascend(random_start(inner), ops.cast(steps, "int32"), ops.minimum(2 / steps, 1.25))
 
 
 class Share(kc.AdversarialTraining):
@@ -46,7 +50,7 @@ class Share(kc.AdversarialTraining):
     policy = "random"
 
     def _perturb(self, inner, numbers):
-        start, region = inner.random_start(), inner.region
+        start, region = random_start(inner), inner.region
         gradient = inner.gradient(start)
         x = region.project(start + region.ascent(gradient), inner.x0)
         wrong = 1 - ops.sum(ops.softmax(inner.clean_logits) * ops.one_hot(inner.y, 10), axis=1)
@@ -66,6 +70,50 @@ class Share(kc.AdversarialTraining):
         return tf.tensor_scatter_nd_update(x, chosen[:, None], part.ascend(tf.gather(x, chosen), 4, 0.4))
 
 
+class NoisyFGSM(kc.AdversarialTraining):
+    """N-FGSM (de Jorge et al.): noise of twice the budget, then one whole step that is not projected."""
+
+    def _perturb(self, inner, numbers):
+        x = inner.region.clip(inner.region.scaled(2.0).draw(inner.x0, inner.keys), inner.x0)
+        return ops.stop_gradient(inner.region.clip(x + inner.region.ascent(inner.gradient(x)), inner.x0))
+
+
+class WarmTrades(kc.AdversarialTraining):
+    def __init__(self, model, threat, seed):
+        super().__init__(model, threat, "trades", seed=seed)
+        self._may_remember = True
+
+    def _perturb(self, inner, numbers):
+        cache, region = self._perturbations.variable.value, inner.region
+        last = tf.cast(tf.gather(cache, numbers), "float32") * region.radius
+        x = inner.ascend(region.project(inner.close_start() + last, inner.x0), 1, 0.5, against_clean=True)
+        cache.scatter_update(tf.IndexedSlices(tf.cast(region.relative(x - inner.x0), "float16"), numbers))
+        return x
+
+
+class PerturbedWeights(kc.AdversarialTraining):
+    """AWP (Wu et al.): the update's gradient is taken where each kernel has moved 0.5% of its norm uphill."""
+
+    def train_step(self, batch):
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(self._attacked(batch, True))
+        weights = self.trainable_variables
+
+        def gradients():
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(x, y, self(x, training=True))
+            return tape.gradient(loss, weights)
+
+        pairs = [(w, g) for w, g in zip(weights, gradients(), strict=True) if len(w.shape) > 1]
+        moves = [(w, 0.005 * g * tf.norm(w) / (tf.norm(g) + 1e-12)) for w, g in pairs]
+        for weight, move in moves:
+            weight.assign_add(move)
+        uphill = gradients()
+        for weight, move in moves:
+            weight.assign_sub(move)
+        self.optimizer.apply(uphill, weights)
+        return {}
+
+
 def share(policy):
     return type(f"Share_{policy}", (Share,), {"policy": policy})
 
@@ -76,6 +124,13 @@ RECIPES = {
     **{f"rising-{steps}": (Rising, {"steps": steps}, (steps + 1) / 2 + 1) for steps in (3, 5, 7)},
     **{f"half-{policy}": (share(policy), {}, 4) for policy in ("random", "fol", "be_st", "km_st", "gini")},
     "warm": (kc.AdversarialTraining, {}, 2),  # the default: one step from the last perturbation
+    "warm-averaged": (kc.AdversarialTraining, {"averaging": 0.99}, 2),
+    "warm-awp": (PerturbedWeights, {}, 3),
+    "warm-dataset": (kc.AdversarialTraining, {}, 2),
+    "warm-trades": (WarmTrades, {}, 3),
+    "trades": (kc.AdversarialTraining, {"method": "trades"}, 7),
+    "fast": (kc.AdversarialTraining, {"method": "fast"}, 2),
+    "n-fgsm": (NoisyFGSM, {}, 2),
 }
 
 
@@ -99,12 +154,15 @@ def run(name, seed, options):
         (x, y), (x_test, y_test) = shared.mnist("train"), shared.mnist()
     examples = int(options.gradients / price) // BATCH * BATCH
     order, epochs = np.random.permutation(len(x) - HELD_OUT), math.ceil(examples / (len(x) - HELD_OUT))
-    if name == "warm":  # it needs inputs to return, so a small budget means fewer images
+    if name.startswith("warm"):  # it needs inputs to return, so a small budget means fewer images
         epochs = max(epochs, 6)
     order = order[: examples // epochs]
     trainer = kind(model, threat, seed=seed, **arguments)
     trainer.compile()
-    seconds, _ = timed(lambda: trainer.fit(x[order], y[order], batch_size=BATCH, epochs=epochs, verbose=0))
+    given = {"x": x[order], "y": y[order], "batch_size": BATCH}
+    if name == "warm-dataset":
+        given = {"x": tf.data.Dataset.from_tensor_slices((x[order], y[order])).shuffle(len(order)).batch(BATCH)}
+    seconds, _ = timed(lambda: trainer.fit(**given, epochs=epochs, verbose=0))
     if options.test:
         print(f"Clean, on all test images: {np.mean(model.predict(x_test, verbose=0).argmax(1) == y_test):.2%}")
         result = kc.evaluate(model, x_test[:1000], y_test[:1000], threat)

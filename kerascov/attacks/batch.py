@@ -9,6 +9,7 @@ import numpy as np
 
 from kerascov import backend
 from kerascov.core import random
+from kerascov.core.classes import in_turns
 from kerascov.core.cost import Cost
 from kerascov.models import data
 from kerascov.models.bound import FRESH_PASSES, BoundModel
@@ -98,9 +99,10 @@ class AttackBatch:
         return rate if self.target is None else 1 - rate
 
     def some(self, among: np.ndarray, count: int) -> np.ndarray:
-        """A seeded choice of the flagged rows. The first ones of sorted data would all be of one class."""
+        """A seeded choice of the flagged rows, with as many of each class as can be."""
         rows = np.flatnonzero(among)
-        return np.sort(rows[np.argsort(random.keys(self.seed, self.indices[rows], "sample"))[:count]])
+        rows = rows[np.argsort(random.keys(self.seed, self.indices[rows], "sample"))]
+        return np.sort((rows[in_turns(self.y[rows])] if self.bound.classes else rows)[:count])
 
     def take(self, rows: Any, **changes: Any) -> "AttackBatch":
         taken = {name: data.take(part, rows) for name, part in self.per_input.items()}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 
@@ -18,7 +19,8 @@ def averaged_updates(model: Any) -> int | None:
 
 def swapped_by(callbacks: list[Any]) -> bool:
     """Whether one of these puts the averages in the model at the end of each epoch."""
-    return any(isinstance(one, keras.callbacks.SwapEMAWeights) and one.swap_on_epoch for one in callbacks)
+    kinds = keras.callbacks.SwapEMAWeights, AveragesBetweenEpochs
+    return any(isinstance(one, kinds) and one.swap_on_epoch for one in callbacks)
 
 
 def keeps_weights(callback: Any) -> bool:
@@ -28,13 +30,44 @@ def keeps_weights(callback: Any) -> bool:
 @contextlib.contextmanager
 def averages_in(model: Any) -> Iterator[None]:
     """Do for a while what `fit` does at its end. The optimizer is only read, and the weights return bit for bit."""
-    variables = model.trainable_weights
-    trained = [ops.convert_to_numpy(variable).copy() for variable in variables]
+    trained = _put_averages_in(model)
     try:
-        model.optimizer.finalize_variable_values(variables)
-        for variable in variables:  # on JAX each now shares its average's buffer, which `evaluate` would free
-            variable.assign(ops.convert_to_numpy(variable).copy())
         yield
     finally:
-        for variable, value in zip(variables, trained, strict=True):
-            variable.assign(value)
+        _put_back(model, trained)
+
+
+class AveragesBetweenEpochs(keras.callbacks.Callback):
+    """Holds the averages in the model from validation to the next epoch, so that checkpoints are what was validated."""
+
+    swap_on_epoch = True
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._trained: list[np.ndarray] | None = None
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._trained is None and averaged_updates(self.model):
+            self._trained = _put_averages_in(self.model)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.on_test_begin()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._trained is not None:
+            _put_back(self.model, self._trained)
+            self._trained = None
+
+
+def _put_averages_in(model: Any) -> list[np.ndarray]:
+    """Returns the weights that they replace."""
+    variables = model.trainable_weights
+    trained = [ops.convert_to_numpy(variable).copy() for variable in variables]
+    model.optimizer.finalize_variable_values(variables)
+    for variable in variables:  # on JAX each now shares its average's buffer, which `evaluate` would free
+        variable.assign(ops.convert_to_numpy(variable).copy())
+    return trained
+
+
+def _put_back(model: Any, trained: list[np.ndarray]) -> None:
+    for variable, value in zip(model.trainable_weights, trained, strict=True):
+        variable.assign(value)

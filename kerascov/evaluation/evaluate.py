@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kerascov.core.classes import in_turns
 from kerascov.core.cost import Cost
 from kerascov.core.errors import whole_number
 from kerascov.core.results import Result
@@ -32,12 +33,13 @@ class Evaluation(Result):
             if the attacks decided no input. For a random model, both accuracies are means over fresh passes.
         interval: Its 95% Clopper-Pearson interval. The upper end counts undecided inputs as robust.
         undecided: How many unbroken inputs were cut short or had no gradient. They do not count as robust.
-        per_class: Robust accuracy by true class, for the classes present.
-        metrics: For one of `kc.tasks`, its own figures as (clean, attacked), such as {"mae": (3.1, 7.4)}. The
-            accuracies are then the shares of inputs that pass. Attacked figures are NaN if attacks were cut short.
-        per_output: The first of those metrics for each output, label or class of a mask, in the same form.
-        x, x0, y: The worst case of each input, its clean form and its class. Of a dataset, only the
-            first `keep` failures; `indices` says which.
+        per_class, clean_per_class: Robust and clean accuracy by true class, for the classes present.
+        metrics: Figures as (clean, attacked). A classifier has "balanced_accuracy", the mean over its classes, and
+            "worst_class_accuracy", the lowest. One of `kc.tasks` has its own, such as {"mae": (3.1, 7.4)}, and its
+            accuracies are the shares of inputs that pass. Its attacked figures are NaN if attacks were cut short.
+        per_output: A task's first metric for each output, label or class of a mask, in the same form.
+        x, x0, y: The worst case of each input, its clean form and its class. Of a dataset, only `keep`
+            failures, as evenly over the classes as can be; `indices` says which.
         correct, robust: For every input.
         variation: For every input, the name of the variation of a finite threat that broke it, or None.
         stages: Each attack's contribution; see `to_frame()`.
@@ -68,6 +70,7 @@ class Evaluation(Result):
     variation: np.ndarray = field(default_factory=lambda: np.zeros(0, object), repr=False)
     metrics: dict[str, tuple[float, float]] = field(default_factory=dict)
     per_output: dict[int, tuple[float, float]] = field(default_factory=dict, repr=False)
+    clean_per_class: dict[int, float] = field(default_factory=dict, repr=False)
 
     def to_frame(self) -> Any:
         """One row per attack."""
@@ -134,13 +137,29 @@ def evaluate(
             state = evaluator.predict(chunk)
             evaluator.attack(state, attacks, advance=advance)
             evaluator.check(state, slopes, probes)
-            rows = np.arange(chunk.size) if room is None else np.flatnonzero(state.record.broken)[:room]
-            room = None if room is None else room - len(rows)
             outcomes.append(state.outcome())
-            examples.append(state.examples(rows))
+            if room is None:
+                examples.append(state.examples(np.arange(chunk.size)))
+            else:
+                examples = _kept([*examples, state.examples(np.flatnonzero(state.record.broken))], room, evaluator)
     worst, clean, labels, indices = data.concatenate(examples)
     shown = *(views.presented(model, part, x, indices) for part in (worst, clean)), labels, indices
     return summary(evaluator, data.concatenate(outcomes), shown, chunk.y is not None)
+
+
+def _kept(examples: list[Any], most: int, evaluator: Evaluator) -> list[Any]:
+    """The first `most` of these parts, with the classes in turns."""
+    sizes = [len(part[3]) for part in examples]
+    labels = np.concatenate([part[2] for part in examples]) if evaluator.bound.classes else np.zeros(sum(sizes))
+    chosen = np.split(np.isin(np.arange(sum(sizes)), in_turns(labels)[:most]), np.cumsum(sizes))
+    parts = [data.take(part, rows) for part, rows in zip(examples, chosen, strict=False)]
+    return [part for part in parts if len(part[3])] or parts[:1]
+
+
+def class_metrics(clean: list[float], attacked: list[float]) -> dict[str, tuple[float, float]]:
+    """From the accuracies of each class."""
+    ways: dict[str, Any] = {"balanced_accuracy": np.mean, "worst_class_accuracy": np.min}
+    return {name: (float(way(clean)), float(way(attacked))) for name, way in ways.items() if clean}
 
 
 def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelled: bool) -> Evaluation:
@@ -156,6 +175,9 @@ def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelle
     after = None if np.isnan(outcome.after).any() or math.isnan(accuracy(outcome)) else outcome.after
     clean_parts = objective.per_output(outcome.before)
     parts = zip(clean_parts, clean_parts * math.nan if after is None else objective.per_output(after), strict=True)
+    robust_per_class = {c: accuracy(data.take(outcome, outcome.classes == c)) for c in classes}
+    clean_per_class = {c: float(outcome.right[outcome.classes == c].mean()) for c in classes}
+    balanced = class_metrics(list(clean_per_class.values()), list(robust_per_class.values()))
     return Evaluation(
         clean_accuracy=float(outcome.right.mean()),
         robust_accuracy=accuracy(outcome),
@@ -163,7 +185,8 @@ def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelle
         inputs=len(outcome.robust),
         undecided=undecided,
         threat=evaluator.threat,
-        per_class={c: accuracy(data.take(outcome, outcome.classes == c)) for c in classes},
+        per_class=robust_per_class,
+        clean_per_class=clean_per_class,
         **dict(zip(("x", "x0", "y", "indices"), examples, strict=True)),
         correct=outcome.correct,
         robust=outcome.robust,
@@ -174,6 +197,6 @@ def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelle
         stop_reason=stop_reason,
         cost=evaluator.run.cost,
         variation=variation_names(evaluator.threat, outcome.broken_by),
-        metrics=compared(objective, outcome.before, after),
+        metrics=compared(objective, outcome.before, after) | balanced,
         per_output={i: (float(clean), float(attacked)) for i, (clean, attacked) in enumerate(parts)},
     )

@@ -165,8 +165,8 @@ def whole(model: Any, x: Any, y: Any = None) -> Batch:
     return parts[0]
 
 
-def sample(model: Any, x: Any, y: Any, most: int, seed: int) -> tuple[Batch, int]:
-    """(a random `most` rows or a gigabyte's worth, in random order; the number of all rows)."""
+def sample(model: Any, x: Any, y: Any, most: int, seed: int, most_values: int = _SAMPLED_VALUES) -> tuple[Batch, int]:
+    """(a random `most` rows, or fewer if they have over `most_values`, in random order; the number of all rows)."""
     rng, lots = np.random.default_rng(seed), np.zeros(0)
     parts: list[Any] = []
 
@@ -177,7 +177,7 @@ def sample(model: Any, x: Any, y: Any, most: int, seed: int) -> tuple[Batch, int
     for chunk in chunks(model, x, y):
         if parts and _row_shapes(chunk.x) != _row_shapes(parts[0][0]):
             raise InputError("The batches differ in shape. Pad or resize the inputs to one shape.")
-        most = min(most, _SAMPLED_VALUES // sum(array[:1].size for array in tree.flatten(chunk.x)))
+        most = min(most, most_values // sum(array[:1].size for array in tree.flatten(chunk.x)))
         parts.append((chunk.x, chunk.y, chunk.indices))
         lots = np.concatenate([lots, rng.random(chunk.size)])
         if len(lots) > 1.5 * most:
@@ -270,7 +270,7 @@ def pieces(model: Any, x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
         return
     if y is not None:
         raise InputError("A dataset carries its own labels: leave y out, and pass later arguments by name.")
-    for item in _items(x):
+    for item in items(x):
         pair = unpack(tuple(item) if isinstance(item, list) and inputs == 1 else item)
         if any(np.ndim(leaf) == 0 for leaf in tree.flatten(pair) if hasattr(leaf, "shape")):
             raise InputError("The dataset is unbatched: it yields single samples. Call .batch(32) on it.")
@@ -285,7 +285,8 @@ def _aligned(x: Any, y: Any, hint: str = "") -> tuple[Any, Any]:
     return x, y
 
 
-def _items(source: Any) -> Iterator[Any]:
+def items(source: Any) -> Iterator[Any]:
+    """One pass over a stream's batches, as it gives them."""
     if isinstance(source, keras.utils.PyDataset):
         if source.num_batches is None:
             raise InputError(f"The PyDataset is endless. {_LIMIT_STEPS}")

@@ -115,11 +115,16 @@ def accuracy(rows: data.Batch, clean: CleanPass, total: int) -> Section:
     }
 
 
+def _task_metrics(verdict: Evaluation) -> dict[str, tuple[float, float]]:
+    """A classifier's classes have a section of their own."""
+    return {} if verdict.per_class else verdict.metrics
+
+
 def robustness(verdict: Evaluation) -> Section:
     stages = [{"attack": s.attack, "attacked": s.attacked, "broken": s.broken} for s in verdict.stages if s.attacked]
     return {
         "value": verdict.robust_accuracy,
-        "metrics": verdict.metrics,
+        "metrics": _task_metrics(verdict),
         "interval": verdict.interval,
         "inputs": verdict.inputs,
         "correct": verdict.correct.sum(),
@@ -132,8 +137,8 @@ def robustness(verdict: Evaluation) -> Section:
 
 def attacked(verdict: Evaluation, shown: list[Section]) -> Section:
     """A further threat, of which only the worst case is known."""
-    names = "inputs", "clean_accuracy", "robust_accuracy", "interval", "metrics"
-    figures = {name: getattr(verdict, name) for name in names}
+    names = "inputs", "clean_accuracy", "robust_accuracy", "interval"
+    figures = {name: getattr(verdict, name) for name in names} | {"metrics": _task_metrics(verdict)}
     return {**figures, "mean_accuracy": None, "worst": None, "grid": None, "gallery": shown}
 
 

@@ -1,8 +1,10 @@
 """Adversarial training as an ordinary `fit`."""
 
+import contextlib
 import dataclasses
 import inspect
 import itertools
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -13,7 +15,9 @@ from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.backend.layers import is_validating, pull_weights
 from kerascov.backend.predicting import as_fit, overridden
+from kerascov.callbacks.averaging import AveragesBetweenEpochs
 from kerascov.core import random, rows
+from kerascov.core.classes import in_turns
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
@@ -23,8 +27,9 @@ from kerascov.threats import limits
 from kerascov.threats.base import ContinuousThreat, ThreatModel, check_threat
 from kerascov.threats.lp import for_inputs, mask_by_input
 from kerascov.training import perturbations
+from kerascov.training.class_logs import ClassCounts, ClassLogs
 from kerascov.training.inner import InnerAttack
-from kerascov.training.monitors import CollapseMonitor, ValidateAverages
+from kerascov.training.monitors import CollapseMonitor
 from kerascov.training.schedule import Schedule
 
 _ATTACKED = "kerascov_attacked"
@@ -45,15 +50,18 @@ class AdversarialTraining(Trainer, keras.Model):
         model: A classifier, a `kc.Classifier`, a `kc.Task` or one of `kc.tasks`. For a task, the accuracies are the
             shares of inputs that pass.
         method: "pgd" (Madry et al.), "trades" (Zhang et al.) or "fast" (Wong et al.).
-        steps: Of the attack in each batch, from a random start. If "pgd" is given none, and `fit` gets arrays
-            and three epochs or more, it takes one or two steps from each input's last perturbation instead.
+        steps: Of the attack in each batch, from a random start. If "pgd" is given none, and `fit` meets the same
+            inputs in three epochs or more, it takes one or two steps from each input's last perturbation instead.
             Under a threat that has no gradients, it is the number of random draws, of which the worst is taken.
             Its default is then the threat's `training_draws`.
         step_size: In the units of the threat's `eps`.
         beta: The weight of the divergence in TRADES.
         warmup: The share of the run over which the budget rises from 0.
         overshoot: Train at this multiple of the threat's budget.
-        restore_best: With validation data, end on the epoch of highest `val_adversarial_accuracy`.
+        restore_best: With validation data, end on the epoch of highest `val_adversarial_gmean`, the geometric mean
+            of the classes' accuracies under attack. For a task it is that of highest `val_adversarial_accuracy`.
+        averaging: The momentum, such as 0.99, of a moving average of the weights that the default optimizer keeps.
+            Validation, checkpoints and the trained model then have the averages.
 
     Attributes:
         stop_reason: "collapse", "catastrophic_overfitting" or "diverged" if the last `fit` met one, else None.
@@ -71,6 +79,7 @@ class AdversarialTraining(Trainer, keras.Model):
         warmup: float = 1 / 3,
         overshoot: float = 1.1,
         restore_best: bool = True,
+        averaging: float = 0.0,
         seed: int = 0,
     ) -> None:
         refuse_black_box(model, "Adversarial training", "weights")
@@ -93,12 +102,14 @@ class AdversarialTraining(Trainer, keras.Model):
         self.warmup = real_number("warmup", warmup, 0, 1)
         self.overshoot = real_number("overshoot", overshoot, 0)
         self.restore_best = bool(restore_best)
+        self.averaging = real_number("averaging", averaging, 0, 1 - 1e-6)
         self.seed = whole_number("seed", seed, 0)
         self.stop_reason: str | None = None
         model = limits.seen_through(model, threat)
         self._spec = None if model is self.model else model
         self._schedule = Schedule(threat.training_rate)
         self._bound_model: BoundModel | None = None
+        self._by_class: SimpleNamespace | None = None  # which hides the metric from Keras, as the trainer is built
         self.built = True
 
     def compile(self, optimizer: Any = None, loss: Any = None, **options: Any) -> None:
@@ -110,8 +121,11 @@ class AdversarialTraining(Trainer, keras.Model):
                     "yours. Leave out jit_compile, or leave those corruptions out of the threat."
                 )
             options["jit_compile"] = False
+        if self.averaging and optimizer is not None:
+            raise InputError("averaging= is for the default optimizer. Give your own use_ema=True instead.")
         with backend.native.scope_of(self.model):
-            optimizer = keras.optimizers.Adam(self._schedule) if optimizer is None else keras.optimizers.get(optimizer)
+            averages = {"use_ema": True, "ema_momentum": self.averaging} if self.averaging else {}
+            optimizer = keras.optimizers.get(optimizer or keras.optimizers.Adam(self._schedule, **averages))
             if half and options.get("auto_scale_loss", True) and not hasattr(optimizer, "inner_optimizer"):
                 optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
             super().compile(optimizer=optimizer, loss=loss, **options)
@@ -150,12 +164,26 @@ class AdversarialTraining(Trainer, keras.Model):
         """On JAX, only these are carried from step to step."""
         return [*super().non_trainable_variables, *([self._perturbations.variable] if self._perturbations else [])]
 
+    @property
+    def metrics(self) -> list[Any]:
+        return [*super().metrics, *([self._by_class.metric] if self._by_class else [])]
+
+    def _count_classes(self, classes: int) -> None:
+        if classes != (self._by_class.metric.classes if self._by_class else 0):
+            with backend.native.scope_of(self.model):
+                self._by_class = SimpleNamespace(metric=ClassCounts(classes)) if classes else None
+
     def _rows(self, x: Any, epochs: int, steps_per_epoch: int | None) -> np.ndarray | None:
-        """The row numbers of arrays, if inputs will be remembered. A dataset may never repeat an input."""
-        count = data.length(x)
-        if count is None or steps_per_epoch is not None or not self._remember(count, epochs):
+        """Begin to remember inputs, if they will return. For arrays, that gives their row numbers."""
+        if steps_per_epoch is not None:
             return None
-        return np.arange(count, dtype=np.int32)
+        if (count := data.length(x)) is not None:
+            return np.arange(count, dtype=np.int32) if self._remember(count, epochs) else None
+        if self._may_remember and not data.is_one_shot(x) and perturbations.steps_for(1, (), epochs):
+            with contextlib.suppress(InputError):  # it may be endless; `fit` says what else is wrong with it
+                if (known := perturbations.recurring_inputs(self._bound, x)) is not None:
+                    self._remember(len(known), epochs, known)
+        return None
 
     def _masks(self, *parts: Any) -> list[Any]:
         """A mask per input, cut into the rows of the training and the validation data; else None for each."""
@@ -163,10 +191,10 @@ class AdversarialTraining(Trainer, keras.Model):
             return [None] * len(parts)
         return [mask[rows] for rows in limits.mask_rows(len(mask), *(data.length(x, self.model) for x in parts))]
 
-    def _remember(self, count: int, visits: float) -> bool:
+    def _remember(self, count: int, visits: float, known: np.ndarray | None = None) -> bool:
         shape = self._region.radius.shape
         steps = self._may_remember and perturbations.steps_for(count, shape, visits)
-        self._perturbations = perturbations.PerturbationCache(count, shape, steps) if steps else None
+        self._perturbations = perturbations.PerturbationCache(count, shape, steps, known) if steps else None
         return self._perturbations is not None
 
     def _forget(self) -> None:
@@ -225,11 +253,14 @@ class AdversarialTraining(Trainer, keras.Model):
 
     def _own_callbacks(self, first: data.Batch, theirs: Any) -> list[Any]:
         rows = np.unique(np.linspace(0, first.size - 1, _SAMPLE).astype(int))
+        if self._bound.classes:
+            rows = np.sort(in_turns(self._bound.objective.labels(first.y))[:_SAMPLE])
         sample = data.Batch(data.take(first.x, rows), data.take(first.y, rows), 0)
         threat = for_inputs(self.threat, self._bound.shape, rows)
         monitor = CollapseMonitor(self._spec or self.model, sample, threat, self.restore_best, self.seed)
         swapping = any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in theirs)
-        return [monitor] if swapping else [monitor, ValidateAverages()]
+        logs = [ClassLogs(self._by_class.metric)] if self._by_class else []
+        return [*logs, monitor, *[AveragesBetweenEpochs()] * (not swapping)]
 
     def _bind(self, x: Any, y: Any) -> tuple[Any, data.Batch]:
         """Check the data and learn the model's head from it. Returns x, unconsumed, and its first rows."""
@@ -262,6 +293,7 @@ class AdversarialTraining(Trainer, keras.Model):
         before = self._bound_model
         self._bound_model = BoundModel(self._spec or self.model, x, in_fit=True)
         self._region = limits.region_of(self._bound_model, self.threat)
+        self._count_classes(self._bound_model.classes)
         if before is not None and before.inspection is not self._bound_model.inspection:  # the model was edited
             self.train_function = self.test_function = self.predict_function = None
 
@@ -304,6 +336,7 @@ class AdversarialTraining(Trainer, keras.Model):
         if not training or padding:  # validation gives a figure, so its points keep to the threat's levels
             attacked = inner.region.snap(attacked, x0)
         correct = self._is_right(clean, labels)
+        weights = self._training_weights(weights, labels, correct) if training else weights
         inputs = {
             _ATTACKED: bound.join(attacked, other_inputs),
             "clean": bound.join(x0, other_inputs),
@@ -312,8 +345,11 @@ class AdversarialTraining(Trainer, keras.Model):
         }
         return keras.utils.pack_x_y_sample_weight(inputs, y, weights)
 
+    def _training_weights(self, given: Tensor | None, labels: Tensor, right: Tensor) -> Tensor | None:
+        return given
+
     def _perturb(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
-        if self._perturbations is not None and rows is not None:
+        if self._perturbations is not None and (rows is not None or self._perturbations.known is not None):
             return self._perturbations.ascend(inner, rows)
         if self.method == "trades":
             return inner.ascend(inner.close_start(), self.steps, self._size, against_clean=True)
@@ -368,6 +404,8 @@ class AdversarialTraining(Trainer, keras.Model):
             holds = self._is_right(y_pred["logits"], self._labels(y))
             self._clean_accuracy.update_state(x["correct"])
             self._adversarial_accuracy.update_state(x["correct"] * holds)
+            if self._by_class:
+                self._by_class.metric.update_state(self._labels(y), x["correct"], x["correct"] * holds)
             x, y_pred = x["clean"], y_pred[_ATTACKED]
         return super().compute_metrics(x, y, y_pred, sample_weight)
 

@@ -19,6 +19,7 @@ from kerascov.selection.scores import has_uncertainty
 from kerascov.threats.base import QUICK, ThreatModel
 from kerascov.threats.limits import for_rows
 from kerascov.threats.lp import Threat
+from kerascov.training.source import drawn
 
 _SELECTORS = {
     "be_st": ("fol", "be_st"),
@@ -63,6 +64,7 @@ class CaseGenerator:
 
     Args:
         stated, threat: The caller's threat, and the same for the training inputs alone.
+        weights: How often each training input is to be drawn, if not all alike.
     """
 
     def __init__(
@@ -76,6 +78,7 @@ class CaseGenerator:
         cases: int,
         run: RunContext,
         clipped: bool = False,
+        weights: np.ndarray | None = None,
     ) -> None:
         self.methods = list(generator) if isinstance(generator, list | tuple) else [generator] * (generator is not None)
         if not all(isinstance(one, Attack | Fuzzer) for one in self.methods):
@@ -91,6 +94,7 @@ class CaseGenerator:
             )
         self.seeds, self.cases = whole_number("seeds", seeds), whole_number("cases", cases, 0)
         self._train, self._stated, self._threat, self._run = train, stated, threat, run
+        self._weights = weights
 
     def generate(self, model: Any, number: int) -> Cases:
         rows, seed = self._draws(number)
@@ -128,4 +132,6 @@ class CaseGenerator:
 
     def _draws(self, number: int) -> tuple[np.ndarray, int]:
         rng = np.random.default_rng([self._run.seed, number, 1])
-        return rng.permutation(self._train.size)[: self.seeds], int(rng.integers(2**31))
+        if self._weights is None:
+            return rng.permutation(self._train.size)[: self.seeds], int(rng.integers(2**31))
+        return rng.permutation(np.unique(drawn(rng, self._weights, self.seeds))), int(rng.integers(2**31))

@@ -17,9 +17,11 @@ from kerascov.training.history import Round
 from kerascov.training.retraining import Retrainer
 from kerascov.training.round_metrics import RoundFigures
 from kerascov.training.rounds import RoundLog
+from kerascov.training.trial import FineTuning
 
-_KIND, _VERSION = "hardening checkpoint", 1
+_KIND, _VERSION = "hardening checkpoint", 2
 _GROUPS = ("variables", "optimizer", "best_weights", "cases")
+_NUMBERED = ("per_class", "per_output")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,18 +34,19 @@ class Checkpoint:
     optimizer: list[np.ndarray]
     best_weights: list[np.ndarray]
     cases: list[np.ndarray]
+    fine_tuning: FineTuning | None = None
 
     def save(self, path: storage.PathLike) -> None:
         arrays = {f"{group}/{i}": array for group in _GROUPS for i, array in enumerate(getattr(self, group))}
         arrays = {name: array.astype(str) if array.dtype.hasobject else array for name, array in arrays.items()}
         arrays |= {f"fol/{done.round}": done.fol for done in self.history}
         history = [{**vars(done), "fol": None, "cost": dataclasses.astuple(done.cost)} for done in self.history]
-        history = [{name: value for name, value in done.items() if name != "metrics" or value} for done in history]
         header = {
             "call": self.call,
             "history": history,
             "best_round": self.best_round,
             "warnings": self.warnings,
+            "fine_tuning": self.fine_tuning,
         }
         storage.save_arrays(path, _KIND, _VERSION, header, arrays)
 
@@ -57,6 +60,7 @@ class Checkpoint:
                     "fol": arrays[f"fol/{done['round']}"],
                     "cost": Cost(*done["cost"]),
                     "metrics": {name: tuple(pair) for name, pair in done.get("metrics", {}).items()},
+                    **{name: {int(i): tuple(pair) for i, pair in done.get(name, {}).items()} for name in _NUMBERED},
                 }
             )
             for done in header["history"]
@@ -64,41 +68,44 @@ class Checkpoint:
         for group in _GROUPS:
             header[group] = [arrays[f"{group}/{i}"] for i in range(sum(n.startswith(f"{group}/") for n in arrays))]
         header["cases"] = [array.astype(object) if array.dtype.kind == "U" else array for array in header["cases"]]
+        header["fine_tuning"] = header.get("fine_tuning") and FineTuning(*header["fine_tuning"])
         return cls(**header)
+
+
+def stored_at(path: storage.PathLike | None) -> Checkpoint | None:
+    return Checkpoint.load(path) if path is not None and os.path.exists(path) else None
 
 
 class Checkpointer:
     """Writes the state of a run after each round, and takes it up again. Without a path it does nothing."""
 
-    def __init__(self, path: storage.PathLike | None, call: dict[str, Any], trainer: Retrainer, log: RoundLog) -> None:
-        self._path, self._call, self._trainer, self._log = path, call, trainer, log
+    def __init__(
+        self, path: Any, call: dict[str, Any], trainer: Retrainer, log: RoundLog, fine_tuning: FineTuning | None
+    ) -> None:
+        self._path, self._call, self._trainer, self._log, self._fine_tuning = path, call, trainer, log, fine_tuning
 
     def save(self) -> None:
         trainer, log = self._trainer, self._log
         if self._path is not None:
             variables, optimizer = ([variable.numpy() for variable in group] for group in trainer.training_state())
             arrays = variables, optimizer, log.best_weights, tree.flatten(trainer.batches.cases)
-            state = Checkpoint(self._call, log.history, log.best_round, log.warnings, *arrays)
+            state = Checkpoint(self._call, log.history, log.best_round, log.warnings, *arrays, self._fine_tuning)
             with saving_checkpoint(self._path):
                 state.save(self._path)
 
-    def resume(self, judge_given_model: Callable[[], RoundFigures]) -> bool:
-        """Whether there was a checkpoint to take up."""
-        if self._path is None or not os.path.exists(self._path):
-            return False
-        saved, trainer, log = Checkpoint.load(self._path), self._trainer, self._log
+    def resume(self, saved: Checkpoint, judge_given_model: Callable[[], RoundFigures]) -> None:
+        trainer, log = self._trainer, self._log
         recipe = self._call["recipe"][: len(saved.call["recipe"])]
         check_same_call(saved.call, {**self._call, "recipe": recipe}, self._path)
         if "architecture" not in saved.call:  # then its first round shows which model it is of
-            given, then = judge_given_model(), saved.history[0]
-            same_fol = math.isclose(np.nansum(given.fol), np.nansum(then.fol), rel_tol=0.05, abs_tol=1e-3)
-            if not same_fol or abs(given.clean_accuracy - then.clean_accuracy) > 0.01:
+            given, then = judge_given_model().shown, saved.history[0]
+            same_fol = math.isclose(np.nansum(given["fol"]), np.nansum(then.fol), rel_tol=0.05, abs_tol=1e-3)
+            if not same_fol or abs(given["clean_accuracy"] - then.clean_accuracy) > 0.01:
                 raise another_call(self._path, ["architecture"])
         for variables, values in zip(trainer.training_state(), (saved.variables, saved.optimizer), strict=True):
-            for variable, value in zip(variables, values, strict=False):  # the oldest hold no perturbations
+            for variable, value in zip(variables, values, strict=False):  # older ones hold fewer
                 variable.assign(value)
         trainer.batches.cases = tree.pack_sequence_as(trainer.batches.cases, saved.cases)
         log.history, log.best_round = saved.history, saved.best_round
         log.best_weights, log.warnings = saved.best_weights, saved.warnings
         log.run.resume_from(saved.history[-1].cost)
-        return True

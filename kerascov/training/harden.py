@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,36 +10,39 @@ import numpy as np
 from kerascov import metrics
 from kerascov.attacks import Attack
 from kerascov.core.cost import Cost
-from kerascov.core.errors import InputError, NotFinite, one_of, real_number, warn, whole_number
+from kerascov.core.errors import NotFinite, one_of, real_number, warn, whole_number
 from kerascov.core.storage import PathLike
 from kerascov.coverage import Criterion
 from kerascov.evaluation.presets import Attacks, check_attacks
 from kerascov.fuzzing import Fuzzer
 from kerascov.models import data as batching
-from kerascov.models.bound import BoundModel
 from kerascov.models.checks import keras_model, refuse_black_box
 from kerascov.models.clone import copy_of
-from kerascov.models.frames import in_order_for
 from kerascov.models.identity import architecture, wrapper_settings
 from kerascov.runtime.context import RunContext, completed
 from kerascov.runtime.identity import as_json, checksum, described
 from kerascov.threats.base import ThreatModel, check_threat
-from kerascov.threats.limits import free_features, mask_rows, seen_through
-from kerascov.threats.lp import for_inputs, mask_by_input
+from kerascov.threats.limits import seen_through
 from kerascov.threats.naming import is_averaged
+from kerascov.training import advice
+from kerascov.training.balance import ClassLift, accuracies_to_keep
 from kerascov.training.cases import CaseGenerator, under
-from kerascov.training.checkpoint import Checkpointer
-from kerascov.training.history import Hardened, Round
+from kerascov.training.checkpoint import Checkpointer, stored_at
+from kerascov.training.history import Hardened
+from kerascov.training.preparation import Prepared, prepared
 from kerascov.training.retraining import Retrainer, RoundDataset
-from kerascov.training.round_metrics import RoundEvaluator, inputs_to_sweep, overlap, seen_and_unseen
+from kerascov.training.round_metrics import RoundEvaluator, inputs_to_attack, inputs_to_sweep, overlap, seen_and_unseen
 from kerascov.training.rounds import RoundLog, RoundsAsEpochs
+from kerascov.training.trial import batch_norms, frozen, safe_fine_tuning
 
 _PASSES_OVER_THE_DATA = 3
 _EXAMPLES_PER_ROUND = (2_500, 150_000)
-_DIVERGED = (
-    "Training diverged: the model gave NaN or infinity. The best round before that is returned. Lower the "
-    "optimizer's learning rate."
-)
+_LEAST_PASSES_PER_EXAMPLE = 5
+_MAX_CLEAN_DROP = 0.15
+
+
+class _Default(float):
+    """Tells a default from the same number given outright."""
 
 
 def harden(
@@ -58,6 +61,8 @@ def harden(
     seeds: int = 1000,
     cases: int = 500,
     max_clean_drop: float = 0.15,
+    max_class_drop: float = _Default(0.1),
+    class_weight: Mapping[int, float] | str | None = None,
     time_limit: float | None = None,
     max_passes: int | None = None,
     attacks: Attacks = "quick",
@@ -74,8 +79,8 @@ def harden(
     afresh on the validation data.
 
     Args:
-        data, validation_data: `(x, y)` or a batched dataset, apart from each other. Both are read into memory,
-            without any sample weights.
+        data, validation_data: `(x, y)` or a batched dataset, apart from each other. `data` may have sample
+            weights, as `(x, y, weights)`. Data of over a gigabyte is streamed, and validation data is cut to that.
         target: Stop once robust accuracy on the validation data reaches this.
         generator: Attacks or fuzzers; by default RobOT's FGSM and PGD.
         selector: "be_st", "km_st", "deep_gini", "random", or `f(model, pool, n)` giving indices into a pool
@@ -86,43 +91,65 @@ def harden(
         updates: Batches per round; by default three passes over the data, within 2,500 to 150,000 examples.
         seeds, cases: Per round, the training inputs to generate from, and the most cases to select.
         max_clean_drop: The clean accuracy that may be lost, as a share of all inputs.
+        max_class_drop: The clean accuracy that any class may lose, as a share of its inputs. Only a loss that is
+            beyond doubt counts. If it is left out and `max_clean_drop` is raised, it is that too.
+        class_weight: As for `fit`, or "balanced". With neither this nor sample weights, the classes weigh what they
+            seem to have weighed when the model was trained.
         time_limit, max_passes: A budget in seconds, or in forward plus backward passes.
         attacks: What judges each round, as for `kc.evaluate`.
-        optimizer: By default Adam, with a warm-up and a cosine decay over all rounds.
+        optimizer: By default Adam, with a warm-up and a cosine decay over all rounds, at a rate that a short trial
+            finds safe for the model.
         callbacks: For `fit`, which runs one epoch per round.
         checkpoint: A file written after each round. The same call resumes from it.
         batch_size: Of training. The attacks and measurements choose their own.
     """
     run, threat, attacks = RunContext(time_limit, seed, verbose), check_threat(threat), check_attacks(attacks)
     attacked = one_of("retraining", retraining, ("adversarial", "append")) == "adversarial"
-    limits = (
-        math.inf if target is None else real_number("target", target, 0, 1),
-        real_number("max_clean_drop", max_clean_drop, 0, 1),
-        whole_number("rounds", rounds),
-        math.inf if max_passes is None else whole_number("max_passes", max_passes),
-    )
+    target = math.inf if target is None else real_number("target", target, 0, 1)
+    max_clean_drop = real_number("max_clean_drop", max_clean_drop, 0, 1)
+    if isinstance(max_class_drop, _Default) and max_clean_drop > _MAX_CLEAN_DROP:
+        max_class_drop = max_clean_drop  # or a class's limit would undo what the caller allows
+    max_class_drop = real_number("max_class_drop", max_class_drop, 0, 1)
+    rounds, batch_size = whole_number("rounds", rounds), whole_number("batch_size", batch_size)
+    passes = math.inf if max_passes is None else whole_number("max_passes", max_passes)
     refuse_black_box(model, "harden", "weights")
     model = seen_through(model, threat, data)
-    (train, of_training), (validation, of_validation), mask = _checked_data(model, data, validation_data, threat)
-    objective = BoundModel(model, train.x).objective
-    cases_of = CaseGenerator(train, threat, of_training, generator, selector, seeds, cases, run, clipped)
-    batch_size = whole_number("batch_size", batch_size)
+    given = prepared(model, data, validation_data, threat, class_weight, run)
+    train, validation, of_validation, objective = given.train, given.validation, given.of_validation, given.objective
+    cases_of = CaseGenerator(
+        train, threat, given.of_training, generator, selector, seeds, cases, run, clipped, given.rows.weights
+    )
     if updates is None:
-        updates = math.ceil(np.clip(_PASSES_OVER_THE_DATA * train.size, *_EXAMPLES_PER_ROUND) / batch_size)
-    batches = RoundDataset(train.x, train.y, whole_number("updates", updates), batch_size, attacked, run.seed, mask)
+        updates = math.ceil(np.clip(_PASSES_OVER_THE_DATA * given.total, *_EXAMPLES_PER_ROUND) / batch_size)
+    batches = RoundDataset(given.rows, whole_number("updates", updates), batch_size, attacked, run.seed)
 
-    working = copy_of(model, batching.few(validation.x))
-    trainer = Retrainer(working, threat, batches, rounds, optimizer, run.seed)
+    working, stored = copy_of(model, batching.few(validation.x)), stored_at(checkpoint)
+    judging = [under(one, threat, of_validation) for one in attacks] if isinstance(attacks, list) else attacks
+    most = inputs_to_attack(updates * batch_size) if of_validation is threat else validation.size
+    verify = RoundEvaluator(working, train.x, validation, of_validation, judging, most, max_class_drop, run)
+    tuning = stored.fine_tuning if stored else None
+    if not stored and attacked and optimizer is None:
+        planned = min(rounds * updates, passes / batch_size / _LEAST_PASSES_PER_EXAMPLE)
+        tuning = safe_fine_tuning(working, threat, given, planned, batch_size, run)
+    lift = None
+    if attacked and objective.classes and max_class_drop < 1:
+        to_keep = accuracies_to_keep(given.learnt, (verify.right, validation.y), objective.classes)
+        lift = ClassLift(to_keep, max_class_drop, rounds * updates)
+    held_still = contextlib.ExitStack()
+    held_still.enter_context(frozen(batch_norms(working) if tuning and tuning.frozen_batch_norm else []))
+    trainer = Retrainer(working, threat, batches, rounds, optimizer, run.seed, tuning and tuning.learning_rate, lift)
+
     shared = overlap(train.x, validation.x)
-    warnings = [*_overlapping(shared, validation.size), *trainer.doubts]
+    warnings = [*advice.overlapping(shared, validation.size), *trainer.doubts]
     for message in warnings:
         warn(message)
-    judging = [under(one, threat, of_validation) for one in attacks] if isinstance(attacks, list) else attacks
-    verify = RoundEvaluator(working, train.x, validation, of_validation, judging, run)
+    limits = target, max_clean_drop, max_class_drop, rounds, passes
     log = RoundLog(run, *limits, trainer.update_cost, is_averaged(threat), objective.better)
-    call = checkpoint and _identity(model, validation, cases_of, trainer, log, retraining, attacks)
-    saved = Checkpointer(checkpoint, call or {}, trainer, log)
-    if not saved.resume(lambda: verify(working)):
+    call = checkpoint and _identity(model, given, cases_of, trainer, log, retraining, attacks)
+    saved = Checkpointer(checkpoint, call or {}, trainer, log, tuning)
+    if stored:
+        saved.resume(stored, lambda: verify(working))
+    else:
         log.add(verify(working), trainer.model.get_weights())
         saved.save()
     swept = inputs_to_sweep(threat, run, log.max_passes) * (not objective.overlays_input)  # some kinds move pixels
@@ -150,9 +177,9 @@ def harden(
     stop_reason = run.stop_reason or log.stop_reason() or "callback"
 
     trainer.model.set_weights(log.best_weights)
+    held_still.close()
     after = seen_and_unseen(working, validation, of_validation, swept, run) if log.best_round else before
-    static_only = [] if log.averaged else _static_only(log.history)
-    doubts = [*log.warnings, *static_only, *[_DIVERGED] * (stop_reason == "diverged")]
+    doubts = [*log.warnings, *advice.after_run(log, stop_reason, optimizer is not None)]
     for message in doubts:
         warn(message)
     return Hardened(
@@ -170,33 +197,14 @@ def harden(
         before=before,
         after=after,
         metrics=log.best.metrics,
+        **(tuning._asdict() if tuning else {}),
+        class_weight=None if given.class_weights is None else dict(enumerate(given.class_weights.tolist())),
     )
-
-
-def _checked_data(model: Any, train: Any, validation: Any, threat: ThreatModel) -> tuple[Any, Any, np.ndarray | None]:
-    """(rows, their threat) for the training and the validation data, and the former's mask if it has a row each."""
-    if validation is None:
-        raise InputError(
-            "harden needs validation_data=(x_val, y_val), apart from the training data, to judge rounds on."
-        )
-    (x, y), (x_val, y_val) = batching.unpack(train), batching.unpack(validation)
-    x_val = x_val if threat.encoding else in_order_for(keras_model(model), x, x_val)
-    parts = [batching.whole(model, x, y), batching.whole(model, x_val, y_val)]
-    bound, checked = BoundModel(model, parts[0].x), []
-    mask = mask_by_input(threat, bound.shape)
-    spans = [slice(None)] * 2 if mask is None else mask_rows(len(mask), *(part.size for part in parts))
-    for name, part, span in zip(("data", "validation_data"), parts, spans, strict=True):
-        if part.y is None:
-            raise InputError(f"{name} needs labels. Pass (x, y), or a dataset of such pairs.")
-        own = for_inputs(threat, bound.shape, span)
-        free_features(bound, own, part)
-        checked.append((part._replace(y=bound.objective.labels(part.y)), own))
-    return checked[0], checked[1], None if mask is None else mask[spans[0]]
 
 
 def _identity(
     model: Any,
-    validation: batching.Batch,
+    given: Prepared,
     cases: CaseGenerator,
     trainer: Retrainer,
     log: RoundLog,
@@ -205,7 +213,7 @@ def _identity(
 ) -> dict[str, Any]:
     """What must be equal in a call that resumes. The names and forms are those of stored checkpoints."""
     batches, selector = trainer.batches, getattr(cases.selector, "func", cases.selector)
-    sizes = len(batches), batches.size, cases.seeds, cases.cases
+    sizes, validation = (len(batches), batches.size, cases.seeds, cases.cases), given.validation
     return {
         "model": checksum(keras_model(model).get_weights()),
         "architecture": architecture(model, validation.x),
@@ -215,6 +223,8 @@ def _identity(
         "generator": [[type(one).__name__, described(one, (Criterion,))] for one in cases.methods],
         "optimizer": type(trainer.optimizer).__name__,
         "max_clean_drop": log.max_clean_drop,
+        "max_class_drop": log.max_class_drop,
+        "weights": checksum(given.stated_weights),
         "recipe": [
             retraining,
             *sizes,
@@ -225,23 +235,3 @@ def _identity(
         ],
         "attacks": repr(attacks),
     }
-
-
-def _overlapping(shared: int, inputs: int) -> list[str]:
-    text = f"{shared} of the {inputs} validation inputs are in the training data too, so the figures are too high."
-    return [f"{text} Keep the two apart."] * bool(shared)
-
-
-def _static_only(history: list[Round]) -> list[str]:
-    first, last = history[0], history[-1]
-    static, robust = (
-        last.static_accuracy - first.static_accuracy,
-        last.robust_accuracy - first.robust_accuracy,
-    )
-    if static >= 0.1 and robust < 0.02 and last.static_accuracy > last.robust_accuracy:
-        return [
-            f"Static accuracy rose to {last.static_accuracy:.1%}, but robust accuracy is {last.robust_accuracy:.1%}, "
-            f"from {first.robust_accuracy:.1%}: the model has learnt the old examples, and a fresh attack still breaks "
-            "it. Use retraining='adversarial', with more updates if you already do."
-        ]
-    return []

@@ -22,9 +22,14 @@ class Round(Result):
         coverage: A description of the validation data on this model, not a score.
         fol: The first-order loss after PGD, for each of the first 256 inputs.
         generated, selected: The failing cases found in this round, and those added to the training data.
-        admissible: Within the limit on clean accuracy lost, and not collapsed to one class.
+        admissible: Within the limits on clean accuracy lost, overall and in each class, and not collapsed to one class.
         cost: Of the run so far.
-        metrics: A task's own figures, as (clean, attacked).
+        metrics, per_output: As an evaluation has them: a task's own figures, or a classifier's "balanced_accuracy" and
+            "worst_class_accuracy", each as (clean, attacked).
+        per_class: (clean accuracy, robust accuracy) of each class.
+        robust_gmean: The geometric mean of the classes' robust accuracies, by which the best round is chosen.
+        fallen_classes: Those that have lost more than `max_class_drop`, the worst first.
+        attacked: How many validation inputs were attacked. Clean accuracy is that of them all.
     """
 
     round: int
@@ -38,6 +43,16 @@ class Round(Result):
     admissible: bool
     cost: Cost
     metrics: dict[str, tuple[float, float]] = field(default_factory=dict)
+    per_output: dict[int, tuple[float, float]] = field(default_factory=dict, repr=False)
+    per_class: dict[int, tuple[float, float]] = field(default_factory=dict, repr=False)
+    robust_gmean: float | None = None
+    fallen_classes: list[int] = field(default_factory=list)
+    attacked: int | None = None
+
+    @property
+    def worst_class(self) -> int | None:
+        """The class of lowest clean accuracy. None for a task."""
+        return min(self.per_class, key=self.per_class.__getitem__, default=None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +66,10 @@ class Hardened(Result):
         stop_reason: "target", "rounds", "time_limit", "max_passes", "clean_accuracy", "collapse", "diverged",
             "callback" or "interrupted".
         defence: The side effects on clean validation inputs, as from `kc.metrics.defence`. None for a task.
-        metrics: A task's own figures for `model`, as (clean, attacked).
+        metrics: Those of the best round.
+        learning_rate, frozen_batch_norm: The peak rate that the trial chose, and whether it froze batch normalisation
+            for the run. The rate is None if there was no trial.
+        class_weight: What training started with: as given, or as the model implied. None if classes weighed alike.
         overlap: How many validation inputs are in the training data too.
         before, after: Under corruptions, a `kc.sweep` of the given model and of `model`, on at most 500 validation
             inputs. Each gives the kinds that training saw apart from the other built-in ones. They are None for
@@ -72,13 +90,17 @@ class Hardened(Result):
     before: Sweep | None = field(default=None, repr=False)
     after: Sweep | None = field(default=None, repr=False)
     metrics: dict[str, tuple[float, float]] = field(default_factory=dict)
+    learning_rate: float | None = None
+    frozen_batch_norm: bool = False
+    class_weight: dict[int, float] | None = None
 
     def to_frame(self) -> Any:
         """One row per round."""
         import pandas as pd
 
         def row(done: Round) -> dict[str, Any]:
-            figures = {k: v for k, v in vars(done).items() if k not in ("coverage", "fol", "cost", "metrics")}
+            figures = {k: v for k, v in vars(done).items() if isinstance(v, int | float | np.generic)}
+            figures |= {"worst_class": done.worst_class} if done.per_class else {}
             for name, (clean, attacked) in done.metrics.items():
                 figures |= {f"clean_{name}": clean, f"robust_{name}": attacked}
             quantiles = zip(("fol_p10", "fol_median", "fol_p90"), np.quantile(done.fol, (0.1, 0.5, 0.9)), strict=True)
@@ -92,4 +114,7 @@ class Hardened(Result):
 
         labels = {"clean": "Clean", "robust": "Robust (fresh attack)", "static": "Static (old examples)"}
         lines = {label: [getattr(r, f"{name}_accuracy") for r in self.history] for name, label in labels.items()}
+        if self.history[0].per_class:
+            worst = [done.metrics.get("worst_class_accuracy", (np.nan, np.nan)) for done in self.history]
+            lines |= {"Worst class, clean": [one[0] for one in worst], "Worst class, robust": [one[1] for one in worst]}
         return rounds(lines, [done.fol for done in self.history])

@@ -27,23 +27,15 @@ _REMEDIES = {
 def collapsed(model: Any, sample: data.Batch) -> bool:
     """Whether the model gives one answer to inputs whose labels differ."""
     bound = BoundModel(model, sample.x)
-    answers, labels = bound.predict(sample.x), bound.objective.labels(sample.y)
+    return is_one_answer(bound.predict(sample.x), bound.objective.labels(sample.y))
+
+
+def is_one_answer(answers: np.ndarray, labels: np.ndarray) -> bool:
     return bool((answers == answers[:1]).all() and (labels != labels[:1]).any())
 
 
 def _as_fit_leaves(trainer: Any) -> contextlib.AbstractContextManager[None]:
     return averages_in(trainer) if averaged_updates(trainer) else contextlib.nullcontext()
-
-
-class ValidateAverages(keras.callbacks.Callback):
-    """Has validation attack the averaged weights of an optimizer with `use_ema=True`."""
-
-    def on_test_begin(self, logs: Any = None) -> None:
-        self._swap = contextlib.ExitStack()
-        self._swap.enter_context(_as_fit_leaves(self.model))
-
-    def on_test_end(self, logs: Any = None) -> None:
-        self._swap.close()
 
 
 class CollapseMonitor(keras.callbacks.Callback):
@@ -82,7 +74,7 @@ class CollapseMonitor(keras.callbacks.Callback):
             trainer.stop_reason, trainer.stop_training = "catastrophic_overfitting", True
             return
         self._accuracy, self._sound = accuracy, trainer.get_weights()
-        score = (logs or {}).get("val_adversarial_accuracy")
+        score = (logs or {}).get("val_adversarial_gmean", (logs or {}).get("val_adversarial_accuracy"))
         self._validated_last = score is not None
         if score is not None and self._restore_best and score >= self._best_score:
             self._best, self._best_score = self._sound, score

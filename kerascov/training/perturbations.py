@@ -4,10 +4,13 @@ import math
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from kerascov import backend
 from kerascov.backend import Tensor
+from kerascov.models import data
+from kerascov.models.bound import BoundModel
 from kerascov.training.inner import InnerAttack
 
 INPUTS, ROWS, FREE = "kerascov_inputs", "kerascov_rows", "kerascov_free"
@@ -34,16 +37,44 @@ def unannotated(x: Any) -> tuple[Any, Tensor | None, Tensor | None]:
     return (x[INPUTS], x.get(ROWS), x.get(FREE)) if isinstance(x, dict) and INPUTS in x else (x, None, None)
 
 
-class PerturbationCache:
-    """Holds perturbations in units of the budget, so that they grow with it. It is no weight of the trainer."""
+def fingerprints(values: Tensor) -> Tensor:
+    """A number for each input. The arithmetic is whole, so an input has the same one in any batch and on any device."""
+    size = math.prod(values.shape[1:])
+    factors = np.random.default_rng(0).integers(2**30, size=size, dtype=np.int32) * 2 + 1
+    whole = ops.cast(ops.clip(ops.reshape(values, (-1, size)) * 4096, -2e9, 2e9), "int32")
+    return ops.sum(whole * factors, axis=1)
 
-    def __init__(self, count: int, shape: tuple[int, ...], steps: int) -> None:
-        self.steps = steps
+
+def recurring_inputs(bound: BoundModel, dataset: Any) -> np.ndarray | None:
+    """The sorted fingerprints of a dataset's inputs. None if the next pass has others, or they are too many."""
+
+    def of(batch: data.Batch) -> np.ndarray:
+        return ops.convert_to_numpy(fingerprints(ops.cast(bound.split(batch.x)[0], "float32")))
+
+    found = []
+    for chunk in data.chunks(bound.spec, dataset):
+        if steps_for(chunk.first + chunk.size, bound.shape, math.inf) is None:
+            return None
+        found.append(of(chunk))
+    known = np.unique(np.concatenate(found))
+    return known if np.isin(of(next(data.batches(bound.spec, dataset, None, 64))), known).mean() > 0.9 else None
+
+
+class PerturbationCache:
+    """Holds perturbations in units of the budget, so that they grow with it. It is no weight of the trainer.
+
+    Inputs come with their row numbers, or are told by their fingerprints among the `known` ones.
+    """
+
+    def __init__(self, count: int, shape: tuple[int, ...], steps: int, known: np.ndarray | None = None) -> None:
+        self.steps, self.known = steps, known
         self.variable = backend.native.unreplicated(
             lambda: keras.Variable("zeros", (count, *shape), "float16", trainable=False, autocast=False)
         )
 
-    def ascend(self, inner: InnerAttack, rows: Tensor) -> Tensor:
+    def ascend(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
+        if rows is None:  # a stray input borrows a neighbour's perturbation, which is as good as a random start
+            rows = ops.minimum(ops.searchsorted(self.known, fingerprints(inner.x0)), self.variable.shape[0] - 1)
         last = ops.cast(backend.native.gather(self.variable, rows), "float32")
         x = inner.ascend(inner.region.project(inner.x0 + last * inner.region.radius, inner.x0), self.steps, _STEP_SIZE)
         backend.native.scatter(self.variable, rows, ops.cast(inner.region.relative(x - inner.x0), "float16"))

@@ -1,6 +1,6 @@
 """The batches that `harden` trains on, and the trainer that takes them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -13,25 +13,38 @@ from kerascov.models.checks import as_tensors
 from kerascov.threats.base import ContinuousThreat
 from kerascov.training import perturbations
 from kerascov.training.adversarial import AdversarialTraining
+from kerascov.training.balance import ClassLift
 from kerascov.training.inner import InnerAttack
+from kerascov.training.source import Stream, drawn
 
 # The share of a batch that is selected cases, when the rest is attacked afresh.
 _CASE_SHARE = 0.1
+
+
+class TrainingRows(NamedTuple):
+    """`weights` says how often to draw each. `mask` is the threat's, if it has a row for each.
+
+    With a `stream`, these are only a part of the data, and batches come from the stream.
+    """
+
+    x: Any
+    y: np.ndarray
+    weights: np.ndarray | None = None
+    mask: np.ndarray | None = None
+    stream: Stream | None = None
 
 
 class RoundDataset(keras.utils.PyDataset):
     """One round's batches, from the training data and the cases selected so far.
 
     With `attacked`, each batch ends in `case_rows` cases. Without, cases are appended to the training data.
-    `mask` is the threat's, if it has a row for each training input.
     """
 
-    def __init__(
-        self, x: Any, y: np.ndarray, updates: int, batch_size: int, attacked: bool, seed: int, mask: Any = None
-    ) -> None:
+    def __init__(self, rows: TrainingRows, updates: int, batch_size: int, attacked: bool, seed: int) -> None:
         super().__init__()
-        self._mask = mask
-        self.train, self._updates, self.size, self._seed = (x, y), updates, batch_size, seed
+        self._weights, self._mask, self.stream = rows.weights, rows.mask, rows.stream
+        self.train, self._updates, self.size, self._seed = rows[:2], updates, batch_size, seed
+        self.inputs = rows.stream.source.total if rows.stream else len(rows.y)
         self.attacked, self.numbered = attacked, False
         self.case_rows = max(1, round(_CASE_SHARE * batch_size)) if attacked else 0
         self.cases = data.take(self.train, slice(0))
@@ -41,27 +54,28 @@ class RoundDataset(keras.utils.PyDataset):
         """Add cases, and draw the round's order from the seed alone, so that a resumed run draws the same."""
         self.cases = self.cases if cases is None else data.concatenate([self.cases, cases])
         rng = np.random.default_rng([self._seed, number])
-        train, cases = len(self.train[1]), len(self.cases[1])
+        train, cases = self.inputs, len(self.cases[1])
 
-        def drawn(start: int, stop: int, width: int) -> np.ndarray:
+        def rows(start: int, stop: int, width: int) -> np.ndarray:
+            if self._weights is not None and self.stream is None and not start:
+                weights = np.concatenate([self._weights, np.full(stop - train, self._weights.mean())])
+                return drawn(rng, weights, self._updates * width).reshape(self._updates, width)
             passes = -(-self._updates * width // (stop - start))
             order = np.concatenate([start + rng.permutation(stop - start) for _ in range(passes)])
             return order[: self._updates * width].reshape(self._updates, width)
 
-        self._order = drawn(0, train if self.attacked else train + cases, self.size)
+        self._order = rows(0, train if self.attacked else train + cases, self.size)
         if self.attacked:
             # Until there are cases, clean inputs hold their places.
-            self._order = np.hstack([self._order, drawn(train if cases else 0, train + cases, self.case_rows)])
+            self._order = np.hstack([self._order, rows(train if cases else 0, train + cases, self.case_rows)])
 
     def __len__(self) -> int:
         return self._updates
 
     def __getitem__(self, step: int) -> Any:
-        rows, train = self._order[step], len(self.train[1])
-        parts = [
-            data.take(self.train, rows[rows < train]),
-            data.take(self.cases, rows[rows >= train] - train),
-        ]
+        rows, train = self._order[step], self.inputs
+        fresh = self.stream.take(sum(rows < train)) if self.stream else [data.take(self.train, rows[rows < train])]
+        parts = [*fresh, data.take(self.cases, rows[rows >= train] - train)]
         x, y = tree.lists_to_tuples(data.concatenate(parts))
         x = tree.map_structure(lambda a: as_tensors(a) if a.dtype == object else a, x)  # `fit` takes no objects
         free = None if self._mask is None else self._mask[np.minimum(rows, train - 1)]  # cases are not attacked
@@ -71,14 +85,30 @@ class RoundDataset(keras.utils.PyDataset):
 class Retrainer(AdversarialTraining):
     """Trains on a `RoundDataset` for so many rounds. It attacks all but the cases at the end of each batch."""
 
-    def __init__(self, model: Any, threat: Any, batches: RoundDataset, rounds: int, optimizer: Any, seed: int) -> None:
+    def __init__(
+        self,
+        model: Any,
+        threat: Any,
+        batches: RoundDataset,
+        rounds: int,
+        optimizer: Any,
+        seed: int,
+        rate: float | None = None,
+        lift: ClassLift | None = None,
+    ) -> None:
         super().__init__(model, threat, seed=seed)
-        self.batches, inputs = batches, len(batches.train[1])
+        self.batches, self._lift, inputs = batches, lift, batches.inputs
+        self._schedule.peak = rate or threat.training_rate
         self.compile(optimizer or (None if batches.attacked else keras.optimizers.Adam()))
         self.optimizer.build(self.trainable_variables)
         self._bind(batches, None)
         self.doubts = self._doubts()
-        batches.numbered = batches.attacked and self._remember(inputs, rounds * len(batches) * batches.size / inputs)
+        visits = 0 if batches.stream else rounds * len(batches) * batches.size / inputs
+        batches.numbered = batches.attacked and self._remember(inputs, visits)
+
+    @property
+    def non_trainable_variables(self) -> list[Any]:
+        return [*super().non_trainable_variables, *([self._lift.variable] if self._lift else [])]
 
     @property
     def attack_steps(self) -> int:
@@ -94,8 +124,8 @@ class Retrainer(AdversarialTraining):
         return Cost(2 * rows + steps * (self.steps > 1), rows)
 
     def training_state(self) -> tuple[list[Any], list[Any]]:
-        """(the model's variables and the remembered perturbations, the optimizer's variables)."""
-        remembered = [self._perturbations.variable] if self._perturbations else []
+        """(the model's variables, the remembered perturbations and the classes' lifts; the optimizer's variables)."""
+        remembered = [one.variable for one in (self._perturbations, self._lift) if one]
         return [*self.model.variables, *remembered], self.optimizer.variables
 
     def _own_callbacks(self, first: data.Batch, theirs: Any) -> list[Any]:
@@ -106,6 +136,15 @@ class Retrainer(AdversarialTraining):
 
     def _masks(self, *parts: Any) -> list[Any]:
         return [None] * len(parts)  # the feed adds them
+
+    def _count_classes(self, classes: int) -> None:
+        """harden judges each class itself."""
+
+    def _training_weights(self, given: Tensor | None, labels: Tensor, right: Tensor) -> Tensor | None:
+        if self._lift is None:
+            return given
+        self._lift.update(labels[: self.batches.size], right[: self.batches.size])
+        return self._lift.weights(labels)
 
     def _perturb(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
         if not self.batches.case_rows:

@@ -2,15 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from keras import tree
 
 from kerascov import coverage
+from kerascov.core.classes import class_means, gmean, in_turns
 from kerascov.core.cost import Cost
 from kerascov.core.errors import NotFinite
-from kerascov.evaluation.evaluate import evaluate
+from kerascov.evaluation.evaluate import Evaluation, class_metrics, evaluate
 from kerascov.evaluation.fol import fol_after_attack
 from kerascov.evaluation.presets import Attacks
 from kerascov.evaluation.sweep import sweep
@@ -20,24 +21,20 @@ from kerascov.models.bound import BoundModel
 from kerascov.runtime.context import RunContext, completed
 from kerascov.threats import limits
 from kerascov.threats.base import FiniteThreat, ThreatModel
+from kerascov.training.balance import fallen_classes
 from kerascov.training.cases import failing_cases, robot_attacks
-from kerascov.training.monitors import collapsed
+from kerascov.training.monitors import is_one_answer
 
 _REFERENCE_INPUTS = 1000
 _STATIC_SEEDS = 1000
+# Attacking one input costs about as much as training on 15, and should take a tenth of a round.
+_LEAST_ATTACKED, _EXAMPLES_PER_ATTACKED = 500, 150
 _LEAST_SWEPT, _MOST_SWEPT, _SWEEPS_SHARE = 20, 500, 0.2
 
 
 @dataclass(frozen=True, eq=False)
 class RoundFigures:
-    SHOWN: ClassVar = ("clean_accuracy", "robust_accuracy", "static_accuracy", "coverage", "fol", "metrics")
-
-    clean_accuracy: float
-    robust_accuracy: float
-    static_accuracy: float
-    coverage: dict[str, float]
-    fol: np.ndarray
-    metrics: dict[str, tuple[float, float]]
+    shown: dict[str, Any]  # fields of a `Round`
     collapsed: bool
     warnings: list[str]
     cost: Cost
@@ -74,22 +71,49 @@ def seen_and_unseen(model: Any, validation: data.Batch, threat: Any, count: int,
     return run.absorb(sweep(model, x, y, threat.including_unseen(), seen=threat))
 
 
+def sampled_rows(labels: np.ndarray, classes: int, most: int, seed: int) -> np.ndarray:
+    """At most so many random rows, in order, with as many of each class as can be."""
+    order = np.random.default_rng(seed).permutation(len(labels))
+    return np.sort((order[in_turns(labels[order])] if classes else order)[:most])
+
+
+def inputs_to_attack(examples_per_round: int) -> int:
+    return max(_LEAST_ATTACKED, examples_per_round // _EXAMPLES_PER_ATTACKED)
+
+
 class RoundEvaluator:
-    """Scores a model on the validation data. The static examples are made once, against `original`."""
+    """Scores a model on the validation data, of which it attacks `most`. The static examples are made once.
+
+    Attributes:
+        right: Which validation inputs `original` gets right.
+    """
 
     def __init__(
-        self, original: Any, train: Any, validation: data.Batch, threat: ThreatModel, attacks: Attacks, run: RunContext
+        self,
+        original: Any,
+        train: Any,
+        validation: data.Batch,
+        threat: ThreatModel,
+        attacks: Attacks,
+        most: int,
+        max_class_drop: float,
+        run: RunContext,
     ) -> None:
         self._validation, self._threat, self._attacks, self._run = validation, threat, attacks, run
+        self._max_class_drop, bound = max_class_drop, BoundModel(original, validation.x)
         self._reference = data.take(
             train, np.random.default_rng(run.seed).permutation(data.count(train))[:_REFERENCE_INPUTS]
         )
-        seeds = validation.rows(slice(_STATIC_SEEDS))
-        attacking = robot_attacks(limits.for_rows(original, seeds.x, threat, slice(_STATIC_SEEDS)))
-        self._static = failing_cases(attacking, original, seeds.x, seeds.y, run.seed, run)
+        rows = sampled_rows(validation.y, bound.classes, most, run.seed)
+        self._sample = validation if len(rows) == validation.size else data.take(validation[:2], rows)
+        seeds = data.take(self._sample[:2], slice(_STATIC_SEEDS))
+        attacking = robot_attacks(limits.for_rows(original, seeds[0], threat, slice(_STATIC_SEEDS)))
+        self._static = failing_cases(attacking, original, *seeds, run.seed, run)
+        self.right = ~bound.objective.failed(bound.usual_outputs(validation.x), validation.y)
+        run.spend(Cost(validation.size))
 
     def __call__(self, model: Any) -> RoundFigures:
-        (x, y, _), seed, old = self._validation, self._run.seed, self._static
+        (x, y), seed, old, every = self._sample[:2], self._run.seed, self._static, self._validation
         result = completed(evaluate(model, x, y, self._threat, self._attacks, seed=seed))
         try:
             fol, cost = fol_after_attack(model, x, y, self._threat, None, seed)
@@ -101,7 +125,36 @@ class RoundEvaluator:
             static = float(
                 np.mean(~bound.objective.failed(bound.objective.decision(bound.predict_logits(old.x)), old.y))
             )
-        cost += result.cost + covered.cost + Cost(len(old.y) + len(y))
+        outputs = bound.usual_outputs(every.x)
+        right = ~bound.objective.failed(outputs, every.y)
+        cost += result.cost + covered.cost + Cost(len(old.y) + every.size)
         self._run.spend(cost)
-        figures = result.clean_accuracy, result.robust_accuracy, static, dict(covered), fol, result.metrics
-        return RoundFigures(*figures, collapsed(model, self._validation), result.warnings, cost)
+        shown = {"static_accuracy": static, "coverage": dict(covered), "fol": fol, "attacked": len(y)}
+        shown |= _accuracies(result, right, every.y)
+        if bound.classes:
+            shown["fallen_classes"] = fallen_classes(self.right, right, every.y, self._max_class_drop)
+        return RoundFigures(shown, is_one_answer(bound.objective.predicted(outputs), every.y), result.warnings, cost)
+
+
+def _accuracies(result: Evaluation, right: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    """Of all the validation inputs. Those not attacked are taken to hold as often as the attacked of their class."""
+    figures = {name: getattr(result, name) for name in ("clean_accuracy", "robust_accuracy", "metrics", "per_output")}
+    is_sample, classes = result.inputs < len(labels), list(result.per_class)
+    holding = result.robust_accuracy / (result.clean_accuracy or 1)
+    if is_sample:
+        figures |= {"clean_accuracy": float(right.mean()), "robust_accuracy": float(right.mean() * holding)}
+    if not classes:
+        return figures
+    clean, robust = (np.array(list(one.values())) for one in (result.clean_per_class, result.per_class))
+    attacked = np.bincount(result.y)[classes]
+    score = gmean(np.nan_to_num(robust) * attacked, attacked)
+    if is_sample:
+        held = np.divide(robust, clean, out=np.full(len(classes), holding), where=clean > 0)
+        clean = class_means(right, labels)[classes]
+        robust, counts = clean * held, np.bincount(labels)[classes]
+        figures["robust_accuracy"] = float(right.mean() * (robust @ counts) / (clean @ counts or 1))
+    return figures | {
+        "metrics": class_metrics(clean.tolist(), robust.tolist()),
+        "per_class": dict(zip(classes, zip(clean.tolist(), robust.tolist(), strict=True), strict=True)),
+        "robust_gmean": score,
+    }

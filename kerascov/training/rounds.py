@@ -22,6 +22,7 @@ class RoundLog:
     run: RunContext
     target: float
     max_clean_drop: float
+    max_class_drop: float
     rounds: int
     max_passes: float
     update_cost: Cost
@@ -34,16 +35,18 @@ class RoundLog:
     cut: str | None = None
     closing: Cost = field(default_factory=Cost)  # of the work after the last round
     _judging: Cost = field(default_factory=Cost)
+    _collapsed: bool = False
 
     def add(self, figures: RoundFigures, weights: list[np.ndarray], generated: int = 0, selected: int = 0) -> Round:
-        admissible = not figures.collapsed and not self._lost_too_much(figures.clean_accuracy)
-        shown = {name: getattr(figures, name) for name in RoundFigures.SHOWN}
-        shown |= {"generated": generated, "selected": selected}
+        shown = figures.shown | {"generated": generated, "selected": selected}
+        admissible = not (
+            figures.collapsed or self._lost_too_much(shown["clean_accuracy"]) or shown.get("fallen_classes")
+        )
         done = Round(len(self.history), **shown, admissible=admissible, cost=self.run.cost)
-        if not self.history or (admissible and self._merit(done) > self._merit(self.best)):
+        if not self.history or (admissible and self._beats_best(done)):
             self.best_round, self.best_weights, self.warnings = done.round, weights, figures.warnings
         self.history.append(done)
-        self._judging = figures.cost
+        self._judging, self._collapsed = figures.cost, figures.collapsed
         return done
 
     @property
@@ -55,7 +58,10 @@ class RoundLog:
         if self.best.robust_accuracy >= self.target:
             return "target"
         if not last.admissible and last.round:
-            return "clean_accuracy" if self._lost_too_much(last.clean_accuracy) else "collapse"
+            if self._lost_too_much(last.clean_accuracy):
+                return "clean_accuracy"
+            if self._collapsed or not last.fallen_classes:  # a fallen class is being lifted, so the run goes on
+                return "collapse"
         return self.cut or ("rounds" if last.round >= self.rounds else self.out_of_budget())
 
     def out_of_budget(self) -> str | None:
@@ -65,9 +71,15 @@ class RoundLog:
             return "time_limit"
         return "max_passes" if needed.passes >= self.max_passes else None
 
-    def _merit(self, done: Round) -> list[float]:
-        own = [self.better * attacked for _, attacked in done.metrics.values()][:1]
-        return np.nan_to_num([done.robust_accuracy, *[done.static_accuracy] * self.averaged, *own], nan=-1e300).tolist()
+    def _beats_best(self, done: Round) -> bool:
+        by_class = self.best.robust_gmean is not None  # not for a task, nor in a checkpoint of version 1
+
+        def merit(one: Round) -> list[float]:
+            lead = one.robust_gmean if by_class else one.robust_accuracy
+            own = [self.better * attacked for _, attacked in one.metrics.values()][: bool(self.best.metrics)]
+            return np.nan_to_num(np.array([lead, *[one.static_accuracy] * self.averaged, *own]), nan=-1e300).tolist()
+
+        return merit(done) > merit(self.best)
 
     def _lost_too_much(self, clean: float) -> bool:
         return bool(self.history) and self.history[0].clean_accuracy - clean > self.max_clean_drop + 1e-9
@@ -97,5 +109,9 @@ class RoundsAsEpochs(keras.callbacks.Callback):
         done = None if self._log.cut == "diverged" else self._log.history[-1]
         names = ("clean_accuracy", "robust_accuracy", "static_accuracy")
         logs.update({f"val_{name}": getattr(done, name, math.nan) for name in names})
+        if self._log.history[0].per_class:
+            metrics = done.metrics if done else {}
+            for name in ("balanced_accuracy", "worst_class_accuracy"):
+                logs[f"val_clean_{name}"], logs[f"val_robust_{name}"] = metrics.get(name, (math.nan, math.nan))
         if self._log.stop_reason():
             trainer.stop_training = True

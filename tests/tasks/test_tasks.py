@@ -117,7 +117,9 @@ def test_fuzzers_find_real_failures_and_select_ranks_them(tasks, name, tmp_path)
 
 @pytest.mark.filterwarnings("error:.*softmax")
 def test_one_output_is_fuzzed_without_a_softmax():
-    assert kc.fuzzing.FOLFuzz(OPEN)(Regression(linear(weights=W[:, :1]), 0.5), X, Y[:, 0], budget=60, verbose=False).tried
+    assert kc.fuzzing.FOLFuzz(OPEN)(
+        Regression(linear(weights=W[:, :1]), 0.5), X, Y[:, 0], budget=60, verbose=False
+    ).tried
 
 
 def test_selection_scores_are_the_tasks_own(tasks):

@@ -37,7 +37,7 @@ def test_the_default_raises_robust_accuracy_where_the_papers_retraining_raises_s
     assert done.defence.cav == pytest.approx(done.clean_accuracy - first.clean_accuracy)
     log, frame = pd.read_csv(tmp_path / "log.csv"), done.to_frame()
     np.testing.assert_allclose(log[["val_robust_accuracy", "nc"]], frame[["robust_accuracy", "nc"]][1:])
-    assert len(done.plot().axes[0].lines) == 3
+    assert len(done.plot().axes[0].lines) == 5
     assert all(np.array_equal(*pair) for pair in zip(weights, trained.get_weights(), strict=True))
 
 
@@ -67,7 +67,13 @@ def test_a_repair_is_kept_though_one_corruption_still_breaks_every_input():
         return images + 0.28
 
     threat = kc.threats.Corruptions([swapped, lifted], 1)
-    options = {"rounds": 1, "updates": 100, "optimizer": keras.optimizers.Adam(0.05), "verbose": False}
+    options = {
+        "rounds": 1,
+        "updates": 100,
+        "optimizer": keras.optimizers.Adam(0.05),
+        "max_class_drop": 1,
+        "verbose": False,
+    }
     done = kc.harden(model, (x[:300], y[:300]), (x[300:], y[300:]), threat, **options)
     assert [one.robust_accuracy for one in done.history] == [0, 0]
     assert (done.best_round, done.warnings) == (1, [])
@@ -200,7 +206,7 @@ def test_a_model_with_an_adapted_lookup_is_hardened_and_resumed(tmp_path):
 def test_the_sweeps_leave_a_small_budget_to_training():
     x, y = np.random.default_rng(0).random((600, 4, 4, 1), "float32"), np.arange(600) % 2
     model = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Flatten(), keras.layers.Dense(2, "softmax")])
-    options = {"rounds": 1, "updates": 5, "seeds": 50, "max_passes": 15_000, "verbose": False}
+    options = {"rounds": 1, "updates": 5, "seeds": 50, "max_passes": 20_000, "verbose": False}
     done = kc.harden(model, (x[:100], y[:100]), (x[100:], y[100:]), kc.threats.Corruptions("darkness", 5), **options)
-    assert len(done.history) == 2 and done.cost.passes <= 1.1 * 15_000  # a judging that has begun is finished
-    assert done.before.inputs == int(0.2 * 15_000 / 2 / 17) == done.after.inputs
+    assert len(done.history) == 2 and done.cost.passes <= 1.1 * 20_000  # a judging that has begun is finished
+    assert done.before.inputs == int(0.2 * 20_000 / 2 / 17) == done.after.inputs
