@@ -13,6 +13,8 @@ RELEASES = ["0290a7d"]
 ROOT = Path(__file__).parent.parent
 # Results that users get, but whose classes no package exports.
 RESULTS = ["Evaluation", "RobustnessCurve", "Hardened", "Round", "Cost", "Check", "Stage"]
+# Defaults that now follow the data. The old values still work when they are given.
+BETTER_DEFAULTS = ("harden: Parameter default was changed [keyword-only] seeds: int = 1000",)
 FLAGS = """
 import json, typer
 from kerascov.cli import app
@@ -56,7 +58,8 @@ def breaks(old, new):
     # griffe reads `self.x = y` as a constant, so these kinds tell only that code was rewritten.
     rewritten = griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE, griffe.BreakageKind.CLASS_REMOVED_BASE
     found = griffe.find_breaking_changes(public(old), public(new))
-    return [f"{one.obj.path}: {one.kind.value} {one.old_value}" for one in found if one.kind not in rewritten]
+    told = [f"{one.obj.path}: {one.kind.value} {one.old_value}" for one in found if one.kind not in rewritten]
+    return [one for one in told if not one.endswith(BETTER_DEFAULTS)]
 
 
 def test_no_public_signature_breaks(released):

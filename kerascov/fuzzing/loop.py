@@ -14,7 +14,7 @@ from kerascov.core.cost import Cost
 from kerascov.core.errors import warn
 from kerascov.fuzzing.context import SeedState, Strategy, unfinished
 from kerascov.fuzzing.findings import Findings
-from kerascov.fuzzing.store import Store, digest, stacked
+from kerascov.fuzzing.store import Store, salted, stacked
 from kerascov.models.identity import architecture
 from kerascov.runtime import serialization
 from kerascov.runtime.context import RunContext
@@ -30,7 +30,7 @@ class Loop:
         self._strategy, self._run, seed = strategy, run, run.seed
         self._context = context = strategy.context
         correct = context.correct()
-        keys = np.array([digest(context.x0[i]) for i in correct], np.int64) ^ context.salts[correct]
+        keys = np.array([salted(context.x0[i], int(context.salts[i])) for i in correct], np.int64)
         distinct = np.sort(correct[np.unique(keys, return_index=True)[1]])
         usable = strategy.admit(distinct) if len(distinct) else distinct
         self._seeds = {

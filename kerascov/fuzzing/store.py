@@ -19,6 +19,11 @@ def digest(array: np.ndarray) -> int:
     return int.from_bytes(hashlib.sha1(data, usedforsecurity=False).digest()[:8], "little") >> 1
 
 
+def salted(values: np.ndarray, salt: int) -> int:
+    """The salt may be the digest of these very values, as for a table, so the two must not cancel."""
+    return (digest(values) + salt) % 2**63
+
+
 def stacked(rows: Iterable[np.ndarray], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Rows as one array, which is mapped from a temporary file if it is large."""
     if np.dtype(dtype).hasobject or math.prod(shape) * np.dtype(dtype).itemsize <= MEMORY_BYTES:
@@ -46,7 +51,7 @@ class Store:
         """Keep the new rows. Equal rows with different `salts` (their other inputs) are different cases."""
         self._file.seek(len(self) * self._row_bytes)
         for row, salt, *facts in zip(x, salts.tolist(), *(column.tolist() for column in columns), strict=True):
-            key = digest(row) ^ salt
+            key = salted(row, salt)
             if key not in self._seen:
                 self._seen.add(key)
                 self._file.write(row.tobytes())

@@ -213,12 +213,10 @@ def _numbers(head: Any) -> np.ndarray:
 
 
 def _decoded(array: np.ndarray) -> np.ndarray:
-    """TensorFlow holds text as bytes. Those that are no UTF-8, such as image files, stay bytes."""
+    """TensorFlow holds text as bytes. Others, such as those of an image file, come back by `encode` with the same errors."""
     if array.dtype.kind not in "OSU":
         return array
-    items = array.ravel().tolist()
-    with contextlib.suppress(UnicodeDecodeError):
-        items = [item.decode() if isinstance(item, bytes) else item for item in items]
+    items = [one.decode(errors="surrogateescape") if isinstance(one, bytes) else one for one in array.ravel().tolist()]
     return np.array(items, object).reshape(array.shape)
 
 

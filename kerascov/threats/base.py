@@ -70,6 +70,10 @@ class ThreatModel(abc.ABC):
         """Training's draw of this number, which may build on the worst one so far."""
         return self.draw_for_training(x0, random)
 
+    def for_training(self) -> "ThreatModel":
+        """What to train under, if a harsher threat of the same kind carries over to new inputs better."""
+        return self
+
     @property
     def encoding(self) -> "Encoding | None":
         """How data becomes the values that the other methods take, if those are not the model's own numbers."""

@@ -12,6 +12,7 @@ from kerascov.threats.space import InputSpace
 
 #: An edit is the number 1 + word + WORDS × choice, which float32 holds exactly. 0 is no edit.
 WORDS, CHOICES = 8192, 1023
+_TRAINING_EDITS = 4
 
 
 class Text(ThreatModel):
@@ -27,7 +28,7 @@ class Text(ThreatModel):
 
     space = InputSpace((0, WORDS * CHOICES))
     calls_python = True
-    training_draws = 16
+    training_draws, training_rate = 24, 5e-3
 
     def __init__(self, edits: int = 2, synonyms: Mapping[str, Iterable[str] | str] | None = None) -> None:
         self.edits = whole_number("edits", edits)
@@ -59,14 +60,18 @@ class Text(ThreatModel):
     def draw(self, x0: Any, random: Any) -> Any:
         from keras import ops
 
-        word, choice = (ops.floor(random.uniform((self.edits,)) * count) for count in (WORDS, CHOICES))
-        return 1 + word + WORDS * choice
+        word, choice = (ops.floor(random.uniform(tuple(x0.shape[1:])) * count) for count in (WORDS, CHOICES))
+        return ops.where(ops.arange(x0.shape[1]) < self.edits, 1 + word + WORDS * choice, 0.0)
+
+    def for_training(self) -> "Text":
+        """A model knows so many words of its own training texts that a few edits hardly trouble it there."""
+        return Text(_TRAINING_EDITS * self.edits, self.synonyms)
 
     def redraw(self, worst: Any, x0: Any, random: Any, number: Any) -> Any:
         """One edit anew and the others kept, so that training climbs as the search does."""
         from keras import ops
 
-        return ops.where(ops.arange(self.edits, dtype="int32") == number % self.edits, self.draw(x0, random), worst)
+        return ops.where(ops.arange(x0.shape[1], dtype="int32") == number % self.edits, self.draw(x0, random), worst)
 
     def contains(self, x: Any, x0: Any) -> Any:
         from keras import ops
@@ -83,4 +88,4 @@ class Text(ThreatModel):
         return [AttackSpec("TextSearch", {"queries": self.edits * (200, 400, 1000, 2500, 10_000)[effort]})]
 
     def describe(self) -> str:
-        return f"Text(edits={self.edits}{f', synonyms=<{len(self.synonyms):,} words>' * bool(self.synonyms)})"
+        return f"Text(edits={self.edits}{f', synonyms=<a list of {len(self.synonyms):,}>' * bool(self.synonyms)})"

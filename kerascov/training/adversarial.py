@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
+from keras import ops, tree
 
 from kerascov import backend
 from kerascov.backend import Tensor
@@ -17,7 +17,7 @@ from kerascov.backend.layers import is_validating, pull_weights
 from kerascov.backend.predicting import as_fit, overridden
 from kerascov.callbacks.averaging import AveragesBetweenEpochs
 from kerascov.core import random, rows
-from kerascov.core.classes import in_turns
+from kerascov.core.classes import class_means, in_turns
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
@@ -27,6 +27,7 @@ from kerascov.threats import limits
 from kerascov.threats.base import ContinuousThreat, ThreatModel, check_threat
 from kerascov.threats.lp import for_inputs, mask_by_input
 from kerascov.training import perturbations
+from kerascov.training.balance import ClassLift
 from kerascov.training.class_logs import ClassCounts, ClassLogs
 from kerascov.training.inner import InnerAttack
 from kerascov.training.monitors import CollapseMonitor
@@ -36,6 +37,7 @@ _ATTACKED = "kerascov_attacked"
 _SAMPLE = 256
 _VALIDATION_STEPS = 10
 _MOST_COUNTED_STEPS = 20_000
+_LIFTED_FALL, _UPDATES_OF_A_LIFT = 0.05, 3000
 
 
 class AdversarialTraining(Trainer, keras.Model):
@@ -62,10 +64,14 @@ class AdversarialTraining(Trainer, keras.Model):
             of the classes' accuracies under attack. For a task it is that of highest `val_adversarial_accuracy`.
         averaging: The momentum, such as 0.99, of a moving average of the weights that the default optimizer keeps.
             Validation, checkpoints and the trained model then have the averages.
+        lift_classes: For a classifier that is trained already. Each class's loss weighs more for as long as its clean
+            accuracy has fallen 5 points further than the rest's, so that hard classes are not given up.
 
     Attributes:
         stop_reason: "collapse", "catastrophic_overfitting" or "diverged" if the last `fit` met one, else None.
     """
+
+    _clean_rows = slice(None)  # of a batch, as it comes
 
     def __init__(
         self,
@@ -80,6 +86,7 @@ class AdversarialTraining(Trainer, keras.Model):
         overshoot: float = 1.1,
         restore_best: bool = True,
         averaging: float = 0.0,
+        lift_classes: bool = False,
         seed: int = 0,
     ) -> None:
         refuse_black_box(model, "Adversarial training", "weights")
@@ -103,9 +110,11 @@ class AdversarialTraining(Trainer, keras.Model):
         self.overshoot = real_number("overshoot", overshoot, 0)
         self.restore_best = bool(restore_best)
         self.averaging = real_number("averaging", averaging, 0, 1 - 1e-6)
+        self.lift_classes = bool(lift_classes)
+        self._lift: ClassLift | None = None
         self.seed = whole_number("seed", seed, 0)
         self.stop_reason: str | None = None
-        model = limits.seen_through(model, threat)
+        model = limits.seen_through(model, threat.for_training())
         self._spec = None if model is self.model else model
         self._schedule = Schedule(threat.training_rate)
         self._bound_model: BoundModel | None = None
@@ -138,6 +147,8 @@ class AdversarialTraining(Trainer, keras.Model):
         if isinstance(held_out := given.get("validation_data"), tuple | list):
             given["validation_data"] = (self._as_fit_takes(held_out[0]), *held_out[1:])
         given["x"], sample = self._bind(x, y)
+        if self.lift_classes:
+            self._lift = self._new_lift(sample)
         for message in self._doubts():
             warn(message)
         epochs = given.get("epochs", 1) - given.get("initial_epoch", 0)
@@ -162,7 +173,20 @@ class AdversarialTraining(Trainer, keras.Model):
     @property
     def non_trainable_variables(self) -> list[Any]:
         """On JAX, only these are carried from step to step."""
-        return [*super().non_trainable_variables, *([self._perturbations.variable] if self._perturbations else [])]
+        return [*super().non_trainable_variables, *self._own_variables()]
+
+    def _own_variables(self) -> list[Any]:
+        return [one.variable for one in (self._perturbations, self._lift) if one]
+
+    def _new_lift(self, sample: data.Batch) -> ClassLift:
+        bound = self._bound
+        with backend.native.scope_of(self.model):
+            replicas = backend.native.replicas()
+        if not bound.classes or replicas > 1:
+            raise InputError("lift_classes is for a classifier on one device. Pass class or sample weights to fit.")
+        labels = bound.objective.labels(sample.y)
+        given = class_means(bound.predict(sample.x) == labels, labels, bound.classes)
+        return ClassLift(np.nan_to_num(given), _LIFTED_FALL, _UPDATES_OF_A_LIFT)
 
     @property
     def metrics(self) -> list[Any]:
@@ -198,9 +222,9 @@ class AdversarialTraining(Trainer, keras.Model):
         return self._perturbations is not None
 
     def _forget(self) -> None:
-        if self._perturbations is not None:
+        if self._own_variables():
             pull_weights(self)
-            self._perturbations = self.train_function = self.test_function = None
+            self._perturbations = self._lift = self.train_function = self.test_function = None
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not is_validating(kwargs):
@@ -329,14 +353,18 @@ class AdversarialTraining(Trainer, keras.Model):
             progress = self._schedule.progress(self.optimizer.iterations)
             scale = self.overshoot * ops.minimum(progress / max(self.warmup, 1e-9), 1.0)
             keys = random.fold(keys, self.optimizer.iterations)
-            inner = dataclasses.replace(inner, region=region.scaled(scale), keys=keys)
+            region = dataclasses.replace(region, threat=self.threat.for_training()).scaled(scale)
+            inner = dataclasses.replace(inner, region=region, keys=keys)
             attacked = self._perturb(inner, numbers)
         else:
             attacked = inner.worst(_VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS)
         if not training or padding:  # validation gives a figure, so its points keep to the threat's levels
             attacked = inner.region.snap(attacked, x0)
         correct = self._is_right(clean, labels)
-        weights = self._training_weights(weights, labels, correct) if training else weights
+        if training and self._lift:
+            self._lift.update(labels[self._clean_rows], correct[self._clean_rows])
+            lifted = self._lift.weights(labels)
+            weights = lifted if weights is None else tree.map_structure(lambda w: _times(w, lifted), weights)
         inputs = {
             _ATTACKED: bound.join(attacked, other_inputs),
             "clean": bound.join(x0, other_inputs),
@@ -344,9 +372,6 @@ class AdversarialTraining(Trainer, keras.Model):
             "share": ops.convert_to_tensor(share),
         }
         return keras.utils.pack_x_y_sample_weight(inputs, y, weights)
-
-    def _training_weights(self, given: Tensor | None, labels: Tensor, right: Tensor) -> Tensor | None:
-        return given
 
     def _perturb(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
         if self._perturbations is not None and (rows is not None or self._perturbations.known is not None):
@@ -413,6 +438,11 @@ class AdversarialTraining(Trainer, keras.Model):
 def _holds_text(part: Any) -> bool:
     """A string of a list of them, or an array or a Series."""
     return isinstance(part, str) or getattr(getattr(part, "dtype", None), "kind", "") in ("O", "U", "S")
+
+
+def _times(weights: Tensor, factors: Tensor) -> Tensor:
+    weights = ops.cast(weights, "float32")
+    return weights * rows.per_row(factors, weights)
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:

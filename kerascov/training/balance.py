@@ -75,13 +75,13 @@ def accuracies_to_keep(train: tuple[np.ndarray, ...], validation: tuple[np.ndarr
 
 
 class ClassLift:
-    """Raises the loss weight of each class for as long as its clean accuracy has fallen further than the rest's.
+    """Raises the loss weight of each class for as long as its clean accuracy has fallen `slack` further than all.
 
     This is dual ascent on one constraint for each class (Xu et al., "To be Robust or to be Fair").
     """
 
-    def __init__(self, given: np.ndarray, limit: float, updates: int) -> None:
-        self._given, self._limit = given.astype(np.float32), limit
+    def __init__(self, given: np.ndarray, slack: float, updates: int) -> None:
+        self._given, self._slack = given.astype(np.float32), slack
         self._rate = float(np.clip(3 / math.sqrt(updates), 0.02, 0.2))
         # Two rows: each class's multiplier, and its recent excess. The last column holds the fall over all classes.
         self.variable = backend.native.unreplicated(
@@ -93,7 +93,7 @@ class ClassLift:
         (lifts, recent), overall = ops.unstack(self.variable[:, :-1], 2), self.variable[0, -1]
         fall = ops.take(self._given, labels) - ops.nan_to_num(right)
         overall = overall + _SMOOTHING * (ops.mean(fall) - overall)
-        allowed = ops.maximum(overall, 0.0) + self._limit / 5
+        allowed = ops.maximum(overall, 0.0) + self._slack
         parts = fall - allowed, ops.ones_like(fall)
         total, counts = (ops.segment_sum(one, labels, len(self._given)) for one in parts)
         excess = total / ops.maximum(counts, 1.0)

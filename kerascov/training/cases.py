@@ -30,6 +30,11 @@ _SELECTORS = {
 _CANDIDATES_PER_SEED = 20
 
 
+def usual_seeds(examples_per_round: float) -> int:
+    """Attacking a seed costs about as much as training on six examples."""
+    return int(np.clip(examples_per_round / 60, 50, 1000))
+
+
 def robot_attacks(threat: ThreatModel) -> list[Attack]:
     """RobOT's two: FGSM from a random start, and PGD. Other threats have their own search, or random draws."""
     if threat.follows_gradients:

@@ -36,6 +36,10 @@ class Checkpoint:
     cases: list[np.ndarray]
     fine_tuning: FineTuning | None = None
 
+    @property
+    def seeds(self) -> int:
+        return self.call["recipe"][3]
+
     def save(self, path: storage.PathLike) -> None:
         arrays = {f"{group}/{i}": array for group in _GROUPS for i, array in enumerate(getattr(self, group))}
         arrays = {name: array.astype(str) if array.dtype.hasobject else array for name, array in arrays.items()}

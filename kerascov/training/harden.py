@@ -26,7 +26,7 @@ from kerascov.threats.limits import seen_through
 from kerascov.threats.naming import is_averaged
 from kerascov.training import advice
 from kerascov.training.balance import ClassLift, accuracies_to_keep
-from kerascov.training.cases import CaseGenerator, under
+from kerascov.training.cases import CaseGenerator, under, usual_seeds
 from kerascov.training.checkpoint import Checkpointer, stored_at
 from kerascov.training.history import Hardened
 from kerascov.training.preparation import Prepared, prepared
@@ -39,6 +39,7 @@ _PASSES_OVER_THE_DATA = 3
 _EXAMPLES_PER_ROUND = (2_500, 150_000)
 _LEAST_PASSES_PER_EXAMPLE = 5
 _MAX_CLEAN_DROP = 0.15
+_LIFTED_SHARE = 0.2  # of a class's limit, so that the rest is left for what training inputs do not show
 
 
 class _Default(float):
@@ -58,7 +59,7 @@ def harden(
     retraining: str = "adversarial",
     rounds: int = 4,
     updates: int | None = None,
-    seeds: int = 1000,
+    seeds: int | None = None,
     cases: int = 500,
     max_clean_drop: float = 0.15,
     max_class_drop: float = _Default(0.1),
@@ -89,7 +90,8 @@ def harden(
         retraining: "adversarial" trains on the cases and on fresh PGD examples in every batch. "append" is
             the paper's: cases join the training data, which raises static accuracy but hardly robust accuracy.
         updates: Batches per round; by default three passes over the data, within 2,500 to 150,000 examples.
-        seeds, cases: Per round, the training inputs to generate from, and the most cases to select.
+        seeds, cases: Per round, the training inputs to generate from, and the most cases to select. By default
+            there are 1,000 seeds, or fewer if they would cost over a tenth of a round of adversarial retraining.
         max_clean_drop: The clean accuracy that may be lost, as a share of all inputs.
         max_class_drop: The clean accuracy that any class may lose, as a share of its inputs. Only a loss that is
             beyond doubt counts. If it is left out and `max_clean_drop` is raised, it is that too.
@@ -116,14 +118,17 @@ def harden(
     model = seen_through(model, threat, data)
     given = prepared(model, data, validation_data, threat, class_weight, run)
     train, validation, of_validation, objective = given.train, given.validation, given.of_validation, given.objective
-    cases_of = CaseGenerator(
-        train, threat, given.of_training, generator, selector, seeds, cases, run, clipped, given.rows.weights
-    )
     if updates is None:
         updates = math.ceil(np.clip(_PASSES_OVER_THE_DATA * given.total, *_EXAMPLES_PER_ROUND) / batch_size)
     batches = RoundDataset(given.rows, whole_number("updates", updates), batch_size, attacked, run.seed)
+    stored = stored_at(checkpoint)
+    if seeds is None:
+        seeds = stored.seeds if stored else usual_seeds(updates * batch_size if attacked else math.inf)
+    cases_of = CaseGenerator(
+        train, threat, given.of_training, generator, selector, seeds, cases, run, clipped, given.rows.weights
+    )
 
-    working, stored = copy_of(model, batching.few(validation.x)), stored_at(checkpoint)
+    working = copy_of(model, batching.few(validation.x))
     judging = [under(one, threat, of_validation) for one in attacks] if isinstance(attacks, list) else attacks
     most = inputs_to_attack(updates * batch_size) if of_validation is threat else validation.size
     verify = RoundEvaluator(working, train.x, validation, of_validation, judging, most, max_class_drop, run)
@@ -134,7 +139,7 @@ def harden(
     lift = None
     if attacked and objective.classes and max_class_drop < 1:
         to_keep = accuracies_to_keep(given.learnt, (verify.right, validation.y), objective.classes)
-        lift = ClassLift(to_keep, max_class_drop, rounds * updates)
+        lift = ClassLift(to_keep, _LIFTED_SHARE * max_class_drop, rounds * updates)
     held_still = contextlib.ExitStack()
     held_still.enter_context(frozen(batch_norms(working) if tuning and tuning.frozen_batch_norm else []))
     trainer = Retrainer(working, threat, batches, rounds, optimizer, run.seed, tuning and tuning.learning_rate, lift)

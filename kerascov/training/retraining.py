@@ -98,17 +98,13 @@ class Retrainer(AdversarialTraining):
     ) -> None:
         super().__init__(model, threat, seed=seed)
         self.batches, self._lift, inputs = batches, lift, batches.inputs
-        self._schedule.peak = rate or threat.training_rate
+        self._schedule.peak, self._clean_rows = rate or threat.training_rate, slice(batches.size)
         self.compile(optimizer or (None if batches.attacked else keras.optimizers.Adam()))
         self.optimizer.build(self.trainable_variables)
         self._bind(batches, None)
         self.doubts = self._doubts()
         visits = 0 if batches.stream else rounds * len(batches) * batches.size / inputs
         batches.numbered = batches.attacked and self._remember(inputs, visits)
-
-    @property
-    def non_trainable_variables(self) -> list[Any]:
-        return [*super().non_trainable_variables, *([self._lift.variable] if self._lift else [])]
 
     @property
     def attack_steps(self) -> int:
@@ -125,8 +121,7 @@ class Retrainer(AdversarialTraining):
 
     def training_state(self) -> tuple[list[Any], list[Any]]:
         """(the model's variables, the remembered perturbations and the classes' lifts; the optimizer's variables)."""
-        remembered = [one.variable for one in (self._perturbations, self._lift) if one]
-        return [*self.model.variables, *remembered], self.optimizer.variables
+        return [*self.model.variables, *self._own_variables()], self.optimizer.variables
 
     def _own_callbacks(self, first: data.Batch, theirs: Any) -> list[Any]:
         return []  # harden judges each round itself
@@ -139,12 +134,6 @@ class Retrainer(AdversarialTraining):
 
     def _count_classes(self, classes: int) -> None:
         """harden judges each class itself."""
-
-    def _training_weights(self, given: Tensor | None, labels: Tensor, right: Tensor) -> Tensor | None:
-        if self._lift is None:
-            return given
-        self._lift.update(labels[: self.batches.size], right[: self.batches.size])
-        return self._lift.weights(labels)
 
     def _perturb(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
         if not self.batches.case_rows:

@@ -114,6 +114,11 @@ def test_findings_are_records_that_survive_a_file(by_name, tmp_path):
     pd.testing.assert_frame_equal(chosen.x, cases.x.iloc[chosen.indices])
 
 
+def test_rows_of_a_matrix_are_not_taken_for_duplicates():
+    model, frame = keras.Sequential([keras.Input((2,)), layers.Dense(2)]), LOANS[["age", "ratio"]].drop_duplicates()
+    assert kc.fuzzing.RandomNoise(Table(frame, 0.3))(model, frame, budget=50, verbose=False).seeds["duplicate"] == 0
+
+
 def test_an_audit_ranks_the_columns_as_brute_force_does(by_name):
     model, y = by_name
     report = kc.audit(model, LOANS, y, Table(LOANS, {"age": 2}, CATEGORIES), reference=LOANS, plan=QUICK_PLAN)
