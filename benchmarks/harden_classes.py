@@ -1,4 +1,4 @@
-"""`python -m benchmarks.harden_classes [rare] [backbone] [share]`: default `harden` on rare classes and on a backbone."""
+"""`python -m benchmarks.harden_classes [rare] [backbone] [share]`: the defaults of `harden`."""
 
 import sys
 import time

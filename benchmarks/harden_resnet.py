@@ -1,6 +1,6 @@
-"""ResNet-20 on CIFAR-10 at L∞ 8/255, fine-tuned with default settings, and judged by APGD-CE on 200 images.
+"""ResNet-20 on CIFAR-10 at L∞ 8/255, judged by the quick attacks on 500 test images.
 
-python -m benchmarks.harden_resnet IMAGES EPOCHS
+python -m benchmarks.harden_resnet IMAGES EPOCHS [FILE]
 """
 
 import sys
@@ -13,15 +13,17 @@ import kerascov as kc
 from benchmarks import shared
 
 if __name__ == "__main__":
-    images, epochs = map(int, sys.argv[1:])
+    images, epochs = map(int, sys.argv[1:3])
     keras.utils.set_random_seed(0)
     model, threat, (x, y) = shared.resnet20(), kc.Threat(8, space=shared.CIFAR_SPACE), shared.cifar10("train")
-    rows, trainer, started = (
-        np.random.permutation(len(x))[:images],
-        kc.AdversarialTraining(model, threat),
-        time.process_time(),
-    )
+    rows, started = np.random.permutation(len(x))[:images], time.process_time()
+    trainer = kc.AdversarialTraining(model, threat, warmup=0.1, overshoot=1.25, lift_classes=True)
     trainer.compile()
     trainer.fit(x[rows], y[rows], batch_size=50, epochs=epochs, verbose=2)
     print(f"{(time.process_time() - started) / 60:.0f} minutes of CPU time")
-    print(kc.evaluate(model, *shared.cifar10(n=200), threat, [kc.attacks.APGD(threat)]))
+    for path in sys.argv[3:]:
+        model.save(path)
+    x, y = shared.cifar10()
+    print(f"Clean, on all test images: {np.mean(model.predict(x, verbose=0).argmax(1) == y):.2%}")
+    result = kc.evaluate(model, x[:500], y[:500], threat, "quick")
+    print(result, result.clean_per_class, flush=True)

@@ -78,19 +78,6 @@ class NoisyFGSM(kc.AdversarialTraining):
         return ops.stop_gradient(inner.region.clip(x + inner.region.ascent(inner.gradient(x)), inner.x0))
 
 
-class WarmTrades(kc.AdversarialTraining):
-    def __init__(self, model, threat, seed):
-        super().__init__(model, threat, "trades", seed=seed)
-        self._may_remember = True
-
-    def _perturb(self, inner, numbers):
-        cache, region = self._perturbations.variable.value, inner.region
-        last = tf.cast(tf.gather(cache, numbers), "float32") * region.radius
-        x = inner.ascend(region.project(inner.close_start() + last, inner.x0), 1, 0.5, against_clean=True)
-        cache.scatter_update(tf.IndexedSlices(tf.cast(region.relative(x - inner.x0), "float16"), numbers))
-        return x
-
-
 class PerturbedWeights(kc.AdversarialTraining):
     """AWP (Wu et al.): the update's gradient is taken where each kernel has moved 0.5% of its norm uphill."""
 
@@ -127,8 +114,8 @@ RECIPES = {
     "warm-averaged": (kc.AdversarialTraining, {"averaging": 0.99}, 2),
     "warm-awp": (PerturbedWeights, {}, 3),
     "warm-dataset": (kc.AdversarialTraining, {}, 2),
-    "warm-trades": (WarmTrades, {}, 3),
-    "trades": (kc.AdversarialTraining, {"method": "trades"}, 7),
+    "warm-trades": (kc.AdversarialTraining, {"method": "trades"}, 3),
+    "trades": (kc.AdversarialTraining, {"method": "trades", "steps": 5}, 7),
     "fast": (kc.AdversarialTraining, {"method": "fast"}, 2),
     "n-fgsm": (NoisyFGSM, {}, 2),
 }

@@ -1,4 +1,4 @@
-"""Find where a Keras model breaks, repair it, and prove the repair with a fresh attack."""
+"""Find where a Keras model breaks, repair it, and prove the repair by a fresh attack or a bound."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from kerascov import (
         attacks,
         callbacks,
+        certification,
         coverage,
         fuzzing,
         generative,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
         threats,
         zoo,
     )
+    from kerascov.certification import certify
     from kerascov.core.errors import InputError, KerascovWarning
     from kerascov.evaluation.curve import robustness_curve
     from kerascov.evaluation.evaluate import evaluate
@@ -52,6 +54,7 @@ _HOMES = {
     "Threat": "threats.lp",
     "activations": "probe.reader",
     "audit": "report",
+    "certify": "certification",
     "clear_cache": "models.fidelity",
     "evaluate": "evaluation",
     "harden": "training",
@@ -74,6 +77,8 @@ __all__ = [
     "attacks",
     "audit",
     "callbacks",
+    "certification",
+    "certify",
     "clear_cache",
     "coverage",
     "evaluate",

@@ -13,6 +13,7 @@ from kerascov.callbacks.periodic import Periodic, judged_as
 from kerascov.callbacks.shielding import refuse_bad_data, repeatable
 from kerascov.core.errors import InputError
 from kerascov.evaluation import Evaluation, Sweep, evaluate, sweep
+from kerascov.evaluation.evaluate import proving_method
 from kerascov.evaluation.fol import fol_after_attack
 from kerascov.evaluation.presets import Attacks, check_attacks
 from kerascov.models import data as batching
@@ -23,6 +24,7 @@ from kerascov.runtime.context import completed
 from kerascov.threats import limits
 from kerascov.threats.base import FiniteThreat, ThreatModel
 from kerascov.threats.limits import check_inputs
+from kerascov.threats.lp import Threat
 from kerascov.threats.naming import is_averaged, is_several, named_threats
 
 _CHECKED_ROWS = 4096
@@ -43,6 +45,8 @@ class Robustness(Periodic):
         attacks: As for `kc.evaluate`.
         classifier: A `kc.Classifier`, a `kc.Task` or one of `kc.tasks` around the model, if it needs one. The last
             log their own metric under the threat too, as `robust_mae`, `robust_f1` or `robust_miou`.
+        certify: Also log `certified_accuracy`, for each `kc.Threat`. True takes interval bounds, which cost little,
+            and "crown" or "auto" take those methods of `kc.certify`.
         every: Measure in the first epoch, every so many, and the last. The others log NaN.
         prefix: Goes before each key.
 
@@ -58,6 +62,7 @@ class Robustness(Periodic):
         attacks: Attacks = "quick",
         *,
         classifier: Wrapper | None = None,
+        certify: bool | str = False,
         every: int = 1,
         prefix: str = "",
         batch_size: int | None = None,
@@ -70,6 +75,10 @@ class Robustness(Periodic):
         if isinstance(self._attacks, list) and len(self._threats) > 1:
             raise InputError("Attacks are built for one threat. Give each threat a Robustness with its own prefix=.")
         self._batch_size, self._seed = batch_size, seed
+        balls = [one for one in self._threats.values() if isinstance(one, Threat)]
+        self._certify = proving_method(
+            "ibp" if certify is True else certify, None, (*balls, *self._threats.values())[0]
+        )
         self.results: dict[str, Any] = dict.fromkeys(self._threats)
 
     @property
@@ -85,12 +94,16 @@ class Robustness(Periodic):
         keys = "robust_accuracy", *others, *[f"robust_{self._metric}"] * bool(self._metric)
         return [f"{name}_" * self._several + key for key in keys]
 
+    def _certified_key(self, name: str) -> list[str]:
+        is_proved = bool(self._certify) and isinstance(self._threats[name], Threat)
+        return [f"{name}_" * self._several + "certified_accuracy"] * is_proved
+
     @property
     def _metric(self) -> str:
         return self._classifier.metric if self._classifier else ""
 
     def _names(self) -> list[str]:
-        return [key for name in self._threats for key in self._keys(name)]
+        return [key for name in self._threats for key in self._keys(name) + self._certified_key(name)]
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
@@ -103,7 +116,8 @@ class Robustness(Periodic):
 
     def _evaluate(self, threat: ThreatModel, time_limit: float | None = None) -> Evaluation:
         given = judged_as(self._classifier, self.model), self._x, self._y, threat, self._attacks
-        return evaluate(*given, batch_size=self._batch_size, seed=self._seed, time_limit=time_limit)
+        certify = isinstance(threat, Threat) and (self._certify or False)
+        return evaluate(*given, certify=certify, batch_size=self._batch_size, seed=self._seed, time_limit=time_limit)
 
     def _check_data(self, threat: ThreatModel) -> None:
         """What needs no outputs, for a model that has no weights yet or gives NaN."""
@@ -129,7 +143,11 @@ class Robustness(Periodic):
             robust, *others = self._keys(name)
             own = [others.pop()] if self._metric else []
             measure = functools.partial(self._sweep if self._sweeps(threat) else self._attack, name)
-            result = self.results[name] = self._attempt(measure, [robust, *others * self._sweeps(threat), *own])
+            proved = self._certified_key(name)
+            result = self.results[name] = self._attempt(
+                measure, [robust, *others * self._sweeps(threat), *own, *proved]
+            )
+            figures |= dict.fromkeys(proved, result and proved and result.certified_accuracy)
             figures |= dict.fromkeys(own, result and own and result.metrics[self._metric][1])
             figures[robust] = result and result.robust_accuracy
             undecided = result is not None and math.isnan(result.robust_accuracy)  # no gradient is not flat

@@ -10,7 +10,20 @@ from typing import Annotated, Any
 import typer
 
 import kerascov
-from kerascov.cli import audit, check_serving, console, demo, export, fuzz, harden, select, study, sweep, train_aeg
+from kerascov.cli import (
+    audit,
+    certify,
+    check_serving,
+    console,
+    demo,
+    export,
+    fuzz,
+    harden,
+    select,
+    study,
+    sweep,
+    train_aeg,
+)
 from kerascov.cli.options import with_shared_options
 from kerascov.cli.wording import in_flags
 from kerascov.core.errors import InputError, KerascovWarning, ServingError
@@ -38,7 +51,7 @@ def _kerascov(
 
 
 for _command in (
-    *(audit.audit, sweep.sweep, fuzz.fuzz, select.select, harden.harden, train_aeg.train_aeg),
+    *(audit.audit, certify.certify, sweep.sweep, fuzz.fuzz, select.select, harden.harden, train_aeg.train_aeg),
     *(export.export, check_serving.check_serving, study.study),
 ):
     app.command()(with_shared_options(_command))

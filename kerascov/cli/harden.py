@@ -1,7 +1,7 @@
 """`kerascov harden`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -20,6 +20,12 @@ from kerascov.cli.options import (
 )
 
 _VALIDATION = 1000
+
+
+def _worst_class(done: Any) -> list[str]:
+    if not done.per_class:
+        return []
+    return [f"the worst class, {done.worst_class}, has {done.per_class[done.worst_class][0]:.0%} clean"]
 
 
 def harden(
@@ -45,6 +51,11 @@ def harden(
     updates: Annotated[int | None, typer.Option(min=1, help="Batches of 50 per round.")] = None,
     clipped: Annotated[bool, typer.Option("--clipped", help="Select by the clipped FOL of RobOT's paper.")] = False,
     max_clean_drop: Annotated[float, typer.Option(min=0, max=1, help="The clean accuracy that may be lost.")] = 0.15,
+    max_class_drop: Annotated[
+        float | None, typer.Option(min=0, max=1, help="What any class may lose of it.", show_default="0.1")
+    ] = None,
+    balanced: Annotated[bool, typer.Option("--balanced", help="Weigh all classes alike, however rare.")] = False,
+    certified: Annotated[bool, typer.Option("--certified", help="Train on bounds, for kerascov certify.")] = False,
     checkpoint: Annotated[Path | None, typer.Option(help="An .npz written each round, to resume from.")] = None,
     time_limit: TimeLimit = None,
     seed: Seed = 0,
@@ -93,17 +104,24 @@ def harden(
         time_limit=time_limit or None,
         checkpoint=checkpoint,
         seed=seed,
+        class_weight="balanced" if balanced else None,
+        retraining="certified" if certified else "adversarial",
+        **({} if max_class_drop is None else {"max_class_drop": max_class_drop}),  # type: ignore[arg-type]
     )
     out = console.destination(out, done.stop_reason)
     with atomic(out) as draft:
         done.model.save(draft)
     history = [
-        {name: getattr(one, name) for name in ("round", "clean_accuracy", "robust_accuracy", "metrics")}
+        {
+            name: getattr(one, name)
+            for name in ("round", "clean_accuracy", "robust_accuracy", "certified_accuracy", "metrics")
+        }
         for one in done.history
     ]
     lines = [
         f"Round {one.round}: clean {one.clean_accuracy:.1%}, robust {one.robust_accuracy:.1%}"
-        + "".join(f"; {text}" for text in metrics_in_words(one.metrics, "attacked"))
+        + ("" if one.certified_accuracy is None else f", certified {one.certified_accuracy:.1%}")
+        + "".join(f"; {text}" for text in _worst_class(one) or metrics_in_words(one.metrics, "attacked"))
         for one in done.history
     ]
     swept = {}

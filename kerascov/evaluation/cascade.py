@@ -43,6 +43,7 @@ class Record(NamedTuple):
     had_gradient: np.ndarray
     bad_gradient: np.ndarray
     measured: np.ndarray  # a whole cascade has looked for the worst point, and not only for a failure
+    proved: np.ndarray  # by bounds, so that no attack is spent on it
 
 
 class Outcome(NamedTuple):
@@ -61,6 +62,7 @@ class Outcome(NamedTuple):
     # The objective's statistics on x0 and at the worst point. The second are NaN if that was not looked for.
     before: np.ndarray
     after: np.ndarray
+    proved: np.ndarray
 
 
 class CascadeState:
@@ -68,7 +70,7 @@ class CascadeState:
 
     def __init__(self, batch: AttackBatch, record: Record | None = None) -> None:
         self.batch = dataclasses.replace(batch, stop_early=True)
-        flags = np.zeros((5, len(batch)), bool)
+        flags = np.zeros((6, len(batch)), bool)
         worst = batch.x0.copy(), np.full(len(batch), -np.inf), np.full(len(batch), -1)
         self.record = record or Record(*worst, batch.wrong.copy(), *flags)
 
@@ -79,12 +81,17 @@ class CascadeState:
 
     @property
     def no_gradient(self) -> np.ndarray:
-        return self.record.asked_gradient & ~self.record.had_gradient
+        return self.record.asked_gradient & ~self.record.had_gradient & ~self.record.proved
 
     @property
     def undecided(self) -> np.ndarray:
         """Unbroken, but never properly attacked."""
-        return ~self.record.broken & (self.record.cut_short | self.no_gradient)
+        return self.open & (self.record.cut_short | self.no_gradient)
+
+    @property
+    def open(self) -> np.ndarray:
+        """Neither broken nor proved."""
+        return ~self.record.broken & ~self.record.proved
 
     @property
     def robust(self) -> np.ndarray:
@@ -104,7 +111,7 @@ class CascadeState:
         if self.record.measured.all():
             after = batch.bound.objective.measured(batch.outputs_at(self.record.x), batch.y)
             batch.run.spend(Cost(len(batch)))
-        figures = batch.right, held, *gradients, broken_by, before, after
+        figures = batch.right, held, *gradients, broken_by, before, after, self.record.proved
         return Outcome(classes, ~batch.wrong, robust, undecided, *figures)
 
     def examples(self, rows: Any) -> tuple[Any, Any, np.ndarray, np.ndarray]:
@@ -153,8 +160,9 @@ class CascadeState:
             rows = ~self.record.broken & (self.no_gradient if fallback else True)
             if measuring:
                 rows |= ~self.record.had_gradient if backs_up else True
+            rows &= ~self.record.proved
             part(int((~rows).sum()))
             stages.append(self.attack(attack, np.flatnonzero(rows), salt + position, part, measuring))
         if measuring:
-            self.record.measured[:] = ~self.record.cut_short
+            self.record.measured[:] = ~self.record.cut_short & ~self.record.proved
         return stages

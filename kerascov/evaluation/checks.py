@@ -104,11 +104,11 @@ def probes(state: CascadeState, threat: Any) -> tuple[list[Check], list[Stage]]:
         return [Check(name, "skipped", "It is made for an Lp ball.") for name in PROBES], []
     if is_black_box(batch.bound.model):
         return [Check(name, "skipped", "A black box has no gradients.") for name in PROBES], []
-    sample = batch.some(~record.broken, _SAMPLE)
+    sample = batch.some(state.open, _SAMPLE)
     if not len(sample) or batch.run.stopped() or not threat.budget:
         return [Check(name, "skipped", "No input survived, or time ran out.") for name in PROBES], []
     # What one sampled survivor stands for, as a share of all inputs.
-    weight = float(np.mean(~record.broken)) / len(sample)
+    weight = float(np.mean(state.open)) / len(sample)
     retries: list[tuple[str, Attack, float, str]] = [
         ("iteration_helps", FGSM(threat), _TOLERANCE, f"the iterative attacks are being misled. {SMOOTH}"),
         ("noise_is_weaker", RandomDraws(threat), 0.0, f"the gradients point the wrong way. {SMOOTH}"),

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from kerascov.certification.cascade import METHODS
+from kerascov.certification.program import check_provable
+from kerascov.certification.sharding import ShardedProver
 from kerascov.core.classes import in_turns
 from kerascov.core.cost import Cost
-from kerascov.core.errors import whole_number
+from kerascov.core.errors import one_of, whole_number
 from kerascov.core.results import Result
 from kerascov.distributed import check_ray
 from kerascov.evaluation import checks as checking
@@ -23,6 +26,8 @@ from kerascov.runtime.context import RunContext
 from kerascov.threats import limits
 from kerascov.threats.base import ThreatModel, check_threat, variation_names
 
+_PROVING_SHARE = 0.5  # of a time limit
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(Result):
@@ -32,6 +37,8 @@ class Evaluation(Result):
         robust_accuracy: The share of all inputs that are classified correctly and survive every attack. It is NaN
             if the attacks decided no input. For a random model, both accuracies are means over fresh passes.
         interval: Its 95% Clopper-Pearson interval. The upper end counts undecided inputs as robust.
+        certified_accuracy, certified: With `certify`, the share of all inputs that bounds prove robust, and a flag for
+            each. True robust accuracy lies between this and `robust_accuracy`. Otherwise they are None.
         undecided: How many unbroken inputs were cut short or had no gradient. They do not count as robust.
         per_class, clean_per_class: Robust and clean accuracy by true class, for the classes present.
         metrics: Figures as (clean, attacked). A classifier has "balanced_accuracy", the mean over its classes, and
@@ -71,6 +78,15 @@ class Evaluation(Result):
     metrics: dict[str, tuple[float, float]] = field(default_factory=dict)
     per_output: dict[int, tuple[float, float]] = field(default_factory=dict, repr=False)
     clean_per_class: dict[int, float] = field(default_factory=dict, repr=False)
+    certified_accuracy: float | None = None
+    certified: np.ndarray | None = field(default=None, repr=False)
+
+    @property
+    def verdicts(self) -> dict[str, int]:
+        """How many inputs are "proved", "broken" (by an attack, or wrong when clean) and "unknown"."""
+        proved = 0 if self.certified is None else int(self.certified.sum())
+        broken = self.inputs - int(self.robust.sum()) - self.undecided
+        return {"proved": proved, "broken": broken, "unknown": self.inputs - proved - broken}
 
     def to_frame(self) -> Any:
         """One row per attack."""
@@ -97,6 +113,7 @@ def evaluate(
     threat: ThreatModel | None = None,
     attacks: Attacks = None,
     *,
+    certify: bool | str = False,
     checks: bool | None = None,
     keep: int = 100,
     batch_size: int | None = None,
@@ -113,6 +130,8 @@ def evaluate(
         attacks: "standard" (the default: PGD, APGD, targeted APGD, then Square or random search),
             "quick" (40 APGD steps in all, and a search where there is no gradient), or a list
             of attacks built with the same threat.
+        certify: Whether to prove first what bounds can, as `kc.certify` does, and to attack only the rest. It may
+            name a method, such as "ibp". A task's attacked metrics are NaN once an input has been proved.
         checks: Whether to run the gradient-masking checks that cost attacks of their own. By default
             they run with the standard attacks, and one short search runs with the quick ones. The others always run.
         keep: For a dataset, how many failures to return.
@@ -120,7 +139,8 @@ def evaluate(
         ray: "local", or the address of a Ray cluster to share the inputs over.
     """
     threat, attacks, ray = check_threat(threat), check_attacks(attacks), check_ray(ray)
-    run, evaluator = RunContext(time_limit, seed, verbose), None
+    run, evaluator, prover = RunContext(time_limit, seed, verbose), None, None
+    method = proving_method(certify, model, threat)
     searches_only = isinstance(attacks, list) and not any(attack.uses_gradients for attack in attacks) and not checks
     model = limits.seen_through(model, threat, x, False if searches_only else None)
     room = whole_number("keep", keep, 0) if data.is_stream(x) else None
@@ -134,7 +154,11 @@ def evaluate(
             if evaluator is None:
                 evaluator = Evaluator(BoundModel(model, chunk.x), threat, run, batch_size, ray)
                 limits.check_mask(evaluator.bound, threat, x)
+                prover = ShardedProver(evaluator.bound, threat, chunk.x, method, run, ray) if method else None
             state = evaluator.predict(chunk)
+            if prover:
+                with run.within(_PROVING_SHARE):
+                    evaluator.prove(state, prover, np.flatnonzero(state.open))
             evaluator.attack(state, attacks, advance=advance)
             evaluator.check(state, slopes, probes)
             outcomes.append(state.outcome())
@@ -145,6 +169,13 @@ def evaluate(
     worst, clean, labels, indices = data.concatenate(examples)
     shown = *(views.presented(model, part, x, indices) for part in (worst, clean)), labels, indices
     return summary(evaluator, data.concatenate(outcomes), shown, chunk.y is not None)
+
+
+def proving_method(certify: bool | str, model: Any, threat: ThreatModel) -> str | None:
+    if not certify:
+        return None
+    check_provable(model, threat, "certify=")
+    return one_of("certify", certify, METHODS) if isinstance(certify, str) else "auto"
 
 
 def _kept(examples: list[Any], most: int, evaluator: Evaluator) -> list[Any]:
@@ -198,5 +229,7 @@ def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelle
         cost=evaluator.run.cost,
         variation=variation_names(evaluator.threat, outcome.broken_by),
         metrics=compared(objective, outcome.before, after) | balanced,
+        certified_accuracy=float(outcome.proved.mean()) if evaluator.has_proofs else None,
+        certified=outcome.proved if evaluator.has_proofs else None,
         per_output={i: (float(clean), float(attacked)) for i, (clean, attacked) in enumerate(parts)},
     )

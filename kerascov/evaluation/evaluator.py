@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from kerascov.attacks.batch import attack_batch
+from kerascov.certification.sharding import ShardedProver
 from kerascov.distributed import Cluster, check_travels, shard_size
 from kerascov.evaluation import checks as checking
 from kerascov.evaluation.cascade import CascadeState, Outcome, Record, Stage
@@ -29,6 +30,7 @@ class Evaluator:
         self._cluster = Cluster(ray) if ray else None
         self._stages: dict[Any, Stage] = {}
         self._optional: set[Any] = set()
+        self.has_proofs = False
         self._checks = {name: Check(name, "skipped", "Pass checks=True.") for name in checking.NAMES}
 
     def predict(self, chunk: data.Batch) -> CascadeState:
@@ -48,6 +50,13 @@ class Evaluator:
         stages = run(plan, salt, advance, measuring)
         for position, (stage, (_, fallback)) in enumerate(zip(stages, plan, strict=True)):
             self.add(stage, salt + position, optional=fallback)
+
+    def prove(self, state: CascadeState, prover: ShardedProver, rows: np.ndarray) -> None:
+        """Have bounds try these inputs, of which none is broken."""
+        self.has_proofs, batch = True, state.batch.take(rows)
+        if len(rows):
+            proofs = prover.prove(batch.x0, batch.other_inputs, batch.free, batch.y, batch.outputs)
+            state.record.proved[rows] = proofs.stage >= 0
 
     def add(self, stage: Stage, key: Any = None, optional: bool = True) -> None:
         """Count a stage. An optional one is listed only if it did something."""

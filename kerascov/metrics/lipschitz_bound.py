@@ -10,12 +10,12 @@ import numpy as np
 from keras import layers
 from scipy import special
 
-from kerascov.backend.layers import graph_of, is_stock, nodes_of
-from kerascov.backend.predicting import overridden, preprocessor_of
+from kerascov.backend.layers import graph_of, is_stock
 from kerascov.core.errors import InputError, one_of, real_number, warn
 from kerascov.core.results import Result
 from kerascov.metrics import lipschitz_rules as rules
 from kerascov.models.checks import keras_model, position, refuse_black_box
+from kerascov.models.graph import NoRule, check_inference, readable_graph, walk
 
 _NORMS = {"l1": 1.0, "l2": 2.0, "linf": math.inf}
 _SUMS = ("Add", "Subtract", "Average")
@@ -64,70 +64,51 @@ def lipschitz(model: Any, norm: str = "linf", *, factors: Mapping[str, float] | 
     """
     refuse_black_box(model, "A Lipschitz bound", "weights")
     given = {name: real_number(f"factors[{name!r}]", value, 0) for name, value in (factors or {}).items()}
-    walk, network = _Walk(_NORMS[one_of("norm", norm, _NORMS)], given), keras_model(model)
-    if preprocessor_of(network) is not None or any(overridden(network, name) for name in ("predict", "predict_step")):
-        raise InputError(
-            f"The predict of {network.name!r} does more than run its layers, as a KerasHub preprocessor does, and a "
-            "bound would leave that out. Estimate robustness with kc.metrics.clever, or bound the layers alone as "
-            "keras.Model(model.inputs, model.outputs)."
-        )
-    graph = graph_of(network)
-    if graph is None:
-        raise InputError(
-            f"{network.name!r} is a subclassed model, whose code cannot be read for a bound. Rebuild it with the "
-            "Functional API, or estimate robustness with kc.metrics.clever."
-        )
-    heads = walk.through(graph, [_Bound(0.0)] * len(graph.inputs), "")
+    reader, network = _Factors(_NORMS[one_of("norm", norm, _NORMS)], given), keras_model(model)
+    graph = readable_graph(network, "estimate robustness with kc.metrics.clever")
+    heads = walk(graph, [_Bound(0.0)] * len(graph.inputs), reader.visit)
     names = sorted(graph.output) if isinstance(graph.output, dict) else list(graph.output_names)
     head = heads[position("output", getattr(model, "output", None) if model is not network else None, names)]
-    if unused := set(given) - walk.used:
+    if unused := set(given) - reader.used:
         raise InputError(
-            f"factors names {sorted(unused)}, but the model has no such layer. It has {list(walk.factors)}."
+            f"factors names {sorted(unused)}, but the model has no such layer. It has {list(reader.factors)}."
         )
     if head.mixes_probabilities:
         warn("The output merges several softmaxes or sigmoids, so the bound is on probabilities, not on logits.")
     log = head.log if head.before_squash is None else head.before_squash
     with np.errstate(over="ignore"):
-        return Lipschitz(float(np.exp(log)), log, norm, walk.factors)
+        return Lipschitz(float(np.exp(log)), log, norm, reader.factors)
 
 
 def _log(value: float) -> float:
     return math.log(value) if value else -math.inf
 
 
-class _Walk:
+class _Factors:
     def __init__(self, p: float, given: dict[str, float]) -> None:
         self._p, self._given = p, given
         self.used: set[str] = set()
         self.factors: dict[str, float] = {}
 
-    def through(self, graph: Any, inputs: list[_Bound], prefix: str) -> list[_Bound]:
-        bounds = {id(tensor): bound for tensor, bound in zip(graph.inputs, inputs, strict=True)}
-        for node in nodes_of(graph):
-            if node.operation is None or node.is_input or any(id(t) not in bounds for t in node.input_tensors):
-                continue
-            path = prefix + node.operation.name
-            try:
-                found = self._node(node, [bounds[id(tensor)] for tensor in node.input_tensors], path)
-            except rules.NoRule as reason:
-                raise InputError(
-                    f"There is no Lipschitz bound for the layer {path!r} ({type(node.operation).__name__})"
-                    f"{': ' if reason.args else ''}{reason}. If you know one, pass factors={{{path!r}: ...}}."
-                ) from None
-            bounds.update(zip(map(id, node.outputs), found, strict=True))
-        return [bounds[id(tensor)] for tensor in graph.outputs]
+    def visit(self, node: Any, inputs: list[_Bound], path: str) -> list[_Bound] | None:
+        try:
+            return self._node(node, inputs, path)
+        except NoRule as reason:
+            raise InputError(
+                f"There is no Lipschitz bound for the layer {path!r} ({type(node.operation).__name__})"
+                f"{': ' if reason.args else ''}{reason}. If you know one, pass factors={{{path!r}: ...}}."
+            ) from None
 
-    def _node(self, node: Any, inputs: list[_Bound], path: str) -> list[_Bound]:
+    def _node(self, node: Any, inputs: list[_Bound], path: str) -> list[_Bound] | None:
         layer, logs = node.operation, np.array([bound.log for bound in inputs])
         name = next((name for name in (path, layer.name) if name in self._given), None)
         if name is not None:
             self.used.add(name)
             self.factors[path] = self._given[name]
             return [_Bound(float(special.logsumexp(logs)) + _log(self._given[name]))] * len(node.outputs)
-        if node.arguments.kwargs.get("training") or any(argument is True for argument in node.arguments.args):
-            raise rules.NoRule("it is called in training mode")
-        if (graph := graph_of(layer)) is not None:
-            return self.through(graph, inputs, f"{path}/")
+        check_inference(node)
+        if graph_of(layer) is not None:
+            return None
         kind, stock = type(layer).__name__, is_stock(layer)
         if stock and (kind in _SUMS or kind in _STACKS):
             mixes = all(bound.before_squash is not None or bound.mixes_probabilities for bound in inputs)
@@ -140,9 +121,9 @@ class _Walk:
                 rules.activation_of(layer),
             )
         else:
-            raise rules.NoRule
+            raise NoRule
         if math.isnan(factor):
-            raise rules.NoRule("its weights hold NaN")
+            raise NoRule("its weights hold NaN")
         self.factors[path] = factor * rules.slope(activation)
         linear = inputs[0].log + _log(factor)
         if activation in (keras.activations.softmax, keras.activations.sigmoid):
@@ -164,10 +145,10 @@ class _Walk:
             output = node.outputs[0].shape[1:]
             for i, tensor in enumerate(node.input_tensors):
                 if len(tensor.shape) != len(output) + 1:
-                    raise rules.NoRule("its inputs differ in rank")
+                    raise NoRule("its inputs differ in rank")
                 copies = [want for have, want in zip(tensor.shape[1:], output, strict=True) if have == 1]
                 if None in copies:
-                    raise rules.NoRule("it broadcasts over an axis of unknown size")
+                    raise NoRule("it broadcasts over an axis of unknown size")
                 logs[i] += math.log(math.prod(copies)) / self._p
         if kind in _SUMS:
             return float(special.logsumexp(logs)) - (math.log(len(logs)) if kind == "Average" else 0)

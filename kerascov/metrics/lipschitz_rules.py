@@ -7,6 +7,8 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from kerascov.models.graph import NoRule
+
 _SLOPES = {
     **dict.fromkeys(("linear", "relu", "relu6", "tanh", "softplus", "softsign", "elu", "leaky_relu"), 1.0),
     **{"sigmoid": 0.25, "softmax": 0.5, "silu": 1.1, "gelu": 1.13, "selu": 1.7581},
@@ -33,10 +35,6 @@ _GLOBAL_AVERAGES = (
 )
 # The Fourier bound is one SVD per frequency. Past this much work the other bound, which is as true, stands alone.
 _MOST_FOURIER_WORK = 2e10
-
-
-class NoRule(Exception):
-    """The reason, if there is more to say than that the layer's type is unknown."""
 
 
 def _array(value: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """A function from arrays to scores, in the place of a Keras model."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -213,7 +212,7 @@ def _numbers(head: Any) -> np.ndarray:
 
 
 def _decoded(array: np.ndarray) -> np.ndarray:
-    """TensorFlow holds text as bytes. Others, such as those of an image file, come back by `encode` with the same errors."""
+    """TensorFlow holds text as bytes. Those of an image file come back by `encode` with the same `errors`."""
     if array.dtype.kind not in "OSU":
         return array
     items = [one.decode(errors="surrogateescape") if isinstance(one, bytes) else one for one in array.ravel().tolist()]

@@ -12,7 +12,7 @@ from kerascov.backend import Tensor
 from kerascov.core import losses
 from kerascov.core.errors import First, InputError, row_number
 from kerascov.models.logits import without_classes
-from kerascov.models.objective import Head, Objective, is_smoothed
+from kerascov.models.objective import Conditions, Head, Objective, is_smoothed
 
 
 class Classification(Objective):
@@ -79,6 +79,20 @@ class Classification(Objective):
 
     def choices(self, logits: np.ndarray) -> np.ndarray:
         return logits[:, None]
+
+    def conditions(self, y: Tensor) -> Conditions:
+        """The true class against each other. With one unit, class 0 has the logit 0."""
+        own, others = ops.cast(y, "int32")[:, None], np.arange(self.classes - 1, dtype=np.int32)
+        rivals = others + ops.cast(own <= others, "int32")
+        own, first = own + 0 * rivals, self.classes - math.prod(self._shape[1:])
+        threshold = 0.0 if self._offset is None else float(self._offset[1])
+        return Conditions(own - first, rivals - first, threshold * ops.cast(rivals - own, "float32"))
+
+    def _units(self, outputs: np.ndarray) -> np.ndarray:
+        return (outputs if self._offset is None else outputs + self._offset)[:, -math.prod(self._shape[1:]) :]
+
+    def bounded_loss(self, margins: Tensor) -> Tensor:
+        return ops.softplus(ops.logsumexp(-margins, axis=1))
 
     def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
         shape, y = y.shape, y.reshape(len(y), -1)

@@ -21,6 +21,17 @@ class Head(NamedTuple):
     shape: tuple[Any, ...]
 
 
+class Conditions(NamedTuple):
+    """An input passes if z[plus] − z[minus] + offset is positive for each of its own. Each is (inputs, conditions).
+
+    z is the head before any final softmax or sigmoid, flattened, and z[−1] stands for 0.
+    """
+
+    plus: Tensor
+    minus: Tensor
+    offset: Tensor
+
+
 class Objective(abc.ABC):
     """Judges one head of a model.
 
@@ -118,6 +129,31 @@ class Objective(abc.ABC):
     def choices(self, logits: np.ndarray) -> np.ndarray | None:
         """The logits of each choice that the model makes, as (inputs, choices, alternatives). None if it makes none."""
         return None
+
+    # Proving.
+
+    def conditions(self, y: Tensor) -> Conditions:
+        raise NotImplementedError
+
+    def check_provable(self) -> None:
+        if type(self).conditions is Objective.conditions:
+            raise InputError(
+                f"Bounds are for classifiers and for kc.tasks.Regression, and there are none for this {self.name}. "
+                "Attack it with kc.evaluate."
+            )
+
+    def clean_margins(self, outputs: np.ndarray, conditions: Conditions) -> np.ndarray:
+        """The values of the conditions at these outputs."""
+        z = np.pad(self._units(outputs), [(0, 0), (0, 1)])
+        plus, minus = (np.take_along_axis(z, units, axis=1) for units in conditions[:2])
+        return plus - minus + conditions.offset
+
+    def _units(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.reshape(len(outputs), -1)
+
+    def bounded_loss(self, margins: Tensor) -> Tensor:
+        """The most that `training_loss` can be, given lower bounds on the conditions."""
+        raise NotImplementedError
 
     # The task's own metric.
 

@@ -44,6 +44,14 @@ def rounds(accuracies: Mapping[str, Sequence[float]], fol: Sequence[Any]) -> Any
     return figure
 
 
+def margins(values: Any) -> Any:
+    figure, ax = plt.subplots(figsize=(5.5, 3.5), layout="constrained")
+    ax.hist(values, bins=40)
+    ax.axvline(0, color="black")
+    ax.set(xlabel="Proved margin (certified to the right of the line)", ylabel="Inputs")
+    return figure
+
+
 def heat_map(rows: Sequence[str], columns: Sequence[Any], values: Any, title: str, across: str, ax: Any = None) -> Any:
     size = max(5.5, 2.8 + 0.27 * len(columns)), 1.3 + 0.27 * len(rows)
     ax = plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax

@@ -24,6 +24,7 @@ from kerascov.report import data_checks, gallery, sections
 from kerascov.report.clean_pass import CleanPass, clean_pass
 from kerascov.report.features import ranked_features
 from kerascov.report.other_threats import OtherThreats
+from kerascov.report.proofs import prove_survivors
 from kerascov.report.result import Audit
 from kerascov.report.schedule import FORWARD, Schedule
 from kerascov.runtime.context import RunContext
@@ -69,7 +70,8 @@ def audit(
             standard cascade runs to its end.
         first_share: The share of the time limit that the first of several threats may take. The others get the rest.
         plan: Fixes sizes instead: the inputs "measured", "attacked", on the "curve" and of the "reference", the
-            candidates to "fuzz", the attacks' "effort" from 0 to 4, and the masking "checks", 0 or 1. Under the name
+            candidates to "fuzz", the survivors to have "certified",
+            the attacks' "effort" from 0 to 4, and the masking "checks", 0 or 1. Under the name
             of a further threat, it gives that threat's inputs. An earlier audit's `plan`, with `time_limit=None`,
             repeats it.
         class_names, input_names, name: What the page calls each class, each input and the model. For a task,
@@ -112,6 +114,7 @@ def audit(
             flatness = stages.flatness()
             cases = stages.fuzz()
             features = stages.features()
+            stages.prove()
             stages.attack_survivors()
             verdict, shown, described = stages.conclude(names)
         rest = OtherThreats(bounds, sample, names, run, schedule, size, ray)
@@ -256,8 +259,11 @@ class _Stages:
         self.notes += notes
         return ranked
 
+    def prove(self) -> None:
+        self.notes += prove_survivors(self._evaluator, self.state, self._schedule)
+
     def attack_survivors(self) -> None:
-        survivors = int((~self.state.record.broken).sum())
+        survivors = int(self.state.open.sum())
         effort, checks = self._schedule.effort(survivors, self._threat, self.state.batch)
         if effort and survivors:
             self._run.say(f"Attacking the {survivors:,} survivors harder (effort {effort} of {STANDARD})")

@@ -41,6 +41,11 @@ class Audit:
         return _number(self._record["robustness"]["value"])
 
     @property
+    def certified_accuracy(self) -> float | None:
+        """The share of the attacked inputs that bounds proved robust. None if a trial of them proved nothing."""
+        return self._record["robustness"]["certified"]
+
+    @property
     def interval(self) -> tuple[float, float]:
         return tuple(self._record["robustness"]["interval"])
 
@@ -176,7 +181,11 @@ def _migrated(record: dict[str, Any]) -> dict[str, Any]:
     threat = record["settings"]["threat"]
     named = {threat.get("norm", "threat"): threat["text"]}
     added: dict[str, Any] = {"settings": {"threats": named}, "model": {"task": "classification"}}
-    added |= {"accuracy": {"metrics": {}}, "robustness": {"metrics": {}}, "priority": {"by": "deep_gini"}}
+    added |= {
+        "accuracy": {"metrics": {}},
+        "robustness": {"metrics": {}, "certified": None},
+        "priority": {"by": "deep_gini"},
+    }
     threats = [{"metrics": {}, **one} for one in record.get("threats", ())]
     parts = {name: defaults | record[name] for name, defaults in added.items()}
     return {"outputs": [], "features": [], **record, **parts, "threats": threats}

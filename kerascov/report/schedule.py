@@ -35,7 +35,7 @@ class Schedule:
     """
 
     def __init__(self, run: RunContext, plan: dict[str, int], threats: Collection[str] = ()) -> None:
-        known = {**dict.fromkeys(_SIZES, math.inf), "effort": STANDARD, "checks": 1}
+        known = {**dict.fromkeys(_SIZES, math.inf), "certified": math.inf, "effort": STANDARD, "checks": 1}
         if taken := sorted(set(threats) & set(known)):
             raise InputError(f"{taken[0]!r} names a part of the audit's plan. Give that threat another name.")
         known |= dict.fromkeys(threats, math.inf)

@@ -92,6 +92,11 @@ def verdict(record: Record) -> str:
         attacks = "The attacks decided no input" if found["stages"] else "No attack ran"
         return f"{start} {attacks}, so its robust accuracy within {threat(record)} is unknown."
     undecided = f" Another {found['undecided']:,} are undecided, and do not count as robust." * bool(found["undecided"])
+    if found["certified"] is not None:
+        undecided += (
+            f" Bounds prove it for {found['certified']:.1%}, so on these inputs the true figure lies between "
+            f"{found['certified']:.1%} and {found['value'] + found['undecided'] / found['inputs']:.1%}."
+        )
     return (
         f"{start} Under a fresh attack within {threat(record)}, {found['value']:.1%} of {found['inputs']:,} {holds} "
         f"(95% interval: {low:.1%} to {high:.1%}).{undecided}{_metric(found['metrics'], 'under attack')}"

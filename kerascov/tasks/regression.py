@@ -13,7 +13,7 @@ from kerascov.backend import Tensor
 from kerascov.core import rows
 from kerascov.core.errors import First, InputError
 from kerascov.models.logits import LogitSource
-from kerascov.models.objective import Head, Objective
+from kerascov.models.objective import Conditions, Head, Objective
 from kerascov.models.wrappers import Wrapper
 
 
@@ -84,6 +84,17 @@ class _Errors(Objective):
         """The mean squared error, with more weight on an output of less tolerance."""
         weights = self._tolerance.mean() / self._tolerance
         return rows.mean(ops.square(self._errors(logits, self.checked_tensor(given)) * weights))
+
+    def conditions(self, y: Tensor) -> Conditions:
+        """Each output is not too low, and then each is not too high."""
+        y, units = ops.reshape(y, (-1, self._size)), np.arange(self._size, dtype=np.int32)
+        none, offset = np.full_like(units, -1), ops.concatenate([-y + self._tolerance, y + self._tolerance], axis=1)
+        zeros = ops.zeros_like(offset, "int32")
+        return Conditions(zeros + np.r_[units, none], zeros + np.r_[none, units], offset)
+
+    def bounded_loss(self, margins: Tensor) -> Tensor:
+        errors = -ops.minimum(margins[:, : self._size], margins[:, self._size :]) + self._tolerance
+        return rows.mean(ops.square(errors * (self._tolerance.mean() / self._tolerance)))
 
     def statistics(self, outputs: Tensor, y: Tensor) -> Tensor:
         """The largest error, a count of 1, and the mean error of each output on the last axis."""

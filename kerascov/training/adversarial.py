@@ -16,6 +16,7 @@ from kerascov.backend import Tensor
 from kerascov.backend.layers import is_validating, pull_weights
 from kerascov.backend.predicting import as_fit, overridden
 from kerascov.callbacks.averaging import AveragesBetweenEpochs
+from kerascov.certification.program import Program, check_provable
 from kerascov.core import random, rows
 from kerascov.core.classes import class_means, in_turns
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
@@ -26,18 +27,17 @@ from kerascov.models.frames import is_frame
 from kerascov.threats import limits
 from kerascov.threats.base import ContinuousThreat, ThreatModel, check_threat
 from kerascov.threats.lp import for_inputs, mask_by_input
-from kerascov.training import perturbations
+from kerascov.training import certified, perturbations
 from kerascov.training.balance import ClassLift
-from kerascov.training.class_logs import ClassCounts, ClassLogs
+from kerascov.training.class_logs import ClassCounts, ClassLogs, held_as
 from kerascov.training.inner import InnerAttack
 from kerascov.training.monitors import CollapseMonitor
-from kerascov.training.schedule import Schedule
+from kerascov.training.schedule import Schedule, Span, steps_of
 
 _ATTACKED = "kerascov_attacked"
 _SAMPLE = 256
 _VALIDATION_STEPS = 10
-_MOST_COUNTED_STEPS = 20_000
-_LIFTED_FALL, _UPDATES_OF_A_LIFT = 0.05, 3000
+_LIFTED_FALL, _UPDATES_OF_A_LIFT = 0.1, 3000
 
 
 class AdversarialTraining(Trainer, keras.Model):
@@ -51,8 +51,9 @@ class AdversarialTraining(Trainer, keras.Model):
     Args:
         model: A classifier, a `kc.Classifier`, a `kc.Task` or one of `kc.tasks`. For a task, the accuracies are the
             shares of inputs that pass.
-        method: "pgd" (Madry et al.), "trades" (Zhang et al.) or "fast" (Wong et al.).
-        steps: Of the attack in each batch, from a random start. If "pgd" is given none, and `fit` meets the same
+        method: "pgd" (Madry et al.), "trades" (Zhang et al.) or "fast" (Wong et al.). "certified" trains on
+            interval bounds and makes no attack, and its logs have "certified" in place of "adversarial".
+        steps: Of the attack in each batch, from a random start. If "pgd" or "trades" has none, and `fit` meets the same
             inputs in three epochs or more, it takes one or two steps from each input's last perturbation instead.
             Under a threat that has no gradients, it is the number of random draws, of which the worst is taken.
             Its default is then the threat's `training_draws`.
@@ -65,7 +66,7 @@ class AdversarialTraining(Trainer, keras.Model):
         averaging: The momentum, such as 0.99, of a moving average of the weights that the default optimizer keeps.
             Validation, checkpoints and the trained model then have the averages.
         lift_classes: For a classifier that is trained already. Each class's loss weighs more for as long as its clean
-            accuracy has fallen 5 points further than the rest's, so that hard classes are not given up.
+            accuracy has fallen 10 points further than the rest's, so that hard classes are not given up.
 
     Attributes:
         stop_reason: "collapse", "catastrophic_overfitting" or "diverged" if the last `fit` met one, else None.
@@ -94,8 +95,11 @@ class AdversarialTraining(Trainer, keras.Model):
             super().__init__(name="adversarial_training", dtype="float32", autocast=False)
             self.model = keras_model(model)
             self._clean_accuracy = keras.metrics.Mean(name="clean_accuracy")
-            self._adversarial_accuracy = keras.metrics.Mean(name="adversarial_accuracy")
-        self.method = one_of("method", method, ("pgd", "trades", "fast"))
+            self._adversarial_accuracy = keras.metrics.Mean(name=f"{held_as(method)}_accuracy")
+        self.method = one_of("method", method, ("pgd", "trades", "fast", "certified"))
+        if method == "certified":
+            check_provable(model, threat, "Certified training")
+        self._program: Program | None = None
         self.threat = check_threat(threat, ThreatModel if method == "pgd" else ContinuousThreat, f"method={method!r}")
         if method == "fast" and steps not in (None, 1):
             raise InputError("The fast method takes one step. For more, use method='pgd'.")
@@ -103,7 +107,7 @@ class AdversarialTraining(Trainer, keras.Model):
         self.steps = whole_number("steps", usual if steps is None else steps)
         eps = max(threat.budget, 1e-30)
         self._size = min(2 / self.steps, 1.25) if step_size is None else real_number("step_size", step_size, 0) / eps
-        self._may_remember = method == "pgd" and steps is None and step_size is None and threat.follows_gradients
+        self._may_remember = method in ("pgd", "trades") and steps is step_size is None and threat.follows_gradients
         self._perturbations: perturbations.PerturbationCache | None = None
         self.beta = real_number("beta", beta, 0)
         self.warmup = real_number("warmup", warmup, 0, 1)
@@ -130,11 +134,14 @@ class AdversarialTraining(Trainer, keras.Model):
                     "yours. Leave out jit_compile, or leave those corruptions out of the threat."
                 )
             options["jit_compile"] = False
+        if loss is not None and self.method == "certified":
+            raise InputError("Certified training minimises a bound on the task's own loss. Leave out loss=.")
         if self.averaging and optimizer is not None:
             raise InputError("averaging= is for the default optimizer. Give your own use_ema=True instead.")
         with backend.native.scope_of(self.model):
             averages = {"use_ema": True, "ema_momentum": self.averaging} if self.averaging else {}
-            optimizer = keras.optimizers.get(optimizer or keras.optimizers.Adam(self._schedule, **averages))
+            clipping = {"global_clipnorm": certified.GRADIENT_NORM} if self.method == "certified" else {}
+            optimizer = keras.optimizers.get(optimizer or keras.optimizers.Adam(self._schedule, **averages, **clipping))
             if half and options.get("auto_scale_loss", True) and not hasattr(optimizer, "inner_optimizer"):
                 optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
             super().compile(optimizer=optimizer, loss=loss, **options)
@@ -161,7 +168,7 @@ class AdversarialTraining(Trainer, keras.Model):
             given["validation_data"] = (perturbations.annotated(held_out[0], free=masks[1]), *held_out[1:])
         theirs = given.get("callbacks") or []
         given["callbacks"] = [*self._own_callbacks(sample, theirs), *theirs]
-        given["callbacks"].insert(0, _Span(self._schedule, _steps_of(x, given.get("steps_per_epoch"))))
+        given["callbacks"].insert(0, Span(self._schedule, steps_of(x, given.get("steps_per_epoch"))))
         # The schedule's span is a constant of the traced step.
         self.train_function = self.test_function = None
         del given["self"]
@@ -318,6 +325,8 @@ class AdversarialTraining(Trainer, keras.Model):
         self._bound_model = BoundModel(self._spec or self.model, x, in_fit=True)
         self._region = limits.region_of(self._bound_model, self.threat)
         self._count_classes(self._bound_model.classes)
+        if self.method == "certified":
+            self._program = Program.of(self._bound_model, self.threat, x)
         if before is not None and before.inspection is not self._bound_model.inspection:  # the model was edited
             self.train_function = self.test_function = self.predict_function = None
 
@@ -349,9 +358,12 @@ class AdversarialTraining(Trainer, keras.Model):
         real = bound.real_features(x0, other_inputs, padding) if padding else None
         region = self._region.only(free).only(real)
         inner = InnerAttack(bound, region, x0, other_inputs, labels, clean, keys)
-        if training:
-            progress = self._schedule.progress(self.optimizer.iterations)
-            scale = self.overshoot * ops.minimum(progress / max(self.warmup, 1e-9), 1.0)
+        ramped = ops.minimum(self._schedule.progress(self.optimizer.iterations) / max(self.warmup, 1e-9), 1.0)
+        if self._program is not None:
+            attacked, ramped = x0, certified.ramp(ramped)
+            radius = region.radius * (self.overshoot * ramped if training else 1.0)
+        elif training:
+            scale = self.overshoot * ramped
             keys = random.fold(keys, self.optimizer.iterations)
             region = dataclasses.replace(region, threat=self.threat.for_training()).scaled(scale)
             inner = dataclasses.replace(inner, region=region, keys=keys)
@@ -371,11 +383,13 @@ class AdversarialTraining(Trainer, keras.Model):
             "correct": correct,
             "share": ops.convert_to_tensor(share),
         }
+        if self._program is not None:
+            inputs |= {"labels": labels, "radius": ops.convert_to_tensor(radius), "ramped": ramped}
         return keras.utils.pack_x_y_sample_weight(inputs, y, weights)
 
     def _perturb(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
         if self._perturbations is not None and (rows is not None or self._perturbations.known is not None):
-            return self._perturbations.ascend(inner, rows)
+            return self._perturbations.ascend(inner, rows, self.method == "trades")
         if self.method == "trades":
             return inner.ascend(inner.close_start(), self.steps, self._size, against_clean=True)
         return inner.partly_clean(inner.worst(self.steps, self._size))
@@ -392,8 +406,14 @@ class AdversarialTraining(Trainer, keras.Model):
     def call(self, x: Any, training: bool = False) -> Any:
         if not (isinstance(x, dict) and _ATTACKED in x):
             return as_fit(self.model, perturbations.unannotated(x)[0], training)
-        outputs, logits = self._bound.forward(x[_ATTACKED], training)
+        outputs, logits = self._bound.forward(x[_ATTACKED], training and self._program is None)
         passes = {_ATTACKED: outputs, "logits": logits}
+        if self._program is not None:
+            ball: Any = self._region.with_arrays({**self._region.arrays, "radius": x["radius"]})
+            ramped = x["ramped"] if training else None
+            passes |= certified.bounded(
+                self._program, ball, *self._bound.split(x["clean"]), x["labels"], ramped
+            )._asdict()
         if self.method == "trades":
             passes["clean"], passes["clean_logits"] = self._bound.forward(x["clean"], training)
         return passes
@@ -416,8 +436,11 @@ class AdversarialTraining(Trainer, keras.Model):
             )
             loss *= backend.native.replicas()  # Keras has divided by it
         else:
-            logits = y_pred["clean_logits" if trades else "logits"]
-            loss = _mean(objective.training_loss(logits, objective.labels_of_head(y)), weights)
+            if self._program is not None:
+                loss = _mean(objective.bounded_loss(y_pred["margins"]), weights) + y_pred["penalty"]
+            else:
+                logits = y_pred["clean_logits" if trades else "logits"]
+                loss = _mean(objective.training_loss(logits, objective.labels_of_head(y)), weights)
             loss += sum(ops.sum(ops.cast(penalty, "float32")) for penalty in self.losses)
         if trades:
             loss += self.beta * _mean(objective.divergence(y_pred["clean_logits"], y_pred["logits"]), weights)
@@ -427,6 +450,8 @@ class AdversarialTraining(Trainer, keras.Model):
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if isinstance(y_pred, dict) and _ATTACKED in y_pred:
             holds = self._is_right(y_pred["logits"], self._labels(y))
+            if self._program is not None:
+                holds *= ops.cast(ops.all(y_pred["margins"] > 0, axis=1), "float32")
             self._clean_accuracy.update_state(x["correct"])
             self._adversarial_accuracy.update_state(x["correct"] * holds)
             if self._by_class:
@@ -448,26 +473,3 @@ def _times(weights: Tensor, factors: Tensor) -> Tensor:
 def _mean(values: Tensor, weights: Tensor) -> Tensor:
     total = ops.sum(values if weights is None else values * ops.reshape(ops.cast(weights, "float32"), (-1,)))
     return total / ops.cast(ops.maximum(ops.shape(values)[0], 1), "float32")  # a replica may get no row
-
-
-def _steps_of(x: Any, steps_per_epoch: int | None) -> int | None:
-    """The length of a dataset that does not know it, which the schedule needs."""
-    if steps_per_epoch is None and hasattr(x, "cardinality") and int(x.cardinality()) == -2:
-        if (steps := sum(1 for _ in x.take(_MOST_COUNTED_STEPS))) < _MOST_COUNTED_STEPS:
-            return steps
-        warn("The dataset may be endless, so the schedule has no length to fit. Pass steps_per_epoch.")
-    return None
-
-
-class _Span(keras.callbacks.Callback):
-    """Fits the schedule to the run, from its first epoch, which is not 0 when it resumes."""
-
-    def __init__(self, schedule: Schedule, steps: int | None) -> None:
-        super().__init__()
-        self._schedule, self._steps, self._set = schedule, steps, False
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if not self._set:
-            steps, self._set = self.params["steps"] or self._steps, True
-            self._schedule.updates = steps and steps * self.params["epochs"]
-            self._schedule.first = int(self.model.optimizer.iterations.numpy()) - epoch * (steps or 0)

@@ -9,6 +9,11 @@ from kerascov.backend import Tensor
 from kerascov.core.classes import gmean
 
 
+def held_as(method: str) -> str:
+    """What the logs call an input that holds."""
+    return "certified" if method == "certified" else "adversarial"
+
+
 class ClassCounts(keras.metrics.Metric):
     """The inputs of each class, those that are right, and those that hold. It adds nothing to `evaluate`'s list."""
 
@@ -30,9 +35,10 @@ class ClassLogs(keras.callbacks.Callback):
         self._metric = metric
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if "val_adversarial_accuracy" in logs and self.model is not None:  # on JAX, asking for the model syncs it
+        held = held_as(self.model.method)  # on JAX, this also brings the counts back from the training loop
+        if f"val_{held}_accuracy" in logs:
             counts = ops.convert_to_numpy(self._metric.counts)
             inputs, right, holding = counts[counts[:, 0] > 0].T
             logs["val_clean_worst_class_accuracy"] = float((right / inputs).min())
-            logs["val_adversarial_worst_class_accuracy"] = float((holding / inputs).min())
-            logs["val_adversarial_gmean"] = gmean(holding, inputs)
+            logs[f"val_{held}_worst_class_accuracy"] = float((holding / inputs).min())
+            logs[f"val_{held}_gmean"] = gmean(holding, inputs)

@@ -9,6 +9,7 @@ import numpy as np
 
 from kerascov import metrics
 from kerascov.attacks import Attack
+from kerascov.certification.program import check_provable
 from kerascov.core.cost import Cost
 from kerascov.core.errors import NotFinite, one_of, real_number, warn, whole_number
 from kerascov.core.storage import PathLike
@@ -89,6 +90,7 @@ def harden(
         clipped: BE-ST and KM-ST rank by the clipped FOL of RobOT's experiments; see `kc.selection.select`.
         retraining: "adversarial" trains on the cases and on fresh PGD examples in every batch. "append" is
             the paper's: cases join the training data, which raises static accuracy but hardly robust accuracy.
+            "certified" trains on interval bounds, needs no cases, and chooses the round that they prove most of.
         updates: Batches per round; by default three passes over the data, within 2,500 to 150,000 examples.
         seeds, cases: Per round, the training inputs to generate from, and the most cases to select. By default
             there are 1,000 seeds, or fewer if they would cost over a tenth of a round of adversarial retraining.
@@ -106,7 +108,9 @@ def harden(
         batch_size: Of training. The attacks and measurements choose their own.
     """
     run, threat, attacks = RunContext(time_limit, seed, verbose), check_threat(threat), check_attacks(attacks)
-    attacked = one_of("retraining", retraining, ("adversarial", "append")) == "adversarial"
+    attacked = one_of("retraining", retraining, ("adversarial", "append", "certified")) != "append"
+    if certified := retraining == "certified":
+        check_provable(model, threat, "Certified retraining")
     target = math.inf if target is None else real_number("target", target, 0, 1)
     max_clean_drop = real_number("max_clean_drop", max_clean_drop, 0, 1)
     if isinstance(max_class_drop, _Default) and max_clean_drop > _MAX_CLEAN_DROP:
@@ -120,7 +124,7 @@ def harden(
     train, validation, of_validation, objective = given.train, given.validation, given.of_validation, given.objective
     if updates is None:
         updates = math.ceil(np.clip(_PASSES_OVER_THE_DATA * given.total, *_EXAMPLES_PER_ROUND) / batch_size)
-    batches = RoundDataset(given.rows, whole_number("updates", updates), batch_size, attacked, run.seed)
+    batches = RoundDataset(given.rows, whole_number("updates", updates), batch_size, retraining, run.seed)
     stored = stored_at(checkpoint)
     if seeds is None:
         seeds = stored.seeds if stored else usual_seeds(updates * batch_size if attacked else math.inf)
@@ -131,7 +135,7 @@ def harden(
     working = copy_of(model, batching.few(validation.x))
     judging = [under(one, threat, of_validation) for one in attacks] if isinstance(attacks, list) else attacks
     most = inputs_to_attack(updates * batch_size) if of_validation is threat else validation.size
-    verify = RoundEvaluator(working, train.x, validation, of_validation, judging, most, max_class_drop, run)
+    verify = RoundEvaluator(working, train.x, validation, of_validation, judging, most, max_class_drop, run, certified)
     tuning = stored.fine_tuning if stored else None
     if not stored and attacked and optimizer is None:
         planned = min(rounds * updates, passes / batch_size / _LEAST_PASSES_PER_EXAMPLE)
@@ -163,12 +167,14 @@ def harden(
 
     @contextlib.contextmanager
     def one_round(number: int) -> Iterator[None]:
-        pool = cases_of.generate(working, number)
-        x, y = cases_of.select(working, pool, number)
-        batches.start_round(number, (x, y))
+        pool = None if certified else cases_of.generate(working, number)
+        chosen: Any = None if pool is None else cases_of.select(working, pool, number)
+        batches.start_round(number, chosen)
         yield  # fit retrains for one epoch
         try:
-            log.add(verify(working), trainer.model.get_weights(), generated=len(pool.y), selected=len(y))
+            log.add(
+                verify(working), trainer.model.get_weights(), *([] if pool is None else [len(pool.y), len(chosen[1])])
+            )
         except NotFinite:
             log.cut = "diverged"
         if not log.cut:
@@ -202,6 +208,7 @@ def harden(
         before=before,
         after=after,
         metrics=log.best.metrics,
+        certified_accuracy=log.best.certified_accuracy,
         **(tuning._asdict() if tuning else {}),
         class_weight=None if given.class_weights is None else dict(enumerate(given.class_weights.tolist())),
     )

@@ -30,6 +30,7 @@ class Round(Result):
         robust_gmean: The geometric mean of the classes' robust accuracies, by which the best round is chosen.
         fallen_classes: Those that have lost more than `max_class_drop`, the worst first.
         attacked: How many validation inputs were attacked. Clean accuracy is that of them all.
+        certified_accuracy: In certified retraining, what interval bounds prove. `robust_gmean` then counts proofs.
     """
 
     round: int
@@ -48,6 +49,7 @@ class Round(Result):
     robust_gmean: float | None = None
     fallen_classes: list[int] = field(default_factory=list)
     attacked: int | None = None
+    certified_accuracy: float | None = None
 
     @property
     def worst_class(self) -> int | None:
@@ -66,7 +68,7 @@ class Hardened(Result):
         stop_reason: "target", "rounds", "time_limit", "max_passes", "clean_accuracy", "collapse", "diverged",
             "callback" or "interrupted".
         defence: The side effects on clean validation inputs, as from `kc.metrics.defence`. None for a task.
-        metrics: Those of the best round.
+        metrics, certified_accuracy: Those of the best round.
         learning_rate, frozen_batch_norm: The peak rate that the trial chose, and whether it froze batch normalisation
             for the run. The rate is None if there was no trial.
         class_weight: What training started with: as given, or as the model implied. None if classes weighed alike.
@@ -93,6 +95,7 @@ class Hardened(Result):
     learning_rate: float | None = None
     frozen_batch_norm: bool = False
     class_weight: dict[int, float] | None = None
+    certified_accuracy: float | None = None
 
     def to_frame(self) -> Any:
         """One row per round."""
@@ -114,6 +117,8 @@ class Hardened(Result):
 
         labels = {"clean": "Clean", "robust": "Robust (fresh attack)", "static": "Static (old examples)"}
         lines = {label: [getattr(r, f"{name}_accuracy") for r in self.history] for name, label in labels.items()}
+        if self.certified_accuracy is not None:
+            lines["Certified"] = [done.certified_accuracy for done in self.history]
         if self.history[0].per_class:
             worst = [done.metrics.get("worst_class_accuracy", (np.nan, np.nan)) for done in self.history]
             lines |= {"Worst class, clean": [one[0] for one in worst], "Worst class, robust": [one[1] for one in worst]}

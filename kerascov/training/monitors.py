@@ -13,6 +13,7 @@ from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.runtime.context import completed
 from kerascov.threats.base import ThreatModel
+from kerascov.training.class_logs import held_as
 
 _CATASTROPHIC_DROP = 0.2
 _REMEDIES = {
@@ -74,7 +75,8 @@ class CollapseMonitor(keras.callbacks.Callback):
             trainer.stop_reason, trainer.stop_training = "catastrophic_overfitting", True
             return
         self._accuracy, self._sound = accuracy, trainer.get_weights()
-        score = (logs or {}).get("val_adversarial_gmean", (logs or {}).get("val_adversarial_accuracy"))
+        held, logs = held_as(trainer.method), logs or {}
+        score = logs.get(f"val_{held}_gmean", logs.get(f"val_{held}_accuracy"))
         self._validated_last = score is not None
         if score is not None and self._restore_best and score >= self._best_score:
             self._best, self._best_score = self._sound, score

@@ -72,10 +72,11 @@ class PerturbationCache:
             lambda: keras.Variable("zeros", (count, *shape), "float16", trainable=False, autocast=False)
         )
 
-    def ascend(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
+    def ascend(self, inner: InnerAttack, rows: Tensor | None, against_clean: bool = False) -> Tensor:
         if rows is None:  # a stray input borrows a neighbour's perturbation, which is as good as a random start
             rows = ops.minimum(ops.searchsorted(self.known, fingerprints(inner.x0)), self.variable.shape[0] - 1)
         last = ops.cast(backend.native.gather(self.variable, rows), "float32")
-        x = inner.ascend(inner.region.project(inner.x0 + last * inner.region.radius, inner.x0), self.steps, _STEP_SIZE)
+        start = (inner.close_start() if against_clean else inner.x0) + last * inner.region.radius
+        x = inner.ascend(inner.region.project(start, inner.x0), self.steps, _STEP_SIZE, against_clean)
         backend.native.scatter(self.variable, rows, ops.cast(inner.region.relative(x - inner.x0), "float16"))
         return x

@@ -37,16 +37,16 @@ class TrainingRows(NamedTuple):
 class RoundDataset(keras.utils.PyDataset):
     """One round's batches, from the training data and the cases selected so far.
 
-    With `attacked`, each batch ends in `case_rows` cases. Without, cases are appended to the training data.
+    In adversarial retraining each batch ends in `case_rows` cases. Otherwise cases are appended to the training data.
     """
 
-    def __init__(self, rows: TrainingRows, updates: int, batch_size: int, attacked: bool, seed: int) -> None:
+    def __init__(self, rows: TrainingRows, updates: int, batch_size: int, retraining: str, seed: int) -> None:
         super().__init__()
         self._weights, self._mask, self.stream = rows.weights, rows.mask, rows.stream
         self.train, self._updates, self.size, self._seed = rows[:2], updates, batch_size, seed
         self.inputs = rows.stream.source.total if rows.stream else len(rows.y)
-        self.attacked, self.numbered = attacked, False
-        self.case_rows = max(1, round(_CASE_SHARE * batch_size)) if attacked else 0
+        self.retraining, self.attacked, self.numbered = retraining, retraining == "adversarial", False
+        self.case_rows = max(1, round(_CASE_SHARE * batch_size)) if self.attacked else 0
         self.cases = data.take(self.train, slice(0))
         self.start_round(0)
 
@@ -96,10 +96,10 @@ class Retrainer(AdversarialTraining):
         rate: float | None = None,
         lift: ClassLift | None = None,
     ) -> None:
-        super().__init__(model, threat, seed=seed)
+        super().__init__(model, threat, "certified" if batches.retraining == "certified" else "pgd", seed=seed)
         self.batches, self._lift, inputs = batches, lift, batches.inputs
         self._schedule.peak, self._clean_rows = rate or threat.training_rate, slice(batches.size)
-        self.compile(optimizer or (None if batches.attacked else keras.optimizers.Adam()))
+        self.compile(optimizer or (keras.optimizers.Adam() if batches.retraining == "append" else None))
         self.optimizer.build(self.trainable_variables)
         self._bind(batches, None)
         self.doubts = self._doubts()
@@ -114,6 +114,8 @@ class Retrainer(AdversarialTraining):
     def update_cost(self) -> Cost:
         batches = self.batches
         rows, steps = batches.size + batches.case_rows, batches.size * self.attack_steps * batches.attacked
+        if self.method == "certified":
+            return Cost(3 * rows, 2 * rows)
         if isinstance(self.threat, ContinuousThreat):
             starts = batches.size * batches.attacked * self.threat.training_starts * (self.threat.training_starts > 1)
             return Cost(2 * rows + steps + starts, rows + steps)

@@ -98,7 +98,9 @@ class RoundEvaluator:
         most: int,
         max_class_drop: float,
         run: RunContext,
+        certify: bool = False,
     ) -> None:
+        self._certify = certify and "ibp"
         self._validation, self._threat, self._attacks, self._run = validation, threat, attacks, run
         self._max_class_drop, bound = max_class_drop, BoundModel(original, validation.x)
         self._reference = data.take(
@@ -114,7 +116,7 @@ class RoundEvaluator:
 
     def __call__(self, model: Any) -> RoundFigures:
         (x, y), seed, old, every = self._sample[:2], self._run.seed, self._static, self._validation
-        result = completed(evaluate(model, x, y, self._threat, self._attacks, seed=seed))
+        result = completed(evaluate(model, x, y, self._threat, self._attacks, certify=self._certify, seed=seed))
         try:
             fol, cost = fol_after_attack(model, x, y, self._threat, None, seed)
         except NotFinite:  # a gradient may be infinite behind finite outputs, and the evaluation has said so
@@ -131,9 +133,22 @@ class RoundEvaluator:
         self._run.spend(cost)
         shown = {"static_accuracy": static, "coverage": dict(covered), "fol": fol, "attacked": len(y)}
         shown |= _accuracies(result, right, every.y)
+        if result.certified is not None:
+            shown |= _certified(result, every.y)
         if bound.classes:
             shown["fallen_classes"] = fallen_classes(self.right, right, every.y, self._max_class_drop)
         return RoundFigures(shown, is_one_answer(bound.objective.predicted(outputs), every.y), result.warnings, cost)
+
+
+def _certified(result: Evaluation, labels: np.ndarray) -> dict[str, Any]:
+    if not result.per_class:
+        return {"certified_accuracy": result.certified_accuracy}
+    proved, tried = np.bincount(result.y, result.certified), np.bincount(result.y)
+    shares = np.bincount(labels)[: len(tried)] * (tried > 0)
+    return {
+        "certified_accuracy": float(np.average(proved / np.maximum(tried, 1), weights=shares)),
+        "robust_gmean": gmean(proved, tried),
+    }
 
 
 def _accuracies(result: Evaluation, right: np.ndarray, labels: np.ndarray) -> dict[str, Any]:

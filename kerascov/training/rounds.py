@@ -75,7 +75,8 @@ class RoundLog:
         by_class = self.best.robust_gmean is not None  # not for a task, nor in a checkpoint of version 1
 
         def merit(one: Round) -> list[float]:
-            lead = one.robust_gmean if by_class else one.robust_accuracy
+            held = one.robust_accuracy if one.certified_accuracy is None else one.certified_accuracy
+            lead = one.robust_gmean if by_class else held
             own = [self.better * attacked for _, attacked in one.metrics.values()][: bool(self.best.metrics)]
             return np.nan_to_num(np.array([lead, *[one.static_accuracy] * self.averaged, *own]), nan=-1e300).tolist()
 
@@ -107,7 +108,8 @@ class RoundsAsEpochs(keras.callbacks.Callback):
         trainer = self.model  # on JAX, this also brings the weights back from the training loop
         self._round.close()
         done = None if self._log.cut == "diverged" else self._log.history[-1]
-        names = ("clean_accuracy", "robust_accuracy", "static_accuracy")
+        names: tuple[str, ...] = ("clean_accuracy", "robust_accuracy", "static_accuracy")
+        names += ("certified_accuracy",) * (self._log.history[0].certified_accuracy is not None)
         logs.update({f"val_{name}": getattr(done, name, math.nan) for name in names})
         if self._log.history[0].per_class:
             metrics = done.metrics if done else {}

@@ -7,9 +7,11 @@ import keras
 from keras import ops
 
 from kerascov.backend import Tensor
+from kerascov.core.errors import warn
 
 _RATE_WARMUP = 0.1
 _UPDATES_IF_UNKNOWN = 1500
+_MOST_COUNTED_STEPS = 20_000
 
 
 class Schedule(keras.optimizers.schedules.LearningRateSchedule):
@@ -33,3 +35,26 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
 
     def get_config(self) -> dict[str, Any]:
         return {"peak": self.peak}
+
+
+def steps_of(x: Any, steps_per_epoch: int | None) -> int | None:
+    """The length of a dataset that does not know it, which the schedule needs."""
+    if steps_per_epoch is None and hasattr(x, "cardinality") and int(x.cardinality()) == -2:
+        if (steps := sum(1 for _ in x.take(_MOST_COUNTED_STEPS))) < _MOST_COUNTED_STEPS:
+            return steps
+        warn("The dataset may be endless, so the schedule has no length to fit. Pass steps_per_epoch.")
+    return None
+
+
+class Span(keras.callbacks.Callback):
+    """Fits the schedule to the run, from its first epoch, which is not 0 when it resumes."""
+
+    def __init__(self, schedule: Schedule, steps: int | None) -> None:
+        super().__init__()
+        self._schedule, self._steps, self._set = schedule, steps, False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if not self._set:
+            steps, self._set = self.params["steps"] or self._steps, True
+            self._schedule.updates = steps and steps * self.params["epochs"]
+            self._schedule.first = int(self.model.optimizer.iterations.numpy()) - epoch * (steps or 0)

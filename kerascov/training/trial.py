@@ -59,7 +59,7 @@ def safe_fine_tuning(
     A run of more `updates` has more time to win back what a high rate costs at first, so its trial is longer too.
     """
     length = int(np.clip(_SHARE_OF_UPDATES * updates, *_UPDATES))
-    batches = RoundDataset(given.rows, length, batch_size, False, run.seed)
+    batches = RoundDataset(given.rows, length, batch_size, "append", run.seed)
     rows = np.random.default_rng(run.seed).permutation(given.validation.size)[:_JUDGED_INPUTS]
     judged = data.Batch(data.take(given.validation.x, rows), given.validation.y[rows], rows)
     weights = np.ones(len(rows)) if given.class_weights is None else given.class_weights[judged.y] + 1e-12

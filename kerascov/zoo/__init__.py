@@ -1,9 +1,10 @@
 """The architectures and data sets of the papers. Models are untrained, and take their weights from Keras's seed."""
 
-from kerascov.zoo.architectures import googlenet, lenet, resnet, sadl, vgg
+from kerascov.zoo.architectures import certifiable, googlenet, lenet, resnet, sadl, vgg
 from kerascov.zoo.datasets import cifar10, fashion_mnist, fashion_mnist_sample, mnist, svhn
 
 __all__ = [
+    "certifiable",
     "cifar10",
     "fashion_mnist",
     "fashion_mnist_sample",

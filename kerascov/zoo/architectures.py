@@ -1,5 +1,6 @@
-"""The networks of the four papers. `width` scales every layer but the last."""
+"""The networks of the four papers, and one for certified training. `width` scales every layer but the last."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,6 +49,20 @@ def lenet(
     for count in units:
         x = stack.dense(x, count)
     return stack.classifier(x, classes, f"lenet{version}")
+
+
+def certifiable(*, input_shape: Shape = (28, 28, 1), classes: int = 10, width: float = 1.0) -> keras.Model:
+    """A small network for certified training: strides in place of pooling, and weights that keep boxes small."""
+    stack = Stack(input_shape, width)
+    x = stack.input
+    # A deviation of √(2π) / fan-in lets no box grow at the start (Shi et al.).
+    for filters, size, strides in ((16, 4, 2), (32, 4, 2), (32, 3, 1)):
+        spread = keras.initializers.RandomNormal(stddev=2.5 / (size * size * x.shape[-1]))
+        x = stack.relu(stack.norm(stack.conv(x, filters, size, strides=strides, kernel_initializer=spread)))
+    spread = keras.initializers.RandomNormal(stddev=2.5 / math.prod(x.shape[1:]))
+    return stack.classifier(
+        stack.relu(stack.norm(stack.dense(x, 256, None, kernel_initializer=spread))), classes, "certifiable"
+    )
 
 
 def sadl(version: int = 1, *, input_shape: Shape = _COLOUR, classes: int = 10, width: float = 1.0) -> keras.Model:

@@ -6,10 +6,10 @@ from scipy.special import softmax
 import kerascov as kc
 from kerascov import fuzzing
 from kerascov.fuzzing import adapt, deepxplore, dlfuzz
-from kerascov.models.classification import Classification
-from kerascov.models.objective import Head
 from kerascov.fuzzing.context import FuzzContext
 from kerascov.models import data
+from kerascov.models.classification import Classification
+from kerascov.models.objective import Head
 from kerascov.probe.neurons import Layout
 
 POINT = np.array([[0.6, 0.4]], "float32")

@@ -108,7 +108,7 @@ def test_a_round_that_gives_up_a_class_is_not_returned_and_the_user_is_told():
 
 def batches_of(data, class_weight=None):
     given = prepared(logistic(1), data, VALIDATION, THREAT, class_weight, RunContext())
-    batches = RoundDataset(given.rows, 80, 50, False, 0)
+    batches = RoundDataset(given.rows, 80, 50, "append", 0)
     return given, *(np.concatenate(part) for part in zip(*(batches[step] for step in range(80)), strict=True))
 
 

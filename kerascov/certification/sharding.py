@@ -1,0 +1,71 @@
+"""Proving batches in this process, or in shards on Ray."""
+
+from typing import Any
+
+import numpy as np
+
+from kerascov.certification.cascade import MEMORY_LIMIT, Proofs, Prover
+from kerascov.certification.program import Program
+from kerascov.distributed import Cluster, check_travels
+from kerascov.models import data
+from kerascov.models.bound import BoundModel
+from kerascov.runtime.context import Advance, RunContext, ignore
+from kerascov.threats.base import ThreatModel
+
+_SHARD = 128
+
+
+class ShardedProver:
+    """Making one refuses whatever has no bound."""
+
+    def __init__(
+        self,
+        bound: BoundModel,
+        threat: ThreatModel,
+        sample: Any,
+        method: str,
+        run: RunContext,
+        ray: str | None = None,
+        memory_limit: float = MEMORY_LIMIT,
+    ) -> None:
+        self._bound, self._settings, self._run = bound, (threat, method, memory_limit), run
+        self._prover = Prover(Program.of(bound, threat, sample), threat, method, run, memory_limit)
+        self._cluster = Cluster(ray) if ray else None
+
+    def prove(
+        self,
+        x0: np.ndarray,
+        other_inputs: Any,
+        free: Any,
+        y: np.ndarray,
+        outputs: np.ndarray,
+        advance: Advance = ignore,
+    ) -> Proofs:
+        """`free` are the values that may change, where that differs from input to input."""
+        rows = {"x0": x0, "other_inputs": other_inputs, **({} if free is None else {"free": free})}
+        if self._cluster is None:
+            return self._prover.prove(rows, y, outputs, advance)
+        check_travels(self._bound.model, self._bound.join(x0, other_inputs))
+        parts = [data.take((rows, y, outputs), slice(start, start + _SHARD)) for start in range(0, len(y), _SHARD)]
+        left, done = self._run.left, []
+
+        def unproved(shard: Any) -> Any:
+            self._run.stop_reason = "interrupted"
+            return self._prover.prove(*shard[0]), RunContext()
+
+        clock = RunContext(left)
+        shards = (
+            (part, self._bound.join(part[0]["x0"], part[0]["other_inputs"]), self._settings, clock) for part in parts
+        )
+        for proofs, run in self._cluster.map(_prove_shard, self._bound.spec, shards, unproved):
+            self._run.spend(run.cost)
+            self._run.stop_reason = self._run.stop_reason or run.stop_reason
+            done.append(proofs)
+            advance(len(proofs.stage))
+        return data.concatenate(done)
+
+
+def _prove_shard(model: Any, shard: tuple[Any, ...]) -> tuple[Proofs, RunContext]:
+    part, sample, (threat, method, memory_limit), run = shard
+    program = Program.of(BoundModel(model, sample), threat, sample)
+    return Prover(program, threat, method, run, memory_limit).prove(*part), run

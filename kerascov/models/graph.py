@@ -1,0 +1,53 @@
+"""Reading a Sequential or Functional model layer by layer, for the bounds that hold for all inputs."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from kerascov.backend.layers import graph_of, nodes_of
+from kerascov.backend.predicting import overridden, preprocessor_of
+from kerascov.core.errors import InputError
+
+Value = TypeVar("Value")
+
+
+class NoRule(Exception):
+    """The reason, if there is more to say than that the layer's type is unknown."""
+
+
+def readable_graph(model: Any, instead: str) -> Any:
+    """The graph that is all that `predict` runs. `instead` is what to do without a bound, as a lower-case clause."""
+    if preprocessor_of(model) is not None or any(overridden(model, name) for name in ("predict", "predict_step")):
+        raise InputError(
+            f"The predict of {model.name!r} does more than run its layers, as a KerasHub preprocessor does, and a "
+            f"bound would leave that out. Bound the layers alone as keras.Model(model.inputs, model.outputs), or "
+            f"{instead}."
+        )
+    if (graph := graph_of(model)) is None:
+        raise InputError(
+            f"{model.name!r} is a subclassed model, whose code cannot be read for a bound. Rebuild it with the "
+            f"Functional API, or {instead}."
+        )
+    return graph
+
+
+def walk(
+    graph: Any, inputs: list[Value], visit: Callable[[Any, list[Value], str], list[Value] | None], prefix: str = ""
+) -> list[Value]:
+    """Carry a value from each input to each output.
+
+    `visit(node, values, path)` gives those of a call's outputs, or None to have a nested model walked in its place.
+    """
+    values = {id(tensor): value for tensor, value in zip(graph.inputs, inputs, strict=True)}
+    for node in nodes_of(graph):
+        if node.operation is None or node.is_input or any(id(t) not in values for t in node.input_tensors):
+            continue
+        path, given = prefix + node.operation.name, [values[id(tensor)] for tensor in node.input_tensors]
+        found = visit(node, given, path)
+        found = walk(graph_of(node.operation), given, visit, f"{path}/") if found is None else found
+        values.update(zip(map(id, node.outputs), found, strict=True))
+    return [values[id(tensor)] for tensor in graph.outputs]
+
+
+def check_inference(node: Any) -> None:
+    if node.arguments.kwargs.get("training") or any(argument is True for argument in node.arguments.args):
+        raise NoRule("it is called in training mode")

@@ -1,0 +1,46 @@
+"""The audit's proofs. A few survivors show whether bounds prove anything, and only then do the rest get time."""
+
+import numpy as np
+
+from kerascov.certification.sharding import ShardedProver
+from kerascov.core.errors import InputError
+from kerascov.evaluation.cascade import CascadeState
+from kerascov.evaluation.evaluator import Evaluator
+from kerascov.report.schedule import Schedule
+from kerascov.threats.lp import Threat
+
+_TRIED = 4
+_TRIAL_SHARE, _SHARE = 0.04, 0.2  # of the time limit
+_TRIAL_GRADIENTS = 300  # a guess, which spares a large model the attempt
+
+
+def prove_survivors(evaluator: Evaluator, state: CascadeState, schedule: Schedule) -> list[str]:
+    """Returns any notes. The plan's "certified" is how many survivors were given to the bounds."""
+    run, fixed, rows = evaluator.run, schedule.fixed("certified"), np.flatnonzero(state.open)
+    schedule.chosen["certified"] = 0
+    wanted = schedule.fixed("effort") != 0 and schedule.fits(_TRIAL_SHARE, _TRIAL_GRADIENTS) if fixed is None else fixed
+    if not (wanted and len(rows) and isinstance(evaluator.threat, Threat)):
+        return []
+    batch = state.batch
+    try:
+        prover = ShardedProver(
+            batch.bound, evaluator.threat, batch.bound.join(batch.x0, batch.other_inputs), "auto", run
+        )
+    except InputError as error:
+        return [f"Nothing could be proved. {error}"] * bool(fixed)
+
+    def prove(some: np.ndarray, share: float) -> None:
+        with run.within(min(run.seconds / run.limit + share, 1)):
+            evaluator.prove(state, prover, some)
+
+    if fixed is None:
+        safest = rows[np.argsort(state.record.loss[rows], kind="stable")[:_TRIED]]
+        prove(safest, _TRIAL_SHARE)
+        if not state.record.proved.any():
+            evaluator.has_proofs = False
+            return []
+    rows = rows[:fixed]
+    run.say(f"Proving what bounds can of the {len(rows):,} survivors")
+    schedule.chosen["certified"] = len(rows)
+    prove(rows[~state.record.proved[rows]], _SHARE if fixed is None else 1)
+    return []
