@@ -24,7 +24,7 @@ if TYPE_CHECKING:
         threats,
         zoo,
     )
-    from kerascov.certification import certify
+    from kerascov.certification.certify import certify
     from kerascov.core.errors import InputError, KerascovWarning
     from kerascov.evaluation.curve import robustness_curve
     from kerascov.evaluation.evaluate import evaluate

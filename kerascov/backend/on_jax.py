@@ -164,6 +164,10 @@ def scope_of(model: Any) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def prompt_epochs() -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
 def unreplicated(make: Callable[[], Any]) -> Any:
     return make()
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -11,6 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 from keras import ops, tree, utils
+from keras.src.trainers import data_adapters
+
+from kerascov.backend.patching import wrapped
 
 DIFFERENTIATING = ContextVar("differentiating", default=False)
 XLA_REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, tf.errors.InternalError
@@ -196,6 +200,27 @@ def scope_of(model: Any) -> contextlib.AbstractContextManager[Any]:
     """That of the strategy under which the model was built, unless one has been entered."""
     strategy = getattr(model, "_distribute_strategy", None)
     return contextlib.nullcontext() if strategy is None or tf.distribute.has_strategy() else strategy.scope()
+
+
+def prompt_epochs() -> contextlib.AbstractContextManager[None]:
+    """Turn off the autotuner of the pipelines that Keras makes for `fit`. A user's own `tf.data` keeps it.
+
+    Each epoch's end waits for that autotuner, which by then sleeps about as long as the epoch has run.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+
+    def untuned(get_adapter: Callable[..., Any]) -> Callable[..., Any]:
+        def get(x: Any, *args: Any, **kwargs: Any) -> Any:
+            adapter = get_adapter(x, *args, **kwargs)
+            if type(adapter).__name__ != "TFDatasetAdapter":
+                made, own = type(adapter).get_tf_dataset, weakref.ref(adapter)
+                adapter.get_tf_dataset = lambda: made(own()).with_options(options)
+            return adapter
+
+        return get
+
+    return wrapped(data_adapters, "get_data_adapter", untuned)
 
 
 def unreplicated(make: Callable[[], Any]) -> Any:

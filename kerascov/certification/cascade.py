@@ -72,7 +72,7 @@ class Prover:
         attempt("crown", self._verifier.crown, state.is_open(part) | (self._method == "crown"))
         if self._method == "auto":
             # An input's other conditions are worth the effort only once its worst has been proved.
-            worst = np.arange(state.margins.shape[1]) == state.margins[part].argmin(axis=1)[:, None]
+            worst = np.arange(len(state.margins.T)) == state.margins[part].argmin(axis=1)[:, None]
             attempt("slopes", self._verifier.optimised, state.is_open(part) & worst)
             is_open = state.is_open(part)
             attempt("slopes", self._verifier.optimised, is_open & ~(is_open & worst).any(axis=1, keepdims=True))

@@ -83,7 +83,7 @@ def steps_of(node: Any, shapes: list[tuple[int, ...]]) -> list[Step]:
     if kind in _UNCHANGED:
         return []
     if kind in _RESIZED and (
-        getattr(layer, "interpolation", "nearest") not in ("nearest", "bilinear") or getattr(layer, "fill_value", 0)
+        getattr(layer, "interpolation", "nearest") not in ("nearest", "bilinear") or getattr(layer, "fill_value", False)
     ):
         raise NoRule("only nearest and bilinear resizing have one, with no fill value")
     if kind in _REARRANGED + _RESIZED:
@@ -256,6 +256,6 @@ def _windows(layer: Any, shape: tuple[int, ...]) -> np.ndarray:
     if getattr(layer, "padding", "valid") == "same":
         extra = [max((-(-n // s) - 1) * s + size - n, 0) for n, size, s in zip(lengths, sizes, strides, strict=True)]
         positions = np.pad(positions, [*((one // 2, one - one // 2) for one in extra), (0, 0)], "edge")
-    windows = np.lib.stride_tricks.sliding_window_view(positions, tuple(sizes), tuple(range(len(lengths))))  # type: ignore[call-overload]
+    windows = np.lib.stride_tricks.sliding_window_view(positions, tuple(sizes), tuple(range(len(lengths))))
     windows = windows[tuple(slice(None, None, stride) for stride in strides)]
     return (np.moveaxis(windows, len(lengths), 0) if first else windows).reshape(-1, math.prod(sizes))

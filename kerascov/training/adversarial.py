@@ -173,7 +173,8 @@ class AdversarialTraining(Trainer, keras.Model):
         self.train_function = self.test_function = None
         del given["self"]
         try:
-            return super().fit(**given)
+            with backend.native.prompt_epochs():
+                return super().fit(**given)
         finally:
             self._forget()
 

@@ -68,7 +68,7 @@ def accuracies_to_keep(train: tuple[np.ndarray, ...], validation: tuple[np.ndarr
 
     The former are more, but the model has learnt them, so they only settle what the latter leave open.
     """
-    learnt, fresh = (class_means(*part, classes) for part in (train, validation))
+    learnt, fresh = (class_means(right, labels, classes) for right, labels in (train, validation))
     estimate = np.nan_to_num(learnt - max(0, np.nanmean(learnt) - np.nanmean(fresh)))
     error = 0.5 / np.sqrt(np.maximum(np.bincount(validation[1], minlength=classes), 1))
     return np.where(np.isnan(fresh), estimate, np.clip(estimate, fresh - error, fresh + error))

@@ -102,7 +102,7 @@ class Hardened(Result):
         import pandas as pd
 
         def row(done: Round) -> dict[str, Any]:
-            figures = {k: v for k, v in vars(done).items() if isinstance(v, int | float | np.generic)}
+            figures: dict[str, Any] = {k: v for k, v in vars(done).items() if isinstance(v, int | float | np.generic)}
             figures |= {"worst_class": done.worst_class} if done.per_class else {}
             for name, (clean, attacked) in done.metrics.items():
                 figures |= {f"clean_{name}": clean, f"robust_{name}": attacked}

@@ -110,7 +110,7 @@ class RoundEvaluator:
         self._sample = validation if len(rows) == validation.size else data.take(validation[:2], rows)
         seeds = data.take(self._sample[:2], slice(_STATIC_SEEDS))
         attacking = robot_attacks(limits.for_rows(original, seeds[0], threat, slice(_STATIC_SEEDS)))
-        self._static = failing_cases(attacking, original, *seeds, run.seed, run)
+        self._static = failing_cases(attacking, original, seeds[0], seeds[1], run.seed, run)
         self.right = ~bound.objective.failed(bound.usual_outputs(validation.x), validation.y)
         run.spend(Cost(validation.size))
 

@@ -38,7 +38,7 @@ class RoundLog:
     _collapsed: bool = False
 
     def add(self, figures: RoundFigures, weights: list[np.ndarray], generated: int = 0, selected: int = 0) -> Round:
-        shown = figures.shown | {"generated": generated, "selected": selected}
+        shown: dict[str, Any] = figures.shown | {"generated": generated, "selected": selected}
         admissible = not (
             figures.collapsed or self._lost_too_much(shown["clean_accuracy"]) or shown.get("fallen_classes")
         )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers
 
 from kerascov.core.errors import InputError, one_of
@@ -52,17 +53,25 @@ def lenet(
 
 
 def certifiable(*, input_shape: Shape = (28, 28, 1), classes: int = 10, width: float = 1.0) -> keras.Model:
-    """A small network for certified training: strides in place of pooling, and weights that keep boxes small."""
+    """A small network for certified training on images from 0 to 1. It has strides in place of pooling.
+
+    It begins with three soft thresholds on each value, which it may move. A change that stays on one side of a
+    threshold has no effect, so that most boxes end there.
+    """
     stack = Stack(input_shape, width)
-    x = stack.input
-    # A deviation of √(2π) / fan-in lets no box grow at the start (Shi et al.).
-    for filters, size, strides in ((16, 4, 2), (32, 4, 2), (32, 3, 1)):
-        spread = keras.initializers.RandomNormal(stddev=2.5 / (size * size * x.shape[-1]))
-        x = stack.relu(stack.norm(stack.conv(x, filters, size, strides=strides, kernel_initializer=spread)))
-    spread = keras.initializers.RandomNormal(stddev=2.5 / math.prod(x.shape[1:]))
-    return stack.classifier(
-        stack.relu(stack.norm(stack.dense(x, 256, None, kernel_initializer=spread))), classes, "certifiable"
-    )
+    channels = input_shape[-1]
+    thresholds = layers.Dense(3 * channels, "hard_sigmoid", name="thresholds")
+    x = thresholds(layers.Rescaling(30.0, -15, name="steep")(stack.input))
+    thresholds.set_weights([np.tile(np.eye(channels), 3), np.repeat([-6.0, 0, 6], channels)])
+
+    def narrow(fan_in: int) -> Any:
+        """A deviation of √(2π) / fan-in lets no box grow at the start (Shi et al.)."""
+        return keras.initializers.RandomNormal(stddev=math.sqrt(2 * math.pi) / fan_in)
+
+    for filters in (16, 32):
+        x = stack.relu(stack.norm(stack.conv(x, filters, 4, strides=2, kernel_initializer=narrow(16 * x.shape[-1]))))
+    x = stack.dense(x, 256, None, kernel_initializer=narrow(math.prod(x.shape[1:])))
+    return stack.classifier(stack.relu(stack.norm(x)), classes, "certifiable")
 
 
 def sadl(version: int = 1, *, input_shape: Shape = _COLOUR, classes: int = 10, width: float = 1.0) -> keras.Model:

@@ -49,7 +49,7 @@ def test_a_threshold_and_a_tolerance_give_their_closed_forms():
     z, reach, threat = (2 * X - 1) @ W, 0.2 * np.abs(W).sum(axis=0), kc.Threat(0.1, bounds=OPEN)
     proof = kc.certify(kc.Classifier(linear(W[:, :1], "sigmoid"), threshold=0.3), X, None, threat, "ibp")
     np.testing.assert_allclose(proof.margin, np.abs(z[:, 0] - np.log(3 / 7)) - reach[0], atol=1e-5)
-    y, tolerance = z + RNG.normal(0, 0.3, z.shape), reach + [0.3, 0.5, 0.6]
+    y, tolerance = z + RNG.normal(0, 0.3, z.shape), reach + np.array([0.3, 0.5, 0.6])
     result = kc.evaluate(kc.tasks.Regression(linear(W), tolerance), X, y, threat, "quick", certify=True)
     assert (
         result.certified.tolist() == (np.abs(z - y) + reach < tolerance).all(axis=1).tolist() == result.robust.tolist()
