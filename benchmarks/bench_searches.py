@@ -9,7 +9,7 @@ import pandas as pd
 import tensorflow as tf
 
 import kerascov as kc
-from benchmarks import shared, tables
+from benchmarks import common, shared, tables
 
 _ROWS = 8192
 
@@ -18,7 +18,9 @@ def seconds_per_row(model: keras.Model, x: Any) -> float:
     """Of the bare compiled model, on large batches that are tensors already."""
     rows = keras.tree.map_structure(lambda a: tf.constant(np.resize(a, (_ROWS, *a.shape[1:]))), x)
     rows = keras.tree.map_structure(
-        lambda t, given: tf.cast(t, given.dtype) if t.dtype != tf.string else t, rows, model.input
+        lambda t, given: tf.cast(t, given.dtype) if t.dtype != tf.string else t,
+        rows,
+        dict(model.input) if isinstance(x, dict) else model.inputs[0],
     )
     forward = tf.function(model)
     forward(rows)
@@ -33,10 +35,8 @@ def report(name: str, model: keras.Model, x: Any, y: Any, threat: Any, arrays: A
     start = time.process_time()
     result = kc.evaluate(model, x, y, threat)
     seconds, passes = time.process_time() - start, result.cost.forward
-    print(
-        f"  {name}: {passes * seconds_per_row(model, arrays) / seconds:.0%} in passes ({passes:,} in {seconds:.1f} s); "
-        f"{result.clean_accuracy:.1%} clean, {result.robust_accuracy:.1%} robust"
-    )
+    note = f"{passes:,} in {seconds:.1f} s; {result.clean_accuracy:.1%} clean, {result.robust_accuracy:.1%} robust"
+    common.report(f"{name}: passes / all", passes * seconds_per_row(model, arrays) / seconds, at_least=0.6, note=note)
 
 
 def main() -> None:

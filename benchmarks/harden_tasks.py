@@ -10,6 +10,8 @@ from keras import layers
 import kerascov as kc
 from benchmarks import tables
 
+_PLAN = {"attacked": 200, "effort": 1, "curve": 0, "fuzz": 0, "checks": 0, "certified": 0}
+
 
 def text(seed: int = 0) -> None:
     model, train, validation, (x, y) = tables.spam(seed)
@@ -22,14 +24,14 @@ def text(seed: int = 0) -> None:
             f"{result.correct[y == 1].mean():.1%} clean and {result.robust[y == 1].mean():.1%} attacked; "
             f"{result.correct[y == 0].mean():.1%} of ham right"
         )
-    print(f"  round {done.best_round}, {done.cost}")
+    print(f"  round {done.best_round}, rate {done.learning_rate:g}, weights {done.class_weight}, {done.cost}")
 
 
 def audited(name: str, task: Any, parts: list[Any], threat: kc.Threat) -> None:
     train, validation, test = parts
     done = kc.harden(task(), train, validation, threat, verbose=False)
     for when, one in (("before", task()), ("after", task(done.model))):
-        report = kc.audit(one, *test, threat)
+        report = kc.audit(one, *test, threat, plan=_PLAN, time_limit=None)
         metric, (clean, attacked) = next(iter(report.metrics.items()))
         print(
             f"{name}, {when}: {report.clean_accuracy:.1%} pass clean and {report.robust_accuracy:.1%} attacked; "

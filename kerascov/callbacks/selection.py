@@ -11,6 +11,7 @@ from kerascov.callbacks.periodic import judged_as
 from kerascov.callbacks.shielding import Shield, randomness_kept, refuse_bad_data, repeatable
 from kerascov.core.errors import InputError, whole_number
 from kerascov.models import data
+from kerascov.models.frames import as_columns, in_order_of, is_frame, with_columns
 from kerascov.models.wrappers import Wrapper
 from kerascov.selection import Selected, select
 from kerascov.selection.choosing import check_choice, parts_of
@@ -70,6 +71,7 @@ class Selection(keras.callbacks.Callback):
         # Keras reads a batch for its shapes before any callback runs, so there must be cases from the start.
         with randomness_kept():
             self._x, self._cases = x, data.head(x, y, n)
+        self._cases, self._columns = (x[:n] if is_frame(x) else self._cases[0], self._cases[1]), None
         if self._cases[1] is None:
             raise InputError("The pool needs labels to be trained on. Pass (x, y), or a dataset of such pairs.")
         check_size(n, data.count(self._cases[0]))
@@ -87,6 +89,10 @@ class Selection(keras.callbacks.Callback):
         """
         data.check_repeatable("The training data", train)
         self._mixed = True
+        if is_frame(self._x) and isinstance(train, tuple) and is_frame(train[0]):
+            self._columns = train[0]
+            if isinstance(self._pool, tuple):  # it is scored in the model's order too
+                self._pool = in_order_of(train[0], self._x), *self._pool[1:]
         if hasattr(train, "cardinality"):
             return self._mix_dataset(train, steps)
         return _Mixed(self, train if data.is_stream(train) else _Shuffled(train, batch_size, self._seed), steps)
@@ -112,8 +118,12 @@ class Selection(keras.callbacks.Callback):
     def _extended(self, batch: tuple[Any, ...], step: int, steps: int) -> tuple[Any, ...]:
         """A NumPy batch with this step's share of the cases."""
         step %= steps
-        extra = tree.flatten(data.take(self._cases, slice(step * self._n // steps, (step + 1) * self._n // steps)))
-        given = tree.flatten(batch[:2])
+        x, y = data.take(self._cases, slice(step * self._n // steps, (step + 1) * self._n // steps))
+        if is_frame(x) and isinstance(batch[0], dict):
+            x = as_columns(with_columns(x, batch[0], "the training data has"))
+        elif is_frame(x):
+            x = np.asarray(in_order_of(self._columns, x))
+        extra, given = tree.flatten((x, y)), tree.flatten(batch[:2])
         if len(batch) < 2 or len(given) != len(extra):
             raise InputError("The training data and the pool must both be (x, y), with the same inputs and labels.")
         joined = [np.concatenate([old, _like(new, old)]) for old, new in zip(given, extra, strict=True)]
@@ -167,6 +177,8 @@ class _Shuffled(keras.utils.PyDataset):
         if not isinstance(arrays, tuple):
             raise InputError("mix takes (x, y), a batched tf.data.Dataset or a PyDataset.")
         self._arrays = tuple(data.as_arrays(part) for part in arrays)
+        if any(array.dtype.kind in "OSU" for array in tree.flatten(self._arrays)):
+            raise InputError("Keras takes text only from a tf.data.Dataset. Give mix one that has a dict of columns.")
         self._size, self._rng = whole_number("batch_size", batch_size), np.random.default_rng(seed)
         self.on_epoch_end()
 

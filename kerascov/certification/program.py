@@ -24,6 +24,7 @@ from kerascov.threats.lp import Threat
 VALUES = 0  # the position of the perturbed values. The other inputs follow them.
 _INSTEAD = "attack it with kc.evaluate"
 _AGREEMENT = 1e-3
+_EXACT = ("float32", "float64")
 
 
 class Node(NamedTuple):
@@ -79,6 +80,8 @@ class Program:
                 )
         ours = ops.convert_to_numpy(reader.values[head]).reshape(data.count(sample), -1)
         theirs = bound.predict_logits(sample).reshape(len(ours), -1)[:, -ours.shape[1] :]
+        if bound.classes and ours.shape[1] > 1:  # only their differences count
+            ours, theirs = ours - ours[:, :1], theirs - theirs[:, :1]
         if ours.shape != theirs.shape or np.abs(ours - theirs).max() > _AGREEMENT * max(np.abs(theirs).max(), 1):
             raise disagreement()
         return program
@@ -86,6 +89,21 @@ class Program:
     @property
     def key(self) -> Any:
         return self.bound.key, tuple(rules.OWN_RULES.items())
+
+    def leaves(self, norm: str) -> set[int]:
+        """The inputs after their scaling. Linear bounds stop there, since large raw values would cancel."""
+
+        def readers(i: int) -> list[int]:
+            return [j for j, node in self.nodes.items() if i in node.sources]
+
+        def last(i: int) -> int:
+            if len(following := readers(i)) != 1:
+                return i
+            node = self.nodes[following[0]]
+            exact = isinstance(node.step, Affine) and node.step.one_to_one and node.size == self.nodes[i].size
+            return last(following[0]) if exact else i
+
+        return set(map(last, readers(VALUES) if norm == "linf" else [VALUES]))  # an L2 ball ties its parts together
 
     def in_training(self, values: Tensor, other_inputs: list[Tensor]) -> "Program":
         """With the statistics of this clean batch, which batch normalisation also remembers."""
@@ -101,7 +119,8 @@ class Program:
 def disagreement() -> InputError:
     return InputError(
         "The rules for bounds do not reproduce the model's outputs, so nothing can be proved. Check any rule of your "
-        f"own, and look for code that changes what a layer does. Or {_INSTEAD}."
+        f"own, and look for code that changes what a layer does, or for large values that cancel in float32. "
+        f"Or {_INSTEAD}."
     )
 
 
@@ -118,6 +137,7 @@ class _Reader:
 
     def __init__(self, bound: BoundModel, sample: Any) -> None:
         self._bound = bound
+        self._integers: set[int] = set()
         values, other_inputs = as_tensors(bound.split(sample))
         self.values: list[Any] = [ops.cast(values, "float32"), *other_inputs]
         self.nodes = [Node(None, (), tuple(v.shape[1:]), "", i != VALUES) for i, v in enumerate(self.values)]
@@ -134,6 +154,12 @@ class _Reader:
                 return ops.reshape(x if len(layout.chosen) == 1 else x[:, part], (-1, *shape))
 
             found[i] = self._add(Affine(taken, one_to_one=True), [VALUES], "")
+            if "int" in (dtype := graph.inputs[i].dtype):
+                self._integers.add(found[i])
+            elif dtype not in _EXACT:
+                found[i] = self._add(
+                    Unbounded(f"it rounds to {dtype}"), [found[i]], f"{graph.inputs[i].name!r} (Input)"
+                )
         for i, declared in enumerate(graph.inputs):
             if i not in found:
 
@@ -144,36 +170,42 @@ class _Reader:
         return [found[i] for i in range(len(graph.inputs))]
 
     def visit(self, node: Any, sources: list[int], path: str) -> list[int] | None:
-        path, steps = f"{path!r} ({type(node.operation).__name__})", []
+        path, plain = f"{path!r} ({type(node.operation).__name__})", rules.only_rearranges(node.operation)
+        stays_whole = plain and sources[0] in self._integers
         try:
             check_inference(node)
             if any(self.values[i] is None for i in sources):
                 raise NoRule  # the layer before it is the one to be named
             if all(self.nodes[i].fixed for i in sources):
                 return [self._add(Fixed(_caller(node, i)), sources, path) for i in range(len(node.outputs))]
-            if graph_of(node.operation) is not None and type(node.operation) not in rules.OWN_RULES:
+            if (graph := graph_of(node.operation)) is not None and type(node.operation) not in rules.OWN_RULES:
+                self._check_types(graph, sources)
                 return None
+            if self._integers & set(sources) and not (rules.gives_floats(node.operation) or plain):
+                raise NoRule("it computes with integers, which may wrap round. Put a Rescaling before it")
             steps = rules.steps_of(node, [self.nodes[i].shape for i in sources])
         except NoRule as reason:
-            if self._passes_on(node, sources):
+            if plain and self.values[sources[0]] is None:  # the softmax before it may still be the head's
                 return sources
             steps = [Unbounded(str(reason))]
         for step in steps:
             sources = [self._add(step, sources, path)]
+        self._integers.update(sources * stays_whole)
         return sources[:1] * len(node.outputs)
 
-    def _passes_on(self, node: Any, sources: list[int]) -> bool:
-        """Whether it only reshapes a softmax, which may then still be the head's."""
-        layer, last = node.operation, self.nodes[sources[0]].step
-        plain = type(layer) in (keras.layers.Flatten, keras.layers.Reshape, keras.layers.Identity) or (
-            type(layer) is keras.layers.Activation and layer.activation is keras.activations.linear
-        )
-        return plain and isinstance(last, Unbounded)
+    def _check_types(self, nested: Any, sources: list[int]) -> None:
+        for declared, i in zip(nested.inputs, sources, strict=True):
+            stays = declared.dtype in _EXACT or (
+                i in self._integers and declared.dtype == self._bound.inputs.integer_type
+            )
+            if not (stays or self.nodes[i].fixed):
+                raise NoRule(f"its input rounds to {declared.dtype}")
 
     def logits_of(self, output: int) -> int:
         """The tensor before the last softmax or sigmoid, unless the objective judges the output itself."""
         if self._bound.inspection.logit_source.source == "output":
-            return output
+            shifted = self._bound.classes and getattr(self.nodes[output].step, "squash", "") == "log_softmax"
+            return self.nodes[output].sources[0] if shifted else output
         while isinstance(step := self.nodes[output].step, Affine) and step.one_to_one and step.absolute is None:
             output = self.nodes[output].sources[0]
         is_sigmoid = isinstance(step, Curve) and step.function is keras.activations.sigmoid

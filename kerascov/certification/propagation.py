@@ -33,6 +33,7 @@ class Propagation:
         # An L2 ball stays one, as (centre, semi-axes), until a step mixes its values.
         self._balls = {VALUES: (x0, ball.radius * ops.ones_like(x0))} if ball.norm == "l2" else {}
         self._lines: dict[int, Lines] = {}
+        self._leaves = program.leaves(ball.norm)
 
     def box(self, position: int) -> Box:
         for i in ancestors(self._nodes, [position], self._boxes):
@@ -104,7 +105,8 @@ class Propagation:
         while pending:
             i = max(pending)
             node, weights = self._nodes[i], pending.pop(i)
-            if not isinstance(node.step, Affine | Curve | MaxPool) or (through is not None and i not in through):
+            stops = i in self._leaves or (through is not None and i not in through)
+            if stops or not isinstance(node.step, Affine | Curve | MaxPool):
                 total += self._least(i, weights)
                 continue
             back, constant = self._pulled_back(i, weights, slopes or {})

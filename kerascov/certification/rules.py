@@ -65,6 +65,17 @@ def register_rule(layer_class: type, rule: Rule) -> None:
     OWN_RULES[layer_class] = rule
 
 
+def only_rearranges(layer: Any) -> bool:
+    """Whether its outputs are its inputs, flattened or not."""
+    linear = type(layer) is keras.layers.Activation and layer.activation is activations.linear
+    return linear or (is_stock(layer) and type(layer).__name__ in (*_UNCHANGED, "Flatten", "Reshape"))
+
+
+def gives_floats(layer: Any) -> bool:
+    """Whether it turns integers into floats before it computes with them."""
+    return type(layer).__name__ in ("Rescaling", "Normalization", "Cast", "Divide", "TrueDivide", "Dense")
+
+
 def steps_of(node: Any, shapes: list[tuple[int, ...]]) -> list[Step]:
     """The first step takes the call's inputs, which have these shapes, and each later one the step before it."""
     layer, kind = node.operation, type(node.operation).__name__
@@ -95,7 +106,7 @@ def steps_of(node: Any, shapes: list[tuple[int, ...]]) -> list[Step]:
     if kind in _family("MaxPooling{}", "GlobalMaxPooling{}"):
         return [MaxPool(layer.call, functools.partial(_windows, layer))]
     if kind in ("BatchNormalization", "Normalization", "Rescaling"):
-        return [_normalisation(layer, kind, len(shapes[0]) + 1)]
+        return _normalisation(layer, kind, len(shapes[0]) + 1)
     if kind == "Dense" or kind in _family("Conv{}", "Conv{}Transpose", "DepthwiseConv{}", "SeparableConv{}"):
         return [*_with_weights(layer, kind, len(shapes[0])), *_activation(layer.activation)]
     return _activation_layer(layer, kind)
@@ -142,7 +153,7 @@ def _scaled(scale: Callable[[], Any], shift: Callable[[], Any] | None, trained: 
     return Affine(lambda x: x * scale(), shift, lambda x: x * ops.abs(scale()), None, True, trained)
 
 
-def _normalisation(layer: Any, kind: str, rank: int) -> Affine:
+def _normalisation(layer: Any, kind: str, rank: int) -> list[Step]:
     if kind == "Rescaling":
 
         def by_channel(value: Any) -> Tensor:
@@ -150,15 +161,19 @@ def _normalisation(layer: Any, kind: str, rank: int) -> Affine:
             first = value.ndim == 1 and keras.config.image_data_format() == "channels_first" and rank > 2
             return ops.convert_to_tensor(value.reshape(-1, *[1] * (rank - 2)) if first else value)
 
-        return _scaled(lambda: by_channel(layer.scale), lambda: by_channel(layer.offset))
+        return [_scaled(lambda: by_channel(layer.scale), lambda: by_channel(layer.offset))]
     if kind == "Normalization":
 
         def deviation() -> Tensor:
             return ops.maximum(ops.sqrt(_floats(layer.variance)), keras.config.epsilon())
 
         if layer.invert:
-            return _scaled(deviation, lambda: _floats(layer.mean))
-        return _scaled(lambda: 1 / deviation(), lambda: -_floats(layer.mean) / deviation())
+            return [_scaled(deviation, lambda: _floats(layer.mean))]
+        # The mean goes first, as in Keras. Scaled first, a year or a longitude would lose its last digits.
+        return [
+            Affine(lambda x: x, lambda: -_floats(layer.mean), one_to_one=True),
+            _scaled(lambda: 1 / deviation(), None),
+        ]
     axis = layer.axis % rank
 
     def by(mean: Any, variance: Any, trained: Any = None) -> Affine:
@@ -178,7 +193,7 @@ def _normalisation(layer: Any, kind: str, rank: int) -> Affine:
             moving.assign(moving * layer.momentum + ops.cast(now, moving.dtype) * (1 - layer.momentum))
         return by(*moments)
 
-    return by(layer.moving_mean, layer.moving_variance, by_batch if layer.trainable else None)
+    return [by(layer.moving_mean, layer.moving_variance, by_batch if layer.trainable else None)]
 
 
 def _activation(function: Any) -> list[Step]:
@@ -186,8 +201,8 @@ def _activation(function: Any) -> list[Step]:
         return []
     if function is activations.relu:
         return [Relu()]
-    if function is activations.softmax:
-        return [Unbounded("a softmax has a rule only at the end of a classifier", "softmax")]
+    if function in (activations.softmax, activations.log_softmax):
+        return [Unbounded("a softmax has a rule only at the end of a classifier", function.__name__)]
     for name, properties in _CURVES.items():
         if function is getattr(activations, name):
             return [Curve(function, *properties)]

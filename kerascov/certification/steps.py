@@ -231,4 +231,4 @@ class Unbounded(Step):
     """A layer without a rule. It is refused only if the judged output depends on it."""
 
     reason: str
-    squash: str = ""  # "softmax", if it is one, since a last one is left out
+    squash: str = ""  # "softmax" or "log_softmax", if it is one, since a last one is left out

@@ -74,6 +74,7 @@ def audit(
 
     before = compare and Audit.load(compare)
     preprocessor = Preprocessor(model, reading, seed, task=judging)
+    preprocessor.ordered_by = reference
     asked, own = changing.asked_for(eps), preprocessor.records.threat
     first = named or [name for name in ("table", "text") if name in asked] or [own or norm]
     if own or first != [norm]:

@@ -93,6 +93,7 @@ def fuzz(
     from kerascov.models.checks import is_black_box
 
     preprocessor = Preprocessor(model, reading, seed, task=judging)
+    preprocessor.ordered_by = reference
     name = name or preprocessor.records.threat or norm
     changing.check_used([name], eps)
     prepare([name], preprocessor)

@@ -81,6 +81,9 @@ class Preprocessor:
         self.scale: float | None = None
         self.is_pixels = self.bounds_follow_data = False
 
+    #: The reference of a table threat, which has the columns in the model's order.
+    ordered_by: Path | None = None
+
     def read(
         self,
         path: Path,
@@ -123,6 +126,10 @@ class Preprocessor:
             masks=tasks.output_sides(self.model)[:2] if isinstance(self.model, Segmentation) else None,
             needs_labels=not inputs_only,
         )
+        if self.by_name and self.ordered_by and not (self._columns or self.records):
+            of_reference = dataclasses.replace(request, labels=None, needs_labels=False)
+            request = dataclasses.replace(request, columns=datasets.feature_names(self.ordered_by, of_reference))
+            self._columns = request.columns
         found = datasets.read(path, request, splits)
         if found is None:
             return None

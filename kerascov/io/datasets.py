@@ -33,6 +33,13 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in _TEXT and path.is_file() and not arrays.kind_of(path)
 
 
+def feature_names(path: Path, request: Request) -> list[str] | None:
+    """In the order of a table's header. None if the path is no table of features with one."""
+    if not is_table(path) or not (table := tables.read(path)).header:
+        return None
+    return [table.names[at] for at in columns.features(table, request)[0]]
+
+
 def _split(path: Path, request: Request, split: str) -> Dataset | None:
     if path.is_dir():
         return _folder(path, request, split)

@@ -34,6 +34,15 @@ def in_order_of(reference: Any, x: Any) -> Any:
     return with_columns(x, reference.columns, "the reference data has")
 
 
+def refuse_named(name: str, values: Any) -> None:
+    """A model's outputs have no names to match those of a Series with."""
+    if type(values).__name__ == "Series" and list(values.index) != list(range(len(values))):
+        raise InputError(
+            f"{name} is a Series for {list(values.index)}, but a model's outputs go by position. Give a list in their "
+            f"order, such as {name}[labels.columns].tolist()."
+        )
+
+
 def named_inputs(model: Any) -> list[str]:
     """The inputs of a model that takes a dictionary, or several arrays."""
     if declared := declared_inputs(model):

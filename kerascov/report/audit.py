@@ -114,8 +114,9 @@ def audit(
             flatness = stages.flatness()
             cases = stages.fuzz()
             features = stages.features()
-            stages.prove()
-            stages.attack_survivors()
+            # A proved input is spared the attacks, unless a task's metric needs its worst point.
+            for stage in (stages.prove, stages.attack_survivors)[:: -1 if bound.objective.metric else 1]:
+                stage()
             verdict, shown, described = stages.conclude(names)
         rest = OtherThreats(bounds, sample, names, run, schedule, size, ray)
         further = rest.measure({} if suspicion else others)  # data that does not fit the model is mended first

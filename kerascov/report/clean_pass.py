@@ -61,7 +61,12 @@ def clean_pass(
     if is_black_box(bound.model):
         parts = data.split([rows], batch_size)
         found = data.concatenate([judged(bound.predict_logits(one.x, batch_size, one.first), one.y) for one in parts])
-        scores, covered, references, notes = None, None, 0, ["A black box shows no neurons, so it has no coverage."]
+        scores, covered, references, notes = (
+            None,
+            None,
+            0,
+            ["A black box shows no neurons, so it has no coverage and no surprise."],
+        )
     else:
         found, fitted, covered, references = _with_neurons(bound, rows, reference, batch_size, judged)
         scores, notes = _surprise(bound, found, fitted)
@@ -104,10 +109,10 @@ def _with_neurons(
 
 
 def _surprise(bound: BoundModel, found: Activations, fitted: Activations | None) -> tuple[Any, list[str]]:
-    if fitted is None:
-        return None, ["Surprise and the range criteria need training inputs as a reference, and none were given."]
     if not bound.classes:
         return None, ["Surprise was left out, since DSA needs one class for each input."]
+    if fitted is None:
+        return None, ["Surprise and the range criteria need training inputs as a reference, and none were given."]
     if "trace" not in found:
         return None, ["Surprise was left out: the model has no final dense layer with at most 2,048 inputs."]
     try:

@@ -23,7 +23,9 @@ def template(name: str) -> jinja2.Template:
     environment.filters |= {
         "percent": lambda share: "n/a" if share is None else f"{share:.1%}",
         "commas": lambda count: f"{count:,}",
-        "figure": lambda value: "n/a" if value is None else f"{value:.3g}",
+        "figure": lambda value: (
+            "n/a" if value is None else f"{value:,.0f}" if 999 < abs(value) < 1e7 else f"{value:.3g}"
+        ),
     }
     return environment.get_template(name)
 

@@ -183,7 +183,7 @@ def _migrated(record: dict[str, Any]) -> dict[str, Any]:
     added: dict[str, Any] = {"settings": {"threats": named}, "model": {"task": "classification"}}
     added |= {
         "accuracy": {"metrics": {}},
-        "robustness": {"metrics": {}, "certified": None},
+        "robustness": {"metrics": {}, "certified": None, "exhaustive": False},
         "priority": {"by": "deep_gini"},
     }
     threats = [{"metrics": {}, **one} for one in record.get("threats", ())]

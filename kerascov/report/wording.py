@@ -134,17 +134,21 @@ def advice(record: Record) -> list[str]:
         return ["Fix the scaling or the class order, as the warning describes, and audit again."]
     if found["undecided"]:
         steps.append("Decide the undecided inputs: allow more time, or see the warning on gradients.")
-    if found["robust"] + found["undecided"] < 0.8 * found["correct"]:
+    black_box = record["model"]["parameters"] is None
+    if black_box and (found["robust"] + found["undecided"] < 0.8 * found["correct"] or _failed_threats(record)):
+        steps.append("If such changes can reach your model, harden the Keras model behind it, or train on them.")
+    elif found["robust"] + found["undecided"] < 0.8 * found["correct"]:
         steps.append(
             "If such changes can reach your model, retrain it with kerascov harden or kc.harden, and audit the result "
             "with this audit to compare."
         )
-    if failed := _failed_threats(record):
+    if not black_box and (failed := _failed_threats(record)):
         steps.append(
             f"Retrain it against those of these threats that it can meet in use: {', '.join(failed)}. Give one to "
             "kerascov harden as --threat, or to kc.harden."
         )
     value, kind = found["value"] or 0, record["settings"]["threat"].get("kind", "continuous")
+    kind = "finite" if found["exhaustive"] else kind
     if value > 0.1 and kind != "finite" and plan["effort"] < _STRONG_EFFORT:
         steps.append(
             "Time allowed only short attacks, so the true figure may be lower. Before you quote it, audit with a "

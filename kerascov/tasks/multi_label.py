@@ -13,6 +13,7 @@ from kerascov.backend import Tensor
 from kerascov.backend.recording import Call
 from kerascov.core import losses, rows
 from kerascov.core.errors import First, InputError, row_number
+from kerascov.models.frames import refuse_named
 from kerascov.models.logits import LogitSource, OutputActivations
 from kerascov.models.objective import Head, Objective
 from kerascov.models.scores import Probabilities, find_scores
@@ -39,6 +40,7 @@ class MultiLabel(Wrapper):
     metric = "f1"
 
     def __post_init__(self) -> None:
+        refuse_named("threshold", self.threshold)
         values = np.asarray(self.threshold)
         if values.dtype.kind != "f" or values.ndim > 1 or not values.size or not ((values > 0) & (values < 1)).all():
             raise InputError(f"threshold is a probability strictly between 0 and 1; got {self.threshold!r}.")

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from kerascov.backend import Tensor
 from kerascov.core import rows
 from kerascov.core.errors import First, InputError
+from kerascov.models.frames import refuse_named
 from kerascov.models.logits import LogitSource
 from kerascov.models.objective import Conditions, Head, Objective
 from kerascov.models.wrappers import Wrapper
@@ -36,6 +37,7 @@ class Regression(Wrapper):
     metric = "mae"
 
     def __post_init__(self) -> None:
+        refuse_named("tolerance", self.tolerance)
         values = np.asarray(self.tolerance)
         if values.dtype.kind not in "iuf" or not values.size or not ((values > 0) & np.isfinite(values)).all():
             raise InputError(f"tolerance is the largest error that passes, a positive number; got {self.tolerance!r}.")

@@ -101,7 +101,7 @@ class _Masks(Objective):
         return outputs.argmax(axis=2).astype(np.int32).reshape(-1, *self._sides)
 
     def in_words(self, answer: np.ndarray, names: Sequence[str]) -> str:
-        shares = np.bincount(answer[answer >= 0], minlength=self.parts) / answer.size
+        shares = np.bincount(answer[answer >= 0], minlength=self.parts) / max((answer >= 0).sum(), 1)
         return ", ".join(f"{shares[c]:.0%} {names[c]}" for c in np.argsort(-shares)[:3] if shares[c])
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:

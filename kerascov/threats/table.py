@@ -168,6 +168,9 @@ class Table(ContinuousThreat):
         numbers = any(column.budget and not column.whole for column in self._columns)
         return [search, *[AttackSpec("APGD", {"steps": (20, 30, 50, 100, 100)[effort]})] * numbers]
 
+    def is_exhausted_quickly(self) -> bool:
+        return count_records(self._columns, self.changes) <= _QUERIES[QUICK]
+
     def describe(self) -> str:
         eps = (
             {name: float(f"{budget:g}") for name, budget in self.eps.items()}

@@ -28,7 +28,7 @@ class Text(ThreatModel):
 
     space = InputSpace((0, WORDS * CHOICES))
     calls_python = True
-    training_draws, training_rate = 24, 5e-3
+    training_draws, training_rate = 40, 5e-3
 
     def __init__(self, edits: int = 2, synonyms: Mapping[str, Iterable[str] | str] | None = None) -> None:
         self.edits = whole_number("edits", edits)

@@ -23,7 +23,7 @@ from kerascov.core.errors import InputError, one_of, real_number, warn, whole_nu
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import Trainer, as_tensors, keras_model, refuse_black_box
-from kerascov.models.frames import is_frame
+from kerascov.models.frames import in_order_for, in_order_of, is_frame
 from kerascov.threats import limits
 from kerascov.threats.base import ContinuousThreat, ThreatModel, check_threat
 from kerascov.threats.lp import for_inputs, mask_by_input
@@ -150,12 +150,14 @@ class AdversarialTraining(Trainer, keras.Model):
         if not self.compiled:
             raise InputError("Call compile() before fit(). With no arguments it gives the default schedule.")
         given = inspect.signature(keras.Model.fit).bind(self, x, y, *args, **kwargs).arguments
-        x = self._as_fit_takes(x)
         if isinstance(held_out := given.get("validation_data"), tuple | list):
-            given["validation_data"] = (self._as_fit_takes(held_out[0]), *held_out[1:])
+            x_val = held_out[0] if self.threat.encoding else in_order_for(self.model, x, held_out[0])
+            y_val = [in_order_of(y, part) for part in held_out[1:2]]
+            given["validation_data"] = (self._as_fit_takes(x_val), *y_val, *held_out[2:])
+        x = self._as_fit_takes(x)
         given["x"], sample = self._bind(x, y)
         if self.lift_classes:
-            self._lift = self._new_lift(sample)
+            self._lift = self._new_lift(given["x"], y, sample, given.get("steps_per_epoch"))
         for message in self._doubts():
             warn(message)
         epochs = given.get("epochs", 1) - given.get("initial_epoch", 0)
@@ -186,15 +188,16 @@ class AdversarialTraining(Trainer, keras.Model):
     def _own_variables(self) -> list[Any]:
         return [one.variable for one in (self._perturbations, self._lift) if one]
 
-    def _new_lift(self, sample: data.Batch) -> ClassLift:
+    def _new_lift(self, x: Any, y: Any, sample: data.Batch, steps: int | None) -> ClassLift:
         bound = self._bound
         with backend.native.scope_of(self.model):
             replicas = backend.native.replicas()
         if not bound.classes or replicas > 1:
             raise InputError("lift_classes is for a classifier on one device. Pass class or sample weights to fit.")
-        labels = bound.objective.labels(sample.y)
-        given = class_means(bound.predict(sample.x) == labels, labels, bound.classes)
-        return ClassLift(np.nan_to_num(given), _LIFTED_FALL, _UPDATES_OF_A_LIFT)
+        chunks = [sample] if steps or data.is_one_shot(x) else data.chunks(bound.spec, x, y)
+        answers, labels = data.concatenate([(bound.predict(one.x), bound.objective.labels(one.y)) for one in chunks])
+        given = class_means(answers == labels, labels, bound.classes)
+        return ClassLift(np.nan_to_num(given, nan=np.nanmean(given)), _LIFTED_FALL, _UPDATES_OF_A_LIFT)
 
     @property
     def metrics(self) -> list[Any]:
@@ -238,6 +241,9 @@ class AdversarialTraining(Trainer, keras.Model):
         if not is_validating(kwargs):
             x = self._prepared(x, y)
         return super().evaluate(x, y, *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(self._as_fit_takes(x), *args, **kwargs)
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         return super().train_on_batch(self._prepared(x, y), y, *args, **kwargs)
@@ -370,7 +376,7 @@ class AdversarialTraining(Trainer, keras.Model):
             inner = dataclasses.replace(inner, region=region, keys=keys)
             attacked = self._perturb(inner, numbers)
         else:
-            attacked = inner.worst(_VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS)
+            attacked = inner.worst(_VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS, _VALIDATION_STEPS)
         if not training or padding:  # validation gives a figure, so its points keep to the threat's levels
             attacked = inner.region.snap(attacked, x0)
         correct = self._is_right(clean, labels)

@@ -24,7 +24,8 @@ def stated_weights(class_weight: Any, labels: np.ndarray, classes: int) -> np.nd
     if not classes:
         raise InputError("class_weight is for classifiers. Weigh the inputs of a task by data=(x, y, sample_weight).")
     if isinstance(class_weight, str) and class_weight == "balanced":
-        return 1 / np.maximum(np.bincount(labels, minlength=classes), 1)
+        counts = np.bincount(labels, minlength=classes)
+        return counts.max() / np.maximum(counts, 1)
     if not isinstance(class_weight, Mapping) or not set(class_weight) <= set(range(classes)):
         raise InputError(
             f"class_weight must be 'balanced', or map class numbers from 0 to {classes - 1} to weights, as in "

@@ -38,13 +38,16 @@ class InnerAttack:
         share = self.region.threat.clean_share
         return rows.where(random.uniform(random.fold(self.keys, -1)) < share, self.x0, x) if share else x
 
-    def worst(self, steps: int, size: float) -> Tensor:
-        """So many steps from a random start, or the worst of as many draws if the threat has no gradients."""
+    def worst(self, steps: int, size: float, effort: int = 1) -> Tensor:
+        """So many steps from a random start, or the worst of as many draws if the threat has no gradients.
+
+        `effort` multiplies the draws of a threat whose steps start from the worst of several.
+        """
         threat = self.region.threat
         if not isinstance(threat, ContinuousThreat):
             return self._worst_draw(steps)
         if threat.training_starts > 1:
-            return self.ascend(self._worst_draw(threat.training_starts), steps, size)
+            return self.ascend(self._worst_draw(effort * threat.training_starts), steps, size)
         return self.ascend(self.region.project(self.region.draw(self.x0, self.keys), self.x0), steps, size)
 
     def _worst_draw(self, steps: int) -> Tensor:

@@ -9,7 +9,7 @@ from kerascov.core.errors import InputError
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import keras_model
-from kerascov.models.frames import in_order_for
+from kerascov.models.frames import in_order_for, in_order_of
 from kerascov.models.objective import Objective
 from kerascov.runtime.context import RunContext
 from kerascov.threats.base import ThreatModel
@@ -47,7 +47,10 @@ def prepared(
     # A mask may have a row for each input, which only rows that keep their places can be matched with.
     whole = threat.mask is not None and threat.mask.ndim > 1
     training = source.read("data", model, train, run.seed, whole)
-    parts = [training.held, source.read("validation_data", model, (x_val, y_val), run.seed, whole).held]
+    parts = [
+        training.held,
+        source.read("validation_data", model, (x_val, in_order_of(data.unpack(train)[1], y_val)), run.seed, whole).held,
+    ]
     bound = BoundModel(model, parts[0].x)
     mask, objective = mask_by_input(threat, bound.shape), bound.objective
     spans = [slice(None)] * 2 if mask is None else mask_rows(len(mask), *(part.size for part in parts))

@@ -32,9 +32,10 @@ class FineTuning(NamedTuple):
 
 
 def batch_norms(model: Any) -> list[Any]:
-    """Those that training would change."""
+    """Those that training would change, or none if they are all that it would."""
     layers = backend.layers_of(keras_model(model))
-    return [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable]
+    norms = [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable]
+    return norms * (sum(len(one.trainable_weights) for one in norms) < len(keras_model(model).trainable_weights))
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ def deep():
     keras.utils.set_random_seed(0)
     model = gallery.sequential((5,), *(layers.Dense(12, "relu") for _ in range(3)), layers.Dense(3, "softmax"))
     model.set_weights([np.random.default_rng(i).normal(0, 0.5, w.shape) for i, w in enumerate(model.weights)])
+    model.layers[-1].bias.assign_sub(np.log(model(X)).mean(axis=0))  # so that every class occurs
     return model, np.argmax(model(X), axis=1)
 
 
@@ -59,17 +60,18 @@ def test_a_threshold_and_a_tolerance_give_their_closed_forms():
 
 @pytest.mark.numerical
 def test_the_bounds_are_those_of_plain_numpy_in_any_amount_of_memory(deep):
-    (model, y), threat = deep, kc.Threat(0.2)
+    (model, y), threat = deep, kc.Threat(0.1)
     dense, boxes = (
         [one.get_weights() for one in model.layers],
-        list(zip(X.clip(0.2) - 0.2, X.clip(None, 0.8) + 0.2, y, strict=True)),
+        list(zip(X.clip(0.1) - 0.1, X.clip(None, 0.9) + 0.1, y, strict=True)),
     )
     ibp, crown = (np.array([bound(dense, *box) for box in boxes]) for bound in (plain_crown.ibp, plain_crown.crown))
     ours = {method: kc.certify(model, X, y, threat, method) for method in ("ibp", "crown", "auto")}
     np.testing.assert_allclose(ours["ibp"].margin, ibp, atol=1e-4)
     # Ours keeps an interval's end where that is tighter, which may change the slope that CROWN picks.
     assert np.median(np.abs(ours["crown"].margin - crown)) < 1e-4 and ours["crown"].margin.mean() >= crown.mean()
-    assert ours["ibp"].certified.sum() < ours["crown"].certified.sum() < ours["auto"].certified.sum()
+    assert ours["ibp"].certified.sum() < ours["crown"].certified.sum() <= ours["auto"].certified.sum()
+    assert (ours["auto"].margin > ours["crown"].margin + 0.01).any()
     np.testing.assert_allclose(
         kc.certify(model, X[:5], y[:5], threat, "crown", memory_limit=5000).margin, ours["crown"].margin[:5], atol=1e-5
     )
@@ -97,6 +99,26 @@ def test_other_inputs_may_pass_through_anything_and_other_heads_are_ignored():
     exact = np.where(reach, z.max(axis=1, keepdims=True) - z - reach, np.inf).min(axis=1)
     proof = kc.certify(kc.Classifier(model, inputs="size", output="kind"), x, None, kc.Threat(0.05, bounds=OPEN))
     np.testing.assert_allclose(proof.margin, exact, atol=1e-5)
+
+
+def test_a_large_mean_costs_no_precision_and_a_logarithm_of_the_softmax_is_seen_through():
+    stack = layers.Normalization(mean=1e6, variance=100, axis=None), layers.Dense(2, "log_softmax"), layers.Dropout(0.5)
+    model, x = gallery.sequential((1,), *stack), 1e6 + np.arange(5.0, 9)[:, None]
+    model.layers[1].set_weights([np.array([[0, 1.0]]), np.zeros(2)])
+    proof = kc.certify(model, x, np.ones(4), kc.Threat(1, bounds=OPEN), "crown")
+    np.testing.assert_allclose(proof.margin, [0.4, 0.5, 0.6, 0.7], atol=1e-6)
+
+
+def typed(dtype, first):
+    x = keras.Input((5,), dtype=dtype)
+    return keras.Model(x, layers.Dense(3)(first(x)))
+
+
+def test_integers_are_proved_only_once_they_are_floats():
+    x, threat = np.full((4, 5), 101, "uint8"), kc.Threat(3, bounds=(0, 255))
+    assert np.isfinite(kc.certify(typed("uint8", layers.Rescaling(0.01)), x, None, threat, "ibp").margin).all()
+    with pytest.raises(kc.InputError, match="wrap round"):
+        kc.certify(typed("uint8", lambda x: layers.Flatten()(x) - 100), x, None, threat)
 
 
 class Cube(layers.Layer):
@@ -134,6 +156,7 @@ def always_dropping():
         (lambda: gallery.sequential((5,), Doubled(3)), None, "Doubled"),
         (lambda: gallery.sequential((5,), layers.Softmax(), layers.Dense(3)), None, "only at the end"),
         (lambda: gallery.sequential((5,), layers.Dense(3, dtype="mixed_float16")), None, "mixed_float16"),
+        (lambda: typed("float16", layers.Flatten()), None, "rounds to float16"),
         (always_dropping, None, "random in inference"),
         (lambda: kc.tasks.MultiLabel(linear(W, "sigmoid")), None, "none for this multi-label"),
         (lambda: kc.BlackBox(np.sin), None, "black box"),
@@ -150,16 +173,20 @@ def test_a_state_that_does_not_fit_is_refused_with_its_size(deep):
         kc.certify(deep[0], X, None, kc.Threat(0.1), memory_limit=100)
 
 
-def test_the_audit_and_the_command_give_the_range(deep, run, tmp_path):
-    (model, y), threat = deep, kc.Threat(0.2)
+def test_the_audit_and_the_command_give_the_range(deep, run, tmp_path, monkeypatch):
+    (model, y), threat = deep, kc.Threat(0.1)
     proof = kc.certify(model, X, y, threat)
     report = kc.audit(model, X, y, threat, plan={"curve": 0, "fuzz": 0, "effort": 1, "checks": 0}, time_limit=None)
     assert report.certified_accuracy == proof.certified_accuracy <= report.robust_accuracy
     assert f"between {proof.certified_accuracy:.1%} and {report.robust_accuracy:.1%}" in report.to_html()
+    monkeypatch.setattr("kerascov.certification.cascade.CLEARANCE", -1)  # every bound now seems unsound
+    plan = {"curve": 0, "fuzz": 0, "effort": 0, "certified": 5}
+    assert kc.audit(model, X, y, threat, plan=plan).certified_accuracy is None
+    monkeypatch.undo()
     model.save(tmp_path / "model.keras")
     np.savez(tmp_path / "data.npz", x=X, y=y)
     paths = [tmp_path / name for name in ("model.keras", "data.npz", "rows.csv")]
-    code, out, _ = run("certify", *paths[:2], "--eps", 0.2, "--bounds", "0,1", "--out", paths[2], "--json")
+    code, out, _ = run("certify", *paths[:2], "--eps", 0.1, "--bounds", "0,1", "--out", paths[2], "--json")
     assert code == 0 and json.loads(out)["certified_accuracy"] == proof.certified_accuracy
     assert paths[2].read_text().count("True,True") == proof.certified.sum()
 

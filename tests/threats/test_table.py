@@ -153,6 +153,49 @@ def test_on_the_credit_data_a_feature_space_model_meets_brute_force(shared):
     assert kc.evaluate(model, x, y, threat).robust.tolist() == expected.tolist()
 
 
+def test_frames_in_another_order_never_reach_training_by_position():
+    frame, wide = LOANS[["age", "ratio"]].astype(float), kc.Threat(0, bounds=(-np.inf, np.inf))
+    model, y, other = (
+        keras.Sequential([keras.Input((2,)), layers.Dense(1, "sigmoid")]),
+        frame.age > 30,
+        frame[["ratio", "age"]],
+    )
+    model.set_weights([np.array([[1.0], [0]]), np.array([-30.5])])
+    trainer = kc.AdversarialTraining(model, wide)
+    trainer.compile(keras.optimizers.SGD(0.0))
+    assert trainer.fit(frame, y, validation_data=(other, y), verbose=0).history["val_clean_accuracy"] == [1]
+    found = kc.fuzzing.RandomNoise(Table(frame, {"age": 5}))(model, frame, y, budget=200, verbose=False)
+    for pool in ((other, y), found):
+        x, _ = kc.callbacks.Selection(pool, 9).mix((frame, y))[0]
+        assert len(x) == 35 and (x[:, 0] >= 20).all()
+    with pytest.raises(kc.InputError, match="go by position"):
+        kc.tasks.Regression(model, pd.Series({"age": 1.0}))
+
+
+def test_the_command_line_puts_data_in_the_order_of_its_reference(run, tmp_path):
+    model, frame = keras.Sequential([keras.Input((2,)), layers.Dense(1, "sigmoid")]), LOANS[["age", "ratio"]]
+    model.set_weights([np.array([[1.0], [0]]), np.array([-30.5])])
+    model.save(tmp_path / "m.keras")
+    for name, order in (("train", ["age", "ratio"]), ("test", ["ratio", "age"])):
+        frame[order].assign(label=1 * (frame.age > 30)).to_csv(tmp_path / f"{name}.csv", index=False)
+    flags = (
+        "--reference",
+        tmp_path / "train.csv",
+        "--threat",
+        "table",
+        "--eps",
+        "age=1",
+        "--plan",
+        "effort=0",
+        "--out",
+        tmp_path / "a.json",
+    )
+    code, _, error = run("audit", tmp_path / "m.keras", tmp_path / "test.csv", *flags)
+    assert code == 0, error
+    report = kc.Audit.load(tmp_path / "a.json")
+    assert report.clean_accuracy == 1 and "short attacks" not in str(report.advice)
+
+
 def test_a_series_of_budgets_is_never_taken_by_position():
     model, frame = keras.Sequential([keras.Input((2,)), layers.Dense(2)]), LOANS[["age", "ratio"]]
     eps, ends = pd.Series({"ratio": 0.1, "age": 2}), (frame.min()[::-1], frame.max()[::-1])

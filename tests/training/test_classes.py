@@ -11,7 +11,7 @@ from scipy import optimize, stats
 import kerascov as kc
 from kerascov.core.classes import gmean, in_turns
 from kerascov.runtime.context import RunContext
-from kerascov.training import balance, round_metrics, source
+from kerascov.training import balance, round_metrics, source, trial
 from kerascov.training.checkpoint import Checkpoint
 from kerascov.training.preparation import prepared
 from kerascov.training.retraining import RoundDataset
@@ -151,6 +151,25 @@ def test_a_trial_spares_a_model_that_the_usual_rate_and_its_batch_norm_would_rui
     assert done.history[1].clean_accuracy > 0.95 and done.learning_rate < 1e-4 and done.frozen_batch_norm
     assert done.model.get_layer("norm").trainable and len(done.model.trainable_weights) == 4
     assert Checkpoint.load(tmp_path / "run.npz").fine_tuning == (done.learning_rate, True)
+
+
+@pytest.mark.numerical
+def test_fit_lifts_a_class_that_comes_last_in_its_data(monkeypatch):
+    monkeypatch.setattr("kerascov.models.data._MOST_ROWS_PER_CHUNK", 500)
+    order, recalls = np.argsort(Y[:2000], kind="stable"), []
+    for lift in (False, True):
+        trainer = kc.AdversarialTraining(model := logistic(15), THREAT, "fast", lift_classes=lift)
+        trainer.compile(keras.optimizers.Adam(0.02))
+        trainer.fit(X[order], Y[order], 100, 12, verbose=0)
+        recalls.append(by_class(model)[1])
+    assert recalls[0] < 0.3 and recalls[1] > 0.6
+
+
+def test_batch_norm_is_not_frozen_if_nothing_else_would_train():
+    norm, dense = layers.BatchNormalization(), layers.Dense(2)
+    assert trial.batch_norms(model := gallery.sequential((2,), norm, dense)) == [norm]
+    dense.trainable = False
+    assert trial.batch_norms(model) == []
 
 
 def test_a_version_2_checkpoint_opens():
