@@ -17,7 +17,7 @@ from kerascov.core.errors import NotFinite, whole_number
 from kerascov.models import data
 
 # A call that is quicker than this is mostly overhead, so the next one takes twice the rows.
-_QUICK_CALL, _MOST_GROWTH = 0.02, 64
+_QUICK_CALL, _MOST_GROWTH = 0.05, 256
 
 
 class Verdicts(NamedTuple):

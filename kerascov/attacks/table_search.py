@@ -85,20 +85,25 @@ class _Search:
             return self._try_all(self.judge.open(inputs))
         # With one change allowed, a start from each category has tried them all.
         further = self._choices if self._changes > 1 else self._choices[:0]
-        starts = [*rng.permutation(self._choices), *[None] * _RANDOM_STARTS]
-        for choice in starts:
-            inputs = self.judge.open(inputs[self._spent[inputs] < self._queries])
-            if not len(inputs) or self._batch.run.stopped():
-                break
-            x = self.judge.found.x[inputs]
-            if choice is None:
-                x = np.where(self._category, x, self._between(inputs, rng.random((1, x.shape[1])))[:, 0])
-            else:
-                x = np.where(self._category, self._batch.x0[inputs], x)
-                x[:, choice[0]] = choice[1]
-                x = self._within(inputs, x[:, None])[:, 0]
-            shares = np.array([0, 1, *rng.random(2 if choice is None else 1)])
-            self._climb(inputs, x, shares, self._choices if choice is None else further)
+        for choices, count in ((rng.permutation(self._choices), len(self._choices)), (None, _RANDOM_STARTS)):
+            done = 0
+            while done < count and not self._batch.run.stopped():
+                if not len(inputs := self.judge.open(inputs[self._spent[inputs] < self._queries])):
+                    return
+                # Several starts climb side by side, so that few inputs still keep the model busy.
+                together = int(np.clip(2 * self.block // len(inputs), 1, count - done))
+                each = np.repeat(inputs, together)
+                x, done = self.judge.found.x[each], done + together
+                if choices is None:
+                    shares = np.tile(rng.random((together, x.shape[1])), (len(inputs), 1))[:, None]
+                    x = np.where(self._category, x, self._between(each, shares)[:, 0])
+                else:
+                    column, value = np.tile(choices[done - together : done], (len(inputs), 1)).T
+                    x = np.where(self._category, self._batch.x0[each], x)
+                    x[np.arange(len(x)), column] = value
+                    x = self._within(each, x[:, None])[:, 0]
+                grid = np.array([0, 1, *rng.random(2 if choices is None else 1)])
+                self._climb(each, x, grid, self._choices if choices is None else further)
 
     def _within(self, inputs: np.ndarray, candidates: np.ndarray) -> np.ndarray:
         return np.minimum(np.maximum(candidates, self._lowest[inputs, None]), self._highest[inputs, None])
@@ -117,10 +122,14 @@ class _Search:
         others, aim = data.take((self._batch.other_inputs, self._batch.aim), owner)
         seen = self.judge((padded.reshape(len(owner), _GROUP, -1), others, aim))
         seen = Verdicts(*(part.reshape(len(inputs), -1)[:, :count] for part in seen))
-        self._spent[inputs] += count
+        np.add.at(self._spent, inputs, count)
         merit, rows = seen.merit, np.arange(len(inputs))
         best = seen._replace(margin=seen.score).merit.argmax(axis=1)
-        self.judge.keep(inputs, candidates[rows, best], Verdicts(*(part[rows, best] for part in seen)))
+        # An input may come several times, and of its candidates the last is kept.
+        rows = np.argsort(seen.score[rows, best] + 1e9 * seen.success[rows, best].astype(float), kind="stable")
+        self.judge.keep(
+            inputs[rows], candidates[rows, best[rows]], Verdicts(*(part[rows, best[rows]] for part in seen))
+        )
         return merit
 
     def _climb(self, inputs: np.ndarray, x: np.ndarray, shares: np.ndarray, choices: np.ndarray) -> None:

@@ -95,8 +95,9 @@ def trace(function: Callable[..., Any], variables: list[Any], rows: Any, shared:
     borrowed.clear()
 
     def run(variables: list[Any], rows: Any, shared: Any) -> Any:
-        tensors = [[tf.convert_to_tensor(array) for array in group] for group in (rows, shared)]
-        return tf.nest.map_structure(lambda tensor: tensor.numpy(), graph(*tensors))
+        # A trace is chosen by its arrays' shapes and types, and TensorFlow's own check of them can outlast the step.
+        outputs = graph._call_flat([tf.convert_to_tensor(array) for array in (*rows, *shared)], graph.captured_inputs)
+        return tf.nest.map_structure(lambda tensor: tensor.numpy(), outputs)
 
     return run
 

@@ -63,7 +63,8 @@ def run(folder: Path, seed: int, size: float, to_stderr: bool) -> dict[str, Any]
     console.rule("3. Harden: fuzz, select, retrain and attack afresh, in rounds")
     effort: dict[str, Any] = {
         "rounds": 3,
-        "updates": round(size * 400),
+        "updates": round(size * 480),
+        "max_class_drop": 0.3,  # a shirt under this much noise is a T-shirt or a coat
         "seeds": round(size * 250),
         "cases": 100,
     }
@@ -88,6 +89,8 @@ def run(folder: Path, seed: int, size: float, to_stderr: bool) -> dict[str, Any]
     table = Table("", "Before", "After", title=f"On {len(x_test):,} unseen images")
     table.add_row("Clean accuracy", *(f"{result.clean_accuracy:.1%}" for result in results))
     table.add_row(f"Robust accuracy, L∞ {threat.eps:g}", *(f"{result.robust_accuracy:.1%}" for result in results))
+    worst = (min(result.clean_per_class.items(), key=lambda pair: pair[1]) for result in results)
+    table.add_row("Worst class, clean", *(f"{share:.0%} ({_CLASSES[label]})" for label, share in worst))
     table.add_row("Neuron coverage (not a score)", *(f"{coverage.measure(m, x_test)['nc']:.2f}" for m in models))
     console.print(table)
     for message in results[1].warnings:

@@ -197,7 +197,7 @@ class AdversarialTraining(Trainer, keras.Model):
         chunks = [sample] if steps or data.is_one_shot(x) else data.chunks(bound.spec, x, y)
         answers, labels = data.concatenate([(bound.predict(one.x), bound.objective.labels(one.y)) for one in chunks])
         given = class_means(answers == labels, labels, bound.classes)
-        return ClassLift(np.nan_to_num(given, nan=np.nanmean(given)), _LIFTED_FALL, _UPDATES_OF_A_LIFT)
+        return ClassLift(np.nan_to_num(given, nan=np.nanmean(given)), labels, _LIFTED_FALL, _UPDATES_OF_A_LIFT)
 
     @property
     def metrics(self) -> list[Any]:

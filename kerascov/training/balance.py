@@ -81,8 +81,9 @@ class ClassLift:
     This is dual ascent on one constraint for each class (Xu et al., "To be Robust or to be Fair").
     """
 
-    def __init__(self, given: np.ndarray, slack: float, updates: int) -> None:
+    def __init__(self, given: np.ndarray, labels: np.ndarray, slack: float, updates: int) -> None:
         self._given, self._slack = given.astype(np.float32), slack
+        self._shares = (np.bincount(labels, minlength=len(given)) / len(labels) + 1e-9).astype(np.float32)
         self._rate = float(np.clip(3 / math.sqrt(updates), 0.02, 0.2))
         # Two rows: each class's multiplier, and its recent excess. The last column holds the fall over all classes.
         self.variable = backend.native.unreplicated(
@@ -93,11 +94,11 @@ class ClassLift:
         """Learn from which clean inputs of a batch are `right`."""
         (lifts, recent), overall = ops.unstack(self.variable[:, :-1], 2), self.variable[0, -1]
         fall = ops.take(self._given, labels) - ops.nan_to_num(right)
-        overall = overall + _SMOOTHING * (ops.mean(fall) - overall)
-        allowed = ops.maximum(overall, 0.0) + self._slack
-        parts = fall - allowed, ops.ones_like(fall)
-        total, counts = (ops.segment_sum(one, labels, len(self._given)) for one in parts)
-        excess = total / ops.maximum(counts, 1.0)
+        total, counts = (ops.segment_sum(one, labels, len(self._given)) for one in (fall, ops.ones_like(fall)))
+        falls, present = total / ops.maximum(counts, 1.0), ops.minimum(counts, 1.0)
+        # By the classes' shares of the data, since a batch may be drawn by weights.
+        overall += _SMOOTHING * (ops.sum(falls * self._shares) / ops.sum(present * self._shares) - overall)
+        excess = present * (falls - ops.maximum(overall, 0.0) - self._slack)
         lifts = ops.clip(lifts + self._rate * excess, 0.0, math.log(_MOST_LIFT))
         recent = ops.where(counts > 0, recent + _SMOOTHING * (excess - recent), recent)
         self.variable.assign(ops.concatenate([ops.stack([lifts, recent]), ops.full((2, 1), overall)], axis=1))

@@ -143,7 +143,7 @@ def harden(
     lift = None
     if attacked and objective.classes and max_class_drop < 1:
         to_keep = accuracies_to_keep(given.learnt, (verify.right, validation.y), objective.classes)
-        lift = ClassLift(to_keep, _LIFTED_SHARE * max_class_drop, rounds * updates)
+        lift = ClassLift(to_keep, train.y, _LIFTED_SHARE * max_class_drop, rounds * updates)
     held_still = contextlib.ExitStack()
     held_still.enter_context(frozen(batch_norms(working) if tuning and tuning.frozen_batch_norm else []))
     trainer = Retrainer(working, threat, batches, rounds, optimizer, run.seed, tuning and tuning.learning_rate, lift)

@@ -82,9 +82,12 @@ class RoundLog:
             own = [self.better * attacked for _, attacked in one.metrics.values()][: bool(self.best.metrics)]
             return np.nan_to_num(np.array([lead, *[one.static_accuracy] * self.averaged, *own]), nan=-1e300).tolist()
 
+        def overall(one: Round) -> float:
+            return one.clean_accuracy + one.robust_accuracy
+
         # One input of a rare class moves the mean as much as many of the others, so a near tie goes by them all.
         nearly = by_class and merit(done)[0] >= _NEARLY * merit(self.best)[0] and done.certified_accuracy is None
-        return merit(done) > merit(self.best) or (nearly and done.robust_accuracy > self.best.robust_accuracy)
+        return merit(done) > merit(self.best) or (nearly and overall(done) > overall(self.best))
 
     def _lost_too_much(self, clean: float) -> bool:
         return bool(self.history) and self.history[0].clean_accuracy - clean > self.max_clean_drop + 1e-9
