@@ -1,12 +1,22 @@
 """Bounds on a dense network with published figures, and their speed beside the bare passes and plain NumPy."""
 
+import time
+from collections.abc import Callable
+from typing import Any
+
 import keras
 import numpy as np
 
 import kerascov as kc
 from benchmarks import plain_crown, shared
-from benchmarks.common import report, timed
+from benchmarks.common import report
 from kerascov import backend
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    """In CPU time, since the two sides use the cores differently."""
+    start, result = time.process_time(), work()
+    return time.process_time() - start, result
 
 
 def main() -> None:
