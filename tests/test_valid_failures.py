@@ -344,7 +344,7 @@ def test_padding_that_the_model_finds_by_itself_may_have_any_value_and_a_mask_ov
 def test_blank_rows_at_both_ends_of_an_image_are_no_padding():
     x = np.pad(VALUES, ((0, 0), (1, 1), (0, 0)))
     model = keras.Sequential([keras.Input((8, 2)), layers.UnitNormalization(), layers.Flatten(), layers.Dense(3)])
-    assert kc.attacks.RandomDraws(SMALL, 5)(model, x).x[:, [0, -1]].any()
+    assert not kc.models.bound.BoundModel(model, x).padding
 
 
 def test_a_random_model_is_not_fuzzed_on_seeds_that_it_mostly_gets_wrong():

@@ -63,7 +63,7 @@ def run(folder: Path, seed: int, size: float, to_stderr: bool) -> dict[str, Any]
     console.rule("3. Harden: fuzz, select, retrain and attack afresh, in rounds")
     effort: dict[str, Any] = {
         "rounds": 3,
-        "updates": round(size * 480),
+        "updates": round(size * 400),
         "max_class_drop": 0.3,  # a shirt under this much noise is a T-shirt or a coat
         "seeds": round(size * 250),
         "cases": 100,

@@ -96,7 +96,7 @@ def safe_fine_tuning(
 def _train(trainer: Retrainer, schedule: Schedule, run: RunContext) -> None:
     schedule.updates = len(trainer.batches)
     for variable in trainer.optimizer.variables:
-        variable.assign(keras.ops.zeros_like(variable))
+        variable.assign(np.zeros(variable.shape))
     for step in range(schedule.updates):
         trainer.optimizer.learning_rate = float(schedule(step))
         keras.Model.train_on_batch(trainer, *trainer.batches[step])
