@@ -69,7 +69,9 @@ def test_a_stream_in_several_chunks_gives_the_same_verdict_and_keeps_few(linear,
     monkeypatch.setattr(data, "_MOST_ROWS_PER_CHUNK", 64)
     streamed = kc.evaluate(model, gallery.dataset(x, y), threat=threat, attacks="quick", keep=70)
     np.testing.assert_array_equal(streamed.robust, whole.robust)
-    np.testing.assert_array_equal(streamed.indices, np.flatnonzero(~whole.robust)[:70])
+    failures = np.flatnonzero(~whole.robust)
+    turns = [(y[failures[:i]] == y[row]).sum() for i, row in enumerate(failures)]
+    np.testing.assert_array_equal(streamed.indices, np.sort(failures[np.argsort(turns, kind="stable")[:70]]))
     np.testing.assert_allclose(streamed.x, whole.x[streamed.indices], atol=1e-6)
     assert streamed.cost == whole.cost
 

@@ -72,6 +72,7 @@ def test_a_repair_is_kept_though_one_corruption_still_breaks_every_input():
         "updates": 100,
         "optimizer": keras.optimizers.Adam(0.05),
         "max_class_drop": 1,
+        "seeds": 1000,
         "verbose": False,
     }
     done = kc.harden(model, (x[:300], y[:300]), (x[300:], y[300:]), threat, **options)
