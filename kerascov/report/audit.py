@@ -114,9 +114,12 @@ def audit(
             flatness = stages.flatness()
             cases = stages.fuzz()
             features = stages.features()
-            # A proved input is spared the attacks, unless a task's metric needs its worst point.
-            for stage in (stages.prove, stages.attack_survivors)[:: -1 if bound.objective.metric else 1]:
-                stage()
+            if bound.objective.metric:  # it needs each input's worst point, so a proof must not spare any the attacks
+                stages.attack_survivors()
+                stages.prove()
+            else:
+                stages.prove()
+                stages.attack_survivors()
             verdict, shown, described = stages.conclude(names)
         rest = OtherThreats(bounds, sample, names, run, schedule, size, ray)
         further = rest.measure({} if suspicion else others)  # data that does not fit the model is mended first

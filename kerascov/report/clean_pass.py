@@ -61,12 +61,8 @@ def clean_pass(
     if is_black_box(bound.model):
         parts = data.split([rows], batch_size)
         found = data.concatenate([judged(bound.predict_logits(one.x, batch_size, one.first), one.y) for one in parts])
-        scores, covered, references, notes = (
-            None,
-            None,
-            0,
-            ["A black box shows no neurons, so it has no coverage and no surprise."],
-        )
+        scores, covered, references = None, None, 0
+        notes = ["A black box shows no neurons, so it has no coverage and no surprise."]
     else:
         found, fitted, covered, references = _with_neurons(bound, rows, reference, batch_size, judged)
         scores, notes = _surprise(bound, found, fitted)
