@@ -14,7 +14,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 install = ($(1)/bin/pip install --quiet uv && $(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2)) \
 	|| $(1)/bin/pip install --quiet $(2)
 
-.PHONY: demo test test-long test-slow test-jax test-oldest test-wheel lint bench bench-gpu
+.PHONY: demo test test-long test-slow test-jax test-oldest test-wheel lint docs bench bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/kerascov demo
@@ -46,6 +46,10 @@ lint: $(VENV)/.with-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes site/. A broken link or a page outside the navigation fails it.
+docs: $(VENV)/.with-docs
+	$(BIN)/mkdocs build
 
 # make bench ONLY="pgd coverage" runs some of them.
 bench: $(VENV)/.with-dev $(VENV)/.with-bench
