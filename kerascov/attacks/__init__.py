@@ -5,6 +5,7 @@ from kerascov.attacks.base import Attack, AttackResult
 from kerascov.attacks.carlini_wagner import CW
 from kerascov.attacks.cleverhans import from_cleverhans
 from kerascov.attacks.coverage_preserving import CoveragePreservingPGD
+from kerascov.attacks.fmn import FMN, NearestResult
 from kerascov.attacks.function import from_function
 from kerascov.attacks.jsma import JSMA
 from kerascov.attacks.loop import StepAttack
@@ -20,12 +21,14 @@ __all__ = [
     "BIM",
     "CW",
     "FGSM",
+    "FMN",
     "JSMA",
     "PGD",
     "Attack",
     "AttackResult",
     "CoveragePreservingPGD",
     "Exhaustive",
+    "NearestResult",
     "RandomDraws",
     "RandomSearch",
     "Square",

@@ -71,6 +71,7 @@ class Attack(abc.ABC):
     threat_kind: ClassVar[type] = ThreatModel
     #: Whether an input that it fails on counts as attacked, although no gradient reaches that input.
     decides: ClassVar[bool] = False
+    _result: ClassVar[type[AttackResult]] = AttackResult
 
     def __init__(self, threat: Any, space: InputSpace | None = None, *, optional: bool = False) -> None:
         name = type(self).__name__
@@ -95,6 +96,10 @@ class Attack(abc.ABC):
     @abc.abstractmethod
     def _run(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
         """Attack the inputs of a batch, advancing by 1 for each in all."""
+
+    def _further_rows(self, batch: AttackBatch, found: BestSoFar) -> dict[str, np.ndarray]:
+        """The fields that `_result` adds."""
+        return {}
 
     def attack_batch(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
         """`_run`, with what it found held against the model as the user runs it."""
@@ -153,7 +158,7 @@ class Attack(abc.ABC):
                     "zero_gradient": unbroken & found.finished & ~found.had_gradient & self.uses_gradients,
                     "undecided": unbroken & ~found.finished,
                 }
-                parts.append(part)
+                parts.append(part | self._further_rows(batch, found))
         rows = {name: data.concatenate([part[name] for part in parts]) for name in parts[0]}
         rows |= {name: views.presented(model, rows[name], x, slice(None)) for name in ("x", "x0")}
         if rows["zero_gradient"].any():
@@ -164,7 +169,7 @@ class Attack(abc.ABC):
             )
         if rows["undecided"].any():
             warn(f"The attack stopped early ({run.stop_reason}); {rows['undecided'].sum()} inputs are undecided.")
-        return AttackResult(
+        return self._result(
             **rows,
             labels="given" if batch.labelled else "predicted",
             attack=repr(self),

@@ -1,5 +1,7 @@
 """Robust accuracy over a range of budgets."""
 
+import dataclasses
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from kerascov.attacks import fmn
 from kerascov.attacks.batch import AttackBatch, attack_batches
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of
@@ -14,6 +17,7 @@ from kerascov.core.results import Result
 from kerascov.evaluation.cascade import CascadeState, Outcome
 from kerascov.evaluation.evaluate import accuracy, interval
 from kerascov.evaluation.evaluator import Evaluator
+from kerascov.evaluation.intervals import clopper_pearson
 from kerascov.models import data
 from kerascov.runtime.context import Advance, RunContext, ignore
 from kerascov.threats.base import check_threat
@@ -24,7 +28,14 @@ from kerascov.threats.space import numbers
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RobustnessCurve(Result):
-    """Robust accuracy at each `eps`, in rising order, with its 95% interval as in `evaluate`."""
+    """Robust accuracy over a range of budgets.
+
+    Attributes:
+        eps: The budgets, in rising order.
+        robust_accuracy, intervals, undecided: At each budget, as in `evaluate`.
+        breaking_point: With `attacks="fmn"`, the smallest change that undoes half of the right answers. It is
+            infinite if fewer broke at any size, and NaN if it was not measured.
+    """
 
     eps: tuple[float, ...]
     robust_accuracy: tuple[float, ...]
@@ -38,6 +49,7 @@ class RobustnessCurve(Result):
     labels: str
     stop_reason: str | None
     cost: Cost
+    breaking_point: float = math.nan
 
     def to_frame(self) -> Any:
         import pandas as pd
@@ -79,16 +91,67 @@ def robustness_curve(
     Args:
         eps: The budgets; by default nine from 0 to twice the threat's. If the threat's budget differs by
             feature, these are for the feature with the largest, and the others are in proportion.
-        attacks: "standard" or "quick", as in `evaluate`.
+        attacks: "standard" or "quick", as in `evaluate`. For a classifier, "fmn" finds each input's smallest change
+            with `kc.attacks.FMN`. One run of it gives every budget and the breaking point.
+
+    Returns:
+        A `RobustnessCurve`, which has `to_frame()` and `plot()`.
+
+    Example:
+        ```python
+        curve = kc.robustness_curve(model, x, y, threat, attacks="fmn")
+        curve.breaking_point, curve.to_frame()
+        ```
     """
     threat, run = check_threat(threat, Threat, "A curve over budgets"), RunContext(time_limit, seed, verbose)
-    attacks = one_of("attacks", attacks, ("standard", "quick"))
+    attacks = one_of("attacks", attacks, ("standard", "quick", "fmn"))
     budgets = np.unique(numbers("eps", np.linspace(0, 2 * threat.budget, 9) if eps is None else eps))
     if budgets[0] < 0 or threat.budget == 0:
         raise InputError("The budgets cannot be negative, and the threat's own must be above 0.")
     model = seen_through(model, threat, x)
     with run.progress("Attacking", data.length(x, model)) as advance:
-        return curve_of(attack_batches(model, x, y, threat, batch_size, run), threat, budgets, attacks, advance)
+        batches = attack_batches(model, x, y, threat, batch_size, run)
+        if attacks != "fmn":
+            return curve_of(batches, threat, budgets, attacks, advance)
+        attack, parts = fmn.without_budget(fmn.FMN(threat)), []
+        for batch in batches:
+            parts.append((nearest_failures(attack, batch, advance)[0], ~batch.wrong))
+        distances, correct = data.concatenate(parts)
+        return curve_from(distances, correct, threat, budgets, batch)
+
+
+def nearest_failures(attack: fmn.FMN, batch: AttackBatch, advance: Advance = ignore) -> tuple[np.ndarray, np.ndarray]:
+    """(distances, points). A search that was cut short has no distance, since what it has is too large."""
+    attack.check(batch)
+    found = attack.attack_batch(dataclasses.replace(batch, stop_early=False), advance)
+    batch.run.spend(found.cost)
+    distances = fmn.distances(attack, batch, found)
+    return np.where(batch.wrong, 0, np.nan if batch.run.stop_reason else distances), found.x
+
+
+def curve_from(
+    distances: np.ndarray, correct: np.ndarray, threat: Threat, budgets: np.ndarray, batch: AttackBatch
+) -> RobustnessCurve:
+    """From each input's smallest change. `batch` is any of those attacked."""
+    count, unknown, run = len(distances), int(np.isnan(distances).sum()), batch.run
+    held = [int((distances > budget).sum()) for budget in budgets]
+    why = f"stopped early ({run.stop_reason})" if run.stop_reason else "got no gradient"
+    measured = not unknown or unknown < correct.sum()
+    return RobustnessCurve(
+        eps=tuple(budgets.tolist()),
+        robust_accuracy=tuple(one / count if measured else math.nan for one in held),
+        intervals=tuple(clopper_pearson(one, count, unknown) for one in held),
+        undecided=(unknown,) * len(held),
+        clean_accuracy=float(correct.mean()),
+        inputs=count,
+        threat=threat,
+        attacks="fmn",
+        warnings=[f"FMN {why} for {unknown:,} inputs, which do not count as robust."] * bool(unknown),
+        labels="given" if batch.labelled else "predicted",
+        stop_reason=run.stop_reason,
+        cost=run.cost,
+        breaking_point=fmn.breaking_point(distances[correct]),
+    )
 
 
 def curve_of(
