@@ -70,6 +70,24 @@ nav:
       - Performance: performance.md
   - API reference:
       - Public names: reference.md
+      - Main functions: api/kerascov.md
+      - Results: api/results.md
+      - kc.certification: api/certification.md
+      - kc.tasks: api/tasks.md
+      - kc.threats: api/threats.md
+      - kc.testing: api/testing.md
+      - kc.callbacks: api/callbacks.md
+      - kc.coverage: api/coverage.md
+      - kc.surprise: api/surprise.md
+      - kc.attacks: api/attacks.md
+      - kc.fuzzing: api/fuzzing.md
+      - kc.generative: api/generative.md
+      - kc.selection: api/selection.md
+      - kc.metrics: api/metrics.md
+      - kc.layers: api/layers.md
+      - kc.serving: api/serving.md
+      - kc.studies: api/studies.md
+      - kc.zoo: api/zoo.md
   - Research:
       - Studies: studies.md
       - The papers' claims: papers.md

@@ -43,12 +43,21 @@ def dlr(logits: Tensor, y: Tensor, target: Tensor | None = None) -> Tensor:
 
 
 class APGD(StepAttack):
-    """Auto-PGD, which needs no step size. It leaves each input at its first success.
+    """Auto-PGD (Croce and Hein): `PGD` that sets its own step size. It leaves each input at its first success.
 
     Args:
-        loss: "ce" (cross-entropy), "dlr", or "targeted": one run of the targeted DLR loss for each of
-            the `targets` most likely wrong classes, in which any wrong prediction counts. For a regression the
-            targets are each output upwards and downwards, and for a multi-label model its weakest labels.
+        steps: How many steps each run takes.
+        loss: "ce" (cross-entropy), "dlr" (the difference-of-logits ratio), or "targeted": one run of the targeted DLR
+            loss for each of the `targets` most likely wrong classes, in which any wrong prediction counts. For a
+            regression the targets are each output upwards and downwards, and for a multi-label model its weakest
+            labels.
+        restarts: How many times to run, each from another random start.
+        targets: For the "targeted" loss, the most classes to aim at.
+
+    Example:
+        ```python
+        kc.attacks.APGD(threat, steps=20)(model, x, y).flipped.mean()
+        ```
     """
 
     def __init__(

@@ -22,14 +22,26 @@ _LARGEST_CONSTANT = 1e10
 
 
 class CW(StepAttack):
-    """Finds the nearest failing input in L2. Where it finds none, it returns the clean input.
+    """The attack of Carlini and Wagner, which seeks the nearest failing input in L2.
+
+    It minimises the squared distance plus a constant times the margin still missing, and searches for each input's own
+    constant. Where it finds no failure, it returns the clean input.
 
     Args:
         threat: If given, only findings within it count. Otherwise any distance does.
-        steps, rounds: Adam steps per round, and rounds of the search for the constant.
+        steps: Adam steps in each round.
+        rounds: How many constants to try.
+        learning_rate: Adam's rate.
+        initial_constant: The constant of the first round.
         confidence: The margin of logits that a finding must have.
         abort_early: End an input's round once its objective stops falling.
-        space: The bounds, if there is no threat. They are (0, 1) by default.
+        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
+
+    Example:
+        ```python
+        found = kc.attacks.CW(steps=100)(model, x, y)
+        distances = np.linalg.norm((found.x - x).reshape(len(x), -1), axis=1)[found.flipped]
+        ```
     """
 
     needs_classes = True

@@ -18,11 +18,23 @@ from kerascov.threats.lp import Threat
 
 
 def from_cleverhans(function: Callable[..., Any], threat: Threat, **arguments: Any) -> Attack:
-    """Wrap `function(model_fn, x, ...)`, which returns perturbed inputs, as an attack. TensorFlow only.
+    """Make an attack of a function from CleverHans's TF2 package, or of one in its style. TensorFlow only.
 
-    `model_fn` gives logits. Of `eps`, `norm`, `clip_min`, `clip_max`, `y`, `targeted`, `nb_iter` and
-    `eps_iter`, those that the function names are filled in unless `arguments` has them. What it returns
-    is projected onto the threat and judged here. Its own randomness does not follow `seed`.
+    Args:
+        function: `function(model_fn, x, ...)` returns changed inputs, where `model_fn` gives logits. Its own randomness
+            does not follow `seed`.
+        **arguments: Passed to the function. Of `eps`, `norm`, `clip_min`, `clip_max`, `y`, `targeted`, `nb_iter` and
+            `eps_iter`, those that the function names are filled in unless they are given here.
+
+    Returns:
+        An `Attack`, which projects what the function returns onto the threat, and judges it.
+
+    Example:
+        ```python
+        from cleverhans.tf2.attacks.projected_gradient_descent import projected_gradient_descent
+
+        kc.attacks.from_cleverhans(projected_gradient_descent, threat, nb_iter=10)(model, x, y).flipped.mean()
+        ```
     """
     return _Wrapped(function, threat, arguments)
 

@@ -25,12 +25,19 @@ _OPEN = np.float32(1e30)
 class CoveragePreservingPGD(StepAttack):
     """PGD with a penalty on new coverage. It succeeds where the model fails and the tracker gains nothing.
 
-    Compare its success rate with that of plain `PGD`.
+    It tests whether coverage would notice an attack. Compare its success rate with that of plain `PGD`.
 
     Args:
-        tracker: The baseline suite, which must include the inputs to attack. It is not changed.
-            Under TKNP, a finding must keep its clean input's own pattern.
+        tracker: A `kc.coverage.Tracker` whose suite includes the inputs to attack. It is not changed. Under TKNP, a
+            finding must keep its clean input's own pattern.
+        steps: How many steps each run takes.
         weights: The penalty's weight in each run; a run takes only the inputs still unbroken.
+
+    Example:
+        ```python
+        tracker = kc.coverage.Tracker(model, "nc").update(x)
+        kc.attacks.CoveragePreservingPGD(threat, tracker, steps=20)(model, x, y).flipped.mean()
+        ```
     """
 
     needs_classes = True

@@ -16,11 +16,21 @@ from kerascov.threats.base import ThreatModel
 
 
 def from_function(function: Callable[..., Any], threat: ThreatModel) -> Attack:
-    """Wrap `function(model, x, y)`, which returns perturbed inputs, as an attack. It runs on either backend.
+    """Make an attack of a function on NumPy arrays. It runs on either backend.
 
-    `x` and `y` are NumPy arrays of one batch. `model(x)` gives the logits, `model.gradient(x)` the gradient of the
-    loss that the attack should raise, and `model.rng` is a seeded NumPy generator. Both calls take a row for each
-    input of the batch, and are counted. What the function returns is projected onto the threat and judged here.
+    Args:
+        function: `function(model, x, y)` takes one batch and returns changed inputs. There `model(x)` gives the logits,
+            `model.gradient(x)` the gradient of the loss that the attack should raise, and `model.rng` is a seeded NumPy
+            generator. Both calls take a row for each input of the batch, and are counted.
+
+    Returns:
+        An `Attack`, which projects what the function returns onto the threat, and judges it.
+
+    Example:
+        ```python
+        attack = kc.attacks.from_function(lambda model, x, y: x + 0.1 * np.sign(model.gradient(x)), threat)
+        attack(model, x, y).flipped.mean()
+        ```
     """
     return _OnArrays(function, threat)
 

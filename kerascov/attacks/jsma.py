@@ -62,14 +62,22 @@ def best_pair(gain: Tensor, drop: Tensor, domain: Tensor) -> tuple[Tensor, Tenso
 
 
 class JSMA(StepAttack):
-    """Changes few features, each by much. Without a target it aims at the runner-up class.
+    """The Jacobian-based saliency map attack (Papernot et al.), which changes few features, each by much.
+
+    Without a target it aims at the runner-up class.
 
     Args:
         threat: If given, changes stay within it.
         theta: The change to a feature, as a share of its range. Negative values lower features.
         gamma: The largest share of features to change.
-        saliency: "logits", or "probabilities", which needs one backward pass a step instead of two.
-        space: The bounds, if there is no threat. They are (0, 1) by default.
+        saliency: What ranks the features: the gradients of the "logits", or of the "probabilities", which needs one
+            backward pass a step instead of two.
+        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
+
+    Example:
+        ```python
+        kc.attacks.JSMA(gamma=0.1)(model, x, y).flipped.mean()
+        ```
     """
 
     needs_classes = True

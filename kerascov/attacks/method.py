@@ -24,10 +24,11 @@ VARIATION = "kerascov_variation"
 
 @dataclass(frozen=True, eq=False)
 class StepContext:
-    """What an attack sees while it is traced. Tensors have a row per input.
+    """What a `StepAttack` sees while it is traced. Tensors have a row per input.
 
     Attributes:
-        x0, y: The clean inputs and their labels.
+        x0: The clean inputs.
+        y: Their labels.
         step: The steps that each input has taken so far.
         region: The threat. `ascent(gradient)` is a step of one whole budget, and `radius` each feature's budget.
         settings: What the attack's `settings` returned, as tensors.
@@ -87,7 +88,13 @@ class LossAndGradient(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The next point, what to remember until then, and which inputs have no further step to take."""
+    """What `StepAttack.step` returns.
+
+    Attributes:
+        x: The next point for each input. The loop projects it onto the threat.
+        memory: A dictionary of tensors, with a row per input, that the next step is given.
+        finished: True for the inputs that have no further step to take.
+    """
 
     x: Tensor
     memory: MethodState

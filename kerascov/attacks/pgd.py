@@ -60,13 +60,22 @@ class _GradientSteps(StepAttack):
 
 
 class PGD(_GradientSteps):
-    """Projected gradient ascent on the cross-entropy, from a random point of the ball.
+    """Projected gradient descent (Madry et al.): small steps that raise the loss, each brought back within the threat.
 
     Args:
-        step_size: In the units of `eps`; by default 2.5 eps / steps. If `eps` differs by feature, this is
-            the step of the feature with the largest budget, and the others are in proportion.
-        keep: "best" returns the strongest point seen, "last" the last step's, and "first" leaves each
-            input at its first success, which is the cheapest.
+        steps: How many steps to take.
+        step_size: In the units of `eps`; by default 2.5 eps / steps. If `eps` differs by feature, this is the step of
+            the feature with the largest budget, and the others are in proportion.
+        random_start: Whether to start from a random allowed point, rather than from the clean input.
+        restarts: How many runs to make, each from another random start.
+        keep: "best" returns the strongest point seen, "last" the last step's, and "first" leaves each input at its
+            first success, which is the cheapest.
+
+    Example:
+        ```python
+        found = kc.attacks.PGD(threat, steps=20)(model, x, y)
+        print(found.success.mean(), found.x.shape)
+        ```
     """
 
     def __init__(
@@ -83,7 +92,18 @@ class PGD(_GradientSteps):
 
 
 class BIM(_GradientSteps):
-    """`PGD` from the clean input."""
+    """The basic iterative method (Kurakin et al.): `PGD` from the clean input.
+
+    Args:
+        steps: How many steps to take.
+        step_size: In the units of `eps`; by default 2.5 eps / steps.
+        keep: Which point to return: "best", "last" or "first", as for `PGD`.
+
+    Example:
+        ```python
+        kc.attacks.BIM(threat)(model, x, y).flipped.mean()
+        ```
+    """
 
     def __init__(
         self, threat: ThreatModel, steps: int = 10, step_size: float | None = None, *, keep: str = "best"
@@ -92,7 +112,16 @@ class BIM(_GradientSteps):
 
 
 class FGSM(_GradientSteps):
-    """One step of the whole budget. With `random_start`, it is RobOT's variant."""
+    """The fast gradient sign method (Goodfellow et al.): one step of the whole budget. It is cheap, and weak.
+
+    Args:
+        random_start: Whether to take that step from a random allowed point, as RobOT does.
+
+    Example:
+        ```python
+        kc.attacks.FGSM(threat)(model, x, y).flipped.mean()
+        ```
+    """
 
     def __init__(self, threat: ThreatModel, *, random_start: bool = False) -> None:
         super().__init__(threat, 1, None, random_start, 1, "last")

@@ -14,7 +14,16 @@ from kerascov.threats.base import FiniteThreat, ThreatModel
 
 
 class RandomDraws(StepAttack):
-    """The worst of so many random variations. It is the baseline that other attacks should beat."""
+    """Tries random variations that the threat allows. It is the baseline that other attacks should beat.
+
+    Args:
+        draws: The most variations to try for each input.
+
+    Example:
+        ```python
+        kc.attacks.RandomDraws(threat, draws=100)(model, x, y).flipped.mean()
+        ```
+    """
 
     backward_passes = 0
     draws_from_threat = True
@@ -41,7 +50,13 @@ class RandomDraws(StepAttack):
 
 
 class Exhaustive(StepAttack):
-    """Every variation of a finite threat in turn. It leaves each input at its first success."""
+    """Tries every variation of a finite threat in turn. It leaves each input at its first success.
+
+    Example:
+        ```python
+        kc.attacks.Exhaustive(kc.threats.Occlusion())(model, x, y).flipped.mean()
+        ```
+    """
 
     backward_passes = 0
     draws_from_threat = True

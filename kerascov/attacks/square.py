@@ -87,11 +87,16 @@ class _BlackBoxSearch(StepAttack):
 
 
 class RandomSearch(_BlackBoxSearch):
-    """Redraws the change on a shrinking random share of the features. For data of any shape.
+    """Like `Square`, for data of any shape: it redraws the change on a shrinking random share of the features.
 
     Args:
-        queries: Forward passes per input, at most.
+        queries: The most forward passes for each input.
         rescale: Fit the shrinking to `queries`, rather than to 10,000.
+
+    Example:
+        ```python
+        kc.attacks.RandomSearch(threat, queries=200)(model, x, y).flipped.mean()
+        ```
     """
 
     def _first(self, context: StepContext) -> Tensor:
@@ -110,11 +115,18 @@ class RandomSearch(_BlackBoxSearch):
 
 
 class Square(_BlackBoxSearch):
-    """Redraws the change in a shrinking square at a random place. For images.
+    """The Square attack (Andriushchenko et al.) on images, which needs no gradients.
+
+    It redraws the change in a shrinking square at a random place, and keeps what brings the model nearer to failing.
 
     Args:
-        queries: Forward passes per input, at most.
+        queries: The most forward passes for each input.
         rescale: Fit the shrinking to `queries`, rather than to 10,000.
+
+    Example:
+        ```python
+        kc.attacks.Square(threat, queries=200)(model, x, y).flipped.mean()
+        ```
     """
 
     def check(self, batch: AttackBatch) -> None:

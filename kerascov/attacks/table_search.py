@@ -21,13 +21,21 @@ _MOST_ROUNDS, _RANDOM_STARTS, _HELD_VALUES = 8, 20, 1 << 22
 
 
 class TableSearch(QuerySearch):
-    """Changes one column at a time, as long as that helps, and then tries every record if there are few enough.
+    """Searches the records that a `kc.threats.Table` allows, by forward passes alone.
 
+    It changes one column at a time, as long as that helps, and then tries every record if there are few enough.
     Otherwise it climbs again from each other category, and from random records, until its queries are spent. It needs
     no gradient, so it sees through lookups, buckets and whole numbers.
 
     Args:
         queries: About the most records to try for each input. A threat that allows no more is searched exhaustively.
+
+    Example:
+        ```python
+        threat = kc.threats.Table(records, eps={"amount": 100}, categories=["purpose"])
+        found = kc.attacks.TableSearch(threat)(table_model, records)
+        print(found.x[found.flipped])
+        ```
     """
 
     threat_kind = Table

@@ -24,11 +24,19 @@ _Search = Generator[tuple[list[str], _Found | None], Verdicts, None]
 
 
 class TextSearch(QuerySearch):
-    """Ranks words by the margin lost when each is left out, and makes the worst edit, one word after another.
+    """Searches the typos and synonyms that a `kc.threats.Text` allows, by forward passes alone.
+
+    It ranks words by the margin lost when each is left out, and makes the worst edit, one word after another.
 
     Args:
         queries: About the most texts to try for each input, shared by its edits. With enough of them every edit of
             every word is tried, which for one edit is exact. Any that are left go to other first edits.
+
+    Example:
+        ```python
+        found = kc.attacks.TextSearch(kc.threats.Text(edits=1))(text_model, texts)
+        print(found.x[found.flipped])
+        ```
     """
 
     threat_kind = Text

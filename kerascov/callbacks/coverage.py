@@ -26,21 +26,31 @@ if TYPE_CHECKING:
 class Coverage(Periodic):
     """Logs each epoch's coverage as nc, tknc and tknp, and with a `reference` also kmnc, nbc and snac.
 
-    >>> model.fit(x, y, callbacks=[Coverage(), Coverage(x_test, reference=x, prefix="test_")])
-
-    Figures are per epoch, never cumulative. List this before the callbacks that read them, and give a
-    monitor `mode="max"`. Afterwards `result` is the last `CoverageResult`, and `tracker` its `Tracker`.
-    A figure that cannot be measured, as when training diverges, is NaN, with one warning.
+    Figures are per epoch, never cumulative. List this before the callbacks that read them, and give a monitor
+    `mode="max"`. A figure that cannot be measured, as when training diverges, is NaN, with one warning.
 
     Args:
-        data: Measured in inference mode at the end of the epoch. Without it, the batches that `fit` trains
-            on are measured in the training pass itself, and so in training mode (TensorFlow only).
-        reference: Usually the training inputs. Ranges are refitted to it for each measurement: at the end
-            of the epoch with `data`, at its start without.
+        data: The inputs to measure, in inference mode at the end of the epoch. Without it, the batches that `fit`
+            trains on are measured in the training pass itself, and so in training mode (TensorFlow only).
+        reference: Usually the training inputs. Ranges are refitted to it for each measurement: at the end of the epoch
+            with `data`, at its start without.
+        criteria: Names such as "nc", or `kc.coverage.Criterion` objects, in place of the default ones.
+        layers: The layers to read, as for `kc.activations`.
+        granularity: What one neuron is: a "channel", averaged over its positions, or each "element".
         every: Measure in the first epoch, every `every`-th and the last. The others log NaN.
-        prefix: Put before each key.
+        prefix: Put before each key in the logs.
         model: What to measure, if not the model being fitted: a part of it, or a `kc.Classifier`.
-        criteria, layers, granularity, batch_size, memory_limit: As for `kc.coverage.Tracker`.
+        memory_limit: The most bytes that the coverage state may take. A larger one is refused before it is allocated.
+
+    Attributes:
+        result: The last `CoverageResult`.
+        tracker: The `Tracker` that measured it.
+
+    Example:
+        ```python
+        history = model.fit(x_train, y_train, callbacks=[kc.callbacks.Coverage(x_val, prefix="val_")])
+        print(history.history["val_nc"])
+        ```
     """
 
     def __init__(

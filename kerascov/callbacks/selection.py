@@ -21,18 +21,29 @@ from kerascov.threats.lp import Threat
 
 
 class Selection(keras.callbacks.Callback):
-    """Rescores a pool before each epoch, and spreads the n chosen cases over that epoch's batches.
+    """Trains on the cases of a pool that the model finds hardest right now.
 
-    Use it as `model.fit(feed.mix(train), callbacks=[feed])`. Only the scores and the chosen cases are held.
-    If the pool cannot be scored, as when training diverges, the last choice stays, with one warning.
+    It rescores the pool before each epoch, and `mix` spreads the chosen cases over that epoch's batches. If the pool
+    cannot be scored, as when training diverges, the last choice stays, with one warning.
 
     Args:
-        cases: With labels: the result of an attack or a fuzzer, `(x, y)`, or a batched dataset.
-        by, strategy, threat, reference, sections: As for `kc.selection.select`.
+        cases: The pool, with labels: the result of an attack or a fuzzer, `(x, y)`, or a batched dataset.
+        n: How many cases to add to each epoch.
+        by: The score, as for `kc.selection.select`.
+        strategy: How scores become a choice, as for `kc.selection.select`.
+        threat: For "fol"; by default the one that the cases were made under.
+        reference: For the surprise scores, the training inputs.
+        sections: For "km_st", how many equal parts the range of scores has.
         classifier: A `kc.Classifier`, or a task, around the model, if it needs one.
 
     Attributes:
         selected: The cases of the current epoch.
+
+    Example:
+        ```python
+        feed = kc.callbacks.Selection(kc.attacks.PGD(threat)(model, x_train, y_train), n=50)
+        model.fit(feed.mix((x_train, y_train)), callbacks=[feed])
+        ```
     """
 
     def __init__(

@@ -24,16 +24,17 @@ class Certificate(Result):
     """What bounds have proved of a model. An input that is not proved is unknown, and may be robust all the same.
 
     Attributes:
+        clean_accuracy: The share of inputs that are right as they were given.
         certified_accuracy: The share of all inputs that are proved right under every change that the threat allows.
             True robust accuracy is at least this.
         unknown: How many inputs are right when clean, but not proved.
+        method: The method that was asked for.
         per_class: Certified accuracy by true class, for the classes present.
         proved_by: How many inputs each method proved first: "ibp", "crown" or "slopes".
-        certified, correct: For every input.
+        certified: For every input, whether it is proved.
+        correct: For every input, whether it is right when clean.
         margin: For every input, the highest lower bound found on its margin: the true class's logit less the best
             other, or for a regression the tolerance less the error. It is −inf if time ran out before any.
-        labels: "given", or "predicted" if the model's clean predictions stood in.
-        stop_reason: None, "time_limit" or "interrupted".
     """
 
     clean_accuracy: float
@@ -87,9 +88,16 @@ def certify(
         method: "ibp" is interval bounds, at the cost of two forward passes. "crown" adds linear bounds, which are far
             tighter and cost a backward pass for each undecided neuron. "auto" runs both and then optimises CROWN's
             slopes, each only on the inputs that are neither proved nor broken by a few gradient steps.
-        time_limit: Seconds after which the remaining inputs are left unknown. Ctrl-C does the same.
         memory_limit: The bytes that bounds may take at a time.
-        ray: "local", or the address of a Ray cluster to share the inputs over.
+
+    Returns:
+        A `Certificate`. Inputs that a time limit cuts short are unknown.
+
+    Example:
+        ```python
+        proof = kc.certify(model, x, y, kc.Threat(0.01), method="ibp")
+        print(proof.certified_accuracy, proof.unknown)
+        ```
     """
     threat = check_provable(model, threat)
     method, memory_limit = one_of("method", method, METHODS), real_number("memory_limit", memory_limit, 0)

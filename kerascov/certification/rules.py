@@ -53,12 +53,20 @@ _CURVES: dict[str, tuple[tuple[float, ...], float | None, bool]] = {
 def register_rule(layer_class: type, rule: Rule) -> None:
     """Let `kc.certify` take a layer of your own. A wrong rule gives wrong proofs.
 
-    `rule(layer, lower, upper)` is written in `keras.ops`. It returns (lower, upper) for the layer's output, which must
-    hold for every input between the given ends. For a layer of several inputs those are lists.
+    Args:
+        layer_class: The layer's exact class. A subclass needs a rule of its own.
+        rule: A function `(layer, lower, upper)` written in `keras.ops`. It returns (lower, upper) for the layer's
+            output, which must hold for every input between the given ends. For a layer of several inputs those ends are
+            lists.
 
     Example:
-        For a layer whose outputs never fall when an input rises:
-        `register_rule(Softclip, lambda layer, lower, upper: (layer(lower), layer(upper)))`.
+        ```python
+        class Cube(keras.Layer):  # its output never falls when its input rises
+            def call(self, x):
+                return x * x * x
+
+        kc.certification.register_rule(Cube, lambda layer, lower, upper: (layer(lower), layer(upper)))
+        ```
     """
     if not (isinstance(layer_class, type) and issubclass(layer_class, keras.Layer) and callable(rule)):
         raise InputError("register_rule takes a layer's class, and a function (layer, lower, upper) -> (lower, upper).")

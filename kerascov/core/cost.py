@@ -5,7 +5,14 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Cost:
-    """Passes are counted per input: one gradient of one input is a forward and a backward pass."""
+    """What a result cost. Passes are counted per input: one gradient of one input is a forward and a backward pass.
+
+    Attributes:
+        forward: Forward passes through the model.
+        backward: Backward passes.
+        passes: The sum of both.
+        seconds: The time taken.
+    """
 
     forward: int = 0
     backward: int = 0

@@ -21,7 +21,16 @@ def row_number(first: First, row: Any) -> int:
 
 
 class InputError(ValueError):
-    """A model, data or argument that cannot be used. The message names the cause and the way out."""
+    """A model, data or argument that cannot be used. The message names the cause and the way out.
+
+    Example:
+        ```python
+        try:
+            kc.Threat(-0.1)
+        except kc.InputError as error:  # it is also a ValueError
+            print(error)
+        ```
+    """
 
 
 class NotFinite(InputError):
@@ -29,11 +38,20 @@ class NotFinite(InputError):
 
 
 class ServingError(RuntimeError):
-    """A server could not be used. The message holds what it said.
+    """A server could not be used.
 
-    Attributes:
-        kind: "unreachable", "timeout", "unavailable", "loading", "not_found", "version_changed", "rejected",
-            "too_large" or "bad_reply".
+    Args:
+        kind: Why, which is kept as the attribute `kind`: "unreachable", "timeout", "unavailable", "loading",
+            "not_found", "version_changed", "rejected", "too_large" or "bad_reply".
+        message: What went wrong, with what the server said.
+
+    Example:
+        ```python
+        try:
+            kc.serving.check(model, x, "http://localhost:8501/v1/models/shop")
+        except kc.serving.ServingError as error:
+            print(error.kind, error)
+        ```
     """
 
     def __init__(self, kind: str, message: str) -> None:
@@ -42,7 +60,15 @@ class ServingError(RuntimeError):
 
 
 class KerascovWarning(UserWarning):
-    """A result is valid but may not mean what it seems to."""
+    """A result is valid but may not mean what it seems to.
+
+    Example:
+        ```python
+        import warnings
+
+        warnings.simplefilter("error", kc.KerascovWarning)  # in a test, fail on any such warning
+        ```
+    """
 
 
 def warn(message: str) -> None:

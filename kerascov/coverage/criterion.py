@@ -14,17 +14,23 @@ State = dict[str, np.ndarray]
 
 
 class Criterion:
-    """The base of all criteria. To count items that inputs cover, define `profile` and nothing else.
-
-    >>> class Negative(Criterion):
-    ...     def profile(self, neurons, fitted):
-    ...         return neurons.values < 0
+    """The base of all coverage criteria. To count items that inputs cover, define `profile` and nothing else.
 
     A criterion holds settings only. A `Tracker` holds the state, which no method may change in place.
 
     Args:
-        name: its key in results and logs. The default is the class name in lower case.
-        layers, granularity: what it reads, if that differs from the tracker's choice.
+        name: Its key in results and logs. The default is the class name in lower case.
+        layers: The layers that it reads, if those differ from the tracker's.
+        granularity: "channel" or "element", if that differs from the tracker's.
+
+    Example:
+        ```python
+        class Silent(kc.coverage.Criterion):
+            def profile(self, neurons, fitted):
+                return neurons.values <= 0
+
+        kc.coverage.measure(model, x, criteria=Silent())["silent"]
+        ```
     """
 
     name: str = ""

@@ -11,11 +11,20 @@ Moments = tuple[Any, np.ndarray, np.ndarray]  # count, mean, covariance
 
 
 class NLC(Criterion):
-    """The sum over layers of the mean absolute entry of the layer's covariance matrix.
+    """NeuraL Coverage (Yuan et al.): how widely each layer's outputs are spread.
 
-    It reads the conv, dense and recurrent layers by default. It has no upper limit and can fall as
-    inputs are added. With `gain_only=True`, as in the paper's fuzzer, a layer keeps a batch only if its
-    term rises; the result then depends on order and batch size.
+    It is the sum over layers of the mean absolute entry of the layer's covariance matrix. It reads the conv, dense and
+    recurrent layers by default. It has no upper limit and can fall as inputs are added.
+
+    Args:
+        gain_only: Let a layer keep a batch only if its term rises, as the paper's fuzzer does. The result then depends
+            on order and batch size.
+        **common: `name`, `layers` and `granularity`, as for `Criterion`.
+
+    Example:
+        ```python
+        kc.coverage.measure(model, x, criteria=kc.coverage.NLC())["nlc"]
+        ```
     """
 
     items_per_neuron = None

@@ -12,9 +12,18 @@ _BITS_IN_BYTE = np.unpackbits(np.arange(256, dtype="uint8")[:, None], axis=1).su
 
 
 def ctm(scores: Any) -> np.ndarray:
-    """Coverage-total order: indices by falling score. Ties go to the lower index and NaN comes last.
+    """Order a test suite by the coverage-total method: the inputs that cover most by themselves come first.
 
-    `scores` holds a number per input, or boolean profiles (inputs, items), whose sizes are the scores.
+    Args:
+        scores: A number per input, or boolean profiles shaped (inputs, items), whose sizes are the scores.
+
+    Returns:
+        The inputs' indices by falling score. Ties go to the lower index and NaN comes last.
+
+    Example:
+        ```python
+        order = kc.coverage.ctm(kc.coverage.Tracker(model, "nc").profiles(x))
+        ```
     """
     scores = np.asarray(scores)
     if scores.ndim > 1:
@@ -25,10 +34,20 @@ def ctm(scores: Any) -> np.ndarray:
 
 
 def cam(profiles: Any, scores: Any = None) -> np.ndarray:
-    """Coverage-additional order: each pick is the input that covers the most items still uncovered.
+    """Order a test suite by the coverage-additional method: each pick covers the most items still uncovered.
 
-    Once nothing more can be covered, the rest follow in `ctm` order of `scores`, by default the sizes
-    of the boolean `profiles`, which have shape (inputs, items).
+    Args:
+        profiles: Booleans shaped (inputs, items), as `Tracker.profiles` returns them.
+        scores: Once nothing more can be covered, the rest follow by these, highest first. By default they are the sizes
+            of the profiles.
+
+    Returns:
+        The inputs' indices, in the order to test them.
+
+    Example:
+        ```python
+        order = kc.coverage.cam(kc.coverage.Tracker(model, "nc").profiles(x))
+        ```
     """
     return cam_packed(pack(profiles), scores)
 
@@ -72,11 +91,20 @@ def _holders(columns: np.ndarray, items: np.ndarray) -> np.ndarray:
 
 
 def apfd(order: Any, faults: Any) -> float:
-    """Average percentage of faults detected, as a share: 0.5 for a random order, near 1 for the best.
+    """Score an order of tests by how soon it finds the faults: the average percentage of faults detected.
 
     Args:
-        order: a permutation of the inputs' indices.
-        faults: a boolean per input, true where the model is wrong.
+        order: A permutation of the inputs' indices.
+        faults: A boolean per input, true where the model is wrong.
+
+    Returns:
+        A share, which is about 0.5 for a random order and higher for a better one. It is NaN without any fault.
+
+    Example:
+        ```python
+        order = kc.coverage.Tracker(model, "nc").prioritize(x)
+        kc.coverage.apfd(order, model.predict(x).argmax(axis=1) != y)
+        ```
     """
     order, faults = np.asarray(order), np.asarray(faults)
     if faults.ndim != 1 or not np.isin(faults, (0, 1)).all():

@@ -20,10 +20,11 @@ class CoverageResult(Mapping[str, float]):
     """Coverage by criterion name, as in `result["nc"]`. It describes a test suite, not robustness.
 
     Attributes:
+        scores: The same values, as a plain dictionary.
         inputs: The size of the suite.
         settings: For each criterion, its parameters, layers, granularity and number of neurons.
-        by_layer: {criterion: {layer path: value}}, for criteria that split by layer.
-        uncovered: {criterion: {layer path: indices of the neurons with no item covered}}.
+        by_layer: `{criterion: {layer path: value}}`, for criteria that split by layer.
+        uncovered: `{criterion: {layer path: indices of the neurons with no item covered}}`.
         growth: Arrays of equal length: "inputs", and each criterion's value after that many.
         details: What qualifies a value, such as dead neurons, or scores outside the buckets.
         skipped: The layers that could not be read, with the reason.

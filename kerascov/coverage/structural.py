@@ -11,10 +11,17 @@ from kerascov.probe.neurons import Layout, Neurons
 
 
 class NC(Criterion):
-    """Neuron coverage: the share of neurons that exceed `threshold` on some input.
+    """Neuron coverage (Pei et al.): the share of neurons that exceed a threshold on some input.
 
-    With `scaling="per_input"` each layer's output is first scaled to [0, 1], input by input.
-    With `scaling="none"` raw values are compared.
+    Args:
+        threshold: The value to exceed.
+        scaling: "per_input" first scales each layer's output to [0, 1], input by input. "none" compares raw values.
+        **common: `name`, `layers` and `granularity`, as for `Criterion`.
+
+    Example:
+        ```python
+        kc.coverage.measure(model, x, criteria=kc.coverage.NC(threshold=0.75))["nc"]
+        ```
     """
 
     def __init__(self, threshold: float = 0.5, scaling: str = "per_input", **common: Any) -> None:
@@ -36,7 +43,17 @@ class NC(Criterion):
 
 
 class KMNC(Criterion):
-    """K-multisection neuron coverage: the share of equal sections of each neuron's range that are hit."""
+    """K-multisection neuron coverage (Ma et al.): the share of equal sections of each neuron's range that are hit.
+
+    Args:
+        sections: How many parts each neuron's range on the reference data is cut into.
+        **common: `name`, `layers` and `granularity`, as for `Criterion`.
+
+    Example:
+        ```python
+        kc.coverage.measure(model, x, x_train, criteria=kc.coverage.KMNC(sections=10))["kmnc"]
+        ```
+    """
 
     needs_reference = "ranges"
 
@@ -92,7 +109,17 @@ class _Corners(Criterion):
 
 
 class NBC(_Corners):
-    """Neuron boundary coverage: the share of range ends passed, by over `sigmas` standard deviations."""
+    """Neuron boundary coverage (Ma et al.): the share of the ends of neurons' reference ranges that are passed.
+
+    Args:
+        sigmas: By how many of the neuron's standard deviations an end must be passed.
+        **common: `name`, `layers` and `granularity`, as for `Criterion`.
+
+    Example:
+        ```python
+        kc.coverage.measure(model, x, x_train, criteria=kc.coverage.NBC())["nbc"]
+        ```
+    """
 
     items_per_neuron = 2  # the lower end, then the upper
 
@@ -106,7 +133,17 @@ class NBC(_Corners):
 
 
 class SNAC(_Corners):
-    """Strong neuron activation coverage: like `NBC`, for the upper ends alone."""
+    """Strong neuron activation coverage (Ma et al.): the share of neurons that rise above their reference range.
+
+    Args:
+        sigmas: By how many of its standard deviations a neuron must do so.
+        **common: `name`, `layers` and `granularity`, as for `Criterion`.
+
+    Example:
+        ```python
+        kc.coverage.measure(model, x, x_train, criteria=kc.coverage.SNAC())["snac"]
+        ```
+    """
 
     def profile(self, neurons: Neurons, fitted: Any) -> Any:
         return neurons.values > fitted["high"]
@@ -125,13 +162,32 @@ class _TopK(Criterion):
 
 
 class TKNC(_TopK):
-    """Top-k neuron coverage: the share of neurons that were once among the `k` largest of their layer."""
+    """Top-k neuron coverage (Ma et al.): the share of neurons that were once among the largest of their layer.
+
+    Args:
+        k: How many neurons of each layer count for one input.
+        **common: `name`, `layers` and `granularity`, as for `Criterion`.
+
+    Example:
+        ```python
+        kc.coverage.measure(model, x, criteria=kc.coverage.TKNC(k=2))["tknc"]
+        ```
+    """
 
 
 class TKNP(_TopK):
-    """Top-k neuron patterns: the number of distinct choices of every layer's `k` largest neurons.
+    """Top-k neuron patterns (Ma et al.): the number of distinct choices of every layer's largest neurons.
 
-    A count, not a share. Each pattern is kept as a 64-bit hash.
+    It is a count, not a share. Each pattern is kept as a 64-bit hash.
+
+    Args:
+        k: How many neurons of each layer form the pattern.
+        **common: `name`, `layers` and `granularity`, as for `Criterion`.
+
+    Example:
+        ```python
+        kc.coverage.measure(model, x, criteria=kc.coverage.TKNP(k=2))["tknp"]
+        ```
     """
 
     items_per_neuron = None

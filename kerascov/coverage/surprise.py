@@ -73,7 +73,21 @@ class SurpriseCoverage(Criterion):
 
 
 class LSC(SurpriseCoverage):
-    """Likelihood-based surprise coverage. `min_variance` and `max_features` are those of `LSA`."""
+    """Likelihood-based surprise coverage: the share of buckets of the `kc.surprise.LSA` score that are hit.
+
+    Args:
+        upper: The score at which the last bucket ends. Scores outside the buckets cover nothing.
+        lower: The score at which the first bucket begins.
+        buckets: How many equal parts the range of scores has.
+        min_variance: Features whose variance within any class is below this are dropped.
+        max_features: How many of the other features to keep, the most variable first.
+        **common: `name`, `layers` and `granularity`, as for `Criterion`.
+
+    Example:
+        ```python
+        kc.coverage.measure(model, x, x_train, criteria=kc.coverage.LSC(upper=100, buckets=20))["lsc"]
+        ```
+    """
 
     def __init__(
         self,
@@ -89,7 +103,20 @@ class LSC(SurpriseCoverage):
 
 
 class DSC(SurpriseCoverage):
-    """Distance-based surprise coverage. `anchor` is that of `DSA`."""
+    """Distance-based surprise coverage: the share of buckets of the `kc.surprise.DSA` score that are hit.
+
+    Args:
+        upper: The score at which the last bucket ends. Scores outside the buckets cover nothing.
+        lower: The score at which the first bucket begins.
+        buckets: How many equal parts the range of scores has.
+        anchor: "neighbor" or "input", as for `kc.surprise.DSA`.
+        **common: `name`, `layers` and `granularity`, as for `Criterion`.
+
+    Example:
+        ```python
+        kc.coverage.measure(model, x, x_train, criteria=kc.coverage.DSC(upper=2, buckets=20))["dsc"]
+        ```
+    """
 
     def __init__(
         self,
@@ -104,7 +131,23 @@ class DSC(SurpriseCoverage):
 
 
 class MDSC(SurpriseCoverage):
-    """Mahalanobis surprise coverage. It has no customary `upper`: give one, or use `from_scores`."""
+    """Mahalanobis surprise coverage: the share of buckets of the `kc.surprise.MDSA` score that are hit.
+
+    Args:
+        upper: The score at which the last bucket ends. It has no customary value: give one, or use `from_scores`.
+        lower: The score at which the first bucket begins.
+        buckets: How many equal parts the range of scores has.
+        squared: Whether to use the square of the distance.
+        min_variance: Features whose variance within any class is below this are dropped.
+        max_features: How many of the other features to keep, the most variable first.
+        **common: `name`, `layers` and `granularity`, as for `Criterion`.
+
+    Example:
+        ```python
+        criterion = kc.coverage.MDSC.from_scores(kc.surprise.score(model, x_val, x_train, "mdsa"), buckets=20)
+        kc.coverage.measure(model, x, x_train, criteria=criterion)["mdsc"]
+        ```
+    """
 
     def __init__(
         self,

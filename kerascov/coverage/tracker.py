@@ -30,17 +30,21 @@ MEMORY_LIMIT = 2_000_000_000
 
 
 class Tracker:
-    """Accumulates the coverage of a test suite. One forward pass feeds all its criteria.
-
-    >>> tracker = Tracker(model, criteria=["nc", KMNC(sections=10)])
-    >>> tracker.adapt(x_train).update(x_test).result()["kmnc"]
+    """Accumulates the coverage of a test suite, step by step. One forward pass feeds all its criteria.
 
     Args:
-        criteria: Names or `Criterion` objects. By default NC, TKNC and TKNP, joined by KMNC, NBC and SNAC
-            once `adapt` is called.
-        layers, granularity: What counts as a neuron; see `kc.activations`.
-        memory_limit: In bytes. A larger state is refused before it is allocated.
-        ray: "local", or the address of a Ray cluster that `adapt` and `update` share their inputs over.
+        criteria: Names such as "nc", or `Criterion` objects. By default NC, TKNC and TKNP, and with reference data also
+            KMNC, NBC and SNAC.
+        layers: The layers to read, as for `kc.activations`.
+        granularity: What one neuron is: a "channel", averaged over its positions, or each "element".
+        memory_limit: The most bytes that the coverage state may take. A larger one is refused before it is allocated.
+
+    Example:
+        ```python
+        tracker = kc.coverage.Tracker(model, ["nc", "kmnc"]).adapt(x_train)
+        tracker.update(x)
+        print(tracker.result()["kmnc"], tracker.gain(x_val)["kmnc"].max())
+        ```
     """
 
     def __init__(
@@ -324,10 +328,23 @@ def measure(
     memory_limit: float = MEMORY_LIMIT,
     ray: str | None = None,
 ) -> CoverageResult:
-    """The coverage of the inputs `x`: NC, TKNC and TKNP, and with a `reference` KMNC, NBC and SNAC too.
+    """Measure how much of a model's inner behaviour the inputs `x` exercise.
 
-    `x` and `reference`, usually the training inputs, are arrays or datasets that `fit` accepts.
-    The other arguments are those of `Tracker`.
+    Args:
+        reference: Usually the training inputs. Criteria learn neurons' ranges, or what is surprising, from them.
+        criteria: Names such as "nc", or `Criterion` objects. By default NC, TKNC and TKNP, and with reference data also
+            KMNC, NBC and SNAC.
+        layers: The layers to read, as for `kc.activations`.
+        granularity: What one neuron is: a "channel", averaged over its positions, or each "element".
+        memory_limit: The most bytes that the coverage state may take. A larger one is refused before it is allocated.
+
+    Returns:
+        A `CoverageResult`, which maps each criterion's name to its value.
+
+    Example:
+        ```python
+        print(kc.coverage.measure(model, x, reference=x_train))
+        ```
     """
     tracker = Tracker(model, criteria, layers, granularity, batch_size=batch_size, memory_limit=memory_limit, ray=ray)
     if reference is not None:

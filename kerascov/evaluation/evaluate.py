@@ -31,28 +31,32 @@ _PROVING_SHARE = 0.5  # of a time limit
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(Result):
-    """A model under fresh attack.
+    """A model's accuracy under fresh attack, with the evidence.
 
     Attributes:
-        robust_accuracy: The share of all inputs that are classified correctly and survive every attack. It is NaN
-            if the attacks decided no input. For a random model, both accuracies are means over fresh passes.
+        clean_accuracy: The share of inputs that are right as they were given.
+        robust_accuracy: The share of all inputs that are classified correctly and survive every attack. It is NaN if
+            the attacks decided no input. For a random model, both accuracies are means over fresh passes.
         interval: Its 95% Clopper-Pearson interval. The upper end counts undecided inputs as robust.
-        certified_accuracy, certified: With `certify`, the share of all inputs that bounds prove robust, and a flag for
-            each. True robust accuracy lies between this and `robust_accuracy`. Otherwise they are None.
+        certified_accuracy: With `certify`, the share of all inputs that bounds prove robust; otherwise None. True
+            robust accuracy lies between this and `robust_accuracy`.
         undecided: How many unbroken inputs were cut short or had no gradient. They do not count as robust.
-        per_class, clean_per_class: Robust and clean accuracy by true class, for the classes present.
+        per_class: Robust accuracy by true class, for the classes present.
+        clean_per_class: Clean accuracy in the same form.
         metrics: Figures as (clean, attacked). A classifier has "balanced_accuracy", the mean over its classes, and
             "worst_class_accuracy", the lowest. One of `kc.tasks` has its own, such as {"mae": (3.1, 7.4)}, and its
             accuracies are the shares of inputs that pass. Its attacked figures are NaN if attacks were cut short.
         per_output: A task's first metric for each output, label or class of a mask, in the same form.
-        x, x0, y: The worst case of each input, its clean form and its class. Of a dataset, only `keep`
-            failures, as evenly over the classes as can be; `indices` says which.
-        correct, robust: For every input.
+        x: The worst case of each input. Of a dataset, only `keep` failures, as evenly over the classes as can be.
+        x0: The clean form of each row of `x`.
+        y: The label of each row of `x`.
+        indices: The position in the data of each row of `x`.
+        correct: For every input, whether it is right when clean.
+        robust: For every input, whether it survived.
+        certified: With `certify`, whether each input is proved; otherwise None.
         variation: For every input, the name of the variation of a finite threat that broke it, or None.
         stages: Each attack's contribution; see `to_frame()`.
-        warnings: Reasons to doubt the figure, each with its cause and remedy; `checks` has the details.
-        labels: "given", or "predicted" if the model's clean predictions stood in.
-        stop_reason: None, "time_limit" or "interrupted".
+        checks: The tests for misleading gradients, each with a `name`, a `status` and a `message`.
     """
 
     clean_accuracy: float
@@ -122,21 +126,28 @@ def evaluate(
     ray: str | None = None,
     verbose: bool = False,
 ) -> Evaluation:
-    """Attack a model afresh, and report the worst case for each input.
+    """Measure robust accuracy: attack a model afresh, and report the worst case for each input.
 
     Each attack runs only on the inputs that are still standing, and leaves an input at its first success.
 
     Args:
-        attacks: "standard" (the default: PGD, APGD, targeted APGD, then Square or random search),
-            "quick" (40 APGD steps in all, and a search where there is no gradient), or a list
-            of attacks built with the same threat.
-        certify: Whether to prove first what bounds can, as `kc.certify` does, and to attack only the rest. It may
-            name a method, such as "ibp". A task's attacked metrics are NaN once an input has been proved.
-        checks: Whether to run the gradient-masking checks that cost attacks of their own. By default
-            they run with the standard attacks, and one short search runs with the quick ones. The others always run.
+        attacks: "standard" (the default; for a `kc.Threat` it is PGD, APGD, targeted APGD, then Square or random
+            search), "quick" (40 APGD steps in all, and a search where there is no gradient), or a list of attacks built
+            with the same threat.
+        certify: Whether to prove first what bounds can, as `kc.certify` does, and to attack only the rest. It may name
+            a method, such as "ibp". A task's attacked metrics are NaN once an input has been proved.
+        checks: Whether to run those checks for misleading gradients that cost attacks of their own. By default they run
+            with the standard attacks, and one short search runs with the quick ones. The others always run.
         keep: For a dataset, how many failures to return.
-        time_limit: Seconds after which the remaining inputs are left undecided. Ctrl-C does the same.
-        ray: "local", or the address of a Ray cluster to share the inputs over.
+
+    Returns:
+        An `Evaluation`. Inputs that a time limit cuts short are undecided, and do not count as robust.
+
+    Example:
+        ```python
+        result = kc.evaluate(model, x, y, threat, "quick")
+        print(result.clean_accuracy, result.robust_accuracy, result.interval)
+        ```
     """
     threat, attacks, ray = check_threat(threat), check_attacks(attacks), check_ray(ray)
     run, evaluator, prover = RunContext(time_limit, seed, verbose), None, None

@@ -39,15 +39,19 @@ def sweep(
 ) -> Sweep:
     """Try every variation of a threat on every input, and report the accuracy under each.
 
-    >>> table = kc.sweep(model, x, y, kc.threats.Corruptions())
-    >>> table.mean_accuracy, table.to_frame(), table.plot()
-
     Args:
-        x, y: Arrays, or a batched dataset, which is streamed. Without labels, the model's predictions stand in.
-        seen: The threat that the model was trained under, or the names of its kinds. The result then gives those
-            kinds apart from the others.
-        time_limit: Seconds after which the remaining inputs are left out. Ctrl-C does the same.
-        ray: "local", or the address of a Ray cluster to share the inputs over.
+        threat: One with a list of variations, such as `kc.threats.Corruptions`, `Spatial` or `Occlusion`.
+        seen: The threat that the model was trained under, or the names of its kinds. The result then gives those kinds
+            apart from the others.
+
+    Returns:
+        A `Sweep`. Inputs that a time limit cuts short are left out of it.
+
+    Example:
+        ```python
+        table = kc.sweep(model, x, y, kc.threats.Corruptions(["gaussian_blur", "darkness"]))
+        print(table.mean_accuracy, table.to_frame())
+        ```
     """
     threat, run = check_threat(threat, FiniteThreat, "A sweep"), RunContext(time_limit, 0, verbose)
     kinds, cluster = _seen_kinds(seen, threat), Cluster(ray) if (ray := check_ray(ray)) else None

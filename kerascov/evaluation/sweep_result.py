@@ -89,15 +89,17 @@ class Sweep(Result):
     """Accuracy under each variation of a threat. If no input was finished, the figures are NaN.
 
     Attributes:
-        mean_accuracy: The mean over all variations, and `interval` a cautious 95% interval for it.
+        clean_accuracy: The share of inputs that are right as they were given.
+        mean_accuracy: The mean over all variations.
+        interval: A cautious 95% interval for that mean.
         robust_accuracy: The share of inputs that are right when clean and under every variation.
-        seen_accuracy, unseen_accuracy: With `seen=`, the mean over the kinds that training saw, and over the others.
+        seen_accuracy: With `seen=`, the mean over the kinds that training saw.
+        unseen_accuracy: With `seen=`, the mean over the other kinds.
         per_class: Mean accuracy by true class.
-        variations, accuracy: The variations that apply to these inputs, and the accuracy under each.
+        variations: The variations that apply to these inputs.
+        accuracy: The accuracy under each of them.
         metrics: For one of `kc.tasks`, its own figures as (clean, over all variations). Accuracy is then the share of
             inputs that pass, and `to_frame()` has the metrics under each variation.
-        labels: "given", or "predicted" if the model's clean predictions stood in.
-        stop_reason: None, "time_limit" or "interrupted".
     """
 
     clean_accuracy: float

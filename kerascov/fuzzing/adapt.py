@@ -27,17 +27,24 @@ _TYPES = (
 
 
 class ADAPT(NeuronFuzzer):
-    """Raises the neurons that a strategy ranks highest, and breeds strategies by the coverage they reach.
+    """ADAPT (Lee et al.): raises the neurons that a strategy ranks highest, and breeds strategies by their coverage.
 
-    Each seed has its own coverage and strategies. Breeding starts after 100 restarts of a seed, which takes
-    a budget of a little over 300 for it; until then the strategies are random.
+    Each seed has its own coverage and strategies. Breeding starts after 100 restarts of a seed, which takes a budget of
+    a little over 300 for it; until then the strategies are random.
 
     Args:
         threat: By default, an L2 ball of half the seed's norm.
         neurons: How many are raised at once.
-        steps: Steps from each input taken off the queue.
+        steps: How many steps to take from each input that comes off the queue.
         step_size: Multiplies the raw gradient, with inputs on a scale from 0 to 1.
-        threshold, layers: Those of the neuron coverage that guides it.
+        threshold: A neuron counts as covered above this, as in `kc.coverage.NC`.
+        layers: The layers to read, as for `kc.activations`.
+        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
+
+    Example:
+        ```python
+        findings = kc.fuzzing.ADAPT(threat)(model, x, y, budget=500)
+        ```
     """
 
     def __init__(

@@ -28,8 +28,15 @@ class Fuzzer(ABC):
     """The base of all fuzzers. To write your own, give `MutationFuzzer` a mutator, or derive and give `strategy`.
 
     Args:
-        threat: Every candidate is projected into it, around the root seed.
-        space: Without a threat, how the arrays relate to pixels. By default they are pixels in [0, 1].
+        threat: Every candidate is projected into it, around the seed that it descends from.
+        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
+
+    Example:
+        ```python
+        fuzzer: kc.fuzzing.Fuzzer = kc.fuzzing.RandomNoise(threat)  # every fuzzer is called in this way
+        findings = fuzzer(model, x, y, budget=500)
+        print(len(findings), findings.seeds)
+        ```
     """
 
     # Without a threat, the L2 limit as a share of the seed's norm; None leaves only the bounds.
@@ -68,13 +75,14 @@ class Fuzzer(ABC):
         """Search around the seeds `x` for inputs that the model gets wrong. Ctrl-C keeps what was found.
 
         Args:
-            x, y: Seeds and labels, or a dataset. Without labels, the model's predictions stand in.
-            budget: The most candidates to try, shared evenly by the correctly classified seeds. If it is too
-                small for them all, a random subset is fuzzed. By default, the method's usual number per seed.
+            budget: The most candidates to try, shared evenly by the correctly classified seeds. If it is too small for
+                them all, a random subset is fuzzed. By default, the method's usual number per seed.
             time_limit: Seconds after which no new round starts.
             restart: Start a seed afresh when its search ends early, so that the whole budget is spent.
             checkpoint: A file that is written every minute and on stopping. The same call resumes from it.
-            ray: "local", or the address of a Ray cluster to share the seeds over.
+
+        Returns:
+            The `Findings`.
         """
         run, name = RunContext(time_limit, seed, verbose), type(self).__name__
         budget = None if budget is None else whole_number("budget", budget, 0)

@@ -19,24 +19,34 @@ _STEERED_LIMIT = 0.1
 
 
 class CAGFuzz(Fuzzer):
-    """Mutates images through a CycleGAN, and keeps the mutants whose deep features match the root seed's.
+    """CAGFuzz (Zhang et al.): mutates images through a CycleGAN, and keeps mutants whose features match the seed's.
 
     The result holds the errors; its `pool` holds the correctly classified mutants that raised coverage.
 
     Args:
         aeg: A trained `kc.generative.AEG`. Its `space` says how the arrays relate to pixels.
         threat: Optional. Mutants are also projected into it.
-        filter: By default `DeepFeatureFilter()`, which downloads VGG-19.
+        filter: What compares the features. By default `kc.generative.DeepFeatureFilter()`, which downloads VGG-19.
         steer: Search the generator's variations of each seed for failures, by the model's gradient. This is our
-            extension. Without a threat, its mutants stay within a tenth of the seed's L2 norm. It does not
-            use `mutants`, `noise` or `max_depth`.
-        criterion, reference: As for `MutationFuzzer`. By default NC at 0.1.
-        gain: "parent" pools a mutant that covers more items than its parent, as the paper does; "suite"
-            one that covers an item nothing has yet. By default "parent" for NC and "suite" for the others.
-        mutants: Made from each parent picked: Q(P(x) + noise). A parent's first has no noise.
-        noise: Its standard deviation, where images span [-1, 1].
-        max_depth: The most times that one lineage goes through the generator. Each trip loses
-            detail, and after five the filter passes digits that no longer show their class.
+            extension. Without a threat, its mutants stay within a tenth of the seed's L2 norm. It does not use
+            `mutants`, `noise` or `max_depth`.
+        criterion: The coverage criterion that guides it, as a name or a `kc.coverage.Criterion`. By default NC at 0.1.
+        reference: The inputs that the criterion learns from, if it needs ranges or surprise.
+        gain: "parent" pools a mutant that covers more items than its parent, as the paper does; "suite" one that covers
+            an item nothing has yet. By default "parent" for NC and "suite" for the others.
+        mutants: How many to make from each parent picked, as Q(P(x) + noise). A parent's first has no noise.
+        noise: The standard deviation of that noise, where images span [-1, 1].
+        max_depth: The most times that one chain of mutants goes through the generator. Each trip loses detail, and
+            after five the filter passes digits that no longer show their class.
+
+    Example:
+        ```python
+        aeg = kc.generative.AEG((8, 8, 1))
+        aeg.compile()
+        aeg.fit(x_train, y_train, epochs=20)
+        judge = kc.generative.DeepFeatureFilter(other_model).calibrate(x_train, y_train)
+        findings = kc.fuzzing.CAGFuzz(aeg, filter=judge)(model, x, y)
+        ```
     """
 
     steer = False

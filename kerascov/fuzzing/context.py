@@ -31,11 +31,12 @@ Rows = dict[str, Any]
 
 @dataclass(eq=False)
 class SeedState:
-    """One seed's search.
+    """One seed's search, as a `Strategy` sees it.
 
     Attributes:
         index: The seed's row in the data, and in `FuzzContext.x0`.
         left: How many candidates it may still try.
+        rng: The NumPy generator to draw from, so that a resumed run finds the same cases.
         state: The method's own: a nest of arrays and numbers, so that it can be saved.
         done: Set this to end the seed's search early.
     """
@@ -56,7 +57,30 @@ class Tried(NamedTuple):
 
 
 class Strategy(ABC):
-    """A method's part of a run: how a set of seeds takes one round together."""
+    """The base of a fuzzing method of your own: how a set of seeds takes one round. Give `open` and `advance`.
+
+    Args:
+        context: The run's `FuzzContext`, which is kept as `self.context`.
+
+    Example:
+        ```python
+        class Walk(kc.fuzzing.Strategy):
+            def open(self, active):
+                for seed in active:
+                    seed.state["x"] = self.context.x0[seed.index]
+
+            def advance(self, active):
+                tried = self.context.try_candidates(active, [seed.rng.normal(seed.state["x"], 0.05) for seed in active])
+                for seed, point in zip(active, tried.x):
+                    seed.state["x"] = point
+
+        class RandomWalk(kc.fuzzing.Fuzzer):
+            def strategy(self, context):
+                return Walk(context)
+
+        findings = RandomWalk(threat)(model, x, y, budget=500)
+        ```
+    """
 
     #: The fewest candidates worth giving a seed, and the number it gets when no budget is named.
     least, usual = 1, 20
@@ -99,11 +123,15 @@ class Strategy(ABC):
 
 
 class FuzzContext:
-    """The seeds, the model and the limits, with the only ways to spend budget and to record a case.
+    """The seeds, the model and the limits of one run, with the only ways to spend budget and to record a case.
 
-    Args:
-        relative: Without a threat, cases stay within this share of their seed's L2 norm; None is no limit.
-        logits, references: For a shard, what the whole run has worked out already.
+    The fuzzer makes it, and hands it to its `Strategy`. Without a threat, cases stay within the share `relative` of
+    their seed's L2 norm, unless that is None. A shard is given the `logits` and `references` of the whole run.
+
+    Attributes:
+        x0: The seeds, with one row each.
+        y: Their labels, or the model's predictions if none were given.
+        shape: The shape of one seed.
     """
 
     def __init__(

@@ -33,19 +33,31 @@ _ROUNDING = 1e-5  # a smaller difference is not a changed value
 
 
 class DeepHunter(Fuzzer):
-    """Mutates images with transforms meant to keep their meaning, guided by any coverage criterion.
+    """DeepHunter (Xie et al.): mutates images with transforms meant to keep their meaning, guided by coverage.
 
-    A lineage gets at most one affine transform. A pixel transform is valid if, against the (moved) seed,
-    fewer than `alpha` of the values changed or none changed by `beta` of the range. That rule forbids changes
-    as ordinary as darkening, so finding little says little: name corruptions in `transforms`, or use `kc.sweep`.
+    A chain of mutants gets at most one affine transform. A pixel transform is valid if, against the (moved) seed, few
+    values changed or none changed by much. That rule forbids changes as ordinary as darkening, so finding little says
+    little: name corruptions in `transforms`, or use `kc.sweep`.
 
     Args:
         threat: Optional. Mutants are also projected into it.
-        criterion, reference, mutants, priority: As for `MutationFuzzer`.
-        transforms: Any of "translation", "scale", "shear", "rotation", "contrast", "brightness", "blur"
-            and "noise", which are the default. The other names of `kc.threats.Corruptions`, such as "darkness",
-            act like an affine transform: a lineage gets one at most, and the validity rule does not apply to it.
-        power_schedule: Share each brood among up to four parents, by how much room each has left to change.
+        criterion: The coverage criterion that guides it, as a name or a `kc.coverage.Criterion`.
+        reference: The inputs that the criterion learns from, if it needs ranges or surprise.
+        transforms: Any of "translation", "scale", "shear", "rotation", "contrast", "brightness", "blur" and "noise",
+            which are the default. The other names of `kc.threats.Corruptions`, such as "darkness", act like an affine
+            transform: a chain gets one at most, and the validity rule does not apply to it.
+        alpha: A pixel transform is valid if less than this share of the values changed.
+        beta: It is also valid if no value changed by this share of the range.
+        mutants: How many to make each time that a parent is picked.
+        priority: "fresh" prefers parents that were picked less often; "uniform" does not.
+        power_schedule: Share those mutants among up to four parents, by how much room each has left to change.
+        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
+
+    Example:
+        ```python
+        findings = kc.fuzzing.DeepHunter(transforms=["rotation", "contrast"])(model, x, y, budget=500)
+        print(findings.changes[:3])
+        ```
     """
 
     def __init__(

@@ -27,23 +27,29 @@ _IDLE_SHARE = 1 / 8
 
 
 class DeepXplore(Fuzzer):
-    """Pushes the model under test away from a class that other models keep. It needs no labels.
+    """DeepXplore (Pei et al.): pushes the model under test away from a class that other models keep.
 
-    A case is recorded, and its seed's search ends, when the model leaves the seed's class and at least one
-    of the others disagrees with it.
+    It needs no labels. A case is recorded, and its seed's search ends, when the model leaves the seed's class and at
+    least one of the others disagrees with it.
 
     Args:
         other_models: One or more models of the same inputs and classes.
         threat: Optional. Without one, only the constraint and the bounds limit a case.
-        constraint: "occlusion" changes one fixed rectangle; "light" changes all values alike; "blackout"
-            darkens random patches. These need images. None follows the gradient, on any data.
+        constraint: "occlusion" changes one fixed rectangle; "light" changes all values alike; "blackout" darkens random
+            patches. These need images. None follows the gradient, on any data.
         rectangle: For "occlusion": top, left, height and width.
         patch: For "blackout": the side of a patch.
         steps: The most steps from one seed.
-        step_size: As a share of the range.
-        push: The weight of the model's own logit, λ₁.
-        neuron_weight: The weight of one uncovered neuron of each model, λ₂.
-        threshold: That of the neuron coverage.
+        step_size: The size of a step, as a share of the range.
+        push: The weight of the model's own logit, the paper's λ₁.
+        neuron_weight: The weight of one uncovered neuron of each model, the paper's λ₂.
+        threshold: A neuron counts as covered above this, as in `kc.coverage.NC`.
+        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
+
+    Example:
+        ```python
+        findings = kc.fuzzing.DeepXplore([other_model], constraint="light")(model, x)
+        ```
     """
 
     uses_gradients = needs_classes = True

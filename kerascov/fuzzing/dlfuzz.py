@@ -16,15 +16,25 @@ STRATEGIES = ("most_covered", "least_covered", "top_weights", "near_threshold")
 
 
 class DLFuzz(NeuronFuzzer):
-    """Climbs towards the runner-up classes while raising chosen neurons; queues inputs that add coverage.
+    """DLFuzz (Guo et al.): climbs towards the runner-up classes while raising chosen neurons.
+
+    Inputs that add neuron coverage join a queue, and the search goes on from them.
 
     Args:
         threat: By default, an L2 ball of half the seed's norm.
-        strategies: How neurons are chosen: any of "most_covered", "least_covered", "top_weights" and
-            "near_threshold". They share the `neurons` evenly.
-        steps: Steps from each input taken off the queue.
+        strategies: How neurons are chosen: any of "most_covered", "least_covered", "top_weights" and "near_threshold".
+            They share the `neurons` evenly.
+        neurons: How many are chosen at once.
+        steps: How many steps to take from each input that comes off the queue.
         step_size: The root mean square of a step, as a share of the range.
-        threshold, layers: Those of the neuron coverage that guides it.
+        threshold: A neuron counts as covered above this, as in `kc.coverage.NC`.
+        layers: The layers to read, as for `kc.activations`.
+        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
+
+    Example:
+        ```python
+        findings = kc.fuzzing.DLFuzz(threat)(model, x, y, budget=500)
+        ```
     """
 
     def __init__(

@@ -34,14 +34,16 @@ class Findings(Result):
     Attributes:
         x: The cases, in the form that the model takes. Under a `Table`, seeds in a frame give a frame.
         y: The label of each case's seed.
-        x0: The seed that each case descends from, and `seed_index` its position in the data given.
+        x0: The seed that each case descends from.
+        seed_index: That seed's position in the data given.
         predicted: The model's answer for each case.
-        l2, linf: The distance from the seed, in the units of the bounds. A category or an edit counts as 1.
-        changes: What made each case from its seed, in words, such as "rotation 12.5°, then contrast ×0.800".
-            It is empty if that was not recorded.
+        l2: The Euclidean distance from the seed, in the units of the bounds. A category or an edit counts as 1.
+        linf: The largest change of one value, in the same units.
+        changes: What made each case from its seed, in words, such as "rotation 12.5°, then contrast ×0.800". It is
+            empty if that was not recorded.
         tried: How many candidates the run made.
-        seeds: How many were "given"; left out as "misclassified", "duplicate" or "disputed" (DeepXplore's
-            models already disagreed); "fuzzed"; and of those "failing" and "unmoved" (no candidate differed).
+        seeds: How many were "given"; left out as "misclassified", "duplicate" or "disputed" (DeepXplore's models
+            already disagreed); "fuzzed"; and of those "failing" and "unmoved" (no candidate differed).
         stop_reason: "budget", "exhausted" (every search ended first), "time_limit" or "interrupted".
         cost: Passes through the model under test, and through DeepXplore's other models.
         extra_passes: Those through CAGFuzz's "generator" networks and its feature "extractor".

@@ -19,21 +19,28 @@ _STEP_SIZES = {"budget": 0.5, "gradient": 0.1}
 
 
 class FOLFuzz(Fuzzer):
-    """Climbs Σ p(rivals) − p(y) + weight × FOL, and queues the inputs whose FOL sets a record for their seed.
+    """RobOT's fuzzer (Wang et al.), which is guided by the first-order loss (FOL) in place of coverage.
 
-    FOL is the L2 norm of the loss gradient, so each step takes a second derivative of the model. As in the
-    paper, a misclassified candidate is a finding only if it sets such a record, or its FOL is about 0.
+    It climbs Σ p(rivals) − p(y) + weight × FOL, and queues the inputs whose FOL sets a record for their seed. FOL is
+    the L2 norm of the loss gradient, so each step takes a second derivative of the model. As in the paper, a
+    misclassified candidate is a finding only if it sets such a record, or its FOL is about 0.
 
     Args:
         threat: By default, an L2 ball of half the seed's norm, which can change an image's meaning.
         step_rule: "budget" moves `step_size` × eps in the direction of steepest ascent under the threat's norm.
-            "gradient" adds `step_size` × the raw gradient as the paper does, which hardly moves a
-            confident seed. Either is scaled by a random factor from 0.5 to 1.5.
+            "gradient" adds `step_size` × the raw gradient as the paper does, which hardly moves a confident seed.
+            Either is scaled by a random factor from 0.5 to 1.5.
         step_size: By default 0.5 for "budget" and 0.1 for "gradient".
-        steps: Steps from each input taken off the queue.
+        steps: How many steps to take from each input that comes off the queue.
         max_pops: The most inputs taken off one seed's queue.
         top_classes: How many classes are in the objective, the seed's own included.
-        weight: Of FOL in the objective.
+        weight: The weight of FOL in the objective.
+        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
+
+    Example:
+        ```python
+        findings = kc.fuzzing.FOLFuzz(threat)(model, x, y, budget=500)
+        ```
     """
 
     _relative_limit = 0.5

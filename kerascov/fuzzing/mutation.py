@@ -174,19 +174,25 @@ def is_new(seed: SeedState, key: int) -> bool:
 class MutationFuzzer(Fuzzer):
     """Coverage-guided fuzzing with a mutator of your own, on any kind of data.
 
-    >>> def jitter(x, rng):
-    ...     return x + rng.normal(0, 0.05, x.shape)
-    >>> MutationFuzzer(jitter, threat)(model, x, y)
+    A mutant that the model gets wrong is a finding. One that it gets right, and that adds coverage, becomes a parent.
 
     Args:
-        mutator: Takes a batch of copies of one parent, in the model's units, and a NumPy generator.
-            Strings come as an array of them, and a `Table`'s records in the form that the model
-            takes. Returns as many mutants. They are then projected into the threat, or without one into the bounds.
-        criterion: A name or a `kc.coverage.Criterion`. A correctly classified mutant that adds to it
-            becomes a parent.
-        reference: The data that a range or surprise criterion is fitted to.
-        mutants: How many to make each time a parent is picked.
+        mutator: Takes a batch of copies of one parent, in the model's units, and a NumPy generator. Strings come as an
+            array of them, and a `Table`'s records in the form that the model takes. Returns as many mutants. They are
+            then projected into the threat, or without one into the bounds.
+        criterion: The coverage criterion that guides it, as a name or a `kc.coverage.Criterion`.
+        reference: The inputs that the criterion learns from, if it needs ranges or surprise.
+        mutants: How many to make each time that a parent is picked.
         priority: "fresh" prefers parents that were picked less often; "uniform" does not.
+        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
+
+    Example:
+        ```python
+        def jitter(x, rng):
+            return x + rng.normal(0, 0.05, x.shape)
+
+        findings = kc.fuzzing.MutationFuzzer(jitter, threat)(model, x, y, budget=500)
+        ```
     """
 
     def __init__(
@@ -249,7 +255,13 @@ class _MutatorStrategy(MutationStrategy):
 
 
 class RandomNoise(Fuzzer):
-    """The baseline: every candidate is a random variation of the seed. In an Lp ball it uses the whole budget."""
+    """The baseline: every candidate is a random variation of the seed. Under a `kc.Threat` it uses the whole budget.
+
+    Example:
+        ```python
+        findings = kc.fuzzing.RandomNoise(threat)(model, x, y, budget=500)
+        ```
+    """
 
     threat_kind = ThreatModel
 

@@ -21,26 +21,35 @@ _FORMAT = 2
 
 @keras.saving.register_keras_serializable(package="kerascov")
 class AEG(keras.Model):
-    """A CycleGAN between two sets of the training images. Calling it gives Q(P(x)).
+    """CAGFuzz's adversarial example generator: a CycleGAN between two sets of the training images, X and Y.
 
-    >>> aeg = AEG((28, 28, 1))
-    >>> aeg.compile()
-    >>> aeg.fit(x, epochs=20)
+    Its generator P translates X to Y, and Q translates back. Calling it gives Q(P(x)), a slightly changed image.
 
     Args:
         input_shape: (height, width, channels), or (height, width) for grey images without a channel axis.
-        size: "small" trains on a CPU in minutes. "paper" has the networks that CAGFuzz published, and like its
-            authors enlarges images to 128 × 128 × 3 inside and flips them at random in training.
-        domains: "halves" translates between two random halves of the images. "class_pairs" is the authors' set-up:
-            it translates each class to a similar one, so `fit` needs labels. One pair of generators serves all classes.
-        space: How the arrays relate to pixels. By default they are pixels in [0, 1].
-        normalization: "layer" normalises each image over all its values, as CAGFuzz's code does;
-            "instance" normalises each channel apart, as CycleGAN does.
+        size: "small" trains on a CPU in minutes. "paper" has the networks that CAGFuzz published, and like its authors
+            enlarges images to 128 × 128 × 3 inside and flips them at random in training.
+        domains: "halves" translates between two random halves of the images. "class_pairs" is the authors' set-up: it
+            translates each class to a similar one, so `fit` needs labels. One pair of generators serves all classes.
+        space: The `kc.InputSpace` of the images. By default they are pixels from 0 to 1.
+        normalization: "layer" normalises each image over all its values, as CAGFuzz's code does; "instance" normalises
+            each channel apart, as CycleGAN does.
         seed: Fixes the initial weights and the split into domains.
+        **kwargs: Passed to `keras.Model`, such as `name`.
 
     Attributes:
-        p, q: The generators X → Y and Y → X, for images in [-1, 1] of the size that is used inside.
-        d_x, d_y: The discriminators of the two domains.
+        p: The generator from X to Y, for images in [-1, 1] of the size that is used inside.
+        q: The generator from Y to X.
+        d_x: The discriminator of X.
+        d_y: The discriminator of Y.
+
+    Example:
+        ```python
+        aeg = kc.generative.AEG((8, 8, 1))
+        aeg.compile()
+        aeg.fit(x_train, y_train, epochs=20)
+        mutants = aeg.predict(x)
+        ```
     """
 
     def __init__(

@@ -25,18 +25,25 @@ _MOST_IMAGES_PAIRED = 2000
 
 
 class DeepFeatureFilter:
-    """Keeps the `top_k` candidates whose features have a cosine above `threshold` with the seed's.
-
-    The threshold of 0.9 belongs to VGG-19. For another extractor, call `calibrate`.
+    """CAGFuzz's filter: a mutant must look like its seed to a network other than the one under test.
 
     Args:
         extractor: A Keras model with one input, or the name of a KerasHub image backbone, such as
             "timm/resnet18.a1_in1k", whose pooled features are read. By default, ImageNet's VGG-19 (550 MB).
-        layer: The name or path of the layer to read. By default VGG-19's "fc2" (the paper's fc7), or the
-            extractor's output; if that is a softmax or one number, the input of its last dense layer.
+        layer: The name or path of the layer to read. By default VGG-19's "fc2" (the paper's fc7), or the extractor's
+            output; if that is a softmax or one number, the input of its last dense layer.
         weights: A file with VGG-19's weights, dense layers included, in place of the download.
-        extractor_space: How the extractor's inputs relate to pixels. By default, as the data's do.
-            Images are resized to fit it, by nearest neighbour, and grey is repeated to colour.
+        threshold: A mutant passes if the cosine between its features and the seed's is above this. The default of 0.9
+            belongs to VGG-19. For another extractor, call `calibrate`.
+        top_k: The most candidates of one seed to keep, the most similar first.
+        extractor_space: How the extractor's inputs relate to pixels. By default, as the data's do. Images are resized
+            to fit it, by nearest neighbour, and grey is repeated to colour.
+
+    Example:
+        ```python
+        judge = kc.generative.DeepFeatureFilter(other_model).calibrate(x_train, y_train)
+        passes = judge.similarity(x, threat.sample(x)) > judge.threshold
+        ```
     """
 
     def __init__(

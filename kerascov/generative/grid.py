@@ -14,9 +14,20 @@ from kerascov.generative.domains import classes_of
 
 
 class SampleGrid(keras.callbacks.Callback):
-    """After each epoch, saves `folder/epoch_001.png`: `n` of the images `x`, translated and reconstructed.
+    """A callback that draws, after each epoch, how an `AEG` translates and reconstructs a few images.
 
-    An AEG of class pairs translates only images whose `labels` it is given.
+    Args:
+        x: The images to draw.
+        folder: Where to save `epoch_001.png` and so on.
+        n: How many of the images to draw.
+        labels: Their classes. An AEG of class pairs translates only images whose labels it is given.
+
+    Example:
+        ```python
+        aeg = kc.generative.AEG((8, 8, 1))
+        aeg.compile()
+        aeg.fit(x_train, y_train, epochs=20, callbacks=[kc.generative.SampleGrid(x, "samples")])
+        ```
     """
 
     def __init__(self, x: Any, folder: storage.PathLike, n: int = 8, *, labels: Any = None) -> None:

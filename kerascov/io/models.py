@@ -35,12 +35,20 @@ _WEIGHTS_ONLY = (
 def load_model(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = None) -> keras.Model:
     """Load a `.keras` or `.h5` file written by Keras 2 or 3, a KerasHub preset folder, or a `.tflite` file.
 
-    The format is read from the contents, not from the name. The model comes back compiled when its
-    training settings can be restored. Files that hold Python code are refused. A `.tflite` file gives a `BlackBox`.
+    The format is read from the contents, not from the name. Files that hold Python code are refused.
 
     Args:
-        path: The model file.
+        path: The model file or folder.
         custom_objects: Your own layers and functions, by the names they were saved under.
+
+    Returns:
+        A Keras model, compiled if its training settings can be restored. A `.tflite` file gives a `kc.BlackBox`.
+
+    Example:
+        ```python
+        model.save("model.keras")
+        loaded = kc.load_model("model.keras")
+        ```
     """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"load_model takes the path of a .keras, .h5 or .tflite file; got a {type(path).__name__}.")

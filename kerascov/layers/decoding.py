@@ -33,12 +33,20 @@ class DecodeImage(Adapting):
     its first frame. TensorFlow cannot read TIFF or PPM, and reads WebP from version 2.20.
 
     Args:
-        shape: Of one model input, such as (224, 224, 3) or (28, 28).
-        space: The model's scaling and channel order. Black and white become its bounds.
+        shape: That of one model input, such as (224, 224, 3) or (28, 28).
+        space: The model's scaling and channel order, as a `kc.InputSpace`. Black and white become its bounds.
         interpolation: "bilinear", "nearest", "bicubic", "area" or "lanczos3". Use what training used.
-        invalid: For bytes that are no image or are cut short: "raise" fails the whole batch, and "nan" gives a
-            row of NaN for a guard to reject. Damage inside a file always fails the batch.
+        antialias: Whether to smooth an image in shrinking it. Use what training used.
+        invalid: For bytes that are no image or are cut short: "raise" fails the whole batch, and "nan" gives a row of
+            NaN for a guard to reject. Damage inside a file always fails the batch.
         upright: Whether to turn images by their EXIF tag. Keras's loaders do not, and kerascov's commands do.
+        **kwargs: Passed to `keras.layers.Layer`, such as `name`.
+
+    Example:
+        ```python
+        decoder = kc.layers.DecodeImage().adapt(x_train)  # for kc.serving.export(..., decoder=decoder)
+        print(decoder.shape, decoder.space)
+        ```
     """
 
     def __init__(

@@ -12,7 +12,6 @@ from kerascov.backend import Tensor
 from kerascov.core.errors import InputError, real_number, warn
 from kerascov.layers.adapting import Adapting, in_batches
 
-#: What each code in a guard's "reason" output means.
 REASONS = (
     "ok",
     "not_finite",
@@ -24,6 +23,7 @@ REASONS = (
     "unknown_tokens",
     "empty_text",
 )
+"""What each code in a guard's "reason" output means: the code is a position in this tuple."""
 #: The codes from the least telling to the most, which is given if several hold. What is wrong with an input
 #: explains what is odd in the model.
 _URGENCY = (0, 6, 5, 4, 3, 7, 8, 2, 1)

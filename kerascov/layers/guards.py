@@ -34,8 +34,15 @@ class InputGuard(Guard):
 
     Args:
         false_alarm_rate: The share of clean rows to reject.
-        space: If given, its bounds are the range. Otherwise `adapt` learns it.
+        space: A `kc.InputSpace` whose bounds are the range. Without one, `adapt` learns the range.
         data_format: "channels_last" or "channels_first"; by default that of `space`.
+        **kwargs: Passed to `keras.layers.Layer`, such as `name`.
+
+    Example:
+        ```python
+        guard = kc.layers.InputGuard().adapt(x_train)
+        print(guard(255 * x)["accepted"])  # a client forgot to scale its pixels
+        ```
     """
 
     _checks = (("input_range", 1, _RANGE_SLACK), ("input_statistics", 4, 0.5))
@@ -132,12 +139,20 @@ class InputGuard(Guard):
 class ActivationGuard(Guard):
     """Rejects rows whose neurons leave their training ranges, or lie far from every class (Mahalanobis surprise).
 
-    It takes a layer's output, channels last, and returns "accepted", "reason" and "score" for each row. The
-    classes share one covariance, over the 512 most variable neurons at most.
+    It takes a layer's output, channels last, and returns "accepted", "reason" and "score" for each row. The classes
+    share one covariance, over the 512 most variable neurons at most.
 
     Args:
         false_alarm_rate: The share of clean rows to reject.
         classes: How many classes `adapt` will be given. Needed only if the layer is built before that.
+        **kwargs: Passed to `keras.layers.Layer`, such as `name`.
+
+    Example:
+        ```python
+        hidden = keras.Model(model.inputs[0], model.layers[1].output)
+        guard = kc.layers.ActivationGuard().adapt(hidden(x_train))
+        print(guard(hidden(x))["accepted"])
+        ```
     """
 
     _checks = (("activation_range", 1, _RANGE_SLACK), ("surprise", 3, 1e-3))
@@ -213,6 +228,13 @@ class ConfidenceGuard(Guard):
     Args:
         false_alarm_rate: The share of clean rows to reject.
         from_logits: Whether the output is logits. One unit counts as two classes.
+        **kwargs: Passed to `keras.layers.Layer`, such as `name`.
+
+    Example:
+        ```python
+        guard = kc.layers.ConfidenceGuard(0.05).adapt(model(x_val))
+        print(guard(model(x))["accepted"])
+        ```
     """
 
     _checks = (("low_confidence", 1, 1e-4),)

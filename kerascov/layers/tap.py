@@ -16,11 +16,20 @@ from kerascov.layers.adapting import Adapting, channels_of, in_batches, neurons
 class CoverageTap(Adapting):
     """Returns its input, and counts where each neuron's values fall against the range that `adapt` saw.
 
-    A neuron is a channel, last. Every call counts, in `fit` and `predict` and in an export, but kerascov's own
-    attacks and measurements do not. Rows that are not finite are left out.
+    A neuron is a channel, last. Every call counts, in `fit` and `predict` and in an export, but kerascov's own attacks
+    and measurements do not. Rows that are not finite are left out.
 
     Args:
-        sections: How many equal parts each range has, as for KMNC.
+        sections: How many equal parts each range has, as for `kc.coverage.KMNC`.
+        **kwargs: Passed to `keras.layers.Layer`, such as `name`.
+
+    Example:
+        ```python
+        hidden = keras.Model(model.inputs[0], model.layers[1].output)
+        tap = kc.layers.CoverageTap().adapt(hidden(x_train))
+        keras.Sequential([hidden, tap, model.layers[2]]).predict(x)
+        print(tap.result())
+        ```
     """
 
     def __init__(self, sections: int = 10, **kwargs: Any) -> None:

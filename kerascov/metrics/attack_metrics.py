@@ -22,16 +22,28 @@ _NO_SUCCESS = "0 examples succeed, so the means over successes are NaN."
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AttackMetrics(Figures):
-    """All but `mr`, `mr_of_correct` and `cc` are means over the successes. Distances take the bounds as 0 to 1.
+    """How strong and how visible adversarial examples are, by the metrics of DeepSec (Ling et al.).
+
+    From `acac` to `ric` they are means over the successes. δ is the change, and distances take the bounds as 0 to 1.
 
     Attributes:
-        mr, mr_of_correct: The share of successes among all inputs, and among those that were right when clean.
-        acac, actc, nte: The probability of the predicted class, that of the true one, and the top-two gap.
-        ald_0, ald_2, ald_inf: ‖δ‖ / ‖x0‖.
-        l0, l2, linf: ‖δ‖ itself; `l0` as a share of the features.
-        ass, psd: Structural similarity, and perturbation sensitivity distance.
-        rgb, ric: The share that still succeeds after Gaussian blur, and after JPEG compression.
-        cc: Seconds of generation per input, compilation included; NaN for ready-made examples.
+        mr: The share of successes among all inputs.
+        mr_of_correct: The share of successes among the inputs that were right when clean.
+        acac: The probability of the predicted class.
+        actc: The probability of the true class.
+        nte: The gap between the two largest probabilities.
+        ald_0: ‖δ‖ / ‖x0‖ in L0.
+        ald_2: The same in L2.
+        ald_inf: The same in L∞.
+        l0: The share of the features that changed.
+        l2: The Euclidean length of δ.
+        linf: The largest change of one feature.
+        ass: Structural similarity (SSIM) to the clean image.
+        psd: Perturbation sensitivity distance, in which a change weighs more where the image is smooth.
+        rgb: The share that still succeeds after Gaussian blur.
+        ric: The share that still succeeds after JPEG compression.
+        cc: Seconds of generation per input, compilation included; NaN for ready-made examples without `seconds`.
+        successes: How many examples succeed.
         notes: Why any figure is NaN, or rests on fewer inputs.
     """
 
@@ -71,14 +83,27 @@ def attack(
     jpeg_quality: int = 90,
     batch_size: int | None = None,
 ) -> AttackMetrics:
-    """Describe adversarial examples: `attack(model, found)`, or `attack(model, x, y, x0)` for arrays.
+    """Measure how strong and how visible adversarial examples are.
 
     Args:
-        x: The result of an attack, a fuzzer or `evaluate`; or the examples, with `x0` their clean forms.
+        x: The result of an attack, a fuzzer or `kc.evaluate`; or the examples as arrays.
+        x0: For arrays, the clean form of each example.
         target: The class aimed at, or one per input.
+        space: The `kc.InputSpace` of the inputs. By default the result's, or values from 0 to 1.
         seconds: The time that making ready-made examples took.
-        psd: "inverse" weighs a change by 1 / σ of its neighbourhood, as in the paper; "deepsec" by 1 − σ,
-            as in its code.
+        psd: "inverse" weighs a change by 1 / σ of its neighbourhood, as in the paper; "deepsec" by 1 − σ, as in its
+            code.
+        blur_radius: That of the Gaussian blur behind the figure `rgb`.
+        jpeg_quality: That of the compression behind the figure `ric`.
+
+    Returns:
+        An `AttackMetrics`.
+
+    Example:
+        ```python
+        found = kc.attacks.PGD(threat)(model, x, y)
+        print(kc.metrics.attack(model, found).to_frame())
+        ```
     """
     threat, weighting = getattr(x, "threat", None), one_of("psd", psd, ("inverse", "deepsec"))
     radius, quality = real_number("blur_radius", blur_radius, 0), whole_number("jpeg_quality", jpeg_quality)

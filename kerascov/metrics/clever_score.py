@@ -35,9 +35,15 @@ class Clever(Result):
 
     Attributes:
         scores: One per input, at most `radius`.
-        mean, median, capped: Over the inputs classified correctly (all, without labels); `capped` counts
-            those at `radius`.
+        mean: The mean score of the inputs that are `correct`.
+        median: Their median score.
+        capped: How many of them are at `radius`.
+        correct: For every input, whether it is classified correctly. Without labels, all are.
         unfitted: Where the largest slope seen stood in for a Weibull fit, as it does in a linear region.
+        norm: The norm of the distances.
+        radius: That of the ball that was sampled.
+        batches: How many maxima each fit saw.
+        samples: How many points each maximum was taken over.
     """
 
     scores: np.ndarray
@@ -83,14 +89,25 @@ def clever(
     seed: int = 0,
     verbose: bool = False,
 ) -> Clever:
-    """CLEVER scores on the logits. Each input costs `batches × samples × (classes − 1)` gradients.
+    """Estimate the smallest change that alters each prediction, by CLEVER (Weng et al.).
+
+    It samples the slopes of the logits around an input, which costs `batches × samples × (classes − 1)` gradients.
 
     Args:
-        norm: "l1", "l2" or "linf".
-        radius: Of the ball to sample; by default 30, 3 or 0.1 times the range of the bounds.
-        batches, samples: How many maxima the fit sees, and how many points each is taken over.
+        norm: How a change is measured: "l1", "l2" or "linf".
+        radius: That of the ball to sample; by default 30, 3 or 0.1 times the range of the bounds, for those norms.
+        batches: How many largest slopes the estimate is fitted to.
+        samples: How many points each of those is taken over.
         target: A class, or one per input, to measure the distance to. By default the nearest.
-        space: The bounds and scaling of the inputs; (0, 1) by default.
+        space: The `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
+
+    Returns:
+        A `Clever`.
+
+    Example:
+        ```python
+        kc.metrics.clever(model, x[:3], norm="l2", batches=10, samples=32).scores
+        ```
     """
     refuse_black_box(model, "CLEVER")
     run, norm, space = RunContext(None, seed, verbose), one_of("norm", norm, _RADII), space or InputSpace()

@@ -14,13 +14,15 @@ from kerascov.models.bound import BoundModel
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DefenceMetrics(Figures):
-    """Side effects, not robustness.
+    """What a defence did to clean inputs, by the metrics of DeepSec (Ling et al.). They do not measure robustness.
 
     Attributes:
         cav: The change in accuracy, which is `crr - csr`.
-        crr, csr: The shares of inputs that the defence made right, and made wrong.
+        crr: The share of inputs that the defence made right.
+        csr: The share that it made wrong.
         ccv: The mean absolute change in the true class's probability, over inputs that both get right.
         cos: The mean Jensen-Shannon divergence of the outputs, over the same inputs.
+        both_correct: How many inputs both models get right.
     """
 
     cav: float
@@ -33,7 +35,20 @@ class DefenceMetrics(Figures):
 
 
 def defence(original: Any, defended: Any, x: Any, y: Any = None, *, batch_size: int | None = None) -> DefenceMetrics:
-    """Compare a model with its defended version on clean, labelled inputs."""
+    """Compare a model with its defended version on clean, labelled inputs.
+
+    Args:
+        original: The classifier before hardening.
+        defended: The classifier after it, with the same classes.
+
+    Returns:
+        A `DefenceMetrics`.
+
+    Example:
+        ```python
+        kc.metrics.defence(model, other_model, x, y).cav
+        ```
+    """
     parts = []
     for chunk in data.chunks(original, x, y):
         if chunk.y is None:

@@ -27,7 +27,9 @@ class Lipschitz(Result):
     """‖Z(x) − Z(x′)‖ ≤ bound · ‖x − x′‖ for all inputs, with Z the logits, in the model's own units.
 
     Attributes:
+        bound: The factor in that inequality.
         log_bound: Its logarithm, which stays finite where a deep network's bound overflows.
+        norm: The norm on both sides.
         factors: Each one-input layer's own factor, by path.
     """
 
@@ -52,15 +54,24 @@ class _Bound:
 
 
 def lipschitz(model: Any, norm: str = "linf", *, factors: Mapping[str, float] | None = None) -> Lipschitz:
-    """The product of the layers' factors along the graph, through residual and inception blocks.
+    """Bound how fast the logits can change with the input. The bound is true, and very loose.
 
-    A layer with no known factor is refused, never assumed to be 1. Several inputs count as one joined vector.
+    It is the product of the layers' factors along the graph, through residual and inception blocks. A layer with no
+    known factor is refused, never assumed to be 1. Several inputs count as one joined vector.
 
     Args:
         model: A Sequential or Functional model, or a `kc.Classifier` naming the head of one.
-        norm: "l1", "l2" or "linf", on both sides.
-        factors: Your own bounds for layers, by name or path. For a layer of several inputs, it bounds the
-            change in its output by the sum of the changes in those.
+        norm: "l1", "l2" or "linf", for the inputs and the logits alike.
+        factors: Your own bounds for layers, by name or path. For a layer of several inputs, it bounds the change in its
+            output by the sum of the changes in those.
+
+    Returns:
+        A `Lipschitz`.
+
+    Example:
+        ```python
+        kc.metrics.lipschitz(model, "l2").bound
+        ```
     """
     refuse_black_box(model, "A Lipschitz bound", "weights")
     given = {name: real_number(f"factors[{name!r}]", value, 0) for name, value in (factors or {}).items()}

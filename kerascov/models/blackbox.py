@@ -38,10 +38,17 @@ class BlackBox(ForwardOnly, keras.Model):
 
     Args:
         function: Takes a batch as NumPy arrays of its own, in the data's form: an array, or a list or dictionary of
-            them. Returns a row for each input, of probabilities, logits or a task's values; for several heads, a
-            tuple or dictionary of those. It is called on a thread of its own, one batch at a time.
+            them. Returns a row for each input, of probabilities, logits or a task's values; for several heads, a tuple
+            or dictionary of those. It is called on a thread of its own, one batch at a time.
         inputs: A `keras.Input`, or a list or dictionary of them. Data is then checked against them and cast.
         batch_size: The most rows that the function is given at once.
+        name: Its name as a Keras model.
+
+    Example:
+        ```python
+        box = kc.BlackBox(model.predict_on_batch)  # or any function from arrays to scores
+        kc.attacks.Square(threat, queries=50)(box, x, y).flipped.mean()
+        ```
     """
 
     def __init__(

@@ -23,10 +23,15 @@ class Behaviour(NamedTuple):
 
 
 def clear_cache(model: Any = None) -> None:
-    """Forget the compiled functions that are kept with a model, or with all models.
+    """Forget the compiled functions that are kept with a model, or with all models if none is given.
 
     Edits to a model's layers, and to the attributes, closures and globals that its code reads, are noticed without
     this. Call it after a change that cannot be seen from there, such as one to a file that a layer reads.
+
+    Example:
+        ```python
+        kc.clear_cache(other_model)
+        ```
     """
     cache.clear(None if model is None else keras_model(model))
 

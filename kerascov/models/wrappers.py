@@ -34,14 +34,20 @@ class Wrapper:
 
 @dataclass(frozen=True, eq=False)
 class Classifier(Wrapper):
-    """A classifier with its head, the inputs to perturb and its decision rule spelled out.
+    """Says how to judge a classifier, where that cannot be inferred. Pass it in place of the model.
 
     Args:
-        output: The name or position of the head to judge, if there are several.
-        inputs: The name or position of the input to perturb, if there are several. With a list of them,
-            a threat applies to their features flattened and joined in that order.
+        output: The name or position of the output to judge, if the model has several.
+        inputs: The name or position of the input to change, if there are several. With a list of them, a threat applies
+            to their features flattened and joined in that order.
         threshold: For two classes: class 1 is predicted when its probability is above this.
-        from_logits: Whether the head gives logits or probabilities. Inferred by default.
+        from_logits: Whether the output holds logits rather than probabilities. By default this is inferred.
+
+    Example:
+        ```python
+        both = keras.Model(model.inputs[0], {"label": model.outputs[0], "features": model.layers[1].output})
+        kc.selection.margin(kc.Classifier(both, output="label"), x)
+        ```
     """
 
     model: Any
@@ -68,14 +74,24 @@ class Classifier(Wrapper):
 
 @dataclass(frozen=True, eq=False)
 class Task(Wrapper):
-    """A model that none of `kc.tasks` describes, with what counts as failing.
+    """Says what counts as a failure, for a model that none of `kc.tasks` describes. Pass it in place of the model.
 
     Both functions take `(y_true, y_pred)`, are written in `keras.ops`, and give one value per input.
 
     Args:
         loss: What attacks maximise, and training minimises.
         failure: True where the prediction is unacceptable. "Accuracy" is the share that does not fail.
-        output, inputs: As for `Classifier`.
+        output: The name or position of the output to judge, if the model has several.
+        inputs: The input or inputs to change, as for `kc.Classifier`.
+
+    Example:
+        ```python
+        def drift(y_true, y_pred):
+            return keras.ops.sum(keras.ops.abs(y_pred - y_true), axis=1)
+
+        task = kc.Task(model, loss=drift, failure=lambda y_true, y_pred: drift(y_true, y_pred) > 0.5)
+        kc.attacks.PGD(threat)(task, x, model.predict(x)).success.mean()
+        ```
     """
 
     model: Any

@@ -218,18 +218,24 @@ def peeked(model: Any, x: Any, batch_size: int | None) -> tuple[Any, Iterator[da
 def activations(
     model: Any, x: Any, layers: Layers = None, granularity: str = "channel", *, batch_size: int | None = None
 ) -> dict[str, np.ndarray]:
-    """The raw neuron values of each layer, in inference mode: {layer path: array (inputs, neurons)}.
-
-    A layer inside a nested model or block has a path such as "backbone/conv". A layer's second call is
-    "path#2", and its second output "path:1".
+    """Read the raw neuron values of each layer, in inference mode.
 
     Args:
-        x: Arrays, or a dataset that `fit` accepts.
-        layers: Names, paths or layer objects, or one of these presets. "default": all but input,
-            rearranging and dropout-like layers. "deepxplore": all but input and Flatten. "weighted": conv,
-            dense and recurrent. "penultimate": the input of the final dense layer, or of the final
-            convolution if there is an output for each pixel.
+        layers: Names, paths or layer objects, or one of these presets. "default": all but input, rearranging and
+            dropout-like layers. "deepxplore": all but input and Flatten. "weighted": conv, dense and recurrent.
+            "penultimate": the input of the final dense layer, or of the final convolution if there is an output for
+            each pixel.
         granularity: "channel" averages each channel over its positions; "element" keeps every scalar.
+
+    Returns:
+        For each layer's path, an array shaped (inputs, neurons). A layer inside a nested model or block has a path such
+            as "backbone/conv". A layer's second call is "path#2", and its second output "path:1".
+
+    Example:
+        ```python
+        for path, values in kc.activations(model, x).items():
+            print(path, values.shape)
+        ```
     """
     sample, batches = peeked(model, x, batch_size)
     probe = Probe(model, sample)

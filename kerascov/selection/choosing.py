@@ -27,13 +27,20 @@ STRATEGIES = ("top", "be_st", "km_st", "random")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Selected(Result):
-    """The chosen cases.
+    """The cases that `select` chose.
 
     Attributes:
-        x, y, x0: As the pool had them; None where it had none.
-        threat, space: Those that the cases were made under, if the pool says.
-        indices: Positions in the pass that was made. For a shuffling dataset they mean nothing afterwards.
-        per_section, filled: For KM-ST, the pool's cases per section, and how many were drawn outside the quotas.
+        x: Their inputs.
+        y: Their labels, or None if the pool had none.
+        x0: Their clean forms, or None if the pool had none.
+        scores: The score of each.
+        indices: Their positions in the pass that was made. For a shuffling dataset they mean nothing afterwards.
+        threat: The one that the cases were made under, if the pool says.
+        pool_size: How many cases were scored.
+        by: The name of the score.
+        strategy: The name of the strategy.
+        per_section: For "km_st", how many of the pool's cases each section has.
+        filled: For "km_st", how many were drawn outside the sections' quotas.
     """
 
     x: Any
@@ -94,20 +101,31 @@ def select(
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Selected:
-    """Score a pool in one pass, and choose n of its cases.
+    """Score a pool of cases in one pass, and choose those most worth labelling or training on.
 
     Args:
-        cases: The result of an attack or a fuzzer, `(x, y)`, inputs alone, or a batched dataset.
-        by: "fol", "zol", "deep_gini", "entropy", "margin", or the surprise "dsa", "lsa" or "mdsa". Of a
-            multi-label model or a segmenter, the three uncertainties are means over labels or pixels. A regression
-            has none, and is chosen by "zol" in place of the default.
-        strategy: "top", "be_st", "km_st" or "random"; by default "be_st" for FOL and "top" for the rest.
-        threat: For FOL; by default the one that the cases were made under.
-        reference: For surprise, the training inputs.
-        sections: Of KM-ST.
-        clipped: For FOL and ZOL, clip probabilities at 1e-7 as RobOT's experiments did. FOL is then 0 for the
-            cases that the model is surest of.
+        cases: The pool: the result of an attack or a fuzzer, `(x, y)`, inputs alone, or a batched dataset.
+        n: How many cases to take.
+        by: The score: "fol", "zol", "deep_gini", "entropy", "margin", or the surprise "dsa", "lsa" or "mdsa". Of a
+            multi-label model or a segmenter, the three uncertainties are means over labels or pixels. A regression has
+            none, and is chosen by "zol" in place of the default.
+        strategy: How scores become a choice: "top", "be_st", "km_st" or "random". By default "be_st" for "fol" and
+            "top" for the rest.
+        threat: For "fol"; by default the one that the cases were made under.
+        reference: For the surprise scores, the training inputs.
+        sections: For "km_st", how many equal parts the range of scores has.
+        clipped: For "fol" and "zol", clip probabilities at 1e-7 as RobOT's experiments did. FOL is then 0 for the cases
+            that the model is surest of.
         seed: Draws the cases of "km_st" and "random", and breaks ties between equal scores.
+
+    Returns:
+        A `Selected`, which holds the cases themselves.
+
+    Example:
+        ```python
+        chosen = kc.selection.select(model, (x_val, y_val), 20, by="deep_gini")
+        print(chosen.x.shape, chosen.indices)
+        ```
     """
     run, (by, strategy) = RunContext(), check_choice(by, strategy)
     if clipped and by not in ("fol", "zol"):

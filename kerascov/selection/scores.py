@@ -75,17 +75,44 @@ def _uncertainty(name: str, model: Any, x: Any, batch_size: int | None) -> np.nd
 
 
 def deep_gini(model: Any, x: Any, *, batch_size: int | None = None) -> np.ndarray:
-    """DeepGini (Feng et al.): 1 − Σ p². Needs no labels."""
+    """Score the model's doubt by DeepGini (Feng et al.): 1 − Σ p² over the classes' probabilities. Needs no labels.
+
+    Returns:
+        One score for each input. Higher means less sure.
+
+    Example:
+        ```python
+        scores = kc.selection.deep_gini(model, x)
+        ```
+    """
     return _uncertainty("deep_gini", model, x, batch_size)
 
 
 def entropy(model: Any, x: Any, *, batch_size: int | None = None) -> np.ndarray:
-    """−Σ p log p. Needs no labels."""
+    """Score the model's doubt by entropy: −Σ p log p over the classes' probabilities. Needs no labels.
+
+    Returns:
+        One score for each input. Higher means less sure.
+
+    Example:
+        ```python
+        scores = kc.selection.entropy(model, x)
+        ```
+    """
     return _uncertainty("entropy", model, x, batch_size)
 
 
 def margin(model: Any, x: Any, *, batch_size: int | None = None) -> np.ndarray:
-    """1 minus the gap between the two largest probabilities. Needs no labels."""
+    """Score the model's doubt as 1 minus the gap between the two largest probabilities. Needs no labels.
+
+    Returns:
+        One score for each input. Higher means less sure.
+
+    Example:
+        ```python
+        scores = kc.selection.margin(model, x)
+        ```
+    """
     return _uncertainty("margin", model, x, batch_size)
 
 
@@ -112,6 +139,14 @@ def zol(model: Any, x: Any, y: Any = None, *, clipped: bool = False, batch_size:
 
     Args:
         clipped: Clip probabilities to [1e-7, 1 − 1e-7], as the TensorFlow of RobOT's experiments did.
+
+    Returns:
+        One loss for each input.
+
+    Example:
+        ```python
+        scores = kc.selection.zol(model, x, y)
+        ```
     """
     return np.concatenate([zol_of(model, chunk, batch_size, clipped) for chunk in data.chunks(model, x, y)])
 
@@ -193,15 +228,23 @@ def fol(
     clipped: bool = False,
     batch_size: int | None = None,
 ) -> np.ndarray:
-    """RobOT's first-order loss: how much more loss a linear model of it says the threat holds.
+    """RobOT's first-order loss: how much further the loss could rise within the threat, going by its gradient.
 
-    With g the gradient of the cross-entropy at x and δ = x − x0, it is ε‖g‖₁ − ⟨δ, g⟩ for L∞, and
-    ε‖g‖₂ for L2.
+    With g the gradient of the cross-entropy at x and δ = x − x0, it is ε‖g‖₁ − ⟨δ, g⟩ for L∞, and ε‖g‖₂ for L2.
 
     Args:
         x0: The clean input of each case. Leave it out only if x is clean itself.
         exact: For L2, subtract ⟨δ, g⟩ too. The paper does not.
-        clipped: 0 wherever `zol` would be clipped.
+        clipped: Give 0 wherever `zol` would be clipped.
+
+    Returns:
+        One score of 0 or more for each input.
+
+    Example:
+        ```python
+        found = kc.attacks.PGD(threat)(model, x, y)
+        scores = kc.selection.fol(model, found.x, y, threat, x0=x)
+        ```
     """
     model = limits.seen_through(model, threat := check_threat(threat, ContinuousThreat, "FOL"), x)
     x0 = checked_seeds(model, x, x0)

@@ -28,17 +28,42 @@ def check_size(n: int, pool: int) -> None:
 
 
 def top(scores: ArrayLike, n: int, *, seed: int | None = None) -> np.ndarray:
-    """The n highest scores, highest first. Ties are drawn by `seed`, and without one go to the lower index."""
+    """Take the cases with the highest scores.
+
+    Args:
+        scores: One number for each case.
+        n: How many cases to take.
+        seed: Breaks ties at random. Without one they go to the lower index.
+
+    Returns:
+        Their indices, highest score first.
+
+    Example:
+        ```python
+        kc.selection.top([0.1, 0.9, 0.5, 0.3], 2)  # [1, 2]
+        ```
+    """
     values = _checked(scores, n)
     order = tie_order(np.arange(len(values)), seed)
     return order[np.argsort(-values[order], kind="stable")[:n]]
 
 
 def be_st(scores: ArrayLike, n: int, *, seed: int | None = 0) -> np.ndarray:
-    """RobOT's bi-end strategy: the ⌈n/2⌉ highest scores, then the ⌊n/2⌋ lowest.
+    """RobOT's bi-end strategy: take half of the cases from each end of the scores.
 
-    Ties are drawn by `seed`, since most clipped FOLs are 0 and pools are often sorted by class. With None they go to
-    the lower index.
+    Args:
+        scores: One number for each case.
+        n: How many cases to take.
+        seed: Breaks ties, since most clipped FOLs are 0 and pools are often sorted by class. With None they go to the
+            lower index.
+
+    Returns:
+        The indices of the ⌈n/2⌉ highest scores, then those of the ⌊n/2⌋ lowest.
+
+    Example:
+        ```python
+        kc.selection.be_st([0.1, 0.9, 0.5, 0.3], 2)  # [1, 0]
+        ```
     """
     values = _checked(scores, n)
     highest, rising = top(values, n - n // 2, seed=seed), top(-values, len(values), seed=seed)
@@ -51,7 +76,20 @@ def tie_order(indices: np.ndarray, seed: int | None) -> np.ndarray:
 
 
 def random(scores: ArrayLike | int, n: int, *, seed: int = 0) -> np.ndarray:
-    """n cases drawn uniformly: the baseline for any other strategy. Takes the scores or their number."""
+    """Draw cases uniformly: the baseline for any other strategy.
+
+    Args:
+        scores: One number for each case, or the number of cases.
+        n: How many cases to take.
+
+    Returns:
+        That many distinct indices.
+
+    Example:
+        ```python
+        kc.selection.random(100, 5)
+        ```
+    """
     pool = whole_number("The pool size", scores, 0) if np.ndim(scores) == 0 else len(np.asarray(scores))
     return top(lots(np.arange(pool), seed), n)
 
@@ -70,9 +108,22 @@ def sections_of(scores: np.ndarray, k: int) -> np.ndarray:
 
 
 def km_st(scores: ArrayLike, n: int, *, sections: int = 4, seed: int = 0) -> np.ndarray:
-    """RobOT's k-multisection strategy: ⌊n/k⌋ random cases from each of k equal `sections` of the range.
+    """RobOT's k-multisection strategy: draw equally many cases at random from each section of the scores' range.
 
     What the sections cannot give is drawn uniformly from the cases left.
+
+    Args:
+        scores: One number for each case.
+        n: How many cases to take.
+        sections: How many equal parts the range has.
+
+    Returns:
+        That many distinct indices.
+
+    Example:
+        ```python
+        kc.selection.km_st(kc.selection.margin(model, x), 8, sections=4)
+        ```
     """
     values, k = _checked(scores, n), whole_number("sections", sections)
     shuffled = random(values, len(values), seed=seed)

@@ -38,7 +38,9 @@ class Agreement(Result):
         differing: How many of them differ.
         changed: The share whose predicted class differs in some head; None for a task, or if no rows were compared.
         differences: The largest absolute difference of each output.
+        served: The folder or the server that answered.
         version: The one version that gave all the answers.
+        signature: The signature that was called.
     """
 
     ok: bool
@@ -69,20 +71,29 @@ def check(
 ) -> Agreement:
     """Compare `model.predict(x)` with a SavedModel folder, or with a model on TF Serving.
 
-    A model that answers otherwise gives `ok=False`. A server that cannot be used raises `ServingError`.
-
     Args:
         served: A version folder, the folder above it, or a URL: "http://HOST:8501/v1/models/NAME" or
             "grpc://HOST:8500/v1/models/NAME", which may go on with "/versions/N" or "/labels/L".
-        signature: By default "guarded" for a guarded model and "serving_default" for others.
-        sent: What a client sends for the same rows, if that is not `x`: encoded images for a bytes signature,
-            or the client's own arrays.
-        tolerance: On differences, relative for values above 1. By default 0.001. It is 0.02 in mixed precision,
-            and 0.03 for a server if this machine multiplies in TF32, since the server's GPU then probably does too.
-        timeout, retries: Seconds that each request may take in all, and how often to repeat one after a passing
-            failure.
+        signature: The one to call. By default "guarded" for a guarded model and "serving_default" for others.
+        sent: What a client sends for the same rows, if that is not `x`: encoded images for a bytes signature, or the
+            client's own arrays.
+        tolerance: The largest difference that agrees, relative for values above 1. By default 0.001. It is 0.02 in
+            mixed precision, and 0.03 for a server if this machine multiplies in TF32, since the server's GPU then
+            probably does too.
+        timeout: Seconds that each request may take in all.
+        retries: How often to repeat a request after a passing failure.
+        max_request_bytes: The size at which a batch is split into several requests.
         max_reply_bytes: Where to stop reading a reply. By default, well above what the signature's outputs need.
-        headers: For each request, such as a proxy's authorisation.
+        headers: Sent with each request, such as a proxy's authorisation.
+
+    Returns:
+        An `Agreement`, whose `ok` is False if the answers differ. A server that cannot be used raises `ServingError`.
+
+    Example:
+        ```python
+        result = kc.serving.check(model, x, "http://localhost:8501/v1/models/shop")
+        print(result.ok, result.problems)
+        ```
     """
     spec, model = model, keras_model(model)
     tolerance = None if tolerance is None else real_number("tolerance", tolerance, 0)

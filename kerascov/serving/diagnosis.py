@@ -34,11 +34,11 @@ _RENUMBERED = "The ids that were frequent in training are rare here. Use the tok
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Diagnosis(Result):
-    """Requests against training inputs.
+    """How requests differ from training inputs, and why.
 
     Attributes:
-        cause: None, "scale", "channel_order", "normalisation", "inverted", "layout", "resize", "vocabulary", or
-            "drift" if none of those explains the difference.
+        cause: None, "scale", "channel_order", "normalisation", "inverted", "layout", "resize", "vocabulary", or "drift"
+            if none of those explains the difference.
         fix: What to do to the requests.
         effect: The size of the difference in standard deviations; infinite if the shapes differ.
         remaining: The effect once the fix is applied. NaN for "vocabulary", whose fix cannot be tried here.
@@ -47,6 +47,8 @@ class Diagnosis(Result):
         changed: The share of predictions that the fix changes; for a task, the share that would fail if the fixed
             requests' predictions were the labels. None without a model or a fix, or if the model cannot take the
             requests at all.
+        inputs: How many requests were compared.
+        reference_inputs: How many training inputs they were compared with.
         notes: What limits the finding, such as too few rows.
     """
 
@@ -74,14 +76,25 @@ def diagnose(
 ) -> Diagnosis:
     """Name the likely cause of a difference between what a model was trained on and what it is sent.
 
+    Of a dataset, the first 5,000 rows are read. Data frames are matched by column name.
+
     Args:
-        reference, requests: Training inputs and request inputs, as the model gets them; 200 requests are enough.
-            Of a dataset, the first 5,000 rows are read, and data frames are matched by column name. Or, with
-            `files`, the preprocessing function of training and that of serving, each from one raw file to one input.
-        model: To report the share of predictions that change.
+        reference: Training inputs, as the model gets them. Or, with `files`, the preprocessing function of training,
+            from one raw file to one input.
+        requests: Request inputs, of which 200 are enough. Or, with `files`, the preprocessing function of serving.
+        model: Optional, to report the share of predictions that change.
         files: Whatever both functions take, such as paths or bytes.
-        min_effect: A smaller difference is no skew, however many rows show it. By default 0.8 standard
-            deviations between samples, and 0.02 between two functions on the same files.
+        min_effect: A smaller difference is no skew, however many rows show it. By default 0.8 standard deviations
+            between samples, and 0.02 between two functions on the same files.
+
+    Returns:
+        A `Diagnosis`.
+
+    Example:
+        ```python
+        found = kc.serving.diagnose(x_train, 255 * x_val)
+        print(found.cause, found.fix)
+        ```
     """
     seed, paired, notes = whole_number("seed", seed, 0), files is not None, list[str]()
     least = (

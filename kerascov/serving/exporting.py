@@ -38,19 +38,28 @@ _SAMPLE = 8
 def export(
     model: Any, path: PathLike, *, sample: Any = None, decoder: DecodeImage | None = None, batching: bool = False
 ) -> Path:
-    """Write `path/N`, for the next free number N, as a SavedModel for TF Serving. Returns that folder.
+    """Write the next version of a model for TF Serving, once the export is shown to agree with the model.
 
-    "serving_default" takes and returns what `model.export` would, in inference mode. A guarded model adds
-    "guarded", and "strict", which fails a request if any row is rejected. A decoder adds "bytes" and
-    "guarded_bytes".
+    The signature "serving_default" takes and returns what `model.export` would, in inference mode. A guarded model adds
+    "guarded", and "strict", which fails a request if any row is rejected. A decoder adds "bytes" and "guarded_bytes".
 
     Args:
-        sample: Inputs on which to compare the export with `predict`; by default made-up ones. They are not
-            stored. A subclassed model needs them.
-        decoder: Turns encoded images into inputs. A guarded image model has one by default, if it was given
-            `space=` or its data spans 0..1, 0..255 or -1..1.
+        path: The folder that holds the numbered versions.
+        sample: Inputs on which to compare the export with `predict`; by default made-up ones. They are not stored. A
+            subclassed model needs them.
+        decoder: A `kc.layers.DecodeImage`, which turns encoded images into inputs. A guarded image model has one by
+            default, if it was given `space=` or its data spans 0..1, 0..255 or -1..1.
         batching: For a server with `--enable_batching`, where a request that fails takes other clients' with it.
             "strict" is then left out, and "bytes" answers NaN for a file that is no image.
+
+    Returns:
+        The folder of the SavedModel, which is `path/N` for the next free number N.
+
+    Example:
+        ```python
+        folder = kc.serving.export(model, "models/shop")
+        print(kc.serving.check(model, x, folder).ok)
+        ```
     """
     refuse_black_box(model, "An export", "layers and weights")
     spec, model, base = model, keras_model(model), Path(path)

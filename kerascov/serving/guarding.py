@@ -35,21 +35,31 @@ def guard(
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Guarded:
-    """Wrap a classifier or a task so that each row gets a "prediction", "accepted", a "reason" and a "score".
+    """Wrap a classifier or a task in guards, which say for each input whether to trust the prediction.
 
     A guard catches mistakes and strange inputs. It is no defence against an attacker.
 
     Args:
-        x: Clean inputs. Without `held_out`, a random half fits the guards and the other sets their limits.
-            If it is a data frame, all later frames are read by its columns' names.
+        x: Clean inputs. Without `held_out`, a random half fits the guards and the other sets their limits. If it is a
+            data frame, all later frames are read by its columns' names.
         false_alarm_rate: The share of clean rows to reject, over all the guards together.
-        held_out: Clean inputs that the model was not trained on, to set the limits. A model is surer of its
-            training inputs, so limits set on those reject more than was asked for.
-        per_class: Hold each predicted class to that rate. Otherwise a rare class may get most of the false alarms,
-            as the result's `false_alarms` shows. Each class needs 1 / rate rows to set its limit.
-        space: Gives the input's exact bounds, and lets an export decode images. With several inputs, it is
-            that of `kc.Classifier(model, inputs=...)`.
+        held_out: Clean inputs that the model was not trained on, to set the limits. A model is surer of its training
+            inputs, so limits set on those reject more than was asked for.
+        per_class: Hold each predicted class to that rate. Otherwise a rare class may get most of the false alarms, as
+            the result's `false_alarms` shows. Each class needs 1 / rate rows to set its limit.
+        space: Gives the input's exact bounds, and lets an export decode images. With several inputs, it is that of
+            `kc.Classifier(model, inputs=...)`.
         layers: The neurons to watch; by default the input of the final dense layer, or of a U-Net's last convolution.
+
+    Returns:
+        A Keras model that gives each row a "prediction", "accepted", a "reason" and a "score". The reason is a position
+            in `kc.layers.REASONS`, and a score above 1 is rejected.
+
+    Example:
+        ```python
+        guarded = kc.serving.guard(model, x_train, 0.05, held_out=x_val)
+        print([kc.layers.REASONS[code] for code in guarded.predict(255 * x[:3])["reason"]])
+        ```
     """
     refuse_black_box(model, "A guard", "neurons")
     rate, seed = check_rate(false_alarm_rate), whole_number("seed", seed, 0)

@@ -17,12 +17,15 @@ _FEWEST_PAIRS = 3
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Correlation:
-    """Frames with a cell for each pair of columns.
+    """Correlations as data frames, with a cell for each pair of columns.
 
     Attributes:
         r: The coefficients; NaN for a constant column, or fewer than three pairs.
         p: Two-sided p-values, adjusted if `holm`.
         n: The finite pairs behind each cell.
+        method: "kendall", "spearman" or "pearson".
+        alpha: The level of significance.
+        holm: Whether the p-values are adjusted by Holm's method.
     """
 
     r: pd.DataFrame
@@ -74,15 +77,26 @@ def correlate(
     alpha: float = 0.05,
     holm: bool = False,
 ) -> Correlation:
-    """Correlate the table's columns named in `rows` with those in `columns`.
+    """Correlate some columns of a table with others.
 
     The p-values assume independent observations, so they are optimistic for nested suites or sibling models.
 
     Args:
         table: A data frame, or a dict of columns, with a row per observation.
-        rows, columns: By default all numeric columns, and the same as `rows`.
+        rows: The names of the columns that become the result's rows; by default all numeric ones.
+        columns: The names of those to correlate them with; by default the same as `rows`.
         method: "kendall" (τ-b), "spearman" or "pearson".
+        alpha: A p-value above this is marked as not significant.
         holm: Adjust the p-values for the number of distinct pairs.
+
+    Returns:
+        A `Correlation`.
+
+    Example:
+        ```python
+        table = {"nc": [0.61, 0.64, 0.70, 0.72, 0.75], "clever": [1, 3, 2, 4, 4]}
+        print(kc.studies.correlate(table, "nc", "clever"))
+        ```
     """
     frame, test = _frame(table), _METHODS[one_of("method", method, _METHODS)]
     alpha, rows = real_number("alpha", alpha, 0, 1), _numeric(frame, rows)
@@ -103,9 +117,22 @@ def correlate(
 
 
 def differences(table: Any, by: Sequence[str] | str, column: str, baseline: Any) -> pd.DataFrame:
-    """After minus before: each row's numbers less those of its group's row in which `column` equals `baseline`.
+    """After minus before: subtract each group's baseline row from its other rows.
 
-    >>> differences(table, by="model", column="retraining", baseline="none")
+    Args:
+        table: A data frame, or a dict of columns.
+        by: The column or columns that tell the groups apart.
+        column: The column that marks the baseline.
+        baseline: Its value in the one baseline row of each group.
+
+    Returns:
+        A data frame of the other rows, whose numbers are the differences.
+
+    Example:
+        ```python
+        table = {"model": ["a", "a"], "retraining": ["none", "pgd"], "accuracy": [0.9, 0.85]}
+        kc.studies.differences(table, by="model", column="retraining", baseline="none")
+        ```
     """
     frame, keys = _frame(table), [by] if isinstance(by, str) else list(by)
     _check_present(frame, [*keys, column])

@@ -72,8 +72,18 @@ _ARGUMENTS = """
         criteria: Coverage criteria, yours included. Yan's and Dong's studies read them.
         filter: For CAGFuzz's study, a `DeepFeatureFilter`.
         out: A folder for the table, the page and each finished unit. The same call resumes from it.
-        ray: "local", or the address of a Ray cluster that runs the units.
-        settings: Changes to the size, such as seeds=5 or batch_size=128. The result's `settings` lists them all.
+        **settings: Changes to the size, such as seeds=5 or batch_size=128. The result's `settings` lists them all.
+
+    Returns:
+        A `Study`.
+
+    Example:
+        ```python
+        print(kc.studies.yan({"mine": model}, ((x_train, y_train), (x_val, y_val)), threat).claims)
+        print(kc.studies.dong(size="smoke", out="results").table)
+        print(kc.studies.robot(size="small", dataset="fashion_mnist", seeds=3))
+        print(kc.studies.cagfuzz(size="smoke").controls)
+        ```
     """
 
 
@@ -143,9 +153,13 @@ def _study(name: str, protocol: Any, verdicts: Any) -> Any:
 
 
 yan = _study("yan", yan_protocol, yan_verdicts)
+"""Run the study of Yan et al.: does coverage track robustness, find faults, guide retraining, or agree with itself?"""
 dong = _study("dong", dong_protocol, dong_verdicts)
+"""Run the study of Dong et al.: what does coverage say of the robustness of models retrained on three attacks?"""
 robot = _study("robot", robot_protocol, robot_verdicts)
+"""Run RobOT's experiments (Wang et al.): does the first-order loss choose and find better cases to retrain on?"""
 cagfuzz = _study("cagfuzz", cagfuzz_protocol, cagfuzz_verdicts)
+"""Run CAGFuzz's experiments (Zhang et al.): do a generator's mutants find errors, and help as training data?"""
 
 
 def _named(data: Any, dataset: str | None, size: str) -> tuple[Any, str | None]:

@@ -22,11 +22,14 @@ class Study:
     """A study's figures, and what they say of its paper.
 
     Attributes:
+        name: "yan", "dong", "robot" or "cagfuzz".
         table: One figure a row: part, model, seed, variant, amount, metric and value.
-        claims: The paper's claims, each with its figure, ours and a verdict: "reproduced", "contradicted",
-            "undecided", "not comparable" or "not run".
+        claims: The paper's claims, each with its figure, ours and a verdict: "reproduced", "contradicted", "undecided",
+            "not comparable" or "not run".
         controls: Questions that the paper did not ask, each with our figures and "yes", "no" or "undecided".
-        correlations, figures: By title.
+        correlations: Each `Correlation`, by title.
+        figures: Each plot, by title.
+        settings: The data, the models, the threat and every amount of the run.
         seconds: The work that each kind of unit took, in earlier runs too.
     """
 

@@ -80,10 +80,20 @@ class Surprise(abc.ABC):
 
 
 class DSA(Surprise):
-    """Distance-based surprise: the distance to the nearest trace of the same class, over a second distance.
+    """Distance-based surprise adequacy (Kim et al.), on traces, which are rows of neuron values.
 
-    That one is to the nearest trace of any other class. It is taken from the neighbour just found
-    (`anchor="neighbor"`, Kim et al.) or from the input itself (`anchor="input"`).
+    The score is the distance to the nearest reference trace of the same class, divided by a distance to the nearest
+    trace of any other class.
+
+    Args:
+        anchor: Where that second distance starts: at the "neighbor" just found, as in the paper, or at the "input".
+
+    Example:
+        ```python
+        (traces,) = kc.activations(model, x_train, "penultimate").values()
+        classes = model.predict(x_train).argmax(axis=1)
+        kc.surprise.DSA().adapt(traces[:500], classes[:500]).score(traces[500:], classes[500:])
+        ```
     """
 
     def __init__(self, anchor: str = "neighbor") -> None:
@@ -188,11 +198,19 @@ class _Gaussian(Surprise):
 
 
 class LSA(_Gaussian):
-    """Likelihood-based surprise: minus the log of a Gaussian kernel density, with Scott's bandwidth.
+    """Likelihood-based surprise adequacy (Kim et al.), on traces, which are rows of neuron values.
 
-    Features whose variance within any class is below `min_variance` are dropped, and of the rest the
-    `max_features` most variable are kept. After `adapt`, `dropped` lists the features left out and
-    `regularized` the classes whose covariance was singular.
+    The score is minus the log of a Gaussian kernel density of the class's reference traces, with Scott's bandwidth.
+    After `adapt`, `dropped` lists the features left out and `regularized` the classes whose covariance was singular.
+
+    Args:
+        min_variance: Features whose variance within any class is below this are dropped.
+        max_features: How many of the other features to keep, the most variable first.
+
+    Example:
+        ```python
+        kc.surprise.score(model, x, x_train, kc.surprise.LSA(max_features=4))
+        ```
     """
 
     _ddof = 1
@@ -225,9 +243,17 @@ class LSA(_Gaussian):
 
 
 class MDSA(_Gaussian):
-    """Mahalanobis surprise: the distance to the class's mean, in units of its covariance.
+    """Mahalanobis surprise: a trace's distance to the mean of its class, in units of that class's covariance.
 
-    Features are chosen as for `LSA`. `squared=True` gives the square, as dnn-tip does.
+    Args:
+        min_variance: Features whose variance within any class is below this are dropped.
+        max_features: How many of the other features to keep, the most variable first.
+        squared: Whether to give the square of the distance, as dnn-tip does.
+
+    Example:
+        ```python
+        kc.surprise.score(model, x, x_train, kc.surprise.MDSA(max_features=4))
+        ```
     """
 
     _ddof = 0

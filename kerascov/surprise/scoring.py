@@ -82,12 +82,20 @@ def score(
     layers: Layers = None,
     batch_size: int | None = None,
 ) -> np.ndarray:
-    """One surprise score per input of `x`; higher is more surprising.
+    """Score how unlike the training inputs each input is, as the model's neurons see it.
 
     Args:
-        x, reference: Arrays or datasets. The reference is usually the training inputs; both are grouped
-            by the class that the model predicts, so no labels are needed. A task's inputs are all one class.
+        reference: Usually the training inputs. They and `x` are grouped by the class that the model predicts, so no
+            labels are needed. A task's inputs are all one class.
         method: "dsa", "lsa", "mdsa", or a `DSA`, `LSA` or `MDSA` whose settings are used.
-        layers: Whose channel means form the trace. The default is the input of the final dense layer.
+        layers: The layers whose channel means form an input's trace. The default is the input of the final dense layer.
+
+    Returns:
+        One score for each input. Higher is more surprising.
+
+    Example:
+        ```python
+        strangest = kc.surprise.score(model, x, reference=x_train).argsort()[-5:]
+        ```
     """
     return Scorer(model, reference, method, layers, batch_size)(x)

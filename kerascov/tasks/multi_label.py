@@ -24,11 +24,21 @@ from kerascov.models.wrappers import Wrapper
 class MultiLabel(Wrapper):
     """A model with a sigmoid or a logit for each label, which fails on an input when any label is wrong.
 
-    Labels are rows of 0 and 1. Its metrics are "f1", over all labels together, and "macro_f1", the labels' mean.
+    Pass it in place of the model. Labels are rows of 0 and 1. Its metrics are "f1", over all labels together, and
+    "macro_f1", the labels' mean.
 
     Args:
         threshold: A label is predicted when its probability is above this: one number, or one for each label.
-        output, inputs, from_logits: As for `kc.Classifier`.
+        output: The name or position of the output to judge, if the model has several.
+        inputs: The input or inputs to change, as for `kc.Classifier`.
+        from_logits: Whether the output holds logits rather than probabilities. By default this is inferred.
+
+    Example:
+        ```python
+        tagger = keras.Sequential([keras.Input((8, 8, 1)), keras.layers.Flatten(), keras.layers.Dense(2, "sigmoid")])
+        tags = np.stack([y < 5, y % 2 == 0], axis=1)
+        kc.evaluate(kc.tasks.MultiLabel(tagger), x, tags, threat, [kc.attacks.PGD(threat)]).metrics["f1"]
+        ```
     """
 
     model: Any

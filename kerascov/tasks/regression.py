@@ -22,11 +22,19 @@ from kerascov.models.wrappers import Wrapper
 class Regression(Wrapper):
     """A model of one or more numbers, which fails on an input when any error exceeds `tolerance`.
 
-    Its metrics are "mae", the mean absolute error, and "max_error".
+    Pass it in place of the model. Its metrics are "mae", the mean absolute error, and "max_error".
 
     Args:
-        tolerance: In the units of the outputs: one number, or one for each output.
-        output, inputs: As for `kc.Classifier`.
+        tolerance: The largest error that passes, in the units of the outputs: one number, or one for each output.
+        output: The name or position of the output to judge, if the model has several.
+        inputs: The input or inputs to change, as for `kc.Classifier`.
+
+    Example:
+        ```python
+        regressor = keras.Sequential([keras.Input((8, 8, 1)), keras.layers.GlobalAveragePooling2D()])
+        task = kc.tasks.Regression(regressor, tolerance=0.05)
+        kc.evaluate(task, x, x.mean(axis=(1, 2)), threat, [kc.attacks.PGD(threat)]).metrics["mae"]
+        ```
     """
 
     model: Any

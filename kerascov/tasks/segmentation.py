@@ -22,14 +22,25 @@ _IGNORED = -1
 
 @dataclass(frozen=True, eq=False)
 class Segmentation(Wrapper):
-    """A model with a score per pixel and class, which fails on an image whose mean IoU is under `min_iou`.
+    """A model with a score per pixel and class, which fails on an image whose mask it matches too poorly.
 
-    An image's mean is over the classes in its mask or in the prediction, the background included. One channel means
-    two classes. Masks hold class numbers, or are one-hot. The metrics are "miou" and "pixel_accuracy", over all pixels.
+    Pass it in place of the model. One channel means two classes. Masks hold class numbers, or are one-hot. The metrics
+    are "miou" and "pixel_accuracy", over all pixels.
 
     Args:
+        min_iou: The lowest mean intersection over union (IoU) that passes. An image's mean is over the classes in its
+            mask or in the prediction, the background included.
         ignore_class: The number that marks pixels without a label, such as 255.
-        output, inputs, from_logits: As for `kc.Classifier`.
+        output: The name or position of the output to judge, if the model has several.
+        inputs: The input or inputs to change, as for `kc.Classifier`.
+        from_logits: Whether the output holds logits rather than probabilities. By default this is inferred.
+
+    Example:
+        ```python
+        segmenter = keras.Sequential([keras.Input((8, 8, 1)), keras.layers.Conv2D(2, 1, activation="softmax")])
+        masks = (x[..., 0] > 0.2).astype("int32")
+        kc.evaluate(kc.tasks.Segmentation(segmenter), x, masks, threat, [kc.attacks.PGD(threat)]).metrics["miou"]
+        ```
     """
 
     model: Any

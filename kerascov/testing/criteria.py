@@ -15,8 +15,17 @@ from kerascov.testing.promises import alike, expect
 def check_criterion(criterion: Criterion, model: Any, x: Any, reference: Any = None) -> None:
     """Check that a criterion's result survives saving and, if it is `order_free`, batching, order and merging.
 
+    A broken promise raises an `AssertionError` that names it.
+
     Args:
+        criterion: The `kc.coverage.Criterion` to check.
+        x: Four inputs or more.
         reference: What to `adapt` to, if the criterion needs it. By default, the first half of x.
+
+    Example:
+        ```python
+        kc.testing.check_criterion(kc.coverage.NC(), model, x[:8])
+        ```
     """
     x = data.whole(model, x).x
     if (half := data.count(x) // 2) < 2:

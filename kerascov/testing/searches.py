@@ -23,7 +23,16 @@ _MOST = 0.9
 def check_attack(attack: Attack, model: Any, x: Any, y: Any = None) -> None:
     """Check on a few inputs that an attack makes progress, and that the seed alone decides its result.
 
-    That it stays within its threat and reports only real successes is enforced whenever it runs.
+    A broken promise raises an `AssertionError` that names it. That an attack stays within its threat and reports only
+    real successes is enforced whenever it runs.
+
+    Args:
+        attack: The attack to check, built with its threat.
+
+    Example:
+        ```python
+        kc.testing.check_attack(kc.attacks.PGD(threat), model, x, y)
+        ```
     """
     bound, given = _checked(model, x, y)
     found = attack(model, given.x, given.y)
@@ -37,7 +46,19 @@ def check_attack(attack: Attack, model: Any, x: Any, y: Any = None) -> None:
 
 
 def check_fuzzer(fuzzer: Fuzzer, model: Any, x: Any, y: Any = None, *, budget: int | None = None) -> None:
-    """Check on a few seeds that a fuzzer finds failures, and the same ones for any batch size and after resuming."""
+    """Check on a few seeds that a fuzzer finds failures, and the same ones for any batch size and after resuming.
+
+    A broken promise raises an `AssertionError` that names it.
+
+    Args:
+        fuzzer: The fuzzer to check.
+        budget: The most candidates to try in each run. By default, the fuzzer's usual number per seed.
+
+    Example:
+        ```python
+        kc.testing.check_fuzzer(kc.fuzzing.RandomNoise(threat), model, x, y)
+        ```
+    """
     _, seeds = _checked(model, x, y)
 
     def fuzz(batch_size: int | None = None, checkpoint: Path | None = None, rounds: float = np.inf) -> Findings:

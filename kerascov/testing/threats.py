@@ -15,7 +15,15 @@ from kerascov.threats.space import check_bounds
 
 
 def check_threat(threat: ThreatModel, x: Any) -> None:
-    """Check on a few clean inputs that a threat compiles, treats each input by itself, and agrees with itself."""
+    """Check on a few clean inputs that a threat compiles, treats each input by itself, and agrees with itself.
+
+    A broken promise raises an `AssertionError` that names it. The threat must be one on arrays of numbers.
+
+    Example:
+        ```python
+        kc.testing.check_threat(threat, x)
+        ```
+    """
     if base.check_threat(threat).encoding is not None:
         raise InputError(f"check_threat takes threats on arrays of numbers. To try {threat!r}, look at its sample(x).")
     x0 = np.asarray(x, np.float32)

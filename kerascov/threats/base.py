@@ -29,10 +29,10 @@ class AttackSpec(NamedTuple):
 
 
 class ThreatModel(abc.ABC):
-    """What may be done to an input.
+    """The base of all threats, which say what may be done to an input. For your own, give `draw` and `contains`.
 
-    Methods take and give batches of tensors in the model's units, and are written in `keras.ops`. What they return
-    is then clipped to the bounds of `space`, and padding is put back.
+    Methods take and give batches of tensors in the model's units, and are written in `keras.ops`. What they return is
+    then clipped to the bounds of `space`, and padding is put back.
 
     Attributes:
         space: The bounds and the scaling of the inputs; by default values from 0 to 1.
@@ -42,6 +42,18 @@ class ThreatModel(abc.ABC):
         calls_python: Whether a variation is made outside the graph, which TensorFlow's XLA cannot compile.
         follows_gradients: Whether gradient attacks alone search it well, so that FOL describes a model under it.
         moves_pixels: Whether it moves parts of an image. It is then refused for a model whose labels are masks.
+
+    Example:
+        ```python
+        class DeadPixels(kc.threats.ThreatModel):
+            def draw(self, x0, random):
+                return keras.ops.where(random.uniform(x0.shape[1:]) < 0.1, 0.0, x0)
+
+            def contains(self, x, x0):
+                return keras.ops.all((x == x0) | (x == 0), axis=(1, 2, 3))
+
+        kc.testing.check_threat(DeadPixels(), x)
+        ```
     """
 
     space: InputSpace = InputSpace()
@@ -127,11 +139,26 @@ class ThreatModel(abc.ABC):
 
 
 class ContinuousThreat(ThreatModel):
-    """A threat that gradient attacks and fuzzers can move in. Give `draw`, `project` and `direction`.
+    """The base of threats that gradient attacks and fuzzers can move in. Give `draw`, `project` and `direction`.
 
     Attributes:
         training_starts: The random draws of which training climbs from the worst. More than one suits a threat with
             parts that no gradient moves.
+
+    Example:
+        ```python
+        class Glare(kc.threats.ContinuousThreat):  # each pixel may brighten by up to 0.2
+            def draw(self, x0, random):
+                return x0 + 0.2 * random.uniform(x0.shape[1:])
+
+            def project(self, x, x0):
+                return keras.ops.clip(x, x0, x0 + 0.2)
+
+            def direction(self, gradient):
+                return 0.2 * keras.ops.sign(gradient)
+
+        kc.testing.check_threat(Glare(), x)
+        ```
     """
 
     follows_gradients = True
@@ -154,11 +181,22 @@ class ContinuousThreat(ThreatModel):
 
 
 class FiniteThreat(ThreatModel):
-    """A list of variations, all of which are tried, so that robust accuracy is exact. Give `variations` and `apply`.
+    """The base of threats whose variations are all tried, so that figures are exact. Give `variations` and `apply`.
 
     Attributes:
         variations: A name or a setting for each. Results show its `str`.
         averaged: Whether mean accuracy over the variations is a figure to report beside the worst case.
+
+    Example:
+        ```python
+        class DeadRow(kc.threats.FiniteThreat):
+            variations = range(8)
+
+            def apply(self, x0, variation):
+                return x0 * (1 - keras.ops.one_hot(variation, 8))[:, :, None, None]
+
+        kc.sweep(model, x, y, DeadRow()).to_frame()
+        ```
     """
 
     variations: Sequence[Any]

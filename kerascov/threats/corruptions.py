@@ -27,16 +27,21 @@ class Corruption(NamedTuple):
 
 
 class Corruptions(ImageThreat):
-    """One corruption of a list, at one severity. Noise follows the image and `seed`, so it is the same in every run.
-
-    >>> kc.sweep(model, x, y, kc.threats.Corruptions(["gaussian_blur", "darkness", "jpeg"]))
+    """The threat that an image suffers one corruption at one severity: noise, blur, weather, light or compression.
 
     Args:
         names: Any of `Corruptions.NAMES`, by default all, and functions of your own, or a dict of such functions by
-            name. A function takes NumPy images shaped (n, height, width, channels), in RGB from 0 to 1, and a
-            severity. It returns images of the same kind.
-        severities: From 1, the mildest, to 5.
-        space: How the model's arrays relate to pixels. By default they are pixels from 0 to 1.
+            name. A function takes NumPy images shaped (n, height, width, channels), in RGB from 0 to 1, and a severity.
+            It returns images of the same kind.
+        severities: Those to try, from 1, the mildest, to 5.
+        space: The `kc.InputSpace` of the images. By default they are pixels from 0 to 1.
+        seed: Noise follows this and the image, so it is the same in every run.
+
+    Example:
+        ```python
+        threat = kc.threats.Corruptions(["gaussian_blur", "darkness"], severities=(1, 3))
+        corrupted = threat.sample(x)
+        ```
     """
 
     NAMES = tuple(SEVERITIES)

@@ -12,17 +12,23 @@ from kerascov.threats.space import InputSpace, exact_repr, is_image, numbers, pl
 
 
 class Threat(ContinuousThreat):
-    """The changes allowed: those with ‖δ / eps‖ ≤ 1 that stay within the bounds.
+    """What an attacker may do: any change up to a budget, which leaves the values within their bounds.
 
     Args:
-        eps: The budget, a number or one per channel or feature, in the units of the bounds.
-        norm: "linf" or "l2".
-        bounds: The range of valid values; (0, 1) unless `space` gives it. Ends may be infinite.
-        mask: True for the features that may change. The others stay bit for bit. With one more axis in front, it has
-            a row for each input.
-        space: How the model's arrays relate to pixels. `eps` is then in pixels.
-        levels: Allow only this many evenly spaced values between the bounds. With 256, findings
-            still fool the model after being saved as 8-bit images.
+        eps: The budget, in the units of the bounds: a number, or one for each channel or feature.
+        norm: "linf" limits the change of each value, and "l2" the Euclidean length of the whole change.
+        bounds: The lowest and highest valid value; (0, 1) unless `space` gives them. Either may be infinite.
+        mask: True for the features that may change. The others stay bit for bit. With one more axis in front, it has a
+            row for each input.
+        space: A `kc.InputSpace`, for a model that takes scaled pixels. `eps` is then in pixels.
+        levels: Allow only this many evenly spaced values between the bounds. With 256, findings still fool the model
+            after being saved as 8-bit images.
+
+    Example:
+        ```python
+        threat = kc.Threat(8 / 255)  # each value moves by at most 8 grey levels
+        noisy = threat.sample(x)
+        ```
     """
 
     def __init__(

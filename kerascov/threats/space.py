@@ -45,9 +45,17 @@ class InputSpace:
 
     Args:
         bounds: The lowest and highest pixel value, each a number or an array per channel or feature.
-        mean, std: A number or one per channel, in the order of the array's channels.
+        mean: What was subtracted: a number, or one per channel in the order of the array's channels.
+        std: What the result was divided by, in the same form.
         channel_order: "rgb" or "bgr", the order of the array's channels.
         data_format: "channels_last" or "channels_first".
+
+    Example:
+        ```python
+        space = kc.InputSpace((0, 255), std=255)  # the model takes pixel / 255
+        threat = kc.Threat(8, space=space)  # 8 of the 255 grey levels
+        pixels = space.to_pixels(x)
+        ```
     """
 
     def __init__(

@@ -27,13 +27,20 @@ class Movement(NamedTuple):
 
 
 class Spatial(ImageThreat):
-    """A rotation and then a shift, on the grid of Engstrom et al.: 31 angles and 5 × 5 shifts, with bilinear sampling.
+    """The threat that an image is rotated and then shifted.
+
+    Its variations are the grid of Engstrom et al.: 31 angles and 5 × 5 shifts, with bilinear sampling.
 
     Args:
         rotation: The largest angle, in degrees. Positive ones turn anticlockwise.
         shift: The largest shift along each axis, in pixels.
-        space: How the model's arrays relate to pixels. By default they are pixels from 0 to 1.
+        space: The `kc.InputSpace` of the images. By default they are pixels from 0 to 1.
         fill: "black" or "reflect", for what comes into view.
+
+    Example:
+        ```python
+        moved = kc.threats.Spatial(rotation=15, shift=1).sample(x)
+        ```
     """
 
     training_draws = 10
@@ -87,12 +94,17 @@ class Patch(NamedTuple):
 
 
 class Occlusion(ImageThreat):
-    """A patch of one colour, at every place on a stride of half its side.
+    """The threat that a patch of one colour hides part of an image. Its places are half a patch apart.
 
     Args:
         size: The patch's height and width, as a share of the image's.
-        space: How the model's arrays relate to pixels. By default they are pixels from 0 to 1.
+        space: The `kc.InputSpace` of the images. By default they are pixels from 0 to 1.
         fill: A grey level or an RGB colour, from 0 to 1. By default each image's own mean colour.
+
+    Example:
+        ```python
+        kc.sweep(model, x, y, kc.threats.Occlusion(0.25)).robust_accuracy
+        ```
     """
 
     def __init__(self, size: float = 0.25, space: InputSpace | None = None, *, fill: Any = None) -> None:

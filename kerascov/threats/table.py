@@ -32,22 +32,26 @@ class Column:
 
 
 class Table(ContinuousThreat):
-    """Records whose numbers move within a budget, and some of whose categories take another known value.
+    """The threat that a record's numbers move within a budget, and some of its categories take another known value.
 
-    Numbers stay within the reference's range, and whole if all of its are. It serves a model that takes one matrix
-    and a model that takes a dictionary of columns. Give it data frames, and failures come back as frames.
-
-    >>> Table(train, eps={"amount": 100, "age": 2}, categories=["purpose"])
+    Numbers stay within the reference's range, and stay whole if the reference's all are. It serves a model that takes
+    one matrix and a model that takes a dictionary of columns. Give it data frames, and failures come back as frames.
 
     Args:
-        reference_frame: Typical records, such as the training inputs. For a model that takes a matrix, it has
-            exactly the model's columns, in the model's order.
+        reference_frame: Typical records, such as the training inputs. For a model that takes a matrix, it has exactly
+            the model's columns, in the model's order.
         eps: The budget of each column in its own units; the others stay fixed. One number is that many standard
             deviations for every numeric column.
         categories: The columns that may take another of their values in the reference.
         changes: How many of those may do so at once.
-        one_hot: Groups of 0/1 columns that stand for one category each, as {"purpose": ["purpose_car", ...]}. A
-            group stays one-hot, and changes only if its name is in `categories`.
+        one_hot: Groups of 0/1 columns that stand for one category each, as `{"purpose": ["purpose_car", ...]}`. A group
+            stays one-hot, and changes only if its name is in `categories`.
+
+    Example:
+        ```python
+        threat = kc.threats.Table(records, eps={"amount": 100, "age": 2}, categories=["purpose"])
+        print(threat.sample(records))
+        ```
     """
 
     space = InputSpace((-np.inf, np.inf))

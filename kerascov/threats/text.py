@@ -16,14 +16,21 @@ _TRAINING_EDITS = 4
 
 
 class Text(ThreatModel):
-    """Up to `edits` words of a text, each with one typo or replaced by a synonym.
+    """The threat that a few words of a text each get one typo, or are replaced by a synonym.
 
     A typo swaps two neighbouring letters, drops one, repeats one, hits a neighbouring key or splits the word. Words
     under three letters stay. The model takes raw strings: it holds its `TextVectorization`, or is a KerasHub task.
 
     Args:
-        synonyms: The words or phrases that may stand for a word, as {"free": ["gratis", "at no cost"]}. Case is
+        edits: The most words that may change in one text.
+        synonyms: The words or phrases that may stand for a word, as `{"free": ["gratis", "at no cost"]}`. Case is
             ignored in looking a word up, and kept in replacing it.
+
+    Example:
+        ```python
+        threat = kc.threats.Text(edits=1, synonyms={"free": ["gratis"]})
+        print(threat.sample(texts))
+        ```
     """
 
     space = InputSpace((0, WORDS * CHOICES))

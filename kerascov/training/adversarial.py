@@ -43,26 +43,27 @@ _LIFTED_FALL, _UPDATES_OF_A_LIFT = 0.1, 3000
 class AdversarialTraining(Trainer, keras.Model):
     """Trains `model`, in place, on examples made afresh against its current weights in every batch.
 
-    `compile()` with no arguments gives Adam with a warm-up and a cosine decay over the call to `fit`, and
-    cross-entropy on the logits, or a task's own loss. `fit` logs `clean_accuracy` and `adversarial_accuracy`;
-    validation attacks afresh at the full budget. The loss and compiled metrics describe the attacked batch. Saving the
-    trainer saves the plain model.
+    `compile()` with no arguments gives Adam with a warm-up and a cosine decay over the call to `fit`, and cross-entropy
+    on the logits, or a task's own loss. `fit` logs `clean_accuracy` and `adversarial_accuracy`; validation attacks
+    afresh at the full budget. The loss and compiled metrics describe the attacked batch. Saving the trainer saves the
+    plain model.
 
     Args:
         model: A classifier, a `kc.Classifier`, a `kc.Task` or one of `kc.tasks`. For a task, the accuracies are the
             shares of inputs that pass.
-        method: "pgd" (Madry et al.), "trades" (Zhang et al.) or "fast" (Wong et al.). "certified" trains on
-            interval bounds and makes no attack, and its logs have "certified" in place of "adversarial".
-        steps: Of the attack in each batch, from a random start. If "pgd" or "trades" has none, and `fit` meets the same
-            inputs in three epochs or more, it takes one or two steps from each input's last perturbation instead.
-            Under a threat that has no gradients, it is the number of random draws, of which the worst is taken.
-            Its default is then the threat's `training_draws`.
-        step_size: In the units of the threat's `eps`.
-        beta: The weight of the divergence in TRADES.
+        method: "pgd" (Madry et al.) trains on attacked inputs. "trades" (Zhang et al.) trains on clean ones, and
+            penalises the change of output under attack. "fast" (Wong et al.) attacks with one step. "certified" trains
+            on interval bounds and makes no attack, and its logs have "certified" in place of "adversarial".
+        steps: The steps of the attack in each batch, from a random start; by default 5. If it is left out, and `fit`
+            meets the same inputs in three epochs or more, "pgd" and "trades" take one or two steps from each input's
+            last perturbation instead. Under a threat that has no gradients, it is the number of random draws, of which
+            the worst is taken. Its default is then the threat's `training_draws`.
+        step_size: The length of one step, in the units of the threat's `eps`.
+        beta: The weight of the penalty in "trades".
         warmup: The share of the run over which the budget rises from 0.
         overshoot: Train at this multiple of the threat's budget.
-        restore_best: With validation data, end on the epoch of highest `val_adversarial_gmean`, the geometric mean
-            of the classes' accuracies under attack. For a task it is that of highest `val_adversarial_accuracy`.
+        restore_best: With validation data, end on the epoch of highest `val_adversarial_gmean`, the geometric mean of
+            the classes' accuracies under attack. For a task it is that of highest `val_adversarial_accuracy`.
         averaging: The momentum, such as 0.99, of a moving average of the weights that the default optimizer keeps.
             Validation, checkpoints and the trained model then have the averages.
         lift_classes: For a classifier that is trained already. Each class's loss weighs more for as long as its clean
@@ -70,6 +71,13 @@ class AdversarialTraining(Trainer, keras.Model):
 
     Attributes:
         stop_reason: "collapse", "catastrophic_overfitting" or "diverged" if the last `fit` met one, else None.
+
+    Example:
+        ```python
+        trainer = kc.AdversarialTraining(model, threat)
+        trainer.compile()
+        trainer.fit(x_train, y_train, epochs=2)
+        ```
     """
 
     _clean_rows = slice(None)  # of a batch, as it comes

@@ -77,35 +77,49 @@ def harden(
 ) -> Hardened:
     """Make a more robust copy of a classifier, or of the model of a task. Ctrl-C returns the best so far.
 
-    Each round generates failing cases from training inputs, selects some, retrains, and attacks the result
-    afresh on the validation data.
+    Each round generates failing cases from training inputs, selects some, retrains, and attacks the result afresh on
+    the validation data. This is the loop of RobOT (Wang et al.).
 
     Args:
-        data, validation_data: `(x, y)` or a batched dataset, apart from each other. `data` may have sample
-            weights, as `(x, y, weights)`. Data of over a gigabyte is streamed, and validation data is cut to that.
+        data: The training data, as `(x, y)`, `(x, y, sample_weights)` or a batched dataset. Data of over a gigabyte is
+            streamed.
+        validation_data: `(x, y)` or a batched dataset that shares no input with `data`. It is cut to a gigabyte.
         target: Stop once robust accuracy on the validation data reaches this.
-        generator: Attacks or fuzzers; by default RobOT's FGSM and PGD.
-        selector: "be_st", "km_st", "deep_gini", "random", or `f(model, pool, n)` giving indices into a pool
-            that has `x`, `y` and `x0`.
-        clipped: BE-ST and KM-ST rank by the clipped FOL of RobOT's experiments; see `kc.selection.select`.
-        retraining: "adversarial" trains on the cases and on fresh PGD examples in every batch. "append" is
-            the paper's: cases join the training data, which raises static accuracy but hardly robust accuracy.
-            "certified" trains on interval bounds, needs no cases, and chooses the round that they prove most of.
+        generator: The attacks or fuzzers that make the cases; by default RobOT's FGSM and PGD.
+        selector: How cases are chosen: "be_st", "km_st", "deep_gini" or "random", as in `kc.selection`. Or a function
+            `f(model, pool, n)` that gives indices into a pool, which has `x`, `y` and `x0`.
+        clipped: Whether "be_st" and "km_st" rank by the clipped scores of RobOT's experiments; see
+            `kc.selection.select`.
+        retraining: "adversarial" trains on the cases and on fresh PGD examples in every batch. "append" is the paper's:
+            cases join the training data, which raises static accuracy but hardly robust accuracy. "certified" trains on
+            interval bounds, needs no cases, and chooses the round that they prove most of.
+        rounds: The most rounds to run.
         updates: Batches per round; by default three passes over the data, within 2,500 to 150,000 examples.
-        seeds, cases: Per round, the training inputs to generate from, and the most cases to select. By default
-            there are 1,000 seeds, or fewer if they would cost over a tenth of a round of adversarial retraining.
+        seeds: How many training inputs each round generates from. By default 1,000, or fewer if they would cost over a
+            tenth of a round of adversarial retraining.
+        cases: The most cases to select in each round.
         max_clean_drop: The clean accuracy that may be lost, as a share of all inputs.
-        max_class_drop: The clean accuracy that any class may lose, as a share of its inputs. Only a loss that is
-            beyond doubt counts. If it is left out and `max_clean_drop` is raised, it is that too.
+        max_class_drop: The clean accuracy that any class may lose, as a share of its inputs. Only a loss that is beyond
+            doubt counts. If it is left out and `max_clean_drop` is raised, it is that too.
         class_weight: As for `fit`, or "balanced". With neither this nor sample weights, the classes weigh what they
             seem to have weighed when the model was trained.
-        time_limit, max_passes: A budget in seconds, or in forward plus backward passes.
+        max_passes: A budget in forward plus backward passes.
         attacks: What judges each round, as for `kc.evaluate`.
         optimizer: By default Adam, with a warm-up and a cosine decay over all rounds, at a rate that a short trial
             finds safe for the model.
-        callbacks: For `fit`, which runs one epoch per round.
+        callbacks: Keras callbacks for `fit`, which runs one epoch per round.
         checkpoint: A file written after each round. The same call resumes from it.
-        batch_size: Of training. The attacks and measurements choose their own.
+        batch_size: That of training. The attacks and measurements choose their own.
+
+    Returns:
+        A `Hardened`, whose `model` is the copy. The given model is not changed.
+
+    Example:
+        ```python
+        hardened = kc.harden(model, (x_train, y_train), (x_val, y_val), threat, rounds=1)
+        print(hardened.to_frame()[["clean_accuracy", "robust_accuracy"]])
+        hardened.model.save("hardened.keras")
+        ```
     """
     run, threat, attacks = RunContext(time_limit, seed, verbose), check_threat(threat), check_attacks(attacks)
     attacked = one_of("retraining", retraining, ("adversarial", "append", "certified")) != "append"

@@ -16,21 +16,25 @@ class Round(Result):
     """The model after a round, on the validation data. Round 0 is the model as it was given.
 
     Attributes:
-        robust_accuracy: Under a fresh attack on this round's model.
-        static_accuracy: On the examples that fooled round 0's model; NaN if there were none. It is what the
+        round: Its number.
+        clean_accuracy: The share of all validation inputs that are right as they were given.
+        robust_accuracy: The share that is right under a fresh attack on this round's model.
+        static_accuracy: Accuracy on the examples that fooled round 0's model; NaN if there were none. It is what the
             RobOT paper reports, and says nothing about a fresh attack.
+        certified_accuracy: In certified retraining, what interval bounds prove. `robust_gmean` then counts proofs.
         coverage: A description of the validation data on this model, not a score.
         fol: The first-order loss after PGD, for each of the first 256 inputs.
-        generated, selected: The failing cases found in this round, and those added to the training data.
+        generated: How many failing cases were found in this round.
+        selected: How many of them were added to the training data.
         admissible: Within the limits on clean accuracy lost, overall and in each class, and not collapsed to one class.
-        cost: Of the run so far.
-        metrics, per_output: As an evaluation has them: a task's own figures, or a classifier's "balanced_accuracy" and
-            "worst_class_accuracy", each as (clean, attacked).
+        cost: That of the run so far.
+        metrics: A task's own figures, or a classifier's "balanced_accuracy" and "worst_class_accuracy", each as (clean,
+            attacked).
+        per_output: A task's first metric for each output, in the same form.
         per_class: (clean accuracy, robust accuracy) of each class.
         robust_gmean: The geometric mean of the classes' robust accuracies, by which the best round is chosen.
         fallen_classes: Those that have lost more than `max_class_drop`, the worst first.
-        attacked: How many validation inputs were attacked. Clean accuracy is that of them all.
-        certified_accuracy: In certified retraining, what interval bounds prove. `robust_gmean` then counts proofs.
+        attacked: How many validation inputs were attacked.
     """
 
     round: int
@@ -64,18 +68,24 @@ class Hardened(Result):
     Its figures chose it, so they lean high: verify with `kc.evaluate` on data that `harden` did not see.
 
     Attributes:
+        model: The Keras model of the best round.
+        clean_accuracy: That of the best round, on the validation data.
+        robust_accuracy: Likewise, under a fresh attack.
+        certified_accuracy: Likewise, in certified retraining.
+        metrics: Those of the best round.
+        history: A `Round` for the given model, and one for each round of training.
         best_round: The index in `history` of `model`.
         stop_reason: "target", "rounds", "time_limit", "max_passes", "clean_accuracy", "collapse", "diverged",
             "callback" or "interrupted".
         defence: The side effects on clean validation inputs, as from `kc.metrics.defence`. None for a task.
-        metrics, certified_accuracy: Those of the best round.
-        learning_rate, frozen_batch_norm: The peak rate that the trial chose, and whether it froze batch normalisation
-            for the run. The rate is None if there was no trial.
+        learning_rate: The peak rate that the trial chose, or None if there was no trial.
+        frozen_batch_norm: Whether the trial froze batch normalisation for the run.
         class_weight: What training started with: as given, or as the model implied. None if classes weighed alike.
         overlap: How many validation inputs are in the training data too.
-        before, after: Under corruptions, a `kc.sweep` of the given model and of `model`, on at most 500 validation
-            inputs. Each gives the kinds that training saw apart from the other built-in ones. They are None for
-            other threats, and if a fifth of the budget would not cover 20 inputs.
+        before: Under corruptions, a `kc.sweep` of the given model on at most 500 validation inputs. It gives the kinds
+            that training saw apart from the other built-in ones. It is None for other threats, and if a fifth of the
+            budget would not cover 20 inputs.
+        after: The same sweep of `model`.
     """
 
     model: Any

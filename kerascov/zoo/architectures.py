@@ -41,7 +41,23 @@ def _plan(plans: Mapping[int, Any], version: int) -> Any:
 def lenet(
     version: int = 5, *, input_shape: Shape = (28, 28, 1), classes: int = 10, width: float = 1.0, padding: str = "same"
 ) -> keras.Model:
-    """LeNet-1, -4 or -5 with DeepXplore's layer names, and its 52, 148 and 268 neurons. Yan et al. pad "valid"."""
+    """Build a LeNet with DeepXplore's layer names.
+
+    Args:
+        version: 1, 4 or 5, which have DeepXplore's 52, 148 and 268 neurons.
+        input_shape: (height, width, channels) of one image.
+        classes: How many classes it tells apart.
+        width: Multiplies the size of every layer but the last.
+        padding: That of the convolutions: "same", or "valid" as in Yan et al.
+
+    Returns:
+        An untrained, uncompiled Keras model.
+
+    Example:
+        ```python
+        network = kc.zoo.lenet(5)
+        ```
+    """
     (filters, units), stack = _plan(_LENETS, version), Stack(input_shape, width)
     x, padding = stack.input, one_of("padding", padding, ("same", "valid"))
     for block, count in enumerate(filters, 1):
@@ -53,10 +69,23 @@ def lenet(
 
 
 def certifiable(*, input_shape: Shape = (28, 28, 1), classes: int = 10, width: float = 1.0) -> keras.Model:
-    """A small network for certified training on images from 0 to 1. It has strides in place of pooling.
+    """Build a small network for certified training on images from 0 to 1. It has strides in place of pooling.
 
     It begins with three soft thresholds on each value, which it may move. A change that stays on one side of a
     threshold has no effect, so that most boxes end there.
+
+    Args:
+        input_shape: (height, width, channels) of one image.
+        classes: How many classes it tells apart.
+        width: Multiplies the size of every layer but the last.
+
+    Returns:
+        An untrained, uncompiled Keras model.
+
+    Example:
+        ```python
+        trainer = kc.AdversarialTraining(kc.zoo.certifiable(), threat, method="certified")
+        ```
     """
     stack = Stack(input_shape, width)
     channels = input_shape[-1]
@@ -75,7 +104,22 @@ def certifiable(*, input_shape: Shape = (28, 28, 1), classes: int = 10, width: f
 
 
 def sadl(version: int = 1, *, input_shape: Shape = _COLOUR, classes: int = 10, width: float = 1.0) -> keras.Model:
-    """SADL-1, -2 or -3, which Yan et al. train on SVHN."""
+    """Build one of the SADL convolutional networks, which Yan et al. train on SVHN.
+
+    Args:
+        version: 1, 2 or 3.
+        input_shape: (height, width, channels) of one image.
+        classes: How many classes it tells apart.
+        width: Multiplies the size of every layer but the last.
+
+    Returns:
+        An untrained, uncompiled Keras model.
+
+    Example:
+        ```python
+        network = kc.zoo.sadl(2, width=0.5)
+        ```
+    """
     (filters, units), stack = _plan(_SADLS, version), Stack(input_shape, width)
     x, deep = stack.input, version == 3
     for count in filters:
@@ -90,7 +134,22 @@ def sadl(version: int = 1, *, input_shape: Shape = _COLOUR, classes: int = 10, w
 
 
 def vgg(version: int = 16, *, input_shape: Shape = _COLOUR, classes: int = 10, width: float = 1.0) -> keras.Model:
-    """VGG-11, -13, -16 or -19 with batch normalisation, as in Dong et al."""
+    """Build a VGG with batch normalisation, as in Dong et al.
+
+    Args:
+        version: 11, 13, 16 or 19.
+        input_shape: (height, width, channels) of one image.
+        classes: How many classes it tells apart.
+        width: Multiplies the size of every layer but the last.
+
+    Returns:
+        An untrained, uncompiled Keras model.
+
+    Example:
+        ```python
+        network = kc.zoo.vgg(11, width=1 / 8)
+        ```
+    """
     depths, stack = _plan(_VGGS, version), Stack(input_shape, width)
     x = stack.input
     for filters, depth in zip((64, 128, 256, 512, 512), depths, strict=True):
@@ -101,7 +160,22 @@ def vgg(version: int = 16, *, input_shape: Shape = _COLOUR, classes: int = 10, w
 
 
 def resnet(version: int = 20, *, input_shape: Shape = _COLOUR, classes: int = 10, width: float = 1.0) -> keras.Model:
-    """He et al.'s ResNet-20 for CIFAR-10, or ResNet-18, -34, -50 or -101 as in Dong et al. (every stage strides)."""
+    """Build a residual network.
+
+    Args:
+        version: 20 for He et al.'s CIFAR-10 network. Or 18, 34, 50 or 101 as in Dong et al., where every stage strides.
+        input_shape: (height, width, channels) of one image.
+        classes: How many classes it tells apart.
+        width: Multiplies the size of every layer but the last.
+
+    Returns:
+        An untrained, uncompiled Keras model.
+
+    Example:
+        ```python
+        network = kc.zoo.resnet(20)
+        ```
+    """
     depths, stack = _plan(_RESNETS, version), Stack(input_shape, width)
     first, bottleneck = 16 if version == 20 else 64, version >= 50
     x = stack.unit(stack.input, first, 3)
@@ -113,7 +187,22 @@ def resnet(version: int = 20, *, input_shape: Shape = _COLOUR, classes: int = 10
 
 
 def googlenet(version: int = 22, *, input_shape: Shape = _COLOUR, classes: int = 10, width: float = 1.0) -> keras.Model:
-    """GoogLeNet-12, -16 or -22, as in Dong et al. The shorter two end in the original's auxiliary head."""
+    """Build a GoogLeNet, as in Dong et al.
+
+    Args:
+        version: 12, 16 or 22. The shorter two end in the original's auxiliary head.
+        input_shape: (height, width, channels) of one image.
+        classes: How many classes it tells apart.
+        width: Multiplies the size of every layer but the last.
+
+    Returns:
+        An untrained, uncompiled Keras model.
+
+    Example:
+        ```python
+        network = kc.zoo.googlenet(12, width=1 / 8)
+        ```
+    """
     modules, stack = _plan(_GOOGLENETS, version), Stack(input_shape, width)
     x = stack.unit(stack.input, 192, 3)
     for module in modules:

@@ -38,31 +38,87 @@ _DOWNLOADS: dict[str, dict[str, str | None]] = {
 
 
 def fashion_mnist_sample() -> Splits:
-    """The first 7,000 training and 1,000 test images of Fashion-MNIST, with no download.
+    """Load the first 7,000 training and 1,000 test images of Fashion-MNIST, with no download.
 
     Fashion-MNIST is by Han Xiao, Kashif Rasul and Roland Vollgraf, © 2017 Zalando SE, MIT licence.
+
+    Returns:
+        `(x_train, y_train), (x_test, y_test)`: float32 images from 0 to 1, and int32 classes.
+
+    Example:
+        ```python
+        (x_train, y_train), (x_test, y_test) = kc.zoo.fashion_mnist_sample()
+        ```
     """
     with resources.as_file(resources.files("kerascov.zoo") / "data/fashion_mnist_sample.npz") as path:
         return fashion_mnist(path)
 
 
 def mnist(path: PathLike | None = None) -> Splits:
-    """MNIST (LeCun, Cortes and Burges), downloaded, or from an `.npz` file or a folder of IDX files."""
+    """Load MNIST (LeCun, Cortes and Burges): digits of 28 × 28 × 1.
+
+    Args:
+        path: An `.npz` file or a folder of IDX files. Without one, the data is downloaded once.
+
+    Returns:
+        `(x_train, y_train), (x_test, y_test)`: float32 images from 0 to 1, and int32 classes.
+
+    Example:
+        ```python
+        (x_train, y_train), (x_test, y_test) = kc.zoo.mnist()
+        ```
+    """
     return _load("mnist", path, _GREY, _common)
 
 
 def fashion_mnist(path: PathLike | None = None) -> Splits:
-    """Fashion-MNIST (Xiao, Rasul and Vollgraf), downloaded, or from an `.npz` file or a folder of IDX files."""
+    """Load Fashion-MNIST (Xiao, Rasul and Vollgraf): clothes of 28 × 28 × 1.
+
+    Args:
+        path: An `.npz` file or a folder of IDX files. Without one, the data is downloaded once.
+
+    Returns:
+        `(x_train, y_train), (x_test, y_test)`: float32 images from 0 to 1, and int32 classes.
+
+    Example:
+        ```python
+        (x_train, y_train), (x_test, y_test) = kc.zoo.fashion_mnist()
+        ```
+    """
     return _load("fashion-mnist", path, _GREY, _common)
 
 
 def cifar10(path: PathLike | None = None) -> Splits:
-    """CIFAR-10 (Krizhevsky, Nair and Hinton), downloaded, or from an `.npz` file or its binary archive or folder."""
+    """Load CIFAR-10 (Krizhevsky, Nair and Hinton): photographs of 32 × 32 × 3.
+
+    Args:
+        path: An `.npz` file, or the binary version's archive or folder. Without one, the data is downloaded once.
+
+    Returns:
+        `(x_train, y_train), (x_test, y_test)`: float32 images from 0 to 1, and int32 classes.
+
+    Example:
+        ```python
+        (x_train, y_train), (x_test, y_test) = kc.zoo.cifar10()
+        ```
+    """
     return _load("cifar10", path, _COLOUR, _cifar)
 
 
 def svhn(path: PathLike | None = None) -> Splits:
-    """SVHN's cropped digits (Netzer et al.), downloaded, or from an `.npz` file or the folder of its `.mat` files."""
+    """Load SVHN (Netzer et al.): cropped house numbers of 32 × 32 × 3.
+
+    Args:
+        path: An `.npz` file, or the folder of its `.mat` files. Without one, the data is downloaded once.
+
+    Returns:
+        `(x_train, y_train), (x_test, y_test)`: float32 images from 0 to 1, and int32 classes.
+
+    Example:
+        ```python
+        (x_train, y_train), (x_test, y_test) = kc.zoo.svhn()
+        ```
+    """
     return _load("svhn", path, _COLOUR, _matlab)
 
 
