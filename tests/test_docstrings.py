@@ -28,8 +28,6 @@ NOT_YET_DOCUMENTED = {
     "Audit",
     "attacks.Attack",
     "attacks.AttackResult",
-    "attacks.FMN",
-    "attacks.NearestResult",
     "attacks.StepAttack",
     "audit",
     "callbacks.Robustness",
@@ -129,7 +127,8 @@ def test_fields_are_documented(name):
     assigned = re.findall(r"self\.(\w+)", inspect.getsource(value))
     assert set() < documented(value, "attributes") <= {*fields, *assigned, *dir(value)}
     if name not in CONTEXTS:
-        public = {field for field in fields if field[0] != "_"}
+        inherited = getattr(value.__base__, "__dataclass_fields__", ())
+        public = {field for field in fields if field[0] != "_" and field not in inherited}
         assert public - listed_under("Common fields of results") <= documented(value, "attributes")
 
 
