@@ -41,7 +41,11 @@ plugins:
 nav:
   - Start:
       - Overview: index.md
+      - Tutorial: tutorial.md
+      - What works with what: support.md
+      - Glossary: glossary.md
   - Guides:
+      - A pretrained image model: pretrained.md
       - A table: tables.md
       - Text: text.md
       - A regressor or segmenter: tasks.md

@@ -1,5 +1,8 @@
 """Runs the examples of the README and the docs, on a model small enough to make them quick."""
 
+import ast
+import functools
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -16,7 +19,15 @@ from tests import gallery
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 SLOW = ("audit", "command-line", "evaluation", "generative", "hardening")
+# These define every name that they use, so that a reader can run them as they stand.
+GUIDES = ("tutorial", "pretrained", "tables", "text", "tasks", "serving", "extending")
+# Capitals that a programmer knows, or that are part of a name or a placeholder.
+NO_TERMS = {
+    *("API", "BMP", "CPU", "CSV", "GB", "GIF", "GPU", "HTML", "JPEG", "JSON", "MB", "PNG", "PPM", "TIFF", "URL", "UTF"),
+    *("AMD", "EPYC", "MIT", "NVIDIA", "QWERTY", "README", "SE", "SMS", "DATA", "MODEL"),
+}
 SIDE = 8
+NUMBER, ACRONYM = r"\d+(?:\.\d+)?", r"\b[A-Z]{2,}\b"
 pytestmark = pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")
 
 
@@ -71,10 +82,61 @@ def reader(weights_and_data, tmp_path, monkeypatch):
     }
 
 
-@pytest.mark.parametrize("page", marked(page for page in PAGES if blocks(page, "python")))
-def test_python_examples_run(page, reader):
+def run_examples(page, names):
     for block in blocks(page, "python"):
-        exec(block, reader)
+        exec(block, names)
+    return names
+
+
+@pytest.mark.parametrize("page", marked(page for page in PAGES if blocks(page, "python") and page not in GUIDES))
+def test_python_examples_run(page, reader):
+    run_examples(page, reader)
+
+
+@pytest.fixture
+def photos(monkeypatch, tmp_path):
+    """An empty working folder but for some photos, and a small network in place of the one to download."""
+    monkeypatch.chdir(tmp_path)
+    Path("photos").mkdir()
+    for row, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (4, 30, 40, 3), "uint8")):
+        Image.fromarray(pixels).save(f"photos/{row}.jpg")
+    stack = keras.layers.Flatten(), keras.layers.Dense(3, "softmax")
+    monkeypatch.setattr(keras.applications, "MobileNetV2", lambda weights: gallery.sequential((224, 224, 3), *stack))
+
+
+@pytest.mark.parametrize("page", [page for page in GUIDES if page != "tutorial"])
+def test_a_guide_runs_as_it_stands(page, photos):
+    run_examples(page, {})
+
+
+def test_the_tutorial_gives_the_figures_that_it_quotes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_examples("tutorial", {})
+    for figure, sentence in [
+        (names["swept"].clean_accuracy, r"gets (\d+)% of the clean"),
+        (names["swept"].mean_accuracy, r"(\d+)% of the corrupted"),
+        (names["before"].robust_accuracy, r"rises from (\d+)%"),
+        (names["after"].robust_accuracy, r"rises from \d+% to (\d+)%"),
+        (names["proof"].certified_accuracy, r"accuracy\*\* is (\d+)%"),
+    ]:
+        assert 100 * figure == pytest.approx(int(re.search(sentence, PAGES["tutorial"])[1]), abs=5), sentence
+
+
+@pytest.mark.parametrize("family", ["mobilenet_v2", "resnet50"])
+def test_the_spaces_of_pretrained_models_match_their_preprocessing(family):
+    row = {"mobilenet_v2": "MobileNetV2", "resnet50": "ResNet50 or VGG"}[family]
+    space = eval(re.search(rf"`preprocess_input` for {row}.*`(kc.*)`", PAGES["pretrained"])[1])
+    preprocess, pixels = getattr(keras.applications, family).preprocess_input, 255 * gallery.uniform(4, 4, 3)
+    darkened = kc.threats.Corruptions("darkness", 1, space).sample(preprocess(pixels.copy()))
+    np.testing.assert_allclose(darkened, preprocess(0.8 * pixels), atol=1e-3)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "py")])
+def test_examples_that_cannot_run_here_fit_the_signatures(page):
+    for call in ast.walk(ast.parse("".join(blocks(page, "py")))):
+        if isinstance(call, ast.Call) and re.fullmatch(r"kc(\.\w+)+", name := ast.unparse(call.func)):
+            function = functools.reduce(getattr, name.split(".")[1:], kc)
+            inspect.signature(function).bind(*call.args, **{given.arg: given.value for given in call.keywords})
 
 
 @pytest.mark.parametrize("page", marked(page for page in PAGES if "\nkerascov " in "\n" + "".join(blocks(page, "sh"))))
@@ -91,6 +153,24 @@ def test_the_reference_has_every_public_name():
     for name, inner in packages.items():
         section = PAGES["reference"].split(f"## `kc.{name}`" if inner else "## `kc`")[1].split("\n## ")[0]
         assert [one for one in inner or [name] if not re.search(rf"`{one}\b", section)] == []
+
+
+def test_the_readmes_figures_are_on_the_pages_that_it_links():
+    rows = re.findall(r"^\| \[.*?\]\(docs/([\w-]+)\.md[^|]*\|(.*)", PAGES["README"], re.MULTILINE)
+    assert len(rows) > 5
+    for page, result in rows:
+        assert set(re.findall(NUMBER, result)) <= set(re.findall(NUMBER, PAGES[page])), (page, result)
+
+
+def test_the_glossary_has_every_acronym():
+    known = NO_TERMS | set(re.findall(ACRONYM, " ".join(re.findall(r"^\|(.*?)\|", PAGES["glossary"], re.MULTILINE))))
+    for page, text in PAGES.items():
+        prose = re.sub(r"```.*?```|`.*?`|\]\(.*?\)", "", text, flags=re.DOTALL)
+        assert set(re.findall(ACRONYM, prose)) - known == set(), page
+
+
+def test_the_readme_links_every_page():
+    assert [page for page in PAGES if page != "README" and f"(docs/{page}.md" not in PAGES["README"]] == []
 
 
 def test_links_lead_somewhere():
