@@ -12,6 +12,9 @@ theme:
     - navigation.footer
     - navigation.sections
 
+extra_css:
+  - style.css
+
 validation:
   omitted_files: warn
   absolute_links: warn
