@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from kerascov.models.wrappers import Classifier, Task
     from kerascov.probe.reader import activations
     from kerascov.report.audit import audit
+    from kerascov.report.comparing import compare
+    from kerascov.report.comparison import Comparison
     from kerascov.report.result import Audit
     from kerascov.threats.lp import Threat
     from kerascov.threats.space import InputSpace
@@ -47,6 +49,7 @@ _HOMES = {
     "Audit": "report",
     "BlackBox": "models.blackbox",
     "Classifier": "models.wrappers",
+    "Comparison": "report",
     "InputError": "core.errors",
     "InputSpace": "threats.space",
     "KerascovWarning": "core.errors",
@@ -56,6 +59,7 @@ _HOMES = {
     "audit": "report",
     "certify": "certification",
     "clear_cache": "models.fidelity",
+    "compare": "report",
     "evaluate": "evaluation",
     "harden": "training",
     "load_model": "io",
@@ -68,6 +72,7 @@ __all__ = [
     "Audit",
     "BlackBox",
     "Classifier",
+    "Comparison",
     "InputError",
     "InputSpace",
     "KerascovWarning",
@@ -80,6 +85,7 @@ __all__ = [
     "certification",
     "certify",
     "clear_cache",
+    "compare",
     "coverage",
     "evaluate",
     "fuzzing",

@@ -24,19 +24,6 @@ ENTRIES = {
         r"^::: kerascov\.(\S+)(?:\n .*?\bmembers: \[(.*?)\])?", "".join(PAGES.values()), re.M
     )
 }
-NOT_YET_DOCUMENTED = {
-    "Audit",
-    "attacks.Attack",
-    "attacks.AttackResult",
-    "attacks.StepAttack",
-    "audit",
-    "callbacks.Robustness",
-    "compare",
-    "evaluation.Comparison",
-    "evaluation.RobustnessCurve",
-    "robustness_curve",
-    "testing.assert_no_worse",
-}
 STUDIES = ["studies.yan", "studies.dong", "studies.robot", "studies.cagfuzz"]
 #: Examples that are only compared with the signatures that they call, with what running them would need.
 NOT_RUN = {
@@ -91,7 +78,7 @@ def example(name):
     return python_block(inspect.cleandoc(resolved(name).__doc__.partition("Example:")[2]))
 
 
-DESCRIBED = [name for name in ENTRIES if name not in NOT_YET_DOCUMENTED and callable(resolved(name))]
+DESCRIBED = [name for name in ENTRIES if callable(resolved(name))]
 RESULTS = [name for name in DESCRIBED if is_result(name)]
 CALLED = [name for name in DESCRIBED if name not in RESULTS]
 
@@ -107,7 +94,7 @@ def test_every_public_name_has_an_entry_and_every_page_a_link():
     def value_of(name):
         return pkgutil.resolve_name(f"kerascov:{name}")
 
-    assert [name for name in public if name not in NOT_YET_DOCUMENTED and value_of(name) not in shown] == []
+    assert [name for name in public if value_of(name) not in shown] == []
     assert [page for page in PAGES if f"](api/{page}.md)" not in INDEX] == []
     assert set(NOT_RUN) <= set(ENTRIES)
 

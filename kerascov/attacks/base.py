@@ -28,12 +28,15 @@ class AttackResult(Result):
         x: The inputs found, in the structure that the model takes. Under a `Table`, a frame gives a frame.
         success: The model fails on that row of `x` (or predicts the target), within the threat. A random model
             must do so on most fresh passes.
-        x0, y: The clean inputs, and their classes.
+        x0: The clean inputs.
+        y: Their classes.
         target: The classes aimed at, for a targeted attack.
         clean_error: The model already failed on `x0`.
         zero_gradient: The attack needs gradients and got none that was finite and not zero.
         undecided: No success, but the time limit or Ctrl-C cut the attack short.
         labels: "given", or "predicted" if the model's predictions on `x0` stood in.
+        attack: The attack and its settings, in words.
+        space: How the arrays relate to pixels.
         stop_reason: None, "time_limit" or "interrupted".
     """
 
@@ -65,7 +68,17 @@ class AttackResult(Result):
 
 
 class Attack(abc.ABC):
-    """The type of all attacks. To write your own, derive from `StepAttack` or use `from_function`."""
+    """The type of all attacks. To write your own, derive from `StepAttack` or use `from_function`.
+
+    Args:
+        space: The bounds, for an attack that has no threat.
+        optional: Whether the threat may be None.
+
+    Example:
+        ```python
+        isinstance(kc.attacks.FGSM(threat), kc.attacks.Attack)
+        ```
+    """
 
     #: The kind of threat that the attack can work under.
     threat_kind: ClassVar[type] = ThreatModel
@@ -136,7 +149,6 @@ class Attack(abc.ABC):
         """Attack each input.
 
         Args:
-            x, y: Arrays, or a batched dataset. Without labels, the model's predictions stand in.
             target: A class, or one per input, for the model to predict. By default any wrong one will do.
             time_limit: Seconds after which to return what was found. Ctrl-C does the same.
         """

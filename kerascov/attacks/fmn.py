@@ -1,6 +1,5 @@
 """The fast minimum-norm attack (Pintor et al.), which finds the smallest change that breaks each input."""
 
-import copy
 import dataclasses
 import math
 from collections.abc import Hashable
@@ -196,11 +195,12 @@ class FMN(StepAttack):
         return rows.per_row(size * radius * (2 if self.norm == "l1" else 1), slope) * direction
 
 
-def without_budget(attack: FMN) -> FMN:
-    """An attack that was built on a threat, but for which a failure counts at any distance."""
-    free = copy.copy(attack)
-    free.threat, free._bounds = None, attack.limits
-    return free
+class UnboundedFMN(FMN):
+    """It takes a threat's norm, units and mask, but a failure counts at any distance."""
+
+    def __init__(self, threat: Threat, **options: Any) -> None:
+        super().__init__(threat, **options)
+        self.threat, self._bounds = None, threat
 
 
 def distances(attack: FMN, batch: AttackBatch, found: BestSoFar) -> np.ndarray:

@@ -39,6 +39,20 @@ class StepAttack(Attack, Method):
 
     Both are written in `keras.ops` and compiled into a loop that projects, judges and counts, so an attack can
     neither exceed its threat nor report a false success. For a search without gradients, set `backward_passes = 0`.
+
+    Args:
+        space: The bounds, for an attack that has no threat.
+        optional: Whether the threat may be None.
+
+    Example:
+        ```python
+        class TwoSteps(kc.attacks.StepAttack):
+            def step(self, context, x, seen, memory):
+                return kc.attacks.Step(x + context.region.ascent(seen.gradient) / 2, memory, context.step >= 1)
+
+
+        TwoSteps(threat)(model, x, y).success
+        ```
     """
 
     def __init__(self, threat: Any, space: InputSpace | None = None, *, optional: bool = False) -> None:

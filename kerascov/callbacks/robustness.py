@@ -9,9 +9,11 @@ import keras
 import numpy as np
 
 from kerascov import backend
+from kerascov.callbacks.board import Board
 from kerascov.callbacks.periodic import Periodic, judged_as
 from kerascov.callbacks.shielding import refuse_bad_data, repeatable
 from kerascov.core.errors import InputError
+from kerascov.core.storage import PathLike
 from kerascov.evaluation import Evaluation, Sweep, evaluate, sweep
 from kerascov.evaluation.evaluate import proving_method
 from kerascov.evaluation.fol import fol_after_attack
@@ -49,10 +51,18 @@ class Robustness(Periodic):
             and "crown" or "auto" take those methods of `kc.certify`.
         every: Measure in the first epoch, every so many, and the last. The others log NaN.
         prefix: Goes before each key.
+        log_dir: A folder for TensorBoard. Each measurement adds a picture there: a sweep's heat map, or a gallery of
+            the images that an attack broke.
 
     Attributes:
         results: By the threats' names, the latest evaluation or sweep, or None if it failed.
         result: That of the first threat.
+
+    Example:
+        ```python
+        watch = kc.callbacks.Robustness((x, y), threat)
+        model.fit(x, y, callbacks=[watch], verbose=0).history["robust_accuracy"]
+        ```
     """
 
     def __init__(
@@ -67,8 +77,10 @@ class Robustness(Periodic):
         prefix: str = "",
         batch_size: int | None = None,
         seed: int = 0,
+        log_dir: PathLike | None = None,
     ) -> None:
         super().__init__(every, prefix)
+        self._board = None if log_dir is None else Board(log_dir)
         self._x, self._y = batching.unpack(repeatable("The data of Robustness", data))
         self._threats, self._several = named_threats(threat), is_several(threat)
         self._attacks, self._classifier = check_attacks(attacks), classifier
@@ -113,6 +125,14 @@ class Robustness(Periodic):
                 # No time for attacks: bad data is refused now, not after an epoch.
                 if not (model.built and refuse_bad_data(functools.partial(self._evaluate, threat, 0), model, self._x)):
                     refuse_bad_data(functools.partial(self._check_data, threat), model)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        board = self._board if self._is_due(epoch) else None
+        super().on_epoch_end(epoch, logs)
+        if board:
+            results = {self.prefix + name: result for name, result in self.results.items()}
+            with self._shield.around():
+                self._shield.attempt(lambda: board.show(results, epoch), "Robustness wrote no picture for TensorBoard.")
 
     def _evaluate(self, threat: ThreatModel, time_limit: float | None = None) -> Evaluation:
         given = judged_as(self._classifier, self.model), self._x, self._y, threat, self._attacks

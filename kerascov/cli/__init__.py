@@ -14,6 +14,7 @@ from kerascov.cli import (
     audit,
     certify,
     check_serving,
+    compare,
     console,
     demo,
     export,
@@ -51,7 +52,16 @@ def _kerascov(
 
 
 for _command in (
-    *(audit.audit, certify.certify, sweep.sweep, fuzz.fuzz, select.select, harden.harden, train_aeg.train_aeg),
+    *(
+        audit.audit,
+        compare.compare,
+        certify.certify,
+        sweep.sweep,
+        fuzz.fuzz,
+        select.select,
+        harden.harden,
+        train_aeg.train_aeg,
+    ),
     *(export.export, check_serving.check_serving, study.study),
 ):
     app.command()(with_shared_options(_command))

@@ -1,6 +1,5 @@
 """`kerascov audit`."""
 
-import math
 import shlex
 import sys
 from pathlib import Path
@@ -44,12 +43,28 @@ def audit(
     norm: Norm = "linf",
     out: Annotated[
         list[Path] | None,
-        typer.Option(help="An .html, .json or .csv file; may be repeated.", show_default="report.html"),
+        typer.Option(help="An .html, .md, .json or .csv file; may be repeated.", show_default="report.html"),
     ] = None,
     min_robust_accuracy: Annotated[
         float | None, typer.Option(min=0, max=1, help="Exit with 1 below this share, under the first threat.")
     ] = None,
+    min_class_accuracy: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="Exit with 1 if any class's clean accuracy is beyond doubt below this share."),
+    ] = None,
     compare: Annotated[Path | None, typer.Option(help="An earlier audit's .json, to show beside this one.")] = None,
+    fail_if_worse: Annotated[
+        bool,
+        typer.Option(
+            "--fail-if-worse",
+            help="Exit with 1 if accuracy has fallen since --compare, whose sizes and seed replace the time limit.",
+        ),
+    ] = False,
+    slices: Annotated[
+        Path | None, typer.Option(help="A CSV file of metadata, with a row for each input or a column of file names.")
+    ] = None,
+    slices_out: Annotated[Path | None, typer.Option(help="A .csv file for the weak slices.")] = None,
+    suspects_out: Annotated[Path | None, typer.Option(help="A .csv file for the suspect labels.")] = None,
     reference: Reference = None,
     time_limit: Annotated[float, typer.Option(min=0, help="Seconds, once the data is read. 0 is no limit.")] = 120,
     plan: Annotated[
@@ -61,18 +76,29 @@ def audit(
 ) -> None:
     """Attack, measure and fuzz a model, print the verdict, and write a report."""
     outputs = out or [Path("report.html")]
+    tables = {table: path for table, path in (("slices", slices_out), ("suspect_labels", suspects_out)) if path}
+    sources = model, data, reference, compare, reading.labels, changing.synonyms, slices
     for path in outputs:
-        console.check_output(path, (".html", ".json", ".csv"), model, data, reference, compare, reading.labels)
-        console.check_output(path, [path.suffix.lower()], changing.synonyms)
+        console.check_output(path, (".html", ".md", ".json", ".csv"), *sources)
+    for path in tables.values():
+        console.check_output(path, [".csv"], *sources)
+        if [*outputs, *tables.values()].count(path) > 1:
+            raise InputError(f"{path} is named for two outputs. Give each its own file.")
+    if fail_if_worse and compare is None:
+        raise InputError("--fail-if-worse needs an earlier audit. Give its .json file with --compare.")
     sizes, named = _plan(plan), _threat_names(threat, changing, eps)
     console.load_backend_quietly()
+    from kerascov.cli import gates, metadata, repairs
     from kerascov.cli.inputs import Preprocessor
     from kerascov.cli.threats import prepare, suiting, threat_named
     from kerascov.report.audit import FIRST_SHARE
     from kerascov.report.audit import audit as audit_of
-    from kerascov.report.result import Audit, of_command
+    from kerascov.report.result import Audit, not_compared, of_command
 
     before = compare and Audit.load(compare)
+    if before and fail_if_worse:  # the same inputs and the same attacks, or a fall may be the machine's
+        sizes, time_limit = {"certified": 0} | before.plan | sizes, 0
+        seed = before.to_dict()["settings"]["seed"]
     preprocessor = Preprocessor(model, reading, seed, task=judging)
     preprocessor.ordered_by = reference
     asked, own = changing.asked_for(eps), preprocessor.records.threat
@@ -81,7 +107,8 @@ def audit(
         changing.check_used(first, eps)
     prepare(first, preprocessor)
     found = preprocessor.read(data, sampled=True)
-    if found.y is None and min_robust_accuracy is not None:
+    gated = fail_if_worse or (min_robust_accuracy, min_class_accuracy) != (None, None)
+    if found.y is None and gated:
         raise InputError(
             f"{data} has no labels, so even a constant model would pass the gate. Give them with --labels."
         )
@@ -93,7 +120,9 @@ def audit(
     threats = {name: threat_named(name, preprocessor, changing, typical, eps) for name in [*first, *others]}
     if "table" in threats and known is None:
         preprocessor.records.check(found.x, data, threats["table"].categories)
-    for path in outputs:
+    if before and fail_if_worse:
+        sizes = {part: size for part, size in sizes.items() if part in threats or part not in before.threats.index}
+    for path in [*outputs, *tables.values()]:
         console.check_output(path, [path.suffix.lower()], *found.files)
     result = audit_of(
         preprocessor.model,
@@ -101,6 +130,7 @@ def audit(
         found.y,
         threats,
         reference=known,
+        slices=slices and metadata.read(slices, found),
         # Threats that nobody asked for must not weaken the attacks behind a gate.
         first_share=1 if min_robust_accuracy is not None and not named else FIRST_SHARE,
         time_limit=time_limit or None,
@@ -114,7 +144,9 @@ def audit(
     )
     fixed = ",".join(f"{part}={size}" for part, size in result.plan.items())
     command = shlex.join(["kerascov", *sys.argv[1:], "--time-limit=0", f"--plan={fixed}"])
-    result = of_command(result, command, preprocessor.doubts)
+    training = reference or (data if known is not None else None)
+    suggested = repairs.commands(model, data, training, (reading, judging), changing, list(threats), eps)
+    result = of_command(result, command, suggested, preprocessor.doubts)
     outputs = [console.destination(path, result.stop_reason) for path in outputs]
     if before:
         warned, result = result.warnings, before.compare(result)
@@ -122,20 +154,19 @@ def audit(
             console.note(f"Warning: {message}")
     for path in outputs:
         result.save(path)
-    passed = None if min_robust_accuracy is None else result.robust_accuracy >= min_robust_accuracy
+    outputs += [result.save(console.destination(path, result.stop_reason), table) for table, path in tables.items()]
+    failures = gates.failures(result, min_robust_accuracy, min_class_accuracy, fail_if_worse)
+    unknown = not_compared(result) if fail_if_worse and not failures else None
+    passed = not (failures or unknown) if gated else None
     attacks = "".join(
         f"\n  {s['attack']} broke {s['broken']:,} of {s['attacked']:,}"
         for s in result.to_dict()["robustness"]["stages"]
     )
     text = f"{result!r}\nAttacks:{attacks or ' none'}\nWrote {', '.join(map(str, outputs))}."
     console.finish(as_json, {**result.to_dict(), "passed": passed}, text, result.stop_reason)
-    if passed is False:
-        console.note(
-            "Gate failed: the attacks decided no input, so robust accuracy is unknown."
-            if math.isnan(result.robust_accuracy)
-            else f"Gate failed: robust accuracy is {result.robust_accuracy:.1%}, below {min_robust_accuracy:.1%}."
-        )
-        raise typer.Exit(console.FAILED_GATE)
+    if unknown:
+        raise InputError(unknown)
+    console.fail_gate(failures)
 
 
 def _threat_names(given: list[str] | None, changing: ThreatOptions, eps: str | None) -> list[str]:

@@ -27,6 +27,13 @@ def finish(as_json: bool, figures: Mapping[str, Any], text: str, stop_reason: st
         raise typer.Exit(INTERRUPTED)
 
 
+def fail_gate(failures: Iterable[str]) -> None:
+    """Exit with 1 if there are any."""
+    if text := "\n".join(f"Gate failed: {failure}" for failure in failures):
+        note(text)
+        raise typer.Exit(FAILED_GATE)
+
+
 def destination(path: Path, stop_reason: str | None) -> Path:
     """What an interrupted command has is written beside an earlier output, never over it."""
     while stop_reason == "interrupted" and path.is_file():

@@ -32,7 +32,10 @@ class RobustnessCurve(Result):
 
     Attributes:
         eps: The budgets, in rising order.
-        robust_accuracy, intervals, undecided: At each budget, as in `evaluate`.
+        robust_accuracy: At each budget.
+        intervals: The 95% interval at each budget.
+        undecided: At each budget, how many unbroken inputs were cut short or had no gradient.
+        attacks: The attacks that were asked for.
         breaking_point: With `attacks="fmn"`, the smallest change that undoes half of the right answers. It is
             infinite if fewer broke at any size, and NaN if it was not measured.
     """
@@ -113,7 +116,7 @@ def robustness_curve(
         batches = attack_batches(model, x, y, threat, batch_size, run)
         if attacks != "fmn":
             return curve_of(batches, threat, budgets, attacks, advance)
-        attack, parts = fmn.without_budget(fmn.FMN(threat)), []
+        attack, parts = fmn.UnboundedFMN(threat), []
         for batch in batches:
             parts.append((nearest_failures(attack, batch, advance)[0], ~batch.wrong))
         distances, correct = data.concatenate(parts)

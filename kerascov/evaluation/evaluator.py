@@ -97,6 +97,11 @@ class Evaluator:
             *(self._checks[name] for name in checking.PROBES),
         ]
 
+    @property
+    def has_doubts(self) -> bool:
+        """Whether a check has warned so far."""
+        return any(check.status == "warn" for check in self._checks.values())
+
     def _open(self, *names: str) -> bool:
         return all(self._checks[name].status == "skipped" for name in names)
 

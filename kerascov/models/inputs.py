@@ -53,6 +53,10 @@ class Layout(abc.ABC):
         """For each input, what differs as (its name, before, after). None if its values speak for themselves."""
         return None
 
+    def cells(self, x: Any) -> list[list[tuple[str, Any]]] | None:
+        """For each input, its columns as (name, value). None if it is no record."""
+        return None
+
     def as_integers(self, x: Any) -> Any:
         """Joined tensors, with the perturbed ones in their own type."""
         arrays = tree.flatten(x)

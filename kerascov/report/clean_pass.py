@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from kerascov import backend, coverage, surprise
 from kerascov.core.cost import Cost
@@ -29,6 +30,7 @@ class CleanPass:
     label: np.ndarray  # in words
     answer: np.ndarray  # in words
     score: np.ndarray  # what to test first has the highest
+    margin: np.ndarray  # the label's probability less the best other's; 0 without classes
     scored_by: str  # "deep_gini", or "loss" for a model that gives no probabilities
     metrics: dict[str, float]
     surprise: np.ndarray | None
@@ -55,6 +57,7 @@ def clean_pass(
             "label": np.array([objective.in_words(one, names) for one in labels], object),
             "answer": np.array([objective.in_words(one, names) for one in answers], object),
             "score": objective.zero_order(logits, labels) if choices is None else uncertainty("deep_gini", choices),
+            "margin": _label_margin(logits, labels) if bound.classes else np.zeros(len(answers)),
             "statistics": objective.measured(outputs, labels),
         }
 
@@ -71,6 +74,12 @@ def clean_pass(
     cost = Cost(references + rows.size)
     others: Any = {"surprise": scores, "coverage": covered, "references": references, "notes": notes, "cost": cost}
     return CleanPass(**found, scored_by=scored_by, metrics=metrics, **others)
+
+
+def _label_margin(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    chances = special.softmax(logits.astype(np.float64), axis=1)
+    own = np.arange(logits.shape[1]) == labels[:, None]
+    return chances[own] - np.where(own, 0, chances).max(axis=1)
 
 
 def _with_neurons(

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from scipy import special
 from scipy.optimize import linear_sum_assignment
 
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
+from kerascov.core.significance import sign_test
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.models.logits import without_classes
@@ -26,7 +26,7 @@ _BY_LUCK = 0.005
 def clearly_better(right: np.ndarray, otherwise: np.ndarray) -> bool:
     """Whether one reading of the data gets most inputs right, and more than another by a sign test."""
     won, lost = int((right & ~otherwise).sum()), int((otherwise & ~right).sum())
-    return right.mean() > 0.5 and won - lost >= _GAIN * len(right) and special.bdtr(lost, won + lost, 0.5) < _BY_LUCK
+    return right.mean() > 0.5 and won - lost >= _GAIN * len(right) and sign_test(won, lost) < _BY_LUCK
 
 
 def check_classifies(bound: BoundModel) -> None:
@@ -45,8 +45,9 @@ def check_classifies(bound: BoundModel) -> None:
 
 
 def explain(
-    bound: BoundModel, rows: data.Batch, predicted: np.ndarray, space: InputSpace, run: RunContext
+    bound: BoundModel, rows: data.Batch, predicted: np.ndarray, space: InputSpace, run: RunContext, rest: float
 ) -> str | None:
+    """`rest` is the accuracy outside a weak slice. A reading that only mends that slice is not the right one."""
     x, y = rows.x, rows.y
     if not bound.classes:
         return None
@@ -56,7 +57,7 @@ def explain(
     def clearly(rows: slice) -> float:
         """What another reading must reach on these rows."""
         gained = float(np.mean(predicted[rows] == y[rows])) + max(_GAIN, _LEAST_GAINED / len(y[rows]))
-        return max(gained, floor)
+        return max(gained, floor, min(rest + _GAIN / 2, 0.95))
 
     if accuracy + _GAIN > 1 or len(y) < 2:
         return None

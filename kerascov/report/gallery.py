@@ -1,4 +1,4 @@
-"""Failures as the page shows them: as pictures, curves, changed cells or edited text."""
+"""Inputs and their changes as the page shows them: as pictures, curves, cells or text."""
 
 import base64
 import contextlib
@@ -8,7 +8,6 @@ from typing import Any
 import keras
 import numpy as np
 from matplotlib import colormaps
-from PIL import Image
 
 from kerascov import backend
 from kerascov.core.cost import Cost
@@ -20,14 +19,16 @@ from kerascov.plots.gallery import picture
 from kerascov.report.sections import Names, Section
 from kerascov.threats.base import variation_names
 from kerascov.threats.space import InputSpace
+from kerascov.threats.text_layout import as_text
 
-_LARGEST_SIDE, _CHANGED_FEATURES, _CURVES, _POINTS = 160, 4, 3, 200
+_LARGEST_SIDE, _CHANGED_FEATURES, _CURVES, _POINTS = 224, 4, 3, 200
+_LARGEST_LOSSLESS, _CELLS, _LETTERS = 64, 8, 300
 _SEQUENCE_LAYERS = keras.layers.RNN, keras.layers.Conv1D
 
 
-def confirmed(state: CascadeState, most: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+def confirmed(state: CascadeState, most: int | None = None, among: Any = True) -> tuple[np.ndarray, np.ndarray]:
     """(the rows that an attack broke and that fail once more, the model's answers there)."""
-    rows = np.flatnonzero(~state.batch.wrong & state.record.broken)[:most]
+    rows = np.flatnonzero(~state.batch.wrong & state.record.broken & among)[:most]
     if not len(rows):
         return rows, state.batch.y[rows]
     batch, objective = state.batch.take(rows), state.batch.bound.objective
@@ -66,11 +67,58 @@ def gallery(
     ]
 
 
+def inputs(bound: BoundModel, space: InputSpace | None, x: Any, rows: Any, *words: Any) -> list[Section]:
+    """These rows of clean inputs. `words` are the name, the label and the model's answer for each row of x."""
+    if not len(rows):
+        return []
+    captions = (dict(zip(("name", "label", "predicted"), (part[row] for part in words), strict=True)) for row in rows)
+    return [
+        caption | shown for caption, shown in zip(captions, _as_they_are(bound, space, data.take(x, rows)), strict=True)
+    ]
+
+
+def _as_they_are(bound: BoundModel, space: InputSpace | None, x: Any) -> list[Section]:
+    if (cells := bound.inputs.cells(x)) is not None:
+        return [{"values": [(name, _shortened(value)) for name, value in one[:_CELLS]]} for one in cells]
+    arrays = keras.tree.flatten(x)
+    if len(arrays) == 1 and arrays[0].dtype.hasobject:
+        return [{"prose": _shortened(row)} for row in arrays[0]]
+    if all(array[:1].size == 1 for array in arrays):
+        named = list(zip(bound.inputs.names, arrays, strict=True))[:_CELLS]
+        return [
+            {"values": [(name, _shortened(array[row : row + 1])) for name, array in named]}
+            for row in range(len(arrays[0]))
+        ]
+    values = max(arrays, key=np.size)
+    if values.dtype.hasobject:
+        return [{"prose": _shortened(row)} for row in values]
+    if space is None or values.shape[1:] != bound.shape:  # nothing states the range, so the values' own serves
+        space = InputSpace((float(values.min()), float(values.max()) + 1e-6))
+    if are_images(bound, space, values):
+        return [{"images": [_encoded(image)]} for image in space.to_images(values)]
+    values = space.to_pixels(values)
+    if _is_series(bound, space, values.shape[1:]):
+        return [_curves(one, one) for one in values.reshape(*values.shape[:2], -1)]
+    return [{"values": [(f"Feature {i}", f"{v:.4g}") for i, v in enumerate(row.ravel()[:_CELLS])]} for row in values]
+
+
+def _shortened(values: Any) -> str:
+    text = " ".join(f"{one:.7g}" if isinstance(one, float) else str(as_text(one)) for one in np.ravel(values).tolist())
+    return text[:_LETTERS] + "…" * (len(text) > _LETTERS)
+
+
+def are_images(bound: BoundModel, space: InputSpace, values: np.ndarray) -> bool:
+    with contextlib.suppress(InputError):
+        shape = space.to_images(values[:1]).shape
+        return shape[3] in (1, 3) and min(shape[1:3]) > 1 and not _is_series(bound, space, values.shape[1:])
+    return False
+
+
 def pictured(
     bound: BoundModel, space: InputSpace, clean: np.ndarray, found: np.ndarray, masks: Any = None
 ) -> list[Section]:
     """Each change as curves, as three pictures, or as the features that moved most."""
-    if _is_series(bound, space):
+    if _is_series(bound, space, bound.shape):
         return list(map(_curves, *(space.to_pixels(x).reshape(*x.shape[:2], -1) for x in (clean, found))))
     with contextlib.suppress(InputError):
         before, after = (space.to_images(x) for x in (clean, found))
@@ -79,13 +127,12 @@ def pictured(
             change = 0.5 + change / (2 * np.abs(change).max(axis=(1, 2, 3), keepdims=True) + 1e-12)
             if masks and masks[0].ndim == 3:
                 before, after = (list(map(_overlaid, *pair)) for pair in zip((before, after), masks, strict=True))  # type: ignore[assignment]
-            return [{"images": list(map(_png, three))} for three in zip(before, change, after, strict=True)]
+            return [{"images": list(map(_encoded, three))} for three in zip(before, change, after, strict=True)]
     return list(map(_features, *(space.to_pixels(x).reshape(len(x), -1) for x in (clean, found))))
 
 
-def _is_series(bound: BoundModel, space: InputSpace) -> bool:
+def _is_series(bound: BoundModel, space: InputSpace, shape: tuple[int, ...]) -> bool:
     """Steps and features, as against a grey image, whose sides are alike, or the columns of a table."""
-    shape = bound.shape
     if len(shape) == 2:
         return shape[0] >= 4 and (shape[0] >= 3 * shape[1] or not np.isfinite(space.bounds).all())
     return len(shape) == 1 and any(isinstance(layer, _SEQUENCE_LAYERS) for layer in backend.layers_of(bound.model))
@@ -113,8 +160,9 @@ def _overlaid(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return np.where(mask[..., None] > 0, (image + colormaps["tab10"]((mask - 1) % 10)[..., :3]) / 2, image)
 
 
-def _png(image: np.ndarray) -> str:
+def _encoded(image: np.ndarray) -> str:
+    """As PNG if it is small, and else as JPEG, which keeps the page light."""
     file, drawn = io.BytesIO(), picture(image)
-    drawn.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE), Image.Resampling.NEAREST)
-    drawn.save(file, "PNG")
+    drawn.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    drawn.save(file, "PNG" if max(drawn.size) <= _LARGEST_LOSSLESS else "JPEG", quality=85)
     return base64.b64encode(file.getvalue()).decode()

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-import html
+import functools
 import json
 import math
 from dataclasses import dataclass
@@ -11,23 +11,32 @@ from typing import Any
 
 from kerascov.core import storage
 from kerascov.core.cost import Cost
-from kerascov.core.errors import InputError
-from kerascov.report import page, wording
+from kerascov.core.errors import InputError, one_of
+from kerascov.report import changes, page, since, slices, weak_classes, wording
+from kerascov.report.errors import SUSPECT_COLUMNS
 
-_KIND, _VERSION = "audit", 3
-_SUMMARY = ("verdict", "advice", "labels", "clean_accuracy", "robust_accuracy")
-SUFFIXES = (".html", ".json", ".csv")
+_KIND, _VERSION = "audit", 4
+_SUMMARY = ("verdict", "advice", "labels", "clean_accuracy", "robust_accuracy", "worse")
+SUFFIXES = (".html", ".md", ".json", ".csv")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit:
-    """A model's audit. It shows as a page in a notebook, and `to_dict()` has every figure."""
+    """What `kc.audit` returns. It shows as a page in a notebook, and `to_dict()` has every figure.
+
+    Example:
+        ```python
+        kc.audit(model, x, y, threat, time_limit=10).save("before.json")
+        kc.Audit.load("before.json").verdict
+        ```
+    """
 
     _record: dict[str, Any]
     _before: dict[str, Any] | None = None
 
     @property
     def clean_accuracy(self) -> float:
+        """On `plan["measured"]` inputs."""
         return self._record["accuracy"]["value"]
 
     @property
@@ -46,11 +55,18 @@ class Audit:
         return self._record["robustness"]["certified"]
 
     @property
+    def breaking_point(self) -> float | None:
+        """The smallest change that undoes half of the right answers, in the threat's units. None if none was found."""
+        return self._record["curve"] and self._record["curve"]["breaking_point"]
+
+    @property
     def interval(self) -> tuple[float, float]:
+        """The 95% interval of `robust_accuracy`."""
         return tuple(self._record["robustness"]["interval"])
 
     @property
     def undecided(self) -> int:
+        """How many unbroken inputs were cut short or had no gradient."""
         return self._record["robustness"]["undecided"]
 
     @property
@@ -86,16 +102,69 @@ class Audit:
         return pd.DataFrame(self._record["features"], columns=["feature", "undone", "inputs"])
 
     @property
+    def classes(self) -> Any:
+        """A data frame with each class's `clean` accuracy on its `inputs`, and its `robust` one on those `attacked`.
+
+        The worst class comes first, and those with too few inputs to be `ranked` last. A `missed` class is beyond
+        doubt under two thirds of the overall clean accuracy.
+        """
+        import pandas as pd
+
+        rows = self._record["classes"]
+        ranked, missed = weak_classes.ranked(rows), weak_classes.missed(rows)
+        listed = [row | {"ranked": True, "missed": row in missed} for row in ranked]
+        listed += [row | {"ranked": False, "missed": False} for row in rows if row not in ranked]
+        return pd.DataFrame(listed, columns=["name", "inputs", "clean", "attacked", "robust", "ranked", "missed"])
+
+    @property
+    def slices(self) -> Any:
+        """A data frame of the slices whose clean `accuracy` is significantly below that of the `rest`, worst first.
+
+        It lies between `low` and `high` at 95%. `p_value` has had Holm's correction, and `wrong` names some errors.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self._record["slices"]["weak"], columns=[*slices.COLUMNS, "wrong"])
+
+    @property
+    def suspect_labels(self) -> Any:
+        """A data frame of the inputs whose label the model contradicts, the likeliest to be wrong first.
+
+        `index` is the input's position in the data, and `margin` its label's probability less the best other's.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self._record["suspects"]["ranked"]).astype({"index": int})
+
+    @functools.cached_property
+    def _changes(self) -> list[changes.Change]:
+        return since.changes_between(self._before, self._record) if self._before else []
+
+    @property
+    def changes(self) -> Any:
+        """After `compare`, a data frame of what changed, as `Comparison.to_frame()` gives it."""
+        return changes.as_frame(self._changes)
+
+    @property
+    def worse(self) -> bool | None:
+        """After `compare`, whether accuracy has fallen beyond doubt. None if nothing could be compared."""
+        return bool(changes.fallen(self._changes)) if self._changes else None
+
+    @property
     def verdict(self) -> str:
+        """The headline and the main figures, in words."""
         sentences = wording.verdict(self._record), *wording.other_threats(self._record)
-        return f"{wording.grade(self._record)[1]}. {' '.join(sentences)}"
+        worse = "{1}. {2} ".format(*changes.verdict(self._changes)) if self.worse else ""
+        return f"{worse}{wording.grade(self._record)[1]}. {' '.join(sentences)}"
 
     @property
     def advice(self) -> list[str]:
+        """What to do next."""
         return wording.advice(self._record)
 
     @property
     def warnings(self) -> list[str]:
+        """Reasons to doubt the figures."""
         compared = wording.differences(self._before, self._record) if self._before else []
         return [*filter(None, [self._record["near_chance"]]), *self._record["warnings"], *compared]
 
@@ -106,6 +175,7 @@ class Audit:
 
     @property
     def cost(self) -> Cost:
+        """The passes and seconds that the audit took."""
         return Cost(**self._record["cost"])
 
     @property
@@ -114,7 +184,7 @@ class Audit:
         return self._record.get("stop_reason")
 
     def compare(self, after: "Audit") -> "Audit":
-        """`after`, with this audit beside it as the state before."""
+        """`after`, with this audit beside it as the state before. Its `worse` and `changes` say what fell."""
         if not isinstance(after, Audit):
             raise InputError(
                 f"compare takes another audit; got {type(after).__name__}. Open a file with kc.Audit.load."
@@ -129,20 +199,31 @@ class Audit:
 
     def to_html(self) -> str:
         """One page that needs no other file and runs no script."""
-        return page.render(self._record, self._before, self.warnings)
+        return page.render("page.html", self._record, self._before, self._changes, self.warnings)
 
-    def save(self, path: storage.PathLike) -> Path:
-        """Write the page (.html), every figure (.json), or the inputs that the model is least sure of (.csv)."""
+    def to_markdown(self) -> str:
+        """A summary for a pull request."""
+        return page.render("summary.md", self._record, self._before, self._changes, self.warnings)
+
+    def save(self, path: storage.PathLike, table: str = "least_sure") -> Path:
+        """Write the page (.html), its summary (.md), every figure (.json), or a table (.csv).
+
+        Args:
+            table: For a .csv file: the inputs that the model is "least_sure" of, the "slices" or the "suspect_labels".
+        """
         path = Path(path)
-        suffix = path.suffix.lower()
-        if suffix not in SUFFIXES:
+        if (suffix := path.suffix.lower()) not in SUFFIXES:
             raise InputError(f"An audit is saved as {', '.join(SUFFIXES)}; got {path.name!r}.")
-        if suffix == ".csv":
-            storage.save_table(path, self._record["priority"]["ranked"])
-            return path
-        text = self.to_html() if suffix == ".html" else json.dumps(self.to_dict(), allow_nan=False)
-        with storage.atomic(path) as draft:
-            draft.write_text(text, encoding="utf-8", errors="replace")
+        if one_of("table", table, ("least_sure", "slices", "suspect_labels")) != "least_sure" and suffix != ".csv":
+            raise InputError(f"The table {table!r} is saved as .csv; got {path.name!r}.")
+        if table == "slices":
+            storage.save_table(path, self.slices.assign(wrong=self.slices.wrong.map("; ".join)).to_dict("list"))
+        elif suffix == ".csv":
+            storage.save_table(path, self._record["priority" if table == "least_sure" else "suspects"]["ranked"])
+        elif suffix == ".json":
+            page.save(path, json.dumps(self.to_dict(), allow_nan=False))
+        else:
+            page.save(path, self.to_html() if suffix == ".html" else self.to_markdown())
         return path
 
     @classmethod
@@ -164,12 +245,11 @@ class Audit:
 
     def __repr__(self) -> str:
         before = [f"Before: {wording.verdict(self._before)}"] if self._before else []
+        before += ["{1}. {2}".format(*changes.verdict(self._changes))] if self.worse is False else []
         return "\n".join([self.verdict, *before, *(f"- {step}" for step in self.advice)])
 
     def _repr_html_(self) -> str:
-        # A frame keeps the page's style apart from the notebook's.
-        style = "width:100%;height:44rem;border:1px solid #ccc"
-        return f'<iframe title="Audit" sandbox style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
+        return page.framed(self.to_html(), "Audit")
 
 
 def _number(stored: float | None) -> float:
@@ -177,10 +257,13 @@ def _number(stored: float | None) -> float:
 
 
 def _migrated(record: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had one threat, without a name. Formats 1 and 2 were of classifiers alone."""
+    """Format 1 had one threat, without a name. Formats 1 and 2 were of classifiers alone.
+
+    Formats 1 to 3 kept nothing of single clean inputs.
+    """
     threat = record["settings"]["threat"]
     named = {threat.get("norm", "threat"): threat["text"]}
-    added: dict[str, Any] = {"settings": {"threats": named}, "model": {"task": "classification"}}
+    added: dict[str, Any] = {"settings": {"threats": named, "commands": {}}, "model": {"task": "classification"}}
     added |= {
         "accuracy": {"metrics": {}},
         "robustness": {"metrics": {}, "certified": None, "exhaustive": False},
@@ -188,11 +271,27 @@ def _migrated(record: dict[str, Any]) -> dict[str, Any]:
     }
     threats = [{"metrics": {}, **one} for one in record.get("threats", ())]
     parts = {name: defaults | record[name] for name, defaults in added.items()}
-    return {"outputs": [], "features": [], **record, **parts, "threats": threats}
+    parts |= {
+        "threats": threats,
+        "classes": [{"shown": [], **row} for row in record["classes"]],
+        "curve": record["curve"] and {"breaking_point": None, **record["curve"]},
+    }
+    absent: dict[str, Any] = {"outputs": [], "features": [], "mistakes": [], "each": None}
+    absent["slices"] = {"weak": [], "tested": 0, "too_few": 0}
+    absent["suspects"] = {"ranked": {name: [] for name in SUSPECT_COLUMNS}, "shown": []}
+    return absent | record | parts
 
 
-def of_command(audit: Audit, command: str, doubts: list[str]) -> Audit:
-    """With the command that repeats it, and the doubts that arose in reading its files."""
+def not_compared(audit: Audit) -> str | None:
+    """Why a gate cannot pass this audit, although nothing was seen to fall since the one before."""
+    if audit.worse or not audit._before or (audit._changes and since.is_threat_compared(audit._before, audit._record)):
+        return None
+    reasons = " ".join(wording.differences(audit._before, audit._record)) or "Only one of them has labels."
+    return f"Cannot tell whether the model got worse. {reasons} Audit both models in the same way."
+
+
+def of_command(audit: Audit, command: str, commands: dict[str, Any], doubts: list[str]) -> Audit:
+    """With the command that repeats it, those that its findings suggest, and the doubts about its files."""
     record = audit._record
-    settings = {**record["settings"], "command": command}
+    settings = {**record["settings"], "command": command, "commands": commands}
     return Audit({**record, "settings": settings, "warnings": [*doubts, *record["warnings"]]})

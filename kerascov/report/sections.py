@@ -100,6 +100,7 @@ def settings(
         "backend": keras.backend.backend(),
         "versions": versions,
         "command": None,
+        "commands": {},
     }
 
 
@@ -175,22 +176,32 @@ def outputs(names: Names, verdict: Evaluation, better: int) -> list[Section]:
 
 
 def classes(names: Names, labels: np.ndarray, predicted: np.ndarray, verdict: Evaluation) -> list[Section]:
-    """Weakest first, among those attacked."""
+    """Weakest first. A class of which no input was attacked has no robust figure."""
     rows = [
         {
             "name": names.classes[c],
             "inputs": np.sum(labels == c),
             "clean": np.mean(predicted[labels == c] == c),
             "attacked": np.sum(verdict.y == c),
-            "robust": verdict.per_class[c],
+            "robust": verdict.per_class.get(c, math.nan),
         }
-        for c in verdict.per_class
+        for c in (np.unique(labels).tolist() if verdict.per_class else ())
     ]
     return sorted(rows, key=lambda row: (np.nan_to_num(row["robust"], nan=2), row["clean"]))
 
 
+def each(rows: data.Batch, names: Names, labels: np.ndarray, clean: CleanPass, verdict: Evaluation) -> Section:
+    """What a later audit needs to pair its inputs with these. The attacked inputs are the first ones."""
+
+    def digits(flags: np.ndarray) -> str:
+        return "".join(map(str, flags.astype(int)))
+
+    flags = {"right": digits(~clean.wrong), "robust": digits(verdict.robust)}
+    return {"index": rows.indices[: len(labels)], "class": labels, "class_names": names.classes, **flags}
+
+
 def curve(found: Any) -> Section:
-    names = ("eps", "robust_accuracy", "intervals", "undecided", "inputs", "attacks")
+    names = ("eps", "robust_accuracy", "intervals", "undecided", "inputs", "attacks", "breaking_point")
     return {name: getattr(found, name) for name in names}
 
 

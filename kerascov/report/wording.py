@@ -5,8 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from kerascov.report import weak_classes
+
 Record = dict[str, Any]
 _STRONG_EFFORT = 3
+_HELD = 0.9  # the share of its right answers that a model must keep
+_SURE = 0.98  # the lead in probability of another class over the label
 METRICS = {
     "mae": "mean absolute error",
     "max_error": "largest error",
@@ -60,6 +64,47 @@ def threats_as_code(record: Record) -> str:
     return re.sub(r"\b(Threat|InputSpace)\(", r"kc.\1(", code)
 
 
+def model_as_code(record: Record) -> str:
+    about = record["model"]
+    return "model" if classifies(record) else f"kc.{'tasks.' * (about['task'] != 'task')}{about['judged']}"
+
+
+def breaking_point(record: Record) -> str | None:
+    point = record["curve"] and record["curve"]["breaking_point"]
+    if not point:
+        return None
+    number, slash, levels = budget(record, point).partition("/")
+    return f"{float(f'{float(number):.2g}'):g}{slash}{levels}"
+
+
+def breaking(record: Record) -> str:
+    return f" A change of {point} undoes half of them." if (point := breaking_point(record)) else ""
+
+
+def likely_mislabelled(record: Record) -> int:
+    """Where most of a class is missed, the fault is the model's."""
+    ranked = record["suspects"]["ranked"]
+    missed = {row["name"] for row in record["classes"] if row["clean"] < 0.5 and row["inputs"] > 1}
+    pairs = zip(ranked["margin"], ranked["label"], strict=True)
+    return sum(margin <= -_SURE and label not in missed for margin, label in pairs)
+
+
+def worst_class(record: Record) -> str:
+    """The sentence on the classes, if labels were given."""
+    ranked = weak_classes.ranked(record["classes"])
+    if not (record["classes"] and record["accuracy"]["labelled"]):
+        return ""
+    few = len(record["classes"]) - len(ranked)
+    unranked = f" {few:,} of its {len(record['classes']):,} classes have too few inputs to be ranked." * bool(few)
+    return (
+        "".join(
+            f" Its worst class, {row['name']!r}, has {row['clean']:.1%} of {row['inputs']:,} right."
+            for row in ranked[:1]
+        )
+        + unranked
+    )
+
+
 def grade(record: Record) -> tuple[str, str]:
     """(tone, headline)."""
     found = record["robustness"]
@@ -68,15 +113,54 @@ def grade(record: Record) -> tuple[str, str]:
     kept, at_best = (count / found["correct"] for count in (found["robust"], found["robust"] + found["undecided"]))
     if at_best < 0.25:
         return "bad", "Fragile: small changes fool this model"
+    if missed := weak_classes.missed(record["classes"]):
+        return "bad", f"It misses {_classes(missed)}"
     if at_best - kept > 0.1:
         return "unsure", "No verdict: too many inputs are undecided"
-    if kept < 0.8:
+    if kept < _HELD:
         return "mixed", f"Partly robust: small changes undo {1 - kept:.0%} of its right answers"
+    if fragile := weak_classes.fragile(record["classes"]):
+        return "mixed", f"Partly robust: small changes undo {_classes(fragile)}"
     if failed := _failed_threats(record):
         return "mixed", f"It held up within {threat(record)}, but not against {' or '.join(failed)}"
+    if weak := [one for one in record["slices"]["weak"] if one["high"] < weak_classes.FLOOR * one["rest"]]:
+        return "mixed", f"It held up on most inputs, but not on the slice “{weak[0]['slice']}”"
+    if doubtful := weak_classes.doubtful(record["classes"]):
+        return "unsure", f"It held up, but may miss {_classes(doubtful)}: there are too few inputs to be sure"
     if record["warnings"]:
         return "unsure", "It held up, but read the warnings"
     return "good", "It held up against these attacks, at this budget"
+
+
+def key_figures(record: Record) -> list[tuple[str, str]]:
+    """Each as (value, name)."""
+
+    def percent(share: float | None) -> str:
+        return "n/a" if share is None else f"{share:.1%}"
+
+    found, labelled = record["robustness"], record["accuracy"]["labelled"]
+    holds = "unchanged" if not labelled else "right" if classifies(record) else "pass"
+    figures = [
+        (percent(record["accuracy"]["value"]), f"of {record['accuracy']['inputs']:,} {holds} when clean")
+    ] * labelled
+    for row in weak_classes.ranked(record["classes"])[:labelled]:
+        figures.append((percent(row["clean"]), f"in the worst class, {row['name']}"))
+    first = next(iter(record["settings"]["threats"]))
+    under = first if record["settings"]["threat"]["eps"] is None else threat(record)
+    figures.append((percent(found["value"]), f"of {found['inputs']:,} {holds} under attack ({under})"))
+    figures += [(percent(found["certified"]), "proved by bounds")] * (found["certified"] is not None)
+    if point := breaking_point(record):
+        figures.append((point, "is the change that undoes half"))
+    for one in record["threats"]:
+        share, how = (one["mean_accuracy"], "on average") if one["worst"] else (one["robust_accuracy"], "at worst")
+        figures.append((percent(share), f"of {one['inputs']:,} under {one['name']}, {how}"))
+    for name, pair in list(found["metrics"].items())[:1]:
+        figures.append((" → ".join("n/a" if value is None else f"{value:.4g}" for value in pair), METRICS[name]))
+    return figures
+
+
+def _classes(rows: list[dict[str, Any]]) -> str:
+    return f"the class {rows[0]['name']!r}" + f" and {len(rows) - 1:,} more" * (len(rows) > 1)
 
 
 def verdict(record: Record) -> str:
@@ -88,6 +172,7 @@ def verdict(record: Record) -> str:
         start, holds = f"It gets {clean['value']:.1%} of {clean['inputs']:,} clean inputs right.", "are still right"
     else:
         start, holds = "No labels were given, so its own predictions stand in.", "keep their prediction"
+    start += worst_class(record)
     if found["value"] is None:
         attacks = "The attacks decided no input" if found["stages"] else "No attack ran"
         return f"{start} {attacks}, so its robust accuracy within {threat(record)} is unknown."
@@ -100,6 +185,7 @@ def verdict(record: Record) -> str:
     return (
         f"{start} Under a fresh attack within {threat(record)}, {found['value']:.1%} of {found['inputs']:,} {holds} "
         f"(95% interval: {low:.1%} to {high:.1%}).{undecided}{_metric(found['metrics'], 'under attack')}"
+        + (f" A change of {point} undoes half of its right answers." if (point := breaking_point(record)) else "")
     )
 
 
@@ -123,21 +209,29 @@ def other_threats(record: Record) -> list[str]:
 
 
 def _failed_threats(record: Record) -> list[str]:
-    """The further threats whose worst case undoes over a fifth of the right answers."""
+    """The further threats whose worst case undoes over a tenth of the right answers."""
     others = (one for one in record["threats"] if one["name"] != next(iter(record["settings"]["threats"])))
-    return [one["name"] for one in others if (one["robust_accuracy"] or 0) < 0.8 * one["clean_accuracy"]]
+    return [one["name"] for one in others if (one["robust_accuracy"] or 0) < _HELD * one["clean_accuracy"]]
 
 
 def advice(record: Record) -> list[str]:
     found, plan, steps = record["robustness"], record["settings"]["plan"], []
     if record["near_chance"]:
         return ["Fix the scaling or the class order, as the warning describes, and audit again."]
+    if missed := weak_classes.missed(record["classes"]):
+        steps.append(f"Retrain it with more inputs of {_classes(missed)}, or with balanced class weights.")
+    elif doubtful := weak_classes.doubtful(record["classes"]):
+        steps.append(f"Audit it on more inputs of {_classes(doubtful)}.")
+    for one in record["slices"]["weak"][:1]:
+        steps.append(f"Find out why it gets only {one['accuracy']:.0%} right on the slice “{one['slice']}”.")
+    if count := likely_mislabelled(record):
+        steps.append(f"Check the suspect labels: on {count:,} of the inputs it is all but sure of another class.")
     if found["undecided"]:
         steps.append("Decide the undecided inputs: allow more time, or see the warning on gradients.")
     black_box = record["model"]["parameters"] is None
-    if black_box and (found["robust"] + found["undecided"] < 0.8 * found["correct"] or _failed_threats(record)):
+    if black_box and (found["robust"] + found["undecided"] < _HELD * found["correct"] or _failed_threats(record)):
         steps.append("If such changes can reach your model, harden the Keras model behind it, or train on them.")
-    elif found["robust"] + found["undecided"] < 0.8 * found["correct"]:
+    elif found["robust"] + found["undecided"] < _HELD * found["correct"] or weak_classes.fragile(record["classes"]):
         steps.append(
             "If such changes can reach your model, retrain it with kerascov harden or kc.harden, and audit the result "
             "with this audit to compare."
@@ -158,7 +252,7 @@ def advice(record: Record) -> list[str]:
         steps.append(
             "The checks for masked gradients did not fit the time limit. Allow more before you quote the figure."
         )
-    if found["robust"] >= 0.8 * found["correct"]:
+    if found["robust"] >= _HELD * found["correct"]:
         others = "; the curve shows others" * bool(record["curve"])
         steps.append(f"Make sure that this budget is as large as the changes you expect{others}.")
     ranked = record["priority"]
@@ -167,7 +261,7 @@ def advice(record: Record) -> list[str]:
             f"Make sure that {top['feature']!r} cannot be misstated in use: a change to it alone undoes "
             f"{top['undone']:.0%} of the right answers."
         )
-    if ranked["errors"] and ranked["by"] == "deep_gini":
+    if ranked["by"] == "deep_gini" and ranked["errors_in_first_tenth"] >= max(0.25 * ranked["errors"], 2):
         steps.append(
             f"Look at the inputs it is least sure of: the first tenth holds {ranked['errors_in_first_tenth']:,} of its "
             f"{ranked['errors']:,} clean errors."
@@ -175,13 +269,27 @@ def advice(record: Record) -> list[str]:
     return steps
 
 
-def differences(before: Record, after: Record) -> list[str]:
-    """Why two audits' figures may not be comparable."""
+def same_threat(before: Record, after: Record) -> bool:
     stated = [record["settings"]["threat"] for record in (before, after)]
     threats = [one if one["eps"] is None else {**one, "text": ""} for one in stated]
-    notes = []
-    if threats[0] != threats[1]:
+    return threats[0] == threats[1]
+
+
+def was_cut_short(record: Record) -> bool:
+    """Whether its robust accuracy is too low, or unknown, for want of time."""
+    found = record["robustness"]
+    return found["value"] is None or (
+        any("stopped early" in one for one in record["warnings"]) and found["undecided"] > 0
+    )
+
+
+def differences(before: Record, after: Record) -> list[str]:
+    """Why two audits' figures may not be comparable."""
+    stated, notes = [record["settings"]["threat"] for record in (before, after)], []
+    if not same_threat(before, after):
         notes.append("The two audits have different threats, so their robust accuracies cannot be compared.")
+    elif was_cut_short(before) or was_cut_short(after):
+        notes.append("The attacks of an audit left inputs undecided, so the robust accuracies are not compared.")
     earlier = {one["name"]: one["identity"] for one in before["threats"]}
     for one in after["threats"]:
         if earlier.get(one["name"], one["identity"]) != one["identity"]:
@@ -194,5 +302,10 @@ def differences(before: Record, after: Record) -> list[str]:
     if efforts[1] < efforts[0] and after["robustness"]["robust"] and stated[1].get("kind") != "finite":
         notes.append(
             f"The attacks had effort {efforts[0]} before and {efforts[1]} after, of 4. Less effort flatters a model."
+        )
+    elif efforts[1] > efforts[0] and before["robustness"]["robust"] and stated[1].get("kind") != "finite":
+        notes.append(
+            f"The attacks had effort {efforts[0]} before and {efforts[1]} after, of 4, which alone may lower the "
+            "figure. Give the later audit the earlier one's plan."
         )
     return notes

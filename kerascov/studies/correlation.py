@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from kerascov.core import significance
 from kerascov.core.errors import InputError, one_of, real_number
 
 _METHODS = {"kendall": stats.kendalltau, "spearman": stats.spearmanr, "pearson": stats.pearsonr}
@@ -104,11 +105,8 @@ def correlate(
     cells = {frozenset((a, b)): _cell(frame[a], frame[b], test) for a in rows for b in columns}
     if holm:
         tested = [pair for pair, cell in cells.items() if len(pair) == 2 and not math.isnan(cell[1])]
-        floor = 0.0
-        for rank, pair in enumerate(sorted(tested, key=lambda pair: cells[pair][1])):
-            r, p, n = cells[pair]
-            floor = max(floor, min(1.0, p * (len(tested) - rank)))
-            cells[pair] = r, floor, n
+        for pair, p in zip(tested, significance.holm([cells[pair][1] for pair in tested]), strict=True):
+            cells[pair] = cells[pair][0], float(p), cells[pair][2]
     frames = (
         pd.DataFrame([[cells[frozenset((a, b))][part] for b in columns] for a in rows], rows, columns)
         for part in range(3)

@@ -206,6 +206,11 @@ class TableLayout(Layout):
         """Another category counts as 1."""
         return np.where([bool(column.choices) for column in self._columns], values != clean, values - clean)
 
+    def cells(self, x: Any) -> list[list[tuple[str, Any]]]:
+        arrays = tree.flatten(x)
+        columns = [[(str(name), cell) for cell in self._cell(arrays, name)] for name in self._places]
+        return list(map(list, zip(*columns, strict=True)))
+
     def changes(self, x: Any, x0: Any) -> list[list[tuple[str, str, str]]]:
         def shown(column: Column, value: np.float32) -> str:
             return str(column.choices[int(value)]) if column.choices else np.format_float_positional(value, trim="-")

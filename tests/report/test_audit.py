@@ -162,11 +162,14 @@ def test_the_page_in_a_browser(report, tmp_path):
             for width in (1280, 360):
                 page.set_viewport_size({"width": width, "height": 800})
                 assert page.evaluate("document.documentElement.scrollWidth") <= width
+                assert width < 1000 or name == "two.html" or page.locator("header").bounding_box()["height"] < 760
             assert page.locator("h1").bounding_box()["y"] < 120
             assert page.evaluate("[...document.images].every(image => image.naturalWidth == 28)")
-            assert (
-                page.locator("img").count() == len(report.to_dict()["gallery"]) * (3 if name == "one.html" else 6) > 0
-            )
+            assert page.locator(".findings li:has(img):has(pre)").count() == 3
+            assert "Coverage by layer" not in page.inner_text("body")
+            page.emulate_media(media="print")
+            assert "Coverage by layer" in page.inner_text("body")
+            page.emulate_media(media="screen")
             assert HOSTILE[0] in page.inner_text("body")
             assert page.title() == "Audit of lenet1"
     assert all(url.endswith(".html") or url.startswith("data:") for url in asked)
@@ -206,7 +209,7 @@ def test_ctrl_c_during_the_curve_ends_the_audit_and_keeps_the_verdict(toy, monke
     stretch = loop._Loop._advance_all
 
     def interrupted(self, *arguments):
-        if self.attack.threat.eps != THREAT.eps:
+        if isinstance(self.attack, kc.attacks.FMN):
             raise KeyboardInterrupt
         stretch(self, *arguments)
 

@@ -1,0 +1,124 @@
+import csv
+import json
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from scipy import stats
+
+import kerascov as kc
+from kerascov.core import significance
+from kerascov.report import changes
+
+NAMES = list("0123456789")
+POINTS = np.random.default_rng(0).uniform(0.2, 0.8, (400, 2)).astype("float32")
+SIDES = (POINTS[:, 0] > 0.5).astype(int)
+
+
+def line(at):
+    """Says 1 where the first value is over `at`."""
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, "softmax")], name=f"at_{at}")
+    model.set_weights([np.array([[0, 10], [0, 0]]), np.array([0, -10 * at])])
+    return model
+
+
+@pytest.fixture(scope="module")
+def models():
+    return line(0.5), line(0.58)
+
+
+def called_worse(seed, loss):
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(10, size=5000)
+    old, new = rng.random(5000) < 0.9, rng.random(5000) < 0.9 - loss * (labels == 3)
+    return changes.fallen(changes.judged(changes.paired("clean", old, new, labels, NAMES)))
+
+
+def test_equal_models_are_seldom_called_worse_and_a_fallen_class_is_caught():
+    assert np.mean([bool(called_worse(seed, 0)) for seed in range(200)]) <= 0.07
+    assert np.mean(["3" in [row["class"] for row in called_worse(seed, 0.1)] for seed in range(200)]) >= 0.9
+
+
+def test_the_tests_are_scipys_and_holms():
+    assert significance.sign_test(17, 6) == pytest.approx(stats.binomtest(17, 23, alternative="greater").pvalue)
+    assert significance.fisher_test(3, 10, 80, 90) == pytest.approx(stats.fisher_exact([[3, 7], [80, 10]], "less")[1])
+    assert significance.holm([0.04, 0.01, 0.03]) == pytest.approx([0.06, 0.03, 0.06])
+    assert significance.holm([0.03, 0.03], [3, 1]) == pytest.approx([0.04, 0.04])
+
+
+def test_it_names_the_inputs_and_the_class_that_fell(models, tmp_path):
+    change = kc.compare(*models, POINTS, SIDES, kc.Threat(0.05), class_names=["<b>low", "@high|x"])
+    first = POINTS[:, 0]
+    assert change.newly_wrong.tolist() == np.flatnonzero((first > 0.5) & (first < 0.58)).tolist()
+    assert change.newly_broken.tolist() == np.flatnonzero((first > 0.55) & (first < 0.63)).tolist()
+    frame = change.to_frame().set_index(["under", "class"])
+    assert change.worse and frame.verdict["clean"].tolist() == ["worse", "not worse", "worse"]
+    assert frame.new["linf", "<b>low"] == 1 > frame.old["linf", "<b>low"]
+    assert frame.low["clean", "all"] < -len(change.newly_wrong) / 400 < frame.high["clean", "all"] < 0
+    assert "<b>low" not in change.to_html() and change.to_html().count("<figure>") == 16
+    assert "@high" not in change.to_markdown() and "high\\|x" in change.to_markdown()
+    assert json.loads(change.save(tmp_path / "a.json").read_text())["newly_wrong"] == change.newly_wrong.tolist()
+    rows = csv.DictReader(change.save(tmp_path / "a.csv").read_text().splitlines())
+    assert [int(row["index"]) for row in rows] == np.flatnonzero((first > 0.5) & (first < 0.63)).tolist()
+    assert not kc.compare(*models[::-1], POINTS, SIDES).worse
+    assert not kc.compare(*models, POINTS, SIDES, least_loss=0.5).worse
+
+
+def test_a_shuffled_dataset_stays_paired(models):
+    shuffled = (
+        tf.data.Dataset.from_tensor_slices((np.tile(POINTS, (12, 1)), np.tile(SIDES, 12))).shuffle(4800).batch(50)
+    )
+    change = kc.compare(models[1], models[1], shuffled)
+    assert change.to_frame().inputs[0] == 4800 and not len(change.newly_wrong) + len(change.newly_right)
+
+
+def test_a_black_box_and_its_model_meet_the_same_attacks(trained, fashion):
+    box = kc.BlackBox(lambda x: trained.predict_on_batch(x))
+    x, y = (part[:16] for part in fashion[1])
+    threat = kc.Threat(0.04)
+    change = kc.compare(box, trained, x, y, threat)
+    row = change.to_frame().set_index(["under", "class"]).loc["linf", "all"]
+    assert row.old == row.new > kc.evaluate(trained, x, y, threat, "quick").robust_accuracy
+    assert "too few inputs to rule out" in change.verdict and not change.worse
+
+
+def test_regressors_are_compared_by_their_pass_rates():
+    models = [keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]) for _ in range(2)]
+    for model, slope in zip(models, (1, 1.2), strict=True):
+        model.set_weights([np.array([[slope], [0]]), np.zeros(1)])
+    change = kc.compare(*(kc.tasks.Regression(model, 0.1) for model in models), POINTS, POINTS[:, 0])
+    assert change.worse and change.newly_wrong.tolist() == np.flatnonzero(SIDES).tolist()
+
+
+def test_what_cannot_be_compared_is_refused(models, toy):
+    with pytest.raises(kc.InputError, match="needs labels"):
+        kc.compare(*models, POINTS)
+    with pytest.raises(kc.InputError, match="2 classes and the new one 3"):
+        kc.compare(models[0], toy, POINTS, SIDES)
+
+
+def test_the_assertion_says_what_fell(models):
+    kc.testing.assert_no_worse(models[1], models[0], POINTS, SIDES)
+    with pytest.raises(AssertionError, match=r"class '1' fell from 100\.0% to"):
+        kc.testing.assert_no_worse(*models, POINTS, SIDES)
+
+
+def test_saved_audits_are_compared_as_their_models_are(models, tmp_path):
+    options = {"plan": {"attacked": 400, "curve": 0, "fuzz": 0, "effort": 0}, "time_limit": None}
+    old, new = (kc.audit(model, POINTS, SIDES, kc.Threat(0.05), seed=at, **options) for at, model in enumerate(models))
+    expected = kc.compare(*models, POINTS, SIDES, kc.Threat(0.05)).to_frame()
+    both = kc.Audit.load(old.save(tmp_path / "old.json")).compare(new)
+    assert both.changes.equals(expected) and both.verdict.startswith("Worse than before") and old.worse is None
+    assert old.compare(old).worse is False and "**worse**" in both.to_markdown()
+    with pytest.raises(AssertionError, match="Clean accuracy fell"):
+        kc.testing.assert_no_worse(tmp_path / "old.json", new)
+
+    counts_only = {name: part for name, part in old.to_dict().items() if name != "each"} | {"version": 1}
+    (tmp_path / "counts.json").write_text(json.dumps(counts_only))
+    unpaired = kc.Audit.load(tmp_path / "counts.json").compare(new)
+    assert unpaired.worse and unpaired.changes.lost.isna().all() and unpaired.changes.new[0] == expected.new[0]
+
+    other = kc.audit(models[0], POINTS, SIDES, kc.Threat(0.2), **options)
+    with pytest.raises(kc.InputError, match="different threats"):
+        kc.testing.assert_no_worse(old, other)
