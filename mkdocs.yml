@@ -53,10 +53,12 @@ nav:
       - Text: text.md
       - A regressor or segmenter: tasks.md
       - A function or a LiteRT file: black-boxes.md
+      - A CI gate: ci.md
       - TF Serving and guards: serving.md
       - Your own threat or attack: extending.md
   - Find where it breaks:
       - The audit: audit.md
+      - Comparing two models: comparing.md
       - Robust accuracy: evaluation.md
       - Corruptions and movements: corruptions.md
       - Attacks: attacks.md

@@ -85,6 +85,8 @@ def reader(weights_and_data, tmp_path, monkeypatch):
 def run_examples(page, names):
     for block in blocks(page, "python"):
         exec(block, names)
+    for name in [name for name in names if name.startswith("test_")]:
+        names[name]()
     return names
 
 

@@ -126,6 +126,7 @@ def watch(job):
 ROWS = {
     "evaluate": lambda job: kc.evaluate(*job.arguments(), "quick", checks=False),
     "audit": lambda job: kc.audit(*job.arguments(), plan=SMALLEST_AUDIT),
+    "compare": lambda job: kc.compare(job.wrapper or job.model, *job.arguments()),
     "sweep": lambda job: kc.sweep(*job.arguments(PATCH)),
     "robustness_curve": lambda job: kc.robustness_curve(*job.arguments(), [0.5], "quick"),
     "certify": lambda job: kc.certify(*job.arguments(), "ibp"),
