@@ -15,7 +15,7 @@ def demo(
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Train, fuzz, select, harden and verify a LeNet on the packaged Fashion-MNIST sample. Offline."""
+    """Train a LeNet on the packaged Fashion-MNIST sample, break it, repair it and prove the repair. Offline."""
     console.check_output(out / "report.html", [".html"])
     console.load_backend_quietly()
     from kerascov.cli.demo_loop import run

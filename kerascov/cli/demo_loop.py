@@ -5,119 +5,128 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from kerascov import attacks, callbacks, coverage, fuzzing, selection, zoo
+from kerascov import attacks, fuzzing, zoo
+from kerascov.certification import certify
 from kerascov.core.storage import atomic
-from kerascov.evaluation import evaluate
+from kerascov.evaluation import evaluate, sweep
 from kerascov.report import audit
+from kerascov.threats import Corruptions
 from kerascov.threats.lp import Threat
 from kerascov.training import harden
 
 _CLASSES = ("T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")
 _TRAINING_IMAGES = 6500  # the other 500 validate
+_THREAT, _PROVED = Threat(eps=0.1), Threat(eps=0.02)
 
 
 def run(folder: Path, seed: int, size: float, to_stderr: bool) -> dict[str, Any]:
-    started, console, threat = time.perf_counter(), Console(highlight=False, stderr=to_stderr), Threat(eps=0.1)
-    keras.utils.set_random_seed(seed)
-    (images, labels), test = zoo.fashion_mnist_sample()
-    (x, y), validation, (x_test, y_test) = (
-        tuple(array[: round(size * len(array))] for array in part)
-        for part in (
-            (images[:_TRAINING_IMAGES], labels[:_TRAINING_IMAGES]),
-            (images[_TRAINING_IMAGES:], labels[_TRAINING_IMAGES:]),
-            test,
-        )
-    )
-
-    console.rule(f"1. Train LeNet-5 on {len(x):,} Fashion-MNIST images")
-    model = zoo.lenet(5)
-    model.compile(keras.optimizers.Adam(2e-3), "sparse_categorical_crossentropy", metrics=["accuracy"])
-
-    def show(epoch: int, logs: dict[str, float]) -> None:
-        console.print(
-            f"epoch {epoch + 1}  accuracy {logs['accuracy']:.1%}  robust accuracy {logs['robust_accuracy']:.1%}  "
-            f"NC {logs['nc']:.2f}  KMNC {logs['kmnc']:.2f}"
-        )
-
-    watchers = [
-        callbacks.Coverage(validation[0], reference=x[:1000]),
-        callbacks.Robustness(validation, threat, seed=seed),
-        keras.callbacks.LambdaCallback(on_epoch_end=show),
-    ]
-    model.fit(x, y, batch_size=50, epochs=4, callbacks=watchers, verbose=0)
-
-    console.rule(f"2. Fuzz and select, within L∞ {threat.eps:g}")
-    fuzzer = fuzzing.FOLFuzz(threat)
-    cases = fuzzer(model, x[:500], y[:500], budget=round(size * 10_000), seed=seed)
-    console.print(f"FOL-Fuzz tried {cases.tried:,} candidates and found {len(cases):,} that fail.")
-    if len(cases):
-        chosen = selection.select(model, cases, min(100, len(cases)), by="fol", strategy="be_st", threat=threat)
-        console.print(
-            f"BE-ST picks {len(chosen)} of them, with FOL from {chosen.scores.min():.2g} to {chosen.scores.max():.2g}."
-        )
-
-    console.rule("3. Harden: fuzz, select, retrain and attack afresh, in rounds")
-    effort: dict[str, Any] = {
-        "rounds": 3,
-        "updates": round(size * 400),
-        "max_class_drop": 0.3,  # a shirt under this much noise is a T-shirt or a coat
-        "seeds": round(size * 250),
-        "cases": 100,
-    }
-    done = harden(model, (x, y), validation, threat, generator=fuzzer, seed=seed, **effort)
-    rounds = Table(
-        "Round",
-        "Clean",
-        "Static",
-        "Robust",
-        "NC",
-        "Median FOL",
-        title=f"On {len(validation[1])} validation images",
-    )
-    for row in done.history:
-        shares = (f"{share:.1%}" for share in (row.clean_accuracy, row.static_accuracy, row.robust_accuracy))
-        rounds.add_row(str(row.round), *shares, f"{row.coverage['nc']:.2f}", f"{np.median(row.fol):.2f}")
-    console.print(rounds)
-
-    console.rule("4. Verify with a fresh attack: PGD-40, three restarts")
-    attack, models = attacks.PGD(threat, steps=40, restarts=3), (model, done.model)
-    results = [evaluate(m, x_test, y_test, threat, [attack], seed=seed, verbose=True) for m in models]
-    table = Table("", "Before", "After", title=f"On {len(x_test):,} unseen images")
-    table.add_row("Clean accuracy", *(f"{result.clean_accuracy:.1%}" for result in results))
-    table.add_row(f"Robust accuracy, L∞ {threat.eps:g}", *(f"{result.robust_accuracy:.1%}" for result in results))
-    worst = (min(result.clean_per_class.items(), key=lambda pair: pair[1]) for result in results)
-    table.add_row("Worst class, clean", *(f"{share:.0%} ({_CLASSES[label]})" for label, share in worst))
-    table.add_row("Neuron coverage (not a score)", *(f"{coverage.measure(m, x_test)['nc']:.2f}" for m in models))
-    console.print(table)
-    for message in results[1].warnings:
-        console.print(f"Warning: {message}", markup=False)
+    started, demo = time.perf_counter(), _Demo(Console(highlight=False, stderr=to_stderr), seed, size)
+    model = demo.train()
+    natural = demo.mend_natural_failure(model)
+    hardened, attacked = demo.mend_attack(model)
     with atomic(folder / "hardened.keras") as draft:
-        done.model.save(draft)
-
-    console.rule("5. Audit both models briefly, for the report")
-    sizes = {"attacked": 200, "curve": 100, "fuzz": 0, "reference": 2000}
-    options: dict[str, Any] = {
-        "plan": {part: round(size * count) for part, count in sizes.items()} | {"effort": 0, "checks": 0},
-        "class_names": _CLASSES,
-        "reference": x,
-        "time_limit": None,
-        "seed": seed,
-    }
-    before, after = (
-        audit(one, x_test, y_test, threat, name=name, **options)
-        for one, name in zip(models, ("LeNet-5", "hardened LeNet-5"), strict=True)
-    )
-    names = ("clean_accuracy", "robust_accuracy")
+        hardened.save(draft)
+    proved = demo.prove(model, hardened)
+    figures = zip(("before", "after"), natural, attacked, proved, strict=True)
     return {
-        **{
-            when: {name: getattr(r, name) for name in names}
-            for when, r in zip(("before", "after"), results, strict=True)
-        },
+        **{when: first | second | third for when, first, second, third in figures},
         "model": folder / "hardened.keras",
-        "report": before.compare(after).save(folder / "report.html"),
+        "report": demo.report(model, hardened).save(folder / "report.html"),
         "seconds": time.perf_counter() - started,
     }
+
+
+class _Demo:
+    """Each step prints what it finds. Its figures are for the model before and after."""
+
+    def __init__(self, console: Console, seed: int, size: float) -> None:
+        self._console, self._seed, self._size = console, seed, size
+        (x, y), test = zoo.fashion_mnist_sample()
+        parts = (x[:_TRAINING_IMAGES], y[:_TRAINING_IMAGES]), (x[_TRAINING_IMAGES:], y[_TRAINING_IMAGES:]), test
+        self._train, self._validation, self._test = (
+            (x[: self._some(len(x))], y[: self._some(len(y))]) for x, y in parts
+        )
+
+    def _some(self, count: int) -> int:
+        return round(self._size * count)
+
+    def _table(self, inputs: int, rows: dict[str, list[Any]]) -> None:
+        table = Table("", "Before", "After", title=f"On {inputs:,} unseen images")
+        for name, cells in rows.items():
+            table.add_row(name, *(cell if isinstance(cell, str) else f"{cell:.1%}" for cell in cells))
+        self._console.print(table)
+
+    def train(self) -> keras.Model:
+        self._console.rule(f"1. Train LeNet-5 on {len(self._train[0]):,} Fashion-MNIST images")
+        keras.utils.set_random_seed(self._seed)
+        model = zoo.lenet(5)
+        model.compile(keras.optimizers.Adam(2e-3), "sparse_categorical_crossentropy")
+        model.fit(*self._train, batch_size=50, epochs=4, verbose=0)
+        return model
+
+    def mend_natural_failure(self, model: keras.Model) -> list[dict[str, float]]:
+        self._console.rule("2. Find a failure that needs no attacker, and repair it in a copy")
+        fading = Corruptions(["darkness", "contrast"], severities=[3, 5])
+        effort: dict[str, Any] = {
+            "rounds": 1,
+            "updates": self._some(150),
+            "seeds": self._some(100),
+            "max_class_drop": 0.3,
+        }
+        steady = harden(model, self._train, self._validation, fading, seed=self._seed, **effort).model
+        swept = [sweep(one, *self._test, fading) for one in (model, steady)]
+        rows = {"Clean": [one.clean_accuracy for one in swept]}
+        rows |= {str(name): [one.accuracy[at] for one in swept] for at, name in enumerate(swept[0].variations)}
+        self._table(swept[0].inputs, rows)
+        return [{"corrupted_accuracy": one.mean_accuracy} for one in swept]
+
+    def mend_attack(self, model: keras.Model) -> tuple[keras.Model, list[dict[str, float]]]:
+        self._console.rule(
+            f"3. Harden against an attacker within L∞ {_THREAT.eps:g}: fuzz, select and retrain, in rounds"
+        )
+        effort: dict[str, Any] = {
+            "rounds": 3,
+            "updates": self._some(400),
+            "max_class_drop": 0.3,  # a shirt under this much noise is a T-shirt or a coat
+            "seeds": self._some(250),
+            "cases": 100,
+        }
+        fuzzer = fuzzing.FOLFuzz(_THREAT)
+        hardened = harden(
+            model, self._train, self._validation, _THREAT, generator=fuzzer, seed=self._seed, **effort
+        ).model
+        self._console.rule("4. Verify with a fresh attack: PGD, 40 steps")
+        found = [
+            evaluate(one, *self._test, _THREAT, attacks.PGD(_THREAT), seed=self._seed) for one in (model, hardened)
+        ]
+        worst = (min(one.clean_per_class.items(), key=lambda pair: pair[1]) for one in found)
+        rows: dict[str, list[Any]] = {
+            "Clean accuracy": [one.clean_accuracy for one in found],
+            "Robust accuracy": [one.robust_accuracy for one in found],
+            "Worst class, clean": [f"{share:.0%} ({_CLASSES[label]})" for label, share in worst],
+        }
+        self._table(found[0].inputs, rows)
+        for message in found[1].warnings:
+            self._console.print(f"Warning: {message}", markup=False)
+        return hardened, [{name: getattr(one, name) for name in ("clean_accuracy", "robust_accuracy")} for one in found]
+
+    def prove(self, *models: keras.Model) -> list[dict[str, float]]:
+        self._console.rule(f"5. Prove, by bounds, that no change within L∞ {_PROVED.eps:g} can break an input")
+        x, y = (part[: self._some(100)] for part in self._test)
+        shares = [certify(one, x, y, _PROVED, "crown").certified_accuracy for one in models]
+        self._table(len(x), {"Certified accuracy": shares})
+        return [{"certified_accuracy": share} for share in shares]
+
+    def report(self, *models: keras.Model) -> Any:
+        self._console.rule("6. Audit both models briefly, for the report")
+        plan = {"attacked": self._some(200), "curve": self._some(100), "fuzz": 0, "effort": 0, "checks": 0}
+        before, after = (
+            audit(
+                one, *self._test, _THREAT, name=name, plan=plan, class_names=_CLASSES, time_limit=None, seed=self._seed
+            )
+            for one, name in zip(models, ("LeNet-5", "hardened LeNet-5"), strict=True)
+        )
+        return before.compare(after)

@@ -42,7 +42,7 @@ def compare(
 ) -> Comparison:
     """Test whether a new model is worse than an old one, overall or in any class, clean or under a threat.
 
-    Two equally good models are called worse at most 5% of the time.
+    A model that is as accurate as the old one in every class is called worse at most 5% of the time.
 
     Args:
         old: A model, one of `kc.tasks`, a `kc.BlackBox`, or what `kc.load_model` makes of a `.tflite` file.

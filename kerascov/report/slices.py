@@ -99,5 +99,5 @@ def _groups(frame: Any) -> Iterator[tuple[str, str, np.ndarray]]:
 
 def _in_words(value: Any) -> str:
     if isinstance(value, float | np.floating):
-        return f"{value:.3g}" if abs(value) < 100 else f"{value:.0f}"
+        return f"{value:.3g}" if abs(float(value)) < 100 else f"{value:.0f}"
     return str(value).removesuffix(" 00:00:00")

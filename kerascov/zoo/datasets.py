@@ -24,10 +24,13 @@ _GREY, _COLOUR = (28, 28, 1), (32, 32, 3)
 _KERAS = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/"
 _SVHN = "http://ufldl.stanford.edu/housenumbers/"
 # Addresses and checksums. CIFAR-10 is its binary version, since the one that Keras fetches is a pickle.
-_DOWNLOADS: dict[str, dict[str, str | None]] = {
+_DOWNLOADS: dict[str, dict[str, str]] = {
     "mnist": {_KERAS + "mnist.npz": "731c5ac602752760c8e48fbffcf8c3b850d9dc2a2aedcf2cc48468fc17b673d1"},
     "fashion-mnist": {
-        f"{_KERAS}{part}-{kind}-ubyte.gz": None for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
+        _KERAS + "train-images-idx3-ubyte.gz": "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+        _KERAS + "train-labels-idx1-ubyte.gz": "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+        _KERAS + "t10k-images-idx3-ubyte.gz": "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+        _KERAS + "t10k-labels-idx1-ubyte.gz": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
     },
     "cifar10": {"https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz": "c32a1d4ab5d03f1284b67883e8d87530"},
     "svhn": {
