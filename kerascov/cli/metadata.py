@@ -1,6 +1,7 @@
 """The file of --slices, as a frame with a row for each input."""
 
 import contextlib
+import itertools
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -9,7 +10,10 @@ import pandas as pd
 from kerascov.cli.inputs import Data
 from kerascov.core.errors import InputError, warn
 from kerascov.io import tables
+from kerascov.io.layout import trimmed
 from kerascov.io.numerals import decimal_mark, is_number, value_of
+
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "-", "?")
 
 
 def read(path: Path, found: Data) -> pd.DataFrame:
@@ -17,11 +21,22 @@ def read(path: Path, found: Data) -> pd.DataFrame:
     frame = table.frame(text=range(len(table.names)))[0]
     if found.names is not None:
         frame = _by_name(frame, found.names, path)
+    elif len(frame) < len(found.x) and len(rows := _every_row(table, len(found.x))) == len(found.x):
+        frame = pd.DataFrame(rows, columns=table.names, dtype=object)
     elif len(frame) != len(found.x):
         raise InputError(
             f"{path} has {len(frame):,} rows, but the data has {len(found.x):,} inputs. Give a row for each, in order."
         )
     return frame.apply(_typed)
+
+
+def _every_row(table: tables.Table, wanted: int) -> list[list[str]]:
+    """Also those that are blank or look like a footer, since metadata may be missing for any input."""
+    layout = table.layout
+    with layout.file.open() as stream:
+        lines = layout.reader(itertools.islice(stream, layout.skipped, None))
+        rows = [[trimmed(row[at]) if at < len(row) else "" for at in layout.used] for row in lines]
+    return rows if any(map(any, rows[wanted:])) else rows[:wanted]
 
 
 def _by_name(frame: pd.DataFrame, names: list[str], path: Path) -> pd.DataFrame:
@@ -51,12 +66,13 @@ def _by_name(frame: pd.DataFrame, names: list[str], path: Path) -> pd.DataFrame:
 
 
 def _typed(column: pd.Series) -> pd.Series:
-    """Blank cells are missing. A column holds numbers or dates only if all its other cells do."""
-    column = column.mask(column == "")
-    cells = set(column.dropna())
+    """A column holds numbers or dates only if all its known cells do. Among words, "NA" is a word too."""
+    known = column.mask(column.str.lower().isin(_MISSING))
+    cells = set(known.dropna())
     with contextlib.suppress(ValueError):
-        if all(map(is_number, cells)):
+        if cells and all(map(is_number, cells)):
             mark = decimal_mark(cells)
-            return column.map({cell: value_of(cell, mark) for cell in cells}).astype(float)
-        return pd.to_datetime(column, format="ISO8601")
-    return column
+            return known.map({cell: value_of(cell, mark) for cell in cells}).astype(float)
+        if cells:
+            return pd.to_datetime(known, format="ISO8601")
+    return column.mask(column == "")

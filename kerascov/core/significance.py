@@ -1,4 +1,4 @@
-"""Exact one-sided tests on counts, and Holm's correction for making many."""
+"""One-sided tests on counts, and Holm's correction for making many."""
 
 from typing import Any
 
@@ -14,6 +14,11 @@ FEWEST = 10
 def sign_test(lost: int, gained: int) -> float:
     """McNemar's exact test: the chance of losing so many of the inputs that changed, if neither side is worse."""
     return float(special.bdtr(gained, lost + gained, 0.5)) if lost else 1.0
+
+
+def sign_flip_test(changes: np.ndarray) -> float:
+    """McNemar's test for changes of any size, by the normal approximation: the chance of so low a sum."""
+    return float(special.ndtr(changes.sum() / np.linalg.norm(changes))) if changes.any() else 1.0
 
 
 def fisher_test(right: Any, inputs: Any, others_right: Any, others: Any) -> Any:

@@ -36,7 +36,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tally:
-    """Sums over inputs, so that memory does not grow with them."""
+    """Sums over inputs, so that memory hardly grows with them."""
 
     right: np.ndarray  # under each variation
     inputs: int = 0
@@ -48,6 +48,7 @@ class Tally:
     # The objective's pooled statistics, with a row for the clean inputs and then one for each variation that applies.
     statistics: np.ndarray | None = None
     pooled: Callable[[np.ndarray], np.ndarray] | None = None
+    held: tuple[np.ndarray, ...] = ()  # for each block, the share of the variations under which each input is right
 
     @classmethod
     def empty(cls, threat: FiniteThreat) -> "Tally":
@@ -72,7 +73,7 @@ class Tally:
         objective = block.bound.objective
         pooled = np.vstack([objective.pooled(one) for one in (objective.measured(block.outputs, block.y), *statistics)])
         counts = full.sum(axis=1), len(block), block.right.sum(), robust, Counter(classes), by_class
-        return cls(*counts, example, pooled, objective.pooled)
+        return cls(*counts, example, pooled, objective.pooled, (right.mean(axis=0).round(6),))
 
     def __add__(self, other: "Tally") -> "Tally":
         if self.pooled is None or other.pooled is None:

@@ -15,7 +15,7 @@ from kerascov.report.errors import CleanErrors
 from kerascov.report.other_threats import OtherThreats
 from kerascov.report.result import Audit
 from kerascov.report.schedule import Schedule
-from kerascov.report.slices import metadata_of
+from kerascov.report.slices import metadata_of, untested_columns
 from kerascov.report.stages import Stages
 from kerascov.runtime.context import RunContext
 from kerascov.threats import limits
@@ -80,7 +80,7 @@ def audit(
     if ray := check_ray(ray):
         Cluster(ray)  # a dead address fails now, and starting Ray takes none of the time limit
     run, threats = RunContext(time_limit, seed, verbose), named_threats(threat)
-    threat = next(iter(threats.values()))
+    listed, threat = isinstance(threat, Sequence), next(iter(threats.values()))
     # A first threat that has a mean accuracy is swept too.
     others = {name: one for at, (name, one) in enumerate(threats.items()) if at or is_averaged(one)}
     schedule, share = Schedule(run, plan or {}, others), real_number("first_share", first_share, 0.1, 1)
@@ -101,6 +101,8 @@ def audit(
         else:
             sample = sample._replace(y=bound.objective.labels(sample.y, sample.first))
         names = sections.Names(class_names, bound.classes or bound.objective.parts, input_names, total, sample.indices)
+        if slices is not None and sample.y is None:
+            raise InputError("Slices need labels, to tell where the model is wrong. Give labels, or leave slices out.")
         metadata = metadata_of(slices, x, total)
         if reference is not None:
             reference = data.sample(model, reference, None, schedule.most("reference"), run.seed)[0]
@@ -112,6 +114,7 @@ def audit(
             clean, labels = stages.measure(reference, names.classes)
             errors = CleanErrors(bound, threat.space, sample, clean, names)
             sliced = errors.slices(metadata)
+            untested = [] if slices is None else untested_columns(metadata)
             suspicion = stages.doubt_the_data(clean, sliced)
             stages.try_other_budgets()
             flatness = stages.flatness()
@@ -130,7 +133,8 @@ def audit(
 
     record = {
         "model": sections.model(bound, name),
-        "settings": sections.settings(threats, bound.shape, run.seed, size, time_limit, schedule.chosen),
+        "settings": sections.settings(threats, bound.shape, run.seed, size, time_limit, schedule.chosen)
+        | {"listed": listed},
         "accuracy": sections.accuracy(sample, clean, total),
         "robustness": sections.robustness(verdict),
         "threats": further,
@@ -151,11 +155,12 @@ def audit(
         "priority": sections.priority(names, clean),
         "near_chance": suspicion,
         "warnings": list(dict.fromkeys([*verdict.warnings, *rest.warnings, *doubts])),
-        "notes": clean.notes + stages.notes,
+        "notes": clean.notes + stages.notes + untested,
         "stop_reason": run.stop_reason or verdict.stop_reason,
         "cost": dataclasses.asdict(run.cost),
     }
     result = Audit(sections.plain(record))
-    for message in result.warnings:
+    # A column that could not be tested casts no doubt on the figures, so the record has it as a note.
+    for message in [*result.warnings, *untested]:
         warn(message)
     return result

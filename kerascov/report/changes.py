@@ -1,12 +1,13 @@
 """Whether a new model is worse than an old one: the rows of a comparison, their tests, and their words."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from kerascov.core.significance import ALPHA, FEWEST, fisher_test, holm, sign_test
+from kerascov.core.significance import ALPHA, FEWEST, fisher_test, holm, sign_flip_test, sign_test
 
 #: One test: "under" is "clean" or a threat's name, and "class" is None for all inputs together.
 Change = dict[str, Any]
@@ -19,15 +20,21 @@ _LARGE_LOSS = 0.05
 _NAMED = 3
 
 
+def on_average(threat: str) -> str:
+    return f"{threat} on average"
+
+
 def paired(under: str, old: np.ndarray, new: np.ndarray, labels: Any, names: Sequence[str]) -> list[Change]:
-    """From whether each model is right on each input. `labels` is None for a task without classes."""
+    """From whether each model is right on each input, or how often. `labels` is None for a task without classes."""
 
     def row(name: str | None, old: np.ndarray, new: np.ndarray) -> Change:
-        count, lost, gained = len(old), int((old & ~new).sum()), int((new & ~old).sum())
+        change = new.astype(float) - old
+        count, lost, gained = len(old), int((change < 0).sum()), int((change > 0).sum())
         # Agresti and Min's interval, which adds half an input to each cell.
-        middle = (gained - lost) / (count + 2)
-        error = math.sqrt((lost + gained + 1) / (count + 2) - middle**2) / math.sqrt(count + 2)
-        test = {"lost": lost, "gained": gained, "p_value": sign_test(lost, gained)}
+        middle = change.sum() / (count + 2)
+        error = math.sqrt((change @ change + 1) / (count + 2) - middle**2) / math.sqrt(count + 2)
+        p = sign_test(lost, gained) if old.dtype == bool else sign_flip_test(change)
+        test = {"lost": lost, "gained": gained, "p_value": p}
         return _row(under, name, count, float(old.mean()), float(new.mean()), middle, error) | test
 
     classes: Any = [] if labels is None else np.unique(labels)
@@ -84,12 +91,15 @@ def shown(rows: list[Change], most: int = 12) -> list[Change]:
 def verdict(rows: list[Change]) -> tuple[str, str, str]:
     """(tone, headline, what fell or what the test can tell)."""
     if worse := fallen(rows):
-        more = f" {len(worse) - _NAMED:,} more figures fell." * (len(worse) > _NAMED)
+        more = f" In all, {len(worse):,} figures fell." * (len(worse) > _NAMED)
         return "bad", "Worse than before", " ".join(map(_sentence, worse[:_NAMED])) + more
     overall = [row for row in rows if row["class"] is None]
     text = " ".join(map(_sentence, overall))
-    if few := {row["class"] for row in rows if row["verdict"] == "too few" and row["class"] is not None}:
-        text += f" {len(few):,} of the classes have too few inputs to tell."
+    small = (row for row in rows if row["verdict"] == "too few" and row["class"] is not None)
+    if few := Counter(row["under"] for row in small):
+        under = CLEAN if CLEAN in few else next(iter(few))
+        where = "" if under == CLEAN else f" under {under}"
+        text += f" There are too few inputs to judge {few[under]:,} of the classes{where}."
     if (possible := -min(row["low"] for row in overall)) > _LARGE_LOSS:
         doubt = f" There are too few inputs to rule out a loss of {100 * possible:.0f} points."
         return "unsure", "Not shown to be worse", text + doubt

@@ -10,6 +10,7 @@ from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, real_number, warn, warnings_collected
 from kerascov.evaluation.evaluator import Evaluator
 from kerascov.evaluation.presets import Attacks, check_attacks, planned
+from kerascov.evaluation.sweep import tallied
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import is_black_box, keras_model
@@ -19,7 +20,7 @@ from kerascov.report.sections import Names, Section
 from kerascov.runtime.context import RunContext, completed
 from kerascov.threats import limits
 from kerascov.threats.base import ThreatModel, check_threat
-from kerascov.threats.naming import name_of
+from kerascov.threats.naming import is_averaged, name_of
 from kerascov.threats.space import InputSpace
 
 _SHOWN = 8
@@ -143,6 +144,7 @@ class Side:
         self.run.say(f"Attacking {self.name} on {chunk.size:,} inputs")
         if searches_only and not isinstance(attacks, list):
             attacks = [one for one, _ in planned(attacks, self.evaluator.threat, state.batch) if not one.uses_gradients]
+        swept = tallied(state.batch, self.evaluator.threat, None).held if is_averaged(self.evaluator.threat) else ()
         self.evaluator.attack(state, attacks, metrics=False)
         self.evaluator.check(state, slopes=not isinstance(attacks, list))
         completed(self.run)
@@ -151,7 +153,7 @@ class Side:
             self.shown["broken"] += gallery.gallery(
                 state, self.threat, self.names(chunk.indices), broken, answers, room
             )
-        return {"robust": state.robust, "outcome": state.outcome()}
+        return {"robust": state.robust, "outcome": state.outcome()} | ({"held": np.concatenate(swept)} if swept else {})
 
     def doubts(self) -> list[str]:
         if self.evaluator is None:
@@ -192,6 +194,8 @@ def compared(
     if threat is not None:
         rows += changes.paired(name_of(threat), was["robust"], now["robust"], labels, names.classes)
         broken = np.flatnonzero(was["robust"] & ~now["robust"])
+        if "held" in now:  # the worst of many corruptions leaves little to lose
+            rows += changes.paired(changes.on_average(name_of(threat)), was["held"], now["held"], labels, names.classes)
     lost, places = np.union1d(wrong, broken), np.arange(count) if places is None else places
     record = {
         "models": [old.name, new.name],
@@ -221,3 +225,6 @@ def _check_alike(old: BoundModel, new: BoundModel) -> None:
     kinds = [f"{one.classes:,} classes" if one.classes else f"the task {one.objective.name!r}" for one in (old, new)]
     if kinds[0] != kinds[1]:
         raise InputError(f"The old model has {kinds[0]} and the new one {kinds[1]}. Compare two models of one task.")
+    rules = [sections.model(one, None).get("judged") for one in (old, new)]
+    if rules[0] != rules[1]:
+        raise InputError(f"The old model is judged as {rules[0]} and the new one as {rules[1]}. Judge both alike.")

@@ -40,15 +40,21 @@ def _harden(record: Record, flags: str, code: str, balanced: bool = False) -> st
     return f"kc.harden({wording.model_as_code(record)}, (x_train, y_train), (x_val, y_val), {code}{weights})"
 
 
+def _threat_as_code(record: Record, name: str) -> str:
+    names = list(record["settings"]["threats"])
+    if record["settings"]["listed"]:
+        return f"threat[{names.index(name)}]"
+    return "threat" if len(names) == 1 else f"threat[{name!r}]"
+
+
 def _against(record: Record, name: str, balanced: bool = False) -> str:
-    settings = record["settings"]
-    code = "threat" if len(settings["threats"]) == 1 else f"threat[{name!r}]"
-    return _harden(record, settings["commands"].get("threats", {}).get(name, ""), code, balanced)
+    flags = record["settings"]["commands"].get("threats", {}).get(name, "")
+    return _harden(record, flags, _threat_as_code(record, name), balanced)
 
 
 def _export(record: Record, flag: str, table: str) -> str:
     command = record["settings"]["commands"].get("audit")
-    return f"{command} {flag} {table}.csv" if command else f'report.save("{table}.csv", "{table}")'
+    return f"{command} {flag} found_{table}.csv" if command else f'report.save("found_{table}.csv", "{table}")'
 
 
 def _of_classes(record: Record) -> Iterator[Finding]:
@@ -80,7 +86,7 @@ def _of_slices(record: Record) -> Iterator[Finding]:
         repair = f"{_export(record, '--slices-out', 'slices')}  # then train on more inputs like these"
         if one["of_images"]:
             kinds = _CORRUPTIONS[one["column"]]
-            first = "threat" if len(names := list(record["settings"]["threats"])) == 1 else f"threat[{names[0]!r}]"
+            first = _threat_as_code(record, next(iter(record["settings"]["threats"])))
             code = f"kc.threats.Corruptions({list(kinds)}, space={first}.space)"
             repair = _harden(record, f"--threat corruptions --corruptions {','.join(kinds)}", code)
         weight = 3 * (one["rest"] - one["high"])
@@ -123,6 +129,6 @@ def _of_errors(record: Record) -> Iterator[Finding]:
     if record["mistakes"] and not weak_classes.missed(record["classes"]):
         text = f"It fails on {record['priority']['errors']:,} of {record['accuracy']['inputs']:,} inputs as they are."
         command = record["settings"]["commands"].get("audit")
-        listed = f"{command} --out inputs.csv" if command else 'report.save("inputs.csv")'
+        listed = f"{command} --out least_sure.csv" if command else 'report.save("least_sure.csv")'
         repair = f"{listed}  # then train on more inputs like the first ones"
         yield Finding(1 - record["accuracy"]["value"], "It makes clean errors", text, record["mistakes"][0], repair)

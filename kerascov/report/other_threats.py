@@ -90,9 +90,8 @@ class OtherThreats:
         if tally.example is None:
             return None
         table = Sweep.of(tally, threat, state.batch, None, [], None, Cost())
-        return sections.swept(
-            table, tally.example.x0, functools.partial(gallery.pictured, state.batch.bound, threat.space)
-        )
+        pictured = functools.partial(gallery.pictured, state.batch.bound, threat.space)
+        return sections.swept(table, tally.example.x0, pictured) | {"held": np.concatenate(tally.held)}
 
     def _attacked(self, evaluator: Evaluator, blocks: Iterator[CascadeState]) -> Section | None:
         states = []

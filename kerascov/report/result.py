@@ -263,13 +263,16 @@ def _migrated(record: dict[str, Any]) -> dict[str, Any]:
     """
     threat = record["settings"]["threat"]
     named = {threat.get("norm", "threat"): threat["text"]}
-    added: dict[str, Any] = {"settings": {"threats": named, "commands": {}}, "model": {"task": "classification"}}
+    added: dict[str, Any] = {
+        "settings": {"threats": named, "commands": {}, "listed": False},
+        "model": {"task": "classification"},
+    }
     added |= {
         "accuracy": {"metrics": {}},
         "robustness": {"metrics": {}, "certified": None, "exhaustive": False},
         "priority": {"by": "deep_gini"},
     }
-    threats = [{"metrics": {}, **one} for one in record.get("threats", ())]
+    threats = [{"metrics": {}, "held": None, **one} for one in record.get("threats", ())]
     parts = {name: defaults | record[name] for name, defaults in added.items()}
     parts |= {
         "threats": threats,
@@ -284,10 +287,9 @@ def _migrated(record: dict[str, Any]) -> dict[str, Any]:
 
 def not_compared(audit: Audit) -> str | None:
     """Why a gate cannot pass this audit, although nothing was seen to fall since the one before."""
-    if audit.worse or not audit._before or (audit._changes and since.is_threat_compared(audit._before, audit._record)):
+    if audit.worse or not audit._before or not (reason := since.left_out(audit._before, audit._record)):
         return None
-    reasons = " ".join(wording.differences(audit._before, audit._record)) or "Only one of them has labels."
-    return f"Cannot tell whether the model got worse. {reasons} Audit both models in the same way."
+    return f"Cannot tell whether the model got worse. {reason} Audit both models in the same way."
 
 
 def of_command(audit: Audit, command: str, commands: dict[str, Any], doubts: list[str]) -> Audit:

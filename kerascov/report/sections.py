@@ -106,6 +106,7 @@ def settings(
 
 def accuracy(rows: data.Batch, clean: CleanPass, total: int) -> Section:
     sample = [array[:16].tobytes() for array in tree.flatten(rows.x) if not array.dtype.hasobject]
+    sample = sample or [ascii(array[:16].tolist()).encode() for array in tree.flatten(rows.x)]
     return {
         "value": np.mean(~clean.wrong),
         "metrics": clean.metrics,
@@ -142,7 +143,14 @@ def attacked(verdict: Evaluation, shown: list[Section]) -> Section:
     """A further threat, of which only the worst case is known."""
     names = "inputs", "clean_accuracy", "robust_accuracy", "interval"
     figures = {name: getattr(verdict, name) for name in names} | {"metrics": _task_metrics(verdict)}
-    return {**figures, "mean_accuracy": None, "worst": None, "grid": None, "gallery": shown}
+    return {
+        **figures,
+        "mean_accuracy": None,
+        "worst": None,
+        "grid": None,
+        "gallery": shown,
+        "held": _digits(verdict.robust),
+    }
 
 
 def swept(table: Sweep, x0: np.ndarray, pictured: Callable[[np.ndarray, np.ndarray], list[Section]]) -> Section:
@@ -190,13 +198,14 @@ def classes(names: Names, labels: np.ndarray, predicted: np.ndarray, verdict: Ev
     return sorted(rows, key=lambda row: (np.nan_to_num(row["robust"], nan=2), row["clean"]))
 
 
+def _digits(flags: np.ndarray) -> str:
+    return "".join(map(str, flags.astype(int)))
+
+
 def each(rows: data.Batch, names: Names, labels: np.ndarray, clean: CleanPass, verdict: Evaluation) -> Section:
     """What a later audit needs to pair its inputs with these. The attacked inputs are the first ones."""
 
-    def digits(flags: np.ndarray) -> str:
-        return "".join(map(str, flags.astype(int)))
-
-    flags = {"right": digits(~clean.wrong), "robust": digits(verdict.robust)}
+    flags = {"right": _digits(~clean.wrong), "robust": _digits(verdict.robust)}
     return {"index": rows.indices[: len(labels)], "class": labels, "class_names": names.classes, **flags}
 
 

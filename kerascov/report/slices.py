@@ -1,5 +1,6 @@
 """Groups of inputs on which a model does worse than on the rest: by the user's metadata, or by how images look."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -41,6 +42,19 @@ def metadata_of(given: Any, x: Any, total: int) -> pd.DataFrame:
     if data.is_stream(x):
         warn("The rows of slices= are matched with a dataset by position, so it must not be shuffled.")
     return frame
+
+
+def untested_columns(metadata: pd.DataFrame) -> list[str]:
+    """A message for each column that has most inputs in slices too small to test."""
+    small: Counter[str] = Counter()
+    for column, _, rows in _groups(metadata):
+        small[column] += len(rows) * (len(rows) < FEWEST)
+    return [
+        f"Most values of the column {column!r} have fewer than {FEWEST} inputs, so they were not tested as slices. "
+        "Group them, or if they are numbers or dates, write them as 1.5 or 2024-05-31."
+        for column, count in small.items()
+        if 2 * count > len(metadata)
+    ]
 
 
 def image_properties(space: InputSpace, values: np.ndarray) -> pd.DataFrame:
@@ -87,8 +101,10 @@ def _groups(frame: Any) -> Iterator[tuple[str, str, np.ndarray]]:
         if known.dtype.kind in "iufMm" and len(known.unique()) > _MOST_VALUES:
             # Equal values stay in one range, also where they hold several quantiles.
             shares = (known.rank() - 0.5) / len(known)
-            for _, part in known.groupby(np.digitize(shares, _QUANTILES)):
-                ends = dict.fromkeys(map(_in_words, (part.min(), part.max())))
+            parts = [part for _, part in known.groupby(np.digitize(shares, _QUANTILES))]
+            words = _in_words({end for part in parts for end in (part.min(), part.max())})
+            for part in parts:
+                ends = dict.fromkeys(words[end] for end in (part.min(), part.max()))
                 yield str(name), " to ".join(ends), part.index.to_numpy()
         else:
             for value, rows in known.groupby(known.astype(str)).indices.items():
@@ -97,7 +113,12 @@ def _groups(frame: Any) -> Iterator[tuple[str, str, np.ndarray]]:
             yield str(name), "missing", np.flatnonzero(column.isna())
 
 
-def _in_words(value: Any) -> str:
-    if isinstance(value, float | np.floating):
-        return f"{value:.3g}" if abs(float(value)) < 100 else f"{value:.0f}"
-    return str(value).removesuffix(" 00:00:00")
+def _in_words(ends: set[Any]) -> dict[Any, str]:
+    """With three digits of the span between them, so that a narrow range far from zero keeps its ends apart."""
+    floats = [float(end) for end in ends if isinstance(end, float | np.floating) and np.isfinite(end)]
+    if not floats:
+        return {end: str(end).removesuffix(" 00:00:00") for end in ends}
+    # The middle ends, since one outlier would widen the span.
+    span = np.subtract(*np.quantile(floats, [0.75, 0.25])) or 1
+    decimals = max(2 - int(np.floor(np.log10(span))), 0)
+    return {end: np.format_float_positional(end, decimals, trim="-") for end in ends}

@@ -90,3 +90,19 @@ def test_metadata_is_matched_to_files_by_name(tmp_path):
     with pytest.warns(kc.KerascovWarning, match="1 of the files, such as dog/new.png"):
         frame = metadata.read(tmp_path / "m.csv", found)
     assert frame.weight.fillna(-1).tolist() == [-1, 2.25, 1.5, -1] and frame.taken.dt.day[:3].tolist() == [2, 3, 1]
+
+
+@pytest.mark.parametrize("blank", ["", "NA", "N/A", "NaN", "null"])
+def test_missing_metadata_loses_no_row_and_leaves_numbers_as_numbers(blank, tmp_path):
+    rows = ["age,region", "31,NA", ",", "47,EU", f"{blank},EU", "52,NA", ",EU", ""]
+    (tmp_path / "m.csv").write_text("\n".join(rows) + "\n")
+    frame = metadata.read(tmp_path / "m.csv", Data(np.zeros(6), None, None, []))
+    assert frame.age.fillna(-1).tolist() == [31, -1, 47, -1, 52, -1]
+    assert frame.region.fillna("").tolist() == ["NA", "", "EU", "EU", "NA", "EU"]
+
+
+def test_the_suggested_export_does_not_overwrite_the_metadata(run, files):
+    (files / "slices.csv").write_text((files / "sites.csv").read_text())
+    assert run("audit", "blind.keras", "data.npz", *BRIEF, "--slices=slices.csv", "--out=b.md")[0] == 0
+    suggested = re.search(r"kerascov (audit .*--slices-out \S+)", (files / "b.md").read_text())[1]
+    assert run(*shlex.split(suggested))[0] == 0 and pd.read_csv("found_slices.csv").slice[0] == "site: north"

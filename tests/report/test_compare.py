@@ -14,6 +14,7 @@ from kerascov.report import changes
 NAMES = list("0123456789")
 POINTS = np.random.default_rng(0).uniform(0.2, 0.8, (400, 2)).astype("float32")
 SIDES = (POINTS[:, 0] > 0.5).astype(int)
+BRIEF = {"plan": {"attacked": 50, "curve": 0, "fuzz": 0, "effort": 0}, "time_limit": None}
 
 
 def line(at):
@@ -122,3 +123,60 @@ def test_saved_audits_are_compared_as_their_models_are(models, tmp_path):
     other = kc.audit(models[0], POINTS, SIDES, kc.Threat(0.2), **options)
     with pytest.raises(kc.InputError, match="different threats"):
         kc.testing.assert_no_worse(old, other)
+
+
+@pytest.fixture(scope="module")
+def light_meters():
+    """(two models that are always right when clean, images, labels). Only the second takes dim for dark."""
+    labels = np.arange(80) % 2
+    images = np.ones((80, 8, 8, 1), "float32") * np.where(labels, 0.9, 0.0).astype("float32")[:, None, None, None]
+    models = []
+    for at in (0.45, 0.85):
+        layers = keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(1, "sigmoid")
+        models.append(keras.Sequential([keras.Input((8, 8, 1)), *layers]))
+        models[-1].set_weights([np.array([[20]]), np.array([-20 * at])])
+    return models, images, labels
+
+
+def test_a_fall_in_the_mean_under_corruptions_is_seen_although_the_worst_case_stays(light_meters):
+    models, x, y = light_meters
+    dark = kc.threats.Corruptions(["darkness"])
+    swept = [kc.sweep(model, x, y, dark) for model in models]
+    assert swept[0].robust_accuracy == swept[1].robust_accuracy
+    options = {"plan": {"attacked": 10, "curve": 0, "fuzz": 0, "effort": 0, "corruptions": 80}, "time_limit": None}
+    old, new = (kc.audit(model, x, y, [kc.Threat(0.001), dark], **options) for model in models)
+    for frame in (kc.compare(*models, x, y, dark).to_frame(), old.compare(new).changes):
+        row = frame.set_index(["under", "class"]).loc["corruptions on average", "all"]
+        assert row.verdict == "worse" and [row.old, row.new] == pytest.approx([one.mean_accuracy for one in swept])
+    assert "threat[1]" in new.to_markdown()
+
+    del options["plan"]["corruptions"]
+    for others in ([], [kc.threats.Corruptions(["darkness"], [1])]):
+        with pytest.raises(kc.InputError, match="no figure for the earlier one's threat 'corruptions'"):
+            kc.testing.assert_no_worse(old, kc.audit(models[0], x, y, [kc.Threat(0.001), *others], **options))
+
+
+def test_equal_means_are_seldom_called_worse():
+    def p_value(rng):
+        ease = rng.beta(1, 0.5, 60)
+        return changes.paired("mean", *(rng.binomial(75, ease, (2, 60)) / 75), None, [])[0]["p_value"]
+
+    assert 0.03 < np.mean([p_value(np.random.default_rng(seed)) <= 0.05 for seed in range(1000)]) < 0.07
+
+
+def test_a_gate_needs_labels(models):
+    old, new = (kc.audit(model, POINTS, None, kc.Threat(0.05), **BRIEF) for model in (models[0], line(2)))
+    with pytest.raises(kc.InputError, match="need labels"):
+        kc.testing.assert_no_worse(old, new)
+    with pytest.raises(kc.InputError, match="Slices need labels"):
+        kc.audit(models[0], POINTS, None, kc.Threat(0.05), slices={"side": SIDES})
+
+
+def test_regressors_need_one_tolerance_and_their_audits_are_paired_only_on_the_same_data():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.set_weights([np.array([[1.2], [0]]), np.zeros(1)])
+    strict, lax = (kc.tasks.Regression(model, tolerance) for tolerance in (0.1, 1))
+    with pytest.raises(kc.InputError, match=r"tolerance=0\.1.*tolerance=1"):
+        kc.compare(strict, lax, POINTS, POINTS[:, 0])
+    old, turned = (kc.audit(strict, x, x[:, 0], kc.Threat(0.01), **BRIEF) for x in (POINTS, POINTS[::-1]))
+    assert old.compare(turned).changes.lost.isna().all() and (old.compare(old).changes.lost == 0).all()

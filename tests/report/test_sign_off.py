@@ -152,3 +152,12 @@ def test_format_version_4_opens_and_pairs():
     oldest = kc.Audit.load(frozen.with_name("audit_v1.json"))
     assert oldest.slices.empty and oldest.suspect_labels.empty and oldest.compare(oldest).worse is False
     assert oldest.to_markdown().startswith("### Audit of")
+
+
+def test_a_narrow_range_keeps_its_ends_and_a_column_of_single_values_is_named(points):
+    latitude, y = 52.5 + points[:, 1].astype(float) / 1000, (points[:, 0] > 0) ^ (points[:, 1] > 1.3)
+    metadata = {"latitude": latitude, "day": [f"{at % 28 + 1}/{at % 11 + 1}/2024" for at in range(500)]}
+    with pytest.warns(kc.KerascovWarning, match="column 'day' have fewer than 10 inputs"):
+        report = kc.audit(logistic([3, 0], 0), points, y.astype(int), UNBOUNDED, slices=metadata, **BRIEF)
+    ends = list(map(float, report.slices.value[0].split(" to ")))
+    assert ends == pytest.approx(np.sort(latitude)[[-50, -1]], abs=1e-5)
