@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kerascov.core.errors import real_number, warn, warnings_collected
+from kerascov.core.errors import InputError, real_number, warn, warnings_collected
 from kerascov.distributed import Cluster, check_ray
 from kerascov.evaluation.evaluator import Evaluator
 from kerascov.models import data, frames
