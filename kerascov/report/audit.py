@@ -101,9 +101,9 @@ def audit(
         else:
             sample = sample._replace(y=bound.objective.labels(sample.y, sample.first))
         names = sections.Names(class_names, bound.classes or bound.objective.parts, input_names, total, sample.indices)
+        metadata = metadata_of(slices, x, total)
         if slices is not None and sample.y is None:
             raise InputError("Slices need labels, to tell where the model is wrong. Give labels, or leave slices out.")
-        metadata = metadata_of(slices, x, total)
         if reference is not None:
             reference = data.sample(model, reference, None, schedule.most("reference"), run.seed)[0]
         size = data.check_batch_size(batch_size, sample.x)
