@@ -13,7 +13,7 @@ from kerascov.backend import Tensor
 from kerascov.backend.layers import is_stock
 from kerascov.certification.steps import Affine, Curve, MaxPool, OwnRule, Relu, Step, Unbounded
 from kerascov.core.errors import InputError
-from kerascov.models.graph import NoRule
+from kerascov.models.graph import IDLE_IN_INFERENCE, NoRule
 
 Rule = Callable[[Any, Any, Any], tuple[Any, Any]]
 OWN_RULES: dict[type, Rule] = {}
@@ -23,11 +23,6 @@ def _family(*stems: str) -> tuple[str, ...]:
     return tuple(stem.format(f"{rank}D") for stem in stems for rank in (1, 2, 3))
 
 
-_UNCHANGED = (
-    *("Identity", "Dropout", "GaussianNoise", "GaussianDropout", "AlphaDropout", "ActivityRegularization"),
-    *("RandomFlip", "RandomRotation", "RandomTranslation", "RandomZoom", "RandomContrast", "RandomBrightness"),
-    *_family("SpatialDropout{}"),
-)
 _REARRANGED = ("Flatten", "Reshape", "Permute", *_family("ZeroPadding{}", "Cropping{}"))
 _POSITIVE = ("Add", "Average", "Concatenate", "RepeatVector", *_family("AveragePooling{}", "GlobalAveragePooling{}"))
 _RESIZED = ("Resizing", *_family("UpSampling{}"))
@@ -76,7 +71,7 @@ def register_rule(layer_class: type, rule: Rule) -> None:
 def only_rearranges(layer: Any) -> bool:
     """Whether its outputs are its inputs, flattened or not."""
     linear = type(layer) is keras.layers.Activation and layer.activation is activations.linear
-    return linear or (is_stock(layer) and type(layer).__name__ in (*_UNCHANGED, "Flatten", "Reshape"))
+    return linear or (is_stock(layer) and type(layer).__name__ in (*IDLE_IN_INFERENCE, "Flatten", "Reshape"))
 
 
 def gives_floats(layer: Any) -> bool:
@@ -99,7 +94,7 @@ def steps_of(node: Any, shapes: list[tuple[int, ...]]) -> list[Step]:
         raise NoRule
     if kind == "Concatenate" and layer.axis % (len(shapes[0]) + 1) == 0:
         raise NoRule("it joins different inputs of a batch")
-    if kind in _UNCHANGED:
+    if kind in IDLE_IN_INFERENCE:
         return []
     if kind in _RESIZED and (
         getattr(layer, "interpolation", "nearest") not in ("nearest", "bilinear") or getattr(layer, "fill_value", False)

@@ -17,7 +17,7 @@ from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform
 from kerascov.threats.space import InputSpace, array_bounds, is_image
 
-_SHARE, _FEWEST_PAIRS, _CALIBRATION_INPUTS, _EVIDENCE = 0.01, 100, 1000, 64
+_SHARE, _FEWEST_PAIRS, _CALIBRATION_INPUTS = 0.01, 100, 1000
 _RAW_SPAN = 32  # no standardisation leaves pixels so far apart
 
 
@@ -114,7 +114,7 @@ def _filter_space(extractor: Any, preprocessor: Preprocessor, found: Data) -> In
 def _range_of(model: Any, preprocessor: Preprocessor, found: Data) -> scaling.Range:
     """As for the tested model, except that the flags which describe that one are the first guess."""
     space, shape = preprocessor.space, found.x.shape[1:]
-    rows = np.random.default_rng(0).permutation(len(found.x))[:_EVIDENCE]
+    rows = scaling.evidence_rows(len(found.x))
     y = _classes(preprocessor, found, rows)
     classes = BoundModel(preprocessor.model, found.x[rows], perturbed=False).classes
 

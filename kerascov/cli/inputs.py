@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kerascov.cli import console, probing, scaling, tasks
+from kerascov.cli import console, probing, scaling, tasks, units
 from kerascov.cli.numbering import numberings
 from kerascov.cli.options import DataOptions, TaskOptions, numbers
 from kerascov.cli.records import Records, frame_of, records_of
@@ -28,11 +28,10 @@ from kerascov.models.frames import for_model, is_frame
 from kerascov.report.data_checks import clearly_better
 from kerascov.tasks import Segmentation
 from kerascov.threats.lp import Threat
-from kerascov.threats.space import InputSpace, check_bounds, show, space_config
+from kerascov.threats.space import InputSpace, check_bounds, space_config
 
 TEST_FIRST, TRAIN_FIRST = ("test", "", "train"), ("train", "", "test")
 _FILE_VALUES = 100_000_000
-_EVIDENCE = 64  # inputs that are tried in each way of reading the data
 
 
 @dataclass(frozen=True)
@@ -220,7 +219,9 @@ class Preprocessor:
                 raise InputError(f"--bgr needs colour images, but each input has shape {raw.shape[1:]}.")
             raw = np.flip(raw, 1 if self._channels_first else 3)
         if self.scale is None:
-            self._settle(raw, found)
+            infer = None if self.model is None else functools.partial(self._inferred_scale, raw, found)
+            settled = units.settled(raw, self._options, found.names is not None, self._channels_first, infer)
+            self.space, self.scale, self.is_pixels, self.bounds_follow_data = settled
         elif self.bounds_follow_data:
             ends = [*self.space.bounds, self.scale * float(raw.min()), self.scale * float(raw.max())]
             self.space = InputSpace(**{**space_config(self.space), "bounds": (min(ends), max(ends))})
@@ -232,50 +233,9 @@ class Preprocessor:
         check_bounds(self.space, x, remedy="State the valid range with --bounds.")
         return x if self.model is None else conform(self.model.model, x)
 
-    def _settle(self, raw: np.ndarray, found: datasets.Dataset) -> None:
-        options, low, high = self._options, float(raw.min()), float(raw.max())
-        mean, std = (np.squeeze(numbers(f"--{name}", getattr(options, name))) for name in ("mean", "std"))
-        like_pixels = (raw.dtype == np.uint8 and high > 32) or (low, high) in ((0, 1), (0, 255))
-        flat_image = raw.ndim == 2 and raw.shape[1] >= 256 and like_pixels
-        from_files = found.names is not None
-        image = from_files or flat_image or (raw.ndim in (3, 4) and sorted(raw.shape[1:])[-2] >= 8)
-        of_bytes = from_files or (raw.dtype == np.uint8 and raw.ndim > 2)
-        eight_bit = image and low >= 0 and (32 < high <= 255 or (of_bytes and high > 1))
-        order, layout = "bgr" if options.bgr else "rgb", "channels_first" if self._channels_first else "channels_last"
-        scale = 1 / 255 if eight_bit and np.max(mean) <= 1 else 1.0
-        untouched = options.bounds is None and not mean.any() and (std == 1).all()
-        up_to_one = image and raw.dtype.kind == "f" and not from_files and 0 <= low <= high <= 1 and untouched
-        if options.scale is None and self.model is not None and (scale < 1 or up_to_one):
-            scale = self._inferred_scale(
-                raw, found, InputSpace((0, 1), mean, std, order, layout), 255 if eight_bit else 1
-            )
-        if options.scale is not None:
-            scale, *more = numbers("--scale", options.scale)
-            if more or not 0 < scale < np.inf:
-                raise InputError(f"--scale is one positive number, such as 1/255; got {options.scale!r}.")
-            scale = 1 / scale if eight_bit and scale > 1 else scale  # nobody multiplies 8-bit pixels by 255
-        usual = (
-            [(0, 255)]
-            if eight_bit
-            else [(0, 65535)]
-            if image and raw.dtype == np.uint16 and high > 255
-            else [ends for ends in ((0, 1), (-1, 1)) if image and ends[0] <= low <= high <= ends[1]]
-        )
-        bounds: Any = np.multiply(usual[0] if usual else (low, high) if image else (-np.inf, np.inf), scale)
-        if options.bounds is not None and len(bounds := numbers("--bounds", options.bounds)) != 2:
-            raise InputError(f"--bounds is LOW,HIGH, such as 0,1; got {options.bounds!r}.")
-        self.space, self.scale = InputSpace(tuple(bounds), mean, std, order, layout), scale
-        self.bounds_follow_data = image and not usual and options.bounds is None
-        self.is_pixels = image and bool(np.isfinite(bounds).all())
-        times = "" if scale == 1 else f" / {1 / scale:g}" if scale < 1 else f" × {scale:g}"
-        formula = (
-            f"value{times}" if not mean.any() and (std == 1).all() else f"(value{times} − {show(mean)}) / {show(std)}"
-        )
-        console.note(f"The model gets {formula}. Scaled values are valid from {bounds[0]:g} to {bounds[1]:g}.")
-
     def _inferred_scale(self, raw: np.ndarray, found: datasets.Dataset, space: InputSpace, top: int) -> float:
         """For images whose white is `top`, 255 or 1."""
-        model, rows = self.model.model, self._evidence_rows(len(raw))
+        model, rows = self.model.model, scaling.evidence_rows(len(raw))
 
         def inputs(wants_raw: bool) -> np.ndarray:
             return conform(model, space.from_pixels(raw[rows] * np.float64((255 if wants_raw else 1) / top)))
@@ -311,9 +271,6 @@ class Preprocessor:
             console.note(f"The model takes pixels as {span}: {taken.why}.")
         return (255 if taken.raw else 1) / top
 
-    def _evidence_rows(self, count: int) -> np.ndarray:
-        return np.random.default_rng(0).permutation(count)[:_EVIDENCE]  # no --seed is to change what is inferred
-
     def _doubt(self, message: str) -> None:
         self.doubts.append(message)
         warn(message)
@@ -336,7 +293,7 @@ class Preprocessor:
     def _classes(self, found: datasets.Dataset, bound: BoundModel, x: Any) -> np.ndarray:
         chosen, *others = numberings(found, bound, self.class_names)
         if others:
-            rows = self._evidence_rows(len(found.x))
+            rows = scaling.evidence_rows(len(found.x))
             predicted = _predicted(bound, take(x, rows))
             for other in others:
                 chosen = other if clearly_better(predicted == other.y[rows], predicted == chosen.y[rows]) else chosen

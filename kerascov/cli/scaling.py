@@ -14,6 +14,7 @@ from kerascov.models.checks import declared_inputs, is_black_box
 from kerascov.report.data_checks import clearly_better
 
 _PROBES = 8
+_EVIDENCE = 64
 _BATCH_NORM_ROWS = 32
 _FITS, _MISFITS = 0.9, 0.7  # accuracies
 _SHRINKS = 1 / 32  # a gain below this is meant for 0..255: the usual ones run from 1/255 to 1/57
@@ -29,6 +30,11 @@ class Range(NamedTuple):
 
 
 _PLAIN = Range(False, True)
+
+
+def evidence_rows(count: int) -> np.ndarray:
+    """The inputs that are tried in each way of reading the data. No --seed is to change what is inferred."""
+    return np.random.default_rng(0).permutation(count)[:_EVIDENCE]
 
 
 def probed(model: Any, shape: tuple[int, ...]) -> Range:

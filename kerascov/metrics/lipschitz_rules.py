@@ -7,21 +7,18 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from kerascov.models.graph import NoRule
+from kerascov.models.graph import IDLE_IN_INFERENCE, NoRule
 
 _SLOPES = {
     **dict.fromkeys(("linear", "relu", "relu6", "tanh", "softplus", "softsign", "elu", "leaky_relu"), 1.0),
     **{"sigmoid": 0.25, "softmax": 0.5, "silu": 1.1, "gelu": 1.13, "selu": 1.7581},
 }
 _UNCHANGED = (
-    *(layers.InputLayer, layers.Identity, layers.Flatten, layers.Reshape, layers.Permute),
-    *(layers.Dropout, layers.SpatialDropout1D, layers.SpatialDropout2D, layers.SpatialDropout3D),
-    *(layers.GaussianNoise, layers.GaussianDropout, layers.AlphaDropout, layers.ActivityRegularization),
+    *(getattr(layers, name) for name in IDLE_IN_INFERENCE),
+    *(layers.InputLayer, layers.Flatten, layers.Reshape, layers.Permute),
     *(layers.ZeroPadding1D, layers.ZeroPadding2D, layers.ZeroPadding3D),
     *(layers.Cropping1D, layers.Cropping2D, layers.Cropping3D),
     *(layers.GlobalMaxPooling1D, layers.GlobalMaxPooling2D, layers.GlobalMaxPooling3D),
-    *(layers.RandomFlip, layers.RandomRotation, layers.RandomTranslation, layers.RandomZoom),
-    *(layers.RandomContrast, layers.RandomBrightness),
 )
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)

@@ -9,6 +9,13 @@ from kerascov.core.errors import InputError
 
 Value = TypeVar("Value")
 
+#: The Keras layers that return their input unless they are training.
+IDLE_IN_INFERENCE = (
+    *("Identity", "Dropout", "GaussianNoise", "GaussianDropout", "AlphaDropout", "ActivityRegularization"),
+    *("SpatialDropout1D", "SpatialDropout2D", "SpatialDropout3D"),
+    *("RandomFlip", "RandomRotation", "RandomTranslation", "RandomZoom", "RandomContrast", "RandomBrightness"),
+)
+
 
 class NoRule(Exception):
     """The reason, if there is more to say than that the layer's type is unknown."""

@@ -1,7 +1,6 @@
 """Adversarial training as an ordinary `fit`."""
 
 import contextlib
-import dataclasses
 import inspect
 import itertools
 from types import SimpleNamespace
@@ -9,20 +8,17 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops, tree
 
 from kerascov import backend
-from kerascov.backend import Tensor
 from kerascov.backend.layers import is_validating, pull_weights
-from kerascov.backend.predicting import as_fit, overridden
+from kerascov.backend.predicting import overridden
 from kerascov.callbacks.averaging import AveragesBetweenEpochs
 from kerascov.certification.program import Program, check_provable
-from kerascov.core import random, rows
 from kerascov.core.classes import class_means, in_turns
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
-from kerascov.models.checks import Trainer, as_tensors, keras_model, refuse_black_box
+from kerascov.models.checks import as_tensors, keras_model, refuse_black_box
 from kerascov.models.frames import in_order_for, in_order_of, is_frame
 from kerascov.threats import limits
 from kerascov.threats.base import ContinuousThreat, ThreatModel, check_threat
@@ -30,17 +26,15 @@ from kerascov.threats.lp import for_inputs, mask_by_input
 from kerascov.training import certified, perturbations
 from kerascov.training.balance import ClassLift
 from kerascov.training.class_logs import ClassCounts, ClassLogs, held_as
-from kerascov.training.inner import InnerAttack
 from kerascov.training.monitors import CollapseMonitor
 from kerascov.training.schedule import Schedule, Span, steps_of
+from kerascov.training.step import AdversarialStep
 
-_ATTACKED = "kerascov_attacked"
 _SAMPLE = 256
-_VALIDATION_STEPS = 10
 _LIFTED_FALL, _UPDATES_OF_A_LIFT = 0.1, 3000
 
 
-class AdversarialTraining(Trainer, keras.Model):
+class AdversarialTraining(AdversarialStep):
     """Trains `model`, in place, on examples made afresh against its current weights in every batch.
 
     `compile()` with no arguments gives Adam with a warm-up and a cosine decay over the call to `fit`, and cross-entropy
@@ -80,8 +74,6 @@ class AdversarialTraining(Trainer, keras.Model):
         ```
     """
 
-    _clean_rows = slice(None)  # of a batch, as it comes
-
     def __init__(
         self,
         model: Any,
@@ -107,7 +99,7 @@ class AdversarialTraining(Trainer, keras.Model):
         self.method = one_of("method", method, ("pgd", "trades", "fast", "certified"))
         if method == "certified":
             check_provable(model, threat, "Certified training")
-        self._program: Program | None = None
+        self._program = None
         self.threat = check_threat(threat, ThreatModel if method == "pgd" else ContinuousThreat, f"method={method!r}")
         if method == "fast" and steps not in (None, 1):
             raise InputError("The fast method takes one step. For more, use method='pgd'.")
@@ -116,21 +108,21 @@ class AdversarialTraining(Trainer, keras.Model):
         eps = max(threat.budget, 1e-30)
         self._size = min(2 / self.steps, 1.25) if step_size is None else real_number("step_size", step_size, 0) / eps
         self._may_remember = method in ("pgd", "trades") and steps is step_size is None and threat.follows_gradients
-        self._perturbations: perturbations.PerturbationCache | None = None
+        self._perturbations = None
         self.beta = real_number("beta", beta, 0)
         self.warmup = real_number("warmup", warmup, 0, 1)
         self.overshoot = real_number("overshoot", overshoot, 0)
         self.restore_best = bool(restore_best)
         self.averaging = real_number("averaging", averaging, 0, 1 - 1e-6)
         self.lift_classes = bool(lift_classes)
-        self._lift: ClassLift | None = None
+        self._lift = None
         self.seed = whole_number("seed", seed, 0)
         self.stop_reason: str | None = None
         model = limits.seen_through(model, threat.for_training())
         self._spec = None if model is self.model else model
         self._schedule = Schedule(threat.training_rate)
-        self._bound_model: BoundModel | None = None
-        self._by_class: SimpleNamespace | None = None  # which hides the metric from Keras, as the trainer is built
+        self._bound_model = None
+        self._by_class = None  # which hides the metric from Keras, as the trainer is built
         self.built = True
 
     def compile(self, optimizer: Any = None, loss: Any = None, **options: Any) -> None:
@@ -345,146 +337,7 @@ class AdversarialTraining(Trainer, keras.Model):
         if before is not None and before.inspection is not self._bound_model.inspection:  # the model was edited
             self.train_function = self.test_function = self.predict_function = None
 
-    @property
-    def _bound(self) -> BoundModel:
-        if self._bound_model is None:
-            raise InputError("The trainer has seen no data yet. Call fit() or evaluate().")
-        return self._bound_model
-
-    # The rest is traced.
-
-    def train_step(self, *args: Any) -> Any:
-        return backend.train_step_on(self, super().train_step, lambda batch: self._attacked(batch, True), *args)
-
-    def test_step(self, *args: Any) -> Any:
-        return backend.train_step_on(self, super().test_step, lambda batch: self._attacked(batch, False), *args)
-
-    def _attacked(self, batch: Any, training: bool) -> Any:
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        (x, numbers, free), bound, labels = perturbations.unannotated(x), self._bound, self._labels(y)
-        x0, other_inputs = bound.split(x)
-        x0 = ops.cast(x0, "float32")
-        first, share = backend.native.place_in_batch(ops.shape(x0)[0])
-        places = ops.arange(1, ops.shape(x0)[0] + 1, dtype="int32")
-        keys = random.fold(first + places, int(random.keys(self.seed, np.arange(1))[0]))
-        with backend.fast_kernels():
-            clean = bound.logits(x0, other_inputs)
-        padding = limits.padding_of(bound, self.threat)
-        real = bound.real_features(x0, other_inputs, padding) if padding else None
-        region = self._region.only(free).only(real)
-        inner = InnerAttack(bound, region, x0, other_inputs, labels, clean, keys)
-        ramped = ops.minimum(self._schedule.progress(self.optimizer.iterations) / max(self.warmup, 1e-9), 1.0)
-        if self._program is not None:
-            attacked, ramped = x0, certified.ramp(ramped)
-            radius = region.radius * (self.overshoot * ramped if training else 1.0)
-        elif training:
-            scale = self.overshoot * ramped
-            keys = random.fold(keys, self.optimizer.iterations)
-            region = dataclasses.replace(region, threat=self.threat.for_training()).scaled(scale)
-            inner = dataclasses.replace(inner, region=region, keys=keys)
-            attacked = self._perturb(inner, numbers)
-        else:
-            attacked = inner.worst(_VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS, _VALIDATION_STEPS)
-        if not training or padding:  # validation gives a figure, so its points keep to the threat's levels
-            attacked = inner.region.snap(attacked, x0)
-        correct = self._is_right(clean, labels)
-        if training and self._lift:
-            self._lift.update(labels[self._clean_rows], correct[self._clean_rows])
-            lifted = self._lift.weights(labels)
-            weights = lifted if weights is None else tree.map_structure(lambda w: _times(w, lifted), weights)
-        inputs = {
-            _ATTACKED: bound.join(attacked, other_inputs),
-            "clean": bound.join(x0, other_inputs),
-            "correct": correct,
-            "share": ops.convert_to_tensor(share),
-        }
-        if self._program is not None:
-            inputs |= {"labels": labels, "radius": ops.convert_to_tensor(radius), "ramped": ramped}
-        return keras.utils.pack_x_y_sample_weight(inputs, y, weights)
-
-    def _perturb(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
-        if self._perturbations is not None and (rows is not None or self._perturbations.known is not None):
-            return self._perturbations.ascend(inner, rows, self.method == "trades")
-        if self.method == "trades":
-            return inner.ascend(inner.close_start(), self.steps, self._size, against_clean=True)
-        return inner.partly_clean(inner.worst(self.steps, self._size))
-
-    def _labels(self, y: Any) -> Tensor:
-        return self._bound.objective.checked_tensor(self._bound.objective.labels_of_head(y))
-
-    def _is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """1 or 0, and NaN where the logits are: those have an argmax too, which is no prediction."""
-        objective = self._bound.objective
-        right = 1 - ops.reshape(ops.cast(objective.fails(objective.decision(logits), labels), "float32"), (-1,))
-        return ops.where(ops.isfinite(rows.total(ops.expand_dims(logits, -1))), right, np.nan)
-
-    def call(self, x: Any, training: bool = False) -> Any:
-        if not (isinstance(x, dict) and _ATTACKED in x):
-            return as_fit(self.model, perturbations.unannotated(x)[0], training)
-        outputs, logits = self._bound.forward(x[_ATTACKED], training and self._program is None)
-        passes = {_ATTACKED: outputs, "logits": logits}
-        if self._program is not None:
-            ball: Any = self._region.with_arrays({**self._region.arrays, "radius": x["radius"]})
-            ramped = x["ramped"] if training else None
-            passes |= certified.bounded(
-                self._program, ball, *self._bound.split(x["clean"]), x["labels"], ramped
-            )._asdict()
-        if self.method == "trades":
-            passes["clean"], passes["clean_logits"] = self._bound.forward(x["clean"], training)
-        return passes
-
-    def compute_loss(
-        self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        training: bool = True,
-    ) -> Tensor:
-        if not (isinstance(y_pred, dict) and _ATTACKED in y_pred):  # Keras is building the loss
-            return super().compute_loss(x, y, y_pred, sample_weight, training) if self.loss else ops.zeros(())
-        objective, trades = self._bound.objective, self.method == "trades"
-        weights = None if sample_weight is None else objective.labels_of_head(sample_weight)
-        if self.loss:
-            loss = super().compute_loss(
-                x["clean"], y, y_pred["clean" if trades else _ATTACKED], sample_weight, training
-            )
-            loss *= backend.native.replicas()  # Keras has divided by it
-        else:
-            if self._program is not None:
-                loss = _mean(objective.bounded_loss(y_pred["margins"]), weights) + y_pred["penalty"]
-            else:
-                logits = y_pred["clean_logits" if trades else "logits"]
-                loss = _mean(objective.training_loss(logits, objective.labels_of_head(y)), weights)
-            loss += sum(ops.sum(ops.cast(penalty, "float32")) for penalty in self.losses)
-        if trades:
-            loss += self.beta * _mean(objective.divergence(y_pred["clean_logits"], y_pred["logits"]), weights)
-        # The replicas' gradients are added, and the last batch may be split unevenly.
-        return loss * x["share"]
-
-    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        if isinstance(y_pred, dict) and _ATTACKED in y_pred:
-            holds = self._is_right(y_pred["logits"], self._labels(y))
-            if self._program is not None:
-                holds *= ops.cast(ops.all(y_pred["margins"] > 0, axis=1), "float32")
-            self._clean_accuracy.update_state(x["correct"])
-            self._adversarial_accuracy.update_state(x["correct"] * holds)
-            if self._by_class:
-                self._by_class.metric.update_state(self._labels(y), x["correct"], x["correct"] * holds)
-            x, y_pred = x["clean"], y_pred[_ATTACKED]
-        return super().compute_metrics(x, y, y_pred, sample_weight)
-
 
 def _holds_text(part: Any) -> bool:
     """A string of a list of them, or an array or a Series."""
     return isinstance(part, str) or getattr(getattr(part, "dtype", None), "kind", "") in ("O", "U", "S")
-
-
-def _times(weights: Tensor, factors: Tensor) -> Tensor:
-    weights = ops.cast(weights, "float32")
-    return weights * rows.per_row(factors, weights)
-
-
-def _mean(values: Tensor, weights: Tensor) -> Tensor:
-    total = ops.sum(values if weights is None else values * ops.reshape(ops.cast(weights, "float32"), (-1,)))
-    return total / ops.cast(ops.maximum(ops.shape(values)[0], 1), "float32")  # a replica may get no row
