@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 2
 PYTEST = pytest -q -n $(WORKERS) --dist loadfile
-# The tests that start other processes or train for long. CI runs them too.
-LONG = tests/distributed tests/studies tests/generative/test_aeg.py tests/test_notebooks.py \
-	tests/test_contract.py tests/test_docs.py tests/training/test_harden.py
+# The tests that start other processes, train, or run whole jobs. CI runs them too.
+LONG = $(addprefix tests/,distributed studies cli report training generative/test_aeg.py backend/test_accelerators.py \
+	serving/test_export.py serving/test_check.py test_contract.py test_docs.py test_docstrings.py test_notebooks.py \
+	test_pretrained.py test_resuming.py test_support.py test_valid_failures.py)
 # Without cached bytecode, every process spends seconds importing TensorFlow.
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK := 1

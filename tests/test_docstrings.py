@@ -112,7 +112,8 @@ def test_fields_are_documented(name):
     value = resolved(name)
     fields = {*getattr(value, "__dataclass_fields__", ()), *getattr(value, "_fields", ())}
     assigned = re.findall(r"self\.(\w+)", inspect.getsource(value))
-    assert set() < documented(value, "attributes") <= {*fields, *assigned, *dir(value)}
+    properties = {name for name, part in vars(value).items() if isinstance(part, property) and part.__doc__}
+    assert set() < documented(value, "attributes") | properties <= {*fields, *assigned, *dir(value)}
     if name not in CONTEXTS:
         inherited = getattr(value.__base__, "__dataclass_fields__", ())
         public = {field for field in fields if field[0] != "_" and field not in inherited}

@@ -35,6 +35,7 @@ class RobustnessCurve(Result):
         robust_accuracy: At each budget.
         intervals: The 95% interval at each budget.
         undecided: At each budget, how many unbroken inputs were cut short or had no gradient.
+        clean_accuracy: The share of inputs that are right as they were given.
         attacks: The attacks that were asked for.
         breaking_point: With `attacks="fmn"`, the smallest change that undoes half of the right answers. It is
             infinite if fewer broke at any size, and NaN if it was not measured.

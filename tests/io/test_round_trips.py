@@ -118,6 +118,7 @@ def shipped(model, x, folder):
     scope="module", params=[lookups, subclassed, hub_images, pytest.param(hub_texts, marks=pytest.mark.slow)]
 )
 def original(request):
+    keras.utils.set_random_seed(1)  # each test starts from seed 0, and `untrained` would then draw these same weights
     model, x = request.param()
     return model, x, predicted(model, x)
 
