@@ -1,9 +1,10 @@
 """APGD-CE 100, APGD-DLR 100 and Square 1,000 on the robust CNN at L∞ 0.3, against ART.
 
-`make preprocessor` takes 64 images to stay under two minutes. For the long runs:
+`make bench` takes 64 images to stay under two minutes. For the long runs:
 
     python -m benchmarks.bench_cascade 200             # both sides on 200 images
-    python -m benchmarks.bench_cascade 1000 standard   # our default cascade alone
+    python -m benchmarks.bench_cascade 1000 standard   # our default cascade, with and without giving up
+    python -m benchmarks.bench_cascade 1000 standard MODEL.keras EPS   # the same on another MNIST model
 """
 
 import sys
@@ -41,10 +42,20 @@ def main(images=64):
     report(f"Robust CNN, {images} images, ART's budget: speed / ART", theirs / ours, at_least=4, note=note)
 
 
-def standard(images):
-    result = kc.evaluate(shared.robust_cnn(), *shared.mnist(n=images), THREAT)
-    print(result, result.to_frame().to_string(), f"First 200: {result.robust[:200].mean():.1%}", sep="\n")
+def standard(images, path=None, eps=0.3):
+    model, threat = kc.load_model(path) if path else shared.robust_cnn(), kc.Threat(float(eps))
+    x, y = shared.mnist(n=images)
+    x = x.reshape(-1, *model.input_shape[1:])
+    gradients = kc.attacks.PGD(threat, 10), kc.attacks.APGD(threat), kc.attacks.APGD(threat, loss="targeted")
+    search = kc.attacks.Square if x.ndim == 4 else kc.attacks.RandomSearch
+    seconds = []
+    for attacks in ("standard", [*gradients, search(threat, rescale=False)]):
+        taken, result = timed(lambda attacks=attacks: kc.evaluate(model, x, y, threat, attacks, checks=True))
+        print(result, result.to_frame().to_string(), f"First 200: {result.robust[:200].mean():.1%}", sep="\n")
+        seconds.append(taken)
+    note = "{:.0f} s against {:.0f} s".format(*seconds)
+    report("Giving up on hopeless inputs: speed / every step run", seconds[1] / seconds[0], at_least=2, note=note)
 
 
 if __name__ == "__main__":
-    (standard if sys.argv[2:] == ["standard"] else main)(int(sys.argv[1]))
+    standard(int(sys.argv[1]), *sys.argv[3:]) if sys.argv[2:3] == ["standard"] else main(int(sys.argv[1]))

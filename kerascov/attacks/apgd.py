@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from kerascov.attacks import pace
 from kerascov.attacks.batch import AttackBatch
 from kerascov.attacks.loop import StepAttack
 from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepContext, filled
@@ -15,6 +16,9 @@ from kerascov.core import losses, rows
 from kerascov.core.errors import one_of, whole_number
 from kerascov.models.bound import needs_classes
 from kerascov.threats.base import ThreatModel
+
+# Progress comes in bursts, after each halving of the step.
+_PACE_ALLOWANCE = 2.0
 
 
 def windows(steps: int) -> dict[int, int]:
@@ -53,6 +57,7 @@ class APGD(StepAttack):
             labels.
         restarts: How many times to run, each from another random start.
         targets: For the "targeted" loss, the most classes to aim at.
+        give_up: For a classifier, leave an input early if twice its pace so far would not break it in the steps left.
 
     Example:
         ```python
@@ -61,13 +66,21 @@ class APGD(StepAttack):
     """
 
     def __init__(
-        self, threat: ThreatModel, steps: int = 100, *, loss: str = "ce", restarts: int = 1, targets: int = 9
+        self,
+        threat: ThreatModel,
+        steps: int = 100,
+        *,
+        loss: str = "ce",
+        restarts: int = 1,
+        targets: int = 9,
+        give_up: bool = False,
     ) -> None:
         super().__init__(threat)
         self.loss = one_of("loss", loss, ("ce", "dlr", "targeted"))
         self.steps = whole_number("steps", steps)
         self.restarts = whole_number("restarts", restarts)
         self.targets = whole_number("targets", targets) if loss == "targeted" else None
+        self.give_up = bool(give_up) or None  # None stays out of the repr, by which checkpoints know an attack
 
     @property
     def needs_classes(self) -> bool:
@@ -85,7 +98,8 @@ class APGD(StepAttack):
         ends = np.full((2, 16), -1)  # of one shape for any number of steps, so that one trace serves
         found = np.array(list(windows(self.steps).items())).T
         ends = np.hstack([found, ends[:, : -found.shape[1] % 16]])
-        return {"steps": self.steps, "ends": ends[0], "lengths": ends[1], "aimed": self.loss == "targeted"}
+        flags = {"aimed": self.loss == "targeted", "give_up": bool(self.give_up) and pace.can_be_judged(batch)}
+        return {"steps": self.steps, "ends": ends[0], "lengths": ends[1], **flags}
 
     def restart_targets(self, batch: AttackBatch) -> Iterator[np.ndarray | None]:
         aims: list[np.ndarray | None] = [None]
@@ -118,6 +132,7 @@ class APGD(StepAttack):
             "halved": filled(context, True, "bool"),  # which skips the stall test in the first window
             "checked_loss": filled(context, -math.inf),
             "top": {"x": x, "gradient": ops.zeros_like(x), "loss": filled(context, -math.inf)},
+            "pace": pace.started(context),
         }
 
     def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
@@ -132,6 +147,12 @@ class APGD(StepAttack):
         size = ops.where(halve, memory["size"] / 2, memory["size"])
         here = rows.where(halve, top, here)
 
+        margin = seen.loss
+        if context.bound.classes:  # cross-entropy does not pass 0 at the boundary
+            margin = ops.where(context.settings["aimed"], margin, context.margin(seen.outputs))
+        progress, steps = pace.updated(context, memory["pace"], margin), context.settings["steps"]
+        hopeless = context.settings["give_up"] & pace.too_slow(context, progress, steps, _PACE_ALLOWANCE)
+
         x = here["x"]
         ahead = region.project(x + rows.per_row(size, x) * region.ascent(here["gradient"]), context.x0)
         share = rows.per_row(ops.where(context.step == 0, 1.0, 0.75), x)
@@ -144,8 +165,9 @@ class APGD(StepAttack):
                 "halved": ops.where(check, halve, memory["halved"]),
                 "checked_loss": ops.where(check, top["loss"], memory["checked_loss"]),
                 "top": top,
+                "pace": progress,
             },
             memory["previous"],
         )
         x = x + share * (ahead - x) + (1 - share) * (x - last)
-        return Step(x, memory, context.step + 1 >= context.settings["steps"])
+        return Step(x, memory, hopeless | (context.step + 1 >= steps))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from kerascov.attacks import pace
 from kerascov.attacks.batch import AttackBatch
 from kerascov.attacks.loop import StepAttack
 from kerascov.attacks.method import LossAndGradient, MethodState, Step, StepContext, filled
@@ -45,10 +46,11 @@ class _BlackBoxSearch(StepAttack):
     backward_passes = 0
     threat_kind = Threat
 
-    def __init__(self, threat: Threat, queries: int = 5000, *, rescale: bool = True) -> None:
+    def __init__(self, threat: Threat, queries: int = 5000, *, rescale: bool = True, give_up: bool = False) -> None:
         super().__init__(threat)
         self.queries = whole_number("queries", queries, 2)
         self.rescale = bool(rescale)
+        self.give_up = bool(give_up) or None  # None stays out of the repr, by which checkpoints know an attack
 
     def trace_key(self) -> Hashable:
         return self.limits.space.data_format
@@ -64,6 +66,7 @@ class _BlackBoxSearch(StepAttack):
         return {
             "queries": queries,
             "halvings": _HALVINGS * (queries / 10_000 if self.rescale else 1.0),
+            "give_up": bool(self.give_up) and pace.can_be_judged(batch),
         }
 
     def loss_of(self, context: StepContext, outputs: Tensor) -> Tensor:
@@ -76,14 +79,18 @@ class _BlackBoxSearch(StepAttack):
 
     def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
         x = self._point(context, self._first(context))
-        return x, {"x": x, "loss": filled(context, -math.inf)}
+        return x, {"top": {"x": x, "loss": filled(context, -math.inf)}, "pace": pace.started(context)}
 
     def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
-        memory = rows.where(seen.loss > memory["loss"], {"x": x, "loss": seen.loss}, memory)
+        top = rows.where(seen.loss > memory["top"]["loss"], {"x": x, "loss": seen.loss}, memory["top"])
+        progress, queries = pace.updated(context, memory["pace"], seen.loss), context.settings["queries"]
+        finished = (context.step + 2 >= queries) | (
+            context.settings["give_up"] & pace.too_slow(context, progress, queries)
+        )
         passed = ops.cast(ops.expand_dims(context.step, 1), "float32") > context.settings["halvings"]
-        change = context.region.relative(memory["x"] - context.x0)
+        change = context.region.relative(top["x"] - context.x0)
         change = self._propose(context, change, ops.sum(ops.cast(passed, "int32"), axis=1))
-        return Step(self._point(context, change), memory, context.step + 2 >= context.settings["queries"])
+        return Step(self._point(context, change), {"top": top, "pace": progress}, finished)
 
 
 class RandomSearch(_BlackBoxSearch):
@@ -92,6 +99,7 @@ class RandomSearch(_BlackBoxSearch):
     Args:
         queries: The most forward passes for each input.
         rescale: Fit the shrinking to `queries`, rather than to 10,000.
+        give_up: For a classifier, leave an input early if its pace so far would not break it in the queries left.
 
     Example:
         ```python
@@ -122,6 +130,7 @@ class Square(_BlackBoxSearch):
     Args:
         queries: The most forward passes for each input.
         rescale: Fit the shrinking to `queries`, rather than to 10,000.
+        give_up: For a classifier, leave an input early if its pace so far would not break it in the queries left.
 
     Example:
         ```python

@@ -51,8 +51,16 @@ def planned(attacks: Any, threat: ThreatModel, batch: AttackBatch) -> list[Plann
         steps, targets = ((10, 4), (10, 4), (20, 8), (50, 16), (50, 32))[effort]
         aimed = AttackSpec("APGD", {"steps": steps, "loss": "targeted", "targets": targets})
         specs = [*specs[: climbs[0] + 1], aimed, *specs[climbs[-1] + 1 :]]
+    if effort == STANDARD and isinstance(threat, Threat) and bound.classes and not is_black_box(bound.model):
+        specs = list(map(_giving_up, specs))
     plan = [Planned(getattr(methods, spec.name)(threat, **spec.options), spec.fallback) for spec in specs]
     return [Planned(attack) for attack, _ in plan if not attack.uses_gradients] if is_black_box(bound.model) else plan
+
+
+def _giving_up(spec: AttackSpec) -> AttackSpec:
+    """The long attacks may leave a hopeless input, which has had a whole run of APGD before them."""
+    is_long = spec.options.get("loss") == "targeted" or spec.name in ("Square", "RandomSearch")
+    return spec._replace(options={**spec.options, "give_up": True}) if is_long else spec
 
 
 def most_passes(threat: ThreatModel, effort: int, batch: AttackBatch) -> tuple[int, int]:
