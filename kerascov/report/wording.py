@@ -95,7 +95,7 @@ def worst_class(record: Record) -> str:
     if not (record["classes"] and record["accuracy"]["labelled"]):
         return ""
     few = len(record["classes"]) - len(ranked)
-    unranked = f" There are too few inputs to rank {few:,} of its {len(record['classes']):,} classes." * bool(few)
+    unranked = f" There are too few inputs to rank {few:,} of the {len(record['classes']):,} classes seen." * bool(few)
     return (
         "".join(
             f" Its worst class, {row['name']!r}, has {row['clean']:.1%} of {row['inputs']:,} right."
