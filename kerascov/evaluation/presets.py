@@ -51,7 +51,9 @@ def planned(attacks: Any, threat: ThreatModel, batch: AttackBatch) -> list[Plann
         steps, targets = ((10, 4), (10, 4), (20, 8), (50, 16), (50, 32))[effort]
         aimed = AttackSpec("APGD", {"steps": steps, "loss": "targeted", "targets": targets})
         specs = [*specs[: climbs[0] + 1], aimed, *specs[climbs[-1] + 1 :]]
-    if effort == STANDARD and isinstance(threat, Threat) and bound.classes and not is_black_box(bound.model):
+    # Not in L2, where progress towards a jump in the outputs is slow, and giving up was seen to miss failures.
+    is_linf = isinstance(threat, Threat) and threat.norm == "linf"
+    if effort == STANDARD and is_linf and bound.classes and not is_black_box(bound.model):
         specs = list(map(_giving_up, specs))
     plan = [Planned(getattr(methods, spec.name)(threat, **spec.options), spec.fallback) for spec in specs]
     return [Planned(attack) for attack, _ in plan if not attack.uses_gradients] if is_black_box(bound.model) else plan

@@ -46,6 +46,12 @@ def test_the_standard_attacks_give_up_and_stay_exact_on_a_linear_model():
     assert result.cost.forward < 0.6 * 5500 * result.robust.sum()
 
 
+def test_the_standard_attacks_run_every_step_in_l2():
+    safe = np.flatnonzero(~breakable())[:4]  # this L2 ball lies inside the box
+    result = kc.evaluate(linear(), X[safe], Y[safe], kc.Threat(0.04, "l2", bounds=(-1, 2)), checks=False)
+    assert result.robust.all() and result.cost.forward >= 5500 * len(safe)
+
+
 def test_no_input_is_given_up_on_a_plateau():
     class Rounding(keras.layers.Layer):
         def call(self, x):
