@@ -84,9 +84,7 @@ class _Demo:
         return [{"corrupted_accuracy": one.mean_accuracy} for one in swept]
 
     def mend_attack(self, model: keras.Model) -> tuple[keras.Model, list[dict[str, float]]]:
-        self._console.rule(
-            f"3. Harden against an attacker within L∞ {_THREAT.eps:g}: fuzz, select and retrain, in rounds"
-        )
+        self._console.rule(f"3. Harden against an attacker within L∞ {_THREAT.eps:g}")
         effort: dict[str, Any] = {
             "rounds": 3,
             "updates": self._some(400),

@@ -91,6 +91,19 @@ def test_a_failed_download_names_the_way_out(monkeypatch):
         kc.zoo.mnist()
 
 
+@pytest.mark.parametrize("load", [kc.zoo.mnist, kc.zoo.fashion_mnist, kc.zoo.cifar10, kc.zoo.svhn])
+def test_a_download_with_other_contents_is_refused(load, tmp_path, monkeypatch):
+    (tmp_path / "other").write_bytes(b"not the data")
+    fetch = keras.utils.get_file
+
+    def from_disk(origin, **options):
+        return fetch(origin=(tmp_path / "other").as_uri(), cache_dir=tmp_path, **options)
+
+    monkeypatch.setattr(keras.utils, "get_file", from_disk)
+    with pytest.raises(kc.InputError, match="hash does not match"):
+        load()
+
+
 def test_lenets_take_deepxplores_weights(shared):
     x, y = kc.zoo.mnist(shared.DATA / "mnist.npz")[1]
     model = kc.zoo.lenet(5)
