@@ -44,8 +44,8 @@ def bare(model: keras.Model, x: np.ndarray, order: int = 0, call: Any = None) ->
 def in_passes(fuzz: Callable[[], Any]) -> float:
     spans, original = [], backend.Compiled.__call__
 
-    def watched(self: Any, *args: Any) -> Any:
-        start, outputs = time.perf_counter(), original(self, *args)
+    def watched(self: Any, *args: Any, **options: Any) -> Any:
+        start, outputs = time.perf_counter(), original(self, *args, **options)
         if self._models:
             spans.append((start, time.perf_counter()))
         return outputs
