@@ -7,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 from keras import ops
 
+from kerascov import backend
 from kerascov.attacks.batch import AttackBatch, BestSoFar
 from kerascov.attacks.queries import Judge, QuerySearch, Verdicts
 from kerascov.backend import Tensor
@@ -79,7 +80,7 @@ class _Search:
         def outputs_of(given: Any) -> tuple[Tensor, Tensor]:
             values, other_inputs, aim = given
             owner = ops.arange(ops.shape(values)[0] * _GROUP, dtype="int32") // _GROUP
-            *other_inputs, aim = (ops.take(part, owner, axis=0) for part in (*other_inputs, aim))
+            *other_inputs, aim = (backend.take_rows(part, owner) for part in (*other_inputs, aim))
             return bound.outputs(ops.reshape(values, (-1, *bound.shape)), other_inputs), aim
 
         self.judge = Judge(batch, outputs_of, "table", _GROUP)

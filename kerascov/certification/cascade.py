@@ -46,7 +46,8 @@ class Prover:
         state = _State(clean, np.abs(outputs).reshape(len(y), -1).max(axis=1), conditions)
         with self._run.interruptible(), contextlib.suppress(OutOfTime):
             for part in _parts(np.arange(len(y)), _INTERVAL_INPUTS):
-                state.note("ibp", part, slice(None), self._verifier.intervals(data.take(rows, part), y[part]))
+                margins = self._verifier.intervals(data.take(rows, part), y[part], clean.shape[1])
+                state.note("ibp", part, slice(None), margins)
                 state.finished[part] = self._method == "ibp"
             hopeful = ~objective.failed(outputs, y) & (self._method != "ibp")
             if self._method == "auto":

@@ -24,6 +24,7 @@ Rows = dict[str, Any]  # "x0", "other_inputs", perhaps "free", and "known" once 
 _FUNCTIONS_PER_INPUT = 32  # that share one input's lines in a backward pass
 _CACHED_VALUES, _GPU_VALUES = 1 << 20, 1 << 26  # in the widest tensor of a pass
 _LIVE_TENSORS = 8
+_MOST_INTERVAL_ROWS = 512  # more are slower on a dense network, since they leave the cache
 _SLOPE_STEPS, _SLOPE_RATE = 30, 0.3
 _PROBE_STEPS = 10
 
@@ -39,6 +40,7 @@ class Verifier:
         self._curved = [i for i, node in nodes.items() if not (node.fixed or isinstance(node.step, Affine | None))]
         self._inner = sorted({j for i in self._curved for j in nodes[i].sources if not nodes[j].fixed})
         self._widest = max(node.size * (1 + 3 * isinstance(node.step, MaxPool)) for node in nodes.values())
+        self._compiled: dict[Any, backend.Compiled] = {}
         self._known_bytes = 8 * sum(nodes[i].size for i in self._inner)
         if (needed := 4 * _LIVE_TENSORS * self._widest + 2 * self._known_bytes) > memory_limit:
             raise InputError(
@@ -70,7 +72,10 @@ class Verifier:
             own = ball.with_arrays(arrays).only(given.get("free"))
             return function(Propagation(program, own, given["x0"], given["other_inputs"], given.get("known")), given)
 
-        compiled, parts = backend.compile(traced, program.bound.model, key=("bounds", program.key, ball.key, name)), []
+        if name not in self._compiled:  # finding an earlier trace examines the whole model
+            key = "bounds", program.key, ball.key, name
+            self._compiled[name] = backend.compile(traced, program.bound.model, key=key)
+        compiled, parts = self._compiled[name], []
         for start in range(0, len(rows["x0"] if owners is None else owners), size):
             if self._run.stopped():
                 raise OutOfTime
@@ -79,15 +84,15 @@ class Verifier:
             parts.append(compiled(given, ball.arrays))
         return data.concatenate(parts)
 
-    def intervals(self, rows: Rows, y: np.ndarray) -> np.ndarray:
-        """IBP's margins, as (inputs, conditions)."""
+    def intervals(self, rows: Rows, y: np.ndarray, count: int) -> np.ndarray:
+        """IBP's margins, as (inputs, conditions). Each input has `count` conditions."""
         conditions = self._program.bound.objective.conditions
 
         def margins(bounds: Propagation, given: Rows) -> Tensor:
             return bounds.interval_margins(conditions(given["y"]))
 
-        width = max(self._widest, conditions(y[:1]).plus.shape[1] * self._nodes[self._program.head].size)
-        found = self._in_pieces("ibp", margins, rows | {"y": y}, min(self._rows_at_once(width), 1024))
+        width = max(self._widest, count * self._nodes[self._program.head].size)
+        found = self._in_pieces("ibp", margins, rows | {"y": y}, min(self._rows_at_once(width), _MOST_INTERVAL_ROWS))
         self._run.spend(Cost(2 * len(y)))
         return found
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from keras import ops, tree
 
+from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.core import random
 from kerascov.core.errors import InputError
@@ -197,7 +198,7 @@ class TableLayout(Layout):
 
     def _tensor_of(self, column: Column, value: Tensor, old: Tensor) -> Tensor:
         if column.choices and not column.one_hot:
-            return ops.take(_constant(self._choices(column), old), ops.cast(ops.stop_gradient(value), "int32"))
+            return backend.take_rows(_constant(self._choices(column), old), ops.cast(ops.stop_gradient(value), "int32"))
         if "int" in _type_of(old):
             return old + ops.cast(ops.round(ops.cast(value, "float32") - ops.cast(old, "float32")), old.dtype)
         return ops.cast(value, old.dtype)
