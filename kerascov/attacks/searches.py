@@ -60,6 +60,7 @@ class Exhaustive(StepAttack):
 
     backward_passes = 0
     draws_from_threat = True
+    is_exhaustive = True
     threat_kind = FiniteThreat
     threat: FiniteThreat
 

@@ -44,6 +44,10 @@ class TableSearch(QuerySearch):
     def __init__(self, threat: Table, queries: int = 10_000) -> None:
         super().__init__(threat, queries)
 
+    @property
+    def is_exhaustive(self) -> bool:
+        return count_records(cast(Table, self.threat).columns, cast(Table, self.threat).changes) <= self.queries
+
     def _run(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
         search = _Search(batch, self.threat, self.queries)
         found = search.judge.found
@@ -123,8 +127,11 @@ class _Search:
         steps = shares * (highest - lowest)
         return self._within(inputs, (lowest + np.where(self._whole, np.rint(steps), steps)).astype(np.float32))
 
-    def _tried(self, inputs: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-        """The merit of candidates shaped (inputs, any number, columns). Each input's best is kept."""
+    def _tried(self, inputs: np.ndarray, candidates: np.ndarray, first: bool = False) -> np.ndarray:
+        """The merit of candidates shaped (inputs, any number, columns). Each input's best is kept.
+
+        With `first`, its first success is kept in preference.
+        """
         count, groups = candidates.shape[1], -(-candidates.shape[1] // _GROUP)
         padded = candidates if count % _GROUP == 0 else candidates[:, np.arange(groups * _GROUP) % count]
         owner = np.repeat(inputs, groups)
@@ -134,6 +141,7 @@ class _Search:
         np.add.at(self._spent, inputs, count)
         merit, rows = seen.merit, np.arange(len(inputs))
         best = seen._replace(margin=seen.score).merit.argmax(axis=1)
+        best = np.where(first & seen.success.any(axis=1), seen.success.argmax(axis=1), best)
         # An input may come several times, and of its candidates the last is kept.
         rows = np.argsort(seen.score[rows, best] + 1e9 * seen.success[rows, best].astype(float), kind="stable")
         self.judge.keep(
@@ -182,7 +190,8 @@ class _Search:
     def _try_all(self, inputs: np.ndarray) -> None:
         """A record is a step up from each number's lowest value, and a position or −1 for each category."""
         columns, numbers = self._columns, self._numbers
-        spans = [int(min(2 * columns[i].budget, columns[i].high - columns[i].low)) + 1 for i in numbers]
+        widths = np.rint(self._highest - self._lowest).max(axis=0)  # wider for a record outside the reference's range
+        spans = [int(max(min(2 * columns[i].budget, columns[i].high - columns[i].low), widths[i])) + 1 for i in numbers]
         settings = []
         for group in category_sets(columns, self._changes):
             for values in itertools.product(*(range(len(columns[i].choices)) for i in group)):
@@ -199,5 +208,7 @@ class _Search:
             chosen, offsets = table[setting], np.zeros((len(setting), len(columns)), np.float32)
             offsets[:, numbers] = np.array(steps, np.float32).reshape(len(numbers), len(setting)).T
             base = np.where(self._category, self._batch.x0[inputs], self._lowest[inputs])
-            self._tried(inputs, self._within(inputs, np.where(chosen >= 0, chosen, base[:, None] + offsets)))
+            records = self._within(inputs, np.where(chosen >= 0, chosen, base[:, None] + offsets))
+            # How many come at once depends on the machine's speed, and the failure that is kept must not.
+            self._tried(inputs, records, first=not self._batch.measuring)
             start += count

@@ -57,10 +57,7 @@ def _table(preprocessor: Preprocessor, options: RecordOptions, frame: Any, eps: 
     if categories and threat.changes:
         moving.append(f"{min(threat.changes, len(categories))} of {', '.join(categories)} to another of its values")
     if not moving:
-        raise InputError(
-            "This threat lets no column change, since a whole number needs a budget of at least 1. Give budgets such "
-            f"as --eps {frame.columns[0]}=1, or name --categories."
-        )
+        raise InputError("This threat lets no column change. Give --eps a budget above 0, or name --categories.")
     console.note(f"A record may change so: {'; '.join(moving)}.")
     return threat
 

@@ -40,6 +40,8 @@ class Evaluation(Result):
         interval: Its 95% Clopper-Pearson interval. The upper end counts undecided inputs as robust.
         certified_accuracy: With `certify`, the share of all inputs that bounds prove robust; otherwise None. True
             robust accuracy lies between this and `robust_accuracy`.
+        exhaustive: Whether every variation that the threat allows was tried on each survivor, as can be done for a
+            finite threat or a small `Table`. No other attack can then lower `robust_accuracy`.
         undecided: How many unbroken inputs were cut short or had no gradient. They do not count as robust.
         per_class: Robust accuracy by true class, for the classes present.
         clean_per_class: Clean accuracy in the same form.
@@ -84,10 +86,11 @@ class Evaluation(Result):
     clean_per_class: dict[int, float] = field(default_factory=dict, repr=False)
     certified_accuracy: float | None = None
     certified: np.ndarray | None = field(default=None, repr=False)
+    exhaustive: bool = False
 
     @property
     def verdicts(self) -> dict[str, int]:
-        """How many inputs are "proved", "broken" (by an attack, or wrong when clean) and "unknown"."""
+        """How many inputs are "proved" (by bounds), "broken" (by an attack, or wrong when clean) and "unknown"."""
         proved = 0 if self.certified is None else int(self.certified.sum())
         broken = self.inputs - int(self.robust.sum()) - self.undecided
         return {"proved": proved, "broken": broken, "unknown": self.inputs - proved - broken}
@@ -242,5 +245,6 @@ def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelle
         metrics=compared(objective, outcome.before, after) | balanced,
         certified_accuracy=float(outcome.proved.mean()) if evaluator.has_proofs else None,
         certified=outcome.proved if evaluator.has_proofs else None,
+        exhaustive=evaluator.is_exhaustive and not (undecided or stop_reason or evaluator.bound.is_random),
         per_output={i: (float(clean), float(attacked)) for i, (clean, attacked) in enumerate(parts)},
     )

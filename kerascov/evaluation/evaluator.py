@@ -30,7 +30,7 @@ class Evaluator:
         self._cluster = Cluster(ray) if ray else None
         self._stages: dict[Any, Stage] = {}
         self._optional: set[Any] = set()
-        self.has_proofs = False
+        self.has_proofs = self.is_exhaustive = False
         self._checks = {name: Check(name, "skipped", "Pass checks=True.") for name in checking.NAMES}
 
     def predict(self, chunk: data.Batch) -> CascadeState:
@@ -45,6 +45,7 @@ class Evaluator:
         With `metrics`, a task that has its own is attacked for those too, and not only to find failures.
         """
         plan = planned(attacks, self.threat, state.batch)
+        self.is_exhaustive |= any(getattr(attack, "is_exhaustive", False) for attack, _ in plan)
         measuring = metrics and bool(self.bound.objective.metric)
         run = functools.partial(self._on_ray, state) if self._cluster else state.cascade
         stages = run(plan, salt, advance, measuring)

@@ -125,7 +125,8 @@ def position(argument: str, wanted: Any, names: list[str]) -> int:
         return wanted % len(names)
     kind = argument.rstrip("s")
     problem = f"has several {kind}s" if wanted is None else f"has no {kind} {wanted!r}"
-    raise InputError(f"The model {problem}. Choose among {names}: kc.Classifier(model, {argument}={names[0]!r}).")
+    likely = "prediction" if "prediction" in names else names[0]  # as a guard calls it
+    raise InputError(f"The model {problem}. Choose among {names}: kc.Classifier(model, {argument}={likely!r}).")
 
 
 def conform(model: Any, x: Any, first: First = 0, hint: str = "") -> Any:

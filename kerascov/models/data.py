@@ -13,7 +13,7 @@ from kerascov import backend
 from kerascov.core.errors import First, InputError, whole_number
 from kerascov.models import views
 from kerascov.models.checks import conform, declared_inputs, keras_model, unwrapped, without_extra_columns
-from kerascov.models.frames import is_frame
+from kerascov.models.frames import check_row_order, is_frame
 
 _MOST_STEPS_OF_UNKNOWN_LENGTH = 10_000
 _SMALLEST_BATCH, _GPU_BATCHES = 8, 4
@@ -266,6 +266,7 @@ def pieces(model: Any, x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
     if not is_stream(x):
         if y is None and inputs == 1 and isinstance(x, tuple):
             x, y = unpack(x)
+        check_row_order(x, y)
         yield _aligned(as_arrays(views.arranged(model, x), inputs), as_arrays(y))
         return
     if y is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.core.errors import InputError
+from kerascov.core.errors import InputError, warn
 from kerascov.models.checks import declared_inputs, declared_structure
 
 
@@ -32,6 +32,16 @@ def in_order_of(reference: Any, x: Any) -> Any:
     if not (is_frame(reference) and is_frame(x)) or list(reference.columns) == list(x.columns):
         return x
     return with_columns(x, reference.columns, "the reference data has")
+
+
+def check_row_order(x: Any, y: Any) -> None:
+    """Rows go by position, as in Keras, whereas pandas would match them by their index."""
+    labelled = is_frame(x) and (is_frame(y) or type(y).__name__ == "Series")
+    if labelled and not x.index.equals(y.index) and set(x.index) == set(y.index) and len(x) == len(y):
+        warn(
+            "The labels have the index of the inputs in another order, and are matched by position. To match them by "
+            "index, pass y.loc[x.index]. If the positions are right, pass y.to_numpy()."
+        )
 
 
 def refuse_named(name: str, values: Any) -> None:

@@ -190,7 +190,8 @@ class Objective(abc.ABC):
             raise
         except (TypeError, ValueError) as error:
             kind = "class numbers or one-hot rows" if self.classes else "numbers"
-            raise InputError(f"Labels must be {kind}, not names: {error}.") from error
+            how = " With the names in the order of the model's outputs, use [names.index(one) for one in y]."
+            raise InputError(f"Labels must be {kind}, not names: {error}.{how * bool(self.classes)}") from error
         if not np.isfinite(y).all():
             row = row_number(first, np.argwhere(~np.isfinite(y))[0, 0])
             raise InputError(f"The label of input {row} is NaN or infinite.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kerascov.core.errors import InputError, real_number, whole_number
+from kerascov.core.errors import InputError, real_number, warn, whole_number
 from kerascov.threats.base import QUICK, AttackSpec, ContinuousThreat
 from kerascov.threats.space import InputSpace
 
@@ -19,7 +19,7 @@ _QUERIES = 1000, 2000, 10_000, 30_000, 120_000
 class Column:
     """One value that may change: a number, or the position of a category among `choices`.
 
-    The choices of a one-hot group are the names of its columns.
+    The choices of a one-hot group are the names of its columns, and then None if one category has no column.
     """
 
     name: Any
@@ -45,7 +45,8 @@ class Table(ContinuousThreat):
         categories: The columns that may take another of their values in the reference.
         changes: How many of those may do so at once.
         one_hot: Groups of 0/1 columns that stand for one category each, as `{"purpose": ["purpose_car", ...]}`. A group
-            stays one-hot, and changes only if its name is in `categories`.
+            stays one-hot, and changes only if its name is in `categories`. Add `None` to the list if one category has
+            no column and is all zeros, as with `pd.get_dummies(drop_first=True)`.
 
     Example:
         ```python
@@ -80,25 +81,54 @@ class Table(ContinuousThreat):
                 f"The reference has several columns named {frame.columns[frame.columns.duplicated()][0]!r}."
             )
         self._order = tuple(frame.columns)
-        self._one_hot = {name: tuple(columns) for name, columns in (one_hot or {}).items()}
+        self._one_hot = {
+            name: tuple(sorted(columns, key=lambda one: one is None)) for name, columns in (one_hot or {}).items()
+        }
         self.categories = list(dict.fromkeys([categories] if isinstance(categories, str) else categories or ()))
         self.changes = whole_number("changes", changes, 0)
         self.eps = dict(eps) if isinstance(eps, Mapping | pd.Series) else eps
-        grouped = [column for columns in self._one_hot.values() for column in columns]
+        grouped = [column for columns in self._one_hot.values() for column in columns if column is not None]
         named = [*(self.eps if isinstance(self.eps, dict) else ()), *grouped]
         for name in (*named, *(name for name in self.categories if name not in self._one_hot)):
             if name not in self._order:
-                raise InputError(f"The reference has no column {name!r}. It has {', '.join(map(repr, self._order))}.")
+                group = _dummies(frame, name)
+                raise InputError(
+                    f"The reference has no column {name!r}. It has {', '.join(map(repr, self._order))}."
+                    + f" For a one-hot group, also pass one_hot={{{name!r}: {group}}}." * bool(group)
+                )
         for name, columns in self._one_hot.items():
-            one_hot_positions(name, frame[list(columns)].to_numpy(), "The reference's row")
+            block = frame[[one for one in columns if one is not None]].to_numpy()
+            one_hot_positions(name, block, None in columns, "The reference's row")
         budgets = self._budgets(frame, {*self.categories, *grouped})
         numbers = [_number(frame[name], budgets[name]) for name in self._order if name in budgets]
         choices = [self._category(frame, name) for name in self.categories]
         self._columns = tuple(column for column in numbers + choices if column.low <= column.high)
         if not self._columns:
             raise InputError("This Table allows no change. Give eps={'column': budget}, categories=[...], or both.")
+        self._check_changes(frame, budgets)
         if choices:
             self.training_starts = 5
+
+    def _check_changes(self, frame: Any, budgets: dict[Any, float]) -> None:
+        """Two slips that would give a plausible figure for another threat than the one that was meant."""
+        moving = [one for one in self._columns if one.budget and one.low < one.high]
+        asked = [name for name, budget in budgets.items() if budget] + self.categories * bool(self.changes)
+        if asked and not moving:
+            raise InputError(
+                f"This Table lets no column change, so every model would seem robust. In the reference, {asked[0]!r} "
+                + (
+                    "holds only whole numbers, so it needs a budget of at least 1 in its own units."
+                    if asked[0] in budgets and frame[asked[0]].nunique() > 1
+                    else "has only one value. Name other columns, or give a reference with more records."
+                )
+            )
+        for name in (one.name for one in moving if not one.one_hot and isinstance(one.name, str)):
+            for prefix in (name[:at] for at, letter in enumerate(name) if letter == "_"):
+                if name in (group := _dummies(frame, prefix)):
+                    return warn(
+                        f"{name!r} seems to be one of a one-hot group, and changing it alone gives records that cannot "
+                        f"exist. If so, pass one_hot={{{prefix!r}: {group}}} and categories=[{prefix!r}]."
+                    )
 
     def _budgets(self, frame: Any, taken: set[Any]) -> dict[Any, float]:
         numeric = [name for name in self._order if frame[name].dtype.kind in "iuf" and name not in taken]
@@ -194,14 +224,26 @@ def _number(values: Any, budget: float) -> Column:
     return Column(values.name, math.floor(budget + 1e-9) if whole else budget, known.min(), known.max(), whole)
 
 
-def one_hot_positions(name: Any, block: np.ndarray, row: str = "Input") -> np.ndarray:
-    bad = np.flatnonzero(~(np.isin(block, (0, 1)).all(axis=1) & (block.sum(axis=1) == 1)))
+def _dummies(frame: Any, prefix: Any) -> list[str | None]:
+    """The one-hot group that `pd.get_dummies` would have made of a column of this name, if the frame has one."""
+    names: list[Any] = [name for name in frame.columns if str(name).startswith(f"{prefix}_")]
+    if len(names) < 2 or not frame[names].isin([0, 1]).all(axis=None):
+        return []
+    ones = frame[names].astype(int).sum(axis=1)
+    return [] if ones.max() > 1 else names + [None] * bool(ones.min() == 0)
+
+
+def one_hot_positions(name: Any, block: np.ndarray, dropped: bool, row: str = "Input") -> np.ndarray:
+    """With `dropped`, a row of zeros is the last category."""
+    whole = np.column_stack([block, ~block.any(axis=1)]) if dropped else block
+    bad = np.flatnonzero(~(np.isin(whole, (0, 1)).all(axis=1) & (whole.sum(axis=1) == 1)))
     if len(bad):
         raise InputError(
             f"{row} {bad[0]} is not one-hot in the group {name!r}: it has {block[bad[0]].tolist()}. "
-            "A group needs a column for every category, and exactly one 1."
+            "A group needs a column for every category, and exactly one 1. If one category has no column, as with "
+            "drop_first=True, add None to the group's list."
         )
-    return block.argmax(axis=1)
+    return whole.argmax(axis=1)
 
 
 def category_sets(columns: Iterable[Column], changes: int) -> list[tuple[int, ...]]:

@@ -33,13 +33,17 @@ class TableEncoding(Encoding):
             return x
         if frames.takes_columns(model, x):
             return frames.for_model(model, x)
-        known = frames.with_columns(x, self.order, "the Table's reference has")
+        known = self._known(x)
         if not declared_inputs(model) and any(kind.kind not in "biuf" for kind in known.dtypes):
             return frames.as_columns(known)
         return self._matrix(model, x)
 
+    def _known(self, frame: Any) -> Any:
+        whose = "the Table's reference has. If the model does not take it, as with a label, drop it from the reference"
+        return frames.with_columns(frame, self.order, whose)
+
     def _matrix(self, model: Any, frame: Any) -> np.ndarray:
-        columns = frames.as_columns(frames.with_columns(frame, self.order, "the Table's reference has"))
+        columns = frames.as_columns(self._known(frame))
         if words := [name for name, values in columns.items() if values.dtype.kind not in "biuf"]:
             raise InputError(
                 f"The model takes a matrix of numbers, but the column {words[0]!r} holds text. Give the Table and the "
@@ -64,7 +68,7 @@ class TableEncoding(Encoding):
         frame = source[[*(name for name in self.order if name in source.columns), *taken]].iloc[rows].copy()
         cells = x if isinstance(x, dict) else dict(zip(self.order, x.T, strict=True))
         for column in self.columns:
-            for name in column.choices if column.one_hot else [column.name]:
+            for name in _cells(column):
                 if name in cells:
                     frame[name] = _updated(frame[name], cells[name].ravel(), column)
         return frame
@@ -130,6 +134,12 @@ class TableLayout(Layout):
         for column, unused in zip(self._columns, self.unused, strict=True):
             if unused and column.name in encoding.named:
                 raise InputError(f"The Table may change {column.name!r}, but the model takes only {self.names}.")
+        moving = [one.name for one in self._columns if one.budget]
+        if moving and not any(one.budget for _, one in self._used()):
+            raise InputError(
+                f"The Table may change only {moving}, and the model takes {self.names}. A column of whole numbers "
+                "needs a budget of at least 1: give eps={'column': budget}, or name categories=[...]."
+            )
         self.key = encoding, repr(self.template), tuple(self._places.values()), *self.shapes, *self.types
 
     def _used(self) -> list[tuple[int, Column]]:
@@ -151,7 +161,7 @@ class TableLayout(Layout):
             for i, column in self._used():
                 cells = [self._cell(arrays, name) for name in _cells(column)]
                 if column.one_hot:
-                    values[:, i] = one_hot_positions(column.name, np.stack(cells, axis=1))
+                    values[:, i] = one_hot_positions(column.name, np.stack(cells, axis=1), None in column.choices)
                 else:
                     values[:, i] = _positions(column, cells[0]) if column.choices else cells[0]
             return values, arrays
@@ -165,6 +175,8 @@ class TableLayout(Layout):
             return ops.cast(cells[0], "float32")
         if not column.one_hot:
             cells = [cells[0] == _constant(self._choices(column), cells[0])[i] for i in range(len(column.choices))]
+        elif None in column.choices:  # it wins where every column is 0
+            cells = [*cells, 0.5 * ops.ones_like(cells[0], "float32")]
         return ops.cast(ops.argmax(ops.stack([ops.cast(cell, "float32") for cell in cells], axis=1), axis=1), "float32")
 
     def join(self, values: Any, other_inputs: list[Any]) -> Any:
@@ -227,7 +239,7 @@ class TableLayout(Layout):
 
 
 def _cells(column: Column) -> tuple[Any, ...]:
-    return column.choices if column.one_hot else (column.name,)
+    return tuple(name for name in column.choices if name is not None) if column.one_hot else (column.name,)
 
 
 def _type_of(tensor: Tensor) -> str:

@@ -1,4 +1,5 @@
 import itertools
+import warnings
 
 import keras
 import numpy as np
@@ -76,6 +77,7 @@ def test_the_figure_is_that_of_brute_force_in_any_order_of_columns(by_name, chan
     result = kc.evaluate(model, shuffled, y, Table(LOANS, {"age": 2.5}, CATEGORIES, changes))
     assert result.robust.tolist() == brute_force(model, y, 2, CATEGORIES, changes).tolist()
     assert result.robust_accuracy < 0.9 and result.robust.any() and not result.warnings and not result.undecided
+    assert result.exhaustive
     assert (answers(model, result.x) == y).tolist() == result.robust.tolist()
     check_valid(result.x, LOANS, {"age": 2}, changes)
     pd.testing.assert_frame_equal(result.x0, LOANS)
@@ -94,10 +96,78 @@ def test_a_matrix_model_gives_its_closed_form_and_stays_one_hot():
     threat = Table(frame, 0.3, ["purpose"], one_hot={"purpose": group})
     result = kc.evaluate(model, frame[frame.columns[::-1]], y, threat, "quick")
     assert result.robust.tolist() == ((worst @ weights > 4.437) == y).tolist() and 0.2 < result.robust_accuracy < 0.9
+    assert not result.exhaustive
     for found in (result.x, kc.attacks.PGD(threat, 5)(model, frame, y).x, threat.sample(frame)):
         assert list(found.dtypes) == list(frame.dtypes) and (found[group].sum(axis=1) == 1).all()
         assert (found.age - frame.age).abs().max() == 1 and (found[group] != frame[group]).any(axis=None)
     assert ((result.x.to_numpy(float) @ weights > 4.437) == y).tolist() == result.robust.tolist()
+
+
+def linear(weights, bias):
+    model = keras.Sequential([keras.Input((len(weights),)), layers.Dense(1, "sigmoid")])
+    model.set_weights([np.array(weights, float)[:, None], np.array([bias])])
+    return model
+
+
+def test_a_group_whose_first_column_was_dropped():
+    frame, group = pd.get_dummies(LOANS[["age", "purpose"]], drop_first=True), ["purpose_house", "purpose_tv"]
+    model, y = linear([1, 3, 5], -30.5), frame.to_numpy(float) @ [1, 3, 5] > 30.5
+    with pytest.raises(kc.InputError, match="add None to the group"):
+        Table(frame, categories=["purpose"], one_hot={"purpose": group})
+    threat = Table(frame, categories=["purpose"], one_hot={"purpose": [None, *group]})
+    result = kc.evaluate(model, frame, y, threat)
+    assert result.robust.tolist() == np.where(y, frame.age > 30.5, frame.age + 5 < 30.5).tolist()
+    for found in (result.x, threat.sample(frame)):
+        assert set(found[group].sum(axis=1)) == {0, 1} and found.age.equals(frame.age)
+    trainer = kc.AdversarialTraining(model, threat)
+    trainer.compile(keras.optimizers.SGD(0.0))
+    assert trainer.fit(frame, y, verbose=0).history["loss"][0] > 0
+
+
+def test_dummy_columns_are_recognised():
+    frame = pd.get_dummies(LOANS[["age", "purpose"]])
+    suggested = r"one_hot=\{'purpose': \['purpose_car', 'purpose_house', 'purpose_tv'\]\}"
+    with pytest.raises(kc.InputError, match=suggested):
+        Table(frame, categories=["purpose"])
+    with pytest.warns(UserWarning, match=suggested):
+        Table(frame, categories=["purpose_car", "purpose_tv"])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        Table(pd.DataFrame({"has_car": [0, 1, 1], "has_tv": [1, 0, 1]}), categories=["has_car"])
+
+
+def test_slips_with_labels_are_named():
+    frame, model = LOANS[["age", "ratio"]], linear([1, 0], -30.5)
+    y, threat = frame.age > 30, Table(frame, {"age": 1})
+    with pytest.raises(kc.InputError, match="no column 'label'.*drop it from the reference"):
+        kc.evaluate(model, frame, y, Table(frame.assign(label=y), {"age": 1}))
+    with pytest.raises(kc.InputError, match="names.index"):
+        kc.evaluate(model, frame, y.map({True: "old", False: "young"}), threat)
+    with pytest.warns(UserWarning, match=r"y.loc\[x.index\]"):
+        kc.evaluate(model, frame, y[::-1], threat)
+
+
+def test_a_threat_that_moves_only_the_label_is_refused(by_name):
+    reference = LOANS.assign(label=LOANS.ratio, ratio=LOANS.ratio.round())
+    with pytest.raises(kc.InputError, match=r"may change only \['label'\]"):
+        kc.evaluate(by_name[0], LOANS, by_name[1], Table(reference, 0.01))
+
+
+def test_a_record_far_outside_the_reference_is_searched_whole():
+    model = keras.Sequential([keras.Input((1,)), layers.Discretization([4.5, 5.5], output_mode="one_hot")])
+    model.add(layers.Dense(1, "sigmoid"))
+    model.set_weights([np.array([[-1.0], [1], [-1]]), np.zeros(1)])
+    result = kc.evaluate(model, pd.DataFrame({"n": [7]}), [0], Table(pd.DataFrame({"n": [0, 1]}), {"n": 5}))
+    assert result.x.n.tolist() == [5] and result.robust_accuracy == 0
+
+
+def test_the_failure_that_is_kept_does_not_depend_on_the_speed_of_the_machine(monkeypatch):
+    frame, model, found = LOANS[["age", "branch"]], linear([1, 1], -36.5), []
+    for quick in (0, 100):
+        monkeypatch.setattr("kerascov.attacks.queries._QUICK_CALL", quick)
+        attack = kc.attacks.TableSearch(Table(frame, {"age": 6, "branch": 4}))
+        found.append(attack(model, frame[:8], batch_size=16).x)
+    assert found[0].equals(found[1]) and not found[0].equals(frame[:8])
 
 
 def test_findings_are_records_that_survive_a_file(by_name, tmp_path):
@@ -213,8 +283,10 @@ def test_a_series_of_budgets_is_never_taken_by_position():
         (LOANS.replace("tv", None), {"eps": 1}, "no value in the column 'purpose'"),
         (LOANS, {"eps": {"agee": 1}}, "no column 'agee'"),
         (LOANS, {"eps": {"purpose": 1}}, "'purpose' holds categories"),
-        (LOANS, {"eps": {"label": 1}}, "may change 'label', but the model takes only"),
+        (LOANS, {"eps": {"label": 1, "age": 1}}, "may change 'label', but the model takes only"),
         (LOANS, {}, "allows no change"),
+        (LOANS, {"eps": {"age": 0.5}}, "lets no column change.*'age' holds only whole numbers"),
+        (LOANS, {"categories": ["label"]}, "lets no column change.*'label' has only one value"),
     ],
 )
 def test_bad_columns_are_named(by_name, frame, options, message):
