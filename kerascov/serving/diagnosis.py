@@ -40,7 +40,8 @@ class Diagnosis(Result):
         cause: None, "scale", "channel_order", "normalisation", "inverted", "layout", "resize", "vocabulary", or "drift"
             if none of those explains the difference.
         fix: What to do to the requests.
-        effect: The size of the difference in standard deviations; infinite if the shapes differ.
+        effect: The size of the difference in standard deviations; infinite if the shapes differ. Unseen categories
+            do not add to it, so it may be 0 for "vocabulary".
         remaining: The effect once the fix is applied. NaN for "vocabulary", whose fix cannot be tried here.
         p_value: How often chance alone gives this effect. None where nothing was left to chance.
         detectable: The least effect that this many rows could have shown.
@@ -211,6 +212,9 @@ def _best(
     paired: bool,
     names: list[Any],
 ) -> Fix | None:
+    # A factor for each column would explain swapped columns too.
+    if (reordering := fixes.reordering(ours, theirs, names)) and measure(reordering.apply(theirs)) <= detectable:
+        return reordering
     tried = [(measure(fix.apply(theirs)), fix) for fix in fixes.candidates(ours, theirs, paired, names)]
     # What was fitted to the requests must remove the difference, since it takes something off any drift.
     good = [

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
-from scipy import ndimage, stats
+from scipy import ndimage, optimize, stats
 
 from kerascov.serving.drift import planes_of, roughness
 from kerascov.threats.space import show
@@ -14,6 +14,7 @@ from kerascov.threats.space import show
 Change = Callable[[np.ndarray], np.ndarray]
 _USUAL_FACTORS = (255.0, 1 / 255, 257.0, 1 / 257, 65535.0, 1 / 65535, 127.5, 1 / 127.5, 2.0, 0.5)
 _UNLIKE = 1.5  # the ratio of spreads from which a table's column counts as scaled otherwise
+_MOST_REORDERED = 500
 
 
 class Fix(NamedTuple):
@@ -92,6 +93,21 @@ def candidates(reference: np.ndarray, requests: np.ndarray, paired: bool, names:
         yield Fix("layout", advice, lambda x, k=turns: np.rot90(x, k, (1, 2)), 1)  # type: ignore[misc]
     if not paired:
         yield _resampling(reference, requests, ours)
+
+
+def reordering(reference: np.ndarray, requests: np.ndarray, names: Sequence[Any]) -> Fix | None:
+    """For a table whose columns match those of the reference better in another order."""
+    if reference.ndim != 2 or reference.shape[1] > _MOST_REORDERED:
+        return None
+    ours, theirs = Channels(reference), Channels(requests)
+    apart = np.hypot(ours.mean[:, None] - theirs.mean, ours.deviation[:, None] - theirs.deviation)
+    apart /= ours.deviation[:, None] + theirs.deviation + 1e-6 * ours.size[:, None] + 1e-20
+    # Columns that are alike stay where they are.
+    order = optimize.linear_sum_assignment(np.log1p(apart) - 0.3 * np.eye(len(apart)))[1]
+    called = list(names) or list(range(len(order)))
+    moves = [f"column {called[at]!r} holds the values of {called[own]!r}" for own, at in enumerate(order) if at != own]
+    advice = f"Put the columns in the order of training: {', and '.join(moves)}."
+    return Fix("layout", advice, lambda x: x[:, order]) if moves else None
 
 
 def look_like_ids(ours: np.ndarray, theirs: np.ndarray) -> bool:

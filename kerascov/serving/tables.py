@@ -28,14 +28,15 @@ class Table:
         if plain is not None and frames.takes_columns(plain, reference):
             reference = frames.with_columns(reference, frames.named_inputs(plain), "the model takes")
             requests = frames.with_columns(requests, reference.columns, "the model takes")
-        elif isinstance(model, Guarded) and (columns := columns_in(model)):
-            reference, requests = in_order(columns, reference), in_order(columns, requests)
-        elif list(requests.columns) != list(reference.columns):
-            requests = frames.in_order_of(reference, requests)
-            notes.append(
-                "The requests' columns differ from those of training in order or in number, and were matched by name. "
-                f"A model that takes a matrix does not do that: send it {list(reference.columns)}."
-            )
+        else:
+            if isinstance(model, Guarded) and (columns := columns_in(model)):
+                reference = in_order(columns, reference)
+            if list(requests.columns) != list(reference.columns):
+                requests = frames.in_order_of(reference, requests)
+                notes.append(
+                    "The requests' columns differ from those of training in order or in number, and were matched by "
+                    f"name. A served model that takes a matrix does not do that: send it {list(reference.columns)}."
+                )
         self._seed = seed
         self._ours, self._theirs = (
             frame.iloc[np.sort(np.random.default_rng(seed).permutation(len(frame))[:_MOST_ROWS])]

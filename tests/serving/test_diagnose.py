@@ -86,6 +86,13 @@ def test_tables():
     reordered = kc.serving.diagnose(x, sent[list("whar")])
     assert (reordered.cause, reordered.effect) == (None, kc.serving.diagnose(x, sent).effect)
     assert "matched by name" in reordered.notes[0]
+    guarded = kc.serving.guard(keras.Sequential([keras.Input((4,)), keras.layers.Dense(8), keras.layers.Dense(2)]), x)
+    assert "matched by name" in kc.serving.diagnose(x, sent[list("whar")], guarded).notes[0]
+    with pytest.raises(kc.InputError, match="output='prediction'"):
+        kc.evaluate(guarded, x, None, kc.threats.Table(x, 0.1))
+    swapped = kc.serving.diagnose(x, sent.assign(a=sent.w, w=sent.a))
+    assert swapped.cause == "layout" and "column 'w' holds the values of 'a'" in swapped.fix
+    assert kc.serving.diagnose(x.to_numpy(), sent.to_numpy()[:, [1, 2, 3, 0]]).cause == "layout"
     assert kc.serving.diagnose(x, sent.assign(a=sent.a + 25)).cause == "drift"
     sent.iloc[3, 0] = np.nan
     assert kc.serving.diagnose(x, sent).notes == ["1 of 200 requests hold NaN or infinity, and were left out."]
