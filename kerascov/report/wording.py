@@ -98,7 +98,7 @@ def worst_class(record: Record) -> str:
     unranked = f" There are too few inputs to rank {few:,} of the {len(record['classes']):,} classes seen." * bool(few)
     return (
         "".join(
-            f" Its worst class, {row['name']!r}, has {row['clean']:.1%} of {row['inputs']:,} right."
+            f" Its worst class, {row['name']!r}, has {row['clean']:.1%} of {row['inputs']:,} clean inputs right."
             for row in ranked[:1]
         )
         + unranked
@@ -160,7 +160,8 @@ def key_figures(record: Record) -> list[tuple[str, str]]:
 
 
 def _classes(rows: list[dict[str, Any]]) -> str:
-    return f"the class {rows[0]['name']!r}" + f" and {len(rows) - 1:,} more" * (len(rows) > 1)
+    others = f" and {len(rows) - 1:,} other class{'es' * (len(rows) > 2)}" * (len(rows) > 1)
+    return f"the class {rows[0]['name']!r}{others}"
 
 
 def verdict(record: Record) -> str:
@@ -185,6 +186,10 @@ def verdict(record: Record) -> str:
     return (
         f"{start} Under a fresh attack within {threat(record)}, {found['value']:.1%} of {found['inputs']:,} {holds} "
         f"(95% interval: {low:.1%} to {high:.1%}).{undecided}{_metric(found['metrics'], 'under attack')}"
+        + "".join(
+            f" The class {row['name']!r} suffers most, with {row['robust']:.1%} of {row['attacked']:,}."
+            for row in weak_classes.fragile(record["classes"])[:1]
+        )
         + (f" A change of {point} undoes half of its right answers." if (point := breaking_point(record)) else "")
     )
 
@@ -233,8 +238,8 @@ def advice(record: Record) -> list[str]:
         steps.append("If such changes can reach your model, harden the Keras model behind it, or train on them.")
     elif found["robust"] + found["undecided"] < _HELD * found["correct"] or weak_classes.fragile(record["classes"]):
         steps.append(
-            "If such changes can reach your model, retrain it with kerascov harden or kc.harden, and audit the result "
-            "with this audit to compare."
+            "If such changes can reach your model, retrain it with kerascov harden or kc.harden. Then compare the two "
+            "models with kerascov compare or kc.compare."
         )
     if not black_box and (failed := _failed_threats(record)):
         steps.append(
