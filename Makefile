@@ -26,12 +26,11 @@ test: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
 test-long: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
 	$(BIN)/$(PYTEST) -m "not slow" $(LONG)
 
-test-slow: $(VENV)/.with-dev $(VENV)/.with-hub-nightly $(VENV)/.with-jax
+test-slow: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
 	$(BIN)/$(PYTEST) -m slow
-	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m slow_on_jax
 
 test-jax: $(VENV)/.with-dev $(VENV)/.with-jax
-	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m "numerical and not slow_on_jax"
+	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m "numerical or slow_on_jax"
 
 # The lowest versions that setup.cfg admits.
 test-oldest:
