@@ -7,11 +7,20 @@ from typing import Any
 import keras
 import numpy as np
 import pandas as pd
+import pytest
 from keras import layers, ops
 
 import kerascov as kc
 
 N = 37  # not a multiple of any batch size
+
+
+def not_on_oldest_keras(reason):
+    return pytest.mark.skipif(keras.__version__.startswith("3.10."), reason=f"on Keras 3.10, {reason}")
+
+
+NEWER_FILE = not_on_oldest_keras("a file from a later Keras does not open")
+KEPT_IN_TRAINING = not_on_oldest_keras("predict overrules a layer's training=True")
 
 
 @dataclass

@@ -253,6 +253,7 @@ def state(model):
     return [variable.numpy().tobytes() for variable in model.variables]
 
 
+@gallery.KEPT_IN_TRAINING
 @pytest.mark.parametrize("run", [kc.activations, lambda model, x: kc.evaluate(model, x, None, THREAT, FGSM)])
 def test_batch_statistics_in_inference_are_refused_unchanged(run):
     source = keras.Input((5,))

@@ -188,6 +188,11 @@ def predict_step(model: Any, x: Any) -> Any:
     return model.predict_step(utils.pack_x_y_sample_weight(x))
 
 
+def searchsorted(known: Any, values: Any) -> Any:
+    """That of Keras 3.10 fails in a graph."""
+    return tf.searchsorted(known, values)
+
+
 def gather(variable: Any, rows: Any) -> Any:
     """Rows of a large variable, without a copy of the rest."""
     return variable.value.sparse_read(rows)

@@ -1,7 +1,10 @@
 """Reading a Sequential or Functional model layer by layer, for the bounds that hold for all inputs."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+import keras
 
 from kerascov.backend.layers import graph_of, nodes_of
 from kerascov.backend.predicting import overridden, preprocessor_of
@@ -56,5 +59,14 @@ def walk(
 
 
 def check_inference(node: Any) -> None:
-    if node.arguments.kwargs.get("training") or any(argument is True for argument in node.arguments.args):
+    by_name = node.arguments.kwargs.get("training") and _training_argument_stays()
+    if by_name or any(argument is True for argument in node.arguments.args):
         raise NoRule("it is called in training mode")
+
+
+@functools.cache
+def _training_argument_stays() -> bool:
+    """Older Keras lets `predict` overrule it, and even records it for image layers that were never given it."""
+    source = keras.Input((1,), name="source")
+    model = keras.Model(source, keras.layers.Dropout(0.5, seed=0, name="kept")(source, training=True), name="trial")
+    return float(model(keras.ops.ones((1, 1)), training=False)[0, 0]) != 1

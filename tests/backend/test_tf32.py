@@ -145,6 +145,7 @@ def test_fol_fuzz_takes_its_second_derivative_without_cudnn(monkeypatch, use_cud
 
     monkeypatch.setattr(rnn, "cudnn_ok", lambda *args, **kwargs: True)
     monkeypatch.setattr(rnn, "lstm", fused)
+    monkeypatch.setattr(keras.src.backend, "lstm", fused, raising=False)  # where Keras 3.10 looks for it
     model = gallery.sequential((2, 3), recurrent, layers.Dense(3))
     cases = kc.fuzzing.FOLFuzz(kc.Threat(0.5))(model, X[:8].reshape(8, 2, 3), budget=48, verbose=False)
     assert len(cases)

@@ -157,7 +157,7 @@ def always_dropping():
         (lambda: gallery.sequential((5,), layers.Softmax(), layers.Dense(3)), None, "only at the end"),
         (lambda: gallery.sequential((5,), layers.Dense(3, dtype="mixed_float16")), None, "mixed_float16"),
         (lambda: typed("float16", layers.Flatten()), None, "rounds to float16"),
-        (always_dropping, None, "random in inference"),
+        pytest.param(always_dropping, None, "random in inference", marks=gallery.KEPT_IN_TRAINING),
         (lambda: kc.tasks.MultiLabel(linear(W, "sigmoid")), None, "none for this multi-label"),
         (lambda: kc.BlackBox(np.sin), None, "black box"),
         (lambda: linear(W), kc.threats.Occlusion(), "none for Occlusion"),
@@ -191,6 +191,7 @@ def test_the_audit_and_the_command_give_the_range(deep, run, tmp_path, monkeypat
     assert paths[2].read_text().count("True,True") == proof.certified.sum()
 
 
+@gallery.NEWER_FILE
 def test_crown_proves_what_plain_numpy_does_of_a_published_network(shared):
     model, (x, y) = kc.load_model(shared.DATA / "models" / "mnist_mlp9x200_eran.keras"), shared.mnist(n=12)
     dense = [one.get_weights() for one in model.layers if isinstance(one, layers.Dense)]

@@ -201,7 +201,7 @@ def test_the_portable_graph_needs_no_xla_or_gpu_and_computes_the_same(data_forma
     expected = tf.function(model, jit_compile=True)(x)  # without oneDNN, only XLA runs channels_first on a CPU
     with portable(model):
         np.testing.assert_allclose(model(x), expected, atol=1e-3, rtol=1e-3)
-    monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
+    monkeypatch.setattr(sys.modules["keras.src.backend.tensorflow.rnn"], "_is_gpu_available", lambda: True)
     usual = operations(model, x)
     assert "Cudnn" in usual and "_XlaMustCompile" in usual
     with portable(model):

@@ -122,6 +122,7 @@ def test_a_replaced_token_always_rejects_its_row():
     assert reasons(kc.serving.guard(customer_model(), x), spoilt_customers())[0] == "unknown_tokens"
 
 
+@gallery.NEWER_FILE
 def test_format_version_2_still_opens():
     guarded = kc.load_model(Path(__file__).with_name("guarded_v2.keras"))
     assert (reasons(guarded, spoilt_customers()) == "unknown_tokens").tolist() == [True, True, False]

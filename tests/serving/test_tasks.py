@@ -10,6 +10,7 @@ from keras import layers
 from scipy.spatial import distance
 
 import kerascov as kc
+from tests import gallery
 
 NAMES = ["age", "height", "weight"]
 
@@ -41,6 +42,7 @@ def test_a_regressor_is_guarded_at_the_rate_asked_for_and_reads_frames_by_name(t
         guarded.predict(new[NAMES[1:]])
 
 
+@gallery.NEWER_FILE
 def test_format_version_3_still_opens():
     guarded, x = kc.load_model(Path(__file__).with_name("guarded_v3.keras")), people(1000, 0)
     sent = x[:200].assign(height=x.height / 100)[NAMES[::-1]]

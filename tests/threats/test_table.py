@@ -35,7 +35,8 @@ def by_name():
     keras.utils.set_random_seed(1)
     kinds = {"age": "int64", "ratio": "float32", "purpose": "string", "job": "string", "branch": "int64"}
     inputs = {name: keras.Input((1,), dtype=kind, name=name) for name, kind in kinds.items()}
-    parts = [layers.Discretization([24, 27, 30, 33], output_mode="one_hot")(inputs["age"]), inputs["ratio"]]
+    bucket = layers.CategoryEncoding(5, "multi_hot")(layers.Discretization([24, 27, 30, 33])(inputs["age"]))
+    parts = [bucket, inputs["ratio"]]
     for name in CATEGORIES:
         lookup = layers.IntegerLookup if name == "branch" else layers.StringLookup
         parts.append(lookup(vocabulary=sorted(set(LOANS[name])), output_mode="one_hot")(inputs[name]))
@@ -154,7 +155,7 @@ def test_a_threat_that_moves_only_the_label_is_refused(by_name):
 
 
 def test_a_record_far_outside_the_reference_is_searched_whole():
-    model = keras.Sequential([keras.Input((1,)), layers.Discretization([4.5, 5.5], output_mode="one_hot")])
+    model = keras.Sequential([keras.Input((1,)), layers.Discretization([4.5, 5.5]), layers.CategoryEncoding(3)])
     model.add(layers.Dense(1, "sigmoid"))
     model.set_weights([np.array([[-1.0], [1], [-1]]), np.zeros(1)])
     result = kc.evaluate(model, pd.DataFrame({"n": [7]}), [0], Table(pd.DataFrame({"n": [0, 1]}), {"n": 5}))

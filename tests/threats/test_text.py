@@ -94,9 +94,9 @@ def test_training_spreads_the_weight_over_more_words():
     model = keras.Sequential([keras.Input((), dtype="string"), words, layers.Dense(1, "sigmoid")])
     model.layers[-1].set_weights([np.array([[0], [4], [0], [0.0]]), np.array([-2.0])])
     trainer = kc.AdversarialTraining(model, Text(1))
-    trainer.compile(keras.optimizers.Adam(0.2))
+    trainer.compile(keras.optimizers.Adam(0.1))
     watch = kc.callbacks.Robustness((texts[:2], y[:2]), Text(1))
-    logs = trainer.fit(texts, y, epochs=3, batch_size=4, validation_data=(texts, y), callbacks=[watch], verbose=0)
+    logs = trainer.fit(texts, y, epochs=4, batch_size=4, validation_data=(texts, y), callbacks=[watch], verbose=0)
     assert answers(model, every_edit(texts[0], Text(), 1)).all() and logs.history["robust_accuracy"][-1] == 1
 
 
