@@ -4,6 +4,7 @@ import random
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off on older CPUs, where training then takes twice as long
+os.environ.setdefault("RAY_worker_niceness", "0")  # or they starve beside the other test processes
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling takes longer than running here
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")

@@ -126,7 +126,7 @@ def test_each_format_keeps_its_networks(stored, parameters, mean):
 
 
 def test_the_papers_size():
-    aeg, x = AEG((28, 20), "paper"), RNG.random((1, 28, 20), "float32")
+    aeg, x = AEG((28, 20), "paper"), RNG.random((2, 28, 20), "float32")  # oneDNN can take minutes over a batch of one
     assert aeg.p.input_shape == (None, 128, 128, 3) and aeg(x).shape == x.shape
     assert np.isfinite(aeg.compute_loss((x, x)))
 

@@ -168,7 +168,8 @@ def test_training_has_the_tasks_loss_and_logs_its_metric(tasks, name, method):
     watch = kc.callbacks.Robustness((x, y), threat, classifier=task)
     logs = trainer.fit(x, y, batch_size=len(x), callbacks=[watch], verbose=0).history
     p, loss = task.model.predict(x, verbose=0), "mse" if name == "own" else "binary_crossentropy"
-    assert logs["loss"][0] == pytest.approx(np.mean(keras.losses.get(loss)(y.reshape(p.shape) * 1.0, p)), rel=1e-3)
+    expected = float(np.mean(keras.losses.get(loss)(y.reshape(p.shape) * 1.0, p)))
+    assert logs["loss"][0] == pytest.approx(expected, rel=1e-3)
     assert logs["clean_accuracy"][0] == pytest.approx(1 - fails(name, task, x, y).mean())
     assert name == "own" or logs[f"robust_{task.metric}"][0] == watch.result.metrics[task.metric][1] < 1
 
