@@ -92,6 +92,8 @@ class _Demo:
             "seeds": self._some(250),
             "cases": 100,
         }
+        if self._size < 1:  # on 50 validation images, accuracy swings by more than the usual limit
+            effort["max_clean_drop"] = 0.4
         fuzzer = fuzzing.FOLFuzz(_THREAT)
         hardened = harden(
             model, self._train, self._validation, _THREAT, generator=fuzzer, seed=self._seed, **effort
