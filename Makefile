@@ -5,8 +5,8 @@ WORKERS ?= 2
 PYTEST = pytest -q -n $(WORKERS) --dist loadfile
 # The tests that start other processes, train, or run whole jobs. CI runs them too.
 LONG = $(addprefix tests/,distributed studies cli report training generative/test_aeg.py backend/test_accelerators.py \
-	serving/test_export.py serving/test_check.py test_contract.py test_docs.py test_docstrings.py test_notebooks.py \
-	test_pretrained.py test_resuming.py test_support.py test_valid_failures.py)
+	io/test_round_trips.py serving/test_export.py serving/test_check.py test_contract.py test_docs.py test_docstrings.py \
+	test_notebooks.py test_pretrained.py test_resuming.py test_support.py test_valid_failures.py)
 # Without cached bytecode, every process spends seconds importing TensorFlow.
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -21,16 +21,16 @@ demo: $(VENV)/.installed
 	$(BIN)/kerascov demo
 
 test: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
-	$(BIN)/$(PYTEST) -m "not slow" $(addprefix --ignore=,$(LONG))
+	$(BIN)/$(PYTEST) $(addprefix --ignore=,$(LONG))
 
 test-long: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
-	$(BIN)/$(PYTEST) -m "not slow" $(LONG)
-
-test-slow: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
-	$(BIN)/$(PYTEST) -m slow
+	$(BIN)/$(PYTEST) $(LONG)
 
 test-jax: $(VENV)/.with-dev $(VENV)/.with-jax
-	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m "numerical or slow_on_jax"
+	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m "numerical and not slow_on_jax"
+
+test-slow: $(VENV)/.with-dev $(VENV)/.with-hub-nightly $(VENV)/.with-jax
+	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m slow_on_jax
 
 # The lowest versions that setup.cfg admits.
 test-oldest:

@@ -18,7 +18,6 @@ from tests import gallery
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-SLOW = ("audit", "command-line", "evaluation", "generative", "hardening")
 # These define every name that they use, so that a reader can run them as they stand.
 GUIDES = ("tutorial", "pretrained", "tables", "text", "tasks", "serving", "extending")
 # Capitals that a programmer knows, or that are part of a name or a placeholder.
@@ -33,10 +32,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
-
-
-def marked(pages):
-    return [pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW)) for page in pages]
 
 
 def classifier():
@@ -90,7 +85,7 @@ def run_examples(page, names):
     return names
 
 
-@pytest.mark.parametrize("page", marked(page for page in PAGES if blocks(page, "python") and page not in GUIDES))
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page not in GUIDES])
 def test_python_examples_run(page, reader):
     run_examples(page, reader)
 
@@ -141,7 +136,7 @@ def test_examples_that_cannot_run_here_fit_the_signatures(page):
             inspect.signature(function).bind(*call.args, **{given.arg: given.value for given in call.keywords})
 
 
-@pytest.mark.parametrize("page", marked(page for page in PAGES if "\nkerascov " in "\n" + "".join(blocks(page, "sh"))))
+@pytest.mark.parametrize("page", [page for page in PAGES if "\nkerascov " in "\n" + "".join(blocks(page, "sh"))])
 def test_commands_run(page, reader, monkeypatch, capsys):
     for line in re.findall(r"^kerascov .*", "".join(blocks(page, "sh")), re.MULTILINE):
         monkeypatch.setattr("sys.argv", shlex.split(line, comments=True))

@@ -22,9 +22,7 @@ def test_the_sweep_has_every_family():
     assert {builder.__module__ for builder in builders} == {getattr(applications, n).__module__ for n in FAMILIES}
 
 
-@pytest.mark.parametrize(
-    "family", [name if name == "MobileNet" else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
-)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_an_application_gives_the_outputs_of_predict(family):
     keras.utils.set_random_seed(0)
     side, build = 75 if "ception" in family else 32, getattr(applications, family)

@@ -62,6 +62,7 @@ def test_no_input_is_given_up_on_a_plateau():
     assert found.cost.forward >= 200 * len(x)
 
 
+@pytest.mark.slow_on_jax
 def test_a_black_box_gets_every_query():
     box = kc.BlackBox(lambda x: x @ WEIGHTS)
     safe = np.flatnonzero(~breakable())[:4]

@@ -134,14 +134,7 @@ def test_an_image_data_generator_is_read_without_moving_it():
     assert not fit(model, feed, data=feed.mix(flow), epochs=2)[1] and len(feed.selected) == 8
 
 
-@pytest.mark.parametrize(
-    "order",
-    [
-        "loss_scale",
-        "swap_first",
-        *(pytest.param(o, marks=pytest.mark.slow) for o in ("alone", "swap_last", "swap_to_validate")),
-    ],
-)
+@pytest.mark.parametrize("order", ["loss_scale", "swap_first", "alone", "swap_last", "swap_to_validate"])
 def test_averaged_weights_are_measured_and_training_is_unchanged(order):
     def trained(*watchers):
         optimizer = keras.optimizers.Adam(0.3, use_ema=True, ema_momentum=0.9)

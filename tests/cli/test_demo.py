@@ -4,7 +4,6 @@ import keras
 import pytest
 
 
-@pytest.mark.slow
 def test_the_quick_demo_hardens_and_writes_the_model_and_the_report(run, tmp_path, fashion):
     code, out, err = run("demo", "--quick", "--json", "--out", tmp_path)
     assert code == 0, err

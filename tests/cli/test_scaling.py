@@ -111,7 +111,6 @@ def test_scaling_is_found_in_other_kinds_of_model():
         assert scaling.probed(model, SHAPE)[:2] == RAW
 
 
-@pytest.mark.slow
 @pytest.mark.slow_on_jax
 @pytest.mark.parametrize(
     "name", ["EfficientNetB0", "EfficientNetV2B0", "ConvNeXtTiny", "MobileNetV3Small", "MobileNet"]

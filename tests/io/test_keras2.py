@@ -37,8 +37,7 @@ def check(model, path):
     "name",
     [
         *(f"tf_keras/{name}" for name in [*FILES, "sliced.h5"]),
-        "2.13/nested.keras",
-        *(pytest.param(f"2.13/{name}", marks=pytest.mark.slow) for name in FILES if name != "nested.keras"),
+        *(f"2.13/{name}" for name in FILES),
     ],
 )
 def test_outputs_are_those_of_keras_2(folder, name):
@@ -53,7 +52,7 @@ def test_vocabularies_are_read(folder, release):
     check(load_model(folder / release / "text.keras"), folder / release / "text.keras")
 
 
-@pytest.mark.parametrize("name", ["nested.h5", pytest.param("sequence.h5", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["nested.h5", "sequence.h5"])
 def test_a_converted_model_can_be_copied_and_saved_again(folder, tmp_path, name):
     path = folder / "tf_keras" / name
     model = load_model(path)

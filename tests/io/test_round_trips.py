@@ -114,9 +114,7 @@ def shipped(model, x, folder):
     return pickle.loads(shipping.packed(model))
 
 
-@pytest.fixture(
-    scope="module", params=[lookups, subclassed, hub_images, pytest.param(hub_texts, marks=pytest.mark.slow)]
-)
+@pytest.fixture(scope="module", params=[lookups, subclassed, hub_images, hub_texts])
 def original(request):
     keras.utils.set_random_seed(1)  # each test starts from seed 0, and `untrained` would then draw these same weights
     model, x = request.param()
@@ -131,9 +129,7 @@ def test_outputs_survive(original, way, tmp_path):
     np.testing.assert_allclose(predicted(other, x), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "make", [lookups, *(pytest.param(make, marks=pytest.mark.slow) for make in (subclassed, hub_images, hub_texts))]
-)
+@pytest.mark.parametrize("make", [lookups, subclassed, hub_images, hub_texts])
 def test_a_guard_reopens(make, tmp_path):
     model, x = make()
     guarded = kc.serving.guard(model, x, 0.2)
@@ -208,7 +204,6 @@ def test_h5_files_of_keras_own_parts(make, tmp_path):
     assert len(again.trainable_weights) == len(model.trainable_weights)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ConvNeXtTiny", "InceptionResNetV2", "MobileNetV3Small", "EfficientNetV2B0"])
 def test_applications_in_h5_files(name, tmp_path):
     model = getattr(keras.applications, name)(weights=None, input_shape=(75, 75, 3), classifier_activation=None)
@@ -273,7 +268,6 @@ def test_keras_hub_out_of_reach(failure, advice, tmp_path, monkeypatch):
         kc.load_model(tmp_path)
 
 
-@pytest.mark.slow
 def test_a_task_loads_in_a_process_that_never_imported_keras_hub(tmp_path):
     model, x = hub_images()
     model.save(tmp_path / "model.keras")

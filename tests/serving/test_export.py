@@ -49,7 +49,6 @@ def test_it_runs_with_neither_kerascov_nor_keras(exported, trained, fashion, tmp
     assert done.stdout.splitlines() == expected, done.stderr
 
 
-@pytest.mark.slow
 def test_saved_model_cli_runs_it(exported, trained, fashion, tmp_path):
     np.save(tmp_path / "x.npy", fashion[1][0][:2])
     command = [Path(sys.executable).with_name("saved_model_cli"), "run", "--dir", exported, "--tag_set", "serve"]
@@ -58,18 +57,10 @@ def test_saved_model_cli_runs_it(exported, trained, fashion, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "prediction.npy"), trained(fashion[1][0][:2]), atol=1e-6)
 
 
-UNUSUAL = (
-    gallery.subclassed,
-    gallery.siamese,
-    gallery.inputs_and_heads,
-    gallery.tokens,
-    gallery.own_threshold,
-    gallery.mixed_precision,
-)
 CLASSIFIERS = [build for build in gallery.MODELS if build is not gallery.regression]
 
 
-@pytest.mark.parametrize("build", [pytest.param(b, marks=[pytest.mark.slow] * (b not in UNUSUAL)) for b in CLASSIFIERS])
+@pytest.mark.parametrize("build", CLASSIFIERS)
 @pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")
 def test_any_classifier_is_guarded_and_keeps_the_signature_of_model_export(build, tmp_path):
     case = gallery.case(build)
@@ -86,7 +77,6 @@ def test_any_classifier_is_guarded_and_keeps_the_signature_of_model_export(build
         assert new.structured_outputs == old.structured_outputs
 
 
-@pytest.mark.slow
 def test_a_regressor_is_exported(tmp_path):
     case = gallery.case(gallery.regression)
     assert kc.serving.check(case.model, case.x, kc.serving.export(case.model, tmp_path)).ok
@@ -208,7 +198,6 @@ def test_the_portable_graph_needs_no_xla_or_gpu_and_computes_the_same(data_forma
         assert not re.search(r"Cudnn|_XlaMustCompile|NCHW", operations(model, x))
 
 
-@pytest.mark.slow
 def test_a_small_convnext_is_exported_without_xla(tmp_path):
     from keras.src.applications.convnext import ConvNeXt
 
