@@ -4,9 +4,11 @@ BIN := $(VENV)/bin
 WORKERS ?= 2
 PYTEST = pytest -q -n $(WORKERS) --dist loadfile
 # The tests that start other processes, train, or run whole jobs. CI runs them too.
-LONG = $(addprefix tests/,distributed studies cli report training generative/test_aeg.py backend/test_accelerators.py \
-	io/test_round_trips.py serving/test_export.py serving/test_check.py test_contract.py test_docs.py test_docstrings.py \
-	test_notebooks.py test_pretrained.py test_resuming.py test_support.py test_valid_failures.py)
+# They start in this order, with the longest files first, so that both workers finish together.
+LONG = $(addprefix tests/,test_docs.py test_pretrained.py serving/test_export.py test_notebooks.py \
+	test_valid_failures.py studies io/test_round_trips.py distributed test_contract.py serving/test_check.py \
+	test_docstrings.py cli training report test_support.py generative/test_aeg.py test_resuming.py \
+	backend/test_accelerators.py)
 # Without cached bytecode, every process spends seconds importing TensorFlow.
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -24,7 +26,7 @@ test: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
 	$(BIN)/$(PYTEST) $(addprefix --ignore=,$(LONG))
 
 test-long: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
-	$(BIN)/$(PYTEST) $(LONG)
+	$(BIN)/$(PYTEST) --no-loadscope-reorder $(LONG)
 
 test-jax: $(VENV)/.with-dev $(VENV)/.with-jax
 	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m "numerical and not slow_on_jax"

@@ -1,6 +1,7 @@
 import gc
 import os
 import random
+from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off on older CPUs, where training then takes twice as long
@@ -39,6 +40,10 @@ gc.set_threshold(50_000)
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
+WALK_THROUGHS = {"cli", "report"} | {
+    f"test_{name}.py" for name in ("docs", "docstrings", "pretrained", "support", "valid_failures")
+}
+
 
 def pytest_runtest_setup(item):
     """Keras draws initial weights from these, so a test's models do not depend on which tests ran before it."""
@@ -53,6 +58,14 @@ def no_autotuner(request, monkeypatch):
         options = tf.data.Options()
         options.autotune.enabled = False
         monkeypatch.setattr(tf.data.Dataset, "_apply_debug_options", lambda dataset: dataset.with_options(options))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def graph_optimiser(request):
+    """Tests that run many graphs once each spend a fifth of their time in Grappler. All others keep it on."""
+    path = request.path.relative_to(Path(__file__).parent)
+    if keras.backend.backend() == "tensorflow":
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": path.parts[0] in WALK_THROUGHS})
 
 
 @pytest.fixture(scope="session")
