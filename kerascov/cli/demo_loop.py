@@ -72,7 +72,7 @@ class _Demo:
         fading = Corruptions(["darkness", "contrast"], severities=[3, 5])
         effort: dict[str, Any] = {
             "rounds": 1,
-            "updates": self._some(150),
+            "updates": self._some(100),
             "seeds": self._some(100),
             "max_class_drop": 0.3,
         }
@@ -87,7 +87,7 @@ class _Demo:
         self._console.rule(f"3. Harden against an attacker within L∞ {_THREAT.eps:g}")
         effort: dict[str, Any] = {
             "rounds": 3,
-            "updates": self._some(400),
+            "updates": max(self._some(300), 40),
             "max_class_drop": 0.3,  # a shirt under this much noise is a T-shirt or a coat
             "seeds": self._some(250),
             "cases": 100,
@@ -115,7 +115,7 @@ class _Demo:
 
     def prove(self, *models: keras.Model) -> list[dict[str, float]]:
         self._console.rule(f"5. Prove, by bounds, that no change within L∞ {_PROVED.eps:g} can break an input")
-        x, y = (part[: self._some(100)] for part in self._test)
+        x, y = (part[: self._some(20)] for part in self._test)
         shares = [certify(one, x, y, _PROVED, "crown").certified_accuracy for one in models]
         self._table(len(x), {"Certified accuracy": shares})
         return [{"certified_accuracy": share} for share in shares]
