@@ -11,7 +11,7 @@ from kerascov.callbacks.periodic import judged_as
 from kerascov.callbacks.shielding import Shield, randomness_kept, refuse_bad_data, repeatable
 from kerascov.core.errors import InputError, whole_number
 from kerascov.models import data
-from kerascov.models.frames import as_columns, in_order_of, is_frame, with_columns
+from kerascov.models.frames import as_columns, check_row_order, in_order_of, is_frame, with_columns
 from kerascov.models.wrappers import Wrapper
 from kerascov.selection import Selected, select
 from kerascov.selection.choosing import check_choice, parts_of
@@ -187,6 +187,7 @@ class _Shuffled(keras.utils.PyDataset):
         super().__init__()
         if not isinstance(arrays, tuple):
             raise InputError("mix takes (x, y), a batched tf.data.Dataset or a PyDataset.")
+        check_row_order(*data.unpack(arrays))
         self._arrays = tuple(data.as_arrays(part) for part in arrays)
         if any(array.dtype.kind in "OSU" for array in tree.flatten(self._arrays)):
             raise InputError("Keras takes text only from a tf.data.Dataset. Give mix one that has a dict of columns.")

@@ -19,7 +19,7 @@ from kerascov.core.errors import InputError, one_of, real_number, warn, whole_nu
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import as_tensors, keras_model, refuse_black_box
-from kerascov.models.frames import in_order_for, in_order_of, is_frame
+from kerascov.models.frames import check_row_order, in_order_for, in_order_of, is_frame
 from kerascov.threats import limits
 from kerascov.threats.base import ContinuousThreat, ThreatModel, check_threat
 from kerascov.threats.lp import for_inputs, mask_by_input
@@ -153,8 +153,8 @@ class AdversarialTraining(AdversarialStep):
         if isinstance(held_out := given.get("validation_data"), tuple | list):
             x_val = held_out[0] if self.threat.encoding else in_order_for(self.model, x, held_out[0])
             y_val = [in_order_of(y, part) for part in held_out[1:2]]
-            given["validation_data"] = (self._as_fit_takes(x_val), *y_val, *held_out[2:])
-        x = self._as_fit_takes(x)
+            given["validation_data"] = (self._as_fit_takes(x_val, *y_val), *y_val, *held_out[2:])
+        x = self._as_fit_takes(x, y)
         given["x"], sample = self._bind(x, y)
         if self.lift_classes:
             self._lift = self._new_lift(given["x"], y, sample, given.get("steps_per_epoch"))
@@ -252,12 +252,13 @@ class AdversarialTraining(AdversarialStep):
         return super().test_on_batch(self._prepared(x, y), y, *args, **kwargs)
 
     def _prepared(self, x: Any, y: Any) -> Any:
-        x = self._bind(self._as_fit_takes(x), y)[0]
+        x = self._bind(self._as_fit_takes(x, y), y)[0]
         return perturbations.annotated(x, free=self._masks(x)[0])
 
-    def _as_fit_takes(self, x: Any) -> Any:
+    def _as_fit_takes(self, x: Any, y: Any = None) -> Any:
         """Keras takes a frame by position, and no array of strings."""
         limits.seen_through(self.model, self.threat, x)
+        check_row_order(x, y)
         if data.is_stream(x) or not any(is_frame(a) or _holds_text(a) for a in keras.tree.flatten(x)):
             return x
         x = data.whole(self._spec or self.model, x).x

@@ -120,9 +120,7 @@ def test_a_group_whose_first_column_was_dropped():
     assert result.robust.tolist() == np.where(y, frame.age > 30.5, frame.age + 5 < 30.5).tolist()
     for found in (result.x, threat.sample(frame)):
         assert set(found[group].sum(axis=1)) == {0, 1} and found.age.equals(frame.age)
-    trainer = kc.AdversarialTraining(model, threat)
-    trainer.compile(keras.optimizers.SGD(0.0))
-    assert trainer.fit(frame, y, verbose=0).history["loss"][0] > 0
+    assert trainer_of(model, threat).fit(frame, y, verbose=0).history["loss"][0] > 0
 
 
 def test_dummy_columns_are_recognised():
@@ -144,8 +142,42 @@ def test_slips_with_labels_are_named():
         kc.evaluate(model, frame, y, Table(frame.assign(label=y), {"age": 1}))
     with pytest.raises(kc.InputError, match="names.index"):
         kc.evaluate(model, frame, y.map({True: "old", False: "young"}), threat)
-    with pytest.warns(UserWarning, match=r"y.loc\[x.index\]"):
-        kc.evaluate(model, frame, y[::-1], threat)
+
+
+def trainer_of(model, threat):
+    trainer = kc.AdversarialTraining(model, threat)
+    trainer.compile(keras.optimizers.SGD(0.0))
+    return trainer
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        kc.evaluate,
+        lambda model, x, y, threat: trainer_of(model, threat).fit(x, y),
+        lambda model, x, y, threat: trainer_of(model, threat).fit(x, y.to_numpy(), validation_data=(x, y)),
+        lambda model, x, y, threat: trainer_of(model, threat).evaluate(x, y),
+        lambda model, x, y, threat: kc.attacks.TableSearch(threat)(model, x, y),
+        lambda model, x, y, threat: kc.audit(model, x, y, threat, plan=QUICK_PLAN),
+        lambda model, x, y, threat: kc.compare(model, model, x, y, threat),
+        lambda model, x, y, threat: kc.certify(model, x, y, kc.Threat(1, space=kc.InputSpace((0, 99)))),
+        lambda model, x, y, threat: kc.robustness_curve(model, x, y, kc.Threat(1, space=kc.InputSpace((0, 99))), [1]),
+        lambda model, x, y, threat: kc.fuzzing.RandomNoise(threat)(model, x, y, budget=80),
+        lambda model, x, y, threat: kc.harden(model, (x, y), (x + 1, y.to_numpy()), threat),
+        lambda model, x, y, threat: kc.harden(model, (x + 1, y.to_numpy()), (x, y), threat),
+        lambda model, x, y, threat: kc.callbacks.Selection((x, y), 8, by="deep_gini"),
+        lambda model, x, y, threat: kc.callbacks.Selection((x, y.to_numpy()), 8, by="deep_gini").mix((x, y)),
+        lambda model, x, y, threat: kc.selection.fol(model, x, y, threat),
+        lambda model, x, y, threat: model.fit(x, y, verbose=0, callbacks=[kc.callbacks.Robustness((x, y), threat)]),
+    ],
+)
+def test_labels_in_another_order_than_the_records_are_doubted(use):
+    frame, model = LOANS[["age", "ratio"]], linear([1, 0], -30.5)
+    model.compile(keras.optimizers.SGD(0.0), "binary_crossentropy")
+    # As an error, the warning also ends the job before it takes any time.
+    with warnings.catch_warnings(), pytest.raises(kc.KerascovWarning, match=r"y.loc\[x.index\]"):
+        warnings.filterwarnings("error", "The labels have the index")
+        use(model, frame, (frame.age > 30)[::-1], Table(frame, {"age": 1}))
 
 
 def test_a_threat_that_moves_only_the_label_is_refused(by_name):
@@ -285,7 +317,7 @@ def test_a_series_of_budgets_is_never_taken_by_position():
         (LOANS, {"eps": {"agee": 1}}, "no column 'agee'"),
         (LOANS, {"eps": {"purpose": 1}}, "'purpose' holds categories"),
         (LOANS, {"eps": {"label": 1, "age": 1}}, "may change 'label', but the model takes only"),
-        (LOANS, {}, "allows no change"),
+        (LOANS, {}, "lets no column change.*Give eps"),
         (LOANS, {"eps": {"age": 0.5}}, "lets no column change.*'age' holds only whole numbers"),
         (LOANS, {"categories": ["label"]}, "lets no column change.*'label' has only one value"),
     ],
