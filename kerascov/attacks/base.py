@@ -103,6 +103,11 @@ class Attack(abc.ABC):
         return False
 
     @property
+    def is_exhaustive(self) -> bool:
+        """Whether it tries every variation that the threat allows."""
+        return False
+
+    @property
     def limits(self) -> Any:
         return self.threat or self._bounds
 

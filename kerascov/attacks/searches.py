@@ -60,12 +60,15 @@ class Exhaustive(StepAttack):
 
     backward_passes = 0
     draws_from_threat = True
-    is_exhaustive = True
     threat_kind = FiniteThreat
     threat: FiniteThreat
 
     def __init__(self, threat: FiniteThreat) -> None:
         super().__init__(threat)
+
+    @property
+    def is_exhaustive(self) -> bool:
+        return True
 
     def trace_key(self) -> tuple[()]:
         return ()

@@ -126,7 +126,7 @@ def robustness(verdict: Evaluation) -> Section:
     stages = [{"attack": s.attack, "attacked": s.attacked, "broken": s.broken} for s in verdict.stages if s.attacked]
     return {
         "value": verdict.robust_accuracy,
-        "exhaustive": verdict.exhaustive or verdict.threat.is_exhausted_quickly(),
+        "exhaustive": verdict.exhaustive,
         "certified": verdict.certified_accuracy,
         "metrics": _task_metrics(verdict),
         "interval": verdict.interval,

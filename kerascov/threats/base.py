@@ -107,10 +107,6 @@ class ThreatModel(abc.ABC):
         """The attacks for an effort from 0 to 4, cheapest first. `classes` is 0 if the model does not classify."""
         return [AttackSpec("RandomDraws", {"draws": (100, 200, 400, 1000, 2000)[effort]})]
 
-    def is_exhausted_quickly(self) -> bool:
-        """Whether even the quick attacks try every variation, so that no stronger one is needed."""
-        return False
-
     def sample(self, x: Any, seed: int = 0) -> np.ndarray:
         """One random variation of each input of an array."""
         from kerascov.threats.region import sample
@@ -209,9 +205,6 @@ class FiniteThreat(ThreatModel):
     def search_order(self, shape: tuple[int, ...]) -> Sequence[int]:
         """The positions of the variations that apply to inputs of this shape, those that do most harm first."""
         return range(len(self.variations))
-
-    def is_exhausted_quickly(self) -> bool:
-        return True
 
     def including_unseen(self) -> "FiniteThreat":
         """A wider threat, which shows whether training under this one carries over to kinds that it did not see."""

@@ -1,5 +1,6 @@
 """Changes to the records of a table, by column name."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -103,32 +104,25 @@ class Table(ContinuousThreat):
         numbers = [_number(frame[name], budgets[name]) for name in self._order if name in budgets]
         choices = [self._category(frame, name) for name in self.categories]
         self._columns = tuple(column for column in numbers + choices if column.low <= column.high)
-        if not self._columns:
-            raise InputError("This Table allows no change. Give eps={'column': budget}, categories=[...], or both.")
-        self._check_changes(frame, budgets)
+        moving = [one for one in self._columns if one.budget and one.low < one.high]
+        if not moving:
+            self._refuse_unless_zero(frame, budgets)
+        _warn_of_dummies(frame, [one.name for one in moving if not one.one_hot and isinstance(one.name, str)])
         if choices:
             self.training_starts = 5
 
-    def _check_changes(self, frame: Any, budgets: dict[Any, float]) -> None:
-        """Two slips that would give a plausible figure for another threat than the one that was meant."""
-        moving = [one for one in self._columns if one.budget and one.low < one.high]
+    def _refuse_unless_zero(self, frame: Any, budgets: dict[Any, float]) -> None:
+        """No column can change. That is a slip, unless the budgets were given as 0."""
         asked = [name for name, budget in budgets.items() if budget] + self.categories * bool(self.changes)
-        if asked and not moving:
-            raise InputError(
-                f"This Table lets no column change, so every model would seem robust. In the reference, {asked[0]!r} "
-                + (
-                    "holds only whole numbers, so it needs a budget of at least 1 in its own units."
-                    if asked[0] in budgets and frame[asked[0]].nunique() > 1
-                    else "has only one value. Name other columns, or give a reference with more records."
-                )
-            )
-        for name in (one.name for one in moving if not one.one_hot and isinstance(one.name, str)):
-            for prefix in (name[:at] for at, letter in enumerate(name) if letter == "_"):
-                if name in (group := _dummies(frame, prefix)):
-                    return warn(
-                        f"{name!r} seems to be one of a one-hot group, and changing it alone gives records that cannot "
-                        f"exist. If so, pass one_hot={{{prefix!r}: {group}}} and categories=[{prefix!r}]."
-                    )
+        if asked and asked[0] in budgets and frame[asked[0]].nunique() > 1:
+            remedy = f"{asked[0]!r} holds only whole numbers, so it needs a budget of at least 1 in its own units."
+        elif asked:
+            remedy = f"{asked[0]!r} has only one value in the reference. Name other columns, or give more records."
+        elif not self._columns:
+            remedy = "Give eps={'column': budget}, categories=[...], or both."
+        else:
+            return
+        raise InputError(f"This Table lets no column change, so every model would seem robust. {remedy}")
 
     def _budgets(self, frame: Any, taken: set[Any]) -> dict[Any, float]:
         numeric = [name for name in self._order if frame[name].dtype.kind in "iuf" and name not in taken]
@@ -202,9 +196,6 @@ class Table(ContinuousThreat):
         numbers = any(column.budget and not column.whole for column in self._columns)
         return [search, *[AttackSpec("APGD", {"steps": (20, 30, 50, 100, 100)[effort]})] * numbers]
 
-    def is_exhausted_quickly(self) -> bool:
-        return count_records(self._columns, self.changes) <= _QUERIES[QUICK]
-
     def describe(self) -> str:
         eps = (
             {name: float(f"{budget:g}") for name, budget in self.eps.items()}
@@ -231,6 +222,18 @@ def _dummies(frame: Any, prefix: Any) -> list[str | None]:
         return []
     ones = frame[names].astype(int).sum(axis=1)
     return [] if ones.max() > 1 else names + [None] * bool(ones.min() == 0)
+
+
+def _warn_of_dummies(frame: Any, moving: list[str]) -> None:
+    """A one-hot column that changes alone would give a plausible figure for records that cannot exist."""
+    group_of = functools.cache(functools.partial(_dummies, frame))
+    for name in moving:
+        for prefix in (name[:at] for at, letter in enumerate(name) if letter == "_"):
+            if name in (group := group_of(prefix)):
+                return warn(
+                    f"{name!r} seems to be one of a one-hot group, and changing it alone gives records that cannot "
+                    f"exist. If so, pass one_hot={{{prefix!r}: {group}}} and categories=[{prefix!r}]."
+                )
 
 
 def one_hot_positions(name: Any, block: np.ndarray, dropped: bool, row: str = "Input") -> np.ndarray:
