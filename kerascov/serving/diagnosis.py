@@ -21,7 +21,7 @@ from kerascov.probe.columns import in_order
 from kerascov.serving import fixes
 from kerascov.serving.drift import Yardstick, planes_of, pooled
 from kerascov.serving.fixes import Fix
-from kerascov.serving.tables import Table, most_shifted
+from kerascov.serving.tables import Table, matched_by_name, most_shifted
 
 _LEAST_REFERENCE = 20
 _MOST_ROWS, _MOST_VALUES = 5000, 20_000_000
@@ -112,9 +112,13 @@ def diagnose(
         table = Table(pair[0], pair[1], model, seed, notes)
         (ours, theirs), names = table.numbers, table.names
     else:
-        pair = [in_order(columns_in(model), part) if isinstance(model, Guarded) else part for part in pair]
+        if isinstance(model, Guarded) and (names := columns_in(model) or []):
+            if is_frame(pair[1]) and list(map(str, pair[1].columns)) != names:
+                notes.append(matched_by_name(names))
+            pair = [in_order(names, part) for part in pair]
         ours, theirs = _rows("reference", pair[0], seed), _rows("requests", pair[1], seed)
-        names = next((list(part.columns) for part in pair if is_frame(part)), names)
+        # The requests' names need not be those that training had in the same places.
+        names = list(pair[0].columns) if is_frame(pair[0]) else names
     ours, theirs = _finite(ours, theirs, paired, notes)
     if not paired and len(ours) < _LEAST_REFERENCE:
         raise InputError(f"{len(ours)} training inputs are too few to compare with. Give 1,000 or more if you can.")
@@ -213,8 +217,9 @@ def _best(
     names: list[Any],
 ) -> Fix | None:
     # A factor for each column would explain swapped columns too.
-    if (reordering := fixes.reordering(ours, theirs, names)) and measure(reordering.apply(theirs)) <= detectable:
-        return reordering
+    orders = [(measure(fix.apply(theirs)), fix) for fix in fixes.reorderings(ours, theirs, names)]
+    if orders and (least := min(left for left, _ in orders)) <= detectable:
+        return next(fix for left, fix in orders if left <= min(1.25 * least, detectable))
     tried = [(measure(fix.apply(theirs)), fix) for fix in fixes.candidates(ours, theirs, paired, names)]
     # What was fitted to the requests must remove the difference, since it takes something off any drift.
     good = [

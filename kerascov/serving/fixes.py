@@ -15,6 +15,7 @@ Change = Callable[[np.ndarray], np.ndarray]
 _USUAL_FACTORS = (255.0, 1 / 255, 257.0, 1 / 257, 65535.0, 1 / 65535, 127.5, 1 / 127.5, 2.0, 0.5)
 _UNLIKE = 1.5  # the ratio of spreads from which a table's column counts as scaled otherwise
 _MOST_REORDERED = 500
+_ALIKE = 0.1  # two columns whose means and spreads are this near, in spreads, could be taken for each other
 
 
 class Fix(NamedTuple):
@@ -95,19 +96,28 @@ def candidates(reference: np.ndarray, requests: np.ndarray, paired: bool, names:
         yield _resampling(reference, requests, ours)
 
 
-def reordering(reference: np.ndarray, requests: np.ndarray, names: Sequence[Any]) -> Fix | None:
-    """For a table whose columns match those of the reference better in another order."""
+def reorderings(reference: np.ndarray, requests: np.ndarray, names: Sequence[Any]) -> list[Fix]:
+    """For a table whose columns may match those of the reference better in another order. The plainest comes first."""
     if reference.ndim != 2 or reference.shape[1] > _MOST_REORDERED:
-        return None
+        return []
     ours, theirs = Channels(reference), Channels(requests)
     apart = np.hypot(ours.mean[:, None] - theirs.mean, ours.deviation[:, None] - theirs.deviation)
     apart /= ours.deviation[:, None] + theirs.deviation + 1e-6 * ours.size[:, None] + 1e-20
-    # Columns that are alike stay where they are.
-    order = optimize.linear_sum_assignment(np.log1p(apart) - 0.3 * np.eye(len(apart)))[1]
-    called = list(names) or list(range(len(order)))
+    cost, own = np.log1p(apart), np.arange(len(apart))
+    # Columns that are alike stay where they are, or all move along together, or else go wherever they fit best.
+    staying, free = (optimize.linear_sum_assignment(cost - bonus * np.eye(len(own)))[1] for bonus in (0.3, 0))
+    shifted = min((np.roll(own, places) for places in own), key=lambda order: cost[own, order].sum())
+    alike, called = bool(((apart < _ALIKE).sum(axis=1) > 1).any()), list(names) or own.tolist()
+    # With nothing out of place, the freer orders could only shuffle columns that are alike.
+    orders = [staying, shifted, free] if (staying != own).any() else []
+    return [_reordering(order, called, alike) for order in orders if (order != own).any()]
+
+
+def _reordering(order: np.ndarray, called: list[Any], alike: bool) -> Fix:
     moves = [f"column {called[at]!r} holds the values of {called[own]!r}" for own, at in enumerate(order) if at != own]
     advice = f"Put the columns in the order of training: {', and '.join(moves)}."
-    return Fix("layout", advice, lambda x: x[:, order]) if moves else None
+    advice += " Some columns have such similar values that they cannot be told apart, so check them all." * alike
+    return Fix("layout", advice, lambda x: x[:, order])
 
 
 def look_like_ids(ours: np.ndarray, theirs: np.ndarray) -> bool:

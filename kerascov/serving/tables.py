@@ -33,10 +33,7 @@ class Table:
                 reference = in_order(columns, reference)
             if list(requests.columns) != list(reference.columns):
                 requests = frames.in_order_of(reference, requests)
-                notes.append(
-                    "The requests' columns differ from those of training in order or in number, and were matched by "
-                    f"name. A served model that takes a matrix does not do that: send it {list(reference.columns)}."
-                )
+                notes.append(matched_by_name(list(reference.columns)))
         self._seed = seed
         self._ours, self._theirs = (
             frame.iloc[np.sort(np.random.default_rng(seed).permutation(len(frame))[:_MOST_ROWS])]
@@ -109,6 +106,13 @@ class Table:
             if (effect := yardstick.effect(theirs)) > least and effect > yardstick.by_chance(len(theirs)).max():
                 effects[name] = effect
         return dict(sorted(effects.items(), key=lambda item: -item[1]))
+
+
+def matched_by_name(columns: list[Any]) -> str:
+    return (
+        "The requests' columns differ from those of training in order or in number, and were matched by name. "
+        f"A served model that takes a matrix does not do that: send it {columns}."
+    )
 
 
 def most_shifted(shifts: dict[Any, float]) -> str:

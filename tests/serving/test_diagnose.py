@@ -90,12 +90,24 @@ def test_tables():
     assert "matched by name" in kc.serving.diagnose(x, sent[list("whar")], guarded).notes[0]
     with pytest.raises(kc.InputError, match="output='prediction'"):
         kc.evaluate(guarded, x, None, kc.threats.Table(x, 0.1))
+    assert "matched by name" in kc.serving.diagnose(x.to_numpy(), sent[list("whar")], guarded).notes[0]
+    assert "column 2 holds the values of 0" in kc.serving.diagnose(x.to_numpy(), sent[list("whar")]).fix
     swapped = kc.serving.diagnose(x, sent.assign(a=sent.w, w=sent.a))
     assert swapped.cause == "layout" and "column 'w' holds the values of 'a'" in swapped.fix
     assert kc.serving.diagnose(x.to_numpy(), sent.to_numpy()[:, [1, 2, 3, 0]]).cause == "layout"
     assert kc.serving.diagnose(x, sent.assign(a=sent.a + 25)).cause == "drift"
     sent.iloc[3, 0] = np.nan
     assert kc.serving.diagnose(x, sent).notes == ["1 of 200 requests hold NaN or infinity, and were left out."]
+
+
+@pytest.mark.parametrize("places", [1, 2, 5, -1])
+def test_columns_that_all_moved_along_among_dummies(places):
+    rng = np.random.default_rng(0)
+    dummies = np.eye(8)[rng.choice(8, 1200, p=[0.1, 0.16, 0.22, 0.1, 0.16, 0.1, 0.06, 0.1])]
+    x = np.column_stack([rng.normal((40, 3000), (12, 900), (1200, 2)), dummies, rng.random((1200, 2)) < (0.4, 0.6)])
+    found = kc.serving.diagnose(x[:1000], np.roll(x[1000:], places, axis=1))
+    assert found.cause == "layout" and "cannot be told apart" in found.fix
+    assert all(f"column {(at + places) % 12} holds the values of {at}" in found.fix for at in range(12))
 
 
 @pytest.mark.parametrize(
