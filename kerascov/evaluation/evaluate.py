@@ -245,6 +245,6 @@ def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelle
         metrics=compared(objective, outcome.before, after) | balanced,
         certified_accuracy=float(outcome.proved.mean()) if evaluator.has_proofs else None,
         certified=outcome.proved if evaluator.has_proofs else None,
-        exhaustive=evaluator.is_exhaustive and not (undecided or stop_reason or evaluator.bound.is_random),
+        exhaustive=evaluator.is_exhaustive and not undecided,
         per_output={i: (float(clean), float(attacked)) for i, (clean, attacked) in enumerate(parts)},
     )

@@ -45,7 +45,7 @@ class Evaluator:
         With `metrics`, a task that has its own is attacked for those too, and not only to find failures.
         """
         plan = planned(attacks, self.threat, state.batch)
-        self.is_exhaustive |= any(attack.is_exhaustive for attack, _ in plan)
+        self.is_exhaustive |= not self.bound.is_random and any(attack.is_exhaustive for attack, _ in plan)
         measuring = metrics and bool(self.bound.objective.metric)
         run = functools.partial(self._on_ray, state) if self._cluster else state.cascade
         stages = run(plan, salt, advance, measuring)

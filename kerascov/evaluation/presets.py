@@ -41,7 +41,8 @@ def planned(attacks: Any, threat: ThreatModel, batch: AttackBatch) -> list[Plann
             if attack.threat is None or not _same(attack.threat, threat, batch.bound.shape):
                 raise InputError(
                     f"{attack!r} has the threat {attack.threat!r}, but the evaluation is for {threat!r}. "
-                    "Build the attack with that same threat."
+                    + "They differ in the data that they were built from. " * (repr(attack.threat) == repr(threat))
+                    + "Build the attack with that same threat."
                 )
         return [Planned(attack) for attack in attacks]
     effort, bound = EFFORTS.get(attacks, attacks), batch.bound

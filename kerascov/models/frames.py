@@ -34,13 +34,14 @@ def in_order_of(reference: Any, x: Any) -> Any:
     return with_columns(x, reference.columns, "the reference data has")
 
 
-def check_row_order(x: Any, y: Any) -> None:
+def check_row_order(x: Any, y: Any, name: str = "y") -> None:
     """Rows go by position, as in Keras, whereas pandas would match them by their index."""
     labelled = is_frame(x) and (is_frame(y) or type(y).__name__ == "Series")
     if labelled and not x.index.equals(y.index) and set(x.index) == set(y.index) and len(x) == len(y):
+        by_index = f"pass {name}.loc[x.index]" if x.index.is_unique else "give both an index without duplicates first"
         warn(
-            "The labels have the index of the inputs in another order, and are matched by position. To match them by "
-            "index, pass y.loc[x.index]. If the positions are right, pass y.to_numpy()."
+            f"{name} has the index of the inputs in another order, and its rows are matched by position. To match them "
+            f"by index, {by_index}. If the positions are right, pass {name}.set_axis(x.index)."
         )
 
 

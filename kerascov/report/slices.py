@@ -11,7 +11,7 @@ from kerascov.core.errors import InputError, warn
 from kerascov.core.significance import ALPHA, FEWEST, fisher_test, holm
 from kerascov.evaluation.intervals import clopper_pearson
 from kerascov.models import data
-from kerascov.models.frames import is_frame
+from kerascov.models.frames import check_row_order, is_frame
 from kerascov.threats.space import InputSpace
 
 COLUMNS = ("slice", "column", "value", "inputs", "accuracy", "low", "high", "rest", "p_value")
@@ -39,6 +39,7 @@ def metadata_of(given: Any, x: Any, total: int) -> pd.DataFrame:
         raise InputError(
             f"slices has {len(frame):,} rows, but there are {total:,} inputs. Give a row for each, in order."
         )
+    check_row_order(data.unpack(x)[0], given, "slices")
     if data.is_stream(x):
         warn("The rows of slices= are matched with a dataset by position, so it must not be shuffled.")
     return frame

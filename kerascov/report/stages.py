@@ -185,7 +185,7 @@ class Stages:
     def attack_survivors(self) -> None:
         survivors = int(self.state.open.sum())
         effort, checks = self._schedule.effort(survivors, self._threat, self.state.batch)
-        if effort and survivors:
+        if effort and survivors and not self._evaluator.is_exhaustive:
             self._run.say(f"Attacking the {survivors:,} survivors harder (effort {effort} of {STANDARD})")
             self._evaluator.attack(self.state, effort, _STRONGER, metrics=False)
         self._evaluator.check(self.state, probes=checks)

@@ -35,6 +35,12 @@ def fragile(classes: list[Row]) -> list[Row]:
     return below(classes, FLOOR * overall(classes, "robust", "attacked"), "robust", "attacked")
 
 
+def fallen(classes: list[Row]) -> list[Row]:
+    """Those of `fragile` that the attack brought down, and that were not as bad without it. Largest fall first."""
+    rows = (row for row in fragile(classes) if row["robust"] < FLOOR * row["clean"])
+    return sorted(rows, key=lambda row: row["robust"] - row["clean"])
+
+
 def ranked(classes: list[Row]) -> list[Row]:
     """By clean accuracy, worst first. A class with too few inputs is left out, unless even those show it to fail."""
     sure = missed(classes)

@@ -164,6 +164,12 @@ def _classes(rows: list[dict[str, Any]]) -> str:
     return f"the class {rows[0]['name']!r}{others}"
 
 
+def _effort_matters(record: Record) -> bool:
+    """Whether stronger attacks could lower the robust accuracy."""
+    found = record["robustness"]
+    return bool(found["robust"]) and not found["exhaustive"] and record["settings"]["threat"].get("kind") != "finite"
+
+
 def verdict(record: Record) -> str:
     clean, found = record["accuracy"], record["robustness"]
     low, high = found["interval"]
@@ -187,8 +193,9 @@ def verdict(record: Record) -> str:
         f"{start} Under a fresh attack within {threat(record)}, {found['value']:.1%} of {found['inputs']:,} {holds} "
         f"(95% interval: {low:.1%} to {high:.1%}).{undecided}{_metric(found['metrics'], 'under attack')}"
         + "".join(
-            f" The class {row['name']!r} suffers most, with {row['robust']:.1%} of {row['attacked']:,}."
-            for row in weak_classes.fragile(record["classes"])[:1]
+            f" The attack takes the class {row['name']!r} from {row['clean']:.1%} down to {row['robust']:.1%}, on "
+            f"{row['attacked']:,} inputs."
+            for row in weak_classes.fallen(record["classes"])[:1]
         )
         + (f" A change of {point} undoes half of its right answers." if (point := breaking_point(record)) else "")
     )
@@ -247,8 +254,7 @@ def advice(record: Record) -> list[str]:
             "kerascov harden as --threat, or to kc.harden."
         )
     value, kind = found["value"] or 0, record["settings"]["threat"].get("kind", "continuous")
-    kind = "finite" if found["exhaustive"] else kind
-    if value > 0.1 and kind != "finite" and plan["effort"] < _STRONG_EFFORT:
+    if value > 0.1 and _effort_matters(record) and plan["effort"] < _STRONG_EFFORT:
         steps.append(
             "Time allowed only short attacks, so the true figure may be lower. Before you quote it, audit with a "
             "longer time limit or run kc.evaluate."
@@ -290,7 +296,7 @@ def was_cut_short(record: Record) -> bool:
 
 def differences(before: Record, after: Record) -> list[str]:
     """Why two audits' figures may not be comparable."""
-    stated, notes = [record["settings"]["threat"] for record in (before, after)], []
+    notes = []
     if not same_threat(before, after):
         notes.append("The two audits have different threats, so their robust accuracies cannot be compared.")
     elif was_cut_short(before) or was_cut_short(after):
@@ -304,11 +310,11 @@ def differences(before: Record, after: Record) -> list[str]:
     if any(before["accuracy"][key] != after["accuracy"][key] for key in ("of", "data")):
         notes.append("The two audits are of different data, or of different samples of it.")
     efforts = [record["settings"]["plan"]["effort"] for record in (before, after)]
-    if efforts[1] < efforts[0] and after["robustness"]["robust"] and stated[1].get("kind") != "finite":
+    if efforts[1] < efforts[0] and _effort_matters(after):
         notes.append(
             f"The attacks had effort {efforts[0]} before and {efforts[1]} after, of 4. Less effort flatters a model."
         )
-    elif efforts[1] > efforts[0] and before["robustness"]["robust"] and stated[1].get("kind") != "finite":
+    elif efforts[1] > efforts[0] and _effort_matters(before):
         notes.append(
             f"The attacks had effort {efforts[0]} before and {efforts[1]} after, of 4, which alone may lower the "
             "figure. Give the later audit the earlier one's plan."

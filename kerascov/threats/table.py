@@ -1,6 +1,5 @@
 """Changes to the records of a table, by column name."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -10,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from kerascov.core.errors import InputError, real_number, warn, whole_number
+from kerascov.threats import one_hot_groups
 from kerascov.threats.base import QUICK, AttackSpec, ContinuousThreat
 from kerascov.threats.space import InputSpace
 
 _QUERIES = 1000, 2000, 10_000, 30_000, 120_000
+_EXACT = 2**24  # the search works in float32, which holds every whole number up to here
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Column:
     whole: bool = True
     choices: tuple[Any, ...] = ()
     one_hot: bool = False
+
+    @property
+    def is_countable(self) -> bool:
+        """Whether a search can try each of its values."""
+        return bool(self.whole and max(-self.low, self.high) <= _EXACT)
 
 
 class Table(ContinuousThreat):
@@ -83,23 +89,23 @@ class Table(ContinuousThreat):
             )
         self._order = tuple(frame.columns)
         self._one_hot = {
-            name: tuple(sorted(columns, key=lambda one: one is None)) for name, columns in (one_hot or {}).items()
+            name: tuple(sorted(_names(columns), key=lambda one: one is None))
+            for name, columns in (one_hot or {}).items()
         }
-        self.categories = list(dict.fromkeys([categories] if isinstance(categories, str) else categories or ()))
+        self.categories = _names(categories)
         self.changes = whole_number("changes", changes, 0)
         self.eps = dict(eps) if isinstance(eps, Mapping | pd.Series) else eps
         grouped = [column for columns in self._one_hot.values() for column in columns if column is not None]
         named = [*(self.eps if isinstance(self.eps, dict) else ()), *grouped]
         for name in (*named, *(name for name in self.categories if name not in self._one_hot)):
             if name not in self._order:
-                group = _dummies(frame, name)
+                group = one_hot_groups.dummies(frame, name)
                 raise InputError(
                     f"The reference has no column {name!r}. It has {', '.join(map(repr, self._order))}."
                     + f" For a one-hot group, also pass one_hot={{{name!r}: {group}}}." * bool(group)
                 )
         for name, columns in self._one_hot.items():
-            block = frame[[one for one in columns if one is not None]].to_numpy()
-            one_hot_positions(name, block, None in columns, "The reference's row")
+            one_hot_groups.check_group(frame, name, columns)
         budgets = self._budgets(frame, {*self.categories, *grouped})
         numbers = [_number(frame[name], budgets[name]) for name in self._order if name in budgets]
         choices = [self._category(frame, name) for name in self.categories]
@@ -107,7 +113,7 @@ class Table(ContinuousThreat):
         moving = [one for one in self._columns if one.budget and one.low < one.high]
         if not moving:
             self._refuse_unless_zero(frame, budgets)
-        _warn_of_dummies(frame, [one.name for one in moving if not one.one_hot and isinstance(one.name, str)])
+        one_hot_groups.warn_of_loose_columns(frame, [one.name for one in moving if not one.one_hot])
         if choices:
             self.training_starts = 5
 
@@ -202,7 +208,7 @@ class Table(ContinuousThreat):
             if isinstance(self.eps, dict)
             else self.eps
         )
-        stated = {"eps": eps, "categories": self.categories, "one_hot": self._one_hot}
+        stated = {"eps": eps, "categories": self.categories, "one_hot": list(self._one_hot)}
         stated["changes"] = self.changes if self.categories else None
         return f"Table(reference, {', '.join(f'{name}={value!r}' for name, value in stated.items() if value)})"
 
@@ -212,41 +218,28 @@ def _number(values: Any, budget: float) -> Column:
     if not len(known):
         raise InputError(f"The reference's column {values.name!r} has no values. Drop it, or fill it.")
     whole = bool((known == np.round(known)).all())
-    return Column(values.name, math.floor(budget + 1e-9) if whole else budget, known.min(), known.max(), whole)
+    column = Column(values.name, math.floor(budget + 1e-9) if whole else budget, known.min(), known.max(), whole)
+    if column.budget and column.low < column.high and not column.is_countable:
+        _check_precision(column, np.abs(known))
+    return column
 
 
-def _dummies(frame: Any, prefix: Any) -> list[str | None]:
-    """The one-hot group that `pd.get_dummies` would have made of a column of this name, if the frame has one."""
-    names: list[Any] = [name for name in frame.columns if str(name).startswith(f"{prefix}_")]
-    if len(names) < 2 or not frame[names].isin([0, 1]).all(axis=None):
-        return []
-    ones = frame[names].astype(int).sum(axis=1)
-    return [] if ones.max() > 1 else names + [None] * bool(ones.min() == 0)
+def _check_precision(column: Column, sizes: np.ndarray) -> None:
+    usual, widest = np.spacing(np.array([np.median(sizes), sizes.max()], np.float32))
+    if widest <= column.budget / 100:
+        return
+    message = (
+        f"Numbers are searched in float32, where the values of {column.name!r} lie up to {widest:g} apart. That is too "
+        f"coarse for a budget of {column.budget:g}, so changes would be missed or go beyond it. Let the model take "
+        f"it less an offset, such as the start of the period, or give it a budget of at least {100 * widest:g}."
+    )
+    if usual > column.budget:
+        raise InputError(message)
+    warn(message)
 
 
-def _warn_of_dummies(frame: Any, moving: list[str]) -> None:
-    """A one-hot column that changes alone would give a plausible figure for records that cannot exist."""
-    group_of = functools.cache(functools.partial(_dummies, frame))
-    for name in moving:
-        for prefix in (name[:at] for at, letter in enumerate(name) if letter == "_"):
-            if name in (group := group_of(prefix)):
-                return warn(
-                    f"{name!r} seems to be one of a one-hot group, and changing it alone gives records that cannot "
-                    f"exist. If so, pass one_hot={{{prefix!r}: {group}}} and categories=[{prefix!r}]."
-                )
-
-
-def one_hot_positions(name: Any, block: np.ndarray, dropped: bool, row: str = "Input") -> np.ndarray:
-    """With `dropped`, a row of zeros is the last category."""
-    whole = np.column_stack([block, ~block.any(axis=1)]) if dropped else block
-    bad = np.flatnonzero(~(np.isin(whole, (0, 1)).all(axis=1) & (whole.sum(axis=1) == 1)))
-    if len(bad):
-        raise InputError(
-            f"{row} {bad[0]} is not one-hot in the group {name!r}: it has {block[bad[0]].tolist()}. "
-            "A group needs a column for every category, and exactly one 1. If one category has no column, as with "
-            "drop_first=True, add None to the group's list."
-        )
-    return whole.argmax(axis=1)
+def _names(given: Any) -> list[Any]:
+    return list(dict.fromkeys([given] if isinstance(given, str) else () if given is None else given))
 
 
 def category_sets(columns: Iterable[Column], changes: int) -> list[tuple[int, ...]]:
@@ -256,9 +249,9 @@ def category_sets(columns: Iterable[Column], changes: int) -> list[tuple[int, ..
 
 
 def count_records(columns: tuple[Column, ...], changes: int) -> float:
-    """How many variations an exhaustive search tries. It is infinite if a number need not be whole."""
+    """How many variations an exhaustive search tries. It is infinite if a number cannot be counted through."""
     numbers = math.prod(
-        min(2 * one.budget, one.high - one.low) + 1 if one.whole else math.inf
+        min(2 * one.budget, one.high - one.low) + 1 if one.is_countable else math.inf
         for one in columns
         if one.budget and not one.choices
     )

@@ -14,7 +14,8 @@ from kerascov.models import frames
 from kerascov.models.checks import declared_inputs, input_names, position
 from kerascov.models.inputs import Layout
 from kerascov.models.views import Encoding
-from kerascov.threats.table import Column, one_hot_positions
+from kerascov.threats.one_hot_groups import one_hot_positions
+from kerascov.threats.table import Column
 
 
 @dataclass(frozen=True)
@@ -226,7 +227,9 @@ class TableLayout(Layout):
 
     def changes(self, x: Any, x0: Any) -> list[list[tuple[str, str, str]]]:
         def shown(column: Column, value: np.float32) -> str:
-            return str(column.choices[int(value)]) if column.choices else np.format_float_positional(value, trim="-")
+            if not column.choices:
+                return np.format_float_positional(value, trim="-")
+            return "(all zeros)" if (choice := column.choices[int(value)]) is None else str(choice)
 
         return [
             [

@@ -42,14 +42,28 @@ def test_a_model_that_never_finds_the_rare_class_does_not_hold_up(positives, hea
 def test_the_verdict_names_a_class_that_falls_only_under_attack(points):
     y, plan = (points[:, 0] > 1).astype(int), BRIEF["plan"] | {"attacked": 500}
     report = kc.audit(logistic([3, 0], -3), points, y, UNBOUNDED.with_eps(0.8), plan=plan, time_limit=None)
-    assert f"The class '1' suffers most, with {np.mean(points[y == 1, 0] > 1.8):.1%} of {y.sum()}." in report.verdict
+    assert (
+        f"class '1' from 100.0% down to {np.mean(points[y == 1, 0] > 1.8):.1%}, on {y.sum()} inputs" in report.verdict
+    )
+
+
+def test_a_class_that_was_as_bad_before_the_attack_has_not_fallen():
+    shares = {"sound": (1, 1), "missed": (0.05, 0.05), "halved": (0.5, 0.075), "fallen": (1, 0.1)}
+    rows = [{"name": k, "inputs": 200, "attacked": 200, "clean": c, "robust": r} for k, (c, r) in shares.items()]
+    assert [row["name"] for row in weak_classes.fallen(rows)] == ["fallen", "halved"]
+
+
+def test_slices_in_another_order_than_the_records_are_doubted(points):
+    frame, y = pd.DataFrame(points), (points[:, 0] > 0).astype(int)
+    report = kc.audit(logistic([3, 0], 0), frame, y, UNBOUNDED, slices=(frame > 0)[::-1], **BRIEF)
+    assert "slices.loc[x.index]" in " ".join(report.warnings)
 
 
 def test_a_model_that_loses_a_sixth_is_partly_robust_and_its_breaking_point_is_exact(points):
     y, threat = (points[:, 0] > 0).astype(int), UNBOUNDED.with_eps(0.2)
     plan = {"attacked": 500, "curve": 500, "fuzz": 0, "effort": 0}
     report = kc.audit(logistic([3, 0], 0), points, y, threat, plan=plan, time_limit=None)
-    assert "suffers most" not in report.verdict
+    assert "The attack takes the class" not in report.verdict
     assert report.verdict.startswith("Partly robust") and "least sure" not in " ".join(report.advice)
     assert report.breaking_point == pytest.approx(np.median(np.abs(points[:, 0])), rel=0.02)
     curve = report.to_dict()["curve"]

@@ -135,6 +135,46 @@ def test_dummy_columns_are_recognised():
         Table(pd.DataFrame({"has_car": [0, 1, 1], "has_tv": [1, 0, 1]}), categories=["has_car"])
 
 
+def test_the_suggested_group_has_the_columns_whole_name_and_no_amounts():
+    frame = pd.get_dummies(LOANS[["purpose"]], prefix="loan_use").assign(loan_use_cost=LOANS.age)
+    with pytest.warns(UserWarning, match=r"\{'loan_use': \['loan_use_car', 'loan_use_house', 'loan_use_tv'\]\}"):
+        Table(frame, categories=["loan_use_car"])
+
+
+def test_groups_that_allow_impossible_records_are_doubted():
+    frame = pd.get_dummies(LOANS[["purpose"]], dtype=float)
+    with pytest.warns(UserWarning, match="lists None, but no record"):
+        Table(frame, categories=["use"], one_hot={"use": [*frame, None]})
+    with pytest.warns(UserWarning, match=r"\['purpose_tv'\] seem to belong"):
+        Table(frame, categories=["use"], one_hot={"use": ["purpose_car", "purpose_house", None]})
+    with pytest.raises(kc.InputError, match="must hold only 0 and 1"):
+        Table(frame - frame.mean(), categories=["use"], one_hot={"use": list(frame)})
+    with pytest.raises(kc.InputError, match="add None"):
+        Table(frame[["purpose_car"]], categories=["use"], one_hot={"use": "purpose_car"})
+
+
+def test_numbers_that_float32_cannot_resolve_give_no_exact_figure():
+    frame, model = pd.DataFrame({"stamp": 1_700_000_000 + 1000 * np.arange(80)}), linear([1e-9], 0)
+    with pytest.raises(kc.InputError, match="128 apart.*at least 12800"):
+        Table(frame, {"stamp": 60})
+    with pytest.warns(UserWarning, match="128 apart"):
+        Table(frame, {"stamp": 200})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        wide, offset = Table(frame, {"stamp": 12_800}), Table(frame - 1_700_000_000, {"stamp": 60})
+    assert not kc.evaluate(model, frame[:4], None, wide).exhaustive
+    assert kc.evaluate(model, frame[:4] - 1_700_000_000, None, offset).exhaustive
+
+
+def test_an_audit_does_not_repeat_or_doubt_a_search_that_tried_everything():
+    frame, model = LOANS[["age", "ratio"]], linear([1, 0], -30.5)
+    arguments = model, frame, frame.age > 30, Table(frame, {"age": 1})
+    weak, strong = (kc.audit(*arguments, plan={"effort": effort, "checks": 0}) for effort in (0, 4))
+    assert weak.robust_accuracy == strong.robust_accuracy == np.mean(~frame.age.isin([30, 31]))
+    assert len(strong.to_dict()["robustness"]["stages"]) == 1 and "short attacks" not in " ".join(weak.advice)
+    assert "had effort" not in " ".join(weak.compare(strong).warnings + strong.compare(weak).warnings)
+
+
 def test_slips_with_labels_are_named():
     frame, model = LOANS[["age", "ratio"]], linear([1, 0], -30.5)
     y, threat = frame.age > 30, Table(frame, {"age": 1})
@@ -176,7 +216,7 @@ def test_labels_in_another_order_than_the_records_are_doubted(use):
     model.compile(keras.optimizers.SGD(0.0), "binary_crossentropy")
     # As an error, the warning also ends the job before it takes any time.
     with warnings.catch_warnings(), pytest.raises(kc.KerascovWarning, match=r"y.loc\[x.index\]"):
-        warnings.filterwarnings("error", "The labels have the index")
+        warnings.filterwarnings("error", "y has the index")
         use(model, frame, (frame.age > 30)[::-1], Table(frame, {"age": 1}))
 
 
