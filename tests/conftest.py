@@ -1,6 +1,7 @@
 import gc
 import os
 import random
+from importlib.metadata import version
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -9,6 +10,9 @@ os.environ.setdefault("RAY_worker_niceness", "0")  # or they starve beside the o
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling takes longer than running here
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+# XLA's plainer code generator compiles in half the time. A version that lacks the flag would abort.
+if os.environ.get("KERAS_BACKEND") == "jax" and version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each take every core slow one another down
     for pool in ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(pool, "1")
