@@ -12,13 +12,15 @@ env/bin/pip wheel --quiet --no-deps "git+file://$checkout"
 (env/bin/pip install --quiet uv && env/bin/uv pip install --quiet --python env/bin/python kerascov-*.whl) ||
     env/bin/pip install --quiet kerascov-*.whl
 TF_CPP_MIN_LOG_LEVEL=3 env/bin/python - <<'PYTHON'
+import keras
 import numpy as np
 import kerascov as kc
 
+keras.utils.set_random_seed(1)
 (x, y), (x_test, y_test) = kc.zoo.fashion_mnist_sample()
 model = kc.zoo.lenet(1)
 model.compile("adam", "sparse_categorical_crossentropy")
-model.fit(x, y, verbose=0)
+model.fit(x, y, epochs=5, verbose=0)  # after one epoch it may miss a class, which fails the gate
 model.save("model.keras")
 np.savez("data.npz", x=x_test, y=y_test)
 PYTHON
