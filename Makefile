@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 2
+MINUTES ?= 10
+TRUTH ?= tests/truth
 PYTEST = pytest -q -n $(WORKERS) --dist loadfile
 # The tests that start other processes, train, or run whole jobs. CI runs them too.
 # They start in this order, with the longest files first, so that both workers finish together.
-LONG = $(addprefix tests/,test_docs.py test_pretrained.py serving/test_export.py test_notebooks.py \
+LONG = $(addprefix tests/,truth test_docs.py test_pretrained.py serving/test_export.py test_notebooks.py \
 	test_valid_failures.py studies io/test_round_trips.py distributed test_contract.py serving/test_check.py \
 	test_docstrings.py cli training report test_support.py generative/test_aeg.py test_resuming.py \
 	backend/test_accelerators.py)
@@ -17,7 +19,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 install = ($(1)/bin/pip install --quiet uv && $(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2)) \
 	|| $(1)/bin/pip install --quiet $(2)
 
-.PHONY: demo test test-long test-slow test-jax test-oldest test-wheel lint docs bench bench-gpu
+.PHONY: demo test test-long test-truth test-slow test-jax test-oldest test-wheel lint docs bench bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/kerascov demo
@@ -27,6 +29,11 @@ test: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
 
 test-long: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
 	$(BIN)/$(PYTEST) --no-loadscope-reorder $(LONG)
+
+# Rounds of fresh random problems, until one fails or MINUTES have passed. test-long runs the fixed ones.
+test-truth: $(VENV)/.with-dev
+	end=$$(($$(date +%s) + 60 * $(MINUTES))); \
+	while [ $$(date +%s) -lt $$end ]; do $(BIN)/$(PYTEST) --dist load --hypothesis-profile search $(TRUTH) || exit 1; done
 
 test-jax: $(VENV)/.with-dev $(VENV)/.with-jax
 	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m "numerical and not slow_on_jax"

@@ -42,9 +42,10 @@ gc.freeze()
 gc.set_threshold(50_000)
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.register_profile("search", settings.get_profile("quick"), derandomize=False, print_blob=True)
 settings.load_profile("quick")
 
-WALK_THROUGHS = {"cli", "report"} | {
+WALK_THROUGHS = {"cli", "report", "truth"} | {
     f"test_{name}.py" for name in ("docs", "docstrings", "pretrained", "support", "valid_failures")
 }
 
