@@ -117,7 +117,7 @@ class Corruptions(ImageThreat):
         salts = [
             random.keys(self.seed, np.arange(1), "" if callable(kind) else kind)[0] for kind in self._kinds.values()
         ]
-        key = random.fold(random.fold(key, ops.take(np.array(salts), case)), severity)
+        key = random.fold(key, ops.take(np.array(salts), case))  # one draw for all severities, so that it only grows
         return backend.by_case(case, [functools.partial(corrupted, name) for name in self.names], images, severity, key)
 
     def describe(self) -> str:

@@ -14,6 +14,9 @@ from kerascov.backend import Tensor
 from kerascov.core import random
 from kerascov.transforms.geometry import first_pixels
 
+_TINY = 16  # along a shorter side, zooms would round to the same whole pixels
+_REGULAR_SIDES = 28, 32, 64  # at many others, the rounding of Pillow's boxes makes a milder severity change more
+
 
 def gaussian_kernel(deviation: float, radius: int | None = None) -> np.ndarray:
     radius = int(4 * deviation + 0.5) if radius is None else radius
@@ -21,11 +24,15 @@ def gaussian_kernel(deviation: float, radius: int | None = None) -> np.ndarray:
     return np.outer(taps, taps) / taps.sum() ** 2
 
 
-def disk_kernel(radius: float, deviation: float) -> np.ndarray:
-    """A disk, whose edge is smoothed by a 3 × 3 Gaussian."""
-    line = np.arange(-int(radius) - 1, int(radius) + 2) ** 2
-    disk = (line[:, None] + line <= radius**2).astype(float)
-    return ndimage.correlate(disk / disk.sum(), gaussian_kernel(deviation, 1), mode="constant")
+def disk_kernel(radius: float, deviation: float, scale: float) -> np.ndarray:
+    """ImageNet-C's smoothed disk, resized by area. A disk drawn with a scaled radius would grow in jumps."""
+    reach = max(int(radius), 8)
+    line, scaled = np.arange(-reach, reach + 1), math.ceil(scale * reach)
+    disk = (line[:, None] ** 2 + line**2 <= radius**2).astype(float)
+    disk = ndimage.correlate(disk / disk.sum(), gaussian_kernel(deviation, 2 if radius > 8 else 1), mode="mirror")
+    below = np.clip(np.arange(0.5 - scaled, scaled)[:, None] / scale - line + 0.5, 0, 1)
+    shares = np.diff(below, axis=0, prepend=0, append=1)
+    return shares @ disk @ shares.T
 
 
 def convolve(images: Tensor, kernels: Sequence[np.ndarray], chosen: Tensor, edge: str = "edge") -> Tensor:
@@ -58,10 +65,17 @@ def convolve(images: Tensor, kernels: Sequence[np.ndarray], chosen: Tensor, edge
 def pixelate(images: Tensor, shares: Sequence[float], chosen: Tensor) -> Tensor:
     """Pillow's box filter down to a share of each side, and up again."""
 
-    def matrices(size: int) -> Tensor:
+    def matrix(size: int, share: float) -> np.ndarray:
+        if min(shares) > 0.5 and size not in _REGULAR_SIDES:
+            # The filter then merges a few pairs of pixels. Here each severity keeps the pairs of the one before.
+            turn = np.argsort(np.argsort((np.arange(size // 2) * 0.618 + 0.5) % 1))
+            pairs = np.kron(np.diag(np.clip(size * (1 - share) - turn, 0, 1)), [[-0.5, 0.5], [0.5, -0.5]])
+            return (np.eye(size) + np.pad(pairs, (0, size % 2))).astype("float32")
         identity, box = Image.fromarray(np.eye(size, dtype="float32")), Image.Resampling.BOX
-        smaller = (identity.resize((size, max(1, int(size * share))), box) for share in shares)
-        return ops.take(np.array([np.asarray(one.resize((size, size), box)) for one in smaller]), chosen, axis=0)
+        return np.asarray(identity.resize((size, int(size * share)), box).resize((size, size), box))
+
+    def matrices(size: int) -> Tensor:
+        return ops.take(np.array([matrix(size, share) for share in shares]), chosen, axis=0)
 
     return _images(_between(matrices(images.shape[1]), _planes(images), matrices(images.shape[2])))
 
@@ -78,6 +92,8 @@ def zoom_blur(images: Tensor, zooms: Sequence[np.ndarray], chosen: Tensor) -> Te
         cut = np.ceil(size / factors - 1e-9)[:, None]
         enlarged = np.round(cut * factors[:, None])
         source = (size - cut) // 2 + ((enlarged - size) // 2 + np.arange(size)) * (cut - 1) / (enlarged - 1)
+        if size < _TINY:
+            source = (size - 1) / 2 + (np.arange(size) - (size - 1) / 2) / factors[:, None]
         distance = ops.take(source.astype("float32"), number, axis=0)[:, None] - np.arange(size, dtype="float32")
         return ops.relu(1 - ops.abs(distance))
 

@@ -9,7 +9,7 @@ from keras import ops
 from kerascov import backend
 from kerascov.backend import Tensor
 from kerascov.transforms import blurs, geometry, noise, tones
-from kerascov.transforms.severities import LARGE_SIDE, SEVERITIES, SMALL_SIDE, SMALL_UP_TO
+from kerascov.transforms.severities import LARGE_SIDE, LEAST_SIDE, SEVERITIES, SMALL_SIDE, SMALL_UP_TO
 
 
 def corrupt(name: str, images: Tensor, severity: Tensor, key: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def corrupt(name: str, images: Tensor, severity: Tensor, key: Tensor) -> Tensor:
     side, chosen = min(images.shape[1:3]), severity - 1
     small = side <= SMALL_UP_TO
     values: Sequence[Any] = SEVERITIES[name][0 if small else 1]
-    scale = side / (SMALL_SIDE if small else LARGE_SIDE)
+    scale = max(side, LEAST_SIDE) / (SMALL_SIDE if small else LARGE_SIDE)
     own = ops.take(np.array(values, "float32").reshape(5, -1), chosen, axis=0)
     first, second = own[:, 0], own[:, -1]
     a, b = first[:, None, None, None], second[:, None, None, None]
@@ -28,10 +28,10 @@ def corrupt(name: str, images: Tensor, severity: Tensor, key: Tensor) -> Tensor:
         "speckle_noise": lambda: noise.speckle(images, a, key),
         "gaussian_blur": lambda: blurs.convolve(images, [blurs.gaussian_kernel(scale * d) for d in values], chosen),
         "defocus_blur": lambda: blurs.convolve(
-            images, [blurs.disk_kernel(scale * radius, scale * d) for radius, d in values], chosen, "reflect"
+            images, [blurs.disk_kernel(radius, d, scale) for radius, d in values], chosen, "reflect"
         ),
         "motion_blur": lambda: blurs.motion_blur(images, scale * first, scale * second, key),
-        "zoom_blur": lambda: blurs.zoom_blur(images, [np.arange(1, end - 1e-6, step) for end, step in values], chosen),
+        "zoom_blur": lambda: blurs.zoom_blur(images, [np.arange(1, end, step) for end, step in values], chosen),
         "fog": lambda: tones.fog(images, a, b, key),
         "brightness": lambda: tones.brightness(images, a),
         "contrast": lambda: tones.contrast(images, a),

@@ -4,6 +4,7 @@ from typing import Any
 
 #: The first list is CIFAR-10-C's, for 32 pixels, and the second ImageNet-C's, for 224. Lengths scale with the side.
 SMALL_SIDE, SMALL_UP_TO, LARGE_SIDE = 32, 64, 224
+LEAST_SIDE = 28  # scaled any further down, a blur would stay within one pixel
 SEVERITIES: dict[str, tuple[list[Any], list[Any]]] = {
     "gaussian_noise": ([0.04, 0.06, 0.08, 0.09, 0.1], [0.08, 0.12, 0.18, 0.26, 0.38]),
     "shot_noise": ([500, 250, 100, 75, 50], [60, 25, 12, 5, 3]),
