@@ -14,6 +14,7 @@ from kerascov.core import storage
 from kerascov.fuzzing.context import FuzzContext
 from kerascov.training.cases import CaseGenerator
 from kerascov.training.checkpoint import Checkpoint
+from kerascov.training.retraining import RoundDataset
 from tests.training.test_adversarial import THREAT, X, Y, fragile
 from tests.training.test_harden import harden
 
@@ -87,3 +88,15 @@ def test_an_interrupted_command_exits_with_130_and_keeps_the_earlier_output(
     code, _, errors = run(command, "model.keras", "data.npz", "--eps=0.1", "--out", out)
     assert code == 130, errors
     assert Path(out).read_text() == "earlier" and Path(out.replace(".", ".interrupted.")).stat().st_size > 100
+
+
+def test_the_masked_cases_of_the_frozen_checkpoint_come_back(tmp_path, monkeypatch):
+    def noting(self, number, cases=None):
+        held.append(self.cases[0])
+        start_round(self, number, cases)
+
+    held, start_round = [], RoundDataset.start_round
+    monkeypatch.setattr(RoundDataset, "start_round", noting)
+    harden(checkpoint=shutil.copy(FROZEN.with_name("checkpoint_v3.npz"), tmp_path))
+    cases = next(one for one in held if len(one))
+    assert np.abs(cases[:, None] - X).max(axis=2).min(axis=1).max() <= THREAT.eps + 1e-6

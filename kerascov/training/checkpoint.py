@@ -1,6 +1,7 @@
 """The state of `harden` after a round, as one file."""
 
 import dataclasses
+import hashlib
 import math
 import os
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from keras import tree
 
 from kerascov.core import storage
 from kerascov.core.cost import Cost
+from kerascov.runtime.identity import fingerprint
 from kerascov.runtime.resume import another_call, check_same_call, saving_checkpoint
 from kerascov.training.history import Round
 from kerascov.training.retraining import Retrainer
@@ -19,7 +21,7 @@ from kerascov.training.round_metrics import RoundFigures
 from kerascov.training.rounds import RoundLog
 from kerascov.training.trial import FineTuning
 
-_KIND, _VERSION = "hardening checkpoint", 2
+_KIND, _VERSION = "hardening checkpoint", 3
 _GROUPS = ("variables", "optimizer", "best_weights", "cases")
 _NUMBERED = ("per_class", "per_output")
 
@@ -35,6 +37,7 @@ class Checkpoint:
     best_weights: list[np.ndarray]
     cases: list[np.ndarray]
     fine_tuning: FineTuning | None = None
+    mask: dict[str, Any] | None = None  # the "salt" of the masked cases, and their "types"; None before format 3
 
     @property
     def seeds(self) -> int:
@@ -42,7 +45,6 @@ class Checkpoint:
 
     def save(self, path: storage.PathLike) -> None:
         arrays = {f"{group}/{i}": array for group in _GROUPS for i, array in enumerate(getattr(self, group))}
-        arrays = {name: array.astype(str) if array.dtype.hasobject else array for name, array in arrays.items()}
         arrays |= {f"fol/{done.round}": done.fol for done in self.history}
         history = [{**vars(done), "fol": None, "cost": dataclasses.astuple(done.cost)} for done in self.history]
         header = {
@@ -51,6 +53,7 @@ class Checkpoint:
             "best_round": self.best_round,
             "warnings": self.warnings,
             "fine_tuning": self.fine_tuning,
+            "mask": self.mask,
         }
         storage.save_arrays(path, _KIND, _VERSION, header, arrays)
 
@@ -71,7 +74,6 @@ class Checkpoint:
         ]
         for group in _GROUPS:
             header[group] = [arrays[f"{group}/{i}"] for i in range(sum(n.startswith(f"{group}/") for n in arrays))]
-        header["cases"] = [array.astype(object) if array.dtype.kind == "U" else array for array in header["cases"]]
         header["fine_tuning"] = header.get("fine_tuning") and FineTuning(*header["fine_tuning"])
         return cls(**header)
 
@@ -92,8 +94,11 @@ class Checkpointer:
         trainer, log = self._trainer, self._log
         if self._path is not None:
             variables, optimizer = ([variable.numpy() for variable in group] for group in trainer.training_state())
-            arrays = variables, optimizer, log.best_weights, tree.flatten(trainer.batches.cases)
-            state = Checkpoint(self._call, log.history, log.best_round, log.warnings, *arrays, self._fine_tuning)
+            cases = [one.astype(str) if one.dtype.hasobject else one for one in tree.flatten(trainer.batches.cases)]
+            salt = os.urandom(16).hex()
+            mask = {"salt": salt, "types": [one.dtype.str for one in cases]}
+            arrays = variables, optimizer, log.best_weights, self._masked(cases, salt)
+            state = Checkpoint(self._call, log.history, log.best_round, log.warnings, *arrays, self._fine_tuning, mask)
             with saving_checkpoint(self._path):
                 state.save(self._path)
 
@@ -109,7 +114,20 @@ class Checkpointer:
         for variables, values in zip(trainer.training_state(), (saved.variables, saved.optimizer), strict=True):
             for variable, value in zip(variables, values, strict=False):  # older ones hold fewer
                 variable.assign(value)
-        trainer.batches.cases = tree.pack_sequence_as(trainer.batches.cases, saved.cases)
+        cases = saved.cases
+        if saved.mask:
+            cases = list(map(np.ndarray.view, self._masked(cases, saved.mask["salt"]), saved.mask["types"]))
+        cases = [array.astype(object) if array.dtype.kind == "U" else array for array in cases]
+        trainer.batches.cases = tree.pack_sequence_as(trainer.batches.cases, cases)
         log.history, log.best_round = saved.history, saved.best_round
         log.best_weights, log.warnings = saved.best_weights, saved.warnings
         log.run.resume_from(saved.history[-1].cost)
+
+    def _masked(self, arrays: list[np.ndarray], salt: str) -> list[np.ndarray]:
+        """Cases are the user's records, slightly changed. Only the training data can take this mask off again."""
+        key, masked = fingerprint(self._trainer.batches.train) + salt, []
+        for number, array in enumerate(arrays):
+            mask = np.frombuffer(hashlib.shake_256(f"{key} {number}".encode()).digest(array.nbytes), np.uint8)
+            mixed = np.frombuffer(array.tobytes(), np.uint8) ^ mask
+            masked.append(mixed.view(f"V{array.itemsize}").reshape(array.shape))
+        return masked
