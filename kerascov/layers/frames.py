@@ -32,6 +32,6 @@ def _values(columns: Any, form: str) -> np.ndarray:
         columns = columns.astype(object).where(columns.notna(), missing)
     try:
         return columns.to_numpy(dtype)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError):  # whose message quotes the cell
         which = f"the column {columns.name!r}" if columns.ndim == 1 else "every column"
-        raise InputError(f"The model takes numbers in {which}, but the data holds others: {error}.") from error
+        raise InputError(f"The model takes numbers in {which}, but the data holds others.") from None

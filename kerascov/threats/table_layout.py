@@ -106,14 +106,13 @@ def _as_taken(values: Any, dtype: np.dtype) -> np.ndarray:
 
 def _positions(column: Column, cells: np.ndarray) -> np.ndarray:
     known = {choice: i for i, choice in enumerate(_as_taken(column.choices, cells.dtype).tolist())}
-    try:
-        return np.array([known[cell] for cell in _as_taken(cells, cells.dtype).tolist()], int)
-    except KeyError as error:
+    positions = np.array([known.get(cell, -1) for cell in _as_taken(cells, cells.dtype).tolist()], int)
+    if (positions < 0).any():
         raise InputError(
-            f"The column {column.name!r} holds {error.args[0]!r}, which the Table's reference does not have. It has "
-            f"{', '.join(map(repr, column.choices[:12]))}{', …' * (len(column.choices) > 12)}. Correct that record, "
+            f"The column {column.name!r} holds a value which the Table's reference does not have. Correct that record, "
             "or give the Table a reference with this value."
-        ) from None
+        )
+    return positions
 
 
 class TableLayout(Layout):

@@ -53,7 +53,9 @@ class _Strings(Layout):
     def texts(self, arrays: list[np.ndarray]) -> list[str]:
         texts = [as_text(one) for one in arrays[self.position].ravel()]
         if others := [one for one in texts if not isinstance(one, str)]:
-            raise InputError(f"Every input must be a string, but one is {others[0]!r}. Remove or fill those values.")
+            raise InputError(
+                f"Every input must be a string, but one is a {type(others[0]).__name__}. Remove or fill it."
+            )
         return texts
 
     def with_texts(self, texts: Any, arrays: list[Any]) -> Any:
