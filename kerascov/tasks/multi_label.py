@@ -92,7 +92,7 @@ class _Labels(Objective):
         return self._flat(logits) - self._offset
 
     def _wrong(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return (outputs > 0) != (y > 0.5)
+        return ops.not_equal(outputs > 0, y > 0.5)  # in TensorFlow, != forgets the rank of a batch of open size
 
     def fails(self, outputs: Tensor, y: Tensor) -> Tensor:
         return ops.any(self._wrong(outputs, y), axis=1)
