@@ -1,0 +1,94 @@
+"""Healthy models, and ways to spoil each in one respect.
+
+Each class has a column that is high in its own rows. Two more columns say nothing: the site that a row comes from, and
+one that hardly varies. No row is near a boundary, so a healthy model's verdict owes nothing to luck.
+"""
+
+import dataclasses
+
+import keras
+import numpy as np
+from hypothesis import strategies as st
+from keras import layers, ops
+
+from tests.truth.cases import seeds
+
+EPS = 0.05
+RARE, SITE, IDLE = -3, -2, -1
+# Those that change answers on clean data, and those that only an attack shows.
+CLEAN_FAULTS = ("rare class lost", "false alarms", "classes swapped", "wrong scale", "failing slice", "one answer")
+HIDDEN_FAULTS = ("fragile", "fragile and saturated", "fragile behind rounding", "fragile with no gradient")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plant:
+    """The last class is the rare one."""
+
+    classes: int = 2
+    rows: int = 600
+    rare: int = 40
+    head: str = "softmax"
+    seed: int = 1
+
+    def data(self):
+        rng = np.random.default_rng(self.seed)
+        common = np.arange(self.rows - self.rare) % (self.classes - 1)
+        y = rng.permutation(np.concatenate([common, np.full(self.rare, self.classes - 1)]))
+        signs = 0.2 + 0.6 * np.eye(self.classes)[y] + rng.uniform(-0.1, 0.1, (self.rows, self.classes))
+        site = np.where(np.arange(self.rows) % 4, 0.1, 0.9)
+        return np.float32(np.column_stack([signs, site, rng.uniform(0.499, 0.501, self.rows)])), y
+
+    def model(self, fault=None, twin=0):
+        """Twins have other weights and the same answers."""
+        rng = np.random.default_rng([self.seed, twin])
+        kernel = np.eye(self.classes + 2, self.classes) + rng.uniform(-0.01, 0.01, (self.classes + 2, self.classes))
+        kernel, bias = self._spoilt(fault, kernel, np.zeros(self.classes))
+        x = inputs = keras.Input((self.classes + 2,))
+        if fault == "wrong scale":
+            x = layers.Rescaling(-1, 1)(x)
+        if fault == "fragile behind rounding":
+            x = ops.round(255 * x) / 255
+        if fault == "fragile with no gradient":
+            x = ops.stop_gradient(x)
+        if self.head == "sigmoid":
+            kernel, bias = kernel[:, 1:] - kernel[:, :1], bias[1:] - bias[:1]
+        dense = layers.Dense(len(bias), None if self.head == "logits" else self.head)
+        model = keras.Model(inputs, dense(x))
+        gain = 500 if fault == "fragile and saturated" else 8
+        dense.set_weights([gain * kernel, gain * bias])
+        return model
+
+    def _spoilt(self, fault, kernel, bias):
+        if fault == "rare class lost":
+            bias[-1] -= 2
+        elif fault == "one answer":
+            kernel, bias[0] = 0 * kernel, 1
+        elif fault == "false alarms":
+            bias[-1] += 0.6
+        elif fault == "classes swapped":
+            kernel[:, [0, -1]] = kernel[:, [-1, 0]]
+        elif fault == "failing slice":
+            kernel[SITE, -1], bias[-1] = 2, -0.2
+        elif fault in HIDDEN_FAULTS:
+            kernel[IDLE, -1], bias[-1] = 40, -20
+        elif fault == "fragile rare class":
+            # The budget moves its score by 30. Its own rows lead by less than that, and all others trail by more.
+            kernel[RARE, -1], kernel[IDLE, -1], bias[-1] = 100, 500, -318
+        return kernel, bias
+
+    def regressor(self, error, size=1.0):
+        """Gives the two first columns, each off by `error`."""
+        model = keras.Sequential([keras.Input((self.classes + 2,)), layers.Dense(2)])
+        model.set_weights([size * np.eye(self.classes + 2, 2), size * np.full(2, error)])
+        return model
+
+    def two_headed(self, second_fault=None):
+        inputs = keras.Input((self.classes + 2,))
+        return keras.Model(inputs, {"first": self.model()(inputs), "second": self.model(second_fault, twin=1)(inputs)})
+
+
+@st.composite
+def plants(draw, rows=(600, 900), rare=(40, 60)):
+    classes = draw(st.integers(2, 4))
+    head = draw(st.sampled_from(["softmax", "logits", *["sigmoid"] * (classes == 2)]))
+    return Plant(classes, draw(st.sampled_from(rows)), draw(st.sampled_from(rare)), head, draw(seeds()))
