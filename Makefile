@@ -11,6 +11,7 @@ LONG = $(addprefix tests/,truth test_docs.py test_pretrained.py serving/test_exp
 	test_valid_failures.py studies io/test_round_trips.py distributed test_contract.py serving/test_check.py \
 	test_docstrings.py cli training report test_support.py generative/test_aeg.py test_resuming.py \
 	backend/test_accelerators.py)
+BRIEF = cli/test_commands.py cli/test_safety.py io serving/test_check.py threats/test_images.py test_golden.py
 # Without cached bytecode, every process spends seconds importing TensorFlow.
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -19,7 +20,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 install = ($(1)/bin/pip install --quiet uv && $(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2)) \
 	|| $(1)/bin/pip install --quiet $(2)
 
-.PHONY: demo test test-long test-truth test-slow test-jax test-oldest test-wheel lint docs bench bench-gpu
+.PHONY: demo test test-long test-truth test-slow test-jax test-oldest test-oldest-brief test-wheel lint docs bench bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/kerascov demo
@@ -41,11 +42,12 @@ test-jax: $(VENV)/.with-dev $(VENV)/.with-jax
 test-slow: $(VENV)/.with-dev $(VENV)/.with-hub-nightly $(VENV)/.with-jax
 	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m slow_on_jax
 
-# The lowest versions that setup.cfg admits.
-test-oldest:
-	$(PYTHON) -m venv $(VENV)-oldest
-	$(call install,$(VENV)-oldest,--editable ".[dev]" "tensorflow==2.19.*" "keras==3.10.*")
-	$(VENV)-oldest/bin/$(PYTEST)
+# The lowest versions that setup.cfg admits. CI runs test-oldest-brief, the tests that lean most on other libraries.
+test-oldest: $(VENV)-oldest/.installed
+	$(VENV)-oldest/bin/$(PYTEST) $(ONLY)
+
+test-oldest-brief:
+	$(MAKE) test-oldest ONLY="$(addprefix tests/,$(BRIEF))"
 
 test-wheel:
 	PYTHON=$(PYTHON) tests/installed.sh
@@ -71,6 +73,14 @@ bench-gpu:
 $(VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(call install,$(VENV),--editable .)
+	@touch $@
+
+# Resolved apart from the test tools, which have no lower bounds and must not raise ours.
+$(VENV)-oldest/.installed: setup.cfg
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet uv
+	$(@D)/bin/uv pip compile --quiet --python $(@D)/bin/python --resolution lowest-direct setup.cfg -o $(@D)/lowest.txt
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constraint $(@D)/lowest.txt --editable ".[dev]"
 	@touch $@
 
 $(VENV)/.with-%: $(VENV)/.installed

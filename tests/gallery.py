@@ -16,7 +16,7 @@ N = 37  # not a multiple of any batch size
 
 
 def not_on_oldest_keras(reason):
-    return pytest.mark.skipif(keras.__version__.startswith("3.10."), reason=f"on Keras 3.10, {reason}")
+    return pytest.mark.skipif(keras.__version__.startswith("3.12."), reason=f"on Keras 3.12, {reason}")
 
 
 NEWER_FILE = not_on_oldest_keras("a file from a later Keras does not open")

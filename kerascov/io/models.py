@@ -63,7 +63,9 @@ def load_model(path: str | os.PathLike[str], custom_objects: dict[str, Any] | No
             return _load_folder(file, custom)
         if litert.is_litert(file):  # first, since one with metadata is a zip archive too
             return litert.load(file)
-        if h5py.is_hdf5(file):
+        with file.open("rb") as contents:
+            zipped = contents.read(2) == b"PK"
+        if h5py.is_hdf5(file) and not zipped:  # HDF5 may start at an offset, as an archive's weights do
             return _load_h5(file, custom)
         if zipfile.is_zipfile(file):
             return _load_archive(file, custom)
@@ -188,6 +190,7 @@ def _load_h5(file: Path, custom: dict[str, Any]) -> keras.Model:
         version = stored.attrs.get("keras_version", "2")
         version = version.decode() if isinstance(version, bytes) else str(version)
         _check(file, config)
+        refusals.refuse_code(file, json.loads(training or "{}"))
         with _explained(file, version):
             from_keras_2 = not version.startswith("3")
             if from_keras_2:

@@ -14,6 +14,13 @@ from kerascov.io import legacy, legacy_calls
 from kerascov.io.configs import Config, is_from_keras, objects
 
 _TENSORFLOW_OPS = (*legacy_calls.TENSORFLOW_FUNCTIONS, "TensorFlowOpLayer", "InstanceMethod", "InstanceProperty")
+# Keras's safe mode lists the functions that it forbids, and that list grows with each release. These are allowed.
+_MODEL_PARTS = re.compile(
+    r"\w+|(src|layers|models|ops|random|activations|initializers|regularizers|constraints|losses|metrics|optimizers|"
+    r"dtype_policies|mixed_precision|quantizers|distillation|engine|legacy|_legacy|backend)\..+|"
+    r"utils\.FeatureSpace|applications\.\w+\.preprocess_input"
+)
+_LOADERS = re.compile(r"(.*\.)?(get|deserialize|load_\w+|save_\w+|\w+_from_json|set_\w+|clear_session)")
 
 
 def refuse_code(path: Path, config: Config) -> None:
@@ -28,6 +35,12 @@ def refuse_code(path: Path, config: Config) -> None:
                 f"{path} holds Python code (a Lambda layer or a lambda), which would run when loaded. "
                 "If you trust the file, load it yourself with keras.saving.load_model(path, safe_mode=False) "
                 "and pass the model; or replace the lambda with a layer and save it again."
+            )
+        name = f"{item.get('module')}.{item['config'] if kind == 'function' else kind}"
+        if _LOADERS.fullmatch(name) or (name.startswith("keras.") and not _MODEL_PARTS.fullmatch(name[6:])):
+            raise InputError(
+                f"{path} would call {name[:100]!r} when loaded, which is no part of a model. If you trust the file, "
+                "load it yourself with keras.saving.load_model(path), and pass the model."
             )
 
 

@@ -111,7 +111,7 @@ def test_a_step_that_calls_only_parts():
     fit(Parts(part), live)
     assert dict(live.result) == dict(kc.coverage.measure(part, X))
     check_counts_each_input_once(Parts(part), model=part)
-    if not keras.__version__.startswith("3.10."):  # which never knows the batch size
+    if not keras.__version__.startswith("3.12."):  # which never knows the batch size
         with pytest.warns(kc.KerascovWarning, match="one row per input"):
             fit(Parts(part, doubled=True), Coverage())
     with pytest.raises(kc.InputError, match="different sizes"):  # the batch size is unknown while tracing

@@ -185,3 +185,70 @@ def test_the_hard_sigmoid_of_keras_2_keeps_its_slope(tmp_path):
         for name in new.namelist():
             old.writestr(name, '{"keras_version": "2.15.0"}' if name == "metadata.json" else new.read(name))
     np.testing.assert_allclose(load_model(tmp_path / "old.keras")(np.full((1, 1), 2.0)), [[0.9]], atol=1e-6)
+
+
+def with_layer(path, entry):
+    """A .keras file whose one layer is this entry."""
+    keras.Sequential([keras.Input((2,)), layers.Identity()]).save(path)
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    config = json.loads(members["config.json"])
+    config["config"]["layers"][1] = entry
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in (members | {"config.json": json.dumps(config)}).items():
+            archive.writestr(name, content)
+    return path
+
+
+def calling(module, name):
+    function = {"module": module, "class_name": "function", "config": name, "registered_name": name}
+    return {"module": "keras.layers", "class_name": "Lambda", "config": {"name": "a", "function": function}}
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        calling("keras.utils", "plot_model"),
+        calling("keras", "config.disable_traceback_filtering"),
+        calling("keras.layers", "deserialize"),
+        calling("builtins", "deserialize"),
+        {"module": "keras.callbacks", "class_name": "CSVLogger", "config": {"filename": "log.csv"}},
+        {"module": "keras.saving", "class_name": "KerasFileEditor", "config": {"filepath": "other.keras"}},
+    ],
+)
+def test_a_file_may_name_only_the_parts_of_a_model(entry, tmp_path):
+    with pytest.raises(InputError, match="no part of a model"):
+        load_model(with_layer(tmp_path / "model.keras", entry))
+
+
+def test_a_lambda_layer_may_call_an_operation(tmp_path):
+    model = load_model(with_layer(tmp_path / "model.keras", calling("keras.ops", "square")))
+    assert model.predict(np.full((1, 2), 3.0), verbose=0).tolist() == [[9, 9]]
+
+
+@pytest.mark.parametrize(("kind", "setting"), [("StringLookup", "vocabulary"), ("TFSMLayer", "filepath")])
+def test_a_file_cannot_name_another_file(kind, setting, tmp_path):
+    (tmp_path / "private.txt").write_text("hush")
+    entry = {"module": "keras.layers", "class_name": kind, "config": {setting: str(tmp_path / "private.txt")}}
+    with pytest.raises(InputError) as caught:
+        load_model(with_layer(tmp_path / "model.keras", entry))
+    assert "safe_mode" in str(caught.value.__cause__)
+
+
+def test_the_weights_of_an_archive_cannot_lie_in_another_file(tmp_path):
+    keras.Sequential([keras.Input((2,)), layers.Dense(1, use_bias=False)]).save(tmp_path / "model", zipped=False)
+    (tmp_path / "private.bin").write_bytes(bytes(8))
+    with h5py.File(tmp_path / "model/model.weights.h5", "r+") as stored:
+        del stored["layers/dense/vars/0"]
+        stored.create_dataset("layers/dense/vars/0", (2, 1), "f4", external=str(tmp_path / "private.bin"))
+    with pytest.raises(InputError):
+        load_model(tmp_path / "model")
+
+
+def test_an_archive_whose_weights_start_where_hdf5_may_is_still_an_archive(tmp_path):
+    keras.Sequential([keras.Input((2,)), layers.Dense(1)]).save(tmp_path / "model", zipped=False)
+    with zipfile.ZipFile(tmp_path / "model.keras", "w") as archive:
+        archive.writestr("padding", bytes(512 - 2 * 30 - len("padding" + "model.weights.h5")))
+        for name in ("model.weights.h5", "config.json", "metadata.json"):
+            archive.write(tmp_path / "model" / name, name)
+    assert h5py.is_hdf5(tmp_path / "model.keras") and load_model(tmp_path / "model.keras").weights
