@@ -52,20 +52,20 @@ def _kerascov(
 
 
 for _command in (
-    *(
-        audit.audit,
-        compare.compare,
-        certify.certify,
-        sweep.sweep,
-        fuzz.fuzz,
-        select.select,
-        harden.harden,
-        train_aeg.train_aeg,
-    ),
-    *(export.export, check_serving.check_serving, study.study),
+    audit.audit,
+    compare.compare,
+    certify.certify,
+    sweep.sweep,
+    fuzz.fuzz,
+    select.select,
+    harden.harden,
+    train_aeg.train_aeg,
+    export.export,
+    check_serving.check_serving,
+    study.study,
+    demo.demo,
 ):
     app.command()(with_shared_options(_command))
-app.command()(demo.demo)
 
 
 def _show_warning(message: Any, category: Any, *_: Any, **__: Any) -> None:

@@ -1,13 +1,11 @@
 """`kerascov audit`."""
 
-import shlex
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kerascov.cli import console
+from kerascov.cli import console, paths
 from kerascov.cli.options import (
     THREATS,
     AsJson,
@@ -21,6 +19,7 @@ from kerascov.cli.options import (
     Seed,
     TaskOptions,
     ThreatOptions,
+    WithExamples,
 )
 from kerascov.core.errors import InputError, one_of
 
@@ -44,7 +43,9 @@ def audit(
     out: Annotated[
         list[Path] | None,
         typer.Option(help="An .html, .md, .json or .csv file; may be repeated.", show_default="report.html"),
+        paths.Output(".html", ".md", ".json", ".csv"),
     ] = None,
+    with_examples: WithExamples = False,
     min_robust_accuracy: Annotated[
         float | None, typer.Option(min=0, max=1, help="Exit with 1 below this share, under the first threat.")
     ] = None,
@@ -63,8 +64,10 @@ def audit(
     slices: Annotated[
         Path | None, typer.Option(help="A CSV file of metadata, with a row for each input or a column of file names.")
     ] = None,
-    slices_out: Annotated[Path | None, typer.Option(help="A .csv file for the weak slices.")] = None,
-    suspects_out: Annotated[Path | None, typer.Option(help="A .csv file for the suspect labels.")] = None,
+    slices_out: Annotated[Path | None, typer.Option(help="A .csv of the weak slices."), paths.Output(".csv")] = None,
+    suspects_out: Annotated[
+        Path | None, typer.Option(help="A .csv of the suspect labels."), paths.Output(".csv")
+    ] = None,
     reference: Reference = None,
     time_limit: Annotated[float, typer.Option(min=0, help="Seconds, once the data is read. 0 is no limit.")] = 120,
     plan: Annotated[
@@ -77,13 +80,8 @@ def audit(
     """Attack, measure and fuzz a model, print the verdict, and write a report."""
     outputs = out or [Path("report.html")]
     tables = {table: path for table, path in (("slices", slices_out), ("suspect_labels", suspects_out)) if path}
-    sources = model, data, reference, compare, reading.labels, changing.synonyms, slices
-    for path in outputs:
-        console.check_output(path, (".html", ".md", ".json", ".csv"), *sources)
-    for path in tables.values():
-        console.check_output(path, [".csv"], *sources)
-        if [*outputs, *tables.values()].count(path) > 1:
-            raise InputError(f"{path} is named for two outputs. Give each its own file.")
+    if not out:
+        paths.writes(outputs[0], [".html"])
     if fail_if_worse and compare is None:
         raise InputError("--fail-if-worse needs an earlier audit. Give its .json file with --compare.")
     sizes, named = _plan(plan), _threat_names(threat, changing, eps)
@@ -122,8 +120,6 @@ def audit(
         preprocessor.records.check(found.x, data, threats["table"].categories)
     if before and fail_if_worse:
         sizes = {part: size for part, size in sizes.items() if part in threats or part not in before.threats.index}
-    for path in [*outputs, *tables.values()]:
-        console.check_output(path, [path.suffix.lower()], *found.files)
     result = audit_of(
         preprocessor.model,
         found.x,
@@ -143,18 +139,18 @@ def audit(
         verbose=True,
     )
     fixed = ",".join(f"{part}={size}" for part, size in result.plan.items())
-    command = shlex.join(["kerascov", *sys.argv[1:], "--time-limit=0", f"--plan={fixed}"])
+    command = repairs.this_command("--time-limit=0", f"--plan={fixed}")
     training = reference or (data if known is not None else None)
     suggested = repairs.commands(model, data, training, (reading, judging), changing, list(threats), eps)
     result = of_command(result, command, suggested, preprocessor.doubts)
-    outputs = [console.destination(path, result.stop_reason) for path in outputs]
+    outputs = [paths.destination(path, result.stop_reason) for path in outputs]
     if before:
         warned, result = result.warnings, before.compare(result)
         for message in result.warnings[len(warned) :]:
             console.note(f"Warning: {message}")
     for path in outputs:
-        result.save(path)
-    outputs += [result.save(console.destination(path, result.stop_reason), table) for table, path in tables.items()]
+        result.save(path, examples=with_examples)
+    outputs += [result.save(paths.destination(path, result.stop_reason), table) for table, path in tables.items()]
     failures = gates.failures(result, min_robust_accuracy, min_class_accuracy, fail_if_worse)
     unknown = not_compared(result) if fail_if_worse and not failures else None
     passed = not (failures or unknown) if gated else None
@@ -163,7 +159,7 @@ def audit(
         for s in result.to_dict()["robustness"]["stages"]
     )
     text = f"{result!r}\nAttacks:{attacks or ' none'}\nWrote {', '.join(map(str, outputs))}."
-    console.finish(as_json, {**result.to_dict(), "passed": passed}, text, result.stop_reason)
+    console.finish(as_json, {**result.to_dict(with_examples), "passed": passed}, text, result.stop_reason)
     if unknown:
         raise InputError(unknown)
     console.fail_gate(failures)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from kerascov.cli import console
+from kerascov.cli import console, paths
 from kerascov.cli.options import AsJson, DataOptions, DataPath, Eps, ModelFile, Norm, Ray, Seed, TaskOptions, TimeLimit
 
 
@@ -18,15 +18,13 @@ def certify(
     norm: Norm = "linf",
     method: Annotated[Literal["auto", "ibp", "crown"], typer.Option(help="The bounds to use.")] = "auto",
     inputs: Annotated[int, typer.Option(min=1, help="The most inputs to use, chosen at random.")] = 1000,
-    out: Annotated[Path | None, typer.Option(help="A .csv file with a row for each input.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A .csv with a row for each input."), paths.Output(".csv")] = None,
     time_limit: TimeLimit = None,
     ray: Ray = None,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
     """Prove, for as many inputs as bounds can, that no change within --eps breaks them."""
-    if out is not None:
-        console.check_output(out, [".csv"], model, data, reading.labels)
     console.load_backend_quietly()
     import numpy as np
 
@@ -40,8 +38,6 @@ def certify(
     refuse_black_box(preprocessor.model, "certify", "weights")
     prepare([norm], preprocessor)
     found = preprocessor.read(data, sampled=True)
-    if out is not None:
-        console.check_output(out, [".csv"], *found.files)
     rows = np.sort(np.random.default_rng(seed).permutation(len(found.x))[:inputs])
     found, threat = part(found, rows), preprocessor.threat(eps, norm)
     proof = certified(
@@ -56,7 +52,7 @@ def certify(
         *proof.warnings,
     ]
     if out is not None:
-        out = console.destination(out, proof.stop_reason)
+        out = paths.destination(out, proof.stop_reason)
         save_table(out, {"input": list(found.names or rows), **proof.to_frame().to_dict("list")})
         lines.append(f"Wrote {out}.")
     names = ("clean_accuracy", "certified_accuracy", "inputs", "unknown", "proved_by", "labels", "stop_reason")

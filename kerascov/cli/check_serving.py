@@ -1,6 +1,7 @@
 """`kerascov check-serving`."""
 
 import dataclasses
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -26,6 +27,9 @@ def check_serving(
     tolerance: Annotated[float | None, typer.Option(min=0, help="On each output; by default 0.001.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds that each request may take.")] = 30,
     retries: Annotated[int, typer.Option(min=0, help="After a passing failure.")] = 3,
+    ca: Annotated[Path | None, typer.Option(help="For https:// or grpcs://: a PEM file of the CAs to trust.")] = None,
+    client_cert: Annotated[Path | None, typer.Option(help="A PEM file of the certificate to show.")] = None,
+    client_key: Annotated[Path | None, typer.Option(help="Its key, if that is in a file of its own.")] = None,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -41,7 +45,16 @@ def check_serving(
     x = preprocessor.read(data, sampled=True, inputs_only=True).x
     x = take(x, np.random.default_rng(seed).permutation(len(x))[:inputs])
     result = serving.check(
-        preprocessor.loaded, x, served, signature=signature, tolerance=tolerance, timeout=timeout, retries=retries
+        preprocessor.loaded,
+        x,
+        served,
+        signature=signature,
+        tolerance=tolerance,
+        timeout=timeout,
+        retries=retries,
+        ca=ca,
+        client_cert=client_cert,
+        client_key=client_key,
     )
     which = f"Version {result.version} of {result.served}, signature {result.signature},"
     text = (

@@ -1,6 +1,7 @@
 """The networks that a command uses beside the tested model. Each may have been trained on other units than it."""
 
 import contextlib
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +44,8 @@ def generator(path: Path, preprocessor: Preprocessor, reading: DataOptions, shap
         return aeg
     raise InputError(
         f"The generator {path} was trained on {_units(aeg.space, shape)}, but the model gets {_units(space, shape)}. "
-        f"Train one for this model with: kerascov train-aeg DATA{_flags(preprocessor, reading)}. If the model does "
-        "take the generator's units, give fuzz the --scale, --mean, --std, --bounds and --bgr that train-aeg had."
+        "If the model does take the generator's units, give fuzz the --scale, --mean, --std, --bounds and --bgr that "
+        f"train-aeg had. Otherwise train another with: kerascov train-aeg DATA{_flags(preprocessor, reading)}"
     )
 
 
@@ -169,5 +170,5 @@ def _flags(preprocessor: Preprocessor, reading: DataOptions) -> str:
     flags = f" --scale {scale:g}" if scale >= 1 else f" --scale 1/{1 / scale:g}"
     for name in ("mean", "std", "bounds"):
         if (value := getattr(reading, name)) != getattr(DataOptions, name):
-            flags += f" --{name}={value}"
+            flags += f" --{name}={shlex.quote(value)}"
     return flags + " --bgr" * reading.bgr

@@ -5,8 +5,18 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from kerascov.cli import console
-from kerascov.cli.options import AsJson, DataOptions, DataPath, Eps, Norm, Seed, TaskOptions, ThreatOptions
+from kerascov.cli import console, paths
+from kerascov.cli.options import (
+    AsJson,
+    DataOptions,
+    DataPath,
+    Eps,
+    Norm,
+    Seed,
+    TaskOptions,
+    ThreatOptions,
+    WithExamples,
+)
 from kerascov.core.errors import InputError
 
 _FORMS = "A .keras, .h5 or .tflite file."
@@ -33,14 +43,16 @@ def compare(
     inputs: Annotated[
         int | None, typer.Option(min=1, help="The most inputs to use, chosen at random.", show_default="all")
     ] = None,
-    out: Annotated[list[Path] | None, typer.Option(help="An .html, .md, .json or .csv file; may be repeated.")] = None,
+    out: Annotated[
+        list[Path] | None,
+        typer.Option(help="An .html, .md, .json or .csv file; may be repeated."),
+        paths.Output(".html", ".md", ".json", ".csv"),
+    ] = None,
+    with_examples: WithExamples = False,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
     """Test whether NEW is worse than OLD on the same inputs, overall or in any class."""
-    outputs = out or []
-    for path in outputs:
-        console.check_output(path, (".html", ".md", ".json", ".csv"), old, new, data, reading.labels, changing.synonyms)
     name = changing.only_threat(threat, eps)
     console.load_backend_quietly()
     import numpy as np
@@ -59,8 +71,6 @@ def compare(
     read = [reader.read(data, sampled=True) for reader in readers]
     if read[1].y is None:
         raise InputError(f"{data} has no labels, which tell which model is right. Give them with --labels.")
-    for path in outputs:
-        console.check_output(path, [path.suffix.lower()], *read[1].files)
     keys: Any = [np.arange(len(one.x)) if one.names is None else one.names for one in read]
     names, *rows = np.intersect1d(keys[0], keys[1], return_indices=True)
     chosen = np.sort(np.random.default_rng(seed).permutation(len(names))[:inputs])
@@ -87,12 +97,10 @@ def compare(
     doubts = [doubt for reader in readers for doubt in reader.doubts]
     block = (used[0].x, used[0].y), (used[1].x, used[1].y)
     result = compared(sides[0], sides[1], [block], attacks, least_loss, doubts, rows[1][chosen])
-    for path in outputs:
-        result.save(path)
+    outputs = [result.save(paths.destination(path), examples=with_examples) for path in dict.fromkeys(out or ())]
     wrote = f"\nWrote {', '.join(map(str, outputs))}." * bool(outputs)
-    console.finish(
-        as_json, result.to_dict() | {"passed": not result.worse if fail_if_worse else None}, result.verdict + wrote
-    )
+    passed = not result.worse if fail_if_worse else None
+    console.finish(as_json, result.to_dict(with_examples) | {"passed": passed}, result.verdict + wrote)
     console.fail_gate(["the new model is worse."] * (fail_if_worse and result.worse))
 
 

@@ -1,16 +1,13 @@
-"""What commands print, and the files that they may write."""
+"""What commands print."""
 
 import json
 import os
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import typer
-
-from kerascov.core.errors import InputError
 
 FAILED_GATE, BAD_INPUT, OTHER_FAILURE, INTERRUPTED = 1, 2, 3, 130
 
@@ -32,30 +29,6 @@ def fail_gate(failures: Iterable[str]) -> None:
     if text := "\n".join(f"Gate failed: {failure}" for failure in failures):
         note(text)
         raise typer.Exit(FAILED_GATE)
-
-
-def destination(path: Path, stop_reason: str | None) -> Path:
-    """What an interrupted command has is written beside an earlier output, never over it."""
-    while stop_reason == "interrupted" and path.is_file():
-        path = path.with_suffix(f".interrupted{path.suffix}")
-    return path
-
-
-def check_output(path: Path, suffixes: Iterable[str], *inputs: Path | None) -> None:
-    """Before any work is done: the output can be written, and is neither an input nor among one's images."""
-    if path.suffix.lower() not in (allowed := tuple(suffixes)):
-        kinds = " or ".join(suffix or "a folder" for suffix in allowed)
-        raise InputError(f"The output {path} must be {kinds}.")
-    for source in filter(None, inputs):
-        if path.exists() and source.exists() and path.samefile(source):
-            raise InputError(f"The output {path} is also an input. Name another.")
-        if source.is_dir() and source.resolve() in path.resolve().parents and path.suffix.lower() in ("", ".csv"):
-            raise InputError(f"The output {path} would become part of the data in {source}. Put it elsewhere.")
-    if path.exists() and path.is_dir() == bool(path.suffix):
-        raise InputError(f"The output {path} is a {'folder' if path.is_dir() else 'file'} already. Name another.")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"The output {path} cannot be written: {folder} is not a writable folder.")
 
 
 def load_backend_quietly() -> None:

@@ -5,18 +5,17 @@ from typing import Annotated
 
 import typer
 
-from kerascov.cli import console
+from kerascov.cli import console, paths
 from kerascov.cli.options import AsJson, Seed
 
 
 def demo(
-    out: Annotated[Path, typer.Option(help="The folder for the hardened model and the report.")] = Path("demo-output"),
+    out: Annotated[Path, typer.Option(help="A folder for the model and report."), paths.Output()] = Path("demo-output"),
     quick: Annotated[bool, typer.Option("--quick", help="Check the installation on a tenth of the data.")] = False,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
     """Train a LeNet on the packaged Fashion-MNIST sample, break it, repair it and prove the repair. Offline."""
-    console.check_output(out / "report.html", [".html"])
     console.load_backend_quietly()
     from kerascov.cli.demo_loop import run
 

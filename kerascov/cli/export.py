@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from kerascov.cli import console
+from kerascov.cli import console, paths
 from kerascov.cli.options import AsJson, DataOptions, ModelFile, Seed, TaskOptions
 from kerascov.core.errors import warn
 
 
 def export(
     model: ModelFile,
-    folder: Annotated[Path, typer.Argument(help="The folder that holds the numbered versions.", show_default=False)],
+    folder: Annotated[Path, typer.Argument(help="It holds the numbered versions.", show_default=False), paths.Output()],
     reading: DataOptions,
     judging: TaskOptions,
     guard: Annotated[
@@ -26,7 +26,6 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write the next version of a model for TF Serving, checked against predict."""
-    console.check_output(folder / "version", [""], guard)
     console.load_backend_quietly()
     from kerascov import layers, serving
     from kerascov.cli.inputs import Preprocessor

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from kerascov.cli import console
+from kerascov.cli import console, paths
 from kerascov.cli.options import (
     AsJson,
     DataOptions,
@@ -45,7 +45,9 @@ def fuzz(
     budget: Annotated[int, typer.Option(min=1, help="Candidates to try.")] = 10_000,
     seeds: Annotated[int, typer.Option(min=1, help="Random inputs to start from.")] = 500,
     out: Annotated[
-        Path, typer.Option(help="An .npz file, a new folder for PNG files, or a .csv file for records or texts.")
+        Path,
+        typer.Option(help="An .npz file, a new folder for PNG files, or a .csv file for records or texts."),
+        paths.Output(".npz", ".csv", ""),
     ] = Path("findings.npz"),
     reference: Annotated[
         Path | None, typer.Option(help="For table: the data whose ranges and categories hold.", show_default="DATA")
@@ -66,7 +68,6 @@ def fuzz(
     as_json: AsJson = False,
 ) -> None:
     """Search around the data for many distinct inputs that the model gets wrong."""
-    console.check_output(out, (".npz", ".csv", ""), model, data, reference, reading.labels, changing.synonyms)
     name = changing.only_threat(threat, eps)
     if out.is_dir() and any(out.iterdir()):
         raise InputError(f"The folder {out} is not empty. Name a new one.")
@@ -106,7 +107,6 @@ def fuzz(
         raise InputError(f"--reference is for --threat table, but this run is for {name}.")
     method = method or ("noise" if of_records or is_black_box(preprocessor.model) else "fol")
     found = preprocessor.read(data, sampled=True, rounded=not out.suffix)
-    console.check_output(out, [out.suffix.lower()], *found.files)
     rows = np.sort(np.random.default_rng(seed).permutation(len(found.x))[:seeds])
     generator = None if aeg is None else companions.generator(aeg, preprocessor, reading, found.x.shape[1:])
     own_limits = eps is None and method in ("deephunter", "cagfuzz", "deepxplore")
@@ -138,11 +138,12 @@ def fuzz(
     )
     pool = cases.pool and dataclasses.replace(cases.pool, seed_index=rows[cases.pool.seed_index])
     cases = dataclasses.replace(cases, seed_index=rows[cases.seed_index], pool=pool)
-    out = console.destination(out, cases.stop_reason) if out.suffix else out  # a folder is new or empty
-    if out.suffix.lower() == ".npz":
+    if not out.suffix:
+        out = findings.save_images(cases, out, preprocessor, found)
+    elif (out := paths.destination(out, cases.stop_reason)).suffix.lower() == ".npz":
         cases.save(out)
     else:
-        (findings.save_records if out.suffix else findings.save_images)(cases, out, preprocessor, found)
+        findings.save_records(cases, out, preprocessor, found)
     figures = {
         "cases": len(cases),
         "tried": cases.tried,

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from kerascov.cli import console
+from kerascov.cli import console, paths
 from kerascov.cli.options import (
     AsJson,
     DataOptions,
@@ -42,7 +42,7 @@ def harden(
     ] = None,
     eps: Eps = None,
     norm: Norm = "linf",
-    out: Annotated[Path, typer.Option(help="Where to save the hardened copy.")] = Path("hardened.keras"),
+    out: Annotated[Path, typer.Option(help="For the hardened copy."), paths.Output(".keras")] = Path("hardened.keras"),
     validation: Annotated[
         Path | None, typer.Option(help="By default a tenth of DATA is held out, 1,000 at most.")
     ] = None,
@@ -56,15 +56,14 @@ def harden(
     ] = None,
     balanced: Annotated[bool, typer.Option("--balanced", help="Weigh all classes alike, however rare.")] = False,
     certified: Annotated[bool, typer.Option("--certified", help="Train on bounds, for kerascov certify.")] = False,
-    checkpoint: Annotated[Path | None, typer.Option(help="An .npz written each round, to resume from.")] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="An .npz written each round, to resume from."), paths.Output(".npz")
+    ] = None,
     time_limit: TimeLimit = None,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
     """Retrain a copy of the model against fresh attacks. Of split DATA, only the training part is used."""
-    for path, suffix in ((out, ".keras"), (checkpoint, ".npz")):
-        if path is not None:
-            console.check_output(path, [suffix], model, data, validation, reading.labels)
     name = changing.only_threat(threat, eps)
     console.load_backend_quietly()
     import numpy as np
@@ -108,7 +107,7 @@ def harden(
         retraining="certified" if certified else "adversarial",
         **({} if max_class_drop is None else {"max_class_drop": max_class_drop}),  # type: ignore[arg-type]
     )
-    out = console.destination(out, done.stop_reason)
+    out = paths.destination(out, done.stop_reason)
     with atomic(out) as draft:
         done.model.save(draft)
     history = [

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kerascov.cli import console, probing, scaling, tasks, units
+from kerascov.cli import console, paths, probing, scaling, tasks, units
 from kerascov.cli.numbering import numberings
 from kerascov.cli.options import DataOptions, TaskOptions, numbers
 from kerascov.cli.records import Records, frame_of, records_of
@@ -39,7 +39,6 @@ class Data:
     x: Any  # an array, or a frame of records
     y: np.ndarray | None
     names: list[str] | None
-    files: list[Path]
     root: Path | None = None  # the folder that names start from
 
 
@@ -101,7 +100,7 @@ class Preprocessor:
             self.space, self.is_pixels = cases.space, np.ndim(cases.x) > 2
             named = list(cases.x.columns) if is_frame(cases.x) else None
             x = _as_read(cases.x) if self.records else self._as_asked(np.array(cases.x), self._columns or named)
-            return Data(x, cases.y, None, []) if "" in splits else None
+            return Data(x, cases.y, None) if "" in splits else None
         options, shape, resizing = self._options, self._file_shape, self._resizing
         shape = (*shape[1:], shape[0]) if self._channels_first else shape
         size = int(np.prod([side or 224 for side in shape or (1,)]))
@@ -129,16 +128,19 @@ class Preprocessor:
             of_reference = dataclasses.replace(request, labels=None, needs_labels=False)
             request = dataclasses.replace(request, columns=datasets.feature_names(self.ordered_by, of_reference))
             self._columns = request.columns
+        for folder in filter(Path.is_dir, filter(None, (path, request.labels))):
+            paths.reads_folder(folder)
         found = datasets.read(path, request, splits)
         if found is None:
             return None
+        paths.reads(found.files)
         console.note(f"Read {len(found.x):,} {'unlabelled ' * (found.y is None)}inputs from {found.source}.")
         self._columns = self._columns or found.columns  # a second table may order them otherwise
         for text in found.notes:
             (warn if text.startswith("Left out") else console.note)(text)
         x = self._records(found) if self.records else self._numbers(found, rounded)
         y = None if inputs_only else self._labels(found, x)
-        return Data(self._as_asked(x, self._columns), y, found.names, found.files, found.root)
+        return Data(self._as_asked(x, self._columns), y, found.names, found.root)
 
     def _as_asked(self, x: Any, columns: list[str] | None) -> Any:
         if not self.by_name or self.records:

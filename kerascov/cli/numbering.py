@@ -65,7 +65,7 @@ def _of_numbers(numbers: np.ndarray, classes: int, names: list[str] | None) -> l
     likely = distinct if len(distinct) == classes else list(range(1, classes + 1)) if from_one else []
     example = f", such as --classes={','.join(map(str, likely))}" * (0 < len(likely) <= 30)
     raise InputError(
-        f"Input {row} has the label {numbers[row]}, out of range for a model with {classes:,} classes, which run from "
+        f"Input {row} has a label out of range for a model with {classes:,} classes, which run from "
         f"0 to {classes - 1}. List the label of each class, in the model's order, with --classes{example}."
         + _IF_AMOUNTS
         * (len(distinct) > classes)
@@ -91,8 +91,8 @@ def _of_numbered_folders(labels: list[str], numbers: list[int], folders: list[st
 
 def _of_names(labels: list[str], names: list[str]) -> Numbering:
     positions = {name: number for number, name in enumerate(names)}
-    if unknown := sorted(set(labels) - set(positions)):
-        raise InputError(f"The label {unknown[0]!r} is not among the classes {names[:12]}. See --classes.")
+    if unknown := [row for row, label in enumerate(labels) if label not in positions]:
+        raise InputError(f"The label of input {unknown[0]} is not among the classes {names[:12]}. See --classes.")
     return Numbering(np.array([positions[label] for label in labels], np.int32), names)
 
 
@@ -110,11 +110,9 @@ def _every_name(folders: list[str] | None, labels: list[str], classes: int) -> l
     spellings = Counter(map(str.casefold, names))
     alike = [name for name in names if spellings[name.casefold()] > 1]
     if len(names) != classes or alike:
-        problem = (
-            f"spells a class in several ways, {alike[:4]}"
-            if alike
-            else f"names {len(names):,} classes, such as {names[:6]}"
-        )
+        problem = f"names {len(names):,} classes"  # far too many may be another column's texts, so none is quoted
+        if alike and len(spellings) <= classes:
+            problem = f"spells a class in several ways, {alike[:4]}"
         raise InputError(
             f"The data {problem}, and the model has {classes:,}. List the model's classes in its order with --classes."
             + _IF_AMOUNTS * all(map(_DECIMAL.fullmatch, names))

@@ -6,10 +6,11 @@ import inspect
 import math
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
+from kerascov.cli import paths
 from kerascov.core.errors import InputError
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A .keras, .h5 or .tflite file.", show_default=False)]
@@ -39,6 +40,9 @@ RECORD_THREATS = {"table": ("categories", "changes"), "text": ("edits", "synonym
 THREATS = ("linf", "l2", *IMAGE_THREATS, *RECORD_THREATS)
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+WithExamples = Annotated[
+    bool, typer.Option("--with-examples", help="Keep the page's examples in the JSON too. They are your records.")
+]
 Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Share the work over Ray: local, or a cluster's HOST:PORT.")
 ]
@@ -173,15 +177,25 @@ _GROUPS = DataOptions, TaskOptions, ImageOptions, RecordOptions, ThreatOptions
 
 
 def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show the fields of `DataOptions` and the like as options, in place of parameters of those types."""
+    """Show the fields of `DataOptions` and the like as options, in place of parameters of those types.
+
+    The command's outputs are checked against all its other arguments before it runs.
+    """
     signature = inspect.signature(command)
+    marks = ((name, mark) for name, p in signature.parameters.items() for mark in get_args(p.annotation))
+    outputs = {name: mark.suffixes for name, mark in marks if isinstance(mark, paths.Output)}
     groups = {p.name: p.annotation for p in signature.parameters.values() if p.annotation in _GROUPS}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)
     def expanded(**given: Any) -> None:
+        listed = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
         built = {name: group(**{field: given.pop(field) for field in fields[name]}) for name, group in groups.items()}
-        command(**built, **given)
+        with paths.of_command(one for name in listed if name not in outputs for one in listed[name]):
+            for name, suffixes in outputs.items():
+                for path in dict.fromkeys(filter(None, listed[name])):
+                    paths.writes(path, suffixes)
+            command(**built, **given)
 
     parameters = [p for p in signature.parameters.values() if p.name not in groups]
     parameters += [parameter for group in fields.values() for parameter in group.values()]

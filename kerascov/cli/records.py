@@ -51,15 +51,14 @@ class Records:
             if not isinstance(layer, _LOOKUPS) or (changing is not None and name not in changing):
                 continue
             known = np.array(layer.get_vocabulary(include_special_tokens=False)).tolist()
-            if len(unknown := frame[name][~frame[name].isin([*known, layer.mask_token])]):
-                message = (
-                    f"The column {name!r} of {source} holds {unknown.tolist()[0]!r}, which the model's vocabulary "
-                    f"lacks. It has {', '.join(map(repr, known[:12]))}{', …' * (len(known) > 12)}."
-                )
+            if len(unknown := np.flatnonzero(~frame[name].isin([*known, layer.mask_token]))):
+                message = f"Input {unknown[0]} of {source} has a value of {name!r} that the model's vocabulary lacks."
                 if not layer.num_oov_indices:
                     raise InputError(f"{message} Correct or remove such rows.")
                 if changing is not None:
-                    raise InputError(f"{message} Correct such rows, or if they are valid, give --reference {source}.")
+                    raise InputError(
+                        f"{message} Correct such rows, or if they are valid, give the file as --reference."
+                    )
                 warn(f"{message} The model takes {len(unknown):,} of {len(frame):,} rows there as unknown.")
 
 

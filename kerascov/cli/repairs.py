@@ -29,11 +29,25 @@ def commands(
         budget = [f"--eps={eps}"] * (eps is not None and name in ("linf", "l2", "table"))
         return shlex.join(["--threat", name, *budget, *_flags(changing, owned.get(name, ()))])
 
+    files = [_as_argument(str(path)) for path in (model, training or "TRAINING_DATA")]
+    if model.name == "hardened.keras":  # the default output would be refused
+        files.append("--out=hardened-again.keras")
     return {
-        "audit": shlex.join(["kerascov", *sys.argv[1:]]),
-        "harden": shlex.join(["kerascov", "harden", str(model), str(training or "TRAINING_DATA"), *reading]),
+        "audit": this_command(),
+        "harden": shlex.join(["kerascov", "harden", *files, *reading]),
         "threats": {name: against(name) for name in threats},
     }
+
+
+def this_command(*flags: str) -> str:
+    """Without any "--", since flags that are added after one would be taken for files."""
+    words = sys.argv[1:]
+    end = words.index("--") if "--" in words else len(words)
+    return shlex.join(["kerascov", *words[:end], *map(_as_argument, words[end + 1 :]), *flags])
+
+
+def _as_argument(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path
 
 
 def _flags(options: Any, names: Collection[str]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from kerascov.cli import console
+from kerascov.cli import console, paths
 from kerascov.cli.options import AsJson, DataOptions, Eps, ModelFile, Norm, Reference, Seed, TaskOptions
 from kerascov.core.errors import InputError
 
@@ -28,14 +28,15 @@ def select(
     eps: Eps = None,
     norm: Norm = "linf",
     reference: Reference = None,
-    out: Annotated[Path, typer.Option(help="A .csv list, or an .npz of the inputs as the model takes them.")] = Path(
-        "selected.csv"
-    ),
+    out: Annotated[
+        Path,
+        typer.Option(help="A .csv list, or an .npz of the inputs as the model takes them."),
+        paths.Output(".csv", ".npz"),
+    ] = Path("selected.csv"),
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
     """Choose the inputs most worth labelling or retraining on."""
-    console.check_output(out, (".csv", ".npz"), model, data, reference, reading.labels)
     console.load_backend_quietly()
     import numpy as np
 
@@ -49,10 +50,9 @@ def select(
     pool: Any
     if cases is None:
         found = preprocessor.read(data)
-        console.check_output(out, (".csv", ".npz"), *found.files)
         pool, threat = (found.x, found.y), preprocessor.threat(eps, norm) if by == "fol" else None
     else:
-        found, pool = Data(cases.x, cases.y, None, []), cases
+        found, pool = Data(cases.x, cases.y, None), cases
         threat = preprocessor.threat_of(cases, eps, norm) if by == "fol" else None
     known = preprocessor.reference(data, reference) if by.endswith("sa") and (reference or cases is None) else None
     chosen = selection.select(
@@ -60,10 +60,9 @@ def select(
     )
     by = chosen.by  # type: ignore[assignment]
     columns = {"input": preprocessor.described(found, chosen.indices), by: chosen.scores.tolist()}
-    if chosen.y is not None:
-        columns |= preprocessor.label_columns(chosen.y)
-    if out.suffix.lower() == ".csv":
-        storage.save_table(out, columns)
+    labels = {} if chosen.y is None else preprocessor.label_columns(chosen.y)
+    if (out := paths.destination(out)).suffix.lower() == ".csv":
+        storage.save_table(out, columns | labels)
     else:
         parts = {name: getattr(chosen, name) for name in ("x", "y", "x0", "scores", "indices")}
         arrays: dict[str, Any] = {}
@@ -77,5 +76,6 @@ def select(
         with storage.atomic(out) as draft, draft.open("wb") as file:
             np.savez_compressed(file, **arrays)
     text = f"Chose {len(chosen):,} of {chosen.pool_size:,} by {by} ({chosen.strategy}). Wrote {out}."
-    columns[by] = [score if np.isfinite(score) else None for score in columns[by]]
+    if judging.name() == "classification":  # other labels are values of the user's records
+        columns |= labels
     console.finish(as_json, {"pool": chosen.pool_size, "strategy": chosen.strategy, "out": out, **columns}, text)

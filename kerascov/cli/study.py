@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from kerascov.cli import console
+from kerascov.cli import console, paths
 from kerascov.cli.options import AsJson, DataOptions, Norm, Ray, Seed, numbers
 from kerascov.core.errors import InputError
 
@@ -27,7 +27,7 @@ def study(
     size: Annotated[
         Literal["smoke", "small", "paper"], typer.Option(help="A minute, half an hour, or days.")
     ] = "small",
-    out: Annotated[Path, typer.Option(help="A folder. The same command resumes from it.")] = Path("results"),
+    out: Annotated[Path, typer.Option(help="A folder, to resume from too."), paths.Output()] = Path("results"),
     dataset: Annotated[
         Literal["mnist", "fashion_mnist", "cifar10", "svhn"] | None,
         typer.Option(help="Downloaded, unless --data has it. By default MNIST, or for smoke a packaged sample."),
@@ -48,8 +48,9 @@ def study(
     as_json: AsJson = False,
 ) -> None:
     """Run one of the four papers' studies, and set its claims beside the result."""
-    if out.is_file():
-        raise InputError(f"The output {out} is a file. Name a folder.")
+    page, table = (out / f"{name.value}.{suffix}" for suffix in ("html", "csv"))
+    for path in (page, table):
+        paths.writes(path, [path.suffix])
     settings = dict(map(_setting, setting or []))
     console.load_backend_quietly()
     from kerascov import studies, zoo
@@ -86,7 +87,6 @@ def study(
     options |= {"dataset": known, "beside": beside}
     with contextlib.redirect_stdout(sys.stderr):  # Keras reports a download on stdout
         result = getattr(studies, name.value)(models or None, splits, threat, **options, **settings)
-    page, table = (out / f"{name.value}.{suffix}" for suffix in ("html", "csv"))
     figures = {part: getattr(result, part).to_dict("records") for part in ("claims", "controls")}
     figures |= {"settings": result.settings, "seconds": result.seconds}
     console.finish(as_json, {**figures, "page": page, "table": table}, f"{result!r}\nWrote {page} and {table}.")

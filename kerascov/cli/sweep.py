@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from kerascov.cli import console
+from kerascov.cli import console, paths
 from kerascov.cli.options import (
     AsJson,
     DataOptions,
@@ -34,18 +34,19 @@ def sweep(
     ] = None,
     inputs: Annotated[int, typer.Option(min=1, help="The most inputs to use, chosen at random.")] = 1000,
     out: Annotated[
-        list[Path] | None, typer.Option(help="A .csv table or a .png heat map; may be repeated.", show_default=False)
+        list[Path] | None,
+        typer.Option(help="A .csv table or a .png heat map; may be repeated.", show_default=False),
+        paths.Output(".csv", ".png"),
     ] = None,
-    examples: Annotated[Path | None, typer.Option(help="A .png file for one input under the variations.")] = None,
+    examples: Annotated[
+        Path | None, typer.Option(help="A .png of one input's variations."), paths.Output(".png")
+    ] = None,
     time_limit: TimeLimit = None,
     ray: Ray = None,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
     """Give an image model's accuracy under every corruption, movement or occlusion."""
-    outputs = [*((path, (".csv", ".png")) for path in out or ()), *([(examples, (".png",))] if examples else [])]
-    for path, suffixes in outputs:
-        console.check_output(path, suffixes, model, data, reading.labels)
     name = changing.only_threat(threat) or "corruptions"
     console.load_backend_quietly()
     import numpy as np
@@ -60,16 +61,14 @@ def sweep(
     if own := preprocessor.records.threat:
         raise InputError(f"A sweep is for images. For this model, run kerascov audit with --threat {own}.")
     found = preprocessor.read(data, sampled=True)
-    for path, suffixes in outputs:
-        console.check_output(path, suffixes, *found.files)
     found = part(found, np.sort(np.random.default_rng(seed).permutation(len(found.x))[:inputs]))
     chosen = threat_named(name, preprocessor, changing, found.x)
     table = swept(preprocessor.model, found.x, found.y, chosen, time_limit=time_limit or None, ray=ray, verbose=True)
     if not table.inputs and table.stop_reason != "interrupted":
         raise InputError("The time limit ended the sweep before it had finished one input. Allow more time.")
     frame, written = table.to_frame(), []
-    for path, _ in outputs if table.inputs else ():
-        written.append(console.destination(path, table.stop_reason))
+    for path in dict.fromkeys(filter(None, [*(out or ()), examples])) if table.inputs else ():
+        written.append(paths.destination(path, table.stop_reason))
         if path.suffix.lower() == ".csv":
             save_table(written[-1], frame.to_dict("list"))
             continue

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from kerascov.cli import console
+from kerascov.cli import console, paths
 from kerascov.cli.options import AsJson, DataOptions, DataPath, Seed, numbers
 from kerascov.core.errors import InputError
 
@@ -13,7 +13,9 @@ from kerascov.core.errors import InputError
 def train_aeg(
     data: DataPath,
     reading: DataOptions,
-    out: Annotated[Path, typer.Option(help="Where to save the generator, after each epoch.")] = Path("aeg.keras"),
+    out: Annotated[
+        Path, typer.Option(help="Where to save the generator, after each epoch."), paths.Output(".keras")
+    ] = Path("aeg.keras"),
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 3,
     size: Annotated[Literal["small", "paper"], typer.Option(help="Of the networks.")] = "small",
     domains: Annotated[
@@ -22,14 +24,13 @@ def train_aeg(
     shape: Annotated[
         str | None, typer.Option(help="HEIGHT,WIDTH,CHANNELS of the model's input, for image files.")
     ] = None,
-    grids: Annotated[Path | None, typer.Option(help="A folder for a picture of samples after each epoch.")] = None,
+    grids: Annotated[Path | None, typer.Option(help="A folder for each epoch's samples."), paths.Output()] = None,
     seed: Seed = 0,
     as_json: AsJson = False,
 ) -> None:
     """Train CAGFuzz's CycleGAN generator on images."""
-    console.check_output(out, [".keras"], data)
-    if grids is not None:
-        console.check_output(grids, [""], data)
+    for epoch in range(epochs) if grids else ():
+        paths.writes(Path(f"{grids}/epoch_{epoch + 1:03d}.png"), [".png"])
     sides = shape and tuple(numbers("--shape", shape))
     if sides and (len(sides) != 3 or not all(side >= 1 and side % 1 == 0 for side in sides)):
         raise InputError(f"--shape has the form 32,32,3; got {shape!r}.")
@@ -49,7 +50,7 @@ def train_aeg(
     x = x.reshape(-1, *aeg.image_shape)
     aeg.compile()
 
-    unfinished = console.destination(out, "interrupted")
+    unfinished = paths.destination(out, "interrupted")
 
     def save(epoch: int, logs: object) -> None:
         with atomic(out if epoch + 1 == epochs else unfinished) as draft:

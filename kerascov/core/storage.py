@@ -4,6 +4,7 @@ import contextlib
 import csv
 import json
 import os
+import re
 import uuid
 import zipfile
 import zlib
@@ -13,10 +14,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kerascov.core.errors import InputError
+from kerascov.core.errors import InputError, warn
 
 PathLike: TypeAlias = str | os.PathLike[str]
 _HEADER = "kerascov"
+# Apostrophes count too, or a cell that begins with '= could not be told from a marked one.
+_FORMULA = re.compile(r"'*[\s=+\-@＝＋－＠]")
 
 
 @contextlib.contextmanager
@@ -29,9 +32,22 @@ def atomic(path: PathLike) -> Iterator[Path]:
     draft = target.with_name(f".{uuid.uuid4().hex[:8]}.{target.name}")
     try:
         yield draft
-        os.replace(draft, target)
+        publish(draft, target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def publish(draft: Path, target: Path) -> Path:
+    """Rename finished work, and return where it is: beside the target, if a folder has taken that place."""
+    try:
+        os.replace(draft, target)
+    except OSError:
+        if not os.path.lexists(target):
+            raise
+        beside = draft.rename(target.with_stem(f"{target.stem}-{uuid.uuid4().hex[:8]}"))
+        warn(f"{target} could not be replaced, so the result is in {beside}.")
+        return beside
+    return target
 
 
 def save_table(path: PathLike, columns: Mapping[str, Any]) -> None:
@@ -39,12 +55,17 @@ def save_table(path: PathLike, columns: Mapping[str, Any]) -> None:
 
     def cell(value: Any) -> Any:
         value = value.item() if isinstance(value, np.generic) else value
-        return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+        return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
     with atomic(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(columns)
+        writer.writerow(cell(str(name)) for name in columns)
         writer.writerows(map(cell, row) for row in zip(*columns.values(), strict=True))
+
+
+def unmarked(cell: str) -> str:
+    """A text of `save_table`'s file, as it was given."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def save_arrays(path: PathLike, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:

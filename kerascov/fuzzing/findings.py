@@ -128,16 +128,15 @@ class Findings(Result):
         from kerascov.plots.gallery import picture
 
         index = Path(folder) / "index.csv"
-        if Path(folder).is_file() or index.exists():
-            raise InputError(f"{folder} is a file or already holds an export. Name a new folder.")
         names, exact = [f"{i:06d}.png" for i in range(len(self))], []
+        if Path(folder).is_file() or any(Path(folder, name).exists() for name in (index.name, *names)):
+            raise InputError(f"{folder} is a file or already holds an export. Name a new folder.")
         for i, name in enumerate(names):
             image = self._images(np.array([i]))[1][0]
             exact.append(bool(np.abs(image * 255 - np.rint(image * 255)).max() < 0.01))
             with storage.atomic(index.with_name(name)) as draft:
                 picture(image).save(draft)
-        with storage.atomic(index) as draft:
-            self.to_frame().assign(file=names, exact=exact).set_index("file").to_csv(draft)
+        storage.save_table(index, {"file": names, **self.to_frame().to_dict("list"), "exact": exact})
         if not all(exact):
             warn(
                 f"Rounding to 8 bits changed {exact.count(False)} of {len(self)} cases, so their files may "

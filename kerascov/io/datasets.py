@@ -46,7 +46,7 @@ def _split(path: Path, request: Request, split: str) -> Dataset | None:
     kind = arrays.kind_of(path)
     if kind == "npz":
         found = arrays.read_archive(path, split)
-        return found and Dataset(found[0], found[1], f"{path} ({found[2]})")
+        return found and Dataset(found[0], found[1], f"{path} ({found[2]})", files=[path])
     if split:
         return None
     if kind:
@@ -54,7 +54,7 @@ def _split(path: Path, request: Request, split: str) -> Dataset | None:
         beside = None if request.labels else arrays.labels_beside(path)
         source = f"{path} and {beside.name}" if beside else str(path)
         y = _labels(beside, request, source, header.shape[0])[0] if beside else None
-        return Dataset(arrays.read_array(path), y, source, files=[beside] if beside else [])
+        return Dataset(arrays.read_array(path), y, source, files=[path, beside] if beside else [path])
     if path.suffix.lower() in images.SUFFIXES:
         return _of_files(path.parent, [path], None, request)
     if path.suffix.lower() in _TEXT:
@@ -102,7 +102,7 @@ def _images_and_masks(folder: Path, children: list[Path], request: Request) -> t
 def _masked(folder: Path, labels: Path, request: Request) -> Dataset:
     found = _of_files(folder, _image_files(folder), None, request)
     y = masks.read(labels, found.names or [], request.masks or found.x.shape[1:3], request.upright)
-    return dataclasses.replace(found, y=y, source=f"{folder} and {labels}")
+    return dataclasses.replace(found, y=y, source=f"{folder} and {labels}", files=found.files + images.find(labels))
 
 
 def _image_files(folder: Path) -> list[Path]:
@@ -155,7 +155,7 @@ def _of_files(folder: Path, files: list[Path], labels: Any, request: Request) ->
     names = [files[row].relative_to(folder).as_posix() for row in rows[loaded]]
     y = None if labels is None else np.array(labels)[rows[loaded]]
     classes = None if labels is None or request.targets is not None else sorted(set(labels))
-    return Dataset(x, y, str(folder), names, classes, notes=notes + more, root=folder)
+    return Dataset(x, y, str(folder), names, classes, files=files, notes=notes + more, root=folder)
 
 
 def _listed(folder: Path, files: list[Path], sheet: Path, request: Request) -> Dataset:
@@ -202,7 +202,7 @@ def _listed(folder: Path, files: list[Path], sheet: Path, request: Request) -> D
         len(listed) < len(files)
     )
     source, notes = f"{folder} and {sheet.name}", found.notes + unlisted
-    return dataclasses.replace(found, source=source, files=[sheet], notes=notes, label_names=label_names)
+    return dataclasses.replace(found, source=source, files=[sheet, *files], notes=notes, label_names=label_names)
 
 
 def _labels(path: Path, request: Request, source: str, inputs: int) -> tuple[np.ndarray, list[str] | None]:

@@ -32,6 +32,7 @@ class Layout:
     header: list[str] | None
     head: list[list[str]]  # the first rows of data, in the used columns
     wide: bool  # whether a row with one cell filled can only be a title or a note
+    marked: bool  # whether it begins as `save_table` writes; in other files, an apostrophe is the user's own
 
     def reader(self, lines: Iterable[str]) -> Any:
         return _reader(lines, self.delimiter)
@@ -99,7 +100,8 @@ def layout_of(path: Path, is_data: Callable[[list[str]], bool], prose: bool) -> 
     if not head:
         raise InputError(f"{path} has a header and no rows.")
     skipped = numbered[start][0] if header else numbered[start - 1][0] if start else int(bool(stated))
-    layout = Layout(file, delimiter, skipped, width, used, header, head, wide)
+    marked = bool(re.match(r'"(?:[^"]|""|",")*"\n', text))
+    layout = Layout(file, delimiter, skipped, width, used, header, head, wide, marked)
     layout.check(*numbered[start])
     return layout
 

@@ -19,22 +19,20 @@ def decimal_mark(cells: Collection[str]) -> str:
 
 
 def value_of(cell: str, mark: str) -> float:
-    """Raises a `ValueError` that says what is wrong with the cell."""
+    """Raises a `ValueError` that says what is wrong with the cell, without quoting it: messages reach logs."""
     text = re.sub(r"(?<=\d)[ '’](?=\d{3})", "", unicodedata.normalize("NFKC", cell).replace("−", "-"))
     other = "." if mark == "," else ","
     if mark and _is_grouped(text, other, mark):
         text = text.replace(other, "")
     if other in text and is_number(text):
-        raise ValueError(
-            f"the {'comma' if other == ',' else 'point'} in {cell!r} is ambiguous. "
-            "Write numbers with a point and no grouping."
-        )
+        sign = "comma" if other == "," else "point"
+        raise ValueError(f"the {sign} in the value is ambiguous. Write numbers with a point and no grouping.")
     try:
         value = float({"true": "1", "false": "0"}.get(text.lower(), text.replace(mark or ".", ".")))
     except ValueError:
         value = math.nan
     if not math.isfinite(value):
-        problem = f"{cell!r} is not a number" if cell else "the value is missing"
+        problem = "the value is not a number" if cell else "the value is missing"
         raise ValueError(f"{problem}. This column must hold plain numbers, as the model takes them.")
     return value
 

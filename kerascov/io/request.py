@@ -38,7 +38,7 @@ class Dataset:
     classes: list[str] | None = None  # every class, also those that gave no image
     by_folder: bool = False  # whether the labels are the names of folders
     columns: list[str] | None = None
-    files: list[Path] = field(default_factory=list)  # read besides the path given
+    files: list[Path] = field(default_factory=list)  # those that the data consists of
     notes: list[str] = field(default_factory=list)
     root: Path | None = None  # the folder that `names` start from
     label_names: list[str] | None = None  # of the columns that hold targets

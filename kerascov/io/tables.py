@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from kerascov.core.errors import InputError
+from kerascov.core.storage import unmarked
 from kerascov.io.blocks import Block, blocks
 from kerascov.io.layout import Layout, layout_of
 from kerascov.io.numerals import decimal_mark, is_number, value_of
@@ -41,7 +42,8 @@ class Table:
 
     @property
     def header(self) -> list[str] | None:
-        return self.layout.header
+        header = self.layout.header
+        return list(map(unmarked, header)) if header and self.layout.marked else header
 
     @property
     def first_row(self) -> list[str]:
@@ -128,7 +130,8 @@ class Table:
         for block in blocks(self.layout, {used[at] for at in written}, mark):
             figures.append(self._numbers(block, numbers, dtype, mark, rows))
             for parts, at in zip(words, text, strict=True):
-                parts.append(block.columns[used[at]])
+                cells = block.columns[used[at]]
+                parts.append(np.array(list(map(unmarked, cells)), object) if self.layout.marked else cells)
             rows += len(block.columns[0])
         if not rows:
             raise InputError(f"{self.path} has a header and no rows.")

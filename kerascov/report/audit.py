@@ -140,7 +140,7 @@ def audit(
         "threats": further,
         "classes": errors.with_examples(sections.plain(sections.classes(names, labels, clean.predicted, verdict))),
         "mistakes": errors.mistakes(),
-        "slices": sliced,
+        "slices": sliced | {"given": slices is not None},
         "suspects": errors.suspects(),
         "each": sections.each(sample, names, labels, clean, verdict),
         "outputs": sections.outputs(names, verdict, bound.objective.better),

@@ -199,6 +199,7 @@ def compared(
     lost, places = np.union1d(wrong, broken), np.arange(count) if places is None else places
     record = {
         "models": [old.name, new.name],
+        "classes": new.bound.classes,
         "threat": threat and repr(threat),
         "searches_only": searches_only,
         "least_loss": least_loss,

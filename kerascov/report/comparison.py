@@ -53,29 +53,41 @@ class Comparison:
         """
         return changes.as_frame(self._record["changes"])
 
-    def to_dict(self) -> dict[str, Any]:
-        """What the JSON file holds."""
+    def to_dict(self, examples: bool = False) -> dict[str, Any]:
+        """What the JSON file holds. Only with `examples` does it have the records and texts that the page shows."""
         names = "worse", "verdict", "newly_wrong", "newly_right", "newly_broken", "warnings"
         figures = {name: getattr(self, name) for name in names} | {"cost": dataclasses.asdict(self.cost)}
-        return sections.plain({"kind": "comparison", "version": 1, **figures, **self._record})
+        record = dict(self._record)
+        if not examples:
+            record["shown"] = {"wrong": [], "broken": []}
+            record["lost"] = record["lost"] if record["classes"] else sections.without_labels(record["lost"])
+        return sections.plain({"kind": "comparison", "version": 1, **figures, **record})
 
     def to_html(self) -> str:
-        """One page that needs no other file and runs no script."""
-        return page.template("comparison.html").render(found=self.to_dict())
+        """One page that needs no other file and runs no script. It shows examples from the data."""
+        return page.template("comparison.html").render(found=self.to_dict(examples=True))
 
     def to_markdown(self) -> str:
         """A summary for a pull request."""
         return page.template("comparison.md").render(found=self.to_dict())
 
-    def save(self, path: storage.PathLike) -> Path:
-        """Write the page (.html), the summary (.md), every figure (.json), or the inputs that got worse (.csv)."""
+    def save(self, path: storage.PathLike, *, examples: bool = False) -> Path:
+        """Write the page (.html), the summary (.md), every figure (.json), or the inputs that got worse (.csv).
+
+        Args:
+            examples: For a .json file: keep the records and texts that the page shows.
+        """
         path = Path(path)
         if (suffix := path.suffix.lower()) not in SUFFIXES:
             raise InputError(f"A comparison is saved as {', '.join(SUFFIXES)}; got {path.name!r}.")
         if suffix == ".csv":
             storage.save_table(path, self._record["lost"])
         else:
-            texts = {".html": self.to_html, ".md": self.to_markdown, ".json": lambda: json.dumps(self.to_dict())}
+            texts = {
+                ".html": self.to_html,
+                ".md": self.to_markdown,
+                ".json": lambda: json.dumps(self.to_dict(examples)),
+            }
             page.save(path, texts[suffix]())
         return path
 

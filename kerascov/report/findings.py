@@ -126,9 +126,11 @@ def _of_labels(record: Record) -> Iterator[Finding]:
 
 
 def _of_errors(record: Record) -> Iterator[Finding]:
-    if record["mistakes"] and not weak_classes.missed(record["classes"]):
+    if record["priority"]["errors"] and not weak_classes.missed(record["classes"]):
         text = f"It fails on {record['priority']['errors']:,} of {record['accuracy']['inputs']:,} inputs as they are."
         command = record["settings"]["commands"].get("audit")
         listed = f"{command} --out least_sure.csv" if command else 'report.save("least_sure.csv")'
         repair = f"{listed}  # then train on more inputs like the first ones"
-        yield Finding(1 - record["accuracy"]["value"], "It makes clean errors", text, record["mistakes"][0], repair)
+        yield Finding(
+            1 - record["accuracy"]["value"], "It makes clean errors", text, _first(record["mistakes"]), repair
+        )

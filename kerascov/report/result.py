@@ -14,6 +14,7 @@ from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError, one_of
 from kerascov.report import changes, page, since, slices, weak_classes, wording
 from kerascov.report.errors import SUSPECT_COLUMNS
+from kerascov.report.sections import without_labels
 
 _KIND, _VERSION = "audit", 4
 _SUMMARY = ("verdict", "advice", "labels", "clean_accuracy", "robust_accuracy", "worse")
@@ -137,6 +138,10 @@ class Audit:
         return pd.DataFrame(self._record["suspects"]["ranked"]).astype({"index": int})
 
     @functools.cached_property
+    def _figures(self) -> dict[str, Any]:
+        return _without_records(self._record)
+
+    @functools.cached_property
     def _changes(self) -> list[changes.Change]:
         return since.changes_between(self._before, self._record) if self._before else []
 
@@ -153,14 +158,14 @@ class Audit:
     @property
     def verdict(self) -> str:
         """The headline and the main figures, in words."""
-        sentences = wording.verdict(self._record), *wording.other_threats(self._record)
+        sentences = wording.verdict(self._figures), *wording.other_threats(self._figures)
         worse = "{1}. {2} ".format(*changes.verdict(self._changes)) if self.worse else ""
-        return f"{worse}{wording.grade(self._record)[1]}. {' '.join(sentences)}"
+        return f"{worse}{wording.grade(self._figures)[1]}. {' '.join(sentences)}"
 
     @property
     def advice(self) -> list[str]:
         """What to do next."""
-        return wording.advice(self._record)
+        return wording.advice(self._figures)
 
     @property
     def warnings(self) -> list[str]:
@@ -191,25 +196,28 @@ class Audit:
             )
         return dataclasses.replace(after, _before=self._record)
 
-    def to_dict(self) -> dict[str, Any]:
-        """What the JSON file holds."""
+    def to_dict(self, examples: bool = False) -> dict[str, Any]:
+        """What the JSON file holds. Only with `examples` does it have the records and texts that the page shows."""
         summary = {name: getattr(self, name) for name in _SUMMARY}
         summary["robust_accuracy"] = self._record["robustness"]["value"]  # JSON has no NaN
-        return copy.deepcopy({"kind": _KIND, "version": _VERSION, **summary, **self._record, "before": self._before})
+        record = self._record if examples else self._figures
+        before = self._before if examples else self._before and _without_records(self._before)
+        return copy.deepcopy({"kind": _KIND, "version": _VERSION, **summary, **record, "before": before})
 
     def to_html(self) -> str:
-        """One page that needs no other file and runs no script."""
+        """One page that needs no other file and runs no script. It shows examples from the data."""
         return page.render("page.html", self._record, self._before, self._changes, self.warnings)
 
     def to_markdown(self) -> str:
         """A summary for a pull request."""
-        return page.render("summary.md", self._record, self._before, self._changes, self.warnings)
+        return page.render("summary.md", self._figures, self._before, self._changes, self.warnings)
 
-    def save(self, path: storage.PathLike, table: str = "least_sure") -> Path:
+    def save(self, path: storage.PathLike, table: str = "least_sure", *, examples: bool = False) -> Path:
         """Write the page (.html), its summary (.md), every figure (.json), or a table (.csv).
 
         Args:
             table: For a .csv file: the inputs that the model is "least_sure" of, the "slices" or the "suspect_labels".
+            examples: For a .json file: keep the records and texts that the page shows.
         """
         path = Path(path)
         if (suffix := path.suffix.lower()) not in SUFFIXES:
@@ -221,7 +229,7 @@ class Audit:
         elif suffix == ".csv":
             storage.save_table(path, self._record["priority" if table == "least_sure" else "suspects"]["ranked"])
         elif suffix == ".json":
-            page.save(path, json.dumps(self.to_dict(), allow_nan=False))
+            page.save(path, json.dumps(self.to_dict(examples), allow_nan=False))
         else:
             page.save(path, self.to_html() if suffix == ".html" else self.to_markdown())
         return path
@@ -254,6 +262,21 @@ class Audit:
 
 def _number(stored: float | None) -> float:
     return math.nan if stored is None else stored
+
+
+def _without_records(record: dict[str, Any]) -> dict[str, Any]:
+    """With no examples, no values of a table's own columns, and no labels other than classes."""
+    record = copy.deepcopy(record) | {"mistakes": []}
+    for part in (record, *record["threats"]):
+        part["gallery"] = []
+    for part in (record["suspects"], *record["classes"], *record["slices"]["weak"]):
+        part["shown"] = []
+    for one in record["slices"]["weak"]:
+        if not (one["of_images"] or record["slices"].get("given") or one["value"] == "missing"):
+            one |= {"value": "values withheld", "slice": f"{one['column']}: values withheld"}
+    if not wording.classifies(record):
+        record["priority"]["ranked"] = without_labels(record["priority"]["ranked"])
+    return record
 
 
 def _migrated(record: dict[str, Any]) -> dict[str, Any]:

@@ -55,6 +55,11 @@ def plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def without_labels(table: Section) -> Section:
+    """For a task, whose labels are no classes but values of the user's records."""
+    return table | {name: [""] * len(table[name]) for name in ("label", "predicted")}
+
+
 def model(bound: BoundModel, name: str | None) -> Section:
     parameters = None if is_black_box(bound.model) else bound.model.count_params()
     about = {"name": name or bound.model.name, "parameters": parameters, "classes": bound.classes}

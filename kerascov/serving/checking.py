@@ -1,6 +1,7 @@
 """`check`: does the served model give what the local one does?"""
 
 import os
+import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from kerascov.backend.arithmetic import full_precision, uses_tf32
 from kerascov.backend.predicting import predicted
 from kerascov.core.errors import InputError, real_number, warn, whole_number
 from kerascov.core.results import Result
+from kerascov.core.storage import PathLike
 from kerascov.layers.guarded import Guarded, classifies, columns_in
 from kerascov.models import data, frames
 from kerascov.models.checks import as_tensors, explained, keras_model, shape_fits
@@ -21,7 +23,7 @@ from kerascov.probe.columns import in_order
 from kerascov.probe.reader import has_classes
 from kerascov.serving.folder import Folder
 from kerascov.serving.forms import SENDABLE_TYPES, Form, as_declared, named_inputs, named_outputs
-from kerascov.serving.remote import Limits, Server, quoted
+from kerascov.serving.remote import Limits, Server, Tls, quoted
 from kerascov.serving.rest import RestServer
 
 _GUARDED = ("guarded", "guarded_bytes", "strict")
@@ -67,6 +69,9 @@ def check(
     max_request_bytes: int = 1_000_000,
     max_reply_bytes: int | None = None,
     headers: Mapping[str, str] | None = None,
+    ca: PathLike | None = None,
+    client_cert: PathLike | None = None,
+    client_key: PathLike | None = None,
     batch_size: int | None = None,
 ) -> Agreement:
     """Compare `model.predict(x)` with a SavedModel folder, or with a model on TF Serving.
@@ -84,7 +89,10 @@ def check(
         retries: How often to repeat a request after a passing failure.
         max_request_bytes: The size at which a batch is split into several requests.
         max_reply_bytes: Where to stop reading a reply. By default, well above what the signature's outputs need.
-        headers: Sent with each request, such as a proxy's authorisation.
+        headers: Sent with each request, such as a proxy's authorisation. A `.netrc` file is never used.
+        ca: For "https://" and "grpcs://": a PEM file of the authorities to trust, in place of the usual ones.
+        client_cert: A PEM file with the certificate to show to a server that asks for one.
+        client_key: Its private key, if that is in a file of its own.
 
     Returns:
         An `Agreement`, whose `ok` is False if the answers differ. A server that cannot be used raises `ServingError`.
@@ -100,6 +108,7 @@ def check(
     if not isinstance(served, str | os.PathLike):
         raise InputError(f"served must be a SavedModel folder or the URL of a TF Serving model; got {served!r}.")
     signature = signature or ("guarded" if isinstance(model, Guarded) else "serving_default")
+    tls = _tls(str(served), ca, client_cert, client_key)
     if not isinstance(served, str) or not ("://" in served or "/v1/models/" in served):
         return compare(spec, x, Folder(Path(served)), signature, sent, tolerance, batch_size)
     limits = Limits(
@@ -108,7 +117,7 @@ def check(
         whole_number("max_request_bytes", max_request_bytes),
         None if max_reply_bytes is None else whole_number("max_reply_bytes", max_reply_bytes),
     )
-    server = _client_for(served)(served, limits, headers or {}).connect()
+    server = _client_for(served)(served, limits, headers or {}, tls).connect()
     tolerance = output_tolerance(model) if tolerance is None else tolerance
     result = compare(spec, x, server, signature, sent, tolerance, batch_size)
     notes = []
@@ -124,6 +133,24 @@ def check(
     for note in notes:
         warn(note)
     return result
+
+
+def _tls(served: str, *files: PathLike | None) -> Tls:
+    """The files are tried here, since gRPC would report a bad one as a server that is down."""
+    tls = Tls(*(None if file is None else os.fspath(file) for file in files))
+    if any(tls) and not served.startswith(("https://", "grpcs://")):
+        raise InputError("Certificates are for TLS, so they need a URL that begins with https:// or grpcs://.")
+    try:
+        if tls.ca:
+            ssl.create_default_context(cafile=tls.ca)
+        if tls.client_cert or tls.client_key:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(tls.client_cert or "", tls.client_key, "")
+    except OSError as error:
+        raise InputError(
+            f"{' or '.join(filter(None, tls))} cannot be used for TLS ({error}). Give PEM files, and with a client "
+            "certificate its own key, without a password."
+        ) from error
+    return tls
 
 
 def _client_for(url: str) -> type[Server]:

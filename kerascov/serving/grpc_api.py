@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -78,7 +79,9 @@ class GrpcServer(Server):
             raise InputError("A gRPC URL has the form grpc://HOST:8500/v1/models/NAME. Pass credentials as headers=.")
         options = [("grpc.max_receive_message_length", min(most_bytes, 2**31 - 1))]
         if self._scheme == "grpcs":
-            return grpc.secure_channel(f"dns:///{self._host}", grpc.ssl_channel_credentials(), options)
+            ca, chain, key = (Path(file).read_bytes() if file else None for file in self._tls)
+            credentials = grpc.ssl_channel_credentials(ca, key or chain, chain)
+            return grpc.secure_channel(f"dns:///{self._host}", credentials, options)
         return grpc.insecure_channel(f"dns:///{self._host}", options)
 
     def _call(self, method: str, request: bytes, most_bytes: int) -> bytes:
@@ -98,7 +101,7 @@ class GrpcServer(Server):
             if code == "UNAVAILABLE" and any(sign in said for sign in ("failed to connect", "resolution", "resolving")):
                 raise ServingError(
                     "unreachable",
-                    f"{self.name} cannot be reached. Check that the server is up, and that this is its gRPC --port. "
-                    f"gRPC said: {quoted(said)}",
+                    f"{self.name} cannot be reached. Check that the server is up, and that this is its gRPC --port."
+                    f"{self._tls_advice} gRPC said: {quoted(said)}",
                 ) from error
             raise self._refusal(_KINDS.get(code, "bad_reply"), code, said) from error

@@ -32,6 +32,14 @@ class Limits(NamedTuple):
     reply_bytes: int | None
 
 
+class Tls(NamedTuple):
+    """Paths of PEM files."""
+
+    ca: str | None
+    client_cert: str | None
+    client_key: str | None
+
+
 class Signature(NamedTuple):
     inputs: dict[str, Form]
     outputs: dict[str, Form]
@@ -46,8 +54,8 @@ class Status(NamedTuple):
 class Server(abc.ABC):
     """`connect` reads the metadata, and from then on only the version that answered is asked."""
 
-    def __init__(self, url: str, limits: Limits, headers: Mapping[str, str]) -> None:
-        self.name = re.sub(r"//[^/]*@", "//", url)  # messages must not show a password
+    def __init__(self, url: str, limits: Limits, headers: Mapping[str, str], tls: Tls) -> None:
+        self.name = re.sub(r"^(\w+://)?.*@", r"\1", url).partition("?")[0]  # messages must not show a password
         parts = _URL.fullmatch(url)
         if parts is None:
             raise InputError(
@@ -57,7 +65,12 @@ class Server(abc.ABC):
         self._scheme, self._host, self._model, self._label = parts.group("scheme", "host", "model", "label")
         self.version = None if parts["version"] is None else int(parts["version"])
         self._wants_latest = self.version is None and self._label is None
-        self._limits, self._headers, self._most_rows = limits, dict(headers), math.inf
+        self._limits, self._headers, self._tls, self._most_rows = limits, dict(headers), tls, math.inf
+        secure = self._scheme.endswith("s")
+        self._tls_advice = " It may need its own CA, or a client certificate." if secure else ""
+        for name, value in headers.items():  # the clients' own errors would quote it
+            if isinstance(value, str) and not value.isprintable():
+                raise InputError(f"The header {name!r} holds a line break or a control character. Strip it.")
 
     @abc.abstractmethod
     def _metadata(self, most_bytes: int) -> tuple[int, dict[str, Signature]]: ...

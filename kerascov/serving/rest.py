@@ -83,15 +83,20 @@ class RestServer(Server):
     def _within_deadline(self, route: str, most_bytes: int, body: bytes | None) -> tuple[requests.Response, bytearray]:
         """The timeout of `requests` starts anew with each byte, so another thread reads while this one waits."""
         answer: futures.Future[tuple[requests.Response, bytearray]] = futures.Future()
-        abandoned = threading.Event()
+        abandoned, tls = threading.Event(), self._tls
+        url = f"{self._scheme}://{self._host}/v1/models/{self._model}{route}"
 
         def read() -> None:
             try:
                 with requests.request(
                     "GET" if body is None else "POST",
-                    f"{self._scheme}://{self._host}/v1/models/{self._model}{route}",
+                    url,
                     data=body,
                     headers={"Content-Type": "application/json", **self._headers},
+                    # With no auth at all, a login from .netrc would be sent.
+                    auth=login if any(login := requests.utils.get_auth_from_url(url)) else lambda request: request,
+                    verify=tls.ca or True,
+                    cert=tls.client_cert and (tls.client_cert, tls.client_key or tls.client_cert),
                     timeout=self._limits.timeout + 1,
                     allow_redirects=False,  # a redirect would send the data somewhere that the caller did not name
                     stream=True,
@@ -117,7 +122,7 @@ class RestServer(Server):
             raise ServingError(
                 "unreachable",
                 f"{self.name} cannot be reached ({type(error).__name__}). Check that the server is up, and that this "
-                "is its --rest_api_port. For its gRPC port, write grpc:// in place of http://.",
+                f"is its --rest_api_port. For its gRPC port, write grpc:// in place of http://.{self._tls_advice}",
             ) from error
         finally:
             abandoned.set()

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import pandas as pd
 
-from kerascov import zoo
+from kerascov import backend, zoo
 from kerascov.core.errors import InputError, one_of, whole_number
 from kerascov.core.storage import PathLike
 from kerascov.coverage.registry import resolve
@@ -23,7 +23,7 @@ from kerascov.models.bound import BoundModel
 from kerascov.models.checks import conform, keras_model
 from kerascov.models.identity import architecture, wrapper_settings
 from kerascov.models.wrappers import Classifier
-from kerascov.runtime.identity import described, fingerprint
+from kerascov.runtime.identity import described, digest_of_state, fingerprint
 from kerascov.studies import format_1, sizes, steps, units
 from kerascov.studies.claims import Analysis, Claim, Control
 from kerascov.studies.context import Pair, StudyContext
@@ -112,6 +112,8 @@ def _study(name: str, protocol: Any, verdicts: Any) -> Any:
             raise InputError("Only the dong study compares data sets. Leave out beside=.")
         if isinstance(beside, Study) and beside.settings["data"] == dataset:
             raise InputError(f"beside= is a run on {dataset} too. Give a run on another data set, or leave it out.")
+        if out and isinstance(beside, str | Path) and Path(beside).resolve() == Path(out, "dong.csv").resolve():
+            raise InputError(f"This run would replace {beside}, which it reads. Name another folder as out.")
         other = None if beside is None else table_of(beside, "models")
         old = None if out is None else format_1.stored_in(Path(out, f"{name}-units"))
         if old:
@@ -271,14 +273,27 @@ def _identity(study: StudyContext) -> dict[str, Any]:
         units.weights_of(model) if study.is_trained(name) else study.initial_weights(name, 0)
         for name, model in study.models.items()
     ]
-    trained = {name: model for name, model in study.models.items() if study.is_trained(name)}
+    models = {name: model if study.is_trained(name) else study.model(name) for name, model in study.models.items()}
     stated = [f" {name}: {settings}" for name, model in study.models.items() if (settings := wrapper_settings(model))]
     return {
         "settings": repr(dataclasses.replace(study.size, seeds=0)),
         "data": fingerprint([study.train, study.test]),
         "models": f"{list(study.models)} {fingerprint(weights)}{''.join(stated)}",
-        **{f"architecture of {name}": architecture(model, study.test[0]) for name, model in trained.items()},
+        **{f"architecture of {name}": architecture(model, study.test[0]) for name, model in models.items()},
+        **{f"layers of {name} in Keras {keras.__version__}": _layer_settings(study.model(name)) for name in models},
         "threat": study.threat.identity(),
         "criteria": repr(study.criteria),
         "filter": repr(study.filter and described(study.filter)),
     }
+
+
+def _layer_settings(model: Any) -> str:
+    """Outputs do not show what acts in training alone, such as a regulariser or the angle of a random rotation."""
+    kinds = int, float, str, tuple, keras.regularizers.Regularizer, keras.constraints.Constraint
+    settings = [
+        (name, value)
+        for layer in backend.layers_of(keras_model(model))
+        for name, value in sorted(vars(layer).items())
+        if isinstance(value, kinds) and name != "name" and not name.startswith("_")
+    ]
+    return digest_of_state(settings)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from kerascov.core import storage
 from kerascov.core.errors import InputError, one_of
-from kerascov.report.page import template
+from kerascov.report.page import save, template
 from kerascov.studies.claims import Control
 from kerascov.studies.correlation import Correlation
 from kerascov.studies.tables import wide
@@ -57,8 +57,7 @@ class Study:
             figures={title: _png(figure) for title, figure in drawn.items()},
             parts={part: _summary(wide(self.table, part)) for part in self.table["part"].unique()},
         )
-        with storage.atomic(Path(folder, f"{self.name}.html")) as draft:
-            draft.write_text(page, encoding="utf-8")
+        save(Path(folder, f"{self.name}.html"), page)
         return Path(folder, f"{self.name}.html")
 
     def __repr__(self) -> str:
@@ -73,7 +72,8 @@ def table_of(study: Study | storage.PathLike, part: str) -> pd.DataFrame:
     """The tidy table of a study, or of the CSV file that it saved. It must have the given part."""
     advice = "Give the result of the same study on another data set, or the CSV file that it wrote."
     try:
-        table = study.table if isinstance(study, Study) else pd.read_csv(Path(study), converters={"variant": str})
+        texts = dict.fromkeys(("model", "variant", "metric"), storage.unmarked)
+        table = study.table if isinstance(study, Study) else pd.read_csv(Path(study), converters=texts)
     except (OSError, TypeError, ValueError) as error:
         raise InputError(f"{study!r} cannot be read as a study's table ({error}). {advice}") from error
     if tuple(table.columns) != COLUMNS or part not in set(table["part"]):

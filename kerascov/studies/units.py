@@ -109,7 +109,9 @@ def run(
 
     @functools.lru_cache(maxsize=4)
     def arrays_of(unit: Unit) -> Arrays:
-        return storage.load_arrays(folder / unit.file, KIND, VERSION)[1]
+        header, arrays = storage.load_arrays(folder / unit.file, KIND, VERSION)
+        check_same_call(header["identity"], identity, folder)  # another run may be writing to this folder
+        return arrays
 
     waiting = [unit for unit in units if unit not in headers]
     cluster = Cluster(ray) if ray and waiting else None

@@ -17,4 +17,4 @@ def test_the_quick_demo_hardens_and_writes_the_model_and_the_report(run, tmp_pat
 def test_an_unusable_folder_is_one_message(run, tmp_path):
     (tmp_path / "file").touch()
     code, _, err = run("demo", "--out", tmp_path / "file")
-    assert (code, "not a writable folder" in err) == (2, True)
+    assert (code, "is a file already" in err) == (2, True)

@@ -58,7 +58,7 @@ def threshold(name, ends=None, layer=None, **reading):
     ("line", "message"),
     [
         ("--aeg aeg.keras --mean 0.5 --std 0.5", "values from 0 to 1, but the model gets values from -1 to 1"),
-        ("--aeg aeg.keras --mean 0.5 --std 0.5 --eps 0.1", "train-aeg DATA --scale 1/255 --mean=0.5 --std=0.5."),
+        ("--aeg aeg.keras --mean 0.5 --std 0.5 --eps 0.1", "train-aeg DATA --scale 1/255 --mean=0.5 --std=0.5"),
         ("--aeg model.keras", "is no generator"),
         ("--aeg aeg.keras --filter-layer hidden", "describe a --filter"),
         ("--aeg aeg.keras --filter model.keras --filter-range 255", "LOW,HIGH"),
@@ -72,7 +72,7 @@ def test_what_does_not_fit_is_refused_in_the_commands_words(line, message, run):
 
 def test_the_advice_trains_a_generator_that_fits(run, monkeypatch):
     line = FUZZ.replace("model.keras", "raw.keras").split()
-    flags = re.search(r"train-aeg DATA (.*?)\. If", run(*line, "--aeg=aeg.keras")[2])[1]
+    flags = re.search(r"train-aeg DATA (.*)", run(*line, "--aeg=aeg.keras")[2])[1]
 
     def fit(self, *_, callbacks, **__):
         callbacks[0].on_epoch_end(0, {})

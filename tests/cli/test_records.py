@@ -110,8 +110,8 @@ def test_texts_that_fail_are_written_as_csv(run):
     ("line", "message"),
     [
         ("audit credit.keras no_age.csv", "no column 'age'"),
-        ("audit credit.keras misspelt.csv", "'purpose' of misspelt.csv holds 'TV'"),
-        ("fuzz credit.keras misspelt.csv --reference loans.csv", "'TV', which the --reference data"),
+        ("audit credit.keras misspelt.csv", "Input 1 of misspelt.csv has a value of 'purpose'"),
+        ("fuzz credit.keras misspelt.csv --reference loans.csv", "a value which the --reference data"),
         ("audit credit.keras loans.csv --eps income=2", "--eps names the column 'income'"),
         ("audit credit.keras loans.csv --eps branch=2", "Name it in --categories"),
         ("audit credit.keras loans.csv --eps 0.01", "lets no column change"),

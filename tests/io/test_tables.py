@@ -1,10 +1,13 @@
 """The CSV reader where its blocks meet, held against pandas, which reads the whole file at once."""
 
+import csv
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import kerascov as kc
+from kerascov.core.storage import save_table
 from kerascov.io import blocks, tables
 
 WORDS = ["plain", "a, b", 'say "hi"', "two\nlines", "three\n\nlines, here", "NA", "café"]
@@ -69,3 +72,24 @@ def test_a_line_inside_a_cell_that_looks_like_a_row(frame, tmp_path):
         tmp_path / "t.csv", index=False, lineterminator="\n"
     )
     same_as_pandas(tmp_path / "t.csv")
+
+
+def test_a_saved_table_is_safe_in_a_spreadsheet_and_reads_back(tmp_path):
+    cells = ["=1+1", "-", "+44 20", "@all", "'=1", "''-", "'tis", "'", " =1", "\t1", "＝1", 'a "b", c', "x\ny"]
+    save_table(tmp_path / "a.csv", {"=text": cells, "'-amount": [-1.5] * len(cells)})
+    with (tmp_path / "a.csv").open(encoding="utf-8") as file:
+        written = [row[0] for row in csv.reader(file)]
+    assert not any(cell.startswith(("=", "+", "-", "@", "\t", " ", "＝")) for cell in written)
+    frame = tables.read(tmp_path / "a.csv").frame()[0]
+    assert frame.to_dict("list") == {"=text": cells, "'-amount": [-1.5] * len(cells)}
+
+
+def test_an_apostrophe_in_the_users_own_file_stays(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\n'-,1\n'@me,0\n")
+    assert tables.read(tmp_path / "a.csv").frame()[0]["text"].tolist() == ["'-", "'@me"]
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("→", "utf-8"), ("niño", "cp1252"), ("привет", "utf-16-le")])
+def test_a_short_file_is_not_taken_for_another_encoding(word, encoding, tmp_path):
+    (tmp_path / "a.csv").write_text(f"text,label\n{word},7\ntea,9\n", encoding)
+    assert tables.read(tmp_path / "a.csv").frame()[0]["text"][0] == word

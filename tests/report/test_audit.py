@@ -52,7 +52,7 @@ def test_it_finds_a_linear_models_exact_robust_accuracy_and_repeats_from_its_pla
     first = kc.audit(toy, x, y, kc.Threat(0.1), plan={"effort": 2, "checks": 0, "fuzz": 0}, time_limit=3600)
     assert first.robust_accuracy == np.mean((gaps >= 0).all(axis=1))
     again = kc.audit(toy, x, y, kc.Threat(0.1), plan=first.plan, time_limit=None)
-    assert all(first.to_dict()[part] == again.to_dict()[part] for part in ("robustness", "gallery", "curve"))
+    assert all(first.to_dict(True)[part] == again.to_dict(True)[part] for part in ("robustness", "gallery", "curve"))
 
 
 def test_what_time_cuts_short_is_undecided(trained, fashion):
@@ -88,11 +88,11 @@ def test_other_models_and_unlabelled_data(build):
     case = gallery.case(build)
     found = kc.audit(case.judged, case.x, threat=kc.Threat(0.3), plan=BRIEF)
     assert "No labels were given" in found.to_html()
-    assert found.to_dict()["gallery"]
+    assert found.to_dict(examples=True)["gallery"]
 
 
 def test_files_round_trip_and_names_stay_text(report, tmp_path):
-    loaded = kc.Audit.load(report.compare(report).save(tmp_path / "audit.json"))
+    loaded = kc.Audit.load(report.compare(report).save(tmp_path / "audit.json", examples=True))
     assert loaded.to_html() == report.compare(report).to_html()
     assert "<script" not in loaded.to_html() + loaded._repr_html_()
     rows = list(csv.DictReader(report.save(tmp_path / "inputs.csv").open()))

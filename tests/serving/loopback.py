@@ -28,7 +28,7 @@ class Loopback(ThreadingHTTPServer):
     of the raw reply's pieces, with seconds to wait between them.
     """
 
-    def __init__(self, base):
+    def __init__(self, base, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
         self.name, self.folders = base.name, {int(folder.name): folder for folder in base.iterdir()}
         self.sessions = {version: tf.compat.v1.Session(graph=tf.Graph()) for version in self.folders}
@@ -36,13 +36,15 @@ class Loopback(ThreadingHTTPServer):
             version: tf.compat.v1.saved_model.load(self.sessions[version], ["serve"], str(folder)).signature_def
             for version, folder in self.folders.items()
         }
-        self.url = f"http://127.0.0.1:{self.server_port}/v1/models/{self.name}"
+        self.socket = tls.wrap_socket(self.socket, server_side=True) if tls else self.socket
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/v1/models/{self.name}"
         self.clear()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def clear(self):
         self.states = dict.fromkeys(self.folders, "AVAILABLE")
         self.faults, self.seen, self.most_rows, self.errors = [], [], np.inf, {}
+        self.logins = set()
 
     def handle_error(self, request, client_address):
         pass  # a client that timed out has hung up
@@ -106,12 +108,16 @@ class Loopback(ThreadingHTTPServer):
 class GrpcFront(predictions.PredictionServiceServicer, models.ModelServiceServicer):
     """The same models and faults as a `Loopback`, behind the stubs of tensorflow-serving-api."""
 
-    def __init__(self, rest, most_bytes=4 << 20):
+    def __init__(self, rest, most_bytes=4 << 20, credentials=None):
         self.rest, self.spoil = rest, None
         self.server = grpc.server(ThreadPoolExecutor(2), options=[("grpc.max_receive_message_length", most_bytes)])
         predictions.add_PredictionServiceServicer_to_server(self, self.server)
         models.add_ModelServiceServicer_to_server(self, self.server)
-        self.url = f"grpc://127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}/v1/models/{rest.name}"
+        if credentials is None:
+            self.url = f"grpc://127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}/v1/models/{rest.name}"
+        else:
+            port = self.server.add_secure_port("127.0.0.1:0", credentials)
+            self.url = f"grpcs://127.0.0.1:{port}/v1/models/{rest.name}"
         self.server.start()
 
     def ask(self, function, spec, context):
@@ -156,6 +162,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.seen.append((self.path, len(body)))
+        self.server.logins.add(self.headers.get("Authorization"))
         fault = self.server.faults.pop(0) if self.server.faults else None
         if callable(fault):
             fault()

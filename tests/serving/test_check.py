@@ -2,8 +2,10 @@ import contextlib
 import io
 import shutil
 import socket
+import ssl
 import subprocess
 
+import grpc
 import keras
 import numpy as np
 import pytest
@@ -285,3 +287,84 @@ def test_integer_inputs_and_named_heads_over_rest(tmp_path):
 def test_there_is_no_default_address(served, trained):
     with pytest.raises(kc.InputError, match="URL"):
         kc.serving.check(trained, X, served)
+
+
+@pytest.mark.parametrize(
+    ("login", "headers", "sent"),
+    [("", None, None), ("", {"Authorization": "Bearer token"}, "Bearer token"), ("a:b@", None, "Basic YTpi")],
+)
+def test_a_request_has_the_credentials_passed_and_no_others(login, headers, sent, served, tmp_path, monkeypatch):
+    _, model, server = served
+    (tmp_path / "netrc").write_text("default login made-up password made-up\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    assert kc.serving.check(model, X, server.url.replace("//", f"//{login}"), headers=headers).ok
+    assert server.logins == {sent}
+
+
+@pytest.mark.parametrize(
+    ("change", "headers"),
+    [("{}?key=hush", None), ("me:hush@{}", None), ("{}", {"Authorization": "Bearer hush\n"})],
+)
+def test_no_error_quotes_a_credential(change, headers, served):
+    with pytest.raises(kc.InputError) as caught:
+        kc.serving.check(served[1], X, change.format(served[2].url), headers=headers)
+    assert "hush" not in str(caught.value)
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    """The folder of two self-signed certificates, "server" and "client", each with its key."""
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not on PATH")
+    folder = tmp_path_factory.mktemp("tls")
+    for name in ("server", "client"):
+        command = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
+        files = "-keyout", f"{name}.key", "-out", f"{name}.crt"
+        subprocess.run([*command.split(), *files], cwd=folder, check=True, capture_output=True)
+    (folder / "both.pem").write_text((folder / "client.crt").read_text() + (folder / "client.key").read_text())
+    return folder
+
+
+@contextlib.contextmanager
+def secured(rest, scheme, pem, mutual):
+    if scheme == "grpcs":
+        key, own, clients = ((pem / name).read_bytes() for name in ("server.key", "server.crt", "client.crt"))
+        front = GrpcFront(rest, credentials=grpc.ssl_server_credentials([(key, own)], clients, mutual))
+        yield front.url
+        front.server.stop(0)
+        return
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=pem / "client.crt")
+    context.load_cert_chain(pem / "server.crt", pem / "server.key")
+    context.verify_mode = ssl.CERT_REQUIRED if mutual else ssl.CERT_NONE
+    with Loopback(rest.folders[1].parent, context) as server:
+        yield server.url
+        server.shutdown()
+
+
+@pytest.mark.parametrize("scheme", ["grpcs", "https"])
+def test_tls_trusts_the_given_authority_alone(scheme, served, pem):
+    with secured(served[2], scheme, pem, mutual=False) as url:
+        assert kc.serving.check(served[1], X, url, ca=pem / "server.crt").ok
+        for ca in (None, pem / "client.crt"):
+            with pytest.raises(kc.serving.ServingError, match="its own CA"):
+                kc.serving.check(served[1], X, url, ca=ca, retries=0)
+
+
+@pytest.mark.parametrize("scheme", ["grpcs", "https"])
+def test_mutual_tls_in_python_and_on_the_command_line(scheme, served, pem, run, monkeypatch):
+    monkeypatch.chdir(pem)
+    served[1].save("model.keras")
+    np.save("data.npy", X)
+    with secured(served[2], scheme, pem, mutual=True) as url:
+        assert kc.serving.check(served[1], X, url, ca="server.crt", client_cert="both.pem").ok
+        command = "check-serving", "model.keras", "data.npy", url, "--ca=server.crt", "--retries=0"
+        assert run(*command, "--client-cert=client.crt", "--client-key=client.key")[0] == 0
+        assert run(*command)[0] == 3
+        for flags in ("--client-cert=client.crt --client-key=server.key", "--client-key=client.key", "--ca=data.npy"):
+            code, _, errors = run(*command, *flags.split())
+            assert code == 2 and "cannot be used for TLS" in errors
+
+
+def test_certificates_are_not_ignored_on_a_plain_connection(served, pem):
+    with pytest.raises(kc.InputError, match="https:// or grpcs://"):
+        kc.serving.check(served[1], X, served[2].url, ca=pem / "server.crt")

@@ -216,3 +216,26 @@ def test_a_data_set_from_a_file_keeps_its_papers_models_and_budget(run, tmp_path
     np.savez(tmp_path / "data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
     for name, dataset, expected in (("yan", "svhn", "sadl3 at 0.031"), ("robot", "cifar10", "resnet20 at 0.010")):
         assert expected in run("study", name, "--size=paper", "--dataset", dataset, "--data", tmp_path / "data.npz")[2]
+
+
+@pytest.mark.parametrize(
+    "change", [{"activation": "tanh"}, {"kernel_regularizer": "l2"}, {"kernel_constraint": "non_neg"}]
+)
+def test_a_folder_is_refused_to_a_builder_that_differs_in_one_setting(change, data, tmp_path, monkeypatch):
+    def study(**options):
+        def build():
+            return gallery.sequential((8, 8, 1), keras.layers.Flatten(), keras.layers.Dense(10, **options))
+
+        kc.studies.yan({"mine": build}, data, THREAT, out=tmp_path, **OPTIONS)
+
+    def first_unit_alone(context, work, *others):
+        run(context, work[:1], *others)
+        raise KeyboardInterrupt
+
+    run = units.run
+    monkeypatch.setattr(units, "run", first_unit_alone)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            study()
+    with pytest.raises(kc.InputError, match="with other .*of mine"):
+        study(**change)

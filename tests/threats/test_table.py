@@ -269,7 +269,7 @@ def test_an_audit_ranks_the_columns_as_brute_force_does(by_name):
     expected["age"] = 1 - brute_force(model, y, 2, [], 0).mean()
     assert dict(zip(report.features.feature, report.features.undone, strict=True)) == pytest.approx(expected)
     assert report.features.undone.is_monotonic_decreasing and "Columns that matter" in report.to_html()
-    case = report.to_dict()["gallery"][0]
+    case = report.to_dict(examples=True)["gallery"][0]
     assert all(str(LOANS[name].iloc[int(case["name"][1:])]) == was for name, was, _ in case["cells"])
 
 
