@@ -29,8 +29,10 @@ def text_file(path: Path) -> TextFile:
     raw = path.read_bytes()  # all of it, since the first accent may come late
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path} is a workbook or an archive, not text. Save or unpack it as CSV.")
+    if (declared := json.detect_encoding(raw)) != "utf-8":  # by a byte order mark, or the zeros of UTF-16
+        return TextFile(path, declared)
     # Statistical detectors take some valid UTF-8 for another encoding, and some Windows-1252 for Windows-1250.
-    for encoding in (json.detect_encoding(raw), "cp1252"):
+    for encoding in ("utf-8", "cp1252"):
         with contextlib.suppress(UnicodeDecodeError):
             raw.decode(encoding)
             return TextFile(path, encoding)

@@ -293,7 +293,8 @@ def _layer_settings(model: Any) -> str:
     settings = [
         (name, value)
         for layer in backend.layers_of(keras_model(model))
+        if not isinstance(layer, keras.Model)  # whose attributes change with compile and predict
         for name, value in sorted(vars(layer).items())
-        if isinstance(value, kinds) and name != "name" and not name.startswith("_")
+        if isinstance(value, kinds) and name not in ("name", "seed") and not name.startswith("_")
     ]
     return digest_of_state(settings)

@@ -116,9 +116,12 @@ def test_dong_on_a_trained_model_resumes_after_a_kill(data, tmp_path, monkeypatc
         dong(out=tmp_path)
     pd.testing.assert_frame_equal(dong(out=tmp_path).table, whole.table)
     whole.table.assign(value=whole.table["value"] ** 3).to_csv(tmp_path / "other.csv", index=False)
+    with pytest.raises(kc.InputError, match="would replace"):
+        dong(out=tmp_path, beside=tmp_path / "dong.csv")
+    shutil.copy(tmp_path / "dong.csv", tmp_path / "same.csv")
     same, other = (
         dong(out=tmp_path, beside=tmp_path / name).claims.set_index("claim").loc["Data sets disagree"]
-        for name in ("dong.csv", "other.csv")
+        for name in ("same.csv", "other.csv")
     )
     assert same["verdict"] == "not run"
     # A constant criterion has no cells, and whether NC moves at all depends on the rounding in training.

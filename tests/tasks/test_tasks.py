@@ -139,7 +139,7 @@ def test_an_audit_says_what_passes(tasks, name, tmp_path):
     report = kc.audit(task, x, y, threat, reference=x, plan={"effort": 0, "curve": 0, "fuzz": 0, "checks": 0})
     assert report.clean_accuracy == pytest.approx(1 - fails(name, task, x, y).mean())
     assert report.robust_accuracy < report.clean_accuracy and "still pass" in report.verdict
-    again = kc.Audit.load(report.save(tmp_path / "audit.json"))
+    again = kc.Audit.load(report.save(tmp_path / "audit.json", examples=True))
     assert list(again.metrics)[:1] == [task.metric] * bool(task.metric) and "Weakest classes" not in again.to_html()
     assert ("under its true mask" in again.to_html()) == (name == "segmentation")
 

@@ -352,7 +352,7 @@ def test_a_series_of_budgets_is_never_taken_by_position():
     ("frame", "options", "message"),
     [
         (LOANS.drop(columns="job"), {"eps": 1}, "no column 'job'"),
-        (LOANS.replace("tv", "boat"), {"categories": ["purpose"]}, "'purpose' holds 'boat'"),
+        (LOANS.replace("tv", "boat"), {"categories": ["purpose"]}, "'purpose' holds a value"),
         (LOANS.replace("tv", None), {"eps": 1}, "no value in the column 'purpose'"),
         (LOANS, {"eps": {"agee": 1}}, "no column 'agee'"),
         (LOANS, {"eps": {"purpose": 1}}, "'purpose' holds categories"),
