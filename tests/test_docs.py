@@ -23,7 +23,7 @@ GUIDES = ("tutorial", "pretrained", "tables", "text", "tasks", "serving", "exten
 # Capitals that a programmer knows, or that are part of a name or a placeholder.
 NO_TERMS = {
     *("API", "BMP", "CPU", "CSV", "GB", "GIF", "GPU", "HTML", "JPEG", "JSON", "MB", "PNG", "PPM", "TIFF", "URL", "UTF"),
-    *("AMD", "EPYC", "MIT", "NVIDIA", "QWERTY", "README", "SE", "SMS", "DATA", "MODEL"),
+    *("AMD", "EPYC", "MIT", "NVIDIA", "PEM", "QWERTY", "README", "SE", "SMS", "DATA", "MODEL"),
 }
 SIDE = 8
 NUMBER, ACRONYM = r"\d+(?:\.\d+)?", r"\b[A-Z]{2,}\b"
