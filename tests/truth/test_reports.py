@@ -19,6 +19,13 @@ READ_TWICE = ("plain", "frame", "dataset", "shuffled", "own index", "columns rev
 LOSSES = {"regression": "mse", "binary": "binary_crossentropy", "multi-label": "binary_crossentropy"}
 
 
+def most_undecided(problem):
+    """For a result that does not count them. Any input may lack a gradient if the model has flat parts."""
+    case = problem.case
+    flat = case.quirk in ("rounding", "saturated") or case.body == "relu" or case.bits == 16
+    return len(problem.y) if flat and not problem.truth.changes.complete else 0
+
+
 @draws(8)
 @given(cases())
 def test_audit(case):
@@ -50,11 +57,11 @@ def test_compare(case):
     assert (len(change.newly_wrong), len(change.newly_right)) == (len(lost), len(gained))
     if old.ordered:
         assert (sorted(change.newly_wrong), sorted(change.newly_right)) == (list(lost), list(gained))
-    overall = change.to_frame().iloc[0]
-    check_clean(before, overall.old)
-    check_clean(after, overall.new)
-    if old.ordered:
-        assert before.correct[change.newly_broken].all(), "the old model survived where it was wrong"
+    frame = change.to_frame()
+    clean, attacked = frame[frame["class"] == "all"].iloc[:2].to_dict("records")
+    for side, truth in (("old", before), ("new", after)):
+        check_clean(truth, clean[side])
+        check_robust(truth, attacked[side], most_undecided(old))
 
 
 @draws(8)
@@ -83,8 +90,7 @@ def test_harden(case):
     after = problem.truth_of(done.model)
     least, most = (after.rule.passes(after.outputs, after.y, lean).mean() for lean in (-after.tie, after.tie))
     assert least - 1e-6 <= done.clean_accuracy <= most + 1e-6
-    # A round does not say how many inputs had no gradient.
-    check_robust(after, done.robust_accuracy, undecided=len(after.y) * (case.quirk in ("rounding", "saturated")))
+    check_robust(after, done.robust_accuracy, most_undecided(problem))
 
 
 @draws(4)
@@ -97,8 +103,7 @@ def test_the_callback(case):
     watch = kc.callbacks.Robustness(problem.packed, problem.threat, classifier=wrapper)
     y = [problem.y] * 2 if case.quirk == "two heads" else problem.y
     logs = model.fit(samples.fed(case, problem.rows), y, batch_size=200, callbacks=[watch], verbose=0).history
-    undecided = len(problem.y) * (case.quirk in ("rounding", "saturated"))
-    check_robust(problem.truth_of(), logs["robust_accuracy"][0], undecided)
+    check_robust(problem.truth_of(), logs["robust_accuracy"][0], most_undecided(problem))
 
 
 @draws(4)
