@@ -20,7 +20,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each take every core slo
 import keras
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 import kerascov as kc
 from kerascov import cli
@@ -41,7 +41,8 @@ if keras.backend.backend() == "tensorflow":
 gc.freeze()
 gc.set_threshold(50_000)
 
-settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+PHASES = set(Phase) - {Phase.explain}  # which would build a hundred more models
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None, phases=PHASES)
 settings.register_profile("search", settings.get_profile("quick"), derandomize=False, print_blob=True)
 settings.load_profile("quick")
 

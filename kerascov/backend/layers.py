@@ -2,12 +2,13 @@
 
 import importlib
 import inspect
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 
-from kerascov.backend.patching import shadowed
+from kerascov.backend.patching import own_attributes, shadowed
 
 
 def internal(module: str, name: str, feature: str) -> Any:
@@ -26,6 +27,18 @@ def internal(module: str, name: str, feature: str) -> Any:
 
 
 compute_output_spec = internal("backend", "compute_output_spec", "Live coverage of an unbuilt model")
+mask_of = internal("backend.common.masking", "get_keras_mask", "A proof")
+
+_KERAS_FOLDER = os.path.dirname(keras.__file__) + os.sep
+# What a subclass may define for itself and still predict as Keras's own class does.
+_APART_FROM_PREDICT = {
+    *("__init__", "__repr__", "__str__", "__dir__", "__dict__", "__weakref__", "__setattr__", "__reduce__"),
+    *("build", "compute_output_shape", "quantize", "summary", "export"),
+    *("compile", "fit", "evaluate", "train_step", "test_step", "loss", "compute_loss", "compute_metrics"),
+    *("metrics", "metrics_names", "reset_metrics", "make_train_function", "make_test_function"),
+    *("get_config", "from_config", "get_compile_config", "compile_from_config", "get_build_config"),
+    *("build_from_config", "save", "save_weights", "load_weights", "save_own_variables", "load_own_variables"),
+}
 
 
 def layers_of(model: Any, include_self: bool = True) -> list[Any]:
@@ -46,6 +59,37 @@ def declare_inputs(model: Any, structure: Any) -> None:
 def is_stock(layer: Any) -> bool:
     """Whether its class is Keras's own, and not a subclass of one."""
     return type(layer).__module__.startswith("keras.src.")
+
+
+def replaced_method(layer: Any, own_class: bool = False) -> str | None:
+    """The name of a method that `predict` may run, and that a subclass, a patch or the instance has replaced.
+
+    With `own_class`, the code of the layer's class is taken as given, and only the instance is examined.
+    """
+    classes = [base for base in type(layer).__mro__[:-1] if not base.__module__.startswith("tensorflow.")]
+    stock = [base for base in classes if base.__module__.startswith("keras.src.")]
+    for owner in (layer, *(stock if own_class else classes)):
+        for name, value in own_attributes(owner).items():
+            if name in _APART_FROM_PREDICT or not (callable(value) or hasattr(value, "__get__")):
+                continue
+            if owner in stock or name == "predict_function":
+                if not _is_keras_code(value):
+                    return name
+            elif hasattr(type(layer) if owner is layer else stock[0], name):
+                return name
+    return None
+
+
+def _is_keras_code(function: Any) -> bool:
+    """By the file that it was written in, which `functools.wraps` does not copy."""
+    for holder in ("fget", "__func__", "python_function"):  # a property, a class method, a tf.function
+        function = getattr(function, holder, function)
+    file = getattr(getattr(function, "__code__", None), "co_filename", "")
+    if f"{os.sep}tensorflow{os.sep}python{os.sep}" in file and hasattr(
+        function, "__wrapped__"
+    ):  # autograph's decorator
+        return _is_keras_code(function.__wrapped__)
+    return file.startswith(_KERAS_FOLDER)
 
 
 def graph_of(layer: Any) -> Any:

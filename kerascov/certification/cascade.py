@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops, tree
 
-from kerascov.certification.program import Program, disagreement
+from kerascov.certification.program import Program
+from kerascov.certification.reading import check_ids
 from kerascov.certification.verifier import OutOfTime, Rows, Verifier
+from kerascov.core.errors import InputError
+from kerascov.core.floats import rounding
 from kerascov.models import data
-from kerascov.models.objective import Conditions
+from kerascov.models.objective import Objective
 from kerascov.runtime.context import Advance, RunContext, ignore
 from kerascov.threats import limits
 from kerascov.threats.base import ThreatModel
@@ -18,8 +21,6 @@ from kerascov.threats.base import ThreatModel
 METHODS = ("auto", "ibp", "crown")
 STAGES = ("ibp", "crown", "slopes")
 MEMORY_LIMIT = 2e9
-#: A bound proves something only if it clears this share of the numbers that it was worked out from.
-CLEARANCE = 1e-5
 _INTERVAL_INPUTS = 1024
 
 
@@ -40,14 +41,14 @@ class Prover:
 
     def prove(self, rows: Rows, y: np.ndarray, outputs: np.ndarray, advance: Advance = ignore) -> Proofs:
         """`outputs` are the model's own on the clean inputs. Every bound is held against them."""
+        check_ids(self.program, rows["other_inputs"])
         objective = self.program.bound.objective
-        conditions = tree.map_structure(ops.convert_to_numpy, objective.conditions(y))
-        clean = objective.clean_margins(outputs, conditions)
-        state = _State(clean, np.abs(outputs).reshape(len(y), -1).max(axis=1), conditions)
+        state = _State(objective, y, outputs)
         with self._run.interruptible(), contextlib.suppress(OutOfTime):
             for part in _parts(np.arange(len(y)), _INTERVAL_INPUTS):
-                margins = self._verifier.intervals(data.take(rows, part), y[part], clean.shape[1])
-                state.note("ibp", part, slice(None), margins)
+                some = data.take(rows, part)
+                state.note(part, slice(None), self._verifier.intervals(some, y[part], state.clean.shape[1]))
+                self._confirm("ibp", state, part, some)
                 state.finished[part] = self._method == "ibp"
             hopeful = ~objective.failed(outputs, y) & (self._method != "ibp")
             if self._method == "auto":
@@ -56,7 +57,7 @@ class Prover:
             state.finished[~hopeful] = True
             advance(int((~hopeful).sum()))
             # The nearest to a proof come first, in case time runs out.
-            order = np.flatnonzero(hopeful)[np.argsort(-clean[hopeful].min(axis=1), kind="stable")]
+            order = np.flatnonzero(hopeful)[np.argsort(-state.clean[hopeful].min(axis=1), kind="stable")]
             for part in _parts(order, self._verifier.inputs_at_once()):
                 self._tighten(state, part, self._verifier.inner_bounds(data.take(rows, part)))
                 state.finished[part] = True
@@ -66,9 +67,8 @@ class Prover:
     def _tighten(self, state: "_State", part: np.ndarray, rows: Rows) -> None:
         def attempt(stage: str, method: Any, wanted: np.ndarray) -> None:
             owners, which = np.nonzero(wanted)
-            state.note(
-                stage, part[owners], which, method(rows, owners, data.take(state.conditions, (part[owners], which)))
-            )
+            state.note(part[owners], which, method(rows, owners, data.take(state.conditions, (part[owners], which))))
+            self._confirm(stage, state, part, rows)
 
         attempt("crown", self._verifier.crown, state.is_open(part) | (self._method == "crown"))
         if self._method == "auto":
@@ -78,23 +78,42 @@ class Prover:
             is_open = state.is_open(part)
             attempt("slopes", self._verifier.optimised, is_open & ~(is_open & worst).any(axis=1, keepdims=True))
 
+    def _confirm(self, stage: str, state: "_State", part: np.ndarray, rows: Rows) -> None:
+        """An input counts as proved only once the real model has kept to its bounds at the edge of the threat."""
+        new = ~state.is_open(part).any(axis=1) & (state.stage[part] < 0)
+        if new.any():
+            part = part[new]
+            worst = data.take(state.conditions, (part, state.margins[part].argmin(axis=1)))
+            for outputs in self._verifier.at_corners(data.take(rows, new), worst):
+                state.check(part, outputs)
+            state.stage[part] = STAGES.index(stage)
+
 
 class _State:
-    def __init__(self, clean: np.ndarray, scale: np.ndarray, conditions: Conditions) -> None:
-        self._clean, self._scale, self.conditions = clean, np.maximum(scale, 1)[:, None], conditions
-        self.margins = np.full(clean.shape, -np.inf, np.float32)
-        self.stage, self.finished = np.full(len(clean), -1), np.zeros(len(clean), bool)
+    def __init__(self, objective: Objective, y: np.ndarray, outputs: np.ndarray) -> None:
+        self._objective, self._outputs = objective, outputs
+        self.conditions = tree.map_structure(ops.convert_to_numpy, objective.conditions(y))
+        self._clearance = objective.clearance(self.conditions)
+        self.clean = objective.margins_at(outputs, self.conditions)
+        self.margins = np.full(self.clean.shape, -np.inf, np.float32)
+        self.stage, self.finished = np.full(len(y), -1), np.zeros(len(y), bool)
 
-    def is_open(self, rows: Any) -> np.ndarray:
-        return ~(self.margins[rows] > CLEARANCE * (self._scale[rows] + np.abs(self._clean[rows])))
+    def is_open(self, rows: np.ndarray) -> np.ndarray:
+        return ~(np.minimum(self.margins[rows], self.clean[rows]) > self._clearance[rows])
 
-    def note(self, stage: str, rows: np.ndarray, which: Any, margins: np.ndarray) -> None:
-        self.margins[rows, which] = np.fmax(self.margins[rows, which], np.where(np.isfinite(margins), margins, -np.inf))
-        rows = np.unique(rows)
-        if (self.margins[rows] > self._clean[rows] + 100 * CLEARANCE * self._scale[rows]).any():
-            raise disagreement()
-        proved = ~self.is_open(rows).any(axis=1) & (self._clean[rows] > 0).all(axis=1)
-        self.stage[rows[proved & (self.stage[rows] < 0)]] = STAGES.index(stage)
+    def note(self, rows: np.ndarray, which: Any, margins: np.ndarray) -> None:
+        self.margins[rows, which] = np.fmax(self.margins[rows, which], margins)
+        self.check(rows, self._outputs[rows])
+
+    def check(self, rows: np.ndarray, outputs: np.ndarray) -> None:
+        """No output of the model within the threat may lie below a bound, but for the rounding of this comparison."""
+        conditions = data.take(self.conditions, rows)
+        sizes = 1 + np.abs(outputs).max(axis=tuple(range(1, outputs.ndim)))[:, None] + np.abs(conditions.offset)
+        if not (self.margins[rows] <= self._objective.margins_at(outputs, conditions) + rounding(16) * sizes).all():
+            raise InputError(
+                "The rules for bounds do not reproduce the model's outputs, so nothing can be proved. Check any rule "
+                "of your own, and look for code that changes what a layer does. Or attack it with kc.evaluate."
+            )
 
 
 def _parts(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:

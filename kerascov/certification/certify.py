@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kerascov.certification.cascade import MEMORY_LIMIT, METHODS, STAGES, Proofs
-from kerascov.certification.program import check_provable
+from kerascov.certification.reading import check_provable
 from kerascov.certification.sharding import ShardedProver
 from kerascov.core.cost import Cost
 from kerascov.core.errors import one_of, real_number
@@ -80,7 +80,7 @@ def certify(
 ) -> Certificate:
     """Prove, for as many inputs as bounds can, that no change within the threat breaks them.
 
-    The proofs hold for real numbers. They are worked out in float32, and must clear its rounding by a stated margin.
+    A proof is about `predict` on the data as given. It allows for all rounding, the model's and its own.
 
     Args:
         model: A Sequential or Functional classifier, a `kc.Classifier`, or a `kc.tasks.Regression`.

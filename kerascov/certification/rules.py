@@ -1,6 +1,7 @@
 """Each supported layer as steps. Types match exactly, since a subclass may compute something else."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from keras import activations, ops
 
 from kerascov.backend import Tensor
 from kerascov.backend.layers import is_stock
-from kerascov.certification.steps import Affine, Curve, MaxPool, OwnRule, Relu, Step, Unbounded
+from kerascov.certification.steps import Affine, Curve, MaxPool, OwnRule, Relu, Step, Unbounded, Weighted
 from kerascov.core.errors import InputError
 from kerascov.models.graph import IDLE_IN_INFERENCE, NoRule
 
@@ -24,7 +25,8 @@ def _family(*stems: str) -> tuple[str, ...]:
 
 
 _REARRANGED = ("Flatten", "Reshape", "Permute", *_family("ZeroPadding{}", "Cropping{}"))
-_POSITIVE = ("Add", "Average", "Concatenate", "RepeatVector", *_family("AveragePooling{}", "GlobalAveragePooling{}"))
+_MERGES = ("Add", "Subtract", "Average", "Concatenate")
+_ARITHMETIC = ("Add", "Subtract", "Multiply", "Divide", "TrueDivide")
 _RESIZED = ("Resizing", *_family("UpSampling{}"))
 # name: (corners, curvature, whether it only rises)
 _CURVES: dict[str, tuple[tuple[float, ...], float | None, bool]] = {
@@ -79,40 +81,77 @@ def gives_floats(layer: Any) -> bool:
     return type(layer).__name__ in ("Rescaling", "Normalization", "Cast", "Divide", "TrueDivide", "Dense")
 
 
+def reads_masks(layer: Any) -> bool:
+    """Whether a Keras mask on its input may change its output in inference."""
+    if not isinstance(layer, keras.Layer) or type(layer).__name__ in ("Concatenate", "BatchNormalization"):
+        return False
+    return (
+        type(layer).__name__ in _MERGES
+        or type(layer) in OWN_RULES
+        or "mask" in inspect.signature(layer.call).parameters
+    )
+
+
 def steps_of(node: Any, shapes: list[tuple[int, ...]]) -> list[Step]:
     """The first step takes the call's inputs, which have these shapes, and each later one the step before it."""
     layer, kind = node.operation, type(node.operation).__name__
-    if len(node.outputs) > 1 or any(one is not None for one in keras.tree.flatten(node.arguments.kwargs.get("mask"))):
-        raise NoRule("it has a mask, or several outputs")
-    if not isinstance(layer, keras.Layer):
-        return _operation(node, kind if is_stock(layer) else "")
-    if "16" in layer.compute_dtype or layer.quantization_mode:
-        raise NoRule(f"it rounds to {layer.dtype_policy.name}, and a proof holds only for a float32 copy of the model")
+    given = [*node.arguments.args, *(one for name, one in node.arguments.kwargs.items() if name != "training")]
+    constants = [one for one in keras.tree.flatten(given) if not isinstance(one, keras.KerasTensor | None)]
+    has_options = isinstance(layer, keras.Layer) and any(one is not None for one in keras.tree.flatten(given[1:]))
+    if len(node.outputs) > 1 or has_options:
+        raise NoRule("it has several outputs, or a mask or another argument")
+    if not (is_stock(layer) or type(layer) in OWN_RULES):
+        raise NoRule
+    if kind in _ARITHMETIC and not isinstance(layer, keras.Layer):
+        return _arithmetic(node, kind)
+    if constants:
+        raise NoRule("one of its inputs is a constant. To add one, write x + constant")
     if type(layer) in OWN_RULES:
         return [OwnRule(layer, OWN_RULES[type(layer)])]
-    if not is_stock(layer) or "call" in vars(layer):
+    if len(shapes) > 1 and kind not in _MERGES:
         raise NoRule
     if kind == "Concatenate" and layer.axis % (len(shapes[0]) + 1) == 0:
         raise NoRule("it joins different inputs of a batch")
+    if not isinstance(layer, keras.Layer):
+        return _operation(node, kind)
+    if layer.compute_dtype not in ("float32", "float64"):
+        raise NoRule(f"it rounds to {layer.compute_dtype}")
     if kind in IDLE_IN_INFERENCE:
         return []
-    if kind in _RESIZED and (
-        getattr(layer, "interpolation", "nearest") not in ("nearest", "bilinear") or getattr(layer, "fill_value", False)
-    ):
-        raise NoRule("only nearest and bilinear resizing have one, with no fill value")
-    if kind in _REARRANGED + _RESIZED:
-        return [Affine(layer.call, one_to_one=kind in _REARRANGED)]
-    if kind in _POSITIVE:
-        return [Affine(layer.call if kind not in _POSITIVE[:3] else lambda *inputs: layer.call(list(inputs)))]
-    if kind == "Subtract":
-        return [Affine(lambda a, b: layer.call([a, b]), absolute=lambda a, b: layer.call([a, -b]))]
+    if kind in _MERGES:
+        return [_merge(layer, kind, len(shapes))]
+    if kind in _REARRANGED or kind == "RepeatVector":
+        return [Affine(layer.call, 0, one_to_one=kind in _REARRANGED)]
+    if kind in _RESIZED:
+        return [_resizing(layer, shapes[0])]
+    if kind in _family("AveragePooling{}", "GlobalAveragePooling{}"):
+        sides = shapes[0][1:] if layer.data_format == "channels_first" else shapes[0][:-1]
+        return [Affine(layer.call, math.prod(getattr(layer, "pool_size", sides)) + 2)]
     if kind in _family("MaxPooling{}", "GlobalMaxPooling{}"):
         return [MaxPool(layer.call, functools.partial(_windows, layer))]
     if kind in ("BatchNormalization", "Normalization", "Rescaling"):
         return _normalisation(layer, kind, len(shapes[0]) + 1)
     if kind == "Dense" or kind in _family("Conv{}", "Conv{}Transpose", "DepthwiseConv{}", "SeparableConv{}"):
-        return [*_with_weights(layer, kind, len(shapes[0])), *_activation(layer.activation)]
-    return _activation_layer(layer, kind)
+        return [*_with_weights(layer, kind, len(shapes[0])), *_activation(layer.activation, node)]
+    return _activation_layer(node, kind)
+
+
+def _merge(layer: Any, kind: str, count: int) -> Affine:
+    if kind == "Subtract":
+        return Affine(lambda a, b: layer.call([a, b]), 1, absolute=lambda a, b: layer.call([a, -b]))
+    return Affine(lambda *inputs: layer.call(list(inputs)), 0 if kind == "Concatenate" else count + 1)
+
+
+def _resizing(layer: Any, shape: tuple[int, ...]) -> Affine:
+    method = getattr(layer, "interpolation", "nearest")
+    if method not in ("nearest", "bilinear") or getattr(layer, "fill_value", False):
+        raise NoRule("only nearest and bilinear resizing have one, with no fill value")
+
+    def resized(x: Tensor) -> Tensor:
+        return ops.cast(layer.call(x), "float32")
+
+    # A coordinate's error grows with the side, and so does the sum when an image is shrunk smoothly.
+    return Affine(resized, 0 if method == "nearest" else 2 * max(shape) + 16, fan_out=math.inf, interpolates=True)
 
 
 def _floats(weight: Any) -> Tensor:
@@ -120,11 +159,12 @@ def _floats(weight: Any) -> Tensor:
     return weight if isinstance(weight, keras.Variable) and weight.dtype == "float32" else ops.cast(weight, "float32")
 
 
-def _weighted(apply: Callable[[Tensor, Tensor], Tensor], kernel: Callable[[], Any], shift: Any = None) -> Affine:
-    def changed(change: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        return lambda x: apply(x, change(_floats(kernel())))
-
-    return Affine(changed(lambda w: w), shift, changed(ops.abs), changed(ops.square))
+def _weighted(
+    apply: Callable[[Tensor, Tensor], Tensor], kernel: Callable[[], Any], shift: Any = None, kind: str = ""
+) -> Affine:
+    *taps, inputs, outputs = kernel().shape
+    inputs, outputs = {"transposed": (outputs, inputs), "depthwise": (1, outputs)}.get(kind, (inputs, outputs))
+    return Weighted(apply, lambda: _floats(kernel()), shift, math.prod(taps) * inputs, math.prod(taps) * outputs)
 
 
 def _with_weights(layer: Any, kind: str, rank: int) -> list[Step]:
@@ -137,23 +177,23 @@ def _with_weights(layer: Any, kind: str, rank: int) -> list[Step]:
     options |= {"data_format": layer.data_format, "dilation_rate": layer.dilation_rate}
     if kind.endswith("Transpose"):
         apply = functools.partial(ops.conv_transpose, output_padding=layer.output_padding, **options)
-        return [_weighted(apply, lambda: layer.kernel, shift)]
+        return [_weighted(apply, lambda: layer.kernel, shift, "transposed")]
     if kind.startswith("Conv"):
         sides = [(0, 0), (layer.dilation_rate[0] * (layer.kernel_size[0] - 1), 0), (0, 0)]
-        padding = [Affine(lambda x: ops.pad(x, [sides[0], *sides[1:][:: -1 if first else 1]]), one_to_one=True)]
+        padding = [Affine(lambda x: ops.pad(x, [sides[0], *sides[1:][:: -1 if first else 1]]), 0, one_to_one=True)]
         return [*padding * causal, _weighted(functools.partial(ops.conv, **options), lambda: layer.kernel, shift)]
     depthwise = functools.partial(ops.depthwise_conv, **options)
     if kind.startswith("Depthwise"):
-        return [_weighted(depthwise, lambda: layer.kernel, shift)]
+        return [_weighted(depthwise, lambda: layer.kernel, shift, "depthwise")]
     pointwise = functools.partial(ops.conv, data_format=layer.data_format)
     return [
-        _weighted(depthwise, lambda: layer.depthwise_kernel),
+        _weighted(depthwise, lambda: layer.depthwise_kernel, None, "depthwise"),
         _weighted(pointwise, lambda: layer.pointwise_kernel, shift),
     ]
 
 
-def _scaled(scale: Callable[[], Any], shift: Callable[[], Any] | None, trained: Any = None) -> Affine:
-    return Affine(lambda x: x * scale(), shift, lambda x: x * ops.abs(scale()), None, True, trained)
+def _scaled(scale: Callable[[], Any], shift: Callable[[], Any] | None, terms: int = 4, **more: Any) -> Affine:
+    return Affine(lambda x: x * scale(), terms, shift, lambda x: x * ops.abs(scale()), one_to_one=True, **more)
 
 
 def _normalisation(layer: Any, kind: str, rank: int) -> list[Step]:
@@ -171,11 +211,11 @@ def _normalisation(layer: Any, kind: str, rank: int) -> list[Step]:
             return ops.maximum(ops.sqrt(_floats(layer.variance)), keras.config.epsilon())
 
         if layer.invert:
-            return [_scaled(deviation, lambda: _floats(layer.mean))]
+            return [_scaled(deviation, lambda: _floats(layer.mean), 8)]
         # The mean goes first, as in Keras. Scaled first, a year or a longitude would lose its last digits.
         return [
-            Affine(lambda x: x, lambda: -_floats(layer.mean), one_to_one=True),
-            _scaled(lambda: 1 / deviation(), None),
+            Affine(lambda x: x, 1, lambda: -_floats(layer.mean), one_to_one=True),
+            _scaled(lambda: 1 / deviation(), None, 8),
         ]
     axis = layer.axis % rank
 
@@ -183,11 +223,12 @@ def _normalisation(layer: Any, kind: str, rank: int) -> list[Step]:
         def scale() -> Tensor:
             return ops.rsqrt(_floats(variance) + layer.epsilon) * (_floats(layer.gamma) if layer.scale else 1.0)
 
-        def shift() -> Tensor:
-            return (_floats(layer.beta) if layer.center else 0.0) - _floats(mean) * scale()
+        def shift(join: Callable[[Tensor, Tensor], Tensor] = ops.subtract) -> Tensor:
+            product = _floats(mean) * scale()
+            return ops.reshape(join(_floats(layer.beta) if layer.center else ops.zeros_like(product), product), shape)
 
-        shape = (-1, *[1] * (rank - 1 - axis))
-        return _scaled(lambda: ops.reshape(scale(), shape), lambda: ops.reshape(shift(), shape), trained)
+        shape, size = (-1, *[1] * (rank - 1 - axis)), functools.partial(shift, lambda a, b: ops.abs(a) + ops.abs(b))
+        return _scaled(lambda: ops.reshape(scale(), shape), shift, 12, trained=trained, shift_size=size)
 
     def by_batch(x: Tensor) -> Affine:
         """The clean batch's statistics serve the bounds too (Shi et al.)."""
@@ -199,24 +240,29 @@ def _normalisation(layer: Any, kind: str, rank: int) -> list[Step]:
     return [by(layer.moving_mean, layer.moving_variance, by_batch if layer.trainable else None)]
 
 
-def _activation(function: Any) -> list[Step]:
+def _activation(function: Any, node: Any, axis: Any = -1) -> list[Step]:
     if function is activations.linear:
         return []
     if function is activations.relu:
         return [Relu()]
     if function in (activations.softmax, activations.log_softmax):
-        return [Unbounded("a softmax has a rule only at the end of a classifier", function.__name__)]
+        shape = node.outputs[0].shape
+        over_row = isinstance(axis, int) and axis % len(shape) and set(np.delete(shape, axis)[1:]) <= {1}
+        return [
+            Unbounded("a softmax has a rule only at the end of a classifier", function.__name__ if over_row else "")
+        ]
     for name, properties in _CURVES.items():
         if function is getattr(activations, name):
             return [Curve(function, *properties)]
     raise NoRule(f"its activation {getattr(function, '__name__', function)!r} has none")
 
 
-def _activation_layer(layer: Any, kind: str) -> list[Step]:
+def _activation_layer(node: Any, kind: str) -> list[Step]:
+    layer = node.operation
     if kind == "Activation":
-        return _activation(layer.activation)
+        return _activation(layer.activation, node)
     if kind == "Softmax":
-        return _activation(activations.softmax)
+        return _activation(activations.softmax, node, layer.axis)
     if kind == "ReLU":
         if layer.threshold:
             raise NoRule("a ReLU with a threshold jumps")
@@ -231,24 +277,30 @@ def _activation_layer(layer: Any, kind: str) -> list[Step]:
 
 
 def _operation(node: Any, kind: str) -> list[Step]:
-    """Of `keras.ops`, as `x + y` or `x / 255` in a Functional model gives."""
-    operation, arguments = node.operation, node.arguments.args
+    """Of `keras.ops`."""
+    operation = node.operation
     if kind in ("Relu", "Sigmoid", "Tanh", "Softmax"):
-        return _activation(getattr(activations, kind.lower()))
-    if kind == "Cast" and operation.dtype == "float32":
-        return []
+        return _activation(getattr(activations, kind.lower()), node, getattr(operation, "axis", -1))
+    if kind == "Cast":
+        return [Affine(lambda x: x, 0, one_to_one=True)]
     keeps_rows = node.outputs[0].shape[1:], node.input_tensors[0].shape[1:]
     if kind == "Reshape" and None not in sum(keeps_rows, ()) and len(set(map(math.prod, keeps_rows))) == 1:
-        return [Affine(lambda x: ops.reshape(x, (-1, *keeps_rows[0])), one_to_one=True)]
-    if kind == "Concatenate" and operation.axis % len(node.outputs[0].shape):
-        return [Affine(lambda *inputs: operation.call(list(inputs)))]
-    if kind not in ("Add", "Subtract", "Multiply", "Divide", "TrueDivide") or len(arguments) != 2:
+        return [Affine(lambda x: ops.reshape(x, (-1, *keeps_rows[0])), 0, one_to_one=True)]
+    if kind == "Concatenate":
+        return [Affine(lambda *inputs: operation.call(list(inputs)), 0)]
+    raise NoRule
+
+
+def _arithmetic(node: Any, kind: str) -> list[Step]:
+    """As `x + y` or `x / 255` in a Functional model gives."""
+    operation, arguments = node.operation, node.arguments.args
+    if len(arguments) != 2 or len(node.input_tensors) != sum(isinstance(one, keras.KerasTensor) for one in arguments):
         raise NoRule
     symbolic = [isinstance(one, keras.KerasTensor) for one in arguments]
     if all(symbolic):
         if kind not in ("Add", "Subtract") or len(arguments[0].shape) != len(arguments[1].shape):
             raise NoRule("of two tensors, only a sum or a difference of equal rank has one")
-        return [Affine(operation.call, absolute=ops.add)]
+        return [Affine(operation.call, 1, absolute=ops.add)]
     given, sign = arguments[symbolic[0]], 1.0 if symbolic[0] or kind == "Add" else -1.0
     if np.ndim(given) >= len(arguments[symbolic[1]].shape) + (np.shape(given)[:1] == (1,)):
         raise NoRule("its constant has more axes than one input")

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from kerascov.backend import arithmetic
 from kerascov.certification.cascade import MEMORY_LIMIT, Proofs, Prover
-from kerascov.certification.program import Program
+from kerascov.certification.reading import read
 from kerascov.distributed import Cluster, check_travels
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.runtime.context import Advance, RunContext, ignore
+from kerascov.threats import limits
 from kerascov.threats.base import ThreatModel
 
 _SHARD = 128
@@ -28,8 +30,11 @@ class ShardedProver:
         ray: str | None = None,
         memory_limit: float = MEMORY_LIMIT,
     ) -> None:
-        self._bound, self._settings, self._run = bound, (threat, method, memory_limit), run
-        self._prover = Prover(Program.of(bound, threat, sample), threat, method, run, memory_limit)
+        bits = arithmetic.operand_bits()  # the caller's, whatever device a worker has
+        self._bound, self._settings, self._run = bound, (threat, method, memory_limit, bits), run
+        # Padding that was only inferred is no part of the threat, so a proof lets it change.
+        self._is_guessed = any(rule.inferred for rule in limits.padding_of(bound, threat).values())
+        self._prover = Prover(read(bound, threat, sample, bits), threat, method, run, memory_limit)
         self._cluster = Cluster(ray) if ray else None
 
     def prove(
@@ -42,7 +47,7 @@ class ShardedProver:
         advance: Advance = ignore,
     ) -> Proofs:
         """`free` are the values that may change, where that differs from input to input."""
-        rows = {"x0": x0, "other_inputs": other_inputs, **({} if free is None else {"free": free})}
+        rows = {"x0": x0, "other_inputs": other_inputs, **({} if free is None or self._is_guessed else {"free": free})}
         if self._cluster is None:
             return self._prover.prove(rows, y, outputs, advance)
         check_travels(self._bound.model, self._bound.join(x0, other_inputs))
@@ -66,6 +71,6 @@ class ShardedProver:
 
 
 def _prove_shard(model: Any, shard: tuple[Any, ...]) -> tuple[Proofs, RunContext]:
-    part, sample, (threat, method, memory_limit), run = shard
-    program = Program.of(BoundModel(model, sample), threat, sample)
+    part, sample, (threat, method, memory_limit, bits), run = shard
+    program = read(BoundModel(model, sample), threat, sample, bits)
     return Prover(program, threat, method, run, memory_limit).prove(*part), run

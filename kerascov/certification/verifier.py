@@ -9,17 +9,19 @@ from keras import ops, tree
 
 from kerascov import backend
 from kerascov.backend import Tensor
+from kerascov.certification.boxes import Boxes
+from kerascov.certification.linear import LinearBounds, Prepared, interval_margins
 from kerascov.certification.program import Program, ancestors
-from kerascov.certification.propagation import Propagation
-from kerascov.certification.steps import Affine, MaxPool, Relu
+from kerascov.certification.steps import Affine, MaxPool, Relu, Weighted
 from kerascov.core.cost import Cost
 from kerascov.core.errors import InputError
+from kerascov.core.rows import where
 from kerascov.models import data
 from kerascov.models.objective import Conditions
 from kerascov.runtime.context import RunContext
 from kerascov.threats.ball import LpBall
 
-Rows = dict[str, Any]  # "x0", "other_inputs", perhaps "free", and "known" once there are inner bounds
+Rows = dict[str, Any]  # "x0", "other_inputs", perhaps "free", and with inner bounds "known" and "prepared"
 
 _FUNCTIONS_PER_INPUT = 32  # that share one input's lines in a backward pass
 _CACHED_VALUES, _GPU_VALUES = 1 << 20, 1 << 26  # in the widest tensor of a pass
@@ -41,7 +43,7 @@ class Verifier:
         self._inner = sorted({j for i in self._curved for j in nodes[i].sources if not nodes[j].fixed})
         self._widest = max(node.size * (1 + 3 * isinstance(node.step, MaxPool)) for node in nodes.values())
         self._compiled: dict[Any, backend.Compiled] = {}
-        self._known_bytes = 8 * sum(nodes[i].size for i in self._inner)
+        self._known_bytes = 32 * sum(nodes[i].size for i in self._inner)  # two ends, and a relaxation of six numbers
         if (needed := 4 * _LIVE_TENSORS * self._widest + 2 * self._known_bytes) > memory_limit:
             raise InputError(
                 f"The bounds of one input take {needed / 1e6:,.3g} MB, which is over the memory_limit of "
@@ -59,7 +61,7 @@ class Verifier:
     def _in_pieces(
         self,
         name: Any,
-        function: Callable[[Propagation, Rows], Any],
+        function: Callable[[Boxes, Rows], Any],
         rows: Rows,
         size: int,
         owners: Any = None,
@@ -70,7 +72,7 @@ class Verifier:
 
         def traced(given: Rows, arrays: Any) -> Any:
             own = ball.with_arrays(arrays).only(given.get("free"))
-            return function(Propagation(program, own, given["x0"], given["other_inputs"], given.get("known")), given)
+            return function(Boxes(program, own, given["x0"], given["other_inputs"], given.get("known")), given)
 
         if name not in self._compiled:  # finding an earlier trace examines the whole model
             key = "bounds", program.key, ball.key, name
@@ -88,8 +90,8 @@ class Verifier:
         """IBP's margins, as (inputs, conditions). Each input has `count` conditions."""
         conditions = self._program.bound.objective.conditions
 
-        def margins(bounds: Propagation, given: Rows) -> Tensor:
-            return bounds.interval_margins(conditions(given["y"]))
+        def margins(boxes: Boxes, given: Rows) -> Tensor:
+            return interval_margins(boxes, conditions(given["y"]))
 
         width = max(self._widest, count * self._nodes[self._program.head].size)
         found = self._in_pieces("ibp", margins, rows | {"y": y}, min(self._rows_at_once(width), _MOST_INTERVAL_ROWS))
@@ -99,34 +101,43 @@ class Verifier:
     def inner_bounds(self, rows: Rows) -> Rows:
         """The rows, with CROWN's bounds on the input of every step that is not linear, as far as that step needs."""
         known: dict[int, Any] = {}
+        relaxations: dict[int, Any] = {}
         for position in self._inner:
-
-            def ends(bounds: Propagation, _: Rows, position: int = position) -> Any:
-                return bounds.box(position).lower, bounds.box(position).upper
-
-            given = rows | {"known": dict(known)}
-            found = self._in_pieces(("ends", position), ends, given, self._rows_at_once(self._widest))
-            lower, upper = (np.array(end).reshape(len(end), -1) for end in found)
+            *ends, prepared = self._prepared(position, rows | {"known": known}, relaxations)
+            lower, upper = (np.array(end).reshape(len(end), -1) for end in ends)
             # The end that may settle a neuron comes first, and most then need no other.
             raising = lower + upper > 0
             for side in (raising, ~raising) * self._intervals_are_loose(position):
-                owners, units = np.nonzero(self._is_open(position, lower, upper))
-                up = side[owners, units]
+                at = owners, units = np.nonzero(self._is_open(position, lower, upper))
+                up = side[at]
                 chosen = np.where(up, units, -1), np.where(up, -1, units), np.zeros(len(units), np.float32)
-                least = self._lowest(position, given, owners, Conditions(*chosen))
-                lower[owners[up], units[up]] = np.fmax(lower[owners[up], units[up]], least[up])
-                upper[owners[~up], units[~up]] = np.fmin(upper[owners[~up], units[~up]], -least[~up])
-            known[position] = tuple(
-                end.reshape(found[0].shape) for end in (np.minimum(lower, upper), np.maximum(lower, upper))
-            )
-        return rows | {"known": known}
+                least, most = self._ends(position, rows | {"prepared": prepared}, owners, Conditions(*chosen))
+                lower[at] = np.maximum(lower[at], np.where(up, least, -most))
+                upper[at] = np.minimum(upper[at], np.where(up, most, -least))
+            known[position] = lower.reshape(ends[0].shape), upper.reshape(ends[0].shape)
+        rows = rows | {"known": known}
+        return rows | {"prepared": self._prepared(self._program.head, rows, relaxations)[2]}
+
+    def _prepared(self, position: int, rows: Rows, relaxations: dict[int, Any]) -> tuple[Any, Any, Prepared]:
+        """A tensor's ends by intervals, and what backward passes from it need. `relaxations` gains the new ones."""
+        done = set(relaxations)
+
+        def prepare(boxes: Boxes, _: Rows) -> Any:
+            box = boxes[position]
+            # NaN spreads to every later bound of that input.
+            ends = [where(boxes.in_range()[:, 0], end, ops.full_like(end, math.nan)) for end in (box.lower, box.upper)]
+            return *ends, LinearBounds(boxes).prepared(position, done)
+
+        lower, upper, prepared = self._in_pieces(("ends", position), prepare, rows, self._rows_at_once(self._widest))
+        relaxations.update(prepared.relaxations)
+        return lower, upper, prepared._replace(relaxations=dict(relaxations))
 
     def _intervals_are_loose(self, position: int) -> bool:
         """They are not just after a step that is not linear, nor after one layer of weights on the inputs."""
         before = [self._nodes[i] for i in ancestors(self._nodes, [position]) if not self._nodes[i].fixed]
         mixing = [n for n in before if n.step is not None and not (isinstance(n.step, Affine) and n.step.one_to_one)]
         first_layer = len(mixing) < 2 and (
-            self._ball.norm == "linf" or all(getattr(n.step, "squared", 0) for n in mixing)
+            self._ball.norm == "linf" or all(isinstance(n.step, Weighted) for n in mixing)
         )
         return isinstance(self._nodes[position].step, Affine) and not first_layer
 
@@ -141,11 +152,11 @@ class Verifier:
 
     def crown(self, rows: Rows, owners: np.ndarray, conditions: Conditions) -> np.ndarray:
         """The margin of each condition, whose input is named by the sorted `owners`."""
-        return self._lowest(self._program.head, rows, owners, conditions)
+        return self._ends(self._program.head, rows, owners, conditions)[0]
 
-    def _lowest(self, position: int, rows: Rows, owners: np.ndarray, conditions: Conditions) -> np.ndarray:
+    def _ends(self, position: int, rows: Rows, owners: np.ndarray, conditions: Conditions) -> list[np.ndarray]:
         if not len(owners):
-            return np.zeros(0, np.float32)
+            return [np.zeros(0, np.float32)] * 2
         widest = max(self._nodes[i].size for i in ancestors(self._nodes, [position]))
         width = min(_FUNCTIONS_PER_INPUT, self._rows_at_once(widest), 2 * self._nodes[position].size)
         turn = np.arange(len(owners)) - np.searchsorted(owners, owners)
@@ -153,29 +164,32 @@ class Verifier:
         padded = Conditions(*(np.zeros((block[-1] + 1, width), kind) for kind in (np.int32, np.int32, np.float32)))
         data.put(padded, (block, place), conditions)
 
-        def lowest(bounds: Propagation, given: Rows) -> Tensor:
-            return bounds.lowest(position, given["conditions"])
+        def ends(boxes: Boxes, given: Rows) -> list[Tensor]:
+            return LinearBounds(boxes).ends(position, given["conditions"], given["prepared"])
 
         size = self._rows_at_once(widest * width)
-        found = self._in_pieces(("crown", position), lowest, rows, size, owners[place == 0], {"conditions": padded})
+        found = self._in_pieces(("crown", position), ends, rows, size, owners[place == 0], {"conditions": padded})
         self._run.spend(Cost(0, len(owners)))
-        return found[block, place]
+        return [end[block, place] for end in found]
 
     def optimised(self, rows: Rows, owners: np.ndarray, conditions: Conditions) -> np.ndarray:
         """Like `crown`, at the best lower slopes that Adam finds for each condition (Xu et al., α-CROWN)."""
-        relus = [i for i in self._curved if isinstance(self._nodes[i].step, Relu)]
+        relus = [i for i in rows["prepared"].relaxations if isinstance(self._nodes[i].step, Relu)]
         if not (relus and len(owners)):
             return np.full(len(owners), -np.inf, np.float32)
         head, ends = self._program.head, np.cumsum([0, *(self._nodes[i].size for i in relus)]).tolist()
 
-        def best(bounds: Propagation, given: Rows) -> Tensor:
-            bounds.lowest(head, given["conditions"])  # so that what the loop reuses is made outside it
-            usual = ops.concatenate([bounds.lines(i).low_slope for i in relus], axis=1)
-            unstable = ops.concatenate([bounds.lines(i).high_shift > 0 for i in relus], axis=1)
+        def best(boxes: Boxes, given: Rows) -> Tensor:
+            bounds = LinearBounds(boxes)
+            prepared = bounds.prepared(head)  # anew, since the lines must have the very centres that `with_slope` has
+            usual = ops.concatenate([prepared.relaxations[i].slope for i in relus], axis=1)
+            unstable = ops.concatenate([ops.abs(prepared.relaxations[i].steeper) > 0 for i in relus], axis=1)
+            changes = {i: bounds.with_slope(i, prepared.relaxations[i]) for i in relus}
 
             def margin(slopes: Tensor) -> tuple[Tensor, tuple[()]]:
-                parts = {i: slopes[:, a:b] for i, a, b in zip(relus, ends, ends[1:], strict=False)}
-                return bounds.lowest(head, given["conditions"], slopes=parts)[:, 0], ()
+                changed = {i: changes[i](slopes[:, a:b]) for i, a, b in zip(relus, ends, ends[1:], strict=False)}
+                own = prepared._replace(relaxations=prepared.relaxations | changed)
+                return bounds.ends(head, given["conditions"], own)[0][:, 0], ()
 
             def step(state: Any) -> Any:
                 count, slopes, mean, square, highest = state
@@ -185,14 +199,34 @@ class Verifier:
                 slopes = ops.where(unstable & ops.isfinite(move), ops.clip(slopes + move, 0.0, 1.0), slopes)
                 return count + 1, slopes, mean, square, ops.where(value > highest, value, highest)
 
-            start = ops.zeros(()), usual, 0 * usual, 0 * usual, ops.full_like(usual[:, 0], -math.inf)
+            start = ops.zeros((), "float32"), usual, 0 * usual, 0 * usual, ops.full_like(usual[:, 0], -math.inf)
             return backend.while_loop(lambda state: state[0] < _SLOPE_STEPS, step, start)[-1]
 
         single = {"conditions": tree.map_structure(lambda one: one[:, None], conditions)}
         size = self._rows_at_once(sum(node.size for node in self._nodes.values()))
-        found = self._in_pieces("slopes", best, rows, size, owners, single)
+        found = self._in_pieces("slopes", best, rows | {"prepared": ()}, size, owners, single)
         self._run.spend(Cost(_SLOPE_STEPS * len(owners), _SLOPE_STEPS * len(owners)))
         return found
+
+    def at_corners(self, rows: Rows, conditions: Conditions) -> list[np.ndarray]:
+        """The real model's outputs at the corner that each input's bound calls worst, and at two random ones."""
+        bound = self._program.bound
+        signs = np.random.default_rng(0).choice([-1, 1], (1, *bound.shape)).astype(np.float32)
+
+        def corners(boxes: Boxes, given: Rows) -> list[Tensor]:
+            x0, ball = given["x0"], boxes.ball
+            bounds, head = LinearBounds(boxes, ()), self._program.head
+            worst = -bounds.gradient(
+                head, given["conditions"], (given.get("prepared") or bounds.prepared(head)).relaxations
+            )
+            ways = ops.where(ops.isfinite(worst), worst, 0 * x0), 0 * x0 + signs, 0 * x0 - signs
+            points = [ball.project(x0 + ball.ascent(way), x0) for way in ways]
+            return [x0 + ops.trunc(x - x0) for x in points] if bound.inputs.integer_type else points
+
+        single = {"conditions": tree.map_structure(lambda one: one[:, None], conditions)}
+        found = self._in_pieces("corners", corners, rows | single, self._rows_at_once(self._widest))
+        self._run.spend(Cost(len(found) * len(rows["x0"]), len(rows["x0"])))
+        return [bound.objective.decision(bound.unchecked_logits(bound.join(x, rows["other_inputs"]))) for x in found]
 
     def gives_way(self, rows: Rows, y: np.ndarray) -> np.ndarray:
         """Whether a few gradient steps find a failure, in which case no bound can help."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kerascov.certification.cascade import METHODS
-from kerascov.certification.program import check_provable
+from kerascov.certification.reading import check_provable
 from kerascov.certification.sharding import ShardedProver
 from kerascov.core.classes import in_turns
 from kerascov.core.cost import Cost

@@ -15,7 +15,7 @@ from kerascov.core.errors import InputError, one_of, real_number, warn
 from kerascov.core.results import Result
 from kerascov.metrics import lipschitz_rules as rules
 from kerascov.models.checks import keras_model, position, refuse_black_box
-from kerascov.models.graph import NoRule, check_inference, readable_graph, walk
+from kerascov.models.graph import NoRule, check_call, check_inference, readable_graph, walk
 
 _NORMS = {"l1": 1.0, "l2": 2.0, "linf": math.inf}
 _SUMS = ("Add", "Subtract", "Average")
@@ -118,6 +118,7 @@ class _Factors:
             self.factors[path] = self._given[name]
             return [_Bound(float(special.logsumexp(logs)) + _log(self._given[name]))] * len(node.outputs)
         check_inference(node)
+        check_call(node)
         if graph_of(layer) is not None:
             return None
         kind, stock = type(layer).__name__, is_stock(layer)

@@ -11,6 +11,7 @@ from scipy import special
 from kerascov.backend import Tensor
 from kerascov.core import losses
 from kerascov.core.errors import First, InputError, row_number
+from kerascov.core.floats import rounding
 from kerascov.models.logits import without_classes
 from kerascov.models.objective import Conditions, Head, Objective, is_smoothed
 
@@ -87,6 +88,15 @@ class Classification(Objective):
         own, first = own + 0 * rivals, self.classes - math.prod(self._shape[1:])
         threshold = 0.0 if self._offset is None else float(self._offset[1])
         return Conditions(own - first, rivals - first, threshold * ops.cast(rivals - own, "float32"))
+
+    def clearance(self, conditions: Conditions) -> np.ndarray:
+        """A probability near 0 or 1 may be off by as much as one near a half, which is far more in logits."""
+        start = special.expit(-conditions.offset.astype(np.float64))  # where the true class's probability begins to win
+        return (
+            special.logit(np.minimum(start + rounding(8), 1))
+            + conditions.offset
+            + rounding(8) * np.abs(conditions.offset)
+        )
 
     def _units(self, outputs: np.ndarray) -> np.ndarray:
         return (outputs if self._offset is None else outputs + self._offset)[:, -math.prod(self._shape[1:]) :]

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import keras
+from keras import tree
 
-from kerascov.backend.layers import graph_of, nodes_of
-from kerascov.backend.predicting import overridden, preprocessor_of
+from kerascov.backend.layers import graph_of, nodes_of, replaced_method
+from kerascov.backend.predicting import preprocessor_of
 from kerascov.core.errors import InputError
 
 Value = TypeVar("Value")
@@ -26,7 +27,7 @@ class NoRule(Exception):
 
 def readable_graph(model: Any, instead: str) -> Any:
     """The graph that is all that `predict` runs. `instead` is what to do without a bound, as a lower-case clause."""
-    if preprocessor_of(model) is not None or any(overridden(model, name) for name in ("predict", "predict_step")):
+    if preprocessor_of(model) is not None:
         raise InputError(
             f"The predict of {model.name!r} does more than run its layers, as a KerasHub preprocessor does, and a "
             f"bound would leave that out. Bound the layers alone as keras.Model(model.inputs, model.outputs), or "
@@ -36,6 +37,11 @@ def readable_graph(model: Any, instead: str) -> Any:
         raise InputError(
             f"{model.name!r} is a subclassed model, whose code cannot be read for a bound. Rebuild it with the "
             f"Functional API, or {instead}."
+        )
+    if name := replaced_method(model) or replaced_method(graph):
+        raise InputError(
+            f"{model.name!r} has its own {name}, so its predict may do more than run its layers, and a bound would "
+            f"leave that out. Bound the layers alone as keras.Model(model.inputs, model.outputs), or {instead}."
         )
     return graph
 
@@ -62,6 +68,22 @@ def check_inference(node: Any) -> None:
     by_name = node.arguments.kwargs.get("training") and _training_argument_stays()
     if by_name or any(argument is True for argument in node.arguments.args):
         raise NoRule("it is called in training mode")
+
+
+def check_call(node: Any, own_class: bool = False) -> None:
+    """Admit a call only if it runs the code of the layer's class, on the tensors in the order that `walk` gives."""
+    layer, graph = node.operation, graph_of(node.operation)
+    if name := replaced_method(layer, own_class) or (graph is not None and replaced_method(graph, own_class)):
+        raise NoRule(f"it has its own {name}")
+    if graph is not None:
+        given = [*node.arguments.args, *(one for key, one in node.arguments.kwargs.items() if key != "training")]
+        paths = [path[1:] for path, one in tree.flatten_with_path(given) if one is not None]
+        by_name = any(isinstance(key, str) for path in paths for key in path)
+        declared = [path for path, _ in tree.flatten_with_path(graph.input)]
+        if len(paths) != len(node.input_tensors) or len(paths) != len(declared):
+            raise NoRule("it is given something besides its inputs")
+        if by_name and len(paths) > 1 and paths != declared:
+            raise NoRule("it is given its inputs in another form than it was built with")
 
 
 @functools.cache

@@ -142,14 +142,18 @@ class Objective(abc.ABC):
                 "Attack it with kc.evaluate."
             )
 
-    def clean_margins(self, outputs: np.ndarray, conditions: Conditions) -> np.ndarray:
+    def clearance(self, conditions: Conditions) -> np.ndarray:
+        """What each condition must exceed for the answer to be right after the last activation has rounded it."""
+        raise NotImplementedError
+
+    def margins_at(self, outputs: np.ndarray, conditions: Conditions) -> np.ndarray:
         """The values of the conditions at these outputs."""
-        z = np.pad(self._units(outputs), [(0, 0), (0, 1)])
+        z = np.pad(self._units(outputs), [(0, 0), (0, 1)]).astype(np.float64)
         plus, minus = (np.take_along_axis(z, units, axis=1) for units in conditions[:2])
         return plus - minus + conditions.offset
 
     def _units(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs.reshape(len(outputs), -1)
+        return outputs.reshape(-1, math.prod(outputs.shape[1:]))
 
     def bounded_loss(self, margins: Tensor) -> Tensor:
         """The most that `training_loss` can be, given lower bounds on the conditions."""

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from kerascov.backend import Tensor
 from kerascov.core import rows
 from kerascov.core.errors import First, InputError
+from kerascov.core.floats import rounding
 from kerascov.models.frames import refuse_named
 from kerascov.models.logits import LogitSource
 from kerascov.models.objective import Conditions, Head, Objective
@@ -101,6 +102,10 @@ class _Errors(Objective):
         none, offset = np.full_like(units, -1), ops.concatenate([-y + self._tolerance, y + self._tolerance], axis=1)
         zeros = ops.zeros_like(offset, "int32")
         return Conditions(zeros + np.r_[units, none], zeros + np.r_[none, units], offset)
+
+    def clearance(self, conditions: Conditions) -> np.ndarray:
+        """The targets and the tolerance were rounded to float32."""
+        return rounding(4) * (np.abs(conditions.offset) + 2 * np.tile(self._tolerance, 2))
 
     def bounded_loss(self, margins: Tensor) -> Tensor:
         errors = -ops.minimum(margins[:, : self._size], margins[:, self._size :]) + self._tolerance

@@ -13,7 +13,7 @@ from kerascov import backend
 from kerascov.backend.layers import is_validating, pull_weights
 from kerascov.backend.predicting import overridden
 from kerascov.callbacks.averaging import AveragesBetweenEpochs
-from kerascov.certification.program import Program, check_provable
+from kerascov.certification.reading import check_provable, read
 from kerascov.core.classes import class_means, in_turns
 from kerascov.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov.models import data
@@ -334,7 +334,7 @@ class AdversarialTraining(AdversarialStep):
         self._region = limits.region_of(self._bound_model, self.threat)
         self._count_classes(self._bound_model.classes)
         if self.method == "certified":
-            self._program = Program.of(self._bound_model, self.threat, x)
+            self._program = read(self._bound_model, self.threat, x)
         if before is not None and before.inspection is not self._bound_model.inspection:  # the model was edited
             self.train_function = self.test_function = self.predict_function = None
 

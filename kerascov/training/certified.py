@@ -5,8 +5,9 @@ from typing import NamedTuple
 from keras import ops
 
 from kerascov.backend import Tensor
+from kerascov.certification.boxes import Boxes
+from kerascov.certification.linear import interval_margins
 from kerascov.certification.program import VALUES, Program
-from kerascov.certification.propagation import Propagation
 from kerascov.certification.steps import Relu
 from kerascov.threats.ball import LpBall
 
@@ -34,12 +35,12 @@ def bounded(
     x0 = ops.cast(x0, "float32")
     if ramped is not None:
         program = program.in_training(x0, other_inputs)
-    bounds = Propagation(program, ball, x0, other_inputs)
-    margins = bounds.interval_margins(program.bound.objective.conditions(labels))
+    boxes = Boxes(program, ball, x0, other_inputs, estimates=ramped is not None)
+    margins = interval_margins(boxes, program.bound.objective.conditions(labels))
     inner = [node.sources[0] for node in program.nodes.values() if isinstance(node.step, Relu)]
     if ramped is None or not inner:
         return Bounded(margins, ops.zeros(()))
     # While the budget rises, boxes that grow from layer to layer are penalised.
-    first, *later = (ops.mean(bounds.box(i).radius) + 1e-12 for i in (VALUES, *inner))
+    first, *later = (ops.mean(boxes[i].radius) + 1e-12 for i in (VALUES, *inner))
     growth = sum(ops.relu(1 - _GROWTH_ALLOWED * first / one) for one in later) / len(later)
     return Bounded(margins, _GROWTH_WEIGHT * (1 - ramped) * growth)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kerascov import metrics
 from kerascov.attacks import Attack
-from kerascov.certification.program import check_provable
+from kerascov.certification.reading import check_provable
 from kerascov.core.cost import Cost
 from kerascov.core.errors import NotFinite, one_of, real_number, warn, whole_number
 from kerascov.core.storage import PathLike

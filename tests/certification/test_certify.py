@@ -22,6 +22,12 @@ def linear(kernel, activation=None):
     return model
 
 
+def assert_just_below(margin, exact, room=1e-4):
+    """A bound leaves room for rounding, so it never lies above the exact margin."""
+    np.testing.assert_array_less(margin, exact)
+    np.testing.assert_allclose(margin, exact, atol=room)
+
+
 @pytest.fixture(scope="module")
 def deep():
     keras.utils.set_random_seed(0)
@@ -39,7 +45,7 @@ def test_a_linear_models_margin_is_exact(norm, order):
     reach = np.linalg.norm((eps * mask)[:, None, None] * (W[:, :, None] - W[:, None]), order, axis=0)
     exact = np.where(np.eye(3)[y], np.inf, z[np.arange(60), y, None] - z - reach[y]).min(axis=1)
     proof = kc.certify(linear(W, "softmax"), gallery.dataset(X, y), None, kc.Threat(eps, norm, mask=mask, space=space))
-    np.testing.assert_allclose(proof.margin, exact, atol=1e-5)
+    assert_just_below(proof.margin, exact)
     assert (
         proof.certified.tolist() == (exact > 0).tolist() and proof.unknown == ((z.argmax(1) == y) & (exact < 0)).sum()
     )
@@ -49,7 +55,7 @@ def test_a_linear_models_margin_is_exact(norm, order):
 def test_a_threshold_and_a_tolerance_give_their_closed_forms():
     z, reach, threat = (2 * X - 1) @ W, 0.2 * np.abs(W).sum(axis=0), kc.Threat(0.1, bounds=OPEN)
     proof = kc.certify(kc.Classifier(linear(W[:, :1], "sigmoid"), threshold=0.3), X, None, threat, "ibp")
-    np.testing.assert_allclose(proof.margin, np.abs(z[:, 0] - np.log(3 / 7)) - reach[0], atol=1e-5)
+    assert_just_below(proof.margin, np.abs(z[:, 0] - np.log(3 / 7)) - reach[0])
     y, tolerance = z + RNG.normal(0, 0.3, z.shape), reach + np.array([0.3, 0.5, 0.6])
     result = kc.evaluate(kc.tasks.Regression(linear(W), tolerance), X, y, threat, "quick", certify=True)
     assert (
@@ -67,13 +73,13 @@ def test_the_bounds_are_those_of_plain_numpy_in_any_amount_of_memory(deep):
     )
     ibp, crown = (np.array([bound(dense, *box) for box in boxes]) for bound in (plain_crown.ibp, plain_crown.crown))
     ours = {method: kc.certify(model, X, y, threat, method) for method in ("ibp", "crown", "auto")}
-    np.testing.assert_allclose(ours["ibp"].margin, ibp, atol=1e-4)
+    assert_just_below(ours["ibp"].margin, ibp, 1e-3)
     # Ours keeps an interval's end where that is tighter, which may change the slope that CROWN picks.
-    assert np.median(np.abs(ours["crown"].margin - crown)) < 1e-4 and ours["crown"].margin.mean() >= crown.mean()
+    assert np.median(np.abs(ours["crown"].margin - crown)) < 5e-4 and (ours["crown"].margin - crown).mean() > -5e-4
     assert ours["ibp"].certified.sum() < ours["crown"].certified.sum() <= ours["auto"].certified.sum()
     assert (ours["auto"].margin > ours["crown"].margin + 0.01).any()
     np.testing.assert_allclose(
-        kc.certify(model, X[:5], y[:5], threat, "crown", memory_limit=5000).margin, ours["crown"].margin[:5], atol=1e-5
+        kc.certify(model, X[:5], y[:5], threat, "crown", memory_limit=7000).margin, ours["crown"].margin[:5], atol=1e-5
     )
 
     plain, proved = (kc.evaluate(model, X, y, threat, "quick", certify=certify) for certify in (False, True))
@@ -98,15 +104,19 @@ def test_other_inputs_may_pass_through_anything_and_other_heads_are_ignored():
     reach = 0.1 * np.abs(W[:, :, None] - W[:, None]).sum(axis=0)[z.argmax(1)]
     exact = np.where(reach, z.max(axis=1, keepdims=True) - z - reach, np.inf).min(axis=1)
     proof = kc.certify(kc.Classifier(model, inputs="size", output="kind"), x, None, kc.Threat(0.05, bounds=OPEN))
-    np.testing.assert_allclose(proof.margin, exact, atol=1e-5)
+    assert_just_below(proof.margin, exact)
 
 
-def test_a_large_mean_costs_no_precision_and_a_logarithm_of_the_softmax_is_seen_through():
-    stack = layers.Normalization(mean=1e6, variance=100, axis=None), layers.Dense(2, "log_softmax"), layers.Dropout(0.5)
-    model, x = gallery.sequential((1,), *stack), 1e6 + np.arange(5.0, 9)[:, None]
+def test_a_large_mean_costs_little_precision_and_a_logarithm_of_the_softmax_is_seen_through():
+    stack = (
+        layers.Normalization(mean=2000, variance=100, axis=None),
+        layers.Dense(2, "log_softmax"),
+        layers.Dropout(0.5),
+    )
+    model, x = gallery.sequential((1,), *stack), 2000 + np.arange(5.0, 9)[:, None]
     model.layers[1].set_weights([np.array([[0, 1.0]]), np.zeros(2)])
     proof = kc.certify(model, x, np.ones(4), kc.Threat(1, bounds=OPEN), "crown")
-    np.testing.assert_allclose(proof.margin, [0.4, 0.5, 0.6, 0.7], atol=1e-6)
+    assert_just_below(proof.margin, [0.4, 0.5, 0.6, 0.7], 1e-3)
 
 
 def typed(dtype, first):
@@ -134,7 +144,7 @@ def test_a_rule_of_the_users_is_used_and_a_wrong_one_is_caught(monkeypatch):
     kc.certification.register_rule(Cube, lambda layer, lower, upper: (layer(lower), layer(upper)))
     sign = np.sign((2 * X**3 - 1) @ W[:, :1])
     exact = sign * ((2 * (X - 0.05 * sign * np.sign(W[:, 0])) ** 3 - 1) @ W[:, :1])
-    np.testing.assert_allclose(kc.certify(model, X, None, threat).margin, exact[:, 0], atol=1e-5)
+    assert_just_below(kc.certify(model, X, None, threat).margin, exact[:, 0], 1e-3)
     kc.certification.register_rule(Cube, lambda layer, lower, upper: (lower, upper))
     with pytest.raises(kc.InputError, match="do not reproduce"):
         kc.certify(model, X, None, threat)
@@ -169,7 +179,7 @@ def test_what_has_no_bound_is_refused_by_name(model, threat, message):
 
 
 def test_a_state_that_does_not_fit_is_refused_with_its_size(deep):
-    with pytest.raises(kc.InputError, match=r"take 0.00096 MB.*memory_limit"):
+    with pytest.raises(kc.InputError, match=r"take 0.00269 MB.*memory_limit"):
         kc.certify(deep[0], X, None, kc.Threat(0.1), memory_limit=100)
 
 
@@ -179,7 +189,7 @@ def test_the_audit_and_the_command_give_the_range(deep, run, tmp_path, monkeypat
     report = kc.audit(model, X, y, threat, plan={"curve": 0, "fuzz": 0, "effort": 1, "checks": 0}, time_limit=None)
     assert report.certified_accuracy == proof.certified_accuracy <= report.robust_accuracy
     assert f"between {proof.certified_accuracy:.1%} and {report.robust_accuracy:.1%}" in report.to_html()
-    monkeypatch.setattr("kerascov.certification.cascade.CLEARANCE", -1)  # every bound now seems unsound
+    monkeypatch.setattr("kerascov.certification.cascade.rounding", lambda count: -100)  # every bound now seems unsound
     plan = {"curve": 0, "fuzz": 0, "effort": 0, "certified": 5}
     assert kc.audit(model, X, y, threat, plan=plan).certified_accuracy is None
     monkeypatch.undo()
