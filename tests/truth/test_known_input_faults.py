@@ -3,6 +3,7 @@
 When one is mended, move its value to the axes in `cases.py`, so that it meets every entry point.
 """
 
+import contextlib
 import json
 import zipfile
 
@@ -219,4 +220,7 @@ def test_a_file_of_early_keras_3_loads(tmp_path):
         config["config"]["layers"][1]["config"]["kernel_initializer"]["class_name"] += "Initializer"
         for name in now.namelist():
             then.writestr(name, json.dumps(config) if name == "config.json" else now.read(name))
+    with contextlib.suppress(TypeError):
+        keras.saving.load_model(tmp_path / "then.keras")
+        pytest.skip("this version of Keras still knows the name")
     np.testing.assert_equal(kc.load_model(tmp_path / "then.keras").get_weights(), model.get_weights())

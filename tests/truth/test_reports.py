@@ -57,6 +57,9 @@ def test_compare(case):
     assert (len(change.newly_wrong), len(change.newly_right)) == (len(lost), len(gained))
     if old.ordered:
         assert (sorted(change.newly_wrong), sorted(change.newly_right)) == (list(lost), list(gained))
+    if case.task in CLASSIFIERS:
+        effects = kc.metrics.defence(old.judged, new.judged, *old.data)
+        assert (effects.csr, effects.crr) == pytest.approx((len(lost) / len(old.y), len(gained) / len(old.y)))
     frame = change.to_frame()
     clean, attacked = frame[frame["class"] == "all"].iloc[:2].to_dict("records")
     for side, truth in (("old", before), ("new", after)):

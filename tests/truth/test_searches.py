@@ -1,5 +1,7 @@
 """Each failure that an attack or a fuzzer reports replays through `predict`, and obeys its threat."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import assume, given
@@ -112,9 +114,9 @@ def test_fuzzers(search):
 
 @draws(2)
 @given(cases(kind="images", threat="all values", task=CLASSIFIERS, quirk=(None, "subclassed"), body=("relu", "tanh")))
-def test_deepxplore_and_the_figures_of_an_attack(case):
+def test_deepxplore_and_the_misclassification_rate(case):
     problem = Problem(case)
-    other = Problem(type(case)(**vars(case) | {"seed": case.seed + 1}))
+    other = Problem(dataclasses.replace(case, seed=case.seed + 1))
     fuzzer = fuzzing.DeepXplore([other.judged], problem.threat, constraint=None)
     found = fuzzer(problem.judged, *problem.data, budget=500, verbose=False)
     check_failures(problem, found.x, found.x0)
