@@ -9,7 +9,7 @@ from pathlib import Path
 import griffe
 import pytest
 
-RELEASES = ["0290a7d"]
+RELEASES = ["0290a7d", "20673a7"]
 ROOT = Path(__file__).parent.parent
 # Results that users get, but whose classes no package exports.
 RESULTS = ["Evaluation", "RobustnessCurve", "Hardened", "Round", "Cost", "Check", "Stage"]

@@ -19,7 +19,8 @@ from kerascov.core.errors import InputError, warn
 PathLike: TypeAlias = str | os.PathLike[str]
 _HEADER = "kerascov"
 # Apostrophes count too, or a cell that begins with '= could not be told from a marked one.
-_FORMULA = re.compile(r"'*[\s=+\-@＝＋－＠]")
+_FORMULA = re.compile(r"^(?='*[\s\ufeff\u200b=+\-@＝＋－＠])")
+_SPACE_AT_END = re.compile(r"([\s\ufeff\u200b]'*)\Z")  # which a reader would trim
 
 
 @contextlib.contextmanager
@@ -55,7 +56,7 @@ def save_table(path: PathLike, columns: Mapping[str, Any]) -> None:
 
     def cell(value: Any) -> Any:
         value = value.item() if isinstance(value, np.generic) else value
-        return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+        return _SPACE_AT_END.sub(r"\1'", _FORMULA.sub("'", value)) if isinstance(value, str) else value
 
     with atomic(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
@@ -65,6 +66,7 @@ def save_table(path: PathLike, columns: Mapping[str, Any]) -> None:
 
 def unmarked(cell: str) -> str:
     """A text of `save_table`'s file, as it was given."""
+    cell = cell[:-1] if cell.endswith("'") and _SPACE_AT_END.search(cell) else cell
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 

@@ -1,10 +1,11 @@
 """Text files, in the encodings that people and spreadsheets save them in."""
 
-import contextlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
+
+from bs4 import UnicodeDammit
 
 from kerascov.core.errors import InputError
 
@@ -29,14 +30,11 @@ def text_file(path: Path) -> TextFile:
     raw = path.read_bytes()  # all of it, since the first accent may come late
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path} is a workbook or an archive, not text. Save or unpack it as CSV.")
-    if (declared := json.detect_encoding(raw)) != "utf-8":  # by a byte order mark, or the zeros of UTF-16
-        return TextFile(path, declared)
-    # Statistical detectors take some valid UTF-8 for another encoding, and some Windows-1252 for Windows-1250.
-    for encoding in ("utf-8", "cp1252"):
-        with contextlib.suppress(UnicodeDecodeError):
-            raw.decode(encoding)
-            return TextFile(path, encoding)
-    raise InputError(f"{path} does not look like text in the encoding UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    # Strict decoding comes first, since statistical detectors take some valid UTF-8 and Windows-1252 for others.
+    found = UnicodeDammit(raw or b"\n", [json.detect_encoding(raw)], user_encodings=["cp1252"])
+    if found.original_encoding is None or found.contains_replacement_characters:
+        raise InputError(f"{path} does not look like text in any known encoding. Save it as UTF-8.")
+    return TextFile(path, found.original_encoding)
 
 
 def text_of(path: Path) -> str:

@@ -216,7 +216,7 @@ def as_arrays(x: Any, inputs: int = 0) -> Any:
     except (TypeError, ValueError) as error:
         raise InputError(f"The data does not form an array; give all inputs one shape. ({error})") from error
     if array.ndim == 0:
-        raise InputError(f"Expected data with one row per input, or a batched dataset; got {x!r}.")
+        raise InputError(f"Expected data with one row per input, or a batched dataset; got one {type(x).__name__}.")
     return array
 
 

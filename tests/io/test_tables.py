@@ -76,6 +76,7 @@ def test_a_line_inside_a_cell_that_looks_like_a_row(frame, tmp_path):
 
 def test_a_saved_table_is_safe_in_a_spreadsheet_and_reads_back(tmp_path):
     cells = ["=1+1", "-", "+44 20", "@all", "'=1", "''-", "'tis", "'", " =1", "\t1", "＝1", 'a "b", c', "x\ny"]
+    cells += ["a ", " ", "a '", "\u200ba\u200b", "a\n"]
     save_table(tmp_path / "a.csv", {"=text": cells, "'-amount": [-1.5] * len(cells)})
     with (tmp_path / "a.csv").open(encoding="utf-8") as file:
         written = [row[0] for row in csv.reader(file)]
@@ -89,7 +90,9 @@ def test_an_apostrophe_in_the_users_own_file_stays(tmp_path):
     assert tables.read(tmp_path / "a.csv").frame()[0]["text"].tolist() == ["'-", "'@me"]
 
 
-@pytest.mark.parametrize(("word", "encoding"), [("→", "utf-8"), ("niño", "cp1252"), ("привет", "utf-16-le")])
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("→", "utf-8"), ("niño", "cp1252"), ("привет", "utf-16-le"), ("猫", "utf-16")]
+)
 def test_a_short_file_is_not_taken_for_another_encoding(word, encoding, tmp_path):
     (tmp_path / "a.csv").write_text(f"text,label\n{word},7\ntea,9\n", encoding)
     assert tables.read(tmp_path / "a.csv").frame()[0]["text"][0] == word
