@@ -113,6 +113,7 @@ def test_the_callback(case):
 @given(cases(quirk=WITH_WEIGHTS, labels="none"))
 def test_a_guard_leaves_the_prediction_as_it_is(case):
     problem = Problem(case)
+    assume(len(problem.y) >= 20)  # the fewest that can set this rate
     guarded = kc.serving.guard(problem.judged, problem.packed, false_alarm_rate=0.1)
     outputs = guarded.predict(samples.fed(case, problem.rows), verbose=0)
     prediction = keras.tree.flatten(outputs["prediction"])[-1]
