@@ -18,6 +18,7 @@ from kerascov.certification import rules
 from kerascov.certification.program import VALUES, Node, Program, ancestors
 from kerascov.certification.steps import Affine, Curve, Fixed, Step, Unbounded, Weighted
 from kerascov.core.errors import InputError
+from kerascov.core.floats import TINY
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import as_tensors, refuse_black_box
@@ -289,9 +290,9 @@ def _check_repeatable(node: Any, inputs: list[Tensor]) -> None:
 
 
 def _agree(ours: Any, theirs: Any, tolerance: float = _AGREEMENT) -> bool:
-    ours, theirs = ops.convert_to_numpy(ours), ops.convert_to_numpy(theirs)
+    ours, theirs = (ops.convert_to_numpy(ops.cast(one, "float32")) for one in (ours, theirs))
     scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-    return ours.shape == theirs.shape and np.allclose(ours, theirs, 0, tolerance * scale, equal_nan=True)
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, 0, tolerance * scale + TINY, equal_nan=True)
 
 
 def _call(node: Any, inputs: Any) -> list[Tensor]:

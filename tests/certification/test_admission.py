@@ -213,6 +213,12 @@ def test_padding_that_was_only_inferred_may_change_in_a_proof():
         assert not kc.certify(model, x, Y[:4], THREAT).certified.any()
 
 
+def test_a_float64_sigmoid_may_be_too_small_for_float32():
+    model = keras.Sequential([keras.Input((1,), dtype="float64"), layers.Dense(1, "sigmoid", dtype="float64")])
+    model.set_weights([np.ones((1, 1)), np.array([-200])])
+    assert kc.certify(model, X, 0 * Y, THREAT).certified.all()
+
+
 @pytest.mark.parametrize("method", ["ibp", "crown", "auto"])
 def test_float64_as_the_default_type(method):
     keras.config.set_floatx("float64"), keras.config.set_dtype_policy("float64")

@@ -144,7 +144,8 @@ def test_a_sum_that_loses_each_of_its_small_terms_stays_above_its_bound(method):
     model.set_weights([np.ones((4000, 1)), np.zeros(1), np.ones((1, 1)), -np.ones(1)])
     x = np.r_[1, np.full(3999, 5.9e-8)].astype("float32")[None]
     in_turn = np.cumsum(x, dtype="float32")[-1] - 1
-    margin = kc.certify(kc.Classifier(model, from_logits=True), x, [1], kc.Threat(0.0), method).margin
+    with backend.full_precision():
+        margin = kc.certify(kc.Classifier(model, from_logits=True), x, [1], kc.Threat(0.0), method).margin
     assert in_turn == 0 and -1e-3 < margin <= in_turn < x.sum(dtype=float) - 1
 
 

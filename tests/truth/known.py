@@ -18,11 +18,6 @@ def known(reason, raises=AssertionError):
     return pytest.mark.xfail(reason=reason, raises=raises, strict=True)
 
 
-def may_underflow(case):
-    """The cases that can meet the fault of `test_known_certification_faults.py`."""
-    return case.bits == 64 and case.task == "binary" and case.quirk == "saturated"
-
-
 def _beginning_with(first, strategy):
     return lambda test: draws(2)(example(first)(given(strategy)(test)))
 

@@ -10,7 +10,6 @@ import kerascov as kc
 from tests.truth import samples
 from tests.truth.cases import CLASSIFIERS, cases, draws
 from tests.truth.commands import saved_cases
-from tests.truth.known import may_underflow
 from tests.truth.problems import Problem
 from tests.truth.properties import (
     check_clean,
@@ -42,7 +41,6 @@ def test_audit(save, drawn):
     )
 )
 def test_certify(save, drawn):
-    assume(not may_underflow(drawn[0]))
     saved = save(*drawn)
     figures = saved.run("certify", *saved.threat, "--out", saved.folder / "rows.csv")
     rows = pd.read_csv(saved.folder / "rows.csv")

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 import kerascov as kc
 from tests.truth.cases import BALLS, BLACK_BOXES, CLASSIFIERS, PICTURES, TENSORFLOW, cases, draws
-from tests.truth.known import may_underflow
 from tests.truth.problems import Problem
 from tests.truth.properties import check_clean, check_evaluation, check_proved, check_robust, may_refuse
 
@@ -76,7 +75,6 @@ def cannot_be_bounded(case):
 @draws(6)
 @given(cases(kind=ARRAYS, threat=BALLS, task=(*CLASSIFIERS, "regression")), st.sampled_from(["auto", "ibp", "crown"]))
 def test_no_proved_input_breaks(case, method):
-    assume(not may_underflow(case))
     problem = Problem(case)
     with may_refuse(cannot_be_bounded(case)):
         proof = kc.certify(problem.judged, *problem.data, problem.threat, method)
