@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from kerascov.backend.patching import own_attributes, shadowed
 
@@ -102,6 +103,14 @@ def nodes_of(graph: Any) -> Iterator[Any]:
     """A graph's calls of layers, each after those that it reads."""
     for depth in sorted(graph._nodes_by_depth, reverse=True):
         yield from graph._nodes_by_depth[depth]
+
+
+def constants_of(layer: Any) -> list[Any]:
+    """The arrays and variables that a Functional model's calls are given, as in `x * scale`."""
+    nodes = nodes_of(layer) if isinstance(layer, keras.Function) else ()
+    return [
+        one for node in nodes for one in node.arguments._flat_arguments if isinstance(one, np.ndarray | keras.Variable)
+    ]
 
 
 def readers_of(symbolic_input: Any) -> list[Any]:

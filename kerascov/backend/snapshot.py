@@ -15,7 +15,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerascov.backend.layers import layers_of
+from kerascov.backend.layers import constants_of, layers_of
 from kerascov.backend.patching import own_attributes
 
 _PLAIN = frozenset((bool, int, float, complex, str, bytes, type(None)))
@@ -40,8 +40,9 @@ def snapshot(model: Any) -> list[Any]:
 
     It holds no strong reference to the model.
     """
-    walk = _Walk()
-    return [[walk.layer(layer) for layer in layers_of(model)], [id(variable) for variable in model.weights]]
+    walk, layers, weights = _Walk(), layers_of(model), [id(variable) for variable in model.weights]
+    constants = [np.asarray(one) for layer in layers for one in constants_of(layer) if id(one) not in weights]
+    return [[walk.layer(layer) for layer in layers], weights, walk.value(constants, 0, ())]
 
 
 def settings_of(owner: Any, methods: tuple[str, ...]) -> str:

@@ -37,7 +37,12 @@ class Prover:
         self, program: Program, threat: ThreatModel, method: str, run: RunContext, memory_limit: float = MEMORY_LIMIT
     ) -> None:
         self.program, self._method, self._run = program, method, run
-        self._verifier = Verifier(program, limits.region_of(program.bound, threat), memory_limit, run)  # type: ignore[arg-type]
+        ball: Any = limits.region_of(program.bound, threat)
+        if program.bound.inputs.integer_type:  # a fraction within the bounds is cut off, and may then lie outside them
+            given = threat.region(program.bound.shape)
+            low, high = np.minimum(ball.low, np.trunc(given.low)), np.maximum(ball.high, np.trunc(given.high))
+            ball = ball.with_arrays(ball.arrays | {"low": low, "high": high})
+        self._verifier = Verifier(program, ball, memory_limit, run)
 
     def prove(self, rows: Rows, y: np.ndarray, outputs: np.ndarray, advance: Advance = ignore) -> Proofs:
         """`outputs` are the model's own on the clean inputs. Every bound is held against them."""

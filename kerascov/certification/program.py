@@ -27,10 +27,11 @@ class Node(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """`nodes` holds, in order, only what the `head` depends on.
+    """`nodes` holds, in order, the perturbed values and what the `head` depends on.
 
     Attributes:
         ids: The names of the other inputs that hold whole numbers, by their positions.
+        takes_float64: Whether an input keeps more of the data than our float32 copy has.
         key: Identifies it, for `backend.compile`.
     """
 
@@ -38,6 +39,7 @@ class Program:
     nodes: dict[int, Node]
     head: int
     ids: dict[int, str]
+    takes_float64: bool
     key: Any
 
     def leaves(self, norm: str) -> set[int]:
@@ -53,8 +55,6 @@ class Program:
             exact = isinstance(node.step, Affine) and node.step.one_to_one and node.size == self.nodes[i].size
             return last(following[0]) if exact else i
 
-        if VALUES not in self.nodes:
-            return set()
         return set(map(last, readers(VALUES) if norm == "linf" else [VALUES]))  # an L2 ball ties its parts together
 
     def in_training(self, values: Tensor, other_inputs: list[Tensor]) -> "Program":

@@ -13,13 +13,14 @@ from kerascov import backend
 from kerascov.backend import Tensor, arithmetic
 from kerascov.backend.calling import Pass
 from kerascov.backend.layers import graph_of, mask_of, nodes_of
+from kerascov.backend.patching import shadowed
 from kerascov.backend.snapshot import has_custom_code
 from kerascov.certification import rules
 from kerascov.certification.program import VALUES, Node, Program, ancestors
 from kerascov.certification.steps import Affine, Curve, Fixed, Step, Unbounded, Weighted
 from kerascov.core.errors import InputError
 from kerascov.core.floats import TINY
-from kerascov.models import data
+from kerascov.models import data, fidelity
 from kerascov.models.bound import BoundModel
 from kerascov.models.checks import as_tensors, refuse_black_box
 from kerascov.models.graph import NoRule, check_call, check_inference, readable_graph, walk
@@ -57,17 +58,34 @@ def read(bound: BoundModel, threat: ThreatModel, sample: Any, bits: int | None =
     with backend.full_precision():
         reader = _Reader(bound, sample, bits)
         head = reader.logits_of(walk(graph, reader.inputs(graph), reader.visit)[bound.inspection.head])
-    nodes = {i: reader.nodes[i] for i in ancestors(dict(enumerate(reader.nodes)), [head])}
+    nodes = {i: reader.nodes[i] for i in ancestors(dict(enumerate(reader.nodes)), [VALUES, head])}
     if refused := [(node.path, node.step) for node in nodes.values() if isinstance(node.step, Unbounded)]:
         # A softmax would have been the last step, but for a later layer that has a fault of its own.
         later = [(path, step) for path, step in refused if step.reason and not step.squash]
         path, step = later[0] if later and refused[0][1].squash else refused[0]
         raise InputError(
-            f"There is no rule for bounds on the layer {path}{step.reason and ': '}{step.reason}. Replace the layer, "
-            f"give it a rule with kc.certification.register_rule, or {_INSTEAD}."
+            f"There is no rule for bounds on the layer {path}{step.reason and ': '}{step.reason}. Replace it, or "
+            f"{_INSTEAD}. A layer of your own can get a rule from kc.certification.register_rule."
         )
     ids = {position: name for position, name in reader.ids.items() if position in nodes}
-    return Program(bound, nodes, head, ids, (bound.key, bits, tuple(rules.OWN_RULES.items())))
+    takes_float64 = any(one.dtype == "float64" for one in graph.inputs)
+    return Program(bound, nodes, head, ids, takes_float64, (bound.key, bits, tuple(rules.OWN_RULES.items())))
+
+
+def check_trace(model: Any, x: Any) -> None:
+    """Keras keeps the trace of an earlier `predict`, even once a layer has been adapted again or edited."""
+    if model.predict_function is None or backend.memo(model, ("current", id(model.predict_function))):
+        return
+    with backend.full_precision():
+        kept = fidelity.as_arrays(model.predict(x, verbose=0))
+        with shadowed(model, predict_function=None):
+            fresh = fidelity.as_arrays(model.predict(x, verbose=0))
+    if not fidelity.same(model, fresh, kept):
+        raise InputError(
+            "The model's predict still runs a trace from before its layers were changed, as by adapt, and a proof "
+            "would be about the layers as they are now. Renew it with model.make_predict_function(force=True)."
+        )
+    backend.memo(model, ("current", id(model.predict_function)))["checked"] = True
 
 
 def check_ids(program: Program, other_inputs: list[np.ndarray]) -> None:
@@ -76,8 +94,8 @@ def check_ids(program: Program, other_inputs: list[np.ndarray]) -> None:
         ids = other_inputs[position - VALUES - 1]
         if np.abs(ids.astype(float)).max(initial=0) >= (2**24 if ids.dtype.kind == "f" else 2**31):
             raise InputError(
-                f"The input {name!r} holds whole numbers that need more than 32 bits, or that float32 cannot hold, and "
-                f"a proof would be about other ones. Pass them as int32 or as strings, or {_INSTEAD}."
+                f"The input {name!r} holds whole numbers beyond 32 bits, or beyond 24 as floats, and a proof would be "
+                f"about other ones. Pass them as integers if they fit, or look them up as strings, or {_INSTEAD}."
             )
 
 
@@ -102,8 +120,7 @@ class _Reader:
 
     def inputs(self, graph: Any) -> list[int]:
         layout, found, start = self._bound.inputs, [], 0
-        order = [layout.names.index(one.name) for one in graph.inputs] if _by_name(layout.template, graph) else None
-        declared = dict(zip(order or range(len(graph.inputs)), graph.inputs, strict=True))
+        declared = dict(zip(_positions(layout.template, graph), graph.inputs, strict=True))
         # Keras adds or drops a last axis of 1.
         shapes = {i: (*layout.shapes[i], 1)[: len(one.shape) - 1] for i, one in declared.items()}
         parts, others = {}, [i for i in sorted(declared) if i not in layout.chosen]
@@ -121,7 +138,7 @@ class _Reader:
                 position = self._add(Affine(taken, 0, one_to_one=True), [VALUES], "")
             else:
                 source = VALUES + 1 + others.index(i)
-                position = self._add(Fixed(typed, computes=False), [source], "")
+                position = self._add(Fixed(typed, 1, computes=False), [source], "")
                 if "int" in one.dtype:
                     self.ids[source] = one.name
             path = f"{one.name!r} (Input)"
@@ -160,7 +177,8 @@ class _Reader:
             self._check_nested(node, graph)
             return None
         whole = self._integers.intersection(sources)
-        if whole and not (rules.gives_floats(layer) or plain):
+        joins_floats = type(layer).__name__ == "Concatenate" and whole < set(sources)
+        if whole and not (rules.gives_floats(layer) or plain or joins_floats):
             raise NoRule("it computes with integers, which may wrap round. Put a Rescaling before it")
         if not (whole and plain) and any(output.dtype not in _FULL_FLOATS for output in node.outputs):
             raise NoRule(f"it rounds to {node.outputs[0].dtype}")
@@ -210,7 +228,10 @@ class _Reader:
             if self._narrowed.intersection(sources):
                 raise NoRule("it reads float64 data, which only layers with a rule may do")
             _check_repeatable(node, inputs)
-        found = [self._add(Fixed(_caller(node, i)), sources, path) for i in range(len(node.outputs))]
+        # Without a twin of its own, it inherits the rounding that its inputs' twins have bounded.
+        bounded = [self._twins.get(i, i) for i in sources] if twin is None else []
+        calls = [Fixed(_caller(node, i), len(sources)) for i in range(len(node.outputs))]
+        found = [self._add(call, [*sources, *bounded], path) for call in calls]
         if twin is not None:
             self._twins[found[0]] = twin
         if self._narrowed.intersection(sources):
@@ -249,9 +270,13 @@ class _Reader:
         return position
 
 
-def _by_name(template: Any, graph: Any) -> bool:
-    """Whether the data is a dictionary that Keras matches with a list of inputs by their names."""
-    return isinstance(template, dict) and not isinstance(graph.input, dict) and len(graph.inputs) > 1
+def _positions(template: Any, graph: Any) -> list[int]:
+    """Where each of the graph's inputs stands in the flattened data: by its key, by its name, or in order."""
+    given = [path for path, _ in tree.flatten_with_path(template)]
+    for declared in ([path for path, _ in tree.flatten_with_path(graph.input)], [(one.name,) for one in graph.inputs]):
+        if set(declared) == set(given):
+            return [given.index(path) for path in declared]
+    return list(range(len(given)))
 
 
 def _check_floats(layer: Any, tensors: list[Any]) -> None:

@@ -12,7 +12,7 @@ from keras import activations, ops
 
 from kerascov.backend import Tensor
 from kerascov.backend.layers import is_stock
-from kerascov.certification.steps import Affine, Curve, MaxPool, OwnRule, Relu, Step, Unbounded, Weighted
+from kerascov.certification.steps import Affine, Curve, MaxPool, OwnRule, Relu, Shift, Step, Unbounded, Weighted
 from kerascov.core.errors import InputError
 from kerascov.models.graph import IDLE_IN_INFERENCE, NoRule
 
@@ -105,7 +105,7 @@ def steps_of(node: Any, shapes: list[tuple[int, ...]]) -> list[Step]:
     if kind in _ARITHMETIC and not isinstance(layer, keras.Layer):
         return _arithmetic(node, kind)
     if constants:
-        raise NoRule("one of its inputs is a constant. To add one, write x + constant")
+        raise NoRule("one of its inputs is a constant. To add one, write x + constant" if kind in _MERGES else "")
     if type(layer) in OWN_RULES:
         return [OwnRule(layer, OWN_RULES[type(layer)])]
     if len(shapes) > 1 and kind not in _MERGES:
@@ -213,10 +213,10 @@ def _normalisation(layer: Any, kind: str, rank: int) -> list[Step]:
         if layer.invert:
             return [_scaled(deviation, lambda: _floats(layer.mean), 8)]
         # The mean goes first, as in Keras. Scaled first, a year or a longitude would lose its last digits.
-        return [
-            Affine(lambda x: x, 1, lambda: -_floats(layer.mean), one_to_one=True),
-            _scaled(lambda: 1 / deviation(), None, 8),
-        ]
+        shift = Shift(lambda: -_floats(layer.mean))
+        if layer.compute_dtype != "float32":  # our mean is then rounded, and the model's is not
+            shift = _scaled(lambda: ops.ones((), "float32"), shift.shift)  # type: ignore[assignment]
+        return [shift, _scaled(lambda: 1 / deviation(), None, 8)]
     axis = layer.axis % rank
 
     def by(mean: Any, variance: Any, trained: Any = None) -> Affine:

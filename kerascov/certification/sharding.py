@@ -6,7 +6,7 @@ import numpy as np
 
 from kerascov.backend import arithmetic
 from kerascov.certification.cascade import MEMORY_LIMIT, Proofs, Prover
-from kerascov.certification.reading import read
+from kerascov.certification.reading import check_trace, read
 from kerascov.distributed import Cluster, check_travels
 from kerascov.models import data
 from kerascov.models.bound import BoundModel
@@ -35,6 +35,7 @@ class ShardedProver:
         # Padding that was only inferred is no part of the threat, so a proof lets it change.
         self._is_guessed = any(rule.inferred for rule in limits.padding_of(bound, threat).values())
         self._prover = Prover(read(bound, threat, sample, bits), threat, method, run, memory_limit)
+        check_trace(bound.model, sample)
         self._cluster = Cluster(ray) if ray else None
 
     def prove(

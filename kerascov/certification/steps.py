@@ -144,6 +144,20 @@ class Affine(Step):
         return self.trained(*inputs) if self.trained else self
 
 
+class Shift(Affine):
+    """x + shift() as one float32 addition. It errs by a share of its result, however large the two parts are."""
+
+    def __init__(self, shift: Callable[[], Tensor]) -> None:
+        super().__init__(lambda x: x, 1, shift, one_to_one=True)
+
+    def enclosure(self, *boxes: Box) -> Box:
+        return Box(lower=self.point(boxes[0].lower), upper=self.point(boxes[0].upper))  # rounding keeps the order
+
+    def around(self, centres: Sequence[Tensor], distances: Sequence[Tensor], sizes: Sequence[Tensor]) -> Box:
+        centre = self.point(*centres)
+        return Box(centre=centre, radius=distances[0] + rounding(8) * (ops.abs(centre) + distances[0]))
+
+
 class Weighted(Affine):
     """`apply(x, kernel()) + shift()`, where an output sums `count` products and an input meets `fan_out` weights."""
 
@@ -313,13 +327,17 @@ class OwnRule(Step):
 
 @dataclass(eq=False)
 class Fixed(Step):
-    """Keras's own pass of anything at all, on inputs that the threat does not reach."""
+    """Keras's own pass of anything at all, on inputs that the threat does not reach.
+
+    It takes its first `count` sources. Any others are the same tensors as their rules bound them.
+    """
 
     function: Callable[..., Tensor]
+    count: int
     computes: bool = True
 
     def point(self, *inputs: Tensor) -> Tensor:
-        return self.function(*inputs)
+        return self.function(*inputs[: self.count])
 
 
 @dataclass(eq=False)
@@ -330,6 +348,6 @@ class Unbounded(Step):
     squash: str = ""  # "softmax" or "log_softmax", if it is one over all of a row, since a last one is left out
 
 
-def with_unknown_rounding(box: Box) -> Box:
-    """Room for code that cannot be read, and that may round otherwise in another batch."""
-    return box.widened(rounding(_SMOOTH_ERROR) * rows.per_row(rows.largest(flat(box.size)), box.size))
+def with_unknown_rounding(box: Box, inherited: Tensor | float = 0.0) -> Box:
+    """Room for code that cannot be read, as a share of each input's largest value, on top of an `inherited` share."""
+    return box.widened(rows.per_row((rounding(_SMOOTH_ERROR) + inherited) * rows.largest(flat(box.size)), box.size))

@@ -208,6 +208,13 @@ def _cast(array: np.ndarray, dtype: str | None, which: str) -> np.ndarray:
             if dtype is None:
                 return array
             raise InputError(f"The model takes numbers{which}, but the data holds others: {error}.") from error
+    if (
+        backend.NAME == "jax"
+        and "float" in (dtype or "")
+        and array.dtype == np.int64
+        and (array != array.astype("int32")).any()
+    ):
+        raise InputError(f"On JAX, predict wraps whole numbers beyond 32 bits round{which}. Pass them as floats.")
     if dtype is None:
         dtype = "int32" if array.dtype.kind == "i" else "float32"
     if "int" in dtype and array.dtype.kind == "f":

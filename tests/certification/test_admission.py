@@ -1,6 +1,7 @@
 """A proof is about what `predict` really computes, on the data as given, or there is none."""
 
 import functools
+from collections import OrderedDict
 
 import keras
 import numpy as np
@@ -232,3 +233,83 @@ def test_float64_as_the_default_type(method):
         assert np.isfinite(proof.margin).all() and proof.certified.any()
     finally:
         keras.config.set_floatx("float32"), keras.config.set_dtype_policy("float32")
+
+
+def test_inputs_go_by_their_keys_in_an_ordered_dictionary():
+    b, a = keras.Input((1,)), keras.Input((1,))
+    subject = kc.Classifier(keras.Model(OrderedDict(b=b, a=a), b - a * 0.01), inputs="b", from_logits=True)
+    margin = kc.certify(subject, {"a": X, "b": X}, Y, THREAT).margin
+    np.testing.assert_allclose(margin, 0.99 * X[:, 0] - 0.2, atol=1e-4)
+
+
+@pytest.mark.numerical
+def test_a_trace_that_predict_kept_from_before_adapt_is_refused_until_it_is_renewed():
+    scaling = layers.Normalization()
+    scaling.adapt(np.float32([[5], [7]]))
+    model = rising(scaling)
+    model.predict(X, verbose=0)
+    scaling.adapt(np.float32([[-1], [1]]))
+    assert (model.predict(X, verbose=0) < 0.5).all()
+    with pytest.raises(kc.InputError, match="make_predict_function"):
+        kc.certify(model, X, Y, THREAT, "ibp")
+    model.make_predict_function(force=True)
+    assert kc.certify(model, X, Y, THREAT, "ibp").certified.all() and (model.predict(X, verbose=0) > 0.5).all()
+
+
+def test_a_constant_that_was_edited_is_read_again():
+    scale = np.ones(1, "float32")
+    model = rising(lambda x: x * scale)
+    assert kc.certify(model, X, Y, THREAT, "ibp").certified.all()
+    scale[0] = 0.39
+    assert not kc.certify(model, X, Y, THREAT, "ibp").certified.any()
+
+
+def test_a_layer_without_a_rule_inherits_the_rounding_before_it():
+    dense = layers.Dense(1)
+    subject = with_side(lambda side: -dense(side))
+    dense.set_weights([np.array([[1e4], [-1e4]]), np.zeros(1)])
+    small, large = (np.tile(np.float32([value, value + 1e-2]), (20, 1)) for value in (1, 1e5))
+    assert kc.certify(subject, [X, small], Y, THREAT, "ibp").certified.all()
+    assert not kc.certify(subject, [X, large], Y, THREAT, "ibp").certified.any()
+
+
+@pytest.mark.parametrize(("value", "bounds"), [(254, (0, 1000)), (5, (4.5, 255))])
+def test_an_integer_input_may_wrap_round_or_fall_below_its_bound(value, bounds):
+    model = rising(layers.Rescaling(1.0, -4.0), source=keras.Input((1,), dtype="uint8"))
+    assert model.predict(np.array([[256]]), verbose=0) < 0.5 > model.predict(np.array([[4.6]]), verbose=0)
+    proof = kc.certify(model, np.array([[value], [100]]), [1, 1], kc.Threat(3, bounds=bounds), "ibp")
+    assert proof.certified.tolist() == [False, True]
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("as_side", [False, True])
+def test_a_constant_column_that_is_held_still_costs_nothing(norm, as_side):
+    x, inputs = [X, np.full_like(X, 2024)], [keras.Input((1,)), keras.Input((1,))]
+    scaled = layers.Normalization(mean=[0, 2024], variance=[1, 0])(layers.Concatenate()(inputs))
+    model = keras.Model(inputs, layers.Dense(1, "sigmoid")(scaled))
+    model.layers[-1].set_weights([np.ones((2, 1)), np.array([-0.2])])
+    threat = kc.Threat(0.2, norm, (0, 3000), mask=None if as_side else [True, False])
+    proof = kc.certify(kc.Classifier(model, inputs=0 if as_side else [0, 1]), x, Y, threat)
+    np.testing.assert_allclose(proof.margin, X[:, 0] - 0.4, atol=1e-4)
+
+
+def test_one_hot_categories_join_the_numbers():
+    subject = with_side(layers.IntegerLookup(vocabulary=[1, 2], output_mode="one_hot"), (1,), "int64")
+    assert kc.certify(subject, [X, np.ones((20, 1), int)], Y, THREAT, "ibp").certified.all()
+
+
+def test_a_head_that_the_threat_does_not_reach_is_proved():
+    a, b = keras.Input((1,)), keras.Input((1,))
+    subject = kc.Classifier(keras.Model([a, b], [a + b, b * 2.0]), inputs=0, output=1, from_logits=True)
+    assert kc.certify(subject, [X, X], Y, THREAT).certified.all()
+
+
+@pytest.mark.numerical
+def test_long_integers_for_a_float_input_are_read_as_predict_reads_them_or_refused():
+    model, x = rising(layers.Rescaling(1e-12)), np.array([[1_700_000_000_000]])
+    arguments = model, x, [1], kc.Threat(1, bounds=(0, 2e12)), "ibp"
+    if model.predict(x, verbose=0) > 0.5:
+        assert kc.certify(*arguments).certified.all()
+    else:
+        with pytest.raises(kc.InputError, match="Pass them as floats"):
+            kc.certify(*arguments)
