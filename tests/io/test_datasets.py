@@ -10,6 +10,7 @@ from PIL import Image
 import kerascov as kc
 from kerascov.io import datasets
 from kerascov.io.datasets import Request
+from kerascov.io.text import text_of
 
 X = np.random.default_rng(0).integers(256, size=(6, 8, 10), dtype="uint8")
 Y = np.array([0, 1, 2, 0, 1, 2], "uint8")
@@ -171,3 +172,16 @@ def test_headers_alone_decide_a_refusal(files, message, tmp_path):
 def test_an_accent_at_the_end_of_a_large_file(encoding, end, tmp_path):
     (tmp_path / "rows.csv").write_bytes(("a,label\n" + f"1,{'tea' * 30}\n" * 30_000 + f"2,café{end}").encode(encoding))
     assert read(tmp_path / "rows.csv", (1,)).y[-1] == "café"
+
+
+@pytest.mark.parametrize(
+    ("raw", "word"),
+    [
+        ("текст,label\nкот,0\nпёс,1\n".encode("utf-16-le"), "кот"),
+        ("text,label\ncat,0\ndog,1\n".encode("utf-16") + b"\x1a", "cat"),
+        ("text,label\n“it’s” 5€,0\n".encode("cp1252") + b"a\x9d,1\n", "“it’s” 5€"),
+    ],
+)
+def test_a_file_that_strict_decoding_would_misread(raw, word, tmp_path):
+    (tmp_path / "rows.csv").write_bytes(raw)
+    assert text_of(tmp_path / "rows.csv").splitlines()[1] == f"{word},0"
