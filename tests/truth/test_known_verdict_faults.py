@@ -183,8 +183,9 @@ def test_a_slow_machine_does_not_pass_what_a_fast_one_fails(run, tmp_path_factor
     behind_rounding(signs, lambda along: 5 * along - 4).save(folder / "model.keras")
     np.savez(folder / "data.npz", x=x, y=y)
     command = "audit", folder / "model.keras", folder / "data.npz", "--eps", EPS, "--min-robust-accuracy", 0.6
-    with slowed(100):
-        assert run(*command)[0] in (1, 2)
+    for factor in (400, 200, 800, 100, 1600, 50, 25):  # which of them shows it depends on this machine's own speed
+        with slowed(factor):
+            assert run(*command)[0] in (1, 2)
 
 
 @known("corruptions have other constants above 64 pixels, so two sizes of one model are not judged alike")
