@@ -16,7 +16,7 @@ from kerascov.training.cases import CaseGenerator
 from kerascov.training.checkpoint import Checkpoint
 from kerascov.training.retraining import RoundDataset
 from tests.training.test_adversarial import THREAT, X, Y, fragile
-from tests.training.test_harden import harden
+from tests.training.test_harden import TRAIN, harden
 
 FROZEN = Path(__file__).parent / "training" / "checkpoint_v1.npz"
 
@@ -100,3 +100,13 @@ def test_the_masked_cases_of_the_frozen_checkpoint_come_back(tmp_path, monkeypat
     harden(checkpoint=shutil.copy(FROZEN.with_name("checkpoint_v3.npz"), tmp_path))
     cases = next(one for one in held if len(one))
     assert np.abs(cases[:, None] - X).max(axis=2).min(axis=1).max() <= THREAT.eps + 1e-6
+
+
+def test_a_checkpoint_masks_all_that_has_a_row_for_each_record(tmp_path):
+    done = harden(rounds=1, updates=60, checkpoint=tmp_path / "run.npz")
+    saved = Checkpoint.load(tmp_path / "run.npz")
+    perturbations = next(one for one in saved.variables if one.shape[:1] == (len(TRAIN[0]),))
+    assert not (np.abs(perturbations.view("float16")) <= 1.01).all()
+    assert saved.history[0].fol.tobytes() != done.history[0].fol.tobytes()
+    again = harden(rounds=1, updates=60, checkpoint=tmp_path / "run.npz")
+    np.testing.assert_array_equal(again.history[0].fol, done.history[0].fol)

@@ -37,11 +37,16 @@ class Checkpoint:
     best_weights: list[np.ndarray]
     cases: list[np.ndarray]
     fine_tuning: FineTuning | None = None
-    mask: dict[str, Any] | None = None  # the "salt" of the masked cases, and their "types"; None before format 3
+    mask: dict[str, Any] | None = None  # the "salt" of the `private` arrays, and their "types"; None before format 3
 
     @property
     def seeds(self) -> int:
         return self.call["recipe"][3]
+
+    @property
+    def private(self) -> list[list[np.ndarray]]:
+        """What has a row for each record. The variables end with the last perturbations, whose signs draw an image."""
+        return [self.variables, self.cases, [done.fol for done in self.history]]
 
     def save(self, path: storage.PathLike) -> None:
         arrays = {f"{group}/{i}": array for group in _GROUPS for i, array in enumerate(getattr(self, group))}
@@ -95,12 +100,11 @@ class Checkpointer:
         if self._path is not None:
             variables, optimizer = ([variable.numpy() for variable in group] for group in trainer.training_state())
             cases = [one.astype(str) if one.dtype.hasobject else one for one in tree.flatten(trainer.batches.cases)]
-            salt = os.urandom(16).hex()
-            mask = {"salt": salt, "types": [one.dtype.str for one in cases]}
-            arrays = variables, optimizer, log.best_weights, self._masked(cases, salt)
-            state = Checkpoint(self._call, log.history, log.best_round, log.warnings, *arrays, self._fine_tuning, mask)
+            arrays = variables, optimizer, log.best_weights, cases
+            state = Checkpoint(self._call, log.history, log.best_round, log.warnings, *arrays, self._fine_tuning)
+            mask = {"salt": os.urandom(16).hex(), "types": [one.dtype.str for one in tree.flatten(state.private)]}
             with saving_checkpoint(self._path):
-                state.save(self._path)
+                self._toggled(state, mask).save(self._path)
 
     def resume(self, saved: Checkpoint, judge_given_model: Callable[[], RoundFigures]) -> None:
         trainer, log = self._trainer, self._log
@@ -111,23 +115,24 @@ class Checkpointer:
             same_fol = math.isclose(np.nansum(given["fol"]), np.nansum(then.fol), rel_tol=0.05, abs_tol=1e-3)
             if not same_fol or abs(given["clean_accuracy"] - then.clean_accuracy) > 0.01:
                 raise another_call(self._path, ["architecture"])
+        saved = self._toggled(saved, saved.mask) if saved.mask else saved
         for variables, values in zip(trainer.training_state(), (saved.variables, saved.optimizer), strict=True):
             for variable, value in zip(variables, values, strict=False):  # older ones hold fewer
                 variable.assign(value)
-        cases = saved.cases
-        if saved.mask:
-            cases = list(map(np.ndarray.view, self._masked(cases, saved.mask["salt"]), saved.mask["types"]))
-        cases = [array.astype(object) if array.dtype.kind == "U" else array for array in cases]
+        cases = [array.astype(object) if array.dtype.kind == "U" else array for array in saved.cases]
         trainer.batches.cases = tree.pack_sequence_as(trainer.batches.cases, cases)
         log.history, log.best_round = saved.history, saved.best_round
         log.best_weights, log.warnings = saved.best_weights, saved.warnings
         log.run.resume_from(saved.history[-1].cost)
 
-    def _masked(self, arrays: list[np.ndarray], salt: str) -> list[np.ndarray]:
-        """Cases are the user's records, slightly changed. Only the training data can take this mask off again."""
-        key, masked = fingerprint(self._trainer.batches.train) + salt, []
-        for number, array in enumerate(arrays):
-            mask = np.frombuffer(hashlib.shake_256(f"{key} {number}".encode()).digest(array.nbytes), np.uint8)
-            mixed = np.frombuffer(array.tobytes(), np.uint8) ^ mask
-            masked.append(mixed.view(f"V{array.itemsize}").reshape(array.shape))
-        return masked
+    def _toggled(self, state: Checkpoint, mask: dict[str, Any]) -> Checkpoint:
+        """With the mask put on its private arrays, or taken off them. Only the training data can take it off."""
+        key, arrays = fingerprint(self._trainer.batches.train) + mask["salt"], []
+        for number, (array, dtype) in enumerate(zip(tree.flatten(state.private), mask["types"], strict=True)):
+            noise = np.frombuffer(hashlib.shake_256(f"{key} {number}".encode()).digest(array.nbytes), np.uint8)
+            mixed = np.frombuffer(array.tobytes(), np.uint8) ^ noise
+            arrays.append(mixed.view(dtype if state.mask else f"V{array.itemsize}").reshape(array.shape))
+        variables, cases, fols = tree.pack_sequence_as(state.private, arrays)
+        history = [dataclasses.replace(done, fol=fol) for done, fol in zip(state.history, fols, strict=True)]
+        kept = None if state.mask else mask
+        return dataclasses.replace(state, variables=variables, cases=cases, history=history, mask=kept)
