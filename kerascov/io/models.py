@@ -96,11 +96,13 @@ def _load_folder(folder: Path, custom: dict[str, Any]) -> keras.Model:
         )
     if not (folder / "config.json").exists() or not (folder / "metadata.json").exists():
         raise InputError(f"{folder} is a folder with no Keras model in it. Name the .keras or .h5 file.")
+    refusals.refuse_links(folder)
     config = json.loads((folder / "config.json").read_text())
     _check(folder, config)
     if hub.is_preset(folder):
         for part in folder.glob("*.json"):
-            refusals.refuse_code(folder, json.loads(part.read_text()))
+            refusals.refuse_code(folder, stored := json.loads(part.read_text()))
+            refusals.refuse_paths(part, stored)
         return hub.load_preset(folder, custom)
     version = _version((folder / "metadata.json").read_bytes())
     with _explained(folder, version):

@@ -18,9 +18,13 @@ _TENSORFLOW_OPS = (*legacy_calls.TENSORFLOW_FUNCTIONS, "TensorFlowOpLayer", "Ins
 _MODEL_PARTS = re.compile(
     r"\w+|(src|layers|models|ops|random|activations|initializers|regularizers|constraints|losses|metrics|optimizers|"
     r"dtype_policies|mixed_precision|quantizers|distillation|engine|legacy|_legacy|backend)\..+|"
-    r"utils\.FeatureSpace|applications\.\w+\.preprocess_input"
+    r"utils\.(FeatureSpace|normalize|to_categorical|pad_sequences)|applications\.\w+\.preprocess_input"
 )
-_LOADERS = re.compile(r"(.*\.)?(get|deserialize|load_\w+|save_\w+|\w+_from_json|set_\w+|clear_session)")
+# Keras imports only from its own packages. A bare name may also mean keras.losses.get and the like.
+_LOADERS = re.compile(
+    r"(keras(_hub|_nlp|_cv)?|builtins|None)\.(.*\.)?(get|deserialize)|"
+    r"keras(_hub|_nlp|_cv)?\.(.*\.)?(load_\w+|save_\w+|\w+_from_json|set_\w+|clear_session)"
+)
 
 
 def refuse_code(path: Path, config: Config) -> None:
@@ -42,6 +46,29 @@ def refuse_code(path: Path, config: Config) -> None:
                 f"{path} would call {name[:100]!r} when loaded, which is no part of a model. If you trust the file, "
                 "load it yourself with keras.saving.load_model(path), and pass the model."
             )
+
+
+def refuse_links(folder: Path) -> None:
+    """The files of a snapshot in Hugging Face's cache are links to the blobs of its own repository."""
+    root = folder.resolve()
+    blobs = [parent.with_name("blobs") for parent in root.parents if parent.name == "snapshots"]
+    for link in filter(Path.is_symlink, root.rglob("*")):
+        target = link.resolve()
+        if not (target.is_relative_to(root) or (target.parent in blobs and not target.is_dir())):
+            raise InputError(
+                f"{link} is a link to something outside the model's folder. If you trust it, put a copy in its place."
+            )
+
+
+def refuse_paths(path: Path, config: Config) -> None:
+    """KerasHub finds a tokenizer's assets and the shards of the weights by names that the preset gives."""
+    names = [_settings(item).get("config_file", "") for item in objects(config)]
+    names += keras.tree.flatten(config.get("weight_map", [])) if isinstance(config, dict) else []
+    if any(re.search(r"[/\\:]", str(name)) for name in names):
+        raise InputError(
+            f"{path} gives a path for a file's name, and so could read outside the model's folder. If you trust it, "
+            "load it yourself with from_preset, and pass the model."
+        )
 
 
 def refuse_removed(path: Path, config: Config, custom_objects: Config) -> None:

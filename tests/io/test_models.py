@@ -212,6 +212,7 @@ def calling(module, name):
         calling("keras", "config.disable_traceback_filtering"),
         calling("keras.layers", "deserialize"),
         calling("builtins", "deserialize"),
+        calling("keras.models", "load_model"),
         {"module": "keras.callbacks", "class_name": "CSVLogger", "config": {"filename": "log.csv"}},
         {"module": "keras.saving", "class_name": "KerasFileEditor", "config": {"filepath": "other.keras"}},
     ],
@@ -252,3 +253,43 @@ def test_an_archive_whose_weights_start_where_hdf5_may_is_still_an_archive(tmp_p
         for name in ("model.weights.h5", "config.json", "metadata.json"):
             archive.write(tmp_path / "model" / name, name)
     assert h5py.is_hdf5(tmp_path / "model.keras") and load_model(tmp_path / "model.keras").weights
+
+
+def load_balancing_loss(y, outputs):
+    return keras.ops.mean(outputs - y)
+
+
+def set_pooling(x):
+    return keras.ops.max(x, axis=1, keepdims=True)
+
+
+def test_a_function_of_your_own_may_be_named_like_a_loader(tmp_path):
+    model = keras.Sequential([keras.Input((2,)), layers.Lambda(keras.utils.normalize), layers.Lambda(set_pooling)])
+    model.compile("sgd", load_balancing_loss)
+    model.save(tmp_path / "model.keras")
+    loaded = load_model(tmp_path / "model.keras", {one.__name__: one for one in (load_balancing_loss, set_pooling)})
+    assert loaded.predict(np.array([[3.0, 4.0]]), verbose=0) == pytest.approx(0.8)
+
+
+def test_a_folder_may_link_only_to_the_blobs_of_its_own_snapshot(tmp_path):
+    folder, blobs = tmp_path / "models--a--b/snapshots/1", tmp_path / "models--a--b/blobs"
+    blobs.mkdir(parents=True)
+    folder.mkdir(parents=True)
+    keras.Sequential([keras.Input((2,)), layers.Dense(1)]).save(folder, zipped=False)
+    for file in [one for one in folder.iterdir() if one.is_file()]:
+        file.symlink_to(f"../../blobs/{file.rename(blobs / file.name).name}")
+    assert load_model(folder).count_params() == 3
+    (blobs / "model.weights.h5").symlink_to((blobs / "model.weights.h5").rename(tmp_path / "private.h5"))
+    with pytest.raises(InputError, match="outside the model's folder"):
+        load_model(folder)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [{"class_name": "A", "config": {"config_file": "/private.json"}}, {"weight_map": {"a": ["../a.weights.h5"]}}],
+)
+def test_a_preset_cannot_name_a_file_outside_it(part, tmp_path):
+    for name, content in {"config": {}, "metadata": {"keras_hub_version": "0.20"}, "part": part}.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    with pytest.raises(InputError, match="outside the model's folder"):
+        load_model(tmp_path)
