@@ -51,6 +51,10 @@ def publish(draft: Path, target: Path) -> Path:
     return target
 
 
+def changed_at(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
+
+
 def save_table(path: PathLike, columns: Mapping[str, Any]) -> None:
     """Write a CSV file in which text stays text: it is quoted, and what a spreadsheet would run is marked."""
 
@@ -59,8 +63,9 @@ def save_table(path: PathLike, columns: Mapping[str, Any]) -> None:
         return _SPACE_AT_END.sub(r"\1'", _FORMULA.sub("'", value)) if isinstance(value, str) else value
 
     with atomic(path) as draft, draft.open("w", newline="", encoding="utf-8", errors="replace") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(cell(str(name)) for name in columns)
+        # Only the header ends in CR LF. No other writer mixes line ends, so that tells our marks from a user's text.
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerow(cell(str(name)) for name in columns)
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
         writer.writerows(map(cell, row) for row in zip(*columns.values(), strict=True))
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from kerascov.core.errors import InputError
 from kerascov.io.numerals import is_number
@@ -20,6 +20,13 @@ Record = tuple[int, list[str]]  # the line on which a row ends, and its cells
 _DELIMITERS = ",;\t|"
 _SUMMARIES = ("total", "totals", "sum", "grand total", "subtotal", "average", "mean")
 _HEAD_CHARACTERS, _FEWEST_HEAD_ROWS = 50_000, 30
+# As `save_table` writes: a quoted header that ends in CR LF, and a row that ends in LF alone.
+_OWN_START = re.compile(r'"(?:[^"]|""|",")*"\r\n(?:"[^"]*"|[^"\r\n])*\n')
+
+
+class _Untranslated(TextFile):
+    def open(self) -> TextIO:
+        return self.path.open(encoding=self.encoding, errors="replace", newline="\n")
 
 
 @dataclass(frozen=True)
@@ -69,10 +76,13 @@ def trimmed(cell: str) -> str:
 
 def layout_of(path: Path, is_data: Callable[[list[str]], bool], prose: bool) -> Layout:
     file = text_file(path)
+    with (exact := _Untranslated(path, file.encoding)).open() as stream:
+        marked = bool(_OWN_START.match(_start(stream)))
+    file = exact if marked else file  # a CR in one of our cells is the user's text
     with file.open() as stream:
-        text = (stream.read(_HEAD_CHARACTERS) + "".join(itertools.islice(stream, _FEWEST_HEAD_ROWS))).rstrip(END_MARKS)
+        text = _start(stream)
         stated = re.match(r'"?sep=(.)"?\s*?\n', text)
-        delimiter = stated[1] if stated else _delimiter(text[:200_000], prose)
+        delimiter = "," if marked else stated[1] if stated else _delimiter(text[:200_000], prose)
         lines = io.StringIO(text).readlines()
         numbered = []
         # The stream is there to finish a cell that spans lines.
@@ -85,8 +95,8 @@ def layout_of(path: Path, is_data: Callable[[list[str]], bool], prose: bool) -> 
         raise InputError(f"{path} is empty.")
     rows = [row for _, row in numbered]
     counts = [sum(map(bool, row)) for row in rows]
-    # Titles and notes fill one cell of a wider table.
-    wide = sum(count > 1 for count in counts) > 1
+    # Titles and notes fill one cell of a wider table. Our own files have none, and no totals.
+    wide = not marked and sum(count > 1 for count in counts) > 1
     inside = [at for at, count in enumerate(counts) if not wide or count > 1]
     width = Counter(len(rows[at]) for at in inside).most_common(1)[0][0]
     filled = Counter(counts[at] for at in inside).most_common(1)[0][0]
@@ -95,15 +105,18 @@ def layout_of(path: Path, is_data: Callable[[list[str]], bool], prose: bool) -> 
     body = body[: len(body) - _footers(body) * wide]
     used = [at for at in range(width) if any(at < len(row) and row[at] for row in body)]
     head = [[row[at] if at < len(row) else "" for at in used] for row in body]
-    header = head[0] if _has_header(head) and not is_data(head[0]) else None
+    header = head[0] if marked or (_has_header(head) and not is_data(head[0])) else None
     head = [row for row in head if row != header]
     if not head:
         raise InputError(f"{path} has a header and no rows.")
     skipped = numbered[start][0] if header else numbered[start - 1][0] if start else int(bool(stated))
-    marked = bool(re.match(r'"(?:[^"]|""|",")*"\n', text))
     layout = Layout(file, delimiter, skipped, width, used, header, head, wide, marked)
     layout.check(*numbered[start])
     return layout
+
+
+def _start(stream: TextIO) -> str:
+    return (stream.read(_HEAD_CHARACTERS) + "".join(itertools.islice(stream, _FEWEST_HEAD_ROWS))).rstrip(END_MARKS)
 
 
 def _reader(lines: Iterable[str], delimiter: str) -> Any:

@@ -96,3 +96,18 @@ def test_an_apostrophe_in_the_users_own_file_stays(tmp_path):
 def test_a_short_file_is_not_taken_for_another_encoding(word, encoding, tmp_path):
     (tmp_path / "a.csv").write_text(f"text,label\n{word},7\ntea,9\n", encoding)
     assert tables.read(tmp_path / "a.csv").frame()[0]["text"][0] == word
+
+
+@pytest.mark.parametrize("last", ["Total", "mean", "a\rb", "a\r\nb", "\r", "art '"])
+def test_our_own_last_row_reads_back(last, tmp_path):
+    texts = [*WORDS * 9, last]
+    save_table(tmp_path / "a.csv", {"text": texts, "label": range(len(texts))})
+    assert tables.read(tmp_path / "a.csv").frame()[0]["text"].tolist() == texts
+    assert pd.read_csv(tmp_path / "a.csv")["label"].tolist() == list(range(len(texts)))
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_another_writers_quoted_file_keeps_its_apostrophes(ending, tmp_path):
+    frame = pd.DataFrame({"text": ["two\nlines", "' tis", "art '", "'-ish"], "label": range(4)})
+    frame.to_csv(tmp_path / "a.csv", index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator=ending)
+    assert tables.read(tmp_path / "a.csv").frame()[0]["text"].tolist() == frame["text"].tolist()
