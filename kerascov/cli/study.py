@@ -87,6 +87,7 @@ def study(
     options |= {"dataset": known, "beside": beside}
     with contextlib.redirect_stdout(sys.stderr):  # Keras reports a download on stdout
         result = getattr(studies, name.value)(models or None, splits, threat, **options, **settings)
+    page, table = result.page, result.page.with_suffix(".csv")
     figures = {part: getattr(result, part).to_dict("records") for part in ("claims", "controls")}
     figures |= {"settings": result.settings, "seconds": result.seconds}
     console.finish(as_json, {**figures, "page": page, "table": table}, f"{result!r}\nWrote {page} and {table}.")

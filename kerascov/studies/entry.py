@@ -1,9 +1,11 @@
 """The studies as functions: from a user's arguments to a context, its units, and a result."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import tempfile
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,8 @@ import numpy as np
 import pandas as pd
 
 from kerascov import backend, zoo
-from kerascov.core.errors import InputError, one_of, whole_number
-from kerascov.core.storage import PathLike
+from kerascov.core.errors import InputError, one_of, warn, whole_number
+from kerascov.core.storage import PathLike, changed_at
 from kerascov.coverage.registry import resolve
 from kerascov.distributed import check_ray, check_travels
 from kerascov.generative import DeepFeatureFilter
@@ -115,6 +117,7 @@ def _study(name: str, protocol: Any, verdicts: Any) -> Any:
         if out and isinstance(beside, str | Path) and Path(beside).resolve() == Path(out, "dong.csv").resolve():
             raise InputError(f"This run would replace {beside}, which it reads. Name another folder as out.")
         other = None if beside is None else table_of(beside, "models")
+        earlier = None if out is None else _last_saved(out, name)
         old = None if out is None else format_1.stored_in(Path(out, f"{name}-units"))
         if old:
             amounts, models = old.sized(size, amounts, set(settings), seed), old.models if models is None else models
@@ -145,9 +148,10 @@ def _study(name: str, protocol: Any, verdicts: Any) -> Any:
         claims = pd.DataFrame(found.claims, columns=Claim._fields)
         controls = pd.DataFrame(found.controls, columns=Control._fields)
         result = Study(name, table, claims, found.correlations, found.figures, about, seconds, controls)
-        if out is not None:
-            result.save(out)
-        return result
+        if out is not None and _last_saved(out, name) != earlier:
+            out = Path(out, f"{name}-{uuid.uuid4().hex[:8]}")
+            warn(f"Another run saved its page or table meanwhile, so ours are in {out}.")
+        return result if out is None else dataclasses.replace(result, page=result.save(out))
 
     run_study.__name__ = run_study.__qualname__ = name
     run_study.__module__, run_study.__doc__ = "kerascov.studies", protocol.__doc__ + _ARGUMENTS
@@ -267,6 +271,10 @@ def _from_zoo(name: str, study: StudyContext, padding: str) -> Any:
     return functools.partial(builder, version, input_shape=x.shape[1:], classes=classes, **options)
 
 
+def _last_saved(folder: PathLike, name: str) -> list[int | None]:
+    return [changed_at(Path(folder, f"{name}.{suffix}")) for suffix in ("html", "csv")]
+
+
 def _identity(study: StudyContext) -> dict[str, Any]:
     """What the units depend on. More seeds, or another first seed, only add units."""
     weights = [
@@ -290,11 +298,23 @@ def _identity(study: StudyContext) -> dict[str, Any]:
 def _layer_settings(model: Any) -> str:
     """Outputs do not show what acts in training alone, such as a regulariser or the angle of a random rotation."""
     kinds = int, float, str, tuple, keras.regularizers.Regularizer, keras.constraints.Constraint
-    settings = [
+    layers = list(backend.layers_of(keras_model(model)))
+    settings: list[Any] = [
         (name, value)
-        for layer in backend.layers_of(keras_model(model))
+        for layer in layers
         if not isinstance(layer, keras.Model)  # whose attributes change with compile and predict
         for name, value in sorted(vars(layer).items())
         if isinstance(value, kinds) and name not in ("name", "seed") and not name.startswith("_")
     ]
+    settings += [layer.activity_regularizer for layer in layers]
+    unsteady = {"name", "seed", "inbound_nodes", "input_layers", "output_layers"}  # which may hold counters
+    for layer in layers:
+        if not type(layer).__module__.startswith("keras."):  # the user's own may keep its settings private
+            with contextlib.suppress(Exception):  # and need not have a configuration
+                leaves = keras.tree.flatten_with_path(layer.get_config())
+                settings += [(at, leaf) for at, leaf in leaves if isinstance(leaf, kinds) and unsteady.isdisjoint(at)]
+    for weight in keras_model(model).weights:
+        for rule in filter(None, (weight.regularizer, weight.constraint)):  # a function is known by what it does
+            probe = keras.ops.cast(np.resize([-1.5, 0.25, 2.0], weight.shape), weight.dtype)
+            settings.append(f"{np.sum(keras.ops.convert_to_numpy(rule(probe)), dtype=float):.3g}")
     return digest_of_state(settings)

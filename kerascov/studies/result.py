@@ -31,6 +31,7 @@ class Study:
         figures: Each plot, by title.
         settings: The data, the models, the threat and every amount of the run.
         seconds: The work that each kind of unit took, in earlier runs too.
+        page: The HTML file that the run wrote, if it had `out`. The CSV file is beside it.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Study:
     settings: dict[str, Any]
     seconds: dict[str, float]
     controls: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=Control._fields))
+    page: Path | None = None
 
     def to_frame(self, part: str | None = None) -> pd.DataFrame:
         """The tidy table, or one part of it with a column per metric."""
