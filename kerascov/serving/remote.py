@@ -69,8 +69,12 @@ class Server(abc.ABC):
         secure = self._scheme.endswith("s")
         self._tls_advice = " It may need its own CA, or a client certificate." if secure else ""
         for name, value in headers.items():  # the clients' own errors would quote it
-            if isinstance(value, str) and not value.isprintable():
-                raise InputError(f"The header {name!r} holds a line break or a control character. Strip it.")
+            text = value.decode("latin-1") if isinstance(value, bytes) and not name.endswith("-bin") else value
+            if isinstance(text, str) and not re.fullmatch(r"(?!\s)[ -~\xa0-\xff]*", text):
+                raise InputError(
+                    f"The header {name!r} holds a line break, a leading space or a character that cannot be sent. "
+                    "Strip it."
+                )
 
     @abc.abstractmethod
     def _metadata(self, most_bytes: int) -> tuple[int, dict[str, Signature]]: ...

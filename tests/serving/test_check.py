@@ -303,7 +303,8 @@ def test_a_request_has_the_credentials_passed_and_no_others(login, headers, sent
 
 @pytest.mark.parametrize(
     ("change", "headers"),
-    [("{}?key=hush", None), ("me:hush@{}", None), ("{}", {"Authorization": "Bearer hush\n"})],
+    [("{}?key=hush", None), ("me:hush@{}", None)]
+    + [("{}", {"Authorization": value}) for value in ("Bearer hush\n", " Bearer hush", "hush€", b"hush\n")],
 )
 def test_no_error_quotes_a_credential(change, headers, served):
     with pytest.raises(kc.InputError) as caught:
