@@ -16,6 +16,8 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Train a LeNet on the packaged Fashion-MNIST sample, break it, repair it and prove the repair. Offline."""
+    for path in (out / "hardened.keras", out / "report.html"):
+        paths.writes(path, [path.suffix])
     console.load_backend_quietly()
     from kerascov.cli.demo_loop import run
 

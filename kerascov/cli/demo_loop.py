@@ -10,6 +10,7 @@ from rich.table import Table
 
 from kerascov import attacks, fuzzing, zoo
 from kerascov.certification import certify
+from kerascov.cli import paths
 from kerascov.core.storage import atomic
 from kerascov.evaluation import evaluate, sweep
 from kerascov.report import audit
@@ -27,14 +28,14 @@ def run(folder: Path, seed: int, size: float, to_stderr: bool) -> dict[str, Any]
     model = demo.train()
     natural = demo.mend_natural_failure(model)
     hardened, attacked = demo.mend_attack(model)
-    with atomic(folder / "hardened.keras") as draft:
+    with atomic(saved := paths.destination(folder / "hardened.keras")) as draft:
         hardened.save(draft)
     proved = demo.prove(model, hardened)
     figures = zip(("before", "after"), natural, attacked, proved, strict=True)
     return {
         **{when: first | second | third for when, first, second, third in figures},
-        "model": folder / "hardened.keras",
-        "report": demo.report(model, hardened).save(folder / "report.html"),
+        "model": saved,
+        "report": demo.report(model, hardened).save(paths.destination(folder / "report.html")),
         "seconds": time.perf_counter() - started,
     }
 

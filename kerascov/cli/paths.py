@@ -6,8 +6,10 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from kerascov.core.errors import InputError
+from kerascov.core.storage import changed_at
 
 _inputs: list[Path] = []
+_folders: list[Path] = []
 _outputs: dict[Path, int | None] = {}  # each with the time of its last change when the command began
 
 
@@ -28,6 +30,7 @@ def of_command(arguments: Iterable[object]) -> Iterator[None]:
         yield
     finally:
         _inputs.clear()
+        _folders.clear()
         _outputs.clear()
 
 
@@ -40,6 +43,7 @@ def reads(sources: Iterable[Path]) -> None:
 
 def reads_folder(folder: Path) -> None:
     """Data may be any table, image or folder inside it."""
+    _folders.append(folder.resolve())
     for path in _outputs:
         places = path.resolve(), *path.resolve().parents, *(path.parent.resolve() / path.name).parents
         if folder.resolve() in places and (path.is_dir() or path.suffix.lower() in ("", ".csv", ".png")):
@@ -52,7 +56,7 @@ def writes(path: Path, suffixes: Collection[str]) -> None:
         raise InputError(f"The output {path} must be {' or '.join(suffix or 'a folder' for suffix in suffixes)}.")
     if path.resolve() in map(Path.resolve, _outputs):
         raise InputError(f"{path} is named for two outputs. Give each its own file.")
-    _outputs[path] = _changed(path)
+    _outputs[path] = changed_at(path)
     reads([])
     if path.exists() and path.is_dir() == bool(suffixes and path.suffix):
         raise InputError(f"The output {path} is a {'folder' if path.is_dir() else 'file'} already. Name another.")
@@ -64,10 +68,19 @@ def writes(path: Path, suffixes: Collection[str]) -> None:
 def destination(path: Path, stop_reason: str | None = None) -> Path:
     """A result goes beside what another run wrote meanwhile, and an interrupted one beside any earlier output."""
     interrupted = stop_reason == "interrupted"
-    while path.exists() and (interrupted or _changed(path) != _outputs.get(path)):
+    while path.exists() and (interrupted or changed_at(path) != _outputs.get(path)):
         path = path.with_suffix(f".{'interrupted' if interrupted else 'new'}{path.suffix}")
     return path
 
 
-def _changed(path: Path) -> int | None:
-    return path.stat().st_mtime_ns if path.exists() else None
+def wrote(path: Path) -> None:
+    """For a file that is saved more than once: this change is not another run's."""
+    _outputs[path] = changed_at(path)
+
+
+def way_out() -> str:
+    """What a printed command must put before the name of a table, so that it lands outside the folders of data."""
+    here = Path.cwd().resolve()
+    return "../" * max(
+        (len(here.relative_to(one).parts) + 1 for one in _folders if here.is_relative_to(one)), default=0
+    )

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
+from kerascov.cli import paths
 from kerascov.cli.options import IMAGE_THREATS, RECORD_THREATS, ThreatOptions
 
 
@@ -34,6 +35,7 @@ def commands(
         files.append("--out=hardened-again.keras")
     return {
         "audit": this_command(),
+        "way_out": paths.way_out(),
         "harden": shlex.join(["kerascov", "harden", *files, *reading]),
         "threats": {name: against(name) for name in threats},
     }

@@ -51,10 +51,13 @@ def train_aeg(
     aeg.compile()
 
     unfinished = paths.destination(out, "interrupted")
+    saved: list[Path] = []
 
     def save(epoch: int, logs: object) -> None:
-        with atomic(out if epoch + 1 == epochs else unfinished) as draft:
+        saved.append(paths.destination(out if epoch + 1 == epochs else unfinished))
+        with atomic(saved[-1]) as draft:
             aeg.save(draft)
+        paths.wrote(saved[-1])
 
     with RunContext(verbose=True).progress("Epochs", epochs) as advance:
         steps: Any = keras.callbacks.LambdaCallback(
@@ -62,7 +65,9 @@ def train_aeg(
         )
         callbacks = [steps, *([generative.SampleGrid(x, grids, labels=y)] if grids else [])]
         history = aeg.fit(x, y, epochs=epochs, callbacks=callbacks, verbose=0).history
-    if unfinished != out:
-        unfinished.unlink(missing_ok=True)
+    out = saved[-1]
+    for path in set(saved) - {out}:
+        if paths.destination(path) == path:  # it is still ours
+            path.unlink(missing_ok=True)
     text = f"The cycle loss went from {history['cycle'][0]:.3g} to {history['cycle'][-1]:.3g}. Wrote {out}."
     console.finish(as_json, {"out": out, "history": history}, text)

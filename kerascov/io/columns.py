@@ -36,7 +36,7 @@ def features(table: Table, request: Request) -> tuple[list[int], list[int], list
     labelled = [] if request.labels else label_columns(table, request, every)
     columns = [at for at in every if at not in labelled]
     if request.columns and table.header:
-        columns = [_column(table, name) for name in request.columns]
+        columns = [_column(table, name, request) for name in request.columns]
     wanted = None if request.shape is None or None in request.shape else int(np.prod(request.shape))  # type: ignore[arg-type]
     if wanted is not None and len(columns) > wanted and _is_index(table, columns[0]):
         notes.append(f"Took the column {table.names[columns.pop(0)]!r} for row numbers.")
@@ -44,10 +44,10 @@ def features(table: Table, request: Request) -> tuple[list[int], list[int], list
         advice = "Choose them with --columns" if labelled else "Name the label's column with --label-column"
         raise InputError(
             f"{table.path} has {len(columns):,} columns of features, but the model takes {wanted:,}. {advice}. "
-            f"It has {_listing(table)}."
+            f"It has {_listing(table, request)}."
         )
     if not columns:
-        raise InputError(f"{table.path} has no columns of features. It has {_listing(table)}.")
+        raise InputError(f"{table.path} has no columns of features. It has {_listing(table, request)}.")
     return columns, labelled, notes
 
 
@@ -58,9 +58,9 @@ def as_frame(table: Table, request: Request, fields: dict[str, bool]) -> Dataset
     if missing := [name for name in fields if name not in table.names and not table.find(name)]:
         raise InputError(
             f"{table.path} has no column {', '.join(map(repr, missing[:12]))}, which the model takes. "
-            f"It has {_listing(table)}."
+            f"It has {_listing(table, request)}."
         )
-    named = dict(sorted((_column(table, name), name) for name in fields))
+    named = dict(sorted((_column(table, name, request), name) for name in fields))
     others = [at for at in range(len(table.names)) if at not in named]
     frame, footers = table.frame(list(named), [at for at, name in named.items() if fields[name]])
     frame.columns = list(named.values())
@@ -76,19 +76,21 @@ def as_text(table: Table, request: Request) -> Dataset:
     labelled = [] if request.labels else label_columns(table, request, among)
     among = [at for at in among if at not in labelled]
     if request.columns:
-        found = [_column(table, name) for name in request.columns]
+        found = [_column(table, name, request) for name in request.columns]
     else:
         found = [at for at in table.find(*_TEXT_COLUMNS) if at in among] or [at for at in among if table.is_text(at)]
     if len(found) != 1:
         raise InputError(
-            f"Which column of {table.path} holds the text? Name that one with --columns. It has {_listing(table)}."
+            f"Which column of {table.path} holds the text? Name that one with --columns. "
+            f"It has {_listing(table, request)}."
         )
     name, others = table.names[found[0]], [at for at in among if at != found[0]]
     cells = table.cells(text=found)
-    notes = [*_footers(cells.footers), f"The text is the column {name!r}."]
+    shown = list(map(repr, table.names)) if _names_are_sure(table, request) else range(1, len(table.names) + 1)
+    notes = [*_footers(cells.footers), f"The text is the column {shown[found[0]]}."]
     if len(others) == 1 and not (labelled or request.labels or request.label_column) and request.needs_labels:
         labelled = others
-        notes.append(f"Took the column {table.names[others[0]]!r} for the labels.")
+        notes.append(f"Took the column {shown[others[0]]} for the labels.")
     y, label_names = labels(table, labelled, request) if labelled else (None, None)
     return Dataset(cells.text[0], y, str(table.path), columns=[name], notes=notes, label_names=label_names)
 
@@ -125,7 +127,7 @@ def label_columns(table: Table, request: Request, among: list[int], only: bool =
             if count == 1
             else f"Which {count:,} columns of {table.path} hold the labels? List them in the model's order"
         )
-        raise InputError(f"{question} with --label-column. It has {_listing(table)}.")
+        raise InputError(f"{question} with --label-column. It has {_listing(table, request)}.")
     return found
 
 
@@ -143,7 +145,7 @@ def _named_labels(table: Table, text: str, request: Request, only: bool) -> list
         )
     if not (only or request.needs_labels):
         names = [name for name in names if _matches(table, name)]
-    return [_column(table, name) for name in names]
+    return [_column(table, name, request) for name in names]
 
 
 def _matches(table: Table, wanted: str) -> list[int]:
@@ -152,9 +154,11 @@ def _matches(table: Table, wanted: str) -> list[int]:
     return exact or table.find(wanted) or numbered
 
 
-def _column(table: Table, wanted: str) -> int:
+def _column(table: Table, wanted: str, request: Request) -> int:
     if len(found := _matches(table, wanted)) != 1:
-        raise InputError(f"{table.path} has {len(found) or 'no'} columns named {wanted!r}. It has {_listing(table)}.")
+        raise InputError(
+            f"{table.path} has {len(found) or 'no'} columns named {wanted!r}. It has {_listing(table, request)}."
+        )
     return found[0]
 
 
@@ -183,5 +187,18 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:12]) + ", …" * (len(names) > 12)
 
 
-def _listing(table: Table) -> str:
+def _names_are_sure(table: Table, request: Request) -> bool:
+    """In a table of words alone, what was taken for the header may be the first record, which no message may quote."""
+    given = [*(request.fields or ()), *(request.columns or ()), *(request.label_column or "").split(",")]
+    known = set(map(tables.key, [*given, *_LABEL_COLUMNS, *_TEXT_COLUMNS])) - {"", "y"}  # "y" may mean yes
+    for at, name in enumerate(table.header or ()):
+        below = {row[at] for row in table.layout.head} - {""}
+        if name and below and name not in below and (tables.key(name) in known or not table.is_text(at)):
+            return True
+    return table.header is None or table.layout.marked
+
+
+def _listing(table: Table, request: Request) -> str:
+    if not _names_are_sure(table, request):
+        return f"{len(table.names):,} column{'s' * (len(table.names) > 1)}, and perhaps no header"
     return ", ".join(map(repr, table.names[:12])) + f" and {len(table.names) - 12:,} more" * (len(table.names) > 12)

@@ -52,9 +52,11 @@ def _against(record: Record, name: str, balanced: bool = False) -> str:
     return _harden(record, flags, _threat_as_code(record, name), balanced)
 
 
-def _export(record: Record, flag: str, table: str) -> str:
-    command = record["settings"]["commands"].get("audit")
-    return f"{command} {flag} found_{table}.csv" if command else f'report.save("found_{table}.csv", "{table}")'
+def _export(record: Record, flag: str, table: str | None = None) -> str:
+    commands, file = record["settings"]["commands"], f"found_{table}.csv" if table else "least_sure.csv"
+    if "audit" in commands:
+        return f"{commands['audit']} {flag} {commands.get('way_out', '')}{file}"
+    return f'report.save("{file}", "{table}")' if table else f'report.save("{file}")'
 
 
 def _of_classes(record: Record) -> Iterator[Finding]:
@@ -128,9 +130,7 @@ def _of_labels(record: Record) -> Iterator[Finding]:
 def _of_errors(record: Record) -> Iterator[Finding]:
     if record["priority"]["errors"] and not weak_classes.missed(record["classes"]):
         text = f"It fails on {record['priority']['errors']:,} of {record['accuracy']['inputs']:,} inputs as they are."
-        command = record["settings"]["commands"].get("audit")
-        listed = f"{command} --out least_sure.csv" if command else 'report.save("least_sure.csv")'
-        repair = f"{listed}  # then train on more inputs like the first ones"
+        repair = f"{_export(record, '--out')}  # then train on more inputs like the first ones"
         yield Finding(
             1 - record["accuracy"]["value"], "It makes clean errors", text, _first(record["mistakes"]), repair
         )

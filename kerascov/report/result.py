@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -305,7 +306,14 @@ def _migrated(record: dict[str, Any]) -> dict[str, Any]:
     absent: dict[str, Any] = {"outputs": [], "features": [], "mistakes": [], "each": None}
     absent["slices"] = {"weak": [], "tested": 0, "too_few": 0}
     absent["suspects"] = {"ranked": {name: [] for name in SUSPECT_COLUMNS}, "shown": []}
-    return absent | record | parts
+    record = absent | record | parts
+    if record["slices"]["weak"] and "given" not in record["slices"]:
+        # The release did not note it, but its command or its features tell
+        command, own = record["settings"].get("command") or "", {one["feature"] for one in record["features"]}
+        foreign = own.isdisjoint(one["column"] for one in record["slices"]["weak"])
+        given = bool(re.search(r" '?--slices[ =]", command)) if command.startswith("kerascov ") else foreign
+        record["slices"] = record["slices"] | {"given": given}
+    return record
 
 
 def not_compared(audit: Audit) -> str | None:

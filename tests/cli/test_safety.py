@@ -6,6 +6,8 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import keras
 import numpy as np
@@ -200,3 +202,56 @@ def test_printed_commands_run_as_printed(name, run):
     assert f"<pre>{repairs[0]}</pre>" in html.unescape(Path("a.html").read_text())
     assert run(*shlex.split(settings["command"])[1:])[0] == 0
     assert run(*shlex.split(repairs[0])[1:], "--rounds=1", "--updates=1")[0] == 0
+
+
+@pytest.mark.parametrize("model", ["people.keras", "texts.keras", "model.keras"])
+def test_a_first_record_is_not_quoted_as_a_header(model, run):
+    Path("bare.csv").write_text("".join(f"canary{i},Oslo,{'yes' if i % 2 else 'no'}\n" for i in range(20)))
+    code, *printed = run("select", model, "bare.csv", "-n2")
+    assert code == 2 and "It has 3 columns" in printed[1] and not leaked(*printed)
+
+
+def test_a_printed_table_lands_outside_the_data(run, monkeypatch):
+    monkeypatch.chdir("images")
+    run("audit", "../eyes.keras", ".", "--scale=1/255", "--eps=0.01", *BRIEF.split(), "--out=../a.md")
+    printed = re.findall(r"^ {7}kerascov (audit.*)", Path("../a.md").read_text(), re.MULTILINE)
+    assert run(*shlex.split(printed[0], comments=True))[0] == 0 and list(Path("..").glob("[lf][eo]*.csv"))
+
+
+def test_train_aeg_keeps_what_another_run_wrote(run, monkeypatch):
+    def fit(aeg, *_, callbacks, **__):
+        callbacks[0].on_epoch_end(0, {})
+        Path("aeg.keras").write_text("theirs")
+        callbacks[0].on_epoch_end(1, {})
+        return SimpleNamespace(history={"cycle": [1]})
+
+    monkeypatch.setattr(kc.generative.AEG, "fit", fit)
+    np.save("x.npy", np.full((4, 16, 16, 1), 200, "uint8"))
+    code, printed, _ = run("train-aeg", "x.npy", "--epochs=2", "--json")
+    assert (
+        code == 0 and Path("aeg.keras").read_text() == "theirs" and Path(json.loads(printed)["out"]).stat().st_size > 99
+    )
+
+
+def test_the_demo_keeps_what_another_run_wrote(run, monkeypatch):
+    def train():
+        for name in ("hardened.keras", "report.html"):
+            Path(name).write_text("theirs")
+
+    steps, figures = mock.Mock(train=train), [{}, {}]
+    steps.mend_natural_failure.return_value = steps.prove.return_value = figures
+    steps.mend_attack.return_value = SimpleNamespace(save=Path.touch), figures
+    steps.report.return_value.save = lambda path: path
+    monkeypatch.setattr("kerascov.cli.demo_loop._Demo", lambda *_: steps)
+    code, printed, _ = run("demo", "--out=.")
+    assert code == 0 and Path("hardened.keras").read_text() == "theirs" and "report.new.html" in printed
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_a_released_audit_shows_the_slices_that_were_given(given, run):
+    pd.read_csv("people.csv")[["town"]].to_csv("towns.csv", index=False)
+    flags = [*BRIEF.split(), "--with-examples", "--json", *["--slices=towns.csv"] * given]
+    stored = json.loads(run("audit", "people.keras", "people.csv", "--eps=age=2", *flags)[1])
+    del stored["slices"]["given"]
+    Path("a.json").write_text(json.dumps(stored))
+    assert ("canary" in kc.Audit.load("a.json").to_markdown()) == given
