@@ -94,6 +94,15 @@ def warnings_collected() -> Iterator[list[str]]:
         yield messages
 
 
+def withhold_unknown_values(error: Exception) -> None:
+    """If this is the error of a lookup that refuses unknown values, raise one that does not quote them."""
+    if "found OOV values" in str(error):
+        raise InputError(
+            "An input has a value that is not in the vocabulary of a lookup with num_oov_indices=0. "
+            "Correct or remove such rows."
+        ) from None
+
+
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}; got {value!r}.")

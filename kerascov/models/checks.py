@@ -13,7 +13,7 @@ from kerascov import backend
 from kerascov.backend.calling import noise_from
 from kerascov.backend.layers import input_structure
 from kerascov.backend.predicting import preprocessor_of
-from kerascov.core.errors import First, InputError, row_number
+from kerascov.core.errors import First, InputError, row_number, withhold_unknown_values
 from kerascov.models.wrappers import Wrapper
 
 
@@ -256,6 +256,7 @@ def explained(x: Any) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
+        withhold_unknown_values(error)
         shapes = ", ".join(str(tuple(array.shape[1:])) for array in tree.flatten(x))
         raise InputError(
             f"The model could not run on inputs of shape {shapes} each. Check the data's shape, and that a "

@@ -255,3 +255,14 @@ def test_a_released_audit_shows_the_slices_that_were_given(given, run):
     del stored["slices"]["given"]
     Path("a.json").write_text(json.dumps(stored))
     assert ("canary" in kc.Audit.load("a.json").to_markdown()) == given
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_strict_lookup_does_not_quote_the_cell(order):
+    town = keras.Input((1,), dtype="string", name="town")
+    known = keras.layers.StringLookup(vocabulary=["Oslo"], num_oov_indices=0, output_mode="one_hot")(town)
+    people = pd.read_csv("people.csv")[::order]
+    model, x = with_head({"town": town}, known, [1], 0), people[["town"]]
+    with pytest.raises(kc.InputError, match="vocabulary") as caught:
+        kc.audit(model, x, people.label, kc.threats.Table(x, categories=["town"]))
+    assert not leaked(str(caught.value)) and caught.value.__suppress_context__
