@@ -15,7 +15,6 @@ from keras import ops, tree, utils
 from keras.src.trainers import data_adapters
 
 from kerascov.backend.patching import wrapped
-from kerascov.core.errors import withhold_unknown_values
 
 DIFFERENTIATING = ContextVar("differentiating", default=False)
 XLA_REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, tf.errors.InternalError
@@ -97,11 +96,7 @@ def trace(function: Callable[..., Any], variables: list[Any], rows: Any, shared:
 
     def run(variables: list[Any], rows: Any, shared: Any) -> Any:
         # A trace is chosen by its arrays' shapes and types, and TensorFlow's own check of them can outlast the step.
-        try:
-            outputs = graph._call_flat([tf.convert_to_tensor(one) for one in (*rows, *shared)], graph.captured_inputs)
-        except tf.errors.InvalidArgumentError as error:
-            withhold_unknown_values(error)
-            raise
+        outputs = graph._call_flat([tf.convert_to_tensor(array) for array in (*rows, *shared)], graph.captured_inputs)
         return tf.nest.map_structure(lambda tensor: tensor.numpy(), outputs)
 
     return run

@@ -15,7 +15,7 @@ from kerascov.backend import Tensor, predicting
 from kerascov.backend.calling import Pass, noise_from
 from kerascov.backend.recording import recording
 from kerascov.backend.snapshot import settings_of
-from kerascov.core.errors import First, InputError, NotFinite, row_number, warn
+from kerascov.core.errors import First, InputError, NotFinite, row_number, warn, withhold_unknown_values
 from kerascov.models import data, fidelity, logits, padding, precision
 from kerascov.models.checks import as_tensors, check_stateless, explained, is_black_box, keras_model, position
 from kerascov.models.inputs import as_values
@@ -165,7 +165,11 @@ class BoundModel:
 
         run = backend.compile(step, self.model, key=("logits", self.key))
         rows, size = self.split(x), data.check_batch_size(batch_size, x)
-        seen = data.concatenate([run(data.take(rows, slice(i, i + size))) for i in range(0, data.count(x), size)])
+        try:
+            seen = data.concatenate([run(data.take(rows, slice(i, i + size))) for i in range(0, data.count(x), size)])
+        except Exception as error:
+            withhold_unknown_values(error)
+            raise
         if "unchanged" in seen and (~seen["unchanged"] & np.isfinite(seen["logits"]).all(axis=1)).any():
             self.doubt(logits.UNRECOVERED)
         if guessed:
