@@ -37,6 +37,7 @@ def check(design, method):
         certified, margins = proved(network, method)
     except kc.InputError as refusal:
         assume(design.input_type != "int32" or "it holds ids" not in str(refusal))  # as whole numbers without slope do
+        assume("NaN or infinite" not in str(refusal))  # a logit may overflow behind a finite probability
         raise
     event(f"proves some: {certified.any()}; some break: {network.breaks.any()}")
     assert not (certified & network.breaks).any(), f"false certificates for {network.x[certified & network.breaks]}"
