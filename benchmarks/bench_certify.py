@@ -28,7 +28,7 @@ def main() -> None:
         timed(lambda m=m: kc.certify(model, x, y, threat, m)) for m in ("crown", "auto")
     )
     report(
-        "CROWN, inputs proved of 1,000", int(crown.certified.sum()), at_least=257, note=f"262 by NumPy; {seconds:.0f} s"
+        "CROWN, inputs proved of 1,000", int(crown.certified.sum()), at_least=258, note=f"262 by NumPy; {seconds:.0f} s"
     )
     report("auto, inputs proved", int(auto.certified.sum()), at_least=crown.certified.sum() + 1, note=f"{longer:.0f} s")
 

@@ -144,8 +144,8 @@ class LinearBounds:
         steepest = ops.maximum(ops.maximum(ops.abs(lines.low_slope), ops.abs(lines.high_slope)), lines.is_free)
         room = along(steepest, error + share * (ops.abs(centre) + self._deviation(source)))
         room += share * (ops.abs(lines.low_shift) + ops.abs(lines.high_shift) + ops.abs(output)) + TINY
-        low = lines.low_shift + along(lines.low_slope, centre) - output - room
-        high = lines.high_shift + along(lines.high_slope, centre) - output + room
+        low = lines.low_shift + along(lines.low_slope, centre - lines.origin) - output - room
+        high = lines.high_shift + along(lines.high_slope, centre - lines.origin) - output + room
         # The most by which the lines' slopes part them, which either line costs when it serves for the other side.
         steeper = lines.high_slope - lines.low_slope
         gap = along(ops.relu(steeper), box.upper - centre) + along(ops.relu(-steeper), centre - box.lower) + 2 * room

@@ -40,7 +40,7 @@ class Box:
 
 
 class Lines(NamedTuple):
-    """low_slope × z + low_shift ≤ f(z) ≤ high_slope × z + high_shift within a box. Each is (inputs, values).
+    """low_slope × t + low_shift ≤ f(origin + t) ≤ high_slope × t + high_shift within a box. Each is (inputs, values).
 
     A pool's slopes have one more axis, for its window. `is_free` is 1 where any lower slope from 0 to 1 may be tried.
     """
@@ -50,6 +50,7 @@ class Lines(NamedTuple):
     high_slope: Tensor
     high_shift: Tensor
     is_free: Tensor | float = 0.0
+    origin: Tensor | float = 0.0
 
 
 def flat(values: Tensor) -> Tensor:
@@ -247,12 +248,15 @@ class Curve(Step):
         return np.any([(lower < corner) & (corner < upper) for corner in self.corners], axis=0)
 
     def lines(self, box: Box) -> Lines:
-        """Two lines parallel to the chord, or level ones where those lie closer together."""
+        """Two lines parallel to the chord, or level ones where those lie closer together.
+
+        A narrow box's chord is mostly noise, which a compiler may work out twice. So the lines start at the box.
+        """
         level, width = self.interval(box), box.upper - box.lower
-        slope = (self.function(box.upper) - self.function(box.lower)) / ops.maximum(width, TINY)
+        slope = (self.function(box.upper) - self.function(box.lower)) / (width + rounding(8) * box.size + TINY)
         cells = _CELLS if self.curvature else 1
         points = [box.upper, *(box.lower + width * (i / cells) for i in range(cells)), *self._corners_in(box)]
-        gaps = [self.function(z) - slope * z for z in points]
+        gaps = [self.function(z) - slope * (z - box.lower) for z in points]
         low, high = functools.reduce(ops.minimum, gaps), functools.reduce(ops.maximum, gaps)
         if self.curvature:
             sag = self.curvature * ops.square(width / cells + rounding(8) * box.size) / 8  # between two points
@@ -260,7 +264,7 @@ class Curve(Step):
         sloped = ops.logical_and(high - low < level.upper - level.lower, self.curvature is not None)
         slope, error = flat(ops.where(sloped, slope, ops.zeros_like(slope))), self.error(box, level)
         low, high = ops.where(sloped, low, level.lower) - error, ops.where(sloped, high, level.upper) + error
-        return Lines(slope, flat(low), slope, flat(high))
+        return Lines(slope, flat(low), slope, flat(high), origin=box.lower)
 
     def _corners_in(self, box: Box) -> list[Tensor]:
         return [ops.minimum(ops.maximum(box.lower, corner), box.upper) for corner in self.corners]

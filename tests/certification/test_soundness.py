@@ -100,7 +100,8 @@ def test_the_lines_of_each_activation_enclose_it(name):
     values = np.asarray(getattr(keras.activations, name)(ops.convert_to_tensor(z)))
     assert (low <= values).all() and (values <= high).all()
     slack = 3e-7 * (np.abs(z) + np.abs(lower))  # the lines' own arithmetic is allowed for where they are used
-    assert (lines[0] * z + lines[1] - slack <= values).all() and (values <= lines[2] * z + lines[3] + slack).all()
+    t = z if name == "relu" else z - lower
+    assert (lines[0] * t + lines[1] - slack <= values).all() and (values <= lines[2] * t + lines[3] + slack).all()
 
 
 EXACT = {

@@ -159,7 +159,8 @@ class Problem:
     def packed(self):
         """The data as one argument."""
         x, y = self.data
-        return x if y is None else (x, y)
+        alone = (x,) if isinstance(x, tuple) else x  # a pair of inputs would be taken for (x, y)
+        return alone if y is None else (x, y)
 
     @property
     def ordered(self):
