@@ -21,6 +21,7 @@ import keras
 import numpy as np
 import pytest
 from hypothesis import Phase, settings
+from hypothesis.internal.conjecture import providers
 
 import kerascov as kc
 from kerascov import cli
@@ -41,6 +42,8 @@ if keras.backend.backend() == "tensorflow":
 gc.freeze()
 gc.set_threshold(50_000)
 
+# Hypothesis also draws numbers that it finds in our imported modules, so its fixed draws would move with every edit.
+providers._get_local_constants = lambda: providers._local_constants
 PHASES = set(Phase) - {Phase.explain}  # which would build a hundred more models
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None, phases=PHASES)
 settings.register_profile("search", settings.get_profile("quick"), derandomize=False, print_blob=True)

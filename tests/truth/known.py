@@ -1,7 +1,7 @@
 """Marks for faults that are still to be mended.
 
-Hypothesis's fixed draws change with its version and with the constants in our source. So each of these tests begins
-with an explicit example that meets its fault, and gets to its random draws only once that passes.
+Hypothesis's fixed draws change with its version. So each of these tests begins with an explicit example that meets its
+fault, and gets to its random draws only once that passes.
 """
 
 import dataclasses
