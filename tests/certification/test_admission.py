@@ -175,7 +175,7 @@ def test_a_mask_from_another_input_is_refused_where_it_would_count():
         for pool in (layers.GlobalAveragePooling1D(), lambda tensor: ops.reshape(tensor, (-1, 6)))
     )
     assert np.isfinite(kc.certify(last, x, None, THREAT, "ibp").margin).all()
-    with pytest.raises(kc.InputError, match="mask"):
+    with pytest.raises(kc.InputError, match="mask|OnesLike"):  # Keras 3.12 has the mask's making in the graph
         kc.certify(pooled, x, None, THREAT, "ibp")
 
 

@@ -267,7 +267,8 @@ def test_a_function_of_your_own_may_be_named_like_a_loader(tmp_path):
     model = keras.Sequential([keras.Input((2,)), layers.Lambda(keras.utils.normalize), layers.Lambda(set_pooling)])
     model.compile("sgd", load_balancing_loss)
     model.save(tmp_path / "model.keras")
-    loaded = load_model(tmp_path / "model.keras", {one.__name__: one for one in (load_balancing_loss, set_pooling)})
+    own = load_balancing_loss, set_pooling, keras.utils.normalize  # Keras 3.12 does not find the last by itself
+    loaded = load_model(tmp_path / "model.keras", {one.__name__: one for one in own})
     assert loaded.predict(np.array([[3.0, 4.0]]), verbose=0) == pytest.approx(0.8)
 
 
