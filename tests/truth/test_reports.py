@@ -114,7 +114,7 @@ def test_the_callback(case):
 def test_a_guard_leaves_the_prediction_as_it_is(case):
     problem = Problem(case)
     assume(len(problem.y) >= 20)  # the fewest that can set this rate
-    guarded = kc.serving.guard(problem.judged, problem.packed, false_alarm_rate=0.1)
+    guarded = kc.serving.guard(problem.judged, problem.data[0], false_alarm_rate=0.1)
     outputs = guarded.predict(samples.fed(case, problem.rows), verbose=0)
     prediction = keras.tree.flatten(outputs["prediction"])[-1]
     np.testing.assert_allclose(np.float64(prediction), problem.truth.outputs, atol=problem.truth.tie)
