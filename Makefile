@@ -7,11 +7,11 @@ TRUTH ?= tests/truth
 PYTEST = pytest -q -n $(WORKERS) --dist loadfile
 # The tests that start other processes, train, or run whole jobs. CI runs them too.
 # They start in this order, with the longest files first, so that both workers finish together.
-LONG = $(addprefix tests/,truth test_docs.py test_pretrained.py serving/test_export.py test_notebooks.py \
-	test_valid_failures.py studies io/test_round_trips.py distributed test_contract.py serving/test_check.py \
-	test_docstrings.py cli training report test_support.py generative/test_aeg.py test_resuming.py \
+LONG = $(addprefix tests/,truth test_docs.py test_pretrained.py serve/test_export.py test_notebooks.py \
+	test_valid_failures.py studies io/test_round_trips.py problem/test_ray.py problem/test_gpus.py problem/test_devices.py test_contract.py serve/test_check.py \
+	test_docstrings.py cli $(filter-out %callbacks,$(patsubst tests/%,%,$(wildcard tests/train/test_*))) report test_support.py search/generative/test_aeg.py test_resuming.py \
 	backend/test_accelerators.py)
-BRIEF = cli/test_commands.py cli/test_safety.py io serving/test_check.py threats/test_images.py test_golden.py
+BRIEF = cli/test_commands.py cli/test_safety.py io serve/test_check.py problem/test_images.py test_golden.py
 # Without cached bytecode, every process spends seconds importing TensorFlow.
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK := 1

@@ -10,7 +10,7 @@ from PIL import Image
 import kerascov as kc
 from benchmarks import shared
 from benchmarks.common import race, report, timed
-from kerascov.runtime.context import RunContext
+from kerascov._src.core.context import RunContext
 
 LIMIT = 120
 

@@ -10,7 +10,7 @@ import numpy as np
 import kerascov as kc
 from benchmarks import plain_crown, shared
 from benchmarks.common import report
-from kerascov import backend
+from kerascov._src import backend
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:

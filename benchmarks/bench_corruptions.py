@@ -6,7 +6,7 @@ import numpy as np
 import kerascov as kc
 from benchmarks import shared
 from benchmarks.common import race, report
-from kerascov import backend
+from kerascov._src import backend
 
 PEER_NAMES = {"jpeg": "jpeg_compression", "elastic": "elastic_transform"}
 NAMES = [name for name in kc.threats.Corruptions.NAMES if name != "darkness"]

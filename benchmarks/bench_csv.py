@@ -46,7 +46,7 @@ def write(kind: str, path: str) -> None:
 
 def read(side: str, path: str) -> None:
     """Memory is counted from the peak after the imports, which are the same for all sides."""
-    from kerascov.io import datasets, tables
+    from kerascov._src.io import datasets, tables
 
     sides = {
         "pandas": lambda: pd.read_csv(path),

@@ -16,7 +16,7 @@ from keras import ops
 from benchmarks import fuzzing_setups as setups
 from benchmarks import shared
 from benchmarks.common import race, report, timed
-from kerascov import backend
+from kerascov._src import backend
 
 BATCH = 64
 # Seeds, and candidates for each.

@@ -9,9 +9,9 @@ from keras import ops
 import kerascov as kc
 from benchmarks import shared
 from benchmarks.common import race, report
-from kerascov.backend import value_and_grad
-from kerascov.fuzzing import adapt, deephunter, deephunter_draws
-from kerascov.transforms import blurs, geometry
+from kerascov._src.backend import value_and_grad
+from kerascov._src.problem.transforms import blurs, geometry
+from kerascov._src.search.fuzzing import adapt, deephunter, deephunter_draws
 
 EPS, EAGER_CANDIDATES = 2.0, 90
 

@@ -6,7 +6,7 @@ import ray
 import kerascov as kc
 from benchmarks import shared
 from benchmarks.common import report, timed
-from kerascov.distributed import Cluster
+from kerascov._src.problem.cluster import Cluster
 
 
 def main():

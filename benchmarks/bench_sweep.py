@@ -6,7 +6,7 @@ import kerascov as kc
 from benchmarks import shared
 from benchmarks.bench_coverage_memory import peak_bytes
 from benchmarks.common import race, report
-from kerascov import backend
+from kerascov._src import backend
 
 BATCH, INPUTS, DIGITS = 64, 64, 250
 

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 
 import kerascov as kc
-from kerascov.studies.sizes import SIZES, default_models
-from kerascov.zoo.architectures import BY_NAME
+from kerascov._src.studies.sizes import SIZES, default_models
+from kerascov._src.studies.zoo.architectures import BY_NAME
 
 IMAGES, SHAPE = 60_000, (28, 28, 1)
 JUDGING = 500 * (1000 + 5000 / 3)  # supposing that half of the 1,000 inputs survive the standard cascade at ε/3

@@ -19,7 +19,7 @@ from keras import ops
 import kerascov as kc
 from benchmarks import shared
 from benchmarks.common import timed
-from kerascov.core import random, rows
+from kerascov._src.core import random, rows
 
 BATCH = 50
 HELD_OUT = 500

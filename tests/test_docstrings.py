@@ -12,7 +12,7 @@ import griffe
 import pytest
 
 import kerascov as kc
-from kerascov.models.wrappers import Wrapper
+from kerascov._src.problem.wrappers import Wrapper
 
 DOCS = Path(__file__).parents[1] / "docs"
 INDEX = (DOCS / "reference.md").read_text(encoding="utf-8")

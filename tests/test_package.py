@@ -26,7 +26,7 @@ def test_every_exported_name_exists():
 
 
 def test_the_packaged_sample_is_small_credited_and_balanced(fashion):
-    folder = resources.files("kerascov.zoo") / "data"
+    folder = resources.files("kerascov._src.studies.zoo") / "data"
     assert len((folder / "fashion_mnist_sample.npz").read_bytes()) < 4_000_000
     assert "Zalando SE" in (folder / "NOTICE").read_text()
     (x, y), (x_test, y_test) = fashion

@@ -6,7 +6,7 @@ import pytest
 from keras import applications
 
 import kerascov as kc
-from kerascov.models.bound import BoundModel
+from kerascov._src.problem.bound import BoundModel
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 20, 24, 3)).astype("float32")
 THREAT = kc.Threat(4, bounds=(0, 255))

@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 import kerascov as kc
-from kerascov.core import storage
-from kerascov.fuzzing.context import FuzzContext
-from kerascov.training.cases import CaseGenerator
-from kerascov.training.checkpoint import Checkpoint
-from kerascov.training.retraining import RoundDataset
-from tests.training.test_adversarial import THREAT, X, Y, fragile
-from tests.training.test_harden import TRAIN, harden
+from kerascov._src.core import storage
+from kerascov._src.search.fuzzing.context import FuzzContext
+from kerascov._src.train.cases import CaseGenerator
+from kerascov._src.train.checkpoint import Checkpoint
+from kerascov._src.train.retraining import RoundDataset
+from tests.train.test_adversarial import THREAT, X, Y, fragile
+from tests.train.test_harden import TRAIN, harden
 
-FROZEN = Path(__file__).parent / "training" / "checkpoint_v1.npz"
+FROZEN = Path(__file__).parent / "train" / "checkpoint_v1.npz"
 
 
 def fuzz(model, **options):

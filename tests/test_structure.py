@@ -12,7 +12,7 @@ NAMED_TUPLES = {"_replace", "_fields", "_asdict"}
 # Python's frames, Ray's constants, and names that occur in Keras 2's files.
 ALLOWED = {
     ("core", "_getframe"),
-    ("distributed", "_private"),
+    ("problem", "_private"),
     *(("io", name) for name in ("_initializer", "_regularizer", "_constraint", "_layer_checkpoint_dependencies")),
 }
 
@@ -40,8 +40,8 @@ def foreign_names(sources):
 
 
 def test_private_names_stay_in_their_package_and_those_of_the_frameworks_in_backend():
-    files = (ROOT / "kerascov").rglob("*.py")
-    found = foreign_names((file.relative_to(ROOT).parts[1], file.read_text(encoding="utf-8")) for file in files)
+    files = (ROOT / "kerascov/_src").rglob("*.py")
+    found = foreign_names((file.relative_to(ROOT).parts[2], file.read_text(encoding="utf-8")) for file in files)
     assert {(p, name) for p, name in found - ALLOWED if p != "backend" and name not in NAMED_TUPLES} == set()
 
 

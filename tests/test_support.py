@@ -152,8 +152,8 @@ CELLS = cells()
 # Costly cells that another test runs already.
 ELSEWHERE = {
     ("harden", "Threat"): "test_contract.py::test_harden_works_on_a_copy_of_any_model",
-    ("harden", "Table"): "threats/test_table.py::test_hardening_unlearns_a_category",
-    ("harden", "Regression"): "tasks/test_tasks.py::test_harden_drops_a_feature_that_an_attack_can_use",
+    ("harden", "Table"): "problem/test_table.py::test_hardening_unlearns_a_category",
+    ("harden", "Regression"): "problem/test_tasks.py::test_harden_drops_a_feature_that_an_attack_can_use",
     ("fuzzing.FOLFuzz", "Threat"): "test_contract.py::test_any_model_gives_one_answer_and_stays_as_it_was",
 }
 

@@ -10,7 +10,7 @@ import pytest
 from keras import layers, ops
 
 import kerascov as kc
-from kerascov.threats.ball import LpBall
+from kerascov._src.problem.threats.ball import LpBall
 from tests import gallery
 
 pytestmark = [pytest.mark.numerical, pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")]

@@ -12,7 +12,7 @@ import keras
 import pytest
 from keras import ops
 
-from kerascov import backend
+from kerascov._src import backend
 
 _PRODUCTS = {"numpy": ("matmul", "einsum"), "nn": ("conv", "depthwise_conv", "conv_transpose")}
 

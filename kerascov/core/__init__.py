@@ -1,1 +1,1 @@
-"""Shared internals. What users need of them is exported by `kerascov` itself."""
+"""What all results share."""

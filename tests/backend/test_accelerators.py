@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 import kerascov as kc
-from kerascov import backend
+from kerascov._src import backend
 from tests import gallery
 
 pytestmark = pytest.mark.numerical

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kerascov as kc
-from kerascov import backend
+from kerascov._src import backend
 
 pytestmark = pytest.mark.numerical
 X = np.random.default_rng(0).random((60, 4), dtype="float32")

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from kerascov import backend
-from kerascov.backend import layers as internals
-from kerascov.backend.patching import own_attributes, shadowed, wrapped
-from kerascov.backend.recording import recording
+from kerascov._src import backend
+from kerascov._src.backend import layers as internals
+from kerascov._src.backend.patching import own_attributes, shadowed, wrapped
+from kerascov._src.backend.recording import recording
 
 pytestmark = pytest.mark.numerical
 X = np.ones((2, 3), "float32")

@@ -9,8 +9,8 @@ import pytest
 from keras import layers
 
 import kerascov as kc
-from kerascov import backend
-from kerascov.models import data, precision
+from kerascov._src import backend
+from kerascov._src.problem import data, precision
 from tests import gallery
 from tests.tf32 import tf32  # noqa: F401
 

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import kerascov as kc
-from kerascov.cli.inputs import Preprocessor
-from kerascov.cli.options import DataOptions
+from kerascov._src.cli.inputs import Preprocessor
+from kerascov._src.cli.options import DataOptions
 from tests import gallery
 
 BRIEF = "--threat=linf", "--plan=attacked=20,curve=0,fuzz=0,effort=0"

@@ -10,9 +10,9 @@ import pytest
 from keras import layers
 
 import kerascov as kc
-from kerascov.cli import companions
-from kerascov.cli.inputs import Preprocessor
-from kerascov.cli.options import DataOptions
+from kerascov._src.cli import companions
+from kerascov._src.cli.inputs import Preprocessor
+from kerascov._src.cli.options import DataOptions
 from tests import gallery
 
 SHAPE = (8, 8, 1)

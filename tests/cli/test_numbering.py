@@ -7,8 +7,8 @@ from keras import layers
 from PIL import Image
 
 import kerascov as kc
-from kerascov.cli.inputs import Preprocessor
-from kerascov.cli.options import DataOptions
+from kerascov._src.cli.inputs import Preprocessor
+from kerascov._src.cli.options import DataOptions
 from tests import gallery
 
 

@@ -17,7 +17,7 @@ from PIL import Image
 
 import kerascov as kc
 from kerascov import cli
-from kerascov.training.checkpoint import Checkpoint
+from kerascov._src.train.checkpoint import Checkpoint
 from tests import gallery
 
 pytestmark = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Strings need TensorFlow")
@@ -242,7 +242,7 @@ def test_the_demo_keeps_what_another_run_wrote(run, monkeypatch):
     steps.mend_natural_failure.return_value = steps.prove.return_value = figures
     steps.mend_attack.return_value = SimpleNamespace(save=Path.touch), figures
     steps.report.return_value.save = lambda path: path
-    monkeypatch.setattr("kerascov.cli.demo_loop._Demo", lambda *_: steps)
+    monkeypatch.setattr("kerascov._src.cli.demo_loop._Demo", lambda *_: steps)
     code, printed, _ = run("demo", "--out=.")
     assert code == 0 and Path("hardened.keras").read_text() == "theirs" and "report.new.html" in printed
 

@@ -10,9 +10,9 @@ from keras import applications, layers, ops
 from PIL import Image
 
 import kerascov as kc
-from kerascov.cli import scaling
-from kerascov.cli.inputs import Preprocessor
-from kerascov.cli.options import DataOptions
+from kerascov._src.cli import scaling
+from kerascov._src.cli.inputs import Preprocessor
+from kerascov._src.cli.options import DataOptions
 from tests import gallery
 
 pytestmark = pytest.mark.numerical

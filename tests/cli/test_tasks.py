@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from kerascov.cli.inputs import Preprocessor
-from kerascov.cli.options import DataOptions, ImageOptions, TaskOptions
-from kerascov.cli.threats import suiting, threat_named
+from kerascov._src.cli.inputs import Preprocessor
+from kerascov._src.cli.options import DataOptions, ImageOptions, TaskOptions
+from kerascov._src.cli.threats import suiting, threat_named
 
 BRIEF = "--plan=attacked=40,curve=0,fuzz=0,effort=0,checks=0", "--time-limit=0", "--json"
 RNG = np.random.default_rng(0)

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 import kerascov as kc
-from kerascov.io import datasets
-from kerascov.io.datasets import Request
-from kerascov.io.text import text_of
+from kerascov._src.io import datasets
+from kerascov._src.io.datasets import Request
+from kerascov._src.io.text import text_of
 
 X = np.random.default_rng(0).integers(256, size=(6, 8, 10), dtype="uint8")
 Y = np.array([0, 1, 2, 0, 1, 2], "uint8")

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image, ImageOps
 
 import kerascov as kc
-from kerascov.io import datasets, decoding
-from kerascov.io.datasets import Request
+from kerascov._src.io import datasets, decoding
+from kerascov._src.io.datasets import Request
 
 RNG = np.random.default_rng(0)
 

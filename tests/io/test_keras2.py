@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from kerascov.core.errors import InputError
-from kerascov.io import load_model
-from kerascov.models.clone import copy_of
+from kerascov._src.core.errors import InputError
+from kerascov._src.io.models import load_model
+from kerascov._src.problem.clone import copy_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 FILES = [f"{name}.{suffix}" for name in ("image", "nested", "sequence") for suffix in ("h5", "keras")]

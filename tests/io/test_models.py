@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from keras import layers
 
-from kerascov.core.errors import InputError, KerascovWarning
-from kerascov.io import load_model
+from kerascov._src.core.errors import InputError, KerascovWarning
+from kerascov._src.io.models import load_model
 
 RNG = np.random.default_rng(0)
 

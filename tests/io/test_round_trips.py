@@ -11,9 +11,9 @@ import pytest
 from keras import layers, ops, tree
 
 import kerascov as kc
-from kerascov.distributed import shipping
-from kerascov.models.checks import as_tensors
-from kerascov.models.clone import copy_of, untrained
+from kerascov._src.problem import shipping
+from kerascov._src.problem.checks import as_tensors
+from kerascov._src.problem.clone import copy_of, untrained
 
 RNG = np.random.default_rng(0)
 TABLE = RNG.normal(5, 3, (120, 4)).astype("float32")

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import kerascov as kc
-from kerascov.core.storage import save_table
-from kerascov.io import blocks, tables
+from kerascov._src.core.storage import save_table
+from kerascov._src.io import blocks, tables
 
 WORDS = ["plain", "a, b", 'say "hi"', "two\nlines", "three\n\nlines, here", "NA", "café"]
 

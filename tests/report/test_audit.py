@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import kerascov as kc
-from kerascov.attacks import loop
-from kerascov.report import schedule, wording
+from kerascov._src.report import schedule, wording
+from kerascov._src.search.attacks import loop
 from tests import gallery
 
 THREAT = kc.Threat(0.03)

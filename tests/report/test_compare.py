@@ -8,8 +8,8 @@ import tensorflow as tf
 from scipy import stats
 
 import kerascov as kc
-from kerascov.core import significance
-from kerascov.report import changes
+from kerascov._src.core import significance
+from kerascov._src.report import changes
 
 NAMES = list("0123456789")
 POINTS = np.random.default_rng(0).uniform(0.2, 0.8, (400, 2)).astype("float32")

@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 import kerascov as kc
-from kerascov.report import slices, weak_classes
+from kerascov._src.report import slices, weak_classes
 from tests import gallery
 
 BRIEF = {"plan": {"attacked": 20, "curve": 0, "fuzz": 0, "effort": 0}, "time_limit": None}

@@ -8,10 +8,10 @@ import pytest
 from scipy import special
 
 import kerascov as kc
-from kerascov.models import data
-from kerascov.studies.context import StudyContext
-from kerascov.studies.protocols import cagfuzz, yan_neurons
-from kerascov.studies.protocols.robot_methods import Baseline, ClippedPGD, ReleasedFOLFuzz
+from kerascov._src.problem import data
+from kerascov._src.studies.context import StudyContext
+from kerascov._src.studies.protocols import cagfuzz, yan_neurons
+from kerascov._src.studies.protocols.robot_methods import Baseline, ClippedPGD, ReleasedFOLFuzz
 from tests import gallery
 
 

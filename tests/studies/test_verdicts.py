@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from kerascov.studies import evidence
-from kerascov.studies.claims import Analysis
-from kerascov.studies.verdicts.dong import admitted
+from kerascov._src.studies import evidence
+from kerascov._src.studies.claims import Analysis
+from kerascov._src.studies.verdicts.dong import admitted
 
 CELLS = [("a", name) for name in "bcd"]
 

@@ -1,0 +1,249 @@
+"""Tracing, gradients and loops on TensorFlow."""
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import Any
+
+import tensorflow as tf
+from keras import ops, tree, utils
+from keras.src.trainers import data_adapters
+
+from kerascov._src.backend.patching import wrapped
+
+DIFFERENTIATING = ContextVar("differentiating", default=False)
+XLA_REFUSALS = tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, tf.errors.InternalError
+
+_TF32_LOCK = threading.Lock()
+_tf32_before: list[bool] = []  # the caller's setting, and then a False for each further holder
+
+
+def wants_xla() -> bool:
+    """On GPUs. On a CPU it makes convolutions several times slower. KERASCOV_XLA=1 or 0 overrides that."""
+    forced = os.environ.get("KERASCOV_XLA")
+    return forced == "1" if forced else bool(tf.config.get_visible_devices("GPU"))
+
+
+def accelerators() -> int:
+    """The GPUs that this process can compute on."""
+    return len(tf.config.get_visible_devices("GPU"))
+
+
+def share_gpu() -> bool:
+    """Take GPU memory only as it is needed. False if this process has taken nearly all of it already."""
+    if os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true":
+        return True
+    try:
+        for gpu in tf.config.get_visible_devices("GPU"):
+            if not tf.config.get_logical_device_configuration(gpu):  # which would be the user's own limit
+                tf.config.experimental.set_memory_growth(gpu, True)
+    except RuntimeError:  # the devices are in use, and were set up without growth
+        return False
+    return True
+
+
+@functools.cache
+def _has_tf32(gpu: Any) -> bool:
+    return tf.config.experimental.get_device_details(gpu).get("compute_capability", (0, 0)) >= (8, 0)
+
+
+def device_bits() -> int:
+    """The bits of a float32 operand's mantissa that the device keeps where it may round."""
+    return 10 if any(map(_has_tf32, tf.config.get_visible_devices("GPU"))) else 23
+
+
+def may_round() -> bool:
+    return tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+@contextlib.contextmanager
+def unrounded() -> Iterator[None]:
+    """The setting is the whole process's, so the last thread to leave restores it."""
+    with _TF32_LOCK:
+        _tf32_before.append(may_round())
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        with _TF32_LOCK:
+            tf.config.experimental.enable_tensor_float_32_execution(_tf32_before.pop())
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, tf.errors.ResourceExhaustedError)
+
+
+def placement(variables: list[Any]) -> Any:
+    return None
+
+
+def trace(function: Callable[..., Any], variables: list[Any], rows: Any, shared: Any, xla: bool) -> Callable[..., Any]:
+    def spec(array: Any, shape: Any) -> tf.TensorSpec:
+        return tf.TensorSpec(shape, tf.string if array.dtype.kind in "OSU" else array.dtype)
+
+    specs = [spec(a, a.shape if xla else (None, *a.shape[1:])) for a in rows], [spec(a, a.shape) for a in shared]
+    # The graph must not keep the function alive, or the cache would keep the model.
+    borrowed = [function]
+    graph = tf.function(
+        lambda *args: borrowed[0](*args), autograph=False, jit_compile=xla or None
+    ).get_concrete_function(*specs)
+    borrowed.clear()
+
+    def run(variables: list[Any], rows: Any, shared: Any) -> Any:
+        # A trace is chosen by its arrays' shapes and types, and TensorFlow's own check of them can outlast the step.
+        outputs = graph._call_flat([tf.convert_to_tensor(array) for array in (*rows, *shared)], graph.captured_inputs)
+        return tf.nest.map_structure(lambda tensor: tensor.numpy(), outputs)
+
+    return run
+
+
+@contextlib.contextmanager
+def _taped(x: Any, persistent: bool = False) -> Iterator[tf.GradientTape]:
+    token = DIFFERENTIATING.set(True)
+    try:
+        with tf.GradientTape(persistent, watch_accessed_variables=False) as tape:
+            tape.watch(x)
+            yield tape
+    finally:
+        DIFFERENTIATING.reset(token)
+
+
+def value_and_grad(function: Callable[[Any], tuple[Any, Any]], x: Any) -> tuple[Any, Any, Any]:
+    """Return (values, extra, gradient of the sum of values) for `function(x) -> (values, extra)`.
+
+    Calls nest, for higher derivatives. An input that the values do not depend on gets zeros.
+    """
+    with _taped(x) as tape:
+        values, extra = function(x)
+    gradient = tape.gradient(values, x)
+    return values, extra, tf.zeros_like(x) if gradient is None else tf.convert_to_tensor(gradient)
+
+
+def vjp(function: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """Return `function(x)`, and a function from weights on it to their gradient, for many backward passes."""
+    with _taped(x, persistent=True) as tape:
+        values = function(x)
+
+    def pull_back(weights: Any) -> Any:
+        gradient = tape.gradient(values, x, output_gradients=weights)
+        return tf.zeros_like(x) if gradient is None else tf.convert_to_tensor(gradient)
+
+    return values, pull_back
+
+
+def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
+    """Apply `body` to a structure of tensors while `condition` holds."""
+    state = tree.map_structure(tf.convert_to_tensor, state)
+
+    def step(old: Any) -> Any:
+        return [tree.map_structure(lambda new, was: tf.ensure_shape(new, was.shape), body(old), old)]
+
+    return tf.while_loop(condition, step, [state])[0]
+
+
+def cond(test: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    return ops.cond(test, if_true, if_false)
+
+
+def partitioned(case: Any, functions: Any, x: Any, *others: Any) -> Any:
+    """`by_case`, with each function run on its own rows alone."""
+    rows = tf.dynamic_partition(tf.range(tf.shape(x)[0]), case, len(functions))
+
+    def run(function: Callable[..., Any], own: Any) -> Any:
+        def taken() -> Any:
+            return function(*(tf.gather(tensor, own) for tensor in (x, *others)))
+
+        return tf.cond(tf.size(own) > 0, taken, lambda: x[:0])
+
+    return tf.ensure_shape(tf.dynamic_stitch(rows, list(map(run, functions, rows))), x.shape)
+
+
+def erfinv(x: Any) -> Any:
+    """For x strictly between -1 and 1. Keras's guards against the ends take longer than the function."""
+    return tf.math.erfinv(x)
+
+
+def take_rows(x: Any, rows: Any) -> Any:
+    """`ops.take` along the first axis, without its slow support for negative numbers."""
+    return tf.gather(x, rows)
+
+
+def on_host(function: Callable[..., Any], x: Any, *others: Any) -> Any:
+    """`function` on NumPy arrays, from inside a compiled step. It returns one like x. TensorFlow's XLA refuses it."""
+    return tf.ensure_shape(tf.numpy_function(function, [x, *others], x.dtype, stateful=False), x.shape)
+
+
+def train_step_on(model: Any, step: Callable[..., Any], change: Callable[[Any], Any], *args: Any) -> Any:
+    """Run Keras's `step(*args)` on `change(data)`, where `change` sees the current weights."""
+    (data,) = args
+    return step(change(data))
+
+
+def predict_step(model: Any, x: Any) -> Any:
+    return model.predict_step(utils.pack_x_y_sample_weight(x))
+
+
+def searchsorted(known: Any, values: Any) -> Any:
+    """That of Keras 3.10 fails in a graph."""
+    return tf.searchsorted(known, values)
+
+
+def gather(variable: Any, rows: Any) -> Any:
+    """Rows of a large variable, without a copy of the rest."""
+    return variable.value.sparse_read(rows)
+
+
+def scatter(variable: Any, rows: Any, values: Any) -> None:
+    variable.value.scatter_update(tf.IndexedSlices(values, rows))
+
+
+def scope_of(model: Any) -> contextlib.AbstractContextManager[Any]:
+    """That of the strategy under which the model was built, unless one has been entered."""
+    strategy = getattr(model, "_distribute_strategy", None)
+    return contextlib.nullcontext() if strategy is None or tf.distribute.has_strategy() else strategy.scope()
+
+
+def prompt_epochs() -> contextlib.AbstractContextManager[None]:
+    """Turn off the autotuner of the pipelines that Keras makes for `fit`. A user's own `tf.data` keeps it.
+
+    Each epoch's end waits for that autotuner, which by then sleeps about as long as the epoch has run.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+
+    def untuned(get_adapter: Callable[..., Any]) -> Callable[..., Any]:
+        def get(x: Any, *args: Any, **kwargs: Any) -> Any:
+            adapter = get_adapter(x, *args, **kwargs)
+            if type(adapter).__name__ != "TFDatasetAdapter":
+                made, own = type(adapter).get_tf_dataset, weakref.ref(adapter)
+                adapter.get_tf_dataset = lambda: made(own()).with_options(options)
+            return adapter
+
+        return get
+
+    return wrapped(data_adapters, "get_data_adapter", untuned)
+
+
+def unreplicated(make: Callable[[], Any]) -> Any:
+    """Create variables that all replicas share. A strategy's scope does not reach into another thread."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(make).result()
+
+
+def place_in_batch(rows: Any) -> tuple[Any, Any]:
+    """For a replica that has so many rows of a step's batch: (the position of its first, its share of them all)."""
+    if replicas() == 1:
+        return 0, 1.0
+    context = tf.distribute.get_replica_context()
+    number = context.replica_id_in_sync_group
+    sizes = context.all_reduce("SUM", tf.one_hot(number, replicas(), tf.cast(rows, "float32")))
+    return tf.cast(tf.reduce_sum(sizes[:number]), "int32"), sizes[number] / tf.reduce_sum(sizes)
+
+
+def replicas() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync

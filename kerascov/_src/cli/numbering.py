@@ -1,0 +1,120 @@
+"""Which of a model's classes each label in the data stands for."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from kerascov._src.core.errors import InputError
+from kerascov._src.io.datasets import Dataset
+from kerascov._src.problem.bound import BoundModel
+
+_WHOLE = re.compile(r"(-?\d+)(?:[.,]0+)?")
+_DECIMAL = re.compile(r"-?\d*\.?\d+(?:[eE][+-]?\d+)?")
+_IF_AMOUNTS = " If the model predicts numbers, pass --task regression with a --tolerance."
+
+
+class Numbering(NamedTuple):
+    y: np.ndarray
+    names: list[str] | None = None  # in the model's order; None where labels are class numbers
+    note: str = ""
+
+
+def numberings(found: Dataset, bound: BoundModel, names: list[str] | None) -> list[Numbering]:
+    """The usual reading of the labels, and then any others that numbers may have had in training."""
+    given, classes = np.asarray(found.y), bound.classes
+    if names is not None and len(names) != classes:
+        raise InputError(f"--classes has {len(names):,} names, but the model has {classes:,} classes.")
+    if given.dtype.kind not in "SU":
+        if given.size != len(given) or not np.isfinite(given).all() or (given != np.round(given)).any():
+            return [Numbering(bound.objective.labels(given), names)]
+        return _of_numbers(given.ravel().astype(np.int64), classes, names)
+    labels = [label.strip() for label in given.astype(str).ravel().tolist()]
+    if names is not None and set(labels) <= set(names):
+        return [_of_names(labels, names)]
+    if names is None and _are_amounts(labels, classes):  # the objective takes smoothed labels, and explains others
+        return [Numbering(bound.objective.labels(np.array(labels, float)))]
+    if (numbers := _numbers(labels)) is None or (min(numbers) < 0 and names is None):
+        return [_of_names(labels, names) if names else _sorted(labels, _every_name(found.classes, labels, classes))]
+    if names is None and found.by_folder:
+        return _of_numbered_folders(labels, numbers, [name.strip() for name in found.classes or ()], classes)
+    return _of_numbers(np.array(numbers), classes, names)
+
+
+def _numbers(texts: list[str]) -> list[int] | None:
+    matches = [_WHOLE.fullmatch(text) for text in texts]
+    return [int(match[1]) for match in matches if match] if all(matches) else None
+
+
+def _are_amounts(texts: list[str], classes: int) -> bool:
+    distinct = set(texts)
+    return len(distinct) > classes and all(map(_DECIMAL.fullmatch, distinct)) and _numbers(list(distinct)) is None
+
+
+def _of_numbers(numbers: np.ndarray, classes: int, names: list[str] | None) -> list[Numbering]:
+    distinct, listed = np.unique(numbers).tolist(), _numbers(names or [""]) or []
+    found = [Numbering(numbers.astype(np.int32), names)] if distinct[0] >= 0 and distinct[-1] < classes else []
+    if set(distinct) <= set(listed):
+        y = np.array([listed.index(number) for number in distinct], np.int32)[np.searchsorted(distinct, numbers)]
+        found += [Numbering(y, names, "The labels are taken as names among --classes.")] * bool((y != numbers).any())
+    if found:
+        return found
+    row = int(np.argmax((numbers < 0) | (numbers >= classes)))
+    from_one = distinct[0] >= 1 and distinct[-1] <= classes
+    likely = distinct if len(distinct) == classes else list(range(1, classes + 1)) if from_one else []
+    example = f", such as --classes={','.join(map(str, likely))}" * (0 < len(likely) <= 30)
+    raise InputError(
+        f"Input {row} has a label out of range for a model with {classes:,} classes, which run from "
+        f"0 to {classes - 1}. List the label of each class, in the model's order, with --classes{example}."
+        + _IF_AMOUNTS
+        * (len(distinct) > classes)
+    )
+
+
+def _of_numbered_folders(labels: list[str], numbers: list[int], folders: list[str], classes: int) -> list[Numbering]:
+    counted = [[str(number) for number in range(first, first + classes)] for first in (0, 1)]
+    if len(folders) == classes:
+        if folders == counted[0]:
+            return _of_numbers(np.array(numbers), classes, None)
+        usual, orders = _sorted(labels, folders), [sorted(folders, key=lambda name: (len(name), name))]
+    else:  # the position of a folder among some of the classes says nothing
+        note = f"There are {len(folders):,} folders for {classes:,} classes, so their names are taken as class numbers."
+        usual = _of_numbers(np.array(numbers), classes, None)[0]._replace(note=note)
+        labels, orders = list(map(str, numbers)), [counted[1], *map(sorted, counted)]
+    others = [_of_names(labels, order) for order in orders if set(labels) <= set(order)]
+    note = "The folders are taken as the classes {}, since the model clearly agrees with that order."
+    return [usual] + [
+        other._replace(note=note.format(_some(other.names or []))) for other in others if (other.y != usual.y).any()
+    ]
+
+
+def _of_names(labels: list[str], names: list[str]) -> Numbering:
+    positions = {name: number for number, name in enumerate(names)}
+    if unknown := [row for row, label in enumerate(labels) if label not in positions]:
+        raise InputError(f"The label of input {unknown[0]} is not among the classes {names[:12]}. See --classes.")
+    return Numbering(np.array([positions[label] for label in labels], np.int32), names)
+
+
+def _sorted(labels: list[str], names: list[str]) -> Numbering:
+    return _of_names(labels, names)._replace(note=f"Classes are numbered in sorted order: {_some(names)}.")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:8]) + ", …" * (len(names) > 8)
+
+
+def _every_name(folders: list[str] | None, labels: list[str], classes: int) -> list[str]:
+    """Keras and scikit-learn number classes in sorted order, which says nothing unless all are there."""
+    names = [name.strip() for name in folders] if folders and len(folders) == classes else sorted(set(labels))
+    spellings = Counter(map(str.casefold, names))
+    alike = [name for name in names if spellings[name.casefold()] > 1]
+    if len(names) != classes or alike:
+        problem = f"names {len(names):,} classes"  # far too many may be another column's texts, so none is quoted
+        if alike and len(spellings) <= classes:
+            problem = f"spells a class in several ways, {alike[:4]}"
+        raise InputError(
+            f"The data {problem}, and the model has {classes:,}. List the model's classes in its order with --classes."
+            + _IF_AMOUNTS * all(map(_DECIMAL.fullmatch, names))
+        )
+    return names

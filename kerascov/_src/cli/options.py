@@ -1,0 +1,216 @@
+"""The options that several commands share. Nothing here may import Keras, so that --help is quick."""
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import typer
+
+from kerascov._src.cli import paths
+from kerascov._src.core.errors import InputError
+
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A .keras, .h5 or .tflite file.", show_default=False)]
+DataPath = Annotated[
+    Path,
+    typer.Argument(
+        metavar="DATA",
+        help="An .npz, .npy, IDX or CSV file, a folder per class, or a folder of images with a labels CSV.",
+        show_default=False,
+    ),
+]
+Eps = Annotated[
+    str | None,
+    typer.Option(
+        help="The budget, in scaled pixel units, such as 0.03. N/255 always means N grey levels. Images: 8/255. "
+        "For a table, amount=100,age=2 in the columns' units, or one number of standard deviations."
+    ),
+]
+Norm = Annotated[Literal["linf", "l2"], typer.Option(help="How a change is measured.")]
+#: Each with the flags that belong to it.
+IMAGE_THREATS = {
+    "corruptions": ("corruptions", "severities"),
+    "spatial": ("rotation", "shift"),
+    "occlusion": ("occlusion",),
+}
+RECORD_THREATS = {"table": ("categories", "changes"), "text": ("edits", "synonyms")}
+THREATS = ("linf", "l2", *IMAGE_THREATS, *RECORD_THREATS)
+Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+WithExamples = Annotated[
+    bool, typer.Option("--with-examples", help="Keep the page's examples in the JSON too. They are your records.")
+]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Share the work over Ray: local, or a cluster's HOST:PORT.")
+]
+Reference = Annotated[Path | None, typer.Option(help="Training data. By default DATA's training part, if it has one.")]
+TimeLimit = Annotated[float | None, typer.Option(min=0, help="Seconds. 0 is no limit.")]
+
+
+def _of_data(help: str, *names: str) -> Any:
+    return typer.Option(
+        *names, help=help, rich_help_panel="Data and preprocessing: input = (value × scale − mean) / std"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class DataOptions:
+    scale: Annotated[
+        str | None,
+        _of_data("For 8-bit pixels 1/255, or 1 if the model is found to take 0..255 or the mean is above 1."),
+    ] = None
+    mean: Annotated[str, _of_data("One number, or one per channel or column, with commas.")] = "0"
+    std: Annotated[str, _of_data("Likewise.")] = "1"
+    bounds: Annotated[
+        str | None, _of_data("LOW,HIGH of valid values after scaling, if the data does not show them.")
+    ] = None
+    bgr: Annotated[bool, _of_data("The model takes BGR, and the data is RGB.", "--bgr")] = False
+    resize: Annotated[
+        Literal["auto", "keras", "bilinear", "nearest", "bicubic", "lanczos"],
+        _of_data(
+            "For image files: the model's own way if it has one, else Keras's folder loader's; or a Pillow filter."
+        ),
+    ] = "auto"
+    upright: Annotated[bool, _of_data("Turn images by their EXIF tag, which Keras's loaders ignore.")] = True
+    labels: Annotated[Path | None, _of_data("A file of labels: CSV, .npy or IDX.")] = None
+    label_column: Annotated[str | None, _of_data("The name or number (from 1) of a CSV's label column.")] = None
+    columns: Annotated[str | None, _of_data("A CSV's feature columns in the model's order, with commas.")] = None
+    classes: Annotated[str | None, _of_data("Class names in the model's order: with commas, or a file of lines.")] = (
+        None
+    )
+    output: Annotated[str | None, _of_data("The head to judge, if the model has several.")] = None
+    threshold: Annotated[
+        str | None, _of_data("The decision threshold of a binary model. For multi-label: one, or one for each label.")
+    ] = None
+    from_logits: Annotated[
+        bool | None, _of_data("Whether the head gives logits or probabilities. By default that is found out.")
+    ] = None
+
+
+def _of_tasks(help: str, default: str | bool = False, **limits: Any) -> Any:
+    return typer.Option(help=help, show_default=default, rich_help_panel="Tasks other than classification", **limits)
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskOptions:
+    task: Annotated[
+        Literal["classification", "regression", "multi-label", "segmentation"] | None,
+        _of_tasks("What the model does.", "what its flags say, or classification"),
+    ] = None
+    tolerance: Annotated[
+        str | None, _of_tasks("For regression: the largest error that passes. One number, or one for each output.")
+    ] = None
+    min_iou: Annotated[
+        float | None, _of_tasks("For segmentation: the least mean IoU of an image that passes.", "0.5", min=0, max=1)
+    ] = None
+    ignore_class: Annotated[int | None, _of_tasks("For segmentation: the number that marks unlabelled pixels.")] = None
+
+    def name(self) -> str:
+        owners = {"tolerance": "regression", "min_iou": "segmentation", "ignore_class": "segmentation"}
+        given = {flag: task for flag, task in owners.items() if getattr(self, flag) is not None}
+        name = self.task or [*given.values(), "classification"][0]
+        for flag, task in given.items():
+            if task != name:
+                raise InputError(f"--{flag.replace('_', '-')} is for --task {task}, but this run is for {name}.")
+        return name
+
+
+class _ThreatFlags:
+    def asked_for(self, eps: str | None = None) -> dict[str, str]:
+        """The threats that the given flags belong to, each with one of its flags."""
+        given = ((name, flag) for name, flags in (IMAGE_THREATS | RECORD_THREATS).items() for flag in flags)
+        found = {name: f"--{flag}" for name, flag in given if getattr(self, flag, None) is not None}
+        return found | ({"table": "--eps with names of columns"} if "=" in (eps or "") else {})
+
+    def check_used(self, threats: Collection[str], eps: str | None = None) -> None:
+        for name, flag in self.asked_for(eps).items():
+            if name not in threats:
+                raise InputError(f"{flag} is for --threat {name}, but this run is for {', '.join(threats)}.")
+        if eps is not None and not {"linf", "l2", "table"} & set(threats):
+            raise InputError(f"--eps is the budget of linf, l2 or table, but this run is for {', '.join(threats)}.")
+
+    def only_threat(self, named: str | None, eps: str | None = None) -> str | None:
+        """For a command that takes one threat: that of --threat, or else the one that the flags ask for, if any."""
+        if name := named or next(iter(self.asked_for(eps)), None):
+            self.check_used([name], eps)
+        return name
+
+
+def _of_images(help: str, default: str) -> Any:
+    return typer.Option(help=help, show_default=default, rich_help_panel="Threats on images")
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageOptions(_ThreatFlags):
+    corruptions: Annotated[str | None, _of_images("Kinds with commas, such as gaussian_blur,darkness.", "all")] = None
+    severities: Annotated[str | None, _of_images("Of the corruptions, with commas.", "1,2,3,4,5")] = None
+    rotation: Annotated[float | None, _of_images("For spatial: the largest angle, in degrees.", "30")] = None
+    shift: Annotated[float | None, _of_images("For spatial: the largest shift, in pixels.", "3")] = None
+    occlusion: Annotated[float | None, _of_images("The patch's side, as a share of the image's.", "0.25")] = None
+
+
+def _of_records(help: str, default: str | bool = False, **limits: Any) -> Any:
+    return typer.Option(help=help, show_default=default, rich_help_panel="Threats on tables and text", **limits)
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordOptions(_ThreatFlags):
+    categories: Annotated[
+        str | None, _of_records("For table: the columns that may take another of their values, with commas.")
+    ] = None
+    changes: Annotated[int | None, _of_records("For table: how many of those may change at once.", "1", min=0)] = None
+    edits: Annotated[int | None, _of_records("For text: how many words may change.", "2", min=1)] = None
+    synonyms: Annotated[
+        Path | None, _of_records("For text: a JSON file, or one with a word and its synonyms on each line.")
+    ] = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ThreatOptions(RecordOptions, ImageOptions):
+    """The flags of all threats."""
+
+
+_GROUPS = DataOptions, TaskOptions, ImageOptions, RecordOptions, ThreatOptions
+
+
+def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show the fields of `DataOptions` and the like as options, in place of parameters of those types.
+
+    The command's outputs are checked against all its other arguments before it runs.
+    """
+    signature = inspect.signature(command)
+    marks = ((name, mark) for name, p in signature.parameters.items() for mark in get_args(p.annotation))
+    outputs = {name: mark.suffixes for name, mark in marks if isinstance(mark, paths.Output)}
+    groups = {p.name: p.annotation for p in signature.parameters.values() if p.annotation in _GROUPS}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def expanded(**given: Any) -> None:
+        listed = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
+        built = {name: group(**{field: given.pop(field) for field in fields[name]}) for name, group in groups.items()}
+        with paths.of_command(one for name in listed if name not in outputs for one in listed[name]):
+            for name, suffixes in outputs.items():
+                for path in dict.fromkeys(filter(None, listed[name])):
+                    paths.writes(path, suffixes)
+            command(**built, **given)
+
+    parameters = [p for p in signature.parameters.values() if p.name not in groups]
+    parameters += [parameter for group in fields.values() for parameter in group.values()]
+    expanded.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded
+
+
+def numbers(option: str, text: str) -> list[float]:
+    """From "0.03", "8/255" or "1,2,3"."""
+    try:
+        parts = [[float(term) for term in item.split("/", 1)] for item in text.strip("()[] ").split(",")]
+        values = [terms[0] / terms[1] if len(terms) > 1 else terms[0] for terms in parts]
+    except (ValueError, ZeroDivisionError):
+        values = [math.nan]
+    if any(map(math.isnan, values)):
+        raise InputError(f"{option} takes numbers such as 0.03 or 8/255, with commas between several; got {text!r}.")
+    return values

@@ -1,0 +1,120 @@
+"""From the names and flags of threats to the threats themselves."""
+
+from collections.abc import Collection
+from typing import Any
+
+from kerascov._src.cli import console
+from kerascov._src.cli.inputs import Preprocessor
+from kerascov._src.cli.options import IMAGE_THREATS, ImageOptions, RecordOptions, numbers
+from kerascov._src.core.errors import InputError
+from kerascov._src.io import synonyms
+from kerascov._src.io.tables import key
+from kerascov._src.problem.threats.corruptions import MOVING, Corruptions
+from kerascov._src.problem.threats.spatial import Occlusion, Spatial
+from kerascov._src.problem.threats.table import Table
+from kerascov._src.problem.threats.text import Text
+
+_DEVIATIONS = 0.1
+
+
+def prepare(names: Collection[str], preprocessor: Preprocessor) -> None:
+    """Before the data is read: refuse the threats that the model's inputs rule out, and ask for frames if needed."""
+    records = preprocessor.records
+    has_text = records.text or any(records.fields.values())
+    for name in names:
+        if name == "text" and not has_text:
+            raise InputError(
+                "--threat text needs a model that takes raw strings, and this one takes numbers. Save it with its "
+                "TextVectorization layer inside."
+            )
+        if records and name != "text" and not (name == "table" and records.fields):
+            taken = "columns by name" if records.fields else "text"
+            raise InputError(f"The model takes {taken}, which {name} cannot change. Use --threat {records.threat}.")
+    preprocessor.by_name = "table" in names
+
+
+def threat_named(name: str, preprocessor: Preprocessor, options: Any, x: Any, eps: str | None = None) -> Any:
+    """`name` is one of `THREATS`, and `options` has its flags. A table's ranges and categories are those of x."""
+    if name == "table":
+        return _table(preprocessor, options, x, eps)
+    if name == "text":
+        listed = None if options.synonyms is None else synonyms.read(options.synonyms)
+        return Text(**_given(edits=options.edits), synonyms=listed)
+    if name in IMAGE_THREATS:
+        return _of_images(name, preprocessor, options, x.shape[1:])
+    return preprocessor.threat(eps, name)
+
+
+def _table(preprocessor: Preprocessor, options: RecordOptions, frame: Any, eps: str | None) -> Table:
+    own = preprocessor.records.categories
+    categories = [
+        _column("--categories", name, frame) for name in (options.categories or "").split(",") if name.strip()
+    ]
+    budgets = None if eps is None else _budgets(eps, frame)
+    if eps is None and options.categories is None:
+        categories, budgets = own, _DEVIATIONS
+    # A number that the model only looks up is no amount, and its neighbours may mean nothing.
+    threat = Table(frame.astype(dict.fromkeys(own, object)), budgets, categories, **_given(changes=options.changes))
+    moving = [f"{one.name} ±{one.budget:.3g}" for one in threat.columns if one.budget and not one.choices]
+    if categories and threat.changes:
+        moving.append(f"{min(threat.changes, len(categories))} of {', '.join(categories)} to another of its values")
+    if not moving:
+        raise InputError("This threat lets no column change. Give --eps a budget above 0, or name --categories.")
+    console.note(f"A record may change so: {'; '.join(moving)}.")
+    return threat
+
+
+def _budgets(text: str, frame: Any) -> dict[str, float] | float:
+    items = [item.rpartition("=") for item in text.split(",")]
+    if len(items) == 1 and not items[0][1]:
+        return numbers("--eps", text)[0]
+    if not all(name for name, _, _ in items):
+        raise InputError(
+            f"For a table, --eps is amount=100,age=2 by column, or one number of standard deviations; got {text!r}."
+        )
+    return {_column("--eps", name, frame): numbers("--eps", budget)[0] for name, _, budget in items}
+
+
+def _column(flag: str, wanted: str, frame: Any) -> str:
+    wanted, names = wanted.strip(), list(frame.columns)
+    found = [wanted] if wanted in names else [name for name in names if key(name) == key(wanted)]
+    if len(found) != 1:
+        raise InputError(
+            f"{flag} names the column {wanted!r}, which the model does not take. It takes {', '.join(names[:30])}."
+        )
+    return found[0]
+
+
+def _of_images(name: str, preprocessor: Preprocessor, options: ImageOptions, shape: tuple[int, ...]) -> Any:
+    if not preprocessor.is_pixels:
+        raise InputError(
+            f"The threat {name} needs images with a known range of values, and the data does not look like that. "
+            "If it is images, state the range with --bounds. Otherwise use --threat linf with --eps."
+        )
+    if name == "spatial":
+        return Spatial(**_given(rotation=options.rotation, shift=options.shift), space=preprocessor.space)
+    if name == "occlusion":
+        return Occlusion(**_given(size=options.occlusion), space=preprocessor.space)
+    names = None if options.corruptions is None else [one.strip() for one in options.corruptions.split(",")]
+    if names is None and preprocessor.gives_masks:
+        grey = Corruptions(space=preprocessor.space).channels(shape) == 1
+        names = [kind for kind in Corruptions.NAMES if kind not in MOVING and not (grey and kind == "saturate")]
+    severities = None if options.severities is None else numbers("--severities", options.severities)
+    return Corruptions(names, **_given(severities=severities), space=preprocessor.space)
+
+
+def suiting(shape: tuple[int, ...], preprocessor: Preprocessor, options: ImageOptions) -> list[str]:
+    """The threats on images that apply to inputs of this shape. One that a flag asks for is always listed."""
+
+    def applies(name: str) -> bool:
+        try:
+            (threat := _of_images(name, preprocessor, options, shape)).check_shape(shape)
+        except InputError:
+            return False
+        return not (threat.moves_pixels and preprocessor.gives_masks)
+
+    return [name for name in IMAGE_THREATS if name in options.asked_for() or applies(name)]
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

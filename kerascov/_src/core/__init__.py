@@ -1,0 +1,1 @@
+"""Errors, random numbers, files, the run context and figures: what knows nothing of models."""

@@ -1,0 +1,134 @@
+"""Time, seed, cost, progress and Ctrl-C for one call, however many stages that call has."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kerascov._src.core.cost import Cost
+from kerascov._src.core.errors import real_number, whole_number
+
+Advance = Callable[[float], None]
+
+
+class RunContext:
+    """It goes by the wall clock, so that other machines can read it.
+
+    Attributes:
+        stop_reason: None, "time_limit" or "interrupted".
+        gradient_seconds: The least time that one input's gradient has been seen to take.
+    """
+
+    def __init__(self, time_limit: float | None = None, seed: int = 0, verbose: bool = False) -> None:
+        self._start, self._passes = time.time(), Cost()
+        self.limit = math.inf if time_limit is None else real_number("time_limit", time_limit, 0)
+        self.seed, self.verbose = whole_number("seed", seed, 0), verbose
+        self.stop_reason: str | None = None
+        self.gradient_seconds = math.inf
+
+    @property
+    def seconds(self) -> float:
+        return max(time.time() - self._start, 0.0)
+
+    @property
+    def left(self) -> float | None:
+        """As a `time_limit` for a part of the work."""
+        if self.stop_reason == "interrupted":
+            return 0.0
+        return None if math.isinf(self.limit) else max(self.limit - self.seconds, 0.0)
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(self._passes.forward, self._passes.backward, self.seconds)
+
+    def spend(self, cost: Cost) -> None:
+        """Count passes. Seconds are the clock's own."""
+        self._passes += cost
+
+    def resume_from(self, cost: Cost) -> None:
+        """Count on from what an earlier call had spent."""
+        self._start, self._passes = time.time() - cost.seconds, cost
+
+    def absorb(self, result: Any) -> Any:
+        """Take over the cost of a public call that was one stage of this one, and its Ctrl-C."""
+        self.spend(result.cost)
+        if getattr(result, "stop_reason", None) == "interrupted":
+            self.stop_reason = "interrupted"
+        return result
+
+    def stopped(self) -> bool:
+        if self.stop_reason is None and self.seconds >= self.limit:
+            self.stop_reason = "time_limit"
+        return self.stop_reason is not None
+
+    @contextlib.contextmanager
+    def within(self, share: float) -> Iterator[None]:
+        """Hold a first part of the work to a share of the time limit."""
+        limit, self.limit = self.limit, share * self.limit
+        try:
+            yield
+        finally:
+            self.limit = limit
+            if share < 1 and self.stop_reason == "time_limit":
+                self.stop_reason = None
+
+    def say(self, text: str) -> None:
+        if self.verbose:
+            from rich.console import Console
+
+            Console(stderr=True, highlight=False, markup=False, soft_wrap=True).print(f"{self.seconds:4.0f} s  {text}")
+
+    @contextlib.contextmanager
+    def progress(self, description: str, total: float | None) -> Iterator[Advance]:
+        """Yield a function that advances a bar on stderr. Off a terminal, only the final state is printed."""
+        if not self.verbose:
+            yield ignore
+            return
+        from rich import progress as bars
+        from rich.console import Console
+
+        columns = ("{task.description}", bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn())
+        with bars.Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as bar:
+            task = bar.add_task(description, total=total)
+            yield lambda amount: bar.advance(task, amount)
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.stop_reason = "interrupted"
+
+    @contextlib.contextmanager
+    def deferring_interrupt(self) -> Iterator[None]:
+        """The first Ctrl-C only stops the clock, so that a round can finish and be saved. A second does not wait."""
+        if threading.current_thread() is not threading.main_thread() or (
+            signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+        ):
+            yield
+            return
+
+        def note(*_: object) -> None:
+            if self.stop_reason == "interrupted":
+                raise KeyboardInterrupt
+            self.stop_reason = "interrupted"
+
+        signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def ignore(amount: float) -> None:
+    """Stands in for a progress bar."""
+
+
+def completed(result: Any) -> Any:
+    """Attacks and fuzzers answer Ctrl-C with a partial result, which must not pass for a whole one."""
+    if getattr(result, "stop_reason", None) == "interrupted":
+        raise KeyboardInterrupt
+    return result

@@ -1,0 +1,204 @@
+"""Which columns of a table are inputs and which are labels, for a model of a matrix, of named columns or of text."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from kerascov._src.core.errors import InputError
+from kerascov._src.io import tables
+from kerascov._src.io.request import Dataset, Request
+from kerascov._src.io.tables import Table
+
+_LABEL_COLUMNS = ("label", "class", "target", "y", "labels", "class_name", "class_id", "category")
+_INDEX_COLUMNS = ("", "id", "index", "unnamed0", "row", "no")
+_TEXT_COLUMNS = ("text", "message", "sentence", "review", "comment", "body")
+
+
+def as_matrix(table: Table, request: Request) -> Dataset:
+    columns, labelled, notes = features(table, request)
+    names = [table.names[at] for at in columns]
+    y: np.ndarray | None = None
+    if request.targets is None:
+        cells = table.cells(columns, labelled)
+        y = _classes(table, cells.text[0]) if labelled else None
+    else:  # read together, so that all columns settle what a comma means
+        cells = table.cells(columns + labelled)
+        y = cells.numbers[:, len(columns) :] if labelled else None
+    notes = [*_footers(cells.footers), *notes, f"The features, in order: {_some(names)}."]
+    x, label_names = cells.numbers[:, : len(columns)], _label_names(table, labelled, request)
+    return Dataset(x, y, str(table.path), columns=table.header and names, notes=notes, label_names=label_names)
+
+
+def features(table: Table, request: Request) -> tuple[list[int], list[int], list[str]]:
+    """For a model of one matrix: the columns of features in its order, those of labels, and notes."""
+    every, notes = list(range(len(table.names))), []
+    labelled = [] if request.labels else label_columns(table, request, every)
+    columns = [at for at in every if at not in labelled]
+    if request.columns and table.header:
+        columns = [_column(table, name, request) for name in request.columns]
+    wanted = None if request.shape is None or None in request.shape else int(np.prod(request.shape))  # type: ignore[arg-type]
+    if wanted is not None and len(columns) > wanted and _is_index(table, columns[0]):
+        notes.append(f"Took the column {table.names[columns.pop(0)]!r} for row numbers.")
+    if wanted not in (None, len(columns)):
+        advice = "Choose them with --columns" if labelled else "Name the label's column with --label-column"
+        raise InputError(
+            f"{table.path} has {len(columns):,} columns of features, but the model takes {wanted:,}. {advice}. "
+            f"It has {_listing(table, request)}."
+        )
+    if not columns:
+        raise InputError(f"{table.path} has no columns of features. It has {_listing(table, request)}.")
+    return columns, labelled, notes
+
+
+def as_frame(table: Table, request: Request, fields: dict[str, bool]) -> Dataset:
+    """The frame has the model's names for the columns, in the file's order."""
+    if table.header is None:
+        raise InputError(f"The model takes columns by name, so {table.path} needs a header: {_some(list(fields))}.")
+    if missing := [name for name in fields if name not in table.names and not table.find(name)]:
+        raise InputError(
+            f"{table.path} has no column {', '.join(map(repr, missing[:12]))}, which the model takes. "
+            f"It has {_listing(table, request)}."
+        )
+    named = dict(sorted((_column(table, name, request), name) for name in fields))
+    others = [at for at in range(len(table.names)) if at not in named]
+    frame, footers = table.frame(list(named), [at for at, name in named.items() if fields[name]])
+    frame.columns = list(named.values())
+    labelled = [] if request.labels else label_columns(table, request, others)
+    y, label_names = labels(table, labelled, request) if labelled else (None, None)
+    unused = [table.names[at] for at in others if at not in labelled]
+    notes = _footers(footers) + [f"The model does not take the columns {_some(unused)}."] * bool(unused)
+    return Dataset(frame, y, str(table.path), columns=list(frame.columns), notes=notes, label_names=label_names)
+
+
+def as_text(table: Table, request: Request) -> Dataset:
+    among = [at for at in range(len(table.names)) if not _is_index(table, at)]
+    labelled = [] if request.labels else label_columns(table, request, among)
+    among = [at for at in among if at not in labelled]
+    if request.columns:
+        found = [_column(table, name, request) for name in request.columns]
+    else:
+        found = [at for at in table.find(*_TEXT_COLUMNS) if at in among] or [at for at in among if table.is_text(at)]
+    if len(found) != 1:
+        raise InputError(
+            f"Which column of {table.path} holds the text? Name that one with --columns. "
+            f"It has {_listing(table, request)}."
+        )
+    name, others = table.names[found[0]], [at for at in among if at != found[0]]
+    cells = table.cells(text=found)
+    shown = list(map(repr, table.names)) if _names_are_sure(table, request) else range(1, len(table.names) + 1)
+    notes = [*_footers(cells.footers), f"The text is the column {shown[found[0]]}."]
+    if len(others) == 1 and not (labelled or request.labels or request.label_column) and request.needs_labels:
+        labelled = others
+        notes.append(f"Took the column {shown[others[0]]} for the labels.")
+    y, label_names = labels(table, labelled, request) if labelled else (None, None)
+    return Dataset(cells.text[0], y, str(table.path), columns=[name], notes=notes, label_names=label_names)
+
+
+def labels_file(path: Path, request: Request) -> tuple[np.ndarray, list[str] | None]:
+    def is_data(row: list[str]) -> bool:
+        """A column of class names has no numbers to tell its header by."""
+        named = request.label_column or tables.key(row[0]) in map(tables.key, _LABEL_COLUMNS)
+        return len(row) == 1 and request.targets is None and not named
+
+    table = tables.read(path, is_data)
+    return labels(table, label_columns(table, request, list(range(len(table.names))), only=True), request)
+
+
+def labels(table: Table, positions: list[int], request: Request) -> tuple[np.ndarray, list[str] | None]:
+    """Classes as they are written, or targets as numbers with the names of their columns."""
+    if request.targets is None:
+        return _classes(table, table.cells(text=positions).text[0]), None
+    return table.cells(positions).numbers, _label_names(table, positions, request)
+
+
+def label_columns(table: Table, request: Request, among: list[int], only: bool = False) -> list[int]:
+    """With `only`, there must be labels, and they are all the candidates if that count fits."""
+    if request.label_column:
+        return _named_labels(table, request.label_column, request, only)
+    # In a table of features, "y" may as well be a coordinate.
+    usual = [name for name in _LABEL_COLUMNS if name != "y" or not table.find("x")]
+    found, count = [at for at in table.find(*usual) if at in among], request.targets or 1
+    if only and len(found) != count:
+        found = found if len(found) > count else [at for at in among if not _is_index(table, at)]
+    if len(found) != count and (found or only):
+        question = (
+            f"Which column of {table.path} holds the labels? Name it"
+            if count == 1
+            else f"Which {count:,} columns of {table.path} hold the labels? List them in the model's order"
+        )
+        raise InputError(f"{question} with --label-column. It has {_listing(table, request)}.")
+    return found
+
+
+def _named_labels(table: Table, text: str, request: Request, only: bool) -> list[int]:
+    names = [text] if text in table.names else [name.strip() for name in text.split(",")]
+    if len(names) > 1 and request.targets is None and request.needs_labels:
+        raise InputError(
+            f"--label-column names {len(names)} columns, but a classifier's labels are one. "
+            "For a column per label add --task multi-label, and for several amounts --tolerance."
+        )
+    if request.targets and len(names) != request.targets:
+        raise InputError(
+            f"The model has {request.targets:,} outputs, but --label-column names {len(names):,}. "
+            "List a column for each output, with commas."
+        )
+    if not (only or request.needs_labels):
+        names = [name for name in names if _matches(table, name)]
+    return [_column(table, name, request) for name in names]
+
+
+def _matches(table: Table, wanted: str) -> list[int]:
+    exact = [at for at, name in enumerate(table.names) if name == wanted]
+    numbered = [int(wanted) - 1] if wanted.isdecimal() and 0 < int(wanted) <= len(table.names) else []
+    return exact or table.find(wanted) or numbered
+
+
+def _column(table: Table, wanted: str, request: Request) -> int:
+    if len(found := _matches(table, wanted)) != 1:
+        raise InputError(
+            f"{table.path} has {len(found) or 'no'} columns named {wanted!r}. It has {_listing(table, request)}."
+        )
+    return found[0]
+
+
+def _is_index(table: Table, position: int) -> bool:
+    return tables.key(table.names[position]) in _INDEX_COLUMNS
+
+
+def _classes(table: Table, cells: np.ndarray) -> np.ndarray:
+    codes, distinct = pd.factorize(cells)
+    names = distinct.astype(str)[codes]
+    if (missing := names == "").any():
+        line = table.line(int(missing.argmax()))
+        raise InputError(f"{table.path}, line {line}: the label is missing. Fill it in, or remove the row.")
+    return names
+
+
+def _label_names(table: Table, positions: list[int], request: Request) -> list[str] | None:
+    return [table.names[at] for at in positions] if positions and table.header and request.targets else None
+
+
+def _footers(lines: list[int]) -> list[str]:
+    return [f"Took line {line} for a total or a note." for line in lines]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:12]) + ", …" * (len(names) > 12)
+
+
+def _names_are_sure(table: Table, request: Request) -> bool:
+    """In a table of words alone, what was taken for the header may be the first record, which no message may quote."""
+    given = [*(request.fields or ()), *(request.columns or ()), *(request.label_column or "").split(",")]
+    known = set(map(tables.key, [*given, *_LABEL_COLUMNS, *_TEXT_COLUMNS])) - {"", "y"}  # "y" may mean yes
+    for at, name in enumerate(table.header or ()):
+        below = {row[at] for row in table.layout.head} - {""}
+        if name and below and name not in below and (tables.key(name) in known or not table.is_text(at)):
+            return True
+    return table.header is None or table.layout.marked
+
+
+def _listing(table: Table, request: Request) -> str:
+    if not _names_are_sure(table, request):
+        return f"{len(table.names):,} column{'s' * (len(table.names) > 1)}, and perhaps no header"
+    return ", ".join(map(repr, table.names[:12])) + f" and {len(table.names) - 12:,} more" * (len(table.names) > 12)

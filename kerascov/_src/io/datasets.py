@@ -1,0 +1,235 @@
+"""A data set from whatever files hold it: raw values, with the labels and names found beside them."""
+
+import dataclasses
+import re
+import unicodedata
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from kerascov._src.core.errors import InputError
+from kerascov._src.io import arrays, columns, images, masks, tables
+from kerascov._src.io.request import Dataset, Request
+
+_TEXT = (".csv", ".tsv", ".txt", ".data")
+
+
+def read(path: Path, request: Request, splits: tuple[str, ...] = ("test", "", "train")) -> Dataset | None:
+    """The first of `splits` that the path has; "" is data that is not split."""
+    if not path.exists():
+        raise InputError(f"There is no data at {path}.")
+    if (request.text or request.fields) and not is_table(path):
+        taken = "text" if request.text else f"the columns {', '.join(request.fields or ())}"
+        raise InputError(f"The model takes {taken}, so it needs a CSV file, and {path} is none.")
+    found = next(filter(None, (_split(path, request, split) for split in splits)), None)
+    if found is not None and request.labels is not None and found.names is None:
+        y, names = _labels(request.labels, request, found.source, len(found.x))
+        found = dataclasses.replace(found, y=y, label_names=names)
+    return found
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in _TEXT and path.is_file() and not arrays.kind_of(path)
+
+
+def feature_names(path: Path, request: Request) -> list[str] | None:
+    """In the order of a table's header. None if the path is no table of features with one."""
+    if not is_table(path) or not (table := tables.read(path)).header:
+        return None
+    return [table.names[at] for at in columns.features(table, request)[0]]
+
+
+def _split(path: Path, request: Request, split: str) -> Dataset | None:
+    if path.is_dir():
+        return _folder(path, request, split)
+    kind = arrays.kind_of(path)
+    if kind == "npz":
+        found = arrays.read_archive(path, split)
+        return found and Dataset(found[0], found[1], f"{path} ({found[2]})", files=[path])
+    if split:
+        return None
+    if kind:
+        arrays.check_inputs(path, header := arrays.header_of(path))
+        beside = None if request.labels else arrays.labels_beside(path)
+        source = f"{path} and {beside.name}" if beside else str(path)
+        y = _labels(beside, request, source, header.shape[0])[0] if beside else None
+        return Dataset(arrays.read_array(path), y, source, files=[path, beside] if beside else [path])
+    if path.suffix.lower() in images.SUFFIXES:
+        return _of_files(path.parent, [path], None, request)
+    if path.suffix.lower() in _TEXT:
+        return _of_table(path, request)
+    raise InputError(f"{path} is not .npz, .npy, IDX or CSV data, nor a folder of images. Pickles are never loaded.")
+
+
+def _folder(folder: Path, request: Request, split: str) -> Dataset | None:
+    children = sorted(child for child in folder.iterdir() if not images.is_stray(child.name))
+    if request.masks is not None and (pair := _images_and_masks(folder, children, request)):
+        return None if split else _masked(*pair, request)
+    sheets = [request.labels] if request.labels else [c for c in children if c.suffix.lower() in (".csv", ".tsv")]
+    folders, every = [child for child in children if child.is_dir()], sum(arrays.SPLITS.values(), ())
+    parts = {child.name.lower(): child for child in folders if child.name.lower() in every}
+    if len(parts) < min(len(folders), 2):  # "train" alone may be a class, beside "car" and "ship"
+        parts = {}
+    for child in children:
+        words = set(re.split(r"[\W_]+", child.name.lower()))
+        if words & set(every) and words & {"images", "x"} and child.is_file() and arrays.kind_of(child):
+            parts[min(words & set(every))] = child
+    if not split:
+        return None if parts else _images(folder, sheets, request)
+    word = next((word for word in arrays.SPLITS[split] if word in parts), None)
+    if word is None or parts[word].is_file():
+        return None if word is None else _split(parts[word], request, "")
+    own = [sheet for sheet in sheets * (request.masks is None) if len(sheets) == 1 or word in sheet.name.lower()]
+    found = _images(parts[word], own, request) if own else _folder(parts[word], request, "")
+    trained = next((parts[name] for name in arrays.SPLITS["train"] if name in parts and parts[name].is_dir()), None)
+    # The training folders gave the classes their numbers, and a test part may lack some.
+    if found and found.by_folder and trained and set(found.classes or ()) < set(_class_folders(trained)):
+        return dataclasses.replace(found, classes=_class_folders(trained))
+    return found
+
+
+def _images_and_masks(folder: Path, children: list[Path], request: Request) -> tuple[Path, Path] | None:
+    if request.labels and request.labels.is_dir():
+        if folder.resolve() in request.labels.resolve().parents:
+            raise InputError(f"The masks in {request.labels} lie inside {folder}. Name the folder of the images alone.")
+        return folder, request.labels
+    named = {child.name.lower(): child for child in children if child.is_dir()}
+    beside = next((named[name] for name in ("masks", "labels", "annotations") if name in named), None)
+    return (named["images"], beside) if beside and "images" in named else None
+
+
+def _masked(folder: Path, labels: Path, request: Request) -> Dataset:
+    found = _of_files(folder, _image_files(folder), None, request)
+    y = masks.read(labels, found.names or [], request.masks or found.x.shape[1:3], request.upright)
+    return dataclasses.replace(found, y=y, source=f"{folder} and {labels}", files=found.files + images.find(labels))
+
+
+def _image_files(folder: Path) -> list[Path]:
+    if not (files := images.find(folder)):
+        raise InputError(f"There are no images under {folder}. These are read: {', '.join(images.SUFFIXES)}.")
+    return files
+
+
+def _class_folders(folder: Path) -> list[str]:
+    """In the order in which Keras's loader numbers them."""
+    return sorted(child.name for child in folder.iterdir() if child.is_dir() and not images.is_stray(child.name))
+
+
+def _images(folder: Path, sheets: list[Path], request: Request) -> Dataset:
+    files = _image_files(folder)
+    parts = [file.relative_to(folder).parts for file in files]
+    classes = sorted({part[0] for part in parts if len(part) > 1})
+    if sheets and (request.labels or len(classes) < 2):
+        if len(sheets) > 1:
+            raise InputError(f"{folder} has several tables, {[s.name for s in sheets]}. Name the labels with --labels.")
+        return _listed(folder, files, sheets[0], request)
+    if classes and request.targets is not None and request.needs_labels:
+        raise InputError(
+            f"The folders in {folder} stand for classes, which this task has none of. Give its targets with --labels: "
+            "a CSV that names each image, or a folder of masks."
+        )
+    if not classes:
+        return _of_files(folder, files, None, request)
+    inside = [(file, part[0]) for file, part in zip(files, parts, strict=True) if len(part) > 1]
+    found = _of_files(folder, [file for file, _ in inside], [label for _, label in inside], request)
+    loose = [f"Left out {len(files) - len(inside):,} images that are in no class's folder."] * (
+        len(inside) < len(files)
+    )
+    return dataclasses.replace(found, classes=_class_folders(folder), by_folder=True, notes=found.notes + loose)
+
+
+def _of_files(folder: Path, files: list[Path], labels: Any, request: Request) -> Dataset:
+    shape = request.shape or (None, None, None)
+    if len(shape) not in (2, 3):
+        side = round(float(shape[0] or 0) ** 0.5) if len(shape) == 1 else 0
+        if not side or side * side != shape[0]:
+            raise InputError(
+                f"The model takes inputs of shape {shape}, which are not images. Pass arrays or a CSV table."
+            )
+        shape = (side, side)
+    rows = np.sort(np.random.default_rng(request.seed).permutation(len(files))[: request.most_files])
+    notes = [f"Read a random {len(rows):,} of the {len(files):,} images."] * (len(rows) < len(files))
+    chosen, sides = [files[row] for row in rows], (shape[0], shape[1], (*shape, 1)[2])
+    x, loaded, more = images.read(chosen, sides, request.resize, request.upright, request.own_size)
+    names = [files[row].relative_to(folder).as_posix() for row in rows[loaded]]
+    y = None if labels is None else np.array(labels)[rows[loaded]]
+    classes = None if labels is None or request.targets is not None else sorted(set(labels))
+    return Dataset(x, y, str(folder), names, classes, files=files, notes=notes + more, root=folder)
+
+
+def _listed(folder: Path, files: list[Path], sheet: Path, request: Request) -> Dataset:
+    """Images with a table that names each one: by its path or its name, with or without the extension."""
+
+    def spelt(name: str) -> PurePosixPath:
+        return PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/").casefold())
+
+    known: dict[tuple[str, ...], set[Path]] = {}
+    for file in files:
+        path = spelt(file.relative_to(folder).as_posix())
+        for parts in (path.parts, path.with_suffix("").parts):
+            for start in range(len(parts)):
+                known.setdefault(parts[start:], set()).add(file)
+
+    def named(cell: str) -> set[Path]:
+        parts = spelt(cell).parts
+        return next((known[parts[start:]] for start in range(len(parts)) if parts[start:] in known), set())
+
+    table = tables.read(sheet, lambda row: any(map(named, row)))
+    cells = table.cells(text=range(len(table.names))).text
+    distinct = [len({file for cell in set(column) for file in named(cell)}) for column in cells]
+    # Row numbers match files named 0.png and 1.png too, so a column with extensions comes first.
+    column = max(
+        range(len(distinct)),
+        key=lambda at: (bool(distinct[at]) and table.first_row[at].lower().endswith(images.SUFFIXES), distinct[at]),
+    )
+    if not distinct[column]:
+        raise InputError(f"No column of {sheet} names images under {folder}, such as {files[0].name!r}.")
+    labelled: dict[Path, Any] = {}
+    positions = columns.label_columns(table, request, [at for at in range(len(cells)) if at != column], only=True)
+    labels, label_names = columns.labels(table, positions, request)
+    for row, (cell, label) in enumerate(zip(cells[column], labels.tolist(), strict=True)):
+        if len(matches := named(cell)) != 1:
+            problem = (
+                f"fits {len(matches)} images; give its folder and extension" if matches else f"is not under {folder}"
+            )
+            raise InputError(f"{sheet}, line {table.line(row)}: the file {cell!r} {problem}.")
+        if labelled.setdefault(min(matches), label) != label:
+            raise InputError(f"{sheet}, line {table.line(row)}: {cell!r} is listed twice, with different labels.")
+    listed = [file for file in files if file in labelled]
+    found = _of_files(folder, listed, [labelled[file] for file in listed], request)
+    unlisted = [f"Left out {len(files) - len(listed):,} images that {sheet.name} does not list."] * (
+        len(listed) < len(files)
+    )
+    source, notes = f"{folder} and {sheet.name}", found.notes + unlisted
+    return dataclasses.replace(found, source=source, files=[sheet, *files], notes=notes, label_names=label_names)
+
+
+def _labels(path: Path, request: Request, source: str, inputs: int) -> tuple[np.ndarray, list[str] | None]:
+    if not path.is_file():
+        raise InputError(f"There is no labels file at {path}.")
+    if arrays.kind_of(path) in ("npy", "idx"):
+        arrays.check_labels(source, arrays.header_of(path).shape, inputs)
+        return arrays.read_array(path), None
+    y, names = columns.labels_file(path, request)
+    arrays.check_labels(source, y.shape, inputs)
+    return y, names
+
+
+def _lists_images(table: tables.Table) -> bool:
+    return any(cell.lower().endswith(images.SUFFIXES) for cell in table.first_row)
+
+
+def _of_table(path: Path, request: Request) -> Dataset:
+    def is_data(row: list[str]) -> bool:
+        """Texts have no numbers to tell a header by, but no column has a sentence for its name."""
+        return request.text and any(len(cell.split()) > 4 for cell in row)
+
+    table = tables.read(path, is_data, prose=request.text)
+    if request.text:
+        return columns.as_text(table, request)
+    if request.fields:
+        return columns.as_frame(table, request, request.fields)
+    if _lists_images(table):
+        return _images(path.parent, [path], dataclasses.replace(request, labels=path))
+    return columns.as_matrix(table, request)

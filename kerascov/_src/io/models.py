@@ -1,0 +1,251 @@
+"""Opens model files, old and new, in Keras's safe mode."""
+
+import contextlib
+import copy
+import importlib
+import json
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+
+from kerascov._src import backend
+from kerascov._src.backend import adapted
+from kerascov._src.core.errors import InputError, warn
+from kerascov._src.io import configs, hub, legacy, legacy_layers, litert, refusals, weights
+from kerascov._src.io.configs import Config
+
+# Importing these registers their classes with Keras. They sit above this package, hence the late import.
+_SERIALISABLE = ("kerascov.generative", "kerascov.layers")
+_ADDONS = {"Addons>InstanceNormalization": legacy_layers.InstanceNormalization}
+_LARGE, _MOST_EXPANSION = 1 << 26, 100
+_UNCOMPILED = "The training settings in {path} could not be restored; call model.compile before model.fit."
+_WEIGHTS_ONLY = (
+    "{path} holds weights only, with no architecture. Build the model in Python, "
+    "call model.load_weights(path), then pass the model, or save it with model.save('model.keras')."
+)
+
+
+def load_model(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = None) -> keras.Model:
+    """Load a `.keras` or `.h5` file written by Keras 2 or 3, a KerasHub preset folder, or a `.tflite` file.
+
+    The format is read from the contents, not from the name. Files that hold Python code are refused.
+
+    Args:
+        path: The model file or folder.
+        custom_objects: Your own layers and functions, by the names they were saved under.
+
+    Returns:
+        A Keras model, compiled if its training settings can be restored. A `.tflite` file gives a `kc.BlackBox`.
+
+    Example:
+        ```python
+        model.save("model.keras")
+        loaded = kc.load_model("model.keras")
+        ```
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"load_model takes the path of a .keras, .h5 or .tflite file; got a {type(path).__name__}.")
+    file = Path(path).expanduser()
+    if not file.exists():
+        raise InputError(f"There is no model file at {file}.")
+    for module in _SERIALISABLE:
+        importlib.import_module(module)
+    custom = dict(custom_objects or {})
+    with _explained(file), adapted.exact_vocabularies():
+        if file.is_dir():
+            return _load_folder(file, custom)
+        if litert.is_litert(file):  # first, since one with metadata is a zip archive too
+            return litert.load(file)
+        with file.open("rb") as contents:
+            zipped = contents.read(2) == b"PK"
+        if h5py.is_hdf5(file) and not zipped:  # HDF5 may start at an offset, as an archive's weights do
+            return _load_h5(file, custom)
+        if zipfile.is_zipfile(file):
+            return _load_archive(file, custom)
+    if file.suffix == ".tflite":
+        raise InputError(f"{file} is damaged: it does not begin as a LiteRT model does. Download or convert it again.")
+    raise InputError(
+        f"{file} is neither a .keras archive nor an HDF5 file: it is another format, or an incomplete "
+        "download. Pickles are never loaded. Save the model with model.save('model.keras')."
+    )
+
+
+@contextlib.contextmanager
+def _explained(path: Path, version: str = "") -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Keras raises nearly every type for a file it cannot rebuild
+        raise InputError(refusals.explain(path, version, error)) from error
+
+
+def _load_folder(folder: Path, custom: dict[str, Any]) -> keras.Model:
+    if (folder / "saved_model.pb").exists() or any(folder.glob("*/saved_model.pb")):
+        raise InputError(
+            f"{folder} is a TensorFlow SavedModel, which hides its layers from Keras 3. Load it where it "
+            "was made (tf_keras.models.load_model) and save it with model.save('model.h5'), or rebuild the "
+            "model and save it as .keras."
+        )
+    if not (folder / "config.json").exists() or not (folder / "metadata.json").exists():
+        raise InputError(f"{folder} is a folder with no Keras model in it. Name the .keras or .h5 file.")
+    refusals.refuse_links(folder)
+    config = json.loads((folder / "config.json").read_text())
+    _check(folder, config)
+    if hub.is_preset(folder):
+        for part in folder.glob("*.json"):
+            refusals.refuse_code(folder, stored := json.loads(part.read_text()))
+            refusals.refuse_paths(part, stored)
+        return hub.load_preset(folder, custom)
+    version = _version((folder / "metadata.json").read_bytes())
+    with _explained(folder, version):
+        if version.startswith("2"):
+            return _load_keras_2_folder(folder, folder, config, custom)
+        return _load_native(folder, folder, config, custom)
+
+
+def _load_archive(file: Path, custom: dict[str, Any]) -> keras.Model:
+    with zipfile.ZipFile(file) as archive, tempfile.TemporaryDirectory() as folder:
+        if "config.json" not in archive.namelist():
+            raise InputError(
+                f"{file} is a zip archive with no Keras model in it (.npz and PyTorch files are such "
+                "archives). Save the model with model.save('model.keras')."
+            )
+        if sum(member.file_size for member in archive.infolist()) > max(_LARGE, _MOST_EXPANSION * file.stat().st_size):
+            raise InputError(
+                f"{file} would unpack to over {_MOST_EXPANSION} times its size, which no file written by Keras does. "
+                "If you trust it, unzip it and load the folder."
+            )
+        config, version = json.loads(archive.read("config.json")), _version(archive.read("metadata.json"))
+        _check(file, config)
+        with _explained(file, version):
+            if version.startswith("2"):
+                archive.extractall(folder)
+                return _load_keras_2_folder(file, Path(folder), config, custom)
+            if file.suffix == ".keras":
+                return _load_native(file, file, config, custom)
+            # Keras goes by the extension.
+            return _load_native(file, Path(shutil.copyfile(file, Path(folder, "model.keras"))), config, custom)
+
+
+def _version(metadata: bytes) -> str:
+    return str(json.loads(metadata).get("keras_version"))
+
+
+def _check(path: Path, config: Config) -> None:
+    refusals.refuse_code(path, config)
+    hub.import_if_used(path, config)
+
+
+def _load_native(path: Path, source: Path, config: Config, custom: dict[str, Any]) -> keras.Model:
+    custom = {**_ADDONS, **custom}
+    try:
+        return keras.saving.load_model(source, custom_objects=custom, safe_mode=True)
+    except (TypeError, ValueError):
+        # A loss or metric that is not at hand should not keep a model from being tested.
+        with tempfile.TemporaryDirectory() as folder:
+            source = _without_nested_training(source, config, Path(folder))
+            model = keras.saving.load_model(source, custom_objects=custom, compile=False, safe_mode=True)
+    warn(_UNCOMPILED.format(path=path))
+    return model
+
+
+def _without_nested_training(source: Path, config: Config, folder: Path) -> Path:
+    """The file or an edited copy in `folder`: with compile=False, Keras still compiles the models inside a model."""
+    if not [item.pop("compile_config") for item in configs.objects(config["config"]) if item.get("compile_config")]:
+        return source
+    if source.is_dir():
+        shutil.copytree(source, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    else:
+        shutil.unpack_archive(source, folder, "zip")
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _load_keras_2_folder(path: Path, folder: Path, config: Config, custom: dict[str, Any]) -> keras.Model:
+    custom, training = {**_ADDONS, **custom}, config.get("compile_config")
+    legacy.upgrade(config, custom)
+    refusals.refuse_removed(path, config, custom)
+    model = _rebuilt(config, custom)
+    with h5py.File(folder / "model.weights.h5", "r") as stored:
+        weights.check_self_contained(stored)
+        weights.read_keras_2_archive(stored, folder / "assets", model, config)
+    _finish(model, config)
+    if training and not _compile(model, training):
+        warn(_UNCOMPILED.format(path=path))
+    return model
+
+
+def _load_h5(file: Path, custom: dict[str, Any]) -> keras.Model:
+    with h5py.File(file, "r") as stored:
+        if "model_config" not in stored.attrs:
+            raise InputError(_WEIGHTS_ONLY.format(path=file))
+        config = json.loads(stored.attrs["model_config"], object_hook=configs.decoded)
+        training = stored.attrs.get("training_config")
+        version = stored.attrs.get("keras_version", "2")
+        version = version.decode() if isinstance(version, bytes) else str(version)
+        _check(file, config)
+        refusals.refuse_code(file, json.loads(training or "{}"))
+        with _explained(file, version):
+            from_keras_2 = not version.startswith("3")
+            if from_keras_2:
+                legacy.upgrade(config, custom)
+            legacy.replace_addons(config, custom)
+            refusals.refuse_removed(file, config, custom)
+            weights.check_self_contained(stored)
+            if configs.children(config) is None:
+                model = _load_subclassed_h5(file, config, custom)
+            else:
+                model = _rebuilt(config, custom)
+                weights.read_h5(stored["model_weights"], model, config, from_keras_2)
+            _finish(model, config)
+    refusals.refuse_lost_vocabulary(file, model)
+    if training is not None:
+        _compile(model, json.loads(training))  # testing needs no optimizer, and fit says so itself if there is none
+    return model
+
+
+def _load_subclassed_h5(file: Path, config: Config, custom: dict[str, Any]) -> keras.Model:
+    """Its layers get new names each time, so their weights can only be matched by position, as Keras does."""
+    # The file names the outermost class without the package that it was registered under.
+    registered = keras.saving.get_custom_objects().items()
+    same = {kind for name, kind in registered if name.endswith(f">{config['class_name']}")}
+    custom = {config["class_name"]: same.pop(), **custom} if len(same) == 1 else custom
+    with tempfile.TemporaryDirectory() as folder:
+        edited = shutil.copyfile(file, Path(folder, "model.h5"))
+        with h5py.File(edited, "r+") as stored:
+            stored.attrs["model_config"] = json.dumps(config)
+        return keras.saving.load_model(edited, custom_objects=custom, compile=False, safe_mode=True)
+
+
+def _rebuilt(config: Config, custom: dict[str, Any]) -> keras.Model:
+    config = copy.deepcopy(config)
+    configs.locate(config, custom)
+    for item in configs.objects(config):
+        if configs.children(item) is not None:
+            item["config"].pop("trainable", None)  # Keras would pass it on to every layer inside
+    return keras.saving.deserialize_keras_object(config, custom_objects=custom, safe_mode=True)
+
+
+def _finish(model: keras.Model, config: Config) -> None:
+    adapted.refresh_statistics(model)
+    items = [item for item in configs.objects(config) if configs.children(item) is not None]
+    frozen = {item["config"].get("name") for item in items if item["config"].get("trainable") is False}
+    for layer in backend.layers_of(model):
+        if layer.name in frozen and not layer.trainable_weights:
+            layer.trainable = False
+
+
+def _compile(model: keras.Model, training: Config) -> bool:
+    try:
+        legacy.compile_like(model, training)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,44 @@
+"""What is asked of a reader of data, and what it finds."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kerascov._src.io import images
+
+
+@dataclass(frozen=True)
+class Request:
+    """How to read. `shape` is that of one model input, channels last, if there is a model."""
+
+    shape: tuple[int | None, ...] | None = None
+    labels: Path | None = None
+    label_column: str | None = None
+    resize: images.Resize = "keras"
+    most_files: int | None = None
+    seed: int = 0
+    columns: list[str] | None = None  # of a table, in the order that the model takes them
+    upright: bool = True  # whether images are turned by their EXIF tag
+    own_size: tuple[int, int] | None = None  # what a model that takes images of any size resizes them to
+    fields: dict[str, bool] | None = None  # the columns that a model takes by name, each with whether it is text
+    text: bool = False  # whether the model takes one string
+    targets: int | None = None  # if labels are no classes, how many numbers each has; 0 if that is not known
+    masks: tuple[int, ...] | None = None  # if labels are masks, their height and width; empty for the images' own
+    needs_labels: bool = True  # whether a table must have the label column that was named
+
+
+@dataclass(frozen=True)
+class Dataset:
+    x: Any  # an array, or for `fields` a data frame
+    y: np.ndarray | None  # numbers, one-hot rows, or names
+    source: str
+    names: list[str] | None = None
+    classes: list[str] | None = None  # every class, also those that gave no image
+    by_folder: bool = False  # whether the labels are the names of folders
+    columns: list[str] | None = None
+    files: list[Path] = field(default_factory=list)  # those that the data consists of
+    notes: list[str] = field(default_factory=list)
+    root: Path | None = None  # the folder that `names` start from
+    label_names: list[str] | None = None  # of the columns that hold targets

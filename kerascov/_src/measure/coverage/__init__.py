@@ -1,0 +1,1 @@
+"""Coverage criteria, and test prioritisation."""

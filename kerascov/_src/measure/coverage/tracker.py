@@ -1,0 +1,357 @@
+"""Coverage of a test suite: at once with `measure`, or step by step with a `Tracker`."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from kerascov._src.core import identity
+from kerascov._src.core.cost import Cost
+from kerascov._src.core.errors import InputError, one_of, warn, whole_number
+from kerascov._src.core.storage import PathLike
+from kerascov._src.measure.coverage import prioritization, saving, sharding
+from kerascov._src.measure.coverage.criterion import Criterion, reader_of_classes
+from kerascov._src.measure.coverage.reference import Reference
+from kerascov._src.measure.coverage.registry import resolve
+from kerascov._src.measure.coverage.result import CoverageResult, summarize
+from kerascov._src.measure.coverage.state import CoverageState
+from kerascov._src.measure.coverage.surprise import DSC, SurpriseCoverage
+from kerascov._src.measure.probe.columns import Columns, columns_of, in_order
+from kerascov._src.measure.probe.reader import Activations, Probe, has_classes, peeked
+from kerascov._src.measure.probe.taps import GRANULARITIES, Layers, Taps, is_preset
+from kerascov._src.problem import data
+from kerascov._src.problem.checks import keras_model, refuse_black_box
+from kerascov._src.problem.cluster import check_ray
+
+Criteria = str | Criterion | Sequence[str | Criterion] | None
+MEMORY_LIMIT = 2_000_000_000
+
+
+class Tracker:
+    """Accumulates the coverage of a test suite, step by step. One forward pass feeds all its criteria.
+
+    Args:
+        criteria: Names such as "nc", or `Criterion` objects. By default NC, TKNC and TKNP, and with reference data also
+            KMNC, NBC and SNAC.
+        layers: The layers to read, as for `kc.activations`.
+        granularity: What one neuron is: a "channel", averaged over its positions, or each "element".
+        memory_limit: The most bytes that the coverage state may take. A larger one is refused before it is allocated.
+
+    Example:
+        ```python
+        tracker = kc.coverage.Tracker(model, ["nc", "kmnc"]).adapt(x_train)
+        tracker.update(x)
+        print(tracker.result()["kmnc"], tracker.gain(x_val)["kmnc"].max())
+        ```
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        criteria: Criteria = None,
+        layers: Layers = None,
+        granularity: str = "channel",
+        *,
+        batch_size: int | None = None,
+        memory_limit: float = MEMORY_LIMIT,
+        ray: str | None = None,
+    ) -> None:
+        refuse_black_box(model, "Coverage", "neurons")
+        self.model = model
+        self.criteria = resolve(criteria, reference=False)
+        self.layers, self.granularity = layers, one_of("granularity", granularity, GRANULARITIES)
+        self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
+        whole = int(memory_limit) if isinstance(memory_limit, float) and memory_limit % 1 == 0 else memory_limit
+        self._memory_limit = whole_number("memory_limit", whole)
+        self._default_criteria, self._ray = criteria is None, check_ray(ray)
+        self._probe: Probe | None = None
+        self._coverage_state: CoverageState | None = None
+        self._skipped: dict[str, str] = {}
+        self._columns: Columns = None
+        self._weights: int | None = None  # the checksum of the weights behind the ranges and the state
+        self._cost = Cost()
+
+    def adapt(self, reference: Any) -> "Tracker":
+        """Fit ranges and traces to reference data, usually the training inputs, and empty the suite."""
+        criteria = resolve(None) if self._default_criteria else self.criteria
+        sample, batches = peeked(self.model, reference, self.batch_size)
+        start = time.perf_counter()
+        probe, coverage_state = self._open(sample, criteria)
+        needed = any(criterion.needs_reference for criterion in criteria)
+        count = 0
+        if needed and self._ray:
+            count = coverage_state.adapt(sharding.gather(self._ray, self.model, coverage_state, sample, batches))
+        elif needed:
+            count = coverage_state.adapt(coverage_state.gather(probe.stream(batches, coverage_state.views)))
+        self.criteria, self._probe, self._coverage_state = criteria, probe, coverage_state
+        self._weights, self._columns = checksum(self.model), columns_of(self.model, reference)
+        self._cost = Cost(forward=count, seconds=time.perf_counter() - start)
+        return self
+
+    def update(self, x: Any) -> "Tracker":
+        """Add inputs to the suite. After an error, none of them has been added."""
+        start = time.perf_counter()
+        sample, batches = peeked(self.model, in_order(self._columns, x), self.batch_size)
+        coverage_state = self._bind(sample)
+        before = coverage_state.inputs
+        if self._ray:
+            sharding.feed(self._ray, self.model, coverage_state, sample, batches)
+        else:
+            coverage_state.feed(self._reader.stream(batches, coverage_state.views))
+        self._cost += Cost(forward=coverage_state.inputs - before, seconds=time.perf_counter() - start)
+        return self
+
+    def result(self) -> CoverageResult:
+        """The coverage of the inputs added so far."""
+        if self._coverage_state is None:
+            return CoverageResult({criterion.name: 0.0 for criterion in self.criteria})
+        return summarize(self._coverage_state, self._skipped, self._cost)
+
+    def reset(self) -> "Tracker":
+        """Empty the suite. What `adapt` fitted stays."""
+        if self._coverage_state is not None:
+            self._coverage_state.reset()
+        self._cost = Cost()
+        return self
+
+    def gain(self, x: Any) -> dict[str, np.ndarray]:
+        """For each criterion, what each input would add to the suite by itself. Nothing is added."""
+        with self._reading(x) as (coverage_state, readings):
+            return data.concatenate([coverage_state.gain(coverage_state.profiles(reading)) for reading in readings])
+
+    def profiles(self, x: Any, criterion: str | None = None) -> np.ndarray:
+        """The items of one criterion that each input covers by itself, as booleans (inputs, items)."""
+        return np.concatenate([table for table, _ in self._tables(x, criterion, bytes_per_item=1)])
+
+    def prioritize(self, x: Any, criterion: str | None = None, method: str = "cam") -> np.ndarray:
+        """The inputs' indices in test order, by additional ("cam") or total ("ctm") coverage."""
+        one_of("method", method, ("cam", "ctm"))
+        words, scores = [], []
+        for table, surprise in self._tables(x, criterion, bytes_per_item=1 / 8 if method == "cam" else 0):
+            packed = prioritization.pack(table)
+            scores.append(prioritization.count_bits(packed) if surprise is None else surprise)
+            if method == "cam":
+                words.append(packed)
+        if method == "cam":
+            return prioritization.cam_packed(np.concatenate(words), np.concatenate(scores))
+        totals = np.concatenate(scores)
+        if len(totals) > 1 and (totals == totals[0]).all():
+            warn("All inputs have the same score, so the CTM order is just the given one. Use method='cam'.")
+        return prioritization.ctm(totals)
+
+    def merge(self, other: "Tracker") -> "Tracker":
+        """Add another tracker's suite to this one. Both need the same settings, weights and reference."""
+        if not isinstance(other, Tracker):
+            raise InputError(f"Can only merge a Tracker; got {type(other).__name__}.")
+        if other._coverage_state is None:
+            return self
+        weights = self._weights if self._holds_anything() else checksum(self.model)
+        if self._coverage_state is not None:
+            saving.check_mergeable(self._coverage_state, other._coverage_state)
+        if other._holds_anything() and weights != other._weights:
+            raise InputError("The two trackers measured different weights, so their coverage does not add up.")
+        if self._coverage_state is None:
+            choices = [other._choice(criterion) for criterion in other.criteria]
+            self._adopt(other._coverage_state.copy(), choices, other._weights, other._skipped, "The other tracker")
+        else:
+            self._weights = self._weights if self._holds_anything() else other._weights
+            self._coverage_state.merge([(other._coverage_state.states, other._coverage_state.inputs)])
+        self._cost += other._cost
+        self._columns = self._columns or other._columns
+        return self
+
+    def save(self, path: PathLike) -> None:
+        """Write the suite's state and what `adapt` fitted to an `.npz` file. The model is not included."""
+        if self._coverage_state is None:
+            raise InputError("There is nothing to save yet. Call adapt or update first.")
+        choices = [self._choice(criterion)[0] for criterion in self.criteria]
+        presets = [choice if is_preset(choice) else None for choice in choices]
+        saving.save(path, self._coverage_state, presets, self._weights, self._skipped, self._cost, self._columns)
+
+    def load(self, path: PathLike) -> "Tracker":
+        """Replace this tracker's state with a saved one.
+
+        A tracker made without `criteria` or `layers` takes the file's. Criteria of your own must be passed again.
+        """
+        stored = saving.load(path, None if self._default_criteria else self.criteria, self._memory_limit)
+        self._adopt(stored.coverage_state, stored.choices, stored.weights, stored.skipped, str(path))
+        self._cost, self._columns = stored.cost, stored.columns
+        if self._holds_anything() and stored.weights != checksum(self.model):
+            warn(f"{path} was measured on other weights than this model has now. Its result describes those.")
+        return self
+
+    # The next five serve kerascov's own fuzzers, attacks and callbacks; see `coverage.coverage_state`.
+
+    def _bind(self, sample: Any) -> CoverageState:
+        """The state, checked against the present weights, for batches shaped like `sample`."""
+        coverage_state = self._opened(sample)
+        coverage_state.check_adapted()
+        self._check_weights(coverage_state)
+        return coverage_state
+
+    def _opened(self, sample: Any) -> CoverageState:
+        """Find the neurons, if that has not been done."""
+        if self._probe is None or self._coverage_state is None:
+            probe, coverage_state = self._open(sample, self.criteria)
+            if self._coverage_state is not None:
+                coverage_state = saving.transplant(self._coverage_state, coverage_state)
+            self._probe, self._coverage_state = probe, coverage_state
+        return self._coverage_state
+
+    def _adapt_to(self, references: dict[int, Reference], sample: Any) -> None:
+        """Take what another tracker of these criteria and weights has fitted."""
+        self._opened(sample).use_references(references)
+        self._weights = checksum(self.model)
+
+    def _start(self, taps: Taps) -> None:
+        """Begin an empty suite over neurons that the caller will read."""
+        self._coverage_state = self._new_state(taps, self.criteria)
+
+    @property
+    def _reader(self) -> Probe:
+        if self._probe is None:
+            raise InputError("The tracker has seen no data yet. Call adapt or update first.")
+        return self._probe
+
+    def _choice(self, criterion: Criterion) -> saving.Choice:
+        layers = next(c for c in (criterion.layers, self.layers, criterion.default_layers) if c is not None)
+        return layers, criterion.granularity or self.granularity
+
+    def _open(self, sample: Any, criteria: list[Criterion]) -> tuple[Probe, CoverageState]:
+        if not has_classes(self.model) and any(isinstance(criterion, DSC) for criterion in criteria):
+            raise InputError(
+                f"DSC needs classes to measure between, and a {type(self.model).__name__} has none. "
+                "Use LSC or MDSC, which take all its inputs as one class."
+            )
+        probe = Probe(self.model, sample, reader_of_classes(criteria))
+        return probe, self._new_state(probe.taps, criteria)
+
+    def _new_state(self, taps: Taps, criteria: list[Criterion]) -> CoverageState:
+        choices = [self._choice(criterion) for criterion in criteria]
+        coverage_state = CoverageState(criteria, [taps.layout(*choice) for choice in choices], self._memory_limit)
+        if any(is_preset(layers) and layers != "penultimate" for layers, _ in choices):
+            if taps.skipped != self._skipped:
+                taps.warn_of_skipped()
+            self._skipped = taps.skipped
+        return coverage_state
+
+    def _adopt(
+        self,
+        coverage_state: CoverageState,
+        choices: list[saving.Choice],
+        weights: int | None,
+        skipped: dict[str, str],
+        source: str,
+    ) -> None:
+        """Take over a suite. Where this tracker names no layers or granularity, it reads the suite's from now on."""
+        criteria = list(coverage_state.criteria.values())
+        if not self._default_criteria:
+            saving.check_same_criteria(self.criteria, criteria, source)
+        if any(criterion.layers is None and criterion.granularity is None for criterion in self.criteria):
+            saving.check_chosen(coverage_state, choices, self.layers, self.granularity, source)
+        usual = [[repr(c) for c in resolve(None, reference)] for reference in (True, False)]
+        alike = len(set(coverage_state.layouts.values())) == 1
+        self._default_criteria &= alike and [repr(c) for c in criteria] in usual
+        if alike:
+            self.layers, self.granularity = choices[0][0] if self.layers is None else self.layers, choices[0][1]
+        self.criteria = criteria
+        self._coverage_state, self._probe, self._weights, self._skipped = coverage_state, None, weights, skipped
+
+    def _holds_anything(self) -> bool:
+        return self._coverage_state is not None and bool(self._coverage_state.inputs or self._coverage_state.fitted)
+
+    def _check_weights(self, coverage_state: CoverageState) -> None:
+        now = checksum(self.model)
+        if now != self._weights and coverage_state.fitted:
+            raise InputError(
+                f"The reference ranges of {', '.join(coverage_state.fitted)} belong to other weights: the model has "
+                "changed since they were fitted. Call adapt(reference) again."
+            )
+        if now != self._weights and coverage_state.inputs:
+            warn(
+                "The model's weights have changed, so this tracker now mixes coverage under other weights "
+                "with the new. Call reset() first to measure the present model alone."
+            )
+        self._weights = now
+
+    @contextlib.contextmanager
+    def _reading(self, x: Any) -> Iterator[tuple[CoverageState, Iterator[Activations]]]:
+        start, count = time.perf_counter(), 0
+        sample, batches = peeked(self.model, in_order(self._columns, x), self.batch_size)
+        coverage_state = self._bind(sample)
+
+        def readings() -> Iterator[Activations]:
+            nonlocal count
+            for reading in self._reader.stream(batches, coverage_state.views):
+                count += data.count(reading)
+                yield reading
+
+        yield coverage_state, readings()
+        self._cost += Cost(forward=count, seconds=time.perf_counter() - start)
+
+    def _tables(
+        self, x: Any, name: str | None, bytes_per_item: float
+    ) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        """Each batch's dense profiles, with the surprise scores if the criterion has them."""
+        names = [criterion.name for criterion in self.criteria]
+        name = one_of("criterion", names[0] if name is None and len(names) == 1 else name, names)
+        with self._reading(x) as (coverage_state, readings):
+            criterion, layout = coverage_state.criteria[name], coverage_state.layouts[name]
+            if "covered" not in coverage_state.states[name]:
+                raise InputError(f"'{name}' has no fixed set of items, so inputs have no profile. Use nc or kmnc.")
+            count = 0
+            for reading in readings:
+                count += data.count(reading)
+                needed = int(count * criterion.size(layout) * bytes_per_item)
+                coverage_state.check_memory(needed, f"The profiles of {count:,} inputs", "Use fewer layers or sections")
+                scores = None
+                if isinstance(criterion, SurpriseCoverage):
+                    neurons = coverage_state.neurons(reading, name)
+                    scores = coverage_state.fitted[name].score(neurons.values, neurons.classes)
+                    rows = criterion.bucket(scores)
+                else:
+                    rows = coverage_state.profiles(reading)[name]
+                yield criterion.dense(rows, layout), scores
+
+
+def measure(
+    model: Any,
+    x: Any,
+    reference: Any = None,
+    *,
+    criteria: Criteria = None,
+    layers: Layers = None,
+    granularity: str = "channel",
+    batch_size: int | None = None,
+    memory_limit: float = MEMORY_LIMIT,
+    ray: str | None = None,
+) -> CoverageResult:
+    """Measure how much of a model's inner behaviour the inputs `x` exercise.
+
+    Args:
+        reference: Usually the training inputs. Criteria learn neurons' ranges, or what is surprising, from them.
+        criteria: Names such as "nc", or `Criterion` objects. By default NC, TKNC and TKNP, and with reference data also
+            KMNC, NBC and SNAC.
+        layers: The layers to read, as for `kc.activations`.
+        granularity: What one neuron is: a "channel", averaged over its positions, or each "element".
+        memory_limit: The most bytes that the coverage state may take. A larger one is refused before it is allocated.
+
+    Returns:
+        A `CoverageResult`, which maps each criterion's name to its value.
+
+    Example:
+        ```python
+        print(kc.coverage.measure(model, x, reference=x_train))
+        ```
+    """
+    tracker = Tracker(model, criteria, layers, granularity, batch_size=batch_size, memory_limit=memory_limit, ray=ray)
+    if reference is not None:
+        tracker.adapt(reference)
+    return tracker.update(x).result()
+
+
+def checksum(model: Any) -> int:
+    # A CoverageTap's counts change no output.
+    return identity.checksum([weight for weight in keras_model(model).weights if weight.aggregation != "sum"])

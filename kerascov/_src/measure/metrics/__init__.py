@@ -1,0 +1,1 @@
+"""DeepSec's attack and defence metrics, the global Lipschitz bound, and CLEVER."""

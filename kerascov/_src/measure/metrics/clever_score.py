@@ -1,0 +1,202 @@
+"""CLEVER (Weng et al.): an estimate of the smallest change that alters a prediction."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov._src import backend
+from kerascov._src.backend import Tensor
+from kerascov._src.core import losses, random, rows
+from kerascov._src.core.context import RunContext
+from kerascov._src.core.cost import Cost
+from kerascov._src.core.errors import InputError, one_of, real_number, warn, whole_number
+from kerascov._src.core.results import Result
+from kerascov._src.measure.metrics.table import mean
+from kerascov._src.measure.metrics.weibull import upper_end
+from kerascov._src.problem import data
+from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.checks import refuse_black_box
+from kerascov._src.problem.objective import check_target_count
+from kerascov._src.problem.threats import limits
+from kerascov._src.problem.threats.ball import LpBall
+from kerascov._src.problem.threats.lp import Threat
+from kerascov._src.problem.threats.space import InputSpace, check_bounds
+
+_RADII = {"l1": 30.0, "l2": 3.0, "linf": 0.1}
+_DUAL_NORMS = {"l1": rows.largest, "l2": rows.length, "linf": lambda g: rows.total(ops.abs(g))}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Clever(Result):
+    """Estimates, not certificates, in the units of the bounds. Larger is more robust.
+
+    Attributes:
+        scores: One per input, at most `radius`.
+        mean: The mean score of the inputs that are `correct`.
+        median: Their median score.
+        capped: How many of them are at `radius`.
+        correct: For every input, whether it is classified correctly. Without labels, all are.
+        unfitted: Where the largest slope seen stood in for a Weibull fit, as it does in a linear region.
+        norm: The norm of the distances.
+        radius: That of the ball that was sampled.
+        batches: How many maxima each fit saw.
+        samples: How many points each maximum was taken over.
+    """
+
+    scores: np.ndarray
+    mean: float
+    median: float
+    capped: int
+    correct: np.ndarray
+    unfitted: np.ndarray
+    norm: str
+    radius: float
+    batches: int
+    samples: int
+    cost: Cost = field(default_factory=Cost)
+
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame({"score": self.scores, "correct": self.correct, "unfitted": self.unfitted})
+
+
+def ball(key: Tensor, shape: tuple[int, ...], norm: str) -> Tensor:
+    """Points drawn uniformly from the unit ball."""
+    if norm != "l1":
+        return LpBall(None, {"radius": ops.ones(shape), "low": ops.zeros(shape)}, norm).noise(key)
+    signed = 2 * random.uniform(key, shape) - 1
+    gaps = -ops.log(ops.abs(signed))
+    total = rows.total(gaps) - ops.log(random.uniform(random.fold(key, 1)))
+    return ops.sign(signed) * gaps / rows.per_row(total, gaps)
+
+
+def clever(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    norm: str = "linf",
+    *,
+    radius: float | None = None,
+    batches: int = 50,
+    samples: int = 128,
+    target: Any = None,
+    space: InputSpace | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    verbose: bool = False,
+) -> Clever:
+    """Estimate the smallest change that alters each prediction, by CLEVER (Weng et al.).
+
+    It samples the slopes of the logits around an input, which costs `batches × samples × (classes − 1)` gradients.
+
+    Args:
+        norm: How a change is measured: "l1", "l2" or "linf".
+        radius: That of the ball to sample; by default 30, 3 or 0.1 times the range of the bounds, for those norms.
+        batches: How many largest slopes the estimate is fitted to.
+        samples: How many points each of those is taken over.
+        target: A class, or one per input, to measure the distance to. By default the nearest.
+        space: The `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
+
+    Returns:
+        A `Clever`.
+
+    Example:
+        ```python
+        kc.metrics.clever(model, x[:3], norm="l2", batches=10, samples=32).scores
+        ```
+    """
+    refuse_black_box(model, "CLEVER")
+    run, norm, space = RunContext(None, seed, verbose), one_of("norm", norm, _RADII), space or InputSpace()
+    batches, samples = whole_number("batches", batches), whole_number("samples", samples)
+    if radius is None:
+        radius = _RADII[norm] * float(np.max(np.subtract(*space.bounds[::-1])))
+        if not math.isfinite(radius):
+            raise InputError("With open bounds there is no default radius. Pass radius=.")
+    radius, parts, backward = real_number("radius", radius, 0), [], 0
+    with run.progress("CLEVER", data.length(x, model)) as advance:
+        for chunk in data.chunks(model, x, y):
+            bound = BoundModel(model, chunk.x, classes_for="CLEVER")
+            values, other_inputs = bound.split(chunk.x)
+            real = limits.real_features(bound, chunk.x)
+            check_bounds(space, limits.without_padding(space, values, real), chunk.first)
+            given = values, other_inputs, np.ones(chunk.size, bool) if real is None else real
+            logits = bound.objective.decision(bound.predict_logits(chunk.x, batch_size, chunk.first))
+            own = logits.argmax(axis=1).astype(np.int32)
+            rivals = _rivals(bound, own, target, chunk)
+            slopes = _Slopes(bound, LpBall.of(Threat(radius, space=space), values.shape[1:]), norm, rivals.shape[1])
+            size, keys, maxima = (
+                data.check_batch_size(batch_size, chunk.x),
+                random.keys(seed, chunk.indices, "clever"),
+                [],
+            )
+            for row in range(chunk.size):
+                seen = slopes(data.take((*given, own, rivals, keys), row), batches * samples, size)
+                if not np.isfinite(seen).all():
+                    raise InputError(f"A gradient near input {chunk.first + row} is NaN or infinite.")
+                maxima.append(seen.reshape(batches, samples, -1).max(axis=1).T)
+                advance(1)
+            ends, unfitted = (part.reshape(rivals.shape) for part in upper_end(np.concatenate(maxima)))
+            gaps = logits.max(axis=1, keepdims=True).astype(float) - np.take_along_axis(logits, rivals, axis=1)
+            scores = np.minimum(np.divide(gaps, ends, out=np.where(gaps > 0, np.inf, 0), where=ends > 0), radius)
+            nearest = np.arange(chunk.size), scores.argmin(axis=1)
+            correct = (
+                np.ones(chunk.size, bool) if chunk.y is None else own == bound.objective.labels(chunk.y, chunk.first)
+            )
+            parts.append((scores[nearest], correct, unfitted[nearest], ((ends == 0) & (gaps > 0)).any(axis=1)))
+            backward += rivals.size * batches * samples
+    scores, correct, unfitted, flat = data.concatenate(parts)
+    check_target_count(target, len(scores))
+    if flat.any():
+        warn(f"The gradients around {flat.sum()} inputs are all zero. They may be masked, which inflates CLEVER.")
+    if not correct.any():
+        warn("0 inputs are classified correctly, so the mean and median are NaN.")
+    counted = scores[correct]
+    median = float(np.median(counted)) if len(counted) else math.nan
+    cost = Cost(len(scores) * (batches * samples + 1), backward, run.seconds)
+    capped = int((counted >= radius).sum())
+    return Clever(scores, mean(counted), median, capped, correct, unfitted, norm, radius, batches, samples, cost)
+
+
+def _rivals(bound: BoundModel, own: np.ndarray, target: Any, chunk: data.Batch) -> np.ndarray:
+    if target is None:
+        others = np.arange(bound.classes - 1, dtype=np.int32)
+        return others + (others >= own[:, None])
+    return bound.objective.targets(target, own, chunk.first)[:, None]
+
+
+class _Slopes:
+    """The dual norm of each rival's gradient at points around one input, from one forward pass per point."""
+
+    def __init__(self, bound: BoundModel, region: LpBall, norm: str, rivals: int) -> None:
+        def slopes(points: Tensor, shared: Any) -> Tensor:
+            arrays, (x0, other_inputs, real, own, classes, key) = shared
+            arrays = region.with_arrays(arrays).only(real).arrays
+            key = random.fold(ops.zeros_like(points) + key, points)
+            x = region.with_arrays(arrays).clip(x0 + arrays["radius"] * ball(key, tuple(x0.shape), norm), x0)
+            other_inputs = [ops.repeat(ops.expand_dims(part, 0), ops.shape(points)[0], axis=0) for part in other_inputs]
+            with backend.fast_kernels():
+                logits, pull_back = backend.vjp(lambda x: bound.logits(x, other_inputs), x)
+            is_own = ops.cast(losses.is_class(logits, ops.zeros_like(points) + own), "float32")
+            column = ops.arange(rivals, dtype="int32")
+
+            def one_rival(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+                number, found = state
+                weights = is_own - ops.one_hot(ops.take(classes, number), bound.classes)
+                gradient = pull_back(bound.loss_scale * weights) * (arrays["pixel"] * arrays["free"] / bound.loss_scale)
+                return number + 1, ops.where(column == number, ops.expand_dims(_DUAL_NORMS[norm](gradient), 1), found)
+
+            start = ops.zeros((), "int32"), ops.zeros_like(logits[:, :rivals])
+            return backend.while_loop(lambda state: state[0] < rivals, one_rival, start)[1]
+
+        self._arrays = region.arrays
+        self._run = backend.compile(slopes, bound.model, key=("clever", bound.key, norm, rivals))
+
+    def __call__(self, one_input: Any, points: int, batch_size: int) -> np.ndarray:
+        starts = range(0, points, batch_size)
+        return np.concatenate(
+            [self._run(np.arange(i, min(i + batch_size, points)), (self._arrays, one_input)) for i in starts]
+        )

@@ -1,0 +1,1 @@
+"""Scores for test cases, and strategies that choose among them."""

@@ -1,0 +1,230 @@
+"""Scoring a pool and returning the chosen cases themselves."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kerascov._src.core.context import RunContext
+from kerascov._src.core.cost import Cost
+from kerascov._src.core.errors import InputError, one_of, warn, whole_number
+from kerascov._src.core.results import Result
+from kerascov._src.measure.selection import scores as scoring
+from kerascov._src.measure.selection import strategies
+from kerascov._src.measure.surprise.scoring import Scorer
+from kerascov._src.problem import data, frames, views
+from kerascov._src.problem.checks import keras_model
+from kerascov._src.problem.threats import limits
+from kerascov._src.problem.threats.base import ContinuousThreat, check_threat
+from kerascov._src.problem.threats.lp import Threat
+from kerascov._src.problem.threats.space import InputSpace
+
+SURPRISE = ("dsa", "lsa", "mdsa")
+SCORES = ("fol", "zol", *scoring.UNCERTAINTY, *SURPRISE)
+STRATEGIES = ("top", "be_st", "km_st", "random")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Selected(Result):
+    """The cases that `select` chose.
+
+    Attributes:
+        x: Their inputs.
+        y: Their labels, or None if the pool had none.
+        x0: Their clean forms, or None if the pool had none.
+        scores: The score of each.
+        indices: Their positions in the pass that was made. For a shuffling dataset they mean nothing afterwards.
+        threat: The one that the cases were made under, if the pool says.
+        pool_size: How many cases were scored.
+        by: The name of the score.
+        strategy: The name of the strategy.
+        per_section: For "km_st", how many of the pool's cases each section has.
+        filled: For "km_st", how many were drawn outside the sections' quotas.
+    """
+
+    x: Any
+    y: Any
+    scores: np.ndarray
+    x0: Any = field(repr=False)
+    indices: np.ndarray = field(repr=False)
+    threat: Threat | None = field(repr=False)
+    space: InputSpace | None = field(repr=False)
+    pool_size: int
+    by: str
+    strategy: str
+    per_section: tuple[int, ...] | None
+    filled: int | None
+    cost: Cost
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame({"index": self.indices, self.by: self.scores})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cases(Result):
+    """A pool put together from several results."""
+
+    x: Any
+    y: np.ndarray
+    x0: Any
+
+
+def check_choice(by: str, strategy: str | None) -> tuple[str, str]:
+    by = one_of("by", by, SCORES)
+    return by, one_of("strategy", strategy or ("be_st" if by == "fol" else "top"), STRATEGIES)
+
+
+def parts_of(cases: Any) -> tuple[Any, Any, Any]:
+    """(x, y, x0) of a result, of a tuple (x, y), of inputs alone, or of a dataset."""
+    if isinstance(cases, Result) and hasattr(cases, "x"):
+        return cases.x, getattr(cases, "y", None), getattr(cases, "x0", None)
+    return *data.unpack(cases), None
+
+
+def select(
+    model: Any,
+    cases: Any,
+    n: int,
+    by: str = "deep_gini",
+    strategy: str | None = None,
+    threat: Any = None,
+    *,
+    reference: Any = None,
+    sections: int = 4,
+    clipped: bool = False,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Selected:
+    """Score a pool of cases in one pass, and choose those most worth labelling or training on.
+
+    Args:
+        cases: The pool: the result of an attack or a fuzzer, `(x, y)`, inputs alone, or a batched dataset.
+        n: How many cases to take.
+        by: The score: "fol", "zol", "deep_gini", "entropy", "margin", or the surprise "dsa", "lsa" or "mdsa". Of a
+            multi-label model or a segmenter, the three uncertainties are means over labels or pixels. A regression has
+            none, and is chosen by "zol" in place of the default.
+        strategy: How scores become a choice: "top", "be_st", "km_st" or "random". By default "be_st" for "fol" and
+            "top" for the rest.
+        threat: For "fol"; by default the one that the cases were made under.
+        reference: For the surprise scores, the training inputs.
+        sections: For "km_st", how many equal parts the range of scores has.
+        clipped: For "fol" and "zol", clip probabilities at 1e-7 as RobOT's experiments did. FOL is then 0 for the cases
+            that the model is surest of.
+        seed: Draws the cases of "km_st" and "random", and breaks ties between equal scores.
+
+    Returns:
+        A `Selected`, which holds the cases themselves.
+
+    Example:
+        ```python
+        chosen = kc.selection.select(model, (x_val, y_val), 20, by="deep_gini")
+        print(chosen.x.shape, chosen.indices)
+        ```
+    """
+    run, (by, strategy) = RunContext(), check_choice(by, strategy)
+    if clipped and by not in ("fol", "zol"):
+        raise InputError(f"Only FOL and ZOL can be clipped, not {by}. Select by 'fol', or leave out clipped.")
+    x, y, x0 = parts_of(cases)
+    n, known_size = whole_number("n", n, 0), data.length(x, model)
+    if known_size is not None:
+        strategies.check_size(n, known_size)
+    made_under = getattr(cases, "threat", None) if isinstance(cases, Result) else None
+    if stated := threat or made_under:
+        model = limits.seen_through(model, check_threat(stated), x, by == "fol")
+    if not (stated and stated.encoding):
+        x, x0 = (frames.in_order_for(keras_model(model), reference, part) for part in (x, x0))
+    given, x0 = (x, x0), scoring.checked_seeds(model, x, x0)
+    if made_under and len(roots := getattr(cases, "seed_index", ())):  # a fuzzer's mask has a row per seed
+        same, made_under = threat is made_under, limits.for_rows(model, x, made_under, roots)
+        threat = made_under if same else threat
+    if by == "fol":
+        threat = check_threat(threat or made_under, ContinuousThreat, "FOL")
+    if by in SURPRISE and reference is None:
+        raise InputError(f"Selecting by {by} needs the training inputs: pass reference=x_train.")
+    surprise = Scorer(model, reference, by, batch_size=batch_size) if by in SURPRISE else None
+
+    def score(chunk: data.Batch) -> np.ndarray:
+        nonlocal by
+        if by == "deep_gini" and chunk.y is not None and not scoring.has_uncertainty(model, chunk.x):
+            warn("This task gives no probabilities for DeepGini, so cases are chosen by their loss. Pass by='zol'.")
+            by = "zol"
+        if by == "fol":
+            seeds = data.take(x0, chunk.indices)
+            return scoring.fol_of(model, chunk, seeds, check_threat(threat), batch_size, clipped=clipped)
+        if by == "zol":
+            return scoring.zol_of(model, chunk, batch_size, clipped)
+        if surprise:
+            return surprise(chunk.x)
+        return scoring.uncertainty_of(by, model, chunk, batch_size)
+
+    parts, size = _contenders(data.chunks(model, x, y), score, n, strategy, seed)
+    pool = _merged(parts, ("scores", "indices"))
+    strategies.check_size(n, size)
+    per_section = filled = None
+    if strategy == "km_st":
+        chosen = strategies.km_st(pool["scores"], n, sections=sections, seed=seed)
+        counts = np.bincount(strategies.sections_of(pool["scores"], sections), minlength=sections)
+        per_section, filled = tuple(counts.tolist()), n - int(np.minimum(counts, n // sections).sum())
+    elif strategy == "random":
+        chosen = strategies.top(strategies.lots(pool["indices"], seed), n)
+    else:
+        order = strategies.tie_order(pool["indices"], seed)
+        chosen = order[getattr(strategies, strategy)(pool["scores"][order], n, seed=None)]
+    taken = _rows(parts, chosen)
+    cost = Cost(size + (surprise.references if surprise else 0), size if by == "fol" else 0, run.seconds)
+    taken["x"] = views.presented(model, taken["x"], given[0], taken["indices"])
+    return Selected(
+        **taken,
+        x0=views.presented(model, data.take(x0, taken["indices"]), given[1], taken["indices"]),
+        threat=limits.for_rows(model, x, made_under, taken["indices"]) if made_under and n else made_under,
+        space=getattr(made_under or cases, "space", None) if isinstance(cases, Result) else None,
+        pool_size=size,
+        by=by,
+        strategy=strategy,
+        per_section=per_section,
+        filled=filled,
+        cost=cost,
+    )
+
+
+def _contenders(
+    chunks: Iterator[data.Batch], score: Callable[[data.Batch], np.ndarray], n: int, strategy: str, seed: int
+) -> tuple[list[dict[str, Any]], int]:
+    """The cases that may still be chosen, in their order, and the size of the pool.
+
+    KM-ST cannot place a case before it knows the range of all scores, so it keeps every one.
+    """
+    parts: list[dict[str, Any]] = []
+    for chunk in chunks:
+        scores = score(chunk)
+        if np.isnan(scores).any():
+            raise InputError(f"The score of case {chunk.first + np.argmax(np.isnan(scores))} is NaN. Leave it out.")
+        parts.append({"x": chunk.x, "y": chunk.y, "scores": scores, "indices": chunk.indices})
+        if strategy != "km_st" and sum(len(part["scores"]) for part in parts) > 4 * n:
+            pool = _merged(parts, ("scores", "indices"))
+            ranks = strategies.lots(pool["indices"], seed).astype(float) if strategy == "random" else pool["scores"]
+            order = strategies.tie_order(pool["indices"], None if strategy == "random" else seed)
+            kept = np.union1d(*(order[strategies.top(side * ranks[order], n)] for side in (1, -1)))
+            parts = [_rows(parts, kept)]
+    return parts, chunk.first + chunk.size
+
+
+def _merged(parts: list[dict[str, Any]], names: Iterable[str]) -> dict[str, Any]:
+    return {name: data.concatenate([part[name] for part in parts]) for name in names}
+
+
+def _rows(parts: list[dict[str, Any]], rows: np.ndarray) -> dict[str, Any]:
+    """Rows of the parts laid end to end. They may be views of a large pool, which must not be copied."""
+    order, ends = np.argsort(rows), np.cumsum([len(part["scores"]) for part in parts])
+    groups = np.split(rows[order], np.searchsorted(rows[order], ends[:-1]))
+    taken = [
+        {name: data.take(values, group - start) for name, values in part.items()}
+        for part, group, start in zip(parts, groups, [0, *ends], strict=False)
+    ]
+    return {name: data.take(values, np.argsort(order)) for name, values in _merged(taken, parts[0]).items()}

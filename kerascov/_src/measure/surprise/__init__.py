@@ -1,0 +1,1 @@
+"""Surprise adequacy: how unlike the reference data an input's activations are."""

@@ -1,0 +1,109 @@
+"""An independent copy of a model, made without pickle and without leaving safe mode."""
+
+import contextlib
+import dataclasses
+import tempfile
+from typing import Any
+
+import keras
+
+from kerascov._src import backend
+from kerascov._src.backend import adapted, parts
+from kerascov._src.backend.patching import shadowed
+from kerascov._src.core.errors import InputError
+from kerascov._src.problem.checks import as_tensors, check_same_outputs, keras_model
+from kerascov._src.problem.wrappers import Wrapper
+
+_Clones = dict[int, tuple[Any, Any]]  # the id of a layer or an operation -> (it, its clone)
+
+
+def _is_graph(layer: Any) -> bool:
+    """A KerasHub model is a graph too, but cloning it as one would lose its class and its preprocessor."""
+    from_hub = any(base.__module__.startswith("keras_hub.") for base in type(layer).__mro__)
+    return isinstance(layer, keras.Sequential | keras.Function) and not from_hub
+
+
+def _clone(layer: Any, clones: _Clones) -> Any:
+    if id(layer) not in clones:
+        if isinstance(layer, keras.layers.Lambda):
+            # It has no weights, and rebuilding it from a config would mean loading code.
+            clone = layer
+        elif not isinstance(layer, keras.Layer):  # an operation
+            clone = type(layer).from_config(layer.get_config())
+        elif _is_graph(layer):
+            with shadowed(layer, compiled=False):  # or Keras would fail on a loss that is not registered
+                clone = keras.models.clone_model(layer, clone_function=lambda inner: _clone(inner, clones))
+        else:
+            with keras.saving.custom_object_scope(parts.custom_objects(layer)):
+                clone = type(layer).from_config(layer.get_config())
+            _copy_adapted(layer, clone)  # now, since a vocabulary decides the shape of what follows
+        clones[id(layer)] = layer, clone
+    return clones[id(layer)][1]
+
+
+def _copy_adapted(layer: Any, clone: Any) -> None:
+    """Statistics, bins and vocabularies. Layers made in `build` are not there yet in a clone that was never called."""
+    olds, news = ([inner for inner in backend.layers_of(one) if _is_adapted(inner)] for one in (layer, clone))
+    for old, new in zip(olds, news, strict=False):
+        if type(old) is not type(new):
+            return
+        if isinstance(old, adapted.LAYERS):
+            adapted.copy_state(old, new)
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                old.save_assets(folder)
+                new.load_assets(folder)
+
+
+def _is_adapted(layer: Any) -> bool:
+    own_files = hasattr(layer, "save_assets") and hasattr(layer, "load_assets")  # such as a KerasHub tokenizer
+    return isinstance(layer, adapted.LAYERS) or (own_files and not isinstance(layer, keras.layers.TextVectorization))
+
+
+def _built_clone(model: Any, sample: Any) -> tuple[Any, list[tuple[Any, Any]]]:
+    """A clone with what `adapt` learnt, which is not trained, and each layer beside its clone, outermost first."""
+    clones: _Clones = {}
+    copy = _clone(model, clones)
+    backend.call(copy, as_tensors(sample))
+    if {id(weight) for weight in copy.weights} & {id(weight) for weight in model.weights}:
+        raise ValueError("its copy shares weights with it")
+    if len(copy.weights) != len(model.weights):
+        raise ValueError(f"it has {len(model.weights)} weights and its copy has {len(copy.weights)}")
+    pairs = []
+    for old, new in reversed(clones.values()):
+        if _is_graph(old):
+            pairs.append((old, new))
+        elif isinstance(old, keras.Layer) and new is not old:
+            _copy_adapted(old, new)
+            pairs += zip(backend.layers_of(old), backend.layers_of(new), strict=True)
+    return copy, pairs
+
+
+def untrained(spec: Any, sample: Any) -> Any:
+    """The same architecture with new initial weights."""
+    return _built_clone(keras_model(spec), sample)[0]
+
+
+def copy_of(spec: Any, sample: Any) -> Any:
+    """A copy of a model, or of a wrapper and its model, shown to give the same outputs on `sample`."""
+    model = keras_model(spec)
+    try:
+        copy, pairs = _built_clone(model, sample)
+        for old, new in pairs:
+            if new.trainable != old.trainable:
+                new.trainable = old.trainable
+        for old, new in pairs:
+            for weight, copied in zip(parts.own_weights(old), parts.own_weights(new), strict=True):
+                copied.assign(weight.numpy())  # on JAX a shared buffer would be used up by the copy's first update
+                copied.trainable = weight.trainable
+        check_same_outputs(model, copy, sample)
+    except Exception as error:
+        raise InputError(
+            f"The model cannot be copied: {str(error).strip()}. Give its custom classes a complete get_config(), "
+            "or train it in place with kc.AdversarialTraining."
+        ) from error
+    if getattr(model, "compiled", False):
+        # A convenience: custom losses that are not registered leave the copy uncompiled.
+        with contextlib.suppress(TypeError, ValueError):
+            copy.compile_from_config(model.get_compile_config())
+    return dataclasses.replace(spec, model=copy) if isinstance(spec, Wrapper) else copy  # type: ignore[type-var]

@@ -1,0 +1,180 @@
+"""Runs shards as Ray tasks. Ray schedules them, and repeats those whose worker died."""
+
+import collections
+import functools
+import itertools
+import logging
+import os
+import socket
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+from kerascov._src import backend
+from kerascov._src.core.errors import InputError, KerascovWarning, warn
+from kerascov._src.problem.shipping import packed
+
+_CONNECT_SECONDS = 3
+_RETRIES = 3
+# Results are taken in order, so enough shards must be under way to keep workers busy behind a slow one.
+_SHARDS_PER_WORKER = 8
+_THREAD_POOLS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_PASSED_ON = ("KERASCOV_XLA", "TF_ENABLE_ONEDNN_OPTS", "TF_CPP_MIN_LOG_LEVEL")
+_LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second binds to loopback
+_GROWING = {"tensorflow": ("TF_FORCE_GPU_ALLOW_GROWTH", "true"), "jax": ("XLA_PYTHON_CLIENT_PREALLOCATE", "false")}
+
+_connected_to: str | None = None
+_at_hand: dict[str, Any] = {}  # in a worker: what the shards of the present call share
+
+
+def shard_size(batch_size: int) -> int:
+    """Inputs per shard. It never depends on the cluster, so neither does any result."""
+    return max(8, batch_size // 4)
+
+
+def check_ray(ray: Any) -> str | None:
+    if ray is not None and (not isinstance(ray, str) or not ray):
+        raise InputError(f"ray must be 'local', 'auto' or a cluster's address such as 'head:6379'; got {ray!r}.")
+    return ray
+
+
+class Cluster:
+    """A worker takes one GPU if the cluster has any that its backend can use, and otherwise one core."""
+
+    def __init__(self, address: str) -> None:
+        self._ray = _connect(address)
+        resources = self._ray.cluster_resources()
+        gpus, cores = int(resources.get("GPU", 0)), int(resources.get("CPU", 0))
+        if gpus and not _uses_gpus(self._ray, self._ray.get_runtime_context().gcs_address):
+            gpus = 0
+        self._window = _SHARDS_PER_WORKER * max(gpus or cores, 1)
+        self._task = _remote(self._ray, _work, on_gpu=gpus > 0)
+        self._shared: tuple[Any, str, Any] = None, "", None
+        self._warned: set[str] = set()
+
+    def map(
+        self,
+        function: Callable[[Any, Any], Any],
+        shared: Any,
+        shards: Iterable[Any],
+        after_interrupt: Callable[[Any], Any] | None = None,
+    ) -> Iterator[Any]:
+        """`function(shared, shard)` for each shard, once and in order. Shards are read as workers need them.
+
+        `shared` reaches each worker once. After Ctrl-C, `after_interrupt(shard)` stands in for the shards left.
+        """
+        if self._shared[0] is not shared:
+            self._shared = shared, uuid.uuid4().hex, self._ray.put(packed(shared))
+        _, key, parcel = self._shared
+        shards = iter(shards)
+        pending: collections.deque[tuple[Any, Any]] = collections.deque()
+        try:
+            while True:
+                for shard in itertools.islice(shards, self._window - len(pending)):
+                    # Inside a list, Ray passes the reference and not the contents.
+                    pending.append((shard, self._task.remote(function, key, [parcel], shard)))
+                if not pending:
+                    return
+                try:
+                    result = self._result(pending[0][1])
+                except KeyboardInterrupt:
+                    if after_interrupt is None:
+                        raise
+                    break
+                pending.popleft()
+                yield result
+        finally:
+            for _, task in pending:
+                self._ray.cancel(task)
+        yield from map(after_interrupt, itertools.chain((shard for shard, _ in pending), shards))
+
+    def _result(self, task: Any) -> Any:
+        try:
+            result, doubts = self._ray.get(task)
+        except self._ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, InputError):
+                raise error.cause from None
+            raise
+        for message in doubts:
+            if message not in self._warned:
+                self._warned.add(message)
+                warn(message)
+        return result
+
+
+def _remote(ray: Any, function: Callable[..., Any], on_gpu: bool) -> Any:
+    variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | {"KERAS_BACKEND": backend.NAME}
+    variables.update([_GROWING[backend.NAME]] if on_gpu else dict.fromkeys(_THREAD_POOLS, "1"))
+    return ray.remote(
+        num_cpus=1, num_gpus=int(on_gpu), max_calls=0, max_retries=_RETRIES, runtime_env={"env_vars": variables}
+    )(function)
+
+
+@functools.cache
+def _uses_gpus(ray: Any, address: str) -> bool:
+    """Decided once for a cluster. Ray counts cards, so a worker is asked: the caller's machine may have none."""
+    log = logging.getLogger("kerascov").error  # the command line hides all lower levels
+    if not ray.get(_remote(ray, backend.accelerators, on_gpu=True).remote()):
+        log(f"The workers' {backend.NAME} cannot use Ray's GPUs, so they use cores. Install its CUDA build for them.")
+        return False
+    here = (node for node in ray.nodes() if node["Alive"] and node["NodeManagerHostname"] == socket.gethostname())
+    if any(node["Resources"].get("GPU") for node in here) and not backend.share_gpu():
+        log(
+            "This process has reserved most of the GPU's memory, so Ray's workers may run out of it. Set "
+            f"{'='.join(_GROWING[backend.NAME])} before starting Python, or leave out ray=."
+        )
+    return True
+
+
+def _work(function: Callable[[Any, Any], Any], key: str, parcel: list[Any], shard: Any) -> tuple[Any, list[str]]:
+    import ray
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", KerascovWarning)
+        if key not in _at_hand:
+            _at_hand.clear()
+            _at_hand[key] = ray.cloudpickle.loads(ray.get(parcel[0]))  # the caller's own objects, never a file
+        result = function(_at_hand[key], shard)
+    return result, [str(one.message) for one in caught if one.category is KerascovWarning]
+
+
+def _connect(address: str) -> Any:
+    global _connected_to
+    with mock.patch.dict(os.environ, _LOCAL if address == "local" else {}):
+        try:
+            import ray
+        except ImportError as error:
+            raise InputError("ray= needs Ray. Install it with: pip install 'kerascov[ray]'") from error
+        if ray.is_initialized():
+            if address not in ("local", "auto", _connected_to, ray.get_runtime_context().gcs_address):
+                raise InputError(
+                    f"This process is connected to another Ray cluster than {address}. Call ray.shutdown() first, or "
+                    "pass ray='auto' to use that one."
+                )
+        elif address == "local":
+            with mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False):  # if imported earlier
+                ray.init("local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
+            _connected_to = address
+        else:
+            try:
+                if address != "auto":
+                    _knock(address)
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            except (OSError, ValueError) as error:
+                raise InputError(
+                    f"No Ray cluster answers at {address} ({error}). Start one with `ray start --head` and give its "
+                    "HOST:PORT, or use ray='local'."
+                ) from error
+            _connected_to = address
+    return ray
+
+
+def _knock(address: str) -> None:
+    """Ray itself retries a dead address for minutes."""
+    place = urlsplit(address if "://" in address else f"//{address}")
+    if not place.hostname or not place.port:
+        raise ValueError("it has no port")
+    socket.create_connection((place.hostname, place.port), _CONNECT_SECONDS).close()

@@ -1,0 +1,143 @@
+"""Which of a model's inputs are perturbed, and how those become one array of values."""
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops, tree
+
+from kerascov._src.core.errors import InputError
+from kerascov._src.problem.checks import declared_inputs, input_names, position
+
+
+class Layout(abc.ABC):
+    """Divides a batch into the float32 `values` that may be perturbed and a list of the other inputs.
+
+    Attributes:
+        chosen: The positions in a flattened batch of the inputs that are the values. None are, if those are a code.
+        shape: Of one input's values.
+        integer_type: That of the perturbed inputs, whose values are then whole numbers; else None.
+        unused: True for values that the model does not see, if there are any.
+    """
+
+    chosen: Sequence[int] = ()
+    shape: tuple[int, ...]
+    key: tuple[Any, ...]
+    integer_type: str | None = None
+    unused: np.ndarray | None = None
+
+    def __init__(self, model: Any, sample: Any) -> None:
+        arrays, self.names = tree.flatten(sample), input_names(model, sample)
+        self.template = tree.map_structure(lambda _: 0, sample)
+        self.shapes, self.types = [array.shape[1:] for array in arrays], [array.dtype for array in arrays]
+
+    @abc.abstractmethod
+    def split(self, x: Any) -> tuple[Any, list[Any]]:
+        """For arrays or tensors."""
+
+    @abc.abstractmethod
+    def join(self, values: Any, other_inputs: list[Any]) -> Any:
+        """The inverse of `split`."""
+
+    def canonical(self, values: np.ndarray, other_inputs: list[np.ndarray]) -> np.ndarray:
+        """Equal wherever the values stand for one and the same input."""
+        return values
+
+    def delta(self, values: np.ndarray, clean: np.ndarray) -> np.ndarray:
+        """The change that distances are measured on."""
+        return values - clean
+
+    def changes(self, x: Any, x0: Any) -> list[list[tuple[str, str, str]]] | None:
+        """For each input, what differs as (its name, before, after). None if its values speak for themselves."""
+        return None
+
+    def cells(self, x: Any) -> list[list[tuple[str, Any]]] | None:
+        """For each input, its columns as (name, value). None if it is no record."""
+        return None
+
+    def as_integers(self, x: Any) -> Any:
+        """Joined tensors, with the perturbed ones in their own type."""
+        arrays = tree.flatten(x)
+        for i in self.chosen:
+            arrays[i] = ops.cast(ops.round(ops.cast(arrays[i], "float32")), self.integer_type)
+        return tree.pack_sequence_as(x, arrays)
+
+    def not_continuous(self, name: str) -> InputError:
+        others = [other for other in self.names if other != name]
+        choose = f" Or choose another input among {others}, with kc.Classifier(model, inputs=...)." * bool(others)
+        return InputError(
+            f"No gradient reaches the input {name!r}: it holds ids or strings, so it cannot be perturbed by a small "
+            "step. Use kc.threats.Text for text, kc.threats.Table for columns of categories, or "
+            f"kc.fuzzing.MutationFuzzer with changes of your own. Or test the layers after the lookup, on the "
+            f"embeddings.{choose}"
+        )
+
+
+class InputLayout(Layout):
+    """The values are the numbers of the chosen inputs.
+
+    Args:
+        wanted: As `inputs=` of `Classifier`.
+        perturbed: If false, nothing will be perturbed, so any inputs do and need no naming.
+    """
+
+    def __init__(self, model: Any, sample: Any, wanted: Any, perturbed: bool) -> None:
+        super().__init__(model, sample)
+        declared = {tensor.name: str(tensor.dtype) for tensor in declared_inputs(model)}
+        self.chosen = self._choose(wanted, list(declared)) if perturbed else [0]
+        shapes = [self.shapes[i] for i in self.chosen]
+        self.shape = shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
+        self.integer_type = self._integer_type(declared) if perturbed else None
+        self.key = tuple(self.chosen), repr(self.template), self.integer_type, *self.shapes
+
+    def split(self, x: Any) -> tuple[np.ndarray, list[np.ndarray]]:
+        arrays = tree.flatten(x)
+        if isinstance(arrays[0], np.ndarray) and [array.shape[1:] for array in arrays] != self.shapes:
+            raise InputError("The batches differ in shape. Pad or resize the inputs to one shape.")
+        values = as_values([arrays[i] for i in self.chosen])
+        if self.integer_type:
+            values = values.astype(np.float32) if isinstance(values, np.ndarray) else ops.cast(values, "float32")
+        return values, [array for i, array in enumerate(arrays) if i not in self.chosen]
+
+    def join(self, values: Any, other_inputs: list[Any]) -> Any:
+        parts, start = {self.chosen[0]: values}, 0
+        if len(self.chosen) > 1:
+            reshape = np.reshape if isinstance(values, np.ndarray) else ops.reshape
+            for i in self.chosen:
+                stop = start + math.prod(self.shapes[i])
+                parts[i], start = reshape(values[:, start:stop], (-1, *self.shapes[i])), stop
+        if self.integer_type and isinstance(values, np.ndarray):
+            parts = {i: np.rint(part).astype(self.types[i]) for i, part in parts.items()}
+        others = iter(other_inputs)
+        arrays = [parts[i] if i in parts else next(others) for i in range(len(self.shapes))]
+        return tree.pack_sequence_as(self.template, arrays)
+
+    def _choose(self, wanted: Any, declared: list[str]) -> list[int]:
+        several = wanted if isinstance(wanted, list | tuple) and wanted else [wanted]
+        if sorted(declared) == sorted(self.names):  # a position counts in the model's order, not in a dict's
+            several = [declared[position("inputs", one, declared)] for one in several]
+        return list(dict.fromkeys(position("inputs", one, self.names) for one in several))
+
+    def _integer_type(self, declared: dict[str, str]) -> str | None:
+        if len(declared) == 1:
+            declared = dict.fromkeys(self.names, *declared.values())
+        types = {self.names[i]: declared.get(self.names[i], self.types[i].name) for i in self.chosen}
+        for name, kind in types.items():
+            if "float" not in kind and "int" not in kind:
+                raise self.not_continuous(name)
+        if len({kind if "int" in kind else "float" for kind in types.values()}) > 1:
+            raise InputError(
+                f"Inputs that are perturbed together must have one type, but these have {types}. Attack them in turn, "
+                f"as in kc.Classifier(model, inputs={next(iter(types))!r})."
+            )
+        return next((kind for kind in types.values() if "int" in kind), None)
+
+
+def as_values(chosen: list[Any]) -> Any:
+    """One array as it is, or several flattened and side by side."""
+    maths = np if isinstance(chosen[0], np.ndarray) else ops
+    if len(chosen) == 1:
+        return chosen[0]
+    return maths.hstack([maths.reshape(a, (-1, math.prod(a.shape[1:]))) for a in chosen])

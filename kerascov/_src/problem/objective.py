@@ -1,0 +1,274 @@
+"""What counts as a failure of a model: its labels, its losses, its test and its own metric."""
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from kerascov._src.backend import Tensor
+from kerascov._src.core import rows
+from kerascov._src.core.errors import First, InputError, row_number
+
+
+class Head(NamedTuple):
+    """The judged output: the names of all the model's outputs, its position there, and its shape with a batch axis."""
+
+    names: Sequence[str]
+    position: int
+    shape: tuple[Any, ...]
+
+
+class Conditions(NamedTuple):
+    """An input passes if z[plus] − z[minus] + offset is positive for each of its own. Each is (inputs, conditions).
+
+    z is the head before any final softmax or sigmoid, flattened, and z[−1] stands for 0.
+    """
+
+    plus: Tensor
+    minus: Tensor
+    offset: Tensor
+
+
+class Objective(abc.ABC):
+    """Judges one head of a model.
+
+    `logits` are what the head gives before any final softmax or sigmoid, and `outputs` have been through `decision`
+    too. Both have a row per input, as have the results. The defaults suit outputs that are plain numbers.
+    """
+
+    #: How many classes there are; 0 unless each input has exactly one.
+    classes = 0
+    #: What reports call the task.
+    name = "task"
+    #: The key of `metrics` that reports lead with. If there is one, attacks go on after their first success.
+    metric = ""
+    #: The direction in which that metric improves.
+    better = 1
+    #: Whether a label lies over the input, as a mask does, and would have to move with its pixels.
+    overlays_input = False
+
+    def __init__(self, head: Head) -> None:
+        self._head, self._shape = head, head.shape
+        #: How many entries `per_output` has.
+        self.parts = (head.shape[1:] or (1,))[-1]
+
+    def decision(self, logits: Any) -> Any:
+        return logits
+
+    # Judging.
+
+    @abc.abstractmethod
+    def fails(self, outputs: Tensor, y: Tensor) -> Tensor: ...
+
+    def failed(self, outputs: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """`fails` for arrays."""
+        return ops.convert_to_numpy(self.fails(ops.convert_to_tensor(outputs), ops.convert_to_tensor(y)))
+
+    def predicted(self, outputs: np.ndarray) -> np.ndarray:
+        """The model's own answers, in the form of checked labels."""
+        return outputs
+
+    def in_words(self, answer: np.ndarray, names: Sequence[str]) -> str:
+        """One input's label or prediction, for a report."""
+        values = answer.ravel()
+        return ", ".join(f"{value:.4g}" for value in values[:4]) + ", …" * (len(values) > 4)
+
+    # Attacking.
+
+    @abc.abstractmethod
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """What an untargeted attack raises."""
+
+    def margin(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """What a search without gradients raises."""
+        return self.loss(outputs, y)
+
+    def harm(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Of two points that both fail or both pass, the worse has more."""
+        return self.loss(outputs, y)
+
+    def aims(self, outputs: np.ndarray, y: np.ndarray, count: int) -> list[np.ndarray]:
+        """Distinct ways to fail, the nearest first, each as weights on the outputs whose sum an attack raises."""
+        return []
+
+    def rivals(self, outputs: np.ndarray, y: np.ndarray, count: int) -> np.ndarray:
+        """A 0/1 mask of the highest wrong classes, which fuzzers push towards."""
+        return np.zeros(outputs.shape, "float32")
+
+    def doubt(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """The loss as fuzzers add it to their own terms."""
+        return self.loss(outputs, y)
+
+    def support(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """What speaks for the right answer."""
+        return -self.loss(outputs, y)
+
+    # Training and selecting.
+
+    def training_loss(self, logits: Tensor, given: Tensor) -> Tensor:
+        """For labels as they were given, which may be smoothed."""
+        return self.loss(logits, self.checked_tensor(given))
+
+    def first_order(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """(a function, a factor): the factor times that function's gradient is the training loss's."""
+        loss = self.training_loss(logits, y)
+        return loss, ops.ones_like(loss)
+
+    def zero_order(self, logits: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """`training_loss` for arrays."""
+        loss = self.training_loss(ops.convert_to_tensor(logits), ops.convert_to_tensor(y))
+        return ops.convert_to_numpy(loss).astype(np.float64)
+
+    def divergence(self, logits: Tensor, other: Tensor) -> Tensor:
+        """How far the other answers are from these, for TRADES."""
+        return rows.mean(ops.square(other - logits))
+
+    def choices(self, logits: np.ndarray) -> np.ndarray | None:
+        """The logits of each choice that the model makes, as (inputs, choices, alternatives). None if it makes none."""
+        return None
+
+    # Proving.
+
+    def conditions(self, y: Tensor) -> Conditions:
+        raise NotImplementedError
+
+    def check_provable(self) -> None:
+        if type(self).conditions is Objective.conditions:
+            raise InputError(
+                f"Bounds are for classifiers and for kc.tasks.Regression, and there are none for this {self.name}. "
+                "Attack it with kc.evaluate."
+            )
+
+    def clearance(self, conditions: Conditions) -> np.ndarray:
+        """What each condition must exceed for the answer to be right after the last activation has rounded it."""
+        raise NotImplementedError
+
+    def margins_at(self, outputs: np.ndarray, conditions: Conditions) -> np.ndarray:
+        """The values of the conditions at these outputs."""
+        z = np.pad(self._units(outputs), [(0, 0), (0, 1)]).astype(np.float64)
+        plus, minus = (np.take_along_axis(z, units, axis=1) for units in conditions[:2])
+        return plus - minus + conditions.offset
+
+    def _units(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.reshape(-1, math.prod(outputs.shape[1:]))
+
+    def bounded_loss(self, margins: Tensor) -> Tensor:
+        """The most that `training_loss` can be, given lower bounds on the conditions."""
+        raise NotImplementedError
+
+    # The task's own metric.
+
+    def statistics(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """(inputs, columns): what `metrics` needs to know of each input."""
+        return ops.zeros((ops.shape(outputs)[0], 0))
+
+    def measured(self, outputs: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """`statistics` for arrays."""
+        if not self.metric:
+            return np.zeros((len(y), 0))
+        found = self.statistics(ops.convert_to_tensor(outputs), ops.convert_to_tensor(y))
+        return ops.convert_to_numpy(found).astype(np.float64)
+
+    def pooled(self, statistics: np.ndarray) -> np.ndarray:
+        """Rows of statistics as one row with the same metrics."""
+        return statistics.sum(axis=0, keepdims=True, dtype=np.float64)
+
+    def metrics(self, statistics: np.ndarray) -> dict[str, float]:
+        return {}
+
+    def per_output(self, statistics: np.ndarray) -> np.ndarray:
+        """`metric` for each output, label or class of a mask. It is NaN for one that never occurs."""
+        return np.zeros(0)
+
+    # Labels.
+
+    def labels(self, y: Any, first: First = 0) -> np.ndarray:
+        """The user's labels for this head, checked."""
+        try:
+            y = np.asarray(self.labels_of_head(y))
+            y = y if y.dtype.kind in "biu" and not self.classes else y.astype(np.float64)  # masks are large
+        except InputError:
+            raise
+        except (TypeError, ValueError) as error:
+            kind = "class numbers or one-hot rows" if self.classes else "numbers"
+            how = " With the names in the order of the model's outputs, use [names.index(one) for one in y]."
+            raise InputError(f"Labels must be {kind}, not names: {error}.{how * bool(self.classes)}") from error
+        if not np.isfinite(y).all():
+            row = row_number(first, np.argwhere(~np.isfinite(y))[0, 0])
+            raise InputError(f"The label of input {row} is NaN or infinite.")
+        return self._checked(y, first)
+
+    def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
+        return (y.reshape(-1, *self._shape[1:]) if self.is_one_per_output(y) else y).astype(np.float32)
+
+    def checked_tensor(self, given: Tensor) -> Tensor:
+        """What `labels` makes of labels that have passed its checks."""
+        y = ops.cast(given, "float32")
+        return ops.reshape(y, (-1, *self._shape[1:])) if self.is_one_per_output(y) else y
+
+    def is_one_per_output(self, y: Any) -> bool:
+        return None not in tuple(y.shape[1:]) and math.prod(y.shape[1:]) == math.prod(self._shape[1:])
+
+    def labels_of_head(self, y: Any) -> Any:
+        names, position, _ = self._head
+        if isinstance(y, dict):
+            if names[position] not in y and (len(y) > 1 or set(y) & set(names)):
+                raise InputError(f"The labels have the keys {sorted(y)}, but none for {names[position]!r}.")
+            return y.get(names[position], next(iter(y.values())))
+        if isinstance(y, list | tuple) and len(getattr(y[0], "shape", ())):
+            return y[position if len(y) > 1 else 0]
+        return y
+
+    def targets(self, target: Any, own: np.ndarray, first: int) -> np.ndarray:
+        """For the inputs from `first` on, whose labels are `own`, their part of one target or of one per input."""
+        target = np.asarray(target)
+        part = np.full(len(own), target) if target.ndim == 0 else target[first : first + len(own)]
+        if len(part) != len(own):
+            raise InputError(f"There are more inputs than the {len(target)} targets.")
+        targets = self.labels(part, first)
+        if (targets == own).any():
+            raise InputError(
+                f"The target of input {first + np.argmax(targets == own)} is its own class. "
+                "Give it another target, or leave that input out."
+            )
+        return targets
+
+
+class TaskObjective(Objective):
+    """The loss and the failure test that the user wrote."""
+
+    def __init__(self, head: Head, task: Any) -> None:
+        super().__init__(head)
+        self._task, self.overlays_input = task, len(head.shape) > 3
+
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return ops.cast(_one_per_input("loss", self._task.loss(y, outputs)), "float32")
+
+    def fails(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return ops.cast(_one_per_input("failure", self._task.failure(y, outputs)), "bool")
+
+
+def is_smoothed(y: np.ndarray) -> bool:
+    """Whether values are 0 and 1, or both moved towards a half by one amount."""
+    moved = np.minimum(y, 1 - y.astype(np.float32))
+    return bool(moved.min() >= 0 and moved.max() < 0.5 and np.ptp(moved) < 1e-3)
+
+
+def compared(objective: Objective, clean: np.ndarray, changed: np.ndarray | None) -> dict[str, tuple[float, float]]:
+    """Each metric as (clean, changed), from statistics. Without the second, it is NaN."""
+    after = {} if changed is None else objective.metrics(changed)
+    return {name: (value, after.get(name, math.nan)) for name, value in objective.metrics(clean).items()}
+
+
+def check_target_count(target: Any, inputs: int) -> None:
+    if np.ndim(target) and len(target) != inputs:
+        raise InputError(f"There are {inputs} inputs but {len(target)} targets.")
+
+
+def _one_per_input(name: str, values: Tensor) -> Tensor:
+    if not len(values.shape) or any(size != 1 for size in values.shape[1:]):
+        raise InputError(f"The task's {name} must give one value per input; got shape {tuple(values.shape)}.")
+    return ops.reshape(values, (-1,))

@@ -1,0 +1,1 @@
+"""Models that give no single class."""

@@ -1,0 +1,167 @@
+"""Models that give an input any number of labels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from keras import ops
+from numpy.typing import ArrayLike
+
+from kerascov._src.backend import Tensor
+from kerascov._src.backend.recording import Call
+from kerascov._src.core import losses, rows
+from kerascov._src.core.errors import First, InputError, row_number
+from kerascov._src.problem.frames import refuse_named
+from kerascov._src.problem.logits import LogitSource, OutputActivations
+from kerascov._src.problem.objective import Head, Objective
+from kerascov._src.problem.scores import Probabilities, find_scores
+from kerascov._src.problem.wrappers import Wrapper
+
+
+@dataclass(frozen=True, eq=False)
+class MultiLabel(Wrapper):
+    """A model with a sigmoid or a logit for each label, which fails on an input when any label is wrong.
+
+    Pass it in place of the model. Labels are rows of 0 and 1. Its metrics are "f1", over all labels together, and
+    "macro_f1", the labels' mean.
+
+    Args:
+        threshold: A label is predicted when its probability is above this: one number, or one for each label.
+        output: The name or position of the output to judge, if the model has several.
+        inputs: The input or inputs to change, as for `kc.Classifier`.
+        from_logits: Whether the output holds logits rather than probabilities. By default this is inferred.
+
+    Example:
+        ```python
+        tagger = keras.Sequential([keras.Input((8, 8, 1)), keras.layers.Flatten(), keras.layers.Dense(2, "sigmoid")])
+        tags = np.stack([y < 5, y % 2 == 0], axis=1)
+        kc.evaluate(kc.tasks.MultiLabel(tagger), x, tags, threat, [kc.attacks.PGD(threat)]).metrics["f1"]
+        ```
+    """
+
+    model: Any
+    threshold: ArrayLike = 0.5
+    _: KW_ONLY
+    output: str | int | None = None
+    inputs: str | int | Sequence[str | int] | None = None
+    from_logits: bool | None = None
+    metric = "f1"
+
+    def __post_init__(self) -> None:
+        refuse_named("threshold", self.threshold)
+        values = np.asarray(self.threshold)
+        if values.dtype.kind != "f" or values.ndim > 1 or not values.size or not ((values > 0) & (values < 1)).all():
+            raise InputError(f"threshold is a probability strictly between 0 and 1; got {self.threshold!r}.")
+        object.__setattr__(self, "threshold", values.tolist())
+
+    def logit_source(self, output: Tensor, applied: OutputActivations, calls: list[Call], method: str) -> LogitSource:
+        source = find_scores(output, applied, calls, self.from_logits)
+        if isinstance(source, Probabilities) and source.function == "softmax":
+            raise InputError(
+                "MultiLabel needs a sigmoid or a logit for each label, but the model's outputs sum to 1, as a "
+                "softmax's do. Pass such a classifier without kc.tasks.MultiLabel."
+            )
+        return source
+
+    def objective(self, head: Head, source: LogitSource, method: str) -> Objective:
+        return _Labels(head, np.asarray(self.threshold))
+
+
+class _Labels(Objective):
+    name, metric = "multi-label", MultiLabel.metric
+
+    def __init__(self, head: Head, threshold: np.ndarray) -> None:
+        super().__init__(head)
+        self.parts = math.prod(head.shape[1:])
+        if len(head.shape) > 1 and self.parts != head.shape[-1]:
+            raise InputError(
+                f"MultiLabel needs one score for each label, but the model's output has shape {head.shape}. "
+                "For a score per pixel, use kc.tasks.Segmentation."
+            )
+        if threshold.size not in (1, self.parts):
+            raise InputError(f"threshold has {threshold.size} values, but the model has {self.parts} labels.")
+        self._offset, self._shape = np.log(threshold / (1 - threshold)).astype(np.float32), (None, self.parts)
+
+    def _flat(self, logits: Any) -> Any:
+        return (np if isinstance(logits, np.ndarray) else ops).reshape(logits, (-1, self.parts))
+
+    def decision(self, logits: Any) -> Any:
+        """Positive where a label is predicted."""
+        return self._flat(logits) - self._offset
+
+    def _wrong(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return ops.not_equal(outputs > 0, y > 0.5)  # in TensorFlow, != forgets the rank of a batch of open size
+
+    def fails(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return ops.any(self._wrong(outputs, y), axis=1)
+
+    def predicted(self, outputs: np.ndarray) -> np.ndarray:
+        return (outputs > 0).astype(np.float32)
+
+    def in_words(self, answer: np.ndarray, names: Sequence[str]) -> str:
+        return ", ".join(names[label] for label in np.flatnonzero(answer).tolist()) or "no label"
+
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """The count of wrong labels, and a fraction that grows with the margin of the weakest right one."""
+        wrong = self._wrong(outputs, y)
+        weakest = ops.amin(ops.where(wrong, 1e30, (2 * y - 1) * outputs), axis=1)
+        return ops.sum(ops.cast(wrong, "float32"), axis=1) + 1 / (2 + weakest)
+
+    def doubt(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return ops.sigmoid(-self.support(outputs, y))
+
+    def support(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return ops.amin((2 * y - 1) * outputs, axis=1)
+
+    def aims(self, outputs: np.ndarray, y: np.ndarray, count: int) -> list[np.ndarray]:
+        """Each label, the weakest first."""
+        ranked = np.argsort((2 * y - 1) * outputs, axis=1, kind="stable")[:, :count]
+        return [(1 - 2 * y) * (np.arange(self.parts) == label[:, None]) for label in ranked.T]
+
+    def training_loss(self, logits: Tensor, given: Tensor) -> Tensor:
+        z, y = self._flat(logits), self._flat(ops.cast(given, "float32"))
+        return rows.mean(y * ops.softplus(-z) + (1 - y) * ops.softplus(z))
+
+    def divergence(self, logits: Tensor, other: Tensor) -> Tensor:
+        pairs = (ops.stack([ops.zeros_like(z), z], axis=-1) for z in map(self._flat, (logits, other)))
+        return rows.mean(losses.divergence(*pairs))
+
+    def choices(self, logits: np.ndarray) -> np.ndarray:
+        z = self.decision(logits)
+        return np.stack([np.zeros_like(z), z], axis=-1)
+
+    def statistics(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """For each label its true positives, and then its mistakes."""
+        return ops.cast(ops.concatenate([(outputs > 0) & (y > 0.5), self._wrong(outputs, y)], axis=1), "float32")
+
+    def metrics(self, statistics: np.ndarray) -> dict[str, float]:
+        hits, mistakes = self.pooled(statistics).reshape(2, -1).sum(axis=1)
+        if not hits + mistakes:
+            return {"f1": math.nan, "macro_f1": math.nan}
+        return {
+            "f1": float(2 * hits / (2 * hits + mistakes)),
+            "macro_f1": float(np.nanmean(self.per_output(statistics))),
+        }
+
+    def per_output(self, statistics: np.ndarray) -> np.ndarray:
+        hits, mistakes = self.pooled(statistics).reshape(2, -1)
+        return 2 * hits / np.where(hits + mistakes > 0, 2 * hits + mistakes, np.nan)
+
+    def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
+        if not self.is_one_per_output(y):
+            raise InputError(
+                f"MultiLabel needs a 0 or a 1 for each of the model's {self.parts} labels, but the labels have shape "
+                f"{y.shape}. If each input has one class, pass the model without kc.tasks.MultiLabel."
+            )
+        y = self._flat(y)
+        if len(outside := np.argwhere((y < 0) | (y > 1))):
+            raise InputError(
+                f"MultiLabel needs labels from 0 to 1, but input {row_number(first, outside[0, 0])} has "
+                f"{y[tuple(outside[0])]:g}. For targets that are amounts, use kc.tasks.Regression."
+            )
+        return (y > 0.5).astype(np.float32)
+
+    def checked_tensor(self, given: Tensor) -> Tensor:
+        return ops.cast(self._flat(ops.cast(given, "float32")) > 0.5, "float32")

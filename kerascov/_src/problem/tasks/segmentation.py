@@ -1,0 +1,182 @@
+"""Models that give each pixel a class."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov._src.backend import Tensor
+from kerascov._src.backend.recording import Call
+from kerascov._src.core import losses, rows
+from kerascov._src.core.errors import First, InputError, real_number, row_number
+from kerascov._src.problem.logits import LogitSource, OutputActivations
+from kerascov._src.problem.objective import Head, Objective
+from kerascov._src.problem.scores import Probabilities, find_scores
+from kerascov._src.problem.wrappers import Wrapper
+
+_IGNORED = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Segmentation(Wrapper):
+    """A model with a score per pixel and class, which fails on an image whose mask it matches too poorly.
+
+    Pass it in place of the model. One channel means two classes. Masks hold class numbers, or are one-hot. The metrics
+    are "miou" and "pixel_accuracy", over all pixels.
+
+    Args:
+        min_iou: The lowest mean intersection over union (IoU) that passes. An image's mean is over the classes in its
+            mask or in the prediction, the background included.
+        ignore_class: The number that marks pixels without a label, such as 255.
+        output: The name or position of the output to judge, if the model has several.
+        inputs: The input or inputs to change, as for `kc.Classifier`.
+        from_logits: Whether the output holds logits rather than probabilities. By default this is inferred.
+
+    Example:
+        ```python
+        segmenter = keras.Sequential([keras.Input((8, 8, 1)), keras.layers.Conv2D(2, 1, activation="softmax")])
+        masks = (x[..., 0] > 0.2).astype("int32")
+        kc.evaluate(kc.tasks.Segmentation(segmenter), x, masks, threat, [kc.attacks.PGD(threat)]).metrics["miou"]
+        ```
+    """
+
+    model: Any
+    min_iou: float = 0.5
+    _: KW_ONLY
+    ignore_class: int | None = None
+    output: str | int | None = None
+    inputs: str | int | Sequence[str | int] | None = None
+    from_logits: bool | None = None
+    metric = "miou"
+
+    def __post_init__(self) -> None:
+        real_number("min_iou", self.min_iou, 0, 1)
+        if not isinstance(self.ignore_class, int | np.integer | None):
+            raise InputError(f"ignore_class is a whole number, such as 255; got {self.ignore_class!r}.")
+
+    def logit_source(self, output: Tensor, applied: OutputActivations, calls: list[Call], method: str) -> LogitSource:
+        if len(output.shape) < 3:
+            raise InputError(
+                f"Segmentation needs a score for each pixel, but the model's output has shape "
+                f"{(None, *output.shape[1:])}. Pass a classifier as it is, or see kc.tasks.MultiLabel and Regression."
+            )
+        return find_scores(output, applied, calls, self.from_logits)
+
+    def objective(self, head: Head, source: LogitSource, method: str) -> Objective:
+        bare_mask = len(head.shape) == 3 and isinstance(source, Probabilities) and source.function == "sigmoid"
+        return _Masks(head, (*head.shape[1:], *[1] * bare_mask), self.min_iou, self.ignore_class)
+
+
+class _Masks(Objective):
+    """Outputs are (inputs, pixels, classes), and labels keep the image's shape."""
+
+    name, metric, overlays_input = "segmentation", Segmentation.metric, True
+
+    def __init__(self, head: Head, shape: tuple[int, ...], min_iou: float, ignored: int | None) -> None:
+        super().__init__(head)
+        self._sides, self._channels, self._min_iou, self._ignored = shape[:-1], shape[-1], min_iou, ignored
+        self._pixels, self.parts = math.prod(self._sides), max(2, self._channels)
+
+    def decision(self, logits: Any) -> Any:
+        maths = np if isinstance(logits, np.ndarray) else ops
+        z = maths.reshape(logits, (-1, self._pixels, self._channels))
+        return maths.concatenate([maths.zeros_like(z), z], axis=2) if self._channels == 1 else z
+
+    def _one_hot(self, classes: Tensor) -> Tensor:
+        """All 0 for an ignored pixel."""
+        return ops.cast(ops.reshape(classes, (-1, self._pixels, 1)) == np.arange(self.parts, dtype="int32"), "float32")
+
+    def _answers(self, outputs: Tensor) -> Tensor:
+        return self._one_hot(ops.cast(ops.argmax(outputs, axis=2), "int32"))
+
+    def statistics(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """For each class its intersection, then its union, and last the count of labelled pixels."""
+        truth = self._one_hot(y)
+        answers = self._answers(outputs) * ops.sum(truth, axis=2, keepdims=True)
+        both = ops.sum(truth * answers, axis=1)
+        return ops.concatenate([both, ops.sum(truth + answers, axis=1) - both, rows.total(truth)[:, None]], axis=1)
+
+    def _iou(self, outputs: Tensor, y: Tensor) -> Tensor:
+        counts = self.statistics(outputs, y)
+        both, either = counts[:, : self.parts], counts[:, self.parts : -1]
+        present = ops.sum(ops.cast(either > 0, "float32"), axis=1)
+        return ops.where(present > 0, ops.sum(both / ops.maximum(either, 1.0), axis=1) / ops.maximum(present, 1.0), 1.0)
+
+    def fails(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return self._iou(outputs, y) < self._min_iou
+
+    def predicted(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.argmax(axis=2).astype(np.int32).reshape(-1, *self._sides)
+
+    def in_words(self, answer: np.ndarray, names: Sequence[str]) -> str:
+        shares = np.bincount(answer[answer >= 0], minlength=self.parts) / max((answer >= 0).sum(), 1)
+        return ", ".join(f"{shares[c]:.0%} {names[c]}" for c in np.argsort(-shares)[:3] if shares[c])
+
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Cross-entropy on the pixels that are still right. Each class weighs alike, as it does in the mean IoU."""
+        truth = self._one_hot(y)
+        entropy = -ops.log_softmax(outputs)
+        # No right pixel's cross-entropy exceeds that of an even guess, so losing a pixel never lowers the loss.
+        entropy = ops.where(self._answers(outputs) > 0, entropy, math.log(self.parts))
+        return rows.total(ops.sum(truth * entropy, axis=1) / ops.maximum(ops.sum(truth, axis=1), 1.0))
+
+    def harm(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return 1 - self._iou(outputs, y)
+
+    def training_loss(self, logits: Tensor, given: Tensor) -> Tensor:
+        truth = self._one_hot(self.checked_tensor(given))
+        return -rows.total(truth * ops.log_softmax(self.decision(logits))) / ops.maximum(rows.total(truth), 1.0)
+
+    def divergence(self, logits: Tensor, other: Tensor) -> Tensor:
+        return rows.mean(losses.divergence(self.decision(logits), self.decision(other)))
+
+    def choices(self, logits: np.ndarray) -> np.ndarray:
+        return self.decision(logits)
+
+    def metrics(self, statistics: np.ndarray) -> dict[str, float]:
+        total = self.pooled(statistics)[0]
+        if not total[-1]:
+            return {"miou": math.nan, "pixel_accuracy": math.nan}
+        right = float(total[: self.parts].sum() / total[-1])
+        return {"miou": float(np.nanmean(self.per_output(statistics))), "pixel_accuracy": right}
+
+    def per_output(self, statistics: np.ndarray) -> np.ndarray:
+        both, either = self.pooled(statistics)[0, :-1].reshape(2, -1)
+        return both / np.where(either > 0, either, np.nan)
+
+    def _is_one_hot(self, y: Any) -> bool:
+        return tuple(y.shape[1:]) == (*self._sides, self.parts)
+
+    def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
+        if self._is_one_hot(y):
+            if (y.sum(axis=-1) > 1.01).any():
+                raise InputError("Segmentation gives a pixel one class, but these masks overlap. Test each as its own.")
+            return np.where(y.any(axis=-1), y.argmax(axis=-1), _IGNORED).astype(np.int32)
+        if tuple(y.shape[1:]) not in (self._sides, (*self._sides, 1), (self._pixels,)):
+            raise InputError(
+                f"The masks have shape {y.shape}, which does not fit the model's output of shape {self._shape}. "
+                f"Give class numbers of shape {(len(y), *self._sides)}. The model's classes must be on its last axis."
+            )
+        y = y.reshape(-1, *self._sides)
+        ignored = np.zeros(y.shape, bool) if self._ignored is None else y == self._ignored
+        if self.parts == 2 and y.dtype.kind == "f":  # smoothed, or blurred at the edges by resizing
+            y = np.where((y >= 0) & (y <= 1), np.round(y), y)
+        # Checked labels come back here, so their own mark for an ignored pixel passes.
+        bad = ~ignored & ((y < _IGNORED) | (y >= self.parts) | (y != np.round(y) if y.dtype.kind == "f" else False))
+        if bad.any():
+            raise InputError(
+                f"The mask of input {row_number(first, np.argwhere(bad)[0, 0])} holds {y[bad][0]:g}, but the model's "
+                f"classes run from 0 to {self.parts - 1}. Renumber the masks, or if that number marks pixels without "
+                "a label, give it as ignore_class=."
+            )
+        return np.where(ignored, _IGNORED, y.astype(np.int32)).astype(np.int32)
+
+    def checked_tensor(self, given: Tensor) -> Tensor:
+        y = ops.cast(given, "float32")
+        if self._is_one_hot(y):
+            return ops.where(ops.amax(y, axis=-1) > 0, ops.cast(ops.argmax(y, axis=-1), "int32"), _IGNORED)
+        y = ops.reshape(ops.cast(ops.round(y), "int32"), (-1, *self._sides))
+        return y if self._ignored is None else ops.where(y == int(self._ignored), _IGNORED, y)

@@ -1,0 +1,284 @@
+"""The contract of a threat. Keras is imported late here, so that stating a threat loads no framework."""
+
+import abc
+import re
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from kerascov._src.core.errors import InputError
+from kerascov._src.problem.threats.space import InputSpace
+
+if TYPE_CHECKING:
+    from kerascov._src.core.random import Draws
+    from kerascov._src.problem.threats.region import Region
+    from kerascov._src.problem.views import Encoding
+
+#: The efforts of `default_attacks` that `evaluate` calls "quick" and "standard". An audit uses those between too.
+QUICK, STANDARD = 0, 4
+
+
+class AttackSpec(NamedTuple):
+    """A class of `kc.attacks` by name, and its arguments. A fallback takes only the inputs that no gradient reached."""
+
+    name: str
+    options: dict[str, Any]
+    fallback: bool = False
+
+
+class ThreatModel(abc.ABC):
+    """The base of all threats, which say what may be done to an input. For your own, give `draw` and `contains`.
+
+    Methods take and give batches of tensors in the model's units, and are written in `keras.ops`. What they return is
+    then clipped to the bounds of `space`, and padding is put back.
+
+    Attributes:
+        space: The bounds and the scaling of the inputs; by default values from 0 to 1.
+        training_draws: For a threat without gradients, the random variations of which training takes the worst.
+        clean_share: For such a threat, the share of each batch that training leaves clean.
+        training_rate: The peak learning rate of the default optimizer.
+        calls_python: Whether a variation is made outside the graph, which TensorFlow's XLA cannot compile.
+        follows_gradients: Whether gradient attacks alone search it well, so that FOL describes a model under it.
+        moves_pixels: Whether it moves parts of an image. It is then refused for a model whose labels are masks.
+
+    Example:
+        ```python
+        class DeadPixels(kc.threats.ThreatModel):
+            def draw(self, x0, random):
+                return keras.ops.where(random.uniform(x0.shape[1:]) < 0.1, 0.0, x0)
+
+            def contains(self, x, x0):
+                return keras.ops.all((x == x0) | (x == 0), axis=(1, 2, 3))
+
+        kc.testing.check_threat(DeadPixels(), x)
+        ```
+    """
+
+    space: InputSpace = InputSpace()
+    mask: np.ndarray | None = None
+    levels: int | None = None
+    training_draws: int = 5
+    clean_share: float = 0.0
+    training_rate: float = 2e-3
+    calls_python: bool = False
+    follows_gradients: bool = False
+    moves_pixels: bool = False
+
+    @abc.abstractmethod
+    def draw(self, x0: Any, random: "Draws") -> Any:
+        """One random variation of each input. `random` has `uniform(shape)`, `normal(shape)` and `integers(stop)`."""
+
+    @abc.abstractmethod
+    def contains(self, x: Any, x0: Any) -> Any:
+        """For each input, whether x is an allowed variation of x0."""
+
+    def draw_for_training(self, x0: Any, random: "Draws") -> Any:
+        """Like `draw`, but it need not be a variation that an evaluation tries."""
+        return self.draw(x0, random)
+
+    def redraw(self, worst: Any, x0: Any, random: "Draws", number: Any) -> Any:
+        """Training's draw of this number, which may build on the worst one so far."""
+        return self.draw_for_training(x0, random)
+
+    def for_training(self) -> "ThreatModel":
+        """What to train under, if a harsher threat of the same kind carries over to new inputs better."""
+        return self
+
+    @property
+    def encoding(self) -> "Encoding | None":
+        """How data becomes the values that the other methods take, if those are not the model's own numbers."""
+        return None
+
+    def features(self) -> dict[str, np.ndarray]:
+        """The parts of an input that a report ranks by what each can do alone, as masks over the values."""
+        return {}
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:  # noqa: B027 (optional)
+        """Raise an `InputError` if the threat makes no sense for inputs of this shape."""
+
+    def describe(self) -> str:
+        """What results and reports call the threat."""
+        shown = (f"{name}={_brief(value)}" for name, value in vars(self).items() if name[0] != "_")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
+        """The attacks for an effort from 0 to 4, cheapest first. `classes` is 0 if the model does not classify."""
+        return [AttackSpec("RandomDraws", {"draws": (100, 200, 400, 1000, 2000)[effort]})]
+
+    def sample(self, x: Any, seed: int = 0) -> np.ndarray:
+        """One random variation of each input of an array."""
+        from kerascov._src.problem.threats.region import sample
+
+        return sample(self, np.asarray(x, np.float32), seed)
+
+    @property
+    def budget(self) -> float:
+        """The size of a whole step, in the units of an attack's `step_size`. 0 if nothing may change."""
+        return 1.0
+
+    def region(self, shape: tuple[int, ...]) -> "Region":
+        """The threat as the attack and fuzz loops use it, for inputs of this shape."""
+        from kerascov._src.problem.threats.region import Region
+
+        return Region.of(self, shape)
+
+    def identity(self) -> str:
+        """Equal in another process for an equal threat, so that a checkpoint can be matched to it."""
+        from kerascov._src.core.identity import digest_of_state
+
+        return f"{type(self).__name__} {digest_of_state(self)}"
+
+    def __repr__(self) -> str:
+        return self.describe()
+
+
+class ContinuousThreat(ThreatModel):
+    """The base of threats that gradient attacks and fuzzers can move in. Give `draw`, `project` and `direction`.
+
+    Attributes:
+        training_starts: The random draws of which training climbs from the worst. More than one suits a threat with
+            parts that no gradient moves.
+
+    Example:
+        ```python
+        class Glare(kc.threats.ContinuousThreat):  # each pixel may brighten by up to 0.2
+            def draw(self, x0, random):
+                return x0 + 0.2 * random.uniform(x0.shape[1:])
+
+            def project(self, x, x0):
+                return keras.ops.clip(x, x0, x0 + 0.2)
+
+            def direction(self, gradient):
+                return 0.2 * keras.ops.sign(gradient)
+
+        kc.testing.check_threat(Glare(), x)
+        ```
+    """
+
+    follows_gradients = True
+    training_starts: int = 1
+
+    @abc.abstractmethod
+    def project(self, x: Any, x0: Any) -> Any:
+        """The allowed variation of x0 that is nearest to x."""
+
+    @abc.abstractmethod
+    def direction(self, gradient: Any) -> Any:
+        """The change of one whole budget that raises a linear function with this gradient most."""
+
+    def contains(self, x: Any, x0: Any) -> Any:
+        return _coincide(self.region(tuple(x0.shape[1:])).project(x, x0), x)
+
+    def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
+        draws = AttackSpec("RandomDraws", {"draws": (100, 100, 400, 1000, 2000)[effort]}, fallback=effort == QUICK)
+        return [*gradient_attacks(effort, classes), draws]
+
+
+class FiniteThreat(ThreatModel):
+    """The base of threats whose variations are all tried, so that figures are exact. Give `variations` and `apply`.
+
+    Attributes:
+        variations: A name or a setting for each. Results show its `str`.
+        averaged: Whether mean accuracy over the variations is a figure to report beside the worst case.
+
+    Example:
+        ```python
+        class DeadRow(kc.threats.FiniteThreat):
+            variations = range(8)
+
+            def apply(self, x0, variation):
+                return x0 * (1 - keras.ops.one_hot(variation, 8))[:, :, None, None]
+
+        kc.sweep(model, x, y, DeadRow()).to_frame()
+        ```
+    """
+
+    variations: Sequence[Any]
+    averaged: bool = False
+
+    @abc.abstractmethod
+    def apply(self, x0: Any, variation: Any) -> Any:
+        """Each input under its own variation, which is an int32 position in `variations`."""
+
+    def search_order(self, shape: tuple[int, ...]) -> Sequence[int]:
+        """The positions of the variations that apply to inputs of this shape, those that do most harm first."""
+        return range(len(self.variations))
+
+    def including_unseen(self) -> "FiniteThreat":
+        """A wider threat, which shows whether training under this one carries over to kinds that it did not see."""
+        return self
+
+    def draw(self, x0: Any, random: "Draws") -> Any:
+        return self.apply(x0, drawn_variation(self, x0, random))
+
+    def contains(self, x: Any, x0: Any) -> Any:
+        from keras import ops
+
+        from kerascov._src import backend
+
+        region, found = self.region(tuple(x0.shape[1:])), _coincide(x, x0)
+
+        def next_variation(state: tuple[Any, Any]) -> tuple[Any, Any]:
+            number, found = state
+            variation = region.clip(self.apply(x0, ops.zeros_like(found, "int32") + number), x0)
+            return number + 1, found | _coincide(variation, x)
+
+        start = ops.zeros((), "int32"), found
+        return backend.while_loop(lambda state: state[0] < len(self.variations), next_variation, start)[1]
+
+    def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
+        return [AttackSpec("Exhaustive", {})] if effort in (QUICK, STANDARD) else []
+
+
+def drawn_variation(threat: FiniteThreat, x0: Any, random: "Draws") -> Any:
+    from keras import ops
+
+    usable = np.sort(threat.search_order(tuple(x0.shape[1:]))).astype("int32")
+    return ops.take(usable, random.integers(len(usable)))
+
+
+def variation_names(threat: Any, positions: np.ndarray) -> np.ndarray:
+    """What results call the variations at these positions. -1, for none or an unknown one, gives None."""
+    return np.array([None if i < 0 else str(threat.variations[i]) for i in positions.tolist()], object)
+
+
+def _brief(value: Any) -> str:
+    """Without addresses, which differ from run to run."""
+    if getattr(value, "shape", None):
+        return f"<array {tuple(value.shape)}>"
+    return re.sub(r" at 0x\w+", "", getattr(value, "__name__", None) or textwrap.shorten(repr(value), 80))
+
+
+def _coincide(a: Any, b: Any) -> Any:
+    from keras import ops
+
+    return ops.all(ops.abs(a - b) <= 1e-5 * (1 + ops.abs(b)), axis=tuple(range(1, len(b.shape))))
+
+
+def gradient_attacks(effort: int, classes: int) -> list[AttackSpec]:
+    """APGD, then runs aimed at the likeliest wrong classes. Without such rivals, restarts stand in for those."""
+    steps, targets, aimed_steps = ((20, 2, 10), (30, 0, 0), (50, 3, 20), (100, 3, 50), (100, 9, 100))[effort]
+    attacks = [*[AttackSpec("PGD", {"steps": 10})] * (effort == STANDARD), AttackSpec("APGD", {"steps": steps})]
+    if targets and classes > 2:
+        attacks.append(AttackSpec("APGD", {"steps": aimed_steps, "loss": "targeted", "targets": targets}))
+    elif targets and effort != QUICK:
+        attacks.append(AttackSpec("APGD", {"steps": aimed_steps, "restarts": 3}))
+    return attacks
+
+
+def check_threat(threat: Any, kind: type = ThreatModel, method: str = "") -> Any:
+    """`method` names the caller, which takes threats of this kind only."""
+    if not isinstance(threat, ThreatModel):
+        example = "kc.threats.Corruptions()" if kind is FiniteThreat else "kc.Threat(eps=0.1)"
+        raise InputError(f"A threat is needed, such as threat={example}; got {threat!r}.")
+    taken = [name for name in ("mask", "levels") if getattr(threat, name) is not None]
+    if taken and type(threat).region is ThreatModel.region:
+        raise InputError(f"kerascov uses the attribute {taken[0]!r} itself. Rename that of {type(threat).__name__}.")
+    if not isinstance(threat, kind):
+        raise InputError(
+            f"{method} needs a {kind.__name__}, which {threat!r} is not. kc.evaluate chooses attacks that suit any "
+            "threat, and kc.fuzzing.RandomNoise takes any too."
+        )
+    return threat

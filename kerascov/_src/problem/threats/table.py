@@ -1,0 +1,262 @@
+"""Changes to the records of a table, by column name."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kerascov._src.core.errors import InputError, real_number, warn, whole_number
+from kerascov._src.problem.threats import one_hot_groups
+from kerascov._src.problem.threats.base import QUICK, AttackSpec, ContinuousThreat
+from kerascov._src.problem.threats.space import InputSpace
+
+_QUERIES = 1000, 2000, 10_000, 30_000, 120_000
+_EXACT = 2**24  # the search works in float32, which holds every whole number up to here
+
+
+@dataclass(frozen=True)
+class Column:
+    """One value that may change: a number, or the position of a category among `choices`.
+
+    The choices of a one-hot group are the names of its columns, and then None if one category has no column.
+    """
+
+    name: Any
+    budget: float
+    low: float
+    high: float
+    whole: bool = True
+    choices: tuple[Any, ...] = ()
+    one_hot: bool = False
+
+    @property
+    def is_countable(self) -> bool:
+        """Whether a search can try each of its values."""
+        return bool(self.whole and max(-self.low, self.high) <= _EXACT)
+
+
+class Table(ContinuousThreat):
+    """The threat that a record's numbers move within a budget, and some of its categories take another known value.
+
+    Numbers stay within the reference's range, and stay whole if the reference's all are. It serves a model that takes
+    one matrix and a model that takes a dictionary of columns. Give it data frames, and failures come back as frames.
+
+    Args:
+        reference_frame: Typical records, such as the training inputs. For a model that takes a matrix, it has exactly
+            the model's columns, in the model's order.
+        eps: The budget of each column in its own units; the others stay fixed. One number is that many standard
+            deviations for every numeric column.
+        categories: The columns that may take another of their values in the reference.
+        changes: How many of those may do so at once.
+        one_hot: Groups of 0/1 columns that stand for one category each, as `{"purpose": ["purpose_car", ...]}`. A group
+            stays one-hot, and changes only if its name is in `categories`. Add `None` to the list if one category has
+            no column and is all zeros, as with `pd.get_dummies(drop_first=True)`.
+
+    Example:
+        ```python
+        threat = kc.threats.Table(records, eps={"amount": 100, "age": 2}, categories=["purpose"])
+        print(threat.sample(records))
+        ```
+    """
+
+    space = InputSpace((-np.inf, np.inf))
+    follows_gradients = False
+    training_rate = 1e-3
+
+    def __init__(
+        self,
+        reference_frame: Any,
+        eps: Mapping[Any, float] | float | None = None,
+        categories: Iterable[Any] = (),
+        changes: int = 1,
+        *,
+        one_hot: Mapping[Any, Iterable[Any]] | None = None,
+    ) -> None:
+        import pandas as pd
+
+        frame = reference_frame
+        if not isinstance(frame, pd.DataFrame) or frame.empty:
+            raise InputError(
+                f"Table needs a data frame with rows as its reference; got {type(frame).__name__}. For an array, pass "
+                "pd.DataFrame(x, columns=names)."
+            )
+        if frame.columns.has_duplicates:
+            raise InputError(
+                f"The reference has several columns named {frame.columns[frame.columns.duplicated()][0]!r}."
+            )
+        self._order = tuple(frame.columns)
+        self._one_hot = {
+            name: tuple(sorted(_names(columns), key=lambda one: one is None))
+            for name, columns in (one_hot or {}).items()
+        }
+        self.categories = _names(categories)
+        self.changes = whole_number("changes", changes, 0)
+        self.eps = dict(eps) if isinstance(eps, Mapping | pd.Series) else eps
+        grouped = [column for columns in self._one_hot.values() for column in columns if column is not None]
+        named = [*(self.eps if isinstance(self.eps, dict) else ()), *grouped]
+        for name in (*named, *(name for name in self.categories if name not in self._one_hot)):
+            if name not in self._order:
+                group = one_hot_groups.dummies(frame, name)
+                raise InputError(
+                    f"The reference has no column {name!r}. It has {', '.join(map(repr, self._order))}."
+                    + f" For a one-hot group, also pass one_hot={{{name!r}: {group}}}." * bool(group)
+                )
+        for name, columns in self._one_hot.items():
+            one_hot_groups.check_group(frame, name, columns)
+        budgets = self._budgets(frame, {*self.categories, *grouped})
+        numbers = [_number(frame[name], budgets[name]) for name in self._order if name in budgets]
+        choices = [self._category(frame, name) for name in self.categories]
+        self._columns = tuple(column for column in numbers + choices if column.low <= column.high)
+        moving = [one for one in self._columns if one.budget and one.low < one.high]
+        if not moving:
+            self._refuse_unless_zero(frame, budgets)
+        one_hot_groups.warn_of_loose_columns(frame, [one.name for one in moving if not one.one_hot])
+        if choices:
+            self.training_starts = 5
+
+    def _refuse_unless_zero(self, frame: Any, budgets: dict[Any, float]) -> None:
+        """No column can change. That is a slip, unless the budgets were given as 0."""
+        asked = [name for name, budget in budgets.items() if budget] + self.categories * bool(self.changes)
+        if asked and asked[0] in budgets and frame[asked[0]].nunique() > 1:
+            remedy = f"{asked[0]!r} holds only whole numbers, so it needs a budget of at least 1 in its own units."
+        elif asked:
+            remedy = f"{asked[0]!r} has only one value in the reference. Name other columns, or give more records."
+        elif not self._columns:
+            remedy = "Give eps={'column': budget}, categories=[...], or both."
+        else:
+            return
+        raise InputError(f"This Table lets no column change, so every model would seem robust. {remedy}")
+
+    def _budgets(self, frame: Any, taken: set[Any]) -> dict[Any, float]:
+        numeric = [name for name in self._order if frame[name].dtype.kind in "iuf" and name not in taken]
+        if self.eps is None:
+            return {}
+        if not isinstance(self.eps, dict):
+            if np.ndim(self.eps):
+                raise InputError(
+                    "eps goes by column name. Give a dict such as {'age': 2}, or one number of deviations."
+                )
+            deviations = real_number("eps", self.eps, 0)
+            return {name: deviations * float(frame[name].astype(float).std(ddof=0)) for name in numeric}
+        if others := [name for name in self.eps if name not in numeric]:
+            raise InputError(
+                f"The column {others[0]!r} holds categories, not amounts, so it can have no budget in eps. "
+                "Name it in categories= alone, or its group if it is one-hot."
+            )
+        return {name: real_number(f"eps[{name!r}]", budget, 0) for name, budget in self.eps.items()}
+
+    def _category(self, frame: Any, name: Any) -> Column:
+        choices = self._one_hot.get(name) or tuple(sorted(frame[name].dropna().unique().tolist(), key=str))
+        return Column(
+            name, len(choices) * bool(self.changes), 0, len(choices) - 1, True, choices, name in self._one_hot
+        )
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        """What may change, in the order of the values that attacks work on."""
+        return self._columns
+
+    @property
+    def encoding(self) -> Any:
+        from kerascov._src.problem.threats.table_layout import TableEncoding
+
+        named = [*(self.eps if isinstance(self.eps, dict) else ()), *self.categories]
+        return TableEncoding(self._order, self._columns, tuple(named))
+
+    def features(self) -> dict[str, np.ndarray]:
+        return {str(one.name): np.arange(len(self._columns)) == i for i, one in enumerate(self._columns) if one.budget}
+
+    @property
+    def budget(self) -> float:
+        return float(any(column.budget for column in self._columns))
+
+    def region(self, shape: tuple[int, ...]) -> Any:
+        from kerascov._src.problem.threats.table_region import TableRegion
+
+        return TableRegion.of(self, (len(self._columns),))
+
+    def draw(self, x0: Any, random: Any) -> Any:
+        return self.region(()).draw(x0, random.integers(2**23))
+
+    def project(self, x: Any, x0: Any) -> Any:
+        return self.region(()).project(x, x0)
+
+    def direction(self, gradient: Any) -> Any:
+        return self.region(()).ascent(gradient)
+
+    def sample(self, x: Any, seed: int = 0) -> Any:
+        """One random variation of each record of a frame."""
+        from kerascov._src.problem.threats.table_layout import sample
+
+        return sample(self, x, seed)
+
+    def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
+        """A search, which is exhaustive where that is within its queries. Otherwise gradients refine the numbers."""
+        if (records := count_records(self._columns, self.changes)) <= _QUERIES[effort]:
+            return [AttackSpec("TableSearch", {"queries": int(records)})]
+        needed = (5 * len(self._columns) + sum(len(column.choices) for column in self._columns)) * 4
+        search = AttackSpec("TableSearch", {"queries": max(needed, _QUERIES[effort] // (1 if effort == QUICK else 4))})
+        numbers = any(column.budget and not column.whole for column in self._columns)
+        return [search, *[AttackSpec("APGD", {"steps": (20, 30, 50, 100, 100)[effort]})] * numbers]
+
+    def describe(self) -> str:
+        eps = (
+            {name: float(f"{budget:g}") for name, budget in self.eps.items()}
+            if isinstance(self.eps, dict)
+            else self.eps
+        )
+        stated = {"eps": eps, "categories": self.categories, "one_hot": list(self._one_hot)}
+        stated["changes"] = self.changes if self.categories else None
+        return f"Table(reference, {', '.join(f'{name}={value!r}' for name, value in stated.items() if value)})"
+
+
+def _number(values: Any, budget: float) -> Column:
+    known = values.dropna().to_numpy(float)
+    if not len(known):
+        raise InputError(f"The reference's column {values.name!r} has no values. Drop it, or fill it.")
+    whole = bool((known == np.round(known)).all())
+    column = Column(values.name, math.floor(budget + 1e-9) if whole else budget, known.min(), known.max(), whole)
+    if column.budget and column.low < column.high and not column.is_countable:
+        _check_precision(column, np.abs(known))
+    return column
+
+
+def _check_precision(column: Column, sizes: np.ndarray) -> None:
+    usual, widest = np.spacing(np.array([np.median(sizes), sizes.max()], np.float32))
+    if widest <= column.budget / 100:
+        return
+    message = (
+        f"Numbers are searched in float32, where the values of {column.name!r} lie up to {widest:g} apart. That is too "
+        f"coarse for a budget of {column.budget:g}, so changes would be missed or go beyond it. Let the model take "
+        f"it less an offset, such as the start of the period, or give it a budget of at least {100 * widest:g}."
+    )
+    if usual > column.budget:
+        raise InputError(message)
+    warn(message)
+
+
+def _names(given: Any) -> list[Any]:
+    return list(dict.fromkeys([given] if isinstance(given, str) else () if given is None else given))
+
+
+def category_sets(columns: Iterable[Column], changes: int) -> list[tuple[int, ...]]:
+    """The positions of each largest set of categories that may change together. A choice may be the record's own."""
+    positions = [i for i, column in enumerate(columns) if column.choices and column.budget]
+    return list(itertools.combinations(positions, min(changes, len(positions))))
+
+
+def count_records(columns: tuple[Column, ...], changes: int) -> float:
+    """How many variations an exhaustive search tries. It is infinite if a number cannot be counted through."""
+    numbers = math.prod(
+        min(2 * one.budget, one.high - one.low) + 1 if one.is_countable else math.inf
+        for one in columns
+        if one.budget and not one.choices
+    )
+    # The elementary symmetric sum over `category_sets`, which may be too many to list.
+    sums = [1.0]
+    for size in (len(one.choices) for one in columns if one.choices and one.budget):
+        sums = [held + size * fewer for held, fewer in zip([*sums, 0], [0, *sums], strict=True)]
+    return numbers * sums[min(changes, len(sums) - 1)]

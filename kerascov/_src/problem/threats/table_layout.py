@@ -1,0 +1,271 @@
+"""Records as the values that a `Table` changes, and back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from keras import ops, tree
+
+from kerascov._src import backend
+from kerascov._src.backend import Tensor
+from kerascov._src.core import random
+from kerascov._src.core.errors import InputError
+from kerascov._src.problem import frames
+from kerascov._src.problem.checks import declared_inputs, input_names, position
+from kerascov._src.problem.inputs import Layout
+from kerascov._src.problem.threats.one_hot_groups import one_hot_positions
+from kerascov._src.problem.threats.table import Column
+from kerascov._src.problem.views import Encoding
+
+
+@dataclass(frozen=True)
+class TableEncoding(Encoding):
+    order: tuple[Any, ...]  # of all the reference's columns
+    columns: tuple[Column, ...]
+    named: tuple[Any, ...]  # those that the user named, which the model must take
+
+    def layout(self, model: Any, sample: Any, wanted: Any) -> Layout:
+        return TableLayout(model, sample, wanted, self)
+
+    def arranged(self, model: Any, x: Any) -> Any:
+        if isinstance(x, dict | list | tuple) and any(map(frames.is_frame, tree.flatten(x))):
+            return tree.map_structure(lambda part: self._matrix(None, part) if frames.is_frame(part) else part, x)
+        if not frames.is_frame(x):
+            return x
+        if frames.takes_columns(model, x):
+            return frames.for_model(model, x)
+        known = self._known(x)
+        if not declared_inputs(model) and any(kind.kind not in "biuf" for kind in known.dtypes):
+            return frames.as_columns(known)
+        return self._matrix(model, x)
+
+    def _known(self, frame: Any) -> Any:
+        whose = "the Table's reference has. If the model does not take it, as with a label, drop it from the reference"
+        return frames.with_columns(frame, self.order, whose)
+
+    def _matrix(self, model: Any, frame: Any) -> np.ndarray:
+        columns = frames.as_columns(self._known(frame))
+        if words := [name for name, values in columns.items() if values.dtype.kind not in "biuf"]:
+            raise InputError(
+                f"The model takes a matrix of numbers, but the column {words[0]!r} holds text. Give the Table and the "
+                "data as the model takes them, with one_hot= for columns made by pd.get_dummies."
+            )
+        if (declared := declared_inputs(model)) and declared[0].shape[1:] and declared[0].shape[-1]:
+            self.check_width(declared[0].shape[1:])
+        return np.stack(list(columns.values()), axis=1)
+
+    def check_width(self, shape: tuple[int, ...]) -> None:
+        if tuple(shape) != (len(self.order),):
+            raise InputError(
+                f"The Table's reference has {len(self.order)} columns, but the model takes inputs of shape {shape}. "
+                "Give it exactly the model's columns, in the model's order and without the label."
+            )
+
+    def presented(self, model: Any, x: Any, source: Any, rows: Any) -> Any:
+        """The user's own rows, so that the index, the types and every unchanged cell are exactly theirs."""
+        if not frames.is_frame(source):
+            return x
+        taken = [name for name in frames.named_inputs(model) if name not in self.order and name in source.columns]
+        frame = source[[*(name for name in self.order if name in source.columns), *taken]].iloc[rows].copy()
+        cells = x if isinstance(x, dict) else dict(zip(self.order, x.T, strict=True))
+        for column in self.columns:
+            for name in _cells(column):
+                if name in cells:
+                    frame[name] = _updated(frame[name], cells[name].ravel(), column)
+        return frame
+
+
+def _updated(old: Any, new: np.ndarray, column: Column) -> Any:
+    import pandas as pd
+
+    values = np.asarray(old).astype(object)
+    changed = _as_taken(values, new.dtype) != new
+    if column.choices and not column.one_hot:
+        values[changed] = np.array(column.choices, object)[_positions(column, new[changed])]
+    elif column.one_hot:
+        values[changed] = new[changed].astype(int)
+    else:
+        # The shortest decimal that the model reads as the same number, so that 0.1 does not come back as 0.10000000149.
+        numbers = new[changed].astype(str).astype(float)
+        for end in (column.low, column.high):
+            numbers[numbers.astype(np.float32) == np.float32(end)] = end
+        values[changed] = numbers
+    if isinstance(old.dtype, pd.CategoricalDtype):
+        old = old.cat.add_categories([one for one in pd.unique(values) if one not in old.cat.categories])
+    # The data's integers may be narrower than the reference's numbers.
+    fits = old.dtype.kind not in "iu" or (values.astype(float).astype(np.asarray(old).dtype) == values)[changed].all()
+    return pd.Series(values, old.index).astype(old.dtype if fits else float)
+
+
+def _as_taken(values: Any, dtype: np.dtype) -> np.ndarray:
+    """Categories in the type that the model takes them in."""
+    if dtype.hasobject:
+        return np.array([one.decode() if isinstance(one, bytes) else one for one in values], object)
+    return np.array(values, object).astype(dtype)
+
+
+def _positions(column: Column, cells: np.ndarray) -> np.ndarray:
+    known = {choice: i for i, choice in enumerate(_as_taken(column.choices, cells.dtype).tolist())}
+    positions = np.array([known.get(cell, -1) for cell in _as_taken(cells, cells.dtype).tolist()], int)
+    if (positions < 0).any():
+        raise InputError(
+            f"The column {column.name!r} holds a value which the Table's reference does not have. Correct that record, "
+            "or give the Table a reference with this value."
+        )
+    return positions
+
+
+class TableLayout(Layout):
+    """The values are the Table's `columns`. The other inputs are all of the model's, as they were."""
+
+    def __init__(self, model: Any, sample: Any, wanted: Any, encoding: TableEncoding) -> None:
+        super().__init__(model, sample)
+        self._columns, self.shape = encoding.columns, (len(encoding.columns),)
+        # Where each cell of a record is: in which of the model's arrays, and in which column if that is a matrix.
+        self._places: dict[Any, tuple[int, int | None]]
+        if set(self.names) & set(map(str, encoding.order)) and (isinstance(sample, dict) or len(self.names) > 1):
+            names = {str(name): name for name in encoding.order}
+            self._places = {names[name]: (i, None) for i, name in enumerate(self.names) if name in names}
+        else:
+            matrix = position("inputs", wanted, input_names(model, sample))
+            encoding.check_width(self.shapes[matrix])
+            self._places = {name: (matrix, i) for i, name in enumerate(encoding.order)}
+        self.unused = np.array([not all(name in self._places for name in _cells(one)) for one in self._columns])
+        for column, unused in zip(self._columns, self.unused, strict=True):
+            if unused and column.name in encoding.named:
+                raise InputError(f"The Table may change {column.name!r}, but the model takes only {self.names}.")
+        moving = [one.name for one in self._columns if one.budget]
+        if moving and not any(one.budget for _, one in self._used()):
+            raise InputError(
+                f"The Table may change only {moving}, and the model takes {self.names}. A column of whole numbers "
+                "needs a budget of at least 1: give eps={'column': budget}, or name categories=[...]."
+            )
+        self.key = encoding, repr(self.template), tuple(self._places.values()), *self.shapes, *self.types
+
+    def _used(self) -> list[tuple[int, Column]]:
+        return [(i, column) for i, column in enumerate(self._columns) if not self.unused[i]]  # type: ignore[index]
+
+    def _cell(self, arrays: list[Any], name: Any) -> Any:
+        which, at = self._places[name]
+        if at is not None:
+            return arrays[which][:, at]
+        return arrays[which][(slice(None), *[0] * (len(arrays[which].shape) - 1))]
+
+    def _choices(self, column: Column) -> np.ndarray:
+        return _as_taken(column.choices, self.types[self._places[column.name][0]])
+
+    def split(self, x: Any) -> tuple[Any, list[Any]]:
+        arrays = tree.flatten(x)
+        if isinstance(arrays[0], np.ndarray):
+            values = np.zeros((len(arrays[0]), *self.shape), np.float32)
+            for i, column in self._used():
+                cells = [self._cell(arrays, name) for name in _cells(column)]
+                if column.one_hot:
+                    values[:, i] = one_hot_positions(column.name, np.stack(cells, axis=1), None in column.choices)
+                else:
+                    values[:, i] = _positions(column, cells[0]) if column.choices else cells[0]
+            return values, arrays
+        parts = [ops.zeros((ops.shape(arrays[0])[0],))] * len(self._columns)
+        for i, column in self._used():
+            parts[i] = self._value_of(column, [self._cell(arrays, name) for name in _cells(column)])
+        return ops.stack(parts, axis=1), arrays
+
+    def _value_of(self, column: Column, cells: list[Tensor]) -> Tensor:
+        if not column.choices:
+            return ops.cast(cells[0], "float32")
+        if not column.one_hot:
+            cells = [cells[0] == _constant(self._choices(column), cells[0])[i] for i in range(len(column.choices))]
+        elif None in column.choices:  # it wins where every column is 0
+            cells = [*cells, 0.5 * ops.ones_like(cells[0], "float32")]
+        return ops.cast(ops.argmax(ops.stack([ops.cast(cell, "float32") for cell in cells], axis=1), axis=1), "float32")
+
+    def join(self, values: Any, other_inputs: list[Any]) -> Any:
+        on_host = isinstance(values, np.ndarray)
+        arrays = list(other_inputs)
+        new: dict[int, dict[int | None, Any]] = {}
+        for i, column in self._used():
+            for number, name in enumerate(_cells(column)):
+                which, at = self._places[name]
+                value = values[:, i] == number if column.one_hot else values[:, i]
+                cell = (self._array_of if on_host else self._tensor_of)(column, value, self._cell(arrays, name))
+                new.setdefault(which, {})[at] = cell
+        maths: Any = np if on_host else ops
+        for which, cells in new.items():
+            old = arrays[which]
+            if None in cells:
+                arrays[which] = cells[None][(slice(None), *[None] * (len(old.shape) - 1))]
+            else:
+                source = np.arange(old.shape[1])
+                source[np.array(list(cells))] = old.shape[1] + np.arange(len(cells))
+                both = maths.concatenate([old, maths.stack(list(cells.values()), axis=1)], axis=1)
+                arrays[which] = maths.take(both, source, axis=1)
+        return tree.pack_sequence_as(self.template, arrays)
+
+    def _array_of(self, column: Column, value: np.ndarray, old: np.ndarray) -> np.ndarray:
+        if column.choices and not column.one_hot:
+            return self._choices(column)[value.astype(int)].astype(old.dtype)
+        if old.dtype.kind == "i":  # as a step from the old number, which float32 may not hold
+            return old + np.rint(value - old.astype(np.float32)).astype(old.dtype)
+        return value.astype(old.dtype)
+
+    def _tensor_of(self, column: Column, value: Tensor, old: Tensor) -> Tensor:
+        if column.choices and not column.one_hot:
+            return backend.take_rows(_constant(self._choices(column), old), ops.cast(ops.stop_gradient(value), "int32"))
+        if "int" in _type_of(old):
+            return old + ops.cast(ops.round(ops.cast(value, "float32") - ops.cast(old, "float32")), old.dtype)
+        return ops.cast(value, old.dtype)
+
+    def delta(self, values: np.ndarray, clean: np.ndarray) -> np.ndarray:
+        """Another category counts as 1."""
+        return np.where([bool(column.choices) for column in self._columns], values != clean, values - clean)
+
+    def cells(self, x: Any) -> list[list[tuple[str, Any]]]:
+        arrays = tree.flatten(x)
+        columns = [[(str(name), cell) for cell in self._cell(arrays, name)] for name in self._places]
+        return list(map(list, zip(*columns, strict=True)))
+
+    def changes(self, x: Any, x0: Any) -> list[list[tuple[str, str, str]]]:
+        def shown(column: Column, value: np.float32) -> str:
+            if not column.choices:
+                return np.format_float_positional(value, trim="-")
+            return "(all zeros)" if (choice := column.choices[int(value)]) is None else str(choice)
+
+        return [
+            [
+                (str(column.name), shown(column, was), shown(column, now))
+                for column, was, now in zip(self._columns, before, after, strict=True)
+                if was != now
+            ]
+            for before, after in zip(self.split(x0)[0], self.split(x)[0], strict=True)
+        ]
+
+
+def _cells(column: Column) -> tuple[Any, ...]:
+    return tuple(name for name in column.choices if name is not None) if column.one_hot else (column.name,)
+
+
+def _type_of(tensor: Tensor) -> str:
+    return str(getattr(tensor.dtype, "name", tensor.dtype))
+
+
+def _constant(choices: np.ndarray, like: Tensor) -> Tensor:
+    return ops.convert_to_tensor(choices, _type_of(like))
+
+
+def sample(threat: Any, frame: Any, seed: int) -> Any:
+    encoding = threat.encoding
+    if frames.is_frame(frame):
+        needed = [name for column in threat.columns for name in _cells(column)]
+        x: Any = frames.as_columns(frames.with_columns(frame, needed, "the Table may change"))
+        x = {name: cells.astype(np.float32) if cells.dtype.kind == "f" else cells for name, cells in x.items()}
+    else:
+        x = frame if isinstance(frame, dict) else np.asarray(frame, np.float32)
+    layout, region = encoding.layout(None, x, None), threat.region(())
+    values, others = layout.split(x)
+    drawn = region.draw(ops.convert_to_tensor(values), random.keys(seed, np.arange(len(values)), "sample"))
+    found = encoding.presented(None, layout.join(ops.convert_to_numpy(drawn), others), frame, slice(None))
+    if not frames.is_frame(frame):
+        return found
+    frame = frame.copy()
+    frame[found.columns] = found
+    return frame

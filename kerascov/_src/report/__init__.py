@@ -1,0 +1,1 @@
+"""The audit, the comparison of two models, and their pages."""

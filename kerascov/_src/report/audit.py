@@ -1,0 +1,166 @@
+"""`audit`: every measurement of a model, sized to a time budget."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kerascov._src.core.context import RunContext
+from kerascov._src.core.errors import InputError, real_number, warn, warnings_collected
+from kerascov._src.problem import data, frames
+from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.checks import keras_model
+from kerascov._src.problem.cluster import Cluster, check_ray
+from kerascov._src.problem.threats import limits
+from kerascov._src.problem.threats.base import ThreatModel
+from kerascov._src.problem.threats.naming import is_averaged, named_threats
+from kerascov._src.report import data_checks, sections
+from kerascov._src.report.errors import CleanErrors
+from kerascov._src.report.other_threats import OtherThreats
+from kerascov._src.report.result import Audit
+from kerascov._src.report.schedule import Schedule
+from kerascov._src.report.slices import metadata_of, untested_columns
+from kerascov._src.report.stages import Stages
+from kerascov._src.search.evaluation.evaluator import Evaluator
+
+FIRST_SHARE = 0.7
+
+
+def audit(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    threat: ThreatModel | Sequence[ThreatModel] | Mapping[str, ThreatModel] | None = None,
+    *,
+    reference: Any = None,
+    slices: Any = None,
+    time_limit: float | None = 120,
+    first_share: float = FIRST_SHARE,
+    plan: dict[str, int] | None = None,
+    class_names: Sequence[str] | None = None,
+    input_names: Sequence[str] | None = None,
+    name: str | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    ray: str | None = None,
+    verbose: bool = False,
+) -> Audit:
+    """Find what a model gets wrong, clean and under each threat, and report it on one page.
+
+    Each part takes a random sample that suits the model's speed, and the result says how large it was.
+
+    Args:
+        threat: One, a list, or a dict by name. The first is audited in full, and is the one that `robust_accuracy`
+            is about. The others meet the quick attacks or a sweep, and the result's `threats` has their figures.
+        reference: Training inputs, for surprise and the range criteria.
+        slices: Metadata with a row for each input, in order, as a data frame or a dict of columns. The result lists the
+            values and ranges on which the model is weak. By default a table's own columns are used.
+        time_limit: Seconds. An input whose attack it cuts short is undecided, never robust. With None, the
+            standard cascade runs to its end.
+        first_share: The share of the time limit that the first of several threats may take. The others get the rest.
+        plan: Fixes sizes instead: the inputs "measured", "attacked", on the "curve" and of the "reference", the
+            candidates to "fuzz", the survivors to have "certified",
+            the attacks' "effort" from 0 to 4, and the masking "checks", 0 or 1. Under the name
+            of a further threat, it gives that threat's inputs. An earlier audit's `plan`, with `time_limit=None`,
+            repeats it.
+        class_names: What the page calls each class, or a task's outputs, its labels or the classes of its masks.
+        input_names: What the page calls each input.
+        name: What the page calls the model.
+        ray: "local", or a Ray cluster's address, for the attacks. To use its speed, raise the sizes with `plan`.
+
+    Returns:
+        An `Audit`.
+
+    Example:
+        ```python
+        report = kc.audit(model, x, y, threat, time_limit=10)
+        report.verdict, report.slices, report.suspect_labels
+        report.save("report.html")
+        ```
+    """
+    if ray := check_ray(ray):
+        Cluster(ray)  # a dead address fails now, and starting Ray takes none of the time limit
+    run, threats = RunContext(time_limit, seed, verbose), named_threats(threat)
+    listed, threat = isinstance(threat, Sequence), next(iter(threats.values()))
+    # A first threat that has a mean accuracy is swept too.
+    others = {name: one for at, (name, one) in enumerate(threats.items()) if at or is_averaged(one)}
+    schedule, share = Schedule(run, plan or {}, others), real_number("first_share", first_share, 0.1, 1)
+    with warnings_collected() as doubts:
+        specs = {name: limits.seen_through(model, one, x) for name, one in threats.items()}
+        # A threat that knows the columns reads the data for all.
+        model = next((specs[name] for name, one in threats.items() if one.encoding), None) or model
+        if not any(one.encoding for one in threats.values()):
+            x = frames.in_order_for(keras_model(model), data.unpack(reference)[0], x)
+        sample, total = data.sample(model, x, y, schedule.most("measured"), run.seed)
+        bounds = {name: BoundModel(spec, sample.x) for name, spec in specs.items()}
+        bound = next(iter(bounds.values()))
+        for key, one in threats.items():
+            limits.check_mask(bounds[key], one, x)
+            limits.free_features(bounds[key], one, sample)
+        if sample.y is None:
+            data_checks.check_classifies(bound)
+        else:
+            sample = sample._replace(y=bound.objective.labels(sample.y, sample.first))
+        names = sections.Names(class_names, bound.classes or bound.objective.parts, input_names, total, sample.indices)
+        metadata = metadata_of(slices, x, total)
+        if slices is not None and sample.y is None:
+            raise InputError("Slices need labels, to tell where the model is wrong. Give labels, or leave slices out.")
+        if reference is not None:
+            reference = data.sample(model, reference, None, schedule.most("reference"), run.seed)[0]
+        size = data.check_batch_size(batch_size, sample.x)
+        stages = Stages(Evaluator(bound, threat, run, size, ray), schedule, sample, size)
+
+        with run.within(share if others else 1):
+            stages.attack_quickly()
+            clean, labels = stages.measure(reference, names.classes)
+            errors = CleanErrors(bound, threat.space, sample, clean, names)
+            sliced = errors.slices(metadata)
+            untested = [] if slices is None else untested_columns(metadata)
+            suspicion = stages.doubt_the_data(clean, sliced)
+            stages.try_other_budgets()
+            flatness = stages.flatness()
+            cases = stages.fuzz()
+            features = stages.features()
+            if bound.objective.metric:  # it needs each input's worst point, so a proof must not spare any the attacks
+                stages.attack_survivors()
+                stages.prove()
+            else:
+                stages.prove()
+                stages.attack_survivors()
+            curve = stages.curve()
+            verdict, shown, described = stages.conclude(names)
+        rest = OtherThreats(bounds, sample, names, run, schedule, size, ray)
+        further = rest.measure({} if suspicion else others)  # data that does not fit the model is mended first
+
+    record = {
+        "model": sections.model(bound, name),
+        "settings": sections.settings(threats, bound.shape, run.seed, size, time_limit, schedule.chosen)
+        | {"listed": listed},
+        "accuracy": sections.accuracy(sample, clean, total),
+        "robustness": sections.robustness(verdict),
+        "threats": further,
+        "classes": errors.with_examples(sections.plain(sections.classes(names, labels, clean.predicted, verdict))),
+        "mistakes": errors.mistakes(),
+        "slices": sliced | {"given": slices is not None},
+        "suspects": errors.suspects(),
+        "each": sections.each(sample, names, labels, clean, verdict),
+        "outputs": sections.outputs(names, verdict, bound.objective.better),
+        "features": features,
+        "curve": curve and sections.curve(curve),
+        "gallery": shown,
+        "attack_metrics": described and sections.attack_metrics(described),
+        "fuzz": None if cases is None else sections.fuzz(cases),
+        "fol": sections.distribution(flatness),
+        "coverage": sections.coverage(clean.coverage, clean.references),
+        "surprise": None if clean.surprise is None else sections.distribution(clean.surprise),
+        "priority": sections.priority(names, clean),
+        "near_chance": suspicion,
+        "warnings": list(dict.fromkeys([*verdict.warnings, *rest.warnings, *doubts])),
+        "notes": clean.notes + stages.notes + untested,
+        "stop_reason": run.stop_reason or verdict.stop_reason,
+        "cost": dataclasses.asdict(run.cost),
+    }
+    result = Audit(sections.plain(record))
+    # A column that could not be tested casts no doubt on the figures, so the record has it as a note.
+    for message in [*result.warnings, *untested]:
+        warn(message)
+    return result

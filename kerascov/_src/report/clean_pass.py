@@ -1,0 +1,127 @@
+"""What one forward pass per input tells: accuracy, coverage, surprise and the order to test in."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from kerascov import coverage, surprise
+from kerascov._src import backend
+from kerascov._src.core.cost import Cost
+from kerascov._src.core.errors import InputError
+from kerascov._src.measure.coverage.registry import resolve
+from kerascov._src.measure.coverage.tracking import Tracking
+from kerascov._src.measure.probe.reader import Activations, View, checked
+from kerascov._src.measure.selection.scores import uncertainty
+from kerascov._src.problem import data
+from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.checks import is_black_box
+
+_MOST_TRACE_VALUES = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class CleanPass:
+    """With a row per input. Without labels, none is wrong."""
+
+    predicted: np.ndarray  # the class; 0 if the model has none
+    wrong: np.ndarray
+    label: np.ndarray  # in words
+    answer: np.ndarray  # in words
+    score: np.ndarray  # what to test first has the highest
+    margin: np.ndarray  # the label's probability less the best other's; 0 without classes
+    scored_by: str  # "deep_gini", or "loss" for a model that gives no probabilities
+    metrics: dict[str, float]
+    surprise: np.ndarray | None
+    coverage: coverage.CoverageResult | None
+    references: int
+    notes: list[str]
+    cost: Cost
+
+
+def clean_pass(
+    bound: BoundModel, rows: data.Batch, reference: data.Batch | None, names: Sequence[str], batch_size: int
+) -> CleanPass:
+    objective, scored_by = bound.objective, "deep_gini"
+
+    def judged(logits: np.ndarray, y: np.ndarray | None) -> Activations:
+        """Outputs can be as large as images, so only what they show is kept."""
+        nonlocal scored_by
+        outputs, choices = objective.decision(logits), objective.choices(logits)
+        answers = objective.predicted(outputs)
+        labels, scored_by = answers if y is None else y, "loss" if choices is None else "deep_gini"
+        return {
+            "predicted": answers if bound.classes else np.zeros(len(answers), int),
+            "wrong": objective.failed(outputs, labels) & (y is not None),
+            "label": np.array([objective.in_words(one, names) for one in labels], object),
+            "answer": np.array([objective.in_words(one, names) for one in answers], object),
+            "score": objective.zero_order(logits, labels) if choices is None else uncertainty("deep_gini", choices),
+            "margin": _label_margin(logits, labels) if bound.classes else np.zeros(len(answers)),
+            "statistics": objective.measured(outputs, labels),
+        }
+
+    if is_black_box(bound.model):
+        parts = data.split([rows], batch_size)
+        found = data.concatenate([judged(bound.predict_logits(one.x, batch_size, one.first), one.y) for one in parts])
+        scores, covered, references = None, None, 0
+        notes = ["A black box shows no neurons, so it has no coverage and no surprise."]
+    else:
+        found, fitted, covered, references = _with_neurons(bound, rows, reference, batch_size, judged)
+        scores, notes = _surprise(bound, found, fitted)
+    metrics = objective.metrics(found.pop("statistics"))
+    found.pop("trace", None)
+    cost = Cost(references + rows.size)
+    others: Any = {"surprise": scores, "coverage": covered, "references": references, "notes": notes, "cost": cost}
+    return CleanPass(**found, scored_by=scored_by, metrics=metrics, **others)
+
+
+def _label_margin(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    chances = special.softmax(logits.astype(np.float64), axis=1)
+    own = np.arange(logits.shape[1]) == labels[:, None]
+    return chances[own] - np.where(own, 0, chances).max(axis=1)
+
+
+def _with_neurons(
+    bound: BoundModel, rows: data.Batch, reference: data.Batch | None, batch_size: int, judged: Any
+) -> tuple[Activations, Activations | None, coverage.CoverageResult, int]:
+    tracker = coverage.Tracker(bound.spec, resolve(None, reference is not None))
+    tracking = Tracking(tracker)
+    state, probe = tracking.open(data.few(rows.x)), tracking.probe
+    traces = [View(probe.taps.layout([tap.path])) for tap in probe.taps.taps.values() if "penultimate" in tap.presets]
+    views = (*state.views, *(view for view in traces if view.layout.size <= _MOST_TRACE_VALUES and bound.classes))
+    trace = f"values{len(state.views)}" if len(views) > len(state.views) else None
+
+    def step(x: Any, _: Any) -> Activations:
+        (_, logits), reading = probe.watch(lambda: bound.forward(x), views)
+        return {**reading, "logits": logits}
+
+    run = backend.compile(step, bound.model, key=("clean pass", bound.key, probe.key, views))
+
+    def readings(rows: data.Batch, kept: list[Activations]) -> Iterator[Activations]:
+        for batch in data.split([rows], batch_size):
+            reading = checked(run(batch.x), views, batch.first)
+            kept.append(judged(reading.pop("logits"), batch.y))
+            if trace:
+                kept[-1]["trace"] = reading.pop(trace)
+            yield reading
+
+    known: list[Activations] = []
+    seen: list[Activations] = []
+    references = 0 if reference is None else state.adapt(state.gather(readings(reference._replace(y=None), known)))
+    state.feed(readings(rows, seen))
+    return data.concatenate(seen), data.concatenate(known) if known else None, tracker.result(), references
+
+
+def _surprise(bound: BoundModel, found: Activations, fitted: Activations | None) -> tuple[Any, list[str]]:
+    if not bound.classes:
+        return None, ["Surprise was left out, since DSA needs one class for each input."]
+    if fitted is None:
+        return None, ["Surprise and the range criteria need training inputs as a reference, and none were given."]
+    if "trace" not in found:
+        return None, ["Surprise was left out: the model has no final dense layer with at most 2,048 inputs."]
+    try:
+        return surprise.DSA().adapt(fitted["trace"], fitted["predicted"]).score(found["trace"], found["predicted"]), []
+    except InputError as error:
+        return None, [f"Surprise was left out. {error}"]

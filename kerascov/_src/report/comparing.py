@@ -1,0 +1,231 @@
+"""`compare`: a paired test of two models on the same inputs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kerascov._src.core.context import RunContext, completed
+from kerascov._src.core.cost import Cost
+from kerascov._src.core.errors import InputError, real_number, warn, warnings_collected
+from kerascov._src.problem import data
+from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.checks import is_black_box, keras_model
+from kerascov._src.problem.threats import limits
+from kerascov._src.problem.threats.base import ThreatModel, check_threat
+from kerascov._src.problem.threats.naming import is_averaged, name_of
+from kerascov._src.problem.threats.space import InputSpace
+from kerascov._src.report import changes, gallery, sections
+from kerascov._src.report.comparison import Comparison
+from kerascov._src.report.sections import Names, Section
+from kerascov._src.search.evaluation.evaluator import Evaluator
+from kerascov._src.search.evaluation.presets import Attacks, check_attacks, planned
+from kerascov._src.search.evaluation.sweep import tallied
+
+_SHOWN = 8
+
+
+def compare(
+    old: Any,
+    new: Any,
+    x: Any,
+    y: Any = None,
+    threat: ThreatModel | None = None,
+    attacks: Attacks = "quick",
+    *,
+    least_loss: float = changes.LEAST_LOSS,
+    class_names: Sequence[str] | None = None,
+    input_names: Sequence[str] | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    verbose: bool = False,
+) -> Comparison:
+    """Test whether a new model is worse than an old one, overall or in any class, clean or under a threat.
+
+    A model that is as accurate as the old one in every class is called worse at most 5% of the time.
+
+    Args:
+        old: A model, one of `kc.tasks`, a `kc.BlackBox`, or what `kc.load_model` makes of a `.tflite` file.
+        new: The model to judge, in any of those forms.
+        threat: If given, each model is also attacked afresh.
+        attacks: As for `kc.evaluate`. If either model is a black box, both meet only the attacks without gradients.
+        least_loss: A loss of accuracy up to this share never counts as worse, however sure it is.
+        class_names: What the result calls each class.
+        input_names: What it calls each input.
+
+    Returns:
+        A `Comparison`.
+
+    Example:
+        ```python
+        change = kc.compare(model, model, x, y, threat)
+        change.worse, change.newly_wrong, change.to_frame()
+        ```
+    """
+    run = RunContext(None, seed, verbose)
+    threat = None if threat is None else check_threat(threat)
+    sides = [Side(model, threat, run, batch_size, class_names, input_names) for model in (old, new)]
+
+    def blocks() -> Iterator[tuple[Any, Any]]:
+        # A dataset is read once for both models, so that shuffling cannot part the pairs.
+        read = ((one.x, one.y) for one in data.chunks(old, x, y)) if data.is_stream(x) else [(x, y)]
+        return ((block, block) for block in read)
+
+    return compared(sides[0], sides[1], blocks(), attacks, least_loss)
+
+
+@dataclass(eq=False)
+class Side:
+    """One model of a comparison, and what it has answered so far, with a row per input."""
+
+    model: Any
+    threat: ThreatModel | None
+    run: RunContext
+    batch_size: int | None
+    class_names: Sequence[str] | None
+    input_names: Sequence[str] | None
+    name: str | None = None
+    space: InputSpace | None = None  # for pictures, if there is no threat
+    rows: dict[str, np.ndarray] = field(default_factory=dict)
+    shown: dict[str, list[Section]] = field(default_factory=lambda: {"wrong": [], "broken": []})
+    bound: Any = None
+    evaluator: Any = None
+
+    def score(self, block: tuple[Any, Any], attacks: Any, searches_only: bool, old: "Side | None") -> None:
+        """The next inputs. Given the `old` side, which has seen them, picture what only this one gets wrong."""
+        x, y = block
+        spec = limits.seen_through(self.model, self.threat, x, False if searches_only else None)
+        done, parts = len(self.rows.get("right", ())), [self.rows] * bool(self.rows)
+        for chunk in data.chunks(spec, x, y):
+            if chunk.y is None:
+                raise InputError("A comparison needs labels, to tell which model is right where the two differ.")
+            chunk = chunk._replace(first=done + chunk.first)
+            if self.bound is None:
+                self._bind(spec, chunk, x)
+            before = old and data.take(old.rows, chunk.indices)
+            parts.append(self._clean(chunk, before))
+            if self.threat is not None:
+                parts[-1] |= self._attacked(chunk, attacks, searches_only, before)
+        self.rows = data.concatenate(parts)
+
+    def _bind(self, spec: Any, chunk: data.Batch, x: Any) -> None:
+        self.bound = BoundModel(spec, chunk.x, perturbed=self.threat is not None)
+        self.name = self.name or self.bound.model.name
+        if self.threat is not None:
+            limits.check_mask(self.bound, self.threat, x)
+            self.evaluator = Evaluator(self.bound, self.threat, self.run, self.batch_size)
+
+    def names(self, indices: np.ndarray) -> Names:
+        total = 0 if self.input_names is None else max(len(self.input_names), int(indices.max(initial=-1)) + 1)
+        return Names(
+            self.class_names, self.bound.classes or self.bound.objective.parts, self.input_names, total, indices
+        )
+
+    def _clean(self, chunk: data.Batch, before: Any) -> dict[str, np.ndarray]:
+        objective, names = self.bound.objective, self.names(chunk.indices)
+        labels = objective.labels(chunk.y, chunk.first)
+        outputs = self.bound.usual_outputs(chunk.x, self.batch_size, chunk.first)
+        self.run.spend(Cost(chunk.size))
+        right = ~objective.failed(outputs, labels)
+        label, answer = (
+            np.array([objective.in_words(one, names.classes) for one in part], object)
+            for part in (labels, objective.predicted(outputs))
+        )
+        if before:
+            rows = np.flatnonzero(before["right"] & ~right)[: _SHOWN - len(self.shown["wrong"])]
+            space = self.threat.space if self.threat else self.space
+            self.shown["wrong"] += gallery.inputs(self.bound, space, chunk.x, rows, names.inputs, label, answer)
+        classes = labels if self.bound.classes else np.zeros(chunk.size, int)
+        return {"right": right, "class": classes, "label": label, "answer": answer}
+
+    def _attacked(self, chunk: data.Batch, attacks: Any, searches_only: bool, before: Any) -> dict[str, Any]:
+        state = self.evaluator.predict(chunk)
+        self.run.say(f"Attacking {self.name} on {chunk.size:,} inputs")
+        if searches_only and not isinstance(attacks, list):
+            attacks = [one for one, _ in planned(attacks, self.evaluator.threat, state.batch) if not one.uses_gradients]
+        swept = tallied(state.batch, self.evaluator.threat, None).held if is_averaged(self.evaluator.threat) else ()
+        self.evaluator.attack(state, attacks, metrics=False)
+        self.evaluator.check(state, slopes=not isinstance(attacks, list))
+        completed(self.run)
+        if before and (room := _SHOWN - len(self.shown["broken"])):
+            broken, answers = gallery.confirmed(state, 4 * room, among=before["robust"])
+            self.shown["broken"] += gallery.gallery(
+                state, self.threat, self.names(chunk.indices), broken, answers, room
+            )
+        return {"robust": state.robust, "outcome": state.outcome()} | ({"held": np.concatenate(swept)} if swept else {})
+
+    def doubts(self) -> list[str]:
+        if self.evaluator is None:
+            return []
+        checks = self.evaluator.checks(self.rows["outcome"])
+        return [check.message for check in checks if check.status == "warn"]
+
+
+def compared(
+    old: Side,
+    new: Side,
+    blocks: Iterable[tuple[Any, Any]],
+    attacks: Any,
+    least_loss: float,
+    known: Sequence[str] = (),
+    places: np.ndarray | None = None,
+) -> Comparison:
+    """Each block has the (x, y) of each side, which are the same inputs as each model takes them.
+
+    Args:
+        known: Doubts that the user has been warned of.
+        places: Where the inputs stand in the user's data, if they are only some of it.
+    """
+    attacks, least_loss = check_attacks(attacks), real_number("least_loss", least_loss, 0, 1)
+    threat = new.threat
+    searches_only = any(is_black_box(keras_model(side.model)) for side in (old, new))
+    with warnings_collected() as doubts:
+        for of_old, of_new in blocks:
+            old.score(of_old, attacks, searches_only, None)
+            new.score(of_new, attacks, searches_only, old)
+            _check_alike(old.bound, new.bound)
+    was, now, count = old.rows, new.rows, len(new.rows["right"])
+    if new.input_names is not None and len(new.input_names) != count:
+        raise InputError(f"input_names has {len(new.input_names):,} names, but {count:,} are needed.")
+    labels, names = now["class"] if new.bound.classes else None, new.names(np.arange(count))
+    rows = changes.paired(changes.CLEAN, was["right"], now["right"], labels, names.classes)
+    wrong, broken = np.flatnonzero(was["right"] & ~now["right"]), np.zeros(0, int)
+    if threat is not None:
+        rows += changes.paired(name_of(threat), was["robust"], now["robust"], labels, names.classes)
+        broken = np.flatnonzero(was["robust"] & ~now["robust"])
+        if "held" in now:  # the worst of many corruptions leaves little to lose
+            rows += changes.paired(changes.on_average(name_of(threat)), was["held"], now["held"], labels, names.classes)
+    lost, places = np.union1d(wrong, broken), np.arange(count) if places is None else places
+    record = {
+        "models": [old.name, new.name],
+        "classes": new.bound.classes,
+        "threat": threat and repr(threat),
+        "searches_only": searches_only,
+        "least_loss": least_loss,
+        "changes": changes.judged(rows, least_loss),
+        "shown": new.shown,
+        "lost": {
+            "index": places[lost],
+            "input": [names.inputs[row] for row in lost],
+            "label": now["label"][lost],
+            "predicted": now["answer"][lost],
+            "fails": np.where(np.isin(lost, wrong), "when clean", "under the threat"),
+        },
+    }
+    doubts += [f"The {which} model: {one}" for which, side in (("old", old), ("new", new)) for one in side.doubts()]
+    for message in (doubts := list(dict.fromkeys(doubts))):
+        warn(message)
+    gained = np.flatnonzero(now["right"] & ~was["right"])
+    return Comparison(
+        places[wrong], places[gained], places[broken], [*known, *doubts], new.run.cost, sections.plain(record)
+    )
+
+
+def _check_alike(old: BoundModel, new: BoundModel) -> None:
+    kinds = [f"{one.classes:,} classes" if one.classes else f"the task {one.objective.name!r}" for one in (old, new)]
+    if kinds[0] != kinds[1]:
+        raise InputError(f"The old model has {kinds[0]} and the new one {kinds[1]}. Compare two models of one task.")
+    rules = [sections.model(one, None).get("judged") for one in (old, new)]
+    if rules[0] != rules[1]:
+        raise InputError(f"The old model is judged as {rules[0]} and the new one as {rules[1]}. Judge both alike.")

@@ -1,0 +1,168 @@
+"""Inputs and their changes as the page shows them: as pictures, curves, cells or text."""
+
+import base64
+import contextlib
+import io
+from typing import Any
+
+import keras
+import numpy as np
+from matplotlib import colormaps
+
+from kerascov._src import backend
+from kerascov._src.core.cost import Cost
+from kerascov._src.core.errors import InputError
+from kerascov._src.core.plots.gallery import picture
+from kerascov._src.problem import data
+from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.threats.base import variation_names
+from kerascov._src.problem.threats.space import InputSpace
+from kerascov._src.problem.threats.text_layout import as_text
+from kerascov._src.report.sections import Names, Section
+from kerascov._src.search.evaluation.cascade import CascadeState
+
+_LARGEST_SIDE, _CHANGED_FEATURES, _CURVES, _POINTS = 224, 4, 3, 200
+_LARGEST_LOSSLESS, _CELLS, _LETTERS = 64, 8, 300
+_SEQUENCE_LAYERS = keras.layers.RNN, keras.layers.Conv1D
+
+
+def confirmed(state: CascadeState, most: int | None = None, among: Any = True) -> tuple[np.ndarray, np.ndarray]:
+    """(the rows that an attack broke and that fail once more, the model's answers there)."""
+    rows = np.flatnonzero(~state.batch.wrong & state.record.broken & among)[:most]
+    if not len(rows):
+        return rows, state.batch.y[rows]
+    batch, objective = state.batch.take(rows), state.batch.bound.objective
+    outputs = batch.outputs_at(state.record.x[rows])
+    batch.run.spend(Cost(len(rows)))
+    fails = objective.failed(outputs, batch.y)
+    return rows[fails], objective.predicted(outputs)[fails]
+
+
+def gallery(
+    state: CascadeState, threat: Any, names: Names, broken: np.ndarray, answers: Any, most: int
+) -> list[Section]:
+    bound, order = state.batch.bound, np.arange(len(broken))
+    if bound.classes:  # one of each class before a second of any
+        firsts = np.unique(state.batch.y[broken], return_index=True)[1]
+        order = np.concatenate([firsts, np.setdiff1d(order, firsts)])
+    rows, answers = broken[order[:most]], answers[order[:most]]
+    if not len(rows):
+        return []
+    x, x0, y, _ = state.examples(rows)
+    if (changes := bound.inputs.changes(x, x0)) is not None:
+        shown = [{"cells" if any(name for name, _, _ in one) else "text": one} for one in changes]
+    else:
+        masks = (y, answers) if bound.objective.overlays_input and y.dtype.kind == "i" else None
+        shown = pictured(bound, threat.space, state.batch.x0[rows], state.record.x[rows], masks)
+    words, variations = bound.objective.in_words, variation_names(threat, state.record.variation[rows])
+    return [
+        {
+            "name": names.inputs[row],
+            "label": words(y[at], names.classes),
+            "predicted": words(answers[at], names.classes),
+            "variation": variations[at],
+            **shown[at],
+        }
+        for at, row in enumerate(rows)
+    ]
+
+
+def inputs(bound: BoundModel, space: InputSpace | None, x: Any, rows: Any, *words: Any) -> list[Section]:
+    """These rows of clean inputs. `words` are the name, the label and the model's answer for each row of x."""
+    if not len(rows):
+        return []
+    captions = (dict(zip(("name", "label", "predicted"), (part[row] for part in words), strict=True)) for row in rows)
+    return [
+        caption | shown for caption, shown in zip(captions, _as_they_are(bound, space, data.take(x, rows)), strict=True)
+    ]
+
+
+def _as_they_are(bound: BoundModel, space: InputSpace | None, x: Any) -> list[Section]:
+    if (cells := bound.inputs.cells(x)) is not None:
+        return [{"values": [(name, _shortened(value)) for name, value in one[:_CELLS]]} for one in cells]
+    arrays = keras.tree.flatten(x)
+    if len(arrays) == 1 and arrays[0].dtype.hasobject:
+        return [{"prose": _shortened(row)} for row in arrays[0]]
+    if all(array[:1].size == 1 for array in arrays):
+        named = list(zip(bound.inputs.names, arrays, strict=True))[:_CELLS]
+        return [
+            {"values": [(name, _shortened(array[row : row + 1])) for name, array in named]}
+            for row in range(len(arrays[0]))
+        ]
+    values = max(arrays, key=np.size)
+    if values.dtype.hasobject:
+        return [{"prose": _shortened(row)} for row in values]
+    if space is None or values.shape[1:] != bound.shape:  # nothing states the range, so the values' own serves
+        space = InputSpace((float(values.min()), float(values.max()) + 1e-6))
+    if are_images(bound, space, values):
+        return [{"images": [_encoded(image)]} for image in space.to_images(values)]
+    values = space.to_pixels(values)
+    if _is_series(bound, space, values.shape[1:]):
+        return [_curves(one, one) for one in values.reshape(*values.shape[:2], -1)]
+    return [{"values": [(f"Feature {i}", f"{v:.4g}") for i, v in enumerate(row.ravel()[:_CELLS])]} for row in values]
+
+
+def _shortened(values: Any) -> str:
+    text = " ".join(f"{one:.7g}" if isinstance(one, float) else str(as_text(one)) for one in np.ravel(values).tolist())
+    return text[:_LETTERS] + "…" * (len(text) > _LETTERS)
+
+
+def are_images(bound: BoundModel, space: InputSpace, values: np.ndarray) -> bool:
+    with contextlib.suppress(InputError):
+        shape = space.to_images(values[:1]).shape
+        return shape[3] in (1, 3) and min(shape[1:3]) > 1 and not _is_series(bound, space, values.shape[1:])
+    return False
+
+
+def pictured(
+    bound: BoundModel, space: InputSpace, clean: np.ndarray, found: np.ndarray, masks: Any = None
+) -> list[Section]:
+    """Each change as curves, as three pictures, or as the features that moved most."""
+    if _is_series(bound, space, bound.shape):
+        return list(map(_curves, *(space.to_pixels(x).reshape(*x.shape[:2], -1) for x in (clean, found))))
+    with contextlib.suppress(InputError):
+        before, after = (space.to_images(x) for x in (clean, found))
+        if before.shape[3] in (1, 3):
+            change = after - before
+            change = 0.5 + change / (2 * np.abs(change).max(axis=(1, 2, 3), keepdims=True) + 1e-12)
+            if masks and masks[0].ndim == 3:
+                before, after = (list(map(_overlaid, *pair)) for pair in zip((before, after), masks, strict=True))  # type: ignore[assignment]
+            return [{"images": list(map(_encoded, three))} for three in zip(before, change, after, strict=True)]
+    return list(map(_features, *(space.to_pixels(x).reshape(len(x), -1) for x in (clean, found))))
+
+
+def _is_series(bound: BoundModel, space: InputSpace, shape: tuple[int, ...]) -> bool:
+    """Steps and features, as against a grey image, whose sides are alike, or the columns of a table."""
+    if len(shape) == 2:
+        return shape[0] >= 4 and (shape[0] >= 3 * shape[1] or not np.isfinite(space.bounds).all())
+    return len(shape) == 1 and any(isinstance(layer, _SEQUENCE_LAYERS) for layer in backend.layers_of(bound.model))
+
+
+def _curves(before: np.ndarray, after: np.ndarray) -> Section:
+    steps = np.unique(np.linspace(0, len(before) - 1, _POINTS).round().astype(int))
+    moved = np.argsort(-np.abs(after - before).sum(axis=0) / (np.ptp(before, axis=0) + 1e-12), kind="stable")[:_CURVES]
+
+    def rounded(values: np.ndarray) -> list[float]:
+        return [float(f"{value:.5g}") for value in values]
+
+    return {"curves": [(i, rounded(before[steps, i]), rounded(after[steps, i])) for i in np.sort(moved)]}
+
+
+def _features(before: np.ndarray, after: np.ndarray) -> Section:
+    largest = np.argsort(-np.abs(after - before), kind="stable")[:_CHANGED_FEATURES]
+    return {"changes": [(i, before[i], after[i]) for i in largest if before[i] != after[i]]}
+
+
+def _overlaid(image: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Class 0 is left clear, since it is usually the background."""
+    rows, columns = (np.arange(side) * own // side for side, own in zip(image.shape, mask.shape, strict=False))
+    mask = data.take(mask, np.ix_(rows, columns))
+    return np.where(mask[..., None] > 0, (image + colormaps["tab10"]((mask - 1) % 10)[..., :3]) / 2, image)
+
+
+def _encoded(image: np.ndarray) -> str:
+    """As PNG if it is small, and else as JPEG, which keeps the page light."""
+    file, drawn = io.BytesIO(), picture(image)
+    drawn.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    drawn.save(file, "PNG" if max(drawn.size) <= _LARGEST_LOSSLESS else "JPEG", quality=85)
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,109 @@
+"""The threats of an audit beside its first. Each gets as many inputs as its share of the time allows."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from kerascov._src.core.context import RunContext
+from kerascov._src.core.cost import Cost
+from kerascov._src.problem import data
+from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.cluster import Cluster
+from kerascov._src.problem.threats.base import QUICK, FiniteThreat, ThreatModel
+from kerascov._src.problem.threats.naming import is_averaged
+from kerascov._src.report import gallery, sections
+from kerascov._src.report.schedule import FORWARD, Schedule
+from kerascov._src.report.sections import Names, Section
+from kerascov._src.search.attacks.batch import AttackBatch
+from kerascov._src.search.evaluation.cascade import CascadeState
+from kerascov._src.search.evaluation.evaluate import summary
+from kerascov._src.search.evaluation.evaluator import Evaluator
+from kerascov._src.search.evaluation.presets import most_passes
+from kerascov._src.search.evaluation.sweep import tallied
+from kerascov._src.search.evaluation.sweep_result import Sweep, Tally
+
+#: The fewest inputs that are worth a figure, and the most that are taken unasked.
+_LEAST, _MOST = 10, 500
+_SHOWN = 4
+_USED = 0.85  # of the time that is left; the page needs some too
+
+
+@dataclasses.dataclass(eq=False)
+class OtherThreats:
+    bounds: dict[str, BoundModel]  # the model as each threat sees it
+    sample: data.Batch
+    names: Names
+    run: RunContext
+    schedule: Schedule
+    batch_size: int
+    ray: str | None
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def measure(self, threats: dict[str, ThreatModel]) -> list[Section]:
+        # A sweep drops no input early, so it gets twice the time.
+        weights, found = {name: 1 + is_averaged(threat) for name, threat in threats.items()}, []
+        for name, threat in threats.items():
+            left = math.inf if self.run.left is None else _USED * self.run.left
+            end = self.run.seconds + left * weights[name] / sum(weights.values())
+            del weights[name]
+            evaluator = Evaluator(self.bounds[name], threat, self.run, self.batch_size, self.ray)
+            blocks = self._blocks(evaluator, self.schedule.fixed(name), end)
+            entry = self._swept(threat, blocks) if is_averaged(threat) else self._attacked(evaluator, blocks)  # type: ignore[arg-type]
+            self.schedule.chosen[name] = entry["inputs"] if entry else 0
+            if entry:
+                found.append({"name": name, "text": repr(threat), "identity": threat.identity(), **entry})
+            elif self.schedule.fixed(name) != 0:
+                self.warnings.append(f"There was too little time for the threat {name!r}. Allow more time to see it.")
+        return found
+
+    def _blocks(self, evaluator: Evaluator, fixed: int | None, end: float) -> Iterator[CascadeState]:
+        """Growing parts of the sample, each sized by the speed of the one before, until the time `end`."""
+        run, done = self.run, 0
+        most = min(_MOST if fixed is None else fixed, self.sample.size)
+        count = min(_LEAST, most) if fixed is None and math.isfinite(end) else most
+        while count and not run.stopped():
+            state, started = evaluator.predict(self.sample.rows(slice(done, done + count))), run.seconds
+            state.batch = dataclasses.replace(state.batch, indices=np.arange(done, done + count))
+            at_worst = self._seconds_at_worst(evaluator.threat, state.batch)
+            if not done:
+                if fixed is None and run.left is not None and count * at_worst > 2 * run.left:
+                    return
+                run.say(f"Trying {evaluator.threat!r}")
+            yield state
+            each = (run.seconds - started) / count
+            each = each if done else min(each, at_worst)  # the first block's time is mostly that of compiling
+            done += count
+            fitting = min(max(end - run.seconds, 0) / max(each, 1e-9), 4 * done)
+            count = min(most - done, int(fitting) // _LEAST * _LEAST)
+
+    def _seconds_at_worst(self, threat: ThreatModel, batch: AttackBatch) -> float:
+        gradients, queries = most_passes(threat, QUICK, batch)
+        return self.schedule.seconds(gradients + FORWARD * queries)
+
+    def _swept(self, threat: FiniteThreat, blocks: Iterator[CascadeState]) -> Section | None:
+        tally, cluster = Tally.empty(threat), Cluster(self.ray) if self.ray else None
+        for state in blocks:
+            tally += tallied(state.batch, threat, cluster)
+        if tally.example is None:
+            return None
+        table = Sweep.of(tally, threat, state.batch, None, [], None, Cost())
+        pictured = functools.partial(gallery.pictured, state.batch.bound, threat.space)
+        return sections.swept(table, tally.example.x0, pictured) | {"held": np.concatenate(tally.held)}
+
+    def _attacked(self, evaluator: Evaluator, blocks: Iterator[CascadeState]) -> Section | None:
+        states = []
+        for state in blocks:
+            evaluator.attack(state, "quick")
+            if state.undecided.any() and self.run.stop_reason:  # its broken inputs alone would bias the figure
+                break
+            states.append(state)
+        if not states:
+            return None
+        state = CascadeState.joined(states)
+        verdict = summary(evaluator, state.outcome(), state.examples(slice(None)), state.batch.labelled)
+        self.warnings += verdict.warnings
+        shown = gallery.gallery(state, evaluator.threat, self.names, *gallery.confirmed(state, 8 * _SHOWN), _SHOWN)
+        return sections.attacked(verdict, shown)

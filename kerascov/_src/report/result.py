@@ -1,0 +1,330 @@
+"""What `audit` returns, and its files."""
+
+import copy
+import dataclasses
+import functools
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kerascov._src.core import storage
+from kerascov._src.core.cost import Cost
+from kerascov._src.core.errors import InputError, one_of
+from kerascov._src.report import changes, page, since, slices, weak_classes, wording
+from kerascov._src.report.errors import SUSPECT_COLUMNS
+from kerascov._src.report.sections import without_labels
+
+_KIND, _VERSION = "audit", 4
+_SUMMARY = ("verdict", "advice", "labels", "clean_accuracy", "robust_accuracy", "worse")
+SUFFIXES = (".html", ".md", ".json", ".csv")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Audit:
+    """What `kc.audit` returns. It shows as a page in a notebook, and `to_dict()` has every figure.
+
+    Example:
+        ```python
+        kc.audit(model, x, y, threat, time_limit=10).save("before.json")
+        kc.Audit.load("before.json").verdict
+        ```
+    """
+
+    _record: dict[str, Any]
+    _before: dict[str, Any] | None = None
+
+    @property
+    def clean_accuracy(self) -> float:
+        """On `plan["measured"]` inputs."""
+        return self._record["accuracy"]["value"]
+
+    @property
+    def labels(self) -> str:
+        """Either "given", or "predicted" if the model's own predictions stood in, which makes clean accuracy 1."""
+        return "given" if self._record["accuracy"]["labelled"] else "predicted"
+
+    @property
+    def robust_accuracy(self) -> float:
+        """Under fresh attack, on `plan["attacked"]` inputs. Undecided ones do not count; if all are, it is NaN."""
+        return _number(self._record["robustness"]["value"])
+
+    @property
+    def certified_accuracy(self) -> float | None:
+        """The share of the attacked inputs that bounds proved robust. None if a trial of them proved nothing."""
+        return self._record["robustness"]["certified"]
+
+    @property
+    def breaking_point(self) -> float | None:
+        """The smallest change that undoes half of the right answers, in the threat's units. None if none was found."""
+        return self._record["curve"] and self._record["curve"]["breaking_point"]
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `robust_accuracy`."""
+        return tuple(self._record["robustness"]["interval"])
+
+    @property
+    def undecided(self) -> int:
+        """How many unbroken inputs were cut short or had no gradient."""
+        return self._record["robustness"]["undecided"]
+
+    @property
+    def threats(self) -> Any:
+        """A data frame with a row for each threat that was measured, the first included.
+
+        `robust_accuracy` is the worst case for each input, between `low` and `high` at 95%. Only a sweep, as of
+        corruptions, has a `mean_accuracy`.
+        """
+        import pandas as pd
+
+        found, name = self._record["robustness"], next(iter(self._record["settings"]["threats"]))
+        first = {"name": name, **found, "robust_accuracy": found["value"]}
+        first |= {"clean_accuracy": found["correct"] / found["inputs"], "mean_accuracy": None}
+        others = {one["name"]: one for one in self._record["threats"]}
+        first["mean_accuracy"] = others.pop(name, first)["mean_accuracy"]
+        rows = [{**one, "low": one["interval"][0], "high": one["interval"][1]} for one in (first, *others.values())]
+        figures = ["clean_accuracy", "mean_accuracy", "robust_accuracy", "low", "high"]
+        frame = pd.DataFrame(rows, columns=["name", "inputs", *figures])
+        return frame.astype(dict.fromkeys(figures, float)).set_index("name")
+
+    @property
+    def metrics(self) -> dict[str, tuple[float, float]]:
+        """A task's own figures on the attacked inputs, as (clean, attacked). The accuracies are its pass rates."""
+        stored = self._record["robustness"]["metrics"]
+        return {name: (_number(clean), _number(attacked)) for name, (clean, attacked) in stored.items()}
+
+    @property
+    def features(self) -> Any:
+        """Under a `Table`, a data frame with the share of right answers that each column has `undone` alone."""
+        import pandas as pd
+
+        return pd.DataFrame(self._record["features"], columns=["feature", "undone", "inputs"])
+
+    @property
+    def classes(self) -> Any:
+        """A data frame with each class's `clean` accuracy on its `inputs`, and its `robust` one on those `attacked`.
+
+        The worst class comes first, and those with too few inputs to be `ranked` last. A `missed` class is beyond
+        doubt under two thirds of the overall clean accuracy.
+        """
+        import pandas as pd
+
+        rows = self._record["classes"]
+        ranked, missed = weak_classes.ranked(rows), weak_classes.missed(rows)
+        listed = [row | {"ranked": True, "missed": row in missed} for row in ranked]
+        listed += [row | {"ranked": False, "missed": False} for row in rows if row not in ranked]
+        return pd.DataFrame(listed, columns=["name", "inputs", "clean", "attacked", "robust", "ranked", "missed"])
+
+    @property
+    def slices(self) -> Any:
+        """A data frame of the slices whose clean `accuracy` is significantly below that of the `rest`, worst first.
+
+        It lies between `low` and `high` at 95%. `p_value` has had Holm's correction, and `wrong` names some errors.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self._record["slices"]["weak"], columns=[*slices.COLUMNS, "wrong"])
+
+    @property
+    def suspect_labels(self) -> Any:
+        """A data frame of the inputs whose label the model contradicts, the likeliest to be wrong first.
+
+        `index` is the input's position in the data, and `margin` its label's probability less the best other's.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self._record["suspects"]["ranked"]).astype({"index": int})
+
+    @functools.cached_property
+    def _figures(self) -> dict[str, Any]:
+        return _without_records(self._record)
+
+    @functools.cached_property
+    def _changes(self) -> list[changes.Change]:
+        return since.changes_between(self._before, self._record) if self._before else []
+
+    @property
+    def changes(self) -> Any:
+        """After `compare`, a data frame of what changed, as `Comparison.to_frame()` gives it."""
+        return changes.as_frame(self._changes)
+
+    @property
+    def worse(self) -> bool | None:
+        """After `compare`, whether accuracy has fallen beyond doubt. None if nothing could be compared."""
+        return bool(changes.fallen(self._changes)) if self._changes else None
+
+    @property
+    def verdict(self) -> str:
+        """The headline and the main figures, in words."""
+        sentences = wording.verdict(self._figures), *wording.other_threats(self._figures)
+        worse = "{1}. {2} ".format(*changes.verdict(self._changes)) if self.worse else ""
+        return f"{worse}{wording.grade(self._figures)[1]}. {' '.join(sentences)}"
+
+    @property
+    def advice(self) -> list[str]:
+        """What to do next."""
+        return wording.advice(self._figures)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Reasons to doubt the figures."""
+        compared = wording.differences(self._before, self._record) if self._before else []
+        return [*filter(None, [self._record["near_chance"]]), *self._record["warnings"], *compared]
+
+    @property
+    def plan(self) -> dict[str, int]:
+        """The size of each part."""
+        return dict(self._record["settings"]["plan"])
+
+    @property
+    def cost(self) -> Cost:
+        """The passes and seconds that the audit took."""
+        return Cost(**self._record["cost"])
+
+    @property
+    def stop_reason(self) -> str | None:
+        """None, "time_limit" or "interrupted"."""
+        return self._record.get("stop_reason")
+
+    def compare(self, after: "Audit") -> "Audit":
+        """`after`, with this audit beside it as the state before. Its `worse` and `changes` say what fell."""
+        if not isinstance(after, Audit):
+            raise InputError(
+                f"compare takes another audit; got {type(after).__name__}. Open a file with kc.Audit.load."
+            )
+        return dataclasses.replace(after, _before=self._record)
+
+    def to_dict(self, examples: bool = False) -> dict[str, Any]:
+        """What the JSON file holds. Only with `examples` does it have the records and texts that the page shows."""
+        summary = {name: getattr(self, name) for name in _SUMMARY}
+        summary["robust_accuracy"] = self._record["robustness"]["value"]  # JSON has no NaN
+        record = self._record if examples else self._figures
+        before = self._before if examples else self._before and _without_records(self._before)
+        return copy.deepcopy({"kind": _KIND, "version": _VERSION, **summary, **record, "before": before})
+
+    def to_html(self) -> str:
+        """One page that needs no other file and runs no script. It shows examples from the data."""
+        return page.render("page.html", self._record, self._before, self._changes, self.warnings)
+
+    def to_markdown(self) -> str:
+        """A summary for a pull request."""
+        return page.render("summary.md", self._figures, self._before, self._changes, self.warnings)
+
+    def save(self, path: storage.PathLike, table: str = "least_sure", *, examples: bool = False) -> Path:
+        """Write the page (.html), its summary (.md), every figure (.json), or a table (.csv).
+
+        Args:
+            table: For a .csv file: the inputs that the model is "least_sure" of, the "slices" or the "suspect_labels".
+            examples: For a .json file: keep the records and texts that the page shows.
+        """
+        path = Path(path)
+        if (suffix := path.suffix.lower()) not in SUFFIXES:
+            raise InputError(f"An audit is saved as {', '.join(SUFFIXES)}; got {path.name!r}.")
+        if one_of("table", table, ("least_sure", "slices", "suspect_labels")) != "least_sure" and suffix != ".csv":
+            raise InputError(f"The table {table!r} is saved as .csv; got {path.name!r}.")
+        if table == "slices":
+            storage.save_table(path, self.slices.assign(wrong=self.slices.wrong.map("; ".join)).to_dict("list"))
+        elif suffix == ".csv":
+            storage.save_table(path, self._record["priority" if table == "least_sure" else "suspects"]["ranked"])
+        elif suffix == ".json":
+            page.save(path, json.dumps(self.to_dict(examples), allow_nan=False))
+        else:
+            page.save(path, self.to_html() if suffix == ".html" else self.to_markdown())
+        return path
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> "Audit":
+        """Read the JSON file of `save`."""
+        try:
+            stored = json.loads(Path(path).read_bytes())
+            if stored["kind"] == _KIND and stored["version"] > _VERSION:
+                raise InputError(f"{path} has format version {stored['version']}. Upgrade kerascov to read it.")
+            derived = ("kind", "version", *_SUMMARY, "before")
+            record = {name: part for name, part in stored.items() if name not in derived}
+            loaded = cls(_migrated(record), stored["before"] and _migrated(stored["before"]))
+            loaded.to_html()
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError, page.TemplateError) as error:
+            raise InputError(f"{path} is damaged, or is not an audit saved as .json.") from error
+        return loaded
+
+    def __repr__(self) -> str:
+        before = [f"Before: {wording.verdict(self._before)}"] if self._before else []
+        before += ["{1}. {2}".format(*changes.verdict(self._changes))] if self.worse is False else []
+        return "\n".join([self.verdict, *before, *(f"- {step}" for step in self.advice)])
+
+    def _repr_html_(self) -> str:
+        return page.framed(self.to_html(), "Audit")
+
+
+def _number(stored: float | None) -> float:
+    return math.nan if stored is None else stored
+
+
+def _without_records(record: dict[str, Any]) -> dict[str, Any]:
+    """With no examples, no values of a table's own columns, and no labels other than classes."""
+    record = copy.deepcopy(record) | {"mistakes": []}
+    for part in (record, *record["threats"]):
+        part["gallery"] = []
+    for part in (record["suspects"], *record["classes"], *record["slices"]["weak"]):
+        part["shown"] = []
+    for one in record["slices"]["weak"]:
+        if not (one["of_images"] or record["slices"].get("given") or one["value"] == "missing"):
+            one |= {"value": "values withheld", "slice": f"{one['column']}: values withheld"}
+    if not wording.classifies(record):
+        record["priority"]["ranked"] = without_labels(record["priority"]["ranked"])
+    return record
+
+
+def _migrated(record: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had one threat, without a name. Formats 1 and 2 were of classifiers alone.
+
+    Formats 1 to 3 kept nothing of single clean inputs.
+    """
+    threat = record["settings"]["threat"]
+    named = {threat.get("norm", "threat"): threat["text"]}
+    added: dict[str, Any] = {
+        "settings": {"threats": named, "commands": {}, "listed": False},
+        "model": {"task": "classification"},
+    }
+    added |= {
+        "accuracy": {"metrics": {}},
+        "robustness": {"metrics": {}, "certified": None, "exhaustive": False},
+        "priority": {"by": "deep_gini"},
+    }
+    threats = [{"metrics": {}, "held": None, **one} for one in record.get("threats", ())]
+    parts = {name: defaults | record[name] for name, defaults in added.items()}
+    parts |= {
+        "threats": threats,
+        "classes": [{"shown": [], **row} for row in record["classes"]],
+        "curve": record["curve"] and {"breaking_point": None, **record["curve"]},
+    }
+    absent: dict[str, Any] = {"outputs": [], "features": [], "mistakes": [], "each": None}
+    absent["slices"] = {"weak": [], "tested": 0, "too_few": 0}
+    absent["suspects"] = {"ranked": {name: [] for name in SUSPECT_COLUMNS}, "shown": []}
+    record = absent | record | parts
+    if record["slices"]["weak"] and "given" not in record["slices"]:
+        # The release did not note it, but its command or its features tell
+        command, own = record["settings"].get("command") or "", {one["feature"] for one in record["features"]}
+        foreign = own.isdisjoint(one["column"] for one in record["slices"]["weak"])
+        given = bool(re.search(r" '?--slices[ =]", command)) if command.startswith("kerascov ") else foreign
+        record["slices"] = record["slices"] | {"given": given}
+    return record
+
+
+def not_compared(audit: Audit) -> str | None:
+    """Why a gate cannot pass this audit, although nothing was seen to fall since the one before."""
+    if audit.worse or not audit._before or not (reason := since.left_out(audit._before, audit._record)):
+        return None
+    return f"Cannot tell whether the model got worse. {reason} Audit both models in the same way."
+
+
+def of_command(audit: Audit, command: str, commands: dict[str, Any], doubts: list[str]) -> Audit:
+    """With the command that repeats it, those that its findings suggest, and the doubts about its files."""
+    record = audit._record
+    settings = {**record["settings"], "command": command, "commands": commands}
+    return Audit({**record, "settings": settings, "warnings": [*doubts, *record["warnings"]]})

@@ -1,0 +1,1 @@
+"""Searches for failures, and proofs that there is none."""

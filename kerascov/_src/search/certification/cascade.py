@@ -1,0 +1,125 @@
+"""The methods of proof in turn, from cheap to dear, each on the inputs that are still open."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops, tree
+
+from kerascov._src.core.context import Advance, RunContext, ignore
+from kerascov._src.core.errors import InputError
+from kerascov._src.core.floats import rounding
+from kerascov._src.problem import data
+from kerascov._src.problem.objective import Objective
+from kerascov._src.problem.threats import limits
+from kerascov._src.problem.threats.base import ThreatModel
+from kerascov._src.search.certification.program import Program
+from kerascov._src.search.certification.reading import check_ids
+from kerascov._src.search.certification.verifier import OutOfTime, Rows, Verifier
+
+METHODS = ("auto", "ibp", "crown")
+STAGES = ("ibp", "crown", "slopes")
+MEMORY_LIMIT = 2e9
+_INTERVAL_INPUTS = 1024
+
+
+class Proofs(NamedTuple):
+    """A row for each input."""
+
+    margin: np.ndarray
+    stage: np.ndarray  # the position in `STAGES` of the method that proved it, or -1
+    finished: np.ndarray
+
+
+class Prover:
+    def __init__(
+        self, program: Program, threat: ThreatModel, method: str, run: RunContext, memory_limit: float = MEMORY_LIMIT
+    ) -> None:
+        self.program, self._method, self._run = program, method, run
+        ball: Any = limits.region_of(program.bound, threat)
+        if program.bound.inputs.integer_type:  # a fraction within the bounds is cut off, and may then lie outside them
+            given = threat.region(program.bound.shape)
+            low, high = np.minimum(ball.low, np.trunc(given.low)), np.maximum(ball.high, np.trunc(given.high))
+            ball = ball.with_arrays(ball.arrays | {"low": low, "high": high})
+        self._verifier = Verifier(program, ball, memory_limit, run)
+
+    def prove(self, rows: Rows, y: np.ndarray, outputs: np.ndarray, advance: Advance = ignore) -> Proofs:
+        """`outputs` are the model's own on the clean inputs. Every bound is held against them."""
+        check_ids(self.program, rows["other_inputs"])
+        objective = self.program.bound.objective
+        state = _State(objective, y, outputs)
+        with self._run.interruptible(), contextlib.suppress(OutOfTime):
+            for part in _parts(np.arange(len(y)), _INTERVAL_INPUTS):
+                some = data.take(rows, part)
+                state.note(part, slice(None), self._verifier.intervals(some, y[part], state.clean.shape[1]))
+                self._confirm("ibp", state, part, some)
+                state.finished[part] = self._method == "ibp"
+            hopeful = ~objective.failed(outputs, y) & (self._method != "ibp")
+            if self._method == "auto":
+                hopeful &= state.stage < 0
+                hopeful[hopeful] = ~self._verifier.gives_way(data.take(rows, hopeful), y[hopeful])
+            state.finished[~hopeful] = True
+            advance(int((~hopeful).sum()))
+            # The nearest to a proof come first, in case time runs out.
+            order = np.flatnonzero(hopeful)[np.argsort(-state.clean[hopeful].min(axis=1), kind="stable")]
+            for part in _parts(order, self._verifier.inputs_at_once()):
+                self._tighten(state, part, self._verifier.inner_bounds(data.take(rows, part)))
+                state.finished[part] = True
+                advance(len(part))
+        return Proofs(state.margins.min(axis=1), state.stage, state.finished | (state.stage >= 0))
+
+    def _tighten(self, state: "_State", part: np.ndarray, rows: Rows) -> None:
+        def attempt(stage: str, method: Any, wanted: np.ndarray) -> None:
+            owners, which = np.nonzero(wanted)
+            state.note(part[owners], which, method(rows, owners, data.take(state.conditions, (part[owners], which))))
+            self._confirm(stage, state, part, rows)
+
+        attempt("crown", self._verifier.crown, state.is_open(part) | (self._method == "crown"))
+        if self._method == "auto":
+            # An input's other conditions are worth the effort only once its worst has been proved.
+            worst = np.arange(len(state.margins.T)) == state.margins[part].argmin(axis=1)[:, None]
+            attempt("slopes", self._verifier.optimised, state.is_open(part) & worst)
+            is_open = state.is_open(part)
+            attempt("slopes", self._verifier.optimised, is_open & ~(is_open & worst).any(axis=1, keepdims=True))
+
+    def _confirm(self, stage: str, state: "_State", part: np.ndarray, rows: Rows) -> None:
+        """An input counts as proved only once the real model has kept to its bounds at the edge of the threat."""
+        new = ~state.is_open(part).any(axis=1) & (state.stage[part] < 0)
+        if new.any():
+            part = part[new]
+            worst = data.take(state.conditions, (part, state.margins[part].argmin(axis=1)))
+            for outputs in self._verifier.at_corners(data.take(rows, new), worst):
+                state.check(part, outputs)
+            state.stage[part] = STAGES.index(stage)
+
+
+class _State:
+    def __init__(self, objective: Objective, y: np.ndarray, outputs: np.ndarray) -> None:
+        self._objective, self._outputs = objective, outputs
+        self.conditions = tree.map_structure(ops.convert_to_numpy, objective.conditions(y))
+        self._clearance = objective.clearance(self.conditions)
+        self.clean = objective.margins_at(outputs, self.conditions)
+        self.margins = np.full(self.clean.shape, -np.inf, np.float32)
+        self.stage, self.finished = np.full(len(y), -1), np.zeros(len(y), bool)
+
+    def is_open(self, rows: np.ndarray) -> np.ndarray:
+        return ~(np.minimum(self.margins[rows], self.clean[rows]) > self._clearance[rows])
+
+    def note(self, rows: np.ndarray, which: Any, margins: np.ndarray) -> None:
+        self.margins[rows, which] = np.fmax(self.margins[rows, which], margins)
+        self.check(rows, self._outputs[rows])
+
+    def check(self, rows: np.ndarray, outputs: np.ndarray) -> None:
+        """No output of the model within the threat may lie below a bound, but for the rounding of this comparison."""
+        conditions = data.take(self.conditions, rows)
+        sizes = 1 + np.abs(outputs).max(axis=tuple(range(1, outputs.ndim)))[:, None] + np.abs(conditions.offset)
+        if not (self.margins[rows] <= self._objective.margins_at(outputs, conditions) + rounding(16) * sizes).all():
+            raise InputError(
+                "The rules for bounds do not reproduce the model's outputs, so nothing can be proved. Check any rule "
+                "of your own, and look for code that changes what a layer does. Or attack it with kc.evaluate."
+            )
+
+
+def _parts(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    return (rows[start : start + size] for start in range(0, len(rows), size))

@@ -1,0 +1,1 @@
+"""Robust accuracy by a fresh attack, and checks on that figure."""

@@ -1,0 +1,168 @@
+"""Attacks in turn, each on the inputs that the ones before it left standing."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kerascov._src.core.context import Advance, ignore
+from kerascov._src.core.cost import Cost
+from kerascov._src.problem import data
+from kerascov._src.problem.bound import FRESH_PASSES
+from kerascov._src.search.attacks.base import Attack
+from kerascov._src.search.attacks.batch import AttackBatch
+from kerascov._src.search.evaluation.presets import Planned
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What one attack contributed."""
+
+    attack: str
+    uses_gradients: bool
+    attacked: int = 0
+    broken: int = 0
+    cost: Cost = dataclasses.field(default_factory=Cost)
+
+    def __add__(self, other: "Stage") -> "Stage":
+        totals = self.attacked + other.attacked, self.broken + other.broken, self.cost + other.cost
+        return Stage(self.attack, self.uses_gradients, *totals)
+
+
+class Record(NamedTuple):
+    """What the attacks so far have shown, with a row per input."""
+
+    x: np.ndarray  # the worst point
+    loss: np.ndarray  # there
+    variation: np.ndarray  # its position in a finite threat's list, or -1
+    broken: np.ndarray
+    cut_short: np.ndarray
+    asked_gradient: np.ndarray
+    had_gradient: np.ndarray
+    bad_gradient: np.ndarray
+    measured: np.ndarray  # a whole cascade has looked for the worst point, and not only for a failure
+    proved: np.ndarray  # by bounds, so that no attack is spent on it
+
+
+class Outcome(NamedTuple):
+    """All that the figures need of each input."""
+
+    classes: np.ndarray
+    correct: np.ndarray
+    robust: np.ndarray
+    undecided: np.ndarray
+    # The shares of passes that are right on x0 and at the worst point, which are 0 or 1 unless the model is random.
+    right: np.ndarray
+    held: np.ndarray
+    no_gradient: np.ndarray
+    bad_gradient: np.ndarray
+    broken_by: np.ndarray  # as `Record.variation`
+    # The objective's statistics on x0 and at the worst point. The second are NaN if that was not looked for.
+    before: np.ndarray
+    after: np.ndarray
+    proved: np.ndarray
+
+
+class CascadeState:
+    """A batch of inputs, and the record that each attack adds to."""
+
+    def __init__(self, batch: AttackBatch, record: Record | None = None) -> None:
+        self.batch = dataclasses.replace(batch, stop_early=True)
+        flags = np.zeros((6, len(batch)), bool)
+        worst = batch.x0.copy(), np.full(len(batch), -np.inf), np.full(len(batch), -1)
+        self.record = record or Record(*worst, batch.wrong.copy(), *flags)
+
+    @classmethod
+    def joined(cls, states: Sequence["CascadeState"]) -> "CascadeState":
+        rows = {name: data.concatenate([s.batch.per_input[name] for s in states]) for name in states[0].batch.per_input}
+        return cls(dataclasses.replace(states[0].batch, **rows), data.concatenate([s.record for s in states]))
+
+    @property
+    def no_gradient(self) -> np.ndarray:
+        return self.record.asked_gradient & ~self.record.had_gradient & ~self.record.proved
+
+    @property
+    def undecided(self) -> np.ndarray:
+        """Unbroken, but never properly attacked."""
+        return self.open & (self.record.cut_short | self.no_gradient)
+
+    @property
+    def open(self) -> np.ndarray:
+        """Neither broken nor proved."""
+        return ~self.record.broken & ~self.record.proved
+
+    @property
+    def robust(self) -> np.ndarray:
+        return ~self.record.broken & ~self.undecided
+
+    def outcome(self) -> Outcome:
+        batch, robust, undecided = self.batch, self.robust, self.undecided
+        held = robust.astype(float)
+        if batch.samples > 1:
+            held = np.where(undecided, 0, 1 - batch.success_rate(self.record.x))
+            batch.run.spend(Cost(FRESH_PASSES * len(batch)))
+        classes = batch.y if batch.bound.classes else np.zeros(len(batch), int)
+        gradients = self.no_gradient, self.record.bad_gradient
+        broken_by = np.where(self.record.broken, self.record.variation, -1)
+        before = batch.bound.objective.measured(batch.outputs, batch.y)
+        after = np.full_like(before, np.nan)
+        if self.record.measured.all():
+            after = batch.bound.objective.measured(batch.outputs_at(self.record.x), batch.y)
+            batch.run.spend(Cost(len(batch)))
+        figures = batch.right, held, *gradients, broken_by, before, after, self.record.proved
+        return Outcome(classes, ~batch.wrong, robust, undecided, *figures)
+
+    def examples(self, rows: Any) -> tuple[Any, Any, np.ndarray, np.ndarray]:
+        """(the worst points, the clean inputs, their labels, their indices), in the form that the model takes."""
+        part = self.batch.take(rows)
+        worst, clean = (part.bound.join(values, part.other_inputs) for values in (self.record.x[rows], part.x0))
+        return worst, clean, part.y, part.indices
+
+    def attack(
+        self, attack: Attack, rows: np.ndarray, salt: int, advance: Advance = ignore, measuring: bool = False
+    ) -> Stage:
+        """Run an attack on some rows. `salt` gives repeats of one attack their own randomness."""
+        if not len(rows):
+            return Stage(repr(attack), attack.uses_gradients)
+        started, record = self.batch.run.seconds, self.record
+        attack.check(self.batch)
+        batch = self.batch.take(rows, seed=self.batch.seed + (salt << 32), measuring=measuring)
+        found, broken = attack.attack_batch(batch, advance), record.broken[rows]
+        # A minimum-distance attack scores by distance, and returns the clean input when it fails.
+        comparable = not getattr(attack, "seeks_nearest", False)
+        taken = (found.success & ~broken) | (comparable & (found.success == broken) & (found.score > record.loss[rows]))
+        record.x[rows[taken]], record.loss[rows[taken]] = found.x[taken], found.score[taken]
+        record.variation[rows[taken]] = found.variation[taken]
+        record.broken[rows] |= found.success
+        record.cut_short[rows] |= ~found.finished
+        record.had_gradient[rows] |= found.finished & attack.decides
+        if attack.uses_gradients:
+            record.asked_gradient[rows] |= found.finished & ~found.success
+            record.had_gradient[rows] |= found.had_gradient
+            record.bad_gradient[rows] |= found.bad_gradient
+        cost = found.cost + Cost(seconds=self.batch.run.seconds - started)
+        counts = int(found.attacked.sum()), int((found.success & ~broken).sum())
+        return Stage(repr(attack), attack.uses_gradients, *counts, cost)
+
+    def cascade(
+        self, attacks: list[Planned], salt: int = 0, advance: Advance = ignore, measuring: bool = False
+    ) -> list[Stage]:
+        """With `measuring`, broken inputs are attacked too, except by a search that only backs up gradients."""
+
+        def part(done: float) -> None:
+            advance(done / len(attacks))
+
+        stages: list[Stage] = []
+        for position, (attack, fallback) in enumerate(attacks):
+            backs_up = not attack.uses_gradients and any(stage.uses_gradients for stage in stages)
+            rows = ~self.record.broken & (self.no_gradient if fallback else True)
+            if measuring:
+                rows |= ~self.record.had_gradient if backs_up else True
+            rows &= ~self.record.proved
+            part(int((~rows).sum()))
+            stages.append(self.attack(attack, np.flatnonzero(rows), salt + position, part, measuring))
+        if measuring:
+            self.record.measured[:] = ~self.record.cut_short & ~self.record.proved
+        return stages

@@ -1,0 +1,250 @@
+"""`evaluate`: clean and robust accuracy, with the evidence."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kerascov._src.core.classes import in_turns
+from kerascov._src.core.context import RunContext
+from kerascov._src.core.cost import Cost
+from kerascov._src.core.errors import one_of, whole_number
+from kerascov._src.core.results import Result
+from kerascov._src.problem import data, views
+from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.cluster import check_ray
+from kerascov._src.problem.objective import compared
+from kerascov._src.problem.threats import limits
+from kerascov._src.problem.threats.base import ThreatModel, check_threat, variation_names
+from kerascov._src.search.certification.cascade import METHODS
+from kerascov._src.search.certification.reading import check_provable
+from kerascov._src.search.certification.sharding import ShardedProver
+from kerascov._src.search.evaluation import checks as checking
+from kerascov._src.search.evaluation.cascade import Outcome, Stage
+from kerascov._src.search.evaluation.evaluator import Evaluator
+from kerascov._src.search.evaluation.intervals import clopper_pearson
+from kerascov._src.search.evaluation.presets import Attacks, check_attacks
+
+_PROVING_SHARE = 0.5  # of a time limit
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation(Result):
+    """A model's accuracy under fresh attack, with the evidence.
+
+    Attributes:
+        clean_accuracy: The share of inputs that are right as they were given.
+        robust_accuracy: The share of all inputs that are classified correctly and survive every attack. It is NaN if
+            the attacks decided no input. For a random model, both accuracies are means over fresh passes.
+        interval: Its 95% Clopper-Pearson interval. The upper end counts undecided inputs as robust.
+        certified_accuracy: With `certify`, the share of all inputs that bounds prove robust; otherwise None. True
+            robust accuracy lies between this and `robust_accuracy`.
+        exhaustive: Whether every variation that the threat allows was tried on each survivor, as can be done for a
+            finite threat or a small `Table`. No other attack can then lower `robust_accuracy`.
+        undecided: How many unbroken inputs were cut short or had no gradient. They do not count as robust.
+        per_class: Robust accuracy by true class, for the classes present.
+        clean_per_class: Clean accuracy in the same form.
+        metrics: Figures as (clean, attacked). A classifier has "balanced_accuracy", the mean over its classes, and
+            "worst_class_accuracy", the lowest. One of `kc.tasks` has its own, such as {"mae": (3.1, 7.4)}, and its
+            accuracies are the shares of inputs that pass. Its attacked figures are NaN if attacks were cut short.
+        per_output: A task's first metric for each output, label or class of a mask, in the same form.
+        x: The worst case of each input. Of a dataset, only `keep` failures, as evenly over the classes as can be.
+        x0: The clean form of each row of `x`.
+        y: The label of each row of `x`.
+        indices: The position in the data of each row of `x`.
+        correct: For every input, whether it is right when clean.
+        robust: For every input, whether it survived.
+        certified: With `certify`, whether each input is proved; otherwise None.
+        variation: For every input, the name of the variation of a finite threat that broke it, or None.
+        stages: Each attack's contribution; see `to_frame()`.
+        checks: The tests for misleading gradients, each with a `name`, a `status` and a `message`.
+    """
+
+    clean_accuracy: float
+    robust_accuracy: float
+    interval: tuple[float, float]
+    inputs: int
+    undecided: int
+    threat: Any
+    per_class: dict[int, float]
+    x: Any = field(repr=False)
+    x0: Any = field(repr=False)
+    y: np.ndarray = field(repr=False)
+    indices: np.ndarray = field(repr=False)
+    correct: np.ndarray = field(repr=False)
+    robust: np.ndarray = field(repr=False)
+    stages: tuple[Stage, ...] = field(repr=False)
+    checks: tuple[checking.Check, ...] = field(repr=False)
+    warnings: list[str]
+    labels: str
+    stop_reason: str | None
+    cost: Cost
+    variation: np.ndarray = field(default_factory=lambda: np.zeros(0, object), repr=False)
+    metrics: dict[str, tuple[float, float]] = field(default_factory=dict)
+    per_output: dict[int, tuple[float, float]] = field(default_factory=dict, repr=False)
+    clean_per_class: dict[int, float] = field(default_factory=dict, repr=False)
+    certified_accuracy: float | None = None
+    certified: np.ndarray | None = field(default=None, repr=False)
+    exhaustive: bool = False
+
+    @property
+    def verdicts(self) -> dict[str, int]:
+        """How many inputs are "proved" (by bounds), "broken" (by an attack, or wrong when clean) and "unknown"."""
+        proved = 0 if self.certified is None else int(self.certified.sum())
+        broken = self.inputs - int(self.robust.sum()) - self.undecided
+        return {"proved": proved, "broken": broken, "unknown": self.inputs - proved - broken}
+
+    def to_frame(self) -> Any:
+        """One row per attack."""
+        import pandas as pd
+
+        rows = [(s.attack, s.attacked, s.broken, s.cost.forward, s.cost.backward, s.cost.seconds) for s in self.stages]
+        return pd.DataFrame(rows, columns=["attack", "attacked", "broken", "forward", "backward", "seconds"])
+
+
+def accuracy(outcome: Outcome) -> float:
+    """Robust accuracy, unless every input that needed an attack is undecided."""
+    unknown = outcome.undecided.any() and not (outcome.correct & ~outcome.undecided).any()
+    return math.nan if unknown else float(outcome.held.mean())
+
+
+def interval(outcome: Outcome) -> tuple[float, float]:
+    return clopper_pearson(outcome.held.sum(), len(outcome.held), outcome.undecided.sum())
+
+
+def evaluate(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    threat: ThreatModel | None = None,
+    attacks: Attacks = None,
+    *,
+    certify: bool | str = False,
+    checks: bool | None = None,
+    keep: int = 100,
+    batch_size: int | None = None,
+    seed: int = 0,
+    time_limit: float | None = None,
+    ray: str | None = None,
+    verbose: bool = False,
+) -> Evaluation:
+    """Measure robust accuracy: attack a model afresh, and report the worst case for each input.
+
+    Each attack runs only on the inputs that are still standing, and leaves an input at its first success.
+
+    Args:
+        attacks: "standard" (the default; for a `kc.Threat` it is PGD, APGD, targeted APGD, then Square or random
+            search), "quick" (40 APGD steps in all, and a search where there is no gradient), or a list of attacks built
+            with the same threat.
+        certify: Whether to prove first what bounds can, as `kc.certify` does, and to attack only the rest. It may name
+            a method, such as "ibp". A task's attacked metrics are NaN once an input has been proved.
+        checks: Whether to run those checks for misleading gradients that cost attacks of their own. By default they run
+            with the standard attacks, and one short search runs with the quick ones. The others always run.
+        keep: For a dataset, how many failures to return.
+
+    Returns:
+        An `Evaluation`. Inputs that a time limit cuts short are undecided, and do not count as robust.
+
+    Example:
+        ```python
+        result = kc.evaluate(model, x, y, threat, "quick")
+        print(result.clean_accuracy, result.robust_accuracy, result.interval)
+        ```
+    """
+    threat, attacks, ray = check_threat(threat), check_attacks(attacks), check_ray(ray)
+    run, evaluator, prover = RunContext(time_limit, seed, verbose), None, None
+    method = proving_method(certify, model, threat)
+    searches_only = isinstance(attacks, list) and not any(attack.uses_gradients for attack in attacks) and not checks
+    model = limits.seen_through(model, threat, x, False if searches_only else None)
+    room = whole_number("keep", keep, 0) if data.is_stream(x) else None
+    slopes, probes = (
+        attacks == "quick" and checks is not False,
+        attacks in (None, "standard") if checks is None else checks,
+    )
+    outcomes, examples = [], []
+    with run.progress("Attacking", data.length(x, model)) as advance:
+        for chunk in data.chunks(model, x, y):
+            if evaluator is None:
+                evaluator = Evaluator(BoundModel(model, chunk.x), threat, run, batch_size, ray)
+                limits.check_mask(evaluator.bound, threat, x)
+                prover = ShardedProver(evaluator.bound, threat, chunk.x, method, run, ray) if method else None
+            state = evaluator.predict(chunk)
+            if prover:
+                with run.within(_PROVING_SHARE):
+                    evaluator.prove(state, prover, np.flatnonzero(state.open))
+            evaluator.attack(state, attacks, advance=advance)
+            evaluator.check(state, slopes, probes)
+            outcomes.append(state.outcome())
+            if room is None:
+                examples.append(state.examples(np.arange(chunk.size)))
+            else:
+                examples = _kept([*examples, state.examples(np.flatnonzero(state.record.broken))], room, evaluator)
+    worst, clean, labels, indices = data.concatenate(examples)
+    shown = *(views.presented(model, part, x, indices) for part in (worst, clean)), labels, indices
+    return summary(evaluator, data.concatenate(outcomes), shown, chunk.y is not None)
+
+
+def proving_method(certify: bool | str, model: Any, threat: ThreatModel) -> str | None:
+    if not certify:
+        return None
+    check_provable(model, threat, "certify=")
+    return one_of("certify", certify, METHODS) if isinstance(certify, str) else "auto"
+
+
+def _kept(examples: list[Any], most: int, evaluator: Evaluator) -> list[Any]:
+    """The first `most` of these parts, with the classes in turns."""
+    sizes = [len(part[3]) for part in examples]
+    labels = np.concatenate([part[2] for part in examples]) if evaluator.bound.classes else np.zeros(sum(sizes))
+    chosen = np.split(np.isin(np.arange(sum(sizes)), in_turns(labels)[:most]), np.cumsum(sizes))
+    parts = [data.take(part, rows) for part, rows in zip(examples, chosen, strict=False)]
+    return [part for part in parts if len(part[3])] or parts[:1]
+
+
+def class_metrics(clean: list[float], attacked: list[float]) -> dict[str, tuple[float, float]]:
+    """From the accuracies of each class."""
+    ways: dict[str, Any] = {"balanced_accuracy": np.mean, "worst_class_accuracy": np.min}
+    return {name: (float(way(clean)), float(way(attacked))) for name, way in ways.items() if clean}
+
+
+def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelled: bool) -> Evaluation:
+    checks, stop_reason, undecided = evaluator.checks(outcome), evaluator.run.stop_reason, int(outcome.undecided.sum())
+    warnings = [check.message for check in checks if check.status == "warn"]
+    if stop_reason and undecided:
+        warnings.append(
+            f"The attacks stopped early ({stop_reason}), and {undecided} undecided inputs do not count "
+            "as robust. Allow more time, or evaluate fewer inputs."
+        )
+    classes = np.unique(outcome.classes).tolist() if evaluator.bound.classes else []
+    objective = evaluator.bound.objective
+    after = None if np.isnan(outcome.after).any() or math.isnan(accuracy(outcome)) else outcome.after
+    clean_parts = objective.per_output(outcome.before)
+    parts = zip(clean_parts, clean_parts * math.nan if after is None else objective.per_output(after), strict=True)
+    robust_per_class = {c: accuracy(data.take(outcome, outcome.classes == c)) for c in classes}
+    clean_per_class = {c: float(outcome.right[outcome.classes == c].mean()) for c in classes}
+    balanced = class_metrics(list(clean_per_class.values()), list(robust_per_class.values()))
+    return Evaluation(
+        clean_accuracy=float(outcome.right.mean()),
+        robust_accuracy=accuracy(outcome),
+        interval=interval(outcome),
+        inputs=len(outcome.robust),
+        undecided=undecided,
+        threat=evaluator.threat,
+        per_class=robust_per_class,
+        clean_per_class=clean_per_class,
+        **dict(zip(("x", "x0", "y", "indices"), examples, strict=True)),
+        correct=outcome.correct,
+        robust=outcome.robust,
+        stages=tuple(evaluator.stages),
+        checks=tuple(checks),
+        warnings=warnings,
+        labels="given" if labelled else "predicted",
+        stop_reason=stop_reason,
+        cost=evaluator.run.cost,
+        variation=variation_names(evaluator.threat, outcome.broken_by),
+        metrics=compared(objective, outcome.before, after) | balanced,
+        certified_accuracy=float(outcome.proved.mean()) if evaluator.has_proofs else None,
+        certified=outcome.proved if evaluator.has_proofs else None,
+        exhaustive=evaluator.is_exhaustive and not undecided,
+        per_output={i: (float(clean), float(attacked)) for i, (clean, attacked) in enumerate(parts)},
+    )

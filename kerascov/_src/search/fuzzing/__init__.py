@@ -1,0 +1,1 @@
+"""Fuzzers: searches around seed inputs for many distinct failures."""

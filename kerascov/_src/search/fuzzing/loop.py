@@ -1,0 +1,209 @@
+"""The fuzz loop: shares the budget among seeds, keeps the seeds full, stops, saves and resumes."""
+
+import functools
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kerascov._src.core import random, serialization
+from kerascov._src.core.context import RunContext
+from kerascov._src.core.cost import Cost
+from kerascov._src.core.errors import warn
+from kerascov._src.core.identity import fingerprint
+from kerascov._src.core.resume import another_call, check_same_call, saving_checkpoint
+from kerascov._src.problem.identity import architecture
+from kerascov._src.search.fuzzing.context import SeedState, Strategy, unfinished
+from kerascov._src.search.fuzzing.findings import Findings
+from kerascov._src.search.fuzzing.store import Store, salted, stacked
+
+_KIND, _VERSION = "fuzzing checkpoint", 2
+CHECKPOINT_SECONDS = 60.0
+
+
+class Loop:
+    def __init__(self, strategy: Strategy, budget: int | None, settings: dict[str, Any], run: RunContext) -> None:
+        self._strategy, self._run, seed = strategy, run, run.seed
+        self._context = context = strategy.context
+        correct = context.correct()
+        keys = np.array([salted(context.x0[i], int(context.salts[i])) for i in correct], np.int64)
+        distinct = np.sort(correct[np.unique(keys, return_index=True)[1]])
+        usable = strategy.admit(distinct) if len(distinct) else distinct
+        self._seeds = {
+            "given": len(context.y),
+            "misclassified": len(context.y) - len(correct),
+            "duplicate": len(correct) - len(distinct),
+            "disputed": len(distinct) - len(usable),
+        }
+        self._budget = strategy.usual * len(usable) if budget is None else budget
+        self._settings = {**settings, "budget": self._budget, "seed": seed}
+        # A random order, so that a small budget or a time limit does not favour the start of sorted data.
+        order = usable[np.argsort(random.keys(seed, usable, "fuzzing"), kind="stable")]
+        self._order = order[: max(self._budget // strategy.least, min(self._budget, 1))]
+        self._opened, self._earlier_seconds = 0, 0.0
+        self._due = 0.0  # the first save comes at once, so that a bad path is told early
+        self._active: list[SeedState] = []
+
+    def finish(self, checkpoint: Path | None) -> Findings:
+        context = self._context
+        if checkpoint is not None and checkpoint.exists():
+            self._resume(checkpoint)
+        elif len(self._order):
+            self._strategy.begin(self._order)
+        try:
+            with self._run.progress(context.name, self._budget) as advance:
+                advance(context.counts["tried"])
+                reason = self._rounds(checkpoint, advance)
+        except KeyboardInterrupt:  # mid-round, so the last checkpoint stands
+            reason = "interrupted"
+        findings = self._findings(reason)
+        self._warn(findings)
+        return findings
+
+    def _rounds(self, checkpoint: Path | None, advance: Callable[[float], None]) -> str:
+        counts, run = self._context.counts, self._run
+        with run.deferring_interrupt():
+            while (self._active or self._opened < len(self._order)) and not run.stopped():
+                self._save_if_due(checkpoint)
+                self._refill()
+                before = counts["tried"]
+                self._strategy.advance(self._active)
+                if counts["tried"] == before and not any(seed.done or not seed.left for seed in self._active):
+                    raise RuntimeError(f"{self._context.name} neither tried a candidate nor marked a seed as done.")
+                self._active = unfinished(self._strategy, self._active, self._settings["restart"])
+                advance(counts["tried"] - before)
+            self._save(checkpoint)
+        return self._end(finished=not self._active and self._opened == len(self._order))
+
+    def _end(self, finished: bool) -> str:
+        if not finished:
+            return self._run.stop_reason or "time_limit"
+        return "budget" if self._context.counts["tried"] == self._budget and len(self._order) else "exhausted"
+
+    def _save_if_due(self, checkpoint: Path | None) -> None:
+        if (start := time.perf_counter()) >= self._due:
+            self._save(checkpoint)
+            # Saving takes longer as findings pile up; it never gets more than a tenth of the time.
+            self._due = start + CHECKPOINT_SECONDS * max(1, (time.perf_counter() - start) / 6)
+
+    def _refill(self) -> None:
+        room = (self._strategy.width or self._context.batch_size) - len(self._active)
+        new = self._new_seeds(self._opened, room)
+        if new:
+            self._strategy.open(new)
+        self._active += new
+        self._opened += len(new)
+
+    def _new_seeds(self, first: int, count: int) -> list[SeedState]:
+        share, extra = divmod(self._budget, max(len(self._order), 1))
+        return [
+            SeedState(int(index), share + (position < extra), np.random.default_rng([self._run.seed, index]))
+            for position, index in enumerate(self._order[first : first + count], first)
+        ]
+
+    def _seconds(self) -> float:
+        return self._earlier_seconds + self._run.seconds
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        context = self._context
+        return {
+            "settings": json.dumps(self._settings, sort_keys=True),
+            "seeds or labels": fingerprint([context.x0, context.y, context.salts]),
+            "model weights": fingerprint(context.bound.model.weights),
+            "architecture": architecture(context.model, context.sample),
+            "layers or reference data": json.dumps(context.basis),
+            "limits": fingerprint(context.region.arrays),
+        }
+
+    def _save(self, path: Path | None) -> None:
+        if path is None:
+            return
+        context = self._context
+        state = {
+            "identity": self._identity,
+            "lanes": [[seed.index, seed.left, seed.rng.bit_generator.state, seed.state] for seed in self._active],
+            "search": self._strategy.state,
+            "opened": self._opened,
+            "counts": context.counts,
+            "moved": context.moved,
+            "seconds": self._seconds(),
+        }
+        stores = {"found": context.found, "pool": context.pool}
+        large = {f"{kind}.{name}": a for kind, store in stores.items() for name, a in store.arrays().items()}
+        large = {name: array.astype(str) if array.dtype.hasobject else array for name, array in large.items()}
+        with saving_checkpoint(path):
+            serialization.save(path, _KIND, _VERSION, state, **large)
+
+    def _resume(self, path: Path) -> None:
+        context = self._context
+        state, large = serialization.load(path, _KIND, _VERSION)
+        check_same_call(state["identity"], self._identity, path)
+        if "architecture" not in state["identity"]:  # then its cases show which model it is of
+            x, index, predicted = (large[f"found.{name}"][:256] for name in ("x", "seed_index", "predicted"))
+            x = context.bound.join(x, [array[index] for array in context.other_inputs])
+            if len(index) and not context.bound.is_random and np.mean(context.bound.predict(x) != predicted) > 0.02:
+                raise another_call(path, ["architecture"])
+        for index, left, generator, own in state["lanes"]:
+            self._active.append(SeedState(index, left, np.random.default_rng(0), own))
+            self._active[-1].rng.bit_generator.state = generator
+        self._strategy.state, self._opened = state["search"], state["opened"]
+        context.counts, context.moved, self._earlier_seconds = state["counts"], state["moved"], state["seconds"]
+        for kind, store in (("found.", context.found), ("pool.", context.pool)):
+            store.restore(
+                {name.removeprefix(kind): a for name, a in large.items() if name.startswith(kind)}, context.salts
+            )
+
+    def _findings(self, reason: str) -> Findings:
+        context, found = self._context, self._cases(self._context.found)
+        seeds = {
+            **self._seeds,
+            "fuzzed": self._opened,
+            "failing": len(np.unique(found["seed_index"])),
+            "unmoved": self._opened - int(context.moved.sum()),
+        }
+        about: dict[str, Any] = {
+            "tried": context.counts["tried"],
+            "seeds": seeds,
+            "stop_reason": reason,
+            "extra_passes": {
+                name: context.counts[name] for name in ("generator", "extractor") if name in context.counts
+            },
+            "coverage": self._strategy.coverage() if self._strategy.state else {},
+            "settings": self._settings,
+            "space": context.space,
+            "threat": context.threat,
+            "cost": Cost(context.counts["forward"], context.counts["backward"], self._seconds()),
+        }
+        pool = Findings(**self._cases(context.pool), **about) if self._strategy.pools else None
+        return Findings(**found, **about, pool=pool)
+
+    def _cases(self, store: Store) -> dict[str, Any]:
+        context, arrays = self._context, store.arrays()
+        index = arrays["seed_index"]
+        x0, *other_inputs = (
+            stacked((source[i] for i in index), (len(index), *source.shape[1:]), source.dtype)
+            for source in (context.x0, *context.other_inputs)
+        )
+        join = context.bound.join
+        cases = {**arrays, "x": join(arrays["x"], other_inputs), "x0": join(x0, other_inputs), "y": context.y[index]}
+        if not context.bound.classes:
+            cases["predicted"] = context.bound.predict(cases["x"], context.batch_size) if len(index) else cases["y"]
+            context.counts["forward"] += len(index)
+        return cases
+
+    def _warn(self, findings: Findings) -> None:
+        seeds = findings.seeds
+        if seeds["misclassified"] + seeds["duplicate"] + seeds["disputed"] == seeds["given"]:
+            warn(
+                f"No seed could be fuzzed: of {seeds['given']}, {seeds['misclassified']} are misclassified "
+                f"already and {seeds['disputed']} are disputed. Check the labels and the data's scale."
+            )
+        elif findings.tried and seeds["unmoved"] == seeds["fuzzed"] and findings.stop_reason != "interrupted":
+            warn(
+                f"No candidate of {self._context.name} differed from its seed, so finding nothing says nothing "
+                "about the model. Either no gradient reaches the input, or the limits allow no change."
+            )

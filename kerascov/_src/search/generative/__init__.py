@@ -1,0 +1,1 @@
+"""The two learned parts of CAGFuzz: its generator and its filter."""

@@ -1,0 +1,287 @@
+"""CAGFuzz's adversarial example generator: a CycleGAN whose reconstruction error is the mutation."""
+
+import itertools
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from kerascov._src.core.errors import InputError, one_of, whole_number
+from kerascov._src.problem.threats.space import InputSpace, array_bounds, check_bounds, space_config
+from kerascov._src.search.generative import domains as splitting
+from kerascov._src.search.generative import networks
+
+# First-layer filters of the generators and of the discriminators, and Adam's rate.
+_SIZES = {"small": (16, 16, 1e-3), "paper": (32, 64, 2e-4)}
+_CYCLE_WEIGHT, _IDENTITY_WEIGHT = 10.0, 1.0
+_AUTHORS_SIDE = 128
+_FORMAT = 2
+
+
+@keras.saving.register_keras_serializable(package="kerascov")
+class AEG(keras.Model):
+    """CAGFuzz's adversarial example generator: a CycleGAN between two sets of the training images, X and Y.
+
+    Its generator P translates X to Y, and Q translates back. Calling it gives Q(P(x)), a slightly changed image.
+
+    Args:
+        input_shape: (height, width, channels), or (height, width) for grey images without a channel axis.
+        size: "small" trains on a CPU in minutes. "paper" has the networks that CAGFuzz published, and like its authors
+            enlarges images to 128 × 128 × 3 inside and flips them at random in training.
+        domains: "halves" translates between two random halves of the images. "class_pairs" is the authors' set-up: it
+            translates each class to a similar one, so `fit` needs labels. One pair of generators serves all classes.
+        space: The `kc.InputSpace` of the images. By default they are pixels from 0 to 1.
+        normalization: "layer" normalises each image over all its values, as CAGFuzz's code does; "instance" normalises
+            each channel apart, as CycleGAN does.
+        seed: Fixes the initial weights and the split into domains.
+        **kwargs: Passed to `keras.Model`, such as `name`.
+
+    Attributes:
+        p: The generator from X to Y, for images in [-1, 1] of the size that is used inside.
+        q: The generator from Y to X.
+        d_x: The discriminator of X.
+        d_y: The discriminator of Y.
+
+    Example:
+        ```python
+        aeg = kc.generative.AEG((8, 8, 1))
+        aeg.compile()
+        aeg.fit(x_train, y_train, epochs=20)
+        mutants = aeg.predict(x)
+        ```
+    """
+
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        size: str = "small",
+        *,
+        domains: str = "halves",
+        space: InputSpace | None = None,
+        normalization: str = "layer",
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        stored_format = kwargs.pop("_format", _FORMAT)
+        super().__init__(**kwargs)
+        self._format = stored_format
+        if not isinstance(input_shape, tuple | list) or len(input_shape) not in (2, 3):
+            raise InputError(f"AEG makes images, so input_shape is (height, width, channels); got {input_shape!r}.")
+        self.image_shape = tuple(whole_number("Each side of input_shape", side) for side in input_shape)
+        shape = (*self.image_shape, 1)[:3]
+        if shape[2] > 4:
+            raise InputError(
+                f"input_shape {self.image_shape} has {shape[2]} channels. AEG takes channels-last images "
+                "and no batch axis; transpose channels-first data."
+            )
+        self.size = one_of("size", size, _SIZES)
+        self.domains = one_of("domains", domains, ("halves", "class_pairs"))
+        self.normalization = one_of("normalization", normalization, ("layer", "instance"))
+        self.seed = whole_number("seed", seed, 0)
+        self.space = InputSpace() if space is None else space
+        if not isinstance(self.space, InputSpace):
+            raise InputError(f"space must be a kerascov.InputSpace; got {space!r}.")
+        self._low, self._high = np.array(array_bounds(self.space, self.image_shape), "float32")
+        if not np.isfinite([self._low, self._high]).all() or (self._low >= self._high).any():
+            raise InputError("AEG needs finite bounds with low < high, to scale images to [-1, 1].")
+
+        # Format 1 had the authors' kind of generator at both sizes, on images as they are.
+        enlarged, light = (self._format > 1 and size == one for one in ("paper", "small"))
+        if enlarged:
+            shape = (max(shape[0], _AUTHORS_SIDE), max(shape[1], _AUTHORS_SIDE), 3 if shape[2] == 1 else shape[2])
+        self._flip = keras.layers.RandomFlip("horizontal", seed, "channels_last") if enlarged else None
+        design = networks.Design(shape, 1 if normalization == "layer" else -1, domains == "class_pairs")
+        generator = networks.light_generator if light else networks.authors_generator
+        (wide, judge, _), first, self._inner_shape = _SIZES[size], 100 * self.seed, shape
+        self.p = generator(design, wide, first, "p")
+        self.q = generator(design, wide, first + 20, "q")
+        self.d_x = networks.discriminator(design, judge, first + 40, "d_x")
+        self.d_y = networks.discriminator(design, judge, first + 60, "d_y")
+        self._means = {
+            name: keras.metrics.Mean(name=name) for name in ("adversarial", "cycle", "identity", "discriminator")
+        }
+        self.built = True
+
+    def call(self, x: Any, labels: Any = None) -> Any:
+        if isinstance(x, tuple | list):  # the two domains, from fit; compute_loss runs the networks on them
+            return x[0]
+        return self._from_unit(self.q(self._inputs(self.p(self._inputs(self._to_unit(x), labels)), labels)))
+
+    def translate(self, x: Any, labels: Any = None) -> Any:
+        """P(x), in the units of x. With class pairs, `labels` are the class numbers of x, to be left for a partner."""
+        return self._from_unit(self.p(self._inputs(self._to_unit(x), labels)))
+
+    def translate_back(self, x: Any, labels: Any = None, style: Any = None) -> Any:
+        """Q(x), in the units of x. With class pairs, `labels` are the class numbers to return to.
+
+        `style` has `style_size` numbers for each image, which are gains and biases on Q's channels. Zeros give Q(x).
+        """
+        inputs = self._inputs(self._to_unit(x), labels)
+        return self._from_unit(self.q(inputs) if style is None else networks.restyled(self.q, inputs, style))
+
+    @property
+    def style_size(self) -> int:
+        return networks.style_size(self.q)
+
+    def compile(self, optimizer: Any = None, **kwargs: Any) -> None:
+        """Set up training; by default Adam with β₁ = 0.5. The losses are built in."""
+        if kwargs.get("loss") is not None or kwargs.get("metrics"):
+            raise InputError("AEG has its own losses and metrics; compile takes only an optimizer.")
+        if optimizer is None:
+            optimizer = keras.optimizers.Adam(_SIZES[self.size][2], beta_1=0.5)
+        super().compile(optimizer, **kwargs)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        self.optimizer.build(self.trainable_variables)
+
+    def fit(self, x: Any = None, y: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """Train as `keras.Model.fit` does.
+
+        Args:
+            x: An array of images, which is split as `domains` says; a pair of arrays, which are the
+                two domains; or a dataset. A dataset yields `((batch of X, batch of Y),)`, or plain batches,
+                each of which is halved.
+            y: Class labels. Class pairs need them, and halves get the same share of each class from them.
+        """
+        if isinstance(x, np.ndarray | tuple | list) or ops.is_tensor(x):
+            x, y = self._domains(x, y), None
+        elif x is not None and self.domains == "class_pairs":
+            raise InputError("domains='class_pairs' pairs images across the whole data, so give fit arrays x and y.")
+        elif x is not None:
+            x = self._first_batch_checked(x)
+        return super().fit(x, y, *args, **kwargs)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        # One sum serves all four networks, since each term reaches only the weights it is meant for.
+        # So Keras's own step trains the GAN, on every backend and with loss scaling.
+        first, second, *labelled = x if isinstance(x, tuple | list) else (x[::2], x[::-1][::2])
+        a, b, labels = self._to_unit(first), self._to_unit(second), labelled[0] if labelled else None
+        if self._flip is not None:
+            a, b = self._flip(a, training=training), self._flip(b, training=training)
+        fake_b, same_b = self._together(self.p, labels, a, b)
+        fake_a, same_a, cycled_a = self._together(self.q, labels, b, a, fake_b)
+        terms = {
+            "adversarial": 0.0,
+            "cycle": _absolute(cycled_a, a) + _absolute(self.p(self._inputs(fake_a, labels)), b),
+            "identity": _absolute(same_a, a) + _absolute(same_b, b),
+            "discriminator": 0.0,
+        }
+        for judge, real, fake in ((self.d_x, a, fake_a), (self.d_y, b, fake_b)):
+            frozen = [ops.stop_gradient(weight.value) for weight in judge.trainable_variables]
+            terms["adversarial"] += _squared(judge.stateless_call(frozen, [], self._inputs(fake, labels))[0], 1)
+            on_real, on_fake = self._together(judge, labels, real, ops.stop_gradient(fake))
+            terms["discriminator"] += (_squared(on_real, 1) + _squared(on_fake, 0)) / 2
+        for name, value in terms.items():
+            self._means[name].update_state(value)
+        generators = terms["adversarial"] + _CYCLE_WEIGHT * terms["cycle"] + _IDENTITY_WEIGHT * terms["identity"]
+        return generators + terms["discriminator"]
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "dtype": self.dtype_policy.name,
+            "input_shape": list(self.image_shape),
+            "size": self.size,
+            "space": space_config(self.space),
+            "normalization": self.normalization,
+            "seed": self.seed,
+            **({"domains": self.domains} if self._format > 1 else {}),
+            "format": self._format,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "AEG":
+        config = dict(config)
+        config["_format"] = config.pop("format")
+        if config["_format"] > _FORMAT:
+            raise InputError("This AEG was saved by a newer kerascov; upgrade kerascov to load it.")
+        return cls(**{**config, "space": InputSpace(**config["space"])})
+
+    def _domains(self, x: Any, labels: Any) -> tuple[np.ndarray, ...]:
+        rng = np.random.default_rng(self.seed)
+        if isinstance(x, tuple | list):
+            if len(x) != 2 or labels is not None:
+                raise InputError("Give fit one array of images, or exactly two (the domains) and no labels.")
+            first, second = (self._checked(part) for part in x)
+            size = max(len(first), len(second))  # the smaller domain repeats
+            return first[np.arange(size) % len(first)], second[np.arange(size) % len(second)]
+        x = self._checked(x)
+        if len(x) < 2:
+            raise InputError("AEG needs at least two images, one for each domain.")
+        classes = None if labels is None else splitting.classes_of(labels, len(x))
+        if self.domains == "halves":
+            return splitting.halves(x, classes, rng)
+        if classes is None:
+            raise InputError("domains='class_pairs' needs labels: call fit(x, y). Without any, use domains='halves'.")
+        return splitting.class_pairs(x, classes, rng)
+
+    def _first_batch_checked(self, dataset: Any) -> Any:
+        """Images on another scale would train without complaint, into a useless generator."""
+        batches = (dataset[i] for i in [0]) if isinstance(dataset, keras.utils.PyDataset) else iter(dataset)
+        first = next(batches, None)
+        if first is None:
+            raise InputError("The dataset is empty: there are no images.")
+        for images in keras.tree.flatten(first[0] if isinstance(first, tuple) else first):
+            self._checked(images)
+        if batches is dataset:  # a generator must get its first batch back
+            return (batch for part in ([first], batches) for batch in part)
+        return dataset
+
+    def _checked(self, images: Any) -> np.ndarray:
+        x = np.asarray(images, "float32")
+        if self.image_shape[2:] == (1,) and x.shape[1:] == self.image_shape[:2]:
+            x = x[..., None]
+        if x.shape[1:] != self.image_shape or not len(x):
+            raise InputError(f"This AEG takes images of shape {self.image_shape}; got an array of {x.shape}.")
+        if not np.isfinite(x).all():
+            raise InputError("The images hold NaN or infinity. Remove or fill those values.")
+        check_bounds(self.space, x)
+        return x
+
+    def _to_unit(self, x: Any) -> Any:
+        x = ops.reshape(ops.cast(x, "float32"), (-1, *self.image_shape))
+        x = 2 * (x - self._low) / (self._high - self._low) - 1
+        return _fitted(ops.reshape(x, (-1, *self.image_shape, 1)[:4]), self._inner_shape)
+
+    def _from_unit(self, x: Any) -> Any:
+        x = ops.reshape(_fitted(ops.cast(x, "float32"), (*self.image_shape, 1)[:3]), (-1, *self.image_shape))
+        return ops.clip((x + 1) / 2 * (self._high - self._low) + self._low, self._low, self._high)
+
+    def _inputs(self, images: Any, labels: Any) -> Any:
+        if self.domains == "halves":
+            return images
+        if labels is not None and any(size != 1 for size in ops.convert_to_tensor(labels).shape[1:]):
+            raise InputError("labels must be one class number for each image. For one-hot rows, pass y.argmax(axis=1).")
+        return [images, networks.class_code(-ops.ones_like(images[:, 0, 0, 0]) if labels is None else labels)]
+
+    def _together(self, network: keras.Model, labels: Any, *batches: Any) -> list[Any]:
+        """One call for several batches, which halves the time to compile. No layer mixes images."""
+        images = ops.concatenate([ops.cast(batch, "float32") for batch in batches])
+        outputs = network(self._inputs(images, None if labels is None else ops.concatenate([labels] * len(batches))))
+        ends = list(itertools.accumulate((ops.shape(batch)[0] for batch in batches), initial=0))
+        return [outputs[start:stop] for start, stop in itertools.pairwise(ends)]
+
+
+def _fitted(x: Any, shape: tuple[int, ...]) -> Any:
+    """Images at another size, and turned from grey to colour or back."""
+    if x.shape[3] != shape[2]:
+        x = ops.repeat(ops.mean(x, axis=3, keepdims=True), shape[2], axis=3)
+    same = tuple(x.shape[1:3]) == tuple(shape[:2])
+    return x if same else ops.image.resize(x, tuple(shape[:2]), data_format="channels_last")
+
+
+def _squared(scores: Any, target: int) -> Any:
+    return ops.mean(ops.square(ops.cast(scores, "float32") - target))
+
+
+def _absolute(made: Any, real: Any) -> Any:
+    return ops.mean(ops.abs(ops.cast(made, "float32") - real))

@@ -1,0 +1,1 @@
+"""Guards, export, and checks on a served model."""

@@ -1,0 +1,311 @@
+"""`diagnose`: why do requests differ from training inputs? The fix that removes the difference names the cause."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerascov._src.backend import layers_of
+from kerascov._src.core.errors import InputError, real_number, whole_number
+from kerascov._src.core.results import Result
+from kerascov._src.measure.probe.columns import in_order
+from kerascov._src.problem import data
+from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.checks import keras_model
+from kerascov._src.problem.frames import is_frame
+from kerascov._src.serve import fixes
+from kerascov._src.serve.drift import Yardstick, planes_of, pooled
+from kerascov._src.serve.fixes import Fix
+from kerascov._src.serve.layers.guarded import Guarded, columns_in, task_of, vocabularies
+from kerascov._src.serve.tables import Table, matched_by_name, most_shifted
+
+_LEAST_REFERENCE = 20
+_MOST_ROWS, _MOST_VALUES = 5000, 20_000_000
+_SIGNIFICANCE = 0.001
+_MIN_EFFECT, _MIN_PAIRED_EFFECT = 0.8, 0.02
+_EXPLAINED = 0.5  # a fix names the cause if it leaves at most this share of the effect
+_NO_FIX = "No usual mistake explains it. The requests may be of another kind than the training data: look at some."
+_RENUMBERED = "The ids that were frequent in training are rare here. Use the tokenizer and vocabulary of training."
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis(Result):
+    """How requests differ from training inputs, and why.
+
+    Attributes:
+        cause: None, "scale", "channel_order", "normalisation", "inverted", "layout", "resize", "vocabulary", or "drift"
+            if none of those explains the difference.
+        fix: What to do to the requests.
+        effect: The size of the difference in standard deviations; infinite if the shapes differ. Unseen categories
+            do not add to it, so it may be 0 for "vocabulary".
+        remaining: The effect once the fix is applied. NaN for "vocabulary", whose fix cannot be tried here.
+        p_value: How often chance alone gives this effect. None where nothing was left to chance.
+        detectable: The least effect that this many rows could have shown.
+        changed: The share of predictions that the fix changes; for a task, the share that would fail if the fixed
+            requests' predictions were the labels. None without a model or a fix, or if the model cannot take the
+            requests at all.
+        inputs: How many requests were compared.
+        reference_inputs: How many training inputs they were compared with.
+        notes: What limits the finding, such as too few rows.
+    """
+
+    cause: str | None
+    fix: str
+    effect: float
+    remaining: float
+    p_value: float | None
+    detectable: float
+    changed: float | None
+    inputs: int
+    reference_inputs: int
+    notes: list[str]
+
+
+def diagnose(
+    reference: Any,
+    requests: Any,
+    model: Any = None,
+    *,
+    files: Sequence[Any] | None = None,
+    min_effect: float | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Diagnosis:
+    """Name the likely cause of a difference between what a model was trained on and what it is sent.
+
+    Of a dataset, the first 5,000 rows are read. Data frames are matched by column name.
+
+    Args:
+        reference: Training inputs, as the model gets them. Or, with `files`, the preprocessing function of training,
+            from one raw file to one input.
+        requests: Request inputs, of which 200 are enough. Or, with `files`, the preprocessing function of serving.
+        model: Optional, to report the share of predictions that change.
+        files: Whatever both functions take, such as paths or bytes.
+        min_effect: A smaller difference is no skew, however many rows show it. By default 0.8 standard deviations
+            between samples, and 0.02 between two functions on the same files.
+
+    Returns:
+        A `Diagnosis`.
+
+    Example:
+        ```python
+        found = kc.serving.diagnose(x_train, 255 * x_val)
+        print(found.cause, found.fix)
+        ```
+    """
+    seed, paired, notes = whole_number("seed", seed, 0), files is not None, list[str]()
+    least = (
+        (_MIN_PAIRED_EFFECT if paired else _MIN_EFFECT)
+        if min_effect is None
+        else real_number("min_effect", min_effect, 0)
+    )
+    if (callable(reference), callable(requests)) != (paired, paired):
+        raise InputError("Pass two sets of inputs, or two preprocessing functions together with files=.")
+    pair, table, names = [data.unpack(part)[0] for part in (reference, requests)], None, list[Any]()
+    if files is not None:
+        ours, theirs = _preprocessed(reference, files), _preprocessed(requests, files)
+    elif all(map(is_frame, pair)):
+        table = Table(pair[0], pair[1], model, seed, notes)
+        (ours, theirs), names = table.numbers, table.names
+    else:
+        if isinstance(model, Guarded) and (names := columns_in(model) or []):
+            if is_frame(pair[1]) and list(map(str, pair[1].columns)) != names:
+                notes.append(matched_by_name(names))
+            pair = [in_order(names, part) for part in pair]
+        ours, theirs = _rows("reference", pair[0], seed), _rows("requests", pair[1], seed)
+        # The requests' names need not be those that training had in the same places.
+        names = list(pair[0].columns) if is_frame(pair[0]) else names
+    ours, theirs = _finite(ours, theirs, paired, notes)
+    if not paired and len(ours) < _LEAST_REFERENCE:
+        raise InputError(f"{len(ours)} training inputs are too few to compare with. Give 1,000 or more if you can.")
+
+    view = _View(ours.shape[1:])
+    measure, chance = _paired(view.of(ours)) if paired else _unpaired(view.of(ours), len(theirs), seed)
+    detectable = max(least, float(np.quantile(chance, 1 - _SIGNIFICANCE)))
+    if not paired and (detectable > 1.25 * least or len(theirs) < 30):
+        notes.append(
+            f"{len(theirs):,} requests against {len(ours):,} training inputs are too few to show an effect below "
+            f"{detectable:.1f}, or to be sure of a cause. Give 200 and 1,000, or more."
+        )
+    found = Diagnosis(None, "", math.inf, math.inf, None, detectable, None, len(theirs), len(ours), notes)
+    if theirs.shape[1:] != ours.shape[1:]:
+        return _of_shape(found, theirs, view, measure)
+
+    effect = measure(view.of(theirs))
+    p_value = None if paired else float((1 + (chance >= effect).sum()) / (1 + len(chance)))
+    found = dataclasses.replace(found, effect=effect, remaining=effect, p_value=p_value)
+    ids = _are_ids(ours, theirs, model, view)
+    renumbered = _RENUMBERED if ids and fixes.numbered_otherwise(ours, theirs) else ""
+    if advice := renumbered or (table and table.new_categories()):
+        return dataclasses.replace(found, cause="vocabulary", fix=advice, remaining=math.nan)
+
+    def changed(fixed: np.ndarray) -> float | None:
+        sent, mended = (x if table is None else table.with_numbers(x) for x in (theirs, fixed))
+        return _changed(model, sent, mended, batch_size, notes)
+
+    if effect <= detectable:
+        if table and (shifts := table.category_shifts(detectable)):
+            effect, advice = max(shifts.values()), _NO_FIX + most_shifted(shifts)
+            return dataclasses.replace(found, cause="drift", fix=advice, effect=effect, remaining=effect, p_value=None)
+        return dataclasses.replace(found, changed=changed(ours if paired else theirs))
+    fix = None if ids else _best(view.of(ours), view.of(theirs), measure, effect, detectable, paired, names)
+    fixed = ours if paired else fix and view.back(fix.apply(view.of(theirs)))
+    return dataclasses.replace(
+        found,
+        cause=fix.cause if fix else "drift",
+        fix=fix.advice if fix else _NO_FIX + most_shifted(table.shifts(least / 2) if table else {}),
+        remaining=measure(fix.apply(view.of(theirs))) if fix else effect,
+        changed=None if fixed is None else changed(fixed),
+    )
+
+
+def _are_ids(ours: np.ndarray, theirs: np.ndarray, model: Any, view: "_View") -> bool:
+    """Ids have no units, so no scaling can be their mistake. Without an Embedding, they are told by their values."""
+    if any((x != np.round(x)).any() for x in (ours, theirs)):
+        return False
+    if model is not None:
+        plain = keras_model(model.model if isinstance(model, Guarded) else model)
+        embeds = any(isinstance(layer, keras.layers.Embedding) for layer in layers_of(plain))
+        if any(vocabularies(plain, 1)) or (embeds and not view.is_image):
+            return True
+    return not view.is_image and fixes.look_like_ids(view.of(ours), view.of(theirs))
+
+
+class _View:
+    """Inputs of one shape as channels-last images, or else as a table."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+        self._first = len(shape) == 3 and shape[0] <= 4 < shape[2]
+        sides = shape[1:] if self._first else shape[:2]
+        self.is_image = len(shape) in (2, 3) and min(sides) >= 8
+
+    def of(self, x: np.ndarray) -> np.ndarray:
+        if not self.is_image:
+            return x.reshape(len(x), -1)
+        return x[..., None] if x.ndim == 3 else np.moveaxis(x, 1, 3) if self._first else x
+
+    def back(self, x: np.ndarray) -> np.ndarray:
+        return (np.moveaxis(x, 3, 1) if self.is_image and self._first else x).reshape(-1, *self.shape)
+
+
+Measure = Callable[[np.ndarray], float]
+
+
+def _unpaired(reference: np.ndarray, rows: int, seed: int) -> tuple[Measure, np.ndarray]:
+    yardstick = Yardstick(reference, seed)
+    return lambda x: yardstick.effect(x.astype(np.float32, copy=False)), yardstick.by_chance(rows)
+
+
+def _paired(reference: np.ndarray) -> tuple[Measure, np.ndarray]:
+    spread = reference.std(axis=None if reference.ndim == 4 else 0)
+    spread = np.where(spread > 0, spread, np.maximum(np.abs(reference).max(axis=0), 1))
+    return lambda x: float(np.sqrt(np.square((x - reference) / spread).mean())), np.zeros(1)
+
+
+def _best(
+    ours: np.ndarray,
+    theirs: np.ndarray,
+    measure: Measure,
+    effect: float,
+    detectable: float,
+    paired: bool,
+    names: list[Any],
+) -> Fix | None:
+    # A factor for each column would explain swapped columns too.
+    orders = [(measure(fix.apply(theirs)), fix) for fix in fixes.reorderings(ours, theirs, names)]
+    if orders and (least := min(left for left, _ in orders)) <= detectable:
+        return next(fix for left, fix in orders if left <= min(1.25 * least, detectable))
+    tried = [(measure(fix.apply(theirs)), fix) for fix in fixes.candidates(ours, theirs, paired, names)]
+    # What was fitted to the requests must remove the difference, since it takes something off any drift.
+    good = [
+        (left, fix)
+        for left, fix in tried
+        if left <= _EXPLAINED * effect and (left <= detectable or not fix.freedom or fix.cause == "resize")
+    ]
+    if paired and ours.ndim == 4 and not any(left <= detectable for left, _ in good):
+        # Resizing moves detail about, and leaves the means of large blocks alone.
+        difference = theirs - ours
+        if pooled(planes_of(difference)).std() + abs(difference.mean()) < 0.4 * difference.std():
+            advice = "Only fine detail differs. Decode, interpolate and antialias as training did."
+            return Fix("resize", advice, lambda _: ours)
+    return min(
+        good,
+        key=lambda entry: math.hypot(entry[0], detectable / 2) + 0.08 * detectable * entry[1].freedom,
+        default=(0, None),
+    )[1]
+
+
+def _of_shape(found: Diagnosis, theirs: np.ndarray, view: _View, measure: Measure) -> Diagnosis:
+    shape, said = theirs.shape[1:], f"The requests have shape {theirs.shape[1:]}, and training inputs {view.shape}."
+    tried = [(measure(view.of(fix.apply(theirs))), fix) for fix in fixes.reshapings(shape, view.shape)]
+    if not tried and view.is_image and len(shape) in (2, 3):
+        wanted = view.of(np.empty((0, *view.shape))).shape[1:]
+        if fix := fixes.refitting(view.of(theirs).shape[1:], wanted):
+            tried = [(measure(fix.apply(view.of(theirs))), fix)]
+    if not tried:
+        single = " That is one input without its batch axis." if theirs.shape == view.shape else ""
+        return dataclasses.replace(found, cause="layout", fix=said + single)
+    left, fix = min(tried, key=lambda entry: entry[0])
+    more = [] if left <= found.detectable else ["A difference remains after that fix. Apply it, and diagnose again."]
+    return dataclasses.replace(
+        found, cause=fix.cause, fix=f"{said} {fix.advice}", remaining=left, notes=found.notes + more
+    )
+
+
+def _rows(name: str, x: Any, seed: int) -> np.ndarray:
+    rows = data.head(x, None, _MOST_ROWS)[0] if data.is_stream(x) else data.as_arrays(data.unpack(x)[0], 1)
+    if not isinstance(rows, np.ndarray):
+        raise InputError(f"{name} must be one array. For a model with several inputs, diagnose each in turn.")
+    if not rows.size:
+        raise InputError(f"{name} is empty: there are no inputs.")
+    most = int(np.clip(_MOST_VALUES // np.size(rows[0]), 200, _MOST_ROWS))
+    return _numeric(name, rows[np.sort(np.random.default_rng(seed).permutation(len(rows))[:most])])
+
+
+def _numeric(name: str, rows: np.ndarray) -> np.ndarray:
+    try:
+        with np.errstate(over="ignore"):
+            return rows.astype(np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must hold numbers, as the model gets them. Decode images first.") from error
+
+
+def _preprocessed(function: Callable[[Any], Any], files: Sequence[Any]) -> np.ndarray:
+    name, rows = getattr(function, "__name__", "a function"), [np.asarray(function(file)) for file in files]
+    if not rows:
+        raise InputError("files is empty: there is nothing to compare.")
+    if len(shapes := {row.shape for row in rows}) > 1:
+        raise InputError(f"{name} gives inputs of several shapes, such as {sorted(shapes)[:2]}. It must resize them.")
+    stacked = np.stack(rows)
+    return _numeric(f"The result of {name}", stacked[:, 0] if stacked.ndim == 5 and stacked.shape[1] == 1 else stacked)
+
+
+def _finite(ours: np.ndarray, theirs: np.ndarray, paired: bool, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    sound, usable = (np.isfinite(x).reshape(len(x), -1).all(axis=1) for x in (ours, theirs))
+    if not sound.all() or not usable.any():
+        which = "Every request" if sound.all() else "A training input"
+        raise InputError(f"{which} holds NaN or infinity. Look for a division by zero in its preprocessing.")
+    if not usable.all():
+        notes.append(f"{(~usable).sum():,} of {len(usable):,} requests hold NaN or infinity, and were left out.")
+    return ours[usable] if paired else ours, theirs[usable]
+
+
+def _changed(model: Any, sent: Any, fixed: Any, batch_size: int | None, notes: list[str]) -> float | None:
+    if model is None:
+        return None
+    if isinstance(model, Guarded) and (model := task_of(model)) is None:
+        notes.append("A guard does not keep a Task's functions. For the share of changed predictions, pass the Task.")
+        return None
+    sent, fixed = (data.whole(model, x).x for x in (sent, fixed))
+    bound, changed = BoundModel(model, fixed, perturbed=False), []
+    size = data.check_batch_size(batch_size, fixed)
+    for start in range(0, data.count(fixed), size):  # masks are large
+        before, after = data.take((sent, fixed), slice(start, start + size))
+        outputs = bound.objective.decision(bound.predict_logits(before, size, start))
+        changed.append(bound.objective.failed(outputs, bound.predict(after, size)))
+    return float(np.concatenate(changed).mean())

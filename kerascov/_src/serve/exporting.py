@@ -1,0 +1,216 @@
+"""`export`: the next version folder, published only once it is shown to agree with the model."""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from keras import tree
+from PIL import Image
+
+from kerascov._src import backend
+from kerascov._src.core.errors import InputError
+from kerascov._src.core.storage import PathLike
+from kerascov._src.io.models import load_model
+from kerascov._src.measure.probe.columns import in_order
+from kerascov._src.problem import data
+from kerascov._src.problem.checks import conform, explained, keras_model, refuse_black_box, shape_fits
+from kerascov._src.serve import trial, warm_up
+from kerascov._src.serve.checking import compare
+from kerascov._src.serve.folder import Folder, versions
+from kerascov._src.serve.forms import BYTES_INPUT, Inputs, as_declared, as_served, inputs_of, named_inputs
+from kerascov._src.serve.layers.adapting import Adapting
+from kerascov._src.serve.layers.decoding import DecodeImage
+from kerascov._src.serve.layers.guarded import Guarded, blank, columns_in, describe, example_of, space_of
+
+_SAMPLE = 8
+
+
+def export(
+    model: Any, path: PathLike, *, sample: Any = None, decoder: DecodeImage | None = None, batching: bool = False
+) -> Path:
+    """Write the next version of a model for TF Serving, once the export is shown to agree with the model.
+
+    The signature "serving_default" takes and returns what `model.export` would, in inference mode. A guarded model adds
+    "guarded", and "strict", which fails a request if any row is rejected. A decoder adds "bytes" and "guarded_bytes".
+
+    Args:
+        path: The folder that holds the numbered versions.
+        sample: Inputs on which to compare the export with `predict`; by default made-up ones. They are not stored. A
+            subclassed model needs them.
+        decoder: A `kc.layers.DecodeImage`, which turns encoded images into inputs. A guarded image model has one by
+            default, if it was given `space=` or its data spans 0..1, 0..255 or -1..1.
+        batching: For a server with `--enable_batching`, where a request that fails takes other clients' with it.
+            "strict" is then left out, and "bytes" answers NaN for a file that is no image.
+
+    Returns:
+        The folder of the SavedModel, which is `path/N` for the next free number N.
+
+    Example:
+        ```python
+        folder = kc.serving.export(model, "models/shop")
+        print(kc.serving.check(model, x, folder).ok)
+        ```
+    """
+    refuse_black_box(model, "An export", "layers and weights")
+    spec, model, base = model, keras_model(model), Path(path)
+    if (base / "saved_model.pb").exists() or base.is_file():
+        raise InputError(f"{base} is a file or a SavedModel itself. Name the folder that holds the numbered versions.")
+    if not isinstance(decoder, DecodeImage | None):
+        raise InputError(f"decoder must be a kc.layers.DecodeImage; got {decoder!r}.")
+    for layer in [*backend.layers_of(model), decoder]:
+        if isinstance(layer, Adapting):
+            layer.check_adapted()
+    plain = model.model if isinstance(model, Guarded) else model
+    if sample is not None:
+        sample = in_order(columns_in(model), sample) if isinstance(model, Guarded) else sample
+        sample = as_declared(model, conform(plain, data.head(*data.unpack(sample), _SAMPLE, plain)[0]))
+    inputs = inputs_of(model, sample)
+    decoder = _fitting(decoder, inputs) if decoder else _default_decoder(model, inputs)
+    made_up = inputs.made_up(plain, _SAMPLE) if sample is None else blank(plain, describe(sample), _SAMPLE)
+    # TF Serving ignores a folder whose name is no number.
+    draft = base / f".draft-{uuid.uuid4().hex[:8]}"
+    draft.mkdir(parents=True)
+    try:
+        with trial.server_process() as server:
+            write = _write if backend.NAME == "tensorflow" else _write_in_tensorflow
+            write(model, made_up, list(inputs.forms), decoder, bool(batching), draft)
+            trial.check_operations(draft)
+            served = Folder(draft, cpu_only=True)
+            _verify(spec, made_up if sample is None else sample, served)
+            requests = _warm_up_requests(model, made_up, decoder)
+            typed = {name: as_served(request, served.signatures[name]) for name, request in requests.items()}
+            with _writing(draft):
+                warm_up.write(draft, base.resolve().name, typed)
+            trial.check_loads(server, draft)
+        return _publish(draft, base)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _fitting(decoder: DecodeImage, inputs: Inputs) -> DecodeImage:
+    shapes = [(form.shape or ())[1:] for form in inputs.forms.values()]
+    made = tuple(decoder.shape or ())
+    if len(shapes) > 1 or not shape_fits(made, shapes[0]):
+        raise InputError(f"The decoder makes one input of shape {made}, but the model takes {shapes}.")
+    return decoder
+
+
+def _default_decoder(model: Any, inputs: Inputs) -> DecodeImage | None:
+    if not isinstance(model, Guarded) or len(inputs.forms) > 1:
+        return None
+    space, shape = space_of(model), tree.flatten(example_of(model))[0].shape[1:]
+    try:
+        return DecodeImage(shape, space=space) if space and len(shape) == 3 else None
+    except InputError:  # not pictures
+        return None
+
+
+@contextlib.contextmanager
+def _writing(draft: Path) -> Iterator[None]:
+    import tensorflow as tf
+
+    try:
+        yield
+    except (tf.errors.OpError, OSError) as error:
+        cause = str(getattr(error, "message", error)).rpartition(";")[2].partition("[")[0].strip()
+        raise OSError(
+            f"The export could not be written to {draft.parent}: {cause}. If the disk is full, free some space or "
+            "name another folder."
+        ) from error
+
+
+def _write(
+    model: Any, sample: Any, names: list[str], decoder: DecodeImage | None, batching: bool, folder: Path
+) -> None:
+    from kerascov._src.serve import signatures
+
+    structure, forms = inputs_of(model, sample)  # saving and loading can rename an unnamed input
+    with explained(sample):
+        inputs = Inputs(structure, dict(zip(names, forms.values(), strict=True)))
+        archive = signatures.traced(model, inputs, decoder, batching)
+    with _writing(folder):
+        archive.write_out(str(folder), verbose=False)
+        signatures.restore_names(folder, names)
+
+
+def _write_in_tensorflow(
+    model: Any, sample: Any, names: list[str], decoder: DecodeImage | None, batching: bool, folder: Path
+) -> None:
+    """From JAX, by way of a .keras file and a second process, which leaves only ordinary operations in the graph."""
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save(Path(scratch, "model.keras"))
+        job = json.dumps([scratch, describe(sample), names, decoder and decoder.get_config(), batching, str(folder)])
+        program = "import sys; from kerascov.serving.exporting import _write_job; _write_job(sys.argv[1])"
+        settings = {
+            "KERAS_BACKEND": "tensorflow",
+            "CUDA_VISIBLE_DEVICES": "-1",
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        }
+        done = subprocess.run(
+            [sys.executable, "-c", program, job], env=os.environ | settings, capture_output=True, text=True
+        )
+    if done.returncode:
+        cause = (done.stderr.strip().splitlines() or ["It was killed."])[-1]
+        if cause.startswith("OSError: "):
+            raise OSError(cause.removeprefix("OSError: "))
+        raise InputError(
+            f"The model could not be exported from JAX by way of TensorFlow. {cause} If it has classes of your own, "
+            "save it, and load and export it with KERAS_BACKEND=tensorflow."
+        )
+
+
+def _write_job(job: str) -> None:
+    scratch, forms, names, decoder, batching, folder = json.loads(job)
+    model = load_model(Path(scratch, "model.keras"))
+    _write(
+        model,
+        blank(model.model if isinstance(model, Guarded) else model, forms),
+        names,
+        decoder and DecodeImage.from_config(decoder),
+        batching,
+        Path(folder),
+    )
+
+
+def _verify(model: Any, sample: Any, served: Folder) -> None:
+    for signature in (
+        ("serving_default", "guarded") if isinstance(keras_model(model), Guarded) else ("serving_default",)
+    ):
+        result = compare(model, sample, served, signature)
+        if not result.ok:
+            raise InputError(
+                f"The export's {signature!r} does not agree with predict, so it was not published. "
+                f"{' '.join(result.problems)} An export holds the model's call alone: look for a custom predict_step, "
+                "or a layer that stays random in inference."
+            )
+
+
+def _warm_up_requests(model: Any, made_up: Any, decoder: DecodeImage | None) -> dict[str, dict[str, np.ndarray]]:
+    guarded = isinstance(model, Guarded)
+    requests = dict.fromkeys(["serving_default", *["guarded"] * guarded], named_inputs(model, data.take(made_up, [0])))
+    if decoder is not None:
+        file = io.BytesIO()
+        Image.linear_gradient("L").save(file, "JPEG")
+        encoded = {BYTES_INPUT: np.array([file.getvalue()], object)}
+        requests |= dict.fromkeys(["bytes", *["guarded_bytes"] * guarded], encoded)
+    return requests
+
+
+def _publish(draft: Path, base: Path) -> Path:
+    while True:
+        folder = base / str(max(versions(base), default=0) + 1)
+        try:
+            return draft.rename(folder)
+        except OSError:
+            if not folder.exists():  # otherwise another export took the number first
+                raise

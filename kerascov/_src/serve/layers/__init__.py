@@ -1,0 +1,1 @@
+"""Keras layers that guard a served model."""

@@ -1,0 +1,207 @@
+"""One version of one model on a TF Serving server, whichever protocol carries the requests."""
+
+import abc
+import math
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from kerascov._src.core.errors import InputError, ServingError
+from kerascov._src.problem import data
+from kerascov._src.serve.forms import Form, as_served
+
+_URL = re.compile(
+    r"(?P<scheme>https?|grpcs?)://(?P<host>[^?#]+)/v1/models/(?P<model>[^/:?#]+)"
+    r"(?:/versions/(?P<version>\d{1,18})|/labels/(?P<label>[^/:]+))?(?::predict|/metadata)?/?"
+)
+_TRANSIENT = ("unreachable", "unavailable", "timeout", "loading")
+_FIRST_WAIT = 0.25
+_SMALL_REPLY, _OPEN_REPLY, _BYTES_PER_VALUE = 4 << 20, 256 << 20, 64
+_MOST_QUOTED = 1000
+T = TypeVar("T")
+Arrays = dict[str, np.ndarray]
+
+
+class Limits(NamedTuple):
+    timeout: float
+    retries: int
+    request_bytes: int
+    reply_bytes: int | None
+
+
+class Tls(NamedTuple):
+    """Paths of PEM files."""
+
+    ca: str | None
+    client_cert: str | None
+    client_key: str | None
+
+
+class Signature(NamedTuple):
+    inputs: dict[str, Form]
+    outputs: dict[str, Form]
+
+
+class Status(NamedTuple):
+    version: int
+    state: str
+    error: str
+
+
+class Server(abc.ABC):
+    """`connect` reads the metadata, and from then on only the version that answered is asked."""
+
+    def __init__(self, url: str, limits: Limits, headers: Mapping[str, str], tls: Tls) -> None:
+        self.name = re.sub(r"^(\w+://)?.*@", r"\1", url).partition("?")[0]  # messages must not show a password
+        parts = _URL.fullmatch(url)
+        if parts is None:
+            raise InputError(
+                f"{self.name!r} is not a model's URL, which has the form http://HOST:8501/v1/models/NAME or "
+                "grpc://HOST:8500/v1/models/NAME."
+            )
+        self._scheme, self._host, self._model, self._label = parts.group("scheme", "host", "model", "label")
+        self.version = None if parts["version"] is None else int(parts["version"])
+        self._wants_latest = self.version is None and self._label is None
+        self._limits, self._headers, self._tls, self._most_rows = limits, dict(headers), tls, math.inf
+        secure = self._scheme.endswith("s")
+        self._tls_advice = " It may need its own CA, or a client certificate." if secure else ""
+        for name, value in headers.items():  # the clients' own errors would quote it
+            text = value.decode("latin-1") if isinstance(value, bytes) and not name.endswith("-bin") else value
+            if isinstance(text, str) and not re.fullmatch(r"(?!\s)[ -~\xa0-\xff]*", text):
+                raise InputError(
+                    f"The header {name!r} holds a line break, a leading space or a character that cannot be sent. "
+                    "Strip it."
+                )
+
+    @abc.abstractmethod
+    def _metadata(self, most_bytes: int) -> tuple[int, dict[str, Signature]]: ...
+
+    @abc.abstractmethod
+    def _statuses(self, most_bytes: int) -> list[Status]:
+        """Of all the model's versions."""
+
+    @abc.abstractmethod
+    def _encoded(self, signature: str, inputs: Arrays) -> bytes: ...
+
+    @abc.abstractmethod
+    def _predict(self, request: bytes, outputs: dict[str, Form], most_bytes: int) -> Arrays: ...
+
+    def connect(self) -> "Server":
+        self.version, found = self._retrying(self._metadata_if_ready)
+        self._signatures = {name: entry for name, entry in found.items() if not name.startswith("__")}
+        #: The inputs of each signature.
+        self.signatures = {name: entry.inputs for name, entry in self._signatures.items()}
+        return self
+
+    def predict(self, signature: str, inputs: Arrays) -> Arrays:
+        """In as many requests as the limits on their size need."""
+        inputs, most_bytes = as_served(inputs, self.signatures[signature]), self._limits.request_bytes
+        parts: list[Arrays] = []
+        start, count = 0, data.count(inputs)
+        while start < count:
+            rows = int(min(self._most_rows, count - start))
+            request = self._encoded(signature, data.take(inputs, slice(start, start + rows)))
+            if len(request) > most_bytes and rows > 1:
+                self._most_rows = max(1, int(0.95 * rows * most_bytes / len(request)))
+                continue
+            try:
+                parts.append(self._answer(signature, request, rows))
+            except ServingError as error:
+                if error.kind == "not_found":
+                    message = f"Version {self.version} was unloaded during the check; run it again. {error}"
+                    raise ServingError("version_changed", message) from error
+                if error.kind != "too_large" or rows == 1:
+                    raise
+                self._most_rows = rows // 2
+                continue
+            start += rows
+        try:
+            return data.concatenate(parts)
+        except ValueError as error:
+            raise self._bad_reply("outputs whose shape changes from one request to the next") from error
+
+    def failed_upgrade(self) -> str | None:
+        """The server goes on answering with an old version when a newer one does not load."""
+        statuses = self._known_statuses() if self._wants_latest else []
+        return _failure([status for status in statuses if status.version > (self.version or 0)])
+
+    def _answer(self, signature: str, request: bytes, rows: int) -> Arrays:
+        forms = self._signatures[signature].outputs
+        most_bytes = self._limits.reply_bytes or _reply_bytes(forms, rows)
+        outputs = self._retrying(lambda: self._predict(request, forms, most_bytes))
+        for name, form in forms.items():
+            array = outputs.get(name, np.array(None))
+            of_its_type = array.dtype.kind in ("SUO" if form.dtype == "string" else "biuf")
+            if not of_its_type or array.shape[:1] != (rows,):
+                raise self._bad_reply(f"no {rows} rows of {form.dtype} for {name!r}")
+        return {name: outputs[name] for name in forms}
+
+    def _metadata_if_ready(self) -> tuple[int, dict[str, Signature]]:
+        try:
+            return self._metadata(self._limits.reply_bytes or _SMALL_REPLY)
+        except ServingError as error:
+            if error.kind != "not_found" or self._label:
+                raise
+            statuses = [status for status in self._known_statuses() if self.version in (None, status.version)]
+            if failure := _failure(statuses):
+                raise ServingError("not_found", f"{self.name} is not served. {failure}") from error
+            if state := next((one.state for one in statuses if one.state in ("START", "LOADING")), None):
+                raise ServingError("loading", f"{self.name} is not ready: it is {state}. {error}") from error
+            raise
+
+    def _known_statuses(self) -> list[Status]:
+        try:
+            return self._statuses(_SMALL_REPLY)
+        except ServingError:  # a proxy may not pass this route
+            return []
+
+    def _retrying(self, send: Callable[[], T]) -> T:
+        for attempt in range(self._limits.retries):
+            try:
+                return send()
+            except ServingError as error:
+                if error.kind not in _TRANSIENT:
+                    raise
+            time.sleep(min(_FIRST_WAIT * 2**attempt, 8))
+        return send()
+
+    def _refusal(self, kind: str, status: Any, said: str) -> ServingError:
+        if "larger than maximum input batch size" in said or "OOM when allocating" in said:
+            kind = "too_large"
+        elif "Unrecognized servable version label" in said:
+            kind = "not_found"
+        return ServingError(kind, f"{self.name} answered {quoted(status)}: {quoted(said)}")
+
+    def _bad_reply(self, what: str) -> ServingError:
+        return ServingError("bad_reply", f"{self.name} sent {quoted(what)}.")
+
+    def _too_long(self, most_bytes: int) -> ServingError:
+        return self._bad_reply(f"over {most_bytes:,} bytes. If the reply should be that long, raise max_reply_bytes")
+
+    def _timed_out(self) -> ServingError:
+        return ServingError("timeout", f"{self.name} did not answer within {self._limits.timeout:g} s.")
+
+
+def quoted(text: Any) -> str:
+    """A server's words, short and with nothing that would steer a terminal."""
+    text = str(text).strip()
+    shown = text if len(text) <= _MOST_QUOTED else f"{text[: _MOST_QUOTED // 2]} ... {text[-_MOST_QUOTED // 2 :]}"
+    return "".join(letter if letter.isprintable() else " " for letter in shown)
+
+
+def _failure(statuses: list[Status]) -> str | None:
+    failed = max((status for status in statuses if status.error), default=None)
+    return failed and f"Version {failed.version} failed to load: {quoted(failed.error)}"
+
+
+def _reply_bytes(outputs: dict[str, Form], rows: int) -> int:
+    """Ample for the declared outputs, written as text."""
+    values = 0
+    for form in outputs.values():
+        if form.shape is None or None in form.shape[1:] or form.dtype == "string":
+            return _OPEN_REPLY
+        values += rows * math.prod(side or 1 for side in form.shape[1:])
+    return min(_SMALL_REPLY + _BYTES_PER_VALUE * values, 4 * _OPEN_REPLY)

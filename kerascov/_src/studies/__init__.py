@@ -1,0 +1,1 @@
+"""The four papers' studies, with their networks and data."""

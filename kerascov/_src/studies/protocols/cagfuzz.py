@@ -1,0 +1,205 @@
+"""CAGFuzz's three experiments, with distortion reported and noise of the same size as a control."""
+
+import math
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from kerascov import attacks, fuzzing
+from kerascov._src.core.context import completed
+from kerascov._src.problem.checks import keras_model
+from kerascov._src.problem.threats.lp import Threat
+from kerascov._src.search.generative.aeg import AEG
+from kerascov._src.search.generative.features import DeepFeatureFilter
+from kerascov._src.studies import steps
+from kerascov._src.studies.context import Pair, StudyContext
+from kerascov._src.studies.units import Trial, Unit
+
+PAPER = "Zhang et al., CAGFuzz: Coverage-Guided Adversarial Generative Fuzzing Testing for Image-Based Systems"
+_TRAINED_ON, _CALIBRATION_INPUTS = 0.65, 1000
+_CANDIDATES, _IMAGES_AT_ONCE = 20, 128
+_RETRAININGS = ("before", "seeds", "cagfuzz", "fgsm", "deephunter")
+
+
+def units(study: StudyContext, seed: int) -> list[Unit]:
+    trained = {name: Unit(steps.trained, name, seed) for name in study.models}
+    twins = {name: Unit(steps.twin, name, seed) for name in study.models}
+    # One generator serves all seeds, as in the paper. It is most of the study's cost.
+    shared = {"generator": Unit(generator, "", 0), "extractor": twins[list(study.models)[-1]]}
+    found = [*trained.values(), *twins.values(), shared["generator"]]
+    for name in study.models:
+        sources = {f"source {other}": unit for other, unit in trained.items()}
+        mutated = Unit(errors, name, seed, needs={**shared, "trained": trained[name], "twin": twins[name]})
+        found += [Unit(transfer, name, seed, needs={"generator": shared["generator"], **sources}), mutated]
+        found.append(Unit(steered, name, seed, needs={**shared, "trained": trained[name]}))
+        needs = {"trained": trained[name], "errors": mutated}
+        found += [Unit(relearning, name, seed, how, needs=needs) for how in ("none", "seeds", "cagfuzz")]
+        found += [Unit(retraining, name, seed, how, needs=needs) for how in _RETRAININGS]
+    return found
+
+
+def _new_aeg(study: StudyContext) -> AEG:
+    return AEG(study.train[0].shape[1:], study.size.generator_size, domains="class_pairs", space=study.threat.space)
+
+
+def generator(trial: Trial) -> None:
+    aeg = _new_aeg(trial.study)
+    aeg.compile()
+    aeg.fit(*trial.study.train, epochs=trial.size.generator_epochs, shuffle=False, verbose=0)
+    trial.keep("weights", *aeg.get_weights())
+
+
+def _aeg(trial: Trial) -> AEG:
+    aeg = trial.study.kept("aeg", lambda: _new_aeg(trial.study))
+    aeg.set_weights(trial.got("generator"))
+    return aeg
+
+
+def _reconstructed(trial: Trial, examples: Pair) -> np.ndarray:
+    """Each image, translated to its class's partner and back."""
+    aeg, (x, y) = _aeg(trial), examples
+    parts = (slice(start, start + _IMAGES_AT_ONCE) for start in range(0, len(y), _IMAGES_AT_ONCE))
+    return np.concatenate([x[:0], *(ops.convert_to_numpy(aeg(x[part], labels=y[part])) for part in parts)])
+
+
+def _filter(trial: Trial) -> DeepFeatureFilter:
+    study = trial.study
+    if study.filter is not None or trial.size.generator_size == "paper":
+        return study.filter or study.kept("vgg", DeepFeatureFilter)
+    extractor = keras_model(study.model(list(study.models)[-1], trial.got("extractor"), "extractor"))
+    examples = steps.first(study.train, _CALIBRATION_INPUTS)
+    return DeepFeatureFilter(extractor, "penultimate").calibrate(*examples, space=study.threat.space, seed=trial.seed)
+
+
+def _fgsm(trial: Trial, model: Any, seeds: Pair) -> attacks.AttackResult:
+    """The paper gives no budget. A third of the threat's is 0.1 on MNIST."""
+    return completed(attacks.FGSM(trial.threat.with_eps(trial.threat.eps / 3))(model, *seeds))
+
+
+def _distances(study: StudyContext, x: np.ndarray, x0: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(L2, L∞), in the units of the bounds."""
+    change = (study.threat.space.to_pixels(x) - study.threat.space.to_pixels(x0)).reshape(len(x), x0[:1].size)
+    return np.linalg.norm(change, axis=1), np.abs(change).max(axis=1)
+
+
+def transfer(trial: Trial) -> None:
+    """How useful one mutant of each of a few images is as training data, by the model that made it."""
+    study, name, rng = trial.study, trial.unit.model, np.random.default_rng(trial.seed)
+    per_class, labels = trial.size.per_class or (100 if study.colour else 10), study.train[1]
+    rows = np.concatenate([rng.permutation(np.flatnonzero(labels == c))[:per_class] for c in np.unique(labels)])
+    x, y = few = study.train[0][rows], labels[rows]
+    extra = {"none": x[:0], "repeated": x, "aeg": _reconstructed(trial, few)}
+    for source in study.models:
+        made = _fgsm(trial, study.model(source, trial.got(f"source {source}")), few).x
+        extra["own fgsm" if source == name else f"fgsm of {source}"] = made
+    for variant, added in extra.items():
+        examples = np.concatenate([x, added]), np.resize(y, len(x) + len(added))
+        # The salt keeps a model from sharing its first weights with the source of its "own" examples.
+        model = trial.from_scratch(examples, trial.size.transfer_epochs, salt=2)
+        trial.record("transfer", {"clean_accuracy": steps.accuracy(model, study.test)}, variant)
+
+
+def _halves(trial: Trial) -> tuple[Pair, Pair]:
+    """Test inputs to mutate, and others to score on: a mutant in training gives its seed away."""
+    (x, y), count = trial.study.test, min(trial.size.mutated, len(trial.study.test[1]) // 2)
+    return (x[:count], y[:count]), (x[count:], y[count:])
+
+
+def errors(trial: Trial) -> None:
+    study, model, space = trial.study, trial.original(), trial.threat.space
+    seeds = steps.correct(model, _halves(trial)[0])
+    count, width = len(seeds[1]), steps.pixel_range(study)
+    fuzzer = fuzzing.CAGFuzz(_aeg(trial), filter=_filter(trial), criterion=steps.EveryMutant(), mutants=1)
+    found = {
+        "cagfuzz": steps.fuzzed(trial, fuzzer, model, seeds, budget=count),
+        "deephunter": steps.one_transform_each(trial, model, seeds),
+    }
+    for name, cases in found.items():
+        trial.keep(name, *steps.all_mutants(cases, "x", "y", "seed_index"))
+    # Fuzzers skip misclassified seeds. Without mutants of those, a mixed set would be easier than a clean one.
+    x, y = (part[round(_TRAINED_ON * len(part)) :] for part in _halves(trial)[0])
+    wrong = ~steps.holds(model, (x, y))
+    trial.keep("of_misclassified", _reconstructed(trial, (x[wrong], y[wrong])), y[wrong])
+    some = steps.first(seeds, _IMAGES_AT_ONCE)
+    size = np.median(_distances(study, _reconstructed(trial, some), some[0])[0])
+    kept = len(found["cagfuzz"]) + len(found["cagfuzz"].pool or ())
+    trial.record("generator", {"l2": size / width, "share_past_filter": kept / count})
+    noise = fuzzing.RandomNoise(Threat(float(size), "l2", space=space))
+    found["noise"] = steps.fuzzed(trial, noise, model, seeds, budget=count)
+    rival = fuzzing.DeepXplore(study.model(trial.unit.model, trial.got("twin"), "twin"), space=space)
+    found["deepxplore"] = steps.fuzzed(trial, rival, model, steps.first(seeds, trial.size.attacked))
+    failures: dict[str, tuple[Any, ...]] = {name: (cases.l2, cases.linf, cases.cost) for name, cases in found.items()}
+    fgsm = _fgsm(trial, model, seeds)
+    failures["fgsm"] = (*(norm[fgsm.success] for norm in _distances(study, fgsm.x, fgsm.x0)), fgsm.cost)
+    trial.keep("fgsm", fgsm.x, fgsm.y, np.arange(count))
+    trial.keep("seeds", *seeds, np.arange(count))
+    for name, (l2, linf, cost) in failures.items():
+        l2_median, linf_median = (np.median(norm) / width if len(norm) else math.nan for norm in (l2, linf))
+        tried = min(count, trial.size.attacked) if name == "deepxplore" else count
+        figures = {"errors_per_2000": 2000 * len(l2) / tried, "l2": l2_median, "linf": linf_median}
+        trial.record("errors", figures | {"passes": cost.passes, "seeds": tried}, name)
+
+
+def steered(trial: Trial) -> None:
+    """Our extension, beside the paper's search and noise, all with the same threat and number of candidates."""
+    model, aeg, judge = trial.original(), _aeg(trial), _filter(trial)
+    threat = Threat(trial.size.steered_l2 * steps.pixel_range(trial.study), "l2", space=trial.threat.space)
+    seeds = steps.correct(model, steps.first(trial.study.test, trial.size.attacked))
+    for name, fuzzer in {
+        "steered": fuzzing.CAGFuzz(aeg, threat, filter=judge, steer=True),
+        "unsteered": fuzzing.CAGFuzz(aeg, threat, filter=judge),
+        "noise": fuzzing.RandomNoise(threat),
+    }.items():
+        found = steps.fuzzed(trial, fuzzer, model, seeds, budget=_CANDIDATES * len(seeds[1]), restart=True)
+        figures = {"failing_seeds": found.seeds["failing"] / len(seeds[1]), "passes": found.cost.passes}
+        trial.record("steering", figures, name)
+
+
+def _split(trial: Trial, method: str) -> tuple[Pair, Pair]:
+    """A method's mutants of 65% of the seeds, and those of the others."""
+    x, y, index = trial.got("errors", method)
+    early = index < _TRAINED_ON * len(trial.got("errors", "seeds")[1])
+    return (x[early], y[early]), (x[~early], y[~early])
+
+
+def _accuracies(trial: Trial, model: Any) -> dict[str, float]:
+    unseen = steps.joined(_split(trial, "cagfuzz")[1], trial.got("errors", "of_misclassified"))
+    clean, mutants = steps.holds(model, _halves(trial)[1]), steps.holds(model, unseen)
+    figures = {"on_mixed": np.concatenate([clean, mutants]).mean(), "clean_accuracy": clean.mean()}
+    return figures | {"on_mutants": mutants.mean() if len(mutants) else math.nan}
+
+
+def _unmutated_accuracy(trial: Trial, original: Any) -> float:
+    """On the mixed set with each mutant's seed in its place. Other clean inputs would differ by chance alone."""
+    right, wrong = len(_split(trial, "cagfuzz")[1][1]), len(trial.got("errors", "of_misclassified")[1])
+    clean = steps.holds(original, _halves(trial)[1])
+    return float(clean.sum() + right) / (len(clean) + right + wrong)
+
+
+def relearning(trial: Trial) -> None:
+    """Figure 8: training from new weights, with 65% of the mutants, with their unchanged "seeds", or with "none"."""
+    study, how, name = trial.study, trial.unit.variant, trial.unit.model
+    examples = study.train if how == "none" else steps.joined(study.train, _split(trial, how)[0])
+    weights, stages = study.initial_weights(name, trial.seed), [examples] * trial.size.epochs
+    for epoch, model in enumerate(study.fit_by_stages(name, weights, stages, trial.seed), 1):
+        trial.record("relearning", _accuracies(trial, model), amount=epoch)
+
+
+def retraining(trial: Trial) -> None:
+    """Figure 9: the trained model goes on, with equally many mutants of each method. "before" does not train."""
+    study, how, model = trial.study, trial.unit.variant, trial.original()
+    if how != "before":
+        trial.record("fine_tuning", _accuracies(trial, model), amount=0)
+        count = min(len(_split(trial, method)[0][1]) for method in _RETRAININGS[1:])
+        added = _split(trial, how)[0]
+        rows = np.random.default_rng(trial.seed).permutation(len(added[1]))[:count]
+        stages = [steps.joined(study.train, (added[0][rows], added[1][rows]))] * trial.size.retraining_epochs
+        for epoch, model in enumerate(
+            study.fit_by_stages(trial.unit.model, trial.got("trained"), stages, trial.seed), 1
+        ):
+            trial.record("fine_tuning", _accuracies(trial, model), amount=epoch)
+    scores = steps.scores(trial, model, third=how in ("before", "cagfuzz"), test=_halves(trial)[1])
+    if how == "before":
+        scores["on_mixed_unmutated"] = _unmutated_accuracy(trial, model)
+    trial.record("retraining", scores | _accuracies(trial, model))

@@ -1,0 +1,1 @@
+"""The architectures and data sets of the papers."""

@@ -1,0 +1,1 @@
+"""Adversarial training, `harden`, and the callbacks."""

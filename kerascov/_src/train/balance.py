@@ -1,0 +1,110 @@
+"""Keeping every class while a model is hardened: the weights that it starts with, and their feedback in training."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from scipy import special
+
+from kerascov._src import backend
+from kerascov._src.backend import Tensor
+from kerascov._src.core.classes import class_means
+from kerascov._src.core.errors import InputError, real_number
+
+_LEAST_IMBALANCE = 1.5
+_MOST_LIFT, _SMOOTHING, _DAMPING = 50.0, 0.1, 2.0
+_DOUBT = 0.1  # the chance of blaming a round for a loss that is only noise
+
+
+def stated_weights(class_weight: Any, labels: np.ndarray, classes: int) -> np.ndarray:
+    """`class_weight=` as a weight for each class."""
+    if not classes:
+        raise InputError("class_weight is for classifiers. Weigh the inputs of a task by data=(x, y, sample_weight).")
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        counts = np.bincount(labels, minlength=classes)
+        return counts.max() / np.maximum(counts, 1)
+    if not isinstance(class_weight, Mapping) or not set(class_weight) <= set(range(classes)):
+        raise InputError(
+            f"class_weight must be 'balanced', or map class numbers from 0 to {classes - 1} to weights, as in "
+            f"{{0: 1.0, 1: 10.0}}; got {class_weight!r}."
+        )
+    return np.array([real_number(f"class_weight[{c}]", class_weight.get(c, 1), 0) for c in range(classes)])
+
+
+def implied_weights(logits: np.ndarray, labels: np.ndarray, counts: np.ndarray) -> np.ndarray | None:
+    """The class weights that a model was trained with, from its logits on some of the `counts` inputs of each class.
+
+    Where the weighted cross-entropy is least, each class gives the others as much weighted probability as it takes
+    from them, which fixes the weights. They are kept between none and fully balanced. None if they are nearly equal.
+    """
+    present = np.flatnonzero(np.bincount(labels, minlength=len(counts)))
+    most = counts[present].max() / counts[present]
+    if most.max() < _LEAST_IMBALANCE:
+        return None
+    flows = np.zeros((len(counts), len(counts)))
+    np.add.at(flows, labels, special.softmax(logits.astype(np.float64), axis=1))
+    # Half an input each way pulls the weights towards 1 where the model makes too few mistakes to tell.
+    flows = flows[np.ix_(present, present)] * (counts[present] / np.bincount(labels)[present])[:, None]
+    flows += 0.5 / (len(present) - 1)
+    equations, largest = flows.T - np.diag(flows.sum(axis=1)), counts[present].argmax()
+    equations[largest] = unit = np.arange(len(present)) == largest
+    weights = np.ones(len(counts))
+    weights[present] = np.clip(np.linalg.solve(equations, unit.astype(float)), 1, most)
+    return weights if weights.max() >= _LEAST_IMBALANCE else None
+
+
+def fallen_classes(before: np.ndarray, after: np.ndarray, labels: np.ndarray, limit: float) -> list[int]:
+    """The classes that have lost more than `limit` beyond doubt, the worst first. The arrays say what was right."""
+    present, labels = np.unique(labels, return_inverse=True)
+    counts, lost, gained = (np.bincount(labels, rows) for rows in (None, before & ~after, after & ~before))
+    surely = special.betaincinv(np.maximum(lost, 1e-9), counts - lost + 1, _DOUBT / len(present)) - gained / counts
+    return [int(present[i]) for i in np.argsort(-surely) if surely[i] > limit + 1e-9]
+
+
+def accuracies_to_keep(train: tuple[np.ndarray, ...], validation: tuple[np.ndarray, ...], classes: int) -> np.ndarray:
+    """Each class's accuracy under the given model, from (right, labels) of training and of validation inputs.
+
+    The former are more, but the model has learnt them, so they only settle what the latter leave open.
+    """
+    learnt, fresh = (class_means(right, labels, classes) for right, labels in (train, validation))
+    estimate = np.nan_to_num(learnt - max(0, np.nanmean(learnt) - np.nanmean(fresh)))
+    error = 0.5 / np.sqrt(np.maximum(np.bincount(validation[1], minlength=classes), 1))
+    return np.where(np.isnan(fresh), estimate, np.clip(estimate, fresh - error, fresh + error))
+
+
+class ClassLift:
+    """Raises the loss weight of each class for as long as its clean accuracy has fallen `slack` further than all.
+
+    This is dual ascent on one constraint for each class (Xu et al., "To be Robust or to be Fair").
+    """
+
+    def __init__(self, given: np.ndarray, labels: np.ndarray, slack: float, updates: int) -> None:
+        self._given, self._slack = given.astype(np.float32), slack
+        self._shares = (np.bincount(labels, minlength=len(given)) / len(labels) + 1e-9).astype(np.float32)
+        self._rate = float(np.clip(3 / math.sqrt(updates), 0.02, 0.2))
+        # Two rows: each class's multiplier, and its recent excess. The last column holds the fall over all classes.
+        self.variable = backend.native.unreplicated(
+            lambda: keras.Variable("zeros", (2, len(given) + 1), "float32", trainable=False, autocast=False)
+        )
+
+    def update(self, labels: Tensor, right: Tensor) -> None:
+        """Learn from which clean inputs of a batch are `right`."""
+        (lifts, recent), overall = ops.unstack(self.variable[:, :-1], 2), self.variable[0, -1]
+        fall = ops.take(self._given, labels) - ops.nan_to_num(right)
+        total, counts = (ops.segment_sum(one, labels, len(self._given)) for one in (fall, ops.ones_like(fall)))
+        falls, present = total / ops.maximum(counts, 1.0), ops.minimum(counts, 1.0)
+        # By the classes' shares of the data, since a batch may be drawn by weights.
+        overall += _SMOOTHING * (ops.sum(falls * self._shares) / ops.sum(present * self._shares) - overall)
+        excess = present * (falls - ops.maximum(overall, 0.0) - self._slack)
+        lifts = ops.clip(lifts + self._rate * excess, 0.0, math.log(_MOST_LIFT))
+        recent = ops.where(counts > 0, recent + _SMOOTHING * (excess - recent), recent)
+        self.variable.assign(ops.concatenate([ops.stack([lifts, recent]), ops.full((2, 1), overall)], axis=1))
+
+    def weights(self, labels: Tensor) -> Tensor:
+        # The model answers a weight late, so the multipliers alone would swing it from one class to another.
+        lifts = ops.clip(self.variable[0, :-1] + _DAMPING * self.variable[1, :-1], 0.0, math.log(_MOST_LIFT))
+        weights = ops.exp(ops.take(lifts, labels))
+        return weights / ops.mean(weights)

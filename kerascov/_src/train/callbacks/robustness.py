@@ -1,0 +1,195 @@
+"""Robust accuracy in the logs of `fit`."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import keras
+import numpy as np
+
+from kerascov._src import backend
+from kerascov._src.core.context import completed
+from kerascov._src.core.errors import InputError
+from kerascov._src.core.storage import PathLike
+from kerascov._src.problem import data as batching
+from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.checks import conform, unwrapped
+from kerascov._src.problem.threats import limits
+from kerascov._src.problem.threats.base import FiniteThreat, ThreatModel
+from kerascov._src.problem.threats.limits import check_inputs
+from kerascov._src.problem.threats.lp import Threat
+from kerascov._src.problem.threats.naming import is_averaged, is_several, named_threats
+from kerascov._src.problem.wrappers import Wrapper
+from kerascov._src.search.evaluation.evaluate import Evaluation, evaluate, proving_method
+from kerascov._src.search.evaluation.fol import fol_after_attack
+from kerascov._src.search.evaluation.presets import Attacks, check_attacks
+from kerascov._src.search.evaluation.sweep import Sweep, sweep
+from kerascov._src.train.callbacks.board import Board
+from kerascov._src.train.callbacks.periodic import Periodic, judged_as
+from kerascov._src.train.callbacks.shielding import refuse_bad_data, repeatable
+
+_CHECKED_ROWS = 4096
+
+
+class Robustness(Periodic):
+    """Attacks the model afresh after each epoch.
+
+    Logs `robust_accuracy` (monitor it with `mode="max"`) and `fol`, the mean first-order loss after PGD on
+    the first 256 inputs (`mode="min"`). List it before the callbacks that read those. A figure that cannot be
+    measured, as when training diverges, is NaN, with one warning. With `use_ema=True` the averaged weights count.
+
+    Args:
+        data: `(x, y)`, or a batched dataset that can be read again and again.
+        threat: One, a list, or a dict by name. With several, each key starts with its threat's name, as in
+            `linf_robust_accuracy` and `spatial_robust_accuracy`. A threat without gradients has no `fol`.
+            Corruptions are swept, and log `mean_accuracy` too.
+        attacks: As for `kc.evaluate`.
+        classifier: A `kc.Classifier`, a `kc.Task` or one of `kc.tasks` around the model, if it needs one. The last
+            log their own metric under the threat too, as `robust_mae`, `robust_f1` or `robust_miou`.
+        certify: Also log `certified_accuracy`, for each `kc.Threat`. True takes interval bounds, which cost little,
+            and "crown" or "auto" take those methods of `kc.certify`.
+        every: Measure in the first epoch, every so many, and the last. The others log NaN.
+        prefix: Goes before each key.
+        log_dir: A folder for TensorBoard. Each measurement adds a picture there: a sweep's heat map, or a gallery of
+            the images that an attack broke.
+
+    Attributes:
+        results: By the threats' names, the latest evaluation or sweep, or None if it failed.
+        result: That of the first threat.
+
+    Example:
+        ```python
+        watch = kc.callbacks.Robustness((x, y), threat)
+        model.fit(x, y, callbacks=[watch], verbose=0).history["robust_accuracy"]
+        ```
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        threat: ThreatModel | Sequence[ThreatModel] | Mapping[str, ThreatModel],
+        attacks: Attacks = "quick",
+        *,
+        classifier: Wrapper | None = None,
+        certify: bool | str = False,
+        every: int = 1,
+        prefix: str = "",
+        batch_size: int | None = None,
+        seed: int = 0,
+        log_dir: PathLike | None = None,
+    ) -> None:
+        super().__init__(every, prefix)
+        self._board = None if log_dir is None else Board(log_dir)
+        self._x, self._y = batching.unpack(repeatable("The data of Robustness", data))
+        self._threats, self._several = named_threats(threat), is_several(threat)
+        self._attacks, self._classifier = check_attacks(attacks), classifier
+        if isinstance(self._attacks, list) and len(self._threats) > 1:
+            raise InputError("Attacks are built for one threat. Give each threat a Robustness with its own prefix=.")
+        self._batch_size, self._seed = batch_size, seed
+        balls = [one for one in self._threats.values() if isinstance(one, Threat)]
+        self._certify = proving_method(
+            "ibp" if certify is True else certify, None, (*balls, *self._threats.values())[0]
+        )
+        self.results: dict[str, Any] = dict.fromkeys(self._threats)
+
+    @property
+    def result(self) -> Any:
+        return next(iter(self.results.values()))
+
+    def _sweeps(self, threat: ThreatModel) -> bool:
+        return is_averaged(threat) and not isinstance(self._attacks, list)
+
+    def _keys(self, name: str) -> list[str]:
+        threat = self._threats[name]
+        others = ["mean_accuracy"] if self._sweeps(threat) else ["fol"] * threat.follows_gradients
+        keys = "robust_accuracy", *others, *[f"robust_{self._metric}"] * bool(self._metric)
+        return [f"{name}_" * self._several + key for key in keys]
+
+    def _certified_key(self, name: str) -> list[str]:
+        is_proved = bool(self._certify) and isinstance(self._threats[name], Threat)
+        return [f"{name}_" * self._several + "certified_accuracy"] * is_proved
+
+    @property
+    def _metric(self) -> str:
+        return self._classifier.metric if self._classifier else ""
+
+    def _names(self) -> list[str]:
+        return [key for name in self._threats for key in self._keys(name) + self._certified_key(name)]
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin(logs)
+        self.results, model = dict.fromkeys(self._threats), unwrapped(self.model)
+        with self._shield.around():
+            for threat in self._threats.values():
+                # No time for attacks: bad data is refused now, not after an epoch.
+                if not (model.built and refuse_bad_data(functools.partial(self._evaluate, threat, 0), model, self._x)):
+                    refuse_bad_data(functools.partial(self._check_data, threat), model)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        board = self._board if self._is_due(epoch) else None
+        super().on_epoch_end(epoch, logs)
+        if board:
+            results = {self.prefix + name: result for name, result in self.results.items()}
+            with self._shield.around():
+                self._shield.attempt(lambda: board.show(results, epoch), "Robustness wrote no picture for TensorBoard.")
+
+    def _evaluate(self, threat: ThreatModel, time_limit: float | None = None) -> Evaluation:
+        given = judged_as(self._classifier, self.model), self._x, self._y, threat, self._attacks
+        certify = isinstance(threat, Threat) and (self._certify or False)
+        return evaluate(*given, certify=certify, batch_size=self._batch_size, seed=self._seed, time_limit=time_limit)
+
+    def _check_data(self, threat: ThreatModel) -> None:
+        """What needs no outputs, for a model that has no weights yet or gives NaN."""
+        model = limits.seen_through(judged_as(self._classifier, self.model), threat, self._x)
+        x, y = batching.head(self._x, self._y, _CHECKED_ROWS, model)
+        x = conform(unwrapped(model), x)
+        try:
+            bound = BoundModel(model, x)
+        except InputError:
+            # Padding may lie outside the bounds, and only a built model shows where it is.
+            padded = any(isinstance(layer, keras.layers.Masking) for layer in backend.layers_of(unwrapped(model)))
+            if isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and not padded and threat.encoding is None:
+                check_inputs(threat, x)
+            return
+        limits.free_features(bound, threat, batching.Batch(x, y, 0))
+        if y is not None:
+            bound.objective.labels(y)
+
+    def _measure(self) -> dict[str, float]:
+        self.results = dict.fromkeys(self._threats)
+        figures: dict[str, Any] = {}
+        for name, threat in self._threats.items():
+            robust, *others = self._keys(name)
+            own = [others.pop()] if self._metric else []
+            measure = functools.partial(self._sweep if self._sweeps(threat) else self._attack, name)
+            proved = self._certified_key(name)
+            result = self.results[name] = self._attempt(
+                measure, [robust, *others * self._sweeps(threat), *own, *proved]
+            )
+            figures |= dict.fromkeys(proved, result and proved and result.certified_accuracy)
+            figures |= dict.fromkeys(own, result and own and result.metrics[self._metric][1])
+            figures[robust] = result and result.robust_accuracy
+            undecided = result is not None and math.isnan(result.robust_accuracy)  # no gradient is not flat
+            if self._sweeps(threat):
+                figures[others[0]] = result and result.mean_accuracy
+            elif others and not undecided:
+                figures[others[0]] = self._attempt(functools.partial(self._fol, threat), others)
+        return {key: value for key, value in figures.items() if value is not None}
+
+    def _attack(self, name: str) -> Evaluation:
+        result = completed(self._evaluate(self._threats[name]))
+        for check in result.checks:
+            if check.status == "warn":
+                self._shield.tell(check.message, check.name)
+        if math.isnan(result.robust_accuracy):
+            self._shield.tell("No attack could decide any input, so Robustness logs NaN.")
+        return result
+
+    def _sweep(self, name: str) -> Sweep:
+        model, threat = judged_as(self._classifier, self.model), cast(FiniteThreat, self._threats[name])
+        return completed(sweep(model, self._x, self._y, threat, batch_size=self._batch_size))
+
+    def _fol(self, threat: ThreatModel) -> float:
+        model = judged_as(self._classifier, self.model)
+        return fol_after_attack(model, self._x, self._y, threat, self._batch_size, self._seed)[0].mean()

@@ -1,0 +1,92 @@
+"""Watches adversarial training for its known failures, and keeps its best epoch."""
+
+import contextlib
+from typing import Any
+
+import keras
+import numpy as np
+
+from kerascov._src.core.context import completed
+from kerascov._src.core.errors import NotFinite, warn
+from kerascov._src.problem import data
+from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.threats.base import ThreatModel
+from kerascov._src.search.attacks.pgd import PGD
+from kerascov._src.search.attacks.searches import RandomDraws
+from kerascov._src.train.callbacks.averaging import averaged_updates, averages_in
+from kerascov._src.train.class_logs import held_as
+
+_CATASTROPHIC_DROP = 0.2
+_REMEDIES = {
+    "collapse": "predicts one class for every input. Train for longer, so that the budget rises more slowly, or "
+    "lower eps or the learning rate.",
+    "catastrophic_overfitting": "lost over 20 points of accuracy under PGD in one epoch. Use method='pgd' with "
+    "more steps, or lower the learning rate.",
+    "diverged": "gives NaN or infinity. Lower the learning rate, or give the optimizer a clipnorm.",
+}
+
+
+def collapsed(model: Any, sample: data.Batch) -> bool:
+    """Whether the model gives one answer to inputs whose labels differ."""
+    bound = BoundModel(model, sample.x)
+    return is_one_answer(bound.predict(sample.x), bound.objective.labels(sample.y))
+
+
+def is_one_answer(answers: np.ndarray, labels: np.ndarray) -> bool:
+    return bool((answers == answers[:1]).all() and (labels != labels[:1]).any())
+
+
+def _as_fit_leaves(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    return averages_in(trainer) if averaged_updates(trainer) else contextlib.nullcontext()
+
+
+class CollapseMonitor(keras.callbacks.Callback):
+    def __init__(self, judged: Any, sample: data.Batch, threat: ThreatModel, restore_best: bool, seed: int) -> None:
+        super().__init__()
+        self._judged, self._sample, self._restore_best, self._seed = judged, sample, restore_best, seed
+        self._attack = PGD(threat, 5, keep="first") if threat.follows_gradients else RandomDraws(threat, 10)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.model.stop_reason = None
+        self._sound = None
+        with contextlib.suppress(NotFinite):
+            self._sound = None if collapsed(self._judged, self._sample) else self.model.get_weights()
+        self._best: list[np.ndarray] | None = None
+        self._best_score = self._accuracy = -1.0
+        self._validated_last = False
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        trainer = self.model  # on JAX, this also brings the weights back from the training loop
+        trainer.stop_reason = None
+        try:
+            with _as_fit_leaves(trainer):
+                self._judge(trainer, logs)
+        except NotFinite:
+            trainer.stop_reason = "diverged"  # whether that ends the run is left to TerminateOnNaN
+
+    def _judge(self, trainer: Any, logs: Any) -> None:
+        if collapsed(self._judged, self._sample):
+            trainer.stop_reason = "collapse"
+            # A model that never told classes apart may just be starting out.
+            trainer.stop_training = self._accuracy >= 0
+            return
+        found = completed(self._attack(self._judged, self._sample.x, self._sample.y, seed=self._seed))
+        accuracy = float(np.mean(~found.success))
+        if accuracy < self._accuracy - _CATASTROPHIC_DROP:
+            trainer.stop_reason, trainer.stop_training = "catastrophic_overfitting", True
+            return
+        self._accuracy, self._sound = accuracy, trainer.get_weights()
+        held, logs = held_as(trainer.method), logs or {}
+        score = logs.get(f"val_{held}_gmean", logs.get(f"val_{held}_accuracy"))
+        self._validated_last = score is not None
+        if score is not None and self._restore_best and score >= self._best_score:
+            self._best, self._best_score = self._sound, score
+
+    def on_train_end(self, logs: Any = None) -> None:
+        trainer, weights = self.model, self._best if self._validated_last else None
+        if trainer.stop_reason:
+            weights = self._best or self._sound
+            restored = " The last sound weights were restored." if weights else ""
+            warn(f"Adversarial training failed: the model {_REMEDIES[trainer.stop_reason]}{restored}")
+        if weights:
+            trainer.set_weights(weights)

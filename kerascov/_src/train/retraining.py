@@ -1,0 +1,145 @@
+"""The batches that `harden` trains on, and the trainer that takes them."""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import tree
+
+from kerascov._src.backend import Tensor
+from kerascov._src.core.cost import Cost
+from kerascov._src.problem import data
+from kerascov._src.problem.checks import as_tensors
+from kerascov._src.problem.threats.base import ContinuousThreat
+from kerascov._src.train import perturbations
+from kerascov._src.train.adversarial import AdversarialTraining
+from kerascov._src.train.balance import ClassLift
+from kerascov._src.train.inner import InnerAttack
+from kerascov._src.train.source import Stream, drawn
+
+# The share of a batch that is selected cases, when the rest is attacked afresh.
+_CASE_SHARE = 0.1
+
+
+class TrainingRows(NamedTuple):
+    """`weights` says how often to draw each. `mask` is the threat's, if it has a row for each.
+
+    With a `stream`, these are only a part of the data, and batches come from the stream.
+    """
+
+    x: Any
+    y: np.ndarray
+    weights: np.ndarray | None = None
+    mask: np.ndarray | None = None
+    stream: Stream | None = None
+
+
+class RoundDataset(keras.utils.PyDataset):
+    """One round's batches, from the training data and the cases selected so far.
+
+    In adversarial retraining each batch ends in `case_rows` cases. Otherwise cases are appended to the training data.
+    """
+
+    def __init__(self, rows: TrainingRows, updates: int, batch_size: int, retraining: str, seed: int) -> None:
+        super().__init__()
+        self._weights, self._mask, self.stream = rows.weights, rows.mask, rows.stream
+        self.train, self._updates, self.size, self._seed = rows[:2], updates, batch_size, seed
+        self.inputs = rows.stream.source.total if rows.stream else len(rows.y)
+        self.retraining, self.attacked, self.numbered = retraining, retraining == "adversarial", False
+        self.case_rows = max(1, round(_CASE_SHARE * batch_size)) if self.attacked else 0
+        self.cases = data.take(self.train, slice(0))
+        self.start_round(0)
+
+    def start_round(self, number: int, cases: Any = None) -> None:
+        """Add cases, and draw the round's order from the seed alone, so that a resumed run draws the same."""
+        self.cases = self.cases if cases is None else data.concatenate([self.cases, cases])
+        rng = np.random.default_rng([self._seed, number])
+        train, cases = self.inputs, len(self.cases[1])
+
+        def rows(start: int, stop: int, width: int) -> np.ndarray:
+            if self._weights is not None and self.stream is None and not start:
+                weights = np.concatenate([self._weights, np.full(stop - train, self._weights.mean())])
+                return drawn(rng, weights, self._updates * width).reshape(self._updates, width)
+            passes = -(-self._updates * width // (stop - start))
+            order = np.concatenate([start + rng.permutation(stop - start) for _ in range(passes)])
+            return order[: self._updates * width].reshape(self._updates, width)
+
+        self._order = rows(0, train if self.attacked else train + cases, self.size)
+        if self.attacked:
+            # Until there are cases, clean inputs hold their places.
+            self._order = np.hstack([self._order, rows(train if cases else 0, train + cases, self.case_rows)])
+
+    def __len__(self) -> int:
+        return self._updates
+
+    def __getitem__(self, step: int) -> Any:
+        rows, train = self._order[step], self.inputs
+        fresh = self.stream.take(sum(rows < train)) if self.stream else [data.take(self.train, rows[rows < train])]
+        parts = [*fresh, data.take(self.cases, rows[rows >= train] - train)]
+        x, y = tree.lists_to_tuples(data.concatenate(parts))
+        x = tree.map_structure(lambda a: as_tensors(a) if a.dtype == object else a, x)  # `fit` takes no objects
+        free = None if self._mask is None else self._mask[np.minimum(rows, train - 1)]  # cases are not attacked
+        return perturbations.annotated(x, rows.astype(np.int32) if self.numbered else None, free), y
+
+
+class Retrainer(AdversarialTraining):
+    """Trains on a `RoundDataset` for so many rounds. It attacks all but the cases at the end of each batch."""
+
+    def __init__(
+        self,
+        model: Any,
+        threat: Any,
+        batches: RoundDataset,
+        rounds: int,
+        optimizer: Any,
+        seed: int,
+        rate: float | None = None,
+        lift: ClassLift | None = None,
+    ) -> None:
+        super().__init__(model, threat, "certified" if batches.retraining == "certified" else "pgd", seed=seed)
+        self.batches, self._lift, inputs = batches, lift, batches.inputs
+        self._schedule.peak, self._clean_rows = rate or threat.training_rate, slice(batches.size)
+        self.compile(optimizer or (keras.optimizers.Adam() if batches.retraining == "append" else None))
+        self.optimizer.build(self.trainable_variables)
+        self._bind(batches, None)
+        self.doubts = self._doubts()
+        visits = 0 if batches.stream else rounds * len(batches) * batches.size / inputs
+        batches.numbered = batches.attacked and self._remember(inputs, visits)
+
+    @property
+    def attack_steps(self) -> int:
+        return self._perturbations.steps if self._perturbations else self.steps
+
+    @property
+    def update_cost(self) -> Cost:
+        batches = self.batches
+        rows, steps = batches.size + batches.case_rows, batches.size * self.attack_steps * batches.attacked
+        if self.method == "certified":
+            return Cost(3 * rows, 2 * rows)
+        if isinstance(self.threat, ContinuousThreat):
+            starts = batches.size * batches.attacked * self.threat.training_starts * (self.threat.training_starts > 1)
+            return Cost(2 * rows + steps + starts, rows + steps)
+        return Cost(2 * rows + steps * (self.steps > 1), rows)
+
+    def training_state(self) -> tuple[list[Any], list[Any]]:
+        """(the model's variables, the remembered perturbations and the classes' lifts; the optimizer's variables)."""
+        return [*self.model.variables, *self._own_variables()], self.optimizer.variables
+
+    def _own_callbacks(self, first: data.Batch, theirs: Any) -> list[Any]:
+        return []  # harden judges each round itself
+
+    def _checked_sample(self, x: Any, y: Any, first: int = 0) -> data.Batch:
+        return super()._checked_sample(*(data.take(x.train, slice(8)) if isinstance(x, RoundDataset) else (x, y)))
+
+    def _masks(self, *parts: Any) -> list[Any]:
+        return [None] * len(parts)  # the feed adds them
+
+    def _count_classes(self, classes: int) -> None:
+        """harden judges each class itself."""
+
+    def _perturb(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
+        if not self.batches.case_rows:
+            return inner.x0
+        part = slice(-self.batches.case_rows)
+        fresh = super()._perturb(inner.rows(part), None if rows is None else rows[part])
+        return keras.ops.concatenate([fresh, inner.x0[-self.batches.case_rows :]])

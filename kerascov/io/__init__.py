@@ -1,5 +1,0 @@
-"""Model files."""
-
-from kerascov.io.models import load_model
-
-__all__ = ["load_model"]

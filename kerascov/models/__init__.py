@@ -1,1 +1,0 @@
-"""What the user hands in, its batches, and the model bound to them."""

@@ -1,0 +1,7 @@
+"""The four papers' studies on any models, and the correlation analysis that they use."""
+
+from kerascov._src.studies.correlation import Correlation, correlate, differences
+from kerascov._src.studies.entry import cagfuzz, dong, robot, yan
+from kerascov._src.studies.result import Study
+
+__all__ = ["Correlation", "Study", "cagfuzz", "correlate", "differences", "dong", "robot", "yan"]
