@@ -72,7 +72,7 @@ def test_effort_falls_as_survivors_rise():
 @pytest.mark.parametrize(
     ("spoil", "bounds", "message"),
     [
-        (lambda x, y: (x - 3, y), (-3, -2), r"with pixels from 0 to 1 \(--scale 1/255\)"),
+        (lambda x, y: (x - 3, y), (-3, -2), r"with pixels from 0 to 1\."),
         (lambda x, y: (x, (y + 1) % 10), (0, 1), "label 0 as 9, 1 as 0"),
         (lambda x, y: (x, y[::-1]), (0, 1), "No common scaling"),
     ],

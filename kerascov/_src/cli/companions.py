@@ -75,8 +75,7 @@ def feature_filter(
             return judge
         judge.calibrate(x, y, _SHARE, space=space)
     except InputError as error:
-        text = str(error).replace("layers=[...]", "--filter-layer").replace("layer=", "--filter-layer")
-        raise InputError(f"--filter {name}: {text}") from error
+        raise InputError(f"--filter {name}: {error}") from error
     source = "the model's predictions" if found.y is None else "the labels"
     console.note(
         f"The filter's threshold is {judge.threshold:.4f}, which passes {_SHARE:.0%} of the pairs of images whose "

@@ -26,8 +26,7 @@ from kerascov._src.cli import (
     train_aeg,
 )
 from kerascov._src.cli.options import with_shared_options
-from kerascov._src.cli.wording import in_flags
-from kerascov._src.core.errors import InputError, KerascovWarning, ServingError
+from kerascov._src.core.errors import InputError, KerascovWarning, ServingError, in_command
 
 app = typer.Typer(
     add_completion=False,
@@ -70,9 +69,10 @@ for _command in (
 
 def _show_warning(message: Any, category: Any, *_: Any, **__: Any) -> None:
     if category is KerascovWarning:
-        console.note(f"Warning: {in_flags(message)}")
+        console.note(f"Warning: {message}")
 
 
+@in_command()
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -90,7 +90,7 @@ def main() -> None:
             raise
         # Python's own exit code for an exception is 1, which would read as a failed gate.
         if isinstance(error, InputError | OSError | ServingError):
-            console.note(f"Error: {in_flags(error)}")
+            console.note(f"Error: {error}")
         else:
             console.note(f"Error: {type(error).__name__}: {error}\nSet KERASCOV_DEBUG=1 to see where it arose.")
         raise SystemExit(

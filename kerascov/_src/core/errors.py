@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -20,6 +21,31 @@ def row_number(first: First, row: Any) -> int:
     return int(first[row] if hasattr(first, "__len__") else first + row)
 
 
+_in_command = False
+
+
+@contextlib.contextmanager
+def in_command() -> Iterator[None]:
+    """Within this, remedies name flags."""
+    global _in_command
+    _in_command = True
+    try:
+        yield
+    finally:
+        _in_command = False
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """A way out, as it is written in Python and on the command line. As text, it is that of the caller."""
+
+    python: str
+    flags: str
+
+    def __str__(self) -> str:
+        return self.flags if _in_command else self.python
+
+
 class InputError(ValueError):
     """A model, data or argument that cannot be used. The message names the cause and the way out.
 
@@ -31,6 +57,10 @@ class InputError(ValueError):
             print(error)
         ```
     """
+
+    def __str__(self) -> str:
+        """The arguments are the cause and any `Remedy`, which is put in words only now."""
+        return " ".join(filter(None, map(str, self.args)))
 
 
 class NotFinite(InputError):

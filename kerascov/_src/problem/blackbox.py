@@ -12,7 +12,7 @@ from kerascov._src.backend import Tensor
 from kerascov._src.backend.layers import declare_inputs
 from kerascov._src.backend.outside import Arrays, Outside, Shapes
 from kerascov._src.backend.predicting import as_called
-from kerascov._src.core.errors import InputError, whole_number
+from kerascov._src.core.errors import InputError, Remedy, whole_number
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import ForwardOnly, refuse_black_box
 from kerascov._src.problem.logits import LogitSource
@@ -20,8 +20,9 @@ from kerascov._src.problem.logits import LogitSource
 _SLACK = 1e-3
 _SCORES = (
     "Return one score per class, as predict_proba does. If there are none, return np.eye(classes)[numbers], on which "
-    "searches are weak. A regression goes in kc.tasks.Regression."
+    "searches are weak."
 )
+_REGRESSION = Remedy("A regression goes in kc.tasks.Regression.", "A regression needs --task regression.")
 _NO_COPY = "A black box cannot be saved or copied. Keep its function or its file, and wrap that again."
 _FLAT = (
     "The black box gives a score of exactly 0 to every class but one for most inputs, so a search has no slope to "
@@ -29,8 +30,9 @@ _FLAT = (
 )
 _UNNORMALISED = (
     "The black box's scores lie between 0 and 1 but do not sum to 1; the largest is taken as its one predicted class. "
-    "If several labels may hold, pass kc.tasks.MultiLabel(model)."
+    "If several labels may hold, pass {}."
 )
+_MULTI_LABEL = Remedy("kc.tasks.MultiLabel(model)", "--task multi-label")
 
 
 class BlackBox(ForwardOnly, keras.Model):
@@ -112,12 +114,14 @@ class BlackBox(ForwardOnly, keras.Model):
         in_range = bool(((values >= -_SLACK) & (values <= 1 + _SLACK)).all())
         whole = from_logits is None and not in_range and (values == np.round(values)).all()
         if values.shape[1] == 1 and (whole or self._caller.types[head].kind in "iu"):
-            raise InputError(f"The black box gives one whole number for each input, such as a class. {_SCORES}")
+            raise InputError(
+                "The black box gives one whole number for each input, such as a class.", _SCORES, _REGRESSION
+            )
         if from_logits or not in_range:
             return found
         # Each probability may have been rounded to eight bits.
         if values.shape[1] > 1 and not np.allclose(values.sum(axis=1), 1, atol=0.02 + values.shape[1] / 512):
-            return LogitSource("logarithm", warning=_UNNORMALISED)
+            return LogitSource("logarithm", warning=_UNNORMALISED.format(_MULTI_LABEL))
         sides = values if values.shape[1] > 1 else np.hstack([values, 1 - values])
         return LogitSource("logarithm", warning=_FLAT if np.mean((sides > 0).sum(axis=1) <= 1) > 0.5 else "")
 

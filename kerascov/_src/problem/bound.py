@@ -15,7 +15,7 @@ from kerascov._src.backend import Tensor, predicting
 from kerascov._src.backend.calling import Pass, noise_from
 from kerascov._src.backend.recording import recording
 from kerascov._src.backend.snapshot import settings_of
-from kerascov._src.core.errors import First, InputError, NotFinite, row_number, warn, withhold_unknown_values
+from kerascov._src.core.errors import First, InputError, NotFinite, Remedy, row_number, warn, withhold_unknown_values
 from kerascov._src.problem import data, fidelity, logits, padding, precision
 from kerascov._src.problem.checks import as_tensors, check_stateless, explained, is_black_box, keras_model, position
 from kerascov._src.problem.inputs import as_values
@@ -171,7 +171,7 @@ class BoundModel:
             withhold_unknown_values(error)
             raise
         if "unchanged" in seen and (~seen["unchanged"] & np.isfinite(seen["logits"]).all(axis=1)).any():
-            self.doubt(logits.UNRECOVERED)
+            self.doubt(logits.unrecovered())
         if guessed:
             logits.check_probabilities(seen["heads"][head], first)
         for start in range(0, data.count(x) * own_predict, size):
@@ -274,6 +274,10 @@ class BoundModel:
 
 def needs_classes(method: str, shape: tuple[Any, ...]) -> InputError:
     return InputError(
-        f"{method} needs classes, one for each input, but this is a Task with output shape {shape}. A Task works with "
-        "kc.evaluate, kc.audit, kc.harden, FGSM, BIM, PGD, APGD with its default loss, the searches and most fuzzers."
+        f"{method} needs classes, one for each input, but this is a Task with output shape {shape}.",
+        Remedy(
+            "A Task works with kc.evaluate, kc.audit, kc.harden, FGSM, BIM, PGD, APGD with its default loss, the "
+            "searches and most fuzzers.",
+            "Choose another --method.",
+        ),
     )

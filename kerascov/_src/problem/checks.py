@@ -13,7 +13,7 @@ from kerascov._src import backend
 from kerascov._src.backend.calling import noise_from
 from kerascov._src.backend.layers import input_structure
 from kerascov._src.backend.predicting import preprocessor_of
-from kerascov._src.core.errors import First, InputError, row_number, withhold_unknown_values
+from kerascov._src.core.errors import First, InputError, Remedy, row_number, withhold_unknown_values
 from kerascov._src.problem.wrappers import Wrapper
 
 
@@ -35,8 +35,12 @@ def refuse_black_box(model: Any, method: str, needs: str = "gradients") -> None:
     if is_black_box(model):
         raise InputError(
             f"{method} needs the model's {needs}, and a black box gives only outputs. Use the Keras model itself, or "
-            "what needs forward passes alone: kc.evaluate with its default attacks, kc.sweep, kc.audit, "
-            "kc.attacks.Square, kc.attacks.RandomSearch or kc.fuzzing.RandomNoise."
+            "what needs forward passes alone:",
+            Remedy(
+                "kc.evaluate with its default attacks, kc.sweep, kc.audit, kc.attacks.Square, kc.attacks.RandomSearch "
+                "or kc.fuzzing.RandomNoise.",
+                "kerascov audit, sweep, or fuzz --method noise.",
+            ),
         )
 
 
@@ -126,7 +130,9 @@ def position(argument: str, wanted: Any, names: list[str]) -> int:
     kind = argument.rstrip("s")
     problem = f"has several {kind}s" if wanted is None else f"has no {kind} {wanted!r}"
     likely = "prediction" if "prediction" in names else names[0]  # as a guard calls it
-    raise InputError(f"The model {problem}. Choose among {names}: kc.Classifier(model, {argument}={likely!r}).")
+    in_python = f"kc.Classifier(model, {argument}={likely!r})."
+    remedy = Remedy(in_python, f"--output {likely!r}." if argument == "output" else in_python)
+    raise InputError(f"The model {problem}. Choose among {names}:", remedy)
 
 
 def conform(model: Any, x: Any, first: First = 0, hint: str = "") -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from keras import ops, tree
 
-from kerascov._src.core.errors import InputError
+from kerascov._src.core.errors import InputError, Remedy
 from kerascov._src.problem.checks import declared_inputs, input_names, position
 
 
@@ -69,9 +69,13 @@ class Layout(abc.ABC):
         choose = f" Or choose another input among {others}, with kc.Classifier(model, inputs=...)." * bool(others)
         return InputError(
             f"No gradient reaches the input {name!r}: it holds ids or strings, so it cannot be perturbed by a small "
-            "step. Use kc.threats.Text for text, kc.threats.Table for columns of categories, or "
-            f"kc.fuzzing.MutationFuzzer with changes of your own. Or test the layers after the lookup, on the "
-            f"embeddings.{choose}"
+            "step.",
+            Remedy(
+                "Use kc.threats.Text for text, kc.threats.Table for columns of categories, or "
+                "kc.fuzzing.MutationFuzzer with changes of your own. Or test the layers after the lookup, on the "
+                f"embeddings.{choose}",
+                "Use --threat text for text, or --threat table for columns of categories.",
+            ),
         )
 
 

@@ -11,26 +11,41 @@ from kerascov._src.backend import OutputActivation, Tensor
 from kerascov._src.backend.layers import attached_logits
 from kerascov._src.backend.recording import Call
 from kerascov._src.core import losses, rows
-from kerascov._src.core.errors import First, InputError, row_number
+from kerascov._src.core.errors import First, InputError, Remedy, row_number
 
 OutputActivations = list[OutputActivation]
 _TINY = 1e-37
 _TASKS = {
-    "Regression": "If the model predicts numbers, pass kc.tasks.Regression(model, tolerance=...).",
-    "MultiLabel": "If an input can have several labels, pass kc.tasks.MultiLabel(model).",
-    "Segmentation": "If the model gives each pixel a class, pass kc.tasks.Segmentation(model).",
+    "Regression": Remedy(
+        "If the model predicts numbers, pass kc.tasks.Regression(model, tolerance=...).",
+        "If the model predicts numbers, pass --task regression with a --tolerance.",
+    ),
+    "MultiLabel": Remedy(
+        "If an input can have several labels, pass kc.tasks.MultiLabel(model).",
+        "If an input can have several labels, pass --task multi-label.",
+    ),
+    "Segmentation": Remedy(
+        "If the model gives each pixel a class, pass kc.tasks.Segmentation(model).",
+        "If the model gives each pixel a class, pass --task segmentation.",
+    ),
 }
-UNRECOVERED = (
-    "The model's outputs are probabilities whose logits cannot be recovered, so their logarithm is used, and attacks "
-    "may be weak on very confident inputs. If you can, end the model in one softmax or sigmoid. If these are logits "
-    "after all, pass kc.Classifier(model, from_logits=True)."
-)
+AS_LOGITS = Remedy("kc.Classifier(model, from_logits=True)", "--from-logits")
+AS_PROBABILITIES = Remedy("from_logits=False", "--no-from-logits")
+
+
+def unrecovered() -> str:
+    return (
+        "The model's outputs are probabilities whose logits cannot be recovered, so their logarithm is used, and "
+        "attacks may be weak on very confident inputs. If you can, end the model in one softmax or sigmoid. If these "
+        f"are logits after all, pass {AS_LOGITS}."
+    )
 
 
 def without_classes(method: str, *likely: str) -> str:
     """Advice for a model that does not classify. `method` is the caller, if it can take no other task."""
-    advice = " ".join(_TASKS[name] for name in likely) + " kc.Task(model, loss=..., failure=...) takes any other."
-    return f"{method} needs classes, but kc.evaluate does not. {advice}" if method else advice
+    advice = " ".join(str(_TASKS[name]) for name in likely)
+    advice += str(Remedy(" kc.Task(model, loss=..., failure=...) takes any other.", ""))
+    return f"{method} needs classes{Remedy(', but kc.evaluate does not', '')}. {advice}" if method else advice
 
 
 @dataclass(frozen=True)
@@ -131,8 +146,8 @@ def find(
     if from_logits:
         return LogitSource("output")
     if not in_range:
-        raise InputError("from_logits=False, but the outputs are not between 0 and 1.")
-    return LogitSource("logarithm", warning=UNRECOVERED)
+        raise InputError(AS_PROBABILITIES, "was given, but the outputs are not between 0 and 1.")
+    return LogitSource("logarithm", warning=unrecovered())
 
 
 def check_probabilities(output: np.ndarray, first: First) -> None:
@@ -142,8 +157,7 @@ def check_probabilities(output: np.ndarray, first: First) -> None:
         raise InputError(
             f"The model's one output lay between 0 and 1 on the first inputs, but is {output.flat[outside[0]]:.3g} for "
             f"input {row_number(first, outside[0])}. Say what it is: "
-            "kc.Classifier(model, from_logits=True) if class 1 begins at "
-            "0, or from_logits=False if it begins at 0.5."
+            f"{AS_LOGITS} if class 1 begins at 0, or {AS_PROBABILITIES} if it begins at 0.5."
         )
 
 
@@ -178,6 +192,5 @@ def check_not_regression(model: Any, logit_source: LogitSource, shape: tuple[Any
     if logit_source.source == "output" and regression:
         raise InputError(
             f"This needs a classifier, but the model was compiled with the loss {name!r} and has a linear output "
-            f"of shape {shape}. {without_classes(method, 'Regression')} If it does classify, pass "
-            "kc.Classifier(model, from_logits=True)."
+            f"of shape {shape}. {without_classes(method, 'Regression')} If it does classify, pass {AS_LOGITS}."
         )

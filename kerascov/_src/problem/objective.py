@@ -10,7 +10,7 @@ from keras import ops
 
 from kerascov._src.backend import Tensor
 from kerascov._src.core import rows
-from kerascov._src.core.errors import First, InputError, row_number
+from kerascov._src.core.errors import First, InputError, Remedy, row_number
 
 
 class Head(NamedTuple):
@@ -138,8 +138,8 @@ class Objective(abc.ABC):
     def check_provable(self) -> None:
         if type(self).conditions is Objective.conditions:
             raise InputError(
-                f"Bounds are for classifiers and for kc.tasks.Regression, and there are none for this {self.name}. "
-                "Attack it with kc.evaluate."
+                f"Bounds are for classifiers and for regressions, and there are none for this {self.name}.",
+                Remedy("Attack it with kc.evaluate.", "Attack it with kerascov audit."),
             )
 
     def clearance(self, conditions: Conditions) -> np.ndarray:

@@ -9,7 +9,14 @@ from keras import ops
 from kerascov._src.backend import Tensor
 from kerascov._src.backend.recording import Call
 from kerascov._src.core.errors import InputError
-from kerascov._src.problem.logits import LogitSource, OutputActivations, is_unbounded, logarithm, same_values
+from kerascov._src.problem.logits import (
+    AS_PROBABILITIES,
+    LogitSource,
+    OutputActivations,
+    is_unbounded,
+    logarithm,
+    same_values,
+)
 
 
 @dataclass(frozen=True)
@@ -66,5 +73,5 @@ def find_scores(output: Tensor, applied: OutputActivations, calls: list[Call], f
     if from_logits is None and (not in_range or is_unbounded(output, calls)):
         return PlainOutput()
     if not in_range:
-        raise InputError("from_logits=False, but the outputs are not between 0 and 1.")
+        raise InputError(AS_PROBABILITIES, "was given, but the outputs are not between 0 and 1.")
     return Probabilities(function="softmax" if sums_to_one else "sigmoid")

@@ -10,11 +10,11 @@ from scipy.optimize import linear_sum_assignment
 
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.cost import Cost
-from kerascov._src.core.errors import InputError
+from kerascov._src.core.errors import InputError, Remedy
 from kerascov._src.core.significance import sign_test
 from kerascov._src.problem import data
 from kerascov._src.problem.bound import BoundModel
-from kerascov._src.problem.logits import without_classes
+from kerascov._src.problem.logits import AS_LOGITS, without_classes
 from kerascov._src.problem.threats.space import InputSpace
 
 _INPUTS = 200
@@ -37,7 +37,7 @@ def check_classifies(bound: BoundModel) -> None:
         return
     message = (
         "The model has a linear output and there are no labels, so nothing shows that it classifies. If it does, give "
-        f"labels or pass kc.Classifier(model, from_logits=True). {without_classes('', 'Regression')}"
+        f"labels or pass {AS_LOGITS}. {without_classes('', 'Regression')}"
     )
     if math.prod(bound.output_shape[1:]) == 1:
         raise InputError(message)
@@ -82,10 +82,13 @@ def explain(
     if (matched := float(np.mean(order[y[1::2]] == predicted[1::2]))) >= clearly(slice(1, None, 2)):
         moves = [f"{label} as {order[label]}" for label in np.unique(y) if order[label] != label]
         more = ", …" * (len(moves) > 12)
-        return f"{text} It is {matched:.1%} if label {', '.join(moves[:12])}{more} is read (--classes sets the order)."
+        how = Remedy("", " (--classes sets the order)")
+        return f"{text} It is {matched:.1%} if label {', '.join(moves[:12])}{more} is read{how}."
     if accuracy >= floor:
         return None
-    resized = " If image files were resized, try another --resize." * (values.ndim > 2)
+    resized = ""
+    if values.ndim > 2:
+        resized = f" If the images were resized, try {Remedy('another way', 'another --resize or --fit')}."
     return (
         f"{text} No common scaling or other order fits, so the model may be untrained or meant for other data.{resized}"
     )
@@ -95,25 +98,32 @@ def _scalings(values: np.ndarray, space: InputSpace) -> Iterator[tuple[str, np.n
     try:
         images = space.to_images(values)
     except InputError:
-        yield "each column standardised (--mean, --std)", (values - values.mean(0)) / (values.std(0) + 1e-12)
+        yield (
+            f"each column standardised{Remedy('', ' (--mean, --std)')}",
+            (values - values.mean(0)) / (values.std(0) + 1e-12),
+        )
         return
 
     def listed(numbers: Any) -> str:
         return ",".join(f"{number:.3f}" for number in numbers)
 
     own = images.mean(axis=(0, 1, 2)), images.std(axis=(0, 1, 2)) + 1e-6
-    options: dict[str, tuple[Any, ...]] = {
-        "pixels from 0 to 1 (--scale 1/255), or --scale 1 for data from 0 to 1": ((0, 1),),
-        "pixels from 0 to 255 (--scale 1), or --scale 255 for data from 0 to 1": ((0, 255),),
-        "pixels from -1 to 1 (--mean 0.5 --std 0.5)": ((0, 1), 0.5, 0.5),
-        f"the data's own mean and deviation (--mean {listed(own[0])} --std {listed(own[1])})": ((0, 1), *own),
-        f"the data's own mean taken off (--mean {listed(own[0])})": ((0, 1), own[0]),
-    }
+    mean, std = map(listed, own)
+    options: list[tuple[str, str, tuple[Any, ...]]] = [
+        ("pixels from 0 to 1", "--scale 1/255, or --scale 1 for data from 0 to 1", ((0, 1),)),
+        ("pixels from 0 to 255", "--scale 1, or --scale 255 for data from 0 to 1", ((0, 255),)),
+        ("pixels from -1 to 1", "--mean 0.5 --std 0.5", ((0, 1), 0.5, 0.5)),
+        ("the data's own mean and deviation", f"--mean {mean} --std {std}", ((0, 1), *own)),
+        ("the data's own mean taken off", f"--mean {mean}", ((0, 1), own[0])),
+    ]
     if images.shape[3] == 3:
         torch, caffe = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), (103.939, 116.779, 123.68)
-        options[f"ImageNet's statistics (--mean {listed(torch[0])} --std {listed(torch[1])})"] = ((0, 1), *torch)
-        flags = f"(--scale 1 --bgr --mean {listed(caffe)}), or --scale 255 for data from 0 to 1"
-        options[f"Caffe's preprocessing {flags}"] = ((0, 255), caffe, 1, "bgr")
-    for name, arguments in options.items():
-        yield name, InputSpace(*arguments, data_format=space.data_format).from_images(images).reshape(values.shape)  # type: ignore[misc]
+        options.append(
+            ("ImageNet's statistics", f"--mean {listed(torch[0])} --std {listed(torch[1])}", ((0, 1), *torch))
+        )
+        flags = f"--scale 1 --bgr --mean {listed(caffe)}, with --scale 255 for data from 0 to 1"
+        options.append(("Caffe's preprocessing", flags, ((0, 255), caffe, 1, "bgr")))
+    for name, flags, arguments in options:
+        scaled = InputSpace(*arguments, data_format=space.data_format).from_images(images)  # type: ignore[misc]
+        yield str(Remedy(name, f"{name} ({flags})")), scaled.reshape(values.shape)
     yield "the images inverted", space.from_images(1 - images).reshape(values.shape)

@@ -1,5 +1,6 @@
 """What `harden` tells its user when a run did not go as hoped: the cause, and what to try."""
 
+from kerascov._src.core.errors import Remedy
 from kerascov._src.train.history import Round
 from kerascov._src.train.rounds import RoundLog
 
@@ -28,7 +29,7 @@ def _gave_up(log: RoundLog, stop_reason: str, own_optimizer: bool) -> list[str]:
     milder += " a milder threat"
     if stop_reason == "clean_accuracy":
         cause = f"Clean accuracy fell from {first.clean_accuracy:.1%} to {last.clean_accuracy:.1%}"
-        remedy = f"{milder} or more data. To accept the loss, raise max_clean_drop."
+        remedy = f"{milder} or more data. To accept the loss, raise {Remedy('max_clean_drop', '--max-clean-drop')}."
     elif stop_reason == "collapse":
         cause, remedy = "The model gave one answer to every input", f"{milder} or more updates."
     elif last.fallen_classes:
@@ -38,7 +39,11 @@ def _gave_up(log: RoundLog, stop_reason: str, own_optimizer: bool) -> list[str]:
             cause = (
                 f"Class {fallen} fell from {first.per_class[fallen][0]:.0%} to {last.per_class[fallen][0]:.0%} clean"
             )
-        remedy = f"{milder} or a larger class_weight for it. To accept the loss, raise max_class_drop."
+        weight, limit = (
+            Remedy("a larger class_weight for it", "--balanced"),
+            Remedy("max_class_drop", "--max-class-drop"),
+        )
+        remedy = f"{milder} or {weight}. To accept the loss, raise {limit}."
     elif last.round and not log.best_round and stop_reason == "rounds" and first.robust_accuracy < first.clean_accuracy:
         measure = "The classes' robust accuracy" if first.per_class else "Robust accuracy"
         cause = f"{measure} was no better than at the start"

@@ -8,7 +8,7 @@ import numpy as np
 
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.cost import Cost
-from kerascov._src.core.errors import InputError, one_of, warn, whole_number
+from kerascov._src.core.errors import InputError, Remedy, one_of, warn, whole_number
 from kerascov._src.core.results import Result
 from kerascov._src.measure.selection import scores as scoring
 from kerascov._src.measure.selection import strategies
@@ -152,7 +152,8 @@ def select(
     def score(chunk: data.Batch) -> np.ndarray:
         nonlocal by
         if by == "deep_gini" and chunk.y is not None and not scoring.has_uncertainty(model, chunk.x):
-            warn("This task gives no probabilities for DeepGini, so cases are chosen by their loss. Pass by='zol'.")
+            by_loss = Remedy("by='zol'", "--by zol")
+            warn(f"This task gives no probabilities for DeepGini, so cases are chosen by their loss. Pass {by_loss}.")
             by = "zol"
         if by == "fol":
             seeds = data.take(x0, chunk.indices)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from kerascov._src.backend import Tensor
 from kerascov._src.backend.recording import Call
 from kerascov._src.core import losses, rows
-from kerascov._src.core.errors import First, InputError, row_number
+from kerascov._src.core.errors import First, InputError, Remedy, row_number
 from kerascov._src.problem.frames import refuse_named
 from kerascov._src.problem.logits import LogitSource, OutputActivations
 from kerascov._src.problem.objective import Head, Objective
@@ -61,7 +61,8 @@ class MultiLabel(Wrapper):
         if isinstance(source, Probabilities) and source.function == "softmax":
             raise InputError(
                 "MultiLabel needs a sigmoid or a logit for each label, but the model's outputs sum to 1, as a "
-                "softmax's do. Pass such a classifier without kc.tasks.MultiLabel."
+                "softmax's do.",
+                Remedy("Pass such a classifier without kc.tasks.MultiLabel.", "Leave out --task."),
             )
         return source
 
@@ -78,7 +79,8 @@ class _Labels(Objective):
         if len(head.shape) > 1 and self.parts != head.shape[-1]:
             raise InputError(
                 f"MultiLabel needs one score for each label, but the model's output has shape {head.shape}. "
-                "For a score per pixel, use kc.tasks.Segmentation."
+                "For a score per pixel, use",
+                Remedy("kc.tasks.Segmentation.", "--task segmentation."),
             )
         if threshold.size not in (1, self.parts):
             raise InputError(f"threshold has {threshold.size} values, but the model has {self.parts} labels.")
@@ -153,13 +155,15 @@ class _Labels(Objective):
         if not self.is_one_per_output(y):
             raise InputError(
                 f"MultiLabel needs a 0 or a 1 for each of the model's {self.parts} labels, but the labels have shape "
-                f"{y.shape}. If each input has one class, pass the model without kc.tasks.MultiLabel."
+                f"{y.shape}. If each input has one class,",
+                Remedy("pass the model without kc.tasks.MultiLabel.", "leave out --task."),
             )
         y = self._flat(y)
         if len(outside := np.argwhere((y < 0) | (y > 1))):
             raise InputError(
                 f"MultiLabel needs labels from 0 to 1, but input {row_number(first, outside[0, 0])} has "
-                f"{y[tuple(outside[0])]:g}. For targets that are amounts, use kc.tasks.Regression."
+                f"{y[tuple(outside[0])]:g}. For targets that are amounts, use",
+                Remedy("kc.tasks.Regression.", "--task regression with a --tolerance."),
             )
         return (y > 0.5).astype(np.float32)
 

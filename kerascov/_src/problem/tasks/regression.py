@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from kerascov._src.backend import Tensor
 from kerascov._src.core import rows
-from kerascov._src.core.errors import First, InputError
+from kerascov._src.core.errors import First, InputError, Remedy
 from kerascov._src.core.floats import rounding
 from kerascov._src.problem.frames import refuse_named
 from kerascov._src.problem.logits import LogitSource
@@ -134,6 +134,7 @@ class _Errors(Objective):
         if not self.is_one_per_output(y):
             raise InputError(
                 f"Regression needs one target for each output, but the model's output has shape {self._shape} and the "
-                f"targets have {y.shape}. If the model classifies, pass it without kc.tasks.Regression."
+                f"targets have {y.shape}. If the model classifies,",
+                Remedy("pass it without kc.tasks.Regression.", "leave out --task and --tolerance."),
             )
         return super()._checked(y, first)

@@ -11,7 +11,7 @@ from keras import ops
 from kerascov._src.backend import Tensor
 from kerascov._src.backend.recording import Call
 from kerascov._src.core import losses, rows
-from kerascov._src.core.errors import First, InputError, real_number, row_number
+from kerascov._src.core.errors import First, InputError, Remedy, real_number, row_number
 from kerascov._src.problem.logits import LogitSource, OutputActivations
 from kerascov._src.problem.objective import Head, Objective
 from kerascov._src.problem.scores import Probabilities, find_scores
@@ -61,7 +61,11 @@ class Segmentation(Wrapper):
         if len(output.shape) < 3:
             raise InputError(
                 f"Segmentation needs a score for each pixel, but the model's output has shape "
-                f"{(None, *output.shape[1:])}. Pass a classifier as it is, or see kc.tasks.MultiLabel and Regression."
+                f"{(None, *output.shape[1:])}.",
+                Remedy(
+                    "Pass a classifier as it is, or see kc.tasks.MultiLabel and Regression.",
+                    "Leave out --task for a classifier, or give --task multi-label or --task regression.",
+                ),
             )
         return find_scores(output, applied, calls, self.from_logits)
 
@@ -170,7 +174,8 @@ class _Masks(Objective):
             raise InputError(
                 f"The mask of input {row_number(first, np.argwhere(bad)[0, 0])} holds {y[bad][0]:g}, but the model's "
                 f"classes run from 0 to {self.parts - 1}. Renumber the masks, or if that number marks pixels without "
-                "a label, give it as ignore_class=."
+                "a label, give it as",
+                Remedy("ignore_class=.", "--ignore-class."),
             )
         return np.where(ignored, _IGNORED, y.astype(np.int32)).astype(np.int32)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from kerascov._src.core.errors import InputError
+from kerascov._src.core.errors import InputError, Remedy
 from kerascov._src.problem.threats.space import InputSpace
 
 if TYPE_CHECKING:
@@ -278,7 +278,10 @@ def check_threat(threat: Any, kind: type = ThreatModel, method: str = "") -> Any
         raise InputError(f"kerascov uses the attribute {taken[0]!r} itself. Rename that of {type(threat).__name__}.")
     if not isinstance(threat, kind):
         raise InputError(
-            f"{method} needs a {kind.__name__}, which {threat!r} is not. kc.evaluate chooses attacks that suit any "
-            "threat, and kc.fuzzing.RandomNoise takes any too."
+            f"{method} needs a {kind.__name__}, which {threat!r} is not.",
+            Remedy(
+                "kc.evaluate chooses attacks that suit any threat, and kc.fuzzing.RandomNoise takes any too.",
+                "Use --method noise.",
+            ),
         )
     return threat

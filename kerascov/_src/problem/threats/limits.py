@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kerascov._src import backend
-from kerascov._src.core.errors import First, InputError, row_number, warn
+from kerascov._src.core.errors import First, InputError, Remedy, row_number, warn
 from kerascov._src.problem import data, frames, views
 from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.padding import Padding
@@ -104,7 +104,11 @@ def without_padding(space: InputSpace, values: np.ndarray, real: np.ndarray | No
 
 def free_features(bound: BoundModel, threat: ThreatModel, batch: data.Batch) -> np.ndarray | None:
     """Check clean inputs against the threat, and say which of their values may change. None if all are alike."""
-    still = "Use kc.Threat, Occlusion, or Corruptions with names= that leaves out 'elastic' and 'zoom_blur'."
+    others = Remedy(
+        "kc.Threat, Occlusion, or Corruptions with names= that leaves out",
+        "--threat linf, l2 or occlusion, or --corruptions without",
+    )
+    still = f"Use {others} 'elastic' and 'zoom_blur'."
     check_labels_stay(bound, threat.moves_pixels, repr(threat), still)
     real = real_features(bound, batch.x, threat)
     free = with_mask(bound, threat, batch, real)

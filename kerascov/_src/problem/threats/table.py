@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kerascov._src.core.errors import InputError, real_number, warn, whole_number
+from kerascov._src.core.errors import InputError, Remedy, real_number, warn, whole_number
 from kerascov._src.problem.threats import one_hot_groups
 from kerascov._src.problem.threats.base import QUICK, AttackSpec, ContinuousThreat
 from kerascov._src.problem.threats.space import InputSpace
@@ -143,8 +143,11 @@ class Table(ContinuousThreat):
             return {name: deviations * float(frame[name].astype(float).std(ddof=0)) for name in numeric}
         if others := [name for name in self.eps if name not in numeric]:
             raise InputError(
-                f"The column {others[0]!r} holds categories, not amounts, so it can have no budget in eps. "
-                "Name it in categories= alone, or its group if it is one-hot."
+                f"The column {others[0]!r} holds categories, not amounts, so it can have no budget in",
+                Remedy(
+                    "eps. Name it in categories= alone, or its group if it is one-hot.",
+                    "--eps. Name it in --categories alone.",
+                ),
             )
         return {name: real_number(f"eps[{name!r}]", budget, 0) for name, budget in self.eps.items()}
 

@@ -9,7 +9,7 @@ from keras import ops, tree
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.core import random
-from kerascov._src.core.errors import InputError
+from kerascov._src.core.errors import InputError, Remedy
 from kerascov._src.problem import frames
 from kerascov._src.problem.checks import declared_inputs, input_names, position
 from kerascov._src.problem.inputs import Layout
@@ -109,8 +109,8 @@ def _positions(column: Column, cells: np.ndarray) -> np.ndarray:
     positions = np.array([known.get(cell, -1) for cell in _as_taken(cells, cells.dtype).tolist()], int)
     if (positions < 0).any():
         raise InputError(
-            f"The column {column.name!r} holds a value which the Table's reference does not have. Correct that record, "
-            "or give the Table a reference with this value."
+            f"The column {column.name!r} holds a value which the reference does not have. Correct that record, or",
+            Remedy("give the Table a reference with this value.", "give a --reference with this value."),
         )
     return positions
 

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops, tree
 
 from kerascov._src.core.context import Advance, RunContext, ignore
-from kerascov._src.core.errors import InputError
+from kerascov._src.core.errors import InputError, Remedy
 from kerascov._src.core.floats import rounding
 from kerascov._src.problem import data
 from kerascov._src.problem.objective import Objective
@@ -117,7 +117,8 @@ class _State:
         if not (self.margins[rows] <= self._objective.margins_at(outputs, conditions) + rounding(16) * sizes).all():
             raise InputError(
                 "The rules for bounds do not reproduce the model's outputs, so nothing can be proved. Check any rule "
-                "of your own, and look for code that changes what a layer does. Or attack it with kc.evaluate."
+                "of your own, and look for code that changes what a layer does. Or attack it with",
+                Remedy("kc.evaluate.", "kerascov audit."),
             )
 
 

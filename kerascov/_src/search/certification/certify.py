@@ -7,7 +7,7 @@ import numpy as np
 
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.cost import Cost
-from kerascov._src.core.errors import one_of, real_number
+from kerascov._src.core.errors import Remedy, one_of, real_number
 from kerascov._src.core.results import Result
 from kerascov._src.problem import data
 from kerascov._src.problem.bound import BoundModel
@@ -145,8 +145,11 @@ def _doubts(proofs: Proofs, correct: np.ndarray, run: RunContext) -> list[str]:
             "Allow more, or certify fewer inputs."
         ]
     if correct.any() and not (proofs.stage >= 0).any():
+        training = Remedy(
+            "train with kc.AdversarialTraining(model, threat, method='certified')", "run kerascov harden --certified"
+        )
         return [
             "Nothing was proved, which is usual for a model that was not trained for it, and does not show that any "
-            "input breaks. Try a smaller eps, or train with kc.AdversarialTraining(model, threat, method='certified')."
+            f"input breaks. Try a smaller eps, or {training}."
         ]
     return []

@@ -15,7 +15,7 @@ from kerascov._src.backend.calling import Pass
 from kerascov._src.backend.layers import graph_of, mask_of, nodes_of
 from kerascov._src.backend.patching import shadowed
 from kerascov._src.backend.snapshot import has_custom_code
-from kerascov._src.core.errors import InputError
+from kerascov._src.core.errors import InputError, Remedy
 from kerascov._src.core.floats import TINY
 from kerascov._src.problem import data, fidelity
 from kerascov._src.problem.bound import BoundModel
@@ -27,7 +27,7 @@ from kerascov._src.search.certification import rules
 from kerascov._src.search.certification.program import VALUES, Node, Program, ancestors
 from kerascov._src.search.certification.steps import Affine, Curve, Fixed, Step, Unbounded, Weighted
 
-_INSTEAD = "attack it with kc.evaluate"
+_INSTEAD = Remedy("attack it with kc.evaluate", "attack it with kerascov audit")
 _AGREEMENT = 1e-3
 _FULL_FLOATS = ("float32", "float64")
 
@@ -49,7 +49,11 @@ def read(bound: BoundModel, threat: ThreatModel, sample: Any, bits: int | None =
     """
     check_provable(bound.spec, threat)
     bound.objective.check_provable()
-    graph, sample, bits = readable_graph(bound.model, _INSTEAD), data.few(sample), bits or arithmetic.operand_bits()
+    graph, sample, bits = (
+        readable_graph(bound.model, str(_INSTEAD)),
+        data.few(sample),
+        bits or arithmetic.operand_bits(),
+    )
     if bound.is_random:
         raise InputError(
             "The model is random in inference, as with dropout that stays on, and a bound holds for one function "

@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops, tree
 
 from kerascov._src import backend
-from kerascov._src.core.errors import InputError, real_number, whole_number
+from kerascov._src.core.errors import InputError, Remedy, real_number, whole_number
 from kerascov._src.core.storage import PathLike
 from kerascov._src.io.hub import pooled_backbone
 from kerascov._src.measure.probe.reader import Probe, View
@@ -20,6 +20,7 @@ from kerascov._src.problem.checks import conform, declared_inputs, explained, ke
 from kerascov._src.problem.threats.space import InputSpace, check_bounds
 
 _VGG_FILE = "vgg19_weights_tf_dim_ordering_tf_kernels.h5"
+_LAYER = Remedy("layer=.", "--filter-layer.")
 _VGG_MEAN = (103.939, 116.779, 123.68)
 _MOST_IMAGES_PAIRED = 2000
 
@@ -124,8 +125,8 @@ class DeepFeatureFilter:
         threshold = float(cosines[passing]) if passing < len(cosines) else -1.0
         if threshold > 1 - 1e-6:
             raise InputError(
-                "The extractor gives different classes the same features. Use another, or name another layer with "
-                "layer=."
+                "The extractor gives different classes the same features. Use another, or name another layer with",
+                _LAYER,
             )
         self.threshold = threshold
         return self
@@ -157,7 +158,7 @@ class DeepFeatureFilter:
             if not np.isfinite(vectors).all():
                 raise InputError("The extractor's features are NaN or infinite. Check the images and its weights.")
             if vectors.shape[1] == 1:
-                raise InputError("The layer read has one feature, too few for a cosine. Name a wider one with layer=.")
+                raise InputError("The layer read has one feature, too few for a cosine. Name a wider one with", _LAYER)
             lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
             return vectors / np.where(lengths > 0, lengths, 1)
 
@@ -174,7 +175,7 @@ class DeepFeatureFilter:
             with explained(sample):
                 first, *others = run(sample)
             if others:
-                raise InputError("The extractor has several outputs. Name the one to read with layer=.")
+                raise InputError("The extractor has several outputs. Name the one to read with", _LAYER)
             is_softmax = (first >= 0).all() and np.allclose(first.sum(axis=-1), 1, atol=1e-2)
             if not is_softmax and first[0].size > 1:  # the cosine of two numbers tells only their signs
                 return lambda x: run(x)[0]
