@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import zipfile
 
 import h5py
@@ -162,7 +164,7 @@ def test_other_files_get_the_way_out(tmp_path):
     for name, message in {
         "m.weights.h5": "weights only.*load_weights",
         "cut.keras": "incomplete",
-        "served": "SavedModel",
+        "served": "SavedModel at .*1 is damaged",
         "data.npz": "no Keras model",
         "ops.h5": "tf.sort.*keras.ops",
         "absent.keras": "no model file",
@@ -294,3 +296,31 @@ def test_a_preset_cannot_name_a_file_outside_it(part, tmp_path):
         (tmp_path / f"{name}.json").write_text(json.dumps(content))
     with pytest.raises(InputError, match="outside the model's folder"):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.h5", "folder"])
+def test_what_early_keras_3_wrote_loads(name, tmp_path):
+    def as_then(text):
+        text = text.replace('"Orthogonal"', '"OrthogonalInitializer"').replace('"Identity"', '"IdentityInitializer"')
+        return text.replace('"fill_mode"', '"value_range": [0, 255], "fill_mode"')
+
+    rows = [layers.RandomRotation(0.1), layers.Reshape((4, 4)), layers.LSTM(3)]
+    model = keras.Sequential([keras.Input((4, 4, 1)), *rows, layers.Dense(3, kernel_initializer="identity")])
+    model.save(tmp_path / "m.h5")
+    model.save(tmp_path / "folder", zipped=False)
+    with h5py.File(tmp_path / "m.h5", "r+") as stored:
+        stored.attrs["model_config"] = as_then(stored.attrs["model_config"])
+    (tmp_path / "folder/config.json").write_text(as_then((tmp_path / "folder/config.json").read_text()))
+    os.rename(shutil.make_archive(tmp_path / "m", "zip", tmp_path / "folder"), tmp_path / "m.keras")
+    x = RNG.random((3, 4, 4, 1))
+    np.testing.assert_allclose(load_model(tmp_path / name).predict(x, verbose=0), model.predict(x, verbose=0))
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.h5"])
+def test_a_file_that_is_cut_short_or_overwritten_is_named_as_damaged(name, tmp_path):
+    small().save(path := tmp_path / name)
+    whole = path.read_bytes()
+    for damaged in (whole[: len(whole) // 2], whole[:60] + bytes(len(whole) - 460) + whole[-400:]):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match="damaged|incomplete"):
+            load_model(path)

@@ -1,5 +1,6 @@
 """A model that was loaded, copied, shipped or guarded gives what `predict` gave on the original."""
 
+import functools
 import pickle
 import subprocess
 import sys
@@ -275,3 +276,57 @@ def test_a_task_loads_in_a_process_that_never_imported_keras_hub(tmp_path):
     code = "import kerascov as kc, numpy as np; np.save('y', kc.load_model('model.keras').predict(np.load('x.npy')))"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True)
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), predicted(model, x), atol=1e-5)
+
+
+class Bare(keras.Model):
+    """No config could rebuild it: its arguments are a model and a function, and one setting comes later."""
+
+    def __init__(self, backbone, squash):
+        super().__init__()
+        self.trunk, self.heat, self.seen = backbone, 1.0, keras.metrics.Mean()
+        self.blocks = [{"norm": layers.BatchNormalization(), "drop": layers.Dropout(0.1)}]
+        self.gain = self.add_weight((), "ones", regularizer="l2")
+        head = self.head = layers.Dense(3)
+        self.finish, self.scaled = lambda x: squash(head(x)), self._scaled
+
+    def _scaled(self, x):
+        return x * self.gain / self.heat
+
+    def call(self, x):
+        return self.finish(self.scaled(self.blocks[0]["drop"](self.blocks[0]["norm"](self.trunk(x)))))
+
+
+def bare():
+    frozen = layers.Dense(4, trainable=False)
+    model = Bare(keras.Sequential([keras.Input((4,)), adapted(layers.Normalization(), TABLE), frozen]), ops.softmax)
+    model.heat = 3.0
+    model(TABLE)
+    return model, TABLE
+
+
+def own_functions():
+    words = layers.TextVectorization(standardize=lambda text: text + " a", output_mode="count")
+    source = keras.Input((1,), dtype="string")
+    return classifier(source, layers.Dense(3, lambda x: x * x)(adapted(words, TEXTS)(source))), TEXTS
+
+
+@pytest.mark.parametrize("make", [bare, own_functions])
+def test_a_model_that_no_config_describes_is_copied_and_trains_apart(make):
+    if make is own_functions and keras.backend.backend() != "tensorflow":
+        pytest.skip("only TensorFlow passes text between layers")
+    model, x = make()
+    expected, weights, copy = predicted(model, x), model.get_weights(), copy_of(model, first(x))
+    np.testing.assert_allclose(predicted(copy, x), expected, atol=1e-6)
+    assert type(copy) is type(model) and len(copy.losses) == len(model.losses)
+    copy.compile("sgd", "sparse_categorical_crossentropy", run_eagerly=True)
+    copy.fit(as_tensors(first(x)), np.arange(8) % 3, verbose=0)
+    np.testing.assert_equal(model.get_weights(), weights)
+    for old, new in zip(model.trainable_weights, copy.trainable_weights, strict=True):
+        assert not np.array_equal(old, new)
+
+
+def test_a_copy_that_would_run_the_originals_layers_is_refused():
+    model, x = bare()
+    model.finish = functools.partial(model.head)
+    with pytest.raises(kc.InputError, match="still uses the original's.*AdversarialTraining"):
+        copy_of(model, first(x))

@@ -81,14 +81,12 @@ def hardened(problem):
     return kc.harden(problem.judged, problem.packed, problem.packed, problem.threat, **options)
 
 
-@known("a subclass without get_config cannot be copied", kc.InputError)
 @any_case(**PLAIN | {"quirk": "bare subclass"})
 def test_harden_takes_a_subclass_without_a_config(case):
     problem = Problem(case)
     check_clean(problem.truth, hardened(problem).clean_accuracy)
 
 
-@known("a function as standardize= cannot be copied", kc.InputError)
 @any_case(**PLAIN | {"quirk": "own standardize"}, kind="text")
 def test_harden_takes_a_function_that_standardises_text(case):
     problem = Problem(case)
@@ -165,7 +163,6 @@ def test_failures_lie_within_a_threat_of_ones_own(case):
         assert np.abs(result.x - result.x0).max() <= 3e-3
 
 
-@known("a LiteRT file with open image sizes does not load", kc.InputError)
 def test_a_litert_file_takes_images_of_any_size():
     x = np.random.default_rng(0).random((4, 7, 5, 1), "float32")
     model = keras.Sequential([keras.Input((None, None, 1)), layers.Conv2D(2, 3), layers.GlobalMaxPooling2D()])
@@ -180,7 +177,6 @@ def converted(model, folder, **options):
     return opened_litert(tf.lite.TFLiteConverter.from_saved_model(str(folder)).convert())
 
 
-@known("the heads of a LiteRT file are sorted as text, so that the tenth comes before the second")
 def test_a_litert_file_keeps_the_order_of_its_heads(tmp_path):
     inputs = keras.Input((11,))
     model = keras.Model(inputs, [inputs[:, at : at + 1] for at in range(11)])
@@ -190,7 +186,6 @@ def test_a_litert_file_keeps_the_order_of_its_heads(tmp_path):
         assert kc.compare(task, task, x, x[:, 3:4]).to_frame().new[0] == 1
 
 
-@known("the state of a LiteRT file leaks from one input to the next")
 def test_a_litert_file_with_state_answers_each_input_afresh(tmp_path):
     import tensorflow as tf
 
@@ -203,7 +198,6 @@ def test_a_litert_file_with_state_answers_each_input_afresh(tmp_path):
         np.testing.assert_allclose(box.predict(x), x.sum(1), rtol=1e-5)
 
 
-@known("a SavedModel folder is refused, though it could serve as a black box", kc.InputError)
 @any_case(**PLAIN, kind="vectors", inputs="one")
 def test_a_saved_model_folder_is_a_black_box(tmp_path_factory, case):
     problem, folder = Problem(case), tmp_path_factory.mktemp("saved")
@@ -211,7 +205,6 @@ def test_a_saved_model_folder_is_a_black_box(tmp_path_factory, case):
     check_evaluation(problem, kc.evaluate(kc.load_model(folder), *problem.data, problem.threat, "quick"))
 
 
-@known("an initializer that early Keras 3 named otherwise keeps a file from loading", kc.InputError)
 def test_a_file_of_early_keras_3_loads(tmp_path):
     model = keras.Sequential([keras.Input((3,)), layers.Dense(3, kernel_initializer="orthogonal")])
     model.save(tmp_path / "now.keras")

@@ -4,15 +4,22 @@ import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
 from kerascov._src.backend.layers import layers_of
+from kerascov._src.backend.patching import own_attributes
 
 _FUNCTIONS = ("activation", "recurrent_activation", "function", "_output_shape", "_standardize", "_split")
 _WEIGHT_SETTINGS = ("_initializer", "_regularizer", "_constraint")
+# Of the attributes that every layer has, those that a subclass or its first call may have set.
+_LAYER_SETTINGS = {
+    *("activity_regularizer", "autocast", "supports_jit", "_supports_masking", "_input_spec", "_auto_config"),
+    *("_convert_input_args", "_allow_non_tensor_positional_args", "_build_shapes_dict", "_call_context_args"),
+}
+_LEFT_BY_TRAINING = ("history", "optimizer", "_compile_config", "_compiled_trainable_state", "_jax_state")
 
 
 def _descendants(base: Any) -> Iterator[type]:
@@ -53,6 +60,50 @@ def layer_module(name: str, settings: dict[str, Any]) -> str | None:
 def own_weights(layer: Any) -> list[Any]:
     """A layer's weights, without those of the layers inside it."""
     return layer._trainable_variables + layer._non_trainable_variables
+
+
+def blank_like(layer: Any) -> Any:
+    """A layer of the same class, made without that class's constructor."""
+    kind: Any = type(layer)
+    new = kind.__new__(kind)
+    base = keras.Model if isinstance(layer, keras.Model) else keras.Layer
+    base.__init__(new, name=layer.name, dtype=layer.dtype_policy, trainable=layer.trainable)
+    return new
+
+
+def copy_attributes(layer: Any, new: Any, copied: Callable[[Any], Any]) -> None:
+    """Give a blank layer `copied` of each attribute and weight of another."""
+    of_keras = set(vars(new)) - _LAYER_SETTINGS
+    for variable in own_weights(layer):  # first, to keep their order
+        new._track_variable(copied(variable))
+    for name, value in own_attributes(layer).items():
+        if name not in of_keras and name not in _LEFT_BY_TRAINING:
+            setattr(new, name, copied(value))
+    new.built = layer.built
+    return new
+
+
+def copy_variable(variable: Any) -> Any:
+    copy = keras.Variable(
+        variable.numpy(), None, variable.dtype, variable.trainable, variable._autocast, variable.aggregation
+    )
+    copy._name, copy._path = variable.name, variable.path
+    copy.regularizer, copy.constraint = variable.regularizer, variable.constraint
+    return copy
+
+
+def variables_read(run: Callable[[], Any]) -> set[int]:
+    """The ids of the variables whose values are used meanwhile."""
+    read = set()
+
+    class Watching(keras.StatelessScope):
+        def get_current_value(self, variable: Any) -> Any:
+            read.add(id(variable))
+            return super().get_current_value(variable)
+
+    with Watching():
+        run()
+    return read
 
 
 def custom_objects(model: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Rewrites the configuration that Keras 2 stored, so that Keras 3 builds the same network."""
+"""Rewrites the configuration that an earlier Keras stored, so that this one builds the same network."""
 
 import inspect
 from typing import Any
@@ -78,6 +78,20 @@ def upgrade(model: Config, custom_objects: Config) -> None:
             _upgrade_layer(item)
             if stand_in := _stand_in(item, masked):
                 item.update(module=stand_in.__module__, registered_name=keras.saving.get_registered_name(stand_in))
+
+
+def upgrade_early_keras_3(model: Config) -> bool:
+    """Edit what releases up to 3.6 wrote and later ones reject, in place. Says whether there was any."""
+    edited = False
+    for item in objects(model):
+        if not is_from_keras(item, {}):
+            continue
+        if item["class_name"] in ("OrthogonalInitializer", "IdentityInitializer"):
+            item["class_name"], edited = item["class_name"].removesuffix("Initializer"), True
+        elif item["class_name"] == "RandomRotation" and "value_range" in item["config"]:  # it was never used
+            del item["config"]["value_range"]
+            edited = True
+    return edited
 
 
 def _may_mask(item: Config, custom_objects: Config) -> bool:

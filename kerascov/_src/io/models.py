@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib
 import json
 import os
@@ -18,7 +19,7 @@ import keras
 from kerascov._src import backend
 from kerascov._src.backend import adapted
 from kerascov._src.core.errors import InputError, warn
-from kerascov._src.io import configs, hub, legacy, legacy_layers, litert, refusals, weights
+from kerascov._src.io import configs, exported, hub, legacy, legacy_layers, refusals, weights
 from kerascov._src.io.configs import Config
 
 # Importing these registers their classes with Keras. They sit above this package, hence the late import.
@@ -33,7 +34,7 @@ _WEIGHTS_ONLY = (
 
 
 def load_model(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = None) -> keras.Model:
-    """Load a `.keras` or `.h5` file written by Keras 2 or 3, a KerasHub preset folder, or a `.tflite` file.
+    """Load a `.keras` or `.h5` file written by Keras 2 or 3, a KerasHub preset, a `.tflite` file or a SavedModel.
 
     The format is read from the contents, not from the name. Files that hold Python code are refused.
 
@@ -42,7 +43,8 @@ def load_model(path: str | os.PathLike[str], custom_objects: dict[str, Any] | No
         custom_objects: Your own layers and functions, by the names they were saved under.
 
     Returns:
-        A Keras model, compiled if its training settings can be restored. A `.tflite` file gives a `kc.BlackBox`.
+        A Keras model, compiled if its training settings can be restored. A `.tflite` file or a SavedModel
+        folder gives a `kc.BlackBox`.
 
     Example:
         ```python
@@ -53,7 +55,7 @@ def load_model(path: str | os.PathLike[str], custom_objects: dict[str, Any] | No
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"load_model takes the path of a .keras, .h5 or .tflite file; got a {type(path).__name__}.")
     file = Path(path).expanduser()
-    if not file.exists():
+    if not os.path.exists(file):  # Path's own method raises for a name that is too long
         raise InputError(f"There is no model file at {file}.")
     for module in _SERIALISABLE:
         importlib.import_module(module)
@@ -61,8 +63,8 @@ def load_model(path: str | os.PathLike[str], custom_objects: dict[str, Any] | No
     with _explained(file), adapted.exact_vocabularies():
         if file.is_dir():
             return _load_folder(file, custom)
-        if litert.is_litert(file):  # first, since one with metadata is a zip archive too
-            return litert.load(file)
+        if exported.is_litert(file):  # first, since one with metadata is a zip archive too
+            return exported.load_litert(file)
         with file.open("rb") as contents:
             zipped = contents.read(2) == b"PK"
         if h5py.is_hdf5(file) and not zipped:  # HDF5 may start at an offset, as an archive's weights do
@@ -88,12 +90,10 @@ def _explained(path: Path, version: str = "") -> Iterator[None]:
 
 
 def _load_folder(folder: Path, custom: dict[str, Any]) -> keras.Model:
-    if (folder / "saved_model.pb").exists() or any(folder.glob("*/saved_model.pb")):
-        raise InputError(
-            f"{folder} is a TensorFlow SavedModel, which hides its layers from Keras 3. Load it where it "
-            "was made (tf_keras.models.load_model) and save it with model.save('model.h5'), or rebuild the "
-            "model and save it as .keras."
-        )
+    if saved := exported.saved_model_in(folder):
+        return exported.load_saved_model(saved)
+    if inner := next(folder.glob("*/saved_model.pb"), None):
+        raise InputError(f"{folder} holds a SavedModel further down. Name its own folder, such as {inner.parent}.")
     if not (folder / "config.json").exists() or not (folder / "metadata.json").exists():
         raise InputError(f"{folder} is a folder with no Keras model in it. Name the .keras or .h5 file.")
     refusals.refuse_links(folder)
@@ -108,7 +108,7 @@ def _load_folder(folder: Path, custom: dict[str, Any]) -> keras.Model:
     with _explained(folder, version):
         if version.startswith("2"):
             return _load_keras_2_folder(folder, folder, config, custom)
-        return _load_native(folder, folder, config, custom)
+        return _load_native(folder, config, custom)
 
 
 def _load_archive(file: Path, custom: dict[str, Any]) -> keras.Model:
@@ -129,10 +129,7 @@ def _load_archive(file: Path, custom: dict[str, Any]) -> keras.Model:
             if version.startswith("2"):
                 archive.extractall(folder)
                 return _load_keras_2_folder(file, Path(folder), config, custom)
-            if file.suffix == ".keras":
-                return _load_native(file, file, config, custom)
-            # Keras goes by the extension.
-            return _load_native(file, Path(shutil.copyfile(file, Path(folder, "model.keras"))), config, custom)
+            return _load_native(file, config, custom)
 
 
 def _version(metadata: bytes) -> str:
@@ -144,27 +141,30 @@ def _check(path: Path, config: Config) -> None:
     hub.import_if_used(path, config)
 
 
-def _load_native(path: Path, source: Path, config: Config, custom: dict[str, Any]) -> keras.Model:
-    custom = {**_ADDONS, **custom}
-    try:
-        return keras.saving.load_model(source, custom_objects=custom, safe_mode=True)
-    except (TypeError, ValueError):
-        # A loss or metric that is not at hand should not keep a model from being tested.
-        with tempfile.TemporaryDirectory() as folder:
-            source = _without_nested_training(source, config, Path(folder))
-            model = keras.saving.load_model(source, custom_objects=custom, compile=False, safe_mode=True)
+def _load_native(path: Path, config: Config, custom: dict[str, Any]) -> keras.Model:
+    load = functools.partial(keras.saving.load_model, custom_objects={**_ADDONS, **custom}, safe_mode=True)
+    # Keras goes by the extension.
+    as_it_is = not legacy.upgrade_early_keras_3(config) and (path.suffix == ".keras" or path.is_dir())
+    with tempfile.TemporaryDirectory() as folder:
+        source = path if as_it_is else _edited(path, config, Path(folder, "upgraded"))
+        with contextlib.suppress(TypeError, ValueError):
+            return load(source)
+        # A loss or metric that is not at hand should not keep a model from being tested. With compile=False, Keras
+        # still compiles the models inside a model.
+        if [item.pop("compile_config") for item in configs.objects(config["config"]) if item.get("compile_config")]:
+            source = _edited(path, config, Path(folder, "uncompiled"))
+        model = load(source, compile=False)
     warn(_UNCOMPILED.format(path=path))
     return model
 
 
-def _without_nested_training(source: Path, config: Config, folder: Path) -> Path:
-    """The file or an edited copy in `folder`: with compile=False, Keras still compiles the models inside a model."""
-    if not [item.pop("compile_config") for item in configs.objects(config["config"]) if item.get("compile_config")]:
-        return source
-    if source.is_dir():
-        shutil.copytree(source, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+def _edited(path: Path, config: Config, folder: Path) -> Path:
+    """A copy in `folder`, with another configuration."""
+    if path.is_dir():
+        shutil.copytree(path, folder, copy_function=shutil.copyfile)
+        folder.chmod(0o700)  # the original may be read-only
     else:
-        shutil.unpack_archive(source, folder, "zip")
+        shutil.unpack_archive(path, folder, "zip")
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -197,6 +197,7 @@ def _load_h5(file: Path, custom: dict[str, Any]) -> keras.Model:
             from_keras_2 = not version.startswith("3")
             if from_keras_2:
                 legacy.upgrade(config, custom)
+            legacy.upgrade_early_keras_3(config)
             legacy.replace_addons(config, custom)
             refusals.refuse_removed(file, config, custom)
             weights.check_self_contained(stored)

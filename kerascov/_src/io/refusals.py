@@ -1,6 +1,9 @@
 """Why a model file cannot be opened, and the way out."""
 
+import json
 import re
+import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from kerascov._src.core.errors import InputError
 from kerascov._src.io import legacy, legacy_calls
 from kerascov._src.io.configs import Config, is_from_keras, objects
 
+_OF_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, json.JSONDecodeError, UnicodeDecodeError)
 _TENSORFLOW_OPS = (*legacy_calls.TENSORFLOW_FUNCTIONS, "TensorFlowOpLayer", "InstanceMethod", "InstanceProperty")
 # Keras's safe mode lists the functions that it forbids, and that list grows with each release. These are allowed.
 _MODEL_PARTS = re.compile(
@@ -25,6 +29,7 @@ _LOADERS = re.compile(
     r"(keras(_hub|_nlp|_cv)?|builtins|None)\.(.*\.)?(get|deserialize)|"
     r"keras(_hub|_nlp|_cv)?\.(.*\.)?(load_\w+|save_\w+|\w+_from_json|set_\w+|clear_session)"
 )
+LACKING_OPERATIONS = re.compile("Flex|Select TensorFlow op|custom op")
 
 
 def refuse_code(path: Path, config: Config) -> None:
@@ -103,27 +108,30 @@ def explain(path: Path, version: str, error: BaseException) -> str:
     text = str(error)
     if lost := re.search(r"A token of .* cannot keep\.", text):
         return f"{path} is damaged. {lost[0]} Replace the line breaks in the data, adapt the layer and save it again."
-    newer = _release(version) > _release(keras.__version__)
-    upgrade = f" The file is from Keras {version} and this is {keras.__version__}: try pip install -U keras first."
+    upgrade = ""
+    if _release(version) > _release(keras.__version__):
+        upgrade = f" The file is from Keras {version} and this is {keras.__version__}: try pip install -U keras first."
     for marker in ("Unknown layer: '", "Could not locate", "Could not interpret"):
         if marker in text:
             missing = text[text.rindex(marker) :].split(". ")[0]
             return (
                 f"{path} uses something that is not part of Keras 3 ({missing}). Import the module that "
-                f"defines it, or pass it as load_model(path, custom_objects={{'Name': Name}}).{upgrade * newer}"
+                f"defines it, or pass it as load_model(path, custom_objects={{'Name': Name}}).{upgrade}"
             )
+    if isinstance(error, _OF_DAMAGE) or "Unable to synchronously" in text:  # as HDF5 reports it
+        return f"{path} is damaged or cannot be read ({text[:300] or repr(error)}). Copy, download or save it again."
     text = text.partition("List of objects that could not be loaded")[0]
     cause = text.strip().splitlines()[-1].removeprefix("Exception encountered: ")[:300] if text.strip() else repr(error)
     origin = f", which is from Keras {version}" if version.startswith("2") else ""
     return (
-        f"Keras 3 could not rebuild the model in {path}{origin}: {cause.rstrip('.')}.{upgrade * newer} "
+        f"Keras 3 could not rebuild the model in {path}{origin}: {cause.rstrip('.')}.{upgrade} "
         f"If the file is whole, build the model in Python, {_then_weights(path, version)}"
     )
 
 
 def explain_litert(path: Path, error: BaseException) -> str:
     cause = " ".join(str(error).split())[:300].rstrip(".")
-    if re.search("Flex|Select TensorFlow op|custom op", cause):
+    if LACKING_OPERATIONS.search(cause):
         return (
             f"{path} needs operations that LiteRT lacks ({cause.split('. ')[0]}). Convert it with "
             "target_spec.supported_ops=[tf.lite.OpsSet.TFLITE_BUILTINS], or run it in a function of your own and pass "

@@ -1,6 +1,7 @@
 """A function from arrays to scores, in the place of a Keras model."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -199,7 +200,8 @@ class _Caller:
 
     def _as_heads(self, answer: Any, rows: int) -> Any:
         if isinstance(answer, Mapping):
-            return {name: _numbers(head) for name, head in answer.items()}
+            kind = OrderedDict if isinstance(answer, OrderedDict) else dict  # Keras sorts the keys of a plain one
+            return kind((name, _numbers(head)) for name, head in answer.items())
         if isinstance(answer, tuple) or (isinstance(answer, list) and self._lists_heads(answer, rows)):
             return [_numbers(head) for head in answer]
         return _numbers(answer)
