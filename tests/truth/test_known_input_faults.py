@@ -93,7 +93,6 @@ def test_harden_takes_a_function_that_standardises_text(case):
     check_clean(problem.truth, hardened(problem).clean_accuracy)
 
 
-@known("a hardened model has forgotten its threshold")
 @any_case(**PLAIN | {"task": "binary"}, kind="vectors", inputs="one", threshold=0.9, rare=False)
 def test_a_model_that_hardening_left_alone_compares_as_equal(case):
     problem = Problem(case)

@@ -21,6 +21,7 @@ from kerascov._src.backend import adapted
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.io import configs, exported, hub, legacy, legacy_layers, refusals, weights
 from kerascov._src.io.configs import Config
+from kerascov._src.problem.recipe import declare, stored_in
 
 # Importing these registers their classes with Keras. They sit above this package, hence the late import.
 _SERIALISABLE = ("kerascov.generative", "kerascov.layers")
@@ -61,16 +62,22 @@ def load_model(path: str | os.PathLike[str], custom_objects: dict[str, Any] | No
         importlib.import_module(module)
     custom = dict(custom_objects or {})
     with _explained(file), adapted.exact_vocabularies():
-        if file.is_dir():
-            return _load_folder(file, custom)
-        if exported.is_litert(file):  # first, since one with metadata is a zip archive too
-            return exported.load_litert(file)
-        with file.open("rb") as contents:
-            zipped = contents.read(2) == b"PK"
-        if h5py.is_hdf5(file) and not zipped:  # HDF5 may start at an offset, as an archive's weights do
-            return _load_h5(file, custom)
-        if zipfile.is_zipfile(file):
-            return _load_archive(file, custom)
+        model = _load(file, custom)
+        declare(model, stored_in(exported.saved_model_in(file) or file))
+    return model
+
+
+def _load(file: Path, custom: dict[str, Any]) -> keras.Model:
+    if file.is_dir():
+        return _load_folder(file, custom)
+    if exported.is_litert(file):  # first, since one with metadata is a zip archive too
+        return exported.load_litert(file)
+    with file.open("rb") as contents:
+        zipped = contents.read(2) == b"PK"
+    if h5py.is_hdf5(file) and not zipped:  # HDF5 may start at an offset, as an archive's weights do
+        return _load_h5(file, custom)
+    if zipfile.is_zipfile(file):
+        return _load_archive(file, custom)
     if file.suffix == ".tflite":
         raise InputError(f"{file} is damaged: it does not begin as a LiteRT model does. Download or convert it again.")
     raise InputError(

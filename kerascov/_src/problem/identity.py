@@ -10,8 +10,9 @@ from kerascov._src import backend
 from kerascov._src.core.identity import described
 from kerascov._src.problem import data, fidelity, precision
 from kerascov._src.problem.checks import as_tensors, keras_model
+from kerascov._src.problem.recipe import Declaration, declared
 from kerascov._src.problem.views import without_view
-from kerascov._src.problem.wrappers import Wrapper
+from kerascov._src.problem.wrappers import Classifier, Wrapper
 
 _ROWS, _OUTPUTS = 4, 64
 # Settings that act in training alone, where outputs do not show them.
@@ -22,6 +23,15 @@ def wrapper_settings(spec: Any) -> dict[str, Any]:
     """What a wrapper states beside its model. A plain model states nothing."""
     stated = described(without_view(spec)) if isinstance(spec, Wrapper) else {}
     return {name: value for name, value in stated.items() if name != "model" and value is not None}
+
+
+def declaration_of(spec: Any) -> Declaration:
+    """What the model carries, with the threshold that its wrapper states."""
+    carried, threshold = declared(keras_model(spec)), getattr(spec, "threshold", None)
+    if not isinstance(spec, Wrapper) or threshold is None:
+        return carried
+    threshold = float(threshold) if isinstance(spec, Classifier) else np.ravel(threshold).tolist()
+    return Declaration(threshold, spec.output, carried.recipe)
 
 
 @backend.full_precision()

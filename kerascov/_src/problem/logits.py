@@ -132,7 +132,7 @@ def find(
             if name == "softmax" and not np.allclose(_values(activated).reshape(-1, units).sum(axis=1), 1, atol=5e-2):
                 continue  # over another axis than the classes'
             warning = "The model ends in several sigmoids; the largest is taken as its one predicted class. "
-            warning += _TASKS["MultiLabel"]
+            warning += str(_TASKS["MultiLabel"])
             position = -sum(later.layer == layer for later in applied[index:])
             return LogitSource("activation", layer, position, warning if name == "sigmoid" and units > 1 else "")
     if attached_logits(output) is not None:

@@ -12,6 +12,7 @@ from kerascov._src.problem import logits
 from kerascov._src.problem.classification import Classification
 from kerascov._src.problem.logits import LogitSource, OutputActivations
 from kerascov._src.problem.objective import Head, Objective, TaskObjective
+from kerascov._src.problem.recipe import declared
 from kerascov._src.problem.scores import PlainOutput
 
 
@@ -40,7 +41,8 @@ class Classifier(Wrapper):
         output: The name or position of the output to judge, if the model has several.
         inputs: The name or position of the input to change, if there are several. With a list of them, a threat applies
             to their features flattened and joined in that order.
-        threshold: For two classes: class 1 is predicted when its probability is above this.
+        threshold: For two classes: class 1 is predicted when its probability is above this. A model that
+            kerascov hardened keeps the threshold that it was hardened at; for any other, the default is 0.5.
         from_logits: Whether the output holds logits rather than probabilities. By default this is inferred.
 
     Example:
@@ -58,6 +60,8 @@ class Classifier(Wrapper):
     from_logits: bool | None = None
 
     def __post_init__(self) -> None:
+        if self.threshold is None and isinstance(carried := declared(self.model).threshold_for(self.output), float):
+            object.__setattr__(self, "threshold", carried)
         if self.threshold is not None and not 0 < real_number("threshold", self.threshold) < 1:
             raise InputError(f"threshold is a probability strictly between 0 and 1; got {self.threshold}.")
 

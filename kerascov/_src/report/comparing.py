@@ -8,7 +8,7 @@ import numpy as np
 
 from kerascov._src.core.context import RunContext, completed
 from kerascov._src.core.cost import Cost
-from kerascov._src.core.errors import InputError, real_number, warn, warnings_collected
+from kerascov._src.core.errors import InputError, Remedy, real_number, warn, warnings_collected
 from kerascov._src.problem import data
 from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import is_black_box, keras_model
@@ -199,6 +199,7 @@ def compared(
     lost, places = np.union1d(wrong, broken), np.arange(count) if places is None else places
     record = {
         "models": [old.name, new.name],
+        **{part: [sections.model(side.bound, None)[part] for side in (old, new)] for part in ("threshold", "recipe")},
         "classes": new.bound.classes,
         "threat": threat and repr(threat),
         "searches_only": searches_only,
@@ -229,3 +230,12 @@ def _check_alike(old: BoundModel, new: BoundModel) -> None:
     rules = [sections.model(one, None).get("judged") for one in (old, new)]
     if rules[0] != rules[1]:
         raise InputError(f"The old model is judged as {rules[0]} and the new one as {rules[1]}. Judge both alike.")
+    was, now = (getattr(one.spec, "threshold", None) if one.classes else None for one in (old, new))
+    if (was or 0.5) == (now or 0.5):
+        return
+    if was is None or now is None:
+        raise InputError(
+            f"The {'new' if was is None else 'old'} model has the threshold {was or now:g}, and the other has none.",
+            Remedy("State that of each, with kc.Classifier(model, threshold=...).", "State one with --threshold."),
+        )
+    warn(f"The old model is judged at the threshold {was:g} and the new one at {now:g}, which alone changes answers.")

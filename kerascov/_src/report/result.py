@@ -13,11 +13,12 @@ from typing import Any
 from kerascov._src.core import storage
 from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import InputError, one_of
+from kerascov._src.problem.recipe import Declaration, Recipe
 from kerascov._src.report import changes, page, since, slices, weak_classes, wording
 from kerascov._src.report.errors import SUSPECT_COLUMNS
 from kerascov._src.report.sections import without_labels
 
-_KIND, _VERSION = "audit", 4
+_KIND, _VERSION = "audit", 5
 _SUMMARY = ("verdict", "advice", "labels", "clean_accuracy", "robust_accuracy", "worse")
 SUFFIXES = (".html", ".md", ".json", ".csv")
 
@@ -244,7 +245,7 @@ class Audit:
                 raise InputError(f"{path} has format version {stored['version']}. Upgrade kerascov to read it.")
             derived = ("kind", "version", *_SUMMARY, "before")
             record = {name: part for name, part in stored.items() if name not in derived}
-            loaded = cls(_migrated(record), stored["before"] and _migrated(stored["before"]))
+            loaded = cls(upgrade(record), stored["before"] and upgrade(stored["before"]))
             loaded.to_html()
         except InputError:
             raise
@@ -280,16 +281,18 @@ def _without_records(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def _migrated(record: dict[str, Any]) -> dict[str, Any]:
+def upgrade(record: dict[str, Any]) -> dict[str, Any]:
     """Format 1 had one threat, without a name. Formats 1 and 2 were of classifiers alone.
 
-    Formats 1 to 3 kept nothing of single clean inputs.
+    Formats 1 to 3 kept nothing of single clean inputs. Formats 1 to 4 had no recipe, and a threshold only among the
+    flags of their command.
     """
+    flag = re.search(r" --threshold[ =](0?\.\d+)(?: |$)", record["settings"].get("command") or "")
     threat = record["settings"]["threat"]
     named = {threat.get("norm", "threat"): threat["text"]}
     added: dict[str, Any] = {
         "settings": {"threats": named, "commands": {}, "listed": False},
-        "model": {"task": "classification"},
+        "model": {"task": "classification", "threshold": flag and float(flag[1]), "recipe": None},
     }
     added |= {
         "accuracy": {"metrics": {}},
@@ -314,6 +317,12 @@ def _migrated(record: dict[str, Any]) -> dict[str, Any]:
         given = bool(re.search(r" '?--slices[ =]", command)) if command.startswith("kerascov ") else foreign
         record["slices"] = record["slices"] | {"given": given}
     return record
+
+
+def declared_in(audit: Audit) -> Declaration:
+    """The threshold and the recipe of its model."""
+    about = audit._record["model"]
+    return Declaration(about["threshold"], None, about["recipe"] and Recipe.from_dict(about["recipe"]))
 
 
 def not_compared(audit: Audit) -> str | None:

@@ -1,5 +1,6 @@
 """Results as the plain values that an audit stores. A change of their form needs a new format version."""
 
+import dataclasses
 import math
 import platform
 import sys
@@ -17,7 +18,7 @@ from kerascov._src.measure.coverage.prioritization import apfd, ctm
 from kerascov._src.problem import data
 from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import is_black_box
-from kerascov._src.problem.identity import wrapper_settings
+from kerascov._src.problem.identity import declaration_of, wrapper_settings
 from kerascov._src.problem.threats.base import FiniteThreat
 from kerascov._src.problem.threats.lp import mask_by_input, threat_config
 from kerascov._src.problem.threats.space import space_config
@@ -65,6 +66,8 @@ def model(bound: BoundModel, name: str | None) -> Section:
     about = {"name": name or bound.model.name, "parameters": parameters, "classes": bound.classes}
     stated = ", ".join(f"{name}={value!r}" for name, value in wrapper_settings(bound.spec).items())
     judged = {} if bound.classes else {"judged": f"{type(bound.spec).__name__}(model, {stated})"}
+    recipe = declaration_of(bound.spec).recipe
+    about |= {"threshold": getattr(bound.spec, "threshold", None), "recipe": recipe and dataclasses.asdict(recipe)}
     return {**about, "task": bound.objective.name, **judged}
 
 

@@ -12,7 +12,7 @@ from kerascov._src.report.wording import Record
 def changes_between(before: Record, after: Record) -> list[Change]:
     """Empty if no figure of the two can be compared."""
     labelled = [one["accuracy"]["labelled"] for one in (before, after)]
-    if labelled[0] != labelled[1] or before["model"].get("judged") != after["model"].get("judged"):
+    if labelled[0] != labelled[1] or wording.judged_otherwise(before, after):
         return []
     rows = _clean(before, after) if labelled[1] else []
     first = next(iter(after["settings"]["threats"]))
@@ -30,7 +30,7 @@ def left_out(before: Record, after: Record) -> str | None:
     """Why some figure of the earlier audit, or clean accuracy, has nothing to be compared with."""
     if not (before["accuracy"]["labelled"] and after["accuracy"]["labelled"]):
         return "Both audits need labels, since a model that gives every input one answer never changes it."
-    if not _is_threat_compared(before, after) or before["model"].get("judged") != after["model"].get("judged"):
+    if not _is_threat_compared(before, after) or wording.judged_otherwise(before, after):
         return " ".join(wording.differences(before, after))
     found = [old for old, _ in _further_threats(before, after)]
     lost = (one["name"] for one in before["threats"] if one["robust_accuracy"] is not None and one not in found)

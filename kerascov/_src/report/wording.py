@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kerascov._src.problem.recipe import Recipe
 from kerascov._src.report import weak_classes
 
 Record = dict[str, Any]
@@ -66,6 +67,8 @@ def threats_as_code(record: Record) -> str:
 
 def model_as_code(record: Record) -> str:
     about = record["model"]
+    if classifies(record) and about["threshold"]:
+        return f"kc.Classifier(model, threshold={about['threshold']})"
     return "model" if classifies(record) else f"kc.{'tasks.' * (about['task'] != 'task')}{about['judged']}"
 
 
@@ -294,6 +297,20 @@ def was_cut_short(record: Record) -> bool:
     )
 
 
+def judged_otherwise(before: Record, after: Record) -> list[str]:
+    """Why no figure of the two audits can be compared."""
+    old, new = before["model"], after["model"]
+    if old.get("judged") != new.get("judged"):
+        return ["The two audits have different tasks or tolerances, so their pass rates cannot be compared."]
+    notes = []
+    if classifies(after) and (was := old["threshold"] or 0.5) != (now := new["threshold"] or 0.5):
+        notes.append(f"The threshold was {was:g} before and {now:g} after, so the figures cannot be compared.")
+    recipes = [Recipe.from_dict(one["recipe"]) for one in (old, new) if one["recipe"]]
+    if len(recipes) == 2 and (parts := recipes[0].differences(recipes[1])):
+        notes.append(f"The two audits differ in their {' and '.join(parts)}, so the figures cannot be compared.")
+    return notes
+
+
 def differences(before: Record, after: Record) -> list[str]:
     """Why two audits' figures may not be comparable."""
     notes = []
@@ -305,8 +322,7 @@ def differences(before: Record, after: Record) -> list[str]:
     for one in after["threats"]:
         if earlier.get(one["name"], one["identity"]) != one["identity"]:
             notes.append(f"The threat {one['name']!r} differs between the two audits, so its figures do too.")
-    if before["model"].get("judged") != after["model"].get("judged"):
-        notes.append("The two audits have different tasks or tolerances, so their pass rates cannot be compared.")
+    notes += judged_otherwise(before, after)
     if any(before["accuracy"][key] != after["accuracy"][key] for key in ("of", "data")):
         notes.append("The two audits are of different data, or of different samples of it.")
     efforts = [record["settings"]["plan"]["effort"] for record in (before, after)]

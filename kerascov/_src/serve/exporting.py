@@ -24,6 +24,8 @@ from kerascov._src.io.models import load_model
 from kerascov._src.measure.probe.columns import in_order
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import conform, explained, keras_model, refuse_black_box, shape_fits
+from kerascov._src.problem.identity import declaration_of
+from kerascov._src.problem.recipe import Declaration, store
 from kerascov._src.serve import trial, warm_up
 from kerascov._src.serve.checking import compare
 from kerascov._src.serve.folder import Folder, versions
@@ -31,6 +33,7 @@ from kerascov._src.serve.forms import BYTES_INPUT, Inputs, as_declared, as_serve
 from kerascov._src.serve.layers.adapting import Adapting
 from kerascov._src.serve.layers.decoding import DecodeImage
 from kerascov._src.serve.layers.guarded import Guarded, blank, columns_in, describe, example_of, space_of
+from kerascov._src.serve.layers.heads import judged
 
 _SAMPLE = 8
 
@@ -91,10 +94,18 @@ def export(
             typed = {name: as_served(request, served.signatures[name]) for name, request in requests.items()}
             with _writing(draft):
                 warm_up.write(draft, base.resolve().name, typed)
+                store(_declaration(spec), draft)
             trial.check_loads(server, draft)
         return _publish(draft, base)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _declaration(spec: Any) -> Declaration:
+    """A guarded model knows its threshold, and the model inside it has the recipe."""
+    if isinstance(guarded := keras_model(spec), Guarded):
+        spec = judged(guarded.model, guarded.head) or guarded.model
+    return declaration_of(spec)
 
 
 def _fitting(decoder: DecodeImage, inputs: Inputs) -> DecodeImage:
@@ -150,7 +161,7 @@ def _write_in_tensorflow(
     with tempfile.TemporaryDirectory() as scratch:
         model.save(Path(scratch, "model.keras"))
         job = json.dumps([scratch, describe(sample), names, decoder and decoder.get_config(), batching, str(folder)])
-        program = "import sys; from kerascov.serving.exporting import _write_job; _write_job(sys.argv[1])"
+        program = "import sys; from kerascov._src.serve.exporting import _write_job; _write_job(sys.argv[1])"
         settings = {
             "KERAS_BACKEND": "tensorflow",
             "CUDA_VISIBLE_DEVICES": "-1",

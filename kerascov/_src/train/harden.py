@@ -17,7 +17,8 @@ from kerascov._src.measure.coverage.criterion import Criterion
 from kerascov._src.problem import data as batching
 from kerascov._src.problem.checks import keras_model, refuse_black_box
 from kerascov._src.problem.clone import copy_of
-from kerascov._src.problem.identity import architecture, wrapper_settings
+from kerascov._src.problem.identity import architecture, declaration_of, wrapper_settings
+from kerascov._src.problem.recipe import declare
 from kerascov._src.problem.threats.base import ThreatModel, check_threat
 from kerascov._src.problem.threats.limits import seen_through
 from kerascov._src.problem.threats.naming import is_averaged
@@ -118,7 +119,7 @@ def harden(
         batch_size: That of training. The attacks and measurements choose their own.
 
     Returns:
-        A `Hardened`, whose `model` is the copy. The given model is not changed.
+        A `Hardened`, whose `model` is the copy, which keeps a classifier's threshold. The given model is not changed.
 
     Example:
         ```python
@@ -153,6 +154,7 @@ def harden(
     )
 
     working = copy_of(model, batching.few(validation.x))
+    declare(keras_model(working), declaration_of(model))
     judging = [under(one, threat, of_validation) for one in attacks] if isinstance(attacks, list) else attacks
     most = inputs_to_attack(updates * batch_size) if of_validation is threat else validation.size
     verify = RoundEvaluator(working, train.x, validation, of_validation, judging, most, max_class_drop, run, certified)
