@@ -10,8 +10,8 @@ import tensorflow as tf
 from PIL import Image
 
 import kerascov as kc
-from kerascov._src.cli import metadata
 from kerascov._src.cli.inputs import Data
+from kerascov._src.io import metadata
 
 BRIEF = "--eps=0.02", "--plan=attacked=100,curve=0,fuzz=0,effort=0"
 X = np.random.default_rng(0).uniform(size=(300, 2)).astype("float32")

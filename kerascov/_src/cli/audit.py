@@ -86,9 +86,10 @@ def audit(
         raise InputError("--fail-if-worse needs an earlier audit. Give its .json file with --compare.")
     sizes, named = _plan(plan), _threat_names(threat, changing, eps)
     console.load_backend_quietly()
-    from kerascov._src.cli import gates, metadata, repairs
+    from kerascov._src.cli import gates, repairs
     from kerascov._src.cli.inputs import Preprocessor
     from kerascov._src.cli.threats import prepare, suiting, threat_named
+    from kerascov._src.io import metadata
     from kerascov._src.report.audit import FIRST_SHARE
     from kerascov._src.report.audit import audit as audit_of
     from kerascov._src.report.result import Audit, not_compared, of_command

@@ -48,7 +48,18 @@ def load_litert(file: Path) -> BlackBox:
     except (RuntimeError, ValueError) as error:
         raise InputError(refusals.explain_litert(file, error)) from error
     declared = {name: _declared(name, one["shape_signature"], _real_type(one)) for name, one in runner.inputs.items()}
-    return BlackBox(runner, inputs=_unwrapped(declared), name="litert")
+    box = BlackBox(runner, inputs=_unwrapped(declared), name="litert")
+    box.input_range = _range_of(next(iter(runner.inputs.values())))
+    return box
+
+
+def _range_of(details: Details) -> tuple[float, float] | None:
+    """The real values that a quantised tensor can hold."""
+    scale, zero = details["quantization"]
+    if not scale:
+        return None
+    limits = np.iinfo(details["dtype"])
+    return (limits.min - zero) * scale, (limits.max - zero) * scale
 
 
 def _writes_variables(contents: bytes) -> bool:

@@ -63,7 +63,8 @@ def load_model(path: str | os.PathLike[str], custom_objects: dict[str, Any] | No
     custom = dict(custom_objects or {})
     with _explained(file), adapted.exact_vocabularies():
         model = _load(file, custom)
-        declare(model, stored_in(exported.saved_model_in(file) or file))
+        version = exported.saved_model_in(file) if file.is_dir() else None
+        declare(model, stored_in(version or file))
     return model
 
 

@@ -54,6 +54,9 @@ class BlackBox(ForwardOnly, keras.Model):
         ```
     """
 
+    #: For a quantised file, the lowest and the highest input that it was calibrated for.
+    input_range: tuple[float, float] | None = None
+
     def __init__(
         self,
         function: Callable[[Any], Any],
