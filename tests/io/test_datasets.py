@@ -115,7 +115,7 @@ def test_a_table_in_its_ordinary_forms(text, encoding, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a,b,label\n1,2,x\n1,,y\n", "line 3, column 'b': the value is missing"),
+        ("a,b,label\n1,2,x\n1,two,y\n", "line 3, column 'b': the value is not a number"),
         ("a;b;label\n1,234;2;x\n1;2;y\n", "line 2.*ambiguous"),
         ("a,b,label\n1,2,x\n1,2,3,y\n1,2,x\n", "line 3: it has 4 cells"),
         ("a,b,kind\n1,2,0\n1,2,1\n", "3 columns.*takes 2.*--label-column"),

@@ -136,13 +136,11 @@ def test_a_comparison_reads_every_file(asked):
     assert all_right(asked("compare", brighter_than(0.5), write, "--scale", "1/255"), 10_002)
 
 
-@known("text in a code page other than a Western one is garbled")
 def test_a_csv_file_is_read_in_its_own_code_page(asked):
     lines = ["text,label", *["посылка пришла вовремя,0", "прошу оформить возврат,1"] * 20]
     assert all_right(asked("compare", spotting("возврат"), as_text(lines, encoding="cp1251")), 40)
 
 
-@known("points between thousands are read as decimal points")
 @any_seed
 def test_points_between_thousands_are_not_decimal_points(asked, seed):
     amounts = np.random.default_rng(seed).integers(100, 900, 30) + 2000 * (np.arange(30) % 2)
@@ -151,7 +149,6 @@ def test_points_between_thousands_are_not_decimal_points(asked, seed):
     assert all_right(asked("compare", model, as_text([line.replace(",", ".") for line in lines])), 30)
 
 
-@known("stray quotes in a file without quoting merge its rows")
 def test_a_stray_quote_costs_no_row(asked):
     lines = ["text\tlabel", '"late again\t0', "refund please\t1", 'the 5" nails\t0', *["thanks\t0", "a refund\t1"] * 10]
     assert all_right(asked("compare", spotting("refund"), as_text(lines, ".tsv")), 23)

@@ -7,15 +7,15 @@ import pandas as pd
 
 from kerascov._src.core.errors import InputError
 from kerascov._src.io import tables
+from kerascov._src.io.layout import LABEL_COLUMNS
 from kerascov._src.io.request import Dataset, Request
-from kerascov._src.io.tables import Table
+from kerascov._src.io.tables import CsvFile
 
-_LABEL_COLUMNS = ("label", "class", "target", "y", "labels", "class_name", "class_id", "category")
 _INDEX_COLUMNS = ("", "id", "index", "unnamed0", "row", "no")
 _TEXT_COLUMNS = ("text", "message", "sentence", "review", "comment", "body")
 
 
-def as_matrix(table: Table, request: Request) -> Dataset:
+def as_matrix(table: CsvFile, request: Request) -> Dataset:
     columns, labelled, notes = features(table, request)
     names = [table.names[at] for at in columns]
     y: np.ndarray | None = None
@@ -30,7 +30,7 @@ def as_matrix(table: Table, request: Request) -> Dataset:
     return Dataset(x, y, str(table.path), columns=table.header and names, notes=notes, label_names=label_names)
 
 
-def features(table: Table, request: Request) -> tuple[list[int], list[int], list[str]]:
+def features(table: CsvFile, request: Request) -> tuple[list[int], list[int], list[str]]:
     """For a model of one matrix: the columns of features in its order, those of labels, and notes."""
     every, notes = list(range(len(table.names))), []
     labelled = [] if request.labels else label_columns(table, request, every)
@@ -51,7 +51,7 @@ def features(table: Table, request: Request) -> tuple[list[int], list[int], list
     return columns, labelled, notes
 
 
-def as_frame(table: Table, request: Request, fields: dict[str, bool]) -> Dataset:
+def as_frame(table: CsvFile, request: Request, fields: dict[str, bool]) -> Dataset:
     """The frame has the model's names for the columns, in the file's order."""
     if table.header is None:
         raise InputError(f"The model takes columns by name, so {table.path} needs a header: {_some(list(fields))}.")
@@ -67,11 +67,13 @@ def as_frame(table: Table, request: Request, fields: dict[str, bool]) -> Dataset
     labelled = [] if request.labels else label_columns(table, request, others)
     y, label_names = labels(table, labelled, request) if labelled else (None, None)
     unused = [table.names[at] for at in others if at not in labelled]
-    notes = _footers(footers) + [f"The model does not take the columns {_some(unused)}."] * bool(unused)
+    notes = _footers(footers)
+    if unused:
+        notes.append(f"The model does not take the columns {_some(unused)}.")
     return Dataset(frame, y, str(table.path), columns=list(frame.columns), notes=notes, label_names=label_names)
 
 
-def as_text(table: Table, request: Request) -> Dataset:
+def as_text(table: CsvFile, request: Request) -> Dataset:
     among = [at for at in range(len(table.names)) if not _is_index(table, at)]
     labelled = [] if request.labels else label_columns(table, request, among)
     among = [at for at in among if at not in labelled]
@@ -98,26 +100,26 @@ def as_text(table: Table, request: Request) -> Dataset:
 def labels_file(path: Path, request: Request) -> tuple[np.ndarray, list[str] | None]:
     def is_data(row: list[str]) -> bool:
         """A column of class names has no numbers to tell its header by."""
-        named = request.label_column or tables.key(row[0]) in map(tables.key, _LABEL_COLUMNS)
+        named = request.label_column or tables.key(row[0]) in map(tables.key, LABEL_COLUMNS)
         return len(row) == 1 and request.targets is None and not named
 
     table = tables.read(path, is_data)
     return labels(table, label_columns(table, request, list(range(len(table.names))), only=True), request)
 
 
-def labels(table: Table, positions: list[int], request: Request) -> tuple[np.ndarray, list[str] | None]:
+def labels(table: CsvFile, positions: list[int], request: Request) -> tuple[np.ndarray, list[str] | None]:
     """Classes as they are written, or targets as numbers with the names of their columns."""
     if request.targets is None:
         return _classes(table, table.cells(text=positions).text[0]), None
     return table.cells(positions).numbers, _label_names(table, positions, request)
 
 
-def label_columns(table: Table, request: Request, among: list[int], only: bool = False) -> list[int]:
+def label_columns(table: CsvFile, request: Request, among: list[int], only: bool = False) -> list[int]:
     """With `only`, there must be labels, and they are all the candidates if that count fits."""
     if request.label_column:
         return _named_labels(table, request.label_column, request, only)
     # In a table of features, "y" may as well be a coordinate.
-    usual = [name for name in _LABEL_COLUMNS if name != "y" or not table.find("x")]
+    usual = [name for name in LABEL_COLUMNS if name != "y" or not table.find("x")]
     found, count = [at for at in table.find(*usual) if at in among], request.targets or 1
     if only and len(found) != count:
         found = found if len(found) > count else [at for at in among if not _is_index(table, at)]
@@ -131,7 +133,7 @@ def label_columns(table: Table, request: Request, among: list[int], only: bool =
     return found
 
 
-def _named_labels(table: Table, text: str, request: Request, only: bool) -> list[int]:
+def _named_labels(table: CsvFile, text: str, request: Request, only: bool) -> list[int]:
     names = [text] if text in table.names else [name.strip() for name in text.split(",")]
     if len(names) > 1 and request.targets is None and request.needs_labels:
         raise InputError(
@@ -148,13 +150,13 @@ def _named_labels(table: Table, text: str, request: Request, only: bool) -> list
     return [_column(table, name, request) for name in names]
 
 
-def _matches(table: Table, wanted: str) -> list[int]:
+def _matches(table: CsvFile, wanted: str) -> list[int]:
     exact = [at for at, name in enumerate(table.names) if name == wanted]
     numbered = [int(wanted) - 1] if wanted.isdecimal() and 0 < int(wanted) <= len(table.names) else []
     return exact or table.find(wanted) or numbered
 
 
-def _column(table: Table, wanted: str, request: Request) -> int:
+def _column(table: CsvFile, wanted: str, request: Request) -> int:
     if len(found := _matches(table, wanted)) != 1:
         raise InputError(
             f"{table.path} has {len(found) or 'no'} columns named {wanted!r}. It has {_listing(table, request)}."
@@ -162,11 +164,11 @@ def _column(table: Table, wanted: str, request: Request) -> int:
     return found[0]
 
 
-def _is_index(table: Table, position: int) -> bool:
+def _is_index(table: CsvFile, position: int) -> bool:
     return tables.key(table.names[position]) in _INDEX_COLUMNS
 
 
-def _classes(table: Table, cells: np.ndarray) -> np.ndarray:
+def _classes(table: CsvFile, cells: np.ndarray) -> np.ndarray:
     codes, distinct = pd.factorize(cells)
     names = distinct.astype(str)[codes]
     if (missing := names == "").any():
@@ -175,7 +177,7 @@ def _classes(table: Table, cells: np.ndarray) -> np.ndarray:
     return names
 
 
-def _label_names(table: Table, positions: list[int], request: Request) -> list[str] | None:
+def _label_names(table: CsvFile, positions: list[int], request: Request) -> list[str] | None:
     return [table.names[at] for at in positions] if positions and table.header and request.targets else None
 
 
@@ -184,21 +186,22 @@ def _footers(lines: list[int]) -> list[str]:
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:12]) + ", …" * (len(names) > 12)
+    return ", ".join(names if len(names) <= 12 else [*names[:12], "…"])
 
 
-def _names_are_sure(table: Table, request: Request) -> bool:
+def _names_are_sure(table: CsvFile, request: Request) -> bool:
     """In a table of words alone, what was taken for the header may be the first record, which no message may quote."""
     given = [*(request.fields or ()), *(request.columns or ()), *(request.label_column or "").split(",")]
-    known = set(map(tables.key, [*given, *_LABEL_COLUMNS, *_TEXT_COLUMNS])) - {"", "y"}  # "y" may mean yes
+    known = set(map(tables.key, [*given, *LABEL_COLUMNS, *_TEXT_COLUMNS])) - {"", "y"}  # "y" may mean yes
     for at, name in enumerate(table.header or ()):
-        below = {row[at] for row in table.layout.head} - {""}
+        below = {row[at] for row in table.structure.head} - {""}
         if name and below and name not in below and (tables.key(name) in known or not table.is_text(at)):
             return True
-    return table.header is None or table.layout.marked
+    return table.header is None or table.structure.marked
 
 
-def _listing(table: Table, request: Request) -> str:
+def _listing(table: CsvFile, request: Request) -> str:
     if not _names_are_sure(table, request):
-        return f"{len(table.names):,} column{'s' * (len(table.names) > 1)}, and perhaps no header"
-    return ", ".join(map(repr, table.names[:12])) + f" and {len(table.names) - 12:,} more" * (len(table.names) > 12)
+        return f"{len(table.names):,} column{'s' if len(table.names) > 1 else ''}, and perhaps no header"
+    listed = ", ".join(map(repr, table.names[:12]))
+    return listed if len(table.names) <= 12 else f"{listed} and {len(table.names) - 12:,} more"

@@ -216,7 +216,7 @@ def _labels(path: Path, request: Request, source: str, inputs: int) -> tuple[np.
     return y, names
 
 
-def _lists_images(table: tables.Table) -> bool:
+def _lists_images(table: tables.CsvFile) -> bool:
     return any(cell.lower().endswith(images.SUFFIXES) for cell in table.first_row)
 
 

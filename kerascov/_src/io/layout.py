@@ -1,97 +1,89 @@
-"""Where in a CSV file the table is, judged by its first rows: separator, titles, header and blank columns."""
+"""Where in a CSV file the table is: its separator, titles, header, blank columns and totals."""
 
+import contextlib
 import csv
 import io
 import itertools
+import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from kerascov._src.core.errors import InputError
-from kerascov._src.io.numerals import is_number
-from kerascov._src.io.text import END_MARKS, TextFile, text_file
+from kerascov._src.io.numerals import decimal_mark, is_missing, is_number, value_of
+from kerascov._src.io.text import as_utf8
 
 INVISIBLE = "\ufeff\u200b"
-Record = tuple[int, list[str]]  # the line on which a row ends, and its cells
+LABEL_COLUMNS = ("label", "class", "target", "y", "labels", "class_name", "class_id", "category")
+Row = list[str]
+Record = tuple[int, Row]  # the line on which a row ends, and its cells
 
-_DELIMITERS = ",;\t|"
-_SUMMARIES = ("total", "totals", "sum", "grand total", "subtotal", "average", "mean")
-_HEAD_CHARACTERS, _FEWEST_HEAD_ROWS = 50_000, 30
+_TOTALS, _SUMMARIES = ("total", "totals", "grand total", "subtotal"), ("sum", "average", "mean")
+_HEAD_BYTES, _FEWEST_HEAD_ROWS = 50_000, 30
 # As `save_table` writes: a quoted header that ends in CR LF, and a row that ends in LF alone.
-_OWN_START = re.compile(r'"(?:[^"]|""|",")*"\r\n(?:"[^"]*"|[^"\r\n])*\n')
-
-
-class _Untranslated(TextFile):
-    def open(self) -> TextIO:
-        return self.path.open(encoding=self.encoding, errors="replace", newline="\n")
+_OWN_START = re.compile(rb'"(?:[^"]|""|",")*"\r\n(?:"[^"]*"|[^"\r\n])*\n')
 
 
 @dataclass(frozen=True)
-class Layout:
-    file: TextFile
+class Structure:
+    """As the first rows show it."""
+
+    path: Path
+    contents: bytes  # in UTF-8
     delimiter: str
     skipped: int  # the lines before the first row of data
     width: int
     used: list[int]  # the columns that are not blank
-    header: list[str] | None
-    head: list[list[str]]  # the first rows of data, in the used columns
+    header: Row | None
+    head: list[Row]  # the first rows of data, in the used columns
     wide: bool  # whether a row with one cell filled can only be a title or a note
     marked: bool  # whether it begins as `save_table` writes; in other files, an apostrophe is the user's own
+    prose: bool
 
-    def reader(self, lines: Iterable[str]) -> Any:
-        return _reader(lines, self.delimiter)
+    def records(self, after: int = 0, offset: int = 0) -> Iterator[Record]:
+        """Blank rows too. They follow the header, or the line `after`, which ends at the byte `offset`."""
+        lines = itertools.islice(_lines(self.contents, offset), 0 if offset else self.skipped, None)
+        return _records(self.path, lines, self.delimiter, after or self.skipped)
 
-    def records(self, lines: Iterable[str], before: int) -> Iterator[Record]:
-        """Without blank rows and repeats of the header. `before` counts the lines that precede these."""
-        for line, row in _records(self.file.path, lines, self.delimiter, before):
-            if not self._is_header(row):
-                yield line, row
+    def in_use(self, row: Row) -> Row:
+        return [row[at] if at < len(row) else "" for at in self.used]
 
-    def footers(self, rows: list[list[str]], from_start: bool) -> int:
-        """How many of these last rows are totals or notes."""
-        return _footers(rows, () if from_start else self.head) if self.wide else 0
+    def is_data(self, row: Row) -> bool:
+        return any(row) and self.in_use(row) != self.header
 
-    def may_be_footer(self, row: list[str]) -> bool:
-        return self.wide and _may_be_footer(row)
+    def footers(self, last_rows: list[Row], whole: bool) -> int:
+        """How many of these rows are totals or notes. `whole` says that they are all the file's."""
+        rows = list(map(self.in_use, last_rows))
+        if not whole and any(_first(row) in _SUMMARIES for row in itertools.takewhile(may_be_footer, rows[::-1])):
+            return self.footers([row for _, row in self.records() if self.is_data(row)], whole=True)
+        return _footers(rows if whole else self.head + rows, self.prose) if self.wide else 0
 
-    def check(self, line: int, row: list[str]) -> None:
-        if len(row) != self.width and (len(row) <= self.used[-1] or any(map(trimmed, row[self.width :]))):
+    def check(self, line: int, row: Row) -> None:
+        if len(row) <= self.used[-1] or any(row[self.width :]):
             raise InputError(
-                f"{self.file.path}, line {line}: it has {len(row)} cells, where other rows have {self.width}. "
+                f"{self.path}, line {line}: it has {len(row)} cells, where other rows have {self.width}. "
                 "Check its quotes."
             )
-
-    def _is_header(self, row: list[str]) -> bool:
-        if self.header is None or len(row) <= self.used[-1] or trimmed(row[self.used[0]]) != self.header[0]:
-            return False
-        return [trimmed(row[at]) for at in self.used] == self.header
 
 
 def trimmed(cell: str) -> str:
     return cell.strip().strip(INVISIBLE)
 
 
-def layout_of(path: Path, is_data: Callable[[list[str]], bool], prose: bool) -> Layout:
-    file = text_file(path)
-    with (exact := _Untranslated(path, file.encoding)).open() as stream:
-        marked = bool(_OWN_START.match(_start(stream)))
-    file = exact if marked else file  # a CR in one of our cells is the user's text
-    with file.open() as stream:
-        text = _start(stream)
-        stated = re.match(r'"?sep=(.)"?\s*?\n', text)
-        delimiter = "," if marked else stated[1] if stated else _delimiter(text[:200_000], prose)
-        lines = io.StringIO(text).readlines()
-        numbered = []
-        # The stream is there to finish a cell that spans lines.
-        for line, row in _records(path, itertools.chain(lines, stream), delimiter, 0):
-            if not (stated and line == 1):
-                numbered.append((line, list(map(trimmed, row))))
-            if line >= len(lines) and len(numbered) >= _FEWEST_HEAD_ROWS:
-                break
-    if not numbered:
+def structure_of(path: Path, is_data: Callable[[Row], bool], prose: bool) -> Structure:
+    contents = as_utf8(path).replace(b"\0", "\ufffd".encode())  # pandas would end a cell at a zero byte
+    if not (marked := bool(_OWN_START.match(contents))) and b"\r" in contents:  # in our files, a CR is the user's text
+        contents = contents.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    first_lines = contents.count(b"\n", 0, _HEAD_BYTES) + _FEWEST_HEAD_ROWS
+    text = "".join(itertools.islice(_lines(contents), first_lines))
+    stated = re.match(r'"?sep=(.)"?\s*?\n', text)
+    delimiter = "," if marked else stated[1] if stated else _delimiter(text[:200_000], prose)
+    skipped = 1 if stated else 0
+    records = _records(path, itertools.islice(_lines(contents), skipped, None), delimiter, skipped)
+    if not (numbered := list(itertools.islice((one for one in records if any(one[1])), first_lines))):
         raise InputError(f"{path} is empty.")
     rows = [row for _, row in numbered]
     counts = [sum(map(bool, row)) for row in rows]
@@ -100,82 +92,146 @@ def layout_of(path: Path, is_data: Callable[[list[str]], bool], prose: bool) -> 
     inside = [at for at, count in enumerate(counts) if not wide or count > 1]
     width = Counter(len(rows[at]) for at in inside).most_common(1)[0][0]
     filled = Counter(counts[at] for at in inside).most_common(1)[0][0]
-    start = next(at for at in inside if counts[at] >= filled - (filled > 2))
-    body = rows[start:]
-    body = body[: len(body) - _footers(body) * wide]
-    used = [at for at in range(width) if any(at < len(row) and row[at] for row in body)]
-    head = [[row[at] if at < len(row) else "" for at in used] for row in body]
+    with_gaps = (at for at, row in enumerate(rows) if len(row) == width and 2 * sum(map(is_number, row)) > counts[at])
+    start = min(next(at for at in inside if counts[at] >= filled - (filled > 2)), next(with_gaps, len(rows)))
+    body = [(row + [""] * width)[:width] for row in rows[start:]]
+    body = body[: len(body) - (_footers(body, prose) if wide else 0)]
+    used = [at for at in range(width) if any(row[at] for row in body)]
+    head = [[row[at] for at in used] for row in body]
     header = head[0] if marked or (_has_header(head) and not is_data(head[0])) else None
-    head = [row for row in head if row != header]
-    if not head:
+    if not (head := [row for row in head if row != header]):
         raise InputError(f"{path} has a header and no rows.")
-    skipped = numbered[start][0] if header else numbered[start - 1][0] if start else int(bool(stated))
-    layout = Layout(file, delimiter, skipped, width, used, header, head, wide, marked)
-    layout.check(*numbered[start])
-    return layout
+    skipped = numbered[start][0] if header else numbered[start - 1][0] if start else skipped
+    structure = Structure(path, contents, delimiter, skipped, width, used, header, head, wide, marked, prose)
+    structure.check(*numbered[start])
+    return structure
 
 
-def _start(stream: TextIO) -> str:
-    return (stream.read(_HEAD_CHARACTERS) + "".join(itertools.islice(stream, _FEWEST_HEAD_ROWS))).rstrip(END_MARKS)
+def _lines(contents: bytes, offset: int = 0) -> Iterator[str]:
+    (stream := io.BytesIO(contents)).seek(offset)
+    return map(bytes.decode, stream)
 
 
-def _reader(lines: Iterable[str], delimiter: str) -> Any:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t")
+def _records(path: Path, lines: Iterator[str], delimiter: str, number: int) -> Iterator[Record]:
+    """The rows after the line `number`. Stray quotes in a file with no quoting must not merge the rows between them."""
+    options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": delimiter != "\t"}
+    taken: list[str] = []  # the lines of one row
+    ahead: list[str] = []  # those that a stray quote had swallowed, last first
+
+    def feed() -> Iterator[str]:
+        while line := ahead.pop() if ahead else next(lines, ""):
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(feed(), strict=True, **options)
+    while True:
+        taken.clear()
+        try:
+            if (row := next(reader, None)) is None:
+                return
+            stray = len(taken) > 1 and _are_rows(taken, delimiter, len(row))
+        except csv.Error as error:
+            reader, stray = csv.reader(feed(), strict=True, **options), delimiter == "\t"
+            if not stray:
+                row = _loosely(taken, options, f"{path}, line {number + 1}: a quote is left open ({error}).")
+        if stray:
+            ahead += reversed(taken[1:])
+            row, taken[1:] = taken[0].split(delimiter), []
+        number += len(taken)
+        yield number, list(map(trimmed, row or ()))
 
 
-def _records(path: Path, lines: Iterable[str], delimiter: str, before: int) -> Iterator[Record]:
-    reader = _reader(lines, delimiter)
-    try:
-        for row in reader:
-            if any(map(trimmed, row)):
-                yield before + reader.line_num, row
-    except csv.Error as error:
-        raise InputError(f"{path}, line {before + reader.line_num}: {error}. Is a quote left open?") from error
+def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
+    """Whether the lines between two quotes are each a whole row. In prose, a comma on each of a few lines is chance."""
+    rows = [line.split(delimiter) for line in lines]
+    if width < 2 or any(len(row) != width for row in rows):
+        return False
+    columns = ([trimmed(cell) for cell in column] for column in zip(*rows, strict=True))
+    return delimiter not in ", " or len(rows) > 5 or any(all(map(is_number, column)) for column in columns)
 
 
-def _has_header(rows: list[list[str]]) -> bool:
+def _loosely(lines: list[str], options: dict[str, Any], problem: str) -> Row:
+    """One line with more after a closing quote, as in: "Yes" she said."""
+    with contextlib.suppress(csv.Error):
+        if len(lines) == 1:
+            return next(csv.reader(lines, **options))
+    raise InputError(f'{problem} Put the cell in quotes, and write each quote inside it as "".')
+
+
+def _has_header(rows: list[Row]) -> bool:
     numbers = [cell for cell in rows[0] if is_number(cell)]
     below = Counter(sum(map(is_number, row)) for row in rows[1:20]).most_common(1)
-    unnamed = len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]  # as pandas numbers its columns
-    return not numbers or unnamed or (bool(below) and 2 * len(numbers) < below[0][0])
-
-
-def _footers(rows: list[list[str]], earlier: Iterable[list[str]] = ()) -> int:
-    count = 0
-    while count < len(rows) - 1 and _may_be_footer(row := rows[-1 - count]):
-        # A word that opens several rows is a class, even if it is "average".
-        if not _is_note(row) and Counter(map(_first, [*earlier, *rows]))[_first(row)] > 1:
-            break
-        count += 1
-    return count
-
-
-def _may_be_footer(row: list[str]) -> bool:
-    return _is_note(row) or _first(row).casefold().rstrip(":") in _SUMMARIES
-
-
-def _is_note(row: list[str]) -> bool:
-    first = _first(row)
-    return (
-        sum(bool(trimmed(cell)) for cell in row) == 1 and not is_number(first) and not re.search(r"\.\w{3,4}$", first)
+    known = sum(not is_number(cell) and not is_missing(cell) for cell in rows[0])
+    if not numbers or (known and below and 2 * len(numbers) < below[0][0]):
+        return True
+    # Columns may be named by numbers: as pandas counts them, by years, or by wavelengths beside a label.
+    first = int(numbers[0]) if numbers[0].isdecimal() else -1
+    counted = len(numbers) > 2 and numbers == [str(first + n) for n in range(len(numbers))]
+    return (counted and (first == 0 or 1900 <= first <= 2100)) or any(
+        name.isalpha() and not is_missing(name) and name not in cells and _is_named_by(name, cells, counted)
+        for name, *cells in zip(*rows, strict=True)
     )
 
 
-def _first(row: list[str]) -> str:
-    return next(filter(None, map(trimmed, row)), "")
+def _is_named_by(word: str, below: Sequence[str], counted: bool) -> bool:
+    return counted or word.casefold() in LABEL_COLUMNS or are_numbers(below)
+
+
+def are_numbers(cells: Sequence[str]) -> bool:
+    return any(map(is_number, cells)) and all(is_number(cell) or is_missing(cell) for cell in cells)
+
+
+def _footers(rows: list[Row], prose: bool) -> int:
+    """How many of the last rows are totals or notes."""
+    ends = list(itertools.takewhile(may_be_footer, reversed(rows[1:])))
+    columns = list(zip(*rows[: len(rows) - len(ends)], strict=True)) if ends else []
+
+    def is_footer(row: Row) -> bool:
+        at, word = next((at, cell) for at, cell in enumerate(row) if cell)
+        if word in columns[at] or (not _is_note(row) and [end[at] for end in ends].count(word) > 1):
+            return False  # a word that opens several rows is a class
+        if _is_note(row) or (_first(row) in _TOTALS and not prose) or are_numbers(columns[at][1:]):
+            return True
+        figures = [(cell, column) for cell, column in zip(row, columns, strict=True) if is_number(cell)]
+        return bool(figures) and not prose and all(itertools.starmap(_sums_up, figures))
+
+    return len(list(itertools.takewhile(is_footer, ends)))
+
+
+def _sums_up(cell: str, column: Sequence[str]) -> bool:
+    """Whether it is the column's sum or mean, give or take some rounding."""
+    cells = list(filter(is_number, column))
+    try:
+        mark = decimal_mark({cell, *cells}) or "."
+        shown, total = value_of(cell, mark), sum(value_of(one, mark) for one in cells)
+    except ValueError:
+        return False
+    return any(math.isclose(shown, total / count, rel_tol=0.02, abs_tol=0.005) for count in (1, len(cells) or 1))
+
+
+def may_be_footer(row: Row) -> bool:
+    return _is_note(row) or _first(row) in (*_TOTALS, *_SUMMARIES)
+
+
+def _first(row: Row) -> str:
+    return next(filter(None, row), "").casefold().rstrip(":")
+
+
+def _is_note(row: Row) -> bool:
+    cells = list(filter(None, row))
+    return len(cells) == 1 and not is_number(cells[0]) and not re.search(r"\.\w{3,4}$", cells[0])
 
 
 def _delimiter(text: str, prose: bool) -> str:
     """The one that splits most lines into the same number of cells. A decimal comma does that less often."""
 
     def fit(delimiter: str) -> tuple[int, bool]:
-        try:
-            widths = Counter(map(len, csv.reader(io.StringIO(text), delimiter=delimiter)))
-        except csv.Error:
-            return 0, False
+        widths: Counter[int] = Counter()
+        with contextlib.suppress(InputError):  # the text may end inside a cell
+            widths.update(len(row) for _, row in _records(Path(), io.StringIO(text), delimiter, 0))
         return max((rows for width, rows in widths.items() if width > 1), default=0), delimiter != ","
 
-    best = max(_DELIMITERS, key=fit)
+    best, lines = max(",;\t|", key=fit), text.count("\n") + 1
     if prose:
-        return best if best in text.partition("\n")[0] or fit(best)[0] > 0.8 * len(text.split("\n")) - 1 else ","
-    return best if fit(best)[0] else " " if fit(" ")[0] > 0.9 * len(text.split("\n")) - 1 else ","
+        return best if best in text.partition("\n")[0] or fit(best)[0] > 0.8 * lines - 1 else ","
+    return best if fit(best)[0] else " " if fit(" ")[0] > 0.9 * lines - 1 else ","

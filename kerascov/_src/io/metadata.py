@@ -1,7 +1,6 @@
 """The file of --slices, as a frame with a row for each input."""
 
 import contextlib
-import itertools
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -10,7 +9,6 @@ import pandas as pd
 from kerascov._src.cli.inputs import Data
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.io import tables
-from kerascov._src.io.layout import trimmed
 from kerascov._src.io.numerals import decimal_mark, is_number, value_of
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "-", "?")
@@ -30,12 +28,9 @@ def read(path: Path, found: Data) -> pd.DataFrame:
     return frame.apply(_typed)
 
 
-def _every_row(table: tables.Table, wanted: int) -> list[list[str]]:
+def _every_row(table: tables.CsvFile, wanted: int) -> list[list[str]]:
     """Also those that are blank or look like a footer, since metadata may be missing for any input."""
-    layout = table.layout
-    with layout.file.open() as stream:
-        lines = layout.reader(itertools.islice(stream, layout.skipped, None))
-        rows = [[trimmed(row[at]) if at < len(row) else "" for at in layout.used] for row in lines]
+    rows = [table.structure.in_use(row) for _, row in table.structure.records()]
     return rows if any(map(any, rows[wanted:])) else rows[:wanted]
 
 

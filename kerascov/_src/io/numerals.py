@@ -5,41 +5,49 @@ import re
 import unicodedata
 from collections.abc import Collection
 
-_GROUPED = r"[+-]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+(?:{1}\d*)?"
+_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?")
+_NUMBER = r"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}})(?:{mark}\d*)?|{mark}\d+)(?:[eE][+-]?\d+)?"
+_BY_MARK = {
+    mark: re.compile(_NUMBER.format(mark=re.escape(mark), group=f"[{other} '’]")) for mark, other in (".,", ",.")
+}
+
+
+def is_missing(cell: str) -> bool:
+    """Among numbers. Among words, "NA" is a word too."""
+    return cell.casefold() in _MISSING
 
 
 def is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[+\-−]?[\d.,\s'’]*\d[.,]?(?:[eE][+-]?\d+)?", cell))
+    return bool(_marks(cell))
 
 
 def decimal_mark(cells: Collection[str]) -> str:
     """ "." or ",", or "" if the cells do not settle it: 1,234 may be a little over one, or over a thousand."""
-    marks = [mark for mark, other in (".,", ",.") if any(_is_decimal(cell, mark, other) for cell in cells)]
-    return marks[0] if len(marks) == 1 else ""
+    shown = {marks for marks in map(_marks, cells) if len(marks) == 1}
+    return shown.pop() if len(shown) == 1 else ""
 
 
 def value_of(cell: str, mark: str) -> float:
-    """Raises a `ValueError` that says what is wrong with the cell, without quoting it: messages reach logs."""
-    text = re.sub(r"(?<=\d)[ '’](?=\d{3})", "", unicodedata.normalize("NFKC", cell).replace("−", "-"))
-    other = "." if mark == "," else ","
-    if mark and _is_grouped(text, other, mark):
-        text = text.replace(other, "")
-    if other in text and is_number(text):
-        sign = "comma" if other == "," else "point"
-        raise ValueError(f"the {sign} in the value is ambiguous. Write numbers with a point and no grouping.")
-    try:
-        value = float({"true": "1", "false": "0"}.get(text.lower(), text.replace(mark or ".", ".")))
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        problem = "the value is not a number" if cell else "the value is missing"
-        raise ValueError(f"{problem}. This column must hold plain numbers, as the model takes them.")
-    return value
+    """NaN if it is missing. A `ValueError` says what is wrong, and quotes no words, since messages reach logs."""
+    if is_missing(cell):
+        return math.nan
+    if cell.casefold() in ("true", "false"):
+        return float(cell.casefold() == "true")
+    if not (marks := _marks(cell)):
+        raise ValueError("the value is not a number. This column must hold plain numbers, as the model takes them.")
+    if (mark and mark not in marks) or (not mark and len(marks) == 2 and re.search("[.,]", _plain(cell))):
+        raise ValueError(
+            f"{cell} is ambiguous, since a point or a comma may mark decimals or thousands. Save the file with commas "
+            "between its cells, decimal points, and no grouping."
+        )
+    mark = mark or marks[0]
+    return float(re.sub(rf"[^\d{mark}eE+-]", "", _plain(cell)).replace(",", "."))
 
 
-def _is_decimal(cell: str, mark: str, other: str) -> bool:
-    return mark in cell and is_number(cell) and not _is_grouped(cell, mark, other)
+def _plain(cell: str) -> str:
+    return cell if cell.isascii() else unicodedata.normalize("NFKC", cell).replace("−", "-")
 
 
-def _is_grouped(cell: str, grouping: str, mark: str) -> bool:
-    return bool(re.fullmatch(_GROUPED.format(re.escape(grouping), re.escape(mark)), cell))
+def _marks(cell: str) -> str:
+    """The decimal marks under which the cell is a number."""
+    return "".join(mark for mark, number in _BY_MARK.items() if number.fullmatch(_plain(cell)))

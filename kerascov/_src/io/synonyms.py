@@ -1,7 +1,5 @@
 """A file of the words that may stand for others."""
 
-import csv
-import io
 import json
 import re
 from pathlib import Path
@@ -10,6 +8,8 @@ from typing import Any
 from kerascov._src.core.errors import InputError
 from kerascov._src.io.text import text_of
 
+# In quotes, or up to a separator. A colon between digits is none.
+_CELL = re.compile(r' *"((?:[^"]|"")*)"|((?:[^,:;\t]|(?<=\d):(?=\d))+)')
 _FORMS = 'Write a line for each word, such as: free, gratis, at no cost. Or write JSON: {"free": ["gratis"]}.'
 
 
@@ -24,9 +24,9 @@ def read(path: Path) -> dict[str, Any]:
         except ValueError as error:
             raise InputError(f"{path} is no valid JSON: {error}. {_FORMS}") from None
     found: dict[str, list[str]] = {}
-    lines = io.StringIO(re.sub(r"[:;\t]", ",", text))
-    for number, row in enumerate(csv.reader(lines, skipinitialspace=True), 1):
-        words = list(filter(None, map(str.strip, row)))
+    for number, line in enumerate(text.split("\n"), 1):
+        cells = (quoted.replace('""', '"') or plain for quoted, plain in _CELL.findall(line))
+        words = list(filter(None, map(str.strip, cells)))
         if len(words) == 1:
             raise InputError(f"{path}, line {number}: {words[0]!r} has no synonyms. {_FORMS}")
         if words and (found or not words[1].casefold().startswith("synonym")):  # that is a header

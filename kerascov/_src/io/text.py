@@ -1,43 +1,55 @@
 """Text files, in the encodings that people and spreadsheets save them in."""
 
-from dataclasses import dataclass
+import io
+import itertools
+import re
 from pathlib import Path
-from typing import TextIO
 
 import chardet
 
 from kerascov._src.core.errors import InputError
 
 MOST_BYTES = 2_000_000_000
-END_MARKS = "\x1a\0"  # Ctrl-Z and padding, with which old programs end a file
-# Among all code pages, a few accented letters fit many.
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_END_MARKS = b"\x1a\0"
+_WESTERN = "Windows-1252"
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "euc_jis_2004", "big5hkscs", "gb18030"),
+    *(f"cp{page}" for page in (874, 932, 949, *range(1250, 1258))),
+)
+_ACCENTED = re.compile(rb"(?<![A-Za-z])[A-Za-z]*[\x80-\xff][\x40-\xff ]*")
 
 
-@dataclass(frozen=True)
-class TextFile:
-    path: Path
-    encoding: str
-
-    def open(self) -> TextIO:
-        return self.path.open(encoding=self.encoding, errors="replace")
-
-
-def text_file(path: Path) -> TextFile:
+def as_utf8(path: Path) -> bytes:
+    """The file's text, without the Ctrl-Z or the padding with which old programs end a file."""
     if path.stat().st_size > MOST_BYTES:
         raise InputError(
             f"{path} is over {MOST_BYTES / 1e9:g} GB, the limit for text files. Save it as .npz, or use a part."
         )
-    raw = path.read_bytes().rstrip(END_MARKS.encode())  # all of it, since the first accent may come late
-    raw += b"\n\n" * (not raw[-1:].isascii())  # as the very last byte, an accent would pass for cut-off UTF-8
-    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise InputError(f"{path} is a workbook or an archive, not text. Save or unpack it as CSV.")
-    encoding = chardet.detect(raw, max_bytes=MOST_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    raw = path.read_bytes()
+    encoding = _encoding(raw.rstrip(_END_MARKS))
     if encoding is None:
-        raise InputError(f"{path} does not look like text. Save it as UTF-8.")
-    return TextFile(path, encoding)
+        raise InputError(f"{path} is not text. If it is a workbook or an archive, save or unpack it as CSV.")
+    if encoding != "ascii":
+        try:  # Windows itself writes the five bytes that its Western page leaves undefined
+            text = raw.removesuffix(b"\x1a").decode(encoding, "replace" if encoding == _WESTERN else "strict")
+        except UnicodeDecodeError as error:
+            raise InputError(
+                f"{path} seems to have the encoding {encoding}, but byte {error.start:,} does not fit it. "
+                "Save it as UTF-8."
+            ) from None
+        raw = raw if encoding == "utf-8" else text.encode()
+    return raw.rstrip(_END_MARKS)
 
 
 def text_of(path: Path) -> str:
-    with text_file(path).open() as stream:
-        return stream.read().rstrip(END_MARKS)
+    return re.sub("\r\n?", "\n", as_utf8(path).decode())
+
+
+def _encoding(raw: bytes) -> str | None:
+    if b"\0" not in raw[:1000]:  # so neither UTF-16 nor binary, and its plain words would only drown the others
+        lines = () if raw.isascii() else itertools.filterfalse(bytes.isascii, io.BytesIO(raw))
+        raw = b" ".join(dict.fromkeys(_ACCENTED.findall(b"".join(itertools.islice(lines, 10_000))))) + b" \n\n"
+    fits = chardet.detect_all(raw, ignore_threshold=True, max_bytes=MOST_BYTES, include_encodings=_ENCODINGS)
+    western = next((fit["confidence"] for fit in fits if fit["encoding"] == _WESTERN), 0)
+    # A few accented letters fit many code pages, so another one must fit clearly better.
+    return fits[0]["encoding"] if fits[0]["confidence"] > 2 * western + 0.01 else _WESTERN
