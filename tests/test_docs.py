@@ -59,8 +59,8 @@ def reader(weights_and_data, tmp_path, monkeypatch):
     for name in ("model.keras", "mine.keras", "lenet5.h5"):
         model.save(name)
     pixels = np.rint(255 * x[..., 0]).astype("uint8")
-    np.savez("data.npz", x_train=pixels[:64], y_train=y[:64], x_test=pixels[-200:], y_test=y[-200:])
-    for row in range(60):
+    np.savez("data.npz", x_train=pixels[:200], y_train=y[:200], x_test=pixels[-200:], y_test=y[-200:])
+    for row in range(200):  # enough for the labels to show the scale
         Path(f"images/{y[row]}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels[row]).save(f"images/{y[row]}/{row}.png")
     parts = {"": slice(300), "_train": slice(64), "_pool": slice(600), "_held_out": slice(-220, None)}

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 import kerascov as kc
-from kerascov._src.cli.inputs import Preprocessor
-from kerascov._src.cli.options import DataOptions
+from kerascov._src.cli.threats import within_norm
 from tests import gallery
+from tests.cli.opening import opened
 
 BRIEF = "--threat=linf", "--plan=attacked=20,curve=0,fuzz=0,effort=0"
 
@@ -37,8 +37,8 @@ def inside(files, monkeypatch):
 def test_every_form_of_the_data_gives_the_same_inputs(files, fashion):
     x, y = (array[:100] for array in fashion[1])
     for name in ("data.npz", "images", "pixels.csv"):
-        found = Preprocessor(files / "model.keras", DataOptions(label_column="1"), 0).read(files / name)
-        rows = [int(name[3:-4]) for name in found.names] if found.names else slice(None)
+        found = opened("model.keras", name, label_column="1").data
+        rows = [int(name[3:-4]) for name in found.names] if found.all_names else slice(None)
         np.testing.assert_allclose(found.x, x[rows], atol=1e-7)
         np.testing.assert_array_equal(found.y, y[rows])
 
@@ -49,21 +49,22 @@ def test_every_form_of_the_data_gives_the_same_inputs(files, fashion):
         ({"mean": "0.5", "std": "0.25"}, "8/255", 8),
         ({"mean": "127.5", "std": "63.75"}, "8/255", 8),
         ({"scale": "1", "mean": "127.5", "std": "63.75"}, "4", 4),
-        ({"scale": "255", "mean": "0.5", "std": "0.25"}, "0.1", 25.5),
+        ({"scale": "1/255", "mean": "0.5", "std": "0.25"}, "0.1", 25.5),
+        ({"scale": "2", "mean": "255", "std": "127.5"}, "8", 4),
     ],
 )
 def test_eps_is_in_the_users_pixel_units(options, eps, radius, files, fashion):
-    preprocessor = Preprocessor(files / "model.keras", DataOptions(**options), 0)
-    np.testing.assert_allclose(preprocessor.read(files / "data.npz").x, 4 * fashion[1][0][:100] - 2, atol=1e-6)
-    threat = preprocessor.threat(eps, "linf")
+    inputs = opened("model.keras", "data.npz", **options)
+    np.testing.assert_allclose(inputs.data.x, 4 * fashion[1][0][:100] - 2, atol=1e-6)
+    threat = within_norm(inputs, eps, "linf")
     assert threat.eps / threat.space.std == pytest.approx(radius / 63.75)
 
 
 def test_a_model_that_rescales_gets_raw_pixels(files, tmp_path):
     stack = keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), keras.layers.Dense(10)
     gallery.sequential((28, 28, 1), *stack).save(tmp_path / "raw.keras")
-    preprocessor = Preprocessor(tmp_path / "raw.keras", DataOptions(), 0)
-    assert (preprocessor.read(files / "data.npz").x.max(), preprocessor.threat(None, "linf").eps) == (255, 8)
+    inputs = opened(tmp_path / "raw.keras", "data.npz")
+    assert (inputs.data.x.max(), within_norm(inputs, None, "linf").eps) == (255, 8)
 
 
 def test_an_image_model_meets_the_natural_threats_unasked(run, trained, fashion):
@@ -133,6 +134,8 @@ def test_check_serving_fails_on_another_model(run, tmp_path):
         ("audit model.keras data.npz --eps 8%", "--eps takes numbers"),
         ("audit model.keras data.npz --norm l2", "Give the budget"),
         ("audit model.keras data.npz --mean 1,2,3", "does not fit"),
+        ("audit model.keras data.npz --scale 255", "To divide, give 1/255"),
+        ("audit model.keras images --fit zoom", "center:0.95"),
         ("audit model.keras data.npz --classes a,b", "2 names"),
         ("audit model.keras data.npz --out report.pdf", "must be .html"),
         ("audit model.keras data.npz --plan effort=9", "at most 4"),
@@ -148,7 +151,7 @@ def test_check_serving_fails_on_another_model(run, tmp_path):
         ("fuzz model.keras data.npz --method cagfuzz", "--aeg"),
         ("fuzz model.keras data.npz --steer", "--method cagfuzz"),
         ("harden model.keras data.npz --out ./model.keras", "also an input"),
-        ("harden model.keras images/=a", "no labels"),
+        ("harden model.keras images/=a --scale 1/255", "no labels"),
         ("select model.keras data.npz -n 101", "100"),
         ("select model.keras data.npz --clipped", "Only FOL and ZOL"),
     ],
@@ -168,16 +171,14 @@ def test_a_real_process_prints_no_noise():
 def test_small_counts_are_not_pixels(shape, most, tmp_path):
     x = np.random.default_rng(0).integers(most + 1, size=(9, *shape), dtype="uint8")
     np.save(tmp_path / "x.npy", x)
-    np.testing.assert_array_equal(Preprocessor(None, DataOptions(), 0).read(tmp_path / "x.npy").x, x)
+    np.testing.assert_array_equal(opened(None, tmp_path / "x.npy").data.x, x)
 
 
 def test_bounds_taken_from_the_data_widen_for_its_other_part(tmp_path):
     x = np.random.default_rng(0).normal(size=(50, 8, 8)).astype("float32")
     np.savez(tmp_path / "data.npz", x_train=x, x_test=x[:2])
-    preprocessor = Preprocessor(None, DataOptions(), 0)
-    for split in ("test", "train"):
-        preprocessor.read(tmp_path / "data.npz", (split,))
-    assert preprocessor.space.bounds == (x.min(), x.max())
+    inputs = opened(None, tmp_path / "data.npz", reference=(tmp_path / "data.npz", ("train",)))
+    assert inputs.space.bounds == (x.min(), x.max())
 
 
 def test_the_gate_needs_labels(run, fashion, tmp_path):
@@ -194,7 +195,16 @@ def test_an_export_reads_files_as_its_guard_was_calibrated_and_names_those_it_ca
     for number, image in enumerate(np.rint(255 * x[..., 0]).astype("uint8")):
         name = f"{number}.png" if number else "0.tiff"
         Image.fromarray(np.rot90(image)).save(tmp_path / "files" / name, exif=exif)
-    options = "--guard", tmp_path / "files", "--false-alarm-rate", 0.1, "--batching", "--json"
+    options = (
+        "--guard",
+        tmp_path / "files",
+        "--false-alarm-rate",
+        0.1,
+        "--batching",
+        "--json",
+        "--scale=1/255",
+        "--upright",
+    )
     code, out, err = run("export", tmp_path / "model.keras", tmp_path / "served", *options)
     assert (code, "0.tiff" in "".join(err.split())) == (0, True), err
     assert sum(row["rows"] for row in json.loads(out)["false_alarms"]) == 60

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -10,10 +9,10 @@ import pytest
 from keras import layers
 
 import kerascov as kc
-from kerascov._src.cli import companions
-from kerascov._src.cli.inputs import Preprocessor
-from kerascov._src.cli.options import DataOptions
+from kerascov._src.cli import fuzz
+from kerascov._src.cli.inputs import check_same_scale
 from tests import gallery
+from tests.cli.opening import opened
 
 SHAPE = (8, 8, 1)
 FUZZ = "fuzz model.keras data.npz --method cagfuzz --budget 4 --seeds 2"
@@ -46,23 +45,25 @@ def inside(files, monkeypatch):
 
 
 def prepared(model="model.keras", data="data.npz", **options):
-    preprocessor = Preprocessor(Path(model), DataOptions(**options), 0)
-    return preprocessor, preprocessor.read(Path(data))
+    return opened(model, data, **{"scale": "1/255"} | options)
 
 
 def threshold(name, ends=None, layer=None, **reading):
-    return companions.feature_filter(name, layer, ends, *prepared(**reading), 0).threshold
+    return fuzz._feature_filter(name, layer, ends, prepared(**reading), 0).threshold
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("--aeg aeg.keras --mean 0.5 --std 0.5", "values from 0 to 1, but the model gets values from -1 to 1"),
-        ("--aeg aeg.keras --mean 0.5 --std 0.5 --eps 0.1", "train-aeg DATA --scale 1/255 --mean=0.5 --std=0.5"),
+        ("--aeg aeg.keras --mean 0.5 --std 0.5 --eps 0.1", "train-aeg DATA --scale=1/255 --mean=0.5 --std=0.5"),
         ("--aeg model.keras", "is no generator"),
         ("--aeg aeg.keras --filter-layer hidden", "describe a --filter"),
         ("--aeg aeg.keras --filter model.keras --filter-range 255", "LOW,HIGH"),
-        ("--aeg aeg.keras --filter binary.keras --filter-layer last", "a wider one with --filter-layer"),
+        (
+            "--aeg aeg.keras --filter binary.keras --filter-range 0,1 --filter-layer last",
+            "a wider one with --filter-layer",
+        ),
     ],
 )
 def test_what_does_not_fit_is_refused_in_the_commands_words(line, message, run):
@@ -81,7 +82,7 @@ def test_the_advice_trains_a_generator_that_fits(run, monkeypatch):
     monkeypatch.setattr(kc.generative.AEG, "fit", fit)
     assert run("train-aeg", "data.npz", *flags.split(), "--epochs=1", "--out=fitting.keras")[0] == 0
     code, out, err = run(*line, "--aeg=fitting.keras", "--filter=model.keras", "--json")
-    assert code == 0 and "The filter gets pixels as 0..1" in err
+    assert code == 0 and "The filter gets the images as with --scale=1/255." in err
     assert f"threshold is {json.loads(out)['filter_threshold']:.4f}" in err
 
 
@@ -89,8 +90,8 @@ def test_bounds_that_only_follow_the_data_give_way_to_the_generators():
     x = np.random.default_rng(0).normal(size=(20, *SHAPE)).astype("float32")
     np.savez("floats.npz", x=x)
     kc.generative.AEG(SHAPE, space=kc.InputSpace((x.min() - 0.1, x.max() + 0.1))).save("wider.keras")
-    preprocessor, _ = prepared(data="floats.npz")
-    assert companions.generator("wider.keras", preprocessor, DataOptions(), SHAPE).space is preprocessor.space
+    aeg, inputs = fuzz._generator("wider.keras", opened("model.keras", "floats.npz"))
+    assert aeg.space is inputs.space
 
 
 def test_one_filter_has_one_threshold_whatever_its_scale_and_without_labels():
@@ -98,16 +99,21 @@ def test_one_filter_has_one_threshold_whatever_its_scale_and_without_labels():
     assert threshold("raw.keras") == expected
     assert threshold("centred.keras", ends=[-1, 1]) == expected
     assert threshold("centred.keras", model="centred.keras", mean="0.5", std="0.5") == expected
-    assert threshold("model.keras", data="unlabelled.npz") == expected
-    assert threshold("binary.keras") == expected  # its hidden layer is the same
+    assert threshold("model.keras", [0, 1], data="unlabelled.npz") == expected
+    assert threshold("binary.keras", [0, 1]) == expected  # its hidden layer is the same
+
+
+def test_a_filter_whose_scale_nothing_shows_is_a_question():
+    with pytest.raises(kc.InputError, match="--filter-range"):
+        threshold("binary.keras")
 
 
 def test_too_few_pairs_to_calibrate_are_a_warning():
     with pytest.warns(kc.KerascovWarning, match="not calibrated"):
-        assert threshold("model.keras", data="few.npz") == 0.9
+        assert threshold("model.keras", [0, 1], data="few.npz") == 0.9
 
 
-def test_another_model_on_another_scale_is_a_warning():
-    companions.check_same_scale("binary.keras", kc.load_model("binary.keras"), *prepared())
-    with pytest.warns(kc.KerascovWarning, match="raw.keras seems to take pixels as 0..255"):
-        companions.check_same_scale("raw.keras", kc.load_model("raw.keras"), *prepared())
+def test_another_model_on_another_scale_is_refused():
+    check_same_scale("binary.keras", kc.load_model("binary.keras"), prepared())
+    with pytest.raises(kc.InputError, match="raw.keras .* takes another scale"):
+        check_same_scale("raw.keras", kc.load_model("raw.keras"), prepared())

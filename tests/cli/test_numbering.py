@@ -7,9 +7,8 @@ from keras import layers
 from PIL import Image
 
 import kerascov as kc
-from kerascov._src.cli.inputs import Preprocessor
-from kerascov._src.cli.options import DataOptions
 from tests import gallery
+from tests.cli.opening import opened
 
 
 @pytest.fixture
@@ -20,7 +19,7 @@ def read(tmp_path):
         model = gallery.sequential((4, 4, 1), layers.Flatten(), layers.Dense(units, "softmax"))
         model.set_weights([np.eye(16, units), np.zeros(units)])
         model.save(tmp_path / "model.keras")
-        found = Preprocessor(tmp_path / "model.keras", DataOptions(**options), 0).read(tmp_path / name)
+        found = opened(tmp_path / "model.keras", tmp_path / name, scale="1/255", **options).data
         return found.y.tolist(), found.x.reshape(-1, 16).argmax(axis=1).tolist()
 
     return read

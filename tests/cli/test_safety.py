@@ -17,6 +17,7 @@ from PIL import Image
 
 import kerascov as kc
 from kerascov import cli
+from kerascov._src.cli.output import Output
 from kerascov._src.train.checkpoint import Checkpoint
 from tests import gallery
 
@@ -139,7 +140,7 @@ def test_every_parameter_for_an_output_is_marked_as_one():
     for command in cli.app.registered_commands:
         for name, annotation in command.callback.__annotations__.items():
             if re.fullmatch(r"(\w+_)?out|checkpoint|examples|grids|folder", name):
-                assert any(isinstance(mark, cli.paths.Output) for mark in annotation.__metadata__), name
+                assert any(isinstance(mark, Output) for mark in annotation.__metadata__), name
 
 
 @pytest.mark.parametrize(
@@ -242,7 +243,7 @@ def test_the_demo_keeps_what_another_run_wrote(run, monkeypatch):
     steps.mend_natural_failure.return_value = steps.prove.return_value = figures
     steps.mend_attack.return_value = SimpleNamespace(save=Path.touch), figures
     steps.report.return_value.save = lambda path: path
-    monkeypatch.setattr("kerascov._src.cli.demo_loop._Demo", lambda *_: steps)
+    monkeypatch.setattr("kerascov._src.cli.demo._Demo", lambda *_: steps)
     code, printed, _ = run("demo", "--out=.")
     assert code == 0 and Path("hardened.keras").read_text() == "theirs" and "report.new.html" in printed
 

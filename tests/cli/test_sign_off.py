@@ -10,7 +10,6 @@ import tensorflow as tf
 from PIL import Image
 
 import kerascov as kc
-from kerascov._src.cli.inputs import Data
 from kerascov._src.io import metadata
 
 BRIEF = "--eps=0.02", "--plan=attacked=100,curve=0,fuzz=0,effort=0"
@@ -86,9 +85,9 @@ def test_each_model_gets_pixels_at_its_own_scale(run, trained, fashion):
 def test_metadata_is_matched_to_files_by_name(tmp_path):
     text = "taken;file;weight\n2024-05-01;C:\\photos\\dog\\1.png;1,5\n2024-05-02;cat/1.png;\n2024-05-03;b;2,25\n"
     (tmp_path / "m.csv").write_text(text, encoding="utf-8-sig")
-    found = Data(np.zeros(4), None, ["cat/1.png", "cat/b.png", "dog/1.png", "dog/new.png"], [])
+    names = ["cat/1.png", "cat/b.png", "dog/1.png", "dog/new.png"]
     with pytest.warns(kc.KerascovWarning, match="1 of the files, such as dog/new.png"):
-        frame = metadata.read(tmp_path / "m.csv", found)
+        frame = metadata.read(tmp_path / "m.csv", 4, names)
     assert frame.weight.fillna(-1).tolist() == [-1, 2.25, 1.5, -1] and frame.taken.dt.day[:3].tolist() == [2, 3, 1]
 
 
@@ -96,7 +95,7 @@ def test_metadata_is_matched_to_files_by_name(tmp_path):
 def test_missing_metadata_loses_no_row_and_leaves_numbers_as_numbers(blank, tmp_path):
     rows = ["age,region", "31,NA", ",", "47,EU", f"{blank},EU", "52,NA", ",EU", ""]
     (tmp_path / "m.csv").write_text("\n".join(rows) + "\n")
-    frame = metadata.read(tmp_path / "m.csv", Data(np.zeros(6), None, None, []))
+    frame = metadata.read(tmp_path / "m.csv", 6, None)
     assert frame.age.fillna(-1).tolist() == [31, -1, 47, -1, 52, -1]
     assert frame.region.fillna("").tolist() == ["NA", "", "EU", "EU", "NA", "EU"]
 

@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from kerascov._src.cli.inputs import Preprocessor
-from kerascov._src.cli.options import DataOptions, ImageOptions, TaskOptions
+from kerascov._src.cli.options import ImageOptions, TaskOptions
 from kerascov._src.cli.threats import suiting, threat_named
+from tests.cli.opening import opened
 
 BRIEF = "--plan=attacked=40,curve=0,fuzz=0,effort=0,checks=0", "--time-limit=0", "--json"
 RNG = np.random.default_rng(0)
@@ -34,7 +34,11 @@ def files(tmp_path_factory):
     ROWS.assign(q=1 * (ROWS.b > 0), p=1 * (ROWS.a > 0)).to_csv(folder / "signs.csv", index=False)
     save(folder / "bright.keras", (8, 8, 1), keras.layers.Conv2D(1, 1, activation="sigmoid"), [[[[10]]]], [-5])
     np.savez(folder / "scans.npz", x=PIXELS, y=PIXELS > 127)
-    for name, arrays in (("images", PIXELS), ("masks", np.uint8(PIXELS > 127))):
+    for name, arrays in (
+        ("images", PIXELS),
+        ("masks", np.uint8(PIXELS > 127)),
+        ("white", 255 * np.uint8(PIXELS > 127)),
+    ):
         (folder / "scans" / name).mkdir(parents=True)
         for row, array in enumerate(arrays):
             Image.fromarray(array).save(folder / f"scans/{name}/{row}.png")
@@ -68,19 +72,20 @@ def test_a_matrix_is_fuzzed_by_column_name(run):
     assert ((2 * found.a + found.b - found.target).abs() > 0.5).all()
 
 
-@pytest.mark.parametrize(("data", "labels"), [("scans.npz", None), ("scans", None), ("scans/images", "scans/masks")])
+@pytest.mark.parametrize(
+    ("data", "labels"),
+    [("scans.npz", None), ("scans", None), ("scans/images", "scans/masks"), ("scans/images", "scans/white")],
+)
 def test_a_segmenter_gets_its_masks_and_no_threat_that_moves_pixels(data, labels, files):
-    options = DataOptions(labels=labels and files / labels, scale="1/255")
-    preprocessor = Preprocessor(files / "bright.keras", options, 0, task=TaskOptions(min_iou=0.9))
-    found = preprocessor.read(files / data)
-    np.testing.assert_array_equal(found.y, PIXELS > 127)
-    assert suiting(found.x.shape[1:], preprocessor, ImageOptions()) == ["corruptions", "occlusion"]
-    kinds = threat_named("corruptions", preprocessor, ImageOptions(), found.x)
+    inputs = opened("bright.keras", data, TaskOptions(min_iou=0.9), labels=labels and files / labels, scale="1/255")
+    np.testing.assert_array_equal(inputs.data.y, PIXELS > 127)
+    assert suiting(inputs, ImageOptions()) == ["corruptions", "occlusion"]
+    kinds = threat_named("corruptions", inputs, ImageOptions())
     assert set(kinds.NAMES) - set(kinds.names) == {"elastic", "zoom_blur", "saturate"}
 
 
 def test_a_sweep_gives_the_segmenters_metrics(run):
-    flags = "--task=segmentation", "--corruptions=darkness", "--severities=5", "--json"
+    flags = "--task=segmentation", "--corruptions=darkness", "--severities=5", "--scale=1/255", "--json"
     found = json.loads(run("sweep", "bright.keras", "scans", *flags)[1])
     assert found["metrics"]["pixel_accuracy"] == pytest.approx([1, np.mean(PIXELS <= 127)])
 
@@ -115,7 +120,7 @@ def test_a_litert_file_is_audited_and_what_needs_more_refuses(run, files):
         ("audit signs.keras signs.csv --label-column p,q", "--task multi-label"),
         ("audit signs.keras signs.csv --task multi-label --label-column p", "2 outputs"),
         ("audit bright.keras scans.npz", "pass --task segmentation"),
-        ("audit bright.keras scans --task segmentation --threat spatial", "masks would stay behind"),
+        ("audit bright.keras scans --scale 1/255 --task segmentation --threat spatial", "masks would stay behind"),
         ("audit bright.keras scans/images --task segmentation --labels scans", "no mask for the image 0.png"),
     ],
 )

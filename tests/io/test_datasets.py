@@ -70,7 +70,7 @@ def test_class_folders_of_mixed_images_and_stray_files(tmp_path):
     for stray in ("car/.DS_Store", "car/._a.PNG", "car/notes.txt", "car/.ipynb_checkpoints/a.png", "train/broken.jpg"):
         (tmp_path / stray).write_text("stray")
     found = read(tmp_path)
-    np.testing.assert_array_equal(found.x[..., 0], [*[X[0]] * 4, np.full((8, 10), 80)])
+    np.testing.assert_array_equal(found.x[:][..., 0], [*[X[0]] * 4, np.full((8, 10), 80)])
     assert (found.y.tolist(), found.classes) == (["car"] * 3 + ["train"] * 2, ["car", "train"])
     assert "broken.jpg" in found.notes[-1]
 
@@ -91,7 +91,7 @@ def test_a_folder_with_a_labels_csv(text, tmp_path):
         Image.fromarray(X[row]).save(tmp_path / f"img/{row}.png")
     (tmp_path / "labels.csv").write_bytes(text.encode())
     found = read(tmp_path)
-    np.testing.assert_equal((found.x[..., 0], found.y.tolist()), (X[:2], ["cat", "dog"]))
+    np.testing.assert_equal((found.x[:][..., 0], found.y.tolist()), (X[:2], ["cat", "dog"]))
     (tmp_path / "img/1.png").unlink()
     with pytest.raises(kc.InputError, match=r"line \d: the file .* is not under"):
         read(tmp_path)

@@ -50,11 +50,28 @@ def test_an_unknown_scaling_is_not_guessed():
         kc.layers.DecodeImage().adapt(np.linspace(-2, 2, 128).reshape(2, 8, 8))
 
 
-def by_the_command_line(file, folder):
+def by_the_command_line(file, folder, **way):
     from kerascov._src.io import images
 
     (folder / "file").write_bytes(file)
-    return images.read([folder / "file"], (7, 8, 3), "keras")[0][0]
+    return images.Images(images.examine([folder / "file"]), (7, 8, 3), **way)[:][0]
+
+
+@pytest.mark.parametrize("fit", ["stretch", "crop", "pad", "center", "center:0.6"])
+def test_it_fits_files_as_the_commands_do(fit, tmp_path):
+    layer = kc.layers.DecodeImage((7, 8, 3), space=kc.InputSpace((0, 255)), fit=fit)
+    layer, file = kc.layers.DecodeImage.from_config(layer.get_config()), encoded("PNG")
+    found = tf.function(layer, autograph=False)(tf.constant([file]))
+    np.testing.assert_allclose(found[0], by_the_command_line(file, tmp_path, fit=fit), atol=1e-3)
+
+
+@pytest.mark.parametrize("way", [{"crop_to_aspect_ratio": True}, {"pad_to_aspect_ratio": True, "fill_value": 99}])
+def test_it_resizes_as_a_layer_does(way):
+    resizing = keras.layers.Resizing(5, 11, **way)
+    layer = kc.layers.DecodeImage((5, 11, 3), space=kc.InputSpace((0, 255)), fit=resizing)
+    layer = kc.layers.DecodeImage.from_config(layer.get_config())
+    found = tf.function(layer, autograph=False)(tf.constant([encoded("PNG")]))
+    np.testing.assert_allclose(found, resizing(np.float32(PIXELS[None, ..., :3])), atol=1e-3)
 
 
 def turned(kind, orientation, byte_order="<"):

@@ -83,7 +83,6 @@ def all_right(figures, count):
     return figures is None or (figures["changes"][0]["inputs"], figures["changes"][0]["old"]) == (count, 1)
 
 
-@known("wide photos are stretched, though the labels show that the model's were cropped")
 @any_seed
 def test_photos_are_cropped_as_in_training(asked, seed):
     images, y = photos(seed, 40, 200)
@@ -91,7 +90,6 @@ def test_photos_are_cropped_as_in_training(asked, seed):
     assert all_right(asked("compare", brighter_than(0.5), in_folders(wide, y), "--scale", "1/255"), len(y))
 
 
-@known("pixels from -1 to 1 are never weighed, though the model's statistics tell of them")
 @any_seed
 def test_a_model_of_signed_pixels_gets_them(asked, seed):
     images, y = photos(seed, 0, 250)
@@ -105,7 +103,6 @@ def test_a_model_of_signed_pixels_gets_them(asked, seed):
     assert figures is None or figures["mean_accuracy"] == np.mean((darkened > 0.5) == y)
 
 
-@known("without labels the scale is guessed, and the one answer that results counts as robust")
 @any_seed
 def test_unlabelled_photos_are_not_robust_at_a_wrong_scale(asked, seed):
     images, y = photos(seed, 95, 100)
@@ -114,7 +111,6 @@ def test_unlabelled_photos_are_not_robust_at_a_wrong_scale(asked, seed):
     assert figures is None or figures["robust_accuracy"] == 0
 
 
-@known("folders of a training and a test part are taken for two classes, unless they have the usual names")
 @any_seed
 def test_the_parts_of_a_data_set_are_not_its_classes(asked, seed):
     images, y = photos(seed, 40, 200)
@@ -125,7 +121,6 @@ def test_the_parts_of_a_data_set_are_not_its_classes(asked, seed):
     assert figures is None or figures["changes"][0]["old"] == 1
 
 
-@known("a comparison reads a sample of a large folder")
 def test_a_comparison_reads_every_file(asked):
     def write(root):
         in_folders(*photos(0, 40, 200, count=2))(root)
@@ -154,7 +149,6 @@ def test_a_stray_quote_costs_no_row(asked):
     assert all_right(asked("compare", spotting("refund"), as_text(lines, ".tsv")), 23)
 
 
-@known("the command's own trial of 0..255 sets off a warning about the user's data")
 def test_a_quantised_file_gets_no_warning_about_a_scale_that_it_never_got(run, tmp_path):
     import tensorflow as tf
 
@@ -181,7 +175,6 @@ def test_a_choice_from_a_folder_names_its_files(tmp_path_factory, seed):
         assert named or np.array_equal(chosen.x[..., 0], images[chosen.indices])
 
 
-@known("the export's decoder stretches the photos that the model itself would crop")
 def test_an_export_reads_photos_as_the_model_does(run, tmp_path):
     import tensorflow as tf
 

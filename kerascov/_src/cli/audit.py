@@ -1,13 +1,22 @@
-"""`kerascov audit`."""
+"""`kerascov audit` and `kerascov compare`. Keras is imported only once a command runs, so that --help is quick."""
 
+import dataclasses
+import math
+import shlex
+import sys
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal, get_args
 
+import numpy as np
 import typer
 
-from kerascov._src.cli import console, paths
+import kerascov as kc
+from kerascov._src.cli import output
 from kerascov._src.cli.options import (
-    THREATS,
+    IMAGE_THREATS,
+    RECORD_THREATS,
+    AnyThreat,
     AsJson,
     DataOptions,
     DataPath,
@@ -22,6 +31,9 @@ from kerascov._src.cli.options import (
     WithExamples,
 )
 from kerascov._src.core.errors import InputError, one_of
+
+_FORMS = "A .keras, .h5 or .tflite file."
+_COMPARED_VALUES = 30_000_000
 
 
 def audit(
@@ -43,7 +55,7 @@ def audit(
     out: Annotated[
         list[Path] | None,
         typer.Option(help="An .html, .md, .json or .csv file; may be repeated.", show_default="report.html"),
-        paths.Output(".html", ".md", ".json", ".csv"),
+        output.Output(".html", ".md", ".json", ".csv"),
     ] = None,
     with_examples: WithExamples = False,
     min_robust_accuracy: Annotated[
@@ -64,9 +76,9 @@ def audit(
     slices: Annotated[
         Path | None, typer.Option(help="A CSV file of metadata, with a row for each input or a column of file names.")
     ] = None,
-    slices_out: Annotated[Path | None, typer.Option(help="A .csv of the weak slices."), paths.Output(".csv")] = None,
+    slices_out: Annotated[Path | None, typer.Option(help="A .csv of the weak slices."), output.Output(".csv")] = None,
     suspects_out: Annotated[
-        Path | None, typer.Option(help="A .csv of the suspect labels."), paths.Output(".csv")
+        Path | None, typer.Option(help="A .csv of the suspect labels."), output.Output(".csv")
     ] = None,
     reference: Reference = None,
     time_limit: Annotated[float, typer.Option(min=0, help="Seconds, once the data is read. 0 is no limit.")] = 120,
@@ -78,81 +90,74 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """Attack, measure and fuzz a model, print the verdict, and write a report."""
+    from kerascov._src.cli.inputs import open_inputs, training_part
+    from kerascov._src.cli.subject import open_model
+    from kerascov._src.cli.threats import check_apply, suiting, threat_named
+    from kerascov._src.io import metadata
+    from kerascov._src.report.audit import FIRST_SHARE
+    from kerascov._src.report.result import declared_in, not_compared, of_command
+
     outputs = out or [Path("report.html")]
     tables = {table: path for table, path in (("slices", slices_out), ("suspect_labels", suspects_out)) if path}
     if not out:
-        paths.writes(outputs[0], [".html"])
+        output.writes(outputs[0], [".html"])
     if fail_if_worse and compare is None:
         raise InputError("--fail-if-worse needs an earlier audit. Give its .json file with --compare.")
     sizes, named = _plan(plan), _threat_names(threat, changing, eps)
-    console.load_backend_quietly()
-    from kerascov._src.cli import gates, repairs
-    from kerascov._src.cli.inputs import Preprocessor
-    from kerascov._src.cli.threats import prepare, suiting, threat_named
-    from kerascov._src.io import metadata
-    from kerascov._src.report.audit import FIRST_SHARE
-    from kerascov._src.report.audit import audit as audit_of
-    from kerascov._src.report.result import Audit, not_compared, of_command
-
-    before = compare and Audit.load(compare)
+    before = kc.Audit.load(compare) if compare else None
     if before and fail_if_worse:  # the same inputs and the same attacks, or a fall may be the machine's
         sizes, time_limit = {"certified": 0} | before.plan | sizes, 0
         seed = before.to_dict()["settings"]["seed"]
-    preprocessor = Preprocessor(model, reading, seed, task=judging)
-    preprocessor.ordered_by = reference
-    asked, own = changing.asked_for(eps), preprocessor.records.threat
+    subject = open_model(model, reading, judging, declared_in(before) if before else None)
+    asked, own = changing.asked_for(eps), subject.records.threat
     first = named or [name for name in ("table", "text") if name in asked] or [own or norm]
     if own or first != [norm]:
         changing.check_used(first, eps)
-    prepare(first, preprocessor)
-    found = preprocessor.read(data, sampled=True)
+    check_apply(first, subject)
+    inputs = open_inputs(subject, data, reference=training_part(data, reference), as_frame="table" in first)
     gated = fail_if_worse or (min_robust_accuracy, min_class_accuracy) != (None, None)
-    if found.y is None and gated:
+    if inputs.data.labels_at is None and gated:
         raise InputError(
             f"{data} has no labels, so even a constant model would pass the gate. Give them with --labels."
         )
-    others = [] if named or first != [norm] else suiting(found.x.shape[1:], preprocessor, changing)
+    others = [] if named or first != [norm] else suiting(inputs, changing)
     if "measured" in sizes:  # a whole plan repeats a run, which had only the threats that it names
         others = [name for name in others if name in sizes or name in asked]
-    known = preprocessor.reference(data, reference)
-    typical = found.x if known is None else known
-    threats = {name: threat_named(name, preprocessor, changing, typical, eps) for name in [*first, *others]}
-    if "table" in threats and known is None:
-        preprocessor.records.check(found.x, data, threats["table"].categories)
+    threats = {name: threat_named(name, inputs, changing, eps) for name in [*first, *others]}
+    if "table" in threats and inputs.reference is None:
+        subject.records.check(inputs.data.x, data, threats["table"].categories)
     if before and fail_if_worse:
         sizes = {part: size for part, size in sizes.items() if part in threats or part not in before.threats.index}
-    result = audit_of(
-        preprocessor.model,
-        found.x,
-        found.y,
+    result = kc.audit(
+        subject.judged,
+        *inputs.data.fed(),
         threats,
-        reference=known,
-        slices=slices and metadata.read(slices, found),
+        reference=inputs.reference and inputs.reference.fed()[0],
+        slices=slices and metadata.read(slices, len(inputs.data), inputs.data.all_names),
         # Threats that nobody asked for must not weaken the attacks behind a gate.
         first_share=1 if min_robust_accuracy is not None and not named else FIRST_SHARE,
         time_limit=time_limit or None,
         plan=sizes,
-        class_names=preprocessor.class_names,
-        input_names=found.names,
+        class_names=inputs.class_names,
+        input_names=inputs.data.all_names,
         name=model.name,
         seed=seed,
         ray=ray,
         verbose=True,
     )
     fixed = ",".join(f"{part}={size}" for part, size in result.plan.items())
-    command = repairs.this_command("--time-limit=0", f"--plan={fixed}")
-    training = reference or (data if known is not None else None)
-    suggested = repairs.commands(model, data, training, (reading, judging), changing, list(threats), eps)
-    result = of_command(result, command, suggested, preprocessor.doubts)
-    outputs = [paths.destination(path, result.stop_reason) for path in outputs]
+    training = reference or (data if inputs.reference else None)
+    suggested = _repairs(model, data, training, (reading, judging), changing, list(threats), eps)
+    result = of_command(result, _this_command("--time-limit=0", f"--plan={fixed}"), suggested)
+    outputs = [output.destination(path, result.stop_reason) for path in outputs]
     if before:
         warned, result = result.warnings, before.compare(result)
         for message in result.warnings[len(warned) :]:
-            console.note(f"Warning: {message}")
+            output.note(f"Warning: {message}")
     for path in outputs:
         result.save(path, examples=with_examples)
-    outputs += [result.save(paths.destination(path, result.stop_reason), table) for table, path in tables.items()]
-    failures = gates.failures(result, min_robust_accuracy, min_class_accuracy, fail_if_worse)
+    outputs += [result.save(output.destination(path, result.stop_reason), table) for table, path in tables.items()]
+    failures = _failures(result, min_robust_accuracy, min_class_accuracy, fail_if_worse)
     unknown = not_compared(result) if fail_if_worse and not failures else None
     passed = not (failures or unknown) if gated else None
     attacks = "".join(
@@ -160,15 +165,15 @@ def audit(
         for s in result.to_dict()["robustness"]["stages"]
     )
     text = f"{result!r}\nAttacks:{attacks or ' none'}\nWrote {', '.join(map(str, outputs))}."
-    console.finish(as_json, {**result.to_dict(with_examples), "passed": passed}, text, result.stop_reason)
+    output.finish(as_json, {**result.to_dict(with_examples), "passed": passed}, text, result.stop_reason)
     if unknown:
         raise InputError(unknown)
-    console.fail_gate(failures)
+    output.fail_gate(failures)
 
 
 def _threat_names(given: list[str] | None, changing: ThreatOptions, eps: str | None) -> list[str]:
     listed = (name.strip() for text in given or () for name in text.split(","))
-    names = list(dict.fromkeys(one_of("--threat", name, THREATS) for name in listed))
+    names = list(dict.fromkeys(one_of("--threat", name, get_args(AnyThreat)) for name in listed))
     if len(budgeted := [name for name in names if name in ("linf", "l2", "table")]) > 1:
         raise InputError(f"--eps gives one budget, so {' and '.join(budgeted)} need an audit each.")
     if names:
@@ -181,3 +186,162 @@ def _plan(text: str) -> dict[str, int]:
         return {part.strip(): int(size) for part, size in (item.split("=") for item in text.split(",") if item)}
     except ValueError:
         raise InputError(f"--plan has the form attacked=1000,effort=4; got {text!r}.") from None
+
+
+def _failures(audit: Any, least_robust: float | None, least_of_a_class: float | None, if_worse: bool) -> list[str]:
+    """A sentence for each condition that the audit fails."""
+    from kerascov._src.report import weak_classes
+
+    found, classes = [], audit.to_dict()["classes"]
+    if least_robust is not None and math.isnan(audit.robust_accuracy):
+        found.append("the attacks decided no input, so robust accuracy is unknown.")
+    elif least_robust is not None and audit.robust_accuracy < least_robust:
+        found.append(f"robust accuracy is {audit.robust_accuracy:.1%}, below {least_robust:.1%}.")
+    # An average must not carry a model that has given a class up.
+    least = (least_robust or 0) if least_of_a_class is None else least_of_a_class
+    low = weak_classes.below(classes, least)
+    hint = ""
+    if least_of_a_class is None:
+        low = [one for one in weak_classes.missed(classes) if one in low]
+        hint = " --min-class-accuracy sets another limit for classes."
+    for row in low[:5]:
+        found.append(
+            f"the class {row['name']!r} has {row['clean']:.1%} of {row['inputs']:,} clean inputs right, below "
+            f"{least:.1%}.{hint}"
+        )
+    if if_worse and audit.worse:
+        found.append("the model is worse than before.")
+    return found
+
+
+def _repairs(
+    model: Path,
+    data: Path,
+    training: Path | None,
+    options: Iterable[Any],
+    changing: ThreatOptions,
+    threats: Collection[str],
+    eps: str | None,
+) -> dict[str, Any]:
+    """The commands that the findings suggest. Hardening on the audited inputs would spoil them as a test."""
+    names = (field.name for group in options for field in dataclasses.fields(group))
+    kept = {name for name in names if name != "labels" or training == data}
+    reading = [flag for group in options for flag in _flags(group, kept)]
+    owned = IMAGE_THREATS | RECORD_THREATS
+
+    def against(name: str) -> str:
+        budget = [f"--eps={eps}"] if eps is not None and name in ("linf", "l2", "table") else []
+        return shlex.join(["--threat", name, *budget, *_flags(changing, owned.get(name, ()))])
+
+    files = [_as_argument(str(path)) for path in (model, training or "TRAINING_DATA")]
+    if model.name == "hardened.keras":  # the default output would be refused
+        files.append("--out=hardened-again.keras")
+    return {
+        "audit": _this_command(),
+        "way_out": output.way_out(),
+        "harden": shlex.join(["kerascov", "harden", *files, *reading]),
+        "threats": {name: against(name) for name in threats},
+    }
+
+
+def _this_command(*flags: str) -> str:
+    """Without any "--", since flags that are added after one would be taken for files."""
+    words = sys.argv[1:]
+    end = words.index("--") if "--" in words else len(words)
+    return shlex.join(["kerascov", *words[:end], *map(_as_argument, words[end + 1 :]), *flags])
+
+
+def _as_argument(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path
+
+
+def _flags(options: Any, names: Collection[str]) -> list[str]:
+    given = (field for field in dataclasses.fields(options) if field.name in names)
+    changed = {
+        field.name.replace("_", "-"): value
+        for field in given
+        if (value := getattr(options, field.name)) != field.default
+    }
+    return [
+        f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
+        for name, value in changed.items()
+    ]
+
+
+def compare(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help=_FORMS, show_default=False)],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help=_FORMS, show_default=False)],
+    data: DataPath,
+    reading: DataOptions,
+    judging: TaskOptions,
+    changing: ThreatOptions,
+    threat: Annotated[
+        AnyThreat | None,
+        typer.Option(help="Attack both models under it too.", show_default="none, or the one that the flags ask for"),
+    ] = None,
+    eps: Eps = None,
+    norm: Norm = "linf",
+    attacks: Annotated[Literal["quick", "standard"], typer.Option(help="Under the threat.")] = "quick",
+    fail_if_worse: Annotated[bool, typer.Option("--fail-if-worse", help="Exit with 1 if NEW is worse.")] = False,
+    least_loss: Annotated[
+        float, typer.Option(min=0, max=1, help="A loss of accuracy up to this share never counts as worse.")
+    ] = 0.005,
+    inputs: Annotated[
+        int | None, typer.Option(min=1, help="The most inputs to use, chosen at random.", show_default="all")
+    ] = None,
+    out: Annotated[
+        list[Path] | None,
+        typer.Option(help="An .html, .md, .json or .csv file; may be repeated."),
+        output.Output(".html", ".md", ".json", ".csv"),
+    ] = None,
+    with_examples: WithExamples = False,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Test whether NEW is worse than OLD on the same inputs, overall or in any class."""
+    from kerascov._src.cli.inputs import graph_scaling, open_inputs
+    from kerascov._src.cli.subject import open_model
+    from kerascov._src.cli.threats import check_apply, threat_named
+    from kerascov._src.core.context import RunContext
+    from kerascov._src.report.comparing import Side, compared
+
+    subjects, name = [open_model(path, reading, judging) for path in (old, new)], None
+    if threat or eps or changing.asked_for():
+        name = changing.only_threat(threat, eps, subjects[1].records.threat or norm)
+        for subject in subjects:
+            check_apply([name], subject)
+    # Each model gets the data at its own size and scale. Flags that cannot fit both are for the one that needs them.
+    unlike = graph_scaling(subjects[0]) != graph_scaling(subjects[1])
+    both = [open_inputs(one, data, as_frame=name == "table", scaled_by_graph=unlike) for one in subjects]
+    if both[1].data.labels_at is None:
+        raise InputError(f"{data} has no labels, which tell which model is right. Give them with --labels.")
+    threats: Any = [name and threat_named(name, one, changing, eps) for one in both]
+    if name in ("linf", "l2"):
+        _check_same_budget(*threats)
+    run, used = RunContext(None, seed, verbose=True), [one.data.sample(inputs, seed) for one in both]
+    sides = []
+    for one, its_threat, path in zip(both, threats, (old, new), strict=True):
+        space = one.space if one.is_pixels else None
+        sides.append(Side(one.subject.judged, its_threat, run, None, one.class_names, used[1].names, path.name, space))
+    size = max(_COMPARED_VALUES // max(one.values for one in used), 1) if used[1].all_names else len(used[1])
+    pairs = zip(*(one.blocks(size) for one in used), strict=True)
+    blocks = (((was.x, was.y), (now.x, now.y)) for was, now in pairs)
+    result = compared(sides[0], sides[1], blocks, attacks, least_loss, places=used[1].rows)
+    text = result.verdict
+    if out:
+        written = [result.save(output.destination(path), examples=with_examples) for path in dict.fromkeys(out)]
+        text += f"\nWrote {', '.join(map(str, written))}."
+    output.finish(
+        as_json, result.to_dict(with_examples) | {"passed": not result.worse if fail_if_worse else None}, text
+    )
+    if fail_if_worse and result.worse:
+        output.fail_gate(["the new model is worse."])
+
+
+def _check_same_budget(*threats: Any) -> None:
+    widths = [np.subtract(*one.bounds[::-1]) for one in threats]
+    if np.isfinite(widths).all() and not np.allclose(threats[0].eps / widths[0], threats[1].eps / widths[1]):
+        raise InputError(
+            "The two models take pixels on different scales, so this --eps is another budget for each. "
+            "Give it in grey levels, such as 8/255."
+        )

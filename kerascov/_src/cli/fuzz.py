@@ -1,12 +1,18 @@
-"""`kerascov fuzz`."""
+"""`kerascov fuzz`, with the networks that it uses beside the tested model, and `kerascov train-aeg`."""
 
+import contextlib
+import dataclasses
 import math
+import shlex
+import tempfile
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import numpy as np
 import typer
 
-from kerascov._src.cli import console, paths
+import kerascov as kc
+from kerascov._src.cli import output
 from kerascov._src.cli.options import (
     AsJson,
     DataOptions,
@@ -21,7 +27,13 @@ from kerascov._src.cli.options import (
     TimeLimit,
     numbers,
 )
-from kerascov._src.core.errors import InputError
+from kerascov._src.core.errors import InputError, warn
+from kerascov._src.core.storage import atomic, publish, save_table, unmarked
+
+if TYPE_CHECKING:
+    from kerascov._src.cli.inputs import Inputs
+
+_SHARE, _FEWEST_PAIRS, _CALIBRATION_INPUTS = 0.01, 100, 1000
 
 
 def fuzz(
@@ -47,7 +59,7 @@ def fuzz(
     out: Annotated[
         Path,
         typer.Option(help="An .npz file, a new folder for PNG files, or a .csv file for records or texts."),
-        paths.Output(".npz", ".csv", ""),
+        output.Output(".npz", ".csv", ""),
     ] = Path("findings.npz"),
     reference: Annotated[
         Path | None, typer.Option(help="For table: the data whose ranges and categories hold.", show_default="DATA")
@@ -68,7 +80,11 @@ def fuzz(
     as_json: AsJson = False,
 ) -> None:
     """Search around the data for many distinct inputs that the model gets wrong."""
-    name = changing.only_threat(threat, eps)
+    from kerascov._src.cli.inputs import TRAIN_FIRST, open_inputs
+    from kerascov._src.cli.subject import open_model
+    from kerascov._src.cli.threats import check_apply, threat_named, within_norm
+    from kerascov._src.problem.checks import is_black_box
+
     if out.is_dir() and any(out.iterdir()):
         raise InputError(f"The folder {out} is not empty. Name a new one.")
     for needs, option, given in (("cagfuzz", "--aeg", aeg), ("deepxplore", "--other", other)):
@@ -81,23 +97,9 @@ def fuzz(
     ends = numbers("--filter-range", filter_range) if filter_range else None
     if ends is not None and (len(ends) != 2 or not 0 < ends[1] - ends[0] < math.inf):
         raise InputError(f"--filter-range is LOW,HIGH, such as 0,255; got {filter_range!r}.")
-    console.load_backend_quietly()
-    import dataclasses
-
-    import numpy as np
-
-    from kerascov import fuzzing
-    from kerascov._src.cli import companions, findings
-    from kerascov._src.cli.inputs import Preprocessor, part
-    from kerascov._src.cli.threats import prepare, threat_named
-    from kerascov._src.io.models import load_model
-    from kerascov._src.problem.checks import is_black_box
-
-    preprocessor = Preprocessor(model, reading, seed, task=judging)
-    preprocessor.ordered_by = reference
-    name = name or preprocessor.records.threat or norm
-    changing.check_used([name], eps)
-    prepare([name], preprocessor)
+    subject = open_model(model, reading, judging)
+    name = changing.only_threat(threat, eps, subject.records.threat or norm)
+    check_apply([name], subject)
     of_records = name in ("table", "text")
     if out.suffix.lower() == ("" if of_records else ".csv"):
         raise InputError(
@@ -105,45 +107,34 @@ def fuzz(
         )
     if reference and name != "table":
         raise InputError(f"--reference is for --threat table, but this run is for {name}.")
-    method = method or ("noise" if of_records or is_black_box(preprocessor.model) else "fol")
-    found = preprocessor.read(data, sampled=True, rounded=not out.suffix)
-    rows = np.sort(np.random.default_rng(seed).permutation(len(found.x))[:seeds])
-    generator = None if aeg is None else companions.generator(aeg, preprocessor, reading, found.x.shape[1:])
-    own_limits = eps is None and method in ("deephunter", "cagfuzz", "deepxplore")
+    method = method or ("noise" if of_records or is_black_box(subject.judged) else "fol")
+    second = (reference, TRAIN_FIRST) if reference else None
+    inputs = open_inputs(subject, data, reference=second, as_frame=name == "table", rounded=not out.suffix)
+    if aeg is not None:
+        generator, inputs = _generator(aeg, inputs)
+    allowed = None
     if of_records:
-        typical = preprocessor.reference(data, reference) if reference else found.x
-        allowed = threat_named(name, preprocessor, changing, typical, eps)
+        allowed = threat_named(name, inputs, changing, eps)
         if name == "table" and not reference:
-            preprocessor.records.check(found.x, data, allowed.categories)
+            subject.records.check(inputs.data.x, data, allowed.categories)
+    elif threat or eps or method not in ("deephunter", "cagfuzz", "deepxplore"):  # which have limits of their own
+        allowed = within_norm(inputs, eps, name, exact=not out.suffix)
+    if aeg is None:
+        fuzzer = _fuzzer(method, allowed, other or [], inputs)
     else:
-        allowed = None if own_limits and not threat else preprocessor.threat(eps, name, exact=not out.suffix)
-    fuzzer: Any
-    if generator is not None:
-        judge = companions.feature_filter(filter, filter_layer, ends, preprocessor, found, seed) if filter else None
-        fuzzer = fuzzing.CAGFuzz(generator, allowed, filter=judge, steer=steer)
-        fuzzer.space = preprocessor.space  # the generator may count the same arrays in other pixel units
-    else:
-        rivals = [load_model(path) for path in other or ()]
-        for path, rival in zip(other or (), rivals, strict=True):
-            companions.check_same_scale(path, rival, preprocessor, found)
-        others = [rivals] if rivals else []
-        names = {"fol": "FOLFuzz", "noise": "RandomNoise"} | {one.lower(): one for one in fuzzing.__all__}
-        limits: dict[str, Any] = {"threat": allowed} if allowed else {"space": preprocessor.space}
-        if method == "deephunter" and preprocessor.gives_masks:  # the others move pixels
-            limits["transforms"] = "contrast", "brightness", "blur", "noise"
-        fuzzer = getattr(fuzzing, names[method])(*others, **limits)
-    start = part(found, rows)
-    cases = fuzzer(
-        preprocessor.model, start.x, start.y, budget=budget, time_limit=time_limit or None, seed=seed, ray=ray
-    )
-    pool = cases.pool and dataclasses.replace(cases.pool, seed_index=rows[cases.pool.seed_index])
-    cases = dataclasses.replace(cases, seed_index=rows[cases.seed_index], pool=pool)
+        judge = _feature_filter(filter, filter_layer, ends, inputs, seed) if filter else None
+        fuzzer = kc.fuzzing.CAGFuzz(generator, allowed, filter=judge, steer=steer)
+        fuzzer.space = inputs.space  # the generator may count the same arrays in other pixel units
+    start = inputs.data.sample(seeds, seed)
+    cases = fuzzer(subject.judged, start.x, start.y, budget=budget, time_limit=time_limit or None, seed=seed, ray=ray)
+    pool = cases.pool and dataclasses.replace(cases.pool, seed_index=start.rows[cases.pool.seed_index])
+    cases = dataclasses.replace(cases, seed_index=start.rows[cases.seed_index], pool=pool)
     if not out.suffix:
-        out = findings.save_images(cases, out, preprocessor, found)
-    elif (out := paths.destination(out, cases.stop_reason)).suffix.lower() == ".npz":
+        out = _save_images(cases, out, inputs)
+    elif (out := output.destination(out, cases.stop_reason)).suffix.lower() == ".npz":
         cases.save(out)
     else:
-        findings.save_records(cases, out, preprocessor, found)
+        _save_records(cases, out, inputs)
     figures = {
         "cases": len(cases),
         "tried": cases.tried,
@@ -151,10 +142,217 @@ def fuzz(
         "stop_reason": cases.stop_reason,
         "out": out,
     }
-    if generator is not None:
+    if aeg is not None:
         figures["filter_threshold"] = fuzzer.filter.threshold
     text = (
         f"{type(fuzzer).__name__} tried {cases.tried:,} candidates, and found {len(cases):,} failures around "
         f"{cases.seeds['failing']:,} of {cases.seeds['fuzzed']:,} seeds. Wrote {out}."
     )
-    console.finish(as_json, figures, text, cases.stop_reason)
+    output.finish(as_json, figures, text, cases.stop_reason)
+
+
+def _fuzzer(method: str, threat: Any, others: list[Path], inputs: "Inputs") -> Any:
+    from kerascov._src.cli.inputs import check_same_scale
+
+    options: dict[str, Any] = {"threat": threat} if threat else {"space": inputs.space}
+    if method == "deepxplore":
+        rivals = [kc.load_model(path) for path in others]
+        for path, rival in zip(others, rivals, strict=True):
+            check_same_scale(path, rival, inputs)
+        return kc.fuzzing.DeepXplore(rivals, **options)
+    if method == "deephunter" and inputs.gives_masks:  # the others move pixels
+        options["transforms"] = "contrast", "brightness", "blur", "noise"
+    names = {"fol": "FOLFuzz", "noise": "RandomNoise"} | {one.lower(): one for one in kc.fuzzing.__all__}
+    return getattr(kc.fuzzing, names[method])(**options)
+
+
+def _generator(path: Path, inputs: "Inputs") -> tuple[Any, "Inputs"]:
+    """The AEG in a file, if its images are in the model's units, and the inputs within its bounds."""
+    from kerascov._src.cli.evidence import flags_of
+    from kerascov._src.problem.threats.space import array_bounds
+
+    def units(space: Any) -> str:
+        low, high = array_bounds(space, shape)
+        return f"{'BGR values' if space.channel_order == 'bgr' else 'values'} from {low.min():.4g} to {high.max():.4g}"
+
+    aeg, shape, space = kc.load_model(path), inputs.shape, inputs.space
+    if not isinstance(aeg, kc.generative.AEG):
+        raise InputError(f"{path} is no generator. --aeg takes a file that kerascov train-aeg wrote.")
+    if (*shape, 1)[:3] != (*aeg.image_shape, 1)[:3]:
+        raise InputError(
+            f"The generator {path} makes images of shape {aeg.image_shape}, but the model gets {shape}. Train one on "
+            "images of that shape with kerascov train-aeg, whose --shape resizes files. Channels must come last."
+        )
+    ours, its = (np.array(array_bounds(one, aeg.image_shape)) for one in (space, aeg.space))
+    same_order = space.channel_order == aeg.space.channel_order or aeg.image_shape[-1] == 1
+    if same_order and inputs.open_bounds:
+        # Such bounds are only the extremes of the part that was read, and the generator saw another part.
+        margins = np.array([ours[0] - its[0], its[1] - ours[1]])
+        if (margins >= -1e-5).all() and (margins <= (ours[1] - ours[0]) / 4).all():
+            return aeg, dataclasses.replace(inputs, space=aeg.space)
+    if same_order and np.allclose(ours, its, atol=1e-5):
+        return aeg, inputs
+    flags = flags_of(inputs.recipe) if inputs.recipe else ""
+    if bounds := inputs.subject.options.bounds:
+        flags += f" --bounds={shlex.quote(bounds)}"
+    raise InputError(
+        f"The generator {path} was trained on {units(aeg.space)}, but the model gets {units(space)}. "
+        "If the model does take the generator's units, give fuzz the --scale, --mean, --std, --bounds and --bgr that "
+        f"train-aeg had. Otherwise train another with: kerascov train-aeg DATA {flags}"
+    )
+
+
+def _feature_filter(name: str, layer: str | None, ends: list[float] | None, inputs: "Inputs", seed: int) -> Any:
+    """From a file or a backbone's name, calibrated on the data. `ends` are its values for black and for white."""
+    from kerascov._src.problem.bound import BoundModel
+    from kerascov._src.serve.layers.guarded import Guarded
+
+    is_file = Path(name).exists() or Path(name).suffix in (".keras", ".h5")
+    extractor: Any = kc.load_model(name) if is_file else name
+    extractor = extractor.model if isinstance(extractor, Guarded) else extractor
+    sample, space = inputs.data.sample(_CALIBRATION_INPUTS, seed), inputs.space
+    x, y = sample.x, sample.y
+    y = BoundModel(inputs.subject.judged, x, perturbed=False).predict(x) if y is None else y
+    try:
+        own = kc.InputSpace((ends[0], ends[1])) if ends else _filter_space(extractor, inputs) if is_file else None
+        judge = kc.generative.DeepFeatureFilter(extractor, layer, extractor_space=own)
+        counts = np.unique(y, return_counts=True)[1]
+        if (len(y) ** 2 - np.sum(counts**2)) // 2 < _FEWEST_PAIRS:
+            judge.features(x[:2], space=space)  # so that an unusable filter is refused in these words too
+            warn(
+                f"The filter is not calibrated, since the data has under {_FEWEST_PAIRS} pairs of images from "
+                f"different classes. Its threshold stays at VGG-19's {judge.threshold:g}, which may pass anything. "
+                "Give more images, of several classes."
+            )
+            return judge
+        judge.calibrate(x, y, _SHARE, space=space)
+    except InputError as error:
+        raise InputError(f"--filter {name}: {error}") from error
+    source = "the model's predictions" if sample.y is None else "the labels"
+    output.note(
+        f"The filter's threshold is {judge.threshold:.4f}, which passes {_SHARE:.0%} of the pairs of images whose "
+        f"classes differ by {source}."
+    )
+    return judge
+
+
+def _filter_space(extractor: Any, inputs: "Inputs") -> Any:
+    """What it carries, or what the evidence shows, as for the tested model."""
+    from kerascov._src.cli import evidence
+    from kerascov._src.cli.inputs import space_of, trial_of
+    from kerascov._src.problem.recipe import declared
+
+    def prepared(x: np.ndarray, space: Any) -> np.ndarray:
+        return kc.generative.DeepFeatureFilter(extractor, extractor_space=space).extractor_inputs(x, inputs.space)
+
+    left = [one for one in [declared(extractor).recipe] if one and one.white]
+    if not left:
+        with contextlib.suppress(evidence.Question):
+            left = evidence.scalings(trial_of(extractor, inputs, prepared), evidence.RAW)[0]
+    if len(left) != 1:
+        raise InputError(
+            "Cannot tell how it takes its images. State its values for black and white with --filter-range, such as "
+            "0,1 or 0,255. If it takes a mean for each channel, save it behind a Normalization layer."
+        )
+    output.note(f"The filter gets the images as with {evidence.flags_of(left[0])}.")
+    return space_of(left[0], (0, left[0].scale * (left[0].white or 1)), inputs.subject.channels_first)
+
+
+def _save_images(cases: Any, folder: Path, inputs: "Inputs") -> Path:
+    """Returns the folder that holds them, which is another if this one was filled meanwhile."""
+    import pandas as pd
+
+    place = folder.resolve()
+    place.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=place.parent) as scratch:
+        index = cases.to_png(Path(scratch, "draft"))
+        names = {"seed": inputs.data.part(cases.seed_index).names, **inputs.label_columns(cases.y)}
+        listed = pd.read_csv(index, converters={"changes": unmarked})
+        if cases.y.size != len(cases):  # a mask or a row of labels is no cell
+            listed = listed.drop(columns=["y", "predicted"])
+        save_table(index, listed.to_dict("list") | names)
+        published = publish(index.parent, place)
+    return folder if published == place else published
+
+
+def _save_records(cases: Any, path: Path, inputs: "Inputs") -> None:
+    """The inputs come first and under their own names, so that the file serves as data again."""
+    columns: dict[str, Any]
+    if hasattr(cases.x, "items"):
+        columns = {name: _cells(np.ravel(values)) for name, values in cases.x.items()}
+    else:
+        columns = {"text": np.ravel(cases.x).tolist()}
+    about = {
+        **inputs.label_columns(cases.y),
+        **inputs.label_columns(cases.predicted, "predicted"),
+        "seed": inputs.data.part(cases.seed_index).names,
+        "changes": cases.changes,
+    }
+    for name, cells in about.items():
+        columns[f"{name} (kerascov)" if name in columns else name] = cells
+    save_table(path, columns)
+
+
+def _cells(values: np.ndarray) -> list[Any]:
+    """A float32 is written as the shortest decimal that gives it back."""
+    return (values.astype(str).astype(float) if values.dtype == np.float32 else values).tolist()
+
+
+def train_aeg(
+    data: DataPath,
+    reading: DataOptions,
+    out: Annotated[
+        Path, typer.Option(help="Where to save the generator, after each epoch."), output.Output(".keras")
+    ] = Path("aeg.keras"),
+    epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 3,
+    size: Annotated[Literal["small", "paper"], typer.Option(help="Of the networks.")] = "small",
+    domains: Annotated[
+        Literal["halves", "class_pairs"], typer.Option(help="What to translate between. Class pairs need labels.")
+    ] = "halves",
+    shape: Annotated[
+        str | None, typer.Option(help="HEIGHT,WIDTH,CHANNELS of the model's input, for image files.")
+    ] = None,
+    grids: Annotated[Path | None, typer.Option(help="A folder for each epoch's samples."), output.Output()] = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Train CAGFuzz's CycleGAN generator on images."""
+    import keras
+
+    from kerascov._src.cli.inputs import TRAIN_FIRST, open_inputs
+    from kerascov._src.cli.subject import Subject
+    from kerascov._src.core.context import RunContext
+
+    for epoch in range(epochs) if grids else ():
+        output.writes(Path(f"{grids}/epoch_{epoch + 1:03d}.png"), [".png"])
+    sides = shape and tuple(numbers("--shape", shape))
+    if sides and (len(sides) != 3 or not all(side >= 1 and side % 1 == 0 for side in sides)):
+        raise InputError(f"--shape has the form 32,32,3; got {shape!r}.")
+    inputs = open_inputs(Subject(reading, tuple(map(int, sides)) if sides else None), data, TRAIN_FIRST)
+    x, y = inputs.data.x, inputs.data.y if domains == "class_pairs" else None
+    keras.utils.set_random_seed(seed)
+    aeg = kc.generative.AEG((*x.shape[1:], 1)[:3], size, domains=domains, space=inputs.space, seed=seed)
+    x = x.reshape(-1, *aeg.image_shape)
+    aeg.compile()
+
+    unfinished = output.destination(out, "interrupted")
+    saved: list[Path] = []
+
+    def save(epoch: int, logs: object) -> None:
+        saved.append(output.destination(out if epoch + 1 == epochs else unfinished))
+        with atomic(saved[-1]) as draft:
+            aeg.save(draft)
+        output.wrote(saved[-1])
+
+    with RunContext(verbose=True).progress("Epochs", epochs) as advance:
+        steps: Any = keras.callbacks.LambdaCallback(
+            on_epoch_end=save, on_train_batch_end=lambda batch, logs: advance(1 / steps.params["steps"])
+        )
+        callbacks = [steps, *([kc.generative.SampleGrid(x, grids, labels=y)] if grids else [])]
+        history = aeg.fit(x, y, epochs=epochs, callbacks=callbacks, verbose=0).history
+    out = saved[-1]
+    for path in set(saved) - {out}:
+        if output.destination(path) == path:  # it is still ours
+            path.unlink(missing_ok=True)
+    text = f"The cycle loss went from {history['cycle'][0]:.3g} to {history['cycle'][-1]:.3g}. Wrote {out}."
+    output.finish(as_json, {"out": out, "history": history}, text)

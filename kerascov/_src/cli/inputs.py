@@ -1,10 +1,12 @@
-"""From files and flags to what the library takes: a model, arrays, an input space and a threat."""
+"""From files and flags to what the library takes: the data as the model gets it, and the space that it lies in."""
 
 import contextlib
 import dataclasses
 import functools
+import math
 import re
 import zipfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,318 +14,122 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kerascov._src.cli import console, paths, probing, scaling, tasks, units
-from kerascov._src.cli.numbering import numberings
-from kerascov._src.cli.options import DataOptions, TaskOptions, numbers
-from kerascov._src.cli.records import Records, frame_of, records_of
+from kerascov._src.cli import evidence, labels, output
+from kerascov._src.cli.options import DataOptions, numbers
+from kerascov._src.cli.subject import Subject
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.io import arrays, datasets
-from kerascov._src.io.models import load_model
+from kerascov._src.io.datasets import Dataset, Request
+from kerascov._src.io.images import Images, Masks
+from kerascov._src.io.resizing import checked_fit
 from kerascov._src.io.text import text_of
+from kerascov._src.problem import front
 from kerascov._src.problem.bound import BoundModel
-from kerascov._src.problem.checks import conform, declared_inputs, shape_fits
+from kerascov._src.problem.checks import conform, shape_fits
 from kerascov._src.problem.data import take
 from kerascov._src.problem.frames import for_model, is_frame
+from kerascov._src.problem.identity import declaration_of
+from kerascov._src.problem.recipe import Recipe, declare
 from kerascov._src.problem.tasks.segmentation import Segmentation
-from kerascov._src.problem.threats.lp import Threat
-from kerascov._src.problem.threats.space import InputSpace, check_bounds, space_config
-from kerascov._src.report.data_checks import clearly_better
+from kerascov._src.problem.threats.space import InputSpace, check_bounds, show
+from kerascov._src.problem.wrappers import Classifier
 from kerascov._src.search.fuzzing.findings import Findings
 from kerascov._src.serve.layers.guarded import Guarded
 
 TEST_FIRST, TRAIN_FIRST = ("test", "", "train"), ("train", "", "test")
-_FILE_VALUES = 100_000_000
+_HELD_VALUES, _BLOCK_VALUES = 100_000_000, 8_000_000
 
 
 @dataclass(frozen=True)
 class Data:
-    x: Any  # an array, or a frame of records
-    y: np.ndarray | None
-    names: list[str] | None
-    root: Path | None = None  # the folder that names start from
-
-
-class Preprocessor:
-    """A model, and the preprocessing that the first data read for it settles.
+    """Some rows of the user's data, which become model inputs when they are asked for.
 
     Attributes:
-        doubts: The warnings about that preprocessing, which belong beside any figure.
-        by_name: Set it to get the rows of a matrix as a frame, for a `Table`.
-        gives_masks: Whether the model's output lies over its input, so that pixels must not move.
+        rows: Where they stand in the whole.
+        all_names: Those of the whole's files, if it is files.
+        values: How many numbers one image has, if it is files.
     """
 
-    def __init__(
-        self, path: Path | None, options: DataOptions, seed: int, shape: Any = None, task: TaskOptions | None = None
-    ) -> None:
-        self.records, self.by_name, self.gives_masks = Records(), False, False
-        self._options, self._seed, self._shape = options, seed, shape
-        self.loaded: Any = None
-        self.model: Any = None
-        self._channels_first = self._whole_numbers = False
-        self._file_shape, self._resizing = shape, None
-        if path is not None:
-            self.loaded = load_model(path)
-            plain = self.loaded.model if isinstance(self.loaded, Guarded) else self.loaded
-            self.model = tasks.wrapped(plain, options, task or TaskOptions())
-            self.records, inputs = records_of(plain), declared_inputs(plain)
-            self._shape = tuple(inputs[0].shape[1:]) if inputs else None
-            self._whole_numbers = any("int" in str(tensor.dtype) for tensor in inputs)
-            self._file_shape = sides = self._shape if inputs else _built_shape(plain)
-            if sides and len(sides) == 3:
-                self._channels_first = sides[0] in (1, 3) and sides[2] not in (1, 3, 4)
-                self._resizing = probing.own_resizing(plain, sides) if None in sides else None
-        self._targets = tasks.target_count(self.model)
-        self.doubts: list[str] = []
-        self.class_names = _names(options.classes)
-        self._columns = _names(options.columns)
-        self.space = InputSpace()
-        self.scale: float | None = None
-        self.is_pixels = self.bounds_follow_data = False
+    rows: np.ndarray
+    inputs_at: Callable[[np.ndarray], Any]
+    labels_at: Callable[[np.ndarray], np.ndarray] | None
+    all_names: list[str] | None = None
+    values: int = 0
 
-    #: The reference of a table threat, which has the columns in the model's order.
-    ordered_by: Path | None = None
+    def __len__(self) -> int:
+        return len(self.rows)
 
-    def read(
-        self,
-        path: Path,
-        splits: tuple[str, ...] = TEST_FIRST,
-        *,
-        sampled: bool = False,
-        extra: bool = False,
-        inputs_only: bool = False,
-        rounded: bool = False,
-    ) -> Any:
-        """`Data`, or None if the path has none of the splits.
+    @functools.cached_property
+    def x(self) -> Any:
+        """An array, or a frame of records."""
+        return self.inputs_at(self.rows)
 
-        `extra` data is not what --labels describes. With `rounded`, resized images keep to 8-bit levels.
-        """
-        if cases := findings_in(path):  # these are model inputs already
-            self.space, self.is_pixels = cases.space, np.ndim(cases.x) > 2
-            named = list(cases.x.columns) if is_frame(cases.x) else None
-            x = _as_read(cases.x) if self.records else self._as_asked(np.array(cases.x), self._columns or named)
-            return Data(x, cases.y, None) if "" in splits else None
-        options, shape, resizing = self._options, self._file_shape, self._resizing
-        shape = (*shape[1:], shape[0]) if self._channels_first else shape
-        size = int(np.prod([side or 224 for side in shape or (1,)]))
-        most = int(np.clip(_FILE_VALUES // size, 500, 10_000)) if sampled else None
-        resize: Any = options.resize
-        if resize == "auto":
-            resize = "keras" if resizing is None else functools.partial(probing.resized_by, resizing)
-        request = datasets.Request(
-            shape,
-            None if extra else options.labels,
-            options.label_column,
-            resize,
-            most,
-            self._seed,
-            self._columns,
-            options.upright,
-            None if resizing is None else (resizing.height, resizing.width),
-            fields=self.records.fields or None,
-            text=self.records.text,
-            targets=self._targets,
-            masks=tasks.output_sides(self.model)[:2] if isinstance(self.model, Segmentation) else None,
-            needs_labels=not inputs_only,
-        )
-        if self.by_name and self.ordered_by and not (self._columns or self.records):
-            of_reference = dataclasses.replace(request, labels=None, needs_labels=False)
-            request = dataclasses.replace(request, columns=datasets.feature_names(self.ordered_by, of_reference))
-            self._columns = request.columns
-        for folder in filter(Path.is_dir, filter(None, (path, request.labels))):
-            paths.reads_folder(folder)
-        found = datasets.read(path, request, splits)
-        if found is None:
-            return None
-        paths.reads(found.files)
-        console.note(f"Read {len(found.x):,} {'unlabelled ' * (found.y is None)}inputs from {found.source}.")
-        self._columns = self._columns or found.columns  # a second table may order them otherwise
-        for text in found.notes:
-            (warn if text.startswith("Left out") else console.note)(text)
-        x = self._records(found) if self.records else self._numbers(found, rounded)
-        y = None if inputs_only else self._labels(found, x)
-        return Data(self._as_asked(x, self._columns), y, found.names, found.root)
+    @functools.cached_property
+    def y(self) -> Any:
+        return self.labels_at and self.labels_at(self.rows)
 
-    def _as_asked(self, x: Any, columns: list[str] | None) -> Any:
-        if not self.by_name or self.records:
-            return x
-        self._check_unscaled("--threat table counts in the columns' own units")
-        return frame_of(x, columns)
+    @property
+    def names(self) -> list[str]:
+        return [self.all_names[row] if self.all_names else f"#{row}" for row in self.rows]
 
-    def _records(self, found: datasets.Dataset) -> Any:
-        self._check_unscaled("The model takes its columns or its text as they are written")
-        if self.records.fields:
-            self.records.check(found.x, found.source)
-        return found.x
+    def part(self, chosen: Any) -> "Data":
+        return dataclasses.replace(self, rows=self.rows[chosen])
 
-    def _check_unscaled(self, why: str) -> None:
-        for name in ("scale", "mean", "std", "bounds", "bgr"):
-            if getattr(self._options, name) != getattr(DataOptions, name):
-                raise InputError(f"{why}, so --{name} cannot apply. Put any scaling in the model, as a layer.")
+    def sample(self, most: int | None, seed: int) -> "Data":
+        return self.part(np.sort(np.random.default_rng(seed).permutation(len(self))[:most]))
 
-    def _numbers(self, found: datasets.Dataset, rounded: bool) -> np.ndarray:
-        raw = self._shaped(found.x)
-        if found.names is not None:
-            if raw.ndim == 4:  # further files must match these, also if the model takes any size
-                raw = np.moveaxis(raw, 3, 1) if self._channels_first and self._shape is None else raw
-                self._file_shape = raw.shape[1:]
-            if raw.dtype.kind == "f" and (rounded or self._whole_numbers):
-                (np.trunc if self._whole_numbers else np.rint)(raw, out=raw)  # Keras casts by cutting off
-        return self._scaled(raw, found)
+    def blocks(self, size: int) -> Iterator["Data"]:
+        return (self.part(slice(start, start + size)) for start in range(0, len(self), size))
 
-    def threat(self, eps: str | None, norm: str, *, exact: bool = False) -> Threat:
-        """With `exact`, findings stay on the 256 levels of 8-bit images."""
-        if eps is None and (norm != "linf" or not self.is_pixels):
-            raise InputError("Give the budget with --eps. The default, 8/255, is only for L∞ on images.")
-        text = eps or "8/255"
-        budget = np.array(numbers("--eps", text))
-        if self.is_pixels and re.fullmatch(r"[^,]+/\s*255(\.0*)?\s*", text):
-            budget = budget * np.subtract(*self.space.bounds[::-1])
-        return Threat(budget.squeeze(), norm, space=self.space, levels=256 if exact else None)
+    def fed(self) -> tuple[Any, Any]:
+        """The library's (x, y). More files than memory should hold are a stream, which has the labels in it."""
+        return (self.x, self.y) if len(self) * self.values <= _HELD_VALUES else (_Stream(self), None)
 
-    def threat_of(self, cases: Findings, eps: str | None, norm: str) -> Threat:
-        """In the units that findings were made in. Without `eps`, the threat that they were made under."""
-        self.space, self.is_pixels = cases.space, np.ndim(cases.x) > 2
-        return cases.threat if cases.threat and eps is None else self.threat(eps, norm)
+    def packed(self) -> Any:
+        """As one argument."""
+        x, y = self.fed()
+        return x if y is None else (x, y)
 
-    def decoder_options(self, x: np.ndarray) -> dict[str, Any]:
-        """For a `DecodeImage` that resizes files as those of x were resized."""
-        method, own = self._options.resize, self._resizing
-        if method not in ("auto", "keras"):
-            return {"interpolation": "lanczos3" if method == "lanczos" else method, "antialias": True}
-        sides = x.shape[2:] if self._channels_first else x.shape[1:3]
-        if method == "keras" or own is None or sides != (own.height, own.width):
-            return {"interpolation": "bilinear", "antialias": False}
-        if own.crop_to_aspect_ratio or own.pad_to_aspect_ratio:
-            warn(
-                "The model keeps an image's aspect ratio, but the export's signature for files stretches it. "
-                f"Send files in the proportions of {own.height}×{own.width}."
-            )
-        own_method = "lanczos3" if own.interpolation.startswith("lanczos") else own.interpolation
-        return {"interpolation": own_method, "antialias": getattr(own, "antialias", False)}
 
-    def _shaped(self, x: np.ndarray) -> np.ndarray:
-        shape = self._shape
-        if shape is None:
-            return x
-        if x.ndim == 4 and len(shape) == 3 and not shape_fits(x.shape[1:], shape):
-            x = next((y for y in (np.moveaxis(x, 3, 1), np.moveaxis(x, 1, 3)) if shape_fits(y.shape[1:], shape)), x)
-        if None not in shape and np.prod(shape) == x[0].size:
-            sides = [[side for side in each if side != 1] for each in (x.shape[1:], shape)]
-            # Flat rows fold into grey images in one way only.
-            if sides[0] == sides[1] or len(sides[1]) == 1 or list(map(len, sides)) == [1, 2]:
-                return x.reshape(-1, *shape)
-        return x
+class _Stream:
+    def __init__(self, data: Data) -> None:
+        self._data, self._size = data, max(_BLOCK_VALUES // data.values, 1)
 
-    def _scaled(self, raw: np.ndarray, found: datasets.Dataset) -> np.ndarray:
-        if not np.isfinite(raw).all():
-            raise InputError(f"Input {np.argwhere(~np.isfinite(raw))[0, 0]} holds NaN or infinity. Remove or fill it.")
-        if self._options.bgr:
-            if raw.ndim != 4 or raw.shape[1 if self._channels_first else 3] != 3:
-                raise InputError(f"--bgr needs colour images, but each input has shape {raw.shape[1:]}.")
-            raw = np.flip(raw, 1 if self._channels_first else 3)
-        if self.scale is None:
-            infer = None if self.model is None else functools.partial(self._inferred_scale, raw, found)
-            settled = units.settled(raw, self._options, found.names is not None, self._channels_first, infer)
-            self.space, self.scale, self.is_pixels, self.bounds_follow_data = settled
-        elif self.bounds_follow_data:
-            ends = [*self.space.bounds, self.scale * float(raw.min()), self.scale * float(raw.max())]
-            self.space = InputSpace(**{**space_config(self.space), "bounds": (min(ends), max(ends))})
-        x = np.empty(raw.shape, np.float32)
-        for start in range(0, len(raw), 1024):
-            x[start : start + 1024] = self.space.from_pixels(raw[start : start + 1024] * np.float64(self.scale))
-        if self._whole_numbers and self.scale == 255:  # k / 255 × 255 may fall just short of k
-            np.rint(x, out=x)
-        check_bounds(self.space, x, remedy="State the valid range with --bounds.")
-        return x if self.model is None else conform(self.model.model, x)
+    def __len__(self) -> int:
+        return math.ceil(len(self._data) / self._size)
 
-    def _inferred_scale(self, raw: np.ndarray, found: datasets.Dataset, space: InputSpace, top: int) -> float:
-        """For images whose white is `top`, 255 or 1."""
-        model, rows = self.model.model, scaling.evidence_rows(len(raw))
+    def __iter__(self) -> Iterator[Any]:
+        return (block.x if block.y is None else (block.x, block.y) for block in self._data.blocks(self._size))
 
-        def inputs(wants_raw: bool) -> np.ndarray:
-            return conform(model, space.from_pixels(raw[rows] * np.float64((255 if wants_raw else 1) / top)))
 
-        guess = scaling.probed(model, inputs(False).shape[1:])
-        if top == 1 and not guess.raw:
-            return 1.0
-        if top == 1:  # floats may as well be the very arrays that it was trained on
-            guess = guess._replace(sure=False, why=f"{guess.why}, but the data runs only from 0 to 1")
-        judge = None
-        with contextlib.suppress(InputError):  # what is wrong with labels is told where they are needed
-            if found.y is not None and self._targets is None:
-                bound = BoundModel(self.model, inputs(guess.raw), perturbed=False)
-                judge = bound, numberings(found, bound, self.class_names)
+@dataclass(frozen=True)
+class Inputs:
+    """What `open_inputs` gives.
 
-        def right(x: np.ndarray) -> np.ndarray | None:
-            if judge is None:
-                return None
-            predicted = _predicted(judge[0], x)
-            return max((predicted == one.y[rows] for one in judge[1]), key=np.sum)
+    Attributes:
+        reference: The second data that was asked for, if it is there.
+        recipe: None for a fuzzer's findings, which are model inputs already.
+        shape: That of one input.
+        open_bounds: Whether the space's bounds are only the extremes of the data.
+        gives_masks: Whether the model's output lies over its input, so that pixels must not move.
+        files: The data's image files.
+    """
 
-        stated = np.any(space.mean != 0) or np.any(space.std != 1)  # in units that the data is not to overrule
-        taken = guess if stated and guess.sure else scaling.weighed(guess, model, inputs, right)
-        flags = ("--scale 1", "--scale 1/255") if top == 255 else ("--scale 255", "--scale 1")
-        span = "0..255" if taken.raw else "0..1"
-        if not taken.sure:
-            self._doubt(
-                f"Cannot tell whether the model takes pixels as 0..255 or as 0..1: {taken.why}. It was given {span}, "
-                f"and if training used another scale the figures mean nothing. State it with {flags[0]} for 0..255, "
-                f"or {flags[1]} for 0..1, with --mean and --std if training used those."
-            )
-        elif taken.why:
-            console.note(f"The model takes pixels as {span}: {taken.why}.")
-        return (255 if taken.raw else 1) / top
-
-    def _doubt(self, message: str) -> None:
-        self.doubts.append(message)
-        warn(message)
-
-    def _labels(self, found: datasets.Dataset, x: Any) -> np.ndarray | None:
-        if self.model is None or (found.y is None and self._targets is None):
-            return found.y
-        if self.records:
-            x = conform(self.model.model, for_model(self.model.model, x))
-        bound = BoundModel(self.model, x, perturbed=False)
-        if self._targets is None:
-            return self._classes(found, bound, x)
-        self.gives_masks, parts = bound.objective.overlays_input, bound.objective.parts
-        if self.class_names is not None and len(self.class_names) != parts:
-            raise InputError(f"--classes has {len(self.class_names):,} names, but the task needs {parts:,}.")
-        if self.class_names is None and len(found.label_names or ()) == parts:
-            self.class_names = found.label_names
-        return None if found.y is None else bound.objective.labels(found.y)
-
-    def _classes(self, found: datasets.Dataset, bound: BoundModel, x: Any) -> np.ndarray:
-        chosen, *others = numberings(found, bound, self.class_names)
-        if others:
-            rows = scaling.evidence_rows(len(found.x))
-            predicted = _predicted(bound, take(x, rows))
-            for other in others:
-                chosen = other if clearly_better(predicted == other.y[rows], predicted == chosen.y[rows]) else chosen
-        if chosen.note:
-            console.note(chosen.note)
-        self.class_names = chosen.names
-        return chosen.y
-
-    def reference(self, data: Path, given: Path | None) -> Any:
-        """Training inputs: those given, or the training part of the data if it has one."""
-        found = self.read(
-            given or data, TRAIN_FIRST if given else ("train",), sampled=True, extra=True, inputs_only=True
-        )
-        return found and found.x
-
-    def labelled(self, path: Path, splits: tuple[str, ...], extra: bool = False) -> Data:
-        found = self.read(path, splits, extra=extra)
-        if found.y is None:
-            raise InputError(f"{path} has no labels, which training needs. Give them with --labels.")
-        return found
-
-    def described(self, data: Data, rows: np.ndarray) -> list[str]:
-        return [f"#{row}" if data.names is None else data.names[row] for row in rows]
+    subject: Subject
+    data: Data
+    reference: Data | None
+    recipe: Recipe | None
+    space: InputSpace
+    shape: tuple[int, ...]
+    class_names: list[str] | None
+    is_pixels: bool
+    open_bounds: bool
+    gives_masks: bool
+    files: list[Path]
 
     def label_columns(self, y: np.ndarray, title: str = "label") -> dict[str, list[Any]]:
         """Labels or answers for a CSV file: a class by its name, a column for each output, and nothing for a mask."""
-        if self._targets is None:
+        if self.subject.targets is None:
             return {title: [int(one) if self.class_names is None else self.class_names[one] for one in y]}
         if any(side > 1 for side in y.shape[1:-1]) or self.gives_masks:
             return {}
@@ -331,6 +137,99 @@ class Preprocessor:
         names = self.class_names or ([""] if values.shape[1] == 1 else list(map(str, range(values.shape[1]))))
         prefix = "" if self.class_names and title == "label" else title
         return {f"{prefix} {name}".strip(): column.tolist() for name, column in zip(names, values.T, strict=True)}
+
+
+def open_inputs(
+    subject: Subject,
+    path: Path,
+    splits: tuple[str, ...] = TEST_FIRST,
+    *,
+    reference: tuple[Path, tuple[str, ...]] | None = None,
+    labelled: tuple[bool, bool] = (True, False),
+    as_frame: bool = False,
+    rounded: bool = False,
+    scaled_by_graph: bool = False,
+) -> Inputs:
+    """Read the first of `splits` that the path has, settle the recipe, and declare it on the model.
+
+    Args:
+        reference: A second path and its splits, which get the same recipe.
+        labelled: Whether the labels of each are wanted. Those that are not may still serve as evidence.
+        as_frame: Give the rows of a matrix as a frame, for a `Table`.
+        rounded: Keep resized images to 8-bit levels.
+        scaled_by_graph: The flags of the scaling are for another model, if this one's graph shows its own.
+    """
+    request = _request(subject, labelled[0])
+    of_reference = dataclasses.replace(request, labels=None, needs_labels=labelled[1])
+    if reference and not (request.columns or subject.records):
+        columns = _shared_columns({path: request, reference[0]: of_reference})
+        request, of_reference = (dataclasses.replace(one, columns=columns) for one in (request, of_reference))
+    first = _source(subject, path, splits, request, rounded)
+    if first is None:
+        raise InputError(f"{path} has no {splits[0]} part, such as x_{splits[0]} and y_{splits[0]}.")
+    second = reference and _source(subject, *reference, of_reference, rounded)
+    sources, recipe = [one for one in (first, second) if one], None
+    for source in sources:
+        recipe = source.settled(recipe, scaled_by_graph)
+    if (subject.records or as_frame) and recipe and (subject.options.bounds or not recipe.scales_as(Recipe())):
+        why = "The model takes its columns or its text as they are written"
+        raise InputError(
+            f"{why if subject.records else '--threat table counts in the units of the columns'}, so --scale, --mean, "
+            "--std and --bounds cannot apply. Put any scaling in the model, as a layer."
+        )
+    space, open_bounds = (first.cases.space, False) if first.cases else _space(sources, recipe or Recipe())
+    data, names = first.data(recipe, space, as_frame)
+    if recipe:
+        recipe = dataclasses.replace(recipe, classes=tuple(names) if names else None)
+    if recipe and subject.judged:
+        declare(subject.model, dataclasses.replace(declaration_of(subject.judged), recipe=recipe))
+    other = second.data(recipe, space, as_frame)[0] if second else None
+    is_pixels = first.is_image and bool(np.isfinite(space.bounds[0]).all() and np.isfinite(space.bounds[1]).all())
+    files = [one.path for one in first.files.files] if first.files else []
+    masks = subject.targets is not None and first.problem(recipe).objective.overlays_input
+    return Inputs(subject, data, other, recipe, space, first.shape(recipe), names, is_pixels, open_bounds, masks, files)
+
+
+def training_part(data: Path, given: Path | None) -> tuple[Path, tuple[str, ...]]:
+    """For a reference: the data that is given, or the training part of DATA if it has one."""
+    return (given, TRAIN_FIRST) if given else (data, ("train",))
+
+
+def graph_scaling(subject: Subject) -> Recipe | None:
+    """The scaling that the model's graph shows, if it takes images."""
+    if subject.records or len(subject.shape or ()) < 2:
+        return None
+    return evidence.shown_by_graph(subject.model, tuple(side or 67 for side in subject.shape or ()))
+
+
+def trial_of(model: Any, inputs: Inputs, prepared: Callable[[np.ndarray, InputSpace], np.ndarray]) -> evidence.Trial:
+    """For a further model, which gets the tested one's images as `prepared` puts them into a space."""
+    data, judged = inputs.data, Classifier(model.model if isinstance(model, Guarded) else model)
+
+    def inputs_at(recipe: Recipe, rows: np.ndarray) -> np.ndarray:
+        space = space_of(recipe, (0, recipe.scale * (recipe.white or 1)), inputs.subject.channels_first)
+        return conform(judged.model, prepared(data.part(rows).x, space))
+
+    def labels_at(_: Recipe, rows: np.ndarray) -> list[np.ndarray]:
+        return [data.part(rows).y]
+
+    first, same_classes = np.arange(min(len(data), 8)), False
+    x = inputs_at(evidence.UNIT, first)
+    with contextlib.suppress(InputError):  # it need not be a classifier
+        classes = BoundModel(inputs.subject.judged, data.part(first).x, perturbed=False).classes
+        same_classes = bool(classes) and BoundModel(judged, x, perturbed=False).classes == classes
+    labelled = same_classes and data.labels_at is not None
+    return evidence.Trial(judged, (len(data), *x.shape[1:]), inputs_at, labels_at if labelled else None)
+
+
+def check_same_scale(path: Path, model: Any, inputs: Inputs) -> None:
+    """For a further model that is given the very arrays of the tested one."""
+
+    def prepared(x: np.ndarray, space: InputSpace) -> np.ndarray:
+        return space.from_images(inputs.space.to_images(x)).reshape(x.shape)
+
+    if inputs.recipe and inputs.recipe.white and len(inputs.shape) > 1:
+        evidence.check_takes(trial_of(model, inputs, prepared), inputs.recipe, path)
 
 
 def findings_in(path: Path) -> Findings | None:
@@ -343,14 +242,319 @@ def findings_in(path: Path) -> Findings | None:
     return Findings.load(path)
 
 
-def part(data: Data, rows: np.ndarray) -> Data:
-    names = data.names and [data.names[row] for row in rows]
-    return dataclasses.replace(data, x=take(data.x, rows), y=take(data.y, rows), names=names)
+def _request(subject: Subject, needs_labels: bool) -> Request:
+    options, shape = subject.options, subject.shape
+    return Request(
+        shape=(*shape[1:], shape[0]) if shape and subject.channels_first else shape,
+        labels=options.labels,
+        label_column=options.label_column,
+        columns=_names(options.columns),
+        upright=options.upright is not False,
+        fields=subject.records.fields or None,
+        text=subject.records.text,
+        targets=subject.targets,
+        masks=subject.output_sides[:2] if isinstance(subject.judged, Segmentation) else None,
+        needs_labels=needs_labels,
+    )
 
 
-def _as_read(x: Any) -> Any:
-    """Findings on columns, in the form that a CSV file gives."""
-    return pd.DataFrame({name: np.ravel(cells) for name, cells in x.items()}) if isinstance(x, dict) else x
+def _shared_columns(requests: dict[Path, Request]) -> list[str] | None:
+    """A model of one matrix has no names that would tell which of two orders is its own."""
+    orders: list[list[str]] = []
+    for path, request in requests.items():
+        with contextlib.suppress(InputError):  # the other table may say which columns count
+            orders += filter(None, [datasets.feature_names(path, request)])
+    if len(orders) == 2 and orders[0] != orders[1] and set(orders[0]) == set(orders[1]):
+        raise InputError(
+            f"{' and '.join(map(str, requests))} have the same columns in different orders, and the model has no names "
+            "for them. List them in the model's order with --columns."
+        )
+    return orders[0] if orders else None
+
+
+def _source(subject: Subject, path: Path, splits: tuple[str, ...], request: Request, rounded: bool) -> "_Source | None":
+    if cases := findings_in(path):
+        x = cases.x
+        if subject.records and isinstance(x, dict):  # in the form that a CSV file gives
+            x = pd.DataFrame({name: np.ravel(cells) for name, cells in x.items()})
+        columns = request.columns or (list(x.columns) if is_frame(x) else None)
+        stored = Dataset(x if subject.records else np.array(x), cases.y, str(path), columns=columns)
+        return _Source(subject, stored, request.needs_labels, cases=cases) if "" in splits else None
+    for folder in filter(Path.is_dir, filter(None, (path, request.labels))):
+        output.reads_folder(folder)
+    if (found := datasets.read(path, request, splits)) is None:
+        return None
+    output.reads(found.files)
+    output.note(f"Read {len(found.x):,} {'unlabelled inputs' if found.y is None else 'inputs'} from {found.source}.")
+    for text in found.notes:
+        (warn if text.startswith("Left out") else output.note)(text)
+    if isinstance(found.x, Images) and subject.judged:
+        found = dataclasses.replace(found, x=dataclasses.replace(found.x, layer=front.own_resizing(subject.model)))
+    if subject.records.fields:
+        subject.records.check(found.x, found.source)
+    return _Source(subject, found, request.needs_labels, rounded)
+
+
+@dataclass(frozen=True)
+class _Source:
+    """One data set, which can be read by any recipe."""
+
+    subject: Subject
+    found: Dataset
+    needs_labels: bool
+    rounded: bool = False
+    cases: Findings | None = None
+
+    @property
+    def files(self) -> Images | None:
+        return self.found.x if isinstance(self.found.x, Images) else None
+
+    @functools.cached_property
+    def extremes(self) -> tuple[float, float]:
+        return (0, 255) if self.files else (float(np.nanmin(self.found.x)), float(np.nanmax(self.found.x)))
+
+    @functools.cached_property
+    def is_image(self) -> bool:
+        if self.files or self.subject.records or self.cases:
+            return not self.subject.records and len(self.found.x.shape) > 2
+        shape = _shaped(self.found.x[:1], self.subject).shape[1:]
+        if len(shape) > 1:
+            return len(shape) < 4 and sorted(shape)[-2] >= 8
+        of_bytes = self.found.x.dtype == np.uint8 and self.extremes[1] > 32
+        return math.prod(shape) >= 256 and (of_bytes or self.extremes in ((0, 1), (0, 255)))
+
+    @functools.cached_property
+    def white(self) -> int | None:
+        """None unless the values are pixels of one of the usual ranges."""
+        if not self.is_image or self.extremes[0] < 0:
+            return None
+        x, high = self.found.x, self.extremes[1]
+        if 32 < high <= 255 or (x.dtype == np.uint8 and high > 1 and len(x.shape) > 2):
+            return 255
+        if x.dtype == np.uint16 and high > 255:
+            return 65535
+        return 1 if high <= 1 else None
+
+    def shape(self, recipe: Recipe | None) -> tuple[int, ...]:
+        return () if self.subject.records else self.inputs(recipe, np.arange(1)).shape[1:]
+
+    def read_by(self, recipe: Recipe) -> Images:
+        upright = recipe.upright is not False
+        return dataclasses.replace(self.found.x, fit=recipe.fit, resize=recipe.resize, upright=upright)
+
+    def inputs(self, recipe: Recipe | None, rows: np.ndarray) -> Any:
+        subject = self.subject
+        if subject.records or self.cases or recipe is None:
+            return take(self.found.x, rows)
+        raw = _shaped(self.read_by(recipe)[rows] if self.files else self.found.x[rows], subject)
+        if self.files and (self.rounded or subject.whole_numbers):
+            raw = np.trunc(raw) if subject.whole_numbers else np.rint(raw)  # Keras casts by cutting off
+        if recipe.bgr:
+            if raw.ndim != 4 or raw.shape[axis := 1 if subject.channels_first else 3] != 3:
+                raise InputError(f"--bgr needs colour images, but each input has shape {raw.shape[1:]}.")
+            raw = np.flip(raw, axis)
+        scale = recipe.for_white(self.white).scale if self.white else recipe.scale
+        if (scale, recipe.mean, recipe.std) != (1, (0,), (1,)) or subject.judged is None:
+            space, x = space_of(recipe, (0, 1), subject.channels_first), np.empty(raw.shape, np.float32)
+            for start in range(0, len(raw), 1024):
+                x[start : start + 1024] = space.from_pixels(raw[start : start + 1024] * np.float64(scale))
+            raw = np.rint(x) if subject.whole_numbers and scale == 255 else x  # k / 255 × 255 may fall short of k
+        return raw if subject.judged is None else conform(subject.model, raw, rows)
+
+    def settled(self, earlier: Recipe | None, scaled_by_graph: bool) -> Recipe | None:
+        """The recipe. `earlier` is that of other data for the same model, of which only the open parts may change."""
+        if self.cases:
+            return earlier
+        subject, options = self.subject, self.subject.options
+        recipe, is_scaled = (earlier, True) if earlier else declared_recipe(subject, self.white)
+        if self.white and not is_scaled:
+            recipe = dataclasses.replace(recipe, scale=1 / self.white)
+        if subject.judged is None or not self.is_image:
+            return recipe
+        trial, recipes = self._trial(recipe), [recipe]
+        if scaled_by_graph and self.white and graph_scaling(subject):
+            recipe, is_scaled = dataclasses.replace(recipe, bgr=False), False
+        by_labels = False
+        if self.white and not is_scaled:
+            expected = subject.expected if subject.expected and subject.expected.white else None
+            recipes, by_labels = evidence.scalings(trial, recipe, expected)
+        files = self.files and self.read_by(recipe)
+        recipe = evidence.settled(trial, recipes, files, by_labels)
+        if files and (files := self.read_by(recipe)).resized.any():
+            how = "as the model itself does" if files.by_model else f"by --fit {recipe.fit or 'stretch'}"
+            output.note(f"Resized {files.resized.sum():,} images to {files.shape[1]}×{files.shape[2]}, {how}.")
+            recipe = recipe if files.by_model else dataclasses.replace(recipe, resize=recipe.resize or "keras")
+        if not earlier and not options.states_scaling and self.white:
+            output.note(f"The images are read as with {evidence.flags_of(recipe)}.")
+        return recipe
+
+    def problem(self, recipe: Recipe | None) -> BoundModel:
+        return BoundModel(
+            self.subject.judged, self._taken(recipe, np.arange(min(len(self.found.x), 8))), perturbed=False
+        )
+
+    def _taken(self, recipe: Recipe | None, rows: np.ndarray) -> Any:
+        return conform(self.subject.model, for_model(self.subject.model, self.inputs(recipe, rows)), rows)
+
+    def _trial(self, recipe: Recipe) -> evidence.Trial:
+        """`recipe` is the likeliest so far."""
+        shape, problem = (len(self.found.x), *self.shape(recipe)), self.problem(recipe)
+        meanings: list[labels.Numbering] = []
+
+        def labels_at(recipe: Recipe, rows: np.ndarray) -> list[np.ndarray]:
+            return [one.y[rows] for one in meanings] or [self._targets(problem, recipe, rows)]
+
+        usable = self.found.y is not None
+        try:
+            if usable and problem.classes:
+                meanings += labels.numberings(self.found, problem, _class_names(self.subject, recipe))
+                if meanings[0].is_sorted and problem.classes == 2:  # or a wrong order would speak for a wrong scale
+                    meanings.append(labels.Numbering(1 - meanings[0].y))
+            elif usable:
+                labels_at(recipe, np.arange(1))
+        except InputError:
+            if self.needs_labels:
+                raise
+            usable = False
+        return evidence.Trial(self.subject.judged, shape, self.inputs, labels_at if usable else None)
+
+    def _targets(self, problem: BoundModel, recipe: Recipe | None, rows: np.ndarray) -> np.ndarray:
+        """The labels of a task. Masks of two classes are often saved as 0 and 255, so that they can be seen."""
+        given, judged = self.found.y, self.subject.judged
+        y = given.read(rows, self.read_by(recipe or Recipe())) if isinstance(given, Masks) else given[rows]
+        if isinstance(judged, Segmentation) and problem.objective.parts == 2 and judged.ignore_class != 255:
+            y = y // 255 if self._mask_values <= {0, 255} else y
+        return problem.objective.labels(y, rows)
+
+    @functools.cached_property
+    def _mask_values(self) -> frozenset[Any]:
+        y = self.found.y
+        return y.values if isinstance(y, Masks) else frozenset(np.unique(y).tolist())
+
+    def data(self, recipe: Recipe | None, space: InputSpace, as_frame: bool) -> tuple[Data, list[str] | None]:
+        """With the names of the classes, or of a task's outputs."""
+
+        def inputs_at(rows: np.ndarray) -> Any:
+            x = self.inputs(recipe, rows)
+            if self.subject.records:
+                return x
+            check_bounds(space, x, rows, remedy="State the valid range with --bounds.")
+            return _frame_of(x, self.found.columns) if as_frame else x
+
+        labels_at, names = self._labels(recipe) if self.needs_labels else (None, _class_names(self.subject, recipe))
+        values = math.prod(self.shape(recipe)) if self.files else 0
+        return Data(np.arange(len(self.found.x)), inputs_at, labels_at, self.found.names, values), names
+
+    def _labels(self, recipe: Recipe | None) -> tuple[Any, list[str] | None]:
+        subject, found, names = self.subject, self.found, _class_names(self.subject, recipe)
+        if subject.judged is None or self.cases or (found.y is None and subject.targets is None):
+            return None if found.y is None else found.y.__getitem__, names
+        problem = self.problem(recipe)
+        if subject.targets is not None:
+            if names is not None and len(names) != problem.objective.parts:
+                raise InputError(f"--classes has {len(names):,} names, but the task needs {problem.objective.parts:,}.")
+            if names is None and len(found.label_names or ()) == problem.objective.parts:
+                names = found.label_names
+            if isinstance(found.y, np.ndarray):
+                return self._targets(problem, recipe, np.arange(len(found.y))).__getitem__, names
+            return found.y and functools.partial(self._targets, problem, recipe), names
+        meanings = labels.numberings(found, problem, names)
+        if len(meanings) > 1 or meanings[0].is_sorted:
+            rows = np.random.default_rng(0).permutation(len(found.x))[:128]
+            meanings = [labels.chosen(meanings, rows, problem.predict(self._taken(recipe, rows)))]
+        if meanings[0].note:
+            output.note(meanings[0].note)
+        return meanings[0].y.__getitem__, meanings[0].names
+
+
+def declared_recipe(subject: Subject, white: int | None) -> tuple[Recipe, bool]:
+    """What the flags state, over what the model or an earlier audit carries; and whether that includes a scaling."""
+    options, recipe = subject.options, subject.carried or subject.expected or Recipe()
+    stated: dict[str, Any] = {
+        "fit": options.fit and checked_fit("--fit", options.fit),
+        "resize": None if options.resize == "auto" else options.resize,
+        "upright": options.upright,
+    }
+    recipe = dataclasses.replace(recipe, **{part: value for part, value in stated.items() if value is not None})
+    # The scaling of pixels says nothing about values that are none, or are preprocessed already.
+    applies = (recipe.white is None) == (white is None) and not options.states_scaling
+    if applies and (subject.carried or (subject.expected and white is None)):
+        return dataclasses.replace(recipe.for_white(white) if white else recipe, bgr=recipe.bgr or options.bgr), True
+    mean, std = tuple(numbers("--mean", options.mean or "0")), tuple(numbers("--std", options.std or "1"))
+    scale = _scale(options, white) if options.scale else 1 / 255 if white == 255 and max(*mean, *std) <= 1 else 1.0
+    scaling: dict[str, Any] = {"scale": scale, "mean": mean, "std": std, "bgr": options.bgr, "white": white}
+    return dataclasses.replace(recipe, **scaling), options.states_scaling
+
+
+def _scale(options: DataOptions, white: int | None) -> float:
+    scale, *more = numbers("--scale", str(options.scale))
+    if more or not 0 < scale < math.inf:
+        raise InputError(f"--scale is one positive number, such as 1/255; got {options.scale!r}.")
+    if white == 255 and scale in (127.5, 128, 255, 256):
+        raise InputError(f"--scale multiplies, and these pixels run to 255 already. To divide, give 1/{scale:g}.")
+    return scale
+
+
+def space_of(recipe: Recipe, bounds: Any, channels_first: bool) -> InputSpace:
+    order, layout = "bgr" if recipe.bgr else "rgb", "channels_first" if channels_first else "channels_last"
+    return InputSpace(tuple(bounds), np.squeeze(recipe.mean), np.squeeze(recipe.std), order, layout)
+
+
+def _space(sources: list[_Source], recipe: Recipe) -> tuple[InputSpace, bool]:
+    """With whether its bounds are only the extremes of the data."""
+    subject, first, is_open = sources[0].subject, sources[0], False
+    if subject.records:
+        return InputSpace(), False
+    if subject.options.bounds is not None:
+        if len(bounds := numbers("--bounds", subject.options.bounds)) != 2:
+            raise InputError(f"--bounds is LOW,HIGH, such as 0,1; got {subject.options.bounds!r}.")
+    else:
+        ends: Any = (0, first.white) if first.white else (-math.inf, math.inf)
+        if first.is_image and not first.white:
+            is_open = max(np.abs(first.extremes)) > 1
+            every = [end for source in sources if not source.cases for end in source.extremes]
+            ends = (min(every), max(every)) if is_open else (-1, 1)
+        bounds = [recipe.scale * end for end in ends]
+    space, formula = space_of(recipe, bounds, subject.channels_first), "value"
+    if recipe.scale != 1:
+        formula += f" / {1 / recipe.scale:g}" if recipe.scale < 1 else f" × {recipe.scale:g}"
+    if (recipe.mean, recipe.std) != ((0,), (1,)):
+        formula = f"({formula} − {show(space.mean)}) / {show(space.std)}"
+    output.note(f"The model gets {formula}. Scaled values are valid from {bounds[0]:g} to {bounds[1]:g}.")
+    return space, bool(is_open)
+
+
+def _shaped(x: np.ndarray, subject: Subject) -> np.ndarray:
+    """With the axes that the model takes, where only one arrangement gives those."""
+    shape = subject.shape
+    if shape is None:
+        return x
+    if x.ndim == 4 and len(shape) == 3 and not shape_fits(x.shape[1:], shape):
+        x = next((y for y in (np.moveaxis(x, 3, 1), np.moveaxis(x, 1, 3)) if shape_fits(y.shape[1:], shape)), x)
+    if None not in shape and math.prod(filter(None, shape)) == math.prod(x.shape[1:]):
+        sides = [[side for side in each if side != 1] for each in (x.shape[1:], shape)]
+        # Flat rows fold into grey images in one way only.
+        if sides[0] == sides[1] or len(sides[1]) == 1 or list(map(len, sides)) == [1, 2]:
+            return x.reshape(len(x), *filter(None, shape))
+    return x
+
+
+def _frame_of(matrix: np.ndarray, names: list[str] | None) -> pd.DataFrame:
+    """For a `Table` on a model of one matrix. Whole numbers become integers, so that findings show them as such."""
+    if matrix.ndim != 2:
+        raise InputError(f"--threat table needs rows of numbers, but each input has shape {matrix.shape[1:]}.")
+    frame = pd.DataFrame(matrix, columns=names or [f"column {at + 1}" for at in range(matrix.shape[1])])
+    whole = ((matrix == np.rint(matrix)) & (np.abs(matrix) < 2**31)).all(axis=0)
+    return frame.astype(dict.fromkeys(frame.columns[whole], np.int64))
+
+
+def _class_names(subject: Subject, recipe: Recipe | None) -> list[str] | None:
+    """A file may number its lines from 0, as Teachable Machine's labels.txt does."""
+    names = _names(subject.options.classes)
+    if names is None:
+        return list(recipe.classes) if recipe and recipe.classes else None
+    numbered = [re.fullmatch(rf"{number}[\s:,]+(\S.*)", name) for number, name in enumerate(names)]
+    return [match[1] for match in numbered if match] if all(numbered) else names
 
 
 def _names(text: str | None) -> list[str] | None:
@@ -359,17 +563,3 @@ def _names(text: str | None) -> list[str] | None:
     is_file = "," not in text and Path(text).is_file()
     names = [name.strip() for name in (text_of(Path(text)).splitlines() if is_file else text.split(","))]
     return [name for name in names if name]
-
-
-def _predicted(bound: BoundModel, x: np.ndarray) -> np.ndarray:
-    try:
-        return bound.predict(x)
-    except InputError:  # at the wrong scale, a model may overflow
-        return np.full(len(x), -1)
-
-
-def _built_shape(model: Any) -> tuple[int | None, ...] | None:
-    """Of one input of a subclassed model, if it was built on images."""
-    shape = (model.get_build_config() or {}).get("input_shape") or ()
-    is_image = len(shape) == 4 and all(isinstance(side, int | None) for side in shape)
-    return tuple(shape[1:]) if is_image else None

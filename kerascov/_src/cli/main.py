@@ -1,31 +1,21 @@
 """The `kerascov` command: arguments in, messages out."""
 
+import functools
+import inspect
 import io
 import logging
 import os
 import sys
+import tempfile
 import warnings
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, get_args
 
 import typer
 
 import kerascov
-from kerascov._src.cli import (
-    audit,
-    certify,
-    check_serving,
-    compare,
-    console,
-    demo,
-    export,
-    fuzz,
-    harden,
-    select,
-    study,
-    sweep,
-    train_aeg,
-)
-from kerascov._src.cli.options import with_shared_options
+from kerascov._src.cli import audit, demo, fuzz, measuring, output, shipping
+from kerascov._src.cli.options import DataOptions, ImageOptions, RecordOptions, TaskOptions, ThreatOptions
 from kerascov._src.core.errors import InputError, KerascovWarning, ServingError, in_command
 
 app = typer.Typer(
@@ -50,26 +40,80 @@ def _kerascov(
     """Find where a Keras model breaks, repair it, and prove the repair with a fresh attack."""
 
 
+_GROUPS = DataOptions, TaskOptions, ImageOptions, RecordOptions, ThreatOptions
+
+
+def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show the fields of `DataOptions` and the like as options, in place of parameters of those types.
+
+    The command's outputs are checked against all its other arguments before it runs.
+    """
+    signature = inspect.signature(command)
+    marks = ((name, mark) for name, p in signature.parameters.items() for mark in get_args(p.annotation))
+    outputs = {name: mark.suffixes for name, mark in marks if isinstance(mark, output.Output)}
+    groups = {p.name: p.annotation for p in signature.parameters.values() if p.annotation in _GROUPS}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def expanded(**given: Any) -> None:
+        listed = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
+        built = {name: group(**{field: given.pop(field) for field in fields[name]}) for name, group in groups.items()}
+        with output.of_command(one for name in listed if name not in outputs for one in listed[name]):
+            for name, suffixes in outputs.items():
+                for path in dict.fromkeys(filter(None, listed[name])):
+                    output.writes(path, suffixes)
+            _load_backend_quietly()
+            command(**built, **given)
+
+    parameters = [p for p in signature.parameters.values() if p.name not in groups]
+    parameters += [parameter for group in fields.values() for parameter in group.values()]
+    expanded.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded
+
+
+def _load_backend_quietly() -> None:
+    """Import Keras and find the devices. No log level silences their notices, which show only if that fails."""
+    if "keras" in sys.modules:
+        return
+    sys.stderr.flush()
+    stderr, loaded = os.dup(2), False
+    with tempfile.TemporaryFile() as notices:
+        os.dup2(notices.fileno(), 2)
+        try:
+            import keras
+
+            keras.ops.zeros(())
+            loaded = True
+        finally:
+            sys.stderr.flush()
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            if not loaded:
+                notices.seek(0)
+                sys.stderr.write(notices.read().decode(errors="replace"))
+
+
 for _command in (
     audit.audit,
-    compare.compare,
-    certify.certify,
-    sweep.sweep,
+    audit.compare,
+    measuring.certify,
+    measuring.sweep,
     fuzz.fuzz,
-    select.select,
-    harden.harden,
-    train_aeg.train_aeg,
-    export.export,
-    check_serving.check_serving,
-    study.study,
+    measuring.select,
+    shipping.harden,
+    fuzz.train_aeg,
+    shipping.export,
+    shipping.check_serving,
+    measuring.study,
     demo.demo,
 ):
-    app.command()(with_shared_options(_command))
+    app.command()(_with_shared_options(_command))
 
 
 def _show_warning(message: Any, category: Any, *_: Any, **__: Any) -> None:
     if category is KerascovWarning:
-        console.note(f"Warning: {message}")
+        output.note(f"Warning: {message}")
 
 
 @in_command()
@@ -90,11 +134,11 @@ def main() -> None:
             raise
         # Python's own exit code for an exception is 1, which would read as a failed gate.
         if isinstance(error, InputError | OSError | ServingError):
-            console.note(f"Error: {error}")
+            output.note(f"Error: {error}")
         else:
-            console.note(f"Error: {type(error).__name__}: {error}\nSet KERASCOV_DEBUG=1 to see where it arose.")
+            output.note(f"Error: {type(error).__name__}: {error}\nSet KERASCOV_DEBUG=1 to see where it arose.")
         raise SystemExit(
-            console.BAD_INPUT if isinstance(error, InputError | OSError) else console.OTHER_FAILURE
+            output.BAD_INPUT if isinstance(error, InputError | OSError) else output.OTHER_FAILURE
         ) from None
     finally:
         logging.disable(logging.NOTSET)

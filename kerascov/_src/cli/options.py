@@ -1,16 +1,13 @@
 """The options that several commands share. Nothing here may import Keras, so that --help is quick."""
 
 import dataclasses
-import functools
-import inspect
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import typer
 
-from kerascov._src.cli import paths
 from kerascov._src.core.errors import InputError
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A .keras, .h5 or .tflite file.", show_default=False)]
@@ -37,7 +34,7 @@ IMAGE_THREATS = {
     "occlusion": ("occlusion",),
 }
 RECORD_THREATS = {"table": ("categories", "changes"), "text": ("edits", "synonyms")}
-THREATS = ("linf", "l2", *IMAGE_THREATS, *RECORD_THREATS)
+AnyThreat = Literal["linf", "l2", "corruptions", "spatial", "occlusion", "table", "text"]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 WithExamples = Annotated[
@@ -47,6 +44,7 @@ Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Share the work over Ray: local, or a cluster's HOST:PORT.")
 ]
 Reference = Annotated[Path | None, typer.Option(help="Training data. By default DATA's training part, if it has one.")]
+MostInputs = Annotated[int, typer.Option(min=1, help="The most inputs to use, chosen at random.")]
 TimeLimit = Annotated[float | None, typer.Option(min=0, help="Seconds. 0 is no limit.")]
 
 
@@ -58,12 +56,9 @@ def _of_data(help: str, *names: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class DataOptions:
-    scale: Annotated[
-        str | None,
-        _of_data("For 8-bit pixels 1/255, or 1 if the model is found to take 0..255 or the mean is above 1."),
-    ] = None
-    mean: Annotated[str, _of_data("One number, or one per channel or column, with commas.")] = "0"
-    std: Annotated[str, _of_data("Likewise.")] = "1"
+    scale: Annotated[str | None, _of_data("Such as 1/255. For images it is found out, or asked for.")] = None
+    mean: Annotated[str | None, _of_data("One number, or one per channel or column, with commas.")] = None
+    std: Annotated[str | None, _of_data("Likewise.")] = None
     bounds: Annotated[
         str | None, _of_data("LOW,HIGH of valid values after scaling, if the data does not show them.")
     ] = None
@@ -74,7 +69,10 @@ class DataOptions:
             "For image files: the model's own way if it has one, else Keras's folder loader's; or a Pillow filter."
         ),
     ] = "auto"
-    upright: Annotated[bool, _of_data("Turn images by their EXIF tag, which Keras's loaders ignore.")] = True
+    fit: Annotated[
+        str | None, _of_data("For files of other proportions: stretch, crop, pad, or center (resize, then crop).")
+    ] = None
+    upright: Annotated[bool | None, _of_data("Turn images by their EXIF tag, which Keras's loaders ignore.")] = None
     labels: Annotated[Path | None, _of_data("A file of labels: CSV, .npy or IDX.")] = None
     label_column: Annotated[str | None, _of_data("The name or number (from 1) of a CSV's label column.")] = None
     columns: Annotated[str | None, _of_data("A CSV's feature columns in the model's order, with commas.")] = None
@@ -88,6 +86,10 @@ class DataOptions:
     from_logits: Annotated[
         bool | None, _of_data("Whether the head gives logits or probabilities. By default that is found out.")
     ] = None
+
+    @property
+    def states_scaling(self) -> bool:
+        return (self.scale, self.mean, self.std) != (None, None, None)
 
 
 def _of_tasks(help: str, default: str | bool = False, **limits: Any) -> Any:
@@ -123,7 +125,9 @@ class _ThreatFlags:
         """The threats that the given flags belong to, each with one of its flags."""
         given = ((name, flag) for name, flags in (IMAGE_THREATS | RECORD_THREATS).items() for flag in flags)
         found = {name: f"--{flag}" for name, flag in given if getattr(self, flag, None) is not None}
-        return found | ({"table": "--eps with names of columns"} if "=" in (eps or "") else {})
+        if "=" in (eps or ""):
+            found["table"] = "--eps with names of columns"
+        return found
 
     def check_used(self, threats: Collection[str], eps: str | None = None) -> None:
         for name, flag in self.asked_for(eps).items():
@@ -132,10 +136,10 @@ class _ThreatFlags:
         if eps is not None and not {"linf", "l2", "table"} & set(threats):
             raise InputError(f"--eps is the budget of linf, l2 or table, but this run is for {', '.join(threats)}.")
 
-    def only_threat(self, named: str | None, eps: str | None = None) -> str | None:
-        """For a command that takes one threat: that of --threat, or else the one that the flags ask for, if any."""
-        if name := named or next(iter(self.asked_for(eps)), None):
-            self.check_used([name], eps)
+    def only_threat(self, named: str | None, eps: str | None, usual: str) -> str:
+        """For a command that takes one threat: that of --threat, or the one that the flags ask for, or the usual."""
+        name = named or next(iter(self.asked_for(eps)), usual)
+        self.check_used([name], eps)
         return name
 
 
@@ -171,37 +175,6 @@ class RecordOptions(_ThreatFlags):
 @dataclasses.dataclass(frozen=True)
 class ThreatOptions(RecordOptions, ImageOptions):
     """The flags of all threats."""
-
-
-_GROUPS = DataOptions, TaskOptions, ImageOptions, RecordOptions, ThreatOptions
-
-
-def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show the fields of `DataOptions` and the like as options, in place of parameters of those types.
-
-    The command's outputs are checked against all its other arguments before it runs.
-    """
-    signature = inspect.signature(command)
-    marks = ((name, mark) for name, p in signature.parameters.items() for mark in get_args(p.annotation))
-    outputs = {name: mark.suffixes for name, mark in marks if isinstance(mark, paths.Output)}
-    groups = {p.name: p.annotation for p in signature.parameters.values() if p.annotation in _GROUPS}
-    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
-
-    @functools.wraps(command)
-    def expanded(**given: Any) -> None:
-        listed = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
-        built = {name: group(**{field: given.pop(field) for field in fields[name]}) for name, group in groups.items()}
-        with paths.of_command(one for name in listed if name not in outputs for one in listed[name]):
-            for name, suffixes in outputs.items():
-                for path in dict.fromkeys(filter(None, listed[name])):
-                    paths.writes(path, suffixes)
-            command(**built, **given)
-
-    parameters = [p for p in signature.parameters.values() if p.name not in groups]
-    parameters += [parameter for group in fields.values() for parameter in group.values()]
-    expanded.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return expanded
 
 
 def numbers(option: str, text: str) -> list[float]:

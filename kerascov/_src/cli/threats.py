@@ -1,15 +1,20 @@
 """From the names and flags of threats to the threats themselves."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
-from kerascov._src.cli import console
-from kerascov._src.cli.inputs import Preprocessor
+import numpy as np
+
+from kerascov._src.cli import output
+from kerascov._src.cli.inputs import Inputs
 from kerascov._src.cli.options import IMAGE_THREATS, ImageOptions, RecordOptions, numbers
+from kerascov._src.cli.subject import Subject
 from kerascov._src.core.errors import InputError
 from kerascov._src.io import synonyms
 from kerascov._src.io.tables import key
 from kerascov._src.problem.threats.corruptions import MOVING, Corruptions
+from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.spatial import Occlusion, Spatial
 from kerascov._src.problem.threats.table import Table
 from kerascov._src.problem.threats.text import Text
@@ -17,9 +22,9 @@ from kerascov._src.problem.threats.text import Text
 _DEVIATIONS = 0.1
 
 
-def prepare(names: Collection[str], preprocessor: Preprocessor) -> None:
-    """Before the data is read: refuse the threats that the model's inputs rule out, and ask for frames if needed."""
-    records = preprocessor.records
+def check_apply(names: Collection[str], subject: Subject) -> None:
+    """Before the data is read, refuse the threats that the model's inputs rule out."""
+    records = subject.records
     has_text = records.text or any(records.fields.values())
     for name in names:
         if name == "text" and not has_text:
@@ -30,23 +35,34 @@ def prepare(names: Collection[str], preprocessor: Preprocessor) -> None:
         if records and name != "text" and not (name == "table" and records.fields):
             taken = "columns by name" if records.fields else "text"
             raise InputError(f"The model takes {taken}, which {name} cannot change. Use --threat {records.threat}.")
-    preprocessor.by_name = "table" in names
 
 
-def threat_named(name: str, preprocessor: Preprocessor, options: Any, x: Any, eps: str | None = None) -> Any:
-    """`name` is one of `THREATS`, and `options` has its flags. A table's ranges and categories are those of x."""
+def threat_named(name: str, inputs: Inputs, options: Any, eps: str | None = None) -> Any:
+    """`options` has its flags."""
     if name == "table":
-        return _table(preprocessor, options, x, eps)
+        return _table(inputs, options, eps)
     if name == "text":
         listed = None if options.synonyms is None else synonyms.read(options.synonyms)
         return Text(**_given(edits=options.edits), synonyms=listed)
     if name in IMAGE_THREATS:
-        return _of_images(name, preprocessor, options, x.shape[1:])
-    return preprocessor.threat(eps, name)
+        return _of_images(name, inputs, options)
+    return within_norm(inputs, eps, name)
 
 
-def _table(preprocessor: Preprocessor, options: RecordOptions, frame: Any, eps: str | None) -> Table:
-    own = preprocessor.records.categories
+def within_norm(inputs: Inputs, eps: str | None, norm: str, *, exact: bool = False) -> Threat:
+    """With `exact`, findings stay on the 256 levels of 8-bit images."""
+    if eps is None and (norm != "linf" or not inputs.is_pixels):
+        raise InputError("Give the budget with --eps. The default, 8/255, is only for L∞ on images.")
+    text = eps or "8/255"
+    budget = np.array(numbers("--eps", text))
+    if inputs.is_pixels and re.fullmatch(r"[^,]+/\s*255(\.0*)?\s*", text):
+        budget = budget * np.subtract(*inputs.space.bounds[::-1])
+    return Threat(budget.squeeze(), norm, space=inputs.space, levels=256 if exact else None)
+
+
+def _table(inputs: Inputs, options: RecordOptions, eps: str | None) -> Table:
+    """Its ranges and categories are those of the reference, or else of the data."""
+    frame, own = (inputs.reference or inputs.data).x, inputs.subject.records.categories
     categories = [
         _column("--categories", name, frame) for name in (options.categories or "").split(",") if name.strip()
     ]
@@ -60,7 +76,7 @@ def _table(preprocessor: Preprocessor, options: RecordOptions, frame: Any, eps: 
         moving.append(f"{min(threat.changes, len(categories))} of {', '.join(categories)} to another of its values")
     if not moving:
         raise InputError("This threat lets no column change. Give --eps a budget above 0, or name --categories.")
-    console.note(f"A record may change so: {'; '.join(moving)}.")
+    output.note(f"A record may change so: {'; '.join(moving)}.")
     return threat
 
 
@@ -85,33 +101,33 @@ def _column(flag: str, wanted: str, frame: Any) -> str:
     return found[0]
 
 
-def _of_images(name: str, preprocessor: Preprocessor, options: ImageOptions, shape: tuple[int, ...]) -> Any:
-    if not preprocessor.is_pixels:
+def _of_images(name: str, inputs: Inputs, options: ImageOptions) -> Any:
+    if not inputs.is_pixels:
         raise InputError(
             f"The threat {name} needs images with a known range of values, and the data does not look like that. "
             "If it is images, state the range with --bounds. Otherwise use --threat linf with --eps."
         )
     if name == "spatial":
-        return Spatial(**_given(rotation=options.rotation, shift=options.shift), space=preprocessor.space)
+        return Spatial(**_given(rotation=options.rotation, shift=options.shift), space=inputs.space)
     if name == "occlusion":
-        return Occlusion(**_given(size=options.occlusion), space=preprocessor.space)
+        return Occlusion(**_given(size=options.occlusion), space=inputs.space)
     names = None if options.corruptions is None else [one.strip() for one in options.corruptions.split(",")]
-    if names is None and preprocessor.gives_masks:
-        grey = Corruptions(space=preprocessor.space).channels(shape) == 1
+    if names is None and inputs.gives_masks:
+        grey = Corruptions(space=inputs.space).channels(inputs.shape) == 1
         names = [kind for kind in Corruptions.NAMES if kind not in MOVING and not (grey and kind == "saturate")]
     severities = None if options.severities is None else numbers("--severities", options.severities)
-    return Corruptions(names, **_given(severities=severities), space=preprocessor.space)
+    return Corruptions(names, **_given(severities=severities), space=inputs.space)
 
 
-def suiting(shape: tuple[int, ...], preprocessor: Preprocessor, options: ImageOptions) -> list[str]:
-    """The threats on images that apply to inputs of this shape. One that a flag asks for is always listed."""
+def suiting(inputs: Inputs, options: ImageOptions) -> list[str]:
+    """The threats on images that apply to these. One that a flag asks for is always listed."""
 
     def applies(name: str) -> bool:
         try:
-            (threat := _of_images(name, preprocessor, options, shape)).check_shape(shape)
+            (threat := _of_images(name, inputs, options)).check_shape(inputs.shape)
         except InputError:
             return False
-        return not (threat.moves_pixels and preprocessor.gives_masks)
+        return not (threat.moves_pixels and inputs.gives_masks)
 
     return [name for name in IMAGE_THREATS if name in options.asked_for() or applies(name)]
 

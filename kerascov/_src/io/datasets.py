@@ -3,16 +3,19 @@
 import dataclasses
 import re
 import unicodedata
+from collections import Counter
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from kerascov._src.core.errors import InputError
-from kerascov._src.io import arrays, columns, images, masks, tables
+from kerascov._src.io import arrays, columns, images, tables
 from kerascov._src.io.request import Dataset, Request
 
 _TEXT = (".csv", ".tsv", ".txt", ".data")
+_PART_WORDS = {"set", "data", "dataset", "images", "imgs", "split", "dir"}
 
 
 def read(path: Path, request: Request, splits: tuple[str, ...] = ("test", "", "train")) -> Dataset | None:
@@ -67,26 +70,39 @@ def _folder(folder: Path, request: Request, split: str) -> Dataset | None:
     if request.masks is not None and (pair := _images_and_masks(folder, children, request)):
         return None if split else _masked(*pair, request)
     sheets = [request.labels] if request.labels else [c for c in children if c.suffix.lower() in (".csv", ".tsv")]
-    folders, every = [child for child in children if child.is_dir()], sum(arrays.SPLITS.values(), ())
-    parts = {child.name.lower(): child for child in folders if child.name.lower() in every}
-    if len(parts) < min(len(folders), 2):  # "train" alone may be a class, beside "car" and "ship"
-        parts = {}
-    for child in children:
-        words = set(re.split(r"[\W_]+", child.name.lower()))
-        if words & set(every) and words & {"images", "x"} and child.is_file() and arrays.kind_of(child):
-            parts[min(words & set(every))] = child
+    parts = _parts(children)
     if not split:
         return None if parts else _images(folder, sheets, request)
     word = next((word for word in arrays.SPLITS[split] if word in parts), None)
     if word is None or parts[word].is_file():
         return None if word is None else _split(parts[word], request, "")
-    own = [sheet for sheet in sheets * (request.masks is None) if len(sheets) == 1 or word in sheet.name.lower()]
-    found = _images(parts[word], own, request) if own else _folder(parts[word], request, "")
+    own = [sheet for sheet in sheets if len(sheets) == 1 or word in sheet.name.lower()]
+    found = _images(parts[word], own, request) if own and request.masks is None else _folder(parts[word], request, "")
     trained = next((parts[name] for name in arrays.SPLITS["train"] if name in parts and parts[name].is_dir()), None)
     # The training folders gave the classes their numbers, and a test part may lack some.
     if found and found.by_folder and trained and set(found.classes or ()) < set(_class_folders(trained)):
         return dataclasses.replace(found, classes=_class_folders(trained))
     return found
+
+
+def _parts(children: list[Path]) -> dict[str, Path]:
+    """The training and test parts among a folder's contents, by the word that tells each."""
+    folders, every = [child for child in children if child.is_dir()], set(sum(arrays.SPLITS.values(), ()))
+    parts: dict[str, Path] = {}
+    for child in children:
+        words = set(re.findall(r"t10k|[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", child.name).lower()))
+        words = {re.sub(r"(?<=.)(set|data)$", "", word) for word in words}
+        if len(told := words & every) != 1:
+            continue
+        if child.is_file():
+            is_part = bool(words & {"images", "x"} and arrays.kind_of(child))
+        else:  # "test tube" is a class, unless it has class folders of its own
+            is_part = words - told <= _PART_WORDS or bool(_class_folders(child))
+        if is_part and parts.setdefault(min(told), child) != child and child.is_dir():
+            raise InputError(f"Both {parts[min(told)]} and {child} seem to be that part of the data. Name one folder.")
+    if sum(part.is_dir() for part in parts.values()) < min(len(folders), 2):  # "train" may be a class, beside "car"
+        return {word: part for word, part in parts.items() if part.is_file()}
+    return parts
 
 
 def _images_and_masks(folder: Path, children: list[Path], request: Request) -> tuple[Path, Path] | None:
@@ -101,7 +117,7 @@ def _images_and_masks(folder: Path, children: list[Path], request: Request) -> t
 
 def _masked(folder: Path, labels: Path, request: Request) -> Dataset:
     found = _of_files(folder, _image_files(folder), None, request)
-    y = masks.read(labels, found.names or [], request.masks or found.x.shape[1:3], request.upright)
+    y = images.masks_for(found.names or [], labels, request.masks or (), request.upright)
     return dataclasses.replace(found, y=y, source=f"{folder} and {labels}", files=found.files + images.find(labels))
 
 
@@ -131,12 +147,27 @@ def _images(folder: Path, sheets: list[Path], request: Request) -> Dataset:
         )
     if not classes:
         return _of_files(folder, files, None, request)
+    _check_not_parts(folder, parts)
     inside = [(file, part[0]) for file, part in zip(files, parts, strict=True) if len(part) > 1]
     found = _of_files(folder, [file for file, _ in inside], [label for _, label in inside], request)
-    loose = [f"Left out {len(files) - len(inside):,} images that are in no class's folder."] * (
-        len(inside) < len(files)
-    )
-    return dataclasses.replace(found, classes=_class_folders(folder), by_folder=True, notes=found.notes + loose)
+    if len(inside) < len(files):
+        found.notes.append(f"Left out {len(files) - len(inside):,} images that are in no class's folder.")
+    return dataclasses.replace(found, classes=_class_folders(folder), by_folder=True)
+
+
+def _check_not_parts(folder: Path, paths: list[tuple[str, ...]]) -> None:
+    """Folders that hold the same folders may be parts or sources of the data, with the classes inside them."""
+    inner: dict[str, set[str]] = {}
+    for path in paths:
+        if len(path) > 2:
+            inner.setdefault(path[0], set()).add(path[1])
+    shared = sorted(name for name, count in Counter(chain(*inner.values())).items() if count > 1)
+    if len(set(chain(*inner.values()))) > 1 and shared:
+        raise InputError(
+            f"Several of the folders {', '.join(list(inner)[:6])} in {folder} hold the folder {shared[0]}, so either "
+            f"level may be the classes. Name the folder that holds the classes, such as {folder / min(inner)}. If the "
+            "outer folders are the classes, list each image with its class in a CSV file, and give that as --labels."
+        )
 
 
 def _of_files(folder: Path, files: list[Path], labels: Any, request: Request) -> Dataset:
@@ -148,14 +179,20 @@ def _of_files(folder: Path, files: list[Path], labels: Any, request: Request) ->
                 f"The model takes inputs of shape {shape}, which are not images. Pass arrays or a CSV table."
             )
         shape = (side, side)
-    rows = np.sort(np.random.default_rng(request.seed).permutation(len(files))[: request.most_files])
-    notes = [f"Read a random {len(rows):,} of the {len(files):,} images."] * (len(rows) < len(files))
-    chosen, sides = [files[row] for row in rows], (shape[0], shape[1], (*shape, 1)[2])
-    x, loaded, more = images.read(chosen, sides, request.resize, request.upright, request.own_size)
-    names = [files[row].relative_to(folder).as_posix() for row in rows[loaded]]
-    y = None if labels is None else np.array(labels)[rows[loaded]]
+    if (channels := (*shape, 1)[2]) not in (None, 1, 3, 4):
+        raise InputError(f"The model takes {channels} channels, which image files do not have. Pass arrays.")
+    examined, notes = images.examine(files), []
+    whole = [one for one in examined if one]
+    if not whole:
+        raise InputError(f"None of the {len(files):,} image files can be read, such as {files[0]}.")
+    if len(whole) < len(files):
+        damaged = files[examined.index(None)]
+        notes.append(f"Left out {len(files) - len(whole):,} files that cannot be read, such as {damaged}.")
+    x = images.Images(whole, (shape[0], shape[1], channels), upright=request.upright)
+    y = None if labels is None else np.array(labels)[[one is not None for one in examined]]
+    names = [one.path.relative_to(folder).as_posix() for one in whole]
     classes = None if labels is None or request.targets is not None else sorted(set(labels))
-    return Dataset(x, y, str(folder), names, classes, files=files, notes=notes + more, root=folder)
+    return Dataset(x, y, str(folder), names, classes, files=files, notes=notes)
 
 
 def _listed(folder: Path, files: list[Path], sheet: Path, request: Request) -> Dataset:
@@ -198,11 +235,10 @@ def _listed(folder: Path, files: list[Path], sheet: Path, request: Request) -> D
             raise InputError(f"{sheet}, line {table.line(row)}: {cell!r} is listed twice, with different labels.")
     listed = [file for file in files if file in labelled]
     found = _of_files(folder, listed, [labelled[file] for file in listed], request)
-    unlisted = [f"Left out {len(files) - len(listed):,} images that {sheet.name} does not list."] * (
-        len(listed) < len(files)
-    )
-    source, notes = f"{folder} and {sheet.name}", found.notes + unlisted
-    return dataclasses.replace(found, source=source, files=[sheet, *files], notes=notes, label_names=label_names)
+    if len(listed) < len(files):
+        found.notes.append(f"Left out {len(files) - len(listed):,} images that {sheet.name} does not list.")
+    source = f"{folder} and {sheet.name}"
+    return dataclasses.replace(found, source=source, files=[sheet, *files], label_names=label_names)
 
 
 def _labels(path: Path, request: Request, source: str, inputs: int) -> tuple[np.ndarray, list[str] | None]:

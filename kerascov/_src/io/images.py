@@ -1,24 +1,27 @@
-"""Image files of any size, mode and orientation, as arrays of one shape with values from 0 to 255."""
+"""Image files of any size, mode and orientation, and their masks. Only the rows that are asked for are in memory."""
 
+import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from keras import ops
+from PIL import ExifTags, Image, ImageOps
 
 from kerascov._src.core.errors import InputError
-from kerascov._src.io import decoding, resizing
+from kerascov._src.io import resizing
 from kerascov._src.io.arrays import check_size
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-
-#: Height, width and channels; None where the first image decides.
-Shape = tuple[int | None, int | None, int | None]
-#: "keras" for the pixels of Keras's folder loader, the name of a Pillow filter, or a model's own function.
-Resize = str | Callable[[np.ndarray], np.ndarray]
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # others, such as EPS, would run a program
+_MOST_PIXELS = 150_000_000
+_FILES_PER_TASK = 64
 
 
 def is_stray(name: str) -> bool:
@@ -40,64 +43,229 @@ def find(folder: Path) -> list[Path]:
     return found
 
 
-def read(
-    files: Sequence[Path], shape: Shape, resize: Resize, upright: bool = True, own_size: tuple[int, int] | None = None
-) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """(images, which files gave one, notes). They are uint8 unless resizing may have left fractions.
+class File(NamedTuple):
+    """One that is known to decode."""
 
-    `own_size` is what a model that takes any size makes of it. Files that differ, or are larger, are brought to that.
+    path: Path
+    size: tuple[int, int]  # its height and width as stored
+    mode: str
+    format: str
+    orientation: int  # its EXIF tag, which is 1 for no turn
+    highest: int  # its brightest value if it has over 8 bits, and otherwise 0
+
+
+def examine(paths: Sequence[Path]) -> list[File | None]:
+    """None for each file that is damaged or no image."""
+    return _each(_examined, paths)
+
+
+@dataclass(frozen=True)
+class Images:
+    """Stands for an array (files, height, width, channels) of values from 0 to 255. Indexing it reads those rows.
+
+    Attributes:
+        wanted: The model's height, width and channels; None where the first image decides.
+        resize: "keras" for the pixels of Keras's folder loader, or the name of a Pillow filter.
+        layer: The `Resizing` layer of a model that takes any size. Files that differ, or are larger, get its size.
+        fit: As in a `Recipe`. Without one, images are stretched, or resized by `layer`.
     """
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Pillow's, on odd metadata
-        headers = [decoding.header_of(file, upright) for file in files]
-        first = next(filter(None, headers), None)
-        own = (first.height, first.width, 1 if first.mode in ("L", "LA", "1") else 3) if first else (1, 1, 1)
-        if own_size and (len({one[:2] for one in headers if one}) > 1 or own[0] * own[1] > own_size[0] * own_size[1]):
-            own = (*own_size, own[2])
-        height, width, channels = (wanted or side for wanted, side in zip(shape, own, strict=True))
-        if channels not in (1, 3, 4):
-            raise InputError(f"The model takes {channels} channels, which image files do not have. Pass arrays.")
-        check_size(f"The {len(files):,} images", 4 * len(files) * height * width * channels)
-        resize = "keras" if callable(resize) and (height, width) != own_size else resize
-        resized = sum(header[:2] != (height, width) for header in headers if header)
-        fractions = resized and (resize == "keras" or callable(resize))
-        images = np.zeros((len(files), height, width, channels), np.float32 if fractions else np.uint8)
 
-        def load(row: int) -> bool:
-            header = headers[row]
-            pixels = None if header is None else decoding.pixels_of(files[row], header, channels, resize == "keras")
-            if pixels is not None:
-                images[row] = _resized(pixels, height, width, resize)
-            return pixels is not None
+    files: list[File]
+    wanted: tuple[int | None, int | None, int | None]
+    layer: Any = None
+    fit: str | None = None
+    resize: str | None = None
+    upright: bool = True
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            # A Keras layer is not to be called from several threads.
-            loaded = np.array(list((map if callable(resize) else pool.map)(load, range(len(files)))))
-    if not loaded.any():
-        raise InputError(f"None of the {len(files):,} image files can be read, such as {files[0]}.")
-    method = (
-        "as the model itself does"
-        if callable(resize)
-        else "as Keras's folder loader does"
-        if resize == "keras"
-        else f"with Pillow's {resize} filter"
-    )
-    notes = [f"Resized {resized:,} images to {height}×{width}, {method}."] * bool(resized)
-    if turned := sum(header.orientation != 1 for header in headers if header):
-        notes.append(
-            f"Turned {turned:,} images upright by their EXIF tag. Keras's loaders do not, and nor does --no-upright."
-        )
-    if not loaded.all():
-        notes.append(f"Left out {(~loaded).sum():,} files that cannot be read, such as {files[int(loaded.argmin())]}.")
-    return images if loaded.all() else images[loaded], loaded, notes
+    def __len__(self) -> int:
+        return len(self.files)
 
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        """The height and width of each file, after any turn."""
+        return np.array([one.size[::-1] if self.upright and one.orientation > 4 else one.size for one in self.files])
 
-def _resized(pixels: np.ndarray, height: int, width: int, resize: Resize) -> np.ndarray:
-    if pixels.shape[:2] == (height, width):
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        size = self.sizes[0].tolist()
+        if self.layer and ((self.sizes != size).any() or np.prod(size) > self.layer.height * self.layer.width):
+            size = self.layer.height, self.layer.width
+        channels = 1 if self.files[0].mode in ("L", "LA", "1") else 3
+        return len(self), *(wanted or own for wanted, own in zip(self.wanted, (*size, channels), strict=True))
+
+    @property
+    def resized(self) -> np.ndarray:
+        return (self.sizes != self.shape[1:3]).any(axis=1)
+
+    @property
+    def misshapen(self) -> np.ndarray:
+        """Which files have other proportions than the model's, by half a pixel of its own or more."""
+        height, width = self.shape[1:3]
+        return np.abs(self.sizes[:, 0] / self.sizes[:, 1] * width - height) >= 0.5
+
+    @property
+    def tagged(self) -> np.ndarray:
+        return np.array([one.orientation != 1 for one in self.files])
+
+    @property
+    def by_model(self) -> bool:
+        """Whether the model's own layer does the resizing."""
+        own_size = self.layer is not None and self.shape[1:3] == (self.layer.height, self.layer.width)
+        return own_size and self.fit is None and self.resize is None
+
+    @functools.cached_property
+    def _deep_white(self) -> int:
+        """Programs also save 8-bit values in 16 or 32 bits. One file cannot tell, since it may just be dark."""
+        return 65535 if max(one.highest for one in self.files) > 255 else 255
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        chosen = np.arange(len(self))[rows]
+        check_size(f"The {len(chosen):,} images", 4 * len(chosen) * int(np.prod(self.shape[1:])))
+        pixels = np.empty((len(chosen), *self.shape[1:]), np.float32)
+
+        def load(at: int) -> None:
+            pixels[at] = self._fitted(self._decoded(self.files[chosen[at]]))
+
+        _each(load, range(len(chosen)), threads=not self.by_model)  # a layer is not to be called from several
         return pixels
-    if callable(resize):
-        return resize(pixels).clip(0, 255)  # a bicubic filter overshoots at edges
-    if resize == "keras":
-        return resizing.as_keras_loader(pixels, height, width)
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    return np.atleast_3d(np.asarray(image.resize((width, height), Image.Resampling[resize.upper()])))
+
+    def _decoded(self, file: File) -> np.ndarray:
+        channels, pixels = self.shape[3], None
+        if self.resize in (None, "keras") and _decoders_differ(file, channels, self._deep_white):
+            pixels = _by_tensorflow(file.path, channels)
+        if pixels is None:
+            pixels = _by_pillow(file.path, channels, self._deep_white)
+        if not self.upright or file.orientation == 1:
+            return pixels
+        # A fresh image has this tag alone, so that damage to the file's other tags costs nothing.
+        image = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
+        image.getexif()[ExifTags.Base.Orientation] = file.orientation
+        return np.atleast_3d(np.asarray(ImageOps.exif_transpose(image)))
+
+    def _fitted(self, pixels: np.ndarray) -> np.ndarray:
+        size, fit = (self.shape[1], self.shape[2]), self.fit or "stretch"
+        if pixels.shape[:2] == size and not fit.startswith("center"):
+            return pixels
+        if self.by_model:
+            resized = resizing.by_layer(ops.convert_to_tensor(pixels.astype(np.float32)), self.layer)
+            return ops.convert_to_numpy(ops.cast(resized, "float32")).clip(0, 255)  # a bicubic filter overshoots
+        if self.resize not in (None, "keras"):
+            return resizing.by_pillow(pixels, size, fit, str(self.resize))
+        import tensorflow as tf
+
+        with tf.device("CPU"):
+            return resizing.by_tensorflow(pixels, size, fit).numpy()
+
+
+@dataclass(frozen=True)
+class Masks:
+    """Like `Images`, for the numbers in masks: grey levels, or the positions in a palette."""
+
+    paths: list[Path]
+    values: frozenset[int]  # all that occur
+    size: tuple[int, ...]  # empty for that of the images
+
+    def read(self, rows: np.ndarray, images: Images) -> np.ndarray:
+        """Cropped or padded as their images are."""
+        fit = resizing.fit_of(images.layer) if images.by_model else images.fit or "stretch"
+        height, width = self.size or images.shape[1:3]
+
+        def load(row: int) -> np.ndarray:
+            return resizing.by_pillow(_numbers_in(self.paths[row])[..., None], (height, width), fit, "nearest")[..., 0]
+
+        return np.stack(_each(load, rows.tolist()))
+
+
+def masks_for(names: list[str], folder: Path, size: tuple[int, ...], upright: bool) -> Masks:
+    """Each is named as its image is."""
+    known = {file.relative_to(folder).with_suffix("").as_posix(): file for file in find(folder)}
+    stems = [str(PurePosixPath(name).with_suffix("")) for name in names]
+    if missing := [name for name, stem in zip(names, stems, strict=True) if stem not in known]:
+        raise InputError(f"{folder} has no mask for the image {missing[0]}. Give each mask its image's name.")
+
+    def values_in(path: Path) -> list[int]:
+        file = _examined(path)
+        if file is None or file.format == "JPEG" or Image.getmodebands(file.mode) != 1:
+            raise InputError(f"The mask {path} cannot be read as class numbers. Save it as a grey or palette PNG.")
+        if upright and file.orientation != 1:
+            raise InputError(f"The mask {path} has an EXIF tag that turns it. Save it upright, or pass --no-upright.")
+        return np.unique(_numbers_in(path)).tolist()
+
+    paths = [known[stem] for stem in stems]
+    return Masks(paths, frozenset().union(*_each(values_in, paths)), size)
+
+
+def _numbers_in(path: Path) -> np.ndarray:
+    with Image.open(path, formats=_FORMATS) as mask:
+        return np.asarray(mask).astype(np.int32)
+
+
+def _each(function: Callable[[Any], Any], items: Sequence[Any], threads: bool = True) -> list[Any]:
+    def some(start: int) -> list[Any]:
+        return [function(item) for item in items[start : start + step]]
+
+    workers = min(os.cpu_count() or 1, 8)
+    step = int(np.clip(len(items) // workers, 1, _FILES_PER_TASK))
+    with warnings.catch_warnings(), ThreadPoolExecutor(workers) as pool:
+        warnings.simplefilter("ignore")  # Pillow's, on odd metadata
+        parts = (pool.map if threads else map)(some, range(0, len(items), step))
+        return [result for part in parts for result in part]
+
+
+def _examined(path: Path) -> File | None:
+    too_large = InputError(f"{path} has over {_MOST_PIXELS // 10**6} million pixels, the limit. Shrink or remove it.")
+    try:
+        with Image.open(path, formats=_FORMATS) as stored:
+            (width, height), mode, kind = stored.size, stored.mode, stored.format or ""
+            if width * height > _MOST_PIXELS:
+                raise too_large
+            orientation = 1 if kind == "TIFF" else _orientation(stored)  # Pillow turns a TIFF by itself
+            stored.draft(None, (1, 1))  # a JPEG shows its damage at an eighth of its size too
+            stored.load()
+            values = np.asarray(stored) if mode.startswith("I") else np.zeros(1)
+    except (InputError, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except Exception:  # Pillow's readers fail on damage in many ways
+        return None
+    if mode == "F" or values.min() < 0 or values.max() > 65535:
+        kind = "floating-point pixels" if mode == "F" else "values outside 0..65535"
+        raise InputError(f"{path} holds {kind}, whose range is unknown. Pass such data as .npy.")
+    return File(path, (height, width), mode, kind, orientation, int(values.max()))
+
+
+def _orientation(stored: Image.Image) -> int:
+    with contextlib.suppress(Exception):
+        # The PNG reader's own version also takes tags after the pixels, which an export's decoder does not.
+        found = Image.Image.getexif(stored).get(ExifTags.Base.Orientation, 1)
+        return int(found) if found in range(2, 9) else 1
+    return 1
+
+
+def _decoders_differ(file: File, channels: int, deep_white: int) -> bool:
+    """TensorFlow, which Keras's loader uses, has a faster JPEG transform than Pillow, and rounds to grey otherwise."""
+    if file.format != "PNG":
+        return file.format in ("JPEG", "MPO")
+    if file.mode.startswith("I"):
+        return deep_white > 255
+    return channels == 1 and file.mode not in ("1", "L", "LA")
+
+
+def _by_tensorflow(path: Path, channels: int) -> np.ndarray | None:
+    import tensorflow as tf
+
+    try:
+        with tf.device("CPU"):
+            pixels = tf.io.decode_image(path.read_bytes(), channels, expand_animations=False).numpy()
+    except tf.errors.OpError:
+        return None
+    return pixels if pixels.shape[2:] == (channels,) else None
+
+
+def _by_pillow(path: Path, channels: int, deep_white: int) -> np.ndarray:
+    image: Image.Image
+    with Image.open(path, formats=_FORMATS) as image:
+        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 255, not scale them
+            image = Image.fromarray(np.rint(np.asarray(image) * (255 / deep_white)).astype(np.uint8))
+        return np.atleast_3d(np.asarray(image.convert({1: "L", 3: "RGB", 4: "RGBA"}[channels])))

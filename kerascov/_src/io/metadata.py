@@ -6,7 +6,6 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import pandas as pd
 
-from kerascov._src.cli.inputs import Data
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.io import tables
 from kerascov._src.io.numerals import decimal_mark, is_number, value_of
@@ -14,16 +13,17 @@ from kerascov._src.io.numerals import decimal_mark, is_number, value_of
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "-", "?")
 
 
-def read(path: Path, found: Data) -> pd.DataFrame:
+def read(path: Path, count: int, names: list[str] | None) -> pd.DataFrame:
+    """For `count` inputs, which are matched by name if they are files."""
     table = tables.read(path)
     frame = table.frame(text=range(len(table.names)))[0]
-    if found.names is not None:
-        frame = _by_name(frame, found.names, path)
-    elif len(frame) < len(found.x) and len(rows := _every_row(table, len(found.x))) == len(found.x):
+    if names is not None:
+        frame = _by_name(frame, names, path)
+    elif len(frame) < count and len(rows := _every_row(table, count)) == count:
         frame = pd.DataFrame(rows, columns=table.names, dtype=object)
-    elif len(frame) != len(found.x):
+    elif len(frame) != count:
         raise InputError(
-            f"{path} has {len(frame):,} rows, but the data has {len(found.x):,} inputs. Give a row for each, in order."
+            f"{path} has {len(frame):,} rows, but the data has {count:,} inputs. Give a row for each, in order."
         )
     return frame.apply(_typed)
 

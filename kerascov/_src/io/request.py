@@ -4,9 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from kerascov._src.io import images
 
 
 @dataclass(frozen=True)
@@ -16,12 +13,8 @@ class Request:
     shape: tuple[int | None, ...] | None = None
     labels: Path | None = None
     label_column: str | None = None
-    resize: images.Resize = "keras"
-    most_files: int | None = None
-    seed: int = 0
     columns: list[str] | None = None  # of a table, in the order that the model takes them
-    upright: bool = True  # whether images are turned by their EXIF tag
-    own_size: tuple[int, int] | None = None  # what a model that takes images of any size resizes them to
+    upright: bool = True  # whether images may be turned by their EXIF tag
     fields: dict[str, bool] | None = None  # the columns that a model takes by name, each with whether it is text
     text: bool = False  # whether the model takes one string
     targets: int | None = None  # if labels are no classes, how many numbers each has; 0 if that is not known
@@ -31,8 +24,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Dataset:
-    x: Any  # an array, or for `fields` a data frame
-    y: np.ndarray | None  # numbers, one-hot rows, or names
+    x: Any  # an array, `Images`, or for `fields` a data frame
+    y: Any  # None, `Masks`, or an array of numbers, one-hot rows or names
     source: str
     names: list[str] | None = None
     classes: list[str] | None = None  # every class, also those that gave no image
@@ -40,5 +33,4 @@ class Dataset:
     columns: list[str] | None = None
     files: list[Path] = field(default_factory=list)  # those that the data consists of
     notes: list[str] = field(default_factory=list)
-    root: Path | None = None  # the folder that `names` start from
     label_names: list[str] | None = None  # of the columns that hold targets

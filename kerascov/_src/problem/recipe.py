@@ -64,6 +64,10 @@ class Recipe:
         for part, words in parts.items():
             if len({getattr(self, part), getattr(other, part)} - {None}) > 1:
                 found.append(words)
+        # Only "center" changes files that have the model's proportions, for which the fit is left open.
+        fits = {one.fit and one.fit[:6] for one in (self, other) if one.fit or one.resize}
+        if fits == {None, "center"}:
+            found.append("fit")
         return found
 
 

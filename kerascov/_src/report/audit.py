@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kerascov._src.core.context import RunContext
+from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import InputError, real_number, warn, warnings_collected
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.bound import BoundModel
@@ -54,8 +55,8 @@ def audit(
         reference: Training inputs, for surprise and the range criteria.
         slices: Metadata with a row for each input, in order, as a data frame or a dict of columns. The result lists the
             values and ranges on which the model is weak. By default a table's own columns are used.
-        time_limit: Seconds. An input whose attack it cuts short is undecided, never robust. With None, the
-            standard cascade runs to its end.
+        time_limit: Seconds, once a dataset has been read. An input whose attack it cuts short is undecided, never
+            robust. With None, the standard cascade runs to its end.
         first_share: The share of the time limit that the first of several threats may take. The others get the rest.
         plan: Fixes sizes instead: the inputs "measured", "attacked", on the "curve" and of the "reference", the
             candidates to "fuzz", the survivors to have "certified",
@@ -84,6 +85,7 @@ def audit(
     # A first threat that has a mean accuracy is swept too.
     others = {name: one for at, (name, one) in enumerate(threats.items()) if at or is_averaged(one)}
     schedule, share = Schedule(run, plan or {}, others), real_number("first_share", first_share, 0.1, 1)
+    streamed = data.is_stream(x) or data.is_stream(reference)
     with warnings_collected() as doubts:
         specs = {name: limits.seen_through(model, one, x) for name, one in threats.items()}
         # A threat that knows the columns reads the data for all.
@@ -106,6 +108,8 @@ def audit(
             raise InputError("Slices need labels, to tell where the model is wrong. Give labels, or leave slices out.")
         if reference is not None:
             reference = data.sample(model, reference, None, schedule.most("reference"), run.seed)[0]
+        if streamed:  # a large folder may take longer to read than the whole time limit
+            run.resume_from(Cost())
         size = data.check_batch_size(batch_size, sample.x)
         stages = Stages(Evaluator(bound, threat, run, size, ray), schedule, sample, size)
 

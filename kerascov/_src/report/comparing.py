@@ -168,13 +168,11 @@ def compared(
     blocks: Iterable[tuple[Any, Any]],
     attacks: Any,
     least_loss: float,
-    known: Sequence[str] = (),
     places: np.ndarray | None = None,
 ) -> Comparison:
     """Each block has the (x, y) of each side, which are the same inputs as each model takes them.
 
     Args:
-        known: Doubts that the user has been warned of.
         places: Where the inputs stand in the user's data, if they are only some of it.
     """
     attacks, least_loss = check_attacks(attacks), real_number("least_loss", least_loss, 0, 1)
@@ -218,9 +216,7 @@ def compared(
     for message in (doubts := list(dict.fromkeys(doubts))):
         warn(message)
     gained = np.flatnonzero(now["right"] & ~was["right"])
-    return Comparison(
-        places[wrong], places[gained], places[broken], [*known, *doubts], new.run.cost, sections.plain(record)
-    )
+    return Comparison(places[wrong], places[gained], places[broken], doubts, new.run.cost, sections.plain(record))
 
 
 def _check_alike(old: BoundModel, new: BoundModel) -> None:

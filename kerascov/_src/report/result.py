@@ -332,8 +332,8 @@ def not_compared(audit: Audit) -> str | None:
     return f"Cannot tell whether the model got worse. {reason} Audit both models in the same way."
 
 
-def of_command(audit: Audit, command: str, commands: dict[str, Any], doubts: list[str]) -> Audit:
-    """With the command that repeats it, those that its findings suggest, and the doubts about its files."""
+def of_command(audit: Audit, command: str, commands: dict[str, Any]) -> Audit:
+    """With the command that repeats it, and those that its findings suggest."""
     record = audit._record
     settings = {**record["settings"], "command": command, "commands": commands}
-    return Audit({**record, "settings": settings, "warnings": [*doubts, *record["warnings"]]})
+    return Audit({**record, "settings": settings})

@@ -1,6 +1,7 @@
 """`export`: the next version folder, published only once it is shown to agree with the model."""
 
 import contextlib
+import dataclasses
 import io
 import json
 import os
@@ -24,16 +25,17 @@ from kerascov._src.io.models import load_model
 from kerascov._src.measure.probe.columns import in_order
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import conform, explained, keras_model, refuse_black_box, shape_fits
+from kerascov._src.problem.front import own_resizing
 from kerascov._src.problem.identity import declaration_of
-from kerascov._src.problem.recipe import Declaration, store
+from kerascov._src.problem.recipe import Declaration, Recipe, declared, store
+from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.serve import trial, warm_up
 from kerascov._src.serve.checking import compare
 from kerascov._src.serve.folder import Folder, versions
 from kerascov._src.serve.forms import BYTES_INPUT, Inputs, as_declared, as_served, inputs_of, named_inputs
 from kerascov._src.serve.layers.adapting import Adapting
 from kerascov._src.serve.layers.decoding import DecodeImage
-from kerascov._src.serve.layers.guarded import Guarded, blank, columns_in, describe, example_of, space_of
-from kerascov._src.serve.layers.heads import judged
+from kerascov._src.serve.layers.guarded import Guarded, blank, columns_in, describe, example_of, space_of, task_of
 
 _SAMPLE = 8
 
@@ -104,7 +106,8 @@ def export(
 def _declaration(spec: Any) -> Declaration:
     """A guarded model knows its threshold, and the model inside it has the recipe."""
     if isinstance(guarded := keras_model(spec), Guarded):
-        spec = judged(guarded.model, guarded.head) or guarded.model
+        inner, own = declaration_of(task_of(guarded) or guarded.model), declared(guarded)
+        return own if own.threshold else dataclasses.replace(inner, recipe=own.recipe or inner.recipe)
     return declaration_of(spec)
 
 
@@ -116,12 +119,26 @@ def _fitting(decoder: DecodeImage, inputs: Inputs) -> DecodeImage:
     return decoder
 
 
+def decoder_for(model: Any, shape: tuple[int, ...], space: InputSpace) -> DecodeImage:
+    """One that reads files by the recipe that the model carries, or else as the model itself resizes them."""
+    recipe, own = declared(model).recipe or Recipe(), own_resizing(model)
+    options: dict[str, Any] = {"fit": recipe.fit or "stretch", "upright": bool(recipe.upright)}
+    if recipe.resize not in (None, "keras"):
+        method = "lanczos3" if recipe.resize == "lanczos" else recipe.resize
+        options |= {"interpolation": method, "antialias": True}
+    if own is None or recipe.fit or recipe.resize:
+        return DecodeImage(shape, space=space, **options)
+    if (own.height, own.width) != (shape[1:] if space.data_format == "channels_first" else shape[:2]):
+        raise InputError(f"The model resizes images to {own.height}×{own.width}, and its guard takes {shape}.")
+    return DecodeImage(shape, space=space, **options | {"fit": type(own).from_config(own.get_config())})
+
+
 def _default_decoder(model: Any, inputs: Inputs) -> DecodeImage | None:
     if not isinstance(model, Guarded) or len(inputs.forms) > 1:
         return None
     space, shape = space_of(model), tree.flatten(example_of(model))[0].shape[1:]
     try:
-        return DecodeImage(shape, space=space) if space and len(shape) == 3 else None
+        return decoder_for(model.model, shape, space) if space and len(shape) == 3 else None
     except InputError:  # not pictures
         return None
 

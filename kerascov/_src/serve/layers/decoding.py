@@ -10,6 +10,7 @@ from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.backend.layers import take_inputs_unconverted
 from kerascov._src.core.errors import InputError, one_of, whole_number
+from kerascov._src.io import resizing
 from kerascov._src.problem.threats.space import InputSpace, array_bounds, space_config
 from kerascov._src.serve.layers.adapting import Adapting
 
@@ -35,11 +36,14 @@ class DecodeImage(Adapting):
     Args:
         shape: That of one model input, such as (224, 224, 3) or (28, 28).
         space: The model's scaling and channel order, as a `kc.InputSpace`. Black and white become its bounds.
+        fit: How a file gets the model's proportions: "stretch", "crop" or "pad", as Keras's folder loader does them,
+            or "center", which keeps the middle 87.5% of the shorter side, or another share as in "center:0.95". A
+            `keras.layers.Resizing` layer resizes in its own way.
         interpolation: "bilinear", "nearest", "bicubic", "area" or "lanczos3". Use what training used.
         antialias: Whether to smooth an image in shrinking it. Use what training used.
         invalid: For bytes that are no image or are cut short: "raise" fails the whole batch, and "nan" gives a row of
             NaN for a guard to reject. Damage inside a file always fails the batch.
-        upright: Whether to turn images by their EXIF tag. Keras's loaders do not, and kerascov's commands do.
+        upright: Whether to turn images by their EXIF tag. Keras's loaders do not.
         **kwargs: Passed to `keras.layers.Layer`, such as `name`.
 
     Example:
@@ -54,6 +58,7 @@ class DecodeImage(Adapting):
         shape: Sequence[int] | None = None,
         *,
         space: InputSpace | dict[str, Any] | None = None,
+        fit: str | keras.layers.Resizing = "stretch",
         interpolation: str = "bilinear",
         antialias: bool = False,
         invalid: str = "raise",
@@ -65,6 +70,7 @@ class DecodeImage(Adapting):
         if not isinstance(self.space, InputSpace | None):
             raise InputError(f"space must be a kc.InputSpace; got {space!r}.")
         self.shape = None if shape is None else self._checked(shape)
+        self.fit = fit if isinstance(fit, keras.layers.Resizing) else resizing.checked_fit("fit", fit)
         self.interpolation = one_of(
             "interpolation", interpolation, ("bilinear", "nearest", "bicubic", "area", "lanczos3")
         )
@@ -109,8 +115,11 @@ class DecodeImage(Adapting):
             image = tf.cast(image_files.turned_upright(image, file) if self.upright else image, tf.float32)
             if channels == 1:
                 image = tf.round(tf.reduce_sum(image * _GREY, axis=2, keepdims=True))
-            resized = tf.image.resize(image, (height, width), self.interpolation, antialias=self.antialias)
-            return tf.clip_by_value(resized, 0, 255)
+            if isinstance(self.fit, str):
+                image = resizing.by_tensorflow(image, (height, width), self.fit, self.interpolation, self.antialias)
+            else:
+                image = resizing.by_layer(tf.ensure_shape(image, (None, None, channels)), self.fit)
+            return tf.clip_by_value(tf.ensure_shape(tf.cast(image, tf.float32), (height, width, channels)), 0, 255)
 
         def decode_or_nan(file: Tensor) -> Tensor:
             whole = image_files.looks_whole(file)
@@ -130,7 +139,14 @@ class DecodeImage(Adapting):
 
     def get_config(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("shape", "interpolation", "antialias", "invalid", "upright")}
+        own["fit"] = self.fit if isinstance(self.fit, str) else self.fit.get_config()
         return {**super().get_config(), **own, "space": self.space and space_config(self.space)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "DecodeImage":
+        if isinstance(config.get("fit"), dict):
+            config = config | {"fit": keras.layers.Resizing.from_config(config["fit"])}
+        return super().from_config(config)
 
     def _checked(self, shape: Any) -> tuple[int, ...]:
         sides = tuple(whole_number("Each side of shape", side) for side in np.ravel(shape).tolist())

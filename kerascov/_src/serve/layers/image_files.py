@@ -1,4 +1,4 @@
-"""Reading an image file inside a TensorFlow graph, to the pixels that `io.decoding` gives."""
+"""Reading an image file inside a TensorFlow graph, to the pixels that `io.images` gives."""
 
 import numpy as np
 import tensorflow as tf

@@ -160,7 +160,7 @@ def _common(path: Path, part: str) -> Split:
     found = datasets.read(path, datasets.Request(), (part,))
     if found is None or found.y is None:
         raise InputError(f"{path} has no labelled {part} part. Give an .npz with x_{part} and y_{part}, or IDX files.")
-    return found.x, found.y
+    return found.x[:], found.y
 
 
 def _cifar(path: Path, part: str) -> Split:

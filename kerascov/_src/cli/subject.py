@@ -1,16 +1,25 @@
-"""What a model takes of a CSV file: columns by name, or one text."""
+"""The model that a command is given: what it takes, how it is judged, and what it carries."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 import pandas as pd
 
+from kerascov import tasks
 from kerascov._src import backend
+from kerascov._src.cli.options import DataOptions, TaskOptions, numbers
 from kerascov._src.core.errors import InputError, warn
+from kerascov._src.io.models import load_model
+from kerascov._src.problem import front
 from kerascov._src.problem.checks import declared_inputs, declared_structure
+from kerascov._src.problem.recipe import Declaration, Recipe, declared
+from kerascov._src.problem.wrappers import Classifier
+from kerascov._src.serve.layers.guarded import Guarded, task_of
 
 _LOOKUPS = keras.layers.StringLookup, keras.layers.IntegerLookup
 _OF_CATEGORIES = (*_LOOKUPS, keras.layers.Hashing, keras.layers.CategoryEncoding, keras.layers.Embedding)
@@ -62,7 +71,100 @@ class Records:
                 warn(f"{message} The model takes {len(unknown):,} of {len(frame):,} rows there as unknown.")
 
 
-def records_of(model: Any) -> Records:
+@dataclass(frozen=True)
+class Subject:
+    """For a command that has no model, only the flags and perhaps a shape.
+
+    Attributes:
+        loaded: What the file holds, which may be a guarded model.
+        judged: The model, in the wrapper of its task.
+        shape: That of one input.
+        carried: The recipe that the model's own file holds.
+        expected: The recipe of an earlier audit or of an export, which may have been for another model.
+    """
+
+    options: DataOptions
+    shape: tuple[int | None, ...] | None = None
+    loaded: Any = None
+    judged: Any = None
+    records: Records = field(default_factory=Records)
+    carried: Recipe | None = None
+    expected: Recipe | None = None
+
+    @property
+    def model(self) -> Any:
+        return self.judged and self.judged.model
+
+    @property
+    def channels_first(self) -> bool:
+        shape = self.shape or ()
+        return len(shape) == 3 and shape[0] in (1, 3) and shape[2] not in (1, 3, 4)
+
+    @property
+    def whole_numbers(self) -> bool:
+        return self.judged is not None and any("int" in str(one.dtype) for one in declared_inputs(self.model))
+
+    @property
+    def output_sides(self) -> tuple[int, ...]:
+        """Of one input's output. Empty unless the model declares one head, of a fixed shape."""
+        try:
+            (head,) = self.model.outputs
+        except (AttributeError, TypeError, ValueError):
+            return ()
+        return () if None in head.shape[1:] else tuple(head.shape[1:])
+
+    @property
+    def targets(self) -> int | None:
+        """How many numbers a label has: None for a class, and 0 if the model does not declare it."""
+        if self.judged is None or isinstance(self.judged, Classifier):
+            return None
+        return math.prod(self.output_sides) if self.output_sides else 0
+
+
+def open_model(
+    path: Path, reading: DataOptions, judging: TaskOptions | None = None, earlier: Declaration | None = None
+) -> Subject:
+    """`earlier` is what a saved audit or an export has declared."""
+    loaded, earlier = load_model(path), earlier or Declaration()
+    model, own = loaded.model if isinstance(loaded, Guarded) else loaded, declared(loaded)
+    threshold = own.threshold_for(reading.output)
+    if isinstance(loaded, Guarded):
+        threshold = getattr(task_of(loaded), "threshold", None)
+    threshold = threshold or earlier.threshold
+    judged = _judged(model, reading, judging or TaskOptions(), threshold)
+    return Subject(reading, front.input_shape(model), loaded, judged, _records_of(model), own.recipe, earlier.recipe)
+
+
+def _judged(model: Any, reading: DataOptions, judging: TaskOptions, carried: Any) -> Any:
+    """`carried` is the threshold that comes with the model."""
+    name = judging.name()
+    head: dict[str, Any] = {"output": reading.output, "from_logits": reading.from_logits}
+    given = None if reading.threshold is None else numbers("--threshold", str(reading.threshold))
+    if name == "classification":
+        if given and len(given) > 1:
+            raise InputError("A classifier has one --threshold. For one for each label, add --task multi-label.")
+        if given is None and isinstance(carried, float):
+            given = [carried]
+        return Classifier(model, threshold=given[0] if given else None, **head)
+    if name == "multi-label":
+        return tasks.MultiLabel(model, _one_or_all(given or np.ravel(carried or 0.5).tolist()), **head)
+    if given:
+        raise InputError(f"--threshold is for a binary classifier or --task multi-label, but this is a {name}.")
+    if name == "segmentation":
+        least = 0.5 if judging.min_iou is None else judging.min_iou
+        return tasks.Segmentation(model, least, ignore_class=judging.ignore_class, **head)
+    if judging.tolerance is None:
+        raise InputError("--task regression needs --tolerance: the largest error that passes, in the output's units.")
+    if reading.from_logits is not None:
+        raise InputError("A regression has neither logits nor probabilities. Leave out --from-logits.")
+    return tasks.Regression(model, _one_or_all(numbers("--tolerance", judging.tolerance)), output=reading.output)
+
+
+def _one_or_all(values: list[float]) -> Any:
+    return values[0] if len(values) == 1 else values
+
+
+def _records_of(model: Any) -> Records:
     inputs = declared_inputs(model)
     structure = declared_structure(model) if inputs else None
     named = structure if isinstance(structure, dict) else {tensor.name: tensor for tensor in inputs}
@@ -93,12 +195,3 @@ def _readers(model: Any, named: dict[str, Any]) -> dict[str, Any]:
     if splitting and len(unread) == 1:  # as when the layer is inside a nested model
         found[unread[0]] = splitting[0]
     return {name: found[name] for name in named if isinstance(found.get(name), kinds)}
-
-
-def frame_of(matrix: np.ndarray, names: list[str] | None) -> pd.DataFrame:
-    """For a `Table` on a model of one matrix. Whole numbers become integers, so that findings show them as such."""
-    if matrix.ndim != 2:
-        raise InputError(f"--threat table needs rows of numbers, but each input has shape {matrix.shape[1:]}.")
-    frame = pd.DataFrame(matrix, columns=names or [f"column {at + 1}" for at in range(matrix.shape[1])])
-    whole = ((matrix == np.rint(matrix)) & (np.abs(matrix) < 2**31)).all(axis=0)
-    return frame.astype(dict.fromkeys(frame.columns[whole], np.int64))

@@ -1,24 +1,28 @@
 """Which of a model's classes each label in the data stands for."""
 
 import re
+import shlex
 from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
+from kerascov._src.cli.evidence import Question, clearly_better
 from kerascov._src.core.errors import InputError
 from kerascov._src.io.datasets import Dataset
 from kerascov._src.problem.bound import BoundModel
 
 _WHOLE = re.compile(r"(-?\d+)(?:[.,]0+)?")
 _DECIMAL = re.compile(r"-?\d*\.?\d+(?:[eE][+-]?\d+)?")
-_IF_AMOUNTS = " If the model predicts numbers, pass --task regression with a --tolerance."
+_IF_AMOUNTS = "If the model predicts numbers, pass --task regression with a --tolerance."
 
 
 class Numbering(NamedTuple):
     y: np.ndarray
     names: list[str] | None = None  # in the model's order; None where labels are class numbers
     note: str = ""
+    is_sorted: bool = False  # whether the order is only that of the names
 
 
 def numberings(found: Dataset, bound: BoundModel, names: list[str] | None) -> list[Numbering]:
@@ -42,6 +46,28 @@ def numberings(found: Dataset, bound: BoundModel, names: list[str] | None) -> li
     return _of_numbers(np.array(numbers), classes, names)
 
 
+def chosen(meanings: list[Numbering], rows: np.ndarray, answers: np.ndarray) -> Numbering:
+    """The usual one, unless the model's answers on these rows clearly agree with another."""
+    best = meanings[0]
+    for other in meanings[1:]:
+        if clearly_better(answers == other.y[rows], answers == best.y[rows]):
+            best = other
+    if not best.is_sorted or not best.names or len(rows) < 2:
+        return best
+    # An order is chosen on half of the rows and tested on the rest, since some order fits any few.
+    y, counts = best.y[rows], np.eye(len(best.names)) / 2
+    np.add.at(counts, (y[::2], answers[::2]), 1)
+    order = linear_sum_assignment(counts, maximize=True)[1]
+    if clearly_better(order[y[1::2]] == answers[1::2], y[1::2] == answers[1::2]):
+        orders = [best.names[label] for label in np.argsort(order)], best.names
+        flags = [shlex.quote(f"--classes={','.join(names)}") for names in orders]
+        raise Question(
+            "Cannot tell the order of the model's classes. Add the flag of the order that it was trained on:\n"
+            f"  {flags[0]}  # as its answers suggest\n  {flags[1]}  # sorted"
+        )
+    return best
+
+
 def _numbers(texts: list[str]) -> list[int] | None:
     matches = [_WHOLE.fullmatch(text) for text in texts]
     return [int(match[1]) for match in matches if match] if all(matches) else None
@@ -57,18 +83,18 @@ def _of_numbers(numbers: np.ndarray, classes: int, names: list[str] | None) -> l
     found = [Numbering(numbers.astype(np.int32), names)] if distinct[0] >= 0 and distinct[-1] < classes else []
     if set(distinct) <= set(listed):
         y = np.array([listed.index(number) for number in distinct], np.int32)[np.searchsorted(distinct, numbers)]
-        found += [Numbering(y, names, "The labels are taken as names among --classes.")] * bool((y != numbers).any())
+        if (y != numbers).any():
+            found.append(Numbering(y, names, "The labels are taken as names among --classes."))
     if found:
         return found
     row = int(np.argmax((numbers < 0) | (numbers >= classes)))
     from_one = distinct[0] >= 1 and distinct[-1] <= classes
     likely = distinct if len(distinct) == classes else list(range(1, classes + 1)) if from_one else []
-    example = f", such as --classes={','.join(map(str, likely))}" * (0 < len(likely) <= 30)
+    example = f", such as --classes={','.join(map(str, likely))}" if 0 < len(likely) <= 30 else ""
     raise InputError(
         f"Input {row} has a label out of range for a model with {classes:,} classes, which run from "
-        f"0 to {classes - 1}. List the label of each class, in the model's order, with --classes{example}."
-        + _IF_AMOUNTS
-        * (len(distinct) > classes)
+        f"0 to {classes - 1}. List the label of each class, in the model's order, with --classes{example}.",
+        _IF_AMOUNTS if len(distinct) > classes else "",
     )
 
 
@@ -97,11 +123,13 @@ def _of_names(labels: list[str], names: list[str]) -> Numbering:
 
 
 def _sorted(labels: list[str], names: list[str]) -> Numbering:
-    return _of_names(labels, names)._replace(note=f"Classes are numbered in sorted order: {_some(names)}.")
+    return _of_names(labels, names)._replace(
+        note=f"Classes are numbered in sorted order: {_some(names)}.", is_sorted=True
+    )
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + ", …" * (len(names) > 8)
+    return ", ".join(names if len(names) <= 8 else [*names[:8], "…"])
 
 
 def _every_name(folders: list[str] | None, labels: list[str], classes: int) -> list[str]:
@@ -114,7 +142,7 @@ def _every_name(folders: list[str] | None, labels: list[str], classes: int) -> l
         if alike and len(spellings) <= classes:
             problem = f"spells a class in several ways, {alike[:4]}"
         raise InputError(
-            f"The data {problem}, and the model has {classes:,}. List the model's classes in its order with --classes."
-            + _IF_AMOUNTS * all(map(_DECIMAL.fullmatch, names))
+            f"The data {problem}, and the model has {classes:,}. List the model's classes in its order with --classes.",
+            _IF_AMOUNTS if all(map(_DECIMAL.fullmatch, names)) else "",
         )
     return names

@@ -1,16 +1,45 @@
-"""The files that the running command reads and writes. No output may replace an input."""
+"""What the running command prints and writes. No output may replace an input."""
 
 import contextlib
+import json
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
+
+import typer
 
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.storage import changed_at
 
+FAILED_GATE, BAD_INPUT, OTHER_FAILURE, INTERRUPTED = 1, 2, 3, 130
+
 _inputs: list[Path] = []
 _folders: list[Path] = []
 _outputs: dict[Path, int | None] = {}  # each with the time of its last change when the command began
+
+
+def note(text: str) -> None:
+    typer.echo(text, err=True)
+
+
+def finish(as_json: bool, figures: Mapping[str, Any], text: str, stop_reason: str | None = None) -> None:
+    """The result is all that goes to stdout."""
+    plain = json.loads(json.dumps(figures, default=str), parse_constant=lambda _: None)  # JSON has no NaN
+    typer.echo(json.dumps(plain) if as_json else text)
+    if stop_reason == "interrupted":
+        raise typer.Exit(INTERRUPTED)
+
+
+def metrics_in_words(metrics: dict[str, tuple[float, float]], second: str) -> list[str]:
+    return [f"{name} {clean:.4g} clean and {other:.4g} {second}" for name, (clean, other) in metrics.items()]
+
+
+def fail_gate(failures: Iterable[str]) -> None:
+    """Exit with 1 if there are any."""
+    if text := "\n".join(f"Gate failed: {failure}" for failure in failures):
+        note(text)
+        raise typer.Exit(FAILED_GATE)
 
 
 class Output:

@@ -1,0 +1,299 @@
+"""`kerascov certify`, `sweep`, `select` and `study`."""
+
+import contextlib
+import enum
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import typer
+
+import kerascov as kc
+from kerascov._src.cli import output
+from kerascov._src.cli.options import (
+    AsJson,
+    DataOptions,
+    DataPath,
+    Eps,
+    ImageOptions,
+    ModelFile,
+    MostInputs,
+    Norm,
+    Ray,
+    Reference,
+    Seed,
+    TaskOptions,
+    TimeLimit,
+    numbers,
+)
+from kerascov._src.core.errors import InputError
+from kerascov._src.core.storage import atomic, save_table
+
+_WORST = 5
+
+
+class Name(str, enum.Enum):
+    yan = "yan"
+    dong = "dong"
+    robot = "robot"
+    cagfuzz = "cagfuzz"
+
+
+def certify(
+    model: ModelFile,
+    data: DataPath,
+    reading: DataOptions,
+    judging: TaskOptions,
+    eps: Eps = None,
+    norm: Norm = "linf",
+    method: Annotated[Literal["auto", "ibp", "crown"], typer.Option(help="The bounds to use.")] = "auto",
+    inputs: MostInputs = 1000,
+    out: Annotated[Path | None, typer.Option(help="A .csv with a row for each input."), output.Output(".csv")] = None,
+    time_limit: TimeLimit = None,
+    ray: Ray = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Prove, for as many inputs as bounds can, that no change within --eps breaks them."""
+    from kerascov._src.cli.inputs import open_inputs
+    from kerascov._src.cli.subject import open_model
+    from kerascov._src.cli.threats import check_apply, within_norm
+    from kerascov._src.problem.checks import refuse_black_box
+
+    subject = open_model(model, reading, judging)
+    refuse_black_box(subject.judged, "certify", "weights")
+    check_apply([norm], subject)
+    opened = open_inputs(subject, data)
+    used, threat = opened.data.sample(inputs, seed), within_norm(opened, eps, norm)
+    proof = kc.certify(
+        subject.judged, *used.fed(), threat, method, time_limit=time_limit or None, ray=ray, verbose=True
+    )
+    clean = (
+        f"{proof.clean_accuracy:.1%} right when clean" if proof.labels == "given" else "its own predictions as labels"
+    )
+    lines = [
+        f"{threat!r} on {proof.inputs:,} inputs, with {clean}:",
+        f"  {proof.certified_accuracy:.1%} are proved to hold, and {proof.unknown:,} are unknown.",
+        *proof.warnings,
+    ]
+    if out is not None:
+        out = output.destination(out, proof.stop_reason)
+        save_table(out, {"input": used.names if used.all_names else used.rows, **proof.to_frame().to_dict("list")})
+        lines.append(f"Wrote {out}.")
+    names = ("clean_accuracy", "certified_accuracy", "inputs", "unknown", "proved_by", "labels", "stop_reason")
+    figures = {name: getattr(proof, name) for name in names}
+    figures |= {"threat": repr(threat), "warnings": proof.warnings}
+    output.finish(as_json, figures, "\n".join(lines), proof.stop_reason)
+
+
+def sweep(
+    model: ModelFile,
+    data: DataPath,
+    reading: DataOptions,
+    judging: TaskOptions,
+    changing: ImageOptions,
+    threat: Annotated[
+        Literal["corruptions", "spatial", "occlusion"] | None,
+        typer.Option(help="What to try.", show_default="corruptions"),
+    ] = None,
+    inputs: MostInputs = 1000,
+    out: Annotated[
+        list[Path] | None,
+        typer.Option(help="A .csv table or a .png heat map; may be repeated.", show_default=False),
+        output.Output(".csv", ".png"),
+    ] = None,
+    examples: Annotated[
+        Path | None, typer.Option(help="A .png of one input's variations."), output.Output(".png")
+    ] = None,
+    time_limit: TimeLimit = None,
+    ray: Ray = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Give an image model's accuracy under every corruption, movement or occlusion."""
+    from kerascov._src.cli.inputs import open_inputs
+    from kerascov._src.cli.subject import open_model
+    from kerascov._src.cli.threats import threat_named
+
+    name, subject = changing.only_threat(threat, None, "corruptions"), open_model(model, reading, judging)
+    if own := subject.records.threat:
+        raise InputError(f"A sweep is for images. For this model, run kerascov audit with --threat {own}.")
+    opened = open_inputs(subject, data)
+    chosen, used = threat_named(name, opened, changing), opened.data.sample(inputs, seed)
+    table = kc.sweep(subject.judged, *used.fed(), chosen, time_limit=time_limit or None, ray=ray, verbose=True)
+    if not table.inputs and table.stop_reason != "interrupted":
+        raise InputError("The time limit ended the sweep before it had finished one input. Allow more time.")
+    frame, written = table.to_frame(), []
+    for path in dict.fromkeys(filter(None, [*(out or ()), examples])) if table.inputs else ():
+        written.append(output.destination(path, table.stop_reason))
+        if path.suffix.lower() == ".csv":
+            save_table(written[-1], frame.to_dict("list"))
+            continue
+        with atomic(written[-1]) as draft:
+            (table.plot_examples() if path is examples else table.plot()).savefig(draft, format="png", dpi=120)
+    clean = f"{table.clean_accuracy:.1%} clean" if table.labels == "given" else "its own predictions as labels"
+    low, high = table.interval
+    lines = [
+        f"{chosen!r} on {table.inputs:,} inputs, with {clean}:",
+        f"  {table.mean_accuracy:.1%} right on average (95% interval: {low:.1%} to {high:.1%})",
+        f"  {table.robust_accuracy:.1%} right under all {len(table.variations)} variations",
+        *(f"  {text}" for text in output.metrics_in_words(table.metrics, "over all variations")),
+        "Worst:",
+        *(f"  {table.accuracy[i]:6.1%}  {table.variations[i]}" for i in np.argsort(table.accuracy)[:_WORST]),
+    ]
+    if written:
+        lines.append(f"Wrote {', '.join(map(str, written))}.")
+    names = ("clean_accuracy", "mean_accuracy", "interval", "robust_accuracy", "inputs", "labels", "stop_reason")
+    figures = {name: getattr(table, name) for name in names} | {"variations": frame.to_dict("records")}
+    figures |= {"threat": repr(chosen), "metrics": table.metrics, "warnings": table.warnings}
+    output.finish(as_json, figures, "\n".join(lines), table.stop_reason)
+
+
+def select(
+    model: ModelFile,
+    data: Annotated[
+        Path, typer.Argument(metavar="POOL", help="Findings of fuzz, or data in any form.", show_default=False)
+    ],
+    reading: DataOptions,
+    judging: TaskOptions,
+    n: Annotated[int, typer.Option("-n", "--count", min=1, help="How many to choose.")] = 100,
+    by: Annotated[
+        Literal["deep_gini", "fol", "zol", "entropy", "margin", "dsa", "lsa", "mdsa"], typer.Option(help="The score.")
+    ] = "deep_gini",
+    strategy: Annotated[
+        Literal["top", "be_st", "km_st", "random"] | None, typer.Option(help="By default be_st for fol, else top.")
+    ] = None,
+    clipped: Annotated[bool, typer.Option("--clipped", help="Clip fol or zol as RobOT's experiments did.")] = False,
+    eps: Eps = None,
+    norm: Norm = "linf",
+    reference: Reference = None,
+    out: Annotated[
+        Path,
+        typer.Option(help="A .csv list, or an .npz of the inputs as the model takes them."),
+        output.Output(".csv", ".npz"),
+    ] = Path("selected.csv"),
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Choose the inputs most worth labelling or retraining on."""
+    from kerascov._src.cli.inputs import findings_in, open_inputs, training_part
+    from kerascov._src.cli.subject import open_model
+    from kerascov._src.cli.threats import within_norm
+
+    subject, cases = open_model(model, reading, judging), findings_in(data)
+    if by == "fol" and subject.records:
+        raise InputError("--by fol needs one array of numbers, and the model takes columns or text. Use --by zol.")
+    inputs = open_inputs(subject, data, reference=training_part(data, reference) if by.endswith("sa") else None)
+    threat = None
+    if by == "fol":
+        threat = cases.threat if cases and cases.threat and eps is None else within_norm(inputs, eps, norm)
+    pool, known = cases or inputs.data.packed(), inputs.reference and inputs.reference.fed()[0]
+    chosen = kc.selection.select(
+        subject.judged, pool, n, by, strategy, threat, reference=known, clipped=clipped, seed=seed
+    )
+    by = chosen.by  # type: ignore[assignment]
+    columns = {"input": inputs.data.part(chosen.indices).names, by: chosen.scores.tolist()}
+    labels = {} if chosen.y is None else inputs.label_columns(chosen.y)
+    if (out := output.destination(out)).suffix.lower() == ".csv":
+        save_table(out, columns | labels)
+    else:
+        parts = {name: getattr(chosen, name) for name in ("x", "y", "x0", "scores", "indices")}
+        arrays: dict[str, Any] = {}
+        for name, part in parts.items():
+            if isinstance(part, dict) or hasattr(part, "columns"):
+                arrays |= {f"{name}.{column}": np.asarray(values) for column, values in part.items()}
+            elif part is not None:
+                arrays[name] = part
+        # NumPy would pickle Python's strings.
+        arrays = {name: array.astype(str) if array.dtype.hasobject else array for name, array in arrays.items()}
+        with atomic(out) as draft, draft.open("wb") as file:
+            np.savez_compressed(file, **arrays)
+    text = f"Chose {len(chosen):,} of {chosen.pool_size:,} by {by} ({chosen.strategy}). Wrote {out}."
+    if judging.name() == "classification":  # other labels are values of the user's records
+        columns |= labels
+    output.finish(as_json, {"pool": chosen.pool_size, "strategy": chosen.strategy, "out": out, **columns}, text)
+
+
+def study(
+    name: Annotated[Name, typer.Argument(help="The paper.", show_default=False)],
+    reading: DataOptions,
+    size: Annotated[
+        Literal["smoke", "small", "paper"], typer.Option(help="A minute, half an hour, or days.")
+    ] = "small",
+    out: Annotated[Path, typer.Option(help="A folder, to resume from too."), output.Output()] = Path("results"),
+    dataset: Annotated[
+        Literal["mnist", "fashion_mnist", "cifar10", "svhn"] | None,
+        typer.Option(help="Downloaded, unless --data has it. By default MNIST, or for smoke a packaged sample."),
+    ] = None,
+    data: Annotated[Path | None, typer.Option(help="Data with a training and a test part.")] = None,
+    model: Annotated[
+        list[str] | None, typer.Option(help="A model file, or a name such as vgg16; may be repeated.")
+    ] = None,
+    eps: Annotated[str | None, typer.Option(help="By default the paper's: 0.3 for MNIST.")] = None,
+    norm: Norm = "linf",
+    criteria: Annotated[str | None, typer.Option(help="Names such as nc,kmnc,nlc.")] = None,
+    beside: Annotated[Path | None, typer.Option(help="For dong, its .csv from another data set.")] = None,
+    setting: Annotated[
+        list[str] | None, typer.Option("--set", help="Such as seeds=5 or percents=1,10; may be repeated.")
+    ] = None,
+    ray: Ray = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Run one of the four papers' studies, and set its claims beside the result."""
+    from kerascov._src.cli.inputs import check_same_scale, open_inputs
+    from kerascov._src.cli.subject import Subject, open_model
+    from kerascov._src.cli.threats import within_norm
+    from kerascov._src.studies.entry import BY_NAME
+
+    page, table = (out / f"{name.value}.{suffix}" for suffix in ("html", "csv"))
+    for path in (page, table):
+        output.writes(path, [path.suffix])
+    settings = dict(map(_setting, setting or []))
+    files = {text: open_model(Path(text), reading) for text in model or [] if text not in BY_NAME}
+    named = {text: Path(text).stem if len({Path(t).stem for t in files}) == len(files) else text for text in files}
+    models = {named.get(text, text): files[text].judged if text in files else text for text in model or []}
+    splits: Any = None
+    known: str | None = None
+    threat: Any
+    if data is not None and dataset is None:
+        subject = next(iter(files.values()), Subject(reading))
+        inputs = open_inputs(subject, data, ("test",), reference=(data, ("train",)), labelled=(True, True))
+        if inputs.reference is None or inputs.reference.y is None or inputs.data.y is None:
+            raise InputError(
+                f"{data} needs a labelled training and test part, such as x_train, y_train, x_test, y_test."
+            )
+        for text in list(files)[1:]:
+            check_same_scale(Path(text), files[text].loaded, inputs)
+        splits, threat = [(part.x, part.y) for part in (inputs.reference, inputs.data)], within_norm(inputs, eps, norm)
+    else:
+        if reading != DataOptions(output=reading.output, threshold=reading.threshold, from_logits=reading.from_logits):
+            raise InputError("A named data set runs from 0 to 1. To preprocess, give --data and leave out --dataset.")
+        if eps is None and norm != "linf":
+            raise InputError("Give the budget with --eps. The data sets' own are for L∞.")
+        known = dataset or ("fashion_mnist_sample" if size == "smoke" else "mnist")
+        splits = known if data is None else getattr(kc.zoo, known)(data)
+        threat = None if eps is None else kc.Threat(numbers("--eps", eps)[0], norm)
+    options = {"size": size, "criteria": criteria and criteria.split(","), "out": out, "seed": seed, "ray": ray}
+    options |= {"dataset": known, "beside": beside}
+    with contextlib.redirect_stdout(sys.stderr):  # Keras reports a download on stdout
+        result = getattr(kc.studies, name.value)(models or None, splits, threat, **options, **settings)
+    page, table = result.page, result.page.with_suffix(".csv")
+    figures = {part: getattr(result, part).to_dict("records") for part in ("claims", "controls")}
+    figures |= {"settings": result.settings, "seconds": result.seconds}
+    output.finish(as_json, {**figures, "page": page, "table": table}, f"{result!r}\nWrote {page} and {table}.")
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    def value(item: str) -> Any:
+        with contextlib.suppress(ValueError):
+            return json.loads(item)
+        return item
+
+    name, _, items = text.partition("=")
+    if not items:
+        raise InputError(f"--set has the form seeds=5; got {text!r}.")
+    values = [value(item) for item in items.split(",")]
+    return name.replace("-", "_"), values if len(values) > 1 else values[0]
