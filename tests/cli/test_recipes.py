@@ -175,6 +175,18 @@ def test_floats_are_taken_as_they_are_unless_the_evidence_is_against_it():
             read(model, floats, y)
 
 
+def test_zeros_and_ones_are_not_taken_for_grey_levels():
+    flags = (PIXELS > 128).astype("float32")
+    np.testing.assert_array_equal(read(behind(lambda x: ops.cast(x, "float32"), "int32"), flags), flags)
+
+
+def test_the_suggested_repair_has_the_recipe_that_was_found(run):
+    brightness(128).save("model.keras")
+    np.savez("data.npz", x=PIXELS, y=BRIGHT)
+    commands = json.loads(run("audit", "model.keras", "data.npz", *BRIEF)[1])["settings"]["commands"]
+    assert commands["harden"] == "kerascov harden model.keras TRAINING_DATA --scale=1"
+
+
 def test_a_model_that_is_absurdly_sure_of_0_to_255_does_not_take_that(trained, fashion):
     x, y = (part[:300] for part in fashion[1])
     np.testing.assert_allclose(read(trained, np.uint8(np.rint(255 * x)), y), x, atol=1e-6)

@@ -84,6 +84,15 @@ def test_a_segmenter_gets_its_masks_and_no_threat_that_moves_pixels(data, labels
     assert set(kinds.NAMES) - set(kinds.names) == {"elastic", "zoom_blur", "saturate"}
 
 
+def test_a_mask_is_cropped_as_its_image_is(tmp_path):
+    for name, arrays in (("images", PIXELS), ("masks", np.uint8(PIXELS > 127))):
+        (tmp_path / name).mkdir()
+        Image.fromarray(np.pad(arrays[0], ((0, 0), (6, 6)))).save(tmp_path / name / "0.png")
+    found = opened("bright.keras", tmp_path, TaskOptions(min_iou=0.9), scale="1/255", fit="crop").data
+    np.testing.assert_array_equal(found.y, PIXELS[:1] > 127)
+    np.testing.assert_allclose(found.x[..., 0], PIXELS[:1] / 255, atol=1e-6)
+
+
 def test_a_sweep_gives_the_segmenters_metrics(run):
     flags = "--task=segmentation", "--corruptions=darkness", "--severities=5", "--scale=1/255", "--json"
     found = json.loads(run("sweep", "bright.keras", "scans", *flags)[1])

@@ -162,5 +162,8 @@ def test_folders_that_hold_the_same_folders_are_not_taken_for_classes(tmp_path):
     write_tree(tmp_path / "parts", "lernen/cats", "lernen/dogs", "pruefen/cats", "pruefen/dogs")
     with pytest.raises(kc.InputError, match="lernen, pruefen"):
         datasets.read(tmp_path / "parts", Request())
+    assert datasets.read(tmp_path / "parts", Request(classes=["pruefen", "lernen"])).classes == ["lernen", "pruefen"]
+    write_tree(tmp_path / "twice", "seg_train/seg_train/a", "seg_test/seg_test/a", "seg_test/seg_test/b")
+    assert datasets.read(tmp_path / "twice", Request()).names == ["a/0.png", "b/0.png"]
     write_tree(tmp_path / "classes", "test tube", "toy train", "cats/tabby", "cats/persian")
     assert datasets.read(tmp_path / "classes", Request()).classes == ["cats", "test tube", "toy train"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -53,6 +54,11 @@ def test_a_file_keeps_its_declaration_and_keras_still_opens_it(tmp_path):
     store(declaration, file)
     assert declared(kc.load_model(file)) == declaration
     np.testing.assert_array_equal(keras.saving.load_model(file)(X), logistic()(X))
+
+
+def test_format_version_1_of_a_declaration_opens(tmp_path):
+    shutil.copy(Path(__file__).with_name("declaration_v1.json"), tmp_path / "kerascov.json")
+    assert stored_in(tmp_path) == Declaration(0.2, None, RECIPE)
 
 
 @pytest.mark.parametrize(("text", "message"), [('{"version": 99}', "Upgrade"), ("[", "damaged")])

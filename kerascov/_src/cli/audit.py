@@ -4,7 +4,7 @@ import dataclasses
 import math
 import shlex
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -147,7 +147,8 @@ def audit(
     )
     fixed = ",".join(f"{part}={size}" for part, size in result.plan.items())
     training = reference or (data if inputs.reference else None)
-    suggested = _repairs(model, data, training, (reading, judging), changing, list(threats), eps)
+    flags = _reading_flags(reading, inputs.recipe, with_labels=training == data) + _flags(judging)
+    suggested = _repairs(model, training, flags, changing, list(threats), eps)
     result = of_command(result, _this_command("--time-limit=0", f"--plan={fixed}"), suggested)
     outputs = [output.destination(path, result.stop_reason) for path in outputs]
     if before:
@@ -214,19 +215,21 @@ def _failures(audit: Any, least_robust: float | None, least_of_a_class: float | 
     return found
 
 
+def _reading_flags(reading: DataOptions, recipe: Any, with_labels: bool) -> list[str]:
+    """With the recipe that was found, which other data may not show."""
+    from kerascov._src.cli.evidence import flags_of
+
+    reading = reading if with_labels else dataclasses.replace(reading, labels=None)
+    if recipe is None or recipe.white is None:
+        return _flags(reading)
+    found = "scale", "mean", "std", "bgr", "fit", "resize", "upright"
+    return [*shlex.split(flags_of(recipe)), *_flags(reading, [name for name in vars(reading) if name not in found])]
+
+
 def _repairs(
-    model: Path,
-    data: Path,
-    training: Path | None,
-    options: Iterable[Any],
-    changing: ThreatOptions,
-    threats: Collection[str],
-    eps: str | None,
+    model: Path, training: Path | None, reading: list[str], changing: ThreatOptions, threats: list[str], eps: str | None
 ) -> dict[str, Any]:
     """The commands that the findings suggest. Hardening on the audited inputs would spoil them as a test."""
-    names = (field.name for group in options for field in dataclasses.fields(group))
-    kept = {name for name in names if name != "labels" or training == data}
-    reading = [flag for group in options for flag in _flags(group, kept)]
     owned = IMAGE_THREATS | RECORD_THREATS
 
     def against(name: str) -> str:
@@ -255,17 +258,14 @@ def _as_argument(path: str) -> str:
     return f"./{path}" if path.startswith("-") else path
 
 
-def _flags(options: Any, names: Collection[str]) -> list[str]:
-    given = (field for field in dataclasses.fields(options) if field.name in names)
-    changed = {
-        field.name.replace("_", "-"): value
-        for field in given
-        if (value := getattr(options, field.name)) != field.default
-    }
-    return [
-        f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
-        for name, value in changed.items()
-    ]
+def _flags(options: Any, names: Collection[str] | None = None) -> list[str]:
+    """Those that were given, of all or of these names."""
+    flags = []
+    for field in dataclasses.fields(options):
+        value, flag = getattr(options, field.name), field.name.replace("_", "-")
+        if value != field.default and (names is None or field.name in names):
+            flags.append(f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag}={value}")
+    return flags
 
 
 def compare(

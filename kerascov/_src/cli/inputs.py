@@ -249,6 +249,7 @@ def _request(subject: Subject, needs_labels: bool) -> Request:
         labels=options.labels,
         label_column=options.label_column,
         columns=_names(options.columns),
+        classes=_class_names(subject, subject.carried or subject.expected),
         upright=options.upright is not False,
         fields=subject.records.fields or None,
         text=subject.records.text,
@@ -369,6 +370,8 @@ class _Source:
         recipe, is_scaled = (earlier, True) if earlier else declared_recipe(subject, self.white)
         if self.white and not is_scaled:
             recipe = dataclasses.replace(recipe, scale=1 / self.white)
+            if self.white == 1 and (subject.whole_numbers or self.found.x.dtype.kind != "f"):
+                is_scaled = bool(np.isin(self.found.x, (0, 1)).all())  # these say yes or no, and are no grey levels
         if subject.judged is None or not self.is_image:
             return recipe
         trial, recipes = self._trial(recipe), [recipe]

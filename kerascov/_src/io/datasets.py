@@ -77,7 +77,11 @@ def _folder(folder: Path, request: Request, split: str) -> Dataset | None:
     if word is None or parts[word].is_file():
         return None if word is None else _split(parts[word], request, "")
     own = [sheet for sheet in sheets if len(sheets) == 1 or word in sheet.name.lower()]
-    found = _images(parts[word], own, request) if own and request.masks is None else _folder(parts[word], request, "")
+    found: Dataset | None
+    if own and request.masks is None:
+        found = _images(parts[word], own, request)
+    else:  # unpacking an archive often puts a part inside a folder of its name
+        found = _folder(parts[word], request, "") or _folder(parts[word], request, split)
     trained = next((parts[name] for name in arrays.SPLITS["train"] if name in parts and parts[name].is_dir()), None)
     # The training folders gave the classes their numbers, and a test part may lack some.
     if found and found.by_folder and trained and set(found.classes or ()) < set(_class_folders(trained)):
@@ -147,7 +151,8 @@ def _images(folder: Path, sheets: list[Path], request: Request) -> Dataset:
         )
     if not classes:
         return _of_files(folder, files, None, request)
-    _check_not_parts(folder, parts)
+    if not set(classes) <= set(request.classes or ()):
+        _check_not_parts(folder, parts)
     inside = [(file, part[0]) for file, part in zip(files, parts, strict=True) if len(part) > 1]
     found = _of_files(folder, [file for file, _ in inside], [label for _, label in inside], request)
     if len(inside) < len(files):
@@ -166,7 +171,7 @@ def _check_not_parts(folder: Path, paths: list[tuple[str, ...]]) -> None:
         raise InputError(
             f"Several of the folders {', '.join(list(inner)[:6])} in {folder} hold the folder {shared[0]}, so either "
             f"level may be the classes. Name the folder that holds the classes, such as {folder / min(inner)}. If the "
-            "outer folders are the classes, list each image with its class in a CSV file, and give that as --labels."
+            "outer folders are the classes, list them with --classes."
         )
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 
-
 @dataclass(frozen=True)
 class Request:
     """How to read. `shape` is that of one model input, channels last, if there is a model."""
@@ -14,6 +13,7 @@ class Request:
     labels: Path | None = None
     label_column: str | None = None
     columns: list[str] | None = None  # of a table, in the order that the model takes them
+    classes: list[str] | None = None  # their names, if those are stated
     upright: bool = True  # whether images may be turned by their EXIF tag
     fields: dict[str, bool] | None = None  # the columns that a model takes by name, each with whether it is text
     text: bool = False  # whether the model takes one string

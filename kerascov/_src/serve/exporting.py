@@ -19,7 +19,7 @@ from keras import tree
 from PIL import Image
 
 from kerascov._src import backend
-from kerascov._src.core.errors import InputError
+from kerascov._src.core.errors import InputError, warn
 from kerascov._src.core.storage import PathLike
 from kerascov._src.io.models import load_model
 from kerascov._src.measure.probe.columns import in_order
@@ -29,7 +29,7 @@ from kerascov._src.problem.front import own_resizing
 from kerascov._src.problem.identity import declaration_of
 from kerascov._src.problem.recipe import Declaration, Recipe, declared, store
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.serve import trial, warm_up
+from kerascov._src.serve import warm_up
 from kerascov._src.serve.checking import compare
 from kerascov._src.serve.folder import Folder, versions
 from kerascov._src.serve.forms import BYTES_INPUT, Inputs, as_declared, as_served, inputs_of, named_inputs
@@ -86,10 +86,10 @@ def export(
     draft = base / f".draft-{uuid.uuid4().hex[:8]}"
     draft.mkdir(parents=True)
     try:
-        with trial.server_process() as server:
+        with server_process() as server:
             write = _write if backend.NAME == "tensorflow" else _write_in_tensorflow
             write(model, made_up, list(inputs.forms), decoder, bool(batching), draft)
-            trial.check_operations(draft)
+            check_operations(draft)
             served = Folder(draft, cpu_only=True)
             _verify(spec, made_up if sample is None else sample, served)
             requests = _warm_up_requests(model, made_up, decoder)
@@ -97,7 +97,7 @@ def export(
             with _writing(draft):
                 warm_up.write(draft, base.resolve().name, typed)
                 store(_declaration(spec), draft)
-            trial.check_loads(server, draft)
+            check_loads(server, draft)
         return _publish(draft, base)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -242,3 +242,52 @@ def _publish(draft: Path, base: Path) -> Path:
         except OSError:
             if not folder.exists():  # otherwise another export took the number first
                 raise
+
+
+_PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+#: Libraries whose operations are built into TF Serving.
+_BUILT_IN = ("tensorflow_text",)
+
+
+@contextlib.contextmanager
+def server_process() -> Iterator[subprocess.Popen[str]]:
+    """It starts at once, so that TensorFlow is imported while the model is traced."""
+    program = f"import runpy; runpy.run_path({warm_up.__file__!r}, run_name='__main__')"
+    command = [sys.executable, "-c", program, *(name for name in _BUILT_IN if name in sys.modules)]
+    settings = {"CUDA_VISIBLE_DEVICES": "-1", "TF_XLA_FLAGS": "", "PYTHONPATH": os.pathsep.join(sys.path)}
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=os.environ | settings, encoding="utf-8", errors="replace", **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def check_loads(process: subprocess.Popen[str], folder: Path) -> None:
+    said = " ".join(process.communicate(str(folder.resolve()))[0].split())[:600]
+    if "Op type not registered" in said:
+        warn(f"The export needs a TF Serving that is built with your own operations. A stock one would say: {said}")
+    elif process.returncode:
+        raise InputError(
+            "The export does not load and warm up as a server without a GPU would do it, so it was not published. "
+            f"{said or 'The trial was killed, perhaps for lack of memory.'} If the model cannot take made-up "
+            "inputs, or needs a GPU, change that layer."
+        )
+
+
+def check_operations(folder: Path) -> None:
+    """Python's TensorFlow always has XLA and Python, so what needs them is found by reading the graph."""
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    graph = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
+    nodes = [node for function in graph.library.function for node in function.node_def]
+    if any(node.op in _PYTHON_OPS for node in nodes):
+        raise InputError(
+            "The model calls Python (tf.py_function or tf.numpy_function), which a server cannot run. "
+            "Write that part with keras.ops."
+        )
+    if any(node.op.startswith("Xla") or node.attr["_XlaMustCompile"].b for node in nodes):
+        warn(
+            "Part of this model is compiled with XLA, which TF Serving has off on a CPU. Start the server with "
+            "--xla_cpu_compilation_enabled=true, or take jit_compile=True out of the model's code."
+        )
