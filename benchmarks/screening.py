@@ -66,7 +66,7 @@ class Share(kc.AdversarialTraining):
 
         chosen = tf.ensure_shape(tf.numpy_function(pick, [fol, gini, lots], tf.int64), [None])
         x0, y, clean, keys = (tf.gather(t, chosen) for t in (inner.x0, inner.y, inner.clean_logits, inner.keys))
-        part = type(inner)(inner.bound, region, x0, [], y, clean, keys)
+        part = type(inner)(inner.problem, region, x0, [], y, clean, keys)
         return tf.tensor_scatter_nd_update(x, chosen[:, None], part.ascend(tf.gather(x, chosen), 4, 0.4))
 
 

@@ -6,7 +6,7 @@ import pytest
 from keras import applications
 
 import kerascov as kc
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 20, 24, 3)).astype("float32")
 THREAT = kc.Threat(4, bounds=(0, 255))
@@ -40,7 +40,7 @@ def test_an_application_gives_the_outputs_of_predict(family):
 
     truth = model.predict(x, verbose=0)
     assert np.ptp(truth, axis=0).max() > 1e-4
-    np.testing.assert_allclose(keras.ops.softmax(BoundModel(model, x).predict_logits(x)), truth, atol=1e-5, rtol=1e-3)
+    np.testing.assert_allclose(keras.ops.softmax(Problem(model, x).predict_logits(x)), truth, atol=1e-5, rtol=1e-3)
     found = kc.attacks.FGSM(THREAT)(model, x)
     np.testing.assert_array_equal(found.y, truth.argmax(axis=1))
     np.testing.assert_array_equal(found.success, model.predict(found.x, verbose=0).argmax(axis=1) != found.y)
@@ -83,7 +83,7 @@ def test_a_task_without_a_converter_and_one_whose_converter_is_edited():
         for scale in (1 / 20, 1 / 40):
             if task.preprocessor.image_converter:
                 task.preprocessor.image_converter.scale = [scale] * 3
-            logits = BoundModel(task, PIXELS).predict_logits(PIXELS)
+            logits = Problem(task, PIXELS).predict_logits(PIXELS)
             np.testing.assert_allclose(logits, task.predict(PIXELS, verbose=0), rtol=1e-3, atol=1e-3)
 
 

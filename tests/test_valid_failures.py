@@ -10,6 +10,7 @@ import pytest
 from keras import layers, ops
 
 import kerascov as kc
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.ball import LpBall
 from tests import gallery
 
@@ -344,7 +345,7 @@ def test_padding_that_the_model_finds_by_itself_may_have_any_value_and_a_mask_ov
 def test_blank_rows_at_both_ends_of_an_image_are_no_padding():
     x = np.pad(VALUES, ((0, 0), (1, 1), (0, 0)))
     model = keras.Sequential([keras.Input((8, 2)), layers.UnitNormalization(), layers.Flatten(), layers.Dense(3)])
-    assert not kc.models.bound.BoundModel(model, x).padding
+    assert not Problem(model, x, None, kc.Threat(0.1, bounds=(-9, 9))).padding
 
 
 def test_a_random_model_is_not_fuzzed_on_seeds_that_it_mostly_gets_wrong():

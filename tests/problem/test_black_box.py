@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kerascov as kc
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 
 RNG = np.random.default_rng(0)
 X, W = RNG.random((40, 4), "float32"), RNG.normal(size=(4, 3)).astype("float32")
@@ -59,18 +59,18 @@ def test_a_search_finds_what_it_finds_on_the_model_itself():
     ],
 )
 def test_scores_are_read_as_what_they_are(function, expected):
-    read = np.exp(BoundModel(kc.BlackBox(function), X).predict_logits(X))
+    read = np.exp(Problem(kc.BlackBox(function), X).predict_logits(X))
     np.testing.assert_allclose(read / read.sum(axis=1, keepdims=True), expected, atol=0.02)
 
 
 def test_hard_answers_are_refused_or_warned_of():
     for function in (lambda x: logits(x).argmax(axis=1), lambda x: np.arange(len(x)) % 3.0, lambda x: ["a"] * len(x)):
         with pytest.raises(kc.InputError, match="one score per class"):
-            BoundModel(kc.BlackBox(function), X)
+            Problem(kc.BlackBox(function), X)
     with pytest.warns(kc.KerascovWarning, match="no slope"):
-        assert (BoundModel(kc.BlackBox(lambda x: np.eye(3)[logits(x).argmax(axis=1)]), X).predict(X) == Y).all()
+        assert (Problem(kc.BlackBox(lambda x: np.eye(3)[logits(x).argmax(axis=1)]), X).predict(X) == Y).all()
     counts = kc.tasks.Regression(kc.BlackBox(lambda x: (10 * x[:, 0]).astype(int)), 1)
-    np.testing.assert_array_equal(BoundModel(counts, X).predict(X), (10 * X[:, 0]).astype(int))
+    np.testing.assert_array_equal(Problem(counts, X).predict(X), (10 * X[:, 0]).astype(int))
 
 
 def test_names_text_and_heads():
@@ -80,7 +80,7 @@ def test_names_text_and_heads():
 
     x = {"text": np.array(["ééé", "e", "éé"], object), "size": np.full(3, 1.5, "float32")}
     box = kc.Classifier(kc.BlackBox(function, batch_size=2), output="scores")
-    assert BoundModel(box, x, perturbed=False).predict(x).tolist() == [1, 0, 1]
+    assert Problem(box, x).predict(x).tolist() == [1, 0, 1]
 
 
 def test_a_failure_inside_a_search_keeps_its_cause():

@@ -8,7 +8,6 @@ from scipy import stats
 import kerascov as kc
 from kerascov._src.core import random
 from kerascov._src.problem.threats.ball import LpBall
-from kerascov._src.problem.threats.limits import check_inputs
 
 pytestmark = pytest.mark.numerical
 
@@ -57,8 +56,8 @@ def test_a_space_maps_arrays_to_pictures_and_back():
         (lambda: kc.Threat(0.1, bounds=(0, 1), space=kc.InputSpace()), "not both"),
         (lambda: kc.InputSpace(std=0), "positive"),
         (lambda: LpBall.of(kc.Threat([0.1, 0.2]), (3,)), r"eps has shape \(2,\)"),
-        (lambda: check_inputs(kc.Threat(0.1), np.array([[0.0, 255]])), r"0 to 255, outside the bounds \(0, 1\)"),
-        (lambda: check_inputs(kc.Threat(0.1, levels=256), np.array([[0.3]])), "256 levels"),
+        (lambda: kc.Threat(0.1).check_inputs(np.array([[0.0, 255]])), r"0 to 255, outside the bounds \(0, 1\)"),
+        (lambda: kc.Threat(0.1, levels=256).check_inputs(np.array([[0.3]])), "256 levels"),
     ],
 )
 def test_bad_threats_name_their_fault(make, message):
@@ -69,4 +68,4 @@ def test_bad_threats_name_their_fault(make, message):
 @pytest.mark.parametrize(("eps", "high", "top"), [(8, 1, 1), (0.03, 255, 255), (8, 255, 1)])
 def test_a_budget_meant_for_another_scale_warns(eps, high, top):
     with pytest.warns(kc.KerascovWarning, match="Was it"):
-        check_inputs(kc.Threat(eps, bounds=(0, high)), np.array([[0.0, top]]))
+        kc.Threat(eps, bounds=(0, high)).check_inputs(np.array([[0.0, top]]))

@@ -8,7 +8,6 @@ import pytest
 from scipy import special
 
 import kerascov as kc
-from kerascov._src.problem import data
 from kerascov._src.studies.context import StudyContext
 from kerascov._src.studies.protocols import cagfuzz, yan_neurons
 from kerascov._src.studies.protocols.robot_methods import Baseline, ClippedPGD, ReleasedFOLFuzz
@@ -43,13 +42,16 @@ def test_fol_fuzz_as_released_also_keeps_the_failures_that_set_no_record():
 
 def test_the_baselines_choose_uncovered_neurons_or_take_dlfuzzs_turns():
     model = gallery.sequential((3,), keras.layers.Dense(100), keras.layers.Dense(10))
-    seeds, counts = data.whole(model, np.ones((1, 3), "float32")), np.repeat([0, 5], [50, 60])
+    x, counts = np.ones((1, 3), "float32"), np.repeat([0, 5], [50, 60])
 
     def chosen(choice, turn):
         fuzzer = Baseline(choice, kc.InputSpace())
         state = {"counts": counts, "records": [None] * turn, "root": np.zeros(110)}
         seed = types.SimpleNamespace(state=state, rng=np.random.default_rng(0))
-        return counts[fuzzer.strategy(fuzzer.context(model, seeds, None)).aim([seed], [])["neurons"][0] > 0].tolist()
+        problem = fuzzer.problem(model, x)
+        return counts[
+            fuzzer.strategy(fuzzer.context(problem, problem.whole())).aim([seed], [])["neurons"][0] > 0
+        ].tolist()
 
     assert chosen("deepxplore", 0) == chosen("dlfuzz", 1) == [0] * 10
     assert chosen("dlfuzz", 0) == [5] * 10

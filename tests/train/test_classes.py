@@ -11,7 +11,7 @@ from scipy import optimize, stats
 import kerascov as kc
 from kerascov._src.core.classes import gmean, in_turns
 from kerascov._src.core.context import RunContext
-from kerascov._src.train import balance, round_metrics, source, trial
+from kerascov._src.train import balance, round_metrics, stream, trial
 from kerascov._src.train.checkpoint import Checkpoint
 from kerascov._src.train.preparation import prepared
 from kerascov._src.train.retraining import RoundDataset
@@ -114,7 +114,7 @@ def batches_of(data, class_weight=None):
 
 @pytest.mark.parametrize("form", ["held", "arrays", "dataset"])
 def test_inputs_are_drawn_by_their_weights_whether_held_or_streamed(form, monkeypatch):
-    monkeypatch.setattr(source, "MOST_VALUES", 10_000 if form == "held" else 1000)
+    monkeypatch.setattr(stream, "MOST_VALUES", 10_000 if form == "held" else 1000)
     monkeypatch.setattr("kerascov._src.problem.data._MOST_ROWS_PER_CHUNK", 100)
     weights = np.arange(2000) % 2
     data = gallery.dataset(*TRAIN, weights) if form == "dataset" else (*TRAIN, weights)
@@ -141,7 +141,7 @@ def test_bad_weights_are_named(options, message):
 @pytest.mark.slow_on_jax
 def test_a_trial_spares_a_model_that_the_usual_rate_and_its_batch_norm_would_ruin(monkeypatch, tmp_path):
     """Its small weights are upset by one usual step, and its statistics are not those of the data. It is streamed."""
-    monkeypatch.setattr(source, "MOST_VALUES", 2000)
+    monkeypatch.setattr(stream, "MOST_VALUES", 2000)
     stack = layers.BatchNormalization(momentum=0.5, name="norm"), layers.Dense(2), layers.Rescaling(300.0)
     model, x = gallery.sequential((2,), *stack), np.random.default_rng(1).normal(1, 1, (2200, 2)).astype("float32")
     model.layers[1].set_weights([np.array([[0, 0.01], [0, 0]]), np.array([0.0, -0.015])])
@@ -234,7 +234,7 @@ def test_a_dataset_whose_inputs_return_is_trained_on_as_arrays_are():
 
 
 def test_augmented_inputs_are_not_remembered():
-    from kerascov._src.problem.bound import BoundModel
+    from kerascov._src.problem.problem import Problem
     from kerascov._src.train.perturbations import recurring_inputs
 
     class Noisy(gallery.Batches):
@@ -242,6 +242,6 @@ def test_augmented_inputs_are_not_remembered():
             x, y = super().__getitem__(step)
             return x + np.random.normal(0, 0.01, x.shape), y
 
-    bound = BoundModel(logistic(1), X)
+    bound = Problem(logistic(1), X, None, kc.Threat(0.1, bounds=(-9, 9)))
     assert recurring_inputs(bound, Noisy(X[:64], Y[:64])) is None
     assert len(recurring_inputs(bound, gallery.Batches(X[:64], Y[:64]))) == 64

@@ -21,12 +21,22 @@ from kerascov._src.backend.outside import calls_outside, own_errors
 _SMALLEST_BATCH, _MOST_PADDING = 16, 4
 
 
-def _as_array(value: Any) -> np.ndarray:
+def _as_rows(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.name in ("int64", "float64"):  # TEMPORARY
+        import traceback
+
+        where = [f for f in traceback.extract_stack() if "kerascov" in f.filename and "compiled.py" not in f.filename]
+        open("/tmp/wide.log", "a").write(
+            f"{array.dtype} {array.ndim} {where[-1].filename[25:]}:{where[-1].lineno} {where[-2].filename[25:]}:{where[-2].lineno}\n"
+        )
+    return array.astype(object) if array.dtype.kind in "SU" else array
+
+
+def _as_setting(value: Any) -> np.ndarray:
     array = np.asarray(value)
     narrower: Any = {"float64": np.float32, "int64": np.int32}.get(array.dtype.name)
-    if array.dtype.kind in "SU":
-        narrower = object
-    return array if narrower is None else array.astype(narrower)
+    return _as_rows(array if narrower is None else array.astype(narrower))
 
 
 def _padded_size(rows: int, traced: Collection[int | None], most: float) -> int:
@@ -94,7 +104,7 @@ class Compiled:
             return outputs
 
     def _execute(self, rows: Any, shared: Any, rounded: bool, xla: bool) -> Any:
-        flat_rows, flat_shared = ([_as_array(a) for a in tree.flatten(part)] for part in (rows, shared))
+        flat_rows, flat_shared = list(map(_as_rows, tree.flatten(rows))), list(map(_as_setting, tree.flatten(shared)))
         signature = (
             repr(tree.map_structure(lambda _: 0, (rows, shared))),
             *((array.shape[1:], array.dtype) for array in flat_rows),
@@ -104,7 +114,7 @@ class Compiled:
         )
         by_size = self._traces.setdefault(signature, {})
         count = len(flat_rows[0])
-        flat_shared.append(_as_array(fresh_noise()))
+        flat_shared.append(_as_setting(fresh_noise()))
         size = _padded_size(count, by_size, self._traces.get("most rows", math.inf)) if xla else None
         if size not in (None, count):
             flat_rows = [array[np.minimum(np.arange(size), count - 1)] for array in flat_rows]
@@ -138,7 +148,8 @@ def compile(
 
     `rows` is a structure of arrays with one row per input. Their batch axis is unknown while tracing, or under
     XLA is padded to one of a few sizes by repeating the last row. `shared` holds arrays and numbers that may
-    change without a new trace. 64-bit values become 32-bit. A batch that runs out of memory is halved.
+    change without a new trace, and its 64-bit values become 32-bit. Rows keep their types.
+    A batch that runs out of memory is halved.
 
     Args:
         models: The Keras model, or list of them, that the function calls. Their current weights are used.

@@ -34,9 +34,9 @@ def portable(model: Any) -> Iterator[None]:
 
 
 def _arguments(function: Function, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    bound = inspect.signature(function).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return bound.arguments
+    problem = inspect.signature(function).bind(*args, **kwargs)
+    problem.apply_defaults()
+    return problem.arguments
 
 
 def _channels_last(function: Function) -> Function:

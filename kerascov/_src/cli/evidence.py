@@ -18,8 +18,8 @@ from kerascov._src.core.errors import InputError
 from kerascov._src.core.significance import ALPHA, sign_test
 from kerascov._src.io.images import Images
 from kerascov._src.problem import front
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import declared_inputs
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.recipe import Recipe
 
 RAW, UNIT = Recipe(white=255), Recipe(1 / 255, white=255)
@@ -97,8 +97,8 @@ class Trial:
             count *= 4
         return recipes
 
-    def _run(self, recipe: Recipe, rows: np.ndarray) -> tuple[BoundModel, np.ndarray]:
-        problem = BoundModel(self.judged, x := self.inputs(recipe, rows), perturbed=False)
+    def _run(self, recipe: Recipe, rows: np.ndarray) -> tuple[Problem, np.ndarray]:
+        problem = Problem(self.judged, x := self.inputs(recipe, rows))
         return problem, problem.objective.decision(problem.unchecked_logits(x))
 
     def _scores(self, recipe: Recipe, count: int) -> list[np.ndarray]:

@@ -204,7 +204,7 @@ def _generator(path: Path, inputs: "Inputs") -> tuple[Any, "Inputs"]:
 
 def _feature_filter(name: str, layer: str | None, ends: list[float] | None, inputs: "Inputs", seed: int) -> Any:
     """From a file or a backbone's name, calibrated on the data. `ends` are its values for black and for white."""
-    from kerascov._src.problem.bound import BoundModel
+    from kerascov._src.problem.problem import Problem
     from kerascov._src.serve.layers.guarded import Guarded
 
     is_file = Path(name).exists() or Path(name).suffix in (".keras", ".h5")
@@ -212,7 +212,7 @@ def _feature_filter(name: str, layer: str | None, ends: list[float] | None, inpu
     extractor = extractor.model if isinstance(extractor, Guarded) else extractor
     sample, space = inputs.data.sample(_CALIBRATION_INPUTS, seed), inputs.space
     x, y = sample.x, sample.y
-    y = BoundModel(inputs.subject.judged, x, perturbed=False).predict(x) if y is None else y
+    y = Problem(inputs.subject.judged, x).predict(x) if y is None else y
     try:
         own = kc.InputSpace((ends[0], ends[1])) if ends else _filter_space(extractor, inputs) if is_file else None
         judge = kc.generative.DeepFeatureFilter(extractor, layer, extractor_space=own)

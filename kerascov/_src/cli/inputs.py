@@ -24,11 +24,11 @@ from kerascov._src.io.images import Images, Masks
 from kerascov._src.io.resizing import checked_fit
 from kerascov._src.io.text import text_of
 from kerascov._src.problem import front
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import conform, shape_fits
-from kerascov._src.problem.data import take
-from kerascov._src.problem.frames import for_model, is_frame
+from kerascov._src.problem.data import is_frame, take
+from kerascov._src.problem.frames import for_model
 from kerascov._src.problem.identity import declaration_of
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.recipe import Recipe, declare
 from kerascov._src.problem.tasks.segmentation import Segmentation
 from kerascov._src.problem.threats.space import InputSpace, check_bounds, show
@@ -216,8 +216,8 @@ def trial_of(model: Any, inputs: Inputs, prepared: Callable[[np.ndarray, InputSp
     first, same_classes = np.arange(min(len(data), 8)), False
     x = inputs_at(evidence.UNIT, first)
     with contextlib.suppress(InputError):  # it need not be a classifier
-        classes = BoundModel(inputs.subject.judged, data.part(first).x, perturbed=False).classes
-        same_classes = bool(classes) and BoundModel(judged, x, perturbed=False).classes == classes
+        classes = Problem(inputs.subject.judged, data.part(first).x).classes
+        same_classes = bool(classes) and Problem(judged, x).classes == classes
     labelled = same_classes and data.labels_at is not None
     return evidence.Trial(judged, (len(data), *x.shape[1:]), inputs_at, labels_at if labelled else None)
 
@@ -391,10 +391,8 @@ class _Source:
             output.note(f"The images are read as with {evidence.flags_of(recipe)}.")
         return recipe
 
-    def problem(self, recipe: Recipe | None) -> BoundModel:
-        return BoundModel(
-            self.subject.judged, self._taken(recipe, np.arange(min(len(self.found.x), 8))), perturbed=False
-        )
+    def problem(self, recipe: Recipe | None) -> Problem:
+        return Problem(self.subject.judged, self._taken(recipe, np.arange(min(len(self.found.x), 8))))
 
     def _taken(self, recipe: Recipe | None, rows: np.ndarray) -> Any:
         return conform(self.subject.model, for_model(self.subject.model, self.inputs(recipe, rows)), rows)
@@ -421,7 +419,7 @@ class _Source:
             usable = False
         return evidence.Trial(self.subject.judged, shape, self.inputs, labels_at if usable else None)
 
-    def _targets(self, problem: BoundModel, recipe: Recipe | None, rows: np.ndarray) -> np.ndarray:
+    def _targets(self, problem: Problem, recipe: Recipe | None, rows: np.ndarray) -> np.ndarray:
         """The labels of a task. Masks of two classes are often saved as 0 and 255, so that they can be seen."""
         given, judged = self.found.y, self.subject.judged
         y = given.read(rows, self.read_by(recipe or Recipe())) if isinstance(given, Masks) else given[rows]

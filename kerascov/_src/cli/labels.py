@@ -11,7 +11,7 @@ from scipy.optimize import linear_sum_assignment
 from kerascov._src.cli.evidence import Question, clearly_better
 from kerascov._src.core.errors import InputError
 from kerascov._src.io.datasets import Dataset
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 
 _WHOLE = re.compile(r"(-?\d+)(?:[.,]0+)?")
 _DECIMAL = re.compile(r"-?\d*\.?\d+(?:[eE][+-]?\d+)?")
@@ -25,20 +25,20 @@ class Numbering(NamedTuple):
     is_sorted: bool = False  # whether the order is only that of the names
 
 
-def numberings(found: Dataset, bound: BoundModel, names: list[str] | None) -> list[Numbering]:
+def numberings(found: Dataset, problem: Problem, names: list[str] | None) -> list[Numbering]:
     """The usual reading of the labels, and then any others that numbers may have had in training."""
-    given, classes = np.asarray(found.y), bound.classes
+    given, classes = np.asarray(found.y), problem.classes
     if names is not None and len(names) != classes:
         raise InputError(f"--classes has {len(names):,} names, but the model has {classes:,} classes.")
     if given.dtype.kind not in "SU":
         if given.size != len(given) or not np.isfinite(given).all() or (given != np.round(given)).any():
-            return [Numbering(bound.objective.labels(given), names)]
+            return [Numbering(problem.objective.labels(given), names)]
         return _of_numbers(given.ravel().astype(np.int64), classes, names)
     labels = [label.strip() for label in given.astype(str).ravel().tolist()]
     if names is not None and set(labels) <= set(names):
         return [_of_names(labels, names)]
     if names is None and _are_amounts(labels, classes):  # the objective takes smoothed labels, and explains others
-        return [Numbering(bound.objective.labels(np.array(labels, float)))]
+        return [Numbering(problem.objective.labels(np.array(labels, float)))]
     if (numbers := _numbers(labels)) is None or (min(numbers) < 0 and names is None):
         return [_of_names(labels, names) if names else _sorted(labels, _every_name(found.classes, labels, classes))]
     if names is None and found.by_folder:

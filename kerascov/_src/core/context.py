@@ -1,6 +1,7 @@
 """Time, seed, cost, progress and Ctrl-C for one call, however many stages that call has."""
 
 import contextlib
+import copy
 import math
 import signal
 import threading
@@ -17,12 +18,24 @@ Advance = Callable[[float], None]
 class RunContext:
     """It goes by the wall clock, so that other machines can read it.
 
+    Args:
+        cluster: The Ray cluster that shares the work, if there is one.
+        partial: Whether Ctrl-C ends the work with what it has. Otherwise it is raised, for work that is no use in part.
+
     Attributes:
         stop_reason: None, "time_limit" or "interrupted".
         gradient_seconds: The least time that one input's gradient has been seen to take.
     """
 
-    def __init__(self, time_limit: float | None = None, seed: int = 0, verbose: bool = False) -> None:
+    def __init__(
+        self,
+        time_limit: float | None = None,
+        seed: int = 0,
+        verbose: bool = False,
+        cluster: Any = None,
+        partial: bool = True,
+    ) -> None:
+        self.cluster, self._partial = cluster, partial
         self._start, self._passes = time.time(), Cost()
         self.limit = math.inf if time_limit is None else real_number("time_limit", time_limit, 0)
         self.seed, self.verbose = whole_number("seed", seed, 0), verbose
@@ -52,8 +65,14 @@ class RunContext:
         """Count on from what an earlier call had spent."""
         self._start, self._passes = time.time() - cost.seconds, cost
 
+    def for_worker(self) -> "RunContext":
+        """The same clock and seed, with no cost yet."""
+        other = copy.copy(self)
+        other.cluster, other.verbose, other._passes = None, False, Cost()
+        return other
+
     def absorb(self, result: Any) -> Any:
-        """Take over the cost of a public call that was one stage of this one, and its Ctrl-C."""
+        """Take over the cost and the Ctrl-C of a stage that had a context of its own."""
         self.spend(result.cost)
         if getattr(result, "stop_reason", None) == "interrupted":
             self.stop_reason = "interrupted"
@@ -100,14 +119,15 @@ class RunContext:
         try:
             yield
         except KeyboardInterrupt:
+            if not self._partial:
+                raise
             self.stop_reason = "interrupted"
 
     @contextlib.contextmanager
     def deferring_interrupt(self) -> Iterator[None]:
         """The first Ctrl-C only stops the clock, so that a round can finish and be saved. A second does not wait."""
-        if threading.current_thread() is not threading.main_thread() or (
-            signal.getsignal(signal.SIGINT) is not signal.default_int_handler
-        ):
+        is_ours = threading.current_thread() is threading.main_thread() and self._partial
+        if not is_ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
             yield
             return
 

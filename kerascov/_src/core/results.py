@@ -15,6 +15,13 @@ class Result:
         return f"{type(self).__name__}(\n{lines})"
 
 
+def frame_of(columns: dict[str, Any], files: np.ndarray | None) -> Any:
+    """A data frame with a row per input, which begins with their files if those are known."""
+    import pandas as pd
+
+    return pd.DataFrame(columns if files is None else {"file": files, **columns})
+
+
 def _brief(value: Any) -> str:
     if isinstance(value, np.ndarray):
         if value.dtype == bool:

@@ -17,6 +17,7 @@ from kerascov._src.core.errors import InputError, Remedy, whole_number
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import ForwardOnly, refuse_black_box
 from kerascov._src.problem.logits import LogitSource
+from kerascov._src.problem.source import Source
 
 _SLACK = 1e-3
 _SCORES = (
@@ -98,7 +99,7 @@ class BlackBox(ForwardOnly, keras.Model):
     def predict(self, x: Any, batch_size: int | None = None, verbose: Any = 0) -> Any:
         """The function's outputs as float32 arrays, for whatever data `kc.evaluate` takes."""
         parts = []
-        for batch in data.batches(self, x, None, batch_size):
+        for batch in Source(self, x).batches(batch_size):
             answer = functools.partial(self._caller.answer, tree.map_structure(lambda _: 0, batch.x))
             parts.append(self.outside.on_arrays(answer, tree.flatten(batch.x)))
         return tree.pack_sequence_as(self._caller.heads, data.concatenate(parts))

@@ -1,6 +1,7 @@
 """Checks on the model a user brings, and on the inputs given to it."""
 
 import contextlib
+import numbers
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,8 @@ from kerascov._src.backend.layers import input_structure
 from kerascov._src.backend.predicting import preprocessor_of
 from kerascov._src.core.errors import First, InputError, Remedy, row_number, withhold_unknown_values
 from kerascov._src.problem.wrappers import Wrapper
+
+_GAP_PATTERNS = 256
 
 
 class Trainer:
@@ -135,26 +138,53 @@ def position(argument: str, wanted: Any, names: list[str]) -> int:
     raise InputError(f"The model {problem}. Choose among {names}:", remedy)
 
 
-def conform(model: Any, x: Any, first: First = 0, hint: str = "") -> Any:
-    """Check a batch against the model and return it in the types it takes. `first` places its rows in the data."""
+def conform(model: Any, x: Any, first: First = 0, streamed: bool = False) -> Any:
+    """Check a batch against the model, and return it in the types that `predict` would give the model."""
     arrays, declared = tree.flatten(x), _matching_inputs(model, x)
-    conformed = []
+    conformed, gaps = [], []
     for array, tensor, name in zip(arrays, declared, input_names(model, x), strict=True):
         which = f" for {name!r}" if len(arrays) > 1 else ""
         if tensor is not None and not _fits(array.shape, tuple(tensor.shape)):
+            hint = " If the dataset is unbatched, call .batch(32) on it." if streamed else ""
             if _fits((1, *array.shape), tuple(tensor.shape)):
                 hint = hint or " That looks like a single input: add a batch axis with x[None]."
             raise InputError(f"The model takes shape {(None, *tensor.shape[1:])}{which}, but got {array.shape}.{hint}")
-        dtype = None if tensor is None else str(tensor.dtype)
-        array = _cast(array, dtype or _unsigned_type(model, x, array), which)
+        dtype = _unsigned_type(model, x, array) if tensor is None else str(tensor.dtype)
+        # Keras narrows an array to floatx before the model sees it, but not a dataset's batch.
+        takes_float64 = (dtype or getattr(model, "input_dtype", None)) == "float64"
+        wide = takes_float64 and (streamed or keras.config.floatx() == "float64")
+        array = array if wide and array.dtype == np.float64 else _cast(array, dtype, which)
         # The sum is finite when every value is, and far cheaper to test.
         with np.errstate(all="ignore"):
             suspect = array.dtype.kind == "f" and not np.isfinite(array.sum())
-        if suspect and not np.isfinite(array).all():
-            row = row_number(first, np.argwhere(~np.isfinite(array))[0, 0])
-            raise InputError(f"Input {row} holds NaN or infinity{which}. Remove or fill those values.")
+        if suspect:
+            refused = np.isinf(array) if "float" in (dtype or "float") else ~np.isfinite(array)
+            if refused.any():
+                row = row_number(first, np.argwhere(refused)[0, 0])
+                raise InputError(f"Input {row} holds NaN or infinity{which}. Remove or fill those values.")
+            gaps.append(np.isnan(array).reshape(len(array), -1))
         conformed.append(array)
-    return tree.pack_sequence_as(x, conformed)
+    x = tree.pack_sequence_as(x, conformed)
+    if gaps:
+        _check_gaps(model, x, np.hstack(gaps), first)
+    return x
+
+
+def _check_gaps(model: Any, x: Any, gaps: np.ndarray, first: First) -> None:
+    """NaN is an empty cell if the model answers all the same. It is tried on rows with each pattern of gaps."""
+    rows = np.flatnonzero(gaps.any(axis=1))
+    rows = np.sort(rows[np.unique(np.packbits(gaps[rows], axis=1), axis=0, return_index=True)[1]])[:_GAP_PATTERNS]
+    if not len(rows) or not getattr(model, "built", False):
+        return
+    given = tree.map_structure(lambda array: array[rows], x)
+    with explained(given):
+        heads = [keras.ops.convert_to_numpy(head) for head in tree.flatten(backend.call(model, as_tensors(given)))]
+    lost = [np.isnan(head.astype(float)).reshape(len(rows), -1).any(axis=1) for head in heads if head.dtype != object]
+    if np.any(lost):
+        raise InputError(
+            f"Input {row_number(first, rows[np.any(lost, axis=0).argmax()])} holds NaN, or has an empty cell, and the "
+            "model gives NaN for it. Remove or fill those values, or have the model fill them."
+        )
 
 
 def without_extra_columns(model: Any, x: Any) -> Any:
@@ -189,7 +219,12 @@ def shape_fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool
 
 def _unsigned_type(model: Any, x: Any, array: np.ndarray) -> str | None:
     """Unsigned pixels become floats, unless the model treats those differently, as `convert_image_dtype` does."""
-    if array.dtype.kind != "u" or len(tree.flatten(x)) > 1 or not isinstance(model, keras.Layer):
+    if (
+        array.dtype.kind != "u"
+        or array.dtype.itemsize > 2
+        or len(tree.flatten(x)) > 1
+        or not isinstance(model, keras.Layer)
+    ):
         return None
     known = backend.memo(model, ("unsigned", array.dtype.name, array.shape[1:]))
     if not known:
@@ -209,7 +244,8 @@ def _cast(array: np.ndarray, dtype: str | None, which: str) -> np.ndarray:
         return array.astype(object)
     if array.dtype.kind in "OSU":
         try:
-            return array.astype(np.float32)
+            whole = "int" in (dtype or "") and all(isinstance(one, numbers.Integral) for one in array.flat)
+            return array.astype(dtype if whole else np.float32)
         except (TypeError, ValueError) as error:
             if dtype is None:
                 return array
@@ -222,7 +258,7 @@ def _cast(array: np.ndarray, dtype: str | None, which: str) -> np.ndarray:
     ):
         raise InputError(f"On JAX, predict wraps whole numbers beyond 32 bits round{which}. Pass them as floats.")
     if dtype is None:
-        dtype = "int32" if array.dtype.kind == "i" else "float32"
+        dtype = array.dtype.name if array.dtype.kind == "i" or array.dtype.name in ("uint32", "uint64") else "float32"
     if "int" in dtype and array.dtype.kind == "f":
         array = np.trunc(array)  # as the model's own cast would
     with np.errstate(over="ignore"):

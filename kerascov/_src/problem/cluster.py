@@ -41,6 +41,10 @@ def check_ray(ray: Any) -> str | None:
     return ray
 
 
+def connected(ray: Any) -> "Cluster | None":
+    return Cluster(ray) if check_ray(ray) else None
+
+
 class Cluster:
     """A worker takes one GPU if the cluster has any that its backend can use, and otherwise one core."""
 

@@ -1,17 +1,14 @@
-"""Data frames go by the names of their columns, never by position."""
+"""Data frames go by the names of their columns. Where a model has no names, two orders are refused."""
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from keras import tree
 
-from kerascov._src.core.errors import InputError, warn
+from kerascov._src.core.errors import InputError
 from kerascov._src.problem.checks import declared_inputs, declared_structure
-
-
-def is_frame(x: Any) -> bool:
-    return "pandas" in sys.modules and isinstance(x, sys.modules["pandas"].DataFrame)
+from kerascov._src.problem.data import is_frame
 
 
 def with_columns(frame: Any, names: Iterable[Any], whose: str) -> Any:
@@ -27,22 +24,36 @@ def with_columns(frame: Any, names: Iterable[Any], whose: str) -> Any:
     return frame[names]
 
 
+def in_order(frame: Any, names: Iterable[Any], whose: str) -> Any:
+    """`with_columns` for a model that takes them by position, and so cannot show which of two orders is its own."""
+    ordered = with_columns(frame, names, whose)
+    theirs, ours = list(ordered.columns), [name for name in frame.columns if name in ordered.columns]
+    if theirs != ours:
+        at = next(i for i, name in enumerate(ours) if name != theirs[i])
+        raise InputError(
+            f"The data has the column {ours[at]!r} where the reference has {theirs[at]!r}, and the model takes columns "
+            "by position. Put both in the model's order, as with frame[columns]."
+        )
+    return ordered
+
+
 def in_order_of(reference: Any, x: Any) -> Any:
-    """x with the reference's columns in their order, if both are frames."""
+    """x with the reference's columns alone, if both are frames."""
     if not (is_frame(reference) and is_frame(x)) or list(reference.columns) == list(x.columns):
         return x
-    return with_columns(x, reference.columns, "the reference data has")
+    return in_order(x, reference.columns, "the reference data has")
 
 
 def check_row_order(x: Any, y: Any, name: str = "y") -> None:
-    """Rows go by position, as in Keras, whereas pandas would match them by their index."""
-    labelled = is_frame(x) and (is_frame(y) or type(y).__name__ == "Series")
-    if labelled and not x.index.equals(y.index) and set(x.index) == set(y.index) and len(x) == len(y):
-        by_index = f"pass {name}.loc[x.index]" if x.index.is_unique else "give both an index without duplicates first"
-        warn(
-            f"{name} has the index of the inputs in another order, and its rows are matched by position. To match them "
-            f"by index, {by_index}. If the positions are right, pass {name}.set_axis(x.index)."
-        )
+    """Keras matches rows by position and pandas by their index, so the two must not disagree."""
+    indexed = [one.index for one in tree.flatten((x, y)) if is_frame(one) or type(one).__name__ == "Series"]
+    for other in indexed[1:]:
+        if not indexed[0].equals(other) and len(indexed[0]) == len(other) and set(indexed[0]) == set(other):
+            raise InputError(
+                f"{name} has the index of the inputs in another order, so its rows could be matched in two ways. To "
+                f"match them by a unique index, pass {name}.loc[x.index]. If the positions are right, pass "
+                f"{name}.set_axis(x.index)."
+            )
 
 
 def refuse_named(name: str, values: Any) -> None:
@@ -69,7 +80,11 @@ def takes_columns(model: Any, frame: Any) -> bool:
 
 
 def as_columns(frame: Any) -> dict[Any, np.ndarray]:
+    """An empty cell among numbers becomes NaN, which a model may fill in. Text has no such value."""
     for name in frame.columns[frame.isna().any()]:
+        if np.asarray(frame[name].dropna().infer_objects()).dtype.kind in "biuf":
+            frame = frame.astype({name: float})
+            continue
         row = np.argmax(frame[name].isna().to_numpy())
         raise InputError(f"Input {row} has no value in the column {name!r}. Remove or fill those values.")
     return {name: np.asarray(column) for name, column in frame.items()}

@@ -11,7 +11,6 @@ from kerascov._src.core.identity import described
 from kerascov._src.problem import data, fidelity, precision
 from kerascov._src.problem.checks import as_tensors, keras_model
 from kerascov._src.problem.recipe import Declaration, declared
-from kerascov._src.problem.views import without_view
 from kerascov._src.problem.wrappers import Classifier, Wrapper
 
 _ROWS, _OUTPUTS = 4, 64
@@ -21,7 +20,7 @@ _TRAINING_SETTINGS = ("trainable", "rate", "stddev", "momentum")
 
 def wrapper_settings(spec: Any) -> dict[str, Any]:
     """What a wrapper states beside its model. A plain model states nothing."""
-    stated = described(without_view(spec)) if isinstance(spec, Wrapper) else {}
+    stated = described(spec) if isinstance(spec, Wrapper) else {}
     return {name: value for name, value in stated.items() if name != "model" and value is not None}
 
 

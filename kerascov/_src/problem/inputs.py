@@ -9,7 +9,12 @@ import numpy as np
 from keras import ops, tree
 
 from kerascov._src.core.errors import InputError, Remedy
+from kerascov._src.problem import frames
 from kerascov._src.problem.checks import declared_inputs, input_names, position
+from kerascov._src.problem.data import UNLIKE_SHAPES
+
+#: Stands among the values for an empty cell, since NaN would spoil every distance. The model gets its NaN back.
+GAP = np.float32(-1.2345678e-30)
 
 
 class Layout(abc.ABC):
@@ -20,6 +25,7 @@ class Layout(abc.ABC):
         shape: Of one input's values.
         integer_type: That of the perturbed inputs, whose values are then whole numbers; else None.
         unused: True for values that the model does not see, if there are any.
+        has_gaps: Whether data with empty cells has been met, so that traces have to restore those.
     """
 
     chosen: Sequence[int] = ()
@@ -27,6 +33,7 @@ class Layout(abc.ABC):
     key: tuple[Any, ...]
     integer_type: str | None = None
     unused: np.ndarray | None = None
+    has_gaps = False
 
     def __init__(self, model: Any, sample: Any) -> None:
         arrays, self.names = tree.flatten(sample), input_names(model, sample)
@@ -40,6 +47,19 @@ class Layout(abc.ABC):
     @abc.abstractmethod
     def join(self, values: Any, other_inputs: list[Any]) -> Any:
         """The inverse of `split`."""
+
+    def _with_gaps_marked(self, values: Any) -> Any:
+        if not isinstance(values, np.ndarray):
+            return ops.where(ops.isnan(values), GAP, values) if self.has_gaps else values
+        with np.errstate(all="ignore"):
+            if not np.isnan(values.sum()):
+                return values
+        self.has_gaps = True
+        return np.where(np.isnan(values), GAP, values)
+
+    def _with_gaps_restored(self, values: Any) -> Any:
+        maths: Any = np if isinstance(values, np.ndarray) else ops
+        return maths.where(values == GAP, np.float32("nan"), values) if self.has_gaps else values
 
     def canonical(self, values: np.ndarray, other_inputs: list[np.ndarray]) -> np.ndarray:
         """Equal wherever the values stand for one and the same input."""
@@ -90,22 +110,26 @@ class InputLayout(Layout):
     def __init__(self, model: Any, sample: Any, wanted: Any, perturbed: bool) -> None:
         super().__init__(model, sample)
         declared = {tensor.name: str(tensor.dtype) for tensor in declared_inputs(model)}
+        self._perturbed = perturbed
         self.chosen = self._choose(wanted, list(declared)) if perturbed else [0]
         shapes = [self.shapes[i] for i in self.chosen]
         self.shape = shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
         self.integer_type = self._integer_type(declared) if perturbed else None
-        self.key = tuple(self.chosen), repr(self.template), self.integer_type, *self.shapes
+        self.key = perturbed, tuple(self.chosen), repr(self.template), self.integer_type, *self.shapes
 
     def split(self, x: Any) -> tuple[np.ndarray, list[np.ndarray]]:
         arrays = tree.flatten(x)
         if isinstance(arrays[0], np.ndarray) and [array.shape[1:] for array in arrays] != self.shapes:
-            raise InputError("The batches differ in shape. Pad or resize the inputs to one shape.")
+            raise InputError(UNLIKE_SHAPES)
         values = as_values([arrays[i] for i in self.chosen])
-        if self.integer_type:
-            values = values.astype(np.float32) if isinstance(values, np.ndarray) else ops.cast(values, "float32")
+        if self._perturbed:
+            on_host = isinstance(values, np.ndarray)
+            values = values.astype(np.float32, copy=False) if on_host else ops.cast(values, "float32")
+            values = self._with_gaps_marked(values)
         return values, [array for i, array in enumerate(arrays) if i not in self.chosen]
 
     def join(self, values: Any, other_inputs: list[Any]) -> Any:
+        values = self._with_gaps_restored(values)
         parts, start = {self.chosen[0]: values}, 0
         if len(self.chosen) > 1:
             reshape = np.reshape if isinstance(values, np.ndarray) else ops.reshape
@@ -137,6 +161,22 @@ class InputLayout(Layout):
                 f"as in kc.Classifier(model, inputs={next(iter(types))!r})."
             )
         return next((kind for kind in types.values() if "int" in kind), None)
+
+
+class Encoding:
+    """How the user's data becomes the model's inputs, and those a threat's values. Tables and texts have their own."""
+
+    def layout(self, model: Any, sample: Any, wanted: Any) -> Layout:
+        """`wanted` is as `inputs=` of `Classifier`."""
+        return InputLayout(model, sample, wanted, perturbed=True)
+
+    def arranged(self, model: Any, x: Any) -> Any:
+        """The user's data in the form that the model takes."""
+        return frames.for_model(model, x)
+
+    def presented(self, model: Any, x: Any, source: Any, rows: Any) -> Any:
+        """Inputs that descend from these rows of the user's data `source`, in that data's form."""
+        return x
 
 
 def as_values(chosen: list[Any]) -> Any:

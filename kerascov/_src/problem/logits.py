@@ -139,10 +139,8 @@ def find(
         return LogitSource("attached")
     in_range = bool(((values >= 0) & (values <= 1)).all())
     if from_logits is None:
-        if units > 1:
-            from_logits = not (in_range and np.allclose(values.sum(axis=1), 1, atol=1e-2))
-        else:
-            from_logits = not in_range or is_unbounded(output, calls)
+        sums_to_one = units == 1 or np.allclose(values.sum(axis=1), 1, atol=1e-2)
+        from_logits = is_unbounded(output, calls) or not (in_range and sums_to_one)
     if from_logits:
         return LogitSource("output")
     if not in_range:

@@ -49,6 +49,8 @@ class Objective(abc.ABC):
     better = 1
     #: Whether a label lies over the input, as a mask does, and would have to move with its pixels.
     overlays_input = False
+    #: Whether a label may be NaN, for unknown.
+    ignores_missing = False
 
     def __init__(self, head: Head) -> None:
         self._head, self._shape = head, head.shape
@@ -67,9 +69,21 @@ class Objective(abc.ABC):
         """`fails` for arrays."""
         return ops.convert_to_numpy(self.fails(ops.convert_to_tensor(outputs), ops.convert_to_tensor(y)))
 
+    def verdict(self, outputs: Any, aim: Any, targeted: bool = False) -> tuple[Any, Any]:
+        """(whether each output is a failure, or else is the target; whether it is finite), of arrays or tensors."""
+        if isinstance(outputs, np.ndarray):
+            fails, finite = self.failed(outputs, aim), np.isfinite(outputs.reshape(len(outputs), -1)).all(axis=1)
+        else:
+            fails, finite = self.fails(outputs, aim), ops.isfinite(rows.total(ops.expand_dims(outputs, -1)))
+        return finite & (~fails if targeted else fails), finite
+
     def predicted(self, outputs: np.ndarray) -> np.ndarray:
         """The model's own answers, in the form of checked labels."""
         return outputs
+
+    def groups(self, y: np.ndarray) -> np.ndarray:
+        """What figures are broken down by, and samples spread over: each input's class, or else 0."""
+        return y if self.classes else np.zeros(len(y), int)
 
     def in_words(self, answer: np.ndarray, names: Sequence[str]) -> str:
         """One input's label or prediction, for a report."""
@@ -196,8 +210,8 @@ class Objective(abc.ABC):
             kind = "class numbers or one-hot rows" if self.classes else "numbers"
             how = " With the names in the order of the model's outputs, use [names.index(one) for one in y]."
             raise InputError(f"Labels must be {kind}, not names: {error}.{how * bool(self.classes)}") from error
-        if not np.isfinite(y).all():
-            row = row_number(first, np.argwhere(~np.isfinite(y))[0, 0])
+        if (refused := np.isinf(y) if self.ignores_missing else ~np.isfinite(y)).any():
+            row = row_number(first, np.argwhere(refused)[0, 0])
             raise InputError(f"The label of input {row} is NaN or infinite.")
         return self._checked(y, first)
 
@@ -222,16 +236,15 @@ class Objective(abc.ABC):
             return y[position if len(y) > 1 else 0]
         return y
 
-    def targets(self, target: Any, own: np.ndarray, first: int) -> np.ndarray:
-        """For the inputs from `first` on, whose labels are `own`, their part of one target or of one per input."""
+    def targets(self, target: Any, own: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        """For these inputs, whose labels are `own`, their part of one target or of one per input."""
         target = np.asarray(target)
-        part = np.full(len(own), target) if target.ndim == 0 else target[first : first + len(own)]
-        if len(part) != len(own):
+        if target.ndim and indices.max() >= len(target):
             raise InputError(f"There are more inputs than the {len(target)} targets.")
-        targets = self.labels(part, first)
+        targets = self.labels(target[indices] if target.ndim else np.full(len(own), target), indices)
         if (targets == own).any():
             raise InputError(
-                f"The target of input {first + np.argmax(targets == own)} is its own class. "
+                f"The target of input {indices[np.argmax(targets == own)]} is its own class. "
                 "Give it another target, or leave that input out."
             )
         return targets

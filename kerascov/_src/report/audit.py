@@ -8,10 +8,10 @@ from kerascov._src.core.context import RunContext
 from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import InputError, real_number, warn, warnings_collected
 from kerascov._src.problem import data, frames
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import keras_model
-from kerascov._src.problem.cluster import Cluster, check_ray
-from kerascov._src.problem.threats import limits
+from kerascov._src.problem.cluster import connected
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ThreatModel
 from kerascov._src.problem.threats.naming import is_averaged, named_threats
 from kerascov._src.report import data_checks, sections
@@ -78,45 +78,46 @@ def audit(
         report.save("report.html")
         ```
     """
-    if ray := check_ray(ray):
-        Cluster(ray)  # a dead address fails now, and starting Ray takes none of the time limit
-    run, threats = RunContext(time_limit, seed, verbose), named_threats(threat)
+    threats = named_threats(threat)
+    run = RunContext(time_limit, seed, verbose, connected(ray))
     listed, threat = isinstance(threat, Sequence), next(iter(threats.values()))
     # A first threat that has a mean accuracy is swept too.
     others = {name: one for at, (name, one) in enumerate(threats.items()) if at or is_averaged(one)}
     schedule, share = Schedule(run, plan or {}, others), real_number("first_share", first_share, 0.1, 1)
     streamed = data.is_stream(x) or data.is_stream(reference)
     with warnings_collected() as doubts:
-        specs = {name: limits.seen_through(model, one, x) for name, one in threats.items()}
         # A threat that knows the columns reads the data for all.
-        model = next((specs[name] for name, one in threats.items() if one.encoding), None) or model
-        if not any(one.encoding for one in threats.values()):
-            x = frames.in_order_for(keras_model(model), data.unpack(reference)[0], x)
-        sample, total = data.sample(model, x, y, schedule.most("measured"), run.seed)
-        bounds = {name: BoundModel(spec, sample.x) for name, spec in specs.items()}
-        bound = next(iter(bounds.values()))
-        for key, one in threats.items():
-            limits.check_mask(bounds[key], one, x)
-            limits.free_features(bounds[key], one, sample)
+        encoding = next(filter(None, (one.encoding for one in threats.values())), None)
+        x = x if encoding else frames.in_order_for(keras_model(model), data.unpack(reference)[0], x)
+        source = Source(model, x, y, encoding)
+        problems = {key: Problem(model, source, None, one, batch_size=batch_size) for key, one in threats.items()}
+        for argument, given in (("slices=", slices), ("input_names=", input_names)):
+            if given is not None:
+                source.check_joinable(argument)
+        for one in problems.values():
+            one.check_mask()
+        drawn, total = source.sample(schedule.most("measured"), run.seed)
+        samples = {key: one.checked(drawn) for key, one in problems.items()}
+        problem, sample = next(iter(problems.values())), next(iter(samples.values()))
         if sample.y is None:
-            data_checks.check_classifies(bound)
-        else:
-            sample = sample._replace(y=bound.objective.labels(sample.y, sample.first))
-        names = sections.Names(class_names, bound.classes or bound.objective.parts, input_names, total, sample.indices)
+            data_checks.check_classifies(problem)
+        class_names, input_names = problem.names(class_names, input_names)
+        names = sections.Names(
+            class_names, problem.classes or problem.objective.parts, input_names, total, sample.indices
+        )
         metadata = metadata_of(slices, x, total)
         if slices is not None and sample.y is None:
             raise InputError("Slices need labels, to tell where the model is wrong. Give labels, or leave slices out.")
         if reference is not None:
-            reference = data.sample(model, reference, None, schedule.most("reference"), run.seed)[0]
+            reference = Source(model, reference, None, encoding).sample(schedule.most("reference"), run.seed)[0]
         if streamed:  # a large folder may take longer to read than the whole time limit
             run.resume_from(Cost())
-        size = data.check_batch_size(batch_size, sample.x)
-        stages = Stages(Evaluator(bound, threat, run, size, ray), schedule, sample, size)
+        stages = Stages(Evaluator(problem, run), schedule, sample)
 
         with run.within(share if others else 1):
             stages.attack_quickly()
             clean, labels = stages.measure(reference, names.classes)
-            errors = CleanErrors(bound, threat.space, sample, clean, names)
+            errors = CleanErrors(problem, threat.space, sample, clean, names)
             sliced = errors.slices(metadata)
             untested = [] if slices is None else untested_columns(metadata)
             suspicion = stages.doubt_the_data(clean, sliced)
@@ -124,7 +125,7 @@ def audit(
             flatness = stages.flatness()
             cases = stages.fuzz()
             features = stages.features()
-            if bound.objective.metric:  # it needs each input's worst point, so a proof must not spare any the attacks
+            if problem.objective.metric:  # it needs each input's worst point, so a proof must not spare any the attacks
                 stages.attack_survivors()
                 stages.prove()
             else:
@@ -132,12 +133,12 @@ def audit(
                 stages.attack_survivors()
             curve = stages.curve()
             verdict, shown, described = stages.conclude(names)
-        rest = OtherThreats(bounds, sample, names, run, schedule, size, ray)
+        rest = OtherThreats(problems, samples, names, run, schedule)
         further = rest.measure({} if suspicion else others)  # data that does not fit the model is mended first
 
     record = {
-        "model": sections.model(bound, name),
-        "settings": sections.settings(threats, bound.shape, run.seed, size, time_limit, schedule.chosen)
+        "model": sections.model(problem, name),
+        "settings": sections.settings(threats, problem.shape, run.seed, problem.batch_size, time_limit, schedule.chosen)
         | {"listed": listed},
         "accuracy": sections.accuracy(sample, clean, total),
         "robustness": sections.robustness(verdict),
@@ -147,7 +148,7 @@ def audit(
         "slices": sliced | {"given": slices is not None},
         "suspects": errors.suspects(),
         "each": sections.each(sample, names, labels, clean, verdict),
-        "outputs": sections.outputs(names, verdict, bound.objective.better),
+        "outputs": sections.outputs(names, verdict, problem.objective.better),
         "features": features,
         "curve": curve and sections.curve(curve),
         "gallery": shown,

@@ -16,8 +16,8 @@ from kerascov._src.measure.coverage.tracking import Tracking
 from kerascov._src.measure.probe.reader import Activations, View, checked
 from kerascov._src.measure.selection.scores import uncertainty
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import is_black_box
+from kerascov._src.problem.problem import Problem
 
 _MOST_TRACE_VALUES = 2048
 
@@ -42,9 +42,9 @@ class CleanPass:
 
 
 def clean_pass(
-    bound: BoundModel, rows: data.Batch, reference: data.Batch | None, names: Sequence[str], batch_size: int
+    problem: Problem, rows: data.Batch, reference: data.Batch | None, names: Sequence[str], batch_size: int
 ) -> CleanPass:
-    objective, scored_by = bound.objective, "deep_gini"
+    objective, scored_by = problem.objective, "deep_gini"
 
     def judged(logits: np.ndarray, y: np.ndarray | None) -> Activations:
         """Outputs can be as large as images, so only what they show is kept."""
@@ -53,23 +53,23 @@ def clean_pass(
         answers = objective.predicted(outputs)
         labels, scored_by = answers if y is None else y, "loss" if choices is None else "deep_gini"
         return {
-            "predicted": answers if bound.classes else np.zeros(len(answers), int),
+            "predicted": answers if problem.classes else np.zeros(len(answers), int),
             "wrong": objective.failed(outputs, labels) & (y is not None),
             "label": np.array([objective.in_words(one, names) for one in labels], object),
             "answer": np.array([objective.in_words(one, names) for one in answers], object),
             "score": objective.zero_order(logits, labels) if choices is None else uncertainty("deep_gini", choices),
-            "margin": _label_margin(logits, labels) if bound.classes else np.zeros(len(answers)),
+            "margin": _label_margin(logits, labels) if problem.classes else np.zeros(len(answers)),
             "statistics": objective.measured(outputs, labels),
         }
 
-    if is_black_box(bound.model):
-        parts = data.split([rows], batch_size)
-        found = data.concatenate([judged(bound.predict_logits(one.x, batch_size, one.first), one.y) for one in parts])
+    if is_black_box(problem.model):
+        parts = rows.split(batch_size)
+        found = data.concatenate([judged(problem.predict_logits(one.x, one.indices), one.y) for one in parts])
         scores, covered, references = None, None, 0
         notes = ["A black box shows no neurons, so it has no coverage and no surprise."]
     else:
-        found, fitted, covered, references = _with_neurons(bound, rows, reference, batch_size, judged)
-        scores, notes = _surprise(bound, found, fitted)
+        found, fitted, covered, references = _with_neurons(problem, rows, reference, batch_size, judged)
+        scores, notes = _surprise(problem, found, fitted)
     metrics = objective.metrics(found.pop("statistics"))
     found.pop("trace", None)
     cost = Cost(references + rows.size)
@@ -84,24 +84,24 @@ def _label_margin(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _with_neurons(
-    bound: BoundModel, rows: data.Batch, reference: data.Batch | None, batch_size: int, judged: Any
+    problem: Problem, rows: data.Batch, reference: data.Batch | None, batch_size: int, judged: Any
 ) -> tuple[Activations, Activations | None, coverage.CoverageResult, int]:
-    tracker = coverage.Tracker(bound.spec, resolve(None, reference is not None))
+    tracker = coverage.Tracker(problem.spec, resolve(None, reference is not None))
     tracking = Tracking(tracker)
     state, probe = tracking.open(data.few(rows.x)), tracking.probe
     traces = [View(probe.taps.layout([tap.path])) for tap in probe.taps.taps.values() if "penultimate" in tap.presets]
-    views = (*state.views, *(view for view in traces if view.layout.size <= _MOST_TRACE_VALUES and bound.classes))
+    views = (*state.views, *(view for view in traces if view.layout.size <= _MOST_TRACE_VALUES and problem.classes))
     trace = f"values{len(state.views)}" if len(views) > len(state.views) else None
 
     def step(x: Any, _: Any) -> Activations:
-        (_, logits), reading = probe.watch(lambda: bound.forward(x), views)
+        (_, logits), reading = probe.watch(lambda: problem.forward(x), views)
         return {**reading, "logits": logits}
 
-    run = backend.compile(step, bound.model, key=("clean pass", bound.key, probe.key, views))
+    run = backend.compile(step, problem.model, key=("clean pass", problem.key, probe.key, views))
 
     def readings(rows: data.Batch, kept: list[Activations]) -> Iterator[Activations]:
-        for batch in data.split([rows], batch_size):
-            reading = checked(run(batch.x), views, batch.first)
+        for batch in rows.split(batch_size):
+            reading = checked(run(batch.x), views, batch.indices)
             kept.append(judged(reading.pop("logits"), batch.y))
             if trace:
                 kept[-1]["trace"] = reading.pop(trace)
@@ -114,8 +114,8 @@ def _with_neurons(
     return data.concatenate(seen), data.concatenate(known) if known else None, tracker.result(), references
 
 
-def _surprise(bound: BoundModel, found: Activations, fitted: Activations | None) -> tuple[Any, list[str]]:
-    if not bound.classes:
+def _surprise(problem: Problem, found: Activations, fitted: Activations | None) -> tuple[Any, list[str]]:
+    if not problem.classes:
         return None, ["Surprise was left out, since DSA needs one class for each input."]
     if fitted is None:
         return None, ["Surprise and the range criteria need training inputs as a reference, and none were given."]

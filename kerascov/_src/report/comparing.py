@@ -1,6 +1,6 @@
 """`compare`: a paired test of two models on the same inputs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +10,9 @@ from kerascov._src.core.context import RunContext, completed
 from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import InputError, Remedy, real_number, warn, warnings_collected
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import is_black_box, keras_model
-from kerascov._src.problem.threats import limits
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ThreatModel, check_threat
 from kerascov._src.problem.threats.naming import is_averaged, name_of
 from kerascov._src.problem.threats.space import InputSpace
@@ -65,14 +65,15 @@ def compare(
     """
     run = RunContext(None, seed, verbose)
     threat = None if threat is None else check_threat(threat)
+    # A dataset is read once for both models, so that shuffling cannot part the pairs.
+    source = Source(old, x, y)
+    if input_names is not None:
+        source.check_joinable("input_names=")
+    if source.is_stream:
+        class_names, input_names = Problem(old, source).names(class_names, input_names)
+    read = (chunk[:2] for chunk in source.chunks()) if source.is_stream else [(x, y)]
     sides = [Side(model, threat, run, batch_size, class_names, input_names) for model in (old, new)]
-
-    def blocks() -> Iterator[tuple[Any, Any]]:
-        # A dataset is read once for both models, so that shuffling cannot part the pairs.
-        read = ((one.x, one.y) for one in data.chunks(old, x, y)) if data.is_stream(x) else [(x, y)]
-        return ((block, block) for block in read)
-
-    return compared(sides[0], sides[1], blocks(), attacks, least_loss)
+    return compared(sides[0], sides[1], ((block, block) for block in read), attacks, least_loss)
 
 
 @dataclass(eq=False)
@@ -89,43 +90,41 @@ class Side:
     space: InputSpace | None = None  # for pictures, if there is no threat
     rows: dict[str, np.ndarray] = field(default_factory=dict)
     shown: dict[str, list[Section]] = field(default_factory=lambda: {"wrong": [], "broken": []})
-    bound: Any = None
+    problem: Any = None
     evaluator: Any = None
 
     def score(self, block: tuple[Any, Any], attacks: Any, searches_only: bool, old: "Side | None") -> None:
         """The next inputs. Given the `old` side, which has seen them, picture what only this one gets wrong."""
-        x, y = block
-        spec = limits.seen_through(self.model, self.threat, x, False if searches_only else None)
-        done, parts = len(self.rows.get("right", ())), [self.rows] * bool(self.rows)
-        for chunk in data.chunks(spec, x, y):
+        source = self.problem.read(*block) if self.problem else self._bind(*block, searches_only)
+        done, parts = len(self.rows.get("right", ())), [self.rows] if self.rows else []
+        for chunk in source.chunks():
             if chunk.y is None:
                 raise InputError("A comparison needs labels, to tell which model is right where the two differ.")
-            chunk = chunk._replace(first=done + chunk.first)
-            if self.bound is None:
-                self._bind(spec, chunk, x)
+            chunk = self.problem.checked(chunk._replace(indices=done + chunk.indices))
             before = old and data.take(old.rows, chunk.indices)
             parts.append(self._clean(chunk, before))
             if self.threat is not None:
                 parts[-1] |= self._attacked(chunk, attacks, searches_only, before)
         self.rows = data.concatenate(parts)
 
-    def _bind(self, spec: Any, chunk: data.Batch, x: Any) -> None:
-        self.bound = BoundModel(spec, chunk.x, perturbed=self.threat is not None)
-        self.name = self.name or self.bound.model.name
+    def _bind(self, x: Any, y: Any, searches_only: bool) -> Source:
+        gradients = False if searches_only else None
+        self.problem = Problem(self.model, x, y, self.threat, gradients=gradients, batch_size=self.batch_size)
+        self.problem.check_mask()
+        self.name = self.name or self.problem.model.name
         if self.threat is not None:
-            limits.check_mask(self.bound, self.threat, x)
-            self.evaluator = Evaluator(self.bound, self.threat, self.run, self.batch_size)
+            self.evaluator = Evaluator(self.problem, self.run)
+        return self.problem.source
 
     def names(self, indices: np.ndarray) -> Names:
         total = 0 if self.input_names is None else max(len(self.input_names), int(indices.max(initial=-1)) + 1)
         return Names(
-            self.class_names, self.bound.classes or self.bound.objective.parts, self.input_names, total, indices
+            self.class_names, self.problem.classes or self.problem.objective.parts, self.input_names, total, indices
         )
 
     def _clean(self, chunk: data.Batch, before: Any) -> dict[str, np.ndarray]:
-        objective, names = self.bound.objective, self.names(chunk.indices)
-        labels = objective.labels(chunk.y, chunk.first)
-        outputs = self.bound.usual_outputs(chunk.x, self.batch_size, chunk.first)
+        objective, names = self.problem.objective, self.names(chunk.indices)
+        labels, outputs = chunk.y, self.problem.usual_outputs(chunk.x, chunk.indices)
         self.run.spend(Cost(chunk.size))
         right = ~objective.failed(outputs, labels)
         label, answer = (
@@ -135,16 +134,15 @@ class Side:
         if before:
             rows = np.flatnonzero(before["right"] & ~right)[: _SHOWN - len(self.shown["wrong"])]
             space = self.threat.space if self.threat else self.space
-            self.shown["wrong"] += gallery.inputs(self.bound, space, chunk.x, rows, names.inputs, label, answer)
-        classes = labels if self.bound.classes else np.zeros(chunk.size, int)
-        return {"right": right, "class": classes, "label": label, "answer": answer}
+            self.shown["wrong"] += gallery.inputs(self.problem, space, chunk.x, rows, names.inputs, label, answer)
+        return {"right": right, "class": objective.groups(labels), "label": label, "answer": answer}
 
     def _attacked(self, chunk: data.Batch, attacks: Any, searches_only: bool, before: Any) -> dict[str, Any]:
         state = self.evaluator.predict(chunk)
         self.run.say(f"Attacking {self.name} on {chunk.size:,} inputs")
         if searches_only and not isinstance(attacks, list):
             attacks = [one for one, _ in planned(attacks, self.evaluator.threat, state.batch) if not one.uses_gradients]
-        swept = tallied(state.batch, self.evaluator.threat, None).held if is_averaged(self.evaluator.threat) else ()
+        swept = tallied(state.batch).held if is_averaged(self.evaluator.threat) else ()
         self.evaluator.attack(state, attacks, metrics=False)
         self.evaluator.check(state, slopes=not isinstance(attacks, list))
         completed(self.run)
@@ -182,11 +180,11 @@ def compared(
         for of_old, of_new in blocks:
             old.score(of_old, attacks, searches_only, None)
             new.score(of_new, attacks, searches_only, old)
-            _check_alike(old.bound, new.bound)
+            _check_alike(old.problem, new.problem)
     was, now, count = old.rows, new.rows, len(new.rows["right"])
     if new.input_names is not None and len(new.input_names) != count:
         raise InputError(f"input_names has {len(new.input_names):,} names, but {count:,} are needed.")
-    labels, names = now["class"] if new.bound.classes else None, new.names(np.arange(count))
+    labels, names = now["class"] if new.problem.classes else None, new.names(np.arange(count))
     rows = changes.paired(changes.CLEAN, was["right"], now["right"], labels, names.classes)
     wrong, broken = np.flatnonzero(was["right"] & ~now["right"]), np.zeros(0, int)
     if threat is not None:
@@ -197,8 +195,8 @@ def compared(
     lost, places = np.union1d(wrong, broken), np.arange(count) if places is None else places
     record = {
         "models": [old.name, new.name],
-        **{part: [sections.model(side.bound, None)[part] for side in (old, new)] for part in ("threshold", "recipe")},
-        "classes": new.bound.classes,
+        **{part: [sections.model(side.problem, None)[part] for side in (old, new)] for part in ("threshold", "recipe")},
+        "classes": new.problem.classes,
         "threat": threat and repr(threat),
         "searches_only": searches_only,
         "least_loss": least_loss,
@@ -219,7 +217,7 @@ def compared(
     return Comparison(places[wrong], places[gained], places[broken], doubts, new.run.cost, sections.plain(record))
 
 
-def _check_alike(old: BoundModel, new: BoundModel) -> None:
+def _check_alike(old: Problem, new: Problem) -> None:
     kinds = [f"{one.classes:,} classes" if one.classes else f"the task {one.objective.name!r}" for one in (old, new)]
     if kinds[0] != kinds[1]:
         raise InputError(f"The old model has {kinds[0]} and the new one {kinds[1]}. Compare two models of one task.")

@@ -13,8 +13,8 @@ from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import InputError, Remedy
 from kerascov._src.core.significance import sign_test
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.logits import AS_LOGITS, without_classes
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.space import InputSpace
 
 _INPUTS = 200
@@ -29,29 +29,29 @@ def clearly_better(right: np.ndarray, otherwise: np.ndarray) -> bool:
     return right.mean() > 0.5 and won - lost >= _GAIN * len(right) and sign_test(won, lost) < _BY_LUCK
 
 
-def check_classifies(bound: BoundModel) -> None:
+def check_classifies(problem: Problem) -> None:
     """Without labels, only its final activation or its loss shows that a model is a classifier."""
-    loss = str(getattr(bound.model, "loss", None)).lower()
-    stated = getattr(bound.spec, "from_logits", True) is not None or getattr(bound.spec, "threshold", None)
-    if not bound.classes or stated or bound.inspection.logit_source.source != "output" or "entropy" in loss:
+    loss = str(getattr(problem.model, "loss", None)).lower()
+    stated = getattr(problem.spec, "from_logits", True) is not None or getattr(problem.spec, "threshold", None)
+    if not problem.classes or stated or problem.inspection.logit_source.source != "output" or "entropy" in loss:
         return
     message = (
         "The model has a linear output and there are no labels, so nothing shows that it classifies. If it does, give "
         f"labels or pass {AS_LOGITS}. {without_classes('', 'Regression')}"
     )
-    if math.prod(bound.output_shape[1:]) == 1:
+    if math.prod(problem.output_shape[1:]) == 1:
         raise InputError(message)
-    bound.doubt(f"Its largest output was taken for its class. {message}")
+    problem.doubt(f"Its largest output was taken for its class. {message}")
 
 
 def explain(
-    bound: BoundModel, rows: data.Batch, predicted: np.ndarray, space: InputSpace, run: RunContext, rest: float
+    problem: Problem, rows: data.Batch, predicted: np.ndarray, space: InputSpace, run: RunContext, rest: float
 ) -> str | None:
     """`rest` is the accuracy outside a weak slice. A reading that only mends that slice is not the right one."""
     x, y = rows.x, rows.y
-    if not bound.classes:
+    if not problem.classes:
         return None
-    accuracy, chance = float(np.mean(predicted == y)), 1 / bound.classes
+    accuracy, chance = float(np.mean(predicted == y)), 1 / problem.classes
     floor = chance + _NEAR * (1 - chance)
 
     def clearly(rows: slice) -> float:
@@ -65,18 +65,18 @@ def explain(
         f"Clean accuracy is {accuracy:.1%}, and chance is {chance:.1%}. The scaling of the inputs or the order of the "
         "classes is probably wrong, so the other figures mean little."
     )
-    values, other_inputs = bound.split(data.take(x, slice(min(len(y), _INPUTS))))
+    values, other_inputs = problem.split(data.take(x, slice(min(len(y), _INPUTS))))
     tried = [(0.0, "")]
-    for name, scaled in _scalings(values, space) if clearly(slice(_INPUTS)) <= 1 and bound.inputs.chosen else ():
+    for name, scaled in _scalings(values, space) if clearly(slice(_INPUTS)) <= 1 and problem.inputs.chosen else ():
         if run.stopped():
             break
         run.spend(Cost(len(scaled)))
         with contextlib.suppress(InputError):  # the model may be undefined outside its bounds
-            tried.append((float(np.mean(bound.predict(bound.join(scaled, other_inputs)) == y[:_INPUTS])), name))
+            tried.append((float(np.mean(problem.predict(problem.join(scaled, other_inputs)) == y[:_INPUTS])), name))
     if (best := max(tried, key=lambda entry: entry[0]))[0] >= clearly(slice(_INPUTS)):
         return f"{text} It is {best[0]:.1%} with {best[1]}."
     # An order is chosen on half of the inputs and scored on the rest, since some order fits any few.
-    counts = np.zeros((bound.classes,) * 2)
+    counts = np.zeros((problem.classes,) * 2)
     np.add.at(counts, (y[::2], predicted[::2]), 1)
     order = linear_sum_assignment(counts, maximize=True)[1]
     if (matched := float(np.mean(order[y[1::2]] == predicted[1::2]))) >= clearly(slice(1, None, 2)):

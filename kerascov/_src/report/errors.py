@@ -9,7 +9,7 @@ import numpy as np
 from kerascov._src.core.classes import in_turns
 from kerascov._src.core.errors import InputError
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.report import gallery, slices, weak_classes
 from kerascov._src.report.clean_pass import CleanPass
@@ -22,7 +22,7 @@ _LISTED, _LISTED_OF_A_SLICE = 2000, 50
 
 @dataclass(frozen=True, eq=False)
 class CleanErrors:
-    bound: BoundModel
+    problem: Problem
     space: InputSpace
     sample: data.Batch  # its first rows are those of `clean`
     clean: CleanPass
@@ -31,7 +31,9 @@ class CleanErrors:
     def mistakes(self) -> list[Section]:
         """Some, of as many classes as can be."""
         rows = np.flatnonzero(self.clean.wrong)
-        return self._shown((rows[in_turns(self.sample.y[rows])] if len(rows) and self.bound.classes else rows)[:_SHOWN])
+        return self._shown(
+            (rows[in_turns(self.sample.y[rows])] if len(rows) and self.problem.classes else rows)[:_SHOWN]
+        )
 
     def with_examples(self, classes: list[Section]) -> list[Section]:
         """The weakest classes get some of their mistakes."""
@@ -50,8 +52,8 @@ class CleanErrors:
 
     def slices(self, metadata: Any) -> Section:
         wrong, properties = self.clean.wrong, None
-        values = self.bound.split(data.take(self.sample.x, slice(len(wrong))))[0]
-        if gallery.are_images(self.bound, self.space, values):
+        values = self.problem.split(data.take(self.sample.x, slice(len(wrong))))[0]
+        if gallery.are_images(self.problem, self.space, values):
             with contextlib.suppress(InputError):
                 properties = slices.image_properties(self.space, values)
         found = slices.weak_slices(metadata.iloc[self.sample.indices[: len(wrong)]], properties, ~wrong)
@@ -64,4 +66,4 @@ class CleanErrors:
 
     def _shown(self, rows: Any) -> list[Section]:
         words = self.names.inputs, self.clean.label, self.clean.answer
-        return gallery.inputs(self.bound, self.space, self.sample.x, rows, *words)
+        return gallery.inputs(self.problem, self.space, self.sample.x, rows, *words)

@@ -14,7 +14,7 @@ from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.plots.gallery import picture
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import variation_names
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.problem.threats.text_layout import as_text
@@ -31,7 +31,7 @@ def confirmed(state: CascadeState, most: int | None = None, among: Any = True) -
     rows = np.flatnonzero(~state.batch.wrong & state.record.broken & among)[:most]
     if not len(rows):
         return rows, state.batch.y[rows]
-    batch, objective = state.batch.take(rows), state.batch.bound.objective
+    batch, objective = state.batch.take(rows), state.batch.problem.objective
     outputs = batch.outputs_at(state.record.x[rows])
     batch.run.spend(Cost(len(rows)))
     fails = objective.failed(outputs, batch.y)
@@ -41,20 +41,20 @@ def confirmed(state: CascadeState, most: int | None = None, among: Any = True) -
 def gallery(
     state: CascadeState, threat: Any, names: Names, broken: np.ndarray, answers: Any, most: int
 ) -> list[Section]:
-    bound, order = state.batch.bound, np.arange(len(broken))
-    if bound.classes:  # one of each class before a second of any
+    problem, order = state.batch.problem, np.arange(len(broken))
+    if problem.classes:  # one of each class before a second of any
         firsts = np.unique(state.batch.y[broken], return_index=True)[1]
         order = np.concatenate([firsts, np.setdiff1d(order, firsts)])
     rows, answers = broken[order[:most]], answers[order[:most]]
     if not len(rows):
         return []
     x, x0, y, _ = state.examples(rows)
-    if (changes := bound.inputs.changes(x, x0)) is not None:
+    if (changes := problem.inputs.changes(x, x0)) is not None:
         shown = [{"cells" if any(name for name, _, _ in one) else "text": one} for one in changes]
     else:
-        masks = (y, answers) if bound.objective.overlays_input and y.dtype.kind == "i" else None
-        shown = pictured(bound, threat.space, state.batch.x0[rows], state.record.x[rows], masks)
-    words, variations = bound.objective.in_words, variation_names(threat, state.record.variation[rows])
+        masks = (y, answers) if problem.objective.overlays_input and y.dtype.kind == "i" else None
+        shown = pictured(problem, threat.space, state.batch.x0[rows], state.record.x[rows], masks)
+    words, variations = problem.objective.in_words, variation_names(threat, state.record.variation[rows])
     return [
         {
             "name": names.inputs[row],
@@ -67,24 +67,25 @@ def gallery(
     ]
 
 
-def inputs(bound: BoundModel, space: InputSpace | None, x: Any, rows: Any, *words: Any) -> list[Section]:
+def inputs(problem: Problem, space: InputSpace | None, x: Any, rows: Any, *words: Any) -> list[Section]:
     """These rows of clean inputs. `words` are the name, the label and the model's answer for each row of x."""
     if not len(rows):
         return []
     captions = (dict(zip(("name", "label", "predicted"), (part[row] for part in words), strict=True)) for row in rows)
     return [
-        caption | shown for caption, shown in zip(captions, _as_they_are(bound, space, data.take(x, rows)), strict=True)
+        caption | shown
+        for caption, shown in zip(captions, _as_they_are(problem, space, data.take(x, rows)), strict=True)
     ]
 
 
-def _as_they_are(bound: BoundModel, space: InputSpace | None, x: Any) -> list[Section]:
-    if (cells := bound.inputs.cells(x)) is not None:
+def _as_they_are(problem: Problem, space: InputSpace | None, x: Any) -> list[Section]:
+    if (cells := problem.inputs.cells(x)) is not None:
         return [{"values": [(name, _shortened(value)) for name, value in one[:_CELLS]]} for one in cells]
     arrays = keras.tree.flatten(x)
     if len(arrays) == 1 and arrays[0].dtype.hasobject:
         return [{"prose": _shortened(row)} for row in arrays[0]]
     if all(array[:1].size == 1 for array in arrays):
-        named = list(zip(bound.inputs.names, arrays, strict=True))[:_CELLS]
+        named = list(zip(problem.inputs.names, arrays, strict=True))[:_CELLS]
         return [
             {"values": [(name, _shortened(array[row : row + 1])) for name, array in named]}
             for row in range(len(arrays[0]))
@@ -92,12 +93,12 @@ def _as_they_are(bound: BoundModel, space: InputSpace | None, x: Any) -> list[Se
     values = max(arrays, key=np.size)
     if values.dtype.hasobject:
         return [{"prose": _shortened(row)} for row in values]
-    if space is None or values.shape[1:] != bound.shape:  # nothing states the range, so the values' own serves
+    if space is None or values.shape[1:] != problem.shape:  # nothing states the range, so the values' own serves
         space = InputSpace((float(values.min()), float(values.max()) + 1e-6))
-    if are_images(bound, space, values):
+    if are_images(problem, space, values):
         return [{"images": [_encoded(image)]} for image in space.to_images(values)]
     values = space.to_pixels(values)
-    if _is_series(bound, space, values.shape[1:]):
+    if _is_series(problem, space, values.shape[1:]):
         return [_curves(one, one) for one in values.reshape(*values.shape[:2], -1)]
     return [{"values": [(f"Feature {i}", f"{v:.4g}") for i, v in enumerate(row.ravel()[:_CELLS])]} for row in values]
 
@@ -107,18 +108,18 @@ def _shortened(values: Any) -> str:
     return text[:_LETTERS] + "…" * (len(text) > _LETTERS)
 
 
-def are_images(bound: BoundModel, space: InputSpace, values: np.ndarray) -> bool:
+def are_images(problem: Problem, space: InputSpace, values: np.ndarray) -> bool:
     with contextlib.suppress(InputError):
         shape = space.to_images(values[:1]).shape
-        return shape[3] in (1, 3) and min(shape[1:3]) > 1 and not _is_series(bound, space, values.shape[1:])
+        return shape[3] in (1, 3) and min(shape[1:3]) > 1 and not _is_series(problem, space, values.shape[1:])
     return False
 
 
 def pictured(
-    bound: BoundModel, space: InputSpace, clean: np.ndarray, found: np.ndarray, masks: Any = None
+    problem: Problem, space: InputSpace, clean: np.ndarray, found: np.ndarray, masks: Any = None
 ) -> list[Section]:
     """Each change as curves, as three pictures, or as the features that moved most."""
-    if _is_series(bound, space, bound.shape):
+    if _is_series(problem, space, problem.shape):
         return list(map(_curves, *(space.to_pixels(x).reshape(*x.shape[:2], -1) for x in (clean, found))))
     with contextlib.suppress(InputError):
         before, after = (space.to_images(x) for x in (clean, found))
@@ -131,11 +132,11 @@ def pictured(
     return list(map(_features, *(space.to_pixels(x).reshape(len(x), -1) for x in (clean, found))))
 
 
-def _is_series(bound: BoundModel, space: InputSpace, shape: tuple[int, ...]) -> bool:
+def _is_series(problem: Problem, space: InputSpace, shape: tuple[int, ...]) -> bool:
     """Steps and features, as against a grey image, whose sides are alike, or the columns of a table."""
     if len(shape) == 2:
         return shape[0] >= 4 and (shape[0] >= 3 * shape[1] or not np.isfinite(space.bounds).all())
-    return len(shape) == 1 and any(isinstance(layer, _SEQUENCE_LAYERS) for layer in backend.layers_of(bound.model))
+    return len(shape) == 1 and any(isinstance(layer, _SEQUENCE_LAYERS) for layer in backend.layers_of(problem.model))
 
 
 def _curves(before: np.ndarray, after: np.ndarray) -> Section:

@@ -10,8 +10,7 @@ import numpy as np
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.cost import Cost
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
-from kerascov._src.problem.cluster import Cluster
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import QUICK, FiniteThreat, ThreatModel
 from kerascov._src.problem.threats.naming import is_averaged
 from kerascov._src.report import gallery, sections
@@ -33,13 +32,11 @@ _USED = 0.85  # of the time that is left; the page needs some too
 
 @dataclasses.dataclass(eq=False)
 class OtherThreats:
-    bounds: dict[str, BoundModel]  # the model as each threat sees it
-    sample: data.Batch
+    problems: dict[str, Problem]
+    samples: dict[str, data.Batch]  # the same rows, as each problem has checked them
     names: Names
     run: RunContext
     schedule: Schedule
-    batch_size: int
-    ray: str | None
     warnings: list[str] = dataclasses.field(default_factory=list)
 
     def measure(self, threats: dict[str, ThreatModel]) -> list[Section]:
@@ -49,8 +46,8 @@ class OtherThreats:
             left = math.inf if self.run.left is None else _USED * self.run.left
             end = self.run.seconds + left * weights[name] / sum(weights.values())
             del weights[name]
-            evaluator = Evaluator(self.bounds[name], threat, self.run, self.batch_size, self.ray)
-            blocks = self._blocks(evaluator, self.schedule.fixed(name), end)
+            evaluator = Evaluator(self.problems[name], self.run)
+            blocks = self._blocks(evaluator, self.samples[name], self.schedule.fixed(name), end)
             entry = self._swept(threat, blocks) if is_averaged(threat) else self._attacked(evaluator, blocks)  # type: ignore[arg-type]
             self.schedule.chosen[name] = entry["inputs"] if entry else 0
             if entry:
@@ -59,14 +56,15 @@ class OtherThreats:
                 self.warnings.append(f"There was too little time for the threat {name!r}. Allow more time to see it.")
         return found
 
-    def _blocks(self, evaluator: Evaluator, fixed: int | None, end: float) -> Iterator[CascadeState]:
+    def _blocks(
+        self, evaluator: Evaluator, sample: data.Batch, fixed: int | None, end: float
+    ) -> Iterator[CascadeState]:
         """Growing parts of the sample, each sized by the speed of the one before, until the time `end`."""
         run, done = self.run, 0
-        most = min(_MOST if fixed is None else fixed, self.sample.size)
+        most = min(_MOST if fixed is None else fixed, sample.size)
         count = min(_LEAST, most) if fixed is None and math.isfinite(end) else most
         while count and not run.stopped():
-            state, started = evaluator.predict(self.sample.rows(slice(done, done + count))), run.seconds
-            state.batch = dataclasses.replace(state.batch, indices=np.arange(done, done + count))
+            state, started = evaluator.predict(sample.take(slice(done, done + count)), done), run.seconds
             at_worst = self._seconds_at_worst(evaluator.threat, state.batch)
             if not done:
                 if fixed is None and run.left is not None and count * at_worst > 2 * run.left:
@@ -84,13 +82,13 @@ class OtherThreats:
         return self.schedule.seconds(gradients + FORWARD * queries)
 
     def _swept(self, threat: FiniteThreat, blocks: Iterator[CascadeState]) -> Section | None:
-        tally, cluster = Tally.empty(threat), Cluster(self.ray) if self.ray else None
+        tally = Tally.empty(threat)
         for state in blocks:
-            tally += tallied(state.batch, threat, cluster)
+            tally += tallied(state.batch)
         if tally.example is None:
             return None
         table = Sweep.of(tally, threat, state.batch, None, [], None, Cost())
-        pictured = functools.partial(gallery.pictured, state.batch.bound, threat.space)
+        pictured = functools.partial(gallery.pictured, state.batch.problem, threat.space)
         return sections.swept(table, tally.example.x0, pictured) | {"held": np.concatenate(tally.held)}
 
     def _attacked(self, evaluator: Evaluator, blocks: Iterator[CascadeState]) -> Section | None:

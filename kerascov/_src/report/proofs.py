@@ -5,7 +5,7 @@ import numpy as np
 from kerascov._src.core.errors import InputError
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.report.schedule import Schedule
-from kerascov._src.search.certification.sharding import ShardedProver
+from kerascov._src.search.certification.cascade import Prover
 from kerascov._src.search.evaluation.cascade import CascadeState
 from kerascov._src.search.evaluation.evaluator import Evaluator
 
@@ -30,9 +30,7 @@ def _prove(evaluator: Evaluator, state: CascadeState, schedule: Schedule) -> Non
     wanted = schedule.fixed("effort") != 0 and schedule.fits(_TRIAL_SHARE, _TRIAL_GRADIENTS) if fixed is None else fixed
     if not (wanted and len(rows) and isinstance(evaluator.threat, Threat)):
         return
-    batch = state.batch
-    sample = batch.bound.join(batch.x0, batch.other_inputs)
-    prover = ShardedProver(batch.bound, evaluator.threat, sample, "auto", run)
+    prover = Prover(evaluator.problem, "auto")
 
     def prove(some: np.ndarray, share: float) -> None:
         with run.within(min(run.seconds / run.limit + share, 1)):

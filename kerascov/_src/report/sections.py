@@ -16,9 +16,9 @@ from kerascov._src.core.errors import InputError
 from kerascov._src.core.identity import fingerprint
 from kerascov._src.measure.coverage.prioritization import apfd, ctm
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import is_black_box
 from kerascov._src.problem.identity import declaration_of, wrapper_settings
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import FiniteThreat
 from kerascov._src.problem.threats.lp import mask_by_input, threat_config
 from kerascov._src.problem.threats.space import space_config
@@ -61,14 +61,14 @@ def without_labels(table: Section) -> Section:
     return table | {name: [""] * len(table[name]) for name in ("label", "predicted")}
 
 
-def model(bound: BoundModel, name: str | None) -> Section:
-    parameters = None if is_black_box(bound.model) else bound.model.count_params()
-    about = {"name": name or bound.model.name, "parameters": parameters, "classes": bound.classes}
-    stated = ", ".join(f"{name}={value!r}" for name, value in wrapper_settings(bound.spec).items())
-    judged = {} if bound.classes else {"judged": f"{type(bound.spec).__name__}(model, {stated})"}
-    recipe = declaration_of(bound.spec).recipe
-    about |= {"threshold": getattr(bound.spec, "threshold", None), "recipe": recipe and dataclasses.asdict(recipe)}
-    return {**about, "task": bound.objective.name, **judged}
+def model(problem: Problem, name: str | None) -> Section:
+    parameters = None if is_black_box(problem.model) else problem.model.count_params()
+    about = {"name": name or problem.model.name, "parameters": parameters, "classes": problem.classes}
+    stated = ", ".join(f"{name}={value!r}" for name, value in wrapper_settings(problem.spec).items())
+    judged = {} if problem.classes else {"judged": f"{type(problem.spec).__name__}(model, {stated})"}
+    recipe = declaration_of(problem.spec).recipe
+    about |= {"threshold": getattr(problem.spec, "threshold", None), "recipe": recipe and dataclasses.asdict(recipe)}
+    return {**about, "task": problem.objective.name, **judged}
 
 
 def _kind(threat: Any) -> str:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kerascov._src.core.errors import InputError, warn
+from kerascov._src.core.errors import InputError
 from kerascov._src.core.significance import ALPHA, FEWEST, fisher_test, holm
 from kerascov._src.problem import data
-from kerascov._src.problem.frames import check_row_order, is_frame
+from kerascov._src.problem.data import is_frame
+from kerascov._src.problem.frames import check_row_order
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.search.evaluation.intervals import clopper_pearson
 
@@ -40,8 +41,6 @@ def metadata_of(given: Any, x: Any, total: int) -> pd.DataFrame:
             f"slices has {len(frame):,} rows, but there are {total:,} inputs. Give a row for each, in order."
         )
     check_row_order(data.unpack(x)[0], given, "slices")
-    if data.is_stream(x):
-        warn("The rows of slices= are matched with a dataset by position, so it must not be shuffled.")
     return frame
 
 

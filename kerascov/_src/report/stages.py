@@ -1,20 +1,19 @@
 """The parts of an audit under its first threat."""
 
 import contextlib
-import dataclasses
 import math
 from typing import Any
 
 import numpy as np
 
-from kerascov import fuzzing, metrics
+from kerascov import metrics
+from kerascov._src.core.context import RunContext
 from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import InputError, NotFinite
-from kerascov._src.measure.selection.scores import fol
+from kerascov._src.measure.selection.scores import fol_of
 from kerascov._src.problem import data
-from kerascov._src.problem.checks import is_black_box
 from kerascov._src.problem.threats.base import QUICK, STANDARD
-from kerascov._src.problem.threats.lp import Threat, for_inputs
+from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.report import data_checks, gallery, sections
 from kerascov._src.report.clean_pass import CleanPass, clean_pass
 from kerascov._src.report.features import ranked_features
@@ -26,6 +25,7 @@ from kerascov._src.search.evaluation.curve import RobustnessCurve, curve_from, c
 from kerascov._src.search.evaluation.evaluate import Evaluation, accuracy, summary
 from kerascov._src.search.evaluation.evaluator import Evaluator
 from kerascov._src.search.evaluation.presets import most_passes
+from kerascov._src.search.fuzzing.fol import FOLFuzz
 
 _CURVE = (0, 0.125, 0.25, 0.5, 1, 2)
 _CANDIDATES_PER_SEED, _GALLERY = 20, 8
@@ -36,10 +36,15 @@ _FMN_STEPS, _FMN_RIVALS = 17, 3  # more find changes that are only about 1% smal
 class Stages:
     """The parts of an audit. Those that attack add to `state`, which has one record for each attacked input."""
 
-    def __init__(self, evaluator: Evaluator, schedule: Schedule, sample: data.Batch, batch_size: int) -> None:
-        self._evaluator, self._schedule, self._sample, self._size = evaluator, schedule, sample, batch_size
-        self._bound, self._threat, self._run = evaluator.bound, evaluator.threat, evaluator.run
-        self._climbs = self._threat.follows_gradients and not is_black_box(self._bound.model)
+    def __init__(self, evaluator: Evaluator, schedule: Schedule, sample: data.Batch) -> None:
+        self._evaluator, self._schedule, self._sample, self._size = (
+            evaluator,
+            schedule,
+            sample,
+            evaluator.problem.batch_size,
+        )
+        self._problem, self._threat, self._run = evaluator.problem, evaluator.threat, evaluator.run
+        self._climbs = self._threat.follows_gradients and self._problem.has_gradients
         self.notes: list[str] = []  # why a part was left out
         self._curve: RobustnessCurve | None = None
         self._distances: np.ndarray | None = None
@@ -54,7 +59,7 @@ class Stages:
         spent = run.cost
         if not math.isfinite(run.gradient_seconds) and spent.forward > first:  # the threat has no gradient attack
             # The attack's own time is mostly that of compiling. Twice a plain pass leaves room to make a variation.
-            self._bound.predict(self._sample.rows(slice(first)).x, self._size)
+            self._problem.predict(self._sample.take(slice(first)).x)
             plain = (run.seconds - spent.seconds) / first
             run.spend(Cost(first))
             run.gradient_seconds = min(spent.seconds / spent.forward, 2 * plain) / FORWARD
@@ -73,21 +78,19 @@ class Stages:
         self._evaluator.check(self.state, slopes=schedule.fits(0.2, 400 * FORWARD, traces=0))
 
     def _attacked(self, start: int, stop: int) -> CascadeState:
-        state = self._evaluator.predict(self._sample.rows(slice(start, stop)))
-        # Errors and masks go by the user's row, and randomness by the place in the sample.
-        state.batch = dataclasses.replace(state.batch, indices=np.arange(start, stop))
+        state = self._evaluator.predict(self._sample.take(slice(start, stop)), start)
         self._evaluator.attack(state, "quick")
         return state
 
     def measure(self, reference: data.Batch | None, names: list[str]) -> tuple[CleanPass, np.ndarray]:
         """(what one pass over clean inputs shows, their classes)."""
         schedule, attacked = self._schedule, len(self.state.batch)
-        rows = self._sample.rows(slice(schedule.size("measured", FORWARD, self._sample.size, least=attacked)))
+        rows = self._sample.take(slice(schedule.size("measured", FORWARD, self._sample.size, least=attacked)))
         if reference is not None:
-            reference = reference.rows(slice(schedule.size("reference", FORWARD, reference.size, least=1)))
+            reference = reference.take(slice(schedule.size("reference", FORWARD, reference.size, least=1)))
         self._run.say(f"Measuring accuracy, coverage and surprise on {rows.size:,} inputs")
-        clean = self._run.absorb(clean_pass(self._bound, rows, reference, names, self._size))
-        if not self._bound.classes:
+        clean = self._run.absorb(clean_pass(self._problem, rows, reference, names, self._size))
+        if not self._problem.classes:
             return clean, clean.predicted
         if rows.y is None:
             return clean, np.concatenate([self.state.batch.y, clean.predicted[attacked:]])
@@ -96,16 +99,16 @@ class Stages:
     def doubt_the_data(self, clean: CleanPass, sliced: sections.Section) -> str | None:
         if self._sample.y is None:
             return None
-        rows, rest = self._sample.rows(slice(len(clean.wrong))), max((one["rest"] for one in sliced["weak"]), default=0)
-        return data_checks.explain(self._bound, rows, clean.predicted, self._threat.space, self._run, rest)
+        rows, rest = self._sample.take(slice(len(clean.wrong))), max((one["rest"] for one in sliced["weak"]), default=0)
+        return data_checks.explain(self._problem, rows, clean.predicted, self._threat.space, self._run, rest)
 
     def try_other_budgets(self) -> None:
         """One run of FMN is cheaper than attacks at each budget, but it needs classes and smooth gradients."""
         threat: Any = self._threat
         state, applies = self.state, isinstance(threat, Threat)
-        nearest = applies and self._climbs and self._bound.classes and state.batch.samples == 1
+        nearest = applies and self._climbs and self._problem.classes and state.batch.samples == 1
         nearest = nearest and not state.no_gradient.any() and not self._evaluator.has_doubts
-        nearest = nearest and (threat.norm == "linf" or "level" not in state.batch.region(threat).arrays)
+        nearest = nearest and (threat.norm == "linf" or "level" not in state.batch.problem.region(threat).arrays)
         price = _FMN_STEPS + _FMN_RIVALS if nearest else 1.5 * self._quick
         if not (count := self._size_of("curve", price, len(state.batch), applies, traces=bool(nearest))):
             return
@@ -133,7 +136,9 @@ class Stages:
         curve, record = self._curve, self.state.record
         if self._distances is not None and not np.isnan(self._distances).any():
             batch = self.state.batch.take(rows := slice(len(self._distances)))
-            sizes = np.minimum(np.asarray(batch.region(threat).extent(record.x[rows], batch.x0)), 1) * threat.budget
+            sizes = (
+                np.minimum(np.asarray(batch.problem.region(threat).extent(record.x[rows], batch.x0)), 1) * threat.budget
+            )
             distances = np.minimum(self._distances, np.where(record.broken[rows], sizes, np.inf))
             return curve_from(distances, ~batch.wrong, threat, np.multiply(_CURVE, threat.budget), batch)
         if self._distances is not None or (curve and np.isnan(curve.robust_accuracy).any()):
@@ -146,10 +151,9 @@ class Stages:
         rows = np.flatnonzero(~self.state.undecided)[:256]
         attacked = any(stage.attacked for stage in self._evaluator.stages) and self._climbs
         if len(rows) and attacked and self._schedule.fits(0.08, len(rows)):
-            x, x0, y, _ = self.state.examples(rows)
             self._run.spend(Cost(len(rows), len(rows)))
             with contextlib.suppress(NotFinite):
-                return fol(self._bound.spec, x, y, self._threat_of(rows), x0=x0, batch_size=self._size)
+                return fol_of(self._problem, self.state.batch.take(rows).clean(), self.state.examples(rows)[0])
         return np.zeros(0)
 
     def fuzz(self) -> Any:
@@ -159,19 +163,16 @@ class Stages:
             return None
         run.say(f"Fuzzing {budget:,} candidates")
         seeds = np.arange(min(len(state.batch), math.ceil(budget / _CANDIDATES_PER_SEED)))
-        _, x0, y, _ = state.examples(seeds)
-        options: dict[str, Any] = {"budget": budget, "time_limit": run.left, "seed": run.seed, "batch_size": self._size}
         try:
-            cases = run.absorb(
-                fuzzing.FOLFuzz(self._threat_of(seeds))(self._bound.spec, x0, y, verbose=False, **options)
-            )
+            fuzzer, own = FOLFuzz(self._threat), RunContext(run.left, run.seed)
+            cases = run.absorb(fuzzer.fuzz(self._problem, state.batch.take(seeds).clean(), own, budget))
         except InputError as error:  # such as a model without a second derivative
             self._schedule.chosen["fuzz"] = 0
             self.notes.append(f"The fuzzer was left out: {error}")
             return None
         rows, firsts = np.unique(cases.seed_index, return_index=True)
         if len(rows):
-            self._count_broken("FOL-Fuzz", seeds, rows, self._bound.split(cases.x)[0][firsts])
+            self._count_broken("FOL-Fuzz", seeds, rows, self._problem.split(cases.x)[0][firsts])
         return cases if cases.tried else None
 
     def features(self) -> list[sections.Section]:
@@ -192,16 +193,16 @@ class Stages:
 
     def conclude(self, names: sections.Names) -> tuple[Evaluation, list[sections.Section], Any]:
         """(the verdict, the gallery, the metrics of the failures)."""
-        bound, state = self._bound, self.state
+        problem, state = self._problem, self.state
         verdict = summary(self._evaluator, state.outcome(), state.examples(slice(None)), state.batch.labelled)
         broken, answers = gallery.confirmed(state)
         shown = gallery.gallery(state, self._threat, names, broken, answers, _GALLERY)
         found, passes = data.take((verdict.x, verdict.y, verdict.x0), broken[:200]), 4 * len(broken[:200])
-        applies = bound.classes and self._threat.encoding is None
+        applies = problem.classes and self._threat.encoding is None
         if not applies or not passes or not self._schedule.fits(0.1, passes * FORWARD, traces=0):
             return verdict, shown, None
         self._run.spend(Cost(passes))
-        return verdict, shown, metrics.attack(bound.spec, *found, space=self._threat.space, batch_size=self._size)
+        return verdict, shown, metrics.attack(problem.spec, *found, space=self._threat.space, batch_size=self._size)
 
     def _size_of(self, part: str, gradients: float, available: float, applies: bool, traces: float = 0) -> int:
         """Of a part that may be left out."""
@@ -211,6 +212,3 @@ class Stages:
             why = "Time ran out" if self._run.stop_reason == "time_limit" else "There was too little time"
             self.notes.append(f"{why} for the part {part!r}. Allow more time to see it, or give its size in the plan.")
         return self._schedule.chosen[part]
-
-    def _threat_of(self, rows: np.ndarray) -> Any:
-        return for_inputs(self._threat, self._bound.shape, self._sample.indices[rows])

@@ -20,6 +20,7 @@ from kerascov._src.measure.probe.reader import has_classes
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import as_tensors, explained, keras_model, shape_fits
 from kerascov._src.problem.precision import TF32_TOLERANCE, output_tolerance
+from kerascov._src.problem.source import Source
 from kerascov._src.serve.folder import Folder
 from kerascov._src.serve.forms import SENDABLE_TYPES, Form, as_declared, named_inputs, named_outputs
 from kerascov._src.serve.layers.guarded import Guarded, classifies, columns_in
@@ -183,7 +184,7 @@ def compare(
     problems: list[str] = []
     differences: dict[str, float] = {}
     rows = differing = changed = 0
-    for batch in data.batches(plain, x, None, batch_size):
+    for batch in Source(plain, x).batches(batch_size):
         request = named_inputs(model, batch.x) if sent is None else data.take(sent, batch.indices)
         request, problems = _addressed(request, source.signatures, signature)
         if problems := [quoted(problem) for problem in problems]:

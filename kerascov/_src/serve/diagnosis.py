@@ -14,9 +14,10 @@ from kerascov._src.core.errors import InputError, real_number, whole_number
 from kerascov._src.core.results import Result
 from kerascov._src.measure.probe.columns import in_order
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import keras_model
-from kerascov._src.problem.frames import is_frame
+from kerascov._src.problem.data import is_frame
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.source import Source
 from kerascov._src.serve import fixes
 from kerascov._src.serve.drift import Yardstick, planes_of, pooled
 from kerascov._src.serve.fixes import Fix
@@ -258,7 +259,7 @@ def _of_shape(found: Diagnosis, theirs: np.ndarray, view: _View, measure: Measur
 
 
 def _rows(name: str, x: Any, seed: int) -> np.ndarray:
-    rows = data.head(x, None, _MOST_ROWS)[0] if data.is_stream(x) else data.as_arrays(data.unpack(x)[0], 1)
+    rows = Source(None, x).head(_MOST_ROWS).x if data.is_stream(x) else data.as_arrays(data.unpack(x)[0], 1)
     if not isinstance(rows, np.ndarray):
         raise InputError(f"{name} must be one array. For a model with several inputs, diagnose each in turn.")
     if not rows.size:
@@ -301,11 +302,11 @@ def _changed(model: Any, sent: Any, fixed: Any, batch_size: int | None, notes: l
     if isinstance(model, Guarded) and (model := task_of(model)) is None:
         notes.append("A guard does not keep a Task's functions. For the share of changed predictions, pass the Task.")
         return None
-    sent, fixed = (data.whole(model, x).x for x in (sent, fixed))
-    bound, changed = BoundModel(model, fixed, perturbed=False), []
-    size = data.check_batch_size(batch_size, fixed)
+    sent, fixed = (Source(model, x).whole().x for x in (sent, fixed))
+    problem, changed = Problem(model, fixed, batch_size=batch_size), []
+    size = problem.batch_size
     for start in range(0, data.count(fixed), size):  # masks are large
         before, after = data.take((sent, fixed), slice(start, start + size))
-        outputs = bound.objective.decision(bound.predict_logits(before, size, start))
-        changed.append(bound.objective.failed(outputs, bound.predict(after, size)))
+        outputs = problem.objective.decision(problem.predict_logits(before, start))
+        changed.append(problem.objective.failed(outputs, problem.predict(after)))
     return float(np.concatenate(changed).mean())

@@ -28,6 +28,7 @@ from kerascov._src.problem.checks import conform, explained, keras_model, refuse
 from kerascov._src.problem.front import own_resizing
 from kerascov._src.problem.identity import declaration_of
 from kerascov._src.problem.recipe import Declaration, Recipe, declared, store
+from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.serve import warm_up
 from kerascov._src.serve.checking import compare
@@ -78,7 +79,7 @@ def export(
     plain = model.model if isinstance(model, Guarded) else model
     if sample is not None:
         sample = in_order(columns_in(model), sample) if isinstance(model, Guarded) else sample
-        sample = as_declared(model, conform(plain, data.head(*data.unpack(sample), _SAMPLE, plain)[0]))
+        sample = as_declared(model, conform(plain, Source(plain, *data.unpack(sample)).head(_SAMPLE).x))
     inputs = inputs_of(model, sample)
     decoder = _fitting(decoder, inputs) if decoder else _default_decoder(model, inputs)
     made_up = inputs.made_up(plain, _SAMPLE) if sample is None else blank(plain, describe(sample), _SAMPLE)

@@ -10,8 +10,10 @@ from kerascov._src.core.errors import InputError, whole_number
 from kerascov._src.measure.probe.columns import columns_of, in_order
 from kerascov._src.measure.probe.taps import Layers
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import declared_inputs, declared_structure, keras_model, refuse_black_box
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.source import Source
+from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.problem.wrappers import Classifier, Wrapper
 from kerascov._src.serve.layers.fitting import fit_guards, vocabulary_guard
@@ -73,36 +75,38 @@ def guard(
     else:
         held_out = _sample(model, in_order(columns, held_out), seed)
         check_enough(data.count(held_out), rate)
-    bound = BoundModel(spec, fitting, perturbed=False)
-    described = BoundModel(spec, fitting).inputs.chosen[0] if space else None
+    problem = Problem(spec, fitting)
+    described = Problem(spec, fitting, None, Threat(0, space=space)).inputs.chosen[0] if space else None
     arrays = tree.flatten(fitting)
     guards: dict[str, Guard] = {
-        f"input{i}": InputGuard(rate, space=space if i == described else None, data_format=_format(bound, array, space))
-        for i, (array, ids) in enumerate(zip(arrays, vocabularies(bound.model, len(arrays)), strict=True))
+        f"input{i}": InputGuard(
+            rate, space=space if i == described else None, data_format=_format(problem, array, space)
+        )
+        for i, (array, ids) in enumerate(zip(arrays, vocabularies(problem.model, len(arrays)), strict=True))
         if array.dtype.kind in "fu" and not ids
     }
-    guards["activations"] = ActivationGuard(rate, classes=bound.classes or 1)
-    if bound.classes:
+    guards["activations"] = ActivationGuard(rate, classes=problem.classes or 1)
+    if problem.classes:
         guards["confidence"] = ConfidenceGuard(rate, from_logits=True)
-    if (vocabulary := vocabulary_guard(bound.model, fitting, rate)) is not None:
+    if (vocabulary := vocabulary_guard(problem.model, fitting, rate)) is not None:
         guards["vocabulary"] = vocabulary
     guarded = Guarded(
-        bound.model, dict(guards), forms=describe(fitting), head=head_of(spec), paths=layers, columns=columns
+        problem.model, dict(guards), forms=describe(fitting), head=head_of(spec), paths=layers, columns=columns
     )
 
     fit_guards(guarded, fitting, held_out, rate, bool(per_class), batch_size)
     return guarded
 
 
-def _format(bound: BoundModel, array: np.ndarray, space: InputSpace | None) -> str:
-    formats = (getattr(layer, "data_format", None) for layer in backend.layers_of(bound.model))
+def _format(problem: Problem, array: np.ndarray, space: InputSpace | None) -> str:
+    formats = (getattr(layer, "data_format", None) for layer in backend.layers_of(problem.model))
     first = next(filter(None, formats), None) == "channels_first" or (space and space.data_format == "channels_first")
     return "channels_first" if first and array.ndim > 2 else "channels_last"
 
 
 def _sample(model: Any, x: Any, seed: int) -> Any:
     """The inputs as the model declares them; of very many, a random 100,000 or a gigabyte's worth."""
-    rows, declared = data.sample(model, x, None, _MOST_ROWS, seed)[0].x, declared_inputs(keras_model(model))
+    rows, declared = Source(model, x).sample(_MOST_ROWS, seed)[0].x, declared_inputs(keras_model(model))
     if not declared:
         return rows
     structure = declared_structure(keras_model(model))

@@ -6,10 +6,10 @@ import numpy as np
 from scipy import stats
 
 from kerascov._src.core.errors import InputError
-from kerascov._src.measure.probe.columns import in_order
 from kerascov._src.problem import frames
 from kerascov._src.problem.checks import keras_model
 from kerascov._src.serve.drift import Yardstick
+from kerascov._src.serve.layers.frames import in_guards_order
 from kerascov._src.serve.layers.guarded import Guarded, columns_in
 
 _MOST_ROWS, _MOST_CATEGORIES, _MOST_NAMED = 5000, 12, 3
@@ -30,9 +30,9 @@ class Table:
             requests = frames.with_columns(requests, reference.columns, "the model takes")
         else:
             if isinstance(model, Guarded) and (columns := columns_in(model)):
-                reference = in_order(columns, reference)
+                reference = in_guards_order(columns, reference)
             if list(requests.columns) != list(reference.columns):
-                requests = frames.in_order_of(reference, requests)
+                requests = frames.with_columns(requests, reference.columns, "the reference data has")
                 notes.append(matched_by_name(list(reference.columns)))
         self._seed = seed
         self._ours, self._theirs = (

@@ -12,9 +12,9 @@ import numpy as np
 
 from kerascov._src.backend.layers import seed_generators
 from kerascov._src.measure.coverage.criterion import Criterion
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import conform, keras_model
 from kerascov._src.problem.clone import copy_of, untrained
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.wrappers import Classifier
 
@@ -107,7 +107,7 @@ class StudyContext:
 
     def _learner(self, name: str) -> "_Learner":
         model = self.model(name)
-        return self.kept((name, "learner"), lambda: _Learner(BoundModel(model, self._sample(model))))
+        return self.kept((name, "learner"), lambda: _Learner(Problem(model, self._sample(model))))
 
     def _sample(self, model: Any) -> Any:
         return conform(keras_model(model), self.train[0][:8])
@@ -144,18 +144,18 @@ def _seeded(seed: int) -> Iterator[None]:
 class _Learner(keras.Model):
     """Trains any classifier on its logits, whatever it was compiled with."""
 
-    def __init__(self, bound: BoundModel) -> None:
+    def __init__(self, problem: Problem) -> None:
         super().__init__(name="learner", dtype="float32", autocast=False)
-        self.network, self._bound_model, self.built = bound.model, bound, True
+        self.network, self._problem, self.built = problem.model, problem, True
         optimizer = keras.optimizers.Adam(_LEARNING_RATE)
-        optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if bound.loss_scale > 1 else optimizer
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if problem.loss_scale > 1 else optimizer
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         self.compile(optimizer, loss, steps_per_execution=_STEPS_PER_CALL)
         optimizer.build(self.trainable_variables)
         self._unused = tuple(variable.numpy() for variable in optimizer.variables)
 
     def call(self, x: Any, training: bool = False) -> Any:
-        return self._bound_model.forward(x, training)[1]
+        return self._problem.forward(x, training)[1]
 
     def start_from(self, optimizer_state: Weights | None) -> None:
         for variable, value in zip(self.optimizer.variables, optimizer_state or self._unused, strict=True):

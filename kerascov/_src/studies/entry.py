@@ -21,13 +21,13 @@ from kerascov._src.core.identity import described, digest_of_state, fingerprint
 from kerascov._src.core.storage import PathLike, changed_at
 from kerascov._src.measure.coverage.registry import resolve
 from kerascov._src.problem import data as batching
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import conform, keras_model
 from kerascov._src.problem.cluster import check_ray
 from kerascov._src.problem.identity import architecture, wrapper_settings
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.shipping import check_travels
+from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import check_threat
-from kerascov._src.problem.threats.limits import check_inputs
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.wrappers import Classifier
 from kerascov._src.search.generative.features import DeepFeatureFilter
@@ -216,7 +216,7 @@ def _splits(data: Any, size: sizes.Size) -> tuple[Pair, Pair]:
         raise InputError("data must be a name, or a training and a test part: (x_train, y_train), (x_test, y_test).")
 
     def part(examples: Any, most: int) -> Pair:
-        x, y = batching.head(*batching.unpack(examples), 10**9)
+        x, y = Source(None, *batching.unpack(examples)).head(10**9)[:2]
         if not isinstance(x, np.ndarray) or not isinstance(y, np.ndarray):
             raise InputError("A study needs one array of inputs and one of labels, for training and for testing.")
         rows = np.random.default_rng(0).permutation(len(y))[:most]
@@ -243,13 +243,13 @@ def _add_models(study: StudyContext, models: Mapping[Any, Any], padding: str) ->
     for name, model in models.items():
         study.models[str(name)] = _from_zoo(model, study, padding) if isinstance(model, str) else model
         working = study.model(str(name))
-        bound = BoundModel(working, conform(keras_model(working), study.train[0][:8]), classes_for="A study")
+        problem = Problem(working, study.train[0][:8], None, study.threat, classes_for="A study")
         study.train, study.test = (
-            (conform(bound.model, x), bound.objective.labels(y)) for x, y in (study.train, study.test)
+            (conform(problem.model, x), problem.objective.labels(y)) for x, y in (study.train, study.test)
         )
         for x, _ in (study.train, study.test):
-            check_inputs(study.threat, x)
-        if study.is_trained(str(name)) and steps.accuracy(working, study.test) < 1.2 / bound.classes:
+            study.threat.check_inputs(x)
+        if study.is_trained(str(name)) and steps.accuracy(working, study.test) < 1.2 / problem.classes:
             raise InputError(
                 f"{name} is at chance on the test data. Check the data's scale. To have a model trained, pass a "
                 "function that builds it."

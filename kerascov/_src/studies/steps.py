@@ -9,7 +9,7 @@ import numpy as np
 from kerascov import coverage, fuzzing, metrics
 from kerascov._src.core.context import completed
 from kerascov._src.core.errors import KerascovWarning
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 from kerascov._src.search.evaluation.evaluate import evaluate
 from kerascov._src.studies.context import Pair, StudyContext
 from kerascov._src.studies.units import Trial, weights_of
@@ -42,7 +42,7 @@ def joined(one: Pair, other: Pair) -> Pair:
 
 def holds(model: Any, examples: Pair) -> np.ndarray:
     x, y = examples
-    return BoundModel(model, x).predict(x) == y if len(y) else np.zeros(0, bool)
+    return Problem(model, x).predict(x) == y if len(y) else np.zeros(0, bool)
 
 
 def accuracy(model: Any, examples: Pair) -> float:

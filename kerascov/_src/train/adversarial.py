@@ -10,17 +10,19 @@ import keras
 import numpy as np
 
 from kerascov._src import backend
+from kerascov._src.backend import arithmetic
 from kerascov._src.backend.layers import is_validating, pull_weights
 from kerascov._src.backend.predicting import overridden
 from kerascov._src.core.classes import class_means, in_turns
 from kerascov._src.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import as_tensors, keras_model, refuse_black_box
-from kerascov._src.problem.frames import check_row_order, in_order_for, in_order_of, is_frame
-from kerascov._src.problem.threats import limits
+from kerascov._src.problem.data import is_frame
+from kerascov._src.problem.frames import check_row_order, in_order_for, in_order_of
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ContinuousThreat, ThreatModel, check_threat
-from kerascov._src.problem.threats.lp import for_inputs, mask_by_input
+from kerascov._src.problem.threats.lp import wrong_mask_length
 from kerascov._src.search.certification.reading import check_provable, read
 from kerascov._src.train import certified, perturbations
 from kerascov._src.train.balance import ClassLift
@@ -118,10 +120,9 @@ class AdversarialTraining(AdversarialStep):
         self._lift = None
         self.seed = whole_number("seed", seed, 0)
         self.stop_reason: str | None = None
-        model = limits.seen_through(model, threat.for_training())
         self._spec = None if model is self.model else model
         self._schedule = Schedule(threat.training_rate)
-        self._bound_model = None
+        self._seen = None
         self._by_class = None  # which hides the metric from Keras, as the trainer is built
         self.built = True
 
@@ -163,7 +164,7 @@ class AdversarialTraining(AdversarialStep):
         epochs = given.get("epochs", 1) - given.get("initial_epoch", 0)
         held_out = given.get("validation_data")
         if held_out is not None and not data.is_one_shot(held_out):
-            self._checked_sample(*data.unpack(held_out), first=data.length(x, self.model) or 0)
+            self._checked_sample(*data.unpack(held_out), first=self._length(x) or 0)
         masks = self._masks(given["x"], *([] if held_out is None else data.unpack(held_out)[:1]))
         given["x"] = perturbations.annotated(given["x"], self._rows(x, epochs, given.get("steps_per_epoch")), masks[0])
         if held_out is not None and masks[1] is not None:
@@ -189,14 +190,16 @@ class AdversarialTraining(AdversarialStep):
         return [one.variable for one in (self._perturbations, self._lift) if one]
 
     def _new_lift(self, x: Any, y: Any, sample: data.Batch, steps: int | None) -> ClassLift:
-        bound = self._bound
+        problem = self._problem
         with backend.native.scope_of(self.model):
             replicas = backend.native.replicas()
-        if not bound.classes or replicas > 1:
+        if not problem.classes or replicas > 1:
             raise InputError("lift_classes is for a classifier on one device. Pass class or sample weights to fit.")
-        chunks = [sample] if steps or data.is_one_shot(x) else data.chunks(bound.spec, x, y)
-        answers, labels = data.concatenate([(bound.predict(one.x), bound.objective.labels(one.y)) for one in chunks])
-        given = class_means(answers == labels, labels, bound.classes)
+        chunks = [sample] if steps or data.is_one_shot(x) else problem.read(x, y).chunks()
+        answers, labels = data.concatenate(
+            [(problem.predict(one.x), problem.objective.labels(one.y)) for one in chunks]
+        )
+        given = class_means(answers == labels, labels, problem.classes)
         return ClassLift(np.nan_to_num(given, nan=np.nanmean(given)), labels, _LIFTED_FALL, _UPDATES_OF_A_LIFT)
 
     @property
@@ -216,15 +219,18 @@ class AdversarialTraining(AdversarialStep):
             return np.arange(count, dtype=np.int32) if self._remember(count, epochs) else None
         if self._may_remember and not data.is_one_shot(x) and perturbations.steps_for(1, (), epochs):
             with contextlib.suppress(InputError):  # it may be endless; `fit` says what else is wrong with it
-                if (known := perturbations.recurring_inputs(self._bound, x)) is not None:
+                if (known := perturbations.recurring_inputs(self._problem, x)) is not None:
                     self._remember(len(known), epochs, known)
         return None
 
     def _masks(self, *parts: Any) -> list[Any]:
         """A mask per input, cut into the rows of the training and the validation data; else None for each."""
-        if (mask := mask_by_input(self.threat, self._bound.shape)) is None:
+        if (mask := self._problem.mask) is None:
             return [None] * len(parts)
-        return [mask[rows] for rows in limits.mask_rows(len(mask), *(data.length(x, self.model) for x in parts))]
+        return [mask[rows] for rows in mask_rows(len(mask), *map(self._length, parts))]
+
+    def _length(self, x: Any) -> int | None:
+        return Source(self.model, x).length
 
     def _remember(self, count: int, visits: float, known: np.ndarray | None = None) -> bool:
         shape = self._region.radius.shape
@@ -257,11 +263,12 @@ class AdversarialTraining(AdversarialStep):
 
     def _as_fit_takes(self, x: Any, y: Any = None) -> Any:
         """Keras takes a frame by position, and no array of strings."""
-        limits.seen_through(self.model, self.threat, x)
+        if is_frame(x):
+            self.threat.check_columns(list(x.columns))
         check_row_order(x, y)
         if data.is_stream(x) or not any(is_frame(a) or _holds_text(a) for a in keras.tree.flatten(x)):
             return x
-        x = data.whole(self._spec or self.model, x).x
+        x = Source(self.model, x, None, self.threat.encoding).whole().x
         return keras.tree.map_structure(lambda array: as_tensors(array) if array.dtype.hasobject else array, x)
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
@@ -278,7 +285,7 @@ class AdversarialTraining(AdversarialStep):
 
     def _doubts(self) -> list[str]:
         doubts = []
-        if not self.loss and len(self._bound.inspection.heads) > 1:
+        if not self.loss and len(self._problem.inspection.heads) > 1:
             doubts.append(
                 "Only the judged head is trained, so the model's other outputs may get worse. To train them too, use "
                 "kc.AdversarialTraining and compile it with the model's own losses."
@@ -292,14 +299,15 @@ class AdversarialTraining(AdversarialStep):
 
     def _own_callbacks(self, first: data.Batch, theirs: Any) -> list[Any]:
         rows = np.unique(np.linspace(0, first.size - 1, _SAMPLE).astype(int))
-        if self._bound.classes:
-            rows = np.sort(in_turns(self._bound.objective.labels(first.y))[:_SAMPLE])
-        sample = data.Batch(data.take(first.x, rows), data.take(first.y, rows), 0)
-        threat = for_inputs(self.threat, self._bound.shape, rows)
-        monitor = CollapseMonitor(self._spec or self.model, sample, threat, self.restore_best, self.seed)
+        if self._problem.classes:
+            rows = np.sort(in_turns(first.y)[:_SAMPLE])
+        sample = first.take(rows).renumbered()
+        watched = Problem(self._problem.spec, sample.x, None, self.threat)
+        watched.learn_from(self._problem)
+        monitor = CollapseMonitor(watched, sample, self.restore_best, self.seed)
         swapping = any(isinstance(callback, keras.callbacks.SwapEMAWeights) for callback in theirs)
         logs = [ClassLogs(self._by_class.metric)] if self._by_class else []
-        return [*logs, monitor, *[AveragesBetweenEpochs()] * (not swapping)]
+        return [*logs, monitor] if swapping else [*logs, monitor, AveragesBetweenEpochs()]
 
     def _bind(self, x: Any, y: Any) -> tuple[Any, data.Batch]:
         """Check the data and learn the model's head from it. Returns x, unconsumed, and its first rows."""
@@ -315,28 +323,34 @@ class AdversarialTraining(AdversarialStep):
             x = iter([x[step] for step in range(min(x.num_batches or 8, 8))])
         elif hasattr(x, "cardinality"):
             x = x.take(8)
-        sample = None
-        for chunk in data.chunks(self._spec or self.model, x, y):
-            if chunk.y is None:
-                raise InputError("Adversarial training needs labels. Pass y, or a dataset of (x, y).")
-            if sample is None:
-                sample = chunk
-                self._look_at(chunk.x)
-            mask = mask_by_input(self.threat, self._bound.shape)
-            if mask is None or len(mask) > first + chunk.indices[-1]:  # `_masks` refuses a short one
-                limits.free_features(self._bound, for_inputs(self.threat, self._bound.shape, slice(first, None)), chunk)
-            self._bound.objective.labels(chunk.y, chunk.first)
+        source = Source(self.model, x, y, self.threat.encoding)
+        if source.first.y is None:
+            raise InputError("Adversarial training needs labels. Pass y, or a dataset of (x, y).")
+        problem = Problem(self._spec or self.model, source.first.x, None, self.threat.for_training(), in_fit=True)
+        before, sample = self._seen, None
+        for chunk in source.chunks():
+            checked = problem.checked(chunk, first)
+            sample = sample or checked
+        if before is not None and before.inspection is problem.inspection:
+            problem.learn_from(before)
+        self._seen, self._region = problem, problem.region(self.threat)
+        self._count_classes(problem.classes)
+        if self.method == "certified":
+            self._program = read(problem, arithmetic.operand_bits())
+        if before is not None and (before.inspection is not problem.inspection or before.key != problem.key):
+            self.train_function = self.test_function = self.predict_function = None  # the model or the data changed
         return sample  # type: ignore[return-value]
 
-    def _look_at(self, x: Any) -> None:
-        before = self._bound_model
-        self._bound_model = BoundModel(self._spec or self.model, x, in_fit=True)
-        self._region = limits.region_of(self._bound_model, self.threat)
-        self._count_classes(self._bound_model.classes)
-        if self.method == "certified":
-            self._program = read(self._bound_model, self.threat, x)
-        if before is not None and before.inspection is not self._bound_model.inspection:  # the model was edited
-            self.train_function = self.test_function = self.predict_function = None
+
+def mask_rows(rows: int, *lengths: int | None) -> list[slice]:
+    """In training, a mask per input has the rows of the training data, and then those of the validation data."""
+    if None in lengths:
+        raise InputError("In training, a mask with a row per input needs the data as arrays, not as a dataset.")
+    ends = np.cumsum([0, *lengths]).tolist()
+    if ends[-1] != rows:
+        both = f"{ends[1]:,} to train on and then {ends[-1] - ends[1]:,} to validate on"
+        raise wrong_mask_length(rows, both if len(lengths) > 1 else f"{ends[-1]:,}")
+    return [slice(start, stop) for start, stop in itertools.pairwise(ends)]
 
 
 def _holds_text(part: Any) -> bool:

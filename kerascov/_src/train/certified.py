@@ -36,7 +36,7 @@ def bounded(
     if ramped is not None:
         program = program.in_training(x0, other_inputs)
     boxes = Boxes(program, ball, x0, other_inputs, estimates=ramped is not None)
-    margins = interval_margins(boxes, program.bound.objective.conditions(labels))
+    margins = interval_margins(boxes, program.problem.objective.conditions(labels))
     inner = [node.sources[0] for node in program.nodes.values() if isinstance(node.step, Relu)]
     if ramped is None or not inner:
         return Bounded(margins, ops.zeros(()))

@@ -79,8 +79,17 @@ class Checkpoint:
         ]
         for group in _GROUPS:
             header[group] = [arrays[f"{group}/{i}"] for i in range(sum(n.startswith(f"{group}/") for n in arrays))]
+        _upgrade(header["call"])
         header["fine_tuning"] = header.get("fine_tuning") and FineTuning(*header["fine_tuning"])
         return cls(**header)
+
+
+def _upgrade(call: dict[str, Any]) -> None:
+    """Give a stored call's generators the switches that it could not state."""
+    for name, settings in call["generator"]:
+        switch = "steer" if name == "CAGFuzz" else "give_up" if name in ("APGD", "Square", "RandomSearch") else None
+        if switch:
+            settings[switch] = bool(settings.get(switch))
 
 
 def stored_at(path: storage.PathLike | None) -> Checkpoint | None:

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from kerascov import metrics
 from kerascov._src.core.context import RunContext, completed
 from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import NotFinite, one_of, real_number, warn, whole_number
 from kerascov._src.core.identity import as_json, checksum, described
 from kerascov._src.core.storage import PathLike
 from kerascov._src.measure.coverage.criterion import Criterion
+from kerascov._src.measure.metrics.defence_metrics import defence
 from kerascov._src.problem import data as batching
 from kerascov._src.problem.checks import keras_model, refuse_black_box
 from kerascov._src.problem.clone import copy_of
 from kerascov._src.problem.identity import architecture, declaration_of, wrapper_settings
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.recipe import declare
 from kerascov._src.problem.threats.base import ThreatModel, check_threat
-from kerascov._src.problem.threats.limits import seen_through
 from kerascov._src.problem.threats.naming import is_averaged
 from kerascov._src.search.attacks.base import Attack
 from kerascov._src.search.certification.reading import check_provable
@@ -28,7 +28,7 @@ from kerascov._src.search.evaluation.presets import Attacks, check_attacks
 from kerascov._src.search.fuzzing.base import Fuzzer
 from kerascov._src.train import advice
 from kerascov._src.train.balance import ClassLift, accuracies_to_keep
-from kerascov._src.train.cases import CaseGenerator, under, usual_seeds
+from kerascov._src.train.cases import CaseGenerator, usual_seeds
 from kerascov._src.train.checkpoint import Checkpointer, stored_at
 from kerascov._src.train.history import Hardened
 from kerascov._src.train.preparation import Prepared, prepared
@@ -46,12 +46,8 @@ from kerascov._src.train.trial import batch_norms, frozen, safe_fine_tuning
 _PASSES_OVER_THE_DATA = 3
 _EXAMPLES_PER_ROUND = (2_500, 150_000)
 _LEAST_PASSES_PER_EXAMPLE = 5
-_MAX_CLEAN_DROP = 0.15
+_MAX_CLEAN_DROP, _MAX_CLASS_DROP = 0.15, 0.1
 _LIFTED_SHARE = 0.2  # of a class's limit, so that the rest is left for what training inputs do not show
-
-
-class _Default(float):
-    """Tells a default from the same number given outright."""
 
 
 def harden(
@@ -70,7 +66,7 @@ def harden(
     seeds: int | None = None,
     cases: int = 500,
     max_clean_drop: float = 0.15,
-    max_class_drop: float = _Default(0.1),
+    max_class_drop: float | None = None,
     class_weight: Mapping[int, float] | str | None = None,
     time_limit: float | None = None,
     max_passes: int | None = None,
@@ -107,7 +103,7 @@ def harden(
         cases: The most cases to select in each round.
         max_clean_drop: The clean accuracy that may be lost, as a share of all inputs.
         max_class_drop: The clean accuracy that any class may lose, as a share of its inputs. Only a loss that is beyond
-            doubt counts. If it is left out and `max_clean_drop` is raised, it is that too.
+            doubt counts. By default it is 0.1, or `max_clean_drop` if that has been raised.
         class_weight: As for `fit`, or "balanced". With neither this nor sample weights, the classes weigh what they
             seem to have weighed when the model was trained.
         max_passes: A budget in forward plus backward passes.
@@ -134,41 +130,40 @@ def harden(
         check_provable(model, threat, "Certified retraining")
     target = math.inf if target is None else real_number("target", target, 0, 1)
     max_clean_drop = real_number("max_clean_drop", max_clean_drop, 0, 1)
-    if isinstance(max_class_drop, _Default) and max_clean_drop > _MAX_CLEAN_DROP:
-        max_class_drop = max_clean_drop  # or a class's limit would undo what the caller allows
+    if max_class_drop is None:  # a class's limit must not undo what the caller allows
+        max_class_drop = max_clean_drop if max_clean_drop > _MAX_CLEAN_DROP else _MAX_CLASS_DROP
     max_class_drop = real_number("max_class_drop", max_class_drop, 0, 1)
     rounds, batch_size = whole_number("rounds", rounds), whole_number("batch_size", batch_size)
     passes = math.inf if max_passes is None else whole_number("max_passes", max_passes)
     refuse_black_box(model, "harden", "weights")
-    model = seen_through(model, threat, data)
     given = prepared(model, data, validation_data, threat, class_weight, run)
-    train, validation, of_validation, objective = given.train, given.validation, given.of_validation, given.objective
+    train, validation, objective = given.train, given.validation, given.problem.objective
     if updates is None:
         updates = math.ceil(np.clip(_PASSES_OVER_THE_DATA * given.total, *_EXAMPLES_PER_ROUND) / batch_size)
     batches = RoundDataset(given.rows, whole_number("updates", updates), batch_size, retraining, run.seed)
     stored = stored_at(checkpoint)
     if seeds is None:
         seeds = stored.seeds if stored else usual_seeds(updates * batch_size if attacked else math.inf)
-    cases_of = CaseGenerator(
-        train, threat, given.of_training, generator, selector, seeds, cases, run, clipped, given.rows.weights
-    )
-
-    working = copy_of(model, batching.few(validation.x))
-    declare(keras_model(working), declaration_of(model))
-    judging = [under(one, threat, of_validation) for one in attacks] if isinstance(attacks, list) else attacks
-    most = inputs_to_attack(updates * batch_size) if of_validation is threat else validation.size
-    verify = RoundEvaluator(working, train.x, validation, of_validation, judging, most, max_class_drop, run, certified)
+    cases_of = CaseGenerator(train, threat, generator, selector, seeds, cases, run, clipped, given.rows.weights)
+    copy = copy_of(model, batching.few(validation.x))
+    declare(keras_model(copy), declaration_of(model))
+    working = Problem(copy, train.x, None, threat)
+    working.learn_from(given.problem)
+    most = inputs_to_attack(updates * batch_size)
+    verify = RoundEvaluator(working, train.x, validation, attacks, most, max_class_drop, run, certified)
     tuning = stored.fine_tuning if stored else None
     if not stored and attacked and optimizer is None:
         planned = min(rounds * updates, passes / batch_size / _LEAST_PASSES_PER_EXAMPLE)
-        tuning = safe_fine_tuning(working, threat, given, planned, batch_size, run)
+        tuning = safe_fine_tuning(working, given, planned, batch_size, run)
     lift = None
     if attacked and objective.classes and max_class_drop < 1:
         to_keep = accuracies_to_keep(given.learnt, (verify.right, validation.y), objective.classes)
         lift = ClassLift(to_keep, train.y, _LIFTED_SHARE * max_class_drop, rounds * updates)
     held_still = contextlib.ExitStack()
-    held_still.enter_context(frozen(batch_norms(working) if tuning and tuning.frozen_batch_norm else []))
-    trainer = Retrainer(working, threat, batches, rounds, optimizer, run.seed, tuning and tuning.learning_rate, lift)
+    held_still.enter_context(frozen(batch_norms(working.model) if tuning and tuning.frozen_batch_norm else []))
+    trainer = Retrainer(
+        working.spec, threat, batches, rounds, optimizer, run.seed, tuning and tuning.learning_rate, lift
+    )
 
     shared = overlap(train.x, validation.x)
     warnings = [*advice.overlapping(shared, validation.size), *trainer.doubts]
@@ -179,12 +174,12 @@ def harden(
     call = checkpoint and _identity(model, given, cases_of, trainer, log, retraining, attacks)
     saved = Checkpointer(checkpoint, call or {}, trainer, log, tuning)
     if stored:
-        saved.resume(stored, lambda: verify(working))
+        saved.resume(stored, verify)
     else:
-        log.add(verify(working), trainer.model.get_weights())
+        log.add(verify(), trainer.model.get_weights())
         saved.save()
     swept = inputs_to_sweep(threat, run, log.max_passes) * (not objective.overlays_input)  # some kinds move pixels
-    if before := completed(seen_and_unseen(model, validation, of_validation, swept, run)):
+    if before := completed(seen_and_unseen(given.problem, validation, swept, run)):
         log.closing = before.cost
 
     @contextlib.contextmanager
@@ -194,9 +189,7 @@ def harden(
         batches.start_round(number, chosen)
         yield  # fit retrains for one epoch
         try:
-            log.add(
-                verify(working), trainer.model.get_weights(), *([] if pool is None else [len(pool.y), len(chosen[1])])
-            )
+            log.add(verify(), trainer.model.get_weights(), *([] if pool is None else [len(pool.y), len(chosen[1])]))
         except NotFinite:
             log.cut = "diverged"
         if not log.cut:
@@ -211,7 +204,7 @@ def harden(
 
     trainer.model.set_weights(log.best_weights)
     held_still.close()
-    after = seen_and_unseen(working, validation, of_validation, swept, run) if log.best_round else before
+    after = seen_and_unseen(working, validation, swept, run) if log.best_round else before
     doubts = [*log.warnings, *advice.after_run(log, stop_reason, optimizer is not None)]
     for message in doubts:
         warn(message)
@@ -223,7 +216,7 @@ def harden(
         stop_reason=stop_reason,
         history=tuple(log.history),
         threat=threat,
-        defence=metrics.defence(model, working, validation.x, validation.y) if objective.classes else None,
+        defence=defence(model, working.spec, validation.x, validation.y) if objective.classes else None,
         overlap=shared,
         warnings=warnings + doubts,
         cost=run.cost + Cost(2 * validation.size),
@@ -248,6 +241,7 @@ def _identity(
     """What must be equal in a call that resumes. The names and forms are those of stored checkpoints."""
     batches, selector = trainer.batches, getattr(cases.selector, "func", cases.selector)
     sizes, validation = (len(batches), batches.size, cases.seeds, cases.cases), given.validation
+    recipe = [retraining, *sizes, getattr(selector, "__name__", as_json(selector)), log.run.seed, trainer.attack_steps]
     return {
         "model": checksum(keras_model(model).get_weights()),
         "architecture": architecture(model, validation.x),
@@ -259,13 +253,6 @@ def _identity(
         "max_clean_drop": log.max_clean_drop,
         "max_class_drop": log.max_class_drop,
         "weights": checksum(given.stated_weights),
-        "recipe": [
-            retraining,
-            *sizes,
-            getattr(selector, "__name__", as_json(selector)),
-            log.run.seed,
-            trainer.attack_steps,
-            *["clipped"] * cases.clipped,
-        ],
+        "recipe": [*recipe, "clipped"] if cases.clipped else recipe,
         "attacks": repr(attacks),
     }

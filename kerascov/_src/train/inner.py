@@ -8,7 +8,7 @@ from keras import ops, tree
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.core import random, rows
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import ContinuousThreat
 from kerascov._src.problem.threats.region import Region
 
@@ -17,7 +17,7 @@ from kerascov._src.problem.threats.region import Region
 class InnerAttack:
     """One batch to perturb, in inference mode. Unlike a measuring attack it keeps the last point, unjudged."""
 
-    bound: BoundModel
+    problem: Problem
     region: Region
     x0: Tensor
     other_inputs: list[Tensor]
@@ -31,7 +31,7 @@ class InnerAttack:
 
         region = self.region.with_arrays({name: of_rows(array) for name, array in self.region.arrays.items()})
         each = self.x0, self.other_inputs, self.y, self.clean_logits, self.keys
-        return InnerAttack(self.bound, region, *tree.map_structure(lambda tensor: tensor[part], each))
+        return InnerAttack(self.problem, region, *tree.map_structure(lambda tensor: tensor[part], each))
 
     def partly_clean(self, x: Tensor) -> Tensor:
         """x, with a random share of the clean inputs put back, as the threat asks."""
@@ -62,7 +62,7 @@ class InnerAttack:
             taken, worst, highest = state
             x = variation(worst, taken)
             with backend.fast_kernels():
-                loss = self.bound.objective.loss(self.bound.outputs(x, self.other_inputs), self.y)
+                loss = self.problem.objective.loss(self.problem.outputs(x, self.other_inputs), self.y)
             return taken + 1, *rows.where(loss > highest, (x, loss), (worst, highest))
 
         start = ops.zeros((), "int32"), self.x0, ops.full_like(self.keys, -math.inf, "float32")
@@ -75,10 +75,10 @@ class InnerAttack:
 
     def gradient(self, x: Tensor, against_clean: bool = False) -> Tensor:
         def loss(x: Tensor) -> tuple[Tensor, tuple[()]]:
-            logits, objective = self.bound.logits(x, self.other_inputs), self.bound.objective
+            logits, objective = self.problem.logits(x, self.other_inputs), self.problem.objective
             if against_clean:
-                return self.bound.loss_scale * objective.divergence(self.clean_logits, logits), ()
-            return self.bound.loss_scale * objective.loss(objective.decision(logits), self.y), ()
+                return self.problem.loss_scale * objective.divergence(self.clean_logits, logits), ()
+            return self.problem.loss_scale * objective.loss(objective.decision(logits), self.y), ()
 
         with backend.fast_kernels():
             gradient = backend.value_and_grad(loss, x)[2]

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from kerascov._src.core.context import completed
+from kerascov._src.core.context import RunContext
 from kerascov._src.core.errors import NotFinite, warn
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
-from kerascov._src.problem.threats.base import ThreatModel
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.threats.base import check_threat
 from kerascov._src.search.attacks.pgd import PGD
 from kerascov._src.search.attacks.searches import RandomDraws
 from kerascov._src.train.callbacks.averaging import averaged_updates, averages_in
@@ -26,13 +26,8 @@ _REMEDIES = {
 }
 
 
-def collapsed(model: Any, sample: data.Batch) -> bool:
-    """Whether the model gives one answer to inputs whose labels differ."""
-    bound = BoundModel(model, sample.x)
-    return is_one_answer(bound.predict(sample.x), bound.objective.labels(sample.y))
-
-
 def is_one_answer(answers: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether a model gives one answer to inputs whose labels differ."""
     return bool((answers == answers[:1]).all() and (labels != labels[:1]).any())
 
 
@@ -41,16 +36,17 @@ def _as_fit_leaves(trainer: Any) -> contextlib.AbstractContextManager[None]:
 
 
 class CollapseMonitor(keras.callbacks.Callback):
-    def __init__(self, judged: Any, sample: data.Batch, threat: ThreatModel, restore_best: bool, seed: int) -> None:
+    def __init__(self, problem: Problem, sample: data.Batch, restore_best: bool, seed: int) -> None:
         super().__init__()
-        self._judged, self._sample, self._restore_best, self._seed = judged, sample, restore_best, seed
+        self._problem, self._sample, self._restore_best, self._seed = problem, sample, restore_best, seed
+        threat = check_threat(problem.threat)
         self._attack = PGD(threat, 5, keep="first") if threat.follows_gradients else RandomDraws(threat, 10)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.model.stop_reason = None
         self._sound = None
         with contextlib.suppress(NotFinite):
-            self._sound = None if collapsed(self._judged, self._sample) else self.model.get_weights()
+            self._sound = None if self._has_collapsed() else self.model.get_weights()
         self._best: list[np.ndarray] | None = None
         self._best_score = self._accuracy = -1.0
         self._validated_last = False
@@ -64,13 +60,16 @@ class CollapseMonitor(keras.callbacks.Callback):
         except NotFinite:
             trainer.stop_reason = "diverged"  # whether that ends the run is left to TerminateOnNaN
 
+    def _has_collapsed(self) -> bool:
+        return is_one_answer(self._problem.predict(self._sample.x), self._sample.y)
+
     def _judge(self, trainer: Any, logs: Any) -> None:
-        if collapsed(self._judged, self._sample):
+        if self._has_collapsed():
             trainer.stop_reason = "collapse"
             # A model that never told classes apart may just be starting out.
             trainer.stop_training = self._accuracy >= 0
             return
-        found = completed(self._attack(self._judged, self._sample.x, self._sample.y, seed=self._seed))
+        found = self._attack.attack_all(self._problem, [self._sample], RunContext(None, self._seed, partial=False))
         accuracy = float(np.mean(~found.success))
         if accuracy < self._accuracy - _CATASTROPHIC_DROP:
             trainer.stop_reason, trainer.stop_training = "catastrophic_overfitting", True

@@ -10,7 +10,7 @@ from keras import ops
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 from kerascov._src.train.inner import InnerAttack
 
 INPUTS, ROWS, FREE = "kerascov_inputs", "kerascov_rows", "kerascov_free"
@@ -45,19 +45,19 @@ def fingerprints(values: Tensor) -> Tensor:
     return ops.sum(whole * factors, axis=1)
 
 
-def recurring_inputs(bound: BoundModel, dataset: Any) -> np.ndarray | None:
+def recurring_inputs(problem: Problem, dataset: Any) -> np.ndarray | None:
     """The sorted fingerprints of a dataset's inputs. None if the next pass has others, or they are too many."""
 
     def of(batch: data.Batch) -> np.ndarray:
-        return ops.convert_to_numpy(fingerprints(ops.cast(bound.split(batch.x)[0], "float32")))
+        return ops.convert_to_numpy(fingerprints(ops.cast(problem.split(batch.x)[0], "float32")))
 
     found = []
-    for chunk in data.chunks(bound.spec, dataset):
-        if steps_for(chunk.first + chunk.size, bound.shape, math.inf) is None:
+    for chunk in problem.read(dataset).chunks():
+        if steps_for(chunk.indices[-1] + 1, problem.shape, math.inf) is None:
             return None
         found.append(of(chunk))
     known = np.unique(np.concatenate(found))
-    return known if np.isin(of(next(data.batches(bound.spec, dataset, None, 64))), known).mean() > 0.9 else None
+    return known if np.isin(of(next(problem.read(dataset).batches(64))), known).mean() > 0.9 else None
 
 
 class PerturbationCache:

@@ -15,7 +15,7 @@ from kerascov._src.train import perturbations
 from kerascov._src.train.adversarial import AdversarialTraining
 from kerascov._src.train.balance import ClassLift
 from kerascov._src.train.inner import InnerAttack
-from kerascov._src.train.source import Stream, drawn
+from kerascov._src.train.stream import Stream, drawn
 
 # The share of a batch that is selected cases, when the rest is attacked afresh.
 _CASE_SHARE = 0.1
@@ -44,7 +44,7 @@ class RoundDataset(keras.utils.PyDataset):
         super().__init__()
         self._weights, self._mask, self.stream = rows.weights, rows.mask, rows.stream
         self.train, self._updates, self.size, self._seed = rows[:2], updates, batch_size, seed
-        self.inputs = rows.stream.source.total if rows.stream else len(rows.y)
+        self.inputs = rows.stream.total if rows.stream else len(rows.y)
         self.retraining, self.attacked, self.numbered = retraining, retraining == "adversarial", False
         self.case_rows = max(1, round(_CASE_SHARE * batch_size)) if self.attacked else 0
         self.cases = data.take(self.train, slice(0))

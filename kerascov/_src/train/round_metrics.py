@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from kerascov import coverage
 from kerascov._src.core.classes import class_means, gmean, in_turns
-from kerascov._src.core.context import RunContext, completed
+from kerascov._src.core.context import RunContext
 from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import NotFinite
+from kerascov._src.measure.coverage.tracker import measure
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
-from kerascov._src.problem.threats import limits
-from kerascov._src.problem.threats.base import FiniteThreat, ThreatModel
-from kerascov._src.search.evaluation.evaluate import Evaluation, class_metrics, evaluate
+from kerascov._src.problem.data import Batch
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.threats.base import FiniteThreat, ThreatModel, check_threat
+from kerascov._src.search.evaluation.evaluate import Evaluation, class_metrics, evaluated
 from kerascov._src.search.evaluation.fol import fol_after_attack
 from kerascov._src.search.evaluation.presets import Attacks
-from kerascov._src.search.evaluation.sweep import sweep
+from kerascov._src.search.evaluation.sweep import seen_kinds, swept
 from kerascov._src.search.evaluation.sweep_result import Sweep
 from kerascov._src.train.balance import fallen_classes
 from kerascov._src.train.cases import failing_cases, robot_attacks
@@ -62,19 +62,20 @@ def inputs_to_sweep(threat: ThreatModel, run: RunContext, max_passes: float) -> 
     return count if count >= _LEAST_SWEPT else 0
 
 
-def seen_and_unseen(model: Any, validation: data.Batch, threat: Any, count: int, run: RunContext) -> Sweep | None:
+def seen_and_unseen(problem: Problem, validation: Batch, count: int, run: RunContext) -> Sweep | None:
     """A repair that is scored only on the kinds that it trained on flatters itself."""
     if not count or run.stop_reason == "interrupted":
         return None
-    rows = np.sort(np.random.default_rng(run.seed).permutation(validation.size)[:count])
-    x, y = data.take((validation.x, validation.y), rows)
-    return run.absorb(sweep(model, x, y, threat.including_unseen(), seen=threat))
+    seen: Any = problem.threat
+    some = validation.take(np.sort(np.random.default_rng(run.seed).permutation(validation.size)[:count]))
+    wider = Problem(problem.spec, some.x, some.y, seen.including_unseen())
+    return run.absorb(swept(wider, map(wider.checked, wider.source.shuffled()), RunContext(), seen_kinds(seen, seen)))
 
 
-def sampled_rows(labels: np.ndarray, classes: int, most: int, seed: int) -> np.ndarray:
-    """At most so many random rows, in order, with as many of each class as can be."""
-    order = np.random.default_rng(seed).permutation(len(labels))
-    return np.sort((order[in_turns(labels[order])] if classes else order)[:most])
+def sampled_rows(groups: np.ndarray, most: int, seed: int) -> np.ndarray:
+    """At most so many random rows, in order, with as many of each group as can be."""
+    order = np.random.default_rng(seed).permutation(len(groups))
+    return np.sort(order[in_turns(groups[order])][:most])
 
 
 def inputs_to_attack(examples_per_round: int) -> int:
@@ -82,62 +83,56 @@ def inputs_to_attack(examples_per_round: int) -> int:
 
 
 class RoundEvaluator:
-    """Scores a model on the validation data, of which it attacks `most`. The static examples are made once.
+    """Scores the problem's model, as it is now, on the validation data, of which it attacks `most`.
 
     Attributes:
-        right: Which validation inputs `original` gets right.
+        right: Which validation inputs the model got right at the start, when the static examples were made too.
     """
 
     def __init__(
         self,
-        original: Any,
+        problem: Problem,
         train: Any,
-        validation: data.Batch,
-        threat: ThreatModel,
+        validation: Batch,
         attacks: Attacks,
         most: int,
         max_class_drop: float,
         run: RunContext,
         certify: bool = False,
     ) -> None:
-        self._certify = certify and "ibp"
-        self._validation, self._threat, self._attacks, self._run = validation, threat, attacks, run
-        self._max_class_drop, bound = max_class_drop, BoundModel(original, validation.x)
-        self._reference = data.take(
-            train, np.random.default_rng(run.seed).permutation(data.count(train))[:_REFERENCE_INPUTS]
-        )
-        rows = sampled_rows(validation.y, bound.classes, most, run.seed)
-        self._sample = validation if len(rows) == validation.size else data.take(validation[:2], rows)
-        seeds = data.take(self._sample[:2], slice(_STATIC_SEEDS))
-        attacking = robot_attacks(limits.for_rows(original, seeds[0], threat, slice(_STATIC_SEEDS)))
-        self._static = failing_cases(attacking, original, seeds[0], seeds[1], run.seed, run)
-        self.right = ~bound.objective.failed(bound.usual_outputs(validation.x), validation.y)
+        self._problem, self._validation, self._attacks, self._run = problem, validation, attacks, run
+        self._max_class_drop, self._method = max_class_drop, "ibp" if certify else None
+        rows = np.random.default_rng(run.seed).permutation(data.count(train))[:_REFERENCE_INPUTS]
+        self._reference = data.take(train, rows)
+        rows = sampled_rows(problem.objective.groups(validation.y), most, run.seed)
+        self._sample = validation.take(rows).renumbered()
+        attacking = robot_attacks(check_threat(problem.threat))
+        self._static = failing_cases(attacking, problem, self._sample.take(slice(_STATIC_SEEDS)), run.seed, run)
+        self.right = problem.is_right(validation)
         run.spend(Cost(validation.size))
 
-    def __call__(self, model: Any) -> RoundFigures:
-        (x, y), seed, old, every = self._sample[:2], self._run.seed, self._static, self._validation
-        result = completed(evaluate(model, x, y, self._threat, self._attacks, certify=self._certify, seed=seed))
+    def __call__(self) -> RoundFigures:
+        problem, sample, old, every = self._problem, self._sample, self._static, self._validation
+        objective, own = problem.objective, RunContext(None, self._run.seed, partial=False)
+        result = evaluated(problem, sample.split(), own, self._attacks, self._method)
         try:
-            fol, cost = fol_after_attack(model, x, y, self._threat, None, seed)
+            fol = fol_after_attack(problem, sample, own)
         except NotFinite:  # a gradient may be infinite behind finite outputs, and the evaluation has said so
-            fol, cost = np.full(1, np.nan), Cost()
-        covered = coverage.measure(model, x, reference=self._reference)
-        bound, static = BoundModel(model, x), math.nan
+            fol = np.full(1, np.nan)
+        covered, static = measure(problem.spec, sample.x, reference=self._reference), math.nan
         if len(old.y):
-            static = float(
-                np.mean(~bound.objective.failed(bound.objective.decision(bound.predict_logits(old.x)), old.y))
-            )
-        outputs = bound.usual_outputs(every.x)
-        right = ~bound.objective.failed(outputs, every.y)
-        cost += result.cost + covered.cost + Cost(len(old.y) + every.size)
-        self._run.spend(cost)
-        shown = {"static_accuracy": static, "coverage": dict(covered), "fol": fol, "attacked": len(y)}
+            static = float(np.mean(~objective.failed(objective.decision(problem.predict_logits(old.x)), old.y)))
+        outputs = problem.usual_outputs(every.x)
+        right = ~objective.failed(outputs, every.y)
+        own.spend(covered.cost + Cost(len(old.y) + every.size))
+        self._run.spend(cost := own.cost)
+        shown = {"static_accuracy": static, "coverage": dict(covered), "fol": fol, "attacked": sample.size}
         shown |= _accuracies(result, right, every.y)
         if result.certified is not None:
             shown |= _certified(result, every.y)
-        if bound.classes:
+        if problem.classes:
             shown["fallen_classes"] = fallen_classes(self.right, right, every.y, self._max_class_drop)
-        return RoundFigures(shown, is_one_answer(bound.objective.predicted(outputs), every.y), result.warnings, cost)
+        return RoundFigures(shown, is_one_answer(problem.objective.predicted(outputs), every.y), result.warnings, cost)
 
 
 def _certified(result: Evaluation, labels: np.ndarray) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from kerascov._src.backend import Tensor
 from kerascov._src.backend.predicting import as_fit
 from kerascov._src.core import random, rows
 from kerascov._src.core.errors import InputError
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import Trainer
-from kerascov._src.problem.threats import limits
+from kerascov._src.problem.inputs import GAP
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import ThreatModel
 from kerascov._src.problem.threats.region import Region
 from kerascov._src.search.certification.program import Program
@@ -41,7 +41,7 @@ class AdversarialStep(Trainer, keras.Model):
     _size: float
     _schedule: Schedule
     _region: Region
-    _bound_model: BoundModel | None
+    _seen: Problem | None
     _program: Program | None
     _perturbations: perturbations.PerturbationCache | None
     _lift: ClassLift | None
@@ -51,10 +51,10 @@ class AdversarialStep(Trainer, keras.Model):
     _clean_rows = slice(None)  # of a batch, as it comes
 
     @property
-    def _bound(self) -> BoundModel:
-        if self._bound_model is None:
+    def _problem(self) -> Problem:
+        if self._seen is None:
             raise InputError("The trainer has seen no data yet. Call fit() or evaluate().")
-        return self._bound_model
+        return self._seen
 
     def train_step(self, *args: Any) -> Any:
         return backend.train_step_on(self, super().train_step, lambda batch: self._attacked(batch, True), *args)
@@ -64,18 +64,17 @@ class AdversarialStep(Trainer, keras.Model):
 
     def _attacked(self, batch: Any, training: bool) -> Any:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        (x, numbers, free), bound, labels = perturbations.unannotated(x), self._bound, self._labels(y)
-        x0, other_inputs = bound.split(x)
+        (x, numbers, free), problem, labels = perturbations.unannotated(x), self._problem, self._labels(y)
+        x0, other_inputs = problem.split(x)
         x0 = ops.cast(x0, "float32")
         first, share = backend.native.place_in_batch(ops.shape(x0)[0])
         places = ops.arange(1, ops.shape(x0)[0] + 1, dtype="int32")
         keys = random.fold(first + places, int(random.keys(self.seed, np.arange(1))[0]))
         with backend.fast_kernels():
-            clean = bound.logits(x0, other_inputs)
-        padding = limits.padding_of(bound, self.threat)
-        real = bound.real_features(x0, other_inputs, padding) if padding else None
-        region = self._region.only(free).only(real)
-        inner = InnerAttack(bound, region, x0, other_inputs, labels, clean, keys)
+            clean = problem.logits(x0, other_inputs)
+        real = problem.real_features(x0, other_inputs) if problem.padding else None
+        region = self._region.only(free).only(real).only(ops.not_equal(x0, GAP) if problem.inputs.has_gaps else None)
+        inner = InnerAttack(problem, region, x0, other_inputs, labels, clean, keys)
         ramped = ops.minimum(self._schedule.progress(self.optimizer.iterations) / max(self.warmup, 1e-9), 1.0)
         if self._program is not None:
             attacked, ramped = x0, certified.ramp(ramped)
@@ -88,7 +87,7 @@ class AdversarialStep(Trainer, keras.Model):
             attacked = self._perturb(inner, numbers)
         else:
             attacked = inner.worst(_VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS, _VALIDATION_STEPS)
-        if not training or padding:  # validation gives a figure, so its points keep to the threat's levels
+        if not training or problem.padding:  # validation gives a figure, so its points keep to the threat's levels
             attacked = inner.region.snap(attacked, x0)
         correct = self._is_right(clean, labels)
         if training and self._lift:
@@ -96,8 +95,8 @@ class AdversarialStep(Trainer, keras.Model):
             lifted = self._lift.weights(labels)
             weights = lifted if weights is None else tree.map_structure(lambda w: _times(w, lifted), weights)
         inputs = {
-            _ATTACKED: bound.join(attacked, other_inputs),
-            "clean": bound.join(x0, other_inputs),
+            _ATTACKED: problem.join(attacked, other_inputs),
+            "clean": problem.join(x0, other_inputs),
             "correct": correct,
             "share": ops.convert_to_tensor(share),
         }
@@ -113,27 +112,26 @@ class AdversarialStep(Trainer, keras.Model):
         return inner.partly_clean(inner.worst(self.steps, self._size))
 
     def _labels(self, y: Any) -> Tensor:
-        return self._bound.objective.checked_tensor(self._bound.objective.labels_of_head(y))
+        return self._problem.objective.checked_tensor(self._problem.objective.labels_of_head(y))
 
     def _is_right(self, logits: Tensor, labels: Tensor) -> Tensor:
         """1 or 0, and NaN where the logits are: those have an argmax too, which is no prediction."""
-        objective = self._bound.objective
+        objective = self._problem.objective
         right = 1 - ops.reshape(ops.cast(objective.fails(objective.decision(logits), labels), "float32"), (-1,))
         return ops.where(ops.isfinite(rows.total(ops.expand_dims(logits, -1))), right, np.nan)
 
     def call(self, x: Any, training: bool = False) -> Any:
         if not (isinstance(x, dict) and _ATTACKED in x):
             return as_fit(self.model, perturbations.unannotated(x)[0], training)
-        outputs, logits = self._bound.forward(x[_ATTACKED], training and self._program is None)
+        outputs, logits = self._problem.forward(x[_ATTACKED], training and self._program is None)
         passes = {_ATTACKED: outputs, "logits": logits}
         if self._program is not None:
             ball: Any = self._region.with_arrays({**self._region.arrays, "radius": x["radius"]})
             ramped = x["ramped"] if training else None
-            passes |= certified.bounded(
-                self._program, ball, *self._bound.split(x["clean"]), x["labels"], ramped
-            )._asdict()
+            x0, other_inputs = self._problem.split(x["clean"])
+            passes |= certified.bounded(self._program, ball, x0, other_inputs, x["labels"], ramped)._asdict()
         if self.method == "trades":
-            passes["clean"], passes["clean_logits"] = self._bound.forward(x["clean"], training)
+            passes["clean"], passes["clean_logits"] = self._problem.forward(x["clean"], training)
         return passes
 
     def compute_loss(
@@ -146,7 +144,7 @@ class AdversarialStep(Trainer, keras.Model):
     ) -> Tensor:
         if not (isinstance(y_pred, dict) and _ATTACKED in y_pred):  # Keras is building the loss
             return super().compute_loss(x, y, y_pred, sample_weight, training) if self.loss else ops.zeros(())
-        objective, trades = self._bound.objective, self.method == "trades"
+        objective, trades = self._problem.objective, self.method == "trades"
         weights = None if sample_weight is None else objective.labels_of_head(sample_weight)
         if self.loss:
             loss = super().compute_loss(

@@ -10,10 +10,8 @@ import numpy as np
 from kerascov._src import backend
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.cost import Cost
-from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
-from kerascov._src.problem.checks import keras_model
-from kerascov._src.problem.threats.base import ThreatModel
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.threats.base import check_threat
 from kerascov._src.train.preparation import Prepared
 from kerascov._src.train.retraining import Retrainer, RoundDataset
 from kerascov._src.train.schedule import Schedule
@@ -33,9 +31,9 @@ class FineTuning(NamedTuple):
 
 def batch_norms(model: Any) -> list[Any]:
     """Those that training would change, or none if they are all that it would."""
-    layers = backend.layers_of(keras_model(model))
+    layers = backend.layers_of(model)
     norms = [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable]
-    return norms * (sum(len(one.trainable_weights) for one in norms) < len(keras_model(model).trainable_weights))
+    return norms if sum(len(one.trainable_weights) for one in norms) < len(model.trainable_weights) else []
 
 
 @contextlib.contextmanager
@@ -52,9 +50,7 @@ def frozen(layers: list[Any]) -> Iterator[None]:
             weight.trainable = flag
 
 
-def safe_fine_tuning(
-    model: Any, threat: ThreatModel, given: Prepared, updates: float, batch_size: int, run: RunContext
-) -> FineTuning:
+def safe_fine_tuning(problem: Problem, given: Prepared, updates: float, batch_size: int, run: RunContext) -> FineTuning:
     """The highest rate that leaves clean accuracy on the validation data as it was. The model's weights return.
 
     A run of more `updates` has more time to win back what a high rate costs at first, so its trial is longer too.
@@ -62,16 +58,16 @@ def safe_fine_tuning(
     length = int(np.clip(_SHARE_OF_UPDATES * updates, *_UPDATES))
     batches = RoundDataset(given.rows, length, batch_size, "append", run.seed)
     rows = np.random.default_rng(run.seed).permutation(given.validation.size)[:_JUDGED_INPUTS]
-    judged = data.Batch(data.take(given.validation.x, rows), given.validation.y[rows], rows)
+    judged = given.validation.take(rows)
     weights = np.ones(len(rows)) if given.class_weights is None else given.class_weights[judged.y] + 1e-12
-    network, bound, norms = keras_model(model), BoundModel(model, judged.x), batch_norms(model)
+    network, threat, norms = problem.model, check_threat(problem.threat), batch_norms(problem.model)
     start, shares = network.get_weights(), weights / weights.sum()
 
     def right() -> np.ndarray:
-        logits = bound.unchecked_logits(judged.x)
+        logits = problem.unchecked_logits(judged.x)
         run.spend(Cost(judged.size))
-        finite = np.isfinite(logits).reshape(judged.size, -1).all(axis=1)
-        return 1.0 * (finite & ~bound.objective.failed(bound.objective.decision(logits), judged.y))
+        fails, finite = problem.objective.verdict(problem.objective.decision(logits), judged.y)
+        return 1.0 * (finite & ~fails)
 
     before, trainer = right(), None
     with contextlib.ExitStack() as stack:
@@ -82,7 +78,7 @@ def safe_fine_tuning(
             if norms and rung == _LIVE_RATES:
                 stack.enter_context(frozen(norms))
                 trainer = None
-            trainer = trainer or Retrainer(model, threat, batches, 1, keras.optimizers.Adam(), run.seed)
+            trainer = trainer or Retrainer(problem.spec, threat, batches, 1, keras.optimizers.Adam(), run.seed)
             try:
                 _train(trainer, Schedule(choice.learning_rate), run)
                 lost = shares * (before - right())

@@ -6,7 +6,6 @@ from scipy.special import softmax
 import kerascov as kc
 from kerascov import fuzzing
 from kerascov._src.measure.probe.neurons import Layout
-from kerascov._src.problem import data
 from kerascov._src.problem.classification import Classification
 from kerascov._src.problem.objective import Head
 from kerascov._src.search.fuzzing import adapt, deepxplore, dlfuzz
@@ -18,7 +17,8 @@ W, BIAS = np.array([[2, -1], [-1, 1], [0, 2]]), np.array([0, 0, -0.5])
 
 def one_step(fuzzer, model, x, **rows):
     """What the compiled step sees at x, and its move."""
-    run = FuzzContext("test", model, data.whole(model, x), fuzzer.threat, fuzzer.space, None, None)
+    problem = fuzzer.problem(model, x)
+    run = FuzzContext("test", problem, problem.whole(), fuzzer.threat, None)
     search = fuzzer.strategy(run)
     step = run.compile(search.step, object(), shared=search.shared)
     seen = step({**run.rows(np.arange(len(x))), **rows})

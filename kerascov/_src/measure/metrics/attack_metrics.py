@@ -10,11 +10,11 @@ from kerascov._src.core.errors import InputError, one_of, real_number, warn, who
 from kerascov._src.core.results import Result
 from kerascov._src.measure.metrics import perception
 from kerascov._src.measure.metrics.table import Figures, mean, outcome
+from kerascov._src.measure.selection.scores import clean_forms, seeds_of
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
-from kerascov._src.problem.threats import limits
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.lp import Threat
-from kerascov._src.problem.threats.space import InputSpace, array_bounds, check_bounds
+from kerascov._src.problem.threats.space import InputSpace, array_bounds
 
 _MEANS = ("acac", "actc", "nte", "ald_0", "ald_2", "ald_inf", "l0", "l2", "linf", "ass", "psd", "rgb", "ric")
 _NO_SUCCESS = "0 examples succeed, so the means over successes are NaN."
@@ -115,27 +115,20 @@ def attack(
             seconds = found.cost.seconds
     if x0 is None or data.is_stream(x):
         raise InputError("Pass the result of an attack, or arrays: the examples x, their labels y and clean forms x0.")
-    space, clean = space or InputSpace(), data.whole(model, x0).x
-    if data.length(x, model) not in (None, data.count(clean)):
-        raise InputError(f"x and x0 must have equal lengths; got {data.length(x, model)} and {data.count(clean)}.")
+    space = space or InputSpace()
+    problem = Problem(model, x, y, Threat(0, space=space), classes_for="The attack metrics", batch_size=batch_size)
+    clean = clean_forms(problem, x0)
     targets = None if target is None else np.full(data.count(clean), target) if np.ndim(target) == 0 else target
     flags, parts = [], []
     notes: set[str] = set()
-    for chunk in data.chunks(model, x, y):
-        bound, seeds = (
-            BoundModel(model, chunk.x, classes_for="The attack metrics"),
-            data.take(clean, chunk.indices),
+    for chunk in problem.source.chunks():
+        seeds = seeds_of(problem, chunk, clean)
+        (values, other_inputs), originals = problem.split(chunk.x), problem.split(seeds.x)[0]
+        before, (p, after) = problem.predict(seeds.x), outcome(problem, chunk.x, chunk.indices)
+        labels = before if seeds.y is None else seeds.y
+        goal = (
+            labels if targets is None else problem.objective.labels(np.asarray(targets)[chunk.indices], chunk.indices)
         )
-        (values, other_inputs), originals = bound.split(chunk.x), bound.split(seeds)[0]
-        real = limits.real_features(bound, seeds)
-        for array in (originals, values):
-            check_bounds(space, limits.without_padding(space, array, real), chunk.first)
-        before, (p, after) = (
-            bound.predict(seeds, batch_size),
-            outcome(bound, chunk.x, batch_size, chunk.first),
-        )
-        labels = before if chunk.y is None else bound.objective.labels(chunk.y, chunk.first)
-        goal = labels if targets is None else bound.objective.labels(np.asarray(targets)[chunk.indices], chunk.first)
         success = (after == goal) ^ (targets is None)
         flags.append((success, before == labels))
         if not success.any():
@@ -148,8 +141,8 @@ def attack(
         figures |= _distances(space, originals, values)
         for name, figure in _on_images(space, originals, values, weighting, radius, quality, notes).items():
             if name in ("rgb", "ric"):
-                handled = bound.join(space.from_images(figure).reshape(values.shape), other_inputs)
-                figure = (bound.predict(handled, batch_size) == goal) ^ (targets is None)
+                handled = problem.join(space.from_images(figure).reshape(values.shape), other_inputs)
+                figure = (problem.predict(handled) == goal) ^ (targets is None)
             figures[name] = figure
         parts.append(figures)
 

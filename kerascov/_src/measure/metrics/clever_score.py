@@ -17,13 +17,12 @@ from kerascov._src.core.results import Result
 from kerascov._src.measure.metrics.table import mean
 from kerascov._src.measure.metrics.weibull import upper_end
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import refuse_black_box
 from kerascov._src.problem.objective import check_target_count
-from kerascov._src.problem.threats import limits
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.ball import LpBall
 from kerascov._src.problem.threats.lp import Threat
-from kerascov._src.problem.threats.space import InputSpace, check_bounds
+from kerascov._src.problem.threats.space import InputSpace
 
 _RADII = {"l1": 30.0, "l2": 3.0, "linf": 0.1}
 _DUAL_NORMS = {"l1": rows.largest, "l2": rows.length, "linf": lambda g: rows.total(ops.abs(g))}
@@ -117,35 +116,27 @@ def clever(
         if not math.isfinite(radius):
             raise InputError("With open bounds there is no default radius. Pass radius=.")
     radius, parts, backward = real_number("radius", radius, 0), [], 0
-    with run.progress("CLEVER", data.length(x, model)) as advance:
-        for chunk in data.chunks(model, x, y):
-            bound = BoundModel(model, chunk.x, classes_for="CLEVER")
-            values, other_inputs = bound.split(chunk.x)
-            real = limits.real_features(bound, chunk.x)
-            check_bounds(space, limits.without_padding(space, values, real), chunk.first)
-            given = values, other_inputs, np.ones(chunk.size, bool) if real is None else real
-            logits = bound.objective.decision(bound.predict_logits(chunk.x, batch_size, chunk.first))
+    problem = Problem(model, x, y, Threat(0, space=space), classes_for="CLEVER", batch_size=batch_size)
+    with run.progress("CLEVER", problem.source.length) as advance:
+        for chunk in problem.chunks():
+            values, other_inputs = problem.split(chunk.x)
+            given = values, other_inputs, np.ones(chunk.size, bool) if chunk.free is None else chunk.free
+            logits = problem.objective.decision(problem.predict_logits(chunk.x, chunk.indices))
             own = logits.argmax(axis=1).astype(np.int32)
-            rivals = _rivals(bound, own, target, chunk)
-            slopes = _Slopes(bound, LpBall.of(Threat(radius, space=space), values.shape[1:]), norm, rivals.shape[1])
-            size, keys, maxima = (
-                data.check_batch_size(batch_size, chunk.x),
-                random.keys(seed, chunk.indices, "clever"),
-                [],
-            )
+            rivals = _rivals(problem, own, target, chunk)
+            slopes = _Slopes(problem, LpBall.of(Threat(radius, space=space), values.shape[1:]), norm, rivals.shape[1])
+            keys, maxima = random.keys(seed, chunk.indices, "clever"), []
             for row in range(chunk.size):
-                seen = slopes(data.take((*given, own, rivals, keys), row), batches * samples, size)
+                seen = slopes(data.take((*given, own, rivals, keys), row), batches * samples, problem.batch_size)
                 if not np.isfinite(seen).all():
-                    raise InputError(f"A gradient near input {chunk.first + row} is NaN or infinite.")
+                    raise InputError(f"A gradient near input {chunk.indices[row]} is NaN or infinite.")
                 maxima.append(seen.reshape(batches, samples, -1).max(axis=1).T)
                 advance(1)
             ends, unfitted = (part.reshape(rivals.shape) for part in upper_end(np.concatenate(maxima)))
             gaps = logits.max(axis=1, keepdims=True).astype(float) - np.take_along_axis(logits, rivals, axis=1)
             scores = np.minimum(np.divide(gaps, ends, out=np.where(gaps > 0, np.inf, 0), where=ends > 0), radius)
             nearest = np.arange(chunk.size), scores.argmin(axis=1)
-            correct = (
-                np.ones(chunk.size, bool) if chunk.y is None else own == bound.objective.labels(chunk.y, chunk.first)
-            )
+            correct = np.ones(chunk.size, bool) if chunk.y is None else own == chunk.y
             parts.append((scores[nearest], correct, unfitted[nearest], ((ends == 0) & (gaps > 0)).any(axis=1)))
             backward += rivals.size * batches * samples
     scores, correct, unfitted, flat = data.concatenate(parts)
@@ -161,17 +152,17 @@ def clever(
     return Clever(scores, mean(counted), median, capped, correct, unfitted, norm, radius, batches, samples, cost)
 
 
-def _rivals(bound: BoundModel, own: np.ndarray, target: Any, chunk: data.Batch) -> np.ndarray:
+def _rivals(problem: Problem, own: np.ndarray, target: Any, chunk: data.Batch) -> np.ndarray:
     if target is None:
-        others = np.arange(bound.classes - 1, dtype=np.int32)
+        others = np.arange(problem.classes - 1, dtype=np.int32)
         return others + (others >= own[:, None])
-    return bound.objective.targets(target, own, chunk.first)[:, None]
+    return problem.objective.targets(target, own, chunk.indices)[:, None]
 
 
 class _Slopes:
     """The dual norm of each rival's gradient at points around one input, from one forward pass per point."""
 
-    def __init__(self, bound: BoundModel, region: LpBall, norm: str, rivals: int) -> None:
+    def __init__(self, problem: Problem, region: LpBall, norm: str, rivals: int) -> None:
         def slopes(points: Tensor, shared: Any) -> Tensor:
             arrays, (x0, other_inputs, real, own, classes, key) = shared
             arrays = region.with_arrays(arrays).only(real).arrays
@@ -179,21 +170,23 @@ class _Slopes:
             x = region.with_arrays(arrays).clip(x0 + arrays["radius"] * ball(key, tuple(x0.shape), norm), x0)
             other_inputs = [ops.repeat(ops.expand_dims(part, 0), ops.shape(points)[0], axis=0) for part in other_inputs]
             with backend.fast_kernels():
-                logits, pull_back = backend.vjp(lambda x: bound.logits(x, other_inputs), x)
+                logits, pull_back = backend.vjp(lambda x: problem.logits(x, other_inputs), x)
             is_own = ops.cast(losses.is_class(logits, ops.zeros_like(points) + own), "float32")
             column = ops.arange(rivals, dtype="int32")
 
             def one_rival(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
                 number, found = state
-                weights = is_own - ops.one_hot(ops.take(classes, number), bound.classes)
-                gradient = pull_back(bound.loss_scale * weights) * (arrays["pixel"] * arrays["free"] / bound.loss_scale)
+                weights = is_own - ops.one_hot(ops.take(classes, number), problem.classes)
+                gradient = pull_back(problem.loss_scale * weights) * (
+                    arrays["pixel"] * arrays["free"] / problem.loss_scale
+                )
                 return number + 1, ops.where(column == number, ops.expand_dims(_DUAL_NORMS[norm](gradient), 1), found)
 
             start = ops.zeros((), "int32"), ops.zeros_like(logits[:, :rivals])
             return backend.while_loop(lambda state: state[0] < rivals, one_rival, start)[1]
 
         self._arrays = region.arrays
-        self._run = backend.compile(slopes, bound.model, key=("clever", bound.key, norm, rivals))
+        self._run = backend.compile(slopes, problem.model, key=("clever", problem.key, norm, rivals))
 
     def __call__(self, one_input: Any, points: int, batch_size: int) -> np.ndarray:
         starts = range(0, points, batch_size)

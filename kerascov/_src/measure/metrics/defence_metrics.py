@@ -9,7 +9,7 @@ from scipy import special
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.measure.metrics.table import Figures, mean, outcome
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,15 +49,15 @@ def defence(original: Any, defended: Any, x: Any, y: Any = None, *, batch_size: 
         kc.metrics.defence(model, other_model, x, y).cav
         ```
     """
+    before = Problem(original, x, y, classes_for="defence", batch_size=batch_size)
+    after = Problem(defended, before.sample, classes_for="defence", batch_size=batch_size)
+    if before.source.first.y is None:
+        raise InputError("The defence metrics need labels. Pass y, or a dataset of (x, y).")
+    if before.classes != after.classes:
+        raise InputError(f"The models have {before.classes} and {after.classes} classes; they must have the same.")
     parts = []
-    for chunk in data.chunks(original, x, y):
-        if chunk.y is None:
-            raise InputError("The defence metrics need labels. Pass y, or a dataset of (x, y).")
-        before, after = (BoundModel(m, chunk.x, perturbed=False, classes_for="defence") for m in (original, defended))
-        if before.classes != after.classes:
-            raise InputError(f"The models have {before.classes} and {after.classes} classes; they must have the same.")
-        labels = before.objective.labels(chunk.y, chunk.first)
-        (p, old), (q, new) = (outcome(bound, chunk.x, batch_size, chunk.first) for bound in (before, after))
+    for chunk in before.chunks():
+        labels, ((p, old), (q, new)) = chunk.y, (outcome(one, chunk.x, chunk.indices) for one in (before, after))
         divergence = (special.rel_entr(p, (p + q) / 2) + special.rel_entr(q, (p + q) / 2)).sum(axis=1) / 2
         parts.append((old == labels, new == labels, np.abs(p - q)[np.arange(len(p)), labels], divergence))
     was, now, change, divergence = data.concatenate(parts)

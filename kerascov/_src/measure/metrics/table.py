@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from kerascov._src.core.errors import First
 from kerascov._src.core.results import Result
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 
 
 class Figures(Result):
@@ -28,7 +29,7 @@ def mean(values: Any) -> float:
     return float(np.mean(values, dtype=np.float64)) if len(values) else math.nan
 
 
-def outcome(bound: BoundModel, x: Any, batch_size: int | None, first: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def outcome(problem: Problem, x: Any, first: First = 0) -> tuple[np.ndarray, np.ndarray]:
     """(float64 probabilities, predicted classes)."""
-    logits = bound.predict_logits(x, batch_size, first)
-    return special.softmax(logits.astype(np.float64), axis=1), bound.objective.decision(logits).argmax(axis=1)
+    logits = problem.predict_logits(x, first)
+    return special.softmax(logits.astype(np.float64), axis=1), problem.objective.decision(logits).argmax(axis=1)

@@ -15,10 +15,11 @@ from kerascov._src.measure.probe.neurons import Layout, Neurons
 from kerascov._src.measure.probe.reduction import Reducer
 from kerascov._src.measure.probe.taps import Layers, Taps, is_preset, tensors_by_path
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import declared_inputs, explained, keras_model, refuse_black_box
 from kerascov._src.problem.fidelity import examine
 from kerascov._src.problem.logits import LogitSource
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.source import Source
 from kerascov._src.problem.wrappers import Classifier, Wrapper
 
 #: Tensors or arrays with one row per input: "values0" for the first view, and so on.
@@ -43,7 +44,7 @@ class Probe:
     """Reads neurons from a model, or from a wrapper such as `Classifier`.
 
     Args:
-        sample: A checked batch, such as `models.data` yields.
+        sample: A checked batch, such as a `Source` yields.
         classes_for: The name of a method that needs predicted classes. Readings then hold "classes". All inputs of a
             task are of class 0.
     """
@@ -56,9 +57,9 @@ class Probe:
     def _bind(self, sample: Any) -> None:
         model, classes_for = self._spec, self._classes_for
         method = classes_for if has_classes(model) else ""
-        self._bound_model = BoundModel(model, sample, perturbed=False, classes_for=method) if classes_for else None
+        self._problem = Problem(model, sample, classes_for=method) if classes_for else None
         form = repr(tree.map_structure(lambda array: f"{tuple(array.shape[1:])} {array.dtype}", sample))
-        self.key = form, self._bound_model and self._bound_model.key
+        self.key = form, self._problem and self._problem.key
         self._known = known = backend.memo(self.model, ("taps", self.key))
         if not known:
             known["taps"] = self._discover(sample)
@@ -82,8 +83,8 @@ class Probe:
             def step(rows: Any, _: Any) -> Activations:
                 with backend.fast_kernels(exact=True):  # other rounding would break ties between neurons
                     outputs, reading = self.watch(lambda: self._forward(rows), views)
-                if self._bound_model is not None:
-                    if not self._bound_model.classes:
+                if self._problem is not None:
+                    if not self._problem.classes:
                         outputs = ops.mean(ops.reshape(outputs, (ops.shape(outputs)[0], -1)), axis=1, keepdims=True)
                     reading["classes"] = ops.argmax(outputs, axis=1)
                     # A NaN output has an argmax too, which must not pass for a prediction.
@@ -98,7 +99,7 @@ class Probe:
         """The checked reading of each batch, in order."""
 
         def work(batch: data.Batch) -> Activations:
-            return checked(self.read(batch.x, views), views, batch.first)
+            return checked(self.read(batch.x, views), views, batch.indices)
 
         def examined() -> Iterator[data.Batch]:
             for number, batch in enumerate(batches):
@@ -107,33 +108,31 @@ class Probe:
                 yield batch
 
         most = max(1, _READING_VALUES // sum(view.layout.size for view in views))
-        return overlapped(work, data.split(examined(), most), lambda batch: batch.x)
+        return overlapped(work, (part for batch in examined() for part in batch.split(most)), lambda batch: batch.x)
 
     def _examine(self, sample: Any) -> None:
         """A tracker keeps its probe from call to call, and the model may be edited in between."""
         if backend.memo(self.model, ("taps", self.key)) is not self._known:
             self._bind(sample)
-        if self._bound_model is None:
+        if self._problem is None:
             for doubt in examine(self.model, sample).doubts:
                 warn(doubt)
 
     def classes_of(self, outputs: list[Any]) -> Any:
         """The predicted classes, from the flattened outputs of a pass that someone else made."""
-        if self._bound_model is None:
+        if self._problem is None:
             raise InputError("This probe was not made for classes.")
-        if not self._bound_model.classes:
+        if not self._problem.classes:
             return ops.zeros(ops.shape(outputs[0])[:1], "int32")
-        activated = self._bound_model.inspection.logit_source.source != "output"
-        logits = LogitSource("logarithm" if activated else "output").logits(
-            outputs[self._bound_model.inspection.head], []
-        )
-        return ops.argmax(self._bound_model.objective.decision(logits), axis=1)
+        activated = self._problem.inspection.logit_source.source != "output"
+        logits = LogitSource("logarithm" if activated else "output").logits(outputs[self._problem.inspection.head], [])
+        return ops.argmax(self._problem.objective.decision(logits), axis=1)
 
     def _forward(self, x: Any) -> Any:
-        if self._bound_model is None:
+        if self._problem is None:
             return backend.call(self.model, x)
         first, *others = tree.flatten(x)
-        return self._bound_model.outputs(first, others)
+        return self._problem.outputs(first, others)
 
     def _discover(self, sample: Any) -> Taps:
         rows = next((tensor.shape[0] for tensor in declared_inputs(self.model) if tensor.shape[0]), _ROWS)
@@ -143,9 +142,7 @@ class Probe:
             with recording(self.model) as calls:
                 backend.call(self.model, x)
             heads = calls[-1].outputs if calls else []
-            head = (
-                heads[self._bound_model.inspection.head] if self._bound_model else heads[0] if len(heads) == 1 else None
-            )
+            head = heads[self._problem.inspection.head] if self._problem else heads[0] if len(heads) == 1 else None
             found.append(Taps(self.model, calls, rows, head))
 
         with explained(sample):
@@ -205,7 +202,7 @@ def checked(reading: Activations, views: Sequence[View], first: First = 0) -> Ac
 
 def peeked(model: Any, x: Any, batch_size: int | None) -> tuple[Any, Iterator[data.Batch]]:
     """The first batch's inputs, and all the batches, from a single pass over the data."""
-    batches = data.batches(model, x, None, batch_size)
+    batches = Source(model, x).batches(batch_size)
     waiting = [next(batches)]
 
     def replay() -> Iterator[data.Batch]:

@@ -9,15 +9,15 @@ import numpy as np
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import InputError, Remedy, one_of, warn, whole_number
-from kerascov._src.core.results import Result
+from kerascov._src.core.results import Result, frame_of
 from kerascov._src.measure.selection import scores as scoring
 from kerascov._src.measure.selection import strategies
 from kerascov._src.measure.surprise.scoring import Scorer
-from kerascov._src.problem import data, frames, views
+from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import keras_model
-from kerascov._src.problem.threats import limits
-from kerascov._src.problem.threats.base import ContinuousThreat, check_threat
-from kerascov._src.problem.threats.lp import Threat
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.threats.base import ContinuousThreat, ThreatModel, check_threat
+from kerascov._src.problem.threats.lp import Threat, for_inputs
 from kerascov._src.problem.threats.space import InputSpace
 
 SURPRISE = ("dsa", "lsa", "mdsa")
@@ -34,7 +34,9 @@ class Selected(Result):
         y: Their labels, or None if the pool had none.
         x0: Their clean forms, or None if the pool had none.
         scores: The score of each.
-        indices: Their positions in the pass that was made. For a shuffling dataset they mean nothing afterwards.
+        indices: Their positions in the data, or in its `file_paths`. For any other dataset that shuffles, they are
+            those of the pass that was made.
+        files: Their files, if the data names them as Keras's folder loaders do.
         threat: The one that the cases were made under, if the pool says.
         pool_size: How many cases were scored.
         by: The name of the score.
@@ -56,14 +58,13 @@ class Selected(Result):
     per_section: tuple[int, ...] | None
     filled: int | None
     cost: Cost
+    files: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def to_frame(self) -> Any:
-        import pandas as pd
-
-        return pd.DataFrame({"index": self.indices, self.by: self.scores})
+        return frame_of({"index": self.indices, self.by: self.scores}, self.files)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,41 +131,40 @@ def select(
     run, (by, strategy) = RunContext(), check_choice(by, strategy)
     if clipped and by not in ("fol", "zol"):
         raise InputError(f"Only FOL and ZOL can be clipped, not {by}. Select by 'fol', or leave out clipped.")
-    x, y, x0 = parts_of(cases)
-    n, known_size = whole_number("n", n, 0), data.length(x, model)
-    if known_size is not None:
-        strategies.check_size(n, known_size)
-    made_under = getattr(cases, "threat", None) if isinstance(cases, Result) else None
-    if stated := threat or made_under:
-        model = limits.seen_through(model, check_threat(stated), x, by == "fol")
-    if not (stated and stated.encoding):
-        x, x0 = (frames.in_order_for(keras_model(model), reference, part) for part in (x, x0))
-    given, x0 = (x, x0), scoring.checked_seeds(model, x, x0)
-    if made_under and len(roots := getattr(cases, "seed_index", ())):  # a fuzzer's mask has a row per seed
-        same, made_under = threat is made_under, limits.for_rows(model, x, made_under, roots)
-        threat = made_under if same else threat
-    if by == "fol":
-        threat = check_threat(threat or made_under, ContinuousThreat, "FOL")
     if by in SURPRISE and reference is None:
         raise InputError(f"Selecting by {by} needs the training inputs: pass reference=x_train.")
-    surprise = Scorer(model, reference, by, batch_size=batch_size) if by in SURPRISE else None
+    (x, y, x0), n = parts_of(cases), whole_number("n", n, 0)
+    made_under = getattr(cases, "threat", None) if isinstance(cases, Result) else None
+    stated = threat or made_under
+    if by == "fol" or stated:
+        check_threat(stated, ContinuousThreat if by == "fol" else ThreatModel, "FOL")
+    if not (stated and stated.encoding):
+        x, x0 = (frames.in_order_for(keras_model(model), reference, part) for part in (x, x0))
+    problem = Problem(model, x, y, stated, gradients=by == "fol", batch_size=batch_size)
+    if made_under and len(roots := getattr(cases, "seed_index", ())):  # a fuzzer's mask has a row per seed
+        same, made_under = stated is made_under, for_inputs(made_under, problem.shape, roots)
+        problem = problem.under(made_under, by == "fol") if same else problem
+    if problem.source.length is not None:
+        strategies.check_size(n, problem.source.length)
+    given, x0 = x0, scoring.clean_forms(problem, x0)
+    surprise = None
+    if by in SURPRISE:
+        known = problem.read(reference).whole().x if stated and stated.encoding else reference
+        surprise = Scorer(model, known, by, batch_size=batch_size)
+    if by == "deep_gini" and problem.source.first.y is not None and not scoring.has_uncertainty(problem):
+        by_loss = Remedy("by='zol'", "--by zol")
+        warn(f"This task gives no probabilities for DeepGini, so cases are chosen by their loss. Pass {by_loss}.")
+        by = "zol"
 
     def score(chunk: data.Batch) -> np.ndarray:
-        nonlocal by
-        if by == "deep_gini" and chunk.y is not None and not scoring.has_uncertainty(model, chunk.x):
-            by_loss = Remedy("by='zol'", "--by zol")
-            warn(f"This task gives no probabilities for DeepGini, so cases are chosen by their loss. Pass {by_loss}.")
-            by = "zol"
         if by == "fol":
-            seeds = data.take(x0, chunk.indices)
-            return scoring.fol_of(model, chunk, seeds, check_threat(threat), batch_size, clipped=clipped)
+            return scoring.fol_of(problem, scoring.seeds_of(problem, chunk, x0), chunk.x, clipped=clipped)
         if by == "zol":
-            return scoring.zol_of(model, chunk, batch_size, clipped)
-        if surprise:
-            return surprise(chunk.x)
-        return scoring.uncertainty_of(by, model, chunk, batch_size)
+            labels = None if chunk.y is None else problem.objective.labels(chunk.y, chunk.indices)
+            return scoring.zol_of(problem, chunk._replace(y=labels), clipped)
+        return surprise(chunk.x) if surprise else scoring.uncertainty_of(by, problem, chunk)
 
-    parts, size = _contenders(data.chunks(model, x, y), score, n, strategy, seed)
+    parts, size = _contenders(problem.source.chunks(), score, n, strategy, seed)
     pool = _merged(parts, ("scores", "indices"))
     strategies.check_size(n, size)
     per_section = filled = None
@@ -179,11 +179,12 @@ def select(
         chosen = order[getattr(strategies, strategy)(pool["scores"][order], n, seed=None)]
     taken = _rows(parts, chosen)
     cost = Cost(size + (surprise.references if surprise else 0), size if by == "fol" else 0, run.seconds)
-    taken["x"] = views.presented(model, taken["x"], given[0], taken["indices"])
+    rows = taken["indices"]
     return Selected(
-        **taken,
-        x0=views.presented(model, data.take(x0, taken["indices"]), given[1], taken["indices"]),
-        threat=limits.for_rows(model, x, made_under, taken["indices"]) if made_under and n else made_under,
+        **taken | {"x": problem.source.presented(taken["x"], rows)},
+        x0=None if x0 is None else problem.read(given).presented(data.take(x0, rows), rows),
+        files=problem.source.files_at(rows),
+        threat=for_inputs(made_under, problem.shape, rows) if made_under and n else made_under,
         space=getattr(made_under or cases, "space", None) if isinstance(cases, Result) else None,
         pool_size=size,
         by=by,
@@ -205,7 +206,7 @@ def _contenders(
     for chunk in chunks:
         scores = score(chunk)
         if np.isnan(scores).any():
-            raise InputError(f"The score of case {chunk.first + np.argmax(np.isnan(scores))} is NaN. Leave it out.")
+            raise InputError(f"The score of case {chunk.indices[np.argmax(np.isnan(scores))]} is NaN. Leave it out.")
         parts.append({"x": chunk.x, "y": chunk.y, "scores": scores, "indices": chunk.indices})
         if strategy != "km_st" and sum(len(part["scores"]) for part in parts) > 4 * n:
             pool = _merged(parts, ("scores", "indices"))
@@ -213,7 +214,7 @@ def _contenders(
             order = strategies.tie_order(pool["indices"], None if strategy == "random" else seed)
             kept = np.union1d(*(order[strategies.top(side * ranks[order], n)] for side in (1, -1)))
             parts = [_rows(parts, kept)]
-    return parts, chunk.first + chunk.size
+    return parts, int(chunk.indices[-1]) + 1
 
 
 def _merged(parts: list[dict[str, Any]], names: Iterable[str]) -> dict[str, Any]:

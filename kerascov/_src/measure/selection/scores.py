@@ -11,9 +11,9 @@ from kerascov._src import backend
 from kerascov._src.core import rows
 from kerascov._src.core.errors import InputError, NotFinite
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import refuse_black_box
-from kerascov._src.problem.threats import limits
+from kerascov._src.problem.data import Batch
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import ContinuousThreat, check_threat
 from kerascov._src.problem.threats.space import check_bounds
 
@@ -55,14 +55,12 @@ def uncertainty(name: str, choices: np.ndarray) -> np.ndarray:
     return UNCERTAINTY[name](choices.reshape(-1, choices.shape[2])).reshape(choices.shape[:2]).mean(axis=1)
 
 
-def has_uncertainty(model: Any, x: Any) -> bool:
-    bound = BoundModel(model, x, perturbed=False)
-    return bound.objective.choices(np.zeros((1, *bound.output_shape[1:]), np.float32)) is not None
+def has_uncertainty(problem: Problem) -> bool:
+    return problem.objective.choices(np.zeros((1, *problem.output_shape[1:]), np.float32)) is not None
 
 
-def uncertainty_of(name: str, model: Any, chunk: data.Batch, batch_size: int | None) -> np.ndarray:
-    bound = BoundModel(model, chunk.x, perturbed=False)
-    if (choices := bound.objective.choices(bound.predict_logits(chunk.x, batch_size, chunk.first))) is None:
+def uncertainty_of(name: str, problem: Problem, batch: Batch) -> np.ndarray:
+    if (choices := problem.objective.choices(problem.predict_logits(batch.x, batch.indices))) is None:
         raise InputError(
             f"{name} needs classes with probabilities, and this Task gives plain numbers. Select by 'zol' or 'fol' "
             "with labels, or by 'lsa' or 'mdsa' without."
@@ -71,7 +69,8 @@ def uncertainty_of(name: str, model: Any, chunk: data.Batch, batch_size: int | N
 
 
 def _uncertainty(name: str, model: Any, x: Any, batch_size: int | None) -> np.ndarray:
-    return np.concatenate([uncertainty_of(name, model, chunk, batch_size) for chunk in data.chunks(model, x)])
+    problem = Problem(model, x, batch_size=batch_size)
+    return np.concatenate([uncertainty_of(name, problem, chunk) for chunk in problem.source.chunks()])
 
 
 def deep_gini(model: Any, x: Any, *, batch_size: int | None = None) -> np.ndarray:
@@ -116,19 +115,9 @@ def margin(model: Any, x: Any, *, batch_size: int | None = None) -> np.ndarray:
     return _uncertainty("margin", model, x, batch_size)
 
 
-def _labels(bound: BoundModel, chunk: data.Batch, seeds: Any, batch_size: int | None) -> np.ndarray:
-    return bound.predict(seeds, batch_size) if chunk.y is None else bound.objective.labels(chunk.y, chunk.first)
-
-
-def zol_of(model: Any, chunk: data.Batch, batch_size: int | None, clipped: bool = False) -> np.ndarray:
-    bound = BoundModel(model, chunk.x, perturbed=False)
-    logits = bound.predict_logits(chunk.x, batch_size, chunk.first)
-    y = (
-        bound.objective.predicted(bound.objective.decision(logits))
-        if chunk.y is None
-        else bound.objective.labels(chunk.y, chunk.first)
-    )
-    loss = bound.objective.zero_order(logits, y)
+def zol_of(problem: Problem, batch: Batch, clipped: bool = False) -> np.ndarray:
+    logits = problem.predict_logits(batch.x, batch.indices)
+    loss = problem.objective.zero_order(logits, problem.labels(batch, problem.objective.decision(logits)))
     return np.clip(loss, *CLIPPED_LOSS) if clipped else loss
 
 
@@ -148,26 +137,15 @@ def zol(model: Any, x: Any, y: Any = None, *, clipped: bool = False, batch_size:
         scores = kc.selection.zol(model, x, y)
         ```
     """
-    return np.concatenate([zol_of(model, chunk, batch_size, clipped) for chunk in data.chunks(model, x, y)])
+    problem = Problem(model, x, y, batch_size=batch_size)
+    return np.concatenate([zol_of(problem, chunk, clipped) for chunk in problem.chunks()])
 
 
-def fol_of(
-    model: Any,
-    chunk: data.Batch,
-    seeds: Any,
-    threat: ContinuousThreat,
-    batch_size: int | None,
-    exact: bool = False,
-    clipped: bool = False,
-) -> np.ndarray:
-    refuse_black_box(model, "FOL")
-    bound = BoundModel(model, chunk.x)
-    seeds = chunk.x if seeds is None else seeds
-    (x, other_inputs), x0 = bound.split(chunk.x), bound.split(seeds)[0]
-    real = limits.real_features(bound, seeds, threat)
-    free = limits.with_mask(bound, threat, chunk, real)
-    check_bounds(threat.space, limits.without_padding(threat.space, x, free), chunk.first)
-    y, region = _labels(bound, chunk, seeds, batch_size), limits.region_of(bound, threat)
+def fol_of(problem: Problem, seeds: Batch, cases: Any, exact: bool = False, clipped: bool = False) -> np.ndarray:
+    """Of `cases`, which descend from these checked clean inputs."""
+    refuse_black_box(problem.model, "FOL")
+    (x, other_inputs), x0 = problem.split(cases), problem.split(seeds.x)[0]
+    y, free, region = problem.labels(seeds), seeds.free, problem.region()
     uses_change = exact or region.key != "l2"
 
     def score(inputs: Any, arrays: Any) -> Any:
@@ -175,46 +153,58 @@ def fol_of(
         ball = region.with_arrays(arrays).only(*free or [None])
 
         def scaled(x: Any) -> tuple[Any, Any]:
-            logits = bound.logits(x, other_inputs)
-            function, factor = bound.objective.first_order(logits, y)
-            return bound.loss_scale * function, (logits, factor)
+            logits = problem.logits(x, other_inputs)
+            function, factor = problem.objective.first_order(logits, y)
+            return problem.loss_scale * function, (logits, factor)
 
         _, (logits, factor), gradient = backend.value_and_grad(scaled, x)
-        gradient = gradient * rows.per_row(factor / bound.loss_scale, gradient)
+        gradient = gradient * rows.per_row(factor / problem.loss_scale, gradient)
         # Subtracting before summing keeps a converged case at exactly 0.
         reach = ball.ascent(gradient) - (x - x0) if uses_change else ball.ascent(gradient)
         return rows.total(reach * gradient), logits, ball.extent(x, x0)
 
-    run = backend.compile(score, bound.model, key=("fol", bound.key, region.key, uses_change))
-    size = data.check_batch_size(batch_size, chunk.x)
+    run = backend.compile(score, problem.model, key=("fol", problem.key, region.key, uses_change))
+    size = problem.batch_size
     given = x, x0, other_inputs, y, *([] if free is None else [free])
     parts = [run(data.take(given, slice(i, i + size)), region.arrays) for i in range(0, len(x), size)]
     values, logits, distance = data.concatenate(parts)
     if not np.isfinite(values).all():
-        raise NotFinite(f"The gradient at input {chunk.first + np.argmin(np.isfinite(values))} is NaN or infinite.")
+        raise NotFinite(f"The gradient at input {seeds.indices[np.argmin(np.isfinite(values))]} is NaN or infinite.")
     # At a tiny budget, rounding x0 + δ to float32 is a large share of it.
     rounding = np.spacing(np.abs(x0).max()) / max(region.radius.max(), 1e-30)
     if uses_change and (distance > 1 + _BALL_TOLERANCE + rounding).any():
         raise InputError(
-            f"Case {chunk.first + distance.argmax()} is {distance.max():.3g} times eps from its x0, outside the "
+            f"Case {seeds.indices[distance.argmax()]} is {distance.max():.3g} times eps from its x0, outside the "
             "threat, where this FOL has no meaning. Pass the threat that the cases were made under."
         )
     values = np.maximum(values.astype(np.float64), 0)
     if clipped:
-        loss = bound.objective.zero_order(logits, y)
+        loss = problem.objective.zero_order(logits, y)
         values[(loss < CLIPPED_LOSS[0]) | (loss > CLIPPED_LOSS[1])] = 0
     return values
 
 
-def checked_seeds(model: Any, x: Any, x0: Any) -> Any:
+def clean_forms(problem: Problem, x0: Any) -> Any:
+    """`x0=`, checked against the cases that are the problem's data."""
     if x0 is None:
         return None
-    if data.is_stream(x):
+    if problem.source.is_stream:
         raise InputError("x0 cannot be matched with a dataset, whose order may change. Pass arrays.")
-    x0 = data.whole(model, x0).x
-    if data.length(x, model) not in (None, data.count(x0)):
-        raise InputError(f"x and x0 must have equal lengths; got {data.length(x, model)} and {data.count(x0)}.")
-    return x0
+    x0 = problem.read(x0).whole()
+    if problem.source.length not in (None, x0.size):
+        raise InputError(f"x and x0 must have equal lengths; got {problem.source.length} and {x0.size}.")
+    return x0.x
+
+
+def seeds_of(problem: Problem, cases: Batch, x0: Any) -> Batch:
+    """The checked clean inputs that cases descend from. Without `x0`, the cases are clean themselves."""
+    threat: Any = problem.threat
+    clean = cases.x if x0 is None else data.take(x0, cases.indices)
+    free = problem.free_values(clean, cases.indices)
+    for x in (clean, cases.x):
+        check_bounds(threat.space, problem.movable_values(x, free), cases.indices)
+    labels = None if cases.y is None else problem.objective.labels(cases.y, cases.indices)
+    return Batch(clean, labels, cases.indices, free)
 
 
 def fol(
@@ -246,11 +236,7 @@ def fol(
         scores = kc.selection.fol(model, found.x, y, threat, x0=x)
         ```
     """
-    model = limits.seen_through(model, threat := check_threat(threat, ContinuousThreat, "FOL"), x)
-    x0 = checked_seeds(model, x, x0)
-    parts: list[np.ndarray] = []
-    for chunk in data.chunks(model, x, y):
-        if not parts:
-            limits.check_mask(BoundModel(model, chunk.x), threat, x)
-        parts.append(fol_of(model, chunk, data.take(x0, chunk.indices), threat, batch_size, exact, clipped))
-    return np.concatenate(parts)
+    problem = Problem(model, x, y, check_threat(threat, ContinuousThreat, "FOL"), batch_size=batch_size)
+    problem.check_mask()
+    x0, chunks = clean_forms(problem, x0), problem.source.chunks()
+    return np.concatenate([fol_of(problem, seeds_of(problem, one, x0), one.x, exact, clipped) for one in chunks])

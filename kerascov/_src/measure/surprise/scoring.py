@@ -11,6 +11,7 @@ from kerascov._src.measure.probe.reader import Probe, View, has_classes, peeked
 from kerascov._src.measure.probe.taps import Layers
 from kerascov._src.measure.surprise.methods import DSA, LSA, MDSA, Surprise
 from kerascov._src.problem import data
+from kerascov._src.problem.source import Source
 
 METHODS: dict[str, Any] = {"dsa": DSA, "lsa": LSA, "mdsa": MDSA}
 _MOST_TRACE_BYTES = 2_000_000_000
@@ -58,7 +59,7 @@ class Scorer:
         self.method.adapt(traces, classes)
 
     def __call__(self, x: Any) -> np.ndarray:
-        batches = data.batches(self._model, in_order(self._columns, x), None, self._batch_size)
+        batches = Source(self._model, in_order(self._columns, x)).batches(self._batch_size)
         return np.concatenate([self.method.score(*group) for group in self._traces(batches)])
 
     def _traces(self, batches: Iterator[data.Batch]) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -24,8 +24,8 @@ from kerascov._src.problem.wrappers import Wrapper
 class MultiLabel(Wrapper):
     """A model with a sigmoid or a logit for each label, which fails on an input when any label is wrong.
 
-    Pass it in place of the model. Labels are rows of 0 and 1. Its metrics are "f1", over all labels together, and
-    "macro_f1", the labels' mean.
+    Pass it in place of the model. Labels are rows of 0 and 1, with NaN for one that is not known, which then counts
+    nowhere. Its metrics are "f1", over all labels together, and "macro_f1", the labels' mean.
 
     Args:
         threshold: A label is predicted when its probability is above this: one number, or one for each label.
@@ -71,7 +71,7 @@ class MultiLabel(Wrapper):
 
 
 class _Labels(Objective):
-    name, metric = "multi-label", MultiLabel.metric
+    name, metric, ignores_missing = "multi-label", MultiLabel.metric, True
 
     def __init__(self, head: Head, threshold: np.ndarray) -> None:
         super().__init__(head)
@@ -94,7 +94,8 @@ class _Labels(Objective):
         return self._flat(logits) - self._offset
 
     def _wrong(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return ops.not_equal(outputs > 0, y > 0.5)  # in TensorFlow, != forgets the rank of a batch of open size
+        # In TensorFlow, != forgets the rank of a batch of open size.
+        return ops.not_equal(outputs > 0, y > 0.5) & ~ops.isnan(y)
 
     def fails(self, outputs: Tensor, y: Tensor) -> Tensor:
         return ops.any(self._wrong(outputs, y), axis=1)
@@ -103,28 +104,29 @@ class _Labels(Objective):
         return (outputs > 0).astype(np.float32)
 
     def in_words(self, answer: np.ndarray, names: Sequence[str]) -> str:
-        return ", ".join(names[label] for label in np.flatnonzero(answer).tolist()) or "no label"
+        return ", ".join(names[label] for label in np.flatnonzero(answer > 0).tolist()) or "no label"
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         """The count of wrong labels, and a fraction that grows with the margin of the weakest right one."""
         wrong = self._wrong(outputs, y)
-        weakest = ops.amin(ops.where(wrong, 1e30, (2 * y - 1) * outputs), axis=1)
+        weakest = ops.amin(ops.where(wrong, 1e30, _leads(outputs, y)), axis=1)
         return ops.sum(ops.cast(wrong, "float32"), axis=1) + 1 / (2 + weakest)
 
     def doubt(self, outputs: Tensor, y: Tensor) -> Tensor:
         return ops.sigmoid(-self.support(outputs, y))
 
     def support(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return ops.amin((2 * y - 1) * outputs, axis=1)
+        return ops.amin(_leads(outputs, y), axis=1)
 
     def aims(self, outputs: np.ndarray, y: np.ndarray, count: int) -> list[np.ndarray]:
         """Each label, the weakest first."""
-        ranked = np.argsort((2 * y - 1) * outputs, axis=1, kind="stable")[:, :count]
-        return [(1 - 2 * y) * (np.arange(self.parts) == label[:, None]) for label in ranked.T]
+        ranked = np.argsort((2 * y - 1) * outputs, axis=1, kind="stable")[:, :count]  # NaN sorts last
+        return [np.nan_to_num(1 - 2 * y) * (np.arange(self.parts) == label[:, None]) for label in ranked.T]
 
     def training_loss(self, logits: Tensor, given: Tensor) -> Tensor:
         z, y = self._flat(logits), self._flat(ops.cast(given, "float32"))
-        return rows.mean(y * ops.softplus(-z) + (1 - y) * ops.softplus(z))
+        known, y = ops.cast(~ops.isnan(y), "float32"), ops.nan_to_num(y)
+        return rows.mean(known * (y * ops.softplus(-z) + (1 - y) * ops.softplus(z)))
 
     def divergence(self, logits: Tensor, other: Tensor) -> Tensor:
         pairs = (ops.stack([ops.zeros_like(z), z], axis=-1) for z in map(self._flat, (logits, other)))
@@ -165,7 +167,18 @@ class _Labels(Objective):
                 f"{y[tuple(outside[0])]:g}. For targets that are amounts, use",
                 Remedy("kc.tasks.Regression.", "--task regression with a --tolerance."),
             )
-        return (y > 0.5).astype(np.float32)
+        if len(unknown := np.flatnonzero(np.isnan(y).all(axis=1))):
+            raise InputError(
+                f"Every label of input {row_number(first, unknown[0])} is NaN, so it would pass whatever the model "
+                "says. Leave that input out."
+            )
+        return np.where(np.isnan(y), np.nan, y > 0.5).astype(np.float32)
 
     def checked_tensor(self, given: Tensor) -> Tensor:
-        return ops.cast(self._flat(ops.cast(given, "float32")) > 0.5, "float32")
+        y = self._flat(ops.cast(given, "float32"))
+        return ops.where(ops.isnan(y), y, ops.cast(y > 0.5, "float32"))
+
+
+def _leads(outputs: Tensor, y: Tensor) -> Tensor:
+    """How far each label is from being wrong. An unknown one never is."""
+    return ops.where(ops.isnan(y), 1e30, (2 * ops.nan_to_num(y) - 1) * outputs)

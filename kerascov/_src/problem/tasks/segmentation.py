@@ -27,6 +27,9 @@ class Segmentation(Wrapper):
     Pass it in place of the model. One channel means two classes. Masks hold class numbers, or are one-hot. The metrics
     are "miou" and "pixel_accuracy", over all pixels.
 
+    A model may also end in a sigmoid for each kind of object, and have masks of 0 and 1 with those same channels. Each
+    channel is then marked where its probability is above a half, so that a pixel may have no object, or several.
+
     Args:
         min_iou: The lowest mean intersection over union (IoU) that passes. An image's mean is over the classes in its
             mask or in the prediction, the background included.
@@ -70,8 +73,10 @@ class Segmentation(Wrapper):
         return find_scores(output, applied, calls, self.from_logits)
 
     def objective(self, head: Head, source: LogitSource, method: str) -> Objective:
-        bare_mask = len(head.shape) == 3 and isinstance(source, Probabilities) and source.function == "sigmoid"
-        return _Masks(head, (*head.shape[1:], *[1] * bare_mask), self.min_iou, self.ignore_class)
+        function = source.function if isinstance(source, Probabilities) else None
+        shape = (*head.shape[1:], 1) if len(head.shape) == 3 and function == "sigmoid" else head.shape[1:]
+        kind = _Objects if function == "sigmoid" and shape[-1] > 1 else _Masks
+        return kind(head, shape, self.min_iou, self.ignore_class, bare_logits=function is None and shape[-1] > 1)
 
 
 class _Masks(Objective):
@@ -79,8 +84,11 @@ class _Masks(Objective):
 
     name, metric, overlays_input = "segmentation", Segmentation.metric, True
 
-    def __init__(self, head: Head, shape: tuple[int, ...], min_iou: float, ignored: int | None) -> None:
+    def __init__(
+        self, head: Head, shape: tuple[int, ...], min_iou: float, ignored: int | None, bare_logits: bool
+    ) -> None:
         super().__init__(head)
+        self._bare_logits = bare_logits
         self._sides, self._channels, self._min_iou, self._ignored = shape[:-1], shape[-1], min_iou, ignored
         self._pixels, self.parts = math.prod(self._sides), max(2, self._channels)
 
@@ -97,15 +105,16 @@ class _Masks(Objective):
         return self._one_hot(ops.cast(ops.argmax(outputs, axis=2), "int32"))
 
     def statistics(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """For each class its intersection, then its union, and last the count of labelled pixels."""
+        """For each class its intersection, then its union, and last the counts of right and of labelled pixels."""
         truth = self._one_hot(y)
         answers = self._answers(outputs) * ops.sum(truth, axis=2, keepdims=True)
         both = ops.sum(truth * answers, axis=1)
-        return ops.concatenate([both, ops.sum(truth + answers, axis=1) - both, rows.total(truth)[:, None]], axis=1)
+        counts = ops.stack([rows.total(both), rows.total(truth)], axis=1)
+        return ops.concatenate([both, ops.sum(truth + answers, axis=1) - both, counts], axis=1)
 
     def _iou(self, outputs: Tensor, y: Tensor) -> Tensor:
         counts = self.statistics(outputs, y)
-        both, either = counts[:, : self.parts], counts[:, self.parts : -1]
+        both, either = counts[:, : self.parts], counts[:, self.parts : -2]
         present = ops.sum(ops.cast(either > 0, "float32"), axis=1)
         return ops.where(present > 0, ops.sum(both / ops.maximum(either, 1.0), axis=1) / ops.maximum(present, 1.0), 1.0)
 
@@ -144,11 +153,11 @@ class _Masks(Objective):
         total = self.pooled(statistics)[0]
         if not total[-1]:
             return {"miou": math.nan, "pixel_accuracy": math.nan}
-        right = float(total[: self.parts].sum() / total[-1])
+        right = float(total[-2] / total[-1])
         return {"miou": float(np.nanmean(self.per_output(statistics))), "pixel_accuracy": right}
 
     def per_output(self, statistics: np.ndarray) -> np.ndarray:
-        both, either = self.pooled(statistics)[0, :-1].reshape(2, -1)
+        both, either = self.pooled(statistics)[0, :-2].reshape(2, -1)
         return both / np.where(either > 0, either, np.nan)
 
     def _is_one_hot(self, y: Any) -> bool:
@@ -156,8 +165,14 @@ class _Masks(Objective):
 
     def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
         if self._is_one_hot(y):
-            if (y.sum(axis=-1) > 1.01).any():
-                raise InputError("Segmentation gives a pixel one class, but these masks overlap. Test each as its own.")
+            overlap, has_empty = (y.sum(axis=-1) > 1.01).any(), not y.any(axis=-1).all()
+            if overlap or (has_empty and self._bare_logits):
+                raise InputError(
+                    f"These masks {'overlap' if overlap else 'give some pixels no class'}, but the model does not end "
+                    "in a sigmoid for each object. If it gives their logits, pass keras.Sequential([model, "
+                    "keras.layers.Activation('sigmoid')]). If a pixel has one class, give class numbers, with "
+                    "ignore_class= for pixels without a label."
+                )
             return np.where(y.any(axis=-1), y.argmax(axis=-1), _IGNORED).astype(np.int32)
         if tuple(y.shape[1:]) not in (self._sides, (*self._sides, 1), (self._pixels,)):
             raise InputError(
@@ -185,3 +200,69 @@ class _Masks(Objective):
             return ops.where(ops.amax(y, axis=-1) > 0, ops.cast(ops.argmax(y, axis=-1), "int32"), _IGNORED)
         y = ops.reshape(ops.cast(ops.round(y), "int32"), (-1, *self._sides))
         return y if self._ignored is None else ops.where(y == int(self._ignored), _IGNORED, y)
+
+
+class _Objects(_Masks):
+    """A sigmoid for each kind of object. Masks of class numbers still give a pixel one class, that of the highest."""
+
+    def _marked(self, y: Tensor) -> Tensor:
+        return ops.reshape(ops.cast(y, "float32"), (-1, self._pixels, self.parts))
+
+    def statistics(self, outputs: Tensor, y: Tensor) -> Tensor:
+        if not self._is_one_hot(y):
+            return super().statistics(outputs, y)
+        truth, answers = self._marked(y), ops.cast(outputs > 0, "float32")
+        both, right = ops.sum(truth * answers, axis=1), 1 - ops.amax(ops.abs(truth - answers), axis=2)
+        counts = ops.stack([rows.total(right), rows.total(ops.ones_like(right))], axis=1)
+        return ops.concatenate([both, ops.sum(truth + answers, axis=1) - both, counts], axis=1)
+
+    def predicted(self, outputs: np.ndarray) -> np.ndarray:
+        return (outputs > 0).astype(np.uint8).reshape(-1, *self._sides, self.parts)
+
+    def in_words(self, answer: np.ndarray, names: Sequence[str]) -> str:
+        if answer.shape == self._sides:
+            return super().in_words(answer, names)
+        shares = answer.reshape(-1, self.parts).mean(axis=0)
+        return ", ".join(f"{shares[c]:.0%} {names[c]}" for c in np.argsort(-shares)[:3] if shares[c]) or "no object"
+
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """As for classes, with each object and its absence as two."""
+        if not self._is_one_hot(y):
+            return super().loss(outputs, y)
+        truth = self._marked(y)
+        entropy = ops.minimum(ops.softplus((1 - 2 * truth) * outputs), math.log(2))
+        means = (
+            ops.sum(side * entropy, axis=1) / ops.maximum(ops.sum(side, axis=1), 1.0) for side in (truth, 1 - truth)
+        )
+        return rows.total(sum(means))
+
+    def training_loss(self, logits: Tensor, given: Tensor) -> Tensor:
+        if not self._is_one_hot(given):
+            return super().training_loss(logits, given)
+        z, y = self.decision(logits), self._marked(given)
+        return rows.mean(y * ops.softplus(-z) + (1 - y) * ops.softplus(z))
+
+    def divergence(self, logits: Tensor, other: Tensor) -> Tensor:
+        pairs = (ops.stack([ops.zeros_like(z), z], axis=-1) for z in map(self.decision, (logits, other)))
+        return rows.mean(losses.divergence(*pairs))
+
+    def choices(self, logits: np.ndarray) -> np.ndarray:
+        z = logits.reshape(len(logits), -1)
+        return np.stack([np.zeros_like(z), z], axis=-1)
+
+    def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
+        if not self._is_one_hot(y):
+            return super()._checked(y, first)
+        if len(outside := np.argwhere((y < 0) | (y > 1))):
+            raise InputError(
+                f"The masks of input {row_number(first, outside[0, 0])} hold {y[tuple(outside[0])]:g}, but a mask for "
+                "each object holds 0 and 1. Divide them by their largest value."
+            )
+        return (y > 0.5).astype(np.uint8)
+
+    def checked_tensor(self, given: Tensor) -> Tensor:
+        return (
+            ops.cast(ops.cast(given, "float32") > 0.5, "uint8")
+            if self._is_one_hot(given)
+            else super().checked_tensor(given)
+        )

@@ -11,7 +11,7 @@ from keras import ops
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.core import losses, random, rows
-from kerascov._src.core.errors import one_of
+from kerascov._src.core.errors import First, InputError, one_of, row_number
 from kerascov._src.problem.threats.lp import mask_by_input
 from kerascov._src.problem.threats.region import Region, box
 from kerascov._src.problem.threats.space import array_bounds, spread
@@ -42,6 +42,15 @@ class LpBall(Region):
     @property
     def key(self) -> Hashable:
         return self.norm
+
+    def check_levels(self, x: np.ndarray, first: First) -> None:
+        position = (x - self.low) / self.arrays["level"]
+        off = (np.abs(position - np.round(position)) > 10 * GRID_TOLERANCE) & (self.radius > 0)
+        if off.any():
+            raise InputError(
+                f"Input {row_number(first, np.argwhere(off)[0, 0])} does not lie on the threat's {self.threat.levels} "
+                "levels. Round the clean inputs to them first, or leave out levels=."
+            )
 
     def size(self, delta: Tensor) -> Tensor:
         """‖δ / radius‖ per input: at most 1 inside the ball."""

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from kerascov._src.core.errors import InputError, Remedy
-from kerascov._src.problem.threats.space import InputSpace
+from kerascov._src.core.errors import First, InputError, Remedy
+from kerascov._src.problem.threats.space import InputSpace, check_bounds, check_series
 
 if TYPE_CHECKING:
     from kerascov._src.core.random import Draws
+    from kerascov._src.problem.inputs import Encoding
     from kerascov._src.problem.threats.region import Region
-    from kerascov._src.problem.views import Encoding
 
 #: The efforts of `default_attacks` that `evaluate` calls "quick" and "standard". An audit uses those between too.
 QUICK, STANDARD = 0, 4
@@ -97,6 +97,15 @@ class ThreatModel(abc.ABC):
 
     def check_shape(self, shape: tuple[int, ...]) -> None:  # noqa: B027 (optional)
         """Raise an `InputError` if the threat makes no sense for inputs of this shape."""
+
+    def check_inputs(self, x: np.ndarray, rows: First = 0) -> None:
+        """Raise an `InputError` if the threat does not describe these clean inputs. `rows` numbers them."""
+        self.check_shape(x.shape[1:])
+        check_bounds(self.space, x, rows)
+
+    def check_columns(self, columns: list[Any]) -> None:
+        """Raise an `InputError` if the threat was stated for other columns than those of the user's frame."""
+        check_series(self.space, columns)
 
     def describe(self) -> str:
         """What results and reports call the threat."""

@@ -1,12 +1,13 @@
 """The Lp ball: any change up to a budget."""
 
 import contextlib
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kerascov._src.core.errors import InputError, one_of, whole_number
+from kerascov._src.core.errors import First, InputError, one_of, warn, whole_number
 from kerascov._src.problem.threats.base import (
     QUICK,
     STANDARD,
@@ -17,6 +18,7 @@ from kerascov._src.problem.threats.base import (
 )
 from kerascov._src.problem.threats.space import (
     InputSpace,
+    check_series,
     exact_repr,
     is_image,
     numbers,
@@ -94,6 +96,30 @@ class Threat(ContinuousThreat):
 
         return LpBall.of(self, shape)
 
+    def check_columns(self, columns: list[Any]) -> None:
+        check_series(self, columns)
+        super().check_columns(columns)
+
+    def check_inputs(self, x: np.ndarray, rows: First = 0) -> None:
+        super().check_inputs(x, rows)
+        if self.levels is not None:
+            self.region(x.shape[1:]).check_levels(x, rows)
+        if len(x) and (np.min(rows) == 0 or np.ptp(rows) >= len(x)):  # the first batch, or a sample
+            self._warn_about_scale(x)
+
+    def _warn_about_scale(self, x: np.ndarray) -> None:
+        width = np.subtract(*self.bounds[::-1])
+        if np.ndim(width) or np.ndim(self.eps) or not np.isfinite(width):
+            return
+        reach = self.eps / (math.sqrt(x[0].size) if self.norm == "l2" else 1)
+        bounds = f"({show(self.bounds[0])}, {show(self.bounds[1])})"
+        if reach > width:
+            warn(f"eps={self.eps:g} exceeds the whole range {bounds}. Was it meant for pixels from 0 to 255?")
+        elif width == 255 and 0 < self.eps < 0.5:
+            warn(f"eps={self.eps:g} is under half a pixel level in {bounds}. Was it meant for a range of 0 to 1?")
+        elif width == 255 and 0 < np.ptp(self.space.to_pixels(x[:256])) <= 1:
+            warn(f"The bounds are {bounds}, but the data spans at most 1. Was it already divided by 255?")
+
     def draw(self, x0: Any, random: Any) -> Any:
         return self.region(tuple(x0.shape[1:])).draw(x0, random.integers(2**23))
 
@@ -109,7 +135,14 @@ class Threat(ContinuousThreat):
     def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
         options = {"queries": (500, 100, 400, 1000, 5000)[effort], "rescale": effort != STANDARD}
         search = AttackSpec("Square" if is_image(shape) else "RandomSearch", options, fallback=effort == QUICK)
-        return [*gradient_attacks(effort, classes), search]
+        specs = [*gradient_attacks(effort, classes), search]
+        # The long attacks may leave a hopeless input, which has had a whole run of APGD before them. Not in L2, where
+        # progress towards a jump in the outputs is slow, and giving up was seen to miss failures.
+        if effort == STANDARD and self.norm == "linf" and classes:
+            for spec in specs:
+                if spec is search or spec.options.get("loss") == "targeted":
+                    spec.options["give_up"] = True
+        return specs
 
     def identity(self) -> str:
         return exact_repr(self, self.space, self.eps, self.mask)
@@ -139,6 +172,13 @@ def mask_by_input(threat: ThreatModel, shape: tuple[int, ...]) -> np.ndarray | N
         return mask.reshape(mask.shape + (1,) * (len(shape) + 1 - mask.ndim))
     fits = mask.ndim == len(shape) + 1 and all(m in (1, s) for m, s in zip(mask.shape[1:], shape, strict=True))
     return mask if fits else None
+
+
+def wrong_mask_length(rows: int, inputs: str) -> InputError:
+    return InputError(
+        f"mask has rows for {rows:,} inputs, but there are {inputs}. Give it a row for each input, in their order, "
+        "or the shape of one input."
+    )
 
 
 def for_inputs(threat: Any, shape: tuple[int, ...], rows: Any) -> Any:

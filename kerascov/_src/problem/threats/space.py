@@ -28,6 +28,17 @@ def series_names(**arguments: Any) -> dict[str, tuple[Any, ...]]:
     return {name: index for name, index in named.items() if index != tuple(range(len(index)))}
 
 
+def check_series(owner: Any, columns: list[Any]) -> None:
+    """Hold the Series that a threat or a space was given against the columns of the data."""
+    for name, given in getattr(owner, "_series", {}).items():
+        if list(given) != columns:
+            raise InputError(
+                f"{name} is a Series for the columns {list(given)}, but the data has {columns}, and a kc.Threat goes "
+                f"by position. Give both in the model's order, as with {name}[frame.columns], or use "
+                "kc.threats.Table, which goes by name."
+            )
+
+
 def plain(array: np.ndarray) -> Any:
     return float(array) if array.ndim == 0 else array
 
@@ -71,7 +82,7 @@ class InputSpace:
         except (TypeError, ValueError) as error:
             raise InputError(f"bounds must be a pair (lowest, highest); got {bounds!r}.") from error
         if named := series_names(bounds=low, mean=mean, std=std) | series_names(bounds=high):
-            self._series = named  # only then, since stored identities hold all of a space's attributes
+            self._series = named
         low, high = numbers("bounds", low, finite=False), numbers("bounds", high, finite=False)
         if (low.ndim and high.ndim and low.shape != high.shape) or (low > high).any() or (low == high).all():
             raise InputError(f"bounds must be (lowest, highest); got ({show(low)}, {show(high)}).")

@@ -10,12 +10,11 @@ from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.core import random
 from kerascov._src.core.errors import InputError, Remedy
-from kerascov._src.problem import frames
+from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import declared_inputs, input_names, position
-from kerascov._src.problem.inputs import Layout
+from kerascov._src.problem.inputs import Encoding, Layout
 from kerascov._src.problem.threats.one_hot_groups import one_hot_positions
 from kerascov._src.problem.threats.table import Column
-from kerascov._src.problem.views import Encoding
 
 
 @dataclass(frozen=True)
@@ -28,23 +27,23 @@ class TableEncoding(Encoding):
         return TableLayout(model, sample, wanted, self)
 
     def arranged(self, model: Any, x: Any) -> Any:
-        if isinstance(x, dict | list | tuple) and any(map(frames.is_frame, tree.flatten(x))):
-            return tree.map_structure(lambda part: self._matrix(None, part) if frames.is_frame(part) else part, x)
-        if not frames.is_frame(x):
+        if isinstance(x, dict | list | tuple) and any(map(data.is_frame, tree.flatten(x))):
+            return tree.map_structure(lambda part: self._matrix(None, part) if data.is_frame(part) else part, x)
+        if not data.is_frame(x):
             return x
         if frames.takes_columns(model, x):
             return frames.for_model(model, x)
-        known = self._known(x)
+        known = self._known(x, by_name=True)
         if not declared_inputs(model) and any(kind.kind not in "biuf" for kind in known.dtypes):
             return frames.as_columns(known)
         return self._matrix(model, x)
 
-    def _known(self, frame: Any) -> Any:
+    def _known(self, frame: Any, by_name: bool) -> Any:
         whose = "the Table's reference has. If the model does not take it, as with a label, drop it from the reference"
-        return frames.with_columns(frame, self.order, whose)
+        return frames.with_columns(frame, self.order, whose) if by_name else frames.in_order(frame, self.order, whose)
 
     def _matrix(self, model: Any, frame: Any) -> np.ndarray:
-        columns = frames.as_columns(self._known(frame))
+        columns = frames.as_columns(self._known(frame, by_name=False))
         if words := [name for name, values in columns.items() if values.dtype.kind not in "biuf"]:
             raise InputError(
                 f"The model takes a matrix of numbers, but the column {words[0]!r} holds text. Give the Table and the "
@@ -63,7 +62,7 @@ class TableEncoding(Encoding):
 
     def presented(self, model: Any, x: Any, source: Any, rows: Any) -> Any:
         """The user's own rows, so that the index, the types and every unchanged cell are exactly theirs."""
-        if not frames.is_frame(source):
+        if not data.is_frame(source):
             return x
         taken = [name for name in frames.named_inputs(model) if name not in self.order and name in source.columns]
         frame = source[[*(name for name in self.order if name in source.columns), *taken]].iloc[rows].copy()
@@ -79,7 +78,9 @@ def _updated(old: Any, new: np.ndarray, column: Column) -> Any:
     import pandas as pd
 
     values = np.asarray(old).astype(object)
-    changed = _as_taken(values, new.dtype) != new
+    kept = np.asarray(old.notna())
+    changed = np.zeros(len(new), bool)
+    changed[kept] = _as_taken(values[kept], new.dtype) != new[kept]
     if column.choices and not column.one_hot:
         values[changed] = np.array(column.choices, object)[_positions(column, new[changed])]
     elif column.one_hot:
@@ -93,7 +94,10 @@ def _updated(old: Any, new: np.ndarray, column: Column) -> Any:
     if isinstance(old.dtype, pd.CategoricalDtype):
         old = old.cat.add_categories([one for one in pd.unique(values) if one not in old.cat.categories])
     # The data's integers may be narrower than the reference's numbers.
-    fits = old.dtype.kind not in "iu" or (values.astype(float).astype(np.asarray(old).dtype) == values)[changed].all()
+    fits = (
+        old.dtype.kind not in "iu"
+        or (values[changed].astype(float).astype(np.asarray(old.dropna()).dtype) == values[changed]).all()
+    )
     return pd.Series(values, old.index).astype(old.dtype if fits else float)
 
 
@@ -163,12 +167,14 @@ class TableLayout(Layout):
                 if column.one_hot:
                     values[:, i] = one_hot_positions(column.name, np.stack(cells, axis=1), None in column.choices)
                 else:
-                    values[:, i] = _positions(column, cells[0]) if column.choices else cells[0]
-            return values, arrays
+                    known = cells[0] == cells[0]  # but for NaN
+                    values[~known, i] = np.nan
+                    values[known, i] = _positions(column, cells[0][known]) if column.choices else cells[0][known]
+            return self._with_gaps_marked(values), arrays
         parts = [ops.zeros((ops.shape(arrays[0])[0],))] * len(self._columns)
         for i, column in self._used():
             parts[i] = self._value_of(column, [self._cell(arrays, name) for name in _cells(column)])
-        return ops.stack(parts, axis=1), arrays
+        return self._with_gaps_marked(ops.stack(parts, axis=1)), arrays
 
     def _value_of(self, column: Column, cells: list[Tensor]) -> Tensor:
         if not column.choices:
@@ -181,15 +187,18 @@ class TableLayout(Layout):
 
     def join(self, values: Any, other_inputs: list[Any]) -> Any:
         on_host = isinstance(values, np.ndarray)
+        maths: Any = np if on_host else ops
         arrays = list(other_inputs)
         new: dict[int, dict[int | None, Any]] = {}
         for i, column in self._used():
             for number, name in enumerate(_cells(column)):
                 which, at = self._places[name]
                 value = values[:, i] == number if column.one_hot else values[:, i]
-                cell = (self._array_of if on_host else self._tensor_of)(column, value, self._cell(arrays, name))
+                old = self._cell(arrays, name)
+                cell = (self._array_of if on_host else self._tensor_of)(column, value, old)
+                if self.has_gaps and "float" in _type_of(old):
+                    cell = maths.where(maths.isnan(old), old, cell)
                 new.setdefault(which, {})[at] = cell
-        maths: Any = np if on_host else ops
         for which, cells in new.items():
             old = arrays[which]
             if None in cells:
@@ -206,13 +215,15 @@ class TableLayout(Layout):
             return self._choices(column)[value.astype(int)].astype(old.dtype)
         if old.dtype.kind == "i":  # as a step from the old number, which float32 may not hold
             return old + np.rint(value - old.astype(np.float32)).astype(old.dtype)
-        return value.astype(old.dtype)
+        return old + (value - old.astype(np.float32)) if old.dtype == np.float64 else value.astype(old.dtype)
 
     def _tensor_of(self, column: Column, value: Tensor, old: Tensor) -> Tensor:
         if column.choices and not column.one_hot:
             return backend.take_rows(_constant(self._choices(column), old), ops.cast(ops.stop_gradient(value), "int32"))
         if "int" in _type_of(old):
             return old + ops.cast(ops.round(ops.cast(value, "float32") - ops.cast(old, "float32")), old.dtype)
+        if _type_of(old) == "float64":
+            return old + ops.cast(ops.cast(value, "float32") - ops.cast(old, "float32"), "float64")
         return ops.cast(value, old.dtype)
 
     def delta(self, values: np.ndarray, clean: np.ndarray) -> np.ndarray:
@@ -254,7 +265,7 @@ def _constant(choices: np.ndarray, like: Tensor) -> Tensor:
 
 def sample(threat: Any, frame: Any, seed: int) -> Any:
     encoding = threat.encoding
-    if frames.is_frame(frame):
+    if data.is_frame(frame):
         needed = [name for column in threat.columns for name in _cells(column)]
         x: Any = frames.as_columns(frames.with_columns(frame, needed, "the Table may change"))
         x = {name: cells.astype(np.float32) if cells.dtype.kind == "f" else cells for name, cells in x.items()}
@@ -264,7 +275,7 @@ def sample(threat: Any, frame: Any, seed: int) -> Any:
     values, others = layout.split(x)
     drawn = region.draw(ops.convert_to_tensor(values), random.keys(seed, np.arange(len(values)), "sample"))
     found = encoding.presented(None, layout.join(ops.convert_to_numpy(drawn), others), frame, slice(None))
-    if not frames.is_frame(frame):
+    if not data.is_frame(frame):
         return found
     frame = frame.copy()
     frame[found.columns] = found

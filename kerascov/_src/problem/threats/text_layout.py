@@ -13,11 +13,11 @@ from keras import ops, tree
 from kerascov._src import backend
 from kerascov._src.core.errors import InputError
 from kerascov._src.problem.checks import input_names, position, unwrapped
-from kerascov._src.problem.inputs import Layout
+from kerascov._src.problem.inputs import Encoding, Layout
 from kerascov._src.problem.threats import typos
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.problem.threats.text import WORDS, Text
-from kerascov._src.problem.views import Encoding, without_view
+from kerascov._src.problem.wrappers import Wrapper
 
 Edit = tuple[int, int]  # a word's position, and that of its replacement
 
@@ -152,7 +152,7 @@ class CharacterEncoding(Encoding):
 
 def characters_of(spec: Any, x: Any) -> CharacterEncoding | None:
     """If the input to change holds strings. They may grow to twice the longest, and a little more."""
-    arrays, wanted = tree.flatten(x), without_view(spec).inputs
+    arrays, wanted = tree.flatten(x), spec.inputs if isinstance(spec, Wrapper) else None
     if len(arrays) > 1 and not isinstance(wanted, str | int):
         return None
     texts = arrays[position("inputs", wanted, input_names(unwrapped(spec), x))]

@@ -10,6 +10,7 @@ from kerascov._src.measure.coverage.criterion import Criterion
 from kerascov._src.measure.coverage.tracker import Tracker
 from kerascov._src.measure.coverage.tracking import Tracking
 from kerascov._src.problem import data
+from kerascov._src.problem.source import Source
 from kerascov._src.report.testing.promises import alike, expect
 
 
@@ -28,7 +29,7 @@ def check_criterion(criterion: Criterion, model: Any, x: Any, reference: Any = N
         kc.testing.check_criterion(kc.coverage.NC(), model, x[:8])
         ```
     """
-    x = data.whole(model, x).x
+    x = Source(model, x).whole().x
     if (half := data.count(x) // 2) < 2:
         raise InputError("The check splits the inputs, so it needs four or more.")
     first, second = data.take(x, slice(half)), data.take(x, slice(half, None))

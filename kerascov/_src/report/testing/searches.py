@@ -10,7 +10,7 @@ import numpy as np
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.errors import InputError, warnings_collected
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 from kerascov._src.report.testing.promises import alike, expect
 from kerascov._src.search.attacks.base import Attack
 from kerascov._src.search.attacks.loop import StepAttack
@@ -36,9 +36,9 @@ def check_attack(attack: Attack, model: Any, x: Any, y: Any = None) -> None:
         kc.testing.check_attack(kc.attacks.PGD(threat), model, x, y)
         ```
     """
-    bound, given = _checked(model, x, y)
+    problem, given = _checked(attack, model, x, y)
     found = attack(model, given.x, given.y)
-    before, after = (bound.objective.loss(bound.usual_outputs(rows, 32), found.y) for rows in (found.x0, found.x))
+    before, after = (problem.objective.loss(problem.usual_outputs(rows), found.y) for rows in (found.x0, found.x))
     rose = found.flipped | (np.asarray(after) > np.asarray(before))
     expect(attack, rose.any(), "raises the loss of no input. Does it step along the gradient, and far enough?")
     expect(attack, alike(attack(model, given.x, given.y).x, found.x), "gives other inputs for the same seed.")
@@ -61,10 +61,11 @@ def check_fuzzer(fuzzer: Fuzzer, model: Any, x: Any, y: Any = None, *, budget: i
         kc.testing.check_fuzzer(kc.fuzzing.RandomNoise(threat), model, x, y)
         ```
     """
-    _, seeds = _checked(model, x, y)
+    _, seeds = _checked(fuzzer, model, x, y)
 
     def fuzz(batch_size: int | None = None, checkpoint: Path | None = None, rounds: float = np.inf) -> Findings:
-        context = fuzzer.context(model, seeds, batch_size)
+        problem = fuzzer.problem(model, seeds.x, seeds.y, batch_size=batch_size)
+        context = fuzzer.context(problem, problem.whole())
         with warnings_collected(), contextlib.closing(context.found), contextlib.closing(context.pool):
             return Loop(fuzzer.strategy(context), budget, {"restart": False}, _StopsAfter(rounds)).finish(checkpoint)
 
@@ -81,12 +82,12 @@ def check_fuzzer(fuzzer: Fuzzer, model: Any, x: Any, y: Any = None, *, budget: i
         expect(fuzzer, same(fuzz(checkpoint=path)), "finds other cases after resuming. Keep all state in `state`.")
 
 
-def _checked(model: Any, x: Any, y: Any) -> tuple[BoundModel, data.Batch]:
-    given = data.whole(model, x, y)
-    bound = BoundModel(model, given.x)
-    if bound.is_random or given.size < 3:
+def _checked(method: Attack | Fuzzer, model: Any, x: Any, y: Any) -> tuple[Problem, data.Batch]:
+    problem = method.problem(model, x, y)
+    given = problem.source.whole()
+    if problem.is_random or given.size < 3:
         raise InputError("The check compares runs, so it needs three inputs or more, and a model that is not random.")
-    return bound, given
+    return problem, given
 
 
 class _StopsAfter(RunContext):

@@ -10,7 +10,6 @@ from keras import ops
 from kerascov._src.backend import Tensor
 from kerascov._src.core import losses, rows
 from kerascov._src.core.errors import one_of, whole_number
-from kerascov._src.problem.bound import needs_classes
 from kerascov._src.problem.threats.base import ThreatModel
 from kerascov._src.search.attacks import pace
 from kerascov._src.search.attacks.batch import AttackBatch
@@ -80,7 +79,7 @@ class APGD(StepAttack):
         self.steps = whole_number("steps", steps)
         self.restarts = whole_number("restarts", restarts)
         self.targets = whole_number("targets", targets) if loss == "targeted" else None
-        self.give_up = bool(give_up) or None  # None stays out of the repr, by which checkpoints know an attack
+        self.give_up = bool(give_up)
 
     @property
     def needs_classes(self) -> bool:
@@ -88,8 +87,8 @@ class APGD(StepAttack):
 
     def check(self, batch: AttackBatch) -> None:
         super().check(batch)
-        if self.targets and not batch.bound.classes and not batch.bound.objective.aims(batch.outputs, batch.y, 1):
-            raise needs_classes(repr(self), batch.bound.output_shape)
+        if self.targets and not batch.problem.classes and not batch.problem.objective.aims(batch.outputs, batch.y, 1):
+            batch.problem.check_classes(repr(self))
 
     def trace_key(self) -> Hashable:
         return self.loss == "dlr"  # the other two follow each other in a cascade, so they share a trace
@@ -103,16 +102,16 @@ class APGD(StepAttack):
 
     def restart_targets(self, batch: AttackBatch) -> Iterator[np.ndarray | None]:
         aims: list[np.ndarray | None] = [None]
-        if self.targets and not batch.bound.classes:
-            aims = list(batch.bound.objective.aims(batch.outputs, batch.y, self.targets))
+        if self.targets and not batch.problem.classes:
+            aims = list(batch.problem.objective.aims(batch.outputs, batch.y, self.targets))
         elif self.targets and batch.target is None:
-            others = np.where(np.arange(batch.bound.classes) == batch.y[:, None], -np.inf, batch.outputs)
+            others = np.where(np.arange(batch.problem.classes) == batch.y[:, None], -np.inf, batch.outputs)
             ranked = np.argsort(-others, axis=1, kind="stable").astype(np.int32)
-            aims = list(ranked.T[: min(self.targets, batch.bound.classes - 1)])
+            aims = list(ranked.T[: min(self.targets, batch.problem.classes - 1)])
         return iter(aims * self.restarts)
 
     def loss_of(self, context: StepContext, outputs: Tensor) -> Tensor:
-        if not context.bound.classes:
+        if not context.problem.classes:
             if tuple(context.aim.shape[1:]) != tuple(outputs.shape[1:]):  # masks have no targets
                 return context.loss(outputs)
             aimed = rows.total(ops.expand_dims(context.aim * outputs, -1))
@@ -148,7 +147,7 @@ class APGD(StepAttack):
         here = rows.where(halve, top, here)
 
         margin = seen.loss
-        if context.bound.classes:  # cross-entropy does not pass 0 at the boundary
+        if context.problem.classes:  # cross-entropy does not pass 0 at the boundary
             margin = ops.where(context.settings["aimed"], margin, context.margin(seen.outputs))
         progress, steps = pace.updated(context, memory["pace"], margin), context.settings["steps"]
         hopeless = context.settings["give_up"] & pace.too_slow(context, progress, steps, _PACE_ALLOWANCE)

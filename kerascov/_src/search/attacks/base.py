@@ -1,6 +1,8 @@
 """What every attack does around its method: check the inputs, stream them, and report."""
 
 import abc
+import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -9,15 +11,15 @@ import numpy as np
 from kerascov._src.core.context import Advance, RunContext
 from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import InputError, warn
-from kerascov._src.core.results import Result
-from kerascov._src.problem import data, views
-from kerascov._src.problem.bound import FRESH_PASSES, needs_classes
+from kerascov._src.core.results import Result, frame_of
+from kerascov._src.problem import data
 from kerascov._src.problem.checks import refuse_black_box
+from kerascov._src.problem.objective import check_target_count
+from kerascov._src.problem.problem import FRESH_PASSES, Problem
 from kerascov._src.problem.threats.base import ThreatModel, check_threat
-from kerascov._src.problem.threats.limits import seen_through
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.search.attacks.batch import AttackBatch, BestSoFar, attack_batches
+from kerascov._src.search.attacks.batch import AttackBatch, BestSoFar, attack_batch
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,6 +40,7 @@ class AttackResult(Result):
         attack: The attack and its settings, in words.
         space: How the arrays relate to pixels.
         stop_reason: None, "time_limit" or "interrupted".
+        files: The file of each input, if the data names them.
     """
 
     x: Any
@@ -54,6 +57,7 @@ class AttackResult(Result):
     space: InputSpace = field(repr=False)
     stop_reason: str | None
     cost: Cost
+    files: np.ndarray | None = field(default=None, repr=False, kw_only=True)
 
     @property
     def flipped(self) -> np.ndarray:
@@ -61,10 +65,8 @@ class AttackResult(Result):
         return self.success & ~self.clean_error
 
     def to_frame(self) -> Any:
-        import pandas as pd
-
         names = ("success", "flipped", "clean_error", "zero_gradient", "undecided")
-        return pd.DataFrame({name: getattr(self, name) for name in names})
+        return frame_of({name: getattr(self, name) for name in names}, self.files)
 
 
 class Attack(abc.ABC):
@@ -127,7 +129,7 @@ class Attack(abc.ABC):
         if len(rows) and batch.samples > 1:
             found.success[rows] = batch.take(rows).success_rate(found.x[rows]) > 0.5
             found.cost += Cost(FRESH_PASSES * len(rows))
-        elif len(rows) and batch.bound.inspection.behaviour.needs_comparing:
+        elif len(rows) and batch.problem.inspection.behaviour.needs_comparing:
             batch.outputs_at(found.x)
             found.cost += Cost(2 * len(batch))
         return found
@@ -135,9 +137,9 @@ class Attack(abc.ABC):
     def check(self, batch: AttackBatch) -> None:
         """Refuse inputs or a model that the attack cannot work on."""
         if self.uses_gradients:
-            refuse_black_box(batch.bound.model, repr(self))
-        if self.needs_classes and not batch.bound.classes:
-            raise needs_classes(repr(self), batch.bound.output_shape)
+            refuse_black_box(batch.problem.model, repr(self))
+        if self.needs_classes:
+            batch.problem.check_classes(repr(self))
 
     def __call__(
         self,
@@ -157,18 +159,33 @@ class Attack(abc.ABC):
             target: A class, or one per input, for the model to predict. By default any wrong one will do.
             time_limit: Seconds after which to return what was found. Ctrl-C does the same.
         """
-        run, parts = RunContext(time_limit, seed, verbose), []
-        model = seen_through(model, self.limits, x, self.uses_gradients)
-        with run.progress(type(self).__name__, data.length(x, model)) as advance:
-            for batch in attack_batches(model, x, y, self.limits, batch_size, run, target):
+        run, method = RunContext(time_limit, seed, verbose), "" if target is None else "A targeted attack"
+        problem = self.problem(model, x, y, classes_for=method, batch_size=batch_size)
+        if np.ndim(target):
+            problem.source.check_joinable("target=")
+        found = self.attack_all(problem, problem.chunks(), run, target)
+        check_target_count(target, len(found.y))
+        shown = {name: problem.source.presented(getattr(found, name), slice(None)) for name in ("x", "x0")}
+        return dataclasses.replace(found, **shown, files=problem.source.files)
+
+    def problem(self, model: Any, x: Any, y: Any = None, **options: Any) -> Problem:
+        return Problem(model, x, y, self.limits, gradients=self.uses_gradients, **options)
+
+    def attack_all(
+        self, problem: Problem, batches: Iterable[data.Batch], run: RunContext, target: Any = None
+    ) -> AttackResult:
+        """The call, on checked batches. Inputs come back as the model takes them."""
+        parts = []
+        with run.progress(type(self).__name__, problem.source.length) as advance:
+            for batch in (attack_batch(problem, one, run, target) for one in batches):
                 self.check(batch)
                 found = self.attack_batch(batch, advance)
                 run.spend(found.cost)
                 unbroken = ~found.success
                 part = {
-                    "x": batch.bound.join(found.x, [array.copy() for array in batch.other_inputs]),
+                    "x": problem.join(found.x, [array.copy() for array in batch.other_inputs]),
                     "success": found.success,
-                    "x0": batch.bound.join(batch.x0.copy(), [array.copy() for array in batch.other_inputs]),
+                    "x0": problem.join(batch.x0.copy(), [array.copy() for array in batch.other_inputs]),
                     "y": batch.y,
                     "target": batch.target,
                     "clean_error": batch.wrong,
@@ -177,7 +194,6 @@ class Attack(abc.ABC):
                 }
                 parts.append(part | self._further_rows(batch, found))
         rows = {name: data.concatenate([part[name] for part in parts]) for name in parts[0]}
-        rows |= {name: views.presented(model, rows[name], x, slice(None)) for name in ("x", "x0")}
         if rows["zero_gradient"].any():
             warn(
                 f"No gradient reaches {rows['zero_gradient'].sum()} of the {len(rows['y'])} inputs, so the attack's "
@@ -198,4 +214,6 @@ class Attack(abc.ABC):
 
     def __repr__(self) -> str:
         settings = {k: v for k, v in vars(self).items() if k != "threat" and k[0] != "_" and v is not None}
+        if not settings.get("give_up"):
+            settings.pop("give_up", None)
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in settings.items())})"

@@ -1,7 +1,8 @@
 """What an attack is given and what it gives back, between the public call and the loop."""
 
+import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,10 @@ from kerascov._src.core.classes import in_turns
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.cost import Cost
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import FRESH_PASSES, BoundModel
-from kerascov._src.problem.objective import check_target_count
-from kerascov._src.problem.threats import limits
+from kerascov._src.problem.data import Batch
+from kerascov._src.problem.problem import FRESH_PASSES, Problem
+from kerascov._src.problem.shipping import check_travels
 from kerascov._src.problem.threats.base import ThreatModel
-from kerascov._src.problem.threats.region import Region
 
 SAMPLES_OF_A_RANDOM_MODEL = 20
 _PER_INPUT = ("x0", "other_inputs", "y", "target", "indices", "outputs", "wrong", "right", "free")
@@ -27,7 +27,7 @@ _PER_INPUT = ("x0", "other_inputs", "y", "target", "indices", "outputs", "wrong"
 class AttackBatch:
     """Checked inputs to attack, and how to go about it."""
 
-    bound: BoundModel
+    problem: Problem
     x0: np.ndarray
     other_inputs: list[np.ndarray]
     y: np.ndarray
@@ -37,7 +37,6 @@ class AttackBatch:
     wrong: np.ndarray  # whether x0 already fails
     right: np.ndarray  # the share of passes on which it does not, which is 0 or 1 unless the model is random
     free: np.ndarray | None  # the values that may change, where that differs from input to input
-    batch_size: int
     seed: int
     run: RunContext
     labelled: bool  # if not, y are the model's own answers
@@ -62,19 +61,16 @@ class AttackBatch:
         """The targets, if there are any, and else the labels."""
         return self.y if self.target is None else self.target
 
-    def region(self, threat: ThreatModel) -> Region:
-        return limits.region_of(self.bound, threat)
-
     def movable(self, threat: ThreatModel) -> np.ndarray:
         """The inputs that the threat allows any change to."""
-        allowed = self.region(threat).radius > 0
+        allowed = self.problem.region(threat).radius > 0
         if self.free is None:
             return np.full(len(self), allowed.any())
         return (self.free & allowed).reshape(len(self), -1).any(axis=1)
 
     def confined(self, threat: ThreatModel, x: np.ndarray) -> np.ndarray:
         """The valid points nearest to x."""
-        region = self.region(threat)
+        region = self.problem.region(threat)
 
         def confine(rows: dict[str, Any], arrays: Any) -> Any:
             own = region.with_arrays(arrays).only(rows.get("free"))
@@ -85,62 +81,73 @@ class AttackBatch:
 
     def outputs_at(self, x: np.ndarray) -> np.ndarray:
         """The model's outputs at other values of the inputs. They may be NaN."""
-        joined = self.bound.join(x, self.other_inputs)
-        return self.bound.objective.decision(self.bound.unchecked_logits(joined, self.batch_size))
+        joined = self.problem.join(x, self.other_inputs)
+        return self.problem.objective.decision(self.problem.unchecked_logits(joined))
 
     def reached(self, outputs: np.ndarray) -> np.ndarray:
         """Whether outputs meet the goal of an attack."""
-        finite = np.isfinite(outputs.reshape(len(outputs), -1)).all(axis=1)
-        return finite & (self.bound.objective.failed(outputs, self.aim) == (self.target is None))
+        return self.problem.objective.verdict(outputs, self.aim, self.target is not None)[0]
 
     def success_rate(self, x: np.ndarray) -> np.ndarray:
         """The share of a random model's fresh passes that meet it."""
-        rate = self.bound.failure_rate(self.bound.join(x, self.other_inputs), self.aim, self.batch_size)
+        rate = self.problem.failure_rate(self.problem.join(x, self.other_inputs), self.aim)
         return rate if self.target is None else 1 - rate
 
     def some(self, among: np.ndarray, count: int) -> np.ndarray:
         """A seeded choice of the flagged rows, with as many of each class as can be."""
         rows = np.flatnonzero(among)
         rows = rows[np.argsort(random.keys(self.seed, self.indices[rows], "sample"))]
-        return np.sort((rows[in_turns(self.y[rows])] if self.bound.classes else rows)[:count])
+        return np.sort(rows[in_turns(self.problem.objective.groups(self.y[rows]))][:count])
 
     def take(self, rows: Any, **changes: Any) -> "AttackBatch":
         taken = {name: data.take(part, rows) for name, part in self.per_input.items()}
         return dataclasses.replace(self, **taken | changes)
 
+    def clean(self) -> Batch:
+        """The inputs as the model takes them, with their labels."""
+        return Batch(self.problem.join(self.x0, self.other_inputs), self.y, self.indices, self.free)
 
-def attack_batches(
-    model: Any, x: Any, y: Any, threat: ThreatModel, batch_size: int | None, run: RunContext, target: Any = None
-) -> Iterator[AttackBatch]:
-    """The data in batches of bounded size. The model has been through `limits.seen_through`."""
-    bound = None
-    for chunk in data.chunks(model, x, y):
-        if bound is None:
-            bound = BoundModel(model, chunk.x, classes_for="" if target is None else "A targeted attack")
-            limits.check_mask(bound, threat, x)
-        yield attack_batch(bound, chunk, threat, batch_size, run, target)
-    check_target_count(target, chunk.first + chunk.size)
+    def in_shards(
+        self, work: Callable[..., Any], size: int, per_input: Any = None, *settings: Any
+    ) -> Iterator[tuple[slice, Any]]:
+        """(rows, `work(those rows, theirs of per_input, *settings)`) for each shard, on the run's cluster."""
+        problem, run = self.problem, self.run
+        check_travels(problem.model, problem.sample)
+        parts = [slice(start, start + size) for start in range(0, len(self), size)]
+        shards = (
+            (work, self.take(rows, problem=None, run=run.for_worker()), data.take(per_input, rows), settings)
+            for rows in parts
+        )
+
+        def stopped(shard: tuple[Any, ...]) -> tuple[Any, RunContext]:
+            shard[1].run.stop_reason = "interrupted"
+            return _on_shard(problem, shard)
+
+        for rows, (result, theirs) in zip(parts, run.cluster.map(_on_shard, problem, shards, stopped), strict=True):
+            run.spend(theirs.cost)
+            run.stop_reason = run.stop_reason or theirs.stop_reason
+            run.gradient_seconds = min(run.gradient_seconds, theirs.gradient_seconds)
+            yield rows, result
 
 
-def attack_batch(
-    bound: BoundModel,
-    chunk: data.Batch,
-    threat: ThreatModel,
-    batch_size: int | None,
-    run: RunContext,
-    target: Any = None,
-) -> AttackBatch:
-    """Check clean inputs and predict them."""
-    (x0, other_inputs), objective, noisy = bound.split(chunk.x), bound.objective, bound.is_random
-    free, size = limits.free_features(bound, threat, chunk), data.check_batch_size(batch_size, chunk.x)
-    outputs = bound.usual_outputs(chunk.x, size, chunk.first)
-    labels = objective.predicted(outputs) if chunk.y is None else objective.labels(chunk.y, chunk.first)
-    rate = bound.failure_rate(chunk.x, labels, size) if noisy else objective.failed(outputs, labels)
-    run.spend(Cost(chunk.size * (1 + 2 * FRESH_PASSES * noisy)))
-    targets = None if target is None else objective.targets(target, labels, chunk.first)
-    rows = x0, other_inputs, labels, targets, chunk.indices, outputs, rate > 0.5, 1.0 - rate, free
+def _on_shard(problem: Problem, shard: tuple[Any, ...]) -> tuple[Any, RunContext]:
+    work, batch, per_input, settings = shard
+    # Ray's arrays are read-only.
+    return work(dataclasses.replace(batch, problem=problem), copy.deepcopy(per_input), *settings), batch.run
+
+
+def attack_batch(problem: Problem, batch: Batch, run: RunContext, target: Any = None) -> AttackBatch:
+    """Predict checked inputs."""
+    objective, noisy = problem.objective, problem.is_random
+    outputs = problem.usual_outputs(batch.x, batch.indices)
+    labels = problem.labels(batch, outputs)
+    rate = problem.failure_rate(batch.x, labels) if noisy else objective.failed(outputs, labels)
+    run.spend(Cost(batch.size * (1 + 2 * FRESH_PASSES * noisy)))
+    targets = None if target is None else objective.targets(target, labels, batch.indices)
+    x0, other_inputs = problem.split(batch.x)
+    rows = x0, other_inputs, labels, targets, batch.indices, outputs, rate > 0.5, 1.0 - rate, batch.free
     samples = SAMPLES_OF_A_RANDOM_MODEL if noisy else 1
-    return AttackBatch(bound, *rows, size, run.seed, run, labelled=chunk.y is not None, samples=samples)
+    return AttackBatch(problem, *rows, run.seed, run, labelled=batch.y is not None, samples=samples)
 
 
 @dataclass(eq=False)

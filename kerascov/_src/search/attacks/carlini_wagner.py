@@ -74,7 +74,7 @@ class CW(StepAttack):
         return ()
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
-        region = batch.region(self.limits)
+        region = batch.problem.region(self.limits)
         movable, width = region.radius > 0, region.high - region.low
         boxed = np.isfinite(width)
         # Distances are in budgets, rescaled so that the widest range is 1: the defaults assume that.

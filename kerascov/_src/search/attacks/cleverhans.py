@@ -53,7 +53,7 @@ class _Wrapped(FunctionAttack):
         return f"from_cleverhans({getattr(self._function, '__name__', self._function)})"
 
     def _proposer(self, batch: AttackBatch) -> Callable[[AttackBatch], tuple[Any, np.ndarray, Cost]]:
-        region = batch.region(self.limits)
+        region = batch.problem.region(self.limits)
         return functools.partial(self._propose, region, _Counted(batch, region))
 
     def _propose(self, region: Any, model: "_Counted", batch: AttackBatch) -> tuple[Any, np.ndarray, Cost]:
@@ -82,7 +82,7 @@ class _Counted:
         import tensorflow as tf
 
         self.stretch = np.where(region.radius > 0, region.radius / max(region.radius.max(), 1e-30), np.float32(1))
-        self._bound_model, self._movable = batch.bound, region.radius > 0
+        self._problem, self._movable = batch.problem, region.radius > 0
         self._forward, self._backward = (tf.Variable(0, dtype=tf.int64, trainable=False) for _ in range(2))
         self._strength = tf.Variable(0.0, trainable=False)
         # Variables, so that a function which compiles around `model_fn` does so once for all batches.
@@ -117,7 +117,7 @@ class _Counted:
 
         x0, movable, *other_inputs = (variable.value() for variable in self._rows)
         x = watched(tf.cast(x, tf.float32)) * self.stretch
-        return self._bound_model.outputs(x if self._all_free else tf.where(movable, x, x0), other_inputs)
+        return self._problem.outputs(x if self._all_free else tf.where(movable, x, x0), other_inputs)
 
     def had_gradient(self, rows: int) -> np.ndarray:
         """False if the function took gradients of this batch and all were zero."""

@@ -61,9 +61,9 @@ class CoveragePreservingPGD(StepAttack):
 
     def check(self, batch: AttackBatch) -> None:
         super().check(batch)
-        if keras_model(self._tracker.model) is not batch.bound.model:
+        if keras_model(self._tracker.model) is not batch.problem.model:
             raise InputError("The tracker measures another model. Build it on the model to attack.")
-        x = batch.bound.join(batch.x0, batch.other_inputs)
+        x = batch.problem.join(batch.x0, batch.other_inputs)
         self._coverage_state = Tracking(self._tracker).bind(x)
         if any(gain.any() for gain in self._tracker.gain(x).values()):
             raise InputError("The tracker's suite must include the inputs to attack. Call tracker.update(x) first.")
@@ -105,7 +105,7 @@ class CoveragePreservingPGD(StepAttack):
     def loss_and_gradient(
         self, context: StepContext, x: Tensor, memory: MethodState, differentiate: bool
     ) -> LossAndGradient:
-        weight, scale = ops.take(context.settings["weights"], context.run), context.bound.loss_scale
+        weight, scale = ops.take(context.settings["weights"], context.run), context.problem.loss_scale
 
         def objective(x: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
             outputs, values, profiles = self._read(context, x)

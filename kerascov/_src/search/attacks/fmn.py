@@ -91,10 +91,10 @@ class FMN(StepAttack):
         return self.norm
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
-        region = batch.region(self.limits)
+        region = batch.problem.region(self.limits)
         if self.norm == "l0" and not np.isfinite(region.high - region.low).all():
             raise InputError("In L0, FMN needs finite bounds. Give them with space=kc.InputSpace((lowest, highest)).")
-        rivals = min(self.rivals, batch.bound.classes - 1) if batch.target is None else 1
+        rivals = min(self.rivals, batch.problem.classes - 1) if batch.target is None else 1
         return {"steps": self.steps, "rivals": rivals, "tie": max(precision.margin(), 1e-5)}
 
     def _further_rows(self, batch: AttackBatch, found: BestSoFar) -> dict[str, np.ndarray]:
@@ -204,7 +204,7 @@ class UnboundedFMN(FMN):
 
 
 def distances(attack: FMN, batch: AttackBatch, found: BestSoFar) -> np.ndarray:
-    change = batch.region(attack.limits).relative(ops.convert_to_tensor(found.x - batch.x0))
+    change = batch.problem.region(attack.limits).relative(ops.convert_to_tensor(found.x - batch.x0))
     sizes = ops.convert_to_numpy(norms.size(attack.norm, change)) * attack.limits.budget
     return np.where(found.success, sizes, np.where(found.finished & found.had_gradient, np.inf, np.nan))
 

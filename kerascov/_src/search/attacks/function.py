@@ -49,17 +49,17 @@ class CountedModel:
         return self._batch.outputs_at(self._checked(x))
 
     def gradient(self, x: Any) -> np.ndarray:
-        batch, bound = self._batch, self._batch.bound
-        sign = bound.loss_scale * (1 if batch.target is None else -1)
+        batch, problem = self._batch, self._batch.problem
+        sign = problem.loss_scale * (1 if batch.target is None else -1)
 
         def of_loss(rows: Any, _: Any) -> Any:
             x, other_inputs, y = rows
             return backend.value_and_grad(
-                lambda x: (sign * bound.objective.loss(bound.outputs(x, other_inputs), y), ()), x
+                lambda x: (sign * problem.objective.loss(problem.outputs(x, other_inputs), y), ()), x
             )[2]
 
-        run = backend.compile(of_loss, bound.model, key=("gradient", bound.key, sign))
-        gradient = run((self._checked(x), batch.other_inputs, batch.aim)) / bound.loss_scale
+        run = backend.compile(of_loss, problem.model, key=("gradient", problem.key, sign))
+        gradient = run((self._checked(x), batch.other_inputs, batch.aim)) / problem.loss_scale
         self.had_gradient = self.had_gradient & bool(self.cost.backward) | gradient.reshape(len(batch), -1).any(axis=1)
         self.cost += Cost(len(batch), len(batch))
         return gradient
@@ -91,10 +91,10 @@ class FunctionAttack(Attack):
         found.finished[todo] = False
         advance(len(batch) - len(todo))
         with batch.run.interruptible():
-            for start in range(0, len(todo), batch.batch_size):
+            for start in range(0, len(todo), batch.problem.batch_size):
                 if batch.run.stopped():
                     break
-                rows = todo[start : start + batch.batch_size]
+                rows = todo[start : start + batch.problem.batch_size]
                 part = batch.take(rows)
                 x, found.had_gradient[rows], cost = propose(part)
                 x = part.confined(self.limits, self._finite(x, part))

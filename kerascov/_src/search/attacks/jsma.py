@@ -108,7 +108,7 @@ class JSMA(StepAttack):
         return self.saliency, self.theta > 0
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
-        region, features = batch.region(self.limits), batch.x0[0].size
+        region, features = batch.problem.region(self.limits), batch.x0[0].size
         width = region.high - region.low
         if self.threat is None and not np.isfinite(width).all():
             raise InputError("JSMA needs finite bounds, or a threat.")
@@ -118,7 +118,7 @@ class JSMA(StepAttack):
         return {"steps": steps, "change": self.theta * np.where(np.isfinite(width), width, region.radius)}
 
     def restart_targets(self, batch: AttackBatch) -> Iterator[np.ndarray]:
-        others = np.where(np.arange(batch.bound.classes) == batch.y[:, None], -np.inf, batch.outputs)
+        others = np.where(np.arange(batch.problem.classes) == batch.y[:, None], -np.inf, batch.outputs)
         yield others.argmax(axis=1).astype(np.int32)
 
     def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
@@ -132,11 +132,11 @@ class JSMA(StepAttack):
         self, context: StepContext, x: Tensor, memory: MethodState, differentiate: bool
     ) -> LossAndGradient:
         # One unit has the logits (0, z), whose constant half would leave no pair admissible.
-        if not differentiate or self.saliency == "probabilities" or context.bound.output_shape[1:] in ((), (1,)):
+        if not differentiate or self.saliency == "probabilities" or context.problem.output_shape[1:] in ((), (1,)):
             seen = super().loss_and_gradient(context, x, memory, differentiate)
             return seen._replace(gradient=(seen.gradient, seen.gradient)) if differentiate else seen
         outputs, pull_back = backend.vjp(context.outputs, x)
-        scale = context.bound.loss_scale
+        scale = context.problem.loss_scale
         aimed = scale * ops.cast(losses.is_class(outputs, context.aim), "float32")
         return LossAndGradient(outputs, self.loss_of(context, outputs), (pull_back(aimed), pull_back(aimed - scale)))
 

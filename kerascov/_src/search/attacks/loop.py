@@ -92,12 +92,12 @@ class _Loop:
         # Near the boundary, or under a model's own noise, a success in TF32 could seldom be confirmed.
         self.rounded = backend.uses_tf32() and not attack.seeks_nearest and self.samples == 1
         self.confirmations = 0
-        self.region = batch.region(attack.limits)
+        self.region = batch.problem.region(attack.limits)
         self.shared = {"region": self.region.arrays, "settings": attack.settings(batch), "early": early}
         method = type(attack), attack.trace_key(), self.region.key, self.bounded, self.keeps_last
-        key = method, batch.bound.key, batch.target is None, self.samples
+        key = method, batch.problem.key, batch.target is None, self.samples
         self.begin, self.stretch, self.finish = (
-            backend.compile(part, batch.bound.model, key=(part.__name__, key))
+            backend.compile(part, batch.problem.model, key=(part.__name__, key))
             for part in (self._begin, self._stretch, self._finish)
         )
 
@@ -122,7 +122,7 @@ class _Loop:
         state, judged, self.confirmations = None, np.zeros(len(todo), bool), 0
         with batch.run.interruptible():
             self.shared["run"] = run
-            pieces = (slice(i, i + batch.batch_size) for i in range(0, len(todo), batch.batch_size))
+            pieces = (slice(i, i + batch.problem.batch_size) for i in range(0, len(todo), batch.problem.batch_size))
             begun = data.concatenate([self.begin(data.take((fixed, batch.outputs), i), self.shared) for i in pieces])
             best = {name: getattr(found, name)[todo] for name in _BEST}
             if run == 0 and not self.keeps_last:
@@ -164,7 +164,7 @@ class _Loop:
 
     def _advance_all(self, batch: AttackBatch, fixed: LoopState, state: LoopState, advance: Advance) -> None:
         steps, run = 1, self.batch.run
-        while len(chosen := np.flatnonzero(~state["done"])[: self.batch.batch_size]) and not run.stopped():
+        while len(chosen := np.flatnonzero(~state["done"])[: self.batch.problem.batch_size]) and not run.stopped():
             before, started = data.take(state, chosen), time.perf_counter()
             given = data.take(fixed, chosen), before
             after = self._confirmed(self.stretch, batch, chosen, given, {**self.shared, "steps": steps})
@@ -178,8 +178,8 @@ class _Loop:
     def _judge_last_points(self, batch: AttackBatch, fixed: LoopState, state: LoopState, judged: np.ndarray) -> None:
         """The point of the last step needs no gradient, so it is judged by a forward pass."""
         waiting = np.flatnonzero(state["done"] & ~(state["best"]["success"] & self.shared["early"]))
-        for start in range(0, len(waiting), self.batch.batch_size):
-            chosen = waiting[start : start + self.batch.batch_size]
+        for start in range(0, len(waiting), self.batch.problem.batch_size):
+            chosen = waiting[start : start + self.batch.problem.batch_size]
             given = data.take((fixed, state), chosen)
             data.put(state["best"], chosen, self._confirmed(self.finish, batch, chosen, given, self.shared))
             judged[chosen] = True
@@ -190,7 +190,13 @@ class _Loop:
         region = self.region.with_arrays(shared["region"]).only(fixed.get("free"))
         own = {name: part for name, part in fixed.items() if name != "free"}
         return StepContext(
-            self.batch.bound, region, shared["settings"], shared["run"], self.batch.target is not None, step=step, **own
+            self.batch.problem,
+            region,
+            shared["settings"],
+            shared["run"],
+            self.batch.target is not None,
+            step=step,
+            **own,
         )
 
     def _confiner(self, context: StepContext) -> Callable[[Tensor], Tensor]:

@@ -13,7 +13,7 @@ from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.backend.snapshot import settings_of
 from kerascov._src.core.random import Draws, fold
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.region import Region
 from kerascov._src.search.attacks.batch import AttackBatch
 
@@ -34,7 +34,7 @@ class StepContext:
         settings: What the attack's `settings` returned, as tensors.
     """
 
-    bound: BoundModel
+    problem: Problem
     region: Region
     settings: dict[str, Tensor]
     run: Tensor  # the number of this restart
@@ -56,25 +56,25 @@ class StepContext:
         return Draws(self.step_key)
 
     def outputs(self, x: Tensor) -> Tensor:
-        return self.bound.outputs(x, self.other_inputs)
+        return self.problem.outputs(x, self.other_inputs)
 
     def reached(self, outputs: Tensor) -> Tensor:
         """Whether outputs meet the attack's goal."""
-        fails = self.bound.objective.fails
+        fails = self.problem.objective.fails
         return ~fails(outputs, self.aim) if self.targeted else fails(outputs, self.y)
 
     def loss(self, outputs: Tensor) -> Tensor:
         """Rises and falls with the cross-entropy, or with a task's loss."""
-        loss = self.bound.objective.loss
+        loss = self.problem.objective.loss
         return -loss(outputs, self.aim) if self.targeted else loss(outputs, self.y)
 
     def harm(self, outputs: Tensor) -> Tensor:
         """Tells the better of two points that both meet the goal, or both miss it."""
-        return self.loss(outputs) if self.targeted else self.bound.objective.harm(outputs, self.y)
+        return self.loss(outputs) if self.targeted else self.problem.objective.harm(outputs, self.y)
 
     def margin(self, outputs: Tensor) -> Tensor:
         """Positive once the goal is met."""
-        margin = self.bound.objective.margin
+        margin = self.problem.objective.margin
         return -margin(outputs, self.aim) if self.targeted else margin(outputs, self.y)
 
 
@@ -155,7 +155,7 @@ class Method(abc.ABC):
         if not differentiate:
             outputs = context.outputs(x)
             return LossAndGradient(outputs, self.loss_of(context, outputs), ())
-        scale = context.bound.loss_scale
+        scale = context.problem.loss_scale
 
         def scaled(x: Tensor) -> tuple[Tensor, Tensor]:
             outputs = context.outputs(x)

@@ -17,7 +17,7 @@ _GRACE = 0.23
 
 def can_be_judged(batch: AttackBatch) -> bool:
     """A random model's margin is too noisy, and a task's own metrics need the worst point of every input."""
-    return bool(batch.bound.classes) and batch.samples == 1 and not batch.measuring
+    return bool(batch.problem.classes) and batch.samples == 1 and not batch.measuring
 
 
 def started(context: StepContext) -> MethodState:

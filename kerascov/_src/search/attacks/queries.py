@@ -9,7 +9,6 @@ from keras import ops
 
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
-from kerascov._src.core import rows
 from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import NotFinite, whole_number
 from kerascov._src.problem import data
@@ -57,22 +56,16 @@ class Judge:
     def __init__(
         self, batch: AttackBatch, outputs_of: Callable[[Any], tuple[Tensor, Tensor]], key: Hashable, each: int = 1
     ) -> None:
-        objective, targeted = batch.bound.objective, batch.target is not None
+        objective, targeted = batch.problem.objective, batch.target is not None
 
         def judged(given: Any, _: Any) -> tuple[Tensor, ...]:
             outputs, aim = outputs_of(given)
-            sign, fails = -1 if targeted else 1, objective.fails(outputs, aim)
-            finite = ops.isfinite(rows.total(ops.expand_dims(outputs, -1)))
-            found = (
-                fails != targeted,
-                sign * objective.margin(outputs, aim),
-                sign * objective.harm(outputs, aim),
-                finite,
-            )
+            sign, (success, finite) = -1 if targeted else 1, objective.verdict(outputs, aim, targeted)
+            found = success, sign * objective.margin(outputs, aim), sign * objective.harm(outputs, aim), finite
             return tuple(ops.reshape(part, (-1, each)) for part in found)
 
-        self._run = backend.compile(judged, batch.bound.model, key=("search", key, batch.bound.key, targeted))
-        self._batch, self._each, self.rows = batch, each, max(1, batch.batch_size // each)
+        self._run = backend.compile(judged, batch.problem.model, key=("search", key, batch.problem.key, targeted))
+        self._batch, self._each, self.rows = batch, each, max(1, batch.problem.batch_size // each)
         self._most = self.rows * _MOST_GROWTH
         self.found = BestSoFar.untouched(batch)
 

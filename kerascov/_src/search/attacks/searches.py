@@ -27,7 +27,6 @@ class RandomDraws(StepAttack):
 
     backward_passes = 0
     draws_from_threat = True
-    seed_name = "_Noise"
 
     def __init__(self, threat: ThreatModel, draws: int = 100) -> None:
         super().__init__(threat)
@@ -74,7 +73,7 @@ class Exhaustive(StepAttack):
         return ()
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
-        return {"order": np.array(self.threat.search_order(batch.bound.shape), "int32")}
+        return {"order": np.array(self.threat.search_order(batch.problem.shape), "int32")}
 
     def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
         return self._nth(context, context.step)

@@ -50,7 +50,7 @@ class _BlackBoxSearch(StepAttack):
         super().__init__(threat)
         self.queries = whole_number("queries", queries, 2)
         self.rescale = bool(rescale)
-        self.give_up = bool(give_up) or None  # None stays out of the repr, by which checkpoints know an attack
+        self.give_up = bool(give_up)
 
     def trace_key(self) -> Hashable:
         return self.limits.space.data_format

@@ -63,7 +63,7 @@ class TableSearch(QuerySearch):
 
 class _Search:
     def __init__(self, batch: AttackBatch, threat: Any, queries: int) -> None:
-        bound, region = batch.bound, cast(TableRegion, batch.region(threat))
+        problem, region = batch.problem, cast(TableRegion, batch.problem.region(threat))
         self._batch, self._queries, self._changes = batch, queries, threat.changes
         lowest, highest = region.ends(batch.x0)
         free = np.ones(batch.x0.shape, bool) if batch.free is None else batch.free
@@ -85,7 +85,7 @@ class _Search:
             values, other_inputs, aim = given
             owner = ops.arange(ops.shape(values)[0] * _GROUP, dtype="int32") // _GROUP
             *other_inputs, aim = (backend.take_rows(part, owner) for part in (*other_inputs, aim))
-            return bound.outputs(ops.reshape(values, (-1, *bound.shape)), other_inputs), aim
+            return problem.outputs(ops.reshape(values, (-1, *problem.shape)), other_inputs), aim
 
         self.judge = Judge(batch, outputs_of, "table", _GROUP)
 

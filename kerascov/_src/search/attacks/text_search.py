@@ -46,10 +46,10 @@ class TextSearch(QuerySearch):
         super().__init__(threat, queries)
 
     def _run(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
-        layout: Any = batch.bound.inputs
+        layout: Any = batch.problem.inputs
 
         def outputs_of(given: Any) -> tuple[Tensor, Tensor]:
-            return batch.bound.objective.decision(batch.bound.forward(given[0])[1]), given[1]
+            return batch.problem.objective.decision(batch.problem.forward(given[0])[1]), given[1]
 
         judge, texts = Judge(batch, outputs_of, "text"), layout.texts(batch.other_inputs)
         found, waiting = judge.found, judge.open(np.arange(len(batch))).tolist()[::-1]

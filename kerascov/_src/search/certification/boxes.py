@@ -47,7 +47,7 @@ class Boxes:
         self._fixed = dict(enumerate(other_inputs, VALUES + 1))
         self._doubts: dict[int, Any] = {}
         self._radii = [ops.zeros_like(flat(x0)[:, :1])]
-        layout, radius = program.bound.inputs, ball.radius
+        layout, radius = program.problem.inputs, ball.radius
         # Each point near the data is rounded to float32, and the data was too unless the model does the same.
         is_rounded = 1.0 if program.takes_float64 or layout.integer_type else ops.sign(radius)
         error = is_rounded * (rounding(4) * (ops.abs(x0) + radius) + TINY)

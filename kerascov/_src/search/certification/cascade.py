@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops, tree
 
-from kerascov._src.core.context import Advance, RunContext, ignore
+from kerascov._src.backend import arithmetic
+from kerascov._src.core.context import Advance, ignore
 from kerascov._src.core.errors import InputError, Remedy
 from kerascov._src.core.floats import rounding
 from kerascov._src.problem import data
 from kerascov._src.problem.objective import Objective
-from kerascov._src.problem.threats import limits
-from kerascov._src.problem.threats.base import ThreatModel
-from kerascov._src.search.certification.program import Program
-from kerascov._src.search.certification.reading import check_ids
+from kerascov._src.problem.problem import Problem
+from kerascov._src.search.attacks.batch import AttackBatch
+from kerascov._src.search.certification.reading import check_ids, check_trace, read
 from kerascov._src.search.certification.verifier import OutOfTime, Rows, Verifier
 
 METHODS = ("auto", "ibp", "crown")
 STAGES = ("ibp", "crown", "slopes")
 MEMORY_LIMIT = 2e9
-_INTERVAL_INPUTS = 1024
+_INTERVAL_INPUTS, _SHARD = 1024, 128
 
 
 class Proofs(NamedTuple):
@@ -33,23 +33,42 @@ class Proofs(NamedTuple):
 
 
 class Prover:
+    """Making one refuses whatever has no bound.
+
+    Args:
+        bits: How many bits of an operand's mantissa `predict` multiplies. By default, as on this device now.
+    """
+
     def __init__(
-        self, program: Program, threat: ThreatModel, method: str, run: RunContext, memory_limit: float = MEMORY_LIMIT
+        self, problem: Problem, method: str, memory_limit: float = MEMORY_LIMIT, bits: int | None = None
     ) -> None:
-        self.program, self._method, self._run = program, method, run
-        ball: Any = limits.region_of(program.bound, threat)
-        if program.bound.inputs.integer_type:  # a fraction within the bounds is cut off, and may then lie outside them
-            given = threat.region(program.bound.shape)
+        bits = bits or arithmetic.operand_bits()
+        self.program, self._method, self._settings = read(problem, bits), method, (method, memory_limit, bits)
+        check_trace(problem.model, problem.source.first.x)
+        ball: Any = problem.region()
+        if problem.inputs.integer_type:  # a fraction within the bounds is cut off, and may then lie outside them
+            given = ball.threat.region(problem.shape)
             low, high = np.minimum(ball.low, np.trunc(given.low)), np.maximum(ball.high, np.trunc(given.high))
             ball = ball.with_arrays(ball.arrays | {"low": low, "high": high})
-        self._verifier = Verifier(program, ball, memory_limit, run)
+        self._verifier = Verifier(self.program, ball, memory_limit)
 
-    def prove(self, rows: Rows, y: np.ndarray, outputs: np.ndarray, advance: Advance = ignore) -> Proofs:
-        """`outputs` are the model's own on the clean inputs. Every bound is held against them."""
-        check_ids(self.program, rows["other_inputs"])
-        objective = self.program.bound.objective
+    def prove(self, batch: AttackBatch, advance: Advance = ignore) -> Proofs:
+        """Every bound is held against the model's own outputs on the clean inputs."""
+        if batch.run.cluster is not None:
+            parts = []
+            for _, proofs in batch.in_shards(_prove_shard, _SHARD, None, *self._settings):
+                parts.append(proofs)
+                advance(len(proofs.stage))
+            return data.concatenate(parts)
+        rows, y, outputs = {"x0": batch.x0, "other_inputs": batch.other_inputs}, batch.y, batch.outputs
+        # Padding that was only inferred is no part of the threat, so a proof lets it change.
+        if not any(rule.inferred for rule in batch.problem.padding.values()):
+            rows |= batch.freedom
+        self._verifier.run = batch.run
+        check_ids(self.program, batch.other_inputs)
+        objective = self.program.problem.objective
         state = _State(objective, y, outputs)
-        with self._run.interruptible(), contextlib.suppress(OutOfTime):
+        with batch.run.interruptible(), contextlib.suppress(OutOfTime):
             for part in _parts(np.arange(len(y)), _INTERVAL_INPUTS):
                 some = data.take(rows, part)
                 state.note(part, slice(None), self._verifier.intervals(some, y[part], state.clean.shape[1]))
@@ -92,6 +111,10 @@ class Prover:
             for outputs in self._verifier.at_corners(data.take(rows, new), worst):
                 state.check(part, outputs)
             state.stage[part] = STAGES.index(stage)
+
+
+def _prove_shard(batch: AttackBatch, _: None, *settings: Any) -> Proofs:
+    return Prover(batch.problem, *settings).prove(batch)
 
 
 class _State:

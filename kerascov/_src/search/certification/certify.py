@@ -8,15 +8,14 @@ import numpy as np
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import Remedy, one_of, real_number
-from kerascov._src.core.results import Result
+from kerascov._src.core.results import Result, frame_of
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
-from kerascov._src.problem.cluster import check_ray
-from kerascov._src.problem.threats import limits
+from kerascov._src.problem.cluster import connected
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import ThreatModel
-from kerascov._src.search.certification.cascade import MEMORY_LIMIT, METHODS, STAGES, Proofs
+from kerascov._src.search.attacks.batch import attack_batch
+from kerascov._src.search.certification.cascade import MEMORY_LIMIT, METHODS, STAGES, Proofs, Prover
 from kerascov._src.search.certification.reading import check_provable
-from kerascov._src.search.certification.sharding import ShardedProver
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +34,7 @@ class Certificate(Result):
         correct: For every input, whether it is right when clean.
         margin: For every input, the highest lower bound found on its margin: the true class's logit less the best
             other, or for a regression the tolerance less the error. It is −inf if time ran out before any.
+        files: For every input, its file, if the data names them.
     """
 
     clean_accuracy: float
@@ -52,12 +52,11 @@ class Certificate(Result):
     labels: str
     stop_reason: str | None
     cost: Cost
+    files: np.ndarray | None = field(default=None, repr=False)
 
     def to_frame(self) -> Any:
         """One row per input."""
-        import pandas as pd
-
-        return pd.DataFrame({"correct": self.correct, "certified": self.certified, "margin": self.margin})
+        return frame_of({"correct": self.correct, "certified": self.certified, "margin": self.margin}, self.files)
 
     def plot(self) -> Any:
         """Draw the proved margins of the inputs that are right, and return the figure."""
@@ -101,24 +100,14 @@ def certify(
     """
     threat = check_provable(model, threat)
     method, memory_limit = one_of("method", method, METHODS), real_number("memory_limit", memory_limit, 0)
-    run, ray, prover, parts = RunContext(time_limit, 0, verbose), check_ray(ray), None, []
-    model = limits.seen_through(model, threat, x)
-    with run.progress("Certifying", data.length(x, model)) as advance:
-        for chunk in data.chunks(model, x, y):
-            if prover is None:
-                bound = BoundModel(model, chunk.x)
-                prover = ShardedProver(bound, threat, chunk.x, method, run, ray, memory_limit)
-                limits.check_mask(bound, threat, x)
-            free, objective = limits.free_features(bound, threat, chunk), bound.objective
-            outputs = bound.usual_outputs(chunk.x, None, chunk.first)
-            labels = objective.predicted(outputs) if chunk.y is None else objective.labels(chunk.y, chunk.first)
-            run.spend(Cost(chunk.size))
-            proofs = prover.prove(*bound.split(chunk.x), free, labels, outputs, advance)
-            parts.append(
-                (proofs, ~objective.failed(outputs, labels), labels if bound.classes else np.zeros(chunk.size))
-            )
+    run, parts = RunContext(time_limit, 0, verbose, connected(ray)), []
+    problem = Problem(model, x, y, threat)
+    prover = Prover(problem, method, memory_limit)
+    with run.progress("Certifying", problem.source.length) as advance:
+        for batch in (attack_batch(problem, chunk, run) for chunk in problem.chunks()):
+            parts.append((prover.prove(batch, advance), ~batch.wrong, problem.objective.groups(batch.y)))
     proofs, correct, classes = data.concatenate(parts)
-    certified, present = proofs.stage >= 0, np.unique(classes).tolist() if bound.classes else []
+    certified, present = proofs.stage >= 0, np.unique(classes).tolist() if problem.classes else []
     return Certificate(
         clean_accuracy=float(correct.mean()),
         certified_accuracy=float(certified.mean()),
@@ -131,10 +120,11 @@ def certify(
         certified=certified,
         correct=correct,
         margin=proofs.margin,
-        warnings=[*bound.warnings, *_doubts(proofs, correct, run)],
-        labels="predicted" if chunk.y is None else "given",
+        warnings=[*problem.warnings, *_doubts(proofs, correct, run)],
+        labels="given" if batch.labelled else "predicted",
         stop_reason=run.stop_reason,
         cost=run.cost,
+        files=problem.source.files,
     )
 
 

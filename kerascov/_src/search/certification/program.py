@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from kerascov._src.backend import Tensor
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 from kerascov._src.search.certification.steps import Affine, Step
 
 VALUES = 0  # the position of the perturbed values. The other inputs follow them.
@@ -35,7 +35,7 @@ class Program:
         key: Identifies it, for `backend.compile`.
     """
 
-    bound: BoundModel
+    problem: Problem
     nodes: dict[int, Node]
     head: int
     ids: dict[int, str]

@@ -17,10 +17,10 @@ from kerascov._src.backend.patching import shadowed
 from kerascov._src.backend.snapshot import has_custom_code
 from kerascov._src.core.errors import InputError, Remedy
 from kerascov._src.core.floats import TINY
-from kerascov._src.problem import data, fidelity
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem import fidelity
 from kerascov._src.problem.checks import as_tensors, refuse_black_box
 from kerascov._src.problem.graph import NoRule, check_call, check_inference, readable_graph, walk
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import ThreatModel, check_threat
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.search.certification import rules
@@ -41,27 +41,19 @@ def check_provable(model: Any, threat: Any, method: str = "kc.certify") -> Threa
     return threat
 
 
-def read(bound: BoundModel, threat: ThreatModel, sample: Any, bits: int | None = None) -> Program:
-    """The model's program, or an error that names what has no bound.
-
-    Args:
-        bits: How many bits of an operand's mantissa `predict` multiplies. By default, as on this device now.
-    """
-    check_provable(bound.spec, threat)
-    bound.objective.check_provable()
-    graph, sample, bits = (
-        readable_graph(bound.model, str(_INSTEAD)),
-        data.few(sample),
-        bits or arithmetic.operand_bits(),
-    )
-    if bound.is_random:
+def read(problem: Problem, bits: int) -> Program:
+    """The model's program, or an error that names what has no bound. `bits` are as for a `Prover`."""
+    check_provable(problem.spec, problem.threat)
+    problem.objective.check_provable()
+    graph, sample = readable_graph(problem.model, str(_INSTEAD)), problem.sample
+    if problem.is_random:
         raise InputError(
             "The model is random in inference, as with dropout that stays on, and a bound holds for one function "
             f"only. Call such layers without training=True, or {_INSTEAD}."
         )
     with backend.full_precision():
-        reader = _Reader(bound, sample, bits)
-        head = reader.logits_of(walk(graph, reader.inputs(graph), reader.visit)[bound.inspection.head])
+        reader = _Reader(problem, sample, bits)
+        head = reader.logits_of(walk(graph, reader.inputs(graph), reader.visit)[problem.inspection.head])
     nodes = {i: reader.nodes[i] for i in ancestors(dict(enumerate(reader.nodes)), [VALUES, head])}
     if refused := [(node.path, node.step) for node in nodes.values() if isinstance(node.step, Unbounded)]:
         # A softmax would have been the last step, but for a later layer that has a fault of its own.
@@ -73,7 +65,7 @@ def read(bound: BoundModel, threat: ThreatModel, sample: Any, bits: int | None =
         )
     ids = {position: name for position, name in reader.ids.items() if position in nodes}
     takes_float64 = any(one.dtype == "float64" for one in graph.inputs)
-    return Program(bound, nodes, head, ids, takes_float64, (bound.key, bits, tuple(rules.OWN_RULES.items())))
+    return Program(problem, nodes, head, ids, takes_float64, (problem.key, bits, tuple(rules.OWN_RULES.items())))
 
 
 def check_trace(model: Any, x: Any) -> None:
@@ -110,9 +102,9 @@ class _Reader:
     which bounds its rounding and serves in its place wherever the rules go on from there.
     """
 
-    def __init__(self, bound: BoundModel, sample: Any, bits: int) -> None:
-        self._bound, self._coarseness = bound, 0.0 if bits >= arithmetic.FLOAT32_BITS else (1 + 2.0**-bits) ** 2 - 1
-        values, other_inputs = as_tensors(bound.split(sample))
+    def __init__(self, problem: Problem, sample: Any, bits: int) -> None:
+        self._problem, self._coarseness = problem, 0.0 if bits >= arithmetic.FLOAT32_BITS else (1 + 2.0**-bits) ** 2 - 1
+        values, other_inputs = as_tensors(problem.split(sample))
         self.values: list[Any] = [ops.cast(values, "float32"), *other_inputs]
         self.nodes = [Node(None, (), tuple(v.shape[1:]), "", i != VALUES) for i, v in enumerate(self.values)]
         self.ids: dict[int, str] = {}
@@ -123,7 +115,7 @@ class _Reader:
         self._narrowed: set[int] = set()
 
     def inputs(self, graph: Any) -> list[int]:
-        layout, found, start = self._bound.inputs, [], 0
+        layout, found, start = self._problem.inputs, [], 0
         declared = dict(zip(_positions(layout.template, graph), graph.inputs, strict=True))
         # Keras adds or drops a last axis of 1.
         shapes = {i: (*layout.shapes[i], 1)[: len(one.shape) - 1] for i, one in declared.items()}
@@ -147,7 +139,7 @@ class _Reader:
                     self.ids[source] = one.name
             path = f"{one.name!r} (Input)"
             try:
-                _check_floats(self._bound.model, [one])
+                _check_floats(self._problem.model, [one])
             except NoRule as reason:
                 position = self._add(Unbounded(str(reason)), [position], path)
             if i in parts and "int" in one.dtype:
@@ -246,8 +238,8 @@ class _Reader:
         """The tensor before the last softmax or sigmoid, unless the objective judges the output itself."""
         output = self._twins.get(output, output)
         node = self.nodes[output]
-        if self._bound.inspection.logit_source.source == "output":
-            shifted = self._bound.classes and getattr(node.step, "squash", "") == "log_softmax"
+        if self._problem.inspection.logit_source.source == "output":
+            shifted = self._problem.classes and getattr(node.step, "squash", "") == "log_softmax"
             return node.sources[0] if shifted else output
         while isinstance(node.step, Affine) and not node.step.terms and node.size == 1 and len(node.sources) == 1:
             node = self.nodes[node.sources[0]]

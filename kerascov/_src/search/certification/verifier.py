@@ -36,8 +36,9 @@ class OutOfTime(Exception):
 
 
 class Verifier:
-    def __init__(self, program: Program, ball: LpBall, memory_limit: float, run: RunContext) -> None:
-        self._program, self._ball, self._run, self._memory = program, ball, run, memory_limit
+    def __init__(self, program: Program, ball: LpBall, memory_limit: float) -> None:
+        self._program, self._ball, self._memory = program, ball, memory_limit
+        self.run = RunContext()  # that of the batch at hand
         nodes = self._nodes = program.nodes
         self._curved = [i for i, node in nodes.items() if not (node.fixed or isinstance(node.step, Affine | None))]
         self._inner = sorted({j for i in self._curved for j in nodes[i].sources if not nodes[j].fixed})
@@ -76,10 +77,10 @@ class Verifier:
 
         if name not in self._compiled:  # finding an earlier trace examines the whole model
             key = "bounds", program.key, ball.key, name
-            self._compiled[name] = backend.compile(traced, program.bound.model, key=key)
+            self._compiled[name] = backend.compile(traced, program.problem.model, key=key)
         compiled, parts = self._compiled[name], []
         for start in range(0, len(rows["x0"] if owners is None else owners), size):
-            if self._run.stopped():
+            if self.run.stopped():
                 raise OutOfTime
             part = slice(start, start + size)
             given = data.take(rows, part if owners is None else owners[part]) | (data.take(extra, part) or {})
@@ -88,14 +89,14 @@ class Verifier:
 
     def intervals(self, rows: Rows, y: np.ndarray, count: int) -> np.ndarray:
         """IBP's margins, as (inputs, conditions). Each input has `count` conditions."""
-        conditions = self._program.bound.objective.conditions
+        conditions = self._program.problem.objective.conditions
 
         def margins(boxes: Boxes, given: Rows) -> Tensor:
             return interval_margins(boxes, conditions(given["y"]))
 
         width = max(self._widest, count * self._nodes[self._program.head].size)
         found = self._in_pieces("ibp", margins, rows | {"y": y}, min(self._rows_at_once(width), _MOST_INTERVAL_ROWS))
-        self._run.spend(Cost(2 * len(y)))
+        self.run.spend(Cost(2 * len(y)))
         return found
 
     def inner_bounds(self, rows: Rows) -> Rows:
@@ -169,7 +170,7 @@ class Verifier:
 
         size = self._rows_at_once(widest * width)
         found = self._in_pieces(("crown", position), ends, rows, size, owners[place == 0], {"conditions": padded})
-        self._run.spend(Cost(0, len(owners)))
+        self.run.spend(Cost(0, len(owners)))
         return [end[block, place] for end in found]
 
     def optimised(self, rows: Rows, owners: np.ndarray, conditions: Conditions) -> np.ndarray:
@@ -205,13 +206,13 @@ class Verifier:
         single = {"conditions": tree.map_structure(lambda one: one[:, None], conditions)}
         size = self._rows_at_once(sum(node.size for node in self._nodes.values()))
         found = self._in_pieces("slopes", best, rows | {"prepared": ()}, size, owners, single)
-        self._run.spend(Cost(_SLOPE_STEPS * len(owners), _SLOPE_STEPS * len(owners)))
+        self.run.spend(Cost(_SLOPE_STEPS * len(owners), _SLOPE_STEPS * len(owners)))
         return found
 
     def at_corners(self, rows: Rows, conditions: Conditions) -> list[np.ndarray]:
         """The real model's outputs at the corner that each input's bound calls worst, and at two random ones."""
-        bound = self._program.bound
-        signs = np.random.default_rng(0).choice([-1, 1], (1, *bound.shape)).astype(np.float32)
+        problem = self._program.problem
+        signs = np.random.default_rng(0).choice([-1, 1], (1, *problem.shape)).astype(np.float32)
 
         def corners(boxes: Boxes, given: Rows) -> list[Tensor]:
             x0, ball = given["x0"], boxes.ball
@@ -221,24 +222,26 @@ class Verifier:
             )
             ways = ops.where(ops.isfinite(worst), worst, 0 * x0), 0 * x0 + signs, 0 * x0 - signs
             points = [ball.project(x0 + ball.ascent(way), x0) for way in ways]
-            return [x0 + ops.trunc(x - x0) for x in points] if bound.inputs.integer_type else points
+            return [x0 + ops.trunc(x - x0) for x in points] if problem.inputs.integer_type else points
 
         single = {"conditions": tree.map_structure(lambda one: one[:, None], conditions)}
         found = self._in_pieces("corners", corners, rows | single, self._rows_at_once(self._widest))
-        self._run.spend(Cost(len(found) * len(rows["x0"]), len(rows["x0"])))
-        return [bound.objective.decision(bound.unchecked_logits(bound.join(x, rows["other_inputs"]))) for x in found]
+        self.run.spend(Cost(len(found) * len(rows["x0"]), len(rows["x0"])))
+        return [
+            problem.objective.decision(problem.unchecked_logits(problem.join(x, rows["other_inputs"]))) for x in found
+        ]
 
     def gives_way(self, rows: Rows, y: np.ndarray) -> np.ndarray:
         """Whether a few gradient steps find a failure, in which case no bound can help."""
-        bound, ball = self._program.bound, self._ball
+        problem, ball = self._program.problem, self._ball
 
         def probe(given: Rows, arrays: Any) -> Tensor:
             region, x0, labels = ball.with_arrays(arrays).only(given.get("free")), given["x0"], given["y"]
             project = region.projector(x0)
 
             def loss(x: Tensor) -> tuple[Tensor, Tensor]:
-                outputs = bound.outputs(x, given["other_inputs"])
-                return bound.objective.loss(outputs, labels), bound.objective.fails(outputs, labels)
+                outputs = problem.outputs(x, given["other_inputs"])
+                return problem.objective.loss(outputs, labels), problem.objective.fails(outputs, labels)
 
             def step(state: Any) -> Any:
                 with backend.fast_kernels():
@@ -248,11 +251,11 @@ class Verifier:
             start = ops.zeros((), "int32"), x0, ops.zeros((ops.shape(x0)[0],), "bool")
             return backend.while_loop(lambda state: state[0] < _PROBE_STEPS, step, start)[2]
 
-        compiled = backend.compile(probe, bound.model, key=("gives way", bound.key, ball.key))
+        compiled = backend.compile(probe, problem.model, key=("gives way", problem.key, ball.key))
         size, parts = data.default_batch_size(rows["x0"]), [np.zeros(0, bool)]
         for start in range(0, len(y), size):
-            if self._run.stopped():
+            if self.run.stopped():
                 raise OutOfTime
             parts.append(compiled(data.take(rows | {"y": y}, slice(start, start + size)), ball.arrays))
-        self._run.spend(Cost(_PROBE_STEPS * len(y), _PROBE_STEPS * len(y)))
+        self.run.spend(Cost(_PROBE_STEPS * len(y), _PROBE_STEPS * len(y)))
         return np.concatenate(parts)

@@ -10,7 +10,7 @@ import numpy as np
 from kerascov._src.core.context import Advance, ignore
 from kerascov._src.core.cost import Cost
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import FRESH_PASSES
+from kerascov._src.problem.problem import FRESH_PASSES
 from kerascov._src.search.attacks.base import Attack
 from kerascov._src.search.attacks.batch import AttackBatch
 from kerascov._src.search.evaluation.presets import Planned
@@ -103,13 +103,13 @@ class CascadeState:
         if batch.samples > 1:
             held = np.where(undecided, 0, 1 - batch.success_rate(self.record.x))
             batch.run.spend(Cost(FRESH_PASSES * len(batch)))
-        classes = batch.y if batch.bound.classes else np.zeros(len(batch), int)
+        classes = batch.problem.objective.groups(batch.y)
         gradients = self.no_gradient, self.record.bad_gradient
         broken_by = np.where(self.record.broken, self.record.variation, -1)
-        before = batch.bound.objective.measured(batch.outputs, batch.y)
+        before = batch.problem.objective.measured(batch.outputs, batch.y)
         after = np.full_like(before, np.nan)
         if self.record.measured.all():
-            after = batch.bound.objective.measured(batch.outputs_at(self.record.x), batch.y)
+            after = batch.problem.objective.measured(batch.outputs_at(self.record.x), batch.y)
             batch.run.spend(Cost(len(batch)))
         figures = batch.right, held, *gradients, broken_by, before, after, self.record.proved
         return Outcome(classes, ~batch.wrong, robust, undecided, *figures)
@@ -117,7 +117,7 @@ class CascadeState:
     def examples(self, rows: Any) -> tuple[Any, Any, np.ndarray, np.ndarray]:
         """(the worst points, the clean inputs, their labels, their indices), in the form that the model takes."""
         part = self.batch.take(rows)
-        worst, clean = (part.bound.join(values, part.other_inputs) for values in (self.record.x[rows], part.x0))
+        worst, clean = (part.problem.join(values, part.other_inputs) for values in (self.record.x[rows], part.x0))
         return worst, clean, part.y, part.indices
 
     def attack(

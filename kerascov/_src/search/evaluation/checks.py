@@ -11,7 +11,6 @@ from kerascov._src import backend
 from kerascov._src.core.context import ignore
 from kerascov._src.core.cost import Cost
 from kerascov._src.problem import data, precision
-from kerascov._src.problem.checks import is_black_box
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.search.attacks.base import Attack
 from kerascov._src.search.attacks.batch import SAMPLES_OF_A_RANDOM_MODEL, AttackBatch
@@ -55,25 +54,34 @@ def deterministic(batch: AttackBatch) -> Check:
         "The model is random in inference mode. Each step was averaged over "
         f"{SAMPLES_OF_A_RANDOM_MODEL} passes, an input counts as broken if it fails on most fresh passes, and the "
         "accuracies are means over those. Turn the randomness off for figures that are the same every time."
-        if batch.bound.is_random
+        if batch.problem.is_random
         else f"The model's output for an input changes with the rest of the batch (by {spread:.2g}), so a finding may "
         "not fail again. Look for a mean or a maximum over the batch axis, or for noise with a fixed seed."
     )
-    doubtful = batch.bound.is_random or spread > precision.tolerance(batch.bound.model, 1e-4)
+    doubtful = batch.problem.is_random or spread > precision.tolerance(batch.problem.model, 1e-4)
     return verdict("deterministic", doubtful, message, spread=spread)
 
 
 def outputs_are_logits(batch: AttackBatch) -> Check:
-    if not batch.bound.classes and not batch.bound.warnings:
+    if not batch.problem.classes and not batch.problem.warnings:
         return Check("outputs_are_logits", "skipped", "A task has no logits.")
     z = batch.outputs
-    if batch.bound.classes and (z >= 0).all() and (z <= 1).all() and np.allclose(z.sum(axis=1), 1, rtol=0, atol=1e-5):
+    is_linear = batch.problem.inspection.logit_source.source == "output" and not getattr(
+        batch.problem.spec, "from_logits", None
+    )
+    if (
+        batch.problem.classes
+        and not is_linear
+        and (z >= 0).all()
+        and (z <= 1).all()
+        and np.allclose(z.sum(axis=1), 1, rtol=0, atol=1e-5)
+    ):
         message = (
             "What should be logits lies in [0, 1] and sums to 1, so softmax is applied twice and the attacks are "
             "weakened. Remove one softmax from the model, or leave out from_logits=True."
         )
         return Check("outputs_are_logits", "warn", message)
-    return verdict("outputs_are_logits", batch.bound.warnings, " ".join(batch.bound.warnings))
+    return verdict("outputs_are_logits", batch.problem.warnings, " ".join(batch.problem.warnings))
 
 
 def gradients_exist(stages: list[Stage], none: int, not_finite: int) -> Check:
@@ -104,7 +112,7 @@ def probes(state: CascadeState, threat: Any) -> tuple[list[Check], list[Stage]]:
     batch, record, checks, stages = state.batch, state.record, [], []
     if not isinstance(threat, Threat):
         return [Check(name, "skipped", "It is made for an Lp ball.") for name in PROBES], []
-    if is_black_box(batch.bound.model):
+    if not batch.problem.has_gradients:
         return [Check(name, "skipped", "A black box has no gradients.") for name in PROBES], []
     sample = batch.some(state.open, _SAMPLE)
     if not len(sample) or batch.run.stopped() or not threat.budget:
@@ -153,9 +161,9 @@ def _survival(batch: AttackBatch, threat: Threat, steps: int, restarts: int = 1)
 
 
 def _unbounded(batch: AttackBatch, threat: Threat) -> tuple[Check, Cost]:
-    region, width = batch.region(threat), np.subtract(*threat.bounds[::-1])
+    region, width = batch.problem.region(threat), np.subtract(*threat.bounds[::-1])
     fixed = not region.radius.all() or batch.free is not None or any(map(len, batch.other_inputs))
-    if fixed or not np.isfinite(width).all() or not batch.bound.classes:
+    if fixed or not np.isfinite(width).all() or not batch.problem.classes:
         reason = "With fixed features, open bounds or a task, a failing input need not exist."
         return Check("unbounded_attack", "skipped", reason), Cost()
     accuracy, cost = _survival(batch, Threat(width, space=threat.space), 50, restarts=3)

@@ -14,12 +14,12 @@ from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import InputError, one_of
 from kerascov._src.core.results import Result
 from kerascov._src.problem import data
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import check_threat
-from kerascov._src.problem.threats.limits import seen_through
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import numbers
 from kerascov._src.search.attacks import fmn
-from kerascov._src.search.attacks.batch import AttackBatch, attack_batches
+from kerascov._src.search.attacks.batch import AttackBatch, attack_batch
 from kerascov._src.search.evaluation.cascade import CascadeState, Outcome
 from kerascov._src.search.evaluation.evaluate import accuracy, interval
 from kerascov._src.search.evaluation.evaluator import Evaluator
@@ -112,9 +112,9 @@ def robustness_curve(
     budgets = np.unique(numbers("eps", np.linspace(0, 2 * threat.budget, 9) if eps is None else eps))
     if budgets[0] < 0 or threat.budget == 0:
         raise InputError("The budgets cannot be negative, and the threat's own must be above 0.")
-    model = seen_through(model, threat, x)
-    with run.progress("Attacking", data.length(x, model)) as advance:
-        batches = attack_batches(model, x, y, threat, batch_size, run)
+    problem = Problem(model, x, y, threat, batch_size=batch_size)
+    with run.progress("Attacking", problem.source.length) as advance:
+        batches = (attack_batch(problem, chunk, run) for chunk in problem.chunks())
         if attacks != "fmn":
             return curve_of(batches, threat, budgets, attacks, advance)
         attack, parts = fmn.UnboundedFMN(threat), []
@@ -165,7 +165,7 @@ def curve_of(
     parts = []
     for batch in batches:
         threats = (threat.with_eps(threat.eps * (budget / threat.budget)) for budget in budgets)
-        evaluators = evaluators or [Evaluator(batch.bound, one, batch.run, batch.batch_size) for one in threats]
+        evaluators = evaluators or [Evaluator(batch.problem, batch.run, one) for one in threats]
         parts.append(_descend(batch, evaluators, attacks, advance))
     outcomes, run = data.concatenate(parts), batch.run
     checks = [check for one, outcome in zip(evaluators, outcomes, strict=True) for check in one.checks(outcome)]
@@ -197,7 +197,7 @@ def _descend(batch: AttackBatch, evaluators: list[Evaluator], attacks: str, adva
         # A random model's share of right passes at one budget says little about another, so it is attacked at each.
         if larger is not None and batch.samples == 1:
             # A survivor of a larger ball survives this one, and a finding that lies in this one too settles it here.
-            inside = np.asarray(batch.region(evaluator.threat).extent(larger.record.x, batch.x0)) <= 1
+            inside = np.asarray(batch.problem.region(evaluator.threat).extent(larger.record.x, batch.x0)) <= 1
             found = larger.record.broken & inside & (evaluator.threat.budget > 0)
             data.put(state.record, found, data.take(larger.record, found))
             rows = np.flatnonzero(~state.record.broken & ~larger.robust)

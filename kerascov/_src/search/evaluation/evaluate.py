@@ -1,6 +1,8 @@
 """`evaluate`: clean and robust accuracy, with the evidence."""
 
+import dataclasses
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,20 +13,19 @@ from kerascov._src.core.context import RunContext
 from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import one_of, whole_number
 from kerascov._src.core.results import Result
-from kerascov._src.problem import data, views
-from kerascov._src.problem.bound import BoundModel
-from kerascov._src.problem.cluster import check_ray
+from kerascov._src.problem import data
+from kerascov._src.problem.cluster import connected
 from kerascov._src.problem.objective import compared
-from kerascov._src.problem.threats import limits
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ThreatModel, check_threat, variation_names
-from kerascov._src.search.certification.cascade import METHODS
+from kerascov._src.search.certification.cascade import METHODS, Prover
 from kerascov._src.search.certification.reading import check_provable
-from kerascov._src.search.certification.sharding import ShardedProver
 from kerascov._src.search.evaluation import checks as checking
 from kerascov._src.search.evaluation.cascade import Outcome, Stage
 from kerascov._src.search.evaluation.evaluator import Evaluator
 from kerascov._src.search.evaluation.intervals import clopper_pearson
-from kerascov._src.search.evaluation.presets import Attacks, check_attacks
+from kerascov._src.search.evaluation.presets import Attacks, check_attacks, needs_gradients
 
 _PROVING_SHARE = 0.5  # of a time limit
 
@@ -57,6 +58,8 @@ class Evaluation(Result):
         robust: For every input, whether it survived.
         certified: With `certify`, whether each input is proved; otherwise None.
         variation: For every input, the name of the variation of a finite threat that broke it, or None.
+        files: For every input, its file, if the data names them as Keras's folder loaders do.
+        class_names: The name of each class, if the data has them.
         stages: Each attack's contribution; see `to_frame()`.
         checks: The tests for misleading gradients, each with a `name`, a `status` and a `message`.
     """
@@ -87,6 +90,8 @@ class Evaluation(Result):
     certified_accuracy: float | None = None
     certified: np.ndarray | None = field(default=None, repr=False)
     exhaustive: bool = False
+    files: np.ndarray | None = field(default=None, repr=False)
+    class_names: list[str] | None = field(default=None, repr=False)
 
     @property
     def verdicts(self) -> dict[str, int]:
@@ -152,24 +157,30 @@ def evaluate(
         print(result.clean_accuracy, result.robust_accuracy, result.interval)
         ```
     """
-    threat, attacks, ray = check_threat(threat), check_attacks(attacks), check_ray(ray)
-    run, evaluator, prover = RunContext(time_limit, seed, verbose), None, None
-    method = proving_method(certify, model, threat)
-    searches_only = isinstance(attacks, list) and not any(attack.uses_gradients for attack in attacks) and not checks
-    model = limits.seen_through(model, threat, x, False if searches_only else None)
-    room = whole_number("keep", keep, 0) if data.is_stream(x) else None
-    slopes, probes = (
-        attacks == "quick" and checks is not False,
-        attacks in (None, "standard") if checks is None else checks,
-    )
+    threat, attacks = check_threat(threat), check_attacks(attacks)
+    method, keep = proving_method(certify, model, threat), whole_number("keep", keep, 0)
+    run = RunContext(time_limit, seed, verbose, connected(ray))
+    problem = Problem(model, x, y, threat, gradients=needs_gradients(attacks, checks), batch_size=batch_size)
+    room = keep if problem.source.is_stream else None
+    return with_users_rows(evaluated(problem, problem.chunks(), run, attacks, method, checks, room), problem.source)
+
+
+def evaluated(
+    problem: Problem,
+    batches: Iterable[data.Batch],
+    run: RunContext,
+    attacks: Attacks,
+    method: str | None = None,
+    checks: bool | None = None,
+    room: int | None = None,
+) -> Evaluation:
+    """`evaluate` on checked batches. It keeps `room` failures, or else the worst case of every input."""
+    evaluator, prover = Evaluator(problem, run), Prover(problem, method) if method else None
+    slopes = attacks == "quick" and checks is not False
+    probes = attacks in (None, "standard") if checks is None else checks
     outcomes, examples = [], []
-    with run.progress("Attacking", data.length(x, model)) as advance:
-        for chunk in data.chunks(model, x, y):
-            if evaluator is None:
-                evaluator = Evaluator(BoundModel(model, chunk.x), threat, run, batch_size, ray)
-                limits.check_mask(evaluator.bound, threat, x)
-                prover = ShardedProver(evaluator.bound, threat, chunk.x, method, run, ray) if method else None
-            state = evaluator.predict(chunk)
+    with run.progress("Attacking", problem.source.length) as advance:
+        for state in map(evaluator.predict, batches):
             if prover:
                 with run.within(_PROVING_SHARE):
                     evaluator.prove(state, prover, np.flatnonzero(state.open))
@@ -177,12 +188,16 @@ def evaluate(
             evaluator.check(state, slopes, probes)
             outcomes.append(state.outcome())
             if room is None:
-                examples.append(state.examples(np.arange(chunk.size)))
+                examples.append(state.examples(slice(None)))
             else:
-                examples = _kept([*examples, state.examples(np.flatnonzero(state.record.broken))], room, evaluator)
-    worst, clean, labels, indices = data.concatenate(examples)
-    shown = *(views.presented(model, part, x, indices) for part in (worst, clean)), labels, indices
-    return summary(evaluator, data.concatenate(outcomes), shown, chunk.y is not None)
+                examples = _kept([*examples, state.examples(np.flatnonzero(state.record.broken))], room, problem)
+    return summary(evaluator, data.concatenate(outcomes), data.concatenate(examples), state.batch.labelled)
+
+
+def with_users_rows(result: Evaluation, source: Source) -> Evaluation:
+    """With its examples in the form of the user's data, and that data's names."""
+    shown = {name: source.presented(getattr(result, name), result.indices) for name in ("x", "x0")}
+    return dataclasses.replace(result, **shown, files=source.files, class_names=source.class_names)
 
 
 def proving_method(certify: bool | str, model: Any, threat: ThreatModel) -> str | None:
@@ -192,10 +207,10 @@ def proving_method(certify: bool | str, model: Any, threat: ThreatModel) -> str 
     return one_of("certify", certify, METHODS) if isinstance(certify, str) else "auto"
 
 
-def _kept(examples: list[Any], most: int, evaluator: Evaluator) -> list[Any]:
+def _kept(examples: list[Any], most: int, problem: Problem) -> list[Any]:
     """The first `most` of these parts, with the classes in turns."""
     sizes = [len(part[3]) for part in examples]
-    labels = np.concatenate([part[2] for part in examples]) if evaluator.bound.classes else np.zeros(sum(sizes))
+    labels = np.concatenate([problem.objective.groups(part[2]) for part in examples])
     chosen = np.split(np.isin(np.arange(sum(sizes)), in_turns(labels)[:most]), np.cumsum(sizes))
     parts = [data.take(part, rows) for part, rows in zip(examples, chosen, strict=False)]
     return [part for part in parts if len(part[3])] or parts[:1]
@@ -215,8 +230,8 @@ def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelle
             f"The attacks stopped early ({stop_reason}), and {undecided} undecided inputs do not count "
             "as robust. Allow more time, or evaluate fewer inputs."
         )
-    classes = np.unique(outcome.classes).tolist() if evaluator.bound.classes else []
-    objective = evaluator.bound.objective
+    classes = np.unique(outcome.classes).tolist() if evaluator.problem.classes else []
+    objective = evaluator.problem.objective
     after = None if np.isnan(outcome.after).any() or math.isnan(accuracy(outcome)) else outcome.after
     clean_parts = objective.per_output(outcome.before)
     parts = zip(clean_parts, clean_parts * math.nan if after is None else objective.per_output(after), strict=True)

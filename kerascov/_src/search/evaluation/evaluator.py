@@ -1,7 +1,5 @@
-"""Runs cascades on one bound model, in this process or in shards on Ray, and keeps their stages and checks."""
+"""Runs cascades on one problem, in this process or in shards on Ray, and keeps their stages and checks."""
 
-import copy
-import dataclasses
 import functools
 from collections.abc import Iterable
 from typing import Any
@@ -10,12 +8,11 @@ import numpy as np
 
 from kerascov._src.core.context import Advance, RunContext, ignore
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
-from kerascov._src.problem.cluster import Cluster, shard_size
-from kerascov._src.problem.shipping import check_travels
+from kerascov._src.problem.cluster import shard_size
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import ThreatModel
-from kerascov._src.search.attacks.batch import attack_batch
-from kerascov._src.search.certification.sharding import ShardedProver
+from kerascov._src.search.attacks.batch import AttackBatch, attack_batch
+from kerascov._src.search.certification.cascade import Prover
 from kerascov._src.search.evaluation import checks as checking
 from kerascov._src.search.evaluation.cascade import CascadeState, Outcome, Record, Stage
 from kerascov._src.search.evaluation.checks import Check
@@ -24,19 +21,21 @@ from kerascov._src.search.evaluation.slopes import estimated_slopes
 
 
 class Evaluator:
-    def __init__(
-        self, bound: BoundModel, threat: ThreatModel, run: RunContext, batch_size: int | None, ray: str | None = None
-    ) -> None:
-        self.bound, self.threat, self.run, self._batch_size = bound, threat, run, batch_size
-        self._cluster = Cluster(ray) if ray else None
+    def __init__(self, problem: Problem, run: RunContext, threat: ThreatModel | None = None) -> None:
+        """`threat` stands in for the problem's, such as one of another budget."""
+        self.problem, self.run = problem, run
+        self.threat: Any = threat or problem.threat
         self._stages: dict[Any, Stage] = {}
         self._optional: set[Any] = set()
         self.has_proofs = self.is_exhaustive = False
         self._checks = {name: Check(name, "skipped", "Pass checks=True.") for name in checking.NAMES}
 
-    def predict(self, chunk: data.Batch) -> CascadeState:
-        """Check clean inputs, and begin their record."""
-        return CascadeState(attack_batch(self.bound, chunk, self.threat, self._batch_size, self.run))
+    def predict(self, batch: data.Batch, place: int | None = None) -> CascadeState:
+        """Begin the record of checked inputs. The randomness of a sample's rows follows their `place` in it."""
+        predicted = attack_batch(self.problem, batch, self.run)
+        return CascadeState(
+            predicted if place is None else predicted.take(slice(None), indices=place + np.arange(batch.size))
+        )
 
     def attack(
         self, state: CascadeState, attacks: Any, salt: int = 0, advance: Advance = ignore, metrics: bool = True
@@ -46,19 +45,18 @@ class Evaluator:
         With `metrics`, a task that has its own is attacked for those too, and not only to find failures.
         """
         plan = planned(attacks, self.threat, state.batch)
-        self.is_exhaustive |= not self.bound.is_random and any(attack.is_exhaustive for attack, _ in plan)
-        measuring = metrics and bool(self.bound.objective.metric)
-        run = functools.partial(self._on_ray, state) if self._cluster else state.cascade
+        self.is_exhaustive |= not self.problem.is_random and any(attack.is_exhaustive for attack, _ in plan)
+        measuring = metrics and bool(self.problem.objective.metric)
+        run = functools.partial(self._on_ray, state) if self.run.cluster else state.cascade
         stages = run(plan, salt, advance, measuring)
         for position, (stage, (_, fallback)) in enumerate(zip(stages, plan, strict=True)):
             self.add(stage, salt + position, optional=fallback)
 
-    def prove(self, state: CascadeState, prover: ShardedProver, rows: np.ndarray) -> None:
+    def prove(self, state: CascadeState, prover: Prover, rows: np.ndarray) -> None:
         """Have bounds try these inputs, of which none is broken."""
-        self.has_proofs, batch = True, state.batch.take(rows)
+        self.has_proofs = True
         if len(rows):
-            proofs = prover.prove(batch.x0, batch.other_inputs, batch.free, batch.y, batch.outputs)
-            state.record.proved[rows] = proofs.stage >= 0
+            state.record.proved[rows] = prover.prove(state.batch.take(rows)).stage >= 0
 
     def add(self, stage: Stage, key: Any = None, optional: bool = True) -> None:
         """Count a stage. An optional one is listed only if it did something."""
@@ -71,7 +69,7 @@ class Evaluator:
         """Run the checks that need inputs, unless earlier inputs have served."""
         if basics and self._open("deterministic"):
             self._note([checking.deterministic(state.batch)])
-        if basics and (self._open("outputs_are_logits") or self.bound.warnings):
+        if basics and (self._open("outputs_are_logits") or self.problem.warnings):
             self._note([checking.outputs_are_logits(state.batch)])
         if slopes and self._open("black_box_is_weaker"):
             self._note(*estimated_slopes(state, self.threat))
@@ -115,40 +113,15 @@ class Evaluator:
     def _on_ray(
         self, state: CascadeState, plan: list[Planned], salt: int, advance: Advance, measuring: bool
     ) -> list[Stage]:
-        batch, size = state.batch, shard_size(state.batch.batch_size)
-        parts = [np.arange(start, min(start + size, len(batch))) for start in range(0, len(batch), size)]
-        inputs = self.bound.join(batch.x0, batch.other_inputs)
-        check_travels(self.bound.model, inputs)
-        # A worker binds its own copy of the model, to the shard's inputs.
-        shards = (
-            (
-                data.take(inputs, rows),
-                batch.take(rows, bound=None),
-                data.take(state.record, rows),
-                plan,
-                salt,
-                measuring,
-            )
-            for rows in parts
-        )
-
-        def unattacked(shard: Any) -> Any:
-            self.run.stop_reason = "interrupted"
-            return _attack_shard(self.bound.spec, shard)
-
-        done = []
-        results = self._cluster.map(_attack_shard, self.bound.spec, shards, unattacked)  # type: ignore[union-attr]
-        for rows, (record, stages, run) in zip(parts, results, strict=True):
+        size, done = shard_size(self.problem.batch_size), []
+        for rows, (record, stages) in state.batch.in_shards(_attack_shard, size, state.record, plan, salt, measuring):
             data.put(state.record, rows, record)
-            self.run.stop_reason = self.run.stop_reason or run.stop_reason
-            self.run.gradient_seconds = min(self.run.gradient_seconds, run.gradient_seconds)
             done.append(stages)
-            advance(len(rows))
+            advance(len(record.x))
         return [functools.reduce(Stage.__add__, stages) for stages in zip(*done, strict=True)]
 
 
-def _attack_shard(model: Any, shard: tuple[Any, ...]) -> tuple[Record, list[Stage], RunContext]:
-    x, batch, record, plan, salt, measuring = shard
-    # Ray's arrays are read-only.
-    state = CascadeState(dataclasses.replace(batch, bound=BoundModel(model, x)), copy.deepcopy(record))
-    return state.record, state.cascade(plan, salt, measuring=measuring), batch.run
+def _attack_shard(
+    batch: AttackBatch, record: Record, plan: list[Planned], salt: int, measuring: bool
+) -> tuple[Record, list[Stage]]:
+    return record, CascadeState(batch, record).cascade(plan, salt, measuring=measuring)

@@ -7,7 +7,6 @@ import numpy as np
 
 from kerascov import attacks as methods
 from kerascov._src.core.errors import InputError
-from kerascov._src.problem.checks import is_black_box
 from kerascov._src.problem.threats.base import QUICK, STANDARD, AttackSpec, ThreatModel
 from kerascov._src.problem.threats.lp import Threat, mask_by_input
 from kerascov._src.search.attacks.base import Attack
@@ -34,37 +33,35 @@ def check_attacks(attacks: Any) -> Any:
     return listed
 
 
+def needs_gradients(attacks: Any, checks: bool | None = None) -> bool | None:
+    """For a `Problem`: false if these checked attacks are all searches, and otherwise as the threat has it."""
+    searches_only = isinstance(attacks, list) and not any(attack.uses_gradients for attack in attacks)
+    return False if searches_only and not checks else None
+
+
 def planned(attacks: Any, threat: ThreatModel, batch: AttackBatch) -> list[Planned]:
     """From a checked `attacks=`, or from an effort."""
     if isinstance(attacks, list):
         for attack in attacks:
             attack.check(batch)
-            if attack.threat is None or not _same(attack.threat, threat, batch.bound.shape):
+            if attack.threat is None or not _same(attack.threat, threat, batch.problem.shape):
                 raise InputError(
                     f"{attack!r} has the threat {attack.threat!r}, but the evaluation is for {threat!r}. "
                     + "They differ in the data that they were built from. " * (repr(attack.threat) == repr(threat))
                     + "Build the attack with that same threat."
                 )
         return [Planned(attack) for attack in attacks]
-    effort, bound = EFFORTS.get(attacks, attacks), batch.bound
-    specs = threat.default_attacks(effort, bound.shape, bound.classes)
+    effort, problem = EFFORTS.get(attacks, attacks), batch.problem
+    specs = threat.default_attacks(effort, problem.shape, problem.classes)
     climbs = [at for at, spec in enumerate(specs) if spec.name == "APGD"]
-    if climbs and bound.objective.aims(batch.outputs[:1], batch.y[:1], 1):  # aimed runs do more than restarts
+    if climbs and problem.objective.aims(batch.outputs[:1], batch.y[:1], 1):  # aimed runs do more than restarts
         steps, targets = ((10, 4), (10, 4), (20, 8), (50, 16), (50, 32))[effort]
         aimed = AttackSpec("APGD", {"steps": steps, "loss": "targeted", "targets": targets})
         specs = [*specs[: climbs[0] + 1], aimed, *specs[climbs[-1] + 1 :]]
-    # Not in L2, where progress towards a jump in the outputs is slow, and giving up was seen to miss failures.
-    is_linf = isinstance(threat, Threat) and threat.norm == "linf"
-    if effort == STANDARD and is_linf and bound.classes and not is_black_box(bound.model):
-        specs = list(map(_giving_up, specs))
+    if not problem.has_gradients:  # a search may give up only on an input that gradient attacks have had
+        specs = [spec._replace(options={k: v for k, v in spec.options.items() if k != "give_up"}) for spec in specs]
     plan = [Planned(getattr(methods, spec.name)(threat, **spec.options), spec.fallback) for spec in specs]
-    return [Planned(attack) for attack, _ in plan if not attack.uses_gradients] if is_black_box(bound.model) else plan
-
-
-def _giving_up(spec: AttackSpec) -> AttackSpec:
-    """The long attacks may leave a hopeless input, which has had a whole run of APGD before them."""
-    is_long = spec.options.get("loss") == "targeted" or spec.name in ("Square", "RandomSearch")
-    return spec._replace(options={**spec.options, "give_up": True}) if is_long else spec
+    return plan if problem.has_gradients else [Planned(attack) for attack, _ in plan if not attack.uses_gradients]
 
 
 def most_passes(threat: ThreatModel, effort: int, batch: AttackBatch) -> tuple[int, int]:

@@ -30,7 +30,7 @@ def estimated_slopes(state: CascadeState, threat: Any) -> tuple[list[Check], lis
     )
     if not len(rows) or state.batch.samples > 1 or state.batch.run.stopped() or not threat.budget:
         return [Check(NAME, "skipped", "No input survived gradient attacks, time ran out, or the model is random.")], []
-    batch, step = state.batch.take(rows), _stepper(state.batch.region(threat))
+    batch, step = state.batch.take(rows), _stepper(state.batch.problem.region(threat))
     clean, reached, broken = _loss(batch, batch.outputs), np.zeros(len(rows)), 0
     for at, row in enumerate(rows):
         one = batch.take(np.full(_DIRECTIONS + 1, at))
@@ -41,11 +41,11 @@ def estimated_slopes(state: CascadeState, threat: Any) -> tuple[list[Check], lis
         slope = np.tensordot(losses - losses.mean(), x[:-1] - x[:-1].mean(axis=0), 1)
         x[-1:] = step(one.take([0]), slope[None])
         outputs = np.concatenate([outputs, one.take([0]).outputs_at(x[-1:])])
-        finite = np.isfinite(outputs.reshape(len(x), -1)).all(axis=1)
+        failing, finite = batch.problem.objective.verdict(outputs, one.y)
         reached[at] = np.where(finite, _loss(one, outputs), -np.inf).max()
-        if (failing := finite & batch.bound.objective.failed(outputs, one.y)).any():
+        if failing.any():
             record.x[row], record.broken[row], broken = x[failing.argmax()], True, broken + 1
-    rounding = precision.tolerance(batch.bound.model, in_16_bits=5e-2) * np.maximum(np.abs(clean), 1)
+    rounding = precision.tolerance(batch.problem.model, in_16_bits=5e-2) * np.maximum(np.abs(clean), 1)
     beaten = int((reached - clean > _CLEARLY_MORE * (record.loss[rows] - clean) + rounding).sum())
     message = (
         f"A short search without gradients did better than the gradient attacks on {max(beaten, broken)} of "
@@ -70,5 +70,5 @@ def _stepper(region: Region) -> Callable[[AttackBatch, np.ndarray], np.ndarray]:
 
 def _loss(batch: AttackBatch, outputs: np.ndarray) -> np.ndarray:
     return ops.convert_to_numpy(
-        batch.bound.objective.harm(ops.convert_to_tensor(outputs), ops.convert_to_tensor(batch.y))
+        batch.problem.objective.harm(ops.convert_to_tensor(outputs), ops.convert_to_tensor(batch.y))
     )

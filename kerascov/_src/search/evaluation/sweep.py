@@ -6,20 +6,17 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from kerascov._src import backend
-from kerascov._src.core import rows
 from kerascov._src.core.context import Advance, RunContext, ignore
 from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import InputError, NotFinite, warn
 from kerascov._src.core.overlap import overlapped
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
-from kerascov._src.problem.cluster import Cluster, check_ray
-from kerascov._src.problem.shipping import check_travels
+from kerascov._src.problem.cluster import connected
+from kerascov._src.problem.data import Batch
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import FiniteThreat, check_threat
-from kerascov._src.problem.threats.limits import seen_through
 from kerascov._src.search.attacks.batch import AttackBatch, attack_batch
 from kerascov._src.search.evaluation.sweep_result import Sweep, Tally, kind_of
 
@@ -54,61 +51,77 @@ def sweep(
         print(table.mean_accuracy, table.to_frame())
         ```
     """
-    threat, run = check_threat(threat, FiniteThreat, "A sweep"), RunContext(time_limit, 0, verbose)
-    kinds, cluster = _seen_kinds(seen, threat), Cluster(ray) if (ray := check_ray(ray)) else None
-    model = seen_through(model, threat, x)
-    tally, bound, whole = Tally.empty(threat), None, True
-    with run.progress("Sweeping", data.length(x, model)) as advance:
-        # In random order, so that a time limit does not favour the start of sorted data.
-        for chunk in data.shuffled_chunks(model, x, y):
-            bound = bound or BoundModel(model, chunk.x)
-            batch = attack_batch(bound, chunk, threat, batch_size, run)
-            part = tallied(batch, threat, cluster, advance)
+    kinds = seen_kinds(seen, check_threat(threat, FiniteThreat, "A sweep"))
+    run = RunContext(time_limit, 0, verbose, connected(ray))
+    problem = Problem(model, x, y, threat, batch_size=batch_size)
+    # In random order, so that a time limit does not favour the start of sorted data.
+    return swept(problem, map(problem.checked, problem.source.shuffled()), run, kinds)
+
+
+def swept(problem: Problem, batches: Iterable[Batch], run: RunContext, kinds: frozenset[str] | None = None) -> Sweep:
+    """`sweep` on checked batches."""
+    threat: Any = problem.threat
+    tally, whole = Tally.empty(threat), True
+    with run.progress("Sweeping", problem.source.length) as advance:
+        for batch in (attack_batch(problem, one, run) for one in batches):
+            part = tallied(batch, advance)
             tally += part
             if not (whole := part.inputs == len(batch)):
                 break
-    doubts = list(batch.bound.warnings)
+    doubts = list(problem.warnings)
     if not whole:
-        sorted_data = " They are the dataset's first, so shuffle it if it is sorted by class." * data.is_stream(x)
-        doubts.append(f"The sweep stopped early ({run.stop_reason}), after {tally.inputs:,} inputs.{sorted_data}")
+        doubts.append(f"The sweep stopped early ({run.stop_reason}), after {tally.inputs:,} inputs.")
+        if problem.source.is_stream:
+            doubts[-1] += " They are the dataset's first, so shuffle it if it is sorted by class."
         warn(doubts[-1])
     return Sweep.of(tally, threat, batch, kinds, doubts, None if whole else run.stop_reason, run.cost)
 
 
-def tallied(batch: AttackBatch, threat: FiniteThreat, cluster: Cluster | None, advance: Advance = ignore) -> Tally:
-    tally = _on_ray(cluster, batch, threat, advance) if cluster else _tally_of(batch, threat, advance)
-    batch.run.spend(Cost(tally.inputs * len(threat.search_order(batch.bound.shape))))
+def tallied(batch: AttackBatch, advance: Advance = ignore) -> Tally:
+    threat: Any = batch.problem.threat
+    if batch.run.cluster is None:
+        tally = _tally_of(batch, advance)
+    else:
+        tally = Tally.empty(threat)
+        for _, part in batch.in_shards(_sweep_shard, _SHARD):
+            tally += part
+            advance(part.inputs)
+    batch.run.spend(Cost(tally.inputs * len(threat.search_order(batch.problem.shape))))
     return tally
 
 
-def _tally_of(batch: AttackBatch, threat: FiniteThreat, advance: Advance = ignore) -> Tally:
+def _sweep_shard(batch: AttackBatch, _: None) -> Tally:
+    return _tally_of(batch)
+
+
+def _tally_of(batch: AttackBatch, advance: Advance = ignore) -> Tally:
     """An input counts once all its variations are done."""
-    bound, region, run = batch.bound, batch.region(threat), batch.run
-    positions, tally = np.sort(threat.search_order(bound.shape)).astype(np.int32), Tally.empty(threat)
-    own_predict = bound.inspection.behaviour.needs_comparing
+    problem, region, run = batch.problem, batch.problem.region(), batch.run
+    threat = region.threat
+    positions, tally = np.sort(threat.search_order(problem.shape)).astype(np.int32), Tally.empty(threat)
+    own_predict = problem.inspection.behaviour.needs_comparing
 
     def judged(given: dict[str, Any], arrays: Any) -> dict[str, Any]:
         own, x0 = region.with_arrays(arrays).only(given.get("free")), given["x0"]
         x = own.snap(own.clip(threat.apply(x0, given["variation"]), x0), x0)
         with backend.fast_kernels():
-            outputs = bound.outputs(x, given["other_inputs"])
-        finite = ops.isfinite(rows.total(ops.expand_dims(outputs, -1)))
-        seen = {"right": ~bound.objective.fails(outputs, given["y"]), "finite": finite}
-        seen["statistics"] = bound.objective.statistics(outputs, given["y"])
+            outputs = problem.outputs(x, given["other_inputs"])
+        fails, finite = problem.objective.verdict(outputs, given["y"])
+        seen = {"right": ~fails, "finite": finite, "statistics": problem.objective.statistics(outputs, given["y"])}
         return seen | ({"x": x} if own_predict else {})
 
-    compiled = backend.compile(judged, bound.model, key=("sweep", bound.key, region.key))
+    compiled = backend.compile(judged, problem.model, key=("sweep", problem.key, region.key))
 
     def batches(block: AttackBatch) -> Iterator[dict[str, Any]]:
         inputs = {"x0": block.x0, "other_inputs": block.other_inputs, "y": block.y, **block.freedom}
-        for start in range(0, len(block) * len(positions), block.batch_size):
+        for start in range(0, len(block) * len(positions), problem.batch_size):
             if run.stopped():
                 return
-            pairs = np.arange(start, min(start + block.batch_size, len(block) * len(positions)))
+            pairs = np.arange(start, min(start + problem.batch_size, len(block) * len(positions)))
             yield data.take(inputs, pairs % len(block)) | {"variation": positions[pairs // len(block)]}
 
     # A batch of one variation is quickest, but a small block loses less at a time limit.
-    size = batch.batch_size if math.isinf(run.limit) else max(1, batch.batch_size // 8)
+    size = problem.batch_size if math.isinf(run.limit) else max(1, problem.batch_size // 8)
     with run.interruptible():
         for start in range(0, len(batch), size):
             block = batch.take(slice(start, start + size))
@@ -127,27 +140,7 @@ def _tally_of(batch: AttackBatch, threat: FiniteThreat, advance: Advance = ignor
     return tally
 
 
-def _on_ray(cluster: Cluster, batch: AttackBatch, threat: FiniteThreat, advance: Advance) -> Tally:
-    inputs, tally = batch.bound.join(batch.x0, batch.other_inputs), Tally.empty(threat)
-    check_travels(batch.bound.model, inputs)
-    parts = (slice(start, start + _SHARD) for start in range(0, len(batch), _SHARD))
-    shards = ((data.take(inputs, part), batch.take(part, bound=None), threat) for part in parts)
-    for part in cluster.map(_sweep_shard, batch.bound.spec, shards, lambda shard: None):
-        if part is None:
-            batch.run.stop_reason = "interrupted"
-            break
-        tally += part
-        advance(part.inputs)
-    batch.run.stopped()
-    return tally
-
-
-def _sweep_shard(model: Any, shard: tuple[Any, AttackBatch, FiniteThreat]) -> Tally:
-    x, batch, threat = shard
-    return _tally_of(batch.take(slice(None), bound=BoundModel(model, x)), threat)
-
-
-def _seen_kinds(seen: Any, threat: FiniteThreat) -> frozenset[str] | None:
+def seen_kinds(seen: Any, threat: FiniteThreat) -> frozenset[str] | None:
     if seen is None:
         return None
     if isinstance(seen, FiniteThreat):

@@ -66,11 +66,11 @@ class Tally:
         """`right` has a row for each of the positions, and a column for each input."""
         full = np.zeros((len(threat.variations), len(block)), bool)
         full[positions], shown = right, np.argmin(block.wrong)
-        classes = block.y.tolist() if block.bound.classes else []
+        classes = block.y.tolist() if block.problem.classes else []
         by_class = Counter(np.repeat(classes, right.sum(axis=0)).tolist() if classes else [])
         example = Example(block.x0[shown].copy(), not block.wrong[shown], full[:, shown].copy())
         robust = int((right.all(axis=0) & ~block.wrong).sum())
-        objective = block.bound.objective
+        objective = block.problem.objective
         pooled = np.vstack([objective.pooled(one) for one in (objective.measured(block.outputs, block.y), *statistics)])
         counts = full.sum(axis=1), len(block), block.right.sum(), robust, Counter(classes), by_class
         return cls(*counts, example, pooled, objective.pooled, (right.mean(axis=0).round(6),))
@@ -134,13 +134,13 @@ class Sweep(Result):
         stop_reason: str | None,
         cost: Cost,
     ) -> "Sweep":
-        positions, inputs = sorted(threat.search_order(batch.bound.shape)), tally.inputs or math.nan
+        positions, inputs = sorted(threat.search_order(batch.problem.shape)), tally.inputs or math.nan
         variations, accuracy = tuple(threat.variations[i] for i in positions), tally.right[positions] / inputs
         trained = np.array([kind_of(one) in (seen or ()) for one in variations])
         apart = [
             None if seen is None or not part.any() else float(accuracy[part].mean()) for part in (trained, ~trained)
         ]
-        objective, pooled = batch.bound.objective, tally.statistics
+        objective, pooled = batch.problem.objective, tally.statistics
         return cls(
             metrics={} if pooled is None else compared(objective, pooled[:1], pooled[1:]),
             _each=() if pooled is None else tuple(objective.metrics(row[None]) for row in pooled[1:]),

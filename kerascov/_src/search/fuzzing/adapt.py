@@ -111,7 +111,7 @@ class AdaptStrategy(NeuronStrategy):
         self._fixed = fixed_features(self.feedback.layout, self.feedback.incoming_weights())
 
     def class_term(self, logits: Tensor, given: Rows) -> Tensor:
-        return 0.5 * self.context.bound.objective.doubt(logits, given["y"])  # −p/2, up to a constant
+        return 0.5 * self.context.problem.objective.doubt(logits, given["y"])  # −p/2, up to a constant
 
     def open(self, active: list[SeedState]) -> None:
         super().open(active)

@@ -11,12 +11,14 @@ from kerascov._src.core.errors import InputError, warn, whole_number
 from kerascov._src.core.identity import described
 from kerascov._src.core.storage import PathLike
 from kerascov._src.measure.coverage.criterion import Criterion
-from kerascov._src.problem import data, views
+from kerascov._src.problem import data
 from kerascov._src.problem.checks import refuse_black_box
-from kerascov._src.problem.cluster import Cluster, check_ray
+from kerascov._src.problem.cluster import connected
 from kerascov._src.problem.identity import wrapper_settings
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ContinuousThreat, check_threat
-from kerascov._src.problem.threats.limits import seen_through
+from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.search.fuzzing.context import FuzzContext, Strategy
 from kerascov._src.search.fuzzing.findings import Findings
@@ -84,37 +86,52 @@ class Fuzzer(ABC):
         Returns:
             The `Findings`.
         """
-        run, name = RunContext(time_limit, seed, verbose), type(self).__name__
         budget = None if budget is None else whole_number("budget", budget, 0)
-        cluster = Cluster(ray) if (ray := check_ray(ray)) else None
+        run = RunContext(time_limit, seed, verbose, connected(ray))
+        problem = self.problem(model, x, y, batch_size)
+        return _presented(self.fuzz(problem, problem.whole(), run, budget, restart, checkpoint), problem.source)
+
+    def problem(self, model: Any, x: Any, y: Any = None, batch_size: int | None = None) -> Problem:
+        """Without a threat, it holds the seeds to the bounds alone."""
+        name, limits = type(self).__name__, self.threat or Threat(0, space=self.space)
         if self.uses_gradients:
             refuse_black_box(model, name)
-        model = seen_through(model, self.threat, x, self.uses_gradients)
-        seeds = data.whole(model, x, y)
-        context = self.context(model, seeds, batch_size)
+        method = name if self.needs_classes else ""
+        return Problem(model, x, y, limits, gradients=self.uses_gradients, classes_for=method, batch_size=batch_size)
+
+    def fuzz(
+        self,
+        problem: Problem,
+        seeds: data.Batch,
+        run: RunContext,
+        budget: int | None = None,
+        restart: bool = False,
+        checkpoint: PathLike | None = None,
+    ) -> Findings:
+        """The call, on checked seeds. Cases come back as the model takes them."""
+        context = self.context(problem, seeds)
         settings = {
-            "method": name,
+            "method": context.name,
             **described(self, (Criterion,)),
             "labels": "predicted" if seeds.y is None else "given",
             "restart": bool(restart),
         }
-        if stated := wrapper_settings(model):
+        if stated := wrapper_settings(problem.spec):
             settings["classifier"] = stated
         with contextlib.closing(context.found), contextlib.closing(context.pool):
             arguments = self.strategy(context), budget, settings, run
-            loop = Loop(*arguments) if cluster is None else ShardedLoop(cluster, self, *arguments)
+            loop = Loop(*arguments) if run.cluster is None else ShardedLoop(self, *arguments)
             findings = loop.finish(None if checkpoint is None else Path(checkpoint))
         for message in self.doubts(findings) if findings.stop_reason != "interrupted" else ():
             warn(message)
-        return _presented(findings, model, x)
+        return findings
 
     def doubts(self, findings: Findings) -> list[str]:
         """Warnings that belong beside this method's result."""
         return []
 
-    def context(self, model: Any, seeds: data.Batch, batch_size: int | None, **known: Any) -> FuzzContext:
-        limits = self.threat, self.space, self._relative_limit, batch_size
-        return FuzzContext(type(self).__name__, model, seeds, *limits, needs_classes=self.needs_classes, **known)
+    def context(self, problem: Problem, seeds: data.Batch, **known: Any) -> FuzzContext:
+        return FuzzContext(type(self).__name__, problem, seeds, self.threat, self._relative_limit, **known)
 
     @abstractmethod
     def strategy(self, context: FuzzContext) -> Strategy:
@@ -127,8 +144,7 @@ class Fuzzer(ABC):
         return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
 
-def _presented(findings: Findings, model: Any, source: Any) -> Findings:
-    shown = {name: views.presented(model, getattr(findings, name), source, findings.seed_index) for name in ("x", "x0")}
-    return dataclasses.replace(
-        findings, **shown, pool=None if findings.pool is None else _presented(findings.pool, model, source)
-    )
+def _presented(findings: Findings, source: Source) -> Findings:
+    shown = {name: source.presented(getattr(findings, name), findings.seed_index) for name in ("x", "x0")}
+    pool = None if findings.pool is None else _presented(findings.pool, source)
+    return dataclasses.replace(findings, **shown, pool=pool)

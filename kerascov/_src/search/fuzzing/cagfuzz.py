@@ -51,7 +51,6 @@ class CAGFuzz(Fuzzer):
         ```
     """
 
-    steer = False
     needs_classes = True
 
     def __init__(
@@ -78,9 +77,9 @@ class CAGFuzz(Fuzzer):
             array_bounds(self.space, aeg.image_shape), array_bounds(aeg.space, aeg.image_shape), atol=1e-5
         ):
             raise InputError(f"The threat has {self.space}, but the AEG was built for {aeg.space}. Use one space.")
-        self.aeg = aeg
-        if steer:  # set only then, so that the settings still match those of an unsteered run's older checkpoint
-            self.steer, self._relative_limit = True, _STEERED_LIMIT
+        self.aeg, self.steer = aeg, bool(steer)
+        if steer:
+            self._relative_limit = _STEERED_LIMIT
         self.criterion = one_criterion(NC(0.1) if criterion is None else criterion, reference)
         self._reference = reference
         default = "parent" if isinstance(self.criterion, NC) else "suite"

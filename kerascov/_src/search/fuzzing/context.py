@@ -17,13 +17,11 @@ from kerascov._src.core.errors import InputError
 from kerascov._src.core.overlap import overlapped
 from kerascov._src.measure.coverage.reference import Reference
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import FRESH_PASSES, BoundModel
-from kerascov._src.problem.threats import limits
+from kerascov._src.problem.problem import FRESH_PASSES, Problem
 from kerascov._src.problem.threats.ball import LpBall
 from kerascov._src.problem.threats.base import ThreatModel
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.region import Region
-from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.search.fuzzing.store import Store, digest
 
 Rows = dict[str, Any]
@@ -137,40 +135,32 @@ class FuzzContext:
     def __init__(
         self,
         name: str,
-        model: Any,
+        problem: Problem,
         seeds: data.Batch,
         threat: ThreatModel | None,
-        space: InputSpace,
         relative: float | None,
-        batch_size: int | None,
         logits: np.ndarray | None = None,
         references: dict[int, Reference] | None = None,
-        needs_classes: bool = False,
     ) -> None:
-        self.name, self.model, self.threat, self.space = name, model, threat, space
-        self.bound = BoundModel(model, seeds.x, classes_for=name * needs_classes)
-        self.sample = data.take(seeds.x, slice(8))
-        self.x0, self.other_inputs = self.bound.split(seeds.x)
+        self.name, self.problem, self.threat, self.seeds = name, problem, threat, seeds
+        self.space, self.batch_size = problem.threat.space, problem.batch_size  # type: ignore[union-attr]
+        self.sample, self._free = data.take(seeds.x, slice(8)), seeds.free
+        self.x0, self.other_inputs = problem.split(seeds.x)
         self.shape: tuple[int, ...] = self.x0.shape[1:]
-        self.batch_size = data.check_batch_size(batch_size, seeds.x)
         self.limited = threat is not None or relative is not None
-        clean = threat or Threat(0, space=space)
-        limits.check_mask(self.bound, clean, seeds.x)
-        self._free = limits.free_features(self.bound, clean, seeds)
-        self.region = limits.region_of(self.bound, threat or Threat(1, "l2", space=space))
+        self.region = problem.region(threat or Threat(1, "l2", space=self.space))
         self._scale = np.ones(len(self.x0), "float32")
         if threat is None and relative is not None:
             self._scale = relative * self._seed_norms()
         #: What a change of 1 on the papers' [0, 1] scale is here; 0 for features that may not change.
         self.unit = self._unit()
-        labels = None if seeds.y is None else self.bound.objective.labels(seeds.y)
         self.counts = {"forward": seeds.size if logits is None else 0, "backward": 0, "tried": 0}
         if logits is None:
-            logits = self.bound.usual_outputs(seeds.x, self.batch_size)
-            self.counts["forward"] += seeds.size * FRESH_PASSES * self.bound.is_random
+            logits = self.problem.usual_outputs(seeds.x, seeds.indices)
+            self.counts["forward"] += seeds.size * FRESH_PASSES * self.problem.is_random
         self.logits: np.ndarray = logits
         self.references = references
-        self.y: np.ndarray = self.bound.objective.predicted(self.logits) if labels is None else labels
+        self.y: np.ndarray = problem.labels(seeds, logits)
         self.salts = np.zeros(len(self.y), np.int64)
         for i, array in enumerate(self.other_inputs):
             self.salts ^= np.array([digest(array[row : row + 1]) >> i for row in range(len(array))])
@@ -209,13 +199,13 @@ class FuzzContext:
 
         It runs in full precision, unless `rounded` lets the device use TF32.
         """
-        key = ("fuzzing", key, self.bound.key, self.region.key, self.limited)
+        key = ("fuzzing", key, self.problem.key, self.region.key, self.limited)
 
         def traced(given: Rows, shared: Rows) -> Any:
             with backend.fast_kernels():
                 return function(given, shared)
 
-        compiled = backend.compile(traced, [self.bound.model, *models], key=key)
+        compiled = backend.compile(traced, [self.problem.model, *models], key=key)
         constants = {"region": self.region.arrays, "unit": self.unit, **(shared or {})}
 
         def batched(given: Rows) -> Any:
@@ -240,11 +230,10 @@ class FuzzContext:
 
     def correct(self) -> np.ndarray:
         """The seeds that the model gets right; a random one, on most passes."""
-        if not self.bound.is_random:
-            return np.flatnonzero(~self.bound.objective.failed(self.logits, self.y))
+        if not self.problem.is_random:
+            return np.flatnonzero(~self.problem.objective.failed(self.logits, self.y))
         self.counts["forward"] += FRESH_PASSES * len(self.y)
-        x = self.bound.join(self.x0, self.other_inputs)
-        return np.flatnonzero(self.bound.failure_rate(x, self.y, self.batch_size) <= 0.5)
+        return np.flatnonzero(self.problem.failure_rate(self.seeds.x, self.y) <= 0.5)
 
     def try_candidates(self, seeds: Sequence[SeedState], x: Any) -> Tried:
         """Project a candidate for each entry of `seeds` onto the limits, charge it, and keep it if it fails."""
@@ -256,7 +245,7 @@ class FuzzContext:
 
         def judged(given: Rows, shared: Rows) -> Rows:
             x = self.confine(given["x"], given, shared)
-            return {"x": x, "logits": self.bound.outputs(x, given["other_inputs"])}
+            return {"x": x, "logits": self.problem.outputs(x, given["other_inputs"])}
 
         self._try = self._try or self.compile(judged, "candidates", forward=1)
         self.spend(seeds)
@@ -276,27 +265,26 @@ class FuzzContext:
 
     def wrong(self, given: Rows, index: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """Which candidates are misclassified, given the model's logits on those very arrays."""
-        broken = ~_flat(np.isfinite(logits)).all(axis=1)
-        if broken.any():
+        wrong, finite = self.problem.objective.verdict(logits, given["y"])
+        if not finite.all():
             raise InputError(
-                f"The model's output or gradient is NaN or infinite near seed {index[broken][0]}. Check "
+                f"The model's output or gradient is NaN or infinite near seed {index[~finite][0]}. Check "
                 "that the bounds hold only inputs that the model is defined on."
             )
         self.moved[index[_flat(given["x"] != given["x0"]).any(axis=1)]] = True
-        wrong = self.bound.objective.failed(logits, given["y"])
-        if wrong.any() and self.bound.is_random:  # one unlucky pass is no failure
-            x = self.bound.join(given["x"][wrong], [array[index[wrong]] for array in self.other_inputs])
+        if wrong.any() and self.problem.is_random:  # one unlucky pass is no failure
+            x = self.problem.join(given["x"][wrong], [array[index[wrong]] for array in self.other_inputs])
             self.counts["forward"] += FRESH_PASSES * int(wrong.sum())
-            wrong[wrong] = self.bound.failure_rate(x, given["y"][wrong], self.batch_size) > 0.5
+            wrong[wrong] = self.problem.failure_rate(x, given["y"][wrong]) > 0.5
         elif wrong.any() and backend.uses_tf32():  # it has to fail in the user's own arithmetic too
             again = self._rounded_logits(self.rows(index[wrong], given["x"][wrong]))
-            wrong[wrong] = self.bound.objective.failed(again, given["y"][wrong])
+            wrong[wrong] = self.problem.objective.failed(again, given["y"][wrong])
         return wrong
 
     @cached_property
     def _rounded_logits(self) -> Callable[[Rows], np.ndarray]:
         def logits(given: Rows, _: Rows) -> Tensor:
-            return self.bound.outputs(given["x"], given["other_inputs"])
+            return self.problem.outputs(given["x"], given["other_inputs"])
 
         return self.compile(logits, "logits", forward=1, rounded=True)
 
@@ -306,7 +294,7 @@ class FuzzContext:
         """Keep cases in `found` or in `pool`, after checking them against the limits."""
         if not len(x):
             return
-        layout, other_inputs = self.bound.inputs, data.take(self.other_inputs, index)
+        layout, other_inputs = self.problem.inputs, data.take(self.other_inputs, index)
         arrays, x0, x = self.region.arrays, self.x0[index], layout.canonical(x, other_inputs)
         delta = layout.delta(x, x0)
         # Seeds may lie a rounding error outside the box, and x0 + δ is rounded too.
@@ -318,14 +306,14 @@ class FuzzContext:
             reach = _flat(np.maximum(np.abs(delta) - slack, 0) / radius)
             size = np.linalg.norm(reach, np.inf if self.region.norm == "linf" else 2, axis=1)
             valid &= size <= 1.001 * self._scale[index] + 1e-6
-        if not valid.all() or (store is self.found and not self.bound.objective.failed(logits, self.y[index]).all()):
+        if not valid.all() or (store is self.found and not self.problem.objective.failed(logits, self.y[index]).all()):
             raise RuntimeError(f"{self.name} reported a case that is outside its limits or is no failure.")
         pixels = _flat(delta / arrays["pixel"])
         distances = np.linalg.norm(pixels, axis=1), np.abs(pixels).max(axis=1)
         if listed := layout.changes(layout.join(x, other_inputs), layout.join(x0, other_inputs)):
             changes = [", ".join(f"{n} {a} → {b}".strip() for n, a, b in one if a != b) for one in listed]
         # Other answers than a class are worked out at the end.
-        predicted = self.bound.objective.predicted(logits) if self.bound.classes else np.zeros(len(x), int)
+        predicted = self.problem.objective.predicted(logits) if self.problem.classes else np.zeros(len(x), int)
         made_by = np.array([self.change or self.name] * len(x) if changes is None else changes, object)
         store.add(x, index, predicted, *distances, made_by, salts=self.salts[index])
 

@@ -11,7 +11,6 @@ from kerascov._src import backend
 from kerascov._src.core.errors import InputError, one_of, real_number, whole_number
 from kerascov._src.measure.coverage.criterion import Criterion
 from kerascov._src.problem.threats.corruptions import MOVING, Corruptions
-from kerascov._src.problem.threats.limits import check_labels_stay
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.problem.transforms import blurs, geometry, tones
@@ -117,8 +116,8 @@ class _DeepHunterStrategy(MutationStrategy):
     and the `l0` and `linf` that it had reached before moving."""
 
     def __init__(self, context: FuzzContext, fuzzer: DeepHunter) -> None:
-        moving = [name for name in fuzzer.transforms if name in (*AFFINE, *MOVING)]
-        check_labels_stay(context.bound, bool(moving), f"DeepHunter's {', '.join(moving)}", f"Pass transforms={PIXEL}.")
+        if moving := [name for name in fuzzer.transforms if name in (*AFFINE, *MOVING)]:
+            context.problem.check_labels_stay(f"DeepHunter's {', '.join(moving)}", f"Pass transforms={PIXEL}.")
         self._pictures = Pictures(context.space, context.shape, context.name)
         super().__init__(context, fuzzer.criterion, fuzzer._reference, fuzzer.mutants, fuzzer.priority)
         self._fuzzer, self._values = fuzzer, math.prod(context.shape)

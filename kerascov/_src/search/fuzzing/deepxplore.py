@@ -12,8 +12,8 @@ from kerascov._src.core import losses, rows
 from kerascov._src.core.errors import InputError, one_of, real_number, whole_number
 from kerascov._src.measure.coverage.structural import NC
 from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
-from kerascov._src.problem.checks import conform, keras_model
+from kerascov._src.problem.checks import keras_model
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.search.fuzzing.base import Fuzzer
@@ -115,20 +115,24 @@ class _DeepXploreStrategy(Strategy):
             if fuzzer.constraint == "occlusion" and np.greater_equal(fuzzer.rectangle[:2], self._sides).any():
                 raise InputError(f"The rectangle {fuzzer.rectangle} lies outside images of size {self._sides}.")
         self._others = [self._companion(model) for model in fuzzer.other_models]
-        self._guides = [neuron_feedback(context, fuzzer.threshold, None, one) for one in (context.bound, *self._others)]
+        self._guides = [
+            neuron_feedback(context, fuzzer.threshold, None, one) for one in (context.problem, *self._others)
+        ]
         key = "deepxplore", fuzzer.constraint, *(feedback.key for feedback in self._guides)
         shared = {name: getattr(fuzzer, name) for name in ("step_size", "push", "neuron_weight")}
         self._stretch = context.compile(self._climb, key, models=[other.model for other in self._others], shared=shared)
 
-    def _companion(self, model: Any) -> BoundModel:
+    def _companion(self, model: Any) -> Problem:
         context = self.context
-        other = BoundModel(model, conform(keras_model(model), context.sample), classes_for=context.name)
-        if other.model is context.bound.model:
+        other = Problem(
+            model, context.sample, None, context.problem.threat, classes_for=context.name, batch_size=context.batch_size
+        )
+        if other.model is context.problem.model:
             raise InputError("other_models holds the model under test, which cannot disagree with itself.")
-        if other.classes != context.bound.classes or other.inputs.chosen != context.bound.inputs.chosen:
+        if other.classes != context.problem.classes or other.inputs.chosen != context.problem.inputs.chosen:
             raise InputError(
                 f"The models must share their classes and perturbed inputs; {other.model.name!r} has "
-                f"{other.classes} classes and the model under test {context.bound.classes}."
+                f"{other.classes} classes and the model under test {context.problem.classes}."
             )
         return other
 
@@ -150,7 +154,7 @@ class _DeepXploreStrategy(Strategy):
         count, no = ops.shape(given["x"])[0], given["taken"] < 0
         seen = [
             {
-                "logits": ops.zeros((count, self.context.bound.classes)),
+                "logits": ops.zeros((count, self.context.problem.classes)),
                 "scaled": ops.zeros((count, feedback.layout.size)),
             }
             for feedback in self._guides
@@ -161,7 +165,7 @@ class _DeepXploreStrategy(Strategy):
         )
 
     def _step(self, given: Rows, shared: Rows) -> Rows:
-        scale = max(bound.loss_scale for bound in (self.context.bound, *self._others))
+        scale = max(problem.loss_scale for problem in (self.context.problem, *self._others))
 
         def objective(x: Tensor) -> tuple[Tensor, list[Rows]]:
             total, seen = 0.0, []
@@ -181,11 +185,9 @@ class _DeepXploreStrategy(Strategy):
 
     def admit(self, seeds: np.ndarray) -> np.ndarray:
         context = self.context
-        x = context.bound.join(*data.take((context.x0, context.other_inputs), seeds))
+        x = context.problem.join(*data.take((context.x0, context.other_inputs), seeds))
         context.counts["forward"] += len(seeds) * len(self._others)
-        return seeds[
-            np.all([other.predict(x, context.batch_size) == context.y[seeds] for other in self._others], axis=0)
-        ]
+        return seeds[np.all([other.predict(x) == context.y[seeds] for other in self._others], axis=0)]
 
     def begin(self, seeds: np.ndarray) -> None:
         covered = [np.zeros(feedback.layout.size, bool) for feedback in self._guides]

@@ -81,7 +81,7 @@ class _DLFuzzStrategy(NeuronStrategy):
         self._strategies, self._incoming = fuzzer.strategies, self.feedback.incoming_weights()
 
     def class_term(self, logits: Tensor, given: Rows) -> Tensor:
-        return 0.5 * rows.total(logits * given["rivals"]) - self.context.bound.objective.support(logits, given["y"])
+        return 0.5 * rows.total(logits * given["rivals"]) - self.context.problem.objective.support(logits, given["y"])
 
     def direction(self, gradient: Tensor) -> Tensor:
         return rms_scaled(gradient)
@@ -102,7 +102,7 @@ class _DLFuzzStrategy(NeuronStrategy):
         logits = np.stack([entry["logits"] for entry in popped])
         return {
             "neurons": neurons,
-            "rivals": self.context.bound.objective.rivals(logits, self.context.y[indices(active)], 4),
+            "rivals": self.context.problem.objective.rivals(logits, self.context.y[indices(active)], 4),
         }
 
     def promising(self, active: list[SeedState], seen: Rows, wrong: np.ndarray) -> np.ndarray:

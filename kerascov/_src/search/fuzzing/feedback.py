@@ -14,7 +14,7 @@ from kerascov._src.measure.coverage.registry import resolve
 from kerascov._src.measure.coverage.structural import NC
 from kerascov._src.measure.coverage.tracker import Tracker
 from kerascov._src.measure.coverage.tracking import Tracking
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 from kerascov._src.search.fuzzing.context import FuzzContext, Rows
 
 
@@ -31,10 +31,10 @@ class CoverageFeedback:
     """One criterion on one model. The suite's state is kept by the caller, so that it can be saved."""
 
     def __init__(
-        self, context: FuzzContext, criterion: Criterion, reference: Any = None, bound: BoundModel | None = None
+        self, context: FuzzContext, criterion: Criterion, reference: Any = None, problem: Problem | None = None
     ) -> None:
-        self._bound_model = bound or context.bound
-        tracker = Tracker(self._bound_model.spec, criterion, batch_size=context.batch_size)
+        self._problem = problem or context.problem
+        tracker = Tracker(self._problem.spec, criterion, batch_size=context.batch_size)
         if criterion.needs_reference and context.references:
             Tracking(tracker).adapt_to(context.references, context.sample)
         elif criterion.needs_reference:
@@ -45,17 +45,17 @@ class CoverageFeedback:
             self._coverage_state.criteria[criterion.name],
             self._coverage_state.layouts[criterion.name],
         )
-        self.key = self._coverage_state.views, self._bound_model.key
+        self.key = self._coverage_state.views, self._problem.key
         ranges = [(fitted.low, fitted.high) for fitted in self._coverage_state.references.values()]
         context.basis.append([repr(self.layout), fingerprint(ranges)])
 
     def read(self, x: Tensor, given: Rows) -> Rows:
         """Inside a compiled function: the "logits" and the probe's reading."""
         logits, reading = self.probe.watch(
-            lambda: self._bound_model.outputs(x, given["other_inputs"]), self._coverage_state.views
+            lambda: self._problem.outputs(x, given["other_inputs"]), self._coverage_state.views
         )
         # Without classes, all inputs are of one.
-        classes = ops.argmax(logits, axis=1) if self._bound_model.classes else ops.zeros((ops.shape(x)[0],), "int32")
+        classes = ops.argmax(logits, axis=1) if self._problem.classes else ops.zeros((ops.shape(x)[0],), "int32")
         return {**reading, "logits": logits, "classes": classes}
 
     def neurons(self, x: Tensor, given: Rows) -> tuple[Rows, Tensor]:
@@ -90,6 +90,6 @@ class CoverageFeedback:
 
 
 def neuron_feedback(
-    context: FuzzContext, threshold: float, layers: Any, bound: BoundModel | None = None
+    context: FuzzContext, threshold: float, layers: Any, problem: Problem | None = None
 ) -> CoverageFeedback:
-    return CoverageFeedback(context, NC(threshold, layers=layers), bound=bound)
+    return CoverageFeedback(context, NC(threshold, layers=layers), problem=problem)

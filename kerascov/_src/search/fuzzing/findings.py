@@ -13,7 +13,7 @@ from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import InputError, real_number, warn, whole_number
 from kerascov._src.core.results import Result
 from kerascov._src.problem import data
-from kerascov._src.problem.frames import is_frame
+from kerascov._src.problem.data import is_frame
 from kerascov._src.problem.threats.lp import Threat, threat_config
 from kerascov._src.problem.threats.space import InputSpace, space_config
 from kerascov._src.search.fuzzing.pictures import Pictures

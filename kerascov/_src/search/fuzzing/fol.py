@@ -7,7 +7,7 @@ from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.core import rows
 from kerascov._src.core.errors import InputError, one_of, real_number, whole_number
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.search.fuzzing.base import Fuzzer
@@ -70,19 +70,19 @@ class FOLFuzz(Fuzzer):
         return _FOLStrategy(context, self)
 
 
-def scores(bound: BoundModel, x: Tensor, given: Rows, unit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def scores(problem: Problem, x: Tensor, given: Rows, unit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """(outputs, the objective's doubt, FOL)."""
 
     def scaled(x: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        logits = bound.logits(x, given["other_inputs"])
-        function, factor = bound.objective.first_order(logits, given["y"])
-        return bound.loss_scale * function, (bound.objective.decision(logits), factor)
+        logits = problem.logits(x, given["other_inputs"])
+        function, factor = problem.objective.first_order(logits, given["y"])
+        return problem.loss_scale * function, (problem.objective.decision(logits), factor)
 
     _, (outputs, factor), gradient = backend.value_and_grad(scaled, x)
-    gradient = gradient * (unit / bound.loss_scale)
+    gradient = gradient * (unit / problem.loss_scale)
     return (
         outputs,
-        bound.objective.doubt(outputs, given["y"]),
+        problem.objective.doubt(outputs, given["y"]),
         factor * ops.sqrt(rows.total(gradient * gradient) + 1e-24),
     )
 
@@ -98,20 +98,20 @@ class _FOLStrategy(GradientStrategy):
         self.steps, self.least, self.usual = fuzzer.steps, 2 * fuzzer.steps, 10 * fuzzer.steps
 
     def look(self, given: Rows, shared: Rows) -> Rows:
-        logits, _, fol = scores(self.context.bound, given["x"], given, shared["unit"])
+        logits, _, fol = scores(self.context.problem, given["x"], given, shared["unit"])
         return {"logits": logits, "fol": fol}
 
     def step(self, given: Rows, shared: Rows) -> Rows:
         context, x, unit = self.context, given["x"], shared["unit"]
 
         def objective(x: Tensor) -> tuple[Tensor, Rows]:
-            logits, doubt, fol = scores(context.bound, x, given, unit)
-            rivals = rows.total(ops.softmax(logits) * given["rivals"]) if context.bound.classes else 0.0
+            logits, doubt, fol = scores(context.problem, x, given, unit)
+            rivals = rows.total(ops.softmax(logits) * given["rivals"]) if context.problem.classes else 0.0
             value = rivals + doubt + shared["weight"] * fol
-            return context.bound.loss_scale * value, {"logits": logits, "fol": fol}
+            return context.problem.loss_scale * value, {"logits": logits, "fol": fol}
 
         try:
-            with backend.without_cudnn(context.bound.model):
+            with backend.without_cudnn(context.problem.model):
                 _, seen, gradient = backend.value_and_grad(objective, x)
         except (LookupError, NotImplementedError) as error:
             raise InputError(
@@ -121,7 +121,7 @@ class _FOLStrategy(GradientStrategy):
         if self._fuzzer.step_rule == "budget":
             move = context.ball(given, shared).ascent(gradient)
         else:
-            move = unit * unit * gradient / context.bound.loss_scale
+            move = unit * unit * gradient / context.problem.loss_scale
         return {**seen, "next": context.confine(x + rows.per_row(given["stride"], x) * move, given, shared)}
 
     def open(self, active: list[SeedState]) -> None:
@@ -136,7 +136,7 @@ class _FOLStrategy(GradientStrategy):
 
     def aim(self, active: list[SeedState], popped: list[Rows]) -> Rows:
         logits = np.stack([entry["logits"] for entry in popped])
-        y, rivals = self.context.y[indices(active)], self.context.bound.objective.rivals
+        y, rivals = self.context.y[indices(active)], self.context.problem.objective.rivals
         return {"rivals": rivals(logits, y, self._fuzzer.top_classes - 1)}
 
     def stride(self, seed: SeedState, steps: int) -> np.ndarray:

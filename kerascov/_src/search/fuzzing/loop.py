@@ -53,12 +53,10 @@ class Loop:
             self._resume(checkpoint)
         elif len(self._order):
             self._strategy.begin(self._order)
-        try:
-            with self._run.progress(context.name, self._budget) as advance:
-                advance(context.counts["tried"])
-                reason = self._rounds(checkpoint, advance)
-        except KeyboardInterrupt:  # mid-round, so the last checkpoint stands
-            reason = "interrupted"
+        reason = "interrupted"  # in mid-round, so that the last checkpoint stands
+        with self._run.interruptible(), self._run.progress(context.name, self._budget) as advance:
+            advance(context.counts["tried"])
+            reason = self._rounds(checkpoint, advance)
         findings = self._findings(reason)
         self._warn(findings)
         return findings
@@ -113,8 +111,8 @@ class Loop:
         return {
             "settings": json.dumps(self._settings, sort_keys=True),
             "seeds or labels": fingerprint([context.x0, context.y, context.salts]),
-            "model weights": fingerprint(context.bound.model.weights),
-            "architecture": architecture(context.model, context.sample),
+            "model weights": fingerprint(context.problem.model.weights),
+            "architecture": architecture(context.problem.model, context.sample),
             "layers or reference data": json.dumps(context.basis),
             "limits": fingerprint(context.region.arrays),
         }
@@ -141,11 +139,12 @@ class Loop:
     def _resume(self, path: Path) -> None:
         context = self._context
         state, large = serialization.load(path, _KIND, _VERSION)
+        _upgrade(state["identity"])
         check_same_call(state["identity"], self._identity, path)
         if "architecture" not in state["identity"]:  # then its cases show which model it is of
             x, index, predicted = (large[f"found.{name}"][:256] for name in ("x", "seed_index", "predicted"))
-            x = context.bound.join(x, [array[index] for array in context.other_inputs])
-            if len(index) and not context.bound.is_random and np.mean(context.bound.predict(x) != predicted) > 0.02:
+            x = context.problem.join(x, [array[index] for array in context.other_inputs])
+            if len(index) and not context.problem.is_random and np.mean(context.problem.predict(x) != predicted) > 0.02:
                 raise another_call(path, ["architecture"])
         for index, left, generator, own in state["lanes"]:
             self._active.append(SeedState(index, left, np.random.default_rng(0), own))
@@ -188,10 +187,10 @@ class Loop:
             stacked((source[i] for i in index), (len(index), *source.shape[1:]), source.dtype)
             for source in (context.x0, *context.other_inputs)
         )
-        join = context.bound.join
+        join = context.problem.join
         cases = {**arrays, "x": join(arrays["x"], other_inputs), "x0": join(x0, other_inputs), "y": context.y[index]}
-        if not context.bound.classes:
-            cases["predicted"] = context.bound.predict(cases["x"], context.batch_size) if len(index) else cases["y"]
+        if not context.problem.classes:
+            cases["predicted"] = context.problem.predict(cases["x"]) if len(index) else cases["y"]
             context.counts["forward"] += len(index)
         return cases
 
@@ -207,3 +206,10 @@ class Loop:
                 f"No candidate of {self._context.name} differed from its seed, so finding nothing says nothing "
                 "about the model. Either no gradient reaches the input, or the limits allow no change."
             )
+
+
+def _upgrade(identity: dict[str, Any]) -> None:
+    """Give a stored call the settings that it could not state."""
+    settings = json.loads(identity["settings"])
+    if settings["method"] == "CAGFuzz":
+        identity["settings"] = json.dumps({"steer": False} | settings, sort_keys=True)

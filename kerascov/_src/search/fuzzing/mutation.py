@@ -12,11 +12,12 @@ from kerascov._src.core.errors import InputError, one_of, whole_number
 from kerascov._src.measure.coverage.criterion import Criterion
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import conform
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ThreatModel, check_threat, variation_names
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.problem.threats.text_layout import characters_of
-from kerascov._src.problem.views import viewed
 from kerascov._src.search.fuzzing.base import Fuzzer
 from kerascov._src.search.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, indices
 from kerascov._src.search.fuzzing.feedback import CoverageFeedback, one_criterion
@@ -214,12 +215,14 @@ class MutationFuzzer(Fuzzer):
         self.mutants = whole_number("mutants", mutants)
         self.priority = one_of("priority", priority, PRIORITIES)
 
-    def context(self, model: Any, seeds: data.Batch, batch_size: int | None, **known: Any) -> FuzzContext:
-        if self.threat is None and (encoding := characters_of(model, seeds.x)):
-            return FuzzContext(
-                "MutationFuzzer", viewed(model, encoding), seeds, None, encoding.space, None, batch_size, **known
-            )
-        return super().context(model, seeds, batch_size, **known)
+    def problem(self, model: Any, x: Any, y: Any = None, batch_size: int | None = None) -> Problem:
+        if self.threat is not None:
+            return super().problem(model, x, y, batch_size)
+        seeds = Source(model, x, y).whole()
+        if not (encoding := characters_of(model, seeds.x)):
+            return super().problem(model, seeds.x, seeds.y, batch_size)
+        limits = Threat(0, space=encoding.space)
+        return Problem(model, seeds.x, seeds.y, limits, gradients=False, batch_size=batch_size, encoding=encoding)
 
     def strategy(self, context: FuzzContext) -> Strategy:
         return _MutatorStrategy(context, self)
@@ -245,13 +248,13 @@ class _MutatorStrategy(MutationStrategy):
         )
 
     def _brood(self, copies: np.ndarray, seed: SeedState) -> np.ndarray:
-        layout = self.context.bound.inputs
+        layout = self.context.problem.inputs
         if layout.chosen:
             return np.asarray(self._mutator(copies, seed.rng), "float32")
         # The values are a code, so the mutator gets what they stand for.
         given = layout.join(copies, data.take(self.context.other_inputs, np.full(len(copies), seed.index)))
         made = data.as_arrays(self._mutator(given, seed.rng))
-        return layout.split(conform(self.context.bound.model, made))[0]
+        return layout.split(conform(self.context.problem.model, made))[0]
 
 
 class RandomNoise(Fuzzer):
@@ -285,7 +288,7 @@ class _NoiseStrategy(Strategy):
             drawn = {"variation": region.variation_drawn(x0, given["key"])}
         else:  # overshoot, clip, then shrink: otherwise the bounds would eat part of an L2 budget
             x = context.confine(region.clip(x0 + 2 * region.ascent(given["noise"]), x0), given, shared)
-        return {"x": x, "logits": context.bound.outputs(x, given["other_inputs"]), **drawn}
+        return {"x": x, "logits": context.problem.outputs(x, given["other_inputs"]), **drawn}
 
     def open(self, active: list[SeedState]) -> None:
         """Noise has no memory."""

@@ -62,7 +62,7 @@ class NeuronStrategy(GradientStrategy):
         return self.feedback.neurons(given["x"], given)[0]
 
     def step(self, given: Rows, shared: Rows) -> Rows:
-        scale, unit = self.context.bound.loss_scale, shared["unit"]
+        scale, unit = self.context.problem.loss_scale, shared["unit"]
 
         def objective(x: Tensor) -> tuple[Tensor, Rows]:
             seen, values = self.feedback.neurons(x, given)

@@ -7,10 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kerascov._src.problem import data
-from kerascov._src.problem.cluster import Cluster, shard_size
+from kerascov._src.problem.cluster import shard_size
 from kerascov._src.problem.shipping import check_travels
-from kerascov._src.problem.threats.lp import for_inputs
 from kerascov._src.search.fuzzing.context import Strategy, indices, unfinished
 from kerascov._src.search.fuzzing.loop import Loop
 
@@ -18,11 +16,11 @@ from kerascov._src.search.fuzzing.loop import Loop
 class ShardedLoop(Loop):
     """Its checkpoint holds whole shards only."""
 
-    def __init__(self, cluster: Cluster, fuzzer: Any, strategy: Strategy, *arguments: Any) -> None:
+    def __init__(self, fuzzer: Any, strategy: Strategy, *arguments: Any) -> None:
         super().__init__(strategy, *arguments)
-        for model in (self._context.model, *getattr(fuzzer, "other_models", ())):
+        for model in (self._context.problem.model, *getattr(fuzzer, "other_models", ())):
             check_travels(model, self._context.sample)
-        self._cluster, self._fuzzer = cluster, copy.copy(fuzzer)
+        self._fuzzer = copy.copy(fuzzer)
         self._fuzzer._reference = None  # workers get what was fitted to it
         size = shard_size(self._context.batch_size)
         # Lanes that share state need shards that do not follow the batch size.
@@ -31,14 +29,14 @@ class ShardedLoop(Loop):
 
     def _rounds(self, checkpoint: Path | None, advance: Callable[[float], None]) -> str:
         context, run, start, reason = self._context, self._run, self._first_state(), None
-        shared = self._fuzzer, context.model, context.batch_size, context.references, self._settings["restart"], run
+        shared = self._fuzzer, context.problem, context.references, self._settings["restart"], run.for_worker()
         shards = (
             self._shard(first, start)
             for first in range(self._opened, len(self._order), self._size)
             if not run.stopped()
         )
         self._save_if_due(checkpoint)
-        for part in self._cluster.map(_fuzz_shard, shared, shards, lambda shard: None):
+        for part in run.cluster.map(_fuzz_shard, shared, shards, lambda shard: None):
             if reason is None and (part is None or not part["whole"]):
                 self._save(checkpoint)
                 reason, checkpoint = "interrupted" if part is None else "time_limit", None
@@ -63,13 +61,9 @@ class ShardedLoop(Loop):
     def _shard(self, first: int, start: dict[str, Any]) -> dict[str, Any]:
         context, active = self._context, self._new_seeds(first, self._size)
         index = indices(active)
-        seeds = data.Batch(
-            context.bound.join(*data.take((context.x0, context.other_inputs), index)), context.y[index], 0
-        )
         return {
             "index": index,
-            "seeds": seeds,
-            "threat": context.threat and for_inputs(context.threat, context.shape, index),
+            "seeds": context.seeds._replace(y=context.y).take(index),
             "logits": context.logits[index],
             "active": [dataclasses.replace(seed, index=row) for row, seed in enumerate(active)],
             "state": self._strategy.part(start, index),
@@ -88,10 +82,8 @@ class ShardedLoop(Loop):
 
 
 def _fuzz_shard(shared: tuple[Any, ...], shard: dict[str, Any]) -> dict[str, Any]:
-    fuzzer, model, batch_size, references, restart, run = shared
-    fuzzer = copy.copy(fuzzer)
-    fuzzer.threat = shard["threat"]
-    context = fuzzer.context(model, shard["seeds"], batch_size, logits=shard["logits"], references=references)
+    fuzzer, problem, references, restart, run = shared
+    context = fuzzer.context(problem, shard["seeds"], logits=shard["logits"], references=references)
     with contextlib.closing(context.found), contextlib.closing(context.pool):
         strategy, active, late = fuzzer.strategy(context), shard["active"], run.stopped()
         strategy.state = copy.deepcopy(shard["state"])  # Ray's arrays are read-only

@@ -102,7 +102,7 @@ class SteeredStrategy(GeneratorStrategy):
             logits, rival = reading["logits"], given["rival"]
             aimed = losses.pick(logits, rival) - losses.pick(logits, y)
             lead = ops.where(rival < 0, losses.soft_margin(logits, y), aimed)
-            return context.bound.loss_scale * lead, {"x": valid, "reading": reading, "free": free, "inside": inside}
+            return context.problem.loss_scale * lead, {"x": valid, "reading": reading, "free": free, "inside": inside}
 
         _, seen, gradient = backend.value_and_grad(lead_of_rival, given["style"])
         free, inside = seen.pop("free"), seen.pop("inside")

@@ -10,6 +10,7 @@ from keras import ops
 from kerascov._src.backend import Tensor
 from kerascov._src.core.errors import InputError
 from kerascov._src.problem import data
+from kerascov._src.problem.source import Source
 
 
 class Adapting(keras.layers.Layer):
@@ -46,7 +47,7 @@ class Adapting(keras.layers.Layer):
 
     def _rows(self, x: Any) -> np.ndarray:
         """All of one input's data, checked, as float32."""
-        rows = data.whole(_ANY_INPUT, x).x
+        rows = Source(_ANY_INPUT, x).whole().x
         if not isinstance(rows, np.ndarray) or rows.dtype.kind not in "fiu":
             raise InputError(f"{type(self).__name__}.adapt takes one array of numbers, or a dataset of them.")
         return rows.astype(np.float32, copy=False)

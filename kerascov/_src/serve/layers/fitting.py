@@ -35,7 +35,7 @@ def fit_guards(
     guarded: Guarded, fitting: Any, held_out: Any, rate: float, per_class: bool, batch_size: int | None
 ) -> None:
     guards: dict[str, Any] = guarded._guards
-    objective = guarded._reader.bound.objective
+    objective = guarded._reader.problem.objective
     fitted, unseen = (_seen_by_guards(guarded, rows, batch_size) for rows in (fitting, held_out))
     classes, unseen_classes = (objective.decision(part["confidence"]).argmax(axis=1) for part in (fitted, unseen))
     guards["activations"]._fit(fitted["activations"], classes)
@@ -95,8 +95,8 @@ def _seen_by_guards(guarded: Guarded, x: Any, batch_size: int | None) -> dict[st
 
     def read(rows: Any, _: Any) -> Any:
         with tokens_counted(guarded.model, () if vocabulary is None else vocabulary.lookups) as tokens:
-            (_, logits), reading = reader.probe.watch(lambda: reader.bound.forward(rows), [reader.view])
-        if not reader.bound.classes:  # one class, whose score only shows whether the output is finite
+            (_, logits), reading = reader.probe.watch(lambda: reader.problem.forward(rows), [reader.view])
+        if not reader.problem.classes:  # one class, whose score only shows whether the output is finite
             logits = ops.mean(ops.reshape(logits, (ops.shape(logits)[0], -1)), axis=1, keepdims=True)
         seen = {"activations": reading["values0"], "confidence": ops.cast(logits, "float32")}
         return seen | ({} if vocabulary is None else {"vocabulary": vocabulary.statistics(tokens)})

@@ -18,8 +18,8 @@ from kerascov._src.core.errors import InputError
 from kerascov._src.core.losses import predicted
 from kerascov._src.measure.probe.columns import Columns
 from kerascov._src.measure.probe.reader import Probe, View
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import declared_inputs
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.problem.wrappers import Wrapper
 from kerascov._src.serve.layers.decoding import usual_space
@@ -84,8 +84,8 @@ class _Reader:
         self.spec = watched(model, self.head)
 
     @functools.cached_property
-    def bound(self) -> BoundModel:
-        return BoundModel(self.spec, blank(self.spec.model, self.forms), perturbed=False)
+    def problem(self) -> Problem:
+        return Problem(self.spec, blank(self.spec.model, self.forms))
 
     @functools.cached_property
     def probe(self) -> Probe:
@@ -106,20 +106,20 @@ class _Reader:
         """(inputs, 1), or None if all classes have the same limits."""
         if self.by_class is None or self.by_class.limits is None:
             return None
-        if not self.bound.classes:
+        if not self.problem.classes:
             return ops.full((1, 1), self.by_class.limits[0], "float32")
-        finite = _finite(self.bound.objective.decision(logits))  # the argmax of NaN may be no class
+        finite = _finite(self.problem.objective.decision(logits))  # the argmax of NaN may be no class
         return ops.take(np.array(self.by_class.limits, "float32"), predicted(finite))[:, None]
 
     def examine(self) -> None:
         """Run the model now, which could not be done inside a trace."""
-        _ = self.bound, self.view
+        _ = self.problem, self.view
 
     def __call__(self, x: Any) -> tuple[Any, Tensor, Tensor]:
         """(the model's outputs, its neurons, its logits)."""
         with backend.output_activations_recorded() as applied:
             outputs, reading = self.probe.watch(lambda: as_predict(self.spec.model, x), [self.view])
-        return outputs, reading["values0"], self.bound.logits_in(outputs, applied)
+        return outputs, reading["values0"], self.problem.logits_in(outputs, applied)
 
 
 class _AfterLoading(keras.Layer):

@@ -8,6 +8,7 @@ import numpy as np
 
 from kerascov import fuzzing, selection
 from kerascov._src.core.context import RunContext, completed
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.studies import steps
 from kerascov._src.studies.context import Pair, StudyContext
@@ -51,7 +52,8 @@ def _failures(trial: Trial, source: str, examples: Pair, attacked: int, fuzzed: 
     model, size, space = trial.original(), trial.size, trial.threat.space
     if source == "attacks":
         methods = list(clipped_attacks(trial.threat).values())
-        found: Any = failing_cases(methods, model, *steps.first(examples, attacked), trial.seed, RunContext())
+        problem = Problem(model, *steps.first(examples, attacked), trial.threat)
+        found: Any = failing_cases(methods, problem, problem.whole(), trial.seed, RunContext())
     else:
         fuzzer = fuzzing.ADAPT(space=space) if source == "adapt" else Baseline(source, space)
         each = size.candidates if source == "adapt" else size.baseline_candidates

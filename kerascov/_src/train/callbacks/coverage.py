@@ -15,6 +15,7 @@ from kerascov._src.measure.probe.reader import peeked
 from kerascov._src.measure.probe.taps import Layers
 from kerascov._src.problem import data as batching
 from kerascov._src.problem.checks import unwrapped
+from kerascov._src.problem.source import Source
 from kerascov._src.train.callbacks import averaging
 from kerascov._src.train.callbacks.periodic import Periodic
 from kerascov._src.train.callbacks.shielding import refuse_bad_data, repeatable
@@ -105,7 +106,7 @@ class Coverage(Periodic):
         for part in (self._data, self._reference):
             if part is not None:
                 Tracking(self.tracker).open(peeked(self.tracker.model, part, self.tracker.batch_size)[0])
-                for _ in batching.chunks(self.tracker.model, part):  # which checks each row
+                for _ in Source(self.tracker.model, part).chunks():  # which checks each row
                     pass
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -186,6 +187,6 @@ class Coverage(Periodic):
         """Ranges are needed before the first step, which is when Keras would create the weights."""
         model = self._measured()
         if not model.built:
-            x, _ = next(batching.pieces(model, self._reference, None), (None, None))
+            x = next(Source(model, self._reference).pieces(), [None])[0]
             if x is not None:
                 backend.call(model, tree.map_structure(lambda array: ops.convert_to_tensor(array[:1]), x))

@@ -10,6 +10,7 @@ import keras
 
 from kerascov._src.backend.layers import neighbours
 from kerascov._src.core.errors import warn, whole_number
+from kerascov._src.problem.checks import unwrapped
 from kerascov._src.train.callbacks import averaging
 from kerascov._src.train.callbacks.shielding import Shield
 
@@ -17,8 +18,15 @@ _LOG_READERS = (keras.callbacks.CSVLogger, keras.callbacks.TensorBoard, keras.ca
 
 
 def judged_as(wrapper: Any, model: Any) -> Any:
-    """The model being trained, inside the user's `Classifier` or `Task` if there is one."""
-    return model if wrapper is None else dataclasses.replace(wrapper, model=model)
+    """The model being trained, inside the user's `Classifier` or `Task` if there is one.
+
+    A wrapper's own model stays if it shares the weights being trained, as one that is joined to its preprocessing does.
+    """
+    if wrapper is None:
+        return model
+    theirs, fitted = unwrapped(wrapper), unwrapped(model)
+    is_joined = theirs is not fitted and set(map(id, getattr(theirs, "weights", ()))) & set(map(id, fitted.weights))
+    return wrapper if is_joined else dataclasses.replace(wrapper, model=model)
 
 
 class Periodic(keras.callbacks.Callback):

@@ -3,33 +3,32 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import keras
 import numpy as np
 
 from kerascov._src import backend
-from kerascov._src.core.context import completed
+from kerascov._src.core.context import RunContext
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.storage import PathLike
 from kerascov._src.problem import data as batching
-from kerascov._src.problem.bound import BoundModel
 from kerascov._src.problem.checks import conform, unwrapped
-from kerascov._src.problem.threats import limits
-from kerascov._src.problem.threats.base import FiniteThreat, ThreatModel
-from kerascov._src.problem.threats.limits import check_inputs
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.source import Source
+from kerascov._src.problem.threats.base import ThreatModel
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.naming import is_averaged, is_several, named_threats
 from kerascov._src.problem.wrappers import Wrapper
-from kerascov._src.search.evaluation.evaluate import Evaluation, evaluate, proving_method
-from kerascov._src.search.evaluation.fol import fol_after_attack
-from kerascov._src.search.evaluation.presets import Attacks, check_attacks
-from kerascov._src.search.evaluation.sweep import Sweep, sweep
+from kerascov._src.search.evaluation.evaluate import Evaluation, evaluated, proving_method, with_users_rows
+from kerascov._src.search.evaluation.fol import FOL_INPUTS, fol_after_attack
+from kerascov._src.search.evaluation.presets import Attacks, check_attacks, needs_gradients
+from kerascov._src.search.evaluation.sweep import Sweep, swept
 from kerascov._src.train.callbacks.board import Board
 from kerascov._src.train.callbacks.periodic import Periodic, judged_as
 from kerascov._src.train.callbacks.shielding import refuse_bad_data, repeatable
 
-_CHECKED_ROWS = 4096
+_CHECKED_ROWS, _KEPT = 4096, 100
 
 
 class Robustness(Periodic):
@@ -45,7 +44,8 @@ class Robustness(Periodic):
             `linf_robust_accuracy` and `spatial_robust_accuracy`. A threat without gradients has no `fol`.
             Corruptions are swept, and log `mean_accuracy` too.
         attacks: As for `kc.evaluate`.
-        classifier: A `kc.Classifier`, a `kc.Task` or one of `kc.tasks` around the model, if it needs one. The last
+        classifier: A `kc.Classifier`, a `kc.Task` or one of `kc.tasks` around the model, if it needs one. It may
+            hold a model that joins the fitted one to its preprocessing, which is then the one attacked. Tasks
             log their own metric under the threat too, as `robust_mae`, `robust_f1` or `robust_miou`.
         certify: Also log `certified_accuracy`, for each `kc.Threat`. True takes interval bounds, which cost little,
             and "crown" or "auto" take those methods of `kc.certify`.
@@ -119,7 +119,7 @@ class Robustness(Periodic):
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
-        self.results, model = dict.fromkeys(self._threats), unwrapped(self.model)
+        self.results, model = dict.fromkeys(self._threats), unwrapped(judged_as(self._classifier, self.model))
         with self._shield.around():
             for threat in self._threats.values():
                 # No time for attacks: bad data is refused now, not after an epoch.
@@ -134,27 +134,34 @@ class Robustness(Periodic):
             with self._shield.around():
                 self._shield.attempt(lambda: board.show(results, epoch), "Robustness wrote no picture for TensorBoard.")
 
+    def _problem(self, threat: ThreatModel) -> Problem:
+        model, gradients = judged_as(self._classifier, self.model), needs_gradients(self._attacks)
+        return Problem(model, self._x, self._y, threat, gradients=gradients, batch_size=self._batch_size)
+
     def _evaluate(self, threat: ThreatModel, time_limit: float | None = None) -> Evaluation:
-        given = judged_as(self._classifier, self.model), self._x, self._y, threat, self._attacks
-        certify = isinstance(threat, Threat) and (self._certify or False)
-        return evaluate(*given, certify=certify, batch_size=self._batch_size, seed=self._seed, time_limit=time_limit)
+        problem, run = self._problem(threat), RunContext(time_limit, self._seed, partial=False)
+        method, room = (
+            self._certify if isinstance(threat, Threat) else None,
+            _KEPT if problem.source.is_stream else None,
+        )
+        return with_users_rows(
+            evaluated(problem, problem.chunks(), run, self._attacks, method, None, room), problem.source
+        )
 
     def _check_data(self, threat: ThreatModel) -> None:
         """What needs no outputs, for a model that has no weights yet or gives NaN."""
-        model = limits.seen_through(judged_as(self._classifier, self.model), threat, self._x)
-        x, y = batching.head(self._x, self._y, _CHECKED_ROWS, model)
+        model = judged_as(self._classifier, self.model)
+        x, y, *_ = Source(model, self._x, self._y, threat.encoding).head(_CHECKED_ROWS)
         x = conform(unwrapped(model), x)
         try:
-            bound = BoundModel(model, x)
+            problem = Problem(model, x, y, threat, gradients=False)
         except InputError:
             # Padding may lie outside the bounds, and only a built model shows where it is.
             padded = any(isinstance(layer, keras.layers.Masking) for layer in backend.layers_of(unwrapped(model)))
             if isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and not padded and threat.encoding is None:
-                check_inputs(threat, x)
+                threat.check_inputs(x)
             return
-        limits.free_features(bound, threat, batching.Batch(x, y, 0))
-        if y is not None:
-            bound.objective.labels(y)
+        problem.checked(problem.source.first)
 
     def _measure(self) -> dict[str, float]:
         self.results = dict.fromkeys(self._threats)
@@ -178,7 +185,7 @@ class Robustness(Periodic):
         return {key: value for key, value in figures.items() if value is not None}
 
     def _attack(self, name: str) -> Evaluation:
-        result = completed(self._evaluate(self._threats[name]))
+        result = self._evaluate(self._threats[name])
         for check in result.checks:
             if check.status == "warn":
                 self._shield.tell(check.message, check.name)
@@ -187,9 +194,9 @@ class Robustness(Periodic):
         return result
 
     def _sweep(self, name: str) -> Sweep:
-        model, threat = judged_as(self._classifier, self.model), cast(FiniteThreat, self._threats[name])
-        return completed(sweep(model, self._x, self._y, threat, batch_size=self._batch_size))
+        problem = self._problem(self._threats[name])
+        return swept(problem, map(problem.checked, problem.source.shuffled()), RunContext(partial=False))
 
     def _fol(self, threat: ThreatModel) -> float:
-        model = judged_as(self._classifier, self.model)
-        return fol_after_attack(model, self._x, self._y, threat, self._batch_size, self._seed)[0].mean()
+        problem, run = self._problem(threat), RunContext(None, self._seed, partial=False)
+        return fol_after_attack(problem, problem.checked(next(problem.source.batches(FOL_INPUTS))), run).mean()

@@ -11,7 +11,9 @@ from kerascov._src.core.errors import InputError, whole_number
 from kerascov._src.measure.selection.choosing import Selected, check_choice, parts_of, select
 from kerascov._src.measure.selection.strategies import check_size
 from kerascov._src.problem import data
-from kerascov._src.problem.frames import as_columns, check_row_order, in_order_of, is_frame, with_columns
+from kerascov._src.problem.data import is_frame
+from kerascov._src.problem.frames import as_columns, check_row_order, in_order_of, with_columns
+from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import check_threat
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.wrappers import Wrapper
@@ -80,7 +82,7 @@ class Selection(keras.callbacks.Callback):
             check_size(n, size)
         # Keras reads a batch for its shapes before any callback runs, so there must be cases from the start.
         with randomness_kept():
-            self._x, self._cases = x, data.head(x, y, n)
+            self._x, self._cases = x, Source(None, x, y).head(n)[:2]
         self._cases, self._columns = (x[:n] if is_frame(x) else self._cases[0], self._cases[1]), None
         if self._cases[1] is None:
             raise InputError("The pool needs labels to be trained on. Pass (x, y), or a dataset of such pairs.")

@@ -15,6 +15,7 @@ from kerascov._src import backend
 from kerascov._src.core.errors import InputError, NotFinite, warn, warnings_collected
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import as_tensors, unwrapped
+from kerascov._src.problem.source import Source
 
 
 class Shield:
@@ -87,7 +88,7 @@ def _gives_nan(model: Any, x: Any) -> bool:
         return all(np.isfinite(ops.convert_to_numpy(ops.cast(tensor, "float32"))).all() for tensor in numbers)
 
     found = not finite(model.weights)
-    for batch in data.batches(model, x):  # to the end, since this is what refuses bad data
+    for batch in Source(model, x).batches():  # to the end, since this is what refuses bad data
         with contextlib.suppress(Exception):
             found = found or not finite(tree.flatten(backend.call(model, as_tensors(batch.x))))
     return found

@@ -9,8 +9,8 @@ from keras import layers, ops
 
 import kerascov as kc
 from kerascov._src.core import storage
-from kerascov._src.problem import data
-from kerascov._src.problem.bound import BoundModel
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.source import Source
 from tests import gallery
 
 pytestmark = pytest.mark.numerical
@@ -32,25 +32,25 @@ def test_logits_are_recovered_through_a_saturated_softmax(head):
     kernel, x = 1000 * np.random.default_rng(0).normal(size=(5, 3)), keras.Input((5,))
     model = keras.Model(x, head(lambda activation: layers.Dense(3, activation, use_bias=False), x))
     model.set_weights([kernel])
-    np.testing.assert_allclose(BoundModel(model, X).predict_logits(X), X @ kernel, atol=1e-2)
+    np.testing.assert_allclose(Problem(model, X).predict_logits(X), X @ kernel, atol=1e-2)
 
 
 def test_an_average_of_softmaxes_falls_back_to_the_logarithm_and_says_so():
     x = keras.Input((5,))
     model = keras.Model(x, layers.Average()([layers.Dense(3, "softmax")(x) for _ in range(2)]))
     with pytest.warns(kc.KerascovWarning, match="cannot be recovered"):
-        logits = BoundModel(model, X).predict_logits(X)
+        logits = Problem(model, X).predict_logits(X)
     np.testing.assert_allclose(np.exp(logits), model(X), rtol=1e-5)
 
 
 def test_an_unclear_input_or_head_lists_the_choices():
     case = gallery.case(gallery.inputs_and_heads)
     with pytest.raises(kc.InputError, match=r"several inputs.*'image', 'shop'"):
-        BoundModel(case.model, case.x)
+        Problem(case.model, case.x, None, kc.Threat(0.1))
     with pytest.raises(kc.InputError, match=r"no output 'lable'.*'label', 'price'"):
-        BoundModel(kc.Classifier(case.model, inputs="image", output="lable"), case.x)
+        Problem(kc.Classifier(case.model, inputs="image", output="lable"), case.x)
     with pytest.raises(kc.InputError, match="No gradient reaches the input 'shop'"):
-        BoundModel(kc.Classifier(case.model, inputs="shop", output="label"), case.x)
+        Problem(kc.Classifier(case.model, inputs="shop", output="label"), case.x, None, kc.Threat(0.1))
 
 
 def test_several_inputs_can_be_perturbed_together():
@@ -120,8 +120,8 @@ def test_an_endless_generator_asks_for_a_limit(toy):
         return itertools.repeat(X[:1, :2])
 
     with pytest.raises(kc.InputError, match="islice"):
-        data.whole(toy, batches())
-    assert data.whole(toy, itertools.islice(batches(), 9)).size == 9
+        Source(toy, batches()).whole()
+    assert Source(toy, itertools.islice(batches(), 9)).whole().size == 9
 
 
 def test_a_failed_write_leaves_the_old_file_and_newer_formats_are_refused(tmp_path):
@@ -151,20 +151,20 @@ def test_one_probability_is_not_taken_for_a_logit(activation):
     model(X)
     model.set_weights([np.eye(5, 1), np.array([-0.5])] * (len(model.weights) // 2))
     with pytest.warns(kc.KerascovWarning, match="logarithm"):
-        np.testing.assert_array_equal(BoundModel(model, X).predict(X), X[:, 0] > 0.5)
+        np.testing.assert_array_equal(Problem(model, X).predict(X), X[:, 0] > 0.5)
 
 
 def test_one_logit_between_0_and_1_is_not_taken_for_a_probability():
     model = gallery.sequential((5,), layers.Dense(1, use_bias=False), layers.Flatten())
     model.set_weights([np.eye(5, 1)])
-    np.testing.assert_allclose(BoundModel(model, X).predict_logits(X)[:, 1], X[:, 0])
+    np.testing.assert_allclose(Problem(model, X).predict_logits(X)[:, 1], X[:, 0])
 
 
 def test_positions_and_labels_follow_the_models_own_order_and_names():
     inputs = [keras.Input((5,), name=name) for name in ("image", "aux")]
     model = keras.Model(inputs, [layers.Dense(2, name=name)(layers.Add()(inputs)) for name in ("label", "other")])
     x = {"image": X, "aux": 0 * X}
-    bound = BoundModel(kc.Classifier(model, inputs=0, output="label"), x)
+    bound = Problem(kc.Classifier(model, inputs=0, output="label"), x, None, kc.Threat(0.1))
     np.testing.assert_array_equal(bound.split(x)[0], X)
     with pytest.raises(kc.InputError, match="none for 'label'"):
         bound.objective.labels({"other": np.zeros(len(X))})
@@ -175,7 +175,7 @@ def test_the_gates_of_a_later_recurrent_layer_do_not_hide_the_head():
     hidden = layers.Dense(3)(inputs)
     heads = [layers.LSTM(3)(hidden), layers.Dense(3, "softmax", name="label")(layers.Flatten()(hidden))]
     for model in (keras.Model(inputs, heads), keras.Model(inputs, heads[::-1])):
-        logits = BoundModel(kc.Classifier(model, output="label"), x).predict_logits(x)
+        logits = Problem(kc.Classifier(model, output="label"), x).predict_logits(x)
         np.testing.assert_allclose(ops.softmax(logits), model(x)[model.output_names.index("label")], atol=1e-6)
 
 
@@ -190,7 +190,7 @@ def test_a_call_that_is_a_tf_function_works_the_first_time():
             return self.layers[0](x)
 
     model = Traced([keras.Input((5,)), layers.Dense(3, "softmax")])
-    np.testing.assert_allclose(ops.softmax(BoundModel(model, X).predict_logits(X)), model(X), atol=1e-6)
+    np.testing.assert_allclose(ops.softmax(Problem(model, X).predict_logits(X)), model(X), atol=1e-6)
 
 
 def test_a_stateful_model_is_refused_before_its_state_moves():
