@@ -28,7 +28,9 @@ def photograph(height, width):
 
 def every(threat, image, positions=None):
     positions = np.arange(len(threat.variations)) if positions is None else np.array(positions)
-    return backend.compile(lambda rows, _: threat.apply(*rows))((np.repeat(image[None], len(positions), 0), positions))
+    return backend.compile(lambda rows, _: threat.apply(*rows))(
+        (np.repeat(image[None], len(positions), 0), np.int32(positions))
+    )
 
 
 def through_pillow(image, change):

@@ -95,7 +95,9 @@ def test_a_matrix_model_gives_its_closed_form_and_stays_one_hot():
     worst = np.clip(x + np.sign(towards) * [1, 0.3 * frame.ratio.std(ddof=0), 0, 0, 0], x.min(axis=0), x.max(axis=0))
     worst[:, 2:] = np.eye(3)[towards[:, 2:].argmax(axis=1)]
     threat = Table(frame, 0.3, ["purpose"], one_hot={"purpose": group})
-    result = kc.evaluate(model, frame[frame.columns[::-1]], y, threat, "quick")
+    with pytest.raises(kc.InputError, match="column 'purpose_tv' where the reference has 'age'"):
+        kc.evaluate(model, frame[frame.columns[::-1]], y, threat, "quick")
+    result = kc.evaluate(model, frame.assign(label=y)[["label", *frame]], y, threat, "quick")
     assert result.robust.tolist() == ((worst @ weights > 4.437) == y).tolist() and 0.2 < result.robust_accuracy < 0.9
     assert not result.exhaustive
     for found in (result.x, kc.attacks.PGD(threat, 5)(model, frame, y).x, threat.sample(frame)):
@@ -214,9 +216,7 @@ def trainer_of(model, threat):
 def test_labels_in_another_order_than_the_records_are_doubted(use):
     frame, model = LOANS[["age", "ratio"]], linear([1, 0], -30.5)
     model.compile(keras.optimizers.SGD(0.0), "binary_crossentropy")
-    # As an error, the warning also ends the job before it takes any time.
-    with warnings.catch_warnings(), pytest.raises(kc.KerascovWarning, match=r"y.loc\[x.index\]"):
-        warnings.filterwarnings("error", "y has the index")
+    with pytest.raises(kc.InputError, match=r"y.loc\[x.index\]"):
         use(model, frame, (frame.age > 30)[::-1], Table(frame, {"age": 1}))
 
 
@@ -306,9 +306,12 @@ def test_frames_in_another_order_never_reach_training_by_position():
     model.set_weights([np.array([[1.0], [0]]), np.array([-30.5])])
     trainer = kc.AdversarialTraining(model, wide)
     trainer.compile(keras.optimizers.SGD(0.0))
-    assert trainer.fit(frame, y, validation_data=(other, y), verbose=0).history["val_clean_accuracy"] == [1]
+    with pytest.raises(kc.InputError, match="takes columns by position"):
+        trainer.fit(frame, y, validation_data=(other, y), verbose=0)
+    with pytest.raises(kc.InputError, match="takes columns by position"):
+        kc.callbacks.Selection((other, y), 9).mix((frame, y))
     found = kc.fuzzing.RandomNoise(Table(frame, {"age": 5}))(model, frame, y, budget=200, verbose=False)
-    for pool in ((other, y), found):
+    for pool in ((frame, y), found):
         x, _ = kc.callbacks.Selection(pool, 9).mix((frame, y))[0]
         assert len(x) == 35 and (x[:, 0] >= 20).all()
     with pytest.raises(kc.InputError, match="go by position"):

@@ -11,7 +11,7 @@ from kerascov._src.backend.calling import (
     without_cudnn,
 )
 from kerascov._src.backend.cases import by_case
-from kerascov._src.backend.compiled import Compiled, compile
+from kerascov._src.backend.compiled import Compiled, compile, narrowed
 from kerascov._src.backend.layers import layers_of
 from kerascov._src.backend.native import NAME, Tensor, native
 
@@ -40,6 +40,7 @@ __all__ = [
     "full_precision",
     "layers_of",
     "memo",
+    "narrowed",
     "on_host",
     "output_activations_recorded",
     "share_gpu",

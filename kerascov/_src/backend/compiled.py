@@ -23,20 +23,14 @@ _SMALLEST_BATCH, _MOST_PADDING = 16, 4
 
 def _as_rows(value: Any) -> np.ndarray:
     array = np.asarray(value)
-    if array.dtype.name in ("int64", "float64"):  # TEMPORARY
-        import traceback
-
-        where = [f for f in traceback.extract_stack() if "kerascov" in f.filename and "compiled.py" not in f.filename]
-        open("/tmp/wide.log", "a").write(
-            f"{array.dtype} {array.ndim} {where[-1].filename[25:]}:{where[-1].lineno} {where[-2].filename[25:]}:{where[-2].lineno}\n"
-        )
     return array.astype(object) if array.dtype.kind in "SU" else array
 
 
-def _as_setting(value: Any) -> np.ndarray:
-    array = np.asarray(value)
+def narrowed(value: Any) -> np.ndarray:
+    """In 32 bits, for a number of our own. A model's inputs keep their types."""
+    array = _as_rows(value)
     narrower: Any = {"float64": np.float32, "int64": np.int32}.get(array.dtype.name)
-    return _as_rows(array if narrower is None else array.astype(narrower))
+    return array if narrower is None else array.astype(narrower)
 
 
 def _padded_size(rows: int, traced: Collection[int | None], most: float) -> int:
@@ -104,7 +98,7 @@ class Compiled:
             return outputs
 
     def _execute(self, rows: Any, shared: Any, rounded: bool, xla: bool) -> Any:
-        flat_rows, flat_shared = list(map(_as_rows, tree.flatten(rows))), list(map(_as_setting, tree.flatten(shared)))
+        flat_rows, flat_shared = list(map(_as_rows, tree.flatten(rows))), list(map(narrowed, tree.flatten(shared)))
         signature = (
             repr(tree.map_structure(lambda _: 0, (rows, shared))),
             *((array.shape[1:], array.dtype) for array in flat_rows),
@@ -114,7 +108,7 @@ class Compiled:
         )
         by_size = self._traces.setdefault(signature, {})
         count = len(flat_rows[0])
-        flat_shared.append(_as_setting(fresh_noise()))
+        flat_shared.append(narrowed(fresh_noise()))
         size = _padded_size(count, by_size, self._traces.get("most rows", math.inf)) if xla else None
         if size not in (None, count):
             flat_rows = [array[np.minimum(np.arange(size), count - 1)] for array in flat_rows]

@@ -8,6 +8,7 @@ from scipy import ndimage
 
 import kerascov as kc
 from kerascov import fuzzing
+from kerascov._src.core import serialization
 from kerascov._src.problem.transforms import blurs, geometry
 from kerascov._src.search.fuzzing import deephunter, generated, mutation
 from kerascov._src.search.fuzzing import deephunter_draws as draws
@@ -189,8 +190,16 @@ def test_harden_trains_on_steered_cases(trained, fuzzers, fashion):
     assert done.history[1].generated > done.history[1].selected == 3
 
 
-def test_an_unsteered_cagfuzz_has_the_settings_of_its_released_checkpoints(fuzzers):
-    assert "steer" not in repr(fuzzers["CAGFuzz"]) and "steer=True" in repr(fuzzers["steered"])
+def test_a_checkpoint_that_does_not_name_steering_is_of_an_unsteered_run(fuzzers, trained, seeds, tmp_path):
+    path, options = tmp_path / "run.npz", {"budget": 20, "verbose": False}
+    whole = fuzzers["CAGFuzz"](trained, *seeds, checkpoint=path, **options)
+    state, large = serialization.load(path, "fuzzing checkpoint", 2)
+    state["identity"]["settings"] = state["identity"]["settings"].replace(', "steer": false', "")
+    assert "steer" not in state["identity"]["settings"]
+    serialization.save(path, "fuzzing checkpoint", 2, state, **large)
+    assert fuzzers["CAGFuzz"](trained, *seeds, checkpoint=path, **options).tried == whole.tried
+    with pytest.raises(kc.InputError, match="other settings"):
+        fuzzers["steered"](trained, *seeds, checkpoint=path, **options)
 
 
 def test_cagfuzz_refuses_an_aeg_of_other_images(toy, rival, aeg):

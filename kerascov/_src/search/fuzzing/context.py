@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-from keras import ops
+from keras import ops, tree
 
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
@@ -210,6 +210,7 @@ class FuzzContext:
 
         def batched(given: Rows) -> Any:
             count, size = data.count(given), self.batch_size
+            given = tree.map_structure(backend.narrowed, given) | {"other_inputs": given["other_inputs"]}
             self.counts["forward"] += forward * count
             self.counts["backward"] += backward * count
             parts = (data.take(given, slice(i, i + size)) for i in range(0, count, size))

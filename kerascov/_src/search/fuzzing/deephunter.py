@@ -235,4 +235,4 @@ class _DeepHunterStrategy(MutationStrategy):
 
 def _compiled(name: Any, function: Callable[..., Any]) -> Callable[..., np.ndarray]:
     compiled = backend.compile(lambda arrays, _: function(*arrays), key=("transform", name))
-    return lambda *arrays: compiled(arrays)
+    return lambda *arrays: compiled(list(map(backend.narrowed, arrays)))
