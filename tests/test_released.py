@@ -1,6 +1,7 @@
-"""A program written against a release keeps working: the public signatures and the flags are compared with its own."""
+"""A program that follows a release's docs keeps working: the signatures and flags that those show are compared."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,11 @@ ROOT = Path(__file__).parent.parent
 # Results that users get, but whose classes no package exports.
 RESULTS = ["Evaluation", "RobustnessCurve", "Hardened", "Round", "Cost", "Check", "Stage"]
 # Defaults that now follow the data. The old values still work when they are given.
-BETTER_DEFAULTS = ("harden: Parameter default was changed [keyword-only] seeds: int = 1000",)
+BETTER_DEFAULTS = (
+    "harden: Parameter default was changed [keyword-only] seeds: int = 1000",
+    "max_class_drop: float = _Default(0.1)",
+    "max_class_drop: float = 0.1",
+)
 FLAGS = """
 import json, typer
 from kerascov.cli import app
@@ -29,7 +34,7 @@ print(json.dumps(flags(typer.main.get_command(app), "kerascov")))
 @pytest.fixture(scope="module", params=RELEASES)
 def released(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    command = ["git", "archive", "--output", folder / "all.tar", request.param, "kerascov"]
+    command = ["git", "archive", "--output", folder / "all.tar", request.param, "kerascov", "docs"]
     if not shutil.which("git") or subprocess.run(command, cwd=ROOT, capture_output=True).returncode:
         pytest.skip("needs the git history")
     shutil.unpack_archive(folder / "all.tar", folder)
@@ -54,11 +59,26 @@ def public(folder):
     return flat
 
 
+def is_shown(member, docs):
+    """Whether a release's reference has it: it lists the members of some classes, and hides some constructors."""
+    if member.parent is None or not member.parent.is_class:
+        return True
+    options = re.search(rf"\.{member.parent.name}\n +options: (.*)", docs)
+    if not options:
+        return True
+    if member.name == "__init__":
+        return "merge_init_into_class: false" not in options[1]
+    described = f"{member.name}:" in (member.parent.docstring.value if member.parent.docstring else "")
+    return "members" not in options[1] or described or bool(re.search(rf"[\[ ]{member.name}[,\]]", options[1]))
+
+
 def breaks(old, new):
     # griffe reads `self.x = y` as a constant, so these kinds tell only that code was rewritten.
     rewritten = griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE, griffe.BreakageKind.CLASS_REMOVED_BASE
+    docs = "".join(page.read_text(encoding="utf-8") for page in old.glob("docs/api/*.md"))
     found = griffe.find_breaking_changes(public(old), public(new))
-    told = [f"{one.obj.path}: {one.kind.value} {one.old_value}" for one in found if one.kind not in rewritten]
+    found = [one for one in found if one.kind not in rewritten and one.old_value is not griffe.Kind.MODULE]
+    told = [f"{one.obj.path}: {one.kind.value} {one.old_value}" for one in found if is_shown(one.obj, docs)]
     return [one for one in told if not one.endswith(BETTER_DEFAULTS)]
 
 

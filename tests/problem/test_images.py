@@ -147,7 +147,9 @@ def test_streaks_fog_and_elastic_have_their_size():
     dot[16, 16] = 1
     threat = Corruptions(["motion_blur", "fog", "elastic"], 5)
     x = np.stack([dot, 0.5 + 0 * dot, *(ramp + i / 256 for i in range(60))])
-    streak, fog, *moved = backend.compile(lambda rows, _: threat.apply(*rows))((x, np.minimum(np.arange(62), 2)))
+    streak, fog, *moved = backend.compile(lambda rows, _: threat.apply(*rows))(
+        (x, np.minimum(np.arange(62), 2, dtype="int32"))
+    )
     taps = np.exp(-0.5 * (np.arange(19) / 2.5) ** 2)
     down, right = np.array(ndimage.center_of_mass(streak)) - 16
     assert streak.sum() == pytest.approx(1) and streak[16, 16] == pytest.approx(1 / taps.sum(), abs=1e-3)

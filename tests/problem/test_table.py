@@ -213,7 +213,7 @@ def trainer_of(model, threat):
         lambda model, x, y, threat: model.fit(x, y, verbose=0, callbacks=[kc.callbacks.Robustness((x, y), threat)]),
     ],
 )
-def test_labels_in_another_order_than_the_records_are_doubted(use):
+def test_labels_in_another_order_than_the_records_are_refused(use):
     frame, model = LOANS[["age", "ratio"]], linear([1, 0], -30.5)
     model.compile(keras.optimizers.SGD(0.0), "binary_crossentropy")
     with pytest.raises(kc.InputError, match=r"y.loc\[x.index\]"):

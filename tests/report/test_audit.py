@@ -185,7 +185,7 @@ def test_a_model_that_is_nan_outside_its_bounds_and_cannot_be_fuzzed_is_audited(
     def refuse(*_, **__):
         raise kc.InputError("no second derivative")
 
-    monkeypatch.setattr(kc.fuzzing.FOLFuzz, "__call__", refuse)
+    monkeypatch.setattr(kc.fuzzing.FOLFuzz, "strategy", refuse)
     model, x = gallery.sequential((3,), keras.layers.Lambda(keras.ops.log)), gallery.uniform(3) + 1
     options = {"threat": kc.Threat(0.03, bounds=(1, 2)), "plan": BRIEF | {"fuzz": 20}, "time_limit": None}
     with pytest.warns(kc.KerascovWarning, match="chance"):

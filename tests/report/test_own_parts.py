@@ -288,8 +288,12 @@ def test_a_comparison_warns_of_another_threat_and_an_exact_audit_asks_for_no_mor
 
 
 def test_a_variation_that_is_nan_is_not_survived(linear):
-    with pytest.raises(kc.InputError, match="variation under .* is NaN"):
+    with pytest.raises(kc.InputError, match="gives NaN or infinity from `apply`"):
         kc.evaluate(linear, X, Y, variant(DeadSensor, apply=lambda self, x0, variation: ops.sqrt(x0 - 1)))
+    # The check on first use sees only the first few inputs.
+    late = variant(DeadSensor, apply=lambda self, x0, variation: x0 + 0 * ops.sqrt(x0 - X[:8].min() / 2))
+    with pytest.raises(kc.InputError, match="variation under .* is NaN"):
+        kc.evaluate(linear, np.vstack([X[:8], 0 * X[:1]]), None, late)
 
 
 def test_an_attribute_name_that_is_taken_is_refused(linear):

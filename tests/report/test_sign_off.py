@@ -53,10 +53,10 @@ def test_a_class_that_was_as_bad_before_the_attack_has_not_fallen():
     assert [row["name"] for row in weak_classes.fallen(rows)] == ["fallen", "halved"]
 
 
-def test_slices_in_another_order_than_the_records_are_doubted(points):
+def test_slices_in_another_order_than_the_records_are_refused(points):
     frame, y = pd.DataFrame(points), (points[:, 0] > 0).astype(int)
-    report = kc.audit(logistic([3, 0], 0), frame, y, UNBOUNDED, slices=(frame > 0)[::-1], **BRIEF)
-    assert "slices.loc[x.index]" in " ".join(report.warnings)
+    with pytest.raises(kc.InputError, match=r"slices.loc\[x.index\]"):
+        kc.audit(logistic([3, 0], 0), frame, y, UNBOUNDED, slices=(frame > 0)[::-1], **BRIEF)
 
 
 def test_a_model_that_loses_a_sixth_is_partly_robust_and_its_breaking_point_is_exact(points):

@@ -31,7 +31,7 @@ def task():
 
 @pytest.mark.numerical
 def test_a_regressor_is_guarded_at_the_rate_asked_for_and_reads_frames_by_name(task):
-    guarded = kc.serving.guard(task, people(3000, 0), 0.05, held_out=people(4000, 1)[NAMES[::-1]], per_class=True)
+    guarded = kc.serving.guard(task, people(3000, 0), 0.05, held_out=people(4000, 1), per_class=True)
     new = people(4000, 2)
     outputs = guarded.predict_on_batch(new[NAMES[::-1]].assign(name="x"))
     np.testing.assert_allclose(outputs["prediction"], task.model(new.to_numpy("float32")), atol=1e-4)
@@ -72,16 +72,20 @@ def test_surprise_and_coverage_take_a_task_as_one_class_and_frames_by_name(task,
     ours, theirs = (rows.to_numpy() @ task.model.get_weights()[0] for rows in (x, new))
     inverse = np.linalg.inv(np.cov(ours.T, ddof=0))
     expected = distance.cdist(theirs, [ours.mean(axis=0)], "mahalanobis", VI=inverse)[:, 0]
-    np.testing.assert_allclose(kc.surprise.score(task, new[NAMES[::-1]], x, "mdsa"), expected, rtol=1e-2)
+    np.testing.assert_allclose(kc.surprise.score(task, new, x, "mdsa"), expected, rtol=1e-2)
+    with pytest.raises(kc.InputError, match="takes columns by position"):
+        kc.surprise.score(task, new[NAMES[::-1]], x, "mdsa")
     with pytest.raises(kc.InputError, match="DSA needs classes.*Regression"):
         kc.surprise.score(task, new, x)
     with pytest.raises(kc.InputError, match="DSC needs classes"):
         kc.coverage.measure(task, new, x, criteria="dsc")
     kc.coverage.Tracker(task, kc.coverage.MDSC(10, buckets=20)).adapt(x).save(tmp_path / "tracker.npz")
     tracker = kc.coverage.Tracker(task).load(tmp_path / "tracker.npz")
-    assert tracker.update(new[NAMES[::-1]]).result()["mdsc"] == pytest.approx(len(set(expected // 0.5)) / 20)
+    assert tracker.update(new).result()["mdsc"] == pytest.approx(len(set(expected // 0.5)) / 20)
     with pytest.raises(kc.InputError, match="no column 'weight'"):
         tracker.update(new[NAMES[:2]])
+    with pytest.raises(kc.InputError, match="takes columns by position"):
+        tracker.update(new[NAMES[::-1]])
 
 
 def test_diagnose_names_columns_of_numbers_and_of_categories():

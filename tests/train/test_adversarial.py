@@ -5,6 +5,7 @@ from keras import layers, ops
 
 import kerascov as kc
 from kerascov._src.core import losses
+from kerascov._src.problem.problem import Problem
 from kerascov._src.train import monitors
 from tests import gallery
 
@@ -140,7 +141,8 @@ def test_a_failure_stops_training_and_restores_sound_weights(failure, kernel):
 def test_the_best_validated_epoch_is_restored():
     model = fragile()
     trainer = kc.AdversarialTraining(model, THREAT)
-    callback = monitors.CollapseMonitor(model, kc.models.data.Batch(X, Y, 0), THREAT, True, 0)
+    problem = Problem(model, X, Y, THREAT)
+    callback = monitors.CollapseMonitor(problem, problem.whole(), True, 0)
     callback.set_model(trainer)
     callback.on_train_begin()
     kernel = model.get_weights()[0]

@@ -71,6 +71,7 @@ def test_a_repair_is_kept_though_one_corruption_still_breaks_every_input():
         "rounds": 1,
         "updates": 100,
         "optimizer": keras.optimizers.Adam(0.05),
+        "seed": 1,
         "max_class_drop": 1,
         "seeds": 1000,
         "verbose": False,

@@ -92,7 +92,8 @@ def _columns(case):
         None,
         *_when(case.kind in ("vectors", "table") and case.quirk != "litert", "constant"),
         *_when(named, "ids", "dates"),
-        *_when(named and TENSORFLOW, "words"),
+        *_when(named and TENSORFLOW, "words", "long ids", "milliseconds"),
+        *_when(case.kind in ("vectors", "table") and case.quirk != "litert", "gaps"),
     )
 
 

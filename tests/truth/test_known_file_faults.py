@@ -13,7 +13,7 @@ from keras import layers
 from PIL import Image
 
 import kerascov as kc
-from tests.truth.known import any_seed, known
+from tests.truth.known import any_seed
 from tests.truth.properties import or_refuses
 
 QUICK = ["--time-limit", 0, "--plan", "effort=0,checks=0,curve=0,fuzz=0,certified=0"]
@@ -163,7 +163,6 @@ def test_a_quantised_file_gets_no_warning_about_a_scale_that_it_never_got(run, t
     assert "clips" not in err
 
 
-@known("the cases chosen from a shuffled folder cannot be traced to their files")
 @any_seed
 def test_a_choice_from_a_folder_names_its_files(tmp_path_factory, seed):
     images, y = photos(seed, 100, 150)

@@ -15,7 +15,7 @@ from keras import layers, ops
 
 import kerascov as kc
 from tests.truth import models, samples
-from tests.truth.known import any_case, any_seed, known
+from tests.truth.known import any_case, any_seed
 from tests.truth.problems import Problem, opened_litert
 from tests.truth.properties import check_clean, check_evaluation, check_failures, or_refuses
 
@@ -32,31 +32,26 @@ def check_evaluated(case):
     check_evaluation(problem, evaluated(problem))
 
 
-@known("ids beyond 32 bits are narrowed")
 @any_case(**NAMED, column="long ids")
 def test_long_ids_reach_the_model_as_they_are(case):
     check_evaluated(case)
 
 
-@known("dates in milliseconds are narrowed")
 @any_case(**NAMED, column="milliseconds")
 def test_dates_reach_the_model_as_they_are(case):
     check_evaluated(case)
 
 
-@known("an empty cell is refused, though the model fills it", kc.InputError)
 @any_case(**NAMED, column="gaps")
 def test_gaps_in_a_table_reach_the_model(case):
     check_evaluated(case)
 
 
-@known("a NaN that the threat leaves alone is refused, though the model fills it", kc.InputError)
 @any_case(**PLAIN, kind="vectors", threat="linf", column="gaps")
 def test_gaps_in_an_array_reach_the_model(case):
     check_evaluated(case)
 
 
-@known("labels are matched by position, though their index says otherwise")
 @any_case(**NAMED | {"form": "labels by index"})
 def test_labels_follow_their_index_or_are_refused(case):
     problem = Problem(case)
@@ -64,7 +59,6 @@ def test_labels_follow_their_index_or_are_refused(case):
         assert evaluated(problem).correct.tolist() == problem.truth.correct.tolist()
 
 
-@known("a frame that is in the model's order is put in the order of the reference")
 @any_case(**PLAIN, kind="table", inputs="one", column=None, size=1e4)
 def test_two_orders_of_unnamed_columns_are_refused_or_change_nothing(case):
     problem = Problem(case)
@@ -102,7 +96,6 @@ def test_a_model_that_hardening_left_alone_compares_as_equal(case):
         assert not len(kc.compare(problem.judged, model, *problem.data).newly_wrong)
 
 
-@known("the callback cannot watch a model that holds the fitted one behind its preprocessing", kc.InputError)
 @any_case(**PLAIN | {"task": "binary"}, kind="text", threshold=0.5)
 def test_the_callback_watches_a_model_that_is_joined_to_its_preprocessing(case):
     problem = Problem(case)
@@ -115,7 +108,6 @@ def test_the_callback_watches_a_model_that_is_joined_to_its_preprocessing(case):
     assert logs["robust_accuracy"][0] == pytest.approx(evaluated(problem).robust_accuracy, abs=0.1)
 
 
-@known("scores that happen to sum to 1 are taken for probabilities", kc.InputError)
 @any_seed
 def test_a_linear_head_is_read_as_the_graph_has_it(seed):
     x = np.random.default_rng(seed).uniform(0.1, 0.3, (20, 3)).astype("float32")
@@ -124,7 +116,6 @@ def test_a_linear_head_is_read_as_the_graph_has_it(seed):
     assert kc.certify(model, x, np.ones(20, int), kc.Threat(0.01)).certified_accuracy == 1
 
 
-@known("a sigmoid for each kind of object is read as a softmax, so the background is ignored")
 @any_seed
 def test_a_segmenter_with_a_sigmoid_for_each_object_fails_if_it_marks_nothing(seed):
     masks = np.eye(3, dtype="float32")[np.random.default_rng(seed).integers(0, 3, (12, 8, 8))][..., 1:]
@@ -152,7 +143,6 @@ class Overstepping(kc.threats.ContinuousThreat):
         return ops.sign(gradient)
 
 
-@known("a threat of the user's own is not checked, so failures may lie outside it")
 @any_case(**PLAIN, kind="vectors", inputs="one", column=None, size=1.0, offset=0)
 def test_failures_lie_within_a_threat_of_ones_own(case):
     problem = Problem(case)

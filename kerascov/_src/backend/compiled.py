@@ -27,10 +27,11 @@ def _as_rows(value: Any) -> np.ndarray:
 
 
 def narrowed(value: Any) -> np.ndarray:
-    """In 32 bits, for a number of our own. A model's inputs keep their types."""
+    """In 32 bits, for a number of our own. Whole numbers that do not fit stay as they are."""
     array = _as_rows(value)
-    narrower: Any = {"float64": np.float32, "int64": np.int32}.get(array.dtype.name)
-    return array if narrower is None else array.astype(narrower)
+    if array.dtype == np.int64 and (array.astype(np.int32) == array).all():
+        return array.astype(np.int32)
+    return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
 def _padded_size(rows: int, traced: Collection[int | None], most: float) -> int:
@@ -142,7 +143,7 @@ def compile(
 
     `rows` is a structure of arrays with one row per input. Their batch axis is unknown while tracing, or under
     XLA is padded to one of a few sizes by repeating the last row. `shared` holds arrays and numbers that may
-    change without a new trace, and its 64-bit values become 32-bit. Rows keep their types.
+    change without a new trace, and are `narrowed`. Rows keep their types.
     A batch that runs out of memory is halved.
 
     Args:

@@ -151,9 +151,11 @@ def conform(model: Any, x: Any, first: First = 0, streamed: bool = False) -> Any
             raise InputError(f"The model takes shape {(None, *tensor.shape[1:])}{which}, but got {array.shape}.{hint}")
         dtype = _unsigned_type(model, x, array) if tensor is None else str(tensor.dtype)
         # Keras narrows an array to floatx before the model sees it, but not a dataset's batch.
-        takes_float64 = (dtype or getattr(model, "input_dtype", None)) == "float64"
-        wide = takes_float64 and (streamed or keras.config.floatx() == "float64")
-        array = array if wide and array.dtype == np.float64 else _cast(array, dtype, which)
+        is_wide = array.dtype == np.float64 and (streamed or keras.config.floatx() == "float64")
+        if is_wide and dtype in ("int32", "int64") and np.isfinite(array).all():
+            array = array.astype(dtype)
+        elif not (is_wide and (dtype or getattr(model, "input_dtype", None)) == "float64"):
+            array = _cast(array, dtype, which)
         # The sum is finite when every value is, and far cheaper to test.
         with np.errstate(all="ignore"):
             suspect = array.dtype.kind == "f" and not np.isfinite(array.sum())

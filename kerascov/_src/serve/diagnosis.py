@@ -12,7 +12,6 @@ import numpy as np
 from kerascov._src.backend import layers_of
 from kerascov._src.core.errors import InputError, real_number, whole_number
 from kerascov._src.core.results import Result
-from kerascov._src.measure.probe.columns import in_order
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import keras_model
 from kerascov._src.problem.data import is_frame
@@ -21,6 +20,7 @@ from kerascov._src.problem.source import Source
 from kerascov._src.serve import fixes
 from kerascov._src.serve.drift import Yardstick, planes_of, pooled
 from kerascov._src.serve.fixes import Fix
+from kerascov._src.serve.layers.frames import in_guards_order
 from kerascov._src.serve.layers.guarded import Guarded, columns_in, task_of, vocabularies
 from kerascov._src.serve.tables import Table, matched_by_name, most_shifted
 
@@ -116,7 +116,7 @@ def diagnose(
         if isinstance(model, Guarded) and (names := columns_in(model) or []):
             if is_frame(pair[1]) and list(map(str, pair[1].columns)) != names:
                 notes.append(matched_by_name(names))
-            pair = [in_order(names, part) for part in pair]
+            pair = [in_guards_order(names, part) if is_frame(part) else part for part in pair]
         ours, theirs = _rows("reference", pair[0], seed), _rows("requests", pair[1], seed)
         # The requests' names need not be those that training had in the same places.
         names = list(pair[0].columns) if is_frame(pair[0]) else names

@@ -86,7 +86,7 @@ class Checkpoint:
 
 def _upgrade(call: dict[str, Any]) -> None:
     """Give a stored call's generators the switches that it could not state."""
-    for name, settings in call["generator"]:
+    for name, settings in call.get("generator", ()):
         switch = "steer" if name == "CAGFuzz" else "give_up" if name in ("APGD", "Square", "RandomSearch") else None
         if switch:
             settings[switch] = bool(settings.get(switch))

@@ -191,5 +191,8 @@ class _Slopes:
     def __call__(self, one_input: Any, points: int, batch_size: int) -> np.ndarray:
         starts = range(0, points, batch_size)
         return np.concatenate(
-            [self._run(np.arange(i, min(i + batch_size, points)), (self._arrays, one_input)) for i in starts]
+            [
+                self._run(np.arange(i, min(i + batch_size, points), dtype=np.int32), (self._arrays, one_input))
+                for i in starts
+            ]
         )

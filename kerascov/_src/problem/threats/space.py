@@ -166,11 +166,11 @@ def check_bounds(space: InputSpace, x: np.ndarray, first: First = 0, remedy: str
     """Refuse inputs outside the bounds, allowing for float32 rounding. `first` is the index of x[0]."""
     low, high = array_bounds(space, x.shape[1:])
     low, high = low - 1e-6 * np.maximum(np.abs(low), 1), high + 1e-6 * np.maximum(np.abs(high), 1)
-    if len(x) and ((x.min(axis=0) < low).any() or (x.max(axis=0) > high).any()):
+    if len(x) and ((np.fmin.reduce(x) < low).any() or (np.fmax.reduce(x) > high).any()):
         row, *feature = np.argwhere((x < low) | (x > high))[0].tolist()
         pixels, (lowest, highest) = space.to_pixels(x), space.bounds
         raise InputError(
-            f"The data ranges from {pixels.min():g} to {pixels.max():g}, outside the bounds "
+            f"The data ranges from {np.nanmin(pixels):g} to {np.nanmax(pixels):g}, outside the bounds "
             f"({show(lowest)}, {show(highest)}); first at input {row_number(first, row)}, "
             f"feature {tuple(feature)}. {remedy}"
         )

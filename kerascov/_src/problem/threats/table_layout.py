@@ -96,7 +96,7 @@ def _updated(old: Any, new: np.ndarray, column: Column) -> Any:
     # The data's integers may be narrower than the reference's numbers.
     fits = (
         old.dtype.kind not in "iu"
-        or (values[changed].astype(float).astype(np.asarray(old.dropna()).dtype) == values[changed]).all()
+        or (np.array(values[changed].tolist()).astype(np.asarray(old.dropna()).dtype) == values[changed]).all()
     )
     return pd.Series(values, old.index).astype(old.dtype if fits else float)
 

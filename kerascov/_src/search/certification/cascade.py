@@ -15,7 +15,7 @@ from kerascov._src.problem import data
 from kerascov._src.problem.objective import Objective
 from kerascov._src.problem.problem import Problem
 from kerascov._src.search.attacks.batch import AttackBatch
-from kerascov._src.search.certification.reading import check_ids, check_trace, read
+from kerascov._src.search.certification.reading import check_trace, read
 from kerascov._src.search.certification.verifier import OutOfTime, Rows, Verifier
 
 METHODS = ("auto", "ibp", "crown")
@@ -65,7 +65,6 @@ class Prover:
         if not any(rule.inferred for rule in batch.problem.padding.values()):
             rows |= batch.freedom
         self._verifier.run = batch.run
-        check_ids(self.program, batch.other_inputs)
         objective = self.program.problem.objective
         state = _State(objective, y, outputs)
         with batch.run.interruptible(), contextlib.suppress(OutOfTime):

@@ -30,7 +30,6 @@ class Program:
     """`nodes` holds, in order, the perturbed values and what the `head` depends on.
 
     Attributes:
-        ids: The names of the other inputs that hold whole numbers, by their positions.
         takes_float64: Whether an input keeps more of the data than our float32 copy has.
         key: Identifies it, for `backend.compile`.
     """
@@ -38,7 +37,6 @@ class Program:
     problem: Problem
     nodes: dict[int, Node]
     head: int
-    ids: dict[int, str]
     takes_float64: bool
     key: Any
 

@@ -63,9 +63,8 @@ def read(problem: Problem, bits: int) -> Program:
             f"There is no rule for bounds on the layer {path}{step.reason and ': '}{step.reason}. Replace it, or "
             f"{_INSTEAD}. A layer of your own can get a rule from kc.certification.register_rule."
         )
-    ids = {position: name for position, name in reader.ids.items() if position in nodes}
     takes_float64 = any(one.dtype == "float64" for one in graph.inputs)
-    return Program(problem, nodes, head, ids, takes_float64, (problem.key, bits, tuple(rules.OWN_RULES.items())))
+    return Program(problem, nodes, head, takes_float64, (problem.key, bits, tuple(rules.OWN_RULES.items())))
 
 
 def check_trace(model: Any, x: Any) -> None:
@@ -84,17 +83,6 @@ def check_trace(model: Any, x: Any) -> None:
     backend.memo(model, ("current", id(model.predict_function)))["checked"] = True
 
 
-def check_ids(program: Program, other_inputs: list[np.ndarray]) -> None:
-    """Compiled passes hold 32 bits, so a longer id would reach its lookup as another one."""
-    for position, name in program.ids.items():
-        ids = other_inputs[position - VALUES - 1]
-        if np.abs(ids.astype(float)).max(initial=0) >= (2**24 if ids.dtype.kind == "f" else 2**31):
-            raise InputError(
-                f"The input {name!r} holds whole numbers beyond 32 bits, or beyond 24 as floats, and a proof would be "
-                f"about other ones. Pass them as integers if they fit, or look them up as strings, or {_INSTEAD}."
-            )
-
-
 class _Reader:
     """Runs each step on a sample as it is added, which gives its shape.
 
@@ -107,7 +95,6 @@ class _Reader:
         values, other_inputs = as_tensors(problem.split(sample))
         self.values: list[Any] = [ops.cast(values, "float32"), *other_inputs]
         self.nodes = [Node(None, (), tuple(v.shape[1:]), "", i != VALUES) for i, v in enumerate(self.values)]
-        self.ids: dict[int, str] = {}
         self._twins: dict[int, int] = {}
         # The tensors that hold integers, that may carry a Keras mask, and that come from a fixed input of 64 bits.
         self._integers: set[int] = set()
@@ -135,8 +122,6 @@ class _Reader:
             else:
                 source = VALUES + 1 + others.index(i)
                 position = self._add(Fixed(typed, 1, computes=False), [source], "")
-                if "int" in one.dtype:
-                    self.ids[source] = one.name
             path = f"{one.name!r} (Input)"
             try:
                 _check_floats(self._problem.model, [one])

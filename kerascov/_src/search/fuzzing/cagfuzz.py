@@ -77,7 +77,8 @@ class CAGFuzz(Fuzzer):
             array_bounds(self.space, aeg.image_shape), array_bounds(aeg.space, aeg.image_shape), atol=1e-5
         ):
             raise InputError(f"The threat has {self.space}, but the AEG was built for {aeg.space}. Use one space.")
-        self.aeg, self.steer = aeg, bool(steer)
+        self.aeg = aeg
+        self.steer = bool(steer)
         if steer:
             self._relative_limit = _STEERED_LIMIT
         self.criterion = one_criterion(NC(0.1) if criterion is None else criterion, reference)

@@ -211,5 +211,5 @@ class Loop:
 def _upgrade(identity: dict[str, Any]) -> None:
     """Give a stored call the settings that it could not state."""
     settings = json.loads(identity["settings"])
-    if settings["method"] == "CAGFuzz":
+    if settings.get("method") == "CAGFuzz":
         identity["settings"] = json.dumps({"steer": False} | settings, sort_keys=True)

@@ -43,7 +43,7 @@ def fit_guards(
         if isinstance(layer, InputGuard):
             for part in (fitted, unseen):
                 layer._check_bounds(part[name])
-            layer._fit(fitted[name].astype(np.float32, copy=False))
+            layer._fit(*(part[name].astype(np.float32, copy=False) for part in (fitted, unseen)))
     calibrate(list(guards.values()), [unseen[name] for name in guards], rate)
 
     scores = np.hstack([in_batches(layer._scores, unseen[name]) for name, layer in guards.items()])

@@ -27,7 +27,7 @@ from kerascov._src.serve.layers.frames import by_name
 from kerascov._src.serve.layers.guard import HIGHEST_SCORE, Guard, verdict, verdict_spec
 from kerascov._src.serve.layers.heads import judged, watched
 
-_FORMAT = 3
+_FORMAT = 4
 
 
 class ByClass(NamedTuple):

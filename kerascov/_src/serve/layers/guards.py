@@ -1,5 +1,6 @@
 """Guards on a model's inputs, on its activations and on its confidence."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -30,12 +31,14 @@ def _width(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 class InputGuard(Guard):
     """Rejects rows that are not finite, leave the range of a channel, or have an unusual brightness or contrast.
 
-    The columns of a table count as channels. The layer returns "accepted", "reason" and "score" for each row.
+    The columns of a table count as channels. One that had empty cells in the clean inputs may have them.
+    The layer returns "accepted", "reason" and "score" for each row.
 
     Args:
         false_alarm_rate: The share of clean rows to reject.
         space: A `kc.InputSpace` whose bounds are the range. Without one, `adapt` learns the range.
         data_format: "channels_last" or "channels_first"; by default that of `space`.
+        fills: For each channel, the value that its empty cells are judged as, or None. `adapt` learns them.
         **kwargs: Passed to `keras.layers.Layer`, such as `name`.
 
     Example:
@@ -53,9 +56,11 @@ class InputGuard(Guard):
         *,
         space: InputSpace | dict[str, Any] | None = None,
         data_format: str | None = None,
+        fills: Sequence[float | None] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(false_alarm_rate, **kwargs)
+        self.fills = fills and tuple(fills)
         self.space = InputSpace(**space) if isinstance(space, dict) else space
         if not isinstance(self.space, InputSpace | None):
             raise InputError(f"space must be a kc.InputSpace; got {space!r}.")
@@ -73,24 +78,29 @@ class InputGuard(Guard):
         x = self._rows(x)
         check_enough(len(x), self.false_alarm_rate, 0.5)
         fitting, held_out = halves(len(x))
-        self._fit(x[fitting])
+        self._fit(x[fitting], x[held_out])
         self._check_bounds(x)
         calibrate([self], [x[held_out]], self.false_alarm_rate)
         return self
 
     def get_config(self) -> dict[str, Any]:
         space = self.space and space_config(self.space)
-        return {**super().get_config(), "space": space, "data_format": self.data_format}
+        return {**super().get_config(), "space": space, "data_format": self.data_format, "fills": self.fills}
 
     def _check_bounds(self, x: np.ndarray) -> None:
         if self.space is not None:
             check_bounds(self.space, x)
 
-    def _fit(self, x: np.ndarray) -> None:
+    def _fit(self, x: np.ndarray, held_out: np.ndarray) -> None:
         self._build_for(x.shape)
+        self.fills = None
         self._grouped(ops.convert_to_tensor(x[:1]))
         axis = 1 if self.data_format == "channels_first" else x.ndim - 1
         others = tuple(other for other in range(x.ndim) if other != axis or not axis)
+        if np.any(has_gaps := np.reshape(np.isnan(x).any(others) | np.isnan(held_out).any(others), -1)):
+            usual = np.ma.median(np.ma.masked_invalid(x), others, keepdims=True).filled(0)
+            self.fills = tuple(float(one) if gaps else None for one, gaps in zip(usual.flat, has_gaps, strict=True))
+            x = np.where(np.isnan(x), usual, x).astype(np.float32)
         low, high = (np.reshape(end, -1) for end in (x.min(others), x.max(others)))
         stated = np.zeros(self._channels, bool)
         if self.space is not None:
@@ -111,7 +121,8 @@ class InputGuard(Guard):
 
     def _grouped(self, x: Tensor) -> Tensor:
         x = ops.moveaxis(x, 1, -1) if self.data_format == "channels_first" and len(x.shape) > 2 else x
-        return by_channel(x, self._channels, self.name)
+        x = by_channel(x, self._channels, self.name)
+        return ops.where(ops.isnan(x), np.array(self.fills, "float32"), x) if self.fills else x  # None becomes NaN
 
     def _describe(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """How far each row leaves the range; and its channels' means and log deviations, and its log span."""
