@@ -1,20 +1,16 @@
 """Attacks. Each is built from a threat, and called as `attack(model, x, y)`."""
 
-from kerascov._src.search.attacks.apgd import APGD
 from kerascov._src.search.attacks.base import Attack, AttackResult
 from kerascov._src.search.attacks.carlini_wagner import CW
-from kerascov._src.search.attacks.cleverhans import from_cleverhans
 from kerascov._src.search.attacks.coverage_preserving import CoveragePreservingPGD
 from kerascov._src.search.attacks.fmn import FMN, NearestResult
-from kerascov._src.search.attacks.function import from_function
+from kerascov._src.search.attacks.function import from_cleverhans, from_function
 from kerascov._src.search.attacks.jsma import JSMA
 from kerascov._src.search.attacks.loop import StepAttack
 from kerascov._src.search.attacks.method import Step, StepContext
-from kerascov._src.search.attacks.pgd import BIM, FGSM, PGD
-from kerascov._src.search.attacks.searches import Exhaustive, RandomDraws
-from kerascov._src.search.attacks.square import RandomSearch, Square
-from kerascov._src.search.attacks.table_search import TableSearch
-from kerascov._src.search.attacks.text_search import TextSearch
+from kerascov._src.search.attacks.pgd import APGD, BIM, FGSM, PGD
+from kerascov._src.search.attacks.queries import TableSearch, TextSearch
+from kerascov._src.search.attacks.searches import Exhaustive, RandomDraws, RandomSearch, Square
 
 __all__ = [
     "APGD",

@@ -2,6 +2,6 @@
 
 from kerascov._src.search.evaluation.curve import RobustnessCurve
 from kerascov._src.search.evaluation.evaluate import Evaluation
-from kerascov._src.search.evaluation.sweep_result import Sweep
+from kerascov._src.search.evaluation.sweep import Sweep
 
 __all__ = ["Evaluation", "RobustnessCurve", "Sweep"]

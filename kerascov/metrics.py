@@ -1,9 +1,8 @@
 """DeepSec's attack and defence metrics, the global Lipschitz bound, and CLEVER."""
 
-from kerascov._src.measure.metrics.attack_metrics import AttackMetrics, attack
-from kerascov._src.measure.metrics.clever_score import Clever, clever
-from kerascov._src.measure.metrics.defence_metrics import DefenceMetrics, defence
-from kerascov._src.measure.metrics.lipschitz_bound import Lipschitz, lipschitz
+from kerascov._src.measure.clever import Clever, clever
+from kerascov._src.measure.deepsec import AttackMetrics, DefenceMetrics, attack, defence
+from kerascov._src.measure.lipschitz import Lipschitz, lipschitz
 
 __all__ = [
     "AttackMetrics",

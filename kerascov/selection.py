@@ -1,8 +1,7 @@
 """Scores for test cases, and strategies that choose among them."""
 
-from kerascov._src.measure.selection.choosing import Selected, select
-from kerascov._src.measure.selection.scores import deep_gini, entropy, fol, margin, zol
-from kerascov._src.measure.selection.strategies import be_st, km_st, random, top
+from kerascov._src.measure.scores import deep_gini, entropy, fol, margin, zol
+from kerascov._src.measure.selection import Selected, be_st, km_st, random, select, top
 
 __all__ = [
     "Selected",

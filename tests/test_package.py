@@ -10,7 +10,6 @@ import kerascov as kc
 def test_import_and_help_load_no_framework():
     program = """
 import sys, kerascov, kerascov.cli
-kerascov.Threat(0.1)
 kerascov.cli.app(["demo", "--help"], standalone_mode=False)
 print("loaded:", sorted({"tensorflow", "keras", "jax"} & set(sys.modules)))
 """

@@ -11,7 +11,7 @@ from keras import layers, ops
 
 import kerascov as kc
 from kerascov._src.problem.problem import Problem
-from kerascov._src.problem.threats.ball import LpBall
+from kerascov._src.problem.threats.lp import LpBall
 from tests import gallery
 
 pytestmark = [pytest.mark.numerical, pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")]

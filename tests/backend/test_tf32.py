@@ -10,7 +10,7 @@ from keras import layers
 
 import kerascov as kc
 from kerascov._src import backend
-from kerascov._src.problem import data, precision
+from kerascov._src.problem import data, fidelity
 from tests import gallery
 from tests.tf32 import tf32  # noqa: F401
 
@@ -38,7 +38,7 @@ def answers(model, x):
 
 def test_a_cpu_keeps_its_tolerances():
     assert not backend.uses_tf32()
-    assert (precision.output_tolerance(network()), precision.margin()) == (1e-3, 0)
+    assert (fidelity.output_tolerance(network()), fidelity.safe_lead()) == (1e-3, 0)
 
 
 @in_tf32
@@ -47,8 +47,8 @@ def test_full_precision_ends_with_its_block_even_on_an_error():
     with backend.full_precision():
         with pytest.raises(KeyError), backend.full_precision():
             raise KeyError
-        assert precision.output_tolerance(model) == 1e-3
-    assert precision.output_tolerance(model) == precision.TF32_TOLERANCE
+        assert fidelity.output_tolerance(model) == 1e-3
+    assert fidelity.output_tolerance(model) == fidelity.TF32_TOLERANCE
 
 
 @in_tf32
@@ -75,7 +75,7 @@ def test_each_arithmetic_has_its_own_trace():
     model = network()
     run = backend.compile(lambda x, _: model(x), model, key="outputs")
     rounded, exact = run(X, rounded=True), run(X)
-    assert 1e-4 < np.abs(rounded - exact).max() < precision.TF32_TOLERANCE
+    assert 1e-4 < np.abs(rounded - exact).max() < fidelity.TF32_TOLERANCE
     with backend.full_precision():
         np.testing.assert_allclose(exact, model(X), atol=1e-5)
         assert np.array_equal(run(X, rounded=True), exact)

@@ -12,7 +12,7 @@ import pytest
 from keras import layers, ops, tree
 
 import kerascov as kc
-from kerascov._src.problem import shipping
+from kerascov._src.problem import cluster
 from kerascov._src.problem.checks import as_tensors
 from kerascov._src.problem.clone import copy_of, untrained
 
@@ -111,8 +111,8 @@ def retrained(model, x, folder):
 
 def shipped(model, x, folder):
     pytest.importorskip("ray")
-    shipping.check_travels(model, first(x))
-    return pickle.loads(shipping.packed(model))
+    cluster.check_travels(model, first(x))
+    return pickle.loads(cluster.packed(model))
 
 
 @pytest.fixture(scope="module", params=[lookups, subclassed, hub_images, hub_texts])
@@ -146,9 +146,9 @@ def test_a_worker_notices_a_new_vocabulary():
     pytest.importorskip("ray")
     source, lookup = keras.Input((1,), dtype="string"), adapted(layers.StringLookup(), COLOURS[2:])
     model = classifier(source, layers.Embedding(3, 2)(lookup(source)))
-    pickle.loads(shipping.packed(model))
+    pickle.loads(cluster.packed(model))
     lookup.set_vocabulary(lookup.get_vocabulary(False)[::-1])
-    np.testing.assert_allclose(predicted(pickle.loads(shipping.packed(model)), COLOURS), predicted(model, COLOURS))
+    np.testing.assert_allclose(predicted(pickle.loads(cluster.packed(model)), COLOURS), predicted(model, COLOURS))
 
 
 def test_a_loss_that_is_not_at_hand_stops_nothing(tmp_path):

@@ -15,8 +15,7 @@ from skimage import data as photographs
 import kerascov as kc
 from kerascov._src import backend
 from kerascov._src.core.random import Draws, keys
-from kerascov._src.problem.transforms.corruptions import corrupt
-from kerascov._src.problem.transforms.severities import SEVERITIES
+from kerascov._src.problem.transforms.corruptions import SEVERITIES, corrupt
 from kerascov.threats import Corruptions, Occlusion, Spatial
 
 LEVEL = 1 / 255

@@ -7,7 +7,7 @@ from scipy import stats
 
 import kerascov as kc
 from kerascov._src.core import random
-from kerascov._src.problem.threats.ball import LpBall
+from kerascov._src.problem.threats.lp import LpBall
 
 pytestmark = pytest.mark.numerical
 

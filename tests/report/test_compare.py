@@ -8,7 +8,7 @@ import tensorflow as tf
 from scipy import stats
 
 import kerascov as kc
-from kerascov._src.core import significance
+from kerascov._src.core import statistics
 from kerascov._src.report import changes
 
 NAMES = list("0123456789")
@@ -42,10 +42,10 @@ def test_equal_models_are_seldom_called_worse_and_a_fallen_class_is_caught():
 
 
 def test_the_tests_are_scipys_and_holms():
-    assert significance.sign_test(17, 6) == pytest.approx(stats.binomtest(17, 23, alternative="greater").pvalue)
-    assert significance.fisher_test(3, 10, 80, 90) == pytest.approx(stats.fisher_exact([[3, 7], [80, 10]], "less")[1])
-    assert significance.holm([0.04, 0.01, 0.03]) == pytest.approx([0.06, 0.03, 0.06])
-    assert significance.holm([0.03, 0.03], [3, 1]) == pytest.approx([0.04, 0.04])
+    assert statistics.sign_test(17, 6) == pytest.approx(stats.binomtest(17, 23, alternative="greater").pvalue)
+    assert statistics.fisher_test(3, 10, 80, 90) == pytest.approx(stats.fisher_exact([[3, 7], [80, 10]], "less")[1])
+    assert statistics.holm([0.04, 0.01, 0.03]) == pytest.approx([0.06, 0.03, 0.06])
+    assert statistics.holm([0.03, 0.03], [3, 1]) == pytest.approx([0.04, 0.04])
 
 
 def test_it_names_the_inputs_and_the_class_that_fell(models, tmp_path):

@@ -9,9 +9,9 @@ from keras import layers
 from scipy import optimize, stats
 
 import kerascov as kc
-from kerascov._src.core.classes import gmean, in_turns
 from kerascov._src.core.context import RunContext
-from kerascov._src.train import balance, round_metrics, stream, trial
+from kerascov._src.core.statistics import gmean, in_turns
+from kerascov._src.train import balance, preparation, retraining, rounds
 from kerascov._src.train.checkpoint import Checkpoint
 from kerascov._src.train.preparation import prepared
 from kerascov._src.train.retraining import RoundDataset
@@ -114,7 +114,7 @@ def batches_of(data, class_weight=None):
 
 @pytest.mark.parametrize("form", ["held", "arrays", "dataset"])
 def test_inputs_are_drawn_by_their_weights_whether_held_or_streamed(form, monkeypatch):
-    monkeypatch.setattr(stream, "MOST_VALUES", 10_000 if form == "held" else 1000)
+    monkeypatch.setattr(retraining, "MOST_VALUES", 10_000 if form == "held" else 1000)
     monkeypatch.setattr("kerascov._src.problem.data._MOST_ROWS_PER_CHUNK", 100)
     weights = np.arange(2000) % 2
     data = gallery.dataset(*TRAIN, weights) if form == "dataset" else (*TRAIN, weights)
@@ -141,7 +141,7 @@ def test_bad_weights_are_named(options, message):
 @pytest.mark.slow_on_jax
 def test_a_trial_spares_a_model_that_the_usual_rate_and_its_batch_norm_would_ruin(monkeypatch, tmp_path):
     """Its small weights are upset by one usual step, and its statistics are not those of the data. It is streamed."""
-    monkeypatch.setattr(stream, "MOST_VALUES", 2000)
+    monkeypatch.setattr(retraining, "MOST_VALUES", 2000)
     stack = layers.BatchNormalization(momentum=0.5, name="norm"), layers.Dense(2), layers.Rescaling(300.0)
     model, x = gallery.sequential((2,), *stack), np.random.default_rng(1).normal(1, 1, (2200, 2)).astype("float32")
     model.layers[1].set_weights([np.array([[0, 0.01], [0, 0]]), np.array([0.0, -0.015])])
@@ -167,9 +167,9 @@ def test_fit_lifts_a_class_that_comes_last_in_its_data(monkeypatch):
 
 def test_batch_norm_is_not_frozen_if_nothing_else_would_train():
     norm, dense = layers.BatchNormalization(), layers.Dense(2)
-    assert trial.batch_norms(model := gallery.sequential((2,), norm, dense)) == [norm]
+    assert preparation.batch_norms(model := gallery.sequential((2,), norm, dense)) == [norm]
     dense.trainable = False
-    assert trial.batch_norms(model) == []
+    assert preparation.batch_norms(model) == []
 
 
 def test_a_version_2_checkpoint_opens():
@@ -179,7 +179,7 @@ def test_a_version_2_checkpoint_opens():
 
 
 def test_judging_keeps_to_a_share_of_a_round():
-    assert [round_metrics.inputs_to_attack(examples) for examples in (2500, 150_000)] == [500, 1000]
+    assert [rounds.inputs_to_attack(examples) for examples in (2500, 150_000)] == [500, 1000]
 
 
 @pytest.mark.numerical
@@ -235,7 +235,7 @@ def test_a_dataset_whose_inputs_return_is_trained_on_as_arrays_are():
 
 def test_augmented_inputs_are_not_remembered():
     from kerascov._src.problem.problem import Problem
-    from kerascov._src.train.perturbations import recurring_inputs
+    from kerascov._src.train.inner import recurring_inputs
 
     class Noisy(gallery.Batches):
         def __getitem__(self, step):

@@ -15,7 +15,7 @@ from scipy import special
 from kerascov._src import backend
 from kerascov._src.cli import output
 from kerascov._src.core.errors import InputError
-from kerascov._src.core.significance import ALPHA, sign_test
+from kerascov._src.core.statistics import ALPHA, sign_test
 from kerascov._src.io.images import Images
 from kerascov._src.problem import front
 from kerascov._src.problem.checks import declared_inputs

@@ -13,9 +13,8 @@ from kerascov._src.cli.subject import Subject
 from kerascov._src.core.errors import InputError
 from kerascov._src.io import synonyms
 from kerascov._src.io.tables import key
-from kerascov._src.problem.threats.corruptions import MOVING, Corruptions
+from kerascov._src.problem.threats.images import MOVING, Corruptions, Occlusion, Spatial
 from kerascov._src.problem.threats.lp import Threat
-from kerascov._src.problem.threats.spatial import Occlusion, Spatial
 from kerascov._src.problem.threats.table import Table
 from kerascov._src.problem.threats.text import Text
 

@@ -6,11 +6,66 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
-from kerascov._src.core.cost import Cost
+from keras import tree
+
 from kerascov._src.core.errors import real_number, whole_number
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a result cost. Passes are counted per input: one gradient of one input is a forward and a backward pass.
+
+    Attributes:
+        forward: Forward passes through the model.
+        backward: Backward passes.
+        passes: The sum of both.
+        seconds: The time taken.
+    """
+
+    forward: int = 0
+    backward: int = 0
+    seconds: float = field(default=0.0, compare=False)
+
+    @property
+    def passes(self) -> int:
+        return self.forward + self.backward
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.forward + other.forward, self.backward + other.backward, self.seconds + other.seconds)
+
+    def __repr__(self) -> str:
+        return f"{self.forward:,} forward + {self.backward:,} backward passes in {self.seconds:.3g} s"
+
+
+# Input values in a batch up to which holding a second one's activations is harmless.
+_SMALL_BATCH = 1 << 20
+
+
+def overlapped(work: Callable[[Any], Any], batches: Iterable[Any], inputs: Callable[[Any], Any]) -> Iterator[Any]:
+    """`work(batch)` for each batch, in order. `inputs(batch)` gives the arrays that it runs the model on."""
+    traced = None
+    running: deque[Future[Any]] = deque()
+    with ThreadPoolExecutor(2) as workers:
+        for batch in batches:
+            shapes = [array.shape for array in tree.flatten(inputs(batch))]
+            # A new shape may need a trace, which has to be made alone and in the caller's thread.
+            overlap = shapes == traced and sum(map(math.prod, shapes)) <= _SMALL_BATCH
+            if overlap:
+                running.append(workers.submit(work, batch))
+            while len(running) > (2 if overlap else 0):
+                yield running.popleft().result()
+            if not overlap:
+                traced = shapes
+                yield work(batch)
+        while running:
+            yield running.popleft().result()
+
 
 Advance = Callable[[float], None]
 

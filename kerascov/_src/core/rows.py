@@ -1,5 +1,6 @@
 """Tensor operations that treat each input of a batch apart."""
 
+import math
 from typing import Any
 
 from keras import ops, tree
@@ -44,3 +45,13 @@ def unit(x: Tensor) -> Tensor:
     peak = largest(x)
     x = x / per_row(ops.where(peak > 0, peak, 1.0), x)
     return x / per_row(ops.maximum(length(x), 1.0), x)
+
+
+#: Covers the numbers that are too small for float32, which a processor may take for 0.
+TINY = 1e-30
+_UNIT = 2.0**-24
+
+
+def rounding(count: float) -> float:
+    """The largest relative error of so many roundings in a row. A sum of n terms errs by this share of their sizes."""
+    return count * _UNIT / (1 - count * _UNIT) if count * _UNIT < 1 else math.inf

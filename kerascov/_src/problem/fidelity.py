@@ -6,12 +6,37 @@ import numpy as np
 from keras import ops, tree
 
 from kerascov._src import backend
-from kerascov._src.backend import cache, predicting
+from kerascov._src.backend import arithmetic, cache, predicting
 from kerascov._src.backend.calling import Pass, noise_from
 from kerascov._src.backend.snapshot import has_custom_code
 from kerascov._src.core.errors import InputError
-from kerascov._src.problem import data, precision
-from kerascov._src.problem.checks import as_tensors, check_stateless, explained, keras_model
+from kerascov._src.problem import data
+from kerascov._src.problem.checks import as_tensors, check_stateless, computes_in_16_bits, explained, keras_model
+
+#: On an output, relative above 1. Emulated TF32 moves a ResNet-20's probabilities by up to 0.008, its logits by 0.021.
+TF32_TOLERANCE = 3e-2
+_TF32_MARGIN = 1e-2  # it moves the lead of that model's first class by up to 0.005 of the largest logit
+
+
+def tolerance(model: Any, in_float32: float = 1e-3, in_16_bits: float = 3e-2) -> float:
+    """What a comparison should allow for rounding. Under `backend.full_precision`, TF32 is not in use."""
+    return max(in_16_bits if computes_in_16_bits(model) else in_float32, TF32_TOLERANCE * _coarseness())
+
+
+def output_tolerance(model: Any) -> float:
+    """What to allow on an output of the model, relative for values above 1."""
+    return tolerance(model, in_16_bits=2e-2)
+
+
+def safe_lead() -> float:
+    """The share of the largest logit by which a class must lead for the device's rounding to leave it first."""
+    return _TF32_MARGIN * _coarseness()
+
+
+def _coarseness() -> float:
+    """0 in float32 and 1 in TF32. Each further bit that an operand loses doubles the error."""
+    return 2.0 ** (arithmetic.TF32_BITS - arithmetic.operand_bits()) if arithmetic.uses_tf32() else 0.0
+
 
 _WITHOUT = "To test the network without it, pass keras.Sequential([keras.Input(shape), model])."
 
@@ -124,13 +149,13 @@ def as_arrays(outputs: Any) -> list[np.ndarray]:
 
 def same(model: Any, ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
     """Whether two passes' outputs differ by no more than rounding."""
-    tolerance = precision.tolerance(model)
+    allowed = tolerance(model)
 
     def close(a: np.ndarray, b: np.ndarray) -> bool:
         if a.size != b.size or a.dtype.kind != "f" or b.dtype.kind != "f":
             return np.array_equal(a, b)
         scale = np.abs(np.nan_to_num(a)).max(initial=0)
-        return np.allclose(a.ravel(), b.ravel(), rtol=0, atol=tolerance * scale, equal_nan=True)
+        return np.allclose(a.ravel(), b.ravel(), rtol=0, atol=allowed * scale, equal_nan=True)
 
     return len(ours) == len(theirs) and all(map(close, ours, theirs))
 

@@ -8,7 +8,7 @@ from keras import tree
 
 from kerascov._src import backend
 from kerascov._src.core.identity import described
-from kerascov._src.problem import data, fidelity, precision
+from kerascov._src.problem import data, fidelity
 from kerascov._src.problem.checks import as_tensors, keras_model
 from kerascov._src.problem.recipe import Declaration, declared
 from kerascov._src.problem.wrappers import Classifier, Wrapper
@@ -52,5 +52,5 @@ def architecture(spec: Any, x: Any) -> dict[str, Any]:
     return {
         "layers": hashlib.sha256(repr(layers).encode()).hexdigest()[:16],
         "outputs": np.nan_to_num(outputs).tolist(),
-        "tolerance": precision.tolerance(model),
+        "tolerance": fidelity.tolerance(model),
     }

@@ -13,7 +13,7 @@ from kerascov._src.backend import Tensor, predicting
 from kerascov._src.backend.calling import noise_from
 from kerascov._src.backend.snapshot import settings_of
 from kerascov._src.core.errors import First, InputError, NotFinite, Remedy, row_number, warn, withhold_unknown_values
-from kerascov._src.problem import data, fidelity, logits, padding, precision
+from kerascov._src.problem import data, fidelity, logits, padding
 from kerascov._src.problem.checks import as_tensors, is_black_box, keras_model
 from kerascov._src.problem.data import Batch
 from kerascov._src.problem.inputs import GAP, Encoding, InputLayout, Layout, as_values
@@ -22,10 +22,8 @@ from kerascov._src.problem.logits import OutputActivations
 from kerascov._src.problem.objective import Head
 from kerascov._src.problem.padding import Padding
 from kerascov._src.problem.source import Source
-from kerascov._src.problem.threats.base import ContinuousThreat, ThreatModel
-from kerascov._src.problem.threats.lp import mask_by_input, wrong_mask_length
+from kerascov._src.problem.threats.base import ContinuousThreat, Region, ThreatModel, mask_by_input, wrong_mask_length
 from kerascov._src.problem.threats.promises import check_own_threat
-from kerascov._src.problem.threats.region import Region
 from kerascov._src.problem.threats.space import array_bounds
 from kerascov._src.problem.wrappers import Classifier, Wrapper
 
@@ -388,7 +386,7 @@ class Problem:
             return False
         first = self.unchecked_logits(self.sample)
         with backend.full_precision():  # as those passes are
-            tolerance = precision.tolerance(self.model, 1e-4) * np.abs(first).max()
+            tolerance = fidelity.tolerance(self.model, 1e-4) * np.abs(first).max()
         return any(np.abs(self.unchecked_logits(self.sample) - first).max() > tolerance for _ in range(16))
 
     def fresh_outputs(self, x: Any) -> Iterator[np.ndarray]:

@@ -9,11 +9,9 @@ from kerascov._src.backend.recording import Call
 from kerascov._src.core.errors import InputError, real_number
 from kerascov._src.core.identity import described
 from kerascov._src.problem import logits
-from kerascov._src.problem.classification import Classification
-from kerascov._src.problem.logits import LogitSource, OutputActivations
-from kerascov._src.problem.objective import Head, Objective, TaskObjective
+from kerascov._src.problem.logits import LogitSource, OutputActivations, PlainOutput
+from kerascov._src.problem.objective import Classification, Head, Objective, TaskObjective
 from kerascov._src.problem.recipe import declared
-from kerascov._src.problem.scores import PlainOutput
 
 
 class Wrapper:

@@ -4,16 +4,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kerascov._src.core.context import RunContext
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import InputError, real_number, warn, warnings_collected
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import keras_model
 from kerascov._src.problem.cluster import connected
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
-from kerascov._src.problem.threats.base import ThreatModel
-from kerascov._src.problem.threats.naming import is_averaged, named_threats
+from kerascov._src.problem.threats.base import ThreatModel, is_averaged, named_threats
 from kerascov._src.report import data_checks, sections
 from kerascov._src.report.errors import CleanErrors
 from kerascov._src.report.other_threats import OtherThreats

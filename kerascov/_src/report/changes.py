@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kerascov._src.core.significance import ALPHA, FEWEST, fisher_test, holm, sign_flip_test, sign_test
+from kerascov._src.core.statistics import ALPHA, FEWEST, fisher_test, holm, sign_flip_test, sign_test
 
 #: One test: "under" is "clean" or a threat's name, and "class" is None for all inputs together.
 Change = dict[str, Any]

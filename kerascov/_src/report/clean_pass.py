@@ -9,14 +9,13 @@ from scipy import special
 
 from kerascov import coverage, surprise
 from kerascov._src import backend
-from kerascov._src.core.cost import Cost
-from kerascov._src.core.errors import InputError
-from kerascov._src.measure.coverage.registry import resolve
-from kerascov._src.measure.coverage.tracking import Tracking
-from kerascov._src.measure.probe.reader import Activations, View, checked
-from kerascov._src.measure.selection.scores import uncertainty
+from kerascov._src.core.context import Cost
+from kerascov._src.core.errors import InputError, NotFinite
+from kerascov._src.measure.coverage.criteria import resolve
+from kerascov._src.measure.coverage.tracker import Tracking
+from kerascov._src.measure.probe import Activations, View, checked
+from kerascov._src.measure.scores import uncertainty
 from kerascov._src.problem import data
-from kerascov._src.problem.checks import is_black_box
 from kerascov._src.problem.problem import Problem
 
 _MOST_TRACE_VALUES = 2048
@@ -62,14 +61,20 @@ def clean_pass(
             "statistics": objective.measured(outputs, labels),
         }
 
-    if is_black_box(problem.model):
+    why, found = "A black box shows no neurons", None
+    if problem.has_gradients:
+        try:
+            found, fitted, covered, references = _with_neurons(problem, rows, reference, batch_size, judged)
+            scores, notes = _surprise(problem, found, fitted)
+        except NotFinite:
+            if not problem.inputs.has_gaps:
+                raise
+            why = "The model has layers whose neurons are NaN for an empty cell"
+    if found is None:
         parts = rows.split(batch_size)
         found = data.concatenate([judged(problem.predict_logits(one.x, one.indices), one.y) for one in parts])
         scores, covered, references = None, None, 0
-        notes = ["A black box shows no neurons, so it has no coverage and no surprise."]
-    else:
-        found, fitted, covered, references = _with_neurons(problem, rows, reference, batch_size, judged)
-        scores, notes = _surprise(problem, found, fitted)
+        notes = [f"{why}, so it has no coverage and no surprise."]
     metrics = objective.metrics(found.pop("statistics"))
     found.pop("trace", None)
     cost = Cost(references + rows.size)

@@ -6,21 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from kerascov._src.core.context import RunContext, completed
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost, RunContext, completed
 from kerascov._src.core.errors import InputError, Remedy, real_number, warn, warnings_collected
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import is_black_box, keras_model
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
-from kerascov._src.problem.threats.base import ThreatModel, check_threat
-from kerascov._src.problem.threats.naming import is_averaged, name_of
+from kerascov._src.problem.threats.base import ThreatModel, check_threat, is_averaged, name_of
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.report import changes, gallery, sections
 from kerascov._src.report.comparison import Comparison
 from kerascov._src.report.sections import Names, Section
+from kerascov._src.search.evaluation.cascade import Attacks, check_attacks, planned
 from kerascov._src.search.evaluation.evaluator import Evaluator
-from kerascov._src.search.evaluation.presets import Attacks, check_attacks, planned
 from kerascov._src.search.evaluation.sweep import tallied
 
 _SHOWN = 8

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kerascov._src.core import storage
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost
 from kerascov._src.core.errors import InputError
 from kerascov._src.report import changes, page, sections
 

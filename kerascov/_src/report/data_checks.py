@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from kerascov._src.core.context import RunContext
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import InputError, Remedy
-from kerascov._src.core.significance import sign_test
+from kerascov._src.core.statistics import sign_test
 from kerascov._src.problem import data
 from kerascov._src.problem.logits import AS_LOGITS, without_classes
 from kerascov._src.problem.problem import Problem

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from kerascov._src.core.classes import in_turns
 from kerascov._src.core.errors import InputError
+from kerascov._src.core.statistics import in_turns
 from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.space import InputSpace

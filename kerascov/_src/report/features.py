@@ -2,12 +2,11 @@
 
 import numpy as np
 
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost
 from kerascov._src.problem.threats.base import QUICK
 from kerascov._src.report.sections import Section
-from kerascov._src.search.evaluation.cascade import CascadeState, Stage
+from kerascov._src.search.evaluation.cascade import CascadeState, Stage, planned
 from kerascov._src.search.evaluation.evaluator import Evaluator
-from kerascov._src.search.evaluation.presets import planned
 
 _INPUTS, _SHARE, _SALT = 300, 0.25, 500
 

@@ -10,14 +10,14 @@ import numpy as np
 from matplotlib import colormaps
 
 from kerascov._src import backend
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost
 from kerascov._src.core.errors import InputError
-from kerascov._src.core.plots.gallery import picture
+from kerascov._src.core.plots import picture
 from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import variation_names
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.problem.threats.text_layout import as_text
+from kerascov._src.problem.threats.text import as_text
 from kerascov._src.report.sections import Names, Section
 from kerascov._src.search.evaluation.cascade import CascadeState
 

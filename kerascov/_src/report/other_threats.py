@@ -7,22 +7,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kerascov._src.core.context import RunContext
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
-from kerascov._src.problem.threats.base import QUICK, FiniteThreat, ThreatModel
-from kerascov._src.problem.threats.naming import is_averaged
+from kerascov._src.problem.threats.base import QUICK, FiniteThreat, ThreatModel, is_averaged
 from kerascov._src.report import gallery, sections
 from kerascov._src.report.schedule import FORWARD, Schedule
 from kerascov._src.report.sections import Names, Section
 from kerascov._src.search.attacks.batch import AttackBatch
-from kerascov._src.search.evaluation.cascade import CascadeState
+from kerascov._src.search.evaluation.cascade import CascadeState, most_passes
 from kerascov._src.search.evaluation.evaluate import summary
 from kerascov._src.search.evaluation.evaluator import Evaluator
-from kerascov._src.search.evaluation.presets import most_passes
-from kerascov._src.search.evaluation.sweep import tallied
-from kerascov._src.search.evaluation.sweep_result import Sweep, Tally
+from kerascov._src.search.evaluation.sweep import Sweep, Tally, tallied
 
 #: The fewest inputs that are worth a figure, and the most that are taken unasked.
 _LEAST, _MOST = 10, 500

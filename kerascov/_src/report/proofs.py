@@ -5,7 +5,7 @@ import numpy as np
 from kerascov._src.core.errors import InputError
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.report.schedule import Schedule
-from kerascov._src.search.certification.cascade import Prover
+from kerascov._src.search.certification.certify import Prover
 from kerascov._src.search.evaluation.cascade import CascadeState
 from kerascov._src.search.evaluation.evaluator import Evaluator
 

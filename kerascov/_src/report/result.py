@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kerascov._src.core import storage
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost
 from kerascov._src.core.errors import InputError, one_of
 from kerascov._src.problem.recipe import Declaration, Recipe
 from kerascov._src.report import changes, page, since, slices, weak_classes, wording

@@ -9,7 +9,7 @@ from kerascov._src.core.context import RunContext
 from kerascov._src.core.errors import InputError, whole_number
 from kerascov._src.problem.threats.base import STANDARD, ThreatModel
 from kerascov._src.search.attacks.batch import AttackBatch
-from kerascov._src.search.evaluation.presets import most_passes
+from kerascov._src.search.evaluation.cascade import most_passes
 
 # The share of the time limit that each part may take. The stronger attacks get what is left.
 _SHARES = {"measured": 0.1, "reference": 0.05, "attacked": 0.35, "curve": 0.1, "fuzz": 0.04}

@@ -14,18 +14,18 @@ from keras import ops, tree
 
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.identity import fingerprint
+from kerascov._src.core.statistics import clopper_pearson
 from kerascov._src.measure.coverage.prioritization import apfd, ctm
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import is_black_box
 from kerascov._src.problem.identity import declaration_of, wrapper_settings
 from kerascov._src.problem.problem import Problem
-from kerascov._src.problem.threats.base import FiniteThreat
-from kerascov._src.problem.threats.lp import mask_by_input, threat_config
+from kerascov._src.problem.threats.base import FiniteThreat, mask_by_input
+from kerascov._src.problem.threats.lp import threat_config
 from kerascov._src.problem.threats.space import space_config
 from kerascov._src.report.clean_pass import CleanPass
 from kerascov._src.search.evaluation.evaluate import Evaluation
-from kerascov._src.search.evaluation.intervals import clopper_pearson
-from kerascov._src.search.evaluation.sweep_result import Sweep, kind_of
+from kerascov._src.search.evaluation.sweep import Sweep, kind_of
 
 Section = dict[str, Any]
 _SHOWN_KINDS = 4

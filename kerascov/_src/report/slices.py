@@ -8,12 +8,11 @@ import numpy as np
 import pandas as pd
 
 from kerascov._src.core.errors import InputError
-from kerascov._src.core.significance import ALPHA, FEWEST, fisher_test, holm
+from kerascov._src.core.statistics import ALPHA, FEWEST, clopper_pearson, fisher_test, holm
 from kerascov._src.problem import data
 from kerascov._src.problem.data import is_frame
 from kerascov._src.problem.frames import check_row_order
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.search.evaluation.intervals import clopper_pearson
 
 COLUMNS = ("slice", "column", "value", "inputs", "accuracy", "low", "high", "rest", "p_value")
 PROPERTIES = ("brightness", "contrast", "sharpness")

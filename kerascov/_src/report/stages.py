@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from kerascov import metrics
-from kerascov._src.core.context import RunContext
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import InputError, NotFinite
-from kerascov._src.measure.selection.scores import fol_of
+from kerascov._src.measure.scores import fol_of
 from kerascov._src.problem import data
 from kerascov._src.problem.threats.base import QUICK, STANDARD
 from kerascov._src.problem.threats.lp import Threat
@@ -20,11 +19,10 @@ from kerascov._src.report.features import ranked_features
 from kerascov._src.report.proofs import prove_survivors
 from kerascov._src.report.schedule import FORWARD, Schedule
 from kerascov._src.search.attacks import fmn
-from kerascov._src.search.evaluation.cascade import CascadeState, Stage
+from kerascov._src.search.evaluation.cascade import CascadeState, Stage, most_passes
 from kerascov._src.search.evaluation.curve import RobustnessCurve, curve_from, curve_of, nearest_failures
 from kerascov._src.search.evaluation.evaluate import Evaluation, accuracy, summary
 from kerascov._src.search.evaluation.evaluator import Evaluator
-from kerascov._src.search.evaluation.presets import most_passes
 from kerascov._src.search.fuzzing.fol import FOLFuzz
 
 _CURVE = (0, 0.125, 0.25, 0.5, 1, 2)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from kerascov._src.core.significance import ALPHA, FEWEST, holm
+from kerascov._src.core.statistics import ALPHA, FEWEST, holm
 
 Row = dict[str, Any]
 #: A class fails if its accuracy is below this share of the overall one.

@@ -15,17 +15,15 @@ from kerascov._src.backend.predicting import predicted
 from kerascov._src.core.errors import InputError, real_number, warn, whole_number
 from kerascov._src.core.results import Result
 from kerascov._src.core.storage import PathLike
-from kerascov._src.measure.probe.columns import in_order
-from kerascov._src.measure.probe.reader import has_classes
+from kerascov._src.measure.probe import has_classes, in_order
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import as_tensors, explained, keras_model, shape_fits
-from kerascov._src.problem.precision import TF32_TOLERANCE, output_tolerance
+from kerascov._src.problem.fidelity import TF32_TOLERANCE, output_tolerance
 from kerascov._src.problem.source import Source
 from kerascov._src.serve.folder import Folder
 from kerascov._src.serve.forms import SENDABLE_TYPES, Form, as_declared, named_inputs, named_outputs
 from kerascov._src.serve.layers.guarded import Guarded, classifies, columns_in
-from kerascov._src.serve.remote import Limits, Server, Tls, quoted
-from kerascov._src.serve.rest import RestServer
+from kerascov._src.serve.remote import Limits, RestServer, Server, Tls, quoted
 
 _GUARDED = ("guarded", "guarded_bytes", "strict")
 

@@ -22,7 +22,7 @@ from kerascov._src import backend
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.core.storage import PathLike
 from kerascov._src.io.models import load_model
-from kerascov._src.measure.probe.columns import in_order
+from kerascov._src.measure.probe import in_order
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import conform, explained, keras_model, refuse_black_box, shape_fits
 from kerascov._src.problem.front import own_resizing
@@ -34,8 +34,8 @@ from kerascov._src.serve import warm_up
 from kerascov._src.serve.checking import compare
 from kerascov._src.serve.folder import Folder, versions
 from kerascov._src.serve.forms import BYTES_INPUT, Inputs, as_declared, as_served, inputs_of, named_inputs
-from kerascov._src.serve.layers.adapting import Adapting
 from kerascov._src.serve.layers.decoding import DecodeImage
+from kerascov._src.serve.layers.guard import Adapting
 from kerascov._src.serve.layers.guarded import Guarded, blank, columns_in, describe, example_of, space_of, task_of
 
 _SAMPLE = 8

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from kerascov._src.core.plots import studies as plots
+from kerascov._src.core import plots
 from kerascov._src.studies import evidence
 from kerascov._src.studies.correlation import Correlation, correlate
 from kerascov._src.studies.evidence import PARENT, Cell

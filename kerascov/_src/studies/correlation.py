@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from kerascov._src.core import significance
+from kerascov._src.core import statistics
 from kerascov._src.core.errors import InputError, one_of, real_number
 
 _METHODS = {"kendall": stats.kendalltau, "spearman": stats.spearmanr, "pearson": stats.pearsonr}
@@ -56,10 +56,10 @@ class Correlation:
 
     def plot(self) -> Any:
         """A heat map, with the marks."""
-        from kerascov._src.core.plots.studies import heat_map
+        from kerascov._src.core.plots import study_heat_map
 
         rows, columns = ([str(name) for name in axis] for axis in self.r.axes)
-        return heat_map(self.r.to_numpy(), self.marks.to_numpy(), rows, columns, self.method.capitalize())
+        return study_heat_map(self.r.to_numpy(), self.marks.to_numpy(), rows, columns, self.method.capitalize())
 
     def __repr__(self) -> str:
         cells = self._like(np.char.mod("%.2f", self.r.to_numpy())).replace("nan", "") + self.marks
@@ -105,7 +105,7 @@ def correlate(
     cells = {frozenset((a, b)): _cell(frame[a], frame[b], test) for a in rows for b in columns}
     if holm:
         tested = [pair for pair, cell in cells.items() if len(pair) == 2 and not math.isnan(cell[1])]
-        for pair, p in zip(tested, significance.holm([cells[pair][1] for pair in tested]), strict=True):
+        for pair, p in zip(tested, statistics.holm([cells[pair][1] for pair in tested]), strict=True):
             cells[pair] = cells[pair][0], float(p), cells[pair][2]
     frames = (
         pd.DataFrame([[cells[frozenset((a, b))][part] for b in columns] for a in rows], rows, columns)

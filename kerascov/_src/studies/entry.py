@@ -19,13 +19,12 @@ from kerascov._src import backend
 from kerascov._src.core.errors import InputError, one_of, warn, whole_number
 from kerascov._src.core.identity import described, digest_of_state, fingerprint
 from kerascov._src.core.storage import PathLike, changed_at
-from kerascov._src.measure.coverage.registry import resolve
+from kerascov._src.measure.coverage.criteria import resolve
 from kerascov._src.problem import data as batching
 from kerascov._src.problem.checks import conform, keras_model
-from kerascov._src.problem.cluster import check_ray
+from kerascov._src.problem.cluster import check_ray, check_travels
 from kerascov._src.problem.identity import architecture, wrapper_settings
 from kerascov._src.problem.problem import Problem
-from kerascov._src.problem.shipping import check_travels
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import check_threat
 from kerascov._src.problem.threats.lp import Threat

@@ -7,7 +7,7 @@ from typing import Any
 
 from kerascov._src.core import storage
 from kerascov._src.core.errors import InputError
-from kerascov._src.core.resume import another_call, check_same_call
+from kerascov._src.core.identity import another_call, check_same_call
 from kerascov._src.studies import units
 from kerascov._src.studies.sizes import Size
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from kerascov._src.core import storage
 from kerascov._src.core.context import RunContext
-from kerascov._src.core.resume import check_same_call
+from kerascov._src.core.identity import check_same_call
 from kerascov._src.problem.checks import keras_model
 from kerascov._src.problem.cluster import Cluster
 from kerascov._src.studies.context import Pair, StudyContext, Weights

@@ -13,24 +13,21 @@ from kerascov._src import backend
 from kerascov._src.backend import arithmetic
 from kerascov._src.backend.layers import is_validating, pull_weights
 from kerascov._src.backend.predicting import overridden
-from kerascov._src.core.classes import class_means, in_turns
 from kerascov._src.core.errors import InputError, one_of, real_number, warn, whole_number
+from kerascov._src.core.statistics import class_means, in_turns
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import as_tensors, keras_model, refuse_black_box
 from kerascov._src.problem.data import is_frame
 from kerascov._src.problem.frames import check_row_order, in_order_for, in_order_of
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
-from kerascov._src.problem.threats.base import ContinuousThreat, ThreatModel, check_threat
-from kerascov._src.problem.threats.lp import wrong_mask_length
+from kerascov._src.problem.threats.base import ContinuousThreat, ThreatModel, check_threat, wrong_mask_length
 from kerascov._src.search.certification.reading import check_provable, read
-from kerascov._src.train import certified, perturbations
+from kerascov._src.train import inner
 from kerascov._src.train.balance import ClassLift
-from kerascov._src.train.callbacks.averaging import AveragesBetweenEpochs
-from kerascov._src.train.class_logs import ClassCounts, ClassLogs, held_as
-from kerascov._src.train.monitors import CollapseMonitor
-from kerascov._src.train.schedule import Schedule, Span, steps_of
-from kerascov._src.train.step import AdversarialStep
+from kerascov._src.train.callbacks.periodic import AveragesBetweenEpochs
+from kerascov._src.train.monitors import ClassCounts, ClassLogs, CollapseMonitor, held_as
+from kerascov._src.train.step import GRADIENT_NORM, AdversarialStep, RateSchedule, Span, steps_of
 
 _SAMPLE = 256
 _LIFTED_FALL, _UPDATES_OF_A_LIFT = 0.1, 3000
@@ -121,7 +118,7 @@ class AdversarialTraining(AdversarialStep):
         self.seed = whole_number("seed", seed, 0)
         self.stop_reason: str | None = None
         self._spec = None if model is self.model else model
-        self._schedule = Schedule(threat.training_rate)
+        self._schedule = RateSchedule(threat.training_rate)
         self._seen = None
         self._by_class = None  # which hides the metric from Keras, as the trainer is built
         self.built = True
@@ -141,7 +138,7 @@ class AdversarialTraining(AdversarialStep):
             raise InputError("averaging= is for the default optimizer. Give your own use_ema=True instead.")
         with backend.native.scope_of(self.model):
             averages = {"use_ema": True, "ema_momentum": self.averaging} if self.averaging else {}
-            clipping = {"global_clipnorm": certified.GRADIENT_NORM} if self.method == "certified" else {}
+            clipping = {"global_clipnorm": GRADIENT_NORM} if self.method == "certified" else {}
             optimizer = keras.optimizers.get(optimizer or keras.optimizers.Adam(self._schedule, **averages, **clipping))
             if half and options.get("auto_scale_loss", True) and not hasattr(optimizer, "inner_optimizer"):
                 optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
@@ -166,9 +163,9 @@ class AdversarialTraining(AdversarialStep):
         if held_out is not None and not data.is_one_shot(held_out):
             self._checked_sample(*data.unpack(held_out), first=self._length(x) or 0)
         masks = self._masks(given["x"], *([] if held_out is None else data.unpack(held_out)[:1]))
-        given["x"] = perturbations.annotated(given["x"], self._rows(x, epochs, given.get("steps_per_epoch")), masks[0])
+        given["x"] = inner.annotated(given["x"], self._rows(x, epochs, given.get("steps_per_epoch")), masks[0])
         if held_out is not None and masks[1] is not None:
-            given["validation_data"] = (perturbations.annotated(held_out[0], free=masks[1]), *held_out[1:])
+            given["validation_data"] = (inner.annotated(held_out[0], free=masks[1]), *held_out[1:])
         theirs = given.get("callbacks") or []
         given["callbacks"] = [*self._own_callbacks(sample, theirs), *theirs]
         given["callbacks"].insert(0, Span(self._schedule, steps_of(x, given.get("steps_per_epoch"))))
@@ -217,9 +214,9 @@ class AdversarialTraining(AdversarialStep):
             return None
         if (count := data.length(x)) is not None:
             return np.arange(count, dtype=np.int32) if self._remember(count, epochs) else None
-        if self._may_remember and not data.is_one_shot(x) and perturbations.steps_for(1, (), epochs):
+        if self._may_remember and not data.is_one_shot(x) and inner.steps_for(1, (), epochs):
             with contextlib.suppress(InputError):  # it may be endless; `fit` says what else is wrong with it
-                if (known := perturbations.recurring_inputs(self._problem, x)) is not None:
+                if (known := inner.recurring_inputs(self._problem, x)) is not None:
                     self._remember(len(known), epochs, known)
         return None
 
@@ -234,8 +231,8 @@ class AdversarialTraining(AdversarialStep):
 
     def _remember(self, count: int, visits: float, known: np.ndarray | None = None) -> bool:
         shape = self._region.radius.shape
-        steps = self._may_remember and perturbations.steps_for(count, shape, visits)
-        self._perturbations = perturbations.PerturbationCache(count, shape, steps, known) if steps else None
+        steps = self._may_remember and inner.steps_for(count, shape, visits)
+        self._perturbations = inner.PerturbationCache(count, shape, steps, known) if steps else None
         return self._perturbations is not None
 
     def _forget(self) -> None:
@@ -259,7 +256,7 @@ class AdversarialTraining(AdversarialStep):
 
     def _prepared(self, x: Any, y: Any) -> Any:
         x = self._bind(self._as_fit_takes(x, y), y)[0]
-        return perturbations.annotated(x, free=self._masks(x)[0])
+        return inner.annotated(x, free=self._masks(x)[0])
 
     def _as_fit_takes(self, x: Any, y: Any = None) -> Any:
         """Keras takes a frame by position, and no array of strings."""

@@ -11,8 +11,8 @@ from scipy import special
 
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
-from kerascov._src.core.classes import class_means
 from kerascov._src.core.errors import InputError, real_number
+from kerascov._src.core.statistics import class_means
 
 _LEAST_IMBALANCE = 1.5
 _MOST_LIFT, _SMOOTHING, _DAMPING = 50.0, 0.1, 2.0

@@ -8,8 +8,8 @@ import numpy as np
 from kerascov import attacks
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.errors import InputError, NotFinite, one_of, warn, whole_number
-from kerascov._src.measure.selection.choosing import Cases, select
-from kerascov._src.measure.selection.scores import has_uncertainty
+from kerascov._src.measure.scores import has_uncertainty
+from kerascov._src.measure.selection import Cases, select
 from kerascov._src.problem import data
 from kerascov._src.problem.data import Batch
 from kerascov._src.problem.problem import Problem
@@ -18,9 +18,9 @@ from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.search.attacks.base import Attack
 from kerascov._src.search.attacks.pgd import FGSM
 from kerascov._src.search.attacks.searches import RandomDraws
-from kerascov._src.search.evaluation.fol import robot_pgd
+from kerascov._src.search.evaluation.evaluate import robot_pgd
 from kerascov._src.search.fuzzing.base import Fuzzer
-from kerascov._src.train.stream import drawn
+from kerascov._src.train.retraining import drawn
 
 _SELECTORS = {
     "be_st": ("fol", "be_st"),

@@ -12,14 +12,12 @@ import numpy as np
 from keras import tree
 
 from kerascov._src.core import storage
-from kerascov._src.core.cost import Cost
-from kerascov._src.core.identity import fingerprint
-from kerascov._src.core.resume import another_call, check_same_call, saving_checkpoint
+from kerascov._src.core.context import Cost
+from kerascov._src.core.identity import another_call, check_same_call, fingerprint, saving_checkpoint
 from kerascov._src.train.history import Round
+from kerascov._src.train.preparation import FineTuning
 from kerascov._src.train.retraining import Retrainer
-from kerascov._src.train.round_metrics import RoundFigures
-from kerascov._src.train.rounds import RoundLog
-from kerascov._src.train.trial import FineTuning
+from kerascov._src.train.rounds import RoundFigures, RoundLog
 
 _KIND, _VERSION = "hardening checkpoint", 3
 _GROUPS = ("variables", "optimizer", "best_weights", "cases")

@@ -7,41 +7,40 @@ from typing import Any
 
 import numpy as np
 
-from kerascov._src.core.context import RunContext, completed
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost, RunContext, completed
 from kerascov._src.core.errors import NotFinite, one_of, real_number, warn, whole_number
 from kerascov._src.core.identity import as_json, checksum, described
 from kerascov._src.core.storage import PathLike
 from kerascov._src.measure.coverage.criterion import Criterion
-from kerascov._src.measure.metrics.defence_metrics import defence
+from kerascov._src.measure.deepsec import defence
 from kerascov._src.problem import data as batching
 from kerascov._src.problem.checks import keras_model, refuse_black_box
 from kerascov._src.problem.clone import copy_of
 from kerascov._src.problem.identity import architecture, declaration_of, wrapper_settings
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.recipe import declare
-from kerascov._src.problem.threats.base import ThreatModel, check_threat
-from kerascov._src.problem.threats.naming import is_averaged
+from kerascov._src.problem.threats.base import ThreatModel, check_threat, is_averaged
 from kerascov._src.search.attacks.base import Attack
 from kerascov._src.search.certification.reading import check_provable
-from kerascov._src.search.evaluation.presets import Attacks, check_attacks
+from kerascov._src.search.evaluation.cascade import Attacks, check_attacks
 from kerascov._src.search.fuzzing.base import Fuzzer
-from kerascov._src.train import advice
 from kerascov._src.train.balance import ClassLift, accuracies_to_keep
 from kerascov._src.train.cases import CaseGenerator, usual_seeds
 from kerascov._src.train.checkpoint import Checkpointer, stored_at
 from kerascov._src.train.history import Hardened
-from kerascov._src.train.preparation import Prepared, prepared
+from kerascov._src.train.preparation import Prepared, batch_norms, frozen, prepared, safe_fine_tuning
 from kerascov._src.train.retraining import Retrainer, RoundDataset
-from kerascov._src.train.round_metrics import (
+from kerascov._src.train.rounds import (
     RoundEvaluator,
+    RoundLog,
+    RoundsAsEpochs,
+    advice_after,
     inputs_to_attack,
     inputs_to_sweep,
     overlap,
+    overlap_warnings,
     seen_and_unseen,
 )
-from kerascov._src.train.rounds import RoundLog, RoundsAsEpochs
-from kerascov._src.train.trial import batch_norms, frozen, safe_fine_tuning
 
 _PASSES_OVER_THE_DATA = 3
 _EXAMPLES_PER_ROUND = (2_500, 150_000)
@@ -166,7 +165,7 @@ def harden(
     )
 
     shared = overlap(train.x, validation.x)
-    warnings = [*advice.overlapping(shared, validation.size), *trainer.doubts]
+    warnings = [*overlap_warnings(shared, validation.size), *trainer.doubts]
     for message in warnings:
         warn(message)
     limits = target, max_clean_drop, max_class_drop, rounds, passes
@@ -205,7 +204,7 @@ def harden(
     trainer.model.set_weights(log.best_weights)
     held_still.close()
     after = seen_and_unseen(working, validation, swept, run) if log.best_round else before
-    doubts = [*log.warnings, *advice.after_run(log, stop_reason, optimizer is not None)]
+    doubts = [*log.warnings, *advice_after(log, stop_reason, optimizer is not None)]
     for message in doubts:
         warn(message)
     return Hardened(

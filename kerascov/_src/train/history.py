@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost
 from kerascov._src.core.results import Result
 from kerascov._src.problem.threats.base import ThreatModel
-from kerascov._src.search.evaluation.sweep_result import Sweep
+from kerascov._src.search.evaluation.sweep import Sweep
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -123,7 +123,7 @@ class Hardened(Result):
 
     def plot(self) -> Any:
         """Draw the accuracies and the FOL distribution by round, and return the figure."""
-        from kerascov._src.core.plots.robustness import rounds
+        from kerascov._src.core.plots import rounds
 
         labels = {"clean": "Clean", "robust": "Robust (fresh attack)", "static": "Static (old examples)"}
         lines = {label: [getattr(r, f"{name}_accuracy") for r in self.history] for name, label in labels.items()}

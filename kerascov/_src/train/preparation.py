@@ -1,22 +1,26 @@
-"""The data of a call to `harden`: read, checked against the model and the threat, and weighted."""
+"""What precedes the rounds of `harden`: reading and weighting the data, and finding a safe learning rate."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 
-from kerascov._src.core.context import RunContext
-from kerascov._src.core.cost import Cost
+from kerascov._src import backend
+from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import InputError
 from kerascov._src.problem import data
 from kerascov._src.problem.data import Batch
 from kerascov._src.problem.frames import in_order_for, in_order_of
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
-from kerascov._src.problem.threats.base import ThreatModel
-from kerascov._src.train import balance, stream
+from kerascov._src.problem.threats.base import ThreatModel, check_threat
+from kerascov._src.train import balance, retraining
 from kerascov._src.train.adversarial import mask_rows
-from kerascov._src.train.retraining import TrainingRows
-from kerascov._src.train.round_metrics import sampled_rows
+from kerascov._src.train.retraining import Retrainer, RoundDataset, TrainingRows
+from kerascov._src.train.rounds import sampled_rows
+from kerascov._src.train.step import RateSchedule
 
 _LOOKED_AT = 5000
 
@@ -45,9 +49,9 @@ def prepared(
     objective, mask = problem.objective, problem.mask
     x_val = x_val if threat.encoding else in_order_for(problem.model, x, x_val)
     # A mask may have a row for each input, which only rows that keep their places can be matched with.
-    held, total = stream.held("data", problem.source, run.seed, mask is not None)
+    held, total = retraining.held("data", problem.source, run.seed, mask is not None)
     held_out = problem.read(x_val, in_order_of(y, y_val))
-    judged = stream.held("validation_data", held_out, run.seed, mask is not None)[0]
+    judged = retraining.held("validation_data", held_out, run.seed, mask is not None)[0]
     if mask is not None:
         for source in (problem.source, held_out):
             source.check_joinable("mask=")
@@ -63,9 +67,94 @@ def prepared(
         learnt = ~objective.failed(objective.decision(logits), some.y), some.y
         if not stated:
             by_class = balance.implied_weights(logits, some.y, np.bincount(held.y, minlength=problem.classes))
-    weights = stream.row_weights(held.y, held.weights, by_class)
+    weights = retraining.row_weights(held.y, held.weights, by_class)
     if weights is not None and not weights.any():
         raise InputError("Every training input has the weight 0. Check class_weight and the sample weights.")
-    rest = stream.Stream(problem.source, total, objective, by_class, weights, run.seed) if held.size < total else None
+    rest = (
+        retraining.Stream(problem.source, total, objective, by_class, weights, run.seed) if held.size < total else None
+    )
     rows = TrainingRows(held.x, held.y, weights, mask, rest)
     return Prepared(problem, held, total, rows, judged, by_class, stated, learnt)
+
+
+_RATES, _FALL = 5, 5.0
+_LIVE_RATES = 2  # below these, batch normalisation is frozen too
+_SHARE_OF_UPDATES, _UPDATES = 0.04, (10, 200)
+_SHARE_OF_TIME = 0.2
+_TOLERATED = 0.02
+_JUDGED_INPUTS = 500
+
+
+class FineTuning(NamedTuple):
+    learning_rate: float
+    frozen_batch_norm: bool = False
+
+
+def batch_norms(model: Any) -> list[Any]:
+    """Those that training would change, or none if they are all that it would."""
+    layers = backend.layers_of(model)
+    norms = [layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable]
+    return norms if sum(len(one.trainable_weights) for one in norms) < len(model.trainable_weights) else []
+
+
+@contextlib.contextmanager
+def frozen(layers: list[Any]) -> Iterator[None]:
+    flags = [(weight, weight.trainable) for layer in layers for weight in layer.weights]
+    for layer in layers:
+        layer.trainable = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.trainable = True
+        for weight, flag in flags:
+            weight.trainable = flag
+
+
+def safe_fine_tuning(problem: Problem, given: Prepared, updates: float, batch_size: int, run: RunContext) -> FineTuning:
+    """The highest rate that leaves clean accuracy on the validation data as it was. The model's weights return.
+
+    A run of more `updates` has more time to win back what a high rate costs at first, so its trial is longer too.
+    """
+    length = int(np.clip(_SHARE_OF_UPDATES * updates, *_UPDATES))
+    batches = RoundDataset(given.rows, length, batch_size, "append", run.seed)
+    rows = np.random.default_rng(run.seed).permutation(given.validation.size)[:_JUDGED_INPUTS]
+    judged = given.validation.take(rows)
+    weights = np.ones(len(rows)) if given.class_weights is None else given.class_weights[judged.y] + 1e-12
+    network, threat, norms = problem.model, check_threat(problem.threat), batch_norms(problem.model)
+    start, shares = network.get_weights(), weights / weights.sum()
+
+    def right() -> np.ndarray:
+        logits = problem.unchecked_logits(judged.x)
+        run.spend(Cost(judged.size))
+        fails, finite = problem.objective.verdict(problem.objective.decision(logits), judged.y)
+        return 1.0 * (finite & ~fails)
+
+    before, trainer = right(), None
+    with contextlib.ExitStack() as stack:
+        for rung in range(_RATES):
+            choice = FineTuning(threat.training_rate / _FALL**rung, bool(norms) and rung >= _LIVE_RATES)
+            if rung == _RATES - 1 or run.cost.seconds >= _SHARE_OF_TIME * run.limit:
+                break
+            if norms and rung == _LIVE_RATES:
+                stack.enter_context(frozen(norms))
+                trainer = None
+            trainer = trainer or Retrainer(problem.spec, threat, batches, 1, keras.optimizers.Adam(), run.seed)
+            try:
+                _train(trainer, RateSchedule(choice.learning_rate), run)
+                lost = shares * (before - right())
+            finally:
+                network.set_weights(start)
+            if lost.sum() <= _TOLERATED + np.linalg.norm(lost):  # the norm is the sum's standard error
+                break
+    return choice
+
+
+def _train(trainer: Retrainer, schedule: RateSchedule, run: RunContext) -> None:
+    schedule.updates = len(trainer.batches)
+    for variable in trainer.optimizer.variables:
+        variable.assign(np.zeros(variable.shape))
+    for step in range(schedule.updates):
+        trainer.optimizer.learning_rate = float(schedule(step))
+        keras.Model.train_on_batch(trainer, *trainer.batches[step])
+        run.spend(trainer.update_cost)

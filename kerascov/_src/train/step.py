@@ -1,8 +1,9 @@
 """One batch of adversarial training, as it is traced: the attack, the loss and the metrics."""
 
 import dataclasses
+import math
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -12,17 +13,103 @@ from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.backend.predicting import as_fit
 from kerascov._src.core import random, rows
-from kerascov._src.core.errors import InputError
+from kerascov._src.core.errors import InputError, warn
 from kerascov._src.problem.checks import Trainer
 from kerascov._src.problem.inputs import GAP
 from kerascov._src.problem.problem import Problem
-from kerascov._src.problem.threats.base import ThreatModel
-from kerascov._src.problem.threats.region import Region
-from kerascov._src.search.certification.program import Program
-from kerascov._src.train import certified, perturbations
+from kerascov._src.problem.threats.base import Region, ThreatModel
+from kerascov._src.problem.threats.lp import LpBall
+from kerascov._src.search.certification.boxes import Boxes
+from kerascov._src.search.certification.linear import interval_margins
+from kerascov._src.search.certification.steps import VALUES, Program, Relu
 from kerascov._src.train.balance import ClassLift
-from kerascov._src.train.inner import InnerAttack
-from kerascov._src.train.schedule import Schedule
+from kerascov._src.train.inner import InnerAttack, PerturbationCache, unannotated
+
+_RATE_WARMUP = 0.1
+_UPDATES_IF_UNKNOWN = 1500
+_MOST_COUNTED_STEPS = 20_000
+
+
+class RateSchedule(keras.optimizers.schedules.LearningRateSchedule):
+    """A linear rise and a cosine fall. `fit` sets its span before the step is traced."""
+
+    def __init__(self, peak: float = 2e-3) -> None:
+        self.peak, self.first = peak, 0
+        self.updates: int | None = None
+
+    def progress(self, iterations: Tensor) -> Tensor:
+        """From 0 to 1 over the run."""
+        done = ops.cast(iterations, "float32") - self.first + 0.5
+        return ops.clip(done / (self.updates or _UPDATES_IF_UNKNOWN), 0.0, 1.0)
+
+    def __call__(self, step: Tensor) -> Tensor:
+        progress = self.progress(step)
+        falling = (1 + ops.cos(math.pi * (progress - _RATE_WARMUP) / (1 - _RATE_WARMUP))) / 2
+        # With no end in sight the rate must not reach 0.
+        falling = falling if self.updates else ops.maximum(falling, 0.25)
+        return self.peak * ops.where(progress < _RATE_WARMUP, progress / _RATE_WARMUP, falling)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"peak": self.peak}
+
+
+def steps_of(x: Any, steps_per_epoch: int | None) -> int | None:
+    """The length of a dataset that does not know it, which the schedule needs."""
+    if steps_per_epoch is None and hasattr(x, "cardinality") and int(x.cardinality()) == -2:
+        if (steps := sum(1 for _ in x.take(_MOST_COUNTED_STEPS))) < _MOST_COUNTED_STEPS:
+            return steps
+        warn("The dataset may be endless, so the schedule has no length to fit. Pass steps_per_epoch.")
+    return None
+
+
+class Span(keras.callbacks.Callback):
+    """Fits the schedule to the run, from its first epoch, which is not 0 when it resumes."""
+
+    def __init__(self, schedule: RateSchedule, steps: int | None) -> None:
+        super().__init__()
+        self._schedule, self._steps, self._set = schedule, steps, False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if not self._set:
+            steps, self._set = self.params["steps"] or self._steps, True
+            self._schedule.updates = steps and steps * self.params["epochs"]
+            self._schedule.first = int(self.model.optimizer.iterations.numpy()) - epoch * (steps or 0)
+
+
+GRADIENT_NORM = 10.0
+_BEND = 0.25  # the share of the ramp that is a fourth power. The rest is straight.
+_GROWTH_WEIGHT, _GROWTH_ALLOWED = 0.5, 2.0
+
+
+class Bounded(NamedTuple):
+    margins: Tensor
+    penalty: Tensor
+
+
+def _ramp(progress: Tensor) -> Tensor:
+    """From 0 to 1. It starts very slowly, since the boxes of an ordinary model are huge even at a small budget."""
+    slope = 1 / (1 - 0.75 * _BEND)
+    bent = slope * _BEND / 4 * (progress / _BEND) ** 4
+    return ops.where(progress < _BEND, bent, 1 - slope * (1 - progress))
+
+
+def _bounded(
+    program: Program, ball: LpBall, x0: Tensor, other_inputs: list[Tensor], labels: Tensor, ramped: Tensor | None
+) -> Bounded:
+    """`ramped` is how far the budget has risen, or None outside training."""
+    x0 = ops.cast(x0, "float32")
+    if ramped is not None:
+        program = program.in_training(x0, other_inputs)
+    boxes = Boxes(program, ball, x0, other_inputs, estimates=ramped is not None)
+    margins = interval_margins(boxes, program.problem.objective.conditions(labels))
+    inner = [node.sources[0] for node in program.nodes.values() if isinstance(node.step, Relu)]
+    if ramped is None or not inner:
+        return Bounded(margins, ops.zeros(()))
+    # While the budget rises, boxes that grow from layer to layer are penalised.
+    first, *later = (ops.mean(boxes[i].radius) + 1e-12 for i in (VALUES, *inner))
+    growth = sum(ops.relu(1 - _GROWTH_ALLOWED * first / one) for one in later) / len(later)
+    return Bounded(margins, _GROWTH_WEIGHT * (1 - ramped) * growth)
+
 
 _ATTACKED = "kerascov_attacked"
 _VALIDATION_STEPS = 10
@@ -39,11 +126,11 @@ class AdversarialStep(Trainer, keras.Model):
     overshoot: float
     seed: int
     _size: float
-    _schedule: Schedule
+    _schedule: RateSchedule
     _region: Region
     _seen: Problem | None
     _program: Program | None
-    _perturbations: perturbations.PerturbationCache | None
+    _perturbations: PerturbationCache | None
     _lift: ClassLift | None
     _by_class: SimpleNamespace | None
     _clean_accuracy: Any
@@ -64,7 +151,7 @@ class AdversarialStep(Trainer, keras.Model):
 
     def _attacked(self, batch: Any, training: bool) -> Any:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        (x, numbers, free), problem, labels = perturbations.unannotated(x), self._problem, self._labels(y)
+        (x, numbers, free), problem, labels = unannotated(x), self._problem, self._labels(y)
         x0, other_inputs = problem.split(x)
         x0 = ops.cast(x0, "float32")
         first, share = backend.native.place_in_batch(ops.shape(x0)[0])
@@ -77,7 +164,7 @@ class AdversarialStep(Trainer, keras.Model):
         inner = InnerAttack(problem, region, x0, other_inputs, labels, clean, keys)
         ramped = ops.minimum(self._schedule.progress(self.optimizer.iterations) / max(self.warmup, 1e-9), 1.0)
         if self._program is not None:
-            attacked, ramped = x0, certified.ramp(ramped)
+            attacked, ramped = x0, _ramp(ramped)
             radius = region.radius * (self.overshoot * ramped if training else 1.0)
         elif training:
             scale = self.overshoot * ramped
@@ -122,14 +209,14 @@ class AdversarialStep(Trainer, keras.Model):
 
     def call(self, x: Any, training: bool = False) -> Any:
         if not (isinstance(x, dict) and _ATTACKED in x):
-            return as_fit(self.model, perturbations.unannotated(x)[0], training)
+            return as_fit(self.model, unannotated(x)[0], training)
         outputs, logits = self._problem.forward(x[_ATTACKED], training and self._program is None)
         passes = {_ATTACKED: outputs, "logits": logits}
         if self._program is not None:
             ball: Any = self._region.with_arrays({**self._region.arrays, "radius": x["radius"]})
             ramped = x["ramped"] if training else None
             x0, other_inputs = self._problem.split(x["clean"])
-            passes |= certified.bounded(self._program, ball, x0, other_inputs, x["labels"], ramped)._asdict()
+            passes |= _bounded(self._program, ball, x0, other_inputs, x["labels"], ramped)._asdict()
         if self.method == "trades":
             passes["clean"], passes["clean_logits"] = self._problem.forward(x["clean"], training)
         return passes

@@ -6,7 +6,7 @@ from scipy import optimize, stats
 
 import kerascov as kc
 from kerascov._src.core import random
-from kerascov._src.measure.metrics import clever_score, weibull
+from kerascov._src.measure.clever import ball, upper_end
 from kerascov.metrics import clever, lipschitz
 from tests import gallery
 
@@ -106,7 +106,7 @@ def test_clever_is_exact_on_linear_models(toy):
 
 @pytest.mark.parametrize("norm", NORMS)
 def test_clever_samples_its_ball_uniformly(norm):
-    points = np.asarray(clever_score.ball(ops.convert_to_tensor(random.keys(0, np.arange(3000))), (4,), norm))
+    points = np.asarray(ball(ops.convert_to_tensor(random.keys(0, np.arange(3000))), (4,), norm))
     assert stats.kstest(np.linalg.norm(points, NORMS[norm], axis=1) ** 4, "uniform").pvalue > 0.01
     assert np.abs(points.mean(axis=0)).max() < 0.03
 
@@ -114,7 +114,7 @@ def test_clever_samples_its_ball_uniformly(norm):
 def test_the_weibull_fit_matches_the_worked_example_and_scipy():
     example = 10 - (-np.log((np.arange(50) + 0.5) / 50)) ** (1 / 3)
     drawn = 5 - stats.weibull_min.rvs(2.5, size=(4, 50), random_state=0)
-    ends, unfitted = weibull.upper_end(np.vstack([example, np.ones(50), drawn]))
+    ends, unfitted = upper_end(np.vstack([example, np.ones(50), drawn]))
     assert ends[:2] == pytest.approx([9.95, 1], abs=0.05)
     assert unfitted.tolist() == [False, True] + [False] * 4
 

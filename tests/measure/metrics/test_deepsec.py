@@ -6,7 +6,7 @@ from skimage.metrics import structural_similarity
 
 import kerascov as kc
 from kerascov import metrics
-from kerascov._src.measure.metrics import perception
+from kerascov._src.measure import deepsec
 from tests import gallery
 
 pytestmark = pytest.mark.numerical
@@ -39,9 +39,9 @@ def test_confidence_and_distance_worked_examples():
 def test_image_worked_examples():
     clean = (np.arange(64).reshape(1, 8, 8, 1) / 63).astype("float32")
     changed = clean + 0.25 * (np.arange(64) == 27).reshape(clean.shape)
-    assert perception.ssim(clean, changed) == pytest.approx(0.990510, abs=1e-5)
-    assert perception.sensitivity_distance(clean, changed, "inverse") == pytest.approx(2.392597, abs=1e-5)
-    assert perception.sensitivity_distance(clean, changed, "deepsec") == pytest.approx(0.223878, abs=1e-5)
+    assert deepsec.ssim(clean, changed) == pytest.approx(0.990510, abs=1e-5)
+    assert deepsec.sensitivity_distance(clean, changed, "inverse") == pytest.approx(2.392597, abs=1e-5)
+    assert deepsec.sensitivity_distance(clean, changed, "deepsec") == pytest.approx(0.223878, abs=1e-5)
 
     model = gallery.sequential((8, 8, 1), layers.Lambda(lambda v: ops.max(v, axis=(1, 2)) - 200 / 255))
     model = kc.Classifier(model, from_logits=True)
@@ -55,7 +55,7 @@ def test_ssim_equals_scikit_image():
     a, b = np.random.default_rng(0).random((2, 3, 9, 12, 3))
     b = (a + b) / 2
     expected = [structural_similarity(*pair, data_range=1, channel_axis=2) for pair in zip(a, b, strict=True)]
-    np.testing.assert_allclose(perception.ssim(a, b), expected, atol=1e-9)
+    np.testing.assert_allclose(deepsec.ssim(a, b), expected, atol=1e-9)
 
 
 def test_an_attacks_result_brings_its_own_labels_target_and_time(trained, fashion):

@@ -5,7 +5,7 @@ from keras import layers, ops
 
 import kerascov as kc
 from kerascov._src import backend
-from kerascov._src.measure.probe.reader import Probe, View, neurons_of
+from kerascov._src.measure.probe import Probe, View, neurons_of
 
 pytestmark = pytest.mark.numerical
 
@@ -145,7 +145,7 @@ def test_channels_first_carries_through_custom_blocks():
 
 
 def test_many_batches_come_back_in_order_even_when_split(monkeypatch):
-    monkeypatch.setattr("kerascov._src.measure.probe.reader._READING_VALUES", 12)
+    monkeypatch.setattr("kerascov._src.measure.probe._READING_VALUES", 12)
     x = np.arange(400, dtype="float32").reshape(100, 4)
     model = keras.Sequential([keras.Input((4,)), layers.ReLU(name="same")])
     for batch_size in (2, 7):

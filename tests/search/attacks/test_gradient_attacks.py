@@ -4,7 +4,7 @@ import pytest
 from keras import ops
 
 import kerascov as kc
-from kerascov._src.search.attacks import apgd
+from kerascov._src.search.attacks import pgd
 from kerascov.attacks import APGD, BIM, FGSM, PGD, from_cleverhans
 from tests import gallery
 
@@ -59,9 +59,9 @@ def test_the_best_point_is_kept_over_steps_and_restarts(trained, fashion):
 
 
 def test_apgd_worked_examples():
-    assert list(apgd.windows(100)) == [22, 41, 57, 70, 80, 87, 93, 99]
+    assert list(pgd.windows(100)) == [22, 41, 57, 70, 80, 87, 93, 99]
     logits, y = ops.array([[3, 1, 0.5, -1.0]]), ops.array([0], "int32")
-    np.testing.assert_allclose([apgd.dlr(logits, y), apgd.dlr(logits, y, y + 1)], [[-0.8], [-0.615385]], atol=1e-6)
+    np.testing.assert_allclose([pgd.dlr(logits, y), pgd.dlr(logits, y, y + 1)], [[-0.8], [-0.615385]], atol=1e-6)
 
 
 def test_apgd_follows_a_plain_numpy_version():
@@ -85,7 +85,7 @@ def test_apgd_follows_a_plain_numpy_version():
             return origin + (x - origin) * min(1, 0.5 / np.linalg.norm(x - origin))
 
         x = before = top = origin + 0.1
-        size, rises, halved, checked, ends = 1.0, 0, True, -np.inf, apgd.windows(20)
+        size, rises, halved, checked, ends = 1.0, 0, True, -np.inf, pgd.windows(20)
         latest = loss(x)
         for step in range(1, 21):
             gradient = inner @ (np.cos(x @ inner) * outer[:, 0])

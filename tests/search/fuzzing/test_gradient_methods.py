@@ -5,10 +5,9 @@ from scipy.special import softmax
 
 import kerascov as kc
 from kerascov import fuzzing
-from kerascov._src.measure.probe.neurons import Layout
-from kerascov._src.problem.classification import Classification
-from kerascov._src.problem.objective import Head
-from kerascov._src.search.fuzzing import adapt, deepxplore, dlfuzz
+from kerascov._src.measure.neurons import NeuronLayout
+from kerascov._src.problem.objective import Classification, Head
+from kerascov._src.search.fuzzing import deepxplore, dlfuzz
 from kerascov._src.search.fuzzing.context import FuzzContext
 
 POINT = np.array([[0.6, 0.4]], "float32")
@@ -99,24 +98,26 @@ def test_dlfuzz_strategies():
 
 def test_adapt_features():
     kinds = ("Conv2D", "BatchNormalization", "Add", "LSTM")
-    fixed = adapt.fixed_features(Layout(tuple("abcd"), (5,) * 4, kinds, (0, 1, 2, 3), "channel"), -np.arange(20.0))
+    fixed = dlfuzz.fixed_features(
+        NeuronLayout(tuple("abcd"), (5,) * 4, kinds, (0, 1, 2, 3), "channel"), -np.arange(20.0)
+    )
     ones = [np.flatnonzero(fixed[n]).tolist() for n in (0, 6, 10, 19)]
     assert ones == [[0, 4, 12], [1, 7, 10], [2, 9, 15], [3, 9, 16]]
     counts, failing = np.array([[*range(10, 0, -1), *[0] * 10]]), np.arange(20)[None] == 3
     dynamic = np.zeros((20, 12))
     dynamic[3, 0] = dynamic[10:, 1] = dynamic[range(10), range(2, 12)] = 1
     strategy = np.random.default_rng(0).normal(size=(1, 29))
-    scores = adapt.neuron_scores(strategy, fixed, counts, failing)
+    scores = dlfuzz.neuron_scores(strategy, fixed, counts, failing)
     np.testing.assert_allclose(scores, strategy @ np.hstack([fixed, dynamic]).T)
 
 
 def test_adapt_breeds_from_a_set_cover(toy, monkeypatch):
     covered = np.array([[1, 1, 0, 0], [1, 1, 1, 0], [1, 0, 0, 0], [0, 0, 0, 1]], bool)
-    assert adapt.choose_parents(covered, 3) == [1, 3, 0]
-    children = adapt.breed(np.tile([5.0, 0.0], (50, 1)), np.random.default_rng(0))
+    assert dlfuzz.choose_parents(covered, 3) == [1, 3, 0]
+    children = dlfuzz.breed(np.tile([5.0, 0.0], (50, 1)), np.random.default_rng(0))
     assert children.shape == (100, 2) and children.max() == 5 and 0.8 < children[:, 1].std() < 1.2
-    broods, breed = [], adapt.breed
-    monkeypatch.setattr(adapt, "breed", lambda parents, rng: broods.append(len(parents)) or breed(parents, rng))
+    broods, breed = [], dlfuzz.breed
+    monkeypatch.setattr(dlfuzz, "breed", lambda parents, rng: broods.append(len(parents)) or breed(parents, rng))
     fuzzing.ADAPT(steps=1, neurons=1)(toy, POINT, budget=520, verbose=False)
     assert broods == [50] * 5
 

@@ -10,7 +10,7 @@ import pytest
 import kerascov as kc
 from kerascov import fuzzing
 from kerascov._src import backend
-from kerascov._src.search.fuzzing import context, loop, store
+from kerascov._src.search.fuzzing import context, loop
 
 METHODS = [name for name in fuzzing.__all__ if fuzzing.Fuzzer in getattr(fuzzing, name).__mro__[1:]] + ["steered"]
 QUIET = {"verbose": False}
@@ -137,7 +137,7 @@ def test_many_findings_spill_to_disk(toy, monkeypatch):
     fuzzer = fuzzing.RandomNoise(kc.Threat(0.3, "l2"))
     held = fuzzer(toy, POINT, budget=500, **QUIET)
     for limit in ("MEMORY_BYTES", "_SPOOLED_BYTES"):
-        monkeypatch.setattr(store, limit, 100)
+        monkeypatch.setattr(context, limit, 100)
     spilled = fuzzer(toy, POINT, budget=500, **QUIET)
     assert isinstance(spilled.x, np.memmap) and isinstance(spilled.x0, np.memmap)
     assert_same(held, spilled)

@@ -8,10 +8,10 @@ from scipy import ndimage
 
 import kerascov as kc
 from kerascov import fuzzing
-from kerascov._src.core import serialization
-from kerascov._src.problem.transforms import blurs, geometry
-from kerascov._src.search.fuzzing import deephunter, generated, mutation
-from kerascov._src.search.fuzzing import deephunter_draws as draws
+from kerascov._src.core import storage
+from kerascov._src.problem.transforms import spatial
+from kerascov._src.search.fuzzing import cagfuzz, deephunter, mutation
+from kerascov._src.search.fuzzing.deephunter import BLURS, KERNELS, PIXEL, affine_maps
 from kerascov.generative import DeepFeatureFilter
 
 IMAGES = np.random.default_rng(0).random((4, 9, 12, 3), "float32")
@@ -19,27 +19,27 @@ IMAGES = np.random.default_rng(0).random((4, 9, 12, 3), "float32")
 
 @pytest.mark.numerical
 def test_warps_match_scipy():
-    maps = draws.affine_maps(np.arange(4), np.array([[0.0, 0.99]] * 4))
+    maps = affine_maps(np.arange(4), np.array([[0.0, 0.99]] * 4))
     cos, sin = np.sqrt(3) / 2, 0.5
     linear = [np.eye(2), np.eye(2) / 0.7, [[1, 0], [-0.3, 1]], [[cos, -sin], [sin, cos]]]
     np.testing.assert_allclose(maps[..., :2], linear, atol=1e-6)
     np.testing.assert_array_equal(maps[..., 2], [[-3, 3], [0, 0], [0, 0], [0, 0]])
     centre = np.array([4, 5.5])
-    for image, matrix, warped in zip(IMAGES, maps, np.asarray(geometry.warp(IMAGES, maps)), strict=True):
+    for image, matrix, warped in zip(IMAGES, maps, np.asarray(spatial.warp(IMAGES, maps)), strict=True):
         offset = centre + matrix[:, 2] - matrix[:, :2] @ centre
         expected = ndimage.affine_transform(image[..., 1], matrix[:, :2], offset, order=1, mode="grid-constant")
         np.testing.assert_allclose(warped[..., 1], expected, atol=1e-5)
 
 
 @pytest.mark.numerical
-@pytest.mark.parametrize(("kind", "size"), draws.BLURS)
+@pytest.mark.parametrize(("kind", "size"), BLURS)
 def test_blurs_match_scipy(kind, size):
     taps = np.ones(size) if kind == "box" else np.poly([-1] * (size - 1))
     kernel = np.outer(taps, taps)[None, :, :, None] / taps.sum() ** 2
     if kind == "median":
-        made, expected = blurs.median(IMAGES, size), ndimage.median_filter(IMAGES, kernel.shape, mode="nearest")
+        made, expected = spatial.median(IMAGES, size), ndimage.median_filter(IMAGES, kernel.shape, mode="nearest")
     else:
-        made = blurs.convolve(IMAGES, draws.KERNELS, np.full(4, draws.BLURS.index((kind, size))))
+        made = spatial.convolve(IMAGES, KERNELS, np.full(4, BLURS.index((kind, size))))
         expected = ndimage.correlate(IMAGES, kernel, mode="nearest")
     np.testing.assert_allclose(made, expected, atol=1e-6)
 
@@ -48,7 +48,7 @@ def test_worked_examples():
     np.testing.assert_allclose(mutation.priority(np.arange(6)), [1, 0.8, 0.6, 0.4, 0.3, 0.3])
     assert deephunter.power_schedule(np.array([0, 78.4]), 0.2 * 784, 64).tolist() == [43, 22]
     assert deephunter.power_schedule(np.array([200, 300]), 0.2 * 784, 64).tolist() == [32, 32]
-    chances = generated.recency(np.array([0, 0, 1, 3]))
+    chances = cagfuzz.recency(np.array([0, 0, 1, 3]))
     np.testing.assert_allclose(chances, [0.040316, 0.040316, 0.109591, 0.809776], atol=1e-6)
 
 
@@ -58,7 +58,7 @@ def test_chained_pixel_transforms_stay_valid_against_the_root(rival, seeds, powe
     # Nearly every mutant is new to this criterion, so lineages grow long.
     criterion, x = kc.coverage.KMNC(1000), seeds[0]
     fuzzer = fuzzing.DeepHunter(
-        transforms=draws.PIXEL, criterion=criterion, reference=x, mutants=5, power_schedule=power_schedule
+        transforms=PIXEL, criterion=criterion, reference=x, mutants=5, power_schedule=power_schedule
     )
     cases = fuzzer(rival, x[:6], budget=600, verbose=False)
     assert cases.tried == 600 and len(cases.pool) > 300
@@ -193,10 +193,10 @@ def test_harden_trains_on_steered_cases(trained, fuzzers, fashion):
 def test_a_checkpoint_that_does_not_name_steering_is_of_an_unsteered_run(fuzzers, trained, seeds, tmp_path):
     path, options = tmp_path / "run.npz", {"budget": 20, "verbose": False}
     whole = fuzzers["CAGFuzz"](trained, *seeds, checkpoint=path, **options)
-    state, large = serialization.load(path, "fuzzing checkpoint", 2)
+    state, large = storage.load_nest(path, "fuzzing checkpoint", 2)
     state["identity"]["settings"] = state["identity"]["settings"].replace(', "steer": false', "")
     assert "steer" not in state["identity"]["settings"]
-    serialization.save(path, "fuzzing checkpoint", 2, state, **large)
+    storage.save_nest(path, "fuzzing checkpoint", 2, state, **large)
     assert fuzzers["CAGFuzz"](trained, *seeds, checkpoint=path, **options).tried == whole.tried
     with pytest.raises(kc.InputError, match="other settings"):
         fuzzers["steered"](trained, *seeds, checkpoint=path, **options)

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import kerascov as kc
-from kerascov._src.search.generative import domains
+from kerascov._src.search.generative.aeg import class_pairs
 from kerascov.generative import AEG, SampleGrid
 
 RNG = np.random.default_rng(0)
@@ -62,7 +62,7 @@ def test_the_class_reaches_the_generators(fitted, fashion):
 def test_each_class_is_paired_with_the_most_similar():
     level, classes = np.array([0.1, 0.9, 0.2, 0.7]), RNG.integers(4, size=400)
     x = np.broadcast_to(level[classes, None, None], (400, 2, 2))
-    own, other, labels = domains.class_pairs(x, classes, RNG)
+    own, other, labels = class_pairs(x, classes, RNG)
     known = labels >= 0
     assert own is x and 0.05 < (~known).mean() < 0.2 and np.array_equal(labels[known], classes[known])
     np.testing.assert_array_equal(other[known, 0, 0], level[[2, 3, 0, 1]][classes[known]])

@@ -1,14 +1,75 @@
 """What a coverage criterion is: pure functions over an explicit state that can be merged."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from kerascov._src.core.errors import InputError, one_of
-from kerascov._src.measure.coverage.reference import Reference
-from kerascov._src.measure.probe.neurons import Layout, Neurons
-from kerascov._src.measure.probe.taps import GRANULARITIES, Layers
+from kerascov._src.measure.neurons import NeuronLayout, Neurons
+from kerascov._src.measure.taps import GRANULARITIES, Layers
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What `Criterion.adapt` receives. The first four hold one float32 value per neuron."""
+
+    low: np.ndarray
+    high: np.ndarray
+    mean: np.ndarray
+    std: np.ndarray
+    traces: np.ndarray | None = None  # (inputs, neurons), if a criterion needs "traces"
+    classes: np.ndarray | None = None  # predicted, if that criterion also sets `needs_classes`
+
+
+class ReferenceBuilder:
+    # Two float32 extremes and two float64 moments, then the float32 result.
+    BYTES_PER_NEURON = 40
+
+    def __init__(self, size: int, keep_traces: bool) -> None:
+        self.count = 0
+        self._low, self._high = np.full(size, np.inf, "float32"), np.full(size, -np.inf, "float32")
+        self._mean, self._squares = np.zeros(size), np.zeros(size)
+        self._keep = keep_traces
+        self._traces: list[np.ndarray] = []
+        self._classes: list[np.ndarray] = []
+        self.trace_bytes = 0
+
+    def add(self, values: np.ndarray, classes: np.ndarray | None) -> None:
+        mean = values.mean(axis=0, dtype="float64")
+        centred = values - mean
+        self._pool(len(values), values.min(axis=0), values.max(axis=0), mean, np.einsum("ij,ij->j", centred, centred))
+        if self._keep:
+            self._traces.append(np.array(values))
+            self.trace_bytes += values.nbytes
+            if classes is not None:
+                self._classes.append(np.array(classes))
+
+    def merge(self, other: "ReferenceBuilder") -> None:
+        self._pool(other.count, other._low, other._high, other._mean, other._squares)
+        self._traces += other._traces
+        self._classes += other._classes
+        self.trace_bytes += other.trace_bytes
+
+    def _pool(self, count: int, low: np.ndarray, high: np.ndarray, mean: np.ndarray, squares: np.ndarray) -> None:
+        np.minimum(self._low, low, out=self._low)
+        np.maximum(self._high, high, out=self._high)
+        weight, shift = count / (self.count + count), mean - self._mean
+        self._squares += squares + shift**2 * self.count * weight
+        self._mean += shift * weight
+        self.count += count
+
+    def finish(self) -> Reference:
+        return Reference(
+            low=self._low,
+            high=self._high,
+            mean=self._mean.astype("float32"),
+            std=np.sqrt(self._squares / self.count).astype("float32"),
+            traces=np.concatenate(self._traces) if self._traces else None,
+            classes=np.concatenate(self._classes) if self._classes else None,
+        )
+
 
 State = dict[str, np.ndarray]
 
@@ -84,17 +145,17 @@ class Criterion:
         foldable = type(self).update is Criterion.update and "bool" in str(rows.dtype)
         return neurons.ops.any(rows, axis=0, keepdims=True) if foldable else rows
 
-    def size(self, layout: Layout) -> int:
+    def size(self, layout: NeuronLayout) -> int:
         """The number of items."""
         if self.items_per_neuron is None:
             raise NotImplementedError(f"{type(self).__name__} must define size(self, layout).")
         return layout.size * self.items_per_neuron
 
-    def state_bytes(self, layout: Layout) -> int:
+    def state_bytes(self, layout: NeuronLayout) -> int:
         """The size of the state, asked before it is allocated."""
         return self.size(layout)
 
-    def start(self, layout: Layout) -> State:
+    def start(self, layout: NeuronLayout) -> State:
         """The state of an empty suite."""
         return {"covered": np.zeros(self.size(layout), bool)}
 
@@ -121,7 +182,7 @@ class Criterion:
     def result(self, state: State) -> float:
         return int(np.count_nonzero(state["covered"])) / len(state["covered"])
 
-    def by_layer(self, state: State, layout: Layout) -> list[float] | None:
+    def by_layer(self, state: State, layout: NeuronLayout) -> list[float] | None:
         """The result for each layer, or None if it has no such parts."""
         if self.items_per_neuron is None or "covered" not in state:
             return None
@@ -138,7 +199,7 @@ class Criterion:
         own = {key: value for key, value in vars(self).items() if key not in common and key[0] != "_"}
         return {key: _plain(value) for key, value in own.items()}
 
-    def dense(self, rows: np.ndarray, layout: Layout) -> np.ndarray:
+    def dense(self, rows: np.ndarray, layout: NeuronLayout) -> np.ndarray:
         """Profiles as booleans of shape (inputs, items)."""
         size = self.size(layout)
         rows = self._checked(rows, size)

@@ -2,28 +2,141 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kerascov._src.core import identity
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost
 from kerascov._src.core.errors import InputError, one_of, warn, whole_number
 from kerascov._src.core.storage import PathLike
-from kerascov._src.measure.coverage import prioritization, saving, sharding
-from kerascov._src.measure.coverage.criterion import Criterion, reader_of_classes
-from kerascov._src.measure.coverage.reference import Reference
-from kerascov._src.measure.coverage.registry import resolve
-from kerascov._src.measure.coverage.result import CoverageResult, summarize
-from kerascov._src.measure.coverage.state import CoverageState
-from kerascov._src.measure.coverage.surprise import DSC, SurpriseCoverage
-from kerascov._src.measure.probe.columns import Columns, columns_of, in_order
-from kerascov._src.measure.probe.reader import Activations, Probe, has_classes, peeked
-from kerascov._src.measure.probe.taps import GRANULARITIES, Layers, Taps, is_preset
+from kerascov._src.measure.coverage import prioritization
+from kerascov._src.measure.coverage.criteria import DSC, SurpriseCoverage, resolve
+from kerascov._src.measure.coverage.criterion import Criterion, Reference, reader_of_classes
+from kerascov._src.measure.coverage.state import (
+    Choice,
+    CoverageState,
+    check_chosen,
+    check_mergeable,
+    check_same_criteria,
+    feed_on_ray,
+    gather_on_ray,
+    load_state,
+    save_state,
+    transplant,
+)
+from kerascov._src.measure.probe import Activations, Columns, Probe, columns_of, has_classes, in_order, peeked
+from kerascov._src.measure.taps import GRANULARITIES, Layers, Taps, is_preset
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import keras_model, refuse_black_box
 from kerascov._src.problem.cluster import check_ray
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CoverageResult(Mapping[str, float]):
+    """Coverage by criterion name, as in `result["nc"]`. It describes a test suite, not robustness.
+
+    Attributes:
+        scores: The same values, as a plain dictionary.
+        inputs: The size of the suite.
+        settings: For each criterion, its parameters, layers, granularity and number of neurons.
+        by_layer: `{criterion: {layer path: value}}`, for criteria that split by layer.
+        uncovered: `{criterion: {layer path: indices of the neurons with no item covered}}`.
+        growth: Arrays of equal length: "inputs", and each criterion's value after that many.
+        details: What qualifies a value, such as dead neurons, or scores outside the buckets.
+        skipped: The layers that could not be read, with the reason.
+    """
+
+    scores: dict[str, float]
+    inputs: int = 0
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    by_layer: dict[str, dict[str, float]] = field(default_factory=dict)
+    uncovered: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
+    growth: dict[str, np.ndarray] = field(default_factory=dict)
+    details: dict[str, dict[str, Any]] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    cost: Cost = field(default_factory=Cost)
+
+    def __getitem__(self, name: str) -> float:
+        if name not in self.scores:
+            raise KeyError(f"{name!r} was not measured, only {list(self)}. Range criteria need a reference.")
+        return self.scores[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.scores)
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __repr__(self) -> str:
+        lines = [f"Coverage of {self.inputs:,} inputs"]
+        for name, value in self.items():
+            notes = self.settings.get(name, {}) | self.details.get(name, {})
+            notes["layers"] = len(notes.get("layers", ()))
+            shown = f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+            text = ", ".join(f"{key}={note}" for key, note in notes.items() if key != "criterion")
+            lines.append(f"  {name:<{max(map(len, self))}} {shown:>8}  {text}")
+        return "\n".join(lines + [f"  left out: {path} {reason}" for path, reason in self.skipped.items()])
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A column per criterion; a row per layer, then the row "all"."""
+        import pandas as pd
+
+        paths = list(dict.fromkeys(path for layers in self.by_layer.values() for path in layers))
+        columns = {
+            name: [*(self.by_layer.get(name, {}).get(path, np.nan) for path in paths), value]
+            for name, value in self.items()
+        }
+        return pd.DataFrame(columns, index=pd.Index([*paths, "all"], name="layer"))
+
+    def plot(self, kind: str = "layers") -> "Figure":
+        """Draw coverage by layer ("layers"), by suite size ("growth"), or the neurons "uncovered"."""
+        from kerascov._src.core import plots
+
+        one_of("kind", kind, ("layers", "growth", "uncovered"))
+        if not self.inputs:
+            raise InputError("The suite is empty, so there is nothing to plot. Call update(x) first.")
+        if kind == "growth":
+            return plots.growth(self.growth["inputs"], {name: self.growth[name] for name in self})
+        if not (self.by_layer if kind == "layers" else self.uncovered):
+            raise InputError(f"None of {list(self)} has such results for each layer. Use plot('growth').")
+        if kind == "layers":
+            return plots.by_layer(self.by_layer)
+        return plots.uncovered(self.uncovered, {name: self.settings[name]["layers"] for name in self.uncovered})
+
+
+def summarize(coverage_state: CoverageState, skipped: dict[str, str], cost: Cost) -> CoverageResult:
+    settings, by_layer, uncovered, details = {}, {}, {}, {}
+    for name, criterion in coverage_state.criteria.items():
+        layout, state = coverage_state.layouts[name], coverage_state.states[name]
+        settings[name] = {
+            "criterion": type(criterion).__name__,
+            **criterion.settings(),
+            "granularity": layout.granularity,
+            "layers": dict(zip(layout.paths, layout.widths, strict=True)),
+            "neurons": layout.size,
+        }
+        if (parts := criterion.by_layer(state, layout)) is not None:
+            by_layer[name] = dict(zip(layout.paths, map(float, parts), strict=True))
+        if criterion.items_per_neuron and "covered" in state:
+            idle = state["covered"].reshape(layout.size, -1).sum(axis=1) == 0
+            uncovered[name] = {p: np.flatnonzero(idle[s]) for p, s in zip(layout.paths, layout.slices, strict=True)}
+        if name in coverage_state.fitted or not criterion.needs_reference:
+            details[name] = criterion.details(state, coverage_state.fitted.get(name))
+    values = coverage_state.values()
+    points = dict([*coverage_state.growth, (coverage_state.inputs, values)])
+    growth = {"inputs": np.array(list(points))} | {n: np.array([p[n] for p in points.values()]) for n in values}
+    details = {name: notes for name, notes in details.items() if notes}
+    return CoverageResult(
+        values, coverage_state.inputs, settings, by_layer, uncovered, growth, details, dict(skipped), cost
+    )
+
 
 Criteria = str | Criterion | Sequence[str | Criterion] | None
 MEMORY_LIMIT = 2_000_000_000
@@ -82,7 +195,7 @@ class Tracker:
         needed = any(criterion.needs_reference for criterion in criteria)
         count = 0
         if needed and self._ray:
-            count = coverage_state.adapt(sharding.gather(self._ray, self.model, coverage_state, sample, batches))
+            count = coverage_state.adapt(gather_on_ray(self._ray, self.model, coverage_state, sample, batches))
         elif needed:
             count = coverage_state.adapt(coverage_state.gather(probe.stream(batches, coverage_state.views)))
         self.criteria, self._probe, self._coverage_state = criteria, probe, coverage_state
@@ -97,7 +210,7 @@ class Tracker:
         coverage_state = self._bind(sample)
         before = coverage_state.inputs
         if self._ray:
-            sharding.feed(self._ray, self.model, coverage_state, sample, batches)
+            feed_on_ray(self._ray, self.model, coverage_state, sample, batches)
         else:
             coverage_state.feed(self._reader.stream(batches, coverage_state.views))
         self._cost += Cost(forward=coverage_state.inputs - before, seconds=time.perf_counter() - start)
@@ -149,7 +262,7 @@ class Tracker:
             return self
         weights = self._weights if self._holds_anything() else checksum(self.model)
         if self._coverage_state is not None:
-            saving.check_mergeable(self._coverage_state, other._coverage_state)
+            check_mergeable(self._coverage_state, other._coverage_state)
         if other._holds_anything() and weights != other._weights:
             raise InputError("The two trackers measured different weights, so their coverage does not add up.")
         if self._coverage_state is None:
@@ -168,14 +281,14 @@ class Tracker:
             raise InputError("There is nothing to save yet. Call adapt or update first.")
         choices = [self._choice(criterion)[0] for criterion in self.criteria]
         presets = [choice if is_preset(choice) else None for choice in choices]
-        saving.save(path, self._coverage_state, presets, self._weights, self._skipped, self._cost, self._columns)
+        save_state(path, self._coverage_state, presets, self._weights, self._skipped, self._cost, self._columns)
 
     def load(self, path: PathLike) -> "Tracker":
         """Replace this tracker's state with a saved one.
 
         A tracker made without `criteria` or `layers` takes the file's. Criteria of your own must be passed again.
         """
-        stored = saving.load(path, None if self._default_criteria else self.criteria, self._memory_limit)
+        stored = load_state(path, None if self._default_criteria else self.criteria, self._memory_limit)
         self._adopt(stored.coverage_state, stored.choices, stored.weights, stored.skipped, str(path))
         self._cost, self._columns = stored.cost, stored.columns
         if self._holds_anything() and stored.weights != checksum(self.model):
@@ -196,7 +309,7 @@ class Tracker:
         if self._probe is None or self._coverage_state is None:
             probe, coverage_state = self._open(sample, self.criteria)
             if self._coverage_state is not None:
-                coverage_state = saving.transplant(self._coverage_state, coverage_state)
+                coverage_state = transplant(self._coverage_state, coverage_state)
             self._probe, self._coverage_state = probe, coverage_state
         return self._coverage_state
 
@@ -215,7 +328,7 @@ class Tracker:
             raise InputError("The tracker has seen no data yet. Call adapt or update first.")
         return self._probe
 
-    def _choice(self, criterion: Criterion) -> saving.Choice:
+    def _choice(self, criterion: Criterion) -> Choice:
         layers = next(c for c in (criterion.layers, self.layers, criterion.default_layers) if c is not None)
         return layers, criterion.granularity or self.granularity
 
@@ -240,7 +353,7 @@ class Tracker:
     def _adopt(
         self,
         coverage_state: CoverageState,
-        choices: list[saving.Choice],
+        choices: list[Choice],
         weights: int | None,
         skipped: dict[str, str],
         source: str,
@@ -248,9 +361,9 @@ class Tracker:
         """Take over a suite. Where this tracker names no layers or granularity, it reads the suite's from now on."""
         criteria = list(coverage_state.criteria.values())
         if not self._default_criteria:
-            saving.check_same_criteria(self.criteria, criteria, source)
+            check_same_criteria(self.criteria, criteria, source)
         if any(criterion.layers is None and criterion.granularity is None for criterion in self.criteria):
-            saving.check_chosen(coverage_state, choices, self.layers, self.granularity, source)
+            check_chosen(coverage_state, choices, self.layers, self.granularity, source)
         usual = [[repr(c) for c in resolve(None, reference)] for reference in (True, False)]
         alike = len(set(coverage_state.layouts.values())) == 1
         self._default_criteria &= alike and [repr(c) for c in criteria] in usual
@@ -355,3 +468,33 @@ def measure(
 def checksum(model: Any) -> int:
     # A CoverageTap's counts change no output.
     return identity.checksum([weight for weight in keras_model(model).weights if weight.aggregation != "sum"])
+
+
+class Tracking:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+
+    @property
+    def state(self) -> CoverageState | None:
+        """None until the neurons are known."""
+        return self._tracker._coverage_state
+
+    @property
+    def probe(self) -> Probe:
+        return self._tracker._reader
+
+    def open(self, sample: Any) -> CoverageState:
+        """Find the neurons, for batches shaped like `sample`."""
+        return self._tracker._opened(sample)
+
+    def bind(self, sample: Any) -> CoverageState:
+        """`open`, and check that the ranges are fitted and belong to the present weights."""
+        return self._tracker._bind(sample)
+
+    def start(self, taps: Taps) -> None:
+        """Begin an empty suite over neurons that the caller has found."""
+        self._tracker._start(taps)
+
+    def adapt_to(self, references: dict[int, Reference], sample: Any) -> None:
+        """Take what another tracker of these criteria and weights has fitted."""
+        self._tracker._adapt_to(references, sample)

@@ -14,9 +14,8 @@ from kerascov._src.backend.recording import Call
 from kerascov._src.core import losses, rows
 from kerascov._src.core.errors import First, InputError, Remedy, row_number
 from kerascov._src.problem.frames import refuse_named
-from kerascov._src.problem.logits import LogitSource, OutputActivations
+from kerascov._src.problem.logits import LogitSource, OutputActivations, Probabilities, find_scores
 from kerascov._src.problem.objective import Head, Objective
-from kerascov._src.problem.scores import Probabilities, find_scores
 from kerascov._src.problem.wrappers import Wrapper
 
 

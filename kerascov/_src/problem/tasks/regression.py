@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from kerascov._src.backend import Tensor
 from kerascov._src.core import rows
 from kerascov._src.core.errors import First, InputError, Remedy
-from kerascov._src.core.floats import rounding
+from kerascov._src.core.rows import rounding
 from kerascov._src.problem.frames import refuse_named
 from kerascov._src.problem.logits import LogitSource
 from kerascov._src.problem.objective import Conditions, Head, Objective

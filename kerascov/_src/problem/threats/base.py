@@ -1,20 +1,27 @@
-"""The contract of a threat. Keras is imported late here, so that stating a threat loads no framework."""
+"""The contract of a threat, and its `Region`: the same as tensors in a model's units."""
 
 import abc
+import contextlib
+import dataclasses
+import math
 import re
 import textwrap
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from keras import ops
 
+from kerascov._src import backend
+from kerascov._src.backend import Tensor
+from kerascov._src.backend.snapshot import settings_of
+from kerascov._src.core import random, rows
 from kerascov._src.core.errors import First, InputError, Remedy
-from kerascov._src.problem.threats.space import InputSpace, check_bounds, check_series
-
-if TYPE_CHECKING:
-    from kerascov._src.core.random import Draws
-    from kerascov._src.problem.inputs import Encoding
-    from kerascov._src.problem.threats.region import Region
+from kerascov._src.core.identity import digest_of_state
+from kerascov._src.core.random import Draws
+from kerascov._src.problem.inputs import Encoding
+from kerascov._src.problem.threats.space import InputSpace, array_bounds, check_bounds, check_series, spread
 
 #: The efforts of `default_attacks` that `evaluate` calls "quick" and "standard". An audit uses those between too.
 QUICK, STANDARD = 0, 4
@@ -67,18 +74,18 @@ class ThreatModel(abc.ABC):
     moves_pixels: bool = False
 
     @abc.abstractmethod
-    def draw(self, x0: Any, random: "Draws") -> Any:
+    def draw(self, x0: Any, random: Draws) -> Any:
         """One random variation of each input. `random` has `uniform(shape)`, `normal(shape)` and `integers(stop)`."""
 
     @abc.abstractmethod
     def contains(self, x: Any, x0: Any) -> Any:
         """For each input, whether x is an allowed variation of x0."""
 
-    def draw_for_training(self, x0: Any, random: "Draws") -> Any:
+    def draw_for_training(self, x0: Any, random: Draws) -> Any:
         """Like `draw`, but it need not be a variation that an evaluation tries."""
         return self.draw(x0, random)
 
-    def redraw(self, worst: Any, x0: Any, random: "Draws", number: Any) -> Any:
+    def redraw(self, worst: Any, x0: Any, random: Draws, number: Any) -> Any:
         """Training's draw of this number, which may build on the worst one so far."""
         return self.draw_for_training(x0, random)
 
@@ -87,7 +94,7 @@ class ThreatModel(abc.ABC):
         return self
 
     @property
-    def encoding(self) -> "Encoding | None":
+    def encoding(self) -> Encoding | None:
         """How data becomes the values that the other methods take, if those are not the model's own numbers."""
         return None
 
@@ -118,8 +125,6 @@ class ThreatModel(abc.ABC):
 
     def sample(self, x: Any, seed: int = 0) -> np.ndarray:
         """One random variation of each input of an array."""
-        from kerascov._src.problem.threats.region import sample
-
         return sample(self, np.asarray(x, np.float32), seed)
 
     @property
@@ -129,15 +134,14 @@ class ThreatModel(abc.ABC):
 
     def region(self, shape: tuple[int, ...]) -> "Region":
         """The threat as the attack and fuzz loops use it, for inputs of this shape."""
-        from kerascov._src.problem.threats.region import Region
-
         return Region.of(self, shape)
 
     def identity(self) -> str:
         """Equal in another process for an equal threat, so that a checkpoint can be matched to it."""
-        from kerascov._src.core.identity import digest_of_state
-
         return f"{type(self).__name__} {digest_of_state(self)}"
+
+    def _key_word(self) -> str:
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
 
     def __repr__(self) -> str:
         return self.describe()
@@ -219,14 +223,10 @@ class FiniteThreat(ThreatModel):
         """A wider threat, which shows whether training under this one carries over to kinds that it did not see."""
         return self
 
-    def draw(self, x0: Any, random: "Draws") -> Any:
+    def draw(self, x0: Any, random: Draws) -> Any:
         return self.apply(x0, drawn_variation(self, x0, random))
 
     def contains(self, x: Any, x0: Any) -> Any:
-        from keras import ops
-
-        from kerascov._src import backend
-
         region, found = self.region(tuple(x0.shape[1:])), _coincide(x, x0)
 
         def next_variation(state: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -241,9 +241,7 @@ class FiniteThreat(ThreatModel):
         return [AttackSpec("Exhaustive", {})] if effort in (QUICK, STANDARD) else []
 
 
-def drawn_variation(threat: FiniteThreat, x0: Any, random: "Draws") -> Any:
-    from keras import ops
-
+def drawn_variation(threat: FiniteThreat, x0: Any, random: Draws) -> Any:
     usable = np.sort(threat.search_order(tuple(x0.shape[1:]))).astype("int32")
     return ops.take(usable, random.integers(len(usable)))
 
@@ -261,8 +259,6 @@ def _brief(value: Any) -> str:
 
 
 def _coincide(a: Any, b: Any) -> Any:
-    from keras import ops
-
     return ops.all(ops.abs(a - b) <= 1e-5 * (1 + ops.abs(b)), axis=tuple(range(1, len(b.shape))))
 
 
@@ -294,3 +290,178 @@ def check_threat(threat: Any, kind: type = ThreatModel, method: str = "") -> Any
             ),
         )
     return threat
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A threat cut by the box [low, high], with the features that may not change held still.
+
+    Pass `arrays` to a compiled function as shared data and use `with_arrays` there, so that new bounds or a new budget
+    need no new trace. Every array has the shape of one input, except after `only`.
+    """
+
+    threat: Any
+    arrays: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, threat: ThreatModel, shape: tuple[int, ...]) -> "Region":
+        threat.check_shape(shape)
+        arrays = box(threat.space, shape)
+        width = arrays["high"] - arrays["low"]
+        return cls(threat, {**arrays, "radius": np.where(np.isfinite(width), width, arrays["pixel"])})
+
+    @property
+    def key(self) -> Hashable:
+        """All but `arrays`, for `backend.compile`."""
+        threat = self.threat
+        if type(threat).__module__.startswith("kerascov."):  # these are told by value, so equal ones share a trace
+            threat = type(threat), vars(threat) | {"space": vars(threat.space)}
+        return settings_of(threat, ("draw", "contains", "project", "direction", "apply", "variations", "search_order"))
+
+    @property
+    def radius(self) -> Tensor:
+        """How far each feature may move at most."""
+        return self.arrays["radius"]
+
+    @property
+    def low(self) -> Tensor:
+        return self.arrays["low"]
+
+    @property
+    def high(self) -> Tensor:
+        return self.arrays["high"]
+
+    def with_arrays(self, arrays: dict[str, Tensor]) -> Any:
+        return dataclasses.replace(self, arrays=arrays)
+
+    def scaled(self, factor: Tensor) -> Any:
+        """With a multiple of the budget, if the threat has one."""
+        return self.with_arrays({**self.arrays, "radius": factor * self.radius})
+
+    def only(self, free: Tensor | None) -> Any:
+        """With each input's own features held still where `free`, which has a row per input, is False."""
+        if free is None:
+            return self
+        free = ops.cast(free, "float32")
+        return self.with_arrays({**self.arrays, "radius": self.radius * free, "free": self.arrays["free"] * free})
+
+    def relative(self, delta: Tensor) -> Tensor:
+        """A change in units of `radius`; 0 for features that may not change."""
+        return delta * ops.where(self.radius > 0, 1 / ops.maximum(self.radius, 1e-30), 0.0)
+
+    def clip(self, x: Tensor, x0: Tensor) -> Tensor:
+        """Into the box, with masked features restored."""
+        x = ops.minimum(ops.maximum(x, self.low), self.high)
+        return ops.where(self.arrays["free"] > 0, x, x0)
+
+    def draw(self, x0: Tensor, key: Tensor) -> Tensor:
+        """A random variation of each input, not yet clipped."""
+        return self.threat.draw(x0, random.Draws(key))
+
+    def variation_drawn(self, x0: Tensor, key: Tensor) -> Tensor:
+        """The position in a finite threat's list of what `draw` gives for this key, or -1 if that is not known."""
+        if type(self.threat).draw is FiniteThreat.draw:
+            return drawn_variation(self.threat, x0, random.Draws(key))
+        return ops.full_like(key, -1)
+
+    def draw_far(self, x0: Tensor, key: Tensor) -> Tensor:
+        """`draw` from the edge, if that is known."""
+        return self.draw(x0, key)
+
+    def extent(self, x: Tensor, x0: Tensor) -> Tensor:
+        """At most 1 for the allowed points."""
+        return ops.where(self.threat.contains(x, x0), 1.0, math.inf)
+
+    def project(self, x: Tensor, x0: Tensor) -> Tensor:
+        """An allowed point: the nearest, or x0 if the threat cannot tell which that is."""
+        return self.projector(x0)(x)
+
+    def projector(self, x0: Tensor) -> Callable[[Tensor], Tensor]:
+        """`project` around x0, with what a loop need not repeat worked out once."""
+        if isinstance(self.threat, ContinuousThreat):
+            return lambda x: self.clip(self.threat.project(x, x0), x0)
+        return lambda x: rows.where(self.threat.contains(self.clip(x, x0), x0), self.clip(x, x0), x0)
+
+    def ascent(self, gradient: Tensor) -> Tensor:
+        """The step of one whole budget that raises a linear function most."""
+        return self.threat.direction(gradient * self.arrays["free"]) * self.arrays["free"]
+
+    def snap(self, x: Tensor, x0: Tensor, *, projected: bool = True) -> Tensor:
+        """A point made valid: on the levels, if there are any, and with no step turned into padding."""
+        if "level" in self.arrays:
+            wanted = (x - x0) / self.arrays["level"]
+            moves = self._whole_moves(wanted, x0) if projected else ops.round(wanted)
+            x = ops.where(moves == 0, x0, self.clip(x0 + moves * self.arrays["level"], x0))
+        return self._unpadded(x, x0) if "padding" in self.arrays else x
+
+    def _whole_moves(self, wanted: Tensor, x0: Tensor) -> Tensor:
+        return ops.round(wanted)
+
+    def _unpadded(self, x: Tensor, x0: Tensor) -> Tensor:
+        def is_padding(x: Tensor) -> Tensor:
+            return ops.all(x == self.arrays["padding"], axis=-1, keepdims=True)
+
+        back = ops.sign(x0 - x) * self.arrays["level"] if "level" in self.arrays else 1e-4 * (x0 - x)
+        x = ops.where(is_padding(x), x + back, x)
+        return ops.where(is_padding(x), x0, x)
+
+
+def box(space: InputSpace, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """The arrays of a region that follow from the space alone. "pixel" is one of its units in the model's."""
+    (low, high), pixel = array_bounds(space, shape), 1 / spread(space, "std", space.std, shape)
+    arrays = {"low": low, "high": high, "free": np.ones(shape), "pixel": pixel}
+    return {name: array.astype(np.float32) for name, array in arrays.items()}
+
+
+def sample(threat: ThreatModel, x: np.ndarray, seed: int) -> np.ndarray:
+    threat.check_shape(x.shape[1:])
+    check_bounds(threat.space, x)
+    region, x0 = threat.region(x.shape[1:]).only(mask_by_input(threat, x.shape[1:])), ops.convert_to_tensor(x)
+    drawn = region.draw(x0, random.keys(seed, np.arange(len(x)), "sample"))
+    return ops.convert_to_numpy(region.snap(region.clip(drawn, x0), x0))
+
+
+def mask_by_input(threat: ThreatModel, shape: tuple[int, ...]) -> np.ndarray | None:
+    """A mask with a row per input, fit to broadcast against inputs of this shape. None if one mask serves for all."""
+    mask = threat.mask
+    if mask is None or mask.ndim < 2:
+        return None
+    with contextlib.suppress(InputError):
+        spread(threat.space, "mask", mask, shape)
+        return None
+    if mask.shape[1:] == shape[: mask.ndim - 1]:  # such as one flag for each step of a sequence
+        return mask.reshape(mask.shape + (1,) * (len(shape) + 1 - mask.ndim))
+    fits = mask.ndim == len(shape) + 1 and all(m in (1, s) for m, s in zip(mask.shape[1:], shape, strict=True))
+    return mask if fits else None
+
+
+def wrong_mask_length(rows: int, inputs: str) -> InputError:
+    return InputError(
+        f"mask has rows for {rows:,} inputs, but there are {inputs}. Give it a row for each input, in their order, "
+        "or the shape of one input."
+    )
+
+
+def name_of(threat: ThreatModel) -> str:
+    """What a threat is called among several."""
+    return threat._key_word()
+
+
+def is_several(threat: Any) -> bool:
+    return isinstance(threat, Mapping | list | tuple)
+
+
+def is_averaged(threat: ThreatModel) -> bool:
+    return isinstance(threat, FiniteThreat) and threat.averaged
+
+
+def named_threats(given: Any) -> dict[str, ThreatModel]:
+    """From one threat, a list, or a dict by name. In a list, a second of one kind is "linf_2"."""
+    if is_several(given) and not given:
+        raise InputError("The list of threats is empty. Give at least one, such as kc.threats.Corruptions().")
+    if isinstance(given, Mapping):
+        return {str(name): check_threat(threat) for name, threat in given.items()}
+    threats = [check_threat(threat) for threat in (given if is_several(given) else [given])]
+    names = list(map(name_of, threats))
+    counts = [names[: i + 1].count(name) for i, name in enumerate(names)]
+    return {name + f"_{n}" * (n > 1): threat for name, n, threat in zip(names, counts, threats, strict=True)}

@@ -8,8 +8,7 @@ import numpy as np
 from kerascov._src import backend
 from kerascov._src.core import random
 from kerascov._src.core.errors import InputError
-from kerascov._src.problem.threats.base import ContinuousThreat, FiniteThreat, ThreatModel
-from kerascov._src.problem.threats.lp import mask_by_input
+from kerascov._src.problem.threats.base import ContinuousThreat, FiniteThreat, ThreatModel, mask_by_input
 from kerascov._src.problem.threats.space import array_bounds
 
 _NEARLY = 0.999  # x0 + δ is rounded, so a point on the edge may lie just beyond it

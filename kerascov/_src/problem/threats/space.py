@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kerascov._src.core.errors import First, InputError, one_of, row_number
+from kerascov._src.core.identity import fingerprint
 
 _STATE_BOUNDS = "State the range that the model takes with bounds=, or its scaling with space=kc.InputSpace(...)."
 
@@ -187,8 +188,6 @@ def space_config(space: InputSpace) -> dict[str, Any]:
 
 def exact_repr(owner: Any, space: InputSpace, *own: Any) -> str:
     """A repr, which abbreviates arrays, and the fingerprint of those."""
-    from kerascov._src.core.identity import fingerprint
-
     arrays = [value for value in (*own, *space.bounds, space.mean, space.std) if np.ndim(value)]
     return f"{owner!r} {fingerprint(arrays)}" if arrays else repr(owner)
 

@@ -2,40 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from keras import ops
 
+from kerascov._src.backend import Tensor
+from kerascov._src.core import random
 from kerascov._src.core.errors import InputError, Remedy, real_number, warn, whole_number
-from kerascov._src.problem.threats import one_hot_groups
-from kerascov._src.problem.threats.base import QUICK, AttackSpec, ContinuousThreat
+from kerascov._src.problem.threats import table_layout
+from kerascov._src.problem.threats.base import QUICK, AttackSpec, ContinuousThreat, box
+from kerascov._src.problem.threats.lp import LpBall
 from kerascov._src.problem.threats.space import InputSpace
+from kerascov._src.problem.threats.table_layout import Column, TableEncoding, sampled_records
 
 _QUERIES = 1000, 2000, 10_000, 30_000, 120_000
-_EXACT = 2**24  # the search works in float32, which holds every whole number up to here
-
-
-@dataclass(frozen=True)
-class Column:
-    """One value that may change: a number, or the position of a category among `choices`.
-
-    The choices of a one-hot group are the names of its columns, and then None if one category has no column.
-    """
-
-    name: Any
-    budget: float
-    low: float
-    high: float
-    whole: bool = True
-    choices: tuple[Any, ...] = ()
-    one_hot: bool = False
-
-    @property
-    def is_countable(self) -> bool:
-        """Whether a search can try each of its values."""
-        return bool(self.whole and max(-self.low, self.high) <= _EXACT)
 
 
 class Table(ContinuousThreat):
@@ -99,13 +82,13 @@ class Table(ContinuousThreat):
         named = [*(self.eps if isinstance(self.eps, dict) else ()), *grouped]
         for name in (*named, *(name for name in self.categories if name not in self._one_hot)):
             if name not in self._order:
-                group = one_hot_groups.dummies(frame, name)
+                group = table_layout.dummies(frame, name)
                 raise InputError(
                     f"The reference has no column {name!r}. It has {', '.join(map(repr, self._order))}."
                     + f" For a one-hot group, also pass one_hot={{{name!r}: {group}}}." * bool(group)
                 )
         for name, columns in self._one_hot.items():
-            one_hot_groups.check_group(frame, name, columns)
+            table_layout.check_group(frame, name, columns)
         budgets = self._budgets(frame, {*self.categories, *grouped})
         numbers = [_number(frame[name], budgets[name]) for name in self._order if name in budgets]
         choices = [self._category(frame, name) for name in self.categories]
@@ -113,7 +96,7 @@ class Table(ContinuousThreat):
         moving = [one for one in self._columns if one.budget and one.low < one.high]
         if not moving:
             self._refuse_unless_zero(frame, budgets)
-        one_hot_groups.warn_of_loose_columns(frame, [one.name for one in moving if not one.one_hot])
+        table_layout.warn_of_loose_columns(frame, [one.name for one in moving if not one.one_hot])
         if choices:
             self.training_starts = 5
 
@@ -164,8 +147,6 @@ class Table(ContinuousThreat):
 
     @property
     def encoding(self) -> Any:
-        from kerascov._src.problem.threats.table_layout import TableEncoding
-
         named = [*(self.eps if isinstance(self.eps, dict) else ()), *self.categories]
         return TableEncoding(self._order, self._columns, tuple(named))
 
@@ -177,8 +158,6 @@ class Table(ContinuousThreat):
         return float(any(column.budget for column in self._columns))
 
     def region(self, shape: tuple[int, ...]) -> Any:
-        from kerascov._src.problem.threats.table_region import TableRegion
-
         return TableRegion.of(self, (len(self._columns),))
 
     def draw(self, x0: Any, random: Any) -> Any:
@@ -192,9 +171,7 @@ class Table(ContinuousThreat):
 
     def sample(self, x: Any, seed: int = 0) -> Any:
         """One random variation of each record of a frame."""
-        from kerascov._src.problem.threats.table_layout import sample
-
-        return sample(self, x, seed)
+        return sampled_records(self, x, seed)
 
     def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
         """A search, which is exhaustive where that is within its queries. Otherwise gradients refine the numbers."""
@@ -263,3 +240,66 @@ def count_records(columns: tuple[Column, ...], changes: int) -> float:
     for size in (len(one.choices) for one in columns if one.choices and one.budget):
         sums = [held + size * fewer for held, fewer in zip([*sums, 0], [0, *sums], strict=True)]
     return numbers * sums[min(changes, len(sums) - 1)]
+
+
+@dataclass(frozen=True, eq=False)
+class TableRegion(LpBall):
+    """A category's radius spans all its choices, and no gradient moves it."""
+
+    @classmethod
+    def of(cls, threat: Any, shape: tuple[int, ...]) -> "TableRegion":
+        fields = {"radius": "budget", "least": "low", "most": "high", "whole": "whole"}
+        arrays = {name: [getattr(column, field) for column in threat.columns] for name, field in fields.items()}
+        arrays |= {"category": [bool(column.choices) for column in threat.columns], "changes": threat.changes}
+        return cls(
+            threat, box(threat.space, shape) | {name: np.array(a, "float32") for name, a in arrays.items()}, "linf"
+        )
+
+    @property
+    def key(self) -> Hashable:
+        return "table"
+
+    def ends(self, x0: Any) -> tuple[Any, Any]:
+        """The lowest and highest allowed values. A record outside the reference's range may only move towards it."""
+        maths: Any = np if isinstance(x0, np.ndarray) else ops
+        down = maths.minimum(maths.maximum(x0 - self.arrays["least"], 0.0), self.radius)
+        up = maths.minimum(maths.maximum(self.arrays["most"] - x0, 0.0), self.radius)
+        down, up = (maths.where(self.arrays["whole"] > 0, maths.floor(way), way) for way in (down, up))
+        # x0 + (most − x0) may round to beyond it.
+        least, most = maths.minimum(self.arrays["least"], x0), maths.maximum(self.arrays["most"], x0)
+        return maths.maximum(x0 - down, least), maths.minimum(x0 + up, most)
+
+    def projector(self, x0: Tensor) -> Callable[[Tensor], Tensor]:
+        (lowest, highest), category = self.ends(ops.convert_to_tensor(x0)), self.arrays["category"] > 0
+
+        def project(x: Tensor) -> Tensor:
+            x = ops.minimum(ops.maximum(ops.where(category, ops.round(x), x), lowest), highest)
+            changed = ops.cumsum(ops.cast((x != x0) & category, "float32"), axis=1)
+            return ops.where((changed > self.arrays["changes"]) & category, x0, x)
+
+        return project
+
+    def snap(self, x: Tensor, x0: Tensor, *, projected: bool = True) -> Tensor:
+        return ops.where(self.arrays["whole"] > 0, x0 + ops.round(x - x0), x)
+
+    def clip(self, x: Tensor, x0: Tensor) -> Tensor:
+        return self.project(x, x0)
+
+    def extent(self, x: Tensor, x0: Tensor) -> Tensor:
+        return ops.where(self.contains(x, x0), self.size(x - x0), math.inf)
+
+    def ascent(self, gradient: Tensor) -> Tensor:
+        return super().ascent(gradient) * (1 - self.arrays["category"])
+
+    def draw(self, x0: Tensor, key: Tensor) -> Tensor:
+        count, category = x0.shape[1], (self.arrays["category"] > 0) & (self.radius > 0)
+        lowest, highest = self.ends(ops.convert_to_tensor(x0))
+        whole = self.arrays["whole"]
+        step = random.uniform(key, (count,)) * (highest - lowest + whole)
+        x = ops.minimum(lowest + ops.where(whole > 0, ops.floor(step), step), highest)
+        lots = ops.where(category, random.uniform(random.fold(key, 1), (count,)), 2.0)
+        ahead = ops.sum(ops.cast(lots[:, None, :] < lots[:, :, None], "float32"), axis=2)
+        return ops.where((ahead >= self.arrays["changes"]) & category, x0, x)
+
+    def draw_far(self, x0: Tensor, key: Tensor) -> Tensor:
+        return self.draw(x0, key)

@@ -7,8 +7,7 @@ from typing import Any
 
 from kerascov._src.core.errors import InputError
 from kerascov._src.measure.coverage.criterion import Criterion
-from kerascov._src.measure.coverage.tracker import Tracker
-from kerascov._src.measure.coverage.tracking import Tracking
+from kerascov._src.measure.coverage.tracker import Tracker, Tracking
 from kerascov._src.problem import data
 from kerascov._src.problem.source import Source
 from kerascov._src.report.testing.promises import alike, expect

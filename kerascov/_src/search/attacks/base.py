@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from kerascov._src.core.context import Advance, RunContext
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Advance, Cost, RunContext
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.core.results import Result, frame_of
 from kerascov._src.problem import data

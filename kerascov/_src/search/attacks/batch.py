@@ -10,13 +10,12 @@ import numpy as np
 
 from kerascov._src import backend
 from kerascov._src.core import random
-from kerascov._src.core.classes import in_turns
-from kerascov._src.core.context import RunContext
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost, RunContext
+from kerascov._src.core.statistics import in_turns
 from kerascov._src.problem import data
+from kerascov._src.problem.cluster import check_travels
 from kerascov._src.problem.data import Batch
 from kerascov._src.problem.problem import FRESH_PASSES, Problem
-from kerascov._src.problem.shipping import check_travels
 from kerascov._src.problem.threats.base import ThreatModel
 
 SAMPLES_OF_A_RANDOM_MODEL = 20

@@ -9,7 +9,7 @@ from keras import ops
 from kerascov._src.backend import Tensor
 from kerascov._src.core import rows
 from kerascov._src.core.errors import real_number, whole_number
-from kerascov._src.problem import precision
+from kerascov._src.problem import fidelity
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.search.attacks.batch import AttackBatch
@@ -84,7 +84,7 @@ class CW(StepAttack):
             centre, half = np.where(boxed, region.low + width / 2, 0), np.where(boxed, width / 2, unit)
         names = ("steps", "rounds", "learning_rate", "initial_constant", "confidence", "abort_early")
         geometry = {"unit": unit, "boxed": boxed, "centre": centre, "half": np.maximum(half, 1e-30)}
-        return geometry | {"rounding": precision.margin()} | {name: getattr(self, name) for name in names}
+        return geometry | {"rounding": fidelity.safe_lead()} | {name: getattr(self, name) for name in names}
 
     def distance(self, context: StepContext, x: Tensor) -> Tensor:
         return rows.total(ops.square((x - context.x0) / context.settings["unit"]))

@@ -10,9 +10,8 @@ from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.core import rows
 from kerascov._src.core.errors import InputError, real_number, whole_number
-from kerascov._src.measure.coverage.structural import KMNC, NBC, NC, SNAC, TKNP
-from kerascov._src.measure.coverage.tracker import Tracker
-from kerascov._src.measure.coverage.tracking import Tracking
+from kerascov._src.measure.coverage.criteria import KMNC, NBC, NC, SNAC, TKNP
+from kerascov._src.measure.coverage.tracker import Tracker, Tracking
 from kerascov._src.problem.checks import keras_model
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.search.attacks.batch import AttackBatch

@@ -1,25 +1,98 @@
-"""The fast minimum-norm attack (Pintor et al.), which finds the smallest change that breaks each input."""
+"""The fast minimum-norm attack (Pintor et al.), which finds the smallest change that breaks each input.
+
+In the norms' functions, `room` is how far each feature may move in the direction at hand, and may be infinite.
+"""
 
 import dataclasses
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from keras import ops
 
+from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.core import losses, random, rows
 from kerascov._src.core.errors import InputError, one_of, whole_number
-from kerascov._src.problem import precision
+from kerascov._src.problem import fidelity
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.search.attacks import norms
 from kerascov._src.search.attacks.base import AttackResult
 from kerascov._src.search.attacks.batch import AttackBatch, BestSoFar
 from kerascov._src.search.attacks.loop import StepAttack
 from kerascov._src.search.attacks.method import LossAndGradient, MethodState, Step, StepContext, filled
+
+NORMS = ("linf", "l2", "l1", "l0")
+_TINY = 1e-30
+_OCTAVES = 32.0
+
+
+def _size(norm: str, change: Tensor) -> Tensor:
+    if norm in ("linf", "l2"):
+        return (rows.largest if norm == "linf" else rows.length)(change)
+    return rows.total(ops.abs(change) if norm == "l1" else ops.cast(change != 0, "float32"))
+
+
+def _projected(norm: str, change: Tensor, room: Tensor, radius: Tensor) -> Tensor:
+    """The change, brought within its room and within the radius."""
+    wanted = ops.abs(change)
+    allowed = ops.minimum(wanted, room)
+    if norm == "linf":
+        return ops.sign(change) * ops.minimum(allowed, rows.per_row(radius, change))
+    if norm == "l0":
+        worth = allowed * (2 * wanted - allowed)  # how much nearer to the change a feature brings the result
+        cut = _least(lambda cut: rows.total(ops.cast(worth > cut, "float32")) <= radius, rows.largest(worth), worth, 22)
+        return ops.where(worth > cut, ops.sign(change) * allowed, 0.0)
+    if norm == "l1":
+
+        def shrunk(cut: Tensor) -> Tensor:
+            return ops.minimum(ops.maximum(wanted - cut, 0.0), room)
+
+        # The cut is a little too low, and the scaling below makes up for that.
+        allowed = shrunk(0.998 * _least(lambda cut: rows.total(shrunk(cut)) <= radius, rows.largest(wanted), room, 14))
+    return ops.sign(change) * allowed * rows.per_row(ops.minimum(radius / (_size(norm, allowed) + _TINY), 1.0), change)
+
+
+def _linear_distance(norm: str, slope: Tensor, room: Tensor, gap: Tensor, needed: Tensor) -> Tensor:
+    """The least size of a change that gains `gap`, if each feature gains `slope` for each unit that it moves.
+
+    Where the room is too small for that, it is scaled up by the shortfall. It is worked out only if `needed`.
+    """
+    gap = ops.maximum(gap, _TINY)
+    room = ops.where(slope > 0, ops.minimum(room, rows.per_row(gap, slope) / (slope + _TINY)), 0.0)
+    rounds, most = ops.where(needed, 16, 0), rows.total(slope * room)
+    if norm in ("linf", "l2"):
+        shape = 1.0 if norm == "linf" else slope / rows.per_row(rows.largest(slope) + _TINY, slope)
+        far = 2**16 * gap / (rows.largest(slope) + _TINY)
+        reach = _least(lambda reach: rows.total(slope * ops.minimum(room, reach * shape)) >= gap, far, room, rounds)
+        found = _size(norm, ops.minimum(room, reach * shape))
+    else:  # the best features move all the way, and the next one as far as is still needed
+        worth = slope if norm == "l1" else slope * room
+        gains = slope * room
+        cut = _least(
+            lambda cut: rows.total(ops.where(worth > cut, gains, 0.0)) < gap, rows.largest(worth), room, rounds
+        )
+        taken = ops.where(worth > cut, room, 0.0)
+        rest = ops.minimum(gap, most) - rows.total(slope * taken)
+        found = _size(norm, taken) + rest / (ops.reshape(cut, (-1,)) + _TINY)
+    return ops.where(most > 0, found * ops.maximum(gap / (most + _TINY), 1.0), float("inf"))
+
+
+def _least(holds: Callable[[Tensor], Tensor], top: Tensor, like: Tensor, rounds: Tensor) -> Tensor:
+    """The least value up to `top` for which a test holds, by halving its exponent's range. Shaped to fit `like`."""
+
+    def value(exponent: Tensor) -> Tensor:
+        return rows.per_row(top * 2.0**exponent, like)
+
+    def halved(state: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        done, exponent, span = state
+        return done + 1, ops.where(holds(value(exponent - span)), exponent - span, exponent), span / 2
+
+    start = ops.zeros((), "int32"), ops.zeros_like(top), ops.convert_to_tensor(_OCTAVES / 2)
+    return value(backend.while_loop(lambda state: state[0] < rounds, halved, start)[1])
+
 
 # The first and the last value of each. Steps are in radii, so that they suit data of any scale.
 _GAMMA = 0.05, 0.002
@@ -84,7 +157,7 @@ class FMN(StepAttack):
         self, norm: str | Threat = "l2", space: InputSpace | None = None, *, steps: int = 50, rivals: int = 9
     ) -> None:
         super().__init__(None if isinstance(norm, str) else norm, space, optional=True)
-        self.norm = one_of("norm", norm, norms.NORMS) if isinstance(norm, str) else norm.norm
+        self.norm = one_of("norm", norm, NORMS) if isinstance(norm, str) else norm.norm
         self.steps, self.rivals = whole_number("steps", steps), whole_number("rivals", rivals)
 
     def trace_key(self) -> Hashable:
@@ -95,7 +168,7 @@ class FMN(StepAttack):
         if self.norm == "l0" and not np.isfinite(region.high - region.low).all():
             raise InputError("In L0, FMN needs finite bounds. Give them with space=kc.InputSpace((lowest, highest)).")
         rivals = min(self.rivals, batch.problem.classes - 1) if batch.target is None else 1
-        return {"steps": self.steps, "rivals": rivals, "tie": max(precision.margin(), 1e-5)}
+        return {"steps": self.steps, "rivals": rivals, "tie": max(fidelity.safe_lead(), 1e-5)}
 
     def _further_rows(self, batch: AttackBatch, found: BestSoFar) -> dict[str, np.ndarray]:
         return {"distance": distances(self, batch, found)}
@@ -103,7 +176,7 @@ class FMN(StepAttack):
     # The rest is traced.
 
     def distance(self, context: StepContext, x: Tensor) -> Tensor:
-        return norms.size(self.norm, context.region.relative(x - context.x0))
+        return _size(self.norm, context.region.relative(x - context.x0))
 
     def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
         return context.x0, {
@@ -138,7 +211,7 @@ class FMN(StepAttack):
         nearest = ops.where(seen.acceptable, ops.minimum(memory["nearest"], here), memory["nearest"])
         gap = ops.abs(seen.loss) + 2 * settings["tie"] * rows.largest(seen.outputs)
         unbroken = ops.isinf(nearest)
-        ahead = norms.linear_distance(self.norm, ops.abs(slope), _room(context, x, slope), gap, ops.any(unbroken))
+        ahead = _linear_distance(self.norm, ops.abs(slope), _room(context, x, slope), gap, ops.any(unbroken))
 
         # The first steps stay at the clean input, and each measures the way to another rival.
         choosing, likeliest = age <= 0, losses.predicted(losses.without(seen.outputs, context.y))
@@ -161,7 +234,7 @@ class FMN(StepAttack):
         stays = ops.isinf(radius) | (age < 0)
         reach = ops.where(stays, 0.0, radius)
         moved = change + self._move(context, slope, change, ops.where(choosing, 4.0, _decayed(_STEP, progress)), reach)
-        change = norms.project(self.norm, moved, _room(context, context.x0, moved), reach)
+        change = _projected(self.norm, moved, _room(context, context.x0, moved), reach)
         return Step(
             ops.where(change == 0, context.x0, context.x0 + change * region.radius),
             {
@@ -205,7 +278,7 @@ class UnboundedFMN(FMN):
 
 def distances(attack: FMN, batch: AttackBatch, found: BestSoFar) -> np.ndarray:
     change = batch.problem.region(attack.limits).relative(ops.convert_to_tensor(found.x - batch.x0))
-    sizes = ops.convert_to_numpy(norms.size(attack.norm, change)) * attack.limits.budget
+    sizes = ops.convert_to_numpy(_size(attack.norm, change)) * attack.limits.budget
     return np.where(found.success, sizes, np.where(found.finished & found.had_gradient, np.inf, np.nan))
 
 

@@ -13,8 +13,7 @@ from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.backend.calling import further_noise
 from kerascov._src.core import random, rows
-from kerascov._src.core.context import Advance
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Advance, Cost
 from kerascov._src.core.errors import NotFinite
 from kerascov._src.problem import data
 from kerascov._src.problem.threats.base import ContinuousThreat, check_threat

@@ -1,7 +1,12 @@
-"""The parts of an attack that differ: where it starts, what it climbs, and how it steps."""
+"""The parts of an attack that differ: where it starts, what it climbs, and how it steps.
+
+Giving up on an input follows Liu et al.'s adaptive attack, which ranks inputs against each other. Here each is judged
+by its own progress, so that a result does not depend on the batch or on the shard.
+"""
 
 import abc
 import functools
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -14,7 +19,7 @@ from kerascov._src.backend import Tensor
 from kerascov._src.backend.snapshot import settings_of
 from kerascov._src.core.random import Draws, fold
 from kerascov._src.problem.problem import Problem
-from kerascov._src.problem.threats.region import Region
+from kerascov._src.problem.threats.base import Region
 from kerascov._src.search.attacks.batch import AttackBatch
 
 MethodState = dict[str, Tensor]
@@ -176,3 +181,32 @@ class Method(abc.ABC):
 def filled(context: StepContext, value: float, dtype: str = "float32") -> Tensor:
     """One value for each input."""
     return ops.full_like(context.key, value, dtype=dtype)
+
+
+# The share of its steps that every input gets. APGD first halves its step just before.
+_GRACE = 0.23
+
+
+def can_be_judged(batch: AttackBatch) -> bool:
+    """A random model's margin is too noisy, and a task's own metrics need the worst point of every input."""
+    return bool(batch.problem.classes) and batch.samples == 1 and not batch.measuring
+
+
+def first_pace(context: StepContext) -> MethodState:
+    return {"first": filled(context, -math.inf), "best": filled(context, -math.inf)}
+
+
+def next_pace(context: StepContext, pace: MethodState, margin: Tensor) -> MethodState:
+    """`margin` is any measure that passes 0 where the attack succeeds."""
+    return {"first": ops.where(context.step == 0, margin, pace["first"]), "best": ops.maximum(pace["best"], margin)}
+
+
+def too_slow(context: StepContext, pace: MethodState, steps: Tensor, allowance: float = 1.0) -> Tensor:
+    """Whether the steps that are left would fall short, even at `allowance` times the mean pace so far.
+
+    Attacks slow down as they go, so that is generous. An input that has not moved at all is kept: on a model whose
+    outputs jump, a plateau says nothing about the distance to its edge.
+    """
+    done = ops.cast(context.step + 1, "float32") / ops.cast(steps, "float32")
+    gained = pace["best"] - pace["first"]
+    return (done >= _GRACE) & (gained > 0) & (-pace["best"] * done > allowance * gained * (1 - done))

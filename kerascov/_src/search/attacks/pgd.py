@@ -1,14 +1,20 @@
-"""FGSM (Goodfellow et al.), BIM (Kurakin et al.) and PGD (Madry et al.)."""
+"""FGSM (Goodfellow et al.), BIM (Kurakin et al.), PGD (Madry et al.) and APGD (Croce and Hein)."""
 
+import math
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import numpy as np
+from keras import ops
+
 from kerascov._src.backend import Tensor
+from kerascov._src.core import losses, rows
 from kerascov._src.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov._src.problem.threats.base import ThreatModel
+from kerascov._src.search.attacks import method
 from kerascov._src.search.attacks.batch import AttackBatch
 from kerascov._src.search.attacks.loop import StepAttack
-from kerascov._src.search.attacks.method import LossAndGradient, MethodState, Step, StepContext
+from kerascov._src.search.attacks.method import LossAndGradient, MethodState, Step, StepContext, filled
 
 
 class _GradientSteps(StepAttack):
@@ -129,3 +135,159 @@ class FGSM(_GradientSteps):
 
     def __repr__(self) -> str:
         return f"FGSM(random_start={self.random_start})"
+
+
+# Progress comes in bursts, after each halving of the step.
+_PACE_ALLOWANCE = 2.0
+
+
+def windows(steps: int) -> dict[int, int]:
+    """The length of each window, by the step that it ends at."""
+    length, shrink, shortest = (max(int(share * steps + 1e-9), 1) for share in (0.22, 0.03, 0.06))
+    ends, end = {}, length
+    while end <= steps:
+        ends[end] = length
+        length = max(length - shrink, shortest)
+        end += length
+    return ends
+
+
+def dlr(logits: Tensor, y: Tensor, target: Tensor | None = None) -> Tensor:
+    """The difference-of-logits ratio. With too few classes for its denominator, the difference alone."""
+    needed = 3 if target is None else 4
+    gap = losses.margin(logits, y) if target is None else losses.pick(logits, target) - losses.pick(logits, y)
+    if logits.shape[1] < needed:
+        return gap
+    ranked, rest = [], logits
+    for _ in range(needed):
+        best = losses.predicted(rest)
+        ranked.append(losses.pick(rest, best))
+        rest = losses.without(rest, best)
+    return gap / (ranked[0] - (ranked[2] + ranked[-1]) / 2 + 1e-12)
+
+
+class APGD(StepAttack):
+    """Auto-PGD (Croce and Hein): `PGD` that sets its own step size. It leaves each input at its first success.
+
+    Args:
+        steps: How many steps each run takes.
+        loss: "ce" (cross-entropy), "dlr" (the difference-of-logits ratio), or "targeted": one run of the targeted DLR
+            loss for each of the `targets` most likely wrong classes, in which any wrong prediction counts. For a
+            regression the targets are each output upwards and downwards, and for a multi-label model its weakest
+            labels.
+        restarts: How many times to run, each from another random start.
+        targets: For the "targeted" loss, the most classes to aim at.
+        give_up: For a classifier, leave an input early if twice its pace so far would not break it in the steps left.
+
+    Example:
+        ```python
+        kc.attacks.APGD(threat, steps=20)(model, x, y).flipped.mean()
+        ```
+    """
+
+    def __init__(
+        self,
+        threat: ThreatModel,
+        steps: int = 100,
+        *,
+        loss: str = "ce",
+        restarts: int = 1,
+        targets: int = 9,
+        give_up: bool = False,
+    ) -> None:
+        super().__init__(threat)
+        self.loss = one_of("loss", loss, ("ce", "dlr", "targeted"))
+        self.steps = whole_number("steps", steps)
+        self.restarts = whole_number("restarts", restarts)
+        self.targets = whole_number("targets", targets) if loss == "targeted" else None
+        self.give_up = bool(give_up)
+
+    @property
+    def needs_classes(self) -> bool:
+        return self.loss == "dlr"
+
+    def check(self, batch: AttackBatch) -> None:
+        super().check(batch)
+        if self.targets and not batch.problem.classes and not batch.problem.objective.aims(batch.outputs, batch.y, 1):
+            batch.problem.check_classes(repr(self))
+
+    def trace_key(self) -> Hashable:
+        return self.loss == "dlr"  # the other two follow each other in a cascade, so they share a trace
+
+    def settings(self, batch: AttackBatch) -> dict[str, Any]:
+        ends = np.full((2, 16), -1)  # of one shape for any number of steps, so that one trace serves
+        found = np.array(list(windows(self.steps).items())).T
+        ends = np.hstack([found, ends[:, : -found.shape[1] % 16]])
+        flags = {"aimed": self.loss == "targeted", "give_up": bool(self.give_up) and method.can_be_judged(batch)}
+        return {"steps": self.steps, "ends": ends[0], "lengths": ends[1], **flags}
+
+    def restart_targets(self, batch: AttackBatch) -> Iterator[np.ndarray | None]:
+        aims: list[np.ndarray | None] = [None]
+        if self.targets and not batch.problem.classes:
+            aims = list(batch.problem.objective.aims(batch.outputs, batch.y, self.targets))
+        elif self.targets and batch.target is None:
+            others = np.where(np.arange(batch.problem.classes) == batch.y[:, None], -np.inf, batch.outputs)
+            ranked = np.argsort(-others, axis=1, kind="stable").astype(np.int32)
+            aims = list(ranked.T[: min(self.targets, batch.problem.classes - 1)])
+        return iter(aims * self.restarts)
+
+    def loss_of(self, context: StepContext, outputs: Tensor) -> Tensor:
+        if not context.problem.classes:
+            if tuple(context.aim.shape[1:]) != tuple(outputs.shape[1:]):  # masks have no targets
+                return context.loss(outputs)
+            aimed = rows.total(ops.expand_dims(context.aim * outputs, -1))
+            return ops.where(context.settings["aimed"], aimed, context.loss(outputs))
+        if self.loss == "dlr":
+            return -dlr(outputs, context.aim) if context.targeted else dlr(outputs, context.y)
+        aimed = -dlr(outputs, context.aim) if context.targeted else dlr(outputs, context.y, context.aim)
+        return ops.where(context.settings["aimed"], aimed, context.loss(outputs))
+
+    def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
+        x = context.region.project(context.region.draw_far(context.x0, context.key), context.x0)
+        return x, {
+            "previous": x,
+            "previous_loss": filled(context, math.inf),
+            "size": filled(context, 2.0),
+            "rises": filled(context, 0, "int32"),
+            "halved": filled(context, True, "bool"),  # which skips the stall test in the first window
+            "checked_loss": filled(context, -math.inf),
+            "top": {"x": x, "gradient": ops.zeros_like(x), "loss": filled(context, -math.inf)},
+            "pace": method.first_pace(context),
+        }
+
+    def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
+        region, here = context.region, {"x": x, "gradient": seen.gradient, "loss": seen.loss}
+        top = rows.where(seen.loss > memory["top"]["loss"], here, memory["top"])
+        rises = memory["rises"] + ops.cast(seen.loss > memory["previous_loss"], "int32")
+        at_end = ops.expand_dims(context.step, 1) == context.settings["ends"]
+        window = ops.sum(ops.where(at_end, context.settings["lengths"], 0), axis=1)
+        check = window > 0
+        stalled = ~memory["halved"] & (top["loss"] <= memory["checked_loss"])
+        halve = check & ((4 * rises <= 3 * window) | stalled)
+        size = ops.where(halve, memory["size"] / 2, memory["size"])
+        here = rows.where(halve, top, here)
+
+        margin = seen.loss
+        if context.problem.classes:  # cross-entropy does not pass 0 at the boundary
+            margin = ops.where(context.settings["aimed"], margin, context.margin(seen.outputs))
+        progress, steps = method.next_pace(context, memory["pace"], margin), context.settings["steps"]
+        hopeless = context.settings["give_up"] & method.too_slow(context, progress, steps, _PACE_ALLOWANCE)
+
+        x = here["x"]
+        ahead = region.project(x + rows.per_row(size, x) * region.ascent(here["gradient"]), context.x0)
+        share = rows.per_row(ops.where(context.step == 0, 1.0, 0.75), x)
+        memory, last = (
+            {
+                "previous": x,
+                "previous_loss": seen.loss,
+                "size": size,
+                "rises": ops.where(check, 0, rises),
+                "halved": ops.where(check, halve, memory["halved"]),
+                "checked_loss": ops.where(check, top["loss"], memory["checked_loss"]),
+                "top": top,
+                "pace": progress,
+            },
+            memory["previous"],
+        )
+        x = x + share * (ahead - x) + (1 - share) * (x - last)
+        return Step(x, memory, hopeless | (context.step + 1 >= steps))

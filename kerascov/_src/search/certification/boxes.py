@@ -9,10 +9,19 @@ from keras import ops
 
 from kerascov._src.backend import Tensor
 from kerascov._src.core import rows
-from kerascov._src.core.floats import TINY, rounding
-from kerascov._src.problem.threats.ball import LpBall
-from kerascov._src.search.certification.program import VALUES, Program, ancestors
-from kerascov._src.search.certification.steps import Affine, Box, Shift, Weighted, flat, with_unknown_rounding
+from kerascov._src.core.rows import TINY, rounding
+from kerascov._src.problem.threats.lp import LpBall
+from kerascov._src.search.certification.steps import (
+    VALUES,
+    Affine,
+    Box,
+    Program,
+    Shift,
+    Weighted,
+    ancestors,
+    flat,
+    with_unknown_rounding,
+)
 
 _WIDEST = 1e30  # A narrower box has room for so little rounding that no sum within the model can have overflowed.
 

@@ -1,21 +1,155 @@
 """`certify`: the share of inputs that provably withstand a threat."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from keras import ops, tree
 
-from kerascov._src.core.context import RunContext
-from kerascov._src.core.cost import Cost
-from kerascov._src.core.errors import Remedy, one_of, real_number
+from kerascov._src.backend import arithmetic
+from kerascov._src.core.context import Advance, Cost, RunContext, ignore
+from kerascov._src.core.errors import InputError, Remedy, one_of, real_number
 from kerascov._src.core.results import Result, frame_of
+from kerascov._src.core.rows import rounding
 from kerascov._src.problem import data
 from kerascov._src.problem.cluster import connected
+from kerascov._src.problem.objective import Objective
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import ThreatModel
-from kerascov._src.search.attacks.batch import attack_batch
-from kerascov._src.search.certification.cascade import MEMORY_LIMIT, METHODS, STAGES, Proofs, Prover
-from kerascov._src.search.certification.reading import check_provable
+from kerascov._src.search.attacks.batch import AttackBatch, attack_batch
+from kerascov._src.search.certification.reading import check_provable, check_trace, read
+from kerascov._src.search.certification.verifier import OutOfTime, Rows, Verifier
+
+METHODS = ("auto", "ibp", "crown")
+STAGES = ("ibp", "crown", "slopes")
+MEMORY_LIMIT = 2e9
+_INTERVAL_INPUTS, _SHARD = 1024, 128
+
+
+class Proofs(NamedTuple):
+    """A row for each input."""
+
+    margin: np.ndarray
+    stage: np.ndarray  # the position in `STAGES` of the method that proved it, or -1
+    finished: np.ndarray
+
+
+class Prover:
+    """Making one refuses whatever has no bound.
+
+    Args:
+        bits: How many bits of an operand's mantissa `predict` multiplies. By default, as on this device now.
+    """
+
+    def __init__(
+        self, problem: Problem, method: str, memory_limit: float = MEMORY_LIMIT, bits: int | None = None
+    ) -> None:
+        bits = bits or arithmetic.operand_bits()
+        self.program, self._method, self._settings = read(problem, bits), method, (method, memory_limit, bits)
+        check_trace(problem.model, problem.source.first.x)
+        ball: Any = problem.region()
+        if problem.inputs.integer_type:  # a fraction within the bounds is cut off, and may then lie outside them
+            given = ball.threat.region(problem.shape)
+            low, high = np.minimum(ball.low, np.trunc(given.low)), np.maximum(ball.high, np.trunc(given.high))
+            ball = ball.with_arrays(ball.arrays | {"low": low, "high": high})
+        self._verifier = Verifier(self.program, ball, memory_limit)
+
+    def prove(self, batch: AttackBatch, advance: Advance = ignore) -> Proofs:
+        """Every bound is held against the model's own outputs on the clean inputs."""
+        if batch.run.cluster is not None:
+            parts = []
+            for _, proofs in batch.in_shards(_prove_shard, _SHARD, None, *self._settings):
+                parts.append(proofs)
+                advance(len(proofs.stage))
+            return data.concatenate(parts)
+        rows, y, outputs = {"x0": batch.x0, "other_inputs": batch.other_inputs}, batch.y, batch.outputs
+        # Padding that was only inferred is no part of the threat, so a proof lets it change.
+        if not any(rule.inferred for rule in batch.problem.padding.values()):
+            rows |= batch.freedom
+        self._verifier.run = batch.run
+        objective = self.program.problem.objective
+        state = _State(objective, y, outputs)
+        with batch.run.interruptible(), contextlib.suppress(OutOfTime):
+            for part in _parts(np.arange(len(y)), _INTERVAL_INPUTS):
+                some = data.take(rows, part)
+                state.note(part, slice(None), self._verifier.intervals(some, y[part], state.clean.shape[1]))
+                self._confirm("ibp", state, part, some)
+                state.finished[part] = self._method == "ibp"
+            hopeful = ~objective.failed(outputs, y) & (self._method != "ibp")
+            if self._method == "auto":
+                hopeful &= state.stage < 0
+                hopeful[hopeful] = ~self._verifier.gives_way(data.take(rows, hopeful), y[hopeful])
+            state.finished[~hopeful] = True
+            advance(int((~hopeful).sum()))
+            # The nearest to a proof come first, in case time runs out.
+            order = np.flatnonzero(hopeful)[np.argsort(-state.clean[hopeful].min(axis=1), kind="stable")]
+            for part in _parts(order, self._verifier.inputs_at_once()):
+                self._tighten(state, part, self._verifier.inner_bounds(data.take(rows, part)))
+                state.finished[part] = True
+                advance(len(part))
+        return Proofs(state.margins.min(axis=1), state.stage, state.finished | (state.stage >= 0))
+
+    def _tighten(self, state: "_State", part: np.ndarray, rows: Rows) -> None:
+        def attempt(stage: str, method: Any, wanted: np.ndarray) -> None:
+            owners, which = np.nonzero(wanted)
+            state.note(part[owners], which, method(rows, owners, data.take(state.conditions, (part[owners], which))))
+            self._confirm(stage, state, part, rows)
+
+        attempt("crown", self._verifier.crown, state.is_open(part) | (self._method == "crown"))
+        if self._method == "auto":
+            # An input's other conditions are worth the effort only once its worst has been proved.
+            worst = np.arange(len(state.margins.T)) == state.margins[part].argmin(axis=1)[:, None]
+            attempt("slopes", self._verifier.optimised, state.is_open(part) & worst)
+            is_open = state.is_open(part)
+            attempt("slopes", self._verifier.optimised, is_open & ~(is_open & worst).any(axis=1, keepdims=True))
+
+    def _confirm(self, stage: str, state: "_State", part: np.ndarray, rows: Rows) -> None:
+        """An input counts as proved only once the real model has kept to its bounds at the edge of the threat."""
+        new = ~state.is_open(part).any(axis=1) & (state.stage[part] < 0)
+        if new.any():
+            part = part[new]
+            worst = data.take(state.conditions, (part, state.margins[part].argmin(axis=1)))
+            for outputs in self._verifier.at_corners(data.take(rows, new), worst):
+                state.check(part, outputs)
+            state.stage[part] = STAGES.index(stage)
+
+
+def _prove_shard(batch: AttackBatch, _: None, *settings: Any) -> Proofs:
+    return Prover(batch.problem, *settings).prove(batch)
+
+
+class _State:
+    def __init__(self, objective: Objective, y: np.ndarray, outputs: np.ndarray) -> None:
+        self._objective, self._outputs = objective, outputs
+        self.conditions = tree.map_structure(ops.convert_to_numpy, objective.conditions(y))
+        self._clearance = objective.clearance(self.conditions)
+        self.clean = objective.margins_at(outputs, self.conditions)
+        self.margins = np.full(self.clean.shape, -np.inf, np.float32)
+        self.stage, self.finished = np.full(len(y), -1), np.zeros(len(y), bool)
+
+    def is_open(self, rows: np.ndarray) -> np.ndarray:
+        return ~(np.minimum(self.margins[rows], self.clean[rows]) > self._clearance[rows])
+
+    def note(self, rows: np.ndarray, which: Any, margins: np.ndarray) -> None:
+        self.margins[rows, which] = np.fmax(self.margins[rows, which], margins)
+        self.check(rows, self._outputs[rows])
+
+    def check(self, rows: np.ndarray, outputs: np.ndarray) -> None:
+        """No output of the model within the threat may lie below a bound, but for the rounding of this comparison."""
+        conditions = data.take(self.conditions, rows)
+        sizes = 1 + np.abs(outputs).max(axis=tuple(range(1, outputs.ndim)))[:, None] + np.abs(conditions.offset)
+        if not (self.margins[rows] <= self._objective.margins_at(outputs, conditions) + rounding(16) * sizes).all():
+            raise InputError(
+                "The rules for bounds do not reproduce the model's outputs, so nothing can be proved. Check any rule "
+                "of your own, and look for code that changes what a layer does. Or attack it with",
+                Remedy("kc.evaluate.", "kerascov audit."),
+            )
+
+
+def _parts(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    return (rows[start : start + size] for start in range(0, len(rows), size))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,7 +194,7 @@ class Certificate(Result):
 
     def plot(self) -> Any:
         """Draw the proved margins of the inputs that are right, and return the figure."""
-        from kerascov._src.core.plots.robustness import margins
+        from kerascov._src.core.plots import margins
 
         return margins(self.margin[self.correct & np.isfinite(self.margin)])
 

@@ -14,11 +14,10 @@ from keras import ops
 
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
-from kerascov._src.core.floats import TINY, rounding
+from kerascov._src.core.rows import TINY, rounding
 from kerascov._src.problem.objective import Conditions
 from kerascov._src.search.certification.boxes import Boxes
-from kerascov._src.search.certification.program import VALUES, Program, ancestors
-from kerascov._src.search.certification.steps import Affine, Curve, MaxPool, Weighted, flat
+from kerascov._src.search.certification.steps import VALUES, Affine, Curve, MaxPool, Program, Weighted, ancestors, flat
 
 _MOST_FOLDED = 1 << 22  # weights for each input, beyond which the last layer is bounded like any other
 

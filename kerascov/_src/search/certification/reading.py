@@ -16,7 +16,7 @@ from kerascov._src.backend.layers import graph_of, mask_of, nodes_of
 from kerascov._src.backend.patching import shadowed
 from kerascov._src.backend.snapshot import has_custom_code
 from kerascov._src.core.errors import InputError, Remedy
-from kerascov._src.core.floats import TINY
+from kerascov._src.core.rows import TINY
 from kerascov._src.problem import fidelity
 from kerascov._src.problem.checks import as_tensors, refuse_black_box
 from kerascov._src.problem.graph import NoRule, check_call, check_inference, readable_graph, walk
@@ -24,8 +24,18 @@ from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import ThreatModel, check_threat
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.search.certification import rules
-from kerascov._src.search.certification.program import VALUES, Node, Program, ancestors
-from kerascov._src.search.certification.steps import Affine, Curve, Fixed, Step, Unbounded, Weighted
+from kerascov._src.search.certification.steps import (
+    VALUES,
+    Affine,
+    BoundStep,
+    Curve,
+    Fixed,
+    Node,
+    Program,
+    Unbounded,
+    Weighted,
+    ancestors,
+)
 
 _INSTEAD = Remedy("attack it with kc.evaluate", "attack it with kerascov audit")
 _AGREEMENT = 1e-3
@@ -186,7 +196,7 @@ class _Reader:
             if len(declared.shape) != len(given.shape):
                 raise NoRule("it adds or drops an axis of its input. Put a Reshape before it")
 
-    def _check_steps(self, node: Any, steps: list[Step], sources: list[int]) -> None:
+    def _check_steps(self, node: Any, steps: list[BoundStep], sources: list[int]) -> None:
         """Hold a rule against its layer on random values, which reach what clean data may leave idle."""
         if any(isinstance(step, Unbounded) for step in steps):
             return
@@ -237,7 +247,7 @@ class _Reader:
             f"one ends in {node.path}. Certify a model that stops before that, or {_INSTEAD}."
         )
 
-    def _add(self, step: Step, sources: list[int], path: str) -> int:
+    def _add(self, step: BoundStep, sources: list[int], path: str) -> int:
         fixed, inputs, position = isinstance(step, Fixed), [self.values[i] for i in sources], len(self.nodes)
         value: Any = None
         if not isinstance(step, Unbounded):

@@ -16,12 +16,12 @@ from kerascov._src.core.errors import InputError
 from kerascov._src.problem.graph import IDLE_IN_INFERENCE, NoRule
 from kerascov._src.search.certification.steps import (
     Affine,
+    BoundStep,
     Curve,
     MaxPool,
     OwnRule,
     Relu,
     Shift,
-    Step,
     Unbounded,
     Weighted,
 )
@@ -102,7 +102,7 @@ def reads_masks(layer: Any) -> bool:
     )
 
 
-def steps_of(node: Any, shapes: list[tuple[int, ...]]) -> list[Step]:
+def steps_of(node: Any, shapes: list[tuple[int, ...]]) -> list[BoundStep]:
     """The first step takes the call's inputs, which have these shapes, and each later one the step before it."""
     layer, kind = node.operation, type(node.operation).__name__
     given = [*node.arguments.args, *(one for name, one in node.arguments.kwargs.items() if name != "training")]
@@ -177,7 +177,7 @@ def _weighted(
     return Weighted(apply, lambda: _floats(kernel()), shift, math.prod(taps) * inputs, math.prod(taps) * outputs)
 
 
-def _with_weights(layer: Any, kind: str, rank: int) -> list[Step]:
+def _with_weights(layer: Any, kind: str, rank: int) -> list[BoundStep]:
     first = getattr(layer, "data_format", "") == "channels_first"
     shift = (lambda: ops.reshape(_floats(layer.bias), (-1, *[1] * (rank - 1) * first))) if layer.use_bias else None
     if kind == "Dense":
@@ -206,7 +206,7 @@ def _scaled(scale: Callable[[], Any], shift: Callable[[], Any] | None, terms: in
     return Affine(lambda x: x * scale(), terms, shift, lambda x: x * ops.abs(scale()), one_to_one=True, **more)
 
 
-def _normalisation(layer: Any, kind: str, rank: int) -> list[Step]:
+def _normalisation(layer: Any, kind: str, rank: int) -> list[BoundStep]:
     if kind == "Rescaling":
 
         def by_channel(value: Any) -> Tensor:
@@ -250,7 +250,7 @@ def _normalisation(layer: Any, kind: str, rank: int) -> list[Step]:
     return [by(layer.moving_mean, layer.moving_variance, by_batch if layer.trainable else None)]
 
 
-def _activation(function: Any, node: Any, axis: Any = -1) -> list[Step]:
+def _activation(function: Any, node: Any, axis: Any = -1) -> list[BoundStep]:
     if function is activations.linear:
         return []
     if function is activations.relu:
@@ -267,7 +267,7 @@ def _activation(function: Any, node: Any, axis: Any = -1) -> list[Step]:
     raise NoRule(f"its activation {getattr(function, '__name__', function)!r} has none")
 
 
-def _activation_layer(node: Any, kind: str) -> list[Step]:
+def _activation_layer(node: Any, kind: str) -> list[BoundStep]:
     layer = node.operation
     if kind == "Activation":
         return _activation(layer.activation, node)
@@ -286,7 +286,7 @@ def _activation_layer(node: Any, kind: str) -> list[Step]:
     raise NoRule
 
 
-def _operation(node: Any, kind: str) -> list[Step]:
+def _operation(node: Any, kind: str) -> list[BoundStep]:
     """Of `keras.ops`."""
     operation = node.operation
     if kind in ("Relu", "Sigmoid", "Tanh", "Softmax"):
@@ -301,7 +301,7 @@ def _operation(node: Any, kind: str) -> list[Step]:
     raise NoRule
 
 
-def _arithmetic(node: Any, kind: str) -> list[Step]:
+def _arithmetic(node: Any, kind: str) -> list[BoundStep]:
     """As `x + y` or `x / 255` in a Functional model gives."""
     operation, arguments = node.operation, node.arguments.args
     if len(arguments) != 2 or len(node.input_tensors) != sum(isinstance(one, keras.KerasTensor) for one in arguments):

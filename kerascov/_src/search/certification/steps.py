@@ -1,5 +1,6 @@
 """The few kinds of step that every supported layer is made of, each with its rules for bounds and for rounding."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +12,8 @@ from keras import ops
 
 from kerascov._src.backend import Tensor
 from kerascov._src.core import rows
-from kerascov._src.core.floats import TINY, rounding
+from kerascov._src.core.rows import TINY, rounding
+from kerascov._src.problem.problem import Problem
 
 _CELLS = 8  # into which a smooth curve's interval is cut
 # In roundings. Libraries state no limit for their smooth functions, and the tests find less than a tenth of this one.
@@ -57,7 +59,7 @@ def flat(values: Tensor) -> Tensor:
     return ops.reshape(values, (-1, math.prod(values.shape[1:])))
 
 
-class Step:
+class BoundStep:
     """A function of earlier tensors. One that gives no lines is a wall at which linear bounds stop."""
 
     def point(self, *inputs: Tensor) -> Tensor:
@@ -71,7 +73,7 @@ class Step:
         """`interval`, with room for the model's rounding and for its own."""
         return self.interval(*boxes)
 
-    def in_training(self, *inputs: Tensor) -> "Step":
+    def in_training(self, *inputs: Tensor) -> "BoundStep":
         """The step as it is while this clean batch is trained on."""
         return self
 
@@ -81,7 +83,7 @@ class Step:
 
 
 @dataclass(eq=False)
-class Affine(Step):
+class Affine(BoundStep):
     """linear(inputs) + shift().
 
     Attributes:
@@ -141,7 +143,7 @@ class Affine(Step):
         """`point` and `spread`, as tight as they can be had."""
         return Box(centre=self.point(*centres), radius=self.spread(distances, sizes))
 
-    def in_training(self, *inputs: Tensor) -> Step:
+    def in_training(self, *inputs: Tensor) -> BoundStep:
         return self.trained(*inputs) if self.trained else self
 
 
@@ -208,7 +210,7 @@ class Weighted(Affine):
 
 
 @dataclass(eq=False)
-class Curve(Step):
+class Curve(BoundStep):
     """An activation, which acts on each value by itself.
 
     Attributes:
@@ -285,7 +287,7 @@ class Relu(Curve):
 
 
 @dataclass(eq=False)
-class MaxPool(Step):
+class MaxPool(BoundStep):
     """`windows(shape)` gives, for each flattened output, the positions that it is the largest of."""
 
     pool: Callable[[Tensor], Tensor]
@@ -311,7 +313,7 @@ class MaxPool(Step):
 
 
 @dataclass(eq=False)
-class OwnRule(Step):
+class OwnRule(BoundStep):
     """A layer with an interval rule of the user's."""
 
     layer: Any
@@ -330,7 +332,7 @@ class OwnRule(Step):
 
 
 @dataclass(eq=False)
-class Fixed(Step):
+class Fixed(BoundStep):
     """Keras's own pass of anything at all, on inputs that the threat does not reach.
 
     It takes its first `count` sources. Any others are the same tensors as their rules bound them.
@@ -345,7 +347,7 @@ class Fixed(Step):
 
 
 @dataclass(eq=False)
-class Unbounded(Step):
+class Unbounded(BoundStep):
     """A layer without a rule. It is refused only if the judged output depends on it."""
 
     reason: str
@@ -355,3 +357,67 @@ class Unbounded(Step):
 def with_unknown_rounding(box: Box, inherited: Tensor | float = 0.0) -> Box:
     """Room for code that cannot be read, as a share of each input's largest value, on top of an `inherited` share."""
     return box.widened(rows.per_row((rounding(_SMOOTH_ERROR) + inherited) * rows.largest(flat(box.size)), box.size))
+
+
+VALUES = 0  # the position of the perturbed values. The other inputs follow them.
+
+
+class Node(NamedTuple):
+    step: BoundStep | None  # None for an input
+    sources: tuple[int, ...]
+    shape: tuple[int, ...]
+    path: str
+    fixed: bool  # the threat does not reach it, and its value is Keras's own
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """`nodes` holds, in order, the perturbed values and what the `head` depends on.
+
+    Attributes:
+        takes_float64: Whether an input keeps more of the data than our float32 copy has.
+        key: Identifies it, for `backend.compile`.
+    """
+
+    problem: Problem
+    nodes: dict[int, Node]
+    head: int
+    takes_float64: bool
+    key: Any
+
+    def leaves(self, norm: str) -> set[int]:
+        """The inputs after their scaling. Linear bounds stop there, since a box is still exact."""
+
+        def readers(i: int) -> list[int]:
+            return [j for j, node in self.nodes.items() if i in node.sources]
+
+        def last(i: int) -> int:
+            if len(following := readers(i)) != 1:
+                return i
+            node = self.nodes[following[0]]
+            exact = isinstance(node.step, Affine) and node.step.one_to_one and node.size == self.nodes[i].size
+            return last(following[0]) if exact else i
+
+        return set(map(last, readers(VALUES) if norm == "linf" else [VALUES]))  # an L2 ball ties its parts together
+
+    def in_training(self, values: Tensor, other_inputs: list[Tensor]) -> "Program":
+        """With the statistics of this clean batch, which batch normalisation also remembers."""
+        found, nodes = dict(enumerate([values, *other_inputs])), dict(self.nodes)
+        for i in ancestors(nodes, [i for i, node in nodes.items() if getattr(node.step, "trained", None)]):
+            if (node := nodes[i]).step is not None:
+                inputs = [found[j] if node.fixed else ops.cast(found[j], "float32") for j in node.sources]
+                nodes[i] = node._replace(step=(step := node.step.in_training(*inputs)))
+                found[i] = step.point(*inputs)
+        return dataclasses.replace(self, nodes=nodes)
+
+
+def ancestors(nodes: dict[int, Node], ends: list[int], known: Any = ()) -> list[int]:
+    """In order, the ends and all that they depend on, without going beyond the `known`."""
+    needed = set(ends)
+    for i in reversed(nodes):
+        needed.update(nodes[i].sources if i in needed and i not in known else ())
+    return sorted(needed)

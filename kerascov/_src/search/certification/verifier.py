@@ -9,17 +9,15 @@ from keras import ops, tree
 
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
-from kerascov._src.core.context import RunContext
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.rows import where
 from kerascov._src.problem import data
 from kerascov._src.problem.objective import Conditions
-from kerascov._src.problem.threats.ball import LpBall
+from kerascov._src.problem.threats.lp import LpBall
 from kerascov._src.search.certification.boxes import Boxes
 from kerascov._src.search.certification.linear import LinearBounds, Prepared, interval_margins
-from kerascov._src.search.certification.program import Program, ancestors
-from kerascov._src.search.certification.steps import Affine, MaxPool, Relu, Weighted
+from kerascov._src.search.certification.steps import Affine, MaxPool, Program, Relu, Weighted, ancestors
 
 Rows = dict[str, Any]  # "x0", "other_inputs", perhaps "free", and with inner bounds "known" and "prepared"
 

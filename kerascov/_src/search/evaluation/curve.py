@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kerascov._src.core.context import Advance, RunContext, ignore
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Advance, Cost, RunContext, ignore
 from kerascov._src.core.errors import InputError, one_of
 from kerascov._src.core.results import Result
+from kerascov._src.core.statistics import clopper_pearson
 from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import check_threat
@@ -23,7 +23,6 @@ from kerascov._src.search.attacks.batch import AttackBatch, attack_batch
 from kerascov._src.search.evaluation.cascade import CascadeState, Outcome
 from kerascov._src.search.evaluation.evaluate import accuracy, interval
 from kerascov._src.search.evaluation.evaluator import Evaluator
-from kerascov._src.search.evaluation.intervals import clopper_pearson
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,7 +68,7 @@ class RobustnessCurve(Result):
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the curve and its interval, and return the figure."""
-        from kerascov._src.core.plots.robustness import curve
+        from kerascov._src.core.plots import curve
 
         return curve(self.eps, self.robust_accuracy, self.intervals, self.threat.norm, self.inputs, ax)
 

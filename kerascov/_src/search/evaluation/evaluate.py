@@ -8,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from kerascov._src.core.classes import in_turns
-from kerascov._src.core.context import RunContext
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import one_of, whole_number
 from kerascov._src.core.results import Result
+from kerascov._src.core.statistics import clopper_pearson, in_turns
+from kerascov._src.measure.scores import fol_of
 from kerascov._src.problem import data
 from kerascov._src.problem.cluster import connected
+from kerascov._src.problem.data import Batch
 from kerascov._src.problem.objective import compared
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ThreatModel, check_threat, variation_names
-from kerascov._src.search.certification.cascade import METHODS, Prover
+from kerascov._src.search.attacks.pgd import PGD
+from kerascov._src.search.certification.certify import METHODS, Prover
 from kerascov._src.search.certification.reading import check_provable
 from kerascov._src.search.evaluation import checks as checking
-from kerascov._src.search.evaluation.cascade import Outcome, Stage
+from kerascov._src.search.evaluation.cascade import Attacks, Outcome, Stage, check_attacks, needs_gradients
 from kerascov._src.search.evaluation.evaluator import Evaluator
-from kerascov._src.search.evaluation.intervals import clopper_pearson
-from kerascov._src.search.evaluation.presets import Attacks, check_attacks, needs_gradients
 
 _PROVING_SHARE = 0.5  # of a time limit
 
@@ -263,3 +263,21 @@ def summary(evaluator: Any, outcome: Outcome, examples: tuple[Any, ...], labelle
         exhaustive=evaluator.is_exhaustive and not undecided,
         per_output={i: (float(clean), float(attacked)) for i, (clean, attacked) in enumerate(parts)},
     )
+
+
+FOL_INPUTS = 256
+
+
+def fol_after_attack(problem: Problem, batch: Batch, run: RunContext) -> np.ndarray:
+    """FOL after RobOT's PGD on the first 256 inputs. Smaller is flatter. A threat without gradients has NaN."""
+    if not (problem.threat and problem.threat.follows_gradients and problem.has_gradients):
+        return np.full(1, np.nan)
+    batch = batch.take(slice(FOL_INPUTS))
+    found = robot_pgd(problem.threat).attack_all(problem, [batch], run)
+    run.spend(Cost(batch.size, batch.size))
+    return fol_of(problem, batch._replace(y=found.y), found.x)
+
+
+def robot_pgd(threat: ThreatModel) -> PGD:
+    """10 steps of a sixth of the budget."""
+    return PGD(threat, 10, threat.budget / 6, keep="last")

@@ -12,12 +12,10 @@ from kerascov._src.problem.cluster import shard_size
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import ThreatModel
 from kerascov._src.search.attacks.batch import AttackBatch, attack_batch
-from kerascov._src.search.certification.cascade import Prover
+from kerascov._src.search.certification.certify import Prover
 from kerascov._src.search.evaluation import checks as checking
-from kerascov._src.search.evaluation.cascade import CascadeState, Outcome, Record, Stage
-from kerascov._src.search.evaluation.checks import Check
-from kerascov._src.search.evaluation.presets import Planned, planned
-from kerascov._src.search.evaluation.slopes import estimated_slopes
+from kerascov._src.search.evaluation.cascade import CascadeState, Outcome, Planned, Record, Stage, planned
+from kerascov._src.search.evaluation.checks import Check, estimated_slopes
 
 
 class Evaluator:

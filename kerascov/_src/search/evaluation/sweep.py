@@ -1,24 +1,226 @@
 """`sweep`: accuracy under each variation of a finite threat."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kerascov._src import backend
-from kerascov._src.core.context import Advance, RunContext, ignore
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Advance, Cost, RunContext, ignore, overlapped
 from kerascov._src.core.errors import InputError, NotFinite, warn
-from kerascov._src.core.overlap import overlapped
+from kerascov._src.core.results import Result
+from kerascov._src.core.statistics import clopper_pearson
 from kerascov._src.problem import data
 from kerascov._src.problem.cluster import connected
 from kerascov._src.problem.data import Batch
+from kerascov._src.problem.objective import compared
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import FiniteThreat, check_threat
 from kerascov._src.search.attacks.batch import AttackBatch, attack_batch
-from kerascov._src.search.evaluation.sweep_result import Sweep, Tally, kind_of
+
+_EXAMPLE_ROWS, _EXAMPLE_COLUMNS = 16, 7
+
+
+def kind_of(variation: Any) -> str:
+    return getattr(variation, "kind", str(variation))
+
+
+def cell_of(variation: Any) -> tuple[str, Any]:
+    """(row, column) of the heat map."""
+    return getattr(variation, "cell", (kind_of(variation), getattr(variation, "severity", "")))
+
+
+class Example(NamedTuple):
+    x0: np.ndarray
+    correct: bool
+    right: np.ndarray  # under each variation
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """Sums over inputs, so that memory hardly grows with them."""
+
+    right: np.ndarray  # under each variation
+    inputs: int = 0
+    clean: float = 0
+    robust: int = 0
+    class_inputs: Counter[int] = field(default_factory=Counter)
+    class_right: Counter[int] = field(default_factory=Counter)
+    example: Example | None = None
+    # The objective's pooled statistics, with a row for the clean inputs and then one for each variation that applies.
+    statistics: np.ndarray | None = None
+    pooled: Callable[[np.ndarray], np.ndarray] | None = None
+    held: tuple[np.ndarray, ...] = ()  # for each block, the share of the variations under which each input is right
+
+    @classmethod
+    def empty(cls, threat: FiniteThreat) -> "Tally":
+        return cls(np.zeros(len(threat.variations), int))
+
+    @classmethod
+    def of(
+        cls,
+        block: AttackBatch,
+        threat: FiniteThreat,
+        positions: np.ndarray,
+        right: np.ndarray,
+        statistics: list[np.ndarray],
+    ) -> "Tally":
+        """`right` has a row for each of the positions, and a column for each input."""
+        full = np.zeros((len(threat.variations), len(block)), bool)
+        full[positions], shown = right, np.argmin(block.wrong)
+        classes = block.y.tolist() if block.problem.classes else []
+        by_class = Counter(np.repeat(classes, right.sum(axis=0)).tolist() if classes else [])
+        example = Example(block.x0[shown].copy(), not block.wrong[shown], full[:, shown].copy())
+        robust = int((right.all(axis=0) & ~block.wrong).sum())
+        objective = block.problem.objective
+        pooled = np.vstack([objective.pooled(one) for one in (objective.measured(block.outputs, block.y), *statistics)])
+        counts = full.sum(axis=1), len(block), block.right.sum(), robust, Counter(classes), by_class
+        return cls(*counts, example, pooled, objective.pooled, (right.mean(axis=0).round(6),))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        if self.pooled is None or other.pooled is None:
+            return self if self.pooled else other
+        apart = ("example", "statistics", "pooled")
+        sums = {name: value + vars(other)[name] for name, value in vars(self).items() if name not in apart}
+        pairs = np.stack([self.statistics, other.statistics], axis=1)  # type: ignore[list-item]
+        example = self.example if self.example and self.example.correct else other.example
+        return Tally(**sums, example=example, statistics=np.vstack(list(map(self.pooled, pairs))), pooled=self.pooled)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sweep(Result):
+    """Accuracy under each variation of a threat. If no input was finished, the figures are NaN.
+
+    Attributes:
+        clean_accuracy: The share of inputs that are right as they were given.
+        mean_accuracy: The mean over all variations.
+        interval: A cautious 95% interval for that mean.
+        robust_accuracy: The share of inputs that are right when clean and under every variation.
+        seen_accuracy: With `seen=`, the mean over the kinds that training saw.
+        unseen_accuracy: With `seen=`, the mean over the other kinds.
+        per_class: Mean accuracy by true class.
+        variations: The variations that apply to these inputs.
+        accuracy: The accuracy under each of them.
+        metrics: For one of `kc.tasks`, its own figures as (clean, over all variations). Accuracy is then the share of
+            inputs that pass, and `to_frame()` has the metrics under each variation.
+    """
+
+    clean_accuracy: float
+    mean_accuracy: float
+    interval: tuple[float, float]
+    robust_accuracy: float
+    seen_accuracy: float | None
+    unseen_accuracy: float | None
+    inputs: int
+    threat: FiniteThreat
+    per_class: dict[int, float]
+    variations: tuple[Any, ...] = field(repr=False)
+    accuracy: np.ndarray = field(repr=False)
+    warnings: list[str]
+    labels: str
+    stop_reason: str | None
+    cost: Cost
+    _seen: frozenset[str] | None = field(repr=False)
+    _example: Example | None = field(repr=False)
+    metrics: dict[str, tuple[float, float]] = field(default_factory=dict)
+    _each: tuple[dict[str, float], ...] = field(default=(), repr=False)
+
+    @classmethod
+    def of(
+        cls,
+        tally: Tally,
+        threat: FiniteThreat,
+        batch: AttackBatch,
+        seen: frozenset[str] | None,
+        warnings: list[str],
+        stop_reason: str | None,
+        cost: Cost,
+    ) -> "Sweep":
+        positions, inputs = sorted(threat.search_order(batch.problem.shape)), tally.inputs or math.nan
+        variations, accuracy = tuple(threat.variations[i] for i in positions), tally.right[positions] / inputs
+        trained = np.array([kind_of(one) in (seen or ()) for one in variations])
+        apart = [
+            None if seen is None or not part.any() else float(accuracy[part].mean()) for part in (trained, ~trained)
+        ]
+        objective, pooled = batch.problem.objective, tally.statistics
+        return cls(
+            metrics={} if pooled is None else compared(objective, pooled[:1], pooled[1:]),
+            _each=() if pooled is None else tuple(objective.metrics(row[None]) for row in pooled[1:]),
+            clean_accuracy=float(tally.clean / inputs),
+            mean_accuracy=float(accuracy.mean()),
+            interval=clopper_pearson(tally.right.sum() / len(positions), tally.inputs),
+            robust_accuracy=tally.robust / inputs,
+            seen_accuracy=apart[0],
+            unseen_accuracy=apart[1],
+            inputs=tally.inputs,
+            threat=threat,
+            per_class={c: tally.class_right[c] / (n * len(positions)) for c, n in sorted(tally.class_inputs.items())},
+            variations=variations,
+            accuracy=accuracy,
+            warnings=warnings,
+            labels="given" if batch.labelled else "predicted",
+            stop_reason=stop_reason,
+            cost=cost,
+            _seen=seen,
+            _example=tally.example,
+        )
+
+    def to_frame(self) -> Any:
+        """One row per variation: its name or kind, its severity if it has one, and its accuracy with a 95% interval."""
+        import pandas as pd
+
+        held = np.rint(np.nan_to_num(self.accuracy) * self.inputs)
+        low, high = zip(*(clopper_pearson(count, self.inputs) for count in held), strict=True)
+        kinds = list(map(kind_of, self.variations))
+        severity = [getattr(one, "severity", None) for one in self.variations]
+        seen = {} if self._seen is None else {"seen": [kind in self._seen for kind in kinds]}
+        columns = {"variation": kinds, "severity": severity, "accuracy": self.accuracy, "low": low, "high": high}
+        return pd.DataFrame(columns | seen | {name: [one[name] for one in self._each] for name in self.metrics})
+
+    def grid(self) -> tuple[list[str], list[Any], np.ndarray]:
+        """(the heat map's rows, its columns, the accuracy in each cell)."""
+        cells = dict(zip(map(cell_of, self.variations), self.accuracy.tolist(), strict=True))
+        rows, columns = (list(dict.fromkeys(labels)) for labels in zip(*cells, strict=True))
+        return rows, columns, np.array([[cells.get((row, column), math.nan) for column in columns] for row in rows])
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the accuracies as a heat map, and return the figure."""
+        from kerascov._src.core.plots import heat_map
+
+        title = f"Accuracy on {self.inputs:,} inputs: {self.clean_accuracy:.1%} clean, {self.mean_accuracy:.1%} mean"
+        by_severity = all(hasattr(one, "severity") for one in self.variations)
+        return heat_map(*self.grid(), title, "Severity" if by_severity else "", ax)
+
+    def plot_examples(self) -> Any:
+        """Draw one input under the variations, or under an even choice of them, and mark the wrong answers."""
+        from keras import ops
+
+        from kerascov._src.core.plots import gallery
+
+        if self._example is None:
+            raise InputError("The sweep finished no input, so there is none to show. Allow more time.")
+        (x0, correct, right), threat = self._example, self.threat
+        position = {cell_of(one): i for i, one in enumerate(threat.variations)}
+        rows, columns, _ = self.grid()
+        rows, columns = _spread(rows, _EXAMPLE_ROWS), _spread(columns, _EXAMPLE_COLUMNS)
+        images, captions = {}, {}
+        for row in rows:
+            chosen = np.array([position[row, column] for column in columns], "int32")
+            made = threat.apply(ops.convert_to_tensor(np.repeat(x0[None], len(chosen), axis=0)), chosen)
+            label = row.replace(", ", "\n").replace("_", "\n")
+            images[label] = threat.space.to_images(np.concatenate([x0[None], ops.convert_to_numpy(made)]))
+            marks = zip(["clean", *columns], [correct, *right[chosen]], strict=True)
+            captions[label] = [f"{name}{'' if held else ': wrong'}" for name, held in marks]
+        return gallery(images, captions)
+
+
+def _spread(items: list[Any], most: int) -> list[Any]:
+    return [items[i] for i in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
+
 
 _SHARD = 128
 

@@ -22,8 +22,7 @@ from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.search.fuzzing.context import FuzzContext, Strategy
 from kerascov._src.search.fuzzing.findings import Findings
-from kerascov._src.search.fuzzing.loop import Loop
-from kerascov._src.search.fuzzing.sharding import ShardedLoop
+from kerascov._src.search.fuzzing.loop import Loop, ShardedLoop
 
 
 class Fuzzer(ABC):

@@ -1,4 +1,7 @@
-"""DeepHunter (Xie et al., "A Coverage-Guided Fuzz Testing Framework for Deep Neural Networks")."""
+"""DeepHunter (Xie et al., "A Coverage-Guided Fuzz Testing Framework for Deep Neural Networks").
+
+A transform's parameters are drawn on the host from the seed's own generator, so that batches change nothing.
+"""
 
 import functools
 import math
@@ -10,18 +13,84 @@ import numpy as np
 from kerascov._src import backend
 from kerascov._src.core.errors import InputError, one_of, real_number, whole_number
 from kerascov._src.measure.coverage.criterion import Criterion
-from kerascov._src.problem.threats.corruptions import MOVING, Corruptions
+from kerascov._src.problem.threats.images import MOVING, Corruptions
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.problem.transforms import blurs, geometry, tones
-from kerascov._src.search.fuzzing import deephunter_draws as draws
+from kerascov._src.problem.transforms import corruptions, spatial
 from kerascov._src.search.fuzzing.base import Fuzzer
 from kerascov._src.search.fuzzing.context import FuzzContext, Rows, SeedState, Strategy
-from kerascov._src.search.fuzzing.deephunter_draws import AFFINE, BLURS, KERNELS, PIXEL
 from kerascov._src.search.fuzzing.feedback import one_criterion
-from kerascov._src.search.fuzzing.findings import Findings
+from kerascov._src.search.fuzzing.findings import Findings, Pictures
 from kerascov._src.search.fuzzing.mutation import PRIORITIES, Mutants, MutationStrategy, Pick
-from kerascov._src.search.fuzzing.pictures import Pictures
+
+AFFINE = ("translation", "scale", "shear", "rotation")
+PIXEL = ("contrast", "brightness", "blur", "noise")
+BLURS = tuple((kind, size) for kind in ("box", "gaussian", "median") for size in (3, 5))
+#: Those of the first four blurs. OpenCV's Gaussian kernels of these sizes are the binomial ones.
+KERNELS = [np.outer(taps, taps) / sum(taps) ** 2 for taps in ([1] * 3, [1] * 5, [1, 2, 1], [1, 4, 6, 4, 1])]
+
+
+def affine_maps(kind: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    """(n, 2, 3) maps from output (row, column) to source, about the centre.
+
+    Args:
+        kind: Indices into `AFFINE`.
+        uniform: (n, 2) draws from [0, 1).
+    """
+    maps = np.tile(np.eye(2, 3), (len(kind), 1, 1))
+    signed = 2 * uniform[:, 0] - 1
+    moved, scaled, sheared, turned = (kind == i for i in range(len(AFFINE)))
+    maps[moved, :, 2] = np.floor(7 * uniform[moved]) - 3
+    maps[scaled] /= (0.7 + 0.4 * uniform[scaled, 0])[:, None, None]
+    maps[sheared, 1, 0] = 0.3 * signed[sheared]
+    angle = np.radians(30) * signed[turned]
+    maps[turned, 0, 0] = maps[turned, 1, 1] = np.cos(angle)
+    maps[turned, 0, 1], maps[turned, 1, 0] = np.sin(angle), -np.sin(angle)
+    return maps.astype("float32")
+
+
+def _contrast_gain(uniform: np.ndarray) -> np.ndarray:
+    return 0.5 + 0.7 * uniform
+
+
+def _brightness_offset(uniform: np.ndarray) -> np.ndarray:
+    return (2 * uniform - 1) * 20 / 255
+
+
+def _one_of_many(uniform: np.ndarray, count: int) -> np.ndarray:
+    return (uniform * count).astype("int32")
+
+
+def _noise_offsets(rng: np.random.Generator, image: np.ndarray) -> np.ndarray:
+    """An offset for each value: Gaussian noise, salt and pepper, or up to nine values drawn anew."""
+    kind = rng.integers(3)
+    if kind == 0:
+        return 0.03 * rng.standard_normal(image.shape, dtype="float32")
+    added = np.zeros(image.shape, "float32")
+    if kind == 1:
+        where = rng.integers(image.size, size=max(1, round(0.004 * image.size)))
+        added.flat[where] = 2 * rng.integers(2, size=len(where)) - 1
+    else:
+        where = rng.integers(image.size, size=rng.integers(1, 10))
+        added.flat[where] = rng.random(len(where)) - image.flat[where]
+    return added
+
+
+def _in_words(name: str, uniform: np.ndarray, matrix: np.ndarray) -> str:
+    """One transform in words, from its draw and its affine map. Any other name is a corruption's."""
+    blur, size = BLURS[int(_one_of_many(uniform, len(BLURS)))]
+    amount = {
+        "translation": lambda: f"right {0 - matrix[1, 2]:g}, down {0 - matrix[0, 2]:g}",
+        "scale": lambda: f"×{1 / matrix[0, 0]:.3f}",
+        "shear": lambda: f"{matrix[1, 0]:.3f}",
+        "rotation": lambda: f"{np.degrees(np.arcsin(matrix[0, 1])):.1f}°",
+        "contrast": lambda: f"×{_contrast_gain(uniform):.3f}",
+        "brightness": lambda: f"{_brightness_offset(uniform):+.3f}",
+        "blur": lambda: f"{blur} {size}×{size}",
+        "noise": lambda: "",
+    }.get(name, lambda: 1 + _one_of_many(uniform, 5))
+    return f"{name} {amount()}".strip()
+
 
 _NAMES = AFFINE + PIXEL
 _KINDS = _NAMES + tuple(name for name in Corruptions.NAMES if name not in _NAMES)
@@ -123,11 +192,11 @@ class _DeepHunterStrategy(MutationStrategy):
         self._fuzzer, self._values = fuzzer, math.prod(context.shape)
         self._kinds = np.array([_KINDS.index(name) for name in fuzzer.transforms])
         self._pixel_kinds = self._kinds[(self._kinds >= len(AFFINE)) & (self._kinds < len(_NAMES))]
-        self._warp = _compiled("warp", geometry.warp)
-        self._shade = _compiled("shade", tones.shade)
-        self._convolve = _compiled("convolve", lambda images, chosen: blurs.convolve(images, KERNELS, chosen))
+        self._warp = _compiled("warp", spatial.warp)
+        self._shade = _compiled("shade", corruptions.shade)
+        self._convolve = _compiled("convolve", lambda images, chosen: spatial.convolve(images, KERNELS, chosen))
         self._medians = {
-            at: _compiled(("median", size), functools.partial(blurs.median, size=size))
+            at: _compiled(("median", size), functools.partial(spatial.median, size=size))
             for at, (kind, size) in enumerate(BLURS)
             if kind == "median"
         }
@@ -202,7 +271,7 @@ class _DeepHunterStrategy(MutationStrategy):
             if row in waiting:
                 return "no change"
             limited = " (kept within the threat)" * self.context.limited
-            return draws.described(_KINDS[kinds[row]], amounts[row], maps[row]) + limited
+            return _in_words(_KINDS[kinds[row]], amounts[row], maps[row]) + limited
 
         return Mutants(x, lineage, in_words)
 
@@ -211,21 +280,24 @@ class _DeepHunterStrategy(MutationStrategy):
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """One random transform of each image: the results, their kinds, the draws that sized them, and affine maps."""
         uniform, pixel = np.array([seed.rng.random(3) for seed in active]), self._pixel_kinds
-        kind = self._kinds[draws.one_of_many(uniform[:, 0], len(self._kinds))]
-        kind[moved] = pixel[draws.one_of_many(uniform[moved, 0], len(pixel))]
+        kind = self._kinds[_one_of_many(uniform[:, 0], len(self._kinds))]
+        kind[moved] = pixel[_one_of_many(uniform[moved, 0], len(pixel))]
         made, affine, amount = np.empty_like(images), kind < len(AFFINE), uniform[:, 1]
-        maps = draws.affine_maps(kind, uniform[:, 1:]) * affine[:, None, None]
-        gain, offset = np.where(kind == _CONTRAST, draws.gain(amount), 1)[:, None, None, None], np.zeros_like(images)
-        offset[kind == _BRIGHTNESS] = draws.offset(amount[kind == _BRIGHTNESS])[:, None, None, None]
+        maps = affine_maps(kind, uniform[:, 1:]) * affine[:, None, None]
+        gain, offset = (
+            np.where(kind == _CONTRAST, _contrast_gain(amount), 1)[:, None, None, None],
+            np.zeros_like(images),
+        )
+        offset[kind == _BRIGHTNESS] = _brightness_offset(amount[kind == _BRIGHTNESS])[:, None, None, None]
         for i in np.flatnonzero(kind == _NOISE):
-            offset[i] = draws.noise(active[i].rng, images[i])
-        blur = draws.one_of_many(amount, len(BLURS))
+            offset[i] = _noise_offsets(active[i].rng, images[i])
+        blur = _one_of_many(amount, len(BLURS))
         groups: list[tuple[Any, ...]] = [
             (affine, self._warp, maps),
             (np.isin(kind, (_CONTRAST, _BRIGHTNESS, _NOISE)), self._shade, gain, offset),
             ((kind == _BLUR) & (blur < len(KERNELS)), self._convolve, blur),
             *(((kind == _BLUR) & (blur == at), median) for at, median in self._medians.items()),
-            *((kind == own, corrupt, draws.one_of_many(amount, 5)) for own, corrupt in self._corruptions.items()),
+            *((kind == own, corrupt, _one_of_many(amount, 5)) for own, corrupt in self._corruptions.items()),
         ]
         for chosen, function, *arguments in groups:
             if chosen.any():

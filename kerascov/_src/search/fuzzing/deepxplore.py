@@ -10,7 +10,7 @@ from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.core import losses, rows
 from kerascov._src.core.errors import InputError, one_of, real_number, whole_number
-from kerascov._src.measure.coverage.structural import NC
+from kerascov._src.measure.coverage.criteria import NC
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import keras_model
 from kerascov._src.problem.problem import Problem
@@ -19,7 +19,7 @@ from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.search.fuzzing.base import Fuzzer
 from kerascov._src.search.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, indices, rms_scaled
 from kerascov._src.search.fuzzing.feedback import neuron_feedback
-from kerascov._src.search.fuzzing.pictures import Pictures
+from kerascov._src.search.fuzzing.findings import Pictures
 
 _STEPS_PER_ROUND = 5
 # Once this share of a batch has ended its round, the rest go on without it.

@@ -9,11 +9,9 @@ from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.identity import fingerprint
+from kerascov._src.measure.coverage.criteria import NC, resolve
 from kerascov._src.measure.coverage.criterion import Criterion, State
-from kerascov._src.measure.coverage.registry import resolve
-from kerascov._src.measure.coverage.structural import NC
-from kerascov._src.measure.coverage.tracker import Tracker
-from kerascov._src.measure.coverage.tracking import Tracking
+from kerascov._src.measure.coverage.tracker import Tracker, Tracking
 from kerascov._src.problem.problem import Problem
 from kerascov._src.search.fuzzing.context import FuzzContext, Rows
 

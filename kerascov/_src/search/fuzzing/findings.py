@@ -8,19 +8,44 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from keras import tree
 
-from kerascov._src.core import serialization, storage
-from kerascov._src.core.cost import Cost
+from kerascov._src.core import storage
+from kerascov._src.core.context import Cost
 from kerascov._src.core.errors import InputError, real_number, warn, whole_number
 from kerascov._src.core.results import Result
 from kerascov._src.problem import data
 from kerascov._src.problem.data import is_frame
 from kerascov._src.problem.threats.lp import Threat, threat_config
-from kerascov._src.problem.threats.space import InputSpace, space_config
-from kerascov._src.search.fuzzing.pictures import Pictures
+from kerascov._src.problem.threats.space import InputSpace, array_bounds, space_config
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+
+class Pictures:
+    """Converts inputs of one shape to (n, height, width, channels), RGB in [0, 1], and back."""
+
+    def __init__(self, space: InputSpace, shape: tuple[int, ...], method: str) -> None:
+        self._space, self._input_shape = space, shape
+        channels = shape[0 if space.data_format == "channels_first" else -1] if len(shape) == 3 else 1
+        if len(shape) not in (2, 3) or channels > 4:
+            raise InputError(
+                f"{method} needs images, but each input has shape {shape}. For channels-first images pass "
+                "space=kc.InputSpace(data_format='channels_first'). For other data, use FOLFuzz, DLFuzz, "
+                "ADAPT or a MutationFuzzer with a mutator of your own."
+            )
+        self._low, high = np.array(array_bounds(space, shape), "float32")
+        self._width = np.where(high > self._low, high - self._low, 1)
+        self.shape: tuple[int, ...] = space.to_images(self._low[None]).shape[1:]
+
+    def of(self, x: np.ndarray) -> np.ndarray:
+        return self._space.to_images(x)
+
+    def inputs(self, images: np.ndarray) -> np.ndarray:
+        if len(self._input_shape) == 2:
+            return self._low + images[..., 0] * self._width
+        return self._space.from_images(images)
+
 
 _KIND, _VERSION = "fuzzing findings", 3
 _PER_CASE = ("x", "y", "x0", "seed_index", "predicted", "l2", "linf", "changes")
@@ -102,7 +127,7 @@ class Findings(Result):
 
     def plot(self, n: int = 10) -> "Figure":
         """A gallery of `n` cases, from seeds spread over the run, under their seeds and over the change."""
-        from kerascov._src.core.plots.gallery import gallery
+        from kerascov._src.core.plots import gallery
 
         first = np.unique(self.seed_index, return_index=True)[1]
         if not len(first):
@@ -124,7 +149,7 @@ class Findings(Result):
         The column "exact" is false where rounding to 8 bits changed the case, which may then no longer
         fail. Fuzzing under `Threat(..., levels=256)` makes every file exact.
         """
-        from kerascov._src.core.plots.gallery import picture
+        from kerascov._src.core.plots import picture
 
         index = Path(folder) / "index.csv"
         names, exact = [f"{i:06d}.png" for i in range(len(self))], []
@@ -147,12 +172,12 @@ class Findings(Result):
         """Write everything to one `.npz` file."""
         large: dict[str, np.ndarray] = {}
         nest = self._stored("", large)
-        serialization.save(path, _KIND, _VERSION, nest, **large)
+        storage.save_nest(path, _KIND, _VERSION, nest, **large)
 
     @classmethod
     def load(cls, path: storage.PathLike) -> "Findings":
         """Read a file of `save`."""
-        nest, large = serialization.load(path, _KIND, _VERSION)
+        nest, large = storage.load_nest(path, _KIND, _VERSION)
         large = {
             name: a.astype(object) if a.dtype.kind == "U" else a for name, a in large.items()
         }  # as Keras takes them

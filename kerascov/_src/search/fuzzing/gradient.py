@@ -9,8 +9,7 @@ from keras import ops
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.problem import data
-from kerascov._src.search.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, indices
-from kerascov._src.search.fuzzing.store import digest
+from kerascov._src.search.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, digest, indices
 
 _LONGEST_QUEUE = 64
 

@@ -1,5 +1,8 @@
 """The fuzz loop: shares the budget among seeds, keeps the seeds full, stops, saves and resumes."""
 
+import contextlib
+import copy
+import dataclasses
 import functools
 import json
 import time
@@ -9,16 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from kerascov._src.core import random, serialization
-from kerascov._src.core.context import RunContext
-from kerascov._src.core.cost import Cost
+from kerascov._src.core import random, storage
+from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import warn
-from kerascov._src.core.identity import fingerprint
-from kerascov._src.core.resume import another_call, check_same_call, saving_checkpoint
+from kerascov._src.core.identity import another_call, check_same_call, fingerprint, saving_checkpoint
+from kerascov._src.problem.cluster import check_travels, shard_size
 from kerascov._src.problem.identity import architecture
-from kerascov._src.search.fuzzing.context import SeedState, Strategy, unfinished
+from kerascov._src.search.fuzzing.context import SeedState, Store, Strategy, indices, salted, stacked, unfinished
 from kerascov._src.search.fuzzing.findings import Findings
-from kerascov._src.search.fuzzing.store import Store, salted, stacked
 
 _KIND, _VERSION = "fuzzing checkpoint", 2
 CHECKPOINT_SECONDS = 60.0
@@ -134,11 +135,11 @@ class Loop:
         large = {f"{kind}.{name}": a for kind, store in stores.items() for name, a in store.arrays().items()}
         large = {name: array.astype(str) if array.dtype.hasobject else array for name, array in large.items()}
         with saving_checkpoint(path):
-            serialization.save(path, _KIND, _VERSION, state, **large)
+            storage.save_nest(path, _KIND, _VERSION, state, **large)
 
     def _resume(self, path: Path) -> None:
         context = self._context
-        state, large = serialization.load(path, _KIND, _VERSION)
+        state, large = storage.load_nest(path, _KIND, _VERSION)
         _upgrade(state["identity"])
         check_same_call(state["identity"], self._identity, path)
         if "architecture" not in state["identity"]:  # then its cases show which model it is of
@@ -213,3 +214,94 @@ def _upgrade(identity: dict[str, Any]) -> None:
     settings = json.loads(identity["settings"])
     if settings.get("method") == "CAGFuzz":
         identity["settings"] = json.dumps({"steer": False} | settings, sort_keys=True)
+
+
+class ShardedLoop(Loop):
+    """Its checkpoint holds whole shards only."""
+
+    def __init__(self, fuzzer: Any, strategy: Strategy, *arguments: Any) -> None:
+        super().__init__(strategy, *arguments)
+        for model in (self._context.problem.model, *getattr(fuzzer, "other_models", ())):
+            check_travels(model, self._context.sample)
+        self._fuzzer = copy.copy(fuzzer)
+        self._fuzzer._reference = None  # workers get what was fitted to it
+        size = shard_size(self._context.batch_size)
+        # Lanes that share state need shards that do not follow the batch size.
+        self._settings["shard"] = strategy.width and min(strategy.width, 64)
+        self._size = self._settings["shard"] or size
+
+    def _rounds(self, checkpoint: Path | None, advance: Callable[[float], None]) -> str:
+        context, run, start, reason = self._context, self._run, self._first_state(), None
+        shared = self._fuzzer, context.problem, context.references, self._settings["restart"], run.for_worker()
+        shards = (
+            self._shard(first, start)
+            for first in range(self._opened, len(self._order), self._size)
+            if not run.stopped()
+        )
+        self._save_if_due(checkpoint)
+        for part in run.cluster.map(_fuzz_shard, shared, shards, lambda shard: None):
+            if reason is None and (part is None or not part["whole"]):
+                self._save(checkpoint)
+                reason, checkpoint = "interrupted" if part is None else "time_limit", None
+            if part is None:
+                break
+            self._take_in(part)
+            advance(part["counts"]["tried"])
+            self._save_if_due(checkpoint)
+        self._save(checkpoint)
+        return reason or self._end(finished=self._opened == len(self._order))
+
+    def _first_state(self) -> dict[str, Any]:
+        """A resumed run has merged some shards since, and must work it out again."""
+        strategy = self._strategy
+        if not self._opened:
+            return copy.deepcopy(strategy.state)
+        merged, counts = strategy.state, dict(self._context.counts)
+        strategy.begin(self._order)
+        first, strategy.state, self._context.counts = strategy.state, merged, counts
+        return first
+
+    def _shard(self, first: int, start: dict[str, Any]) -> dict[str, Any]:
+        context, active = self._context, self._new_seeds(first, self._size)
+        index = indices(active)
+        return {
+            "index": index,
+            "seeds": context.seeds._replace(y=context.y).take(index),
+            "logits": context.logits[index],
+            "active": [dataclasses.replace(seed, index=row) for row, seed in enumerate(active)],
+            "state": self._strategy.part(start, index),
+        }
+
+    def _take_in(self, part: dict[str, Any]) -> None:
+        context = self._context
+        for store, cases in ((context.found, part["found"]), (context.pool, part["pool"])):
+            cases["seed_index"] = part["index"][cases["seed_index"]]
+            store.restore(cases, context.salts)
+        self._strategy.merge(part["state"], part["pool"])
+        for name, count in part["counts"].items():
+            context.counts[name] += count
+        context.moved[part["index"]] = part["moved"]
+        self._opened += part["opened"]
+
+
+def _fuzz_shard(shared: tuple[Any, ...], shard: dict[str, Any]) -> dict[str, Any]:
+    fuzzer, problem, references, restart, run = shared
+    context = fuzzer.context(problem, shard["seeds"], logits=shard["logits"], references=references)
+    with contextlib.closing(context.found), contextlib.closing(context.pool):
+        strategy, active, late = fuzzer.strategy(context), shard["active"], run.stopped()
+        strategy.state = copy.deepcopy(shard["state"])  # Ray's arrays are read-only
+        if not late:
+            strategy.open(active)
+        while active and not run.stopped():
+            strategy.advance(active)
+            active = unfinished(strategy, active, restart)
+        return {
+            "index": shard["index"],
+            "opened": 0 if late else len(shard["active"]),
+            "whole": not active,
+            "found": context.found.arrays(),
+            "pool": context.pool.arrays(),
+            "state": strategy.state,
+            "counts": context.counts,
+            "moved": context.moved,
+        }

@@ -17,11 +17,10 @@ from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ThreatModel, check_threat, variation_names
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.problem.threats.text_layout import characters_of
+from kerascov._src.problem.threats.text import characters_of
 from kerascov._src.search.fuzzing.base import Fuzzer
-from kerascov._src.search.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, indices
+from kerascov._src.search.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, digest, indices
 from kerascov._src.search.fuzzing.feedback import CoverageFeedback, one_criterion
-from kerascov._src.search.fuzzing.store import digest
 
 #: A seed, the entry of its queue to mutate, and how many mutants to make.
 Pick = tuple[SeedState, Rows, int]

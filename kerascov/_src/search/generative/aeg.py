@@ -1,16 +1,62 @@
 """CAGFuzz's adversarial example generator: a CycleGAN whose reconstruction error is the mutation."""
 
 import itertools
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from kerascov._src.core import storage
 from kerascov._src.core.errors import InputError, one_of, whole_number
 from kerascov._src.problem.threats.space import InputSpace, array_bounds, check_bounds, space_config
-from kerascov._src.search.generative import domains as splitting
 from kerascov._src.search.generative import networks
+
+#: The share of images that are trained without their class, so that the generator also works without labels.
+_UNLABELLED = 0.125
+
+
+def classes_of(labels: Any, count: int) -> np.ndarray:
+    labels = np.asarray(labels)
+    if labels.shape[:1] != (count,):
+        raise InputError(f"There are {count} images but the labels have shape {labels.shape}.")
+    labels = labels.reshape(count, -1)
+    return labels.argmax(1) if labels.shape[1] > 1 else labels[:, 0]
+
+
+def halves(x: np.ndarray, classes: np.ndarray | None, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Two random halves, with the same share of each class."""
+    order = rng.permutation(len(x))
+    if classes is not None:
+        order = order[np.argsort(classes[order], kind="stable")]
+    pairs = rng.permutation(order[: len(x) // 2 * 2].reshape(-1, 2))
+    return x[pairs[:, 0]], x[rng.permutation(pairs[:, 1])]
+
+
+def class_pairs(x: np.ndarray, classes: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """Each image, a random one of its class's partner, and its class. Some stand as class -1, beside any image."""
+    if classes.dtype.kind not in "biuf" or (classes < 0).any() or (classes % 1).any():
+        raise InputError("domains='class_pairs' needs the model's class numbers as labels, from 0, or one-hot rows.")
+    other = np.zeros(len(x), int)
+    for own, partner in partners(x, classes).items():
+        mine = np.flatnonzero(classes == own)
+        other[mine] = np.resize(rng.permutation(np.flatnonzero(classes == partner)), len(mine))
+    unlabelled = rng.random(len(x)) < _UNLABELLED
+    other[unlabelled] = rng.permutation(np.flatnonzero(unlabelled))
+    return x, x[other], np.where(unlabelled, -1, classes).astype("int32")
+
+
+def partners(x: np.ndarray, classes: np.ndarray) -> dict[int, int]:
+    """For each class, the one whose mean image is nearest. The authors chose such pairs by eye, as car and truck."""
+    present = np.unique(classes)
+    if len(present) < 2:
+        raise InputError("domains='class_pairs' needs images of at least two classes. For one, use domains='halves'.")
+    means = np.array([x[classes == one].mean(axis=0).ravel() for one in present], "float64")
+    products = means @ means.T
+    distances = np.diag(products) - 2 * products + np.diag(np.full(len(present), np.inf))
+    return dict(zip(present.astype(int).tolist(), present[distances.argmin(axis=1)].astype(int).tolist(), strict=True))
+
 
 # First-layer filters of the generators and of the discriminators, and Adam's rate.
 _SIZES = {"small": (16, 16, 1e-3), "paper": (32, 64, 2e-4)}
@@ -217,12 +263,12 @@ class AEG(keras.Model):
         x = self._checked(x)
         if len(x) < 2:
             raise InputError("AEG needs at least two images, one for each domain.")
-        classes = None if labels is None else splitting.classes_of(labels, len(x))
+        classes = None if labels is None else classes_of(labels, len(x))
         if self.domains == "halves":
-            return splitting.halves(x, classes, rng)
+            return halves(x, classes, rng)
         if classes is None:
             raise InputError("domains='class_pairs' needs labels: call fit(x, y). Without any, use domains='halves'.")
-        return splitting.class_pairs(x, classes, rng)
+        return class_pairs(x, classes, rng)
 
     def _first_batch_checked(self, dataset: Any) -> Any:
         """Images on another scale would train without complaint, into a useless generator."""
@@ -285,3 +331,40 @@ def _squared(scores: Any, target: int) -> Any:
 
 def _absolute(made: Any, real: Any) -> Any:
     return ops.mean(ops.abs(ops.cast(made, "float32") - real))
+
+
+class SampleGrid(keras.callbacks.Callback):
+    """A callback that draws, after each epoch, how an `AEG` translates and reconstructs a few images.
+
+    Args:
+        x: The images to draw.
+        folder: Where to save `epoch_001.png` and so on.
+        n: How many of the images to draw.
+        labels: Their classes. An AEG of class pairs translates only images whose labels it is given.
+
+    Example:
+        ```python
+        aeg = kc.generative.AEG((8, 8, 1))
+        aeg.compile()
+        aeg.fit(x_train, y_train, epochs=20, callbacks=[kc.generative.SampleGrid(x, "samples")])
+        ```
+    """
+
+    def __init__(self, x: Any, folder: storage.PathLike, n: int = 8, *, labels: Any = None) -> None:
+        super().__init__()
+        self._x, self._folder = np.array(x[: whole_number("n", n)], "float32"), Path(folder)
+        self._labels = None if labels is None else classes_of(labels, len(x))[:n]
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if not isinstance(self.model, AEG):
+            raise InputError(f"SampleGrid shows the images of an AEG; this is a {type(self.model).__name__}.")
+        self._x = self.model._checked(self._x)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        from kerascov._src.core.plots import gallery
+
+        aeg, x, labels = self.model, self._x, self._labels
+        rows = {"original": x, "translated": aeg.translate(x, labels), "reconstructed": aeg(x, labels=labels)}
+        figure = gallery({name: aeg.space.to_images(ops.convert_to_numpy(x)) for name, x in rows.items()})
+        with storage.atomic(self._folder / f"epoch_{epoch + 1:03d}.png") as draft:
+            figure.savefig(draft)

@@ -14,7 +14,7 @@ from kerascov._src import backend
 from kerascov._src.core.errors import InputError, Remedy, real_number, whole_number
 from kerascov._src.core.storage import PathLike
 from kerascov._src.io.hub import pooled_backbone
-from kerascov._src.measure.probe.reader import Probe, View
+from kerascov._src.measure.probe import Probe, View
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import conform, declared_inputs, explained, keras_model
 from kerascov._src.problem.threats.space import InputSpace, check_bounds

@@ -12,7 +12,7 @@ from kerascov._src.backend.layers import take_inputs_unconverted
 from kerascov._src.core.errors import InputError, one_of, whole_number
 from kerascov._src.io import resizing
 from kerascov._src.problem.threats.space import InputSpace, array_bounds, space_config
-from kerascov._src.serve.layers.adapting import Adapting
+from kerascov._src.serve.layers.guard import Adapting
 
 _USUAL_BOUNDS = ((0, 1), (0, 255), (-1, 1))
 _GREY = (0.299, 0.587, 0.114)  # ITU-R 601, as Pillow converts

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import keras
 import numpy as np
 from keras import ops, tree
 
+from kerascov import tasks
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.backend.layers import readers_of, take_inputs_unconverted
@@ -16,16 +18,79 @@ from kerascov._src.backend.lookups import required_token, tokens_counted
 from kerascov._src.backend.predicting import as_called, as_predict
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.losses import predicted
-from kerascov._src.measure.probe.columns import Columns
-from kerascov._src.measure.probe.reader import Probe, View
+from kerascov._src.measure.probe import Columns, Probe, View
+from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import declared_inputs
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.problem.wrappers import Wrapper
+from kerascov._src.problem.wrappers import Classifier, Task, Wrapper
 from kerascov._src.serve.layers.decoding import usual_space
-from kerascov._src.serve.layers.frames import by_name
 from kerascov._src.serve.layers.guard import HIGHEST_SCORE, Guard, verdict, verdict_spec
-from kerascov._src.serve.layers.heads import judged, watched
+
+_KINDS = {kind.__name__: kind for kind in (tasks.Regression, tasks.MultiLabel, tasks.Segmentation)}
+
+
+def head_of(spec: Any) -> dict[str, Any]:
+    """A classifier's has no "task". Of a user's own task only the output is kept, since the rest is code."""
+    if not isinstance(spec, Classifier) and type(spec) not in _KINDS.values():
+        return {"task": "Task", "output": spec.output}
+    names = [field.name for field in dataclasses.fields(spec) if field.name not in ("model", "inputs")]
+    settings = {name: getattr(spec, name) for name in names}
+    settings = {name: value.item() if hasattr(value, "item") else value for name, value in settings.items()}
+    return settings if isinstance(spec, Classifier) else {"task": type(spec).__name__, **settings}
+
+
+def judged(model: Any, head: dict[str, Any]) -> Wrapper | None:
+    """The wrapper that `head_of` described, or None for a user's own task."""
+    settings = dict(head)
+    task = settings.pop("task", None)
+    return None if task == "Task" else (Classifier if task is None else _KINDS[task])(model, **settings)
+
+
+def watched(model: Any, head: dict[str, Any]) -> Wrapper:
+    """What the guards need: a classifier's classes, and of any other task only which output it is."""
+    if "task" not in head:
+        return Classifier(model, **head)
+    return Task(model, loss=_not_kept, failure=_not_kept, output=head["output"])
+
+
+def _not_kept(y_true: Any, y_pred: Any) -> Any:
+    raise InputError("A guard does not keep its task's functions. Pass the task itself.")
+
+
+def by_name(model: Any, forms: Any, columns: Columns, x: Any) -> Any:
+    """Other data stays as it is. A missing value stays in too, for the guards to reject its row alone."""
+    if not data.is_frame(x):
+        return x
+    if not frames.takes_columns(model, x):
+        return _values(in_guards_order(columns, x), tree.flatten(forms)[0])
+    names = frames.named_inputs(model)
+    x = frames.with_columns(x, names, "the model takes")
+    forms = forms if isinstance(forms, dict) else dict(zip(names, forms, strict=True))
+    return {name: _values(x[name], forms[name]) for name in names}
+
+
+def in_guards_order(columns: Columns, frame: Any) -> Any:
+    """A guard has stored the names of its model's columns, so a request may have them in any order."""
+    return (
+        frame if columns is None else frames.with_columns(frame.rename(columns=str), columns, "the reference data has")
+    )
+
+
+def _values(columns: Any, form: str) -> np.ndarray:
+    dtype = form.split()[0]
+    if dtype == "string":
+        return columns.astype(object).fillna("").to_numpy(object)
+    if columns.isna().to_numpy().any():
+        # Whole numbers have no NaN, and no lookup holds the lowest of them.
+        missing = np.nan if "float" in dtype else np.iinfo(dtype).min if "int" in dtype else False
+        columns = columns.astype(object).where(columns.notna(), missing)
+    try:
+        return columns.to_numpy(dtype)
+    except (TypeError, ValueError):  # whose message quotes the cell
+        which = f"the column {columns.name!r}" if columns.ndim == 1 else "every column"
+        raise InputError(f"The model takes numbers in {which}, but the data holds others.") from None
+
 
 _FORMAT = 4
 

@@ -9,7 +9,7 @@ from keras import ops
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.core.errors import whole_number
-from kerascov._src.serve.layers.adapting import Adapting, channels_of, in_batches, neurons
+from kerascov._src.serve.layers.guard import Adapting, channels_of, in_batches, neurons
 
 
 @keras.saving.register_keras_serializable(package="kerascov")

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from kerascov import coverage
+from kerascov._src.measure.coverage.criteria import SurpriseCoverage
 from kerascov._src.measure.coverage.criterion import State
-from kerascov._src.measure.coverage.surprise import SurpriseCoverage
-from kerascov._src.measure.probe.neurons import Layout, Neurons
-from kerascov._src.measure.probe.reader import Probe
+from kerascov._src.measure.neurons import NeuronLayout, Neurons
+from kerascov._src.measure.probe import Probe
 
 _THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
@@ -26,7 +26,7 @@ class SuiteNC(coverage.Criterion):
     def profile(self, neurons: Neurons, fitted: Any) -> Any:
         return neurons.values
 
-    def start(self, layout: Layout) -> State:
+    def start(self, layout: NeuronLayout) -> State:
         far = np.full(layout.size, np.inf, "float32")
         return {"low": far, "high": -far, "layer": layout.layer_of}
 

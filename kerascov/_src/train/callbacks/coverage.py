@@ -7,18 +7,15 @@ from keras import ops, tree
 from kerascov._src import backend
 from kerascov._src.backend.layers import neighbours
 from kerascov._src.core.errors import InputError, warn
-from kerascov._src.measure.coverage.registry import resolve
-from kerascov._src.measure.coverage.result import CoverageResult
-from kerascov._src.measure.coverage.tracker import MEMORY_LIMIT, Criteria, Tracker
-from kerascov._src.measure.coverage.tracking import Tracking
-from kerascov._src.measure.probe.reader import peeked
-from kerascov._src.measure.probe.taps import Layers
+from kerascov._src.measure.coverage.criteria import resolve
+from kerascov._src.measure.coverage.tracker import MEMORY_LIMIT, CoverageResult, Criteria, Tracker, Tracking
+from kerascov._src.measure.probe import peeked
+from kerascov._src.measure.taps import Layers
 from kerascov._src.problem import data as batching
 from kerascov._src.problem.checks import unwrapped
 from kerascov._src.problem.source import Source
-from kerascov._src.train.callbacks import averaging
-from kerascov._src.train.callbacks.periodic import Periodic
-from kerascov._src.train.callbacks.shielding import refuse_bad_data, repeatable
+from kerascov._src.train.callbacks import periodic
+from kerascov._src.train.callbacks.periodic import Periodic, refuse_bad_data, repeatable
 
 if TYPE_CHECKING:
     from kerascov._src.train.callbacks.live import LiveStep
@@ -177,7 +174,7 @@ class Coverage(Periodic):
 
         self._live = LiveStep(self.model, self._measured(), self.tracker)
         self._updates_before = None
-        if averaging.averaged_updates(self.model) is not None:
+        if periodic.averaged_updates(self.model) is not None:
             warn(
                 "Live coverage is that of the weights being trained, not of the optimizer's averages, which fit leaves "
                 "in the model. To measure those, use Coverage(data), for example Coverage(x_train[:2000])."

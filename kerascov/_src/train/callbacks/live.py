@@ -19,10 +19,9 @@ from kerascov._src.backend.layers import compute_output_spec, train_function_aro
 from kerascov._src.backend.recording import Call, recording
 from kerascov._src.core.errors import InputError
 from kerascov._src.measure.coverage.state import CoverageState
-from kerascov._src.measure.coverage.tracker import Tracker
-from kerascov._src.measure.coverage.tracking import Tracking
-from kerascov._src.measure.probe.reader import Activations, Probe, checked, reduce_calls
-from kerascov._src.measure.probe.taps import Taps, tensors_by_path
+from kerascov._src.measure.coverage.tracker import Tracker, Tracking
+from kerascov._src.measure.probe import Activations, Probe, checked, reduce_calls
+from kerascov._src.measure.taps import Taps, tensors_by_path
 
 # Appending copies the buffer, so it is emptied while it still fits the cache.
 _BUFFERED_VALUES = 1 << 17

@@ -1,8 +1,12 @@
 """Robust accuracy in the logs of `fit`."""
 
+import contextlib
 import functools
+import importlib.util
+import io
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -11,22 +15,62 @@ import numpy as np
 from kerascov._src import backend
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.errors import InputError
+from kerascov._src.core.statistics import in_turns
 from kerascov._src.core.storage import PathLike
 from kerascov._src.problem import data as batching
 from kerascov._src.problem.checks import conform, unwrapped
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
-from kerascov._src.problem.threats.base import ThreatModel
+from kerascov._src.problem.threats.base import ThreatModel, is_averaged, is_several, named_threats
 from kerascov._src.problem.threats.lp import Threat
-from kerascov._src.problem.threats.naming import is_averaged, is_several, named_threats
 from kerascov._src.problem.wrappers import Wrapper
-from kerascov._src.search.evaluation.evaluate import Evaluation, evaluated, proving_method, with_users_rows
-from kerascov._src.search.evaluation.fol import FOL_INPUTS, fol_after_attack
-from kerascov._src.search.evaluation.presets import Attacks, check_attacks, needs_gradients
+from kerascov._src.search.evaluation.cascade import Attacks, check_attacks, needs_gradients
+from kerascov._src.search.evaluation.evaluate import (
+    FOL_INPUTS,
+    Evaluation,
+    evaluated,
+    fol_after_attack,
+    proving_method,
+    with_users_rows,
+)
 from kerascov._src.search.evaluation.sweep import Sweep, swept
-from kerascov._src.train.callbacks.board import Board
-from kerascov._src.train.callbacks.periodic import Periodic, judged_as
-from kerascov._src.train.callbacks.shielding import refuse_bad_data, repeatable
+from kerascov._src.train.callbacks.periodic import Periodic, judged_as, refuse_bad_data, repeatable
+
+_SHOWN = 8
+
+
+class Board:
+    def __init__(self, log_dir: PathLike) -> None:
+        if importlib.util.find_spec("tensorboard") is None:
+            raise InputError("log_dir= needs TensorBoard. Install it with: pip install tensorboard")
+        self._folder = os.path.join(log_dir, "kerascov")
+
+    def show(self, results: Mapping[str, Evaluation | Sweep | None], epoch: int) -> None:
+        import tensorflow as tf
+        from PIL import Image
+
+        writer = tf.summary.create_file_writer(self._folder)
+        with contextlib.closing(writer), writer.as_default():
+            for name, result in results.items():
+                for kind, figure in _figures(result):
+                    figure.savefig(drawn := io.BytesIO(), format="png")
+                    tf.summary.image(f"{name}/{kind}", np.asarray(Image.open(drawn))[None], epoch)
+
+
+def _figures(result: Evaluation | Sweep | None) -> Iterator[tuple[str, Any]]:
+    from kerascov._src.core.plots import gallery
+
+    if isinstance(result, Sweep):
+        yield "sweep", result.plot()
+    elif result is not None and getattr(result.x, "ndim", 0) in (3, 4):
+        rows = np.flatnonzero((result.correct & ~result.robust)[result.indices])
+        rows = (rows[in_turns(result.y[rows])] if result.per_class else rows)[:_SHOWN]
+        with contextlib.suppress(InputError):  # values without bounds are no pictures
+            before, after = (result.threat.space.to_images(x[rows]) for x in (result.x0, result.x))
+            if len(rows) and before.shape[3] in (1, 3):
+                captions = {"clean": [f"#{index}" for index in result.indices[rows]]}
+                yield "failures", gallery({"clean": before, "broken": after}, captions)
+
 
 _CHECKED_ROWS, _KEPT = 4096, 100
 

@@ -8,8 +8,7 @@ import numpy as np
 from keras import tree
 
 from kerascov._src.core.errors import InputError, whole_number
-from kerascov._src.measure.selection.choosing import Selected, check_choice, parts_of, select
-from kerascov._src.measure.selection.strategies import check_size
+from kerascov._src.measure.selection import Selected, check_choice, check_size, parts_of, select
 from kerascov._src.problem import data
 from kerascov._src.problem.data import is_frame
 from kerascov._src.problem.frames import as_columns, check_row_order, in_order_of, with_columns
@@ -17,8 +16,7 @@ from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import check_threat
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.wrappers import Wrapper
-from kerascov._src.train.callbacks.periodic import judged_as
-from kerascov._src.train.callbacks.shielding import Shield, randomness_kept, refuse_bad_data, repeatable
+from kerascov._src.train.callbacks.periodic import Shield, judged_as, randomness_kept, refuse_bad_data, repeatable
 
 
 class Selection(keras.callbacks.Callback):

@@ -1,1 +1,0 @@
-"""Figures from plain arrays. Internal: results offer them as `plot()`."""

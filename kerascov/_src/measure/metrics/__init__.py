@@ -1,1 +1,0 @@
-"""DeepSec's attack and defence metrics, the global Lipschitz bound, and CLEVER."""

@@ -1,1 +1,0 @@
-"""Neuron values from one pass."""

@@ -1,1 +1,0 @@
-"""Scores for test cases, and strategies that choose among them."""

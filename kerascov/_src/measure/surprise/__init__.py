@@ -1,1 +1,0 @@
-"""Surprise adequacy: how unlike the reference data an input's activations are."""
