@@ -18,7 +18,7 @@ from . import (
 )
 from ._src.core.errors import InputError, KerascovWarning
 from ._src.io.models import load_model
-from ._src.measure.probe.reader import activations
+from ._src.measure.probe import activations
 from ._src.problem.blackbox import BlackBox
 from ._src.problem.fidelity import clear_cache
 from ._src.problem.threats.lp import Threat

@@ -62,6 +62,7 @@ def clean_pass(
         }
 
     why, found = "A black box shows no neurons", None
+    covered: coverage.CoverageResult | None
     if problem.has_gradients:
         try:
             found, fitted, covered, references = _with_neurons(problem, rows, reference, batch_size, judged)

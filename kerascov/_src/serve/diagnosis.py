@@ -26,7 +26,7 @@ _MOST_RECORDS, _MOST_CATEGORIES, _MOST_NAMED = 5000, 12, 3
 _CATEGORY_SIGNIFICANCE, _LEAST_NEW = 0.001, 0.05
 
 
-class Table:
+class FramePair:
     """A reference frame and one of requests, with the same columns in the same order.
 
     Attributes:
@@ -233,7 +233,7 @@ def diagnose(
     if files is not None:
         ours, theirs = _preprocessed(reference, files), _preprocessed(requests, files)
     elif all(map(is_frame, pair)):
-        table = Table(pair[0], pair[1], model, seed, notes)
+        table = FramePair(pair[0], pair[1], model, seed, notes)
         (ours, theirs), names = table.numbers, table.names
     else:
         if isinstance(model, Guarded) and (names := columns_in(model) or []):

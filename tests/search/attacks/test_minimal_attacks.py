@@ -7,6 +7,7 @@ from keras import ops
 
 import kerascov as kc
 from kerascov._src import backend
+from kerascov._src.core import random
 from kerascov._src.search.attacks import jsma, searches
 from kerascov.attacks import CW, JSMA, PGD, CoveragePreservingPGD, Square
 from tests import gallery
@@ -64,7 +65,7 @@ def test_jsma_saturates_few_pixels(options, trained, fashion):
 def test_square_windows_shrink_as_published_and_reach_every_place():
     assert searches.sides(28, 28, "linf")[:3].tolist() == [25, 18, 13]
     assert np.linalg.norm(searches.bumps(5)) == pytest.approx(1)
-    keys = ops.convert_to_tensor(kc.core.random.keys(0, np.arange(300)))
+    keys = ops.convert_to_tensor(random.keys(0, np.arange(300)))
     masks = np.asarray(searches._window(keys, ops.full((300,), 2, "int32"), 4, 5)[0])
     assert (masks.sum(axis=(1, 2, 3)) == 4).all()
     assert len(np.unique(masks, axis=0)) == 3 * 4
