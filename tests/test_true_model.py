@@ -1,5 +1,6 @@
 """The model scored is the one that the user runs: what `predict` does, as it is now, and left as it was."""
 
+import math
 import types
 
 import keras
@@ -238,15 +239,55 @@ def test_a_list_setting_and_a_closure_are_followed_by_a_kept_tracker():
     assert tracker.reset().update(X).result()["nc"] == 1
 
 
-def test_what_a_layer_notes_in_a_pass_costs_no_new_trace_but_clearing_does(monkeypatch):
-    model, traces, trace = linear(Signed()), [], backend.native.trace
-    monkeypatch.setattr(backend.native, "trace", lambda *args: traces.append(1) or trace(*args))
-    counts = []
+@pytest.fixture
+def traces(monkeypatch):
+    made, trace = [], backend.native.trace
+    monkeypatch.setattr(backend.native, "trace", lambda *args: made.append(1) or trace(*args))
+    return made
+
+
+def test_a_stock_model_is_traced_again_only_after_clearing(traces):
+    model, counts = linear(), []
     for clear in (lambda: None, lambda: None, lambda: kc.clear_cache(kc.Classifier(model)), kc.clear_cache):
         clear()
         kc.selection.deep_gini(model, X)
         counts.append(len(traces))
     assert counts == [1, 1, 2, 3]
+
+
+def fitted_with_a_callback(model, y):
+    model.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy")
+    model.fit(X, y, epochs=3, verbose=0, callbacks=[kc.callbacks.Robustness((X, y), THREAT)])
+
+
+@pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, y: kc.evaluate(model, X, y, THREAT, FGSM, batch_size=4),
+        lambda model, y: kc.audit(model, X, y, THREAT, time_limit=0),
+        lambda model, y: kc.harden(model, (X, y), (X, y), THREAT, rounds=2, updates=1, optimizer="sgd", verbose=0),
+        fitted_with_a_callback,
+    ],
+    ids=["evaluate", "audit", "harden", "fit"],
+)
+def test_one_call_traces_a_custom_model_no_more_than_a_stock_one(call, traces):
+    y = np.argmax(linear()(X), axis=1)
+    call(linear(), y)  # for the functions that need no model
+    counts = []
+    for model in (linear(layers.Identity()), linear(Signed())):
+        traces.clear()
+        call(model, y)
+        counts.append(len(traces))
+    assert 0 < counts[1] <= counts[0]
+
+
+def test_code_in_an_installed_package_may_change_too(monkeypatch):
+    monkeypatch.setattr(math, "sign", 1.0, raising=False)
+    model = linear(layers.Lambda(lambda x: math.sign * x))
+    assert_scored_as(model, model)
+    math.sign = -1.0
+    assert_scored_as(model, model)
 
 
 def state(model):

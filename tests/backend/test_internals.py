@@ -93,3 +93,15 @@ def test_a_method_of_the_class_and_shadowed_attributes_are_put_back():
     with wrapped(owner, "f", lambda f: lambda: f() + 1), shadowed(owner, kept="during", new=1):
         assert (owner.f(), owner.kept, owner.new) == (2, "during", 1)
     assert vars(owner) == {"kept": "before"}
+
+
+@pytest.mark.parametrize("ending", [(0, 1), (1, 0)])
+def test_overlapping_shadows_leave_the_owner_as_it_was(ending):
+    owner = types.SimpleNamespace(kept="own")
+    uses = [shadowed(owner, kept=number, new=number) for number in range(2)]
+    for use in uses:
+        use.__enter__()
+    uses[ending[0]].__exit__(None, None, None)
+    assert vars(owner) == {"kept": ending[1], "new": ending[1]}
+    uses[ending[1]].__exit__(None, None, None)
+    assert vars(owner) == {"kept": "own"}

@@ -151,10 +151,6 @@ def predict_step(model: Any, x: Any) -> Any:
     return model.predict_step(state, keras.utils.pack_x_y_sample_weight(x))[0]
 
 
-def searchsorted(known: Any, values: Any) -> Any:
-    return keras.ops.searchsorted(known, values)
-
-
 def gather(variable: Any, rows: Any) -> Any:
     """Rows of a large variable, without a copy of the rest."""
     return variable.value[rows]

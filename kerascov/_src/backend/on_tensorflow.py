@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,7 +13,6 @@ from typing import Any
 
 import tensorflow as tf
 from keras import ops, tree, utils
-from keras.src.trainers import data_adapters
 
 from kerascov._src.backend.patching import wrapped
 
@@ -188,11 +188,6 @@ def predict_step(model: Any, x: Any) -> Any:
     return model.predict_step(utils.pack_x_y_sample_weight(x))
 
 
-def searchsorted(known: Any, values: Any) -> Any:
-    """That of Keras 3.10 fails in a graph."""
-    return tf.searchsorted(known, values)
-
-
 def gather(variable: Any, rows: Any) -> Any:
     """Rows of a large variable, without a copy of the rest."""
     return variable.value.sparse_read(rows)
@@ -226,7 +221,10 @@ def prompt_epochs() -> contextlib.AbstractContextManager[None]:
 
         return get
 
-    return wrapped(data_adapters, "get_data_adapter", untuned)
+    adapters = sys.modules.get("keras.src.trainers.data_adapters")
+    if not hasattr(adapters, "get_data_adapter"):  # if Keras has moved it, epochs only end later
+        return contextlib.nullcontext()
+    return wrapped(adapters, "get_data_adapter", untuned)
 
 
 def unreplicated(make: Callable[[], Any]) -> Any:

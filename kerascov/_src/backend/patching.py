@@ -10,7 +10,8 @@ from typing import Any
 
 Function = Callable[..., Any]
 
-_LOCK = threading.Lock()
+_LOCK, _ABSENT = threading.Lock(), object()
+_SHADOWS: dict[tuple[int, str], dict[Any, Any]] = {}  # an attribute's own value, and then that of each use
 
 
 class _Switch:
@@ -60,13 +61,21 @@ def own_attributes(owner: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def shadowed(owner: Any, **values: Any) -> Iterator[None]:
-    """Set attributes for a while, unseen by Keras's tracking of state."""
-    attributes = vars(owner)
-    before = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
+    """Set attributes for a while, unseen by Keras's tracking of state. Uses may overlap, and end in any order."""
+    attributes, use = vars(owner), object()
+    with _LOCK:
+        for name, value in values.items():
+            _SHADOWS.setdefault((id(owner), name), {None: attributes.get(name, _ABSENT)})[use] = value
+        attributes.update(values)
     try:
         yield
     finally:
-        for name in values:
-            del attributes[name]
-        attributes.update(before)
+        with _LOCK:
+            for name in values:
+                held = _SHADOWS[id(owner), name]
+                del held[use]
+                attributes[name] = next(reversed(held.values()))
+                if attributes[name] is _ABSENT:
+                    del attributes[name]
+                if len(held) == 1:
+                    del _SHADOWS[id(owner), name]

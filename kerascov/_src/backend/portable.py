@@ -16,7 +16,7 @@ from kerascov._src.backend.layers import layers_of
 from kerascov._src.backend.patching import shadowed, wrapped
 
 Function = Callable[..., Any]
-_NUMPY = sys.modules.get("keras.src.backend.tensorflow.ops.numpy") or sys.modules["keras.src.backend.tensorflow.numpy"]
+_NUMPY = next(filter(None, (sys.modules.get(f"keras.src.backend.tensorflow.{at}numpy") for at in ("ops.", ""))), None)
 _SPATIAL = ("depthwise_conv", "separable_conv", "conv_transpose", "max_pool", "average_pool")
 
 
@@ -26,7 +26,8 @@ def portable(model: Any) -> Iterator[None]:
     swaps: dict[str, Function] = dict.fromkeys(_SPATIAL, _channels_last)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_swapped({**swaps, "conv": lambda conv: _channels_last(_ungrouped(conv))}))
-        stack.enter_context(wrapped(_NUMPY, "mean", _in_float32))
+        if _NUMPY is not None:
+            stack.enter_context(wrapped(_NUMPY, "mean", _in_float32))
         for layer in layers_of(model):
             if getattr(layer, "use_cudnn", False):
                 stack.enter_context(shadowed(layer, use_cudnn=False))

@@ -14,6 +14,7 @@ from typing import Any
 
 from keras import tree
 
+from kerascov._src.backend.cache import in_this_call
 from kerascov._src.core.errors import real_number, whole_number
 
 
@@ -57,7 +58,7 @@ def overlapped(work: Callable[[Any], Any], batches: Iterable[Any], inputs: Calla
             # A new shape may need a trace, which has to be made alone and in the caller's thread.
             overlap = shapes == traced and sum(map(math.prod, shapes)) <= _SMALL_BATCH
             if overlap:
-                running.append(workers.submit(work, batch))
+                running.append(workers.submit(in_this_call(work), batch))
             while len(running) > (2 if overlap else 0):
                 yield running.popleft().result()
             if not overlap:

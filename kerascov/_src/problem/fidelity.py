@@ -7,8 +7,8 @@ from keras import ops, tree
 
 from kerascov._src import backend
 from kerascov._src.backend import arithmetic, cache, predicting
+from kerascov._src.backend.cache import has_custom_code
 from kerascov._src.backend.calling import Pass, noise_from
-from kerascov._src.backend.snapshot import has_custom_code
 from kerascov._src.core.errors import InputError
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import as_tensors, check_stateless, computes_in_16_bits, explained, keras_model
@@ -50,8 +50,7 @@ class Behaviour(NamedTuple):
 def clear_cache(model: Any = None) -> None:
     """Forget the compiled functions that are kept with a model, or with all models if none is given.
 
-    Edits to a model's layers, and to the attributes, closures and globals that its code reads, are noticed without
-    this. Call it after a change that cannot be seen from there, such as one to a file that a layer reads.
+    This frees their memory. Edits are noticed without it, except for a patch to one of Keras's own classes.
 
     Example:
         ```python

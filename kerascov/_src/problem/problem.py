@@ -10,8 +10,8 @@ from keras import ops, tree
 
 from kerascov._src import backend
 from kerascov._src.backend import Tensor, predicting
+from kerascov._src.backend.cache import settings_of
 from kerascov._src.backend.calling import noise_from
-from kerascov._src.backend.snapshot import settings_of
 from kerascov._src.core.errors import First, InputError, NotFinite, Remedy, row_number, warn, withhold_unknown_values
 from kerascov._src.problem import data, fidelity, logits, padding
 from kerascov._src.problem.checks import as_tensors, is_black_box, keras_model
@@ -83,7 +83,7 @@ class Problem:
         else:
             self.inputs = self._encoding.layout(self.model, self.sample, self.spec.inputs)
         self.split, self.join, self.shape = self.inputs.split, self.inputs.join, self.inputs.shape
-        settings = settings_of({k: v for k, v in vars(self.spec).items() if k not in ("model", "inputs")}, ())
+        settings = settings_of({k: v for k, v in vars(self.spec).items() if k not in ("model", "inputs")})
         self._key = type(self.spec).__name__, settings, self.inputs.key, self._in_fit
         known = backend.memo(self.model, ("inspection", self._key))
         if not known:

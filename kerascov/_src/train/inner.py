@@ -160,7 +160,7 @@ class PerturbationCache:
 
     def ascend(self, inner: InnerAttack, rows: Tensor | None, against_clean: bool = False) -> Tensor:
         if rows is None:  # a stray input borrows a neighbour's perturbation, which is as good as a random start
-            rows = backend.native.searchsorted(self.known, fingerprints(inner.x0))
+            rows = ops.searchsorted(self.known, fingerprints(inner.x0))
             rows = ops.minimum(rows, self.variable.shape[0] - 1)
         last = ops.cast(backend.native.gather(self.variable, rows), "float32")
         start = (inner.close_start() if against_clean else inner.x0) + last * inner.region.radius

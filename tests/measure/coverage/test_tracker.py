@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import kerascov as kc
+from kerascov._src import backend
 from kerascov.coverage import KMNC, NC, Criterion, Tracker, measure
 from tests.measure.coverage.truth import identity, rows
 
@@ -186,20 +187,12 @@ def test_results_by_layer_by_size_and_by_neuron(trained, fashion):
     figure.savefig(io.BytesIO(), dpi=30)
 
 
-def test_repeated_measuring_neither_retraces_nor_keeps_the_model():
-    traces = []
-
-    class Counting(keras.layers.Layer):
-        def call(self, x):
-            traces.append(1)
-            return 2 * x
-
-    model = keras.Sequential([keras.Input((3,)), Counting()])
+def test_repeated_measuring_neither_retraces_nor_keeps_the_model(monkeypatch):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3)])
     measure(model, SUITE, REFERENCE)
-    count = len(traces)
+    monkeypatch.setattr(backend.native, "trace", lambda *_: pytest.fail("traced again"))
     for size in (1, 2, 3):
         measure(model, SUITE[:size], REFERENCE, batch_size=size)
-    assert len(traces) == count
     alive = weakref.ref(model)
     del model
     gc.collect()

@@ -15,7 +15,7 @@ from keras import ops
 
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
-from kerascov._src.backend.snapshot import settings_of
+from kerascov._src.backend.cache import settings_of
 from kerascov._src.core import random, rows
 from kerascov._src.core.errors import First, InputError, Remedy
 from kerascov._src.core.identity import digest_of_state
@@ -316,7 +316,7 @@ class Region:
         threat = self.threat
         if type(threat).__module__.startswith("kerascov."):  # these are told by value, so equal ones share a trace
             threat = type(threat), vars(threat) | {"space": vars(threat.space)}
-        return settings_of(threat, ("draw", "contains", "project", "direction", "apply", "variations", "search_order"))
+        return settings_of(threat)
 
     @property
     def radius(self) -> Tensor:

@@ -16,7 +16,7 @@ from keras import ops
 
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
-from kerascov._src.backend.snapshot import settings_of
+from kerascov._src.backend.cache import settings_of
 from kerascov._src.core.random import Draws, fold
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import Region
@@ -137,7 +137,7 @@ class Method(abc.ABC):
 
     def trace_key(self) -> Hashable:
         """Every setting that shapes the traced graph. Numbers that change often belong in `settings`."""
-        return settings_of(self, ("start", "step", "loss_of"))
+        return settings_of(self)
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
         """Numbers that may change without a new trace."""

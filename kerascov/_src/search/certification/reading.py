@@ -11,10 +11,10 @@ from keras import ops, tree
 
 from kerascov._src import backend
 from kerascov._src.backend import Tensor, arithmetic
+from kerascov._src.backend.cache import has_custom_code
 from kerascov._src.backend.calling import Pass
 from kerascov._src.backend.layers import graph_of, mask_of, nodes_of
 from kerascov._src.backend.patching import shadowed
-from kerascov._src.backend.snapshot import has_custom_code
 from kerascov._src.core.errors import InputError, Remedy
 from kerascov._src.core.rows import TINY
 from kerascov._src.problem import fidelity
