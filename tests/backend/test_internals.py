@@ -10,8 +10,8 @@ from keras import layers, ops
 
 from kerascov._src import backend
 from kerascov._src.backend import layers as internals
+from kerascov._src.backend.calling import recording
 from kerascov._src.backend.patching import own_attributes, shadowed, wrapped
-from kerascov._src.backend.recording import recording
 
 pytestmark = pytest.mark.numerical
 X = np.ones((2, 3), "float32")

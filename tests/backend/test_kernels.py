@@ -21,7 +21,7 @@ from kerascov._src import backend
 )
 def test_values_and_gradients_are_those_of_keras(channels, filters, size, options, rearranged, monkeypatch):
     tf = pytest.importorskip("tensorflow")
-    monkeypatch.setattr("kerascov._src.backend.kernels_tensorflow._uses_onednn", lambda: False)
+    monkeypatch.setattr("kerascov._src.backend.on_tensorflow._uses_onednn", lambda: False)
     x = tf.constant(np.random.default_rng(0).normal(size=(3, 7, 9, channels)), "float32")
     layer = keras.layers.Conv2D(filters, size, activation="tanh", **options)
 
@@ -89,7 +89,7 @@ def test_second_derivatives_are_those_of_keras(size, strides, padding):
 
 @pytest.mark.numerical
 def test_a_kernel_that_depends_on_the_input_keeps_its_gradient(monkeypatch):
-    monkeypatch.setattr("kerascov._src.backend.kernels_tensorflow._uses_onednn", lambda: False)
+    monkeypatch.setattr("kerascov._src.backend.on_tensorflow._uses_onednn", lambda: False)
     rng = np.random.default_rng(0)
     x, kernel = (keras.ops.cast(rng.normal(size=shape), "float32") for shape in ((1, 5, 5, 8), (3, 3, 8, 8)))
 
@@ -105,7 +105,7 @@ def test_a_kernel_that_depends_on_the_input_keeps_its_gradient(monkeypatch):
 @pytest.mark.parametrize("setting", ["0", "1"])
 def test_the_fast_kernels_can_be_turned_off(setting, monkeypatch):
     monkeypatch.setenv("KERASCOV_FAST_KERNELS", setting)
-    calls, kernels = [], importlib.import_module(f"kerascov._src.backend.kernels_{backend.NAME}")
+    calls, kernels = [], importlib.import_module(f"kerascov._src.backend.on_{backend.NAME}")
     monkeypatch.setattr(kernels, "_faster_convolution", lambda *_: calls.append(1))
     layer = keras.layers.Conv2D(2, 3)
     layer.build((1, 5, 5, 1))

@@ -1,6 +1,5 @@
 """All that differs between TensorFlow and JAX. Internal."""
 
-from kerascov._src.backend.arithmetic import full_precision, uses_tf32
 from kerascov._src.backend.cache import memo
 from kerascov._src.backend.calling import (
     MEASURING,
@@ -10,10 +9,9 @@ from kerascov._src.backend.calling import (
     output_activations_recorded,
     without_cudnn,
 )
-from kerascov._src.backend.cases import by_case
 from kerascov._src.backend.compiled import Compiled, compile, narrowed
 from kerascov._src.backend.layers import layers_of
-from kerascov._src.backend.native import NAME, Tensor, native
+from kerascov._src.backend.running import NAME, Tensor, by_case, full_precision, native, uses_tf32
 
 value_and_grad = native.value_and_grad
 vjp = native.vjp

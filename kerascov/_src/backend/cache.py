@@ -48,6 +48,7 @@ _PRIVATE_SETTINGS = ("_standardize", "_split")  # of TextVectorization
 class _Kept:
     settings: Any
     call: int | None  # the one for which it holds, if the model has code of the user's
+    notes: dict[Any, Any]
     entries: dict[Hashable, Any] = field(default_factory=dict)
     token: object = field(default_factory=object)  # stands for this state of the model in other models' keys
 
@@ -75,11 +76,18 @@ def memo(models: Any, key: Hashable) -> dict[Any, Any]:
         return entries[key]
 
 
+def notes_on(model: Any) -> dict[Any, Any]:
+    """A dictionary that lasts as long as the model, for what concerns speed alone."""
+    with _LOCK:
+        return _kept(model).notes
+
+
 def _kept(model: Any) -> _Kept:
     settings, kept = _settings_of_model(model), _BY_MODEL.get(model)
     # What a later call has made, in another thread, is no older than this one's own would be.
     if kept is None or kept.settings != settings or (kept.call is not None and kept.call < _current_call()):
-        kept = _BY_MODEL[model] = _Kept(settings, _current_call() if has_custom_code(model, _STOCK) else None)
+        call = _current_call() if has_custom_code(model, _STOCK) else None
+        kept = _BY_MODEL[model] = _Kept(settings, call, kept.notes if kept else {})
     return kept
 
 

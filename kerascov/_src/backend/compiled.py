@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from kerascov._src.backend.arithmetic import full_precision, uses_tf32
-from kerascov._src.backend.cache import as_list, memo
+from kerascov._src.backend.cache import as_list, memo, notes_on
 from kerascov._src.backend.calling import fresh_noise, noise_from
-from kerascov._src.backend.native import NAME, native
 from kerascov._src.backend.outside import calls_outside, own_errors
+from kerascov._src.backend.running import NAME, full_precision, native, uses_tf32
 
 _SMALLEST_BATCH, _MOST_PADDING = 16, 4
 
@@ -49,7 +48,9 @@ class Compiled:
         self._models = as_list(models)
         self._variables = list({id(v): v for model in self._models for v in model.variables}.values())
         self._traces = {} if key is None else memo(models, key)
-        self._xla = memo(models, "xla") if self._models and native.wants_xla() else {}
+        self._xla: dict[str, bool] = {}
+        if self._models and native.wants_xla():
+            self._xla = notes_on(self._models[0]).setdefault(("xla", *map(id, self._models)), {})
         self._trim = trim
         self._outside = any(map(calls_outside, self._models))
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from kerascov._src.backend.native import NAME, Tensor
+from kerascov._src.backend.running import NAME, Tensor
 
 Arrays = list[np.ndarray]
 Function = Callable[[Arrays], Arrays]

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from kerascov._src.backend import parts
+from kerascov._src.backend import layers
 
 Config = dict[str, Any]
 
@@ -64,7 +64,7 @@ def locate(model: Config, custom_objects: Config) -> None:
             # Every layer's settings say whether it trains.
             operation = "inbound_nodes" in child and not {"trainable", "sparse"} & set(child["config"])
             modern = any(isinstance(node, dict) and "args" in node for node in child.get("inbound_nodes", []))
-            module = parts.operation_module(child["class_name"]) if operation and modern else None
+            module = layers.operation_module(child["class_name"]) if operation and modern else None
             if module and "module" not in child and is_from_keras(child, custom_objects):
                 child.update(module=module, registered_name=child["class_name"])
         if isinstance(item["config"], dict) and "name" in item["config"]:
@@ -73,9 +73,9 @@ def locate(model: Config, custom_objects: Config) -> None:
 
 def _locate_layer(item: Config, custom_objects: Config) -> None:
     kind, config = item["class_name"], item["config"]
-    if item.get("module") and item["module"] == parts.operation_module(kind):
+    if item.get("module") and item["module"] == layers.operation_module(kind):
         return
-    module = parts.layer_module(kind, config) if is_from_keras(item, custom_objects) else None
+    module = layers.layer_module(kind, config) if is_from_keras(item, custom_objects) else None
     if module is None:
         if "module" in item and not item.get("registered_name"):  # the user may supply a class that Keras once had
             item["registered_name"] = kind

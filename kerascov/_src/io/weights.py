@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 from kerascov._src import backend
-from kerascov._src.backend import parts
+from kerascov._src.backend.layers import own_weights
 from kerascov._src.io.configs import Config, children, name_of
 
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")  # the second in Keras 2.13
@@ -56,7 +56,7 @@ def read_h5(stored: h5py.Group, model: Any, config: Config, from_keras_2: bool) 
         _assign(layer.name, list({id(weight): weight for weight in ordered}.values()), arrays)
     if "top_level_model_weights" in stored:
         group = stored["top_level_model_weights"]
-        _assign(model.name, parts.own_weights(model), [group[name] for name in _weight_names(group)])
+        _assign(model.name, own_weights(model), [group[name] for name in _weight_names(group)])
 
 
 def _assign(name: str, weights: list[Any], arrays: list[Any]) -> None:
@@ -101,7 +101,7 @@ def read_keras_2_archive(stored: h5py.Group, assets: Path, model: Any, config: C
     reader = _ArchiveReader(assets)
     reader.read(stored, model, config)
     for layer in backend.layers_of(model):
-        if parts.own_weights(layer) and id(layer) not in reader.done:
+        if own_weights(layer) and id(layer) not in reader.done:
             raise ValueError(f"The file has no weights for layer {layer.name!r}.")
 
 

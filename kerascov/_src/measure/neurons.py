@@ -11,8 +11,8 @@ import numpy as np
 from keras import ops
 
 from kerascov._src import backend
-from kerascov._src.backend.recording import Call
-from kerascov._src.backend.tracing import consumers, hold_back
+from kerascov._src.backend.calling import Call
+from kerascov._src.backend.running import consumers, hold_back
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import numpy as np
 from keras import ops, tree
 
 from kerascov._src import backend
-from kerascov._src.backend.recording import Call, recording
-from kerascov._src.backend.tracing import trace_only
+from kerascov._src.backend.calling import Call, recording
+from kerascov._src.backend.running import trace_only
 from kerascov._src.core.context import overlapped
 from kerascov._src.core.errors import First, InputError, NotFinite, row_number, warn
 from kerascov._src.measure.neurons import NeuronLayout, Neurons, Reducer

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from kerascov._src import backend
-from kerascov._src.backend.recording import Call, all_layers, keras_names, numbered
+from kerascov._src.backend.calling import Call, all_layers, keras_names, numbered
 from kerascov._src.core.errors import InputError, one_of, warn
 from kerascov._src.measure.neurons import NeuronLayout
 

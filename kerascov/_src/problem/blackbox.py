@@ -10,9 +10,9 @@ import numpy as np
 from keras import ops, tree
 
 from kerascov._src.backend import Tensor
+from kerascov._src.backend.calling import as_called
 from kerascov._src.backend.layers import declare_inputs
 from kerascov._src.backend.outside import Arrays, Outside, Shapes
-from kerascov._src.backend.predicting import as_called
 from kerascov._src.core.errors import InputError, Remedy, whole_number
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import ForwardOnly, refuse_black_box

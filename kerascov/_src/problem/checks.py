@@ -11,9 +11,8 @@ import numpy as np
 from keras import tree
 
 from kerascov._src import backend
-from kerascov._src.backend.calling import noise_from
+from kerascov._src.backend.calling import noise_from, preprocessor_of
 from kerascov._src.backend.layers import input_structure
-from kerascov._src.backend.predicting import preprocessor_of
 from kerascov._src.core.errors import First, InputError, Remedy, row_number, withhold_unknown_values
 from kerascov._src.problem.wrappers import Wrapper
 

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from kerascov._src import backend
-from kerascov._src.backend import adapted, parts
+from kerascov._src.backend import adapted, layers
 from kerascov._src.backend.patching import shadowed
 from kerascov._src.core.errors import InputError
 from kerascov._src.problem.checks import as_tensors, check_same_outputs, keras_model
@@ -33,13 +33,13 @@ def _clone(layer: Any, clones: _Clones, by_config: bool) -> Any:
         with shadowed(layer, compiled=False):  # or Keras would fail on a loss that is not registered
             clone = keras.models.clone_model(layer, clone_function=lambda inner: _clone(inner, clones, by_config))
     elif not by_config:
-        clone = parts.blank_like(layer)
+        clone = layers.blank_like(layer)
         clones[id(layer)] = layer, clone  # now, since its attributes may refer back to it
-        parts.copy_attributes(layer, clone, lambda value: _copied(value, clones))
+        layers.copy_attributes(layer, clone, lambda value: _copied(value, clones))
     elif isinstance(layer, keras.layers.Lambda):
         clone = layer  # it has no weights, and rebuilding it from a config would mean loading code
     else:
-        with keras.saving.custom_object_scope(parts.custom_objects(layer)):
+        with keras.saving.custom_object_scope(layers.custom_objects(layer)):
             clone = type(layer).from_config(layer.get_config())
         _copy_adapted(layer, clone)  # now, since a vocabulary decides the shape of what follows
     clones[id(layer)] = layer, clone
@@ -51,7 +51,7 @@ def _copied(value: Any, clones: _Clones) -> Any:
     if id(value) in clones or isinstance(value, keras.Layer):
         return _clone(value, clones, by_config=False)
     if isinstance(value, keras.Variable):
-        return clones.setdefault(id(value), (value, parts.copy_variable(value)))[1]
+        return clones.setdefault(id(value), (value, layers.copy_variable(value)))[1]
     if isinstance(value, keras.Metric | keras.random.SeedGenerator):
         return type(value).from_config(value.get_config())
     if isinstance(value, types.MethodType):
@@ -97,7 +97,7 @@ def _built_clone(model: Any, sample: Any, by_config: bool = True) -> tuple[Any, 
     clones: _Clones = {}
     copy, x = _clone(model, clones, by_config), as_tensors(sample)
     backend.call(copy, x)
-    used = set(map(id, copy.weights)) | parts.variables_read(lambda: backend.call(copy, x))
+    used = set(map(id, copy.weights)) | layers.variables_read(lambda: backend.call(copy, x))
     if shared := [weight.path for weight in model.weights if id(weight) in used]:
         raise ValueError(f"its copy still uses the original's {shared[0]!r}")
     if len(copy.weights) != len(model.weights):
@@ -125,7 +125,7 @@ def _checked_copy(model: Any, sample: Any, by_config: bool) -> Any:
         if new.trainable != old.trainable:
             new.trainable = old.trainable
     for old, new in pairs:
-        for weight, copied in zip(parts.own_weights(old), parts.own_weights(new), strict=True):
+        for weight, copied in zip(layers.own_weights(old), layers.own_weights(new), strict=True):
             copied.assign(weight.numpy())  # on JAX a shared buffer would be used up by the copy's first update
             copied.trainable = weight.trainable
     check_same_outputs(model, copy, sample)

@@ -20,8 +20,8 @@ from urllib.parse import urlsplit
 import keras
 
 from kerascov._src import backend
-from kerascov._src.backend import adapted, parts
-from kerascov._src.backend.predicting import preprocessor_of
+from kerascov._src.backend import adapted, layers
+from kerascov._src.backend.calling import preprocessor_of
 from kerascov._src.core.errors import InputError, KerascovWarning, warn
 from kerascov._src.core.identity import fingerprint
 from kerascov._src.problem.checks import check_same_outputs, is_black_box, keras_model, unwrapped
@@ -78,7 +78,7 @@ def _parts(model: Any) -> tuple[bytes, dict[str, Any], list[str]]:
     names = [layer.name for layer in _network(model)]
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder, "model.keras"))
-        return Path(folder, "model.keras").read_bytes(), parts.custom_objects(model), names
+        return Path(folder, "model.keras").read_bytes(), layers.custom_objects(model), names
 
 
 def _network(model: Any) -> list[Any]:

@@ -6,7 +6,7 @@ import numpy as np
 from keras import ops, tree
 
 from kerascov._src import backend
-from kerascov._src.backend import arithmetic, cache, predicting
+from kerascov._src.backend import cache, calling, running
 from kerascov._src.backend.cache import has_custom_code
 from kerascov._src.backend.calling import Pass, noise_from
 from kerascov._src.core.errors import InputError
@@ -35,7 +35,7 @@ def safe_lead() -> float:
 
 def _coarseness() -> float:
     """0 in float32 and 1 in TF32. Each further bit that an operand loses doubles the error."""
-    return 2.0 ** (arithmetic.TF32_BITS - arithmetic.operand_bits()) if arithmetic.uses_tf32() else 0.0
+    return 2.0 ** (running.TF32_BITS - running.operand_bits()) if running.uses_tf32() else 0.0
 
 
 _WITHOUT = "To test the network without it, pass keras.Sequential([keras.Input(shape), model])."
@@ -87,10 +87,10 @@ def _behaviour(model: Any, sample: Any, first: tuple[Any, Pass] | None) -> Behav
             _refuse_writes(scope)
     elif any("moving_" in variable.name for variable, _ in scope.written):
         _refuse_writes(scope)
-    stepping, own = predicting.overridden(model, "predict_step"), predicting.has_own_predict(model)
+    stepping, own = calling.overridden(model, "predict_step"), calling.has_own_predict(model)
     if random:
         return Behaviour(True, [_left_out(model)] * own)
-    if not predicting.may_predict_otherwise(model):
+    if not calling.may_predict_otherwise(model):
         return Behaviour(False, [])
     doubt, equal = compare_with_predict(model, sample, ours)
     return Behaviour(stepping, [doubt] * bool(doubt), own or (stepping and not equal))
@@ -109,12 +109,12 @@ def compare_with_predict(model: Any, x: Any, ours: list[np.ndarray]) -> tuple[st
     """(a doubt or "", whether `predict` gives our outputs). If its own code changes a decision, it is refused."""
     try:
         with cache.own_pass(model):
-            theirs = as_arrays(predicting.predicted(model, x, as_tensors(x)))
+            theirs = as_arrays(calling.predicted(model, x, as_tensors(x)))
     except Exception as error:  # it may want file names, or further arguments
         return f"The model's predict fails on these inputs ({error!s:.200}), so its call was tested alone.", False
     if same(model, ours, theirs):
         return "", True
-    if not (predicting.has_own_predict(model) or predicting.overridden(model, "predict_step")):
+    if not (calling.has_own_predict(model) or calling.overridden(model, "predict_step")):
         return (
             "The model's predict gives other outputs than the model does with training=False, which is how it was "
             "tested. Give its call a training argument, and pass that on to its layers."
@@ -136,7 +136,7 @@ def _left_out(model: Any) -> str:
 
 
 def _remedy(model: Any) -> str:
-    if predicting.has_own_predict(model):
+    if calling.has_own_predict(model):
         return f"Move that step into the model's call or predict_step. {_WITHOUT}"
     return f"Have its predict_step return scores, in the form that its call does. {_WITHOUT}"
 

@@ -10,10 +10,9 @@ import numpy as np
 from keras import ops, tree
 
 from kerascov._src import backend
+from kerascov._src.backend.calling import all_layers, preprocessor_of, sublayers
 from kerascov._src.backend.patching import wrapped
-from kerascov._src.backend.predicting import preprocessor_of
-from kerascov._src.backend.recording import all_layers, sublayers
-from kerascov._src.backend.tracing import current_scope
+from kerascov._src.backend.running import current_scope
 from kerascov._src.problem.checks import as_tensors, declared_inputs
 
 

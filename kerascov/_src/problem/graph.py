@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import keras
 from keras import tree
 
+from kerascov._src.backend.calling import preprocessor_of
 from kerascov._src.backend.layers import graph_of, nodes_of, replaced_method
-from kerascov._src.backend.predicting import preprocessor_of
 from kerascov._src.core.errors import InputError
 
 Value = TypeVar("Value")

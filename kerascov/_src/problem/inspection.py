@@ -8,8 +8,7 @@ import numpy as np
 from keras import tree
 
 from kerascov._src import backend
-from kerascov._src.backend.calling import Pass, noise_from
-from kerascov._src.backend.recording import recording
+from kerascov._src.backend.calling import Pass, noise_from, recording
 from kerascov._src.problem import fidelity, logits, padding
 from kerascov._src.problem.checks import as_tensors, check_stateless, explained, is_black_box, keras_model, position
 from kerascov._src.problem.inputs import Layout

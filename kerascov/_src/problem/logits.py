@@ -9,8 +9,8 @@ import numpy as np
 from keras import ops
 
 from kerascov._src.backend import OutputActivation, Tensor
+from kerascov._src.backend.calling import Call
 from kerascov._src.backend.layers import attached_logits
-from kerascov._src.backend.recording import Call
 from kerascov._src.core import losses, rows
 from kerascov._src.core.errors import First, InputError, Remedy, row_number
 

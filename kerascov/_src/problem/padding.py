@@ -11,8 +11,7 @@ from keras import ops, tree
 
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
-from kerascov._src.backend.calling import noise_from
-from kerascov._src.backend.recording import Call, numbered, recording
+from kerascov._src.backend.calling import Call, noise_from, numbered, recording
 from kerascov._src.problem import fidelity
 from kerascov._src.problem.checks import as_tensors
 

@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops, tree
 
 from kerascov._src import backend
-from kerascov._src.backend import Tensor, predicting
+from kerascov._src.backend import Tensor, calling
 from kerascov._src.backend.cache import settings_of
 from kerascov._src.backend.calling import noise_from
 from kerascov._src.core.errors import First, InputError, NotFinite, Remedy, row_number, warn, withhold_unknown_values
@@ -71,7 +71,7 @@ class Problem:
         self.model, self.threat = keras_model(model), threat
         self._encoding = encoding or (threat and threat.encoding) or Encoding()
         self._needs_gradients = isinstance(threat, ContinuousThreat) if gradients is None else gradients
-        self._in_fit = in_fit and predicting.overridden(self.model, "predict_step")
+        self._in_fit = in_fit and calling.overridden(self.model, "predict_step")
         self.source = x if isinstance(x, Source) else self.read(x, y)
         if threat is not None and data.is_frame(self.source.x):
             threat.check_columns(list(self.source.x.columns))
@@ -329,9 +329,9 @@ class Problem:
         floats = floats or bool(self.inspection.takes_floats)
         if self.inputs.integer_type and not floats:
             x = self.inputs.as_integers(x)
-        with predicting.floats_accepted(self.model) if floats else contextlib.nullcontext():
+        with calling.floats_accepted(self.model) if floats else contextlib.nullcontext():
             if training:
-                return predicting.as_fit(self.model, x, training=True)
+                return calling.as_fit(self.model, x, training=True)
             return backend.call(self.model, x, in_fit=self._in_fit)
 
     # On arrays, in batches. `first` numbers the rows in errors.

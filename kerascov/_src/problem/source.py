@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import tree
 
-from kerascov._src.backend import datasets
+from kerascov._src.backend import layers
 from kerascov._src.core.errors import InputError
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import conform, declared_inputs, keras_model, unwrapped, without_extra_columns
@@ -140,7 +140,7 @@ class Source:
         """Refuse to match the rows of the argument `name` by position with data whose order may change."""
         if not self.is_stream or self.files is not None or data.is_one_shot(self.x):
             return
-        if not datasets.shuffles(self.x) and getattr(self.x, "shuffle", None) is not True:
+        if not layers.shuffles(self.x) and getattr(self.x, "shuffle", None) is not True:
             once, again = (tree.flatten(next(self.pieces())[:2]) for _ in range(2))
             if all(a is None or _equal(a, b) for a, b in zip(once, again, strict=True)):
                 return
@@ -191,8 +191,8 @@ def _named(stream: Any) -> tuple[Any, np.ndarray | None, list[str] | None]:
     if files and hasattr(stream, "index_array"):  # from an ImageDataGenerator
         stream = copy.copy(stream)
         stream.shuffle, stream.index_array = False, None
-    elif files and datasets.shuffles(stream):
-        stream = datasets.unshuffled(stream)
+    elif files and layers.shuffles(stream):
+        stream = layers.unshuffled(stream)
     if getattr(stream, "shuffle", None) is True:
         files = None
     return stream, np.array(list(map(str, files)), object) if files else None, list(classes) if classes else None

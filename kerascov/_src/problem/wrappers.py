@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from kerascov._src.backend import Tensor
-from kerascov._src.backend.recording import Call
+from kerascov._src.backend.calling import Call
 from kerascov._src.core.errors import InputError, real_number
 from kerascov._src.core.identity import described
 from kerascov._src.problem import logits

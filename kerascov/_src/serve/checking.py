@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from kerascov._src.backend.arithmetic import full_precision, uses_tf32
-from kerascov._src.backend.predicting import predicted
+from kerascov._src.backend.calling import predicted
+from kerascov._src.backend.running import full_precision, uses_tf32
 from kerascov._src.core.errors import InputError, real_number, warn, whole_number
 from kerascov._src.core.results import Result
 from kerascov._src.core.storage import PathLike

@@ -8,7 +8,7 @@ from keras import ops, tree
 from scipy import stats
 
 from kerascov._src import backend
-from kerascov._src.backend.lookups import tokens_counted
+from kerascov._src.backend.adapted import tokens_counted
 from kerascov._src.core.errors import InputError, warn, whole_number
 from kerascov._src.measure.probe import columns_of, in_order
 from kerascov._src.measure.taps import Layers

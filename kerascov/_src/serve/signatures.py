@@ -12,8 +12,8 @@ from keras import ops, tree
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from kerascov._src import backend
+from kerascov._src.backend.calling import as_fit
 from kerascov._src.backend.portable import portable
-from kerascov._src.backend.predicting import as_fit
 from kerascov._src.serve.forms import BYTES_INPUT, Inputs, named_outputs
 from kerascov._src.serve.layers.decoding import DecodeImage
 from kerascov._src.serve.layers.guard import REASONS

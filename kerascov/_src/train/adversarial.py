@@ -10,9 +10,9 @@ import keras
 import numpy as np
 
 from kerascov._src import backend
-from kerascov._src.backend import arithmetic
+from kerascov._src.backend import running
+from kerascov._src.backend.calling import overridden
 from kerascov._src.backend.layers import is_validating, pull_weights
-from kerascov._src.backend.predicting import overridden
 from kerascov._src.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov._src.core.statistics import class_means, in_turns
 from kerascov._src.problem import data
@@ -333,7 +333,7 @@ class AdversarialTraining(AdversarialStep):
         self._seen, self._region = problem, problem.region(self.threat)
         self._count_classes(problem.classes)
         if self.method == "certified":
-            self._program = read(problem, arithmetic.operand_bits())
+            self._program = read(problem, running.operand_bits())
         if before is not None and (before.inspection is not problem.inspection or before.key != problem.key):
             self.train_function = self.test_function = self.predict_function = None  # the model or the data changed
         return sample  # type: ignore[return-value]

@@ -11,7 +11,7 @@ from keras import ops, tree
 
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
-from kerascov._src.backend.predicting import as_fit
+from kerascov._src.backend.calling import as_fit
 from kerascov._src.core import random, rows
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.problem.checks import Trainer

@@ -10,7 +10,7 @@ from keras import ops
 from numpy.typing import ArrayLike
 
 from kerascov._src.backend import Tensor
-from kerascov._src.backend.recording import Call
+from kerascov._src.backend.calling import Call
 from kerascov._src.core import losses, rows
 from kerascov._src.core.errors import First, InputError, Remedy, row_number
 from kerascov._src.problem.frames import refuse_named

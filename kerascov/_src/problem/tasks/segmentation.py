@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from kerascov._src.backend import Tensor
-from kerascov._src.backend.recording import Call
+from kerascov._src.backend.calling import Call
 from kerascov._src.core import losses, rows
 from kerascov._src.core.errors import First, InputError, Remedy, real_number, row_number
 from kerascov._src.problem.logits import LogitSource, OutputActivations, Probabilities, find_scores

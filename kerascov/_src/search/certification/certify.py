@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops, tree
 
-from kerascov._src.backend import arithmetic
+from kerascov._src.backend import running
 from kerascov._src.core.context import Advance, Cost, RunContext, ignore
 from kerascov._src.core.errors import InputError, Remedy, one_of, real_number
 from kerascov._src.core.results import Result, frame_of
@@ -46,7 +46,7 @@ class Prover:
     def __init__(
         self, problem: Problem, method: str, memory_limit: float = MEMORY_LIMIT, bits: int | None = None
     ) -> None:
-        bits = bits or arithmetic.operand_bits()
+        bits = bits or running.operand_bits()
         self.program, self._method, self._settings = read(problem, bits), method, (method, memory_limit, bits)
         check_trace(problem.model, problem.source.first.x)
         ball: Any = problem.region()

@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops, tree
 
 from kerascov._src import backend
-from kerascov._src.backend import Tensor, arithmetic
+from kerascov._src.backend import Tensor, running
 from kerascov._src.backend.cache import has_custom_code
 from kerascov._src.backend.calling import Pass
 from kerascov._src.backend.layers import graph_of, mask_of, nodes_of
@@ -101,7 +101,7 @@ class _Reader:
     """
 
     def __init__(self, problem: Problem, sample: Any, bits: int) -> None:
-        self._problem, self._coarseness = problem, 0.0 if bits >= arithmetic.FLOAT32_BITS else (1 + 2.0**-bits) ** 2 - 1
+        self._problem, self._coarseness = problem, 0.0 if bits >= running.FLOAT32_BITS else (1 + 2.0**-bits) ** 2 - 1
         values, other_inputs = as_tensors(problem.split(sample))
         self.values: list[Any] = [ops.cast(values, "float32"), *other_inputs]
         self.nodes = [Node(None, (), tuple(v.shape[1:]), "", i != VALUES) for i, v in enumerate(self.values)]

@@ -13,9 +13,9 @@ from keras import ops, tree
 from kerascov import tasks
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
+from kerascov._src.backend.adapted import required_token, tokens_counted
+from kerascov._src.backend.calling import as_called, as_predict
 from kerascov._src.backend.layers import readers_of, take_inputs_unconverted
-from kerascov._src.backend.lookups import required_token, tokens_counted
-from kerascov._src.backend.predicting import as_called, as_predict
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.losses import predicted
 from kerascov._src.measure.probe import Columns, Probe, View

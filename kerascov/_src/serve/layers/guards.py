@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from kerascov._src.backend import Tensor
-from kerascov._src.backend.lookups import Tokens
+from kerascov._src.backend.adapted import Tokens
 from kerascov._src.core.errors import InputError, one_of, whole_number
 from kerascov._src.problem import data
 from kerascov._src.problem.threats.space import InputSpace, array_bounds, check_bounds, space_config

@@ -15,8 +15,8 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from kerascov._src.backend.calling import Call, recording
 from kerascov._src.backend.layers import compute_output_spec, train_function_around
-from kerascov._src.backend.recording import Call, recording
 from kerascov._src.core.errors import InputError
 from kerascov._src.measure.coverage.state import CoverageState
 from kerascov._src.measure.coverage.tracker import Tracker, Tracking
