@@ -45,7 +45,7 @@ def test_a_page_and_table_go_beside_those_that_another_run_saved(tmp_path, monke
         return keras.Sequential([keras.Input((8, 8, 1)), keras.layers.Flatten(), keras.layers.Dense(2, "softmax")])
 
     monkeypatch.setattr(entry, "_run", while_another_run_ends)
-    monkeypatch.setattr("kerascov._src.studies.verdicts.yan.analyse", lambda *_: None)
+    monkeypatch.setattr("kerascov._src.studies.yan.analyse", lambda *_: None)
     part = np.random.default_rng(0).random((400, 8, 8, 1), "float32"), np.arange(400) % 2
     with pytest.warns(kc.KerascovWarning, match="meanwhile"):
         study = kc.studies.yan({"mine": build}, (part, part), kc.Threat(0.1), size="smoke", out=tmp_path)

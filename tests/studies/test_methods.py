@@ -8,9 +8,9 @@ import pytest
 from scipy import special
 
 import kerascov as kc
-from kerascov._src.studies.context import StudyContext
-from kerascov._src.studies.protocols import cagfuzz, yan_neurons
-from kerascov._src.studies.protocols.robot_methods import Baseline, ClippedPGD, ReleasedFOLFuzz
+from kerascov._src.studies import cagfuzz, yan
+from kerascov._src.studies.robot import Baseline, ClippedPGD, ReleasedFOLFuzz
+from kerascov._src.studies.units import StudyContext
 from tests import gallery
 
 
@@ -80,9 +80,9 @@ def test_yans_neurons_are_elements_of_two_layers_scaled_over_the_suite():
         np.random.default_rng(0).random((40, 6, 6, 1), "float32")
         * np.linspace(0.1, 1, 40, dtype="float32")[:, None, None, None]
     )
-    criteria = [yan_neurons.SuiteNC(0.7), yan_neurons.SuiteNC(0.9), kc.coverage.LSC()]
-    assert yan_neurons.tracker(model, x, criteria).criteria[2].layers == [stack[1].name]
-    found = yan_neurons.tracker(model, x, criteria[:2]).update(x[:20]).update(x[20:]).result()
+    criteria = [yan.SuiteNC(0.7), yan.SuiteNC(0.9), kc.coverage.LSC()]
+    assert yan.tracker(model, x, criteria).criteria[2].layers == [stack[1].name]
+    found = yan.tracker(model, x, criteria[:2]).update(x[:20]).update(x[20:]).result()
     layers = [np.asarray(layer(x)).reshape(40, -1) for layer in (stack[0], model)]
     highest = np.concatenate([(values.max(axis=0) - values.min()) / np.ptp(values) for values in layers])
     assert 0 < found["nc_0.9"] == np.mean(highest > 0.9) < found["nc_0.7"] == np.mean(highest > 0.7) < 1

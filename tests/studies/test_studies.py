@@ -12,7 +12,7 @@ import pytest
 import kerascov as kc
 from kerascov._src.core.storage import load_arrays
 from kerascov._src.studies import entry, units
-from kerascov._src.studies.protocols.yan_neurons import SuiteNC
+from kerascov._src.studies.yan import SuiteNC
 from tests import gallery
 
 THREAT = kc.Threat(0.1)

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from kerascov._src.studies import evidence
+from kerascov._src.studies import claims
 from kerascov._src.studies.claims import Analysis
-from kerascov._src.studies.verdicts.dong import admitted
+from kerascov._src.studies.dong import admitted
 
 CELLS = [("a", name) for name in "bcd"]
 
@@ -25,7 +25,7 @@ def study(rng, slopes, parents=8, children=4, shared=0.5):
 
 @pytest.mark.parametrize("sizes", [[3, 4, 5], [1] * 4, [1] * 5, [1, 2, 3, 5, 8, 13], [0, 0, 1, 1, 1, 2, 2]])
 def test_of_all_choices_of_signs_at_most_a_twentieth_decide_a_ranking_either_way(sizes):
-    found = [evidence.positive(np.multiply(sizes, signs)) for signs in itertools.product((1, -1), repeat=len(sizes))]
+    found = [claims.positive(np.multiply(sizes, signs)) for signs in itertools.product((1, -1), repeat=len(sizes))]
     assert found.count(True) == found.count(False) <= 0.05 * len(found)
     assert (True in found) == (np.count_nonzero(sizes) >= 5)
 
@@ -36,32 +36,32 @@ def test_a_ranking_is_scipys_permutation_test(count):
         leads = np.random.default_rng(count).normal(shift, 1, count)
         p = [stats.permutation_test((leads,), np.mean, permutation_type="samples", alternative=side, n_resamples=2**15)
              for side in ("greater", "less")]  # fmt: skip
-        assert evidence.positive(leads) == (True if p[0].pvalue <= 0.05 else False if p[1].pvalue <= 0.05 else None)
+        assert claims.positive(leads) == (True if p[0].pvalue <= 0.05 else False if p[1].pvalue <= 0.05 else None)
 
 
 def test_tau_is_scipys_with_ties_and_gaps():
     frame = study(np.random.default_rng(0), [1, -1, 0]).round()
     frame.iloc[::5, 1], frame.iloc[3, 0] = np.nan, np.inf
     known = [frame[list(cell)].replace(np.inf, np.nan).dropna() for cell in CELLS]
-    found = evidence.intervals(frame, CELLS)
+    found = claims.intervals(frame, CELLS)
     assert found["tau"].tolist() == pytest.approx([stats.kendalltau(*pairs.T.to_numpy())[0] for pairs in known])
     assert found["n"].tolist() == list(map(len, known))
 
 
 # Each rule, with a world that is false for its claim and whose signs are random, and one that is true for it.
 RULES = {
-    "linked": (lambda one, _: evidence.linked(one, {CELLS[0]: 1}), 0, [3, 0, 0]),
-    "confirmed": (lambda one, _: evidence.confirmed(one, CELLS), 0, [3, -3, 0]),
-    "opposed": (lambda one, other: evidence.opposed(one, other, CELLS), 0, [3, 0, 0]),
-    "all_weak": (lambda one, _: evidence.all_weak(one, CELLS), 1, [0, 0, 0]),
-    "mostly_weak": (lambda one, _: evidence.mostly_weak(one, CELLS), 1, [0, 0, 3]),
+    "linked": (lambda one, _: claims.linked(one, {CELLS[0]: 1}), 0, [3, 0, 0]),
+    "confirmed": (lambda one, _: claims.confirmed(one, CELLS), 0, [3, -3, 0]),
+    "opposed": (lambda one, other: claims.opposed(one, other, CELLS), 0, [3, 0, 0]),
+    "all_weak": (lambda one, _: claims.all_weak(one, CELLS), 1, [0, 0, 0]),
+    "mostly_weak": (lambda one, _: claims.mostly_weak(one, CELLS), 1, [0, 0, 3]),
 }
 
 
 @pytest.mark.parametrize("name", RULES)
 def test_random_signs_pass_no_rule_on_correlations(name, monkeypatch):
     """Siblings are alike here, which fools a test that takes them for independent."""
-    monkeypatch.setattr(evidence, "_RESAMPLES", 40)
+    monkeypatch.setattr(claims, "_RESAMPLES", 40)
     (rule, slope, true_slopes), rng = RULES[name], np.random.default_rng(0)
     found = [rule(*(study(rng, slope * rng.choice((1, -1), 3), shared=0.9) for _ in range(2))) for _ in range(60)]
     assert found.count(True) <= 6  # the 97th percentile, for a rate of 5%
@@ -81,17 +81,17 @@ def test_architectures_that_line_up_by_chance_are_no_link(count, seeds):
         )
         return frame.assign(b=frame["b"] + slope * frame["a"])
 
-    assert sum(evidence.linked(architectures(0), {CELLS[0]: 1}) is not None for _ in range(100)) <= 10  # either sign
-    assert evidence.linked(architectures(20), {CELLS[0]: 1}) is True
+    assert sum(claims.linked(architectures(0), {CELLS[0]: 1}) is not None for _ in range(100)) <= 10  # either sign
+    assert claims.linked(architectures(20), {CELLS[0]: 1}) is True
 
 
 def test_one_strong_cell_contradicts_that_all_are_weak_but_not_that_most_are():
     rng = np.random.default_rng(0)
     frame = study(rng, [0, 0, -4], parents=20)
-    assert (evidence.all_weak(frame, CELLS), evidence.mostly_weak(frame, CELLS)) == (False, True)
-    assert evidence.linked(frame, {CELLS[2]: 1}) is False
+    assert (claims.all_weak(frame, CELLS), claims.mostly_weak(frame, CELLS)) == (False, True)
+    assert claims.linked(frame, {CELLS[2]: 1}) is False
     frame = study(rng, [4, -4, 0], parents=20)
-    assert (evidence.mostly_weak(frame, CELLS), evidence.opposed(frame, frame, CELLS)) == (False, False)
+    assert (claims.mostly_weak(frame, CELLS), claims.opposed(frame, frame, CELLS)) == (False, False)
 
 
 def test_only_the_papers_claims_on_its_own_data_get_a_verdict():

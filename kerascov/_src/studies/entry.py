@@ -30,19 +30,14 @@ from kerascov._src.problem.threats.base import check_threat
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.wrappers import Classifier
 from kerascov._src.search.generative.features import DeepFeatureFilter
+from kerascov._src.studies import cagfuzz as cagfuzz_paper
+from kerascov._src.studies import dong as dong_paper
 from kerascov._src.studies import format_1, sizes, steps, units
+from kerascov._src.studies import robot as robot_paper
+from kerascov._src.studies import yan as yan_paper
 from kerascov._src.studies.claims import Analysis, Claim, Control
-from kerascov._src.studies.context import Pair, StudyContext
-from kerascov._src.studies.protocols import cagfuzz as cagfuzz_protocol
-from kerascov._src.studies.protocols import dong as dong_protocol
-from kerascov._src.studies.protocols import robot as robot_protocol
-from kerascov._src.studies.protocols import yan as yan_protocol
-from kerascov._src.studies.protocols import yan_neurons
 from kerascov._src.studies.result import Study, table_of
-from kerascov._src.studies.verdicts import cagfuzz as cagfuzz_verdicts
-from kerascov._src.studies.verdicts import dong as dong_verdicts
-from kerascov._src.studies.verdicts import robot as robot_verdicts
-from kerascov._src.studies.verdicts import yan as yan_verdicts
+from kerascov._src.studies.units import Pair, StudyContext
 from kerascov._src.studies.zoo.architectures import BY_NAME
 
 #: Each data set's loader, and the L∞ budget that goes with it.
@@ -90,7 +85,7 @@ _ARGUMENTS = """
     """
 
 
-def _study(name: str, protocol: Any, verdicts: Any) -> Any:
+def _study(name: str, paper: Any) -> Any:
     def run_study(
         models: Any = None,
         data: Any = None,
@@ -125,7 +120,7 @@ def _study(name: str, protocol: Any, verdicts: Any) -> Any:
         if dataset and threat is None:
             threat = Threat(DATA_SETS[dataset][1]) if old else _papers_threat(name, dataset)
         as_yan = name == "yan" and not old
-        chosen = resolve(criteria if criteria is not None else yan_neurons.default_criteria() if as_yan else _CRITERIA)
+        chosen = resolve(criteria if criteria is not None else yan_paper.default_criteria() if as_yan else _CRITERIA)
         splits = _splits(DATA_SETS[data][0]() if isinstance(data, str) else data, amounts)
         study = StudyContext(*splits, check_threat(threat, Threat, "A study"), {}, chosen, amounts, filter, other)
         models = _by_name(sizes.default_models(name, size, dataset, study.colour) if models is None else models)
@@ -135,14 +130,14 @@ def _study(name: str, protocol: Any, verdicts: Any) -> Any:
         if old:
             rows, seconds = old.read(_identity(study), seeds)
         else:
-            work = dict.fromkeys(unit for one in seeds for unit in protocol.units(study, one))
+            work = dict.fromkeys(unit for one in seeds for unit in paper.units(study, one))
             rows, seconds = _run(study, list(work), out, f"{name}-units", ray, verbose)
         table = pd.DataFrame(rows, columns=units.COLUMNS).astype({"value": float})
-        caveat = format_1.CAVEAT if old else _caveat(name, size, dataset, verdicts.DATA_SETS, study.threat, models)
+        caveat = format_1.CAVEAT if old else _caveat(name, size, dataset, paper.DATA_SETS, study.threat, models)
         found = Analysis(dataset, caveat)
-        verdicts.analyse(found, table, study)
+        paper.analyse(found, table, study)
 
-        about = {"paper": protocol.PAPER, "size": size, "data": dataset or "the given data"}
+        about = {"paper": paper.PAPER, "size": size, "data": dataset or "the given data"}
         about |= {"models": list(study.models), "threat": repr(threat), "criteria": [repr(one) for one in chosen]}
         about |= {"seed": seed} | {key: getattr(amounts, key) for key in (old.settings if old else vars(amounts))}
         about |= {"train": len(study.train[1]), "test": len(study.test[1])}
@@ -155,17 +150,17 @@ def _study(name: str, protocol: Any, verdicts: Any) -> Any:
         return result if out is None else dataclasses.replace(result, page=result.save(out))
 
     run_study.__name__ = run_study.__qualname__ = name
-    run_study.__module__, run_study.__doc__ = "kerascov.studies", protocol.__doc__ + _ARGUMENTS
+    run_study.__module__, run_study.__doc__ = "kerascov.studies", paper.__doc__ + _ARGUMENTS
     return run_study
 
 
-yan = _study("yan", yan_protocol, yan_verdicts)
+yan = _study("yan", yan_paper)
 """Run the study of Yan et al.: does coverage track robustness, find faults, guide retraining, or agree with itself?"""
-dong = _study("dong", dong_protocol, dong_verdicts)
+dong = _study("dong", dong_paper)
 """Run the study of Dong et al.: what does coverage say of the robustness of models retrained on three attacks?"""
-robot = _study("robot", robot_protocol, robot_verdicts)
+robot = _study("robot", robot_paper)
 """Run RobOT's experiments (Wang et al.): does the first-order loss choose and find better cases to retrain on?"""
-cagfuzz = _study("cagfuzz", cagfuzz_protocol, cagfuzz_verdicts)
+cagfuzz = _study("cagfuzz", cagfuzz_paper)
 """Run CAGFuzz's experiments (Zhang et al.): do a generator's mutants find errors, and help as training data?"""
 
 

@@ -11,9 +11,8 @@ import pandas as pd
 from kerascov._src.core import storage
 from kerascov._src.core.errors import InputError, one_of
 from kerascov._src.report.page import save, template
-from kerascov._src.studies.claims import Control
+from kerascov._src.studies.claims import Control, wide
 from kerascov._src.studies.correlation import Correlation
-from kerascov._src.studies.tables import wide
 from kerascov._src.studies.units import COLUMNS
 
 

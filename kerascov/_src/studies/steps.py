@@ -11,8 +11,7 @@ from kerascov._src.core.context import completed
 from kerascov._src.core.errors import KerascovWarning
 from kerascov._src.problem.problem import Problem
 from kerascov._src.search.evaluation.evaluate import evaluate
-from kerascov._src.studies.context import Pair, StudyContext
-from kerascov._src.studies.units import Trial, weights_of
+from kerascov._src.studies.units import Pair, StudyContext, Trial, weights_of
 
 ATTACK_METRICS = ("mr", "acac", "actc", "ald_0", "ald_2", "ald_inf", "ass", "psd", "nte", "rgb", "ric")
 
@@ -56,10 +55,12 @@ def correct(model: Any, examples: Pair) -> Pair:
 
 def scores(trial: Trial, model: Any, third: bool = True, test: Pair | None = None) -> dict[str, float]:
     """Plain models all score 0 at the papers' budgets, so a third of the budget is there to tell them apart."""
-    threats = {"robust_accuracy": trial.threat, "robust_at_third": trial.threat.with_eps(trial.threat.eps / 3)}
+    threats = {"robust_accuracy": trial.threat}
+    if third:
+        threats["robust_at_third"] = trial.threat.with_eps(trial.threat.eps / 3)
     test = test or trial.study.test
     (x, y), figures = first(test, trial.size.attacked), {"clean_accuracy": accuracy(model, test)}
-    for name, threat in list(threats.items())[: 1 + third]:
+    for name, threat in threats.items():
         result = completed(evaluate(model, x, y, threat, trial.size.attacks, checks=False, seed=trial.seed))
         figures[name] = result.robust_accuracy
     return figures

@@ -1,1 +1,0 @@
-"""One module per paper: `PAPER`, `units(study, seed)` and `analyse(table, study)`."""

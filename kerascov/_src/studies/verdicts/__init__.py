@@ -1,1 +1,0 @@
-"""What each study's table says of its paper, and of our own controls."""
