@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -11,6 +12,8 @@ import pytest
 
 import kerascov as kc
 from kerascov._src.report import schedule, wording
+from kerascov._src.report.record import upgrade
+from kerascov._src.report.sections import Measured, Section
 from kerascov._src.search.attacks import loop
 from tests import gallery
 
@@ -103,7 +106,7 @@ def test_files_round_trip_and_names_stay_text(report, tmp_path):
 def test_audits_that_cannot_be_compared_say_so(report):
     other = report.to_dict()
     other["settings"]["threat"]["eps"] = 0.5
-    assert "different threats" in report.compare(dataclasses.replace(report, _record=other)).warnings[-1]
+    assert "different threats" in report.compare(kc.Audit(upgrade(other))).warnings[-1]
 
 
 def test_format_version_1_opens_and_others_are_refused(tmp_path):
@@ -177,7 +180,7 @@ def test_the_page_in_a_browser(report, tmp_path):
 
 @pytest.mark.parametrize(("eps", "tick"), [(0.1, "0.15"), (8 / 255, "12/255")])
 def test_ticks_are_written_as_the_budget_was(eps, tick):
-    record = {"settings": {"threat": {"eps": eps, "norm": "linf", "space": {"bounds": [0, 1]}}}}
+    record = SimpleNamespace(settings=SimpleNamespace(threat={"eps": eps, "norm": "linf", "space": {"bounds": [0, 1]}}))
     assert wording.budget(record, 1.5 * eps) == tick
 
 
@@ -242,3 +245,29 @@ def test_a_part_that_does_not_fit_is_left_out_with_a_note(toy, monkeypatch):
     monkeypatch.setitem(schedule._SHARES, "curve", 1e-12)
     report = kc.audit(toy, POINTS, threat=THREAT, plan={"effort": 0, "fuzz": 0, "checks": 0}, time_limit=3600)
     assert report.plan["curve"] == 0 and "too little time for the part 'curve'" in report.to_dict()["notes"][-1]
+
+
+@pytest.fixture
+def close_calls():
+    @dataclasses.dataclass(frozen=True)
+    class CloseCalls(Section):
+        key, title, template = "close_calls", "Close calls", "<p>{{ section.inputs }} are close.</p>"
+
+        inputs: int
+
+        @classmethod
+        def of(cls, measured: Measured):
+            return cls(np.sum(np.abs(measured.clean.margin) < 0.3))
+
+    CloseCalls.of.__annotations__["return"] = CloseCalls | None  # a local class cannot be named in a string
+    yield
+    CloseCalls.__bases__ = (type("NoSection", (), {}),)
+
+
+def test_a_section_is_added_by_defining_it(close_calls, trained, fashion, tmp_path):
+    x, y = (array[:60] for array in fashion[1])
+    chances = trained.predict(x, verbose=0)
+    margins = chances[np.arange(60), y] - np.where(np.eye(10, dtype=bool)[y], 0, chances).max(axis=1)
+    path = kc.audit(trained, x, y, kc.Threat(1e-4), plan=BRIEF, time_limit=None).save(tmp_path / "audit.json")
+    page = kc.Audit.load(Path(__file__).with_name("audit_v1.json")).compare(kc.Audit.load(path)).to_html()
+    assert f"<p>{np.sum(np.abs(margins) < 0.3)} are close.</p>" in page and "This audit has none." in page

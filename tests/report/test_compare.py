@@ -159,7 +159,7 @@ def test_a_fall_in_the_mean_under_corruptions_is_seen_although_the_worst_case_st
 def test_equal_means_are_seldom_called_worse():
     def p_value(rng):
         ease = rng.beta(1, 0.5, 60)
-        return changes.paired("mean", *(rng.binomial(75, ease, (2, 60)) / 75), None, [])[0]["p_value"]
+        return changes.paired("mean", *(rng.binomial(75, ease, (2, 60)) / 75), None, [])[0].p_value
 
     assert 0.03 < np.mean([p_value(np.random.default_rng(seed)) <= 0.05 for seed in range(1000)]) < 0.07
 

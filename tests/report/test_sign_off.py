@@ -49,8 +49,8 @@ def test_the_verdict_names_a_class_that_falls_only_under_attack(points):
 
 def test_a_class_that_was_as_bad_before_the_attack_has_not_fallen():
     shares = {"sound": (1, 1), "missed": (0.05, 0.05), "halved": (0.5, 0.075), "fallen": (1, 0.1)}
-    rows = [{"name": k, "inputs": 200, "attacked": 200, "clean": c, "robust": r} for k, (c, r) in shares.items()]
-    assert [row["name"] for row in weak_classes.fallen(rows)] == ["fallen", "halved"]
+    rows = [weak_classes.ClassRow(name, 200, clean, 200, robust) for name, (clean, robust) in shares.items()]
+    assert [row.name for row in weak_classes.fallen(rows)] == ["fallen", "halved"]
 
 
 def test_slices_in_another_order_than_the_records_are_refused(points):
@@ -71,16 +71,14 @@ def test_a_model_that_loses_a_sixth_is_partly_robust_and_its_breaking_point_is_e
 
 
 def test_a_class_that_only_fails_under_attack_is_found():
-    rows = [
-        {"name": str(c), "inputs": 50, "clean": 0.95, "attacked": 50, "robust": 0.9 if c else 0.1} for c in range(10)
-    ]
-    assert not weak_classes.missed(rows) and [row["name"] for row in weak_classes.fragile(rows)] == ["0"]
+    rows = [weak_classes.ClassRow(str(c), 50, 0.95, 50, 0.9 if c else 0.1) for c in range(10)]
+    assert not weak_classes.missed(rows) and [row.name for row in weak_classes.fragile(rows)] == ["0"]
 
 
 def test_random_metadata_is_seldom_flagged():
     def flagged(rng):
         frame = pd.DataFrame({"site": rng.choice(list("abcdef"), 1000), "age": rng.normal(size=1000)})
-        return bool(slices.weak_slices(frame, None, rng.random(1000) < 0.85)["weak"])
+        return bool(slices.weak_slices(frame, None, rng.random(1000) < 0.85).weak)
 
     assert np.mean([flagged(np.random.default_rng(seed)) for seed in range(200)]) <= 0.07
 
@@ -97,8 +95,8 @@ def test_slices_of_dates_ties_and_gaps():
         index=rows % 5,
     )
     found = slices.weak_slices(frame, None, (rows >= 60) & (rows % 7 != 0))
-    assert {one["slice"] for one in found["weak"][:2]} == {"day: 2024-01-01 to 2024-02-29", "site: missing"}
-    assert found["too_few"] == 600
+    assert {one.slice for one, _ in found.weak[:2]} == {"day: 2024-01-01 to 2024-02-29", "site: missing"}
+    assert found.too_few == 600
     debts = [frame.debt.to_numpy()[own] for column, _, own in slices._groups(frame) if column == "debt"]
     assert len(debts) > 2 and sum(0 in values for values in debts) == 1
 

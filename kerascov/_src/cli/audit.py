@@ -192,8 +192,9 @@ def _plan(text: str) -> dict[str, int]:
 def _failures(audit: Any, least_robust: float | None, least_of_a_class: float | None, if_worse: bool) -> list[str]:
     """A sentence for each condition that the audit fails."""
     from kerascov._src.report import weak_classes
+    from kerascov._src.report.result import classes_in
 
-    found, classes = [], audit.to_dict()["classes"]
+    found, classes = [], classes_in(audit)
     if least_robust is not None and math.isnan(audit.robust_accuracy):
         found.append("the attacks decided no input, so robust accuracy is unknown.")
     elif least_robust is not None and audit.robust_accuracy < least_robust:
@@ -207,8 +208,7 @@ def _failures(audit: Any, least_robust: float | None, least_of_a_class: float | 
         hint = " --min-class-accuracy sets another limit for classes."
     for row in low[:5]:
         found.append(
-            f"the class {row['name']!r} has {row['clean']:.1%} of {row['inputs']:,} clean inputs right, below "
-            f"{least:.1%}.{hint}"
+            f"the class {row.name!r} has {row.clean:.1%} of {row.inputs:,} clean inputs right, below {least:.1%}.{hint}"
         )
     if if_worse and audit.worse:
         found.append("the model is worse than before.")

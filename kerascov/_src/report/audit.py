@@ -1,6 +1,5 @@
 """`audit`: every measurement of a model, sized to a time budget."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,10 +12,10 @@ from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ThreatModel, is_averaged, named_threats
 from kerascov._src.report import data_checks, sections
-from kerascov._src.report.errors import CleanErrors
 from kerascov._src.report.other_threats import OtherThreats
+from kerascov._src.report.record import Record
 from kerascov._src.report.result import Audit
-from kerascov._src.report.schedule import Schedule
+from kerascov._src.report.schedule import Planner
 from kerascov._src.report.slices import metadata_of, untested_columns
 from kerascov._src.report.stages import Stages
 from kerascov._src.search.evaluation.evaluator import Evaluator
@@ -78,10 +77,9 @@ def audit(
     """
     threats = named_threats(threat)
     run = RunContext(time_limit, seed, verbose, connected(ray))
-    listed, threat = isinstance(threat, Sequence), next(iter(threats.values()))
     # A first threat that has a mean accuracy is swept too.
     others = {name: one for at, (name, one) in enumerate(threats.items()) if at or is_averaged(one)}
-    schedule, share = Schedule(run, plan or {}, others), real_number("first_share", first_share, 0.1, 1)
+    schedule, share = Planner(run, plan or {}, others), real_number("first_share", first_share, 0.1, 1)
     streamed = data.is_stream(x) or data.is_stream(reference)
     with warnings_collected() as doubts:
         # A threat that knows the columns reads the data for all.
@@ -115,8 +113,7 @@ def audit(
         with run.within(share if others else 1):
             stages.attack_quickly()
             clean, labels = stages.measure(reference, names.classes)
-            errors = CleanErrors(problem, threat.space, sample, clean, names)
-            sliced = errors.slices(metadata)
+            sliced = stages.weak_slices(clean, metadata)
             untested = [] if slices is None else untested_columns(metadata)
             suspicion = stages.doubt_the_data(clean, sliced)
             stages.try_other_budgets()
@@ -134,35 +131,34 @@ def audit(
         rest = OtherThreats(problems, samples, names, run, schedule)
         further = rest.measure({} if suspicion else others)  # data that does not fit the model is mended first
 
-    record = {
-        "model": sections.model(problem, name),
-        "settings": sections.settings(threats, problem.shape, run.seed, problem.batch_size, time_limit, schedule.chosen)
-        | {"listed": listed},
-        "accuracy": sections.accuracy(sample, clean, total),
-        "robustness": sections.robustness(verdict),
-        "threats": further,
-        "classes": errors.with_examples(sections.plain(sections.classes(names, labels, clean.predicted, verdict))),
-        "mistakes": errors.mistakes(),
-        "slices": sliced | {"given": slices is not None},
-        "suspects": errors.suspects(),
-        "each": sections.each(sample, names, labels, clean, verdict),
-        "outputs": sections.outputs(names, verdict, problem.objective.better),
-        "features": features,
-        "curve": curve and sections.curve(curve),
-        "gallery": shown,
-        "attack_metrics": described and sections.attack_metrics(described),
-        "fuzz": None if cases is None else sections.fuzz(cases),
-        "fol": sections.distribution(flatness),
-        "coverage": sections.coverage(clean.coverage, clean.references),
-        "surprise": None if clean.surprise is None else sections.distribution(clean.surprise),
-        "priority": sections.priority(names, clean),
-        "near_chance": suspicion,
-        "warnings": list(dict.fromkeys([*verdict.warnings, *rest.warnings, *doubts])),
-        "notes": clean.notes + stages.notes + untested,
-        "stop_reason": run.stop_reason or verdict.stop_reason,
-        "cost": dataclasses.asdict(run.cost),
-    }
-    result = Audit(sections.plain(record))
+    listed = isinstance(threat, Sequence)
+    measured = sections.Measured(
+        call=sections.Call(name, threats, listed, slices is not None, run.seed, time_limit, schedule.chosen),
+        problem=problem,
+        sample=sample,
+        total=total,
+        names=names,
+        labels=labels,
+        clean=clean,
+        verdict=verdict,
+        curve=curve,
+        fuzzed=cases,
+        flatness=flatness,
+        slices=sliced,
+        features=features,
+        gallery=shown,
+        attack_metrics=described,
+        further=further,
+    )
+    record = Record.of(
+        measured,
+        near_chance=suspicion,
+        warnings=list(dict.fromkeys([*verdict.warnings, *rest.warnings, *doubts])),
+        notes=clean.notes + stages.notes + untested,
+        stop_reason=run.stop_reason or verdict.stop_reason,
+        cost=run.cost,
+    )
+    result = Audit(record)
     # A column that could not be tested casts no doubt on the figures, so the record has it as a note.
     for message in [*result.warnings, *untested]:
         warn(message)

@@ -1,12 +1,17 @@
-"""`compare`: a paired test of two models on the same inputs."""
+"""`compare`: a paired test of two models on the same inputs, and its result."""
 
+import dataclasses
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kerascov._src.core.context import Cost, RunContext, completed
+from kerascov._src.core import storage
+from kerascov._src.core.context import RunContext, completed
+from kerascov._src.core.cost import Cost
 from kerascov._src.core.errors import InputError, Remedy, real_number, warn, warnings_collected
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import is_black_box, keras_model
@@ -14,12 +19,97 @@ from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ThreatModel, check_threat, is_averaged, name_of
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.report import changes, gallery, sections
-from kerascov._src.report.comparison import Comparison
-from kerascov._src.report.sections import Names, Section
-from kerascov._src.search.evaluation.cascade import Attacks, check_attacks, planned
+from kerascov._src.report import changes, gallery, page, sections
+from kerascov._src.report.clean_sections import Model
+from kerascov._src.report.sections import Case, Names
 from kerascov._src.search.evaluation.evaluator import Evaluator
 from kerascov._src.search.evaluation.sweep import tallied
+
+SUFFIXES = (".html", ".md", ".json", ".csv")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """Two models on the same inputs. It shows as a page in a notebook.
+
+    Attributes:
+        newly_wrong: The indices of the clean inputs on which only the old model is right.
+        newly_right: The indices of those on which only the new model is right.
+        newly_broken: The indices of the inputs on which only the old model survives the threat.
+        warnings: Reasons to doubt the figures.
+        cost: The passes of both models.
+    """
+
+    newly_wrong: np.ndarray
+    newly_right: np.ndarray
+    newly_broken: np.ndarray
+    warnings: list[str]
+    cost: Cost
+    _changes: list[changes.Change]
+    _record: dict[str, Any]  # what else its files hold
+
+    @property
+    def worse(self) -> bool:
+        """Whether the new model has lost accuracy beyond doubt: overall or in any class, clean or under the threat."""
+        return bool(changes.fallen(self._changes))
+
+    @property
+    def verdict(self) -> str:
+        """What fell, in words."""
+        return "{1}. {2}".format(*changes.verdict(self._changes))
+
+    def to_frame(self) -> Any:
+        """A row for all inputs and one for each class, clean and under the threat.
+
+        `old` and `new` are accuracies, and their difference lies between `low` and `high` at 95%. `lost` and `gained`
+        count the inputs on which the models differ. `adjusted` is `p_value` after Holm's correction.
+        """
+        return changes.as_frame(self._changes)
+
+    def to_dict(self, examples: bool = False) -> dict[str, Any]:
+        """What the JSON file holds. Only with `examples` does it have the records and texts that the page shows."""
+        names = "worse", "verdict", "newly_wrong", "newly_right", "newly_broken", "warnings"
+        figures = {name: getattr(self, name) for name in names} | {"cost": dataclasses.asdict(self.cost)}
+        record: dict[str, Any] = self._record | {"changes": self._changes}
+        if not examples:
+            record["shown"] = {"wrong": [], "broken": []}
+            record["lost"] = record["lost"] if record["classes"] else sections.without_labels(record["lost"])
+        return sections.plain({"kind": "comparison", "version": 1, **figures, **record})
+
+    def to_html(self) -> str:
+        """One page that needs no other file and runs no script. It shows examples from the data."""
+        return page.template("comparison.html").render(rows=self._changes, found=self.to_dict(examples=True))
+
+    def to_markdown(self) -> str:
+        """A summary for a pull request."""
+        return page.template("comparison.md").render(rows=self._changes, found=self.to_dict())
+
+    def save(self, path: storage.PathLike, *, examples: bool = False) -> Path:
+        """Write the page (.html), the summary (.md), every figure (.json), or the inputs that got worse (.csv).
+
+        Args:
+            examples: For a .json file: keep the records and texts that the page shows.
+        """
+        path = Path(path)
+        if (suffix := path.suffix.lower()) not in SUFFIXES:
+            raise InputError(f"A comparison is saved as {', '.join(SUFFIXES)}; got {path.name!r}.")
+        if suffix == ".csv":
+            storage.save_table(path, self._record["lost"])
+        else:
+            texts = {
+                ".html": self.to_html,
+                ".md": self.to_markdown,
+                ".json": lambda: json.dumps(self.to_dict(examples)),
+            }
+            page.save(path, texts[suffix]())
+        return path
+
+    def __repr__(self) -> str:
+        return "\n".join([self.verdict, *(f"Warning: {message}" for message in self.warnings)])
+
+    def _repr_html_(self) -> str:
+        return page.framed(self.to_html(), "Comparison")
+
 
 _SHOWN = 8
 
@@ -87,7 +177,7 @@ class Side:
     name: str | None = None
     space: InputSpace | None = None  # for pictures, if there is no threat
     rows: dict[str, np.ndarray] = field(default_factory=dict)
-    shown: dict[str, list[Section]] = field(default_factory=lambda: {"wrong": [], "broken": []})
+    shown: dict[str, list[Case]] = field(default_factory=lambda: {"wrong": [], "broken": []})
     problem: Any = None
     evaluator: Any = None
 
@@ -191,14 +281,15 @@ def compared(
         if "held" in now:  # the worst of many corruptions leaves little to lose
             rows += changes.paired(changes.on_average(name_of(threat)), was["held"], now["held"], labels, names.classes)
     lost, places = np.union1d(wrong, broken), np.arange(count) if places is None else places
+    models = [Model.named(side.problem, None) for side in (old, new)]
     record = {
         "models": [old.name, new.name],
-        **{part: [sections.model(side.problem, None)[part] for side in (old, new)] for part in ("threshold", "recipe")},
+        "threshold": [one.threshold for one in models],
+        "recipe": [one.recipe for one in models],
         "classes": new.problem.classes,
         "threat": threat and repr(threat),
         "searches_only": searches_only,
         "least_loss": least_loss,
-        "changes": changes.judged(rows, least_loss),
         "shown": new.shown,
         "lost": {
             "index": places[lost],
@@ -212,14 +303,22 @@ def compared(
     for message in (doubts := list(dict.fromkeys(doubts))):
         warn(message)
     gained = np.flatnonzero(now["right"] & ~was["right"])
-    return Comparison(places[wrong], places[gained], places[broken], doubts, new.run.cost, sections.plain(record))
+    return Comparison(
+        places[wrong],
+        places[gained],
+        places[broken],
+        doubts,
+        new.run.cost,
+        changes.judged(rows, least_loss),
+        sections.plain(record),
+    )
 
 
 def _check_alike(old: Problem, new: Problem) -> None:
     kinds = [f"{one.classes:,} classes" if one.classes else f"the task {one.objective.name!r}" for one in (old, new)]
     if kinds[0] != kinds[1]:
         raise InputError(f"The old model has {kinds[0]} and the new one {kinds[1]}. Compare two models of one task.")
-    rules = [sections.model(one, None).get("judged") for one in (old, new)]
+    rules = [Model.named(one, None).judged for one in (old, new)]
     if rules[0] != rules[1]:
         raise InputError(f"The old model is judged as {rules[0]} and the new one as {rules[1]}. Judge both alike.")
     was, now = (getattr(one.spec, "threshold", None) if one.classes else None for one in (old, new))

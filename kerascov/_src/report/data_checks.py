@@ -80,7 +80,7 @@ def explain(
     order = linear_sum_assignment(counts, maximize=True)[1]
     if (matched := float(np.mean(order[y[1::2]] == predicted[1::2]))) >= clearly(slice(1, None, 2)):
         moves = [f"{label} as {order[label]}" for label in np.unique(y) if order[label] != label]
-        more = ", …" * (len(moves) > 12)
+        more = ", …" if len(moves) > 12 else ""
         how = Remedy("", " (--classes sets the order)")
         return f"{text} It is {matched:.1%} if label {', '.join(moves[:12])}{more} is read{how}."
     if accuracy >= floor:

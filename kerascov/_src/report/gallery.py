@@ -17,8 +17,8 @@ from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import variation_names
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.problem.threats.text import as_text
-from kerascov._src.report.sections import Names, Section
+from kerascov._src.problem.threats.text_layout import as_text
+from kerascov._src.report.sections import Case, Names
 from kerascov._src.search.evaluation.cascade import CascadeState
 
 _LARGEST_SIDE, _CHANGED_FEATURES, _CURVES, _POINTS = 224, 4, 3, 200
@@ -38,9 +38,7 @@ def confirmed(state: CascadeState, most: int | None = None, among: Any = True) -
     return rows[fails], objective.predicted(outputs)[fails]
 
 
-def gallery(
-    state: CascadeState, threat: Any, names: Names, broken: np.ndarray, answers: Any, most: int
-) -> list[Section]:
+def gallery(state: CascadeState, threat: Any, names: Names, broken: np.ndarray, answers: Any, most: int) -> list[Case]:
     problem, order = state.batch.problem, np.arange(len(broken))
     if problem.classes:  # one of each class before a second of any
         firsts = np.unique(state.batch.y[broken], return_index=True)[1]
@@ -67,7 +65,7 @@ def gallery(
     ]
 
 
-def inputs(problem: Problem, space: InputSpace | None, x: Any, rows: Any, *words: Any) -> list[Section]:
+def inputs(problem: Problem, space: InputSpace | None, x: Any, rows: Any, *words: Any) -> list[Case]:
     """These rows of clean inputs. `words` are the name, the label and the model's answer for each row of x."""
     if not len(rows):
         return []
@@ -78,7 +76,7 @@ def inputs(problem: Problem, space: InputSpace | None, x: Any, rows: Any, *words
     ]
 
 
-def _as_they_are(problem: Problem, space: InputSpace | None, x: Any) -> list[Section]:
+def _as_they_are(problem: Problem, space: InputSpace | None, x: Any) -> list[Case]:
     if (cells := problem.inputs.cells(x)) is not None:
         return [{"values": [(name, _shortened(value)) for name, value in one[:_CELLS]]} for one in cells]
     arrays = keras.tree.flatten(x)
@@ -105,7 +103,7 @@ def _as_they_are(problem: Problem, space: InputSpace | None, x: Any) -> list[Sec
 
 def _shortened(values: Any) -> str:
     text = " ".join(f"{one:.7g}" if isinstance(one, float) else str(as_text(one)) for one in np.ravel(values).tolist())
-    return text[:_LETTERS] + "…" * (len(text) > _LETTERS)
+    return text if len(text) <= _LETTERS else f"{text[:_LETTERS]}…"
 
 
 def are_images(problem: Problem, space: InputSpace, values: np.ndarray) -> bool:
@@ -117,7 +115,7 @@ def are_images(problem: Problem, space: InputSpace, values: np.ndarray) -> bool:
 
 def pictured(
     problem: Problem, space: InputSpace, clean: np.ndarray, found: np.ndarray, masks: Any = None
-) -> list[Section]:
+) -> list[Case]:
     """Each change as curves, as three pictures, or as the features that moved most."""
     if _is_series(problem, space, problem.shape):
         return list(map(_curves, *(space.to_pixels(x).reshape(*x.shape[:2], -1) for x in (clean, found))))
@@ -139,7 +137,7 @@ def _is_series(problem: Problem, space: InputSpace, shape: tuple[int, ...]) -> b
     return len(shape) == 1 and any(isinstance(layer, _SEQUENCE_LAYERS) for layer in backend.layers_of(problem.model))
 
 
-def _curves(before: np.ndarray, after: np.ndarray) -> Section:
+def _curves(before: np.ndarray, after: np.ndarray) -> Case:
     steps = np.unique(np.linspace(0, len(before) - 1, _POINTS).round().astype(int))
     moved = np.argsort(-np.abs(after - before).sum(axis=0) / (np.ptp(before, axis=0) + 1e-12), kind="stable")[:_CURVES]
 
@@ -149,7 +147,7 @@ def _curves(before: np.ndarray, after: np.ndarray) -> Section:
     return {"curves": [(i, rounded(before[steps, i]), rounded(after[steps, i])) for i in np.sort(moved)]}
 
 
-def _features(before: np.ndarray, after: np.ndarray) -> Section:
+def _features(before: np.ndarray, after: np.ndarray) -> Case:
     largest = np.argsort(-np.abs(after - before), kind="stable")[:_CHANGED_FEATURES]
     return {"changes": [(i, before[i], after[i]) for i in largest if before[i] != after[i]]}
 

@@ -1,24 +1,30 @@
 """The threats of an audit beside its first. Each gets as many inputs as its share of the time allows."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from keras import ops
 
 from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
-from kerascov._src.problem.threats.base import QUICK, FiniteThreat, ThreatModel, is_averaged
+from kerascov._src.problem.threats.base import QUICK, ThreatModel
+from kerascov._src.problem.threats.naming import is_averaged
 from kerascov._src.report import gallery, sections
-from kerascov._src.report.schedule import FORWARD, Schedule
-from kerascov._src.report.sections import Names, Section
+from kerascov._src.report.schedule import FORWARD, Planner
+from kerascov._src.report.sections import FurtherThreat, Names, digits
+from kerascov._src.report.threat_sections import task_metrics
 from kerascov._src.search.attacks.batch import AttackBatch
 from kerascov._src.search.evaluation.cascade import CascadeState, most_passes
 from kerascov._src.search.evaluation.evaluate import summary
 from kerascov._src.search.evaluation.evaluator import Evaluator
-from kerascov._src.search.evaluation.sweep import Sweep, Tally, tallied
+from kerascov._src.search.evaluation.intervals import clopper_pearson
+from kerascov._src.search.evaluation.presets import most_passes
+from kerascov._src.search.evaluation.sweep import tallied
+from kerascov._src.search.evaluation.sweep_result import Sweep, Tally, kind_of
 
 #: The fewest inputs that are worth a figure, and the most that are taken unasked.
 _LEAST, _MOST = 10, 500
@@ -32,22 +38,23 @@ class OtherThreats:
     samples: dict[str, data.Batch]  # the same rows, as each problem has checked them
     names: Names
     run: RunContext
-    schedule: Schedule
+    schedule: Planner
     warnings: list[str] = dataclasses.field(default_factory=list)
 
-    def measure(self, threats: dict[str, ThreatModel]) -> list[Section]:
+    def measure(self, threats: dict[str, ThreatModel]) -> list[FurtherThreat]:
         # A sweep drops no input early, so it gets twice the time.
-        weights, found = {name: 1 + is_averaged(threat) for name, threat in threats.items()}, []
+        weights, found = {name: 2 if is_averaged(threat) else 1 for name, threat in threats.items()}, []
         for name, threat in threats.items():
             left = math.inf if self.run.left is None else _USED * self.run.left
             end = self.run.seconds + left * weights[name] / sum(weights.values())
             del weights[name]
             evaluator = Evaluator(self.problems[name], self.run)
             blocks = self._blocks(evaluator, self.samples[name], self.schedule.fixed(name), end)
-            entry = self._swept(threat, blocks) if is_averaged(threat) else self._attacked(evaluator, blocks)  # type: ignore[arg-type]
-            self.schedule.chosen[name] = entry["inputs"] if entry else 0
+            measure: Any = self._swept if is_averaged(threat) else self._attacked
+            entry = measure(name, evaluator, blocks)
+            self.schedule.chosen[name] = entry.inputs if entry else 0
             if entry:
-                found.append({"name": name, "text": repr(threat), "identity": threat.identity(), **entry})
+                found.append(entry)
             elif self.schedule.fixed(name) != 0:
                 self.warnings.append(f"There was too little time for the threat {name!r}. Allow more time to see it.")
         return found
@@ -77,17 +84,32 @@ class OtherThreats:
         gradients, queries = most_passes(threat, QUICK, batch)
         return self.schedule.seconds(gradients + FORWARD * queries)
 
-    def _swept(self, threat: FiniteThreat, blocks: Iterator[CascadeState]) -> Section | None:
+    def _swept(self, name: str, evaluator: Evaluator, blocks: Iterator[CascadeState]) -> FurtherThreat | None:
+        threat: Any = evaluator.threat
         tally = Tally.empty(threat)
         for state in blocks:
             tally += tallied(state.batch)
         if tally.example is None:
             return None
         table = Sweep.of(tally, threat, state.batch, None, [], None, Cost())
-        pictured = functools.partial(gallery.pictured, state.batch.problem, threat.space)
-        return sections.swept(table, tally.example.x0, pictured) | {"held": np.concatenate(tally.held)}
+        # One input is shown under the worst variation of each of the worst kinds.
+        order = np.argsort(table.accuracy, kind="stable")
+        firsts = np.unique([kind_of(table.variations[at]) for at in order], return_index=True)[1]
+        worst = [table.variations[at] for at in order[np.sort(firsts)[:_SHOWN]]]
+        clean = np.repeat(tally.example.x0[None], len(worst), axis=0)
+        positions = np.array([list(threat.variations).index(one) for one in worst], "int32")
+        changed = ops.convert_to_numpy(threat.apply(ops.convert_to_tensor(clean), positions))
+        pictures = gallery.pictured(state.batch.problem, threat.space, clean, changed)
+        shown = [{"variation": str(one), **picture} for one, picture in zip(worst, pictures, strict=True)]
+        interval = clopper_pearson(round(table.robust_accuracy * table.inputs), table.inputs)
+        return dataclasses.replace(
+            _entry(name, threat, table, interval, shown, table.metrics, np.concatenate(tally.held)),
+            mean_accuracy=table.mean_accuracy,
+            worst=sections.Worst(str(worst[0]), table.accuracy[order[0]]),
+            grid=dict(zip(("rows", "columns", "accuracy"), table.grid(), strict=True)),
+        )
 
-    def _attacked(self, evaluator: Evaluator, blocks: Iterator[CascadeState]) -> Section | None:
+    def _attacked(self, name: str, evaluator: Evaluator, blocks: Iterator[CascadeState]) -> FurtherThreat | None:
         states = []
         for state in blocks:
             evaluator.attack(state, "quick")
@@ -100,4 +122,11 @@ class OtherThreats:
         verdict = summary(evaluator, state.outcome(), state.examples(slice(None)), state.batch.labelled)
         self.warnings += verdict.warnings
         shown = gallery.gallery(state, evaluator.threat, self.names, *gallery.confirmed(state, 8 * _SHOWN), _SHOWN)
-        return sections.attacked(verdict, shown)
+        return _entry(
+            name, evaluator.threat, verdict, verdict.interval, shown, task_metrics(verdict), digits(verdict.robust)
+        )
+
+
+def _entry(name: str, threat: ThreatModel, found: Any, *rest: Any) -> FurtherThreat:
+    figures = found.inputs, found.clean_accuracy, found.robust_accuracy
+    return FurtherThreat(name, repr(threat), threat.identity(), *figures, *rest)

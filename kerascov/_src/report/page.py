@@ -4,22 +4,39 @@ import functools
 import html
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 from jinja2 import TemplateError
+from markupsafe import Markup
 
 from kerascov._src.core import storage
-from kerascov._src.report import changes, findings, weak_classes, wording
+from kerascov._src.report import changes, weak_classes, wording
+from kerascov._src.report.record import Record, every_section
+from kerascov._src.report.sections import Section
 
 __all__ = ["TemplateError", "framed", "render", "save", "template"]
 
 
-@functools.cache
+_MACROS = '{% import "charts.html" as charts %}{% from "gallery.html" import gallery %}'
+
+
+class Drawn(NamedTuple):
+    title: str
+    about: Markup
+    place: str
+    columns: list[tuple[str, Markup]]  # each under the label of its audit
+
+
 def template(name: str) -> jinja2.Template:
+    return _environment(name.endswith(".html")).get_template(name)
+
+
+@functools.cache
+def _environment(for_html: bool) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("kerascov._src.report"),
-        autoescape=name.endswith(".html"),
+        autoescape=for_html,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -34,7 +51,7 @@ def template(name: str) -> jinja2.Template:
         "image": lambda encoded: f"data:image/{'jpeg' if encoded.startswith('/9j/') else 'png'};base64,{encoded}",
         "text": _as_markdown,
     }
-    return environment.get_template(name)
+    return environment
 
 
 def _as_markdown(text: Any) -> str:
@@ -43,11 +60,43 @@ def _as_markdown(text: Any) -> str:
     return re.sub(r"@|#|:(?=//)|(?<=www)\.", "\\g<0>\u2060", escaped)
 
 
-def render(name: str, record: dict[str, Any], before: Any, rows: list[changes.Change], warnings: list[str]) -> str:
+def render(name: str, record: Record, before: Record | None, rows: list[changes.Change], warnings: list[str]) -> str:
     """An audit, with the `rows` of what changed since the one `before`."""
     audits = [("Before", before), ("After", record)] if before else [("", record)]
-    top = findings.top_findings(record)
-    return template(name).render(audit=record, audits=audits, rows=rows, warnings=warnings, findings=top)
+    drawn = [_drawn(section, audits) for section in every_section() if section.title and name.endswith(".html")]
+    return template(name).render(
+        audit=record,
+        audits=audits,
+        rows=rows,
+        warnings=warnings,
+        findings=wording.top_findings(record),
+        sections=list(filter(None, drawn)),
+    )
+
+
+@functools.cache
+def _compiled(source: str) -> jinja2.Template:
+    return _environment(True).from_string(_MACROS + source)
+
+
+def _drawn(section: type[Section], audits: list[tuple[str, Record]]) -> Drawn | None:
+    def filled(source: str, audit: Record) -> Markup:
+        text = _compiled(source).render(section=getattr(audit, section.key), audit=audit, audits=showing)
+        return Markup(text.strip())
+
+    is_shown = _environment(True).compile_expression(section.shown_if)
+    if not (
+        showing := [(label, one) for label, one in audits if is_shown(section=getattr(one, section.key), audit=one)]
+    ):
+        return None
+    latest, absent = showing[-1][1], Markup("<p>{}</p>").format(section.absent)
+    if section.together:
+        columns = [("", filled(section.template, latest))]
+    else:
+        columns = [
+            (label, filled(section.template, one) if (label, one) in showing else absent) for label, one in audits
+        ]
+    return Drawn(section.title, Markup(" ".join(filled(section.about, latest).split())), section.place, columns)
 
 
 def framed(page: str, title: str) -> str:

@@ -1,22 +1,21 @@
 """What `audit` returns, and its files."""
 
-import copy
 import dataclasses
 import functools
 import json
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from kerascov._src.core import storage
 from kerascov._src.core.context import Cost
 from kerascov._src.core.errors import InputError, one_of
 from kerascov._src.problem.recipe import Declaration, Recipe
 from kerascov._src.report import changes, page, since, slices, weak_classes, wording
-from kerascov._src.report.errors import SUSPECT_COLUMNS
-from kerascov._src.report.sections import without_labels
+from kerascov._src.report.record import Record, upgrade
 
 _KIND, _VERSION = "audit", 5
 _SUMMARY = ("verdict", "advice", "labels", "clean_accuracy", "robust_accuracy", "worse")
@@ -34,43 +33,43 @@ class Audit:
         ```
     """
 
-    _record: dict[str, Any]
-    _before: dict[str, Any] | None = None
+    _record: Record
+    _before: Record | None = None
 
     @property
     def clean_accuracy(self) -> float:
         """On `plan["measured"]` inputs."""
-        return self._record["accuracy"]["value"]
+        return self._record.accuracy.value
 
     @property
     def labels(self) -> str:
         """Either "given", or "predicted" if the model's own predictions stood in, which makes clean accuracy 1."""
-        return "given" if self._record["accuracy"]["labelled"] else "predicted"
+        return "given" if self._record.accuracy.labelled else "predicted"
 
     @property
     def robust_accuracy(self) -> float:
-        """Under fresh attack, on `plan["attacked"]` inputs. Undecided ones do not count; if all are, it is NaN."""
-        return _number(self._record["robustness"]["value"])
+        """Under fresh attack, on `plan.attacked` inputs. Undecided ones do not count; if all are, it is NaN."""
+        return _number(self._record.robustness.value)
 
     @property
     def certified_accuracy(self) -> float | None:
         """The share of the attacked inputs that bounds proved robust. None if a trial of them proved nothing."""
-        return self._record["robustness"]["certified"]
+        return self._record.robustness.certified
 
     @property
     def breaking_point(self) -> float | None:
         """The smallest change that undoes half of the right answers, in the threat's units. None if none was found."""
-        return self._record["curve"] and self._record["curve"]["breaking_point"]
+        return self._record.curve.breaking_point if self._record.curve else None
 
     @property
     def interval(self) -> tuple[float, float]:
         """The 95% interval of `robust_accuracy`."""
-        return tuple(self._record["robustness"]["interval"])
+        return tuple(self._record.robustness.interval)
 
     @property
     def undecided(self) -> int:
         """How many unbroken inputs were cut short or had no gradient."""
-        return self._record["robustness"]["undecided"]
+        return self._record.robustness.undecided
 
     @property
     def threats(self) -> Any:
@@ -79,14 +78,14 @@ class Audit:
         `robust_accuracy` is the worst case for each input, between `low` and `high` at 95%. Only a sweep, as of
         corruptions, has a `mean_accuracy`.
         """
-        import pandas as pd
-
-        found, name = self._record["robustness"], next(iter(self._record["settings"]["threats"]))
-        first = {"name": name, **found, "robust_accuracy": found["value"]}
-        first |= {"clean_accuracy": found["correct"] / found["inputs"], "mean_accuracy": None}
-        others = {one["name"]: one for one in self._record["threats"]}
-        first["mean_accuracy"] = others.pop(name, first)["mean_accuracy"]
-        rows = [{**one, "low": one["interval"][0], "high": one["interval"][1]} for one in (first, *others.values())]
+        found, name = self._record.robustness, self._record.settings.first
+        means = {one.name: one.mean_accuracy for one in self._record.threats}
+        rows = [(name, found.inputs, found.correct / found.inputs, means.get(name), found.value, *found.interval)]
+        for one in self._record.threats:
+            if one.name != name:
+                rows.append(
+                    (one.name, one.inputs, one.clean_accuracy, one.mean_accuracy, one.robust_accuracy, *one.interval)
+                )
         figures = ["clean_accuracy", "mean_accuracy", "robust_accuracy", "low", "high"]
         frame = pd.DataFrame(rows, columns=["name", "inputs", *figures])
         return frame.astype(dict.fromkeys(figures, float)).set_index("name")
@@ -94,15 +93,13 @@ class Audit:
     @property
     def metrics(self) -> dict[str, tuple[float, float]]:
         """A task's own figures on the attacked inputs, as (clean, attacked). The accuracies are its pass rates."""
-        stored = self._record["robustness"]["metrics"]
+        stored = self._record.robustness.metrics
         return {name: (_number(clean), _number(attacked)) for name, (clean, attacked) in stored.items()}
 
     @property
     def features(self) -> Any:
         """Under a `Table`, a data frame with the share of right answers that each column has `undone` alone."""
-        import pandas as pd
-
-        return pd.DataFrame(self._record["features"], columns=["feature", "undone", "inputs"])
+        return pd.DataFrame(map(vars, self._record.features), columns=["feature", "undone", "inputs"])
 
     @property
     def classes(self) -> Any:
@@ -111,12 +108,10 @@ class Audit:
         The worst class comes first, and those with too few inputs to be `ranked` last. A `missed` class is beyond
         doubt under two thirds of the overall clean accuracy.
         """
-        import pandas as pd
-
-        rows = self._record["classes"]
+        rows = self._record.classes
         ranked, missed = weak_classes.ranked(rows), weak_classes.missed(rows)
-        listed = [row | {"ranked": True, "missed": row in missed} for row in ranked]
-        listed += [row | {"ranked": False, "missed": False} for row in rows if row not in ranked]
+        listed = [vars(row) | {"ranked": True, "missed": row in missed} for row in ranked]
+        listed += [vars(row) | {"ranked": False, "missed": False} for row in rows if row not in ranked]
         return pd.DataFrame(listed, columns=["name", "inputs", "clean", "attacked", "robust", "ranked", "missed"])
 
     @property
@@ -125,9 +120,7 @@ class Audit:
 
         It lies between `low` and `high` at 95%. `p_value` has had Holm's correction, and `wrong` names some errors.
         """
-        import pandas as pd
-
-        return pd.DataFrame(self._record["slices"]["weak"], columns=[*slices.COLUMNS, "wrong"])
+        return pd.DataFrame(map(vars, self._record.slices.weak), columns=[*slices.COLUMNS, "wrong"])
 
     @property
     def suspect_labels(self) -> Any:
@@ -135,13 +128,11 @@ class Audit:
 
         `index` is the input's position in the data, and `margin` its label's probability less the best other's.
         """
-        import pandas as pd
-
-        return pd.DataFrame(self._record["suspects"]["ranked"]).astype({"index": int})
+        return pd.DataFrame(self._record.suspects.ranked).astype({"index": int})
 
     @functools.cached_property
-    def _figures(self) -> dict[str, Any]:
-        return _without_records(self._record)
+    def _figures(self) -> Record:
+        return self._record.withheld()
 
     @functools.cached_property
     def _changes(self) -> list[changes.Change]:
@@ -172,23 +163,23 @@ class Audit:
     @property
     def warnings(self) -> list[str]:
         """Reasons to doubt the figures."""
-        compared = wording.differences(self._before, self._record) if self._before else []
-        return [*filter(None, [self._record["near_chance"]]), *self._record["warnings"], *compared]
+        compared = since.differences(self._before, self._record) if self._before else []
+        return [*filter(None, [self._record.near_chance]), *self._record.warnings, *compared]
 
     @property
     def plan(self) -> dict[str, int]:
         """The size of each part."""
-        return dict(self._record["settings"]["plan"])
+        return dict(self._record.settings.plan)
 
     @property
     def cost(self) -> Cost:
         """The passes and seconds that the audit took."""
-        return Cost(**self._record["cost"])
+        return self._record.cost
 
     @property
     def stop_reason(self) -> str | None:
         """None, "time_limit" or "interrupted"."""
-        return self._record.get("stop_reason")
+        return self._record.stop_reason
 
     def compare(self, after: "Audit") -> "Audit":
         """`after`, with this audit beside it as the state before. Its `worse` and `changes` say what fell."""
@@ -201,10 +192,10 @@ class Audit:
     def to_dict(self, examples: bool = False) -> dict[str, Any]:
         """What the JSON file holds. Only with `examples` does it have the records and texts that the page shows."""
         summary = {name: getattr(self, name) for name in _SUMMARY}
-        summary["robust_accuracy"] = self._record["robustness"]["value"]  # JSON has no NaN
+        summary["robust_accuracy"] = self._record.robustness.value  # JSON has no NaN
         record = self._record if examples else self._figures
-        before = self._before if examples else self._before and _without_records(self._before)
-        return copy.deepcopy({"kind": _KIND, "version": _VERSION, **summary, **record, "before": before})
+        before = self._before and (self._before if examples else self._before.withheld()).to_dict()
+        return {"kind": _KIND, "version": _VERSION, **summary, **record.to_dict(), "before": before}
 
     def to_html(self) -> str:
         """One page that needs no other file and runs no script. It shows examples from the data."""
@@ -229,7 +220,7 @@ class Audit:
         if table == "slices":
             storage.save_table(path, self.slices.assign(wrong=self.slices.wrong.map("; ".join)).to_dict("list"))
         elif suffix == ".csv":
-            storage.save_table(path, self._record["priority" if table == "least_sure" else "suspects"]["ranked"])
+            storage.save_table(path, (self._record.priority if table == "least_sure" else self._record.suspects).ranked)
         elif suffix == ".json":
             page.save(path, json.dumps(self.to_dict(examples), allow_nan=False))
         else:
@@ -243,13 +234,11 @@ class Audit:
             stored = json.loads(Path(path).read_bytes())
             if stored["kind"] == _KIND and stored["version"] > _VERSION:
                 raise InputError(f"{path} has format version {stored['version']}. Upgrade kerascov to read it.")
-            derived = ("kind", "version", *_SUMMARY, "before")
-            record = {name: part for name, part in stored.items() if name not in derived}
-            loaded = cls(upgrade(record), stored["before"] and upgrade(stored["before"]))
+            loaded = cls(upgrade(stored), upgrade(stored["before"]) if stored["before"] else None)
             loaded.to_html()
         except InputError:
             raise
-        except (ValueError, LookupError, TypeError, page.TemplateError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, page.TemplateError) as error:
             raise InputError(f"{path} is damaged, or is not an audit saved as .json.") from error
         return loaded
 
@@ -266,63 +255,14 @@ def _number(stored: float | None) -> float:
     return math.nan if stored is None else stored
 
 
-def _without_records(record: dict[str, Any]) -> dict[str, Any]:
-    """With no examples, no values of a table's own columns, and no labels other than classes."""
-    record = copy.deepcopy(record) | {"mistakes": []}
-    for part in (record, *record["threats"]):
-        part["gallery"] = []
-    for part in (record["suspects"], *record["classes"], *record["slices"]["weak"]):
-        part["shown"] = []
-    for one in record["slices"]["weak"]:
-        if not (one["of_images"] or record["slices"].get("given") or one["value"] == "missing"):
-            one |= {"value": "values withheld", "slice": f"{one['column']}: values withheld"}
-    if not wording.classifies(record):
-        record["priority"]["ranked"] = without_labels(record["priority"]["ranked"])
-    return record
-
-
-def upgrade(record: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had one threat, without a name. Formats 1 and 2 were of classifiers alone.
-
-    Formats 1 to 3 kept nothing of single clean inputs. Formats 1 to 4 had no recipe, and a threshold only among the
-    flags of their command.
-    """
-    flag = re.search(r" --threshold[ =](0?\.\d+)(?: |$)", record["settings"].get("command") or "")
-    threat = record["settings"]["threat"]
-    named = {threat.get("norm", "threat"): threat["text"]}
-    added: dict[str, Any] = {
-        "settings": {"threats": named, "commands": {}, "listed": False},
-        "model": {"task": "classification", "threshold": flag and float(flag[1]), "recipe": None},
-    }
-    added |= {
-        "accuracy": {"metrics": {}},
-        "robustness": {"metrics": {}, "certified": None, "exhaustive": False},
-        "priority": {"by": "deep_gini"},
-    }
-    threats = [{"metrics": {}, "held": None, **one} for one in record.get("threats", ())]
-    parts = {name: defaults | record[name] for name, defaults in added.items()}
-    parts |= {
-        "threats": threats,
-        "classes": [{"shown": [], **row} for row in record["classes"]],
-        "curve": record["curve"] and {"breaking_point": None, **record["curve"]},
-    }
-    absent: dict[str, Any] = {"outputs": [], "features": [], "mistakes": [], "each": None}
-    absent["slices"] = {"weak": [], "tested": 0, "too_few": 0}
-    absent["suspects"] = {"ranked": {name: [] for name in SUSPECT_COLUMNS}, "shown": []}
-    record = absent | record | parts
-    if record["slices"]["weak"] and "given" not in record["slices"]:
-        # The release did not note it, but its command or its features tell
-        command, own = record["settings"].get("command") or "", {one["feature"] for one in record["features"]}
-        foreign = own.isdisjoint(one["column"] for one in record["slices"]["weak"])
-        given = bool(re.search(r" '?--slices[ =]", command)) if command.startswith("kerascov ") else foreign
-        record["slices"] = record["slices"] | {"given": given}
-    return record
-
-
 def declared_in(audit: Audit) -> Declaration:
     """The threshold and the recipe of its model."""
-    about = audit._record["model"]
-    return Declaration(about["threshold"], None, about["recipe"] and Recipe.from_dict(about["recipe"]))
+    about = audit._record.model
+    return Declaration(about.threshold, None, Recipe.from_dict(about.recipe) if about.recipe else None)
+
+
+def classes_in(audit: Audit) -> list[weak_classes.ClassRow]:
+    return audit._record.classes
 
 
 def not_compared(audit: Audit) -> str | None:
@@ -335,5 +275,5 @@ def not_compared(audit: Audit) -> str | None:
 def of_command(audit: Audit, command: str, commands: dict[str, Any]) -> Audit:
     """With the command that repeats it, and those that its findings suggest."""
     record = audit._record
-    settings = {**record["settings"], "command": command, "commands": commands}
-    return Audit({**record, "settings": settings})
+    settings = dataclasses.replace(record.settings, command=command, commands=commands)
+    return Audit(record.replace(settings=settings))

@@ -27,7 +27,7 @@ _CHECK_GRADIENTS, _CHECKED = 600, 50
 FORWARD = 0.4  # of a gradient's time
 
 
-class Schedule:
+class Planner:
     """Chooses the size of each part, unless the caller fixed it, and remembers the choices.
 
     Attributes:
@@ -100,5 +100,5 @@ def affordable(survivors: int, gradients: float, prices: list[float]) -> tuple[i
     rows = max(survivors, 8) if survivors else 0  # a nearly empty batch runs hardly faster than one of eight
     checks = min(rows, _CHECKED) * _CHECK_GRADIENTS
     with_checks = checks + rows * prices[2] <= gradients
-    spare = gradients - checks * with_checks
+    spare = gradients - checks if with_checks else gradients
     return max(effort for effort, price in enumerate(prices) if not effort or rows * price <= spare), with_checks

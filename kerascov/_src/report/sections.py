@@ -1,36 +1,30 @@
-"""Results as the plain values that an audit stores. A change of their form needs a new format version."""
+"""What a section of an audit is, what it is made from, and its way to JSON and back."""
 
 import dataclasses
 import math
-import platform
-import sys
-import zlib
-from collections.abc import Callable, Sequence
-from typing import Any
+import typing
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import UnionType
+from typing import Any, ClassVar
 
-import keras
 import numpy as np
-from keras import ops, tree
 
 from kerascov._src.core.errors import InputError
-from kerascov._src.core.identity import fingerprint
-from kerascov._src.core.statistics import clopper_pearson
-from kerascov._src.measure.coverage.prioritization import apfd, ctm
 from kerascov._src.problem import data
-from kerascov._src.problem.checks import is_black_box
-from kerascov._src.problem.identity import declaration_of, wrapper_settings
 from kerascov._src.problem.problem import Problem
-from kerascov._src.problem.threats.base import FiniteThreat, mask_by_input
-from kerascov._src.problem.threats.lp import threat_config
-from kerascov._src.problem.threats.space import space_config
+from kerascov._src.problem.threats.base import ThreatModel
+from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.report.clean_pass import CleanPass
+from kerascov._src.report.slices import Sliced
+from kerascov._src.search.evaluation.curve import RobustnessCurve
 from kerascov._src.search.evaluation.evaluate import Evaluation
-from kerascov._src.search.evaluation.sweep import Sweep, kind_of
+from kerascov._src.search.fuzzing.findings import Findings
 
-Section = dict[str, Any]
-_SHOWN_KINDS = 4
-_BINS = 20
-_RANKED = 1000
+#: One input as the gallery shows it: a caption, and pictures, curves, cells or text.
+Case = dict[str, Any]
+#: The columns of a table, by name.
+Columns = dict[str, Any]
 
 
 class Names:
@@ -45,8 +39,112 @@ class Names:
         self.inputs = [f"#{index}" if every is None else str(every[index]) for index in indices]
 
 
+@dataclass(frozen=True)
+class Call:
+    """What `audit` was given, and the sizes that it chose."""
+
+    name: str | None
+    threats: dict[str, ThreatModel]
+    listed: bool
+    own_slices: bool
+    seed: int
+    time_limit: float | None
+    plan: dict[str, int]
+
+    @property
+    def space(self) -> InputSpace:
+        return next(iter(self.threats.values())).space
+
+
+@dataclass(frozen=True)
+class Worst:
+    variation: str
+    accuracy: float
+
+
+@dataclass(frozen=True)
+class FurtherThreat:
+    """Only a sweep, which tries every variation, has a mean, a worst variation and a grid."""
+
+    name: str
+    text: str
+    identity: str
+    inputs: int
+    clean_accuracy: float
+    robust_accuracy: Any  # None if no input was decided
+    interval: Any
+    gallery: list[Case]
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    held: Any = None  # for each input, a digit for whether it held, or the share of variations under which it did
+    mean_accuracy: Any = None
+    worst: Worst | None = None
+    grid: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Measured:
+    """What an audit's stages found. Rows are those of `sample`, and the attacked ones come first."""
+
+    call: Call
+    problem: Problem
+    sample: data.Batch
+    total: int  # the inputs that the sample was drawn from
+    names: Names
+    labels: np.ndarray  # the class of each row of `clean`
+    clean: CleanPass
+    verdict: Evaluation
+    curve: RobustnessCurve | None
+    fuzzed: Findings | None
+    flatness: np.ndarray
+    slices: Sliced
+    features: list[tuple[str, float, int]]  # a column, the share that it undoes alone, and of how many inputs
+    gallery: list[Case]
+    attack_metrics: Any
+    further: list[FurtherThreat]
+
+
+class Section:
+    """A part of an audit. To define a subclass is to add it to the JSON file and to the page.
+
+    Attributes:
+        key: Its name in the JSON file, and as an attribute of the record.
+        title: Its heading. A section without one is only stored.
+        about: A template for the line under the heading.
+        template: HTML, in which `section` is its value and `audit` the whole record.
+        shown_if: An expression over the same two.
+        absent: What stands for it in a comparison, beside an audit that does show it.
+        place: On the page: among the "clean" figures, "beside" the curve, among the "attacks", in the "details",
+            or "last".
+        together: Whether one template draws both audits of a comparison, which it finds in `audits`.
+    """
+
+    key: ClassVar[str]
+    title: ClassVar[str] = ""
+    about: ClassVar[str] = ""
+    template: ClassVar[str] = ""
+    shown_if: ClassVar[str] = "section"
+    absent: ClassVar[str] = "This audit has none."
+    place: ClassVar[str] = "clean"
+    together: ClassVar[bool] = False
+
+    @classmethod
+    def of(cls, measured: Measured) -> Any:
+        """Its value: an instance, a list of rows, or None. The return annotation says how JSON is read back.
+
+        Older files lack a new section, so its annotation must be a list, or allow None.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def withheld(cls, value: Any, record: Any) -> Any:
+        """The value without the user's records, as the JSON file and the summary have it unless examples are asked."""
+        return value
+
+
 def plain(value: Any) -> Any:
-    """Fit for strict JSON: what is not finite becomes None."""
+    """Fit for strict JSON: what is not finite becomes None. A field `class_` is stored as "class"."""
+    if dataclasses.is_dataclass(value):
+        return {name.removesuffix("_"): plain(item) for name, item in vars(value).items()}
     if isinstance(value, dict):
         return {str(name): plain(item) for name, item in value.items()}
     if isinstance(value, np.ndarray | np.generic):
@@ -56,215 +154,27 @@ def plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def without_labels(table: Section) -> Section:
-    """For a task, whose labels are no classes but values of the user's records."""
-    return table | {name: [""] * len(table[name]) for name in ("label", "predicted")}
+def restored(kind: Any, stored: Any) -> Any:
+    """What `plain` gave, as the annotation `kind` describes it. A field that an older file lacks has its default."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (UnionType, typing.Union):
+        return None if stored is None else restored(arguments[0], stored)
+    if origin is list:
+        return [restored(arguments[0], item) for item in stored or ()]
+    if not dataclasses.is_dataclass(kind):
+        return stored
+    return _instance(kind, stored)
 
 
-def model(problem: Problem, name: str | None) -> Section:
-    parameters = None if is_black_box(problem.model) else problem.model.count_params()
-    about = {"name": name or problem.model.name, "parameters": parameters, "classes": problem.classes}
-    stated = ", ".join(f"{name}={value!r}" for name, value in wrapper_settings(problem.spec).items())
-    judged = {} if problem.classes else {"judged": f"{type(problem.spec).__name__}(model, {stated})"}
-    recipe = declaration_of(problem.spec).recipe
-    about |= {"threshold": getattr(problem.spec, "threshold", None), "recipe": recipe and dataclasses.asdict(recipe)}
-    return {**about, "task": problem.objective.name, **judged}
+def _instance(kind: Any, stored: dict[str, Any]) -> Any:
+    keys = {field.name.removesuffix("_"): field for field in dataclasses.fields(kind)}
+    return kind(**{field.name: restored(field.type, stored[key]) for key, field in keys.items() if key in stored})
 
 
-def _kind(threat: Any) -> str:
-    if isinstance(threat, FiniteThreat):
-        return "finite"
-    return "continuous" if threat.follows_gradients else "plain"
-
-
-def settings(
-    threats: dict[str, Any],
-    shape: tuple[int, ...],
-    seed: int,
-    batch_size: int,
-    time_limit: float | None,
-    plan: dict[str, int],
-) -> Section:
-    threat = next(iter(threats.values()))
-    # A mask per input is as large as the data.
-    mask = {} if mask_by_input(threat, shape) is None else {"mask": f"per input, {fingerprint(threat.mask)}"}
-    versions = {
-        "kerascov": sys.modules["kerascov"].__version__,
-        "keras": keras.__version__,
-        "python": platform.python_version(),
-    }
-    return {
-        "threat": {
-            **(threat_config(threat) or {"eps": None, "identity": threat.identity(), "kind": _kind(threat)}),
-            **mask,
-            "space": space_config(threat.space),
-            "text": repr(threat),
-        },
-        "threats": {name: repr(one) for name, one in threats.items()},
-        "seed": seed,
-        "batch_size": batch_size,
-        "time_limit": time_limit,
-        "plan": plan,
-        "backend": keras.backend.backend(),
-        "versions": versions,
-        "command": None,
-        "commands": {},
-    }
-
-
-def accuracy(rows: data.Batch, clean: CleanPass, total: int) -> Section:
-    sample = [array[:16].tobytes() for array in tree.flatten(rows.x) if not array.dtype.hasobject]
-    sample = sample or [ascii(array[:16].tolist()).encode() for array in tree.flatten(rows.x)]
-    return {
-        "value": np.mean(~clean.wrong),
-        "metrics": clean.metrics,
-        "inputs": len(clean.wrong),
-        "of": total,
-        "labelled": rows.y is not None,
-        "data": zlib.crc32(b"".join(sample)),
-    }
-
-
-def _task_metrics(verdict: Evaluation) -> dict[str, tuple[float, float]]:
-    """A classifier's classes have a section of their own."""
-    return {} if verdict.per_class else verdict.metrics
-
-
-def robustness(verdict: Evaluation) -> Section:
-    stages = [{"attack": s.attack, "attacked": s.attacked, "broken": s.broken} for s in verdict.stages if s.attacked]
-    return {
-        "value": verdict.robust_accuracy,
-        "exhaustive": verdict.exhaustive,
-        "certified": verdict.certified_accuracy,
-        "metrics": _task_metrics(verdict),
-        "interval": verdict.interval,
-        "inputs": verdict.inputs,
-        "correct": verdict.correct.sum(),
-        "robust": verdict.robust.sum(),
-        "undecided": verdict.undecided,
-        "stages": stages,
-        "checks": {check.name: check.status for check in verdict.checks},
-    }
-
-
-def attacked(verdict: Evaluation, shown: list[Section]) -> Section:
-    """A further threat, of which only the worst case is known."""
-    names = "inputs", "clean_accuracy", "robust_accuracy", "interval"
-    figures = {name: getattr(verdict, name) for name in names} | {"metrics": _task_metrics(verdict)}
-    return {
-        **figures,
-        "mean_accuracy": None,
-        "worst": None,
-        "grid": None,
-        "gallery": shown,
-        "held": _digits(verdict.robust),
-    }
-
-
-def swept(table: Sweep, x0: np.ndarray, pictured: Callable[[np.ndarray, np.ndarray], list[Section]]) -> Section:
-    """A further threat with every variation tried. x0 is shown under the worst variation of the worst kinds."""
-    figures = {name: getattr(table, name) for name in ("inputs", "clean_accuracy", "robust_accuracy", "mean_accuracy")}
-    order, threat = np.argsort(table.accuracy, kind="stable"), table.threat
-    firsts = np.unique([kind_of(table.variations[i]) for i in order], return_index=True)[1]
-    worst = [table.variations[i] for i in order[np.sort(firsts)[:_SHOWN_KINDS]]]
-    clean, positions = np.repeat(x0[None], len(worst), axis=0), [list(threat.variations).index(one) for one in worst]
-    changed = ops.convert_to_numpy(threat.apply(ops.convert_to_tensor(clean), np.array(positions, "int32")))
-    return {
-        **figures,
-        "metrics": table.metrics,
-        "interval": clopper_pearson(round(table.robust_accuracy * table.inputs), table.inputs),
-        "worst": {"variation": str(worst[0]), "accuracy": table.accuracy[order[0]]},
-        "grid": dict(zip(("rows", "columns", "accuracy"), table.grid(), strict=True)),
-        "gallery": [
-            {"variation": str(one), **shown} for one, shown in zip(worst, pictured(clean, changed), strict=True)
-        ],
-    }
-
-
-def outputs(names: Names, verdict: Evaluation, better: int) -> list[Section]:
-    """A task's metric for each output, label or class of a mask, the worst first."""
-    rows = [
-        {"name": names.classes[i], "clean": clean, "attacked": attacked}
-        for i, (clean, attacked) in verdict.per_output.items()
-        if not math.isnan(clean)
-    ]
-    return sorted(rows, key=lambda row: better * np.nan_to_num(row["attacked"], nan=row["clean"]))
-
-
-def classes(names: Names, labels: np.ndarray, predicted: np.ndarray, verdict: Evaluation) -> list[Section]:
-    """Weakest first. A class of which no input was attacked has no robust figure."""
-    rows = [
-        {
-            "name": names.classes[c],
-            "inputs": np.sum(labels == c),
-            "clean": np.mean(predicted[labels == c] == c),
-            "attacked": np.sum(verdict.y == c),
-            "robust": verdict.per_class.get(c, math.nan),
-        }
-        for c in (np.unique(labels).tolist() if verdict.per_class else ())
-    ]
-    return sorted(rows, key=lambda row: (np.nan_to_num(row["robust"], nan=2), row["clean"]))
-
-
-def _digits(flags: np.ndarray) -> str:
+def digits(flags: np.ndarray) -> str:
     return "".join(map(str, flags.astype(int)))
 
 
-def each(rows: data.Batch, names: Names, labels: np.ndarray, clean: CleanPass, verdict: Evaluation) -> Section:
-    """What a later audit needs to pair its inputs with these. The attacked inputs are the first ones."""
-
-    flags = {"right": _digits(~clean.wrong), "robust": _digits(verdict.robust)}
-    return {"index": rows.indices[: len(labels)], "class": labels, "class_names": names.classes, **flags}
-
-
-def curve(found: Any) -> Section:
-    names = ("eps", "robust_accuracy", "intervals", "undecided", "inputs", "attacks", "breaking_point")
-    return {name: getattr(found, name) for name in names}
-
-
-def attack_metrics(found: Any) -> Section:
-    return {name: getattr(found, name) for name in ("successes", "acac", "actc", "l2", "linf", "ass", "rgb", "ric")}
-
-
-def fuzz(cases: Any) -> Section:
-    return {
-        "tried": cases.tried,
-        "cases": len(cases),
-        "seeds": cases.seeds["fuzzed"],
-        "failing": cases.seeds["failing"],
-    }
-
-
-def distribution(values: np.ndarray) -> Section | None:
-    values = values[np.isfinite(values)]
-    if not len(values):
-        return None
-    top = np.quantile(values, 0.98) or values.max() or 1.0  # the last bin takes the tail
-    counts, edges = np.histogram(np.minimum(values, top), _BINS, (0, top))
-    return {"inputs": len(values), "median": np.median(values), "counts": counts, "edges": edges}
-
-
-def coverage(found: Any, references: int) -> Section | None:
-    if found is None:
-        return None
-    return {"inputs": found.inputs, "references": references, "scores": found.scores, "by_layer": found.by_layer}
-
-
-def priority(names: Names, clean_pass: CleanPass) -> Section:
-    wrong, order, by = clean_pass.wrong, ctm(clean_pass.score), clean_pass.scored_by
-    orders = {"DeepGini": order} if by == "deep_gini" else {}  # a loss knows the labels, so its order proves nothing
-    if clean_pass.surprise is not None:
-        orders["DSA"] = np.argsort(-np.nan_to_num(clean_pass.surprise, nan=np.inf), kind="stable")
-    top = order[: _RANKED if orders or clean_pass.score.any() else 0]
-    return {
-        "by": by,
-        "errors": wrong.sum(),
-        "apfd": {name: apfd(ranking, wrong) for name, ranking in orders.items() if wrong.any()},
-        "errors_in_first_tenth": wrong[order[: math.ceil(len(order) / 10)]].sum(),
-        "ranked": {
-            "input": [names.inputs[row] for row in top],
-            "label": clean_pass.label[top],
-            "predicted": clean_pass.answer[top],
-            by: clean_pass.score[top].round(5),
-        },
-    }
+def without_labels(table: Columns) -> Columns:
+    """For a task, whose labels are no classes but values of the user's records."""
+    return table | {name: [""] * len(table[name]) for name in ("label", "predicted")}

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,28 @@ _QUANTILES = (0, 0.1, 0.3, 0.7, 0.9, 1)  # narrow at the ends, where trouble usu
 _MOST_VALUES = 10  # a column of numbers with more is cut into ranges
 _EXPLAINED = 0.8
 _MOST_LISTED = 100
+
+
+@dataclass(frozen=True)
+class WeakSlice:
+    slice: str
+    column: str
+    value: str
+    inputs: int
+    accuracy: float
+    low: float
+    high: float
+    rest: float  # the accuracy outside it
+    p_value: float
+    of_images: bool
+    wrong: list[str] = field(default_factory=list)  # the names of some of its errors
+    shown: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Sliced(NamedTuple):
+    weak: list[tuple[WeakSlice, np.ndarray]]  # each with the rows of its inputs
+    tested: int
+    too_few: int
 
 
 def metadata_of(given: Any, x: Any, total: int) -> pd.DataFrame:
@@ -47,7 +70,8 @@ def untested_columns(metadata: pd.DataFrame) -> list[str]:
     """A message for each column that has most inputs in slices too small to test."""
     small: Counter[str] = Counter()
     for column, _, rows in _groups(metadata):
-        small[column] += len(rows) * (len(rows) < FEWEST)
+        if len(rows) < FEWEST:
+            small[column] += len(rows)
     return [
         f"Most values of the column {column!r} have fewer than {FEWEST} inputs, so they were not tested as slices. "
         "Group them, or if they are numbers or dates, write them as 1.5 or 2024-05-31."
@@ -67,30 +91,29 @@ def image_properties(space: InputSpace, values: np.ndarray) -> pd.DataFrame:
     return pd.DataFrame(np.concatenate(parts), columns=list(PROPERTIES))
 
 
-def weak_slices(metadata: pd.DataFrame, properties: pd.DataFrame | None, right: np.ndarray) -> dict[str, Any]:
-    """Those significantly below the rest, worst first. Each has the `rows` of its inputs."""
+def weak_slices(metadata: pd.DataFrame, properties: pd.DataFrame | None, right: np.ndarray) -> Sliced:
+    """Those significantly below the rest, worst first."""
     groups = [(False, *group) for group in _groups(metadata)]
     groups += [] if properties is None else [(True, *group) for group in _groups(properties)]
     tested = [group for group in groups if FEWEST <= len(group[-1]) < len(right)]
     sizes, hits = (np.array([way(right[group[-1]]) for group in tested], int) for way in (len, np.sum))
     rest = right.sum() - hits, len(right) - sizes
     adjusted = holm(fisher_test(hits, sizes, *rest))
-    weak: list[dict[str, Any]] = []
+    weak = []
     for at in np.flatnonzero(adjusted <= ALPHA):
         of_images, column, value, rows = tested[at]
         figures = sizes[at], hits[at] / sizes[at], *clopper_pearson(hits[at], sizes[at]), rest[0][at] / rest[1][at]
-        entry = zip(COLUMNS, (f"{column}: {value}", column, value, *figures, adjusted[at]), strict=True)
-        weak.append({**dict(entry), "of_images": of_images, "rows": rows})
-    weak = sorted(weak, key=lambda one: one["high"])[:_MOST_LISTED]
+        weak.append((WeakSlice(f"{column}: {value}", column, value, *figures, adjusted[at], of_images), rows))
+    weak = sorted(weak, key=lambda found: found[0].high)[:_MOST_LISTED]
 
-    def rank(one: dict[str, Any]) -> tuple[float, bool]:
+    def rank(found: tuple[WeakSlice, np.ndarray]) -> tuple[float, bool]:
         """The user's own slice comes before a property that only describes it."""
-        named = (other for other in weak if one["of_images"] and not other["of_images"])
-        holding = [other["high"] for other in named if np.isin(one["rows"], other["rows"]).mean() >= _EXPLAINED]
-        return max(one["high"], min(holding, default=0)), one["of_images"]
+        one, rows = found
+        named = ((other, theirs) for other, theirs in weak if one.of_images and not other.of_images)
+        holding = [other.high for other, theirs in named if np.isin(rows, theirs).mean() >= _EXPLAINED]
+        return max(one.high, min(holding, default=0)), one.of_images
 
-    few = sum(len(group[-1]) < FEWEST for group in groups)
-    return {"weak": sorted(weak, key=rank), "tested": len(tested), "too_few": few}
+    return Sliced(sorted(weak, key=rank), len(tested), sum(len(group[-1]) < FEWEST for group in groups))
 
 
 def _groups(frame: Any) -> Iterator[tuple[str, str, np.ndarray]]:

@@ -13,16 +13,16 @@ from kerascov._src.measure.scores import fol_of
 from kerascov._src.problem import data
 from kerascov._src.problem.threats.base import QUICK, STANDARD
 from kerascov._src.problem.threats.lp import Threat
-from kerascov._src.report import data_checks, gallery, sections
+from kerascov._src.report import data_checks, gallery, sections, slices
 from kerascov._src.report.clean_pass import CleanPass, clean_pass
-from kerascov._src.report.features import ranked_features
-from kerascov._src.report.proofs import prove_survivors
-from kerascov._src.report.schedule import FORWARD, Schedule
+from kerascov._src.report.schedule import FORWARD, Planner
 from kerascov._src.search.attacks import fmn
-from kerascov._src.search.evaluation.cascade import CascadeState, Stage, most_passes
+from kerascov._src.search.certification.cascade import Prover
+from kerascov._src.search.evaluation.cascade import CascadeState, Stage
 from kerascov._src.search.evaluation.curve import RobustnessCurve, curve_from, curve_of, nearest_failures
 from kerascov._src.search.evaluation.evaluate import Evaluation, accuracy, summary
 from kerascov._src.search.evaluation.evaluator import Evaluator
+from kerascov._src.search.evaluation.presets import most_passes, planned
 from kerascov._src.search.fuzzing.fol import FOLFuzz
 
 _CURVE = (0, 0.125, 0.25, 0.5, 1, 2)
@@ -34,7 +34,7 @@ _FMN_STEPS, _FMN_RIVALS = 17, 3  # more find changes that are only about 1% smal
 class Stages:
     """The parts of an audit. Those that attack add to `state`, which has one record for each attacked input."""
 
-    def __init__(self, evaluator: Evaluator, schedule: Schedule, sample: data.Batch) -> None:
+    def __init__(self, evaluator: Evaluator, schedule: Planner, sample: data.Batch) -> None:
         self._evaluator, self._schedule, self._sample, self._size = (
             evaluator,
             schedule,
@@ -94,10 +94,18 @@ class Stages:
             return clean, np.concatenate([self.state.batch.y, clean.predicted[attacked:]])
         return clean, rows.y
 
-    def doubt_the_data(self, clean: CleanPass, sliced: sections.Section) -> str | None:
+    def weak_slices(self, clean: CleanPass, metadata: Any) -> slices.Sliced:
+        rows, properties, space = self._sample.take(slice(len(clean.wrong))), None, self._threat.space
+        values = self._problem.split(rows.x)[0]
+        if gallery.are_images(self._problem, space, values):
+            with contextlib.suppress(InputError):
+                properties = slices.image_properties(space, values)
+        return slices.weak_slices(metadata.iloc[rows.indices], properties, ~clean.wrong)
+
+    def doubt_the_data(self, clean: CleanPass, sliced: slices.Sliced) -> str | None:
         if self._sample.y is None:
             return None
-        rows, rest = self._sample.take(slice(len(clean.wrong))), max((one["rest"] for one in sliced["weak"]), default=0)
+        rows, rest = self._sample.take(slice(len(clean.wrong))), max((one.rest for one, _ in sliced.weak), default=0)
         return data_checks.explain(self._problem, rows, clean.predicted, self._threat.space, self._run, rest)
 
     def try_other_budgets(self) -> None:
@@ -173,7 +181,7 @@ class Stages:
             self._count_broken("FOL-Fuzz", seeds, rows, self._problem.split(cases.x)[0][firsts])
         return cases if cases.tried else None
 
-    def features(self) -> list[sections.Section]:
+    def features(self) -> list[tuple[str, float, int]]:
         ranked, notes = ranked_features(self._evaluator, self.state)
         self.notes += notes
         return ranked
@@ -189,7 +197,7 @@ class Stages:
             self._evaluator.attack(self.state, effort, _STRONGER, metrics=False)
         self._evaluator.check(self.state, probes=checks)
 
-    def conclude(self, names: sections.Names) -> tuple[Evaluation, list[sections.Section], Any]:
+    def conclude(self, names: sections.Names) -> tuple[Evaluation, list[sections.Case], Any]:
         """(the verdict, the gallery, the metrics of the failures)."""
         problem, state = self._problem, self.state
         verdict = summary(self._evaluator, state.outcome(), state.examples(slice(None)), state.batch.labelled)
@@ -210,3 +218,71 @@ class Stages:
             why = "Time ran out" if self._run.stop_reason == "time_limit" else "There was too little time"
             self.notes.append(f"{why} for the part {part!r}. Allow more time to see it, or give its size in the plan.")
         return self._schedule.chosen[part]
+
+
+_FEATURES_INPUTS, _FEATURES_SHARE, _FEATURES_SALT = 300, 0.25, 500
+
+
+def ranked_features(evaluator: Evaluator, state: CascadeState) -> tuple[list[tuple[str, float, int]], list[str]]:
+    """(the share of right answers that each column undoes alone, a note if time ran out).
+
+    What is broken here counts in `state` too.
+    """
+    threat, run = evaluator.threat, evaluator.run
+    rows, masks, ranked = np.flatnonzero(~state.batch.wrong)[:_FEATURES_INPUTS], threat.features(), []
+    end = run.seconds + _FEATURES_SHARE * run.limit
+    for name, mask in masks.items() if len(rows) else ():
+        alone = CascadeState(state.batch.take(rows, free=np.tile(mask, (len(rows), 1))))
+        stage = alone.attack(planned(QUICK, threat, alone.batch)[0].attack, np.arange(len(rows)), _FEATURES_SALT)
+        new = alone.record.broken & ~state.record.broken[rows]
+        state.record.x[rows[new]], state.record.broken[rows[new]] = alone.record.x[new], True
+        run.spend(stage.cost)
+        if new.any():
+            evaluator.add(Stage("One column at a time", False, len(rows), int(new.sum()), Cost()))
+        if alone.undecided.any():
+            break
+        ranked.append((name, alone.record.broken.mean(), len(rows)))
+        if run.seconds > end:
+            break
+    if len(rows) and (left := len(masks) - len(ranked)):
+        return ranked, [f"There was too little time to rank the last {left:,} columns. Allow more time to see them."]
+    return ranked, []
+
+
+_TRIED = 4
+_TRIAL_SHARE, _PROOF_SHARE = 0.04, 0.2  # of the time limit
+_TRIAL_GRADIENTS = 300  # a guess, which spares a large model the attempt
+
+
+def prove_survivors(evaluator: Evaluator, state: CascadeState, schedule: Planner) -> list[str]:
+    """Returns any notes. The plan's "certified" is how many survivors were given to the bounds."""
+    try:
+        _prove(evaluator, state, schedule)
+    except InputError as error:  # the model has no bound, and nobody may have asked for one
+        state.record.proved[:], evaluator.has_proofs, schedule.chosen["certified"] = False, False, 0
+        return [f"Nothing could be proved. {error}"] if schedule.fixed("certified") else []
+    return []
+
+
+def _prove(evaluator: Evaluator, state: CascadeState, schedule: Planner) -> None:
+    run, fixed, rows = evaluator.run, schedule.fixed("certified"), np.flatnonzero(state.open)
+    schedule.chosen["certified"] = 0
+    wanted = schedule.fixed("effort") != 0 and schedule.fits(_TRIAL_SHARE, _TRIAL_GRADIENTS) if fixed is None else fixed
+    if not (wanted and len(rows) and isinstance(evaluator.threat, Threat)):
+        return
+    prover = Prover(evaluator.problem, "auto")
+
+    def prove(some: np.ndarray, share: float) -> None:
+        with run.within(min(run.seconds / run.limit + share, 1)):
+            evaluator.prove(state, prover, some)
+
+    if fixed is None:
+        safest = rows[np.argsort(state.record.loss[rows], kind="stable")[:_TRIED]]
+        prove(safest, _TRIAL_SHARE)
+        if not state.record.proved.any():
+            evaluator.has_proofs = False
+            return
+    rows = rows[:fixed]
+    run.say(f"Proving what bounds can of the {len(rows):,} survivors")
+    schedule.chosen["certified"] = len(rows)
+    prove(rows[~state.record.proved[rows]], _PROOF_SHARE if fixed is None else 1)

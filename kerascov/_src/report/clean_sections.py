@@ -1,0 +1,348 @@
+"""The sections of an audit about the model and its clean inputs, in the order of the page."""
+
+import dataclasses
+import math
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from keras import tree
+
+from kerascov._src.core.classes import in_turns
+from kerascov._src.measure.coverage.prioritization import apfd, ctm
+from kerascov._src.problem.checks import is_black_box
+from kerascov._src.problem.identity import declaration_of, wrapper_settings
+from kerascov._src.problem.problem import Problem
+from kerascov._src.report import gallery, weak_classes
+from kerascov._src.report.sections import Case, Columns, Measured, Section, digits, without_labels
+from kerascov._src.report.slices import WeakSlice
+from kerascov._src.report.weak_classes import ClassRow
+
+_SUSPECT_COLUMNS = ("index", "input", "label", "predicted", "margin")
+_SHOWN, _SHOWN_OF_A_GROUP, _GROUPS_SHOWN = 8, 4, 3
+_LISTED, _LISTED_OF_A_SLICE, _RANKED = 2000, 50, 1000
+_BINS = 20
+
+
+def _cases(measured: Measured, rows: Any) -> list[Case]:
+    problem, words = measured.problem, (measured.names.inputs, measured.clean.label, measured.clean.answer)
+    return gallery.inputs(problem, measured.call.space, measured.sample.x, rows, *words)
+
+
+@dataclass(frozen=True)
+class Model(Section):
+    key = "model"
+
+    name: str
+    parameters: int | None  # None for a black box
+    classes: int
+    threshold: Any = None
+    recipe: dict[str, Any] | None = None
+    task: str = "classification"
+    judged: str | None = None  # a task, as code
+
+    @classmethod
+    def of(cls, measured: Measured) -> "Model":
+        return cls.named(measured.problem, measured.call.name)
+
+    @classmethod
+    def named(cls, problem: Problem, name: str | None) -> "Model":
+        stated = ", ".join(f"{setting}={value!r}" for setting, value in wrapper_settings(problem.spec).items())
+        recipe = declaration_of(problem.spec).recipe
+        return cls(
+            name or problem.model.name,
+            None if is_black_box(problem.model) else problem.model.count_params(),
+            problem.classes,
+            getattr(problem.spec, "threshold", None),
+            dataclasses.asdict(recipe) if recipe else None,
+            problem.objective.name,
+            None if problem.classes else f"{type(problem.spec).__name__}(model, {stated})",
+        )
+
+    @property
+    def classifies(self) -> bool:
+        return self.task == "classification"
+
+
+@dataclass(frozen=True)
+class Accuracy(Section):
+    key = "accuracy"
+
+    value: float
+    inputs: int
+    of_: int  # all the inputs
+    labelled: bool
+    data: int  # a checksum of the first ones
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, measured: Measured) -> "Accuracy":
+        clean, arrays = measured.clean, tree.flatten(measured.sample.x)
+        first = [array[:16].tobytes() for array in arrays if not array.dtype.hasobject]
+        checksum = zlib.crc32(b"".join(first or [ascii(array[:16].tolist()).encode() for array in arrays]))
+        labelled = measured.sample.y is not None
+        return cls(np.mean(~clean.wrong), len(clean.wrong), measured.total, labelled, checksum, clean.metrics)
+
+
+@dataclass(frozen=True)
+class Each(Section):
+    """What a later audit needs to pair its inputs with these. The attacked inputs are the first ones."""
+
+    key = "each"
+
+    index: Any
+    class_: Any
+    class_names: list[str]
+    right: str
+    robust: str
+
+    @classmethod
+    def of(cls, measured: Measured) -> "Each | None":
+        labels, flags = measured.labels, (digits(~measured.clean.wrong), digits(measured.verdict.robust))
+        return cls(measured.sample.indices[: len(labels)], labels, measured.names.classes, *flags)
+
+
+class Classes(Section):
+    key, title = "classes", "Weakest classes"
+    about = "A class with fewer than ten inputs is not ranked, unless even those show that the model misses it."
+    template = """
+        {% set ranked = weak_classes.ranked(section) %}
+        {% if ranked %}
+        <table>
+          <tr><th>Class</th><th>Clean</th><th>of</th><th>Robust</th><th>of</th></tr>
+          {% for row in ranked[:10] %}
+          <tr><td>{{ row.name }}</td>{{ charts.share(row.clean) }}<td>{{ row.inputs | commas }}</td>
+            {% if row.attacked >= weak_classes.FEWEST %}{{ charts.share(row.robust) }}
+            {% else %}<td class="soft">too few</td>{% endif %}
+            <td>{{ row.attacked | commas }}</td></tr>
+          {% endfor %}
+        </table>
+        {% endif %}
+        {% set few = section | reject("in", ranked) | map(attribute="name") | list %}
+        {% if few %}
+        <p class="soft">Too few inputs to rank: {{ few[:12] | join(", ") }}
+          {%- if few | length > 12 %} and {{ (few | length - 12) | commas }} more{% endif %}.</p>
+        {% endif %}
+        {% for row in ranked if row.shown %}<h3>Mistakes on {{ row.name }}</h3>{{ gallery(row.shown) }}{% endfor %}
+    """
+
+    @classmethod
+    def of(cls, measured: Measured) -> list[ClassRow]:
+        """Weakest first. A class of which no input was attacked has no robust figure."""
+        labels, clean, verdict = measured.labels, measured.clean, measured.verdict
+        rows = [
+            ClassRow(
+                measured.names.classes[c],
+                int(np.sum(labels == c)),
+                np.mean(clean.predicted[labels == c] == c),
+                int(np.sum(verdict.y == c)),
+                None if math.isnan(robust := verdict.per_class.get(c, math.nan)) else robust,
+            )
+            for c in (np.unique(labels).tolist() if verdict.per_class else ())
+        ]
+        rows.sort(key=lambda row: (2 if row.robust is None else row.robust, row.clean))
+        for row in weak_classes.ranked(rows)[:_GROUPS_SHOWN]:
+            wrong = np.flatnonzero(clean.wrong & (clean.label == row.name))
+            row.shown.extend(_cases(measured, wrong[:_SHOWN_OF_A_GROUP]))
+        return rows
+
+    @classmethod
+    def withheld(cls, value: list[ClassRow], record: Any) -> list[ClassRow]:
+        return [dataclasses.replace(row, shown=[]) for row in value]
+
+
+@dataclass(frozen=True)
+class Slices(Section):
+    key, title = "slices", "Weak slices"
+    about = "Groups of clean inputs on which the model does worse than on the rest, beyond chance."
+    shown_if = "audit.accuracy.labelled and (section.tested or section.too_few)"
+    template = """
+        {% if section.weak %}
+        <table>
+          <tr><th>Slice</th><th>Inputs</th><th>Right</th><th>95% interval</th><th>The rest</th></tr>
+          {% for row in section.weak[:10] %}
+          <tr><td>{{ row.slice }}</td><td>{{ row.inputs | commas }}</td>{{ charts.share(row.accuracy) }}
+            <td>{{ row.low | percent }} to {{ row.high | percent }}</td><td>{{ row.rest | percent }}</td></tr>
+          {% endfor %}
+        </table>
+        {% endif %}
+        <p class="soft">{{ section.weak | length | commas }} of the {{ section.tested | commas }} slices tested are
+          weak.
+          {%- if section.too_few %} Another {{ section.too_few | commas }} have fewer than ten inputs, which is too few
+          to test.{% endif %}</p>
+        {% for row in section.weak if row.shown %}<h3>Mistakes on {{ row.slice }}</h3>{{ gallery(row.shown) }}
+        {% endfor %}
+    """
+
+    weak: list[WeakSlice] = field(default_factory=list)
+    tested: int = 0
+    too_few: int = 0
+    given: bool = False  # whether the user chose the columns
+
+    @classmethod
+    def of(cls, measured: Measured) -> "Slices":
+        found, weak = measured.slices, []
+        for place, (one, rows) in enumerate(found.weak):
+            failing = rows[measured.clean.wrong[rows]]
+            named = [measured.names.inputs[row] for row in failing[:_LISTED_OF_A_SLICE]]
+            shown = _cases(measured, failing[:_SHOWN_OF_A_GROUP]) if place < _GROUPS_SHOWN else []
+            weak.append(dataclasses.replace(one, wrong=named, shown=shown))
+        return cls(weak, found.tested, found.too_few, measured.call.own_slices)
+
+    @classmethod
+    def withheld(cls, value: "Slices", record: Any) -> "Slices":
+        def without_values(one: WeakSlice) -> WeakSlice:
+            if one.of_images or value.given or one.value == "missing":
+                return dataclasses.replace(one, shown=[])
+            return dataclasses.replace(one, shown=[], value="values withheld", slice=f"{one.column}: values withheld")
+
+        return dataclasses.replace(value, weak=list(map(without_values, value.weak)))
+
+
+@dataclass(frozen=True)
+class Suspects(Section):
+    """By the given label's probability less the best other's (Northcutt et al.), lowest first."""
+
+    key, title = "suspects", "Suspect labels"
+    about = """These are its clean errors, with those that it is surest of first. Where it is all but sure of another
+        class, the label may be the mistake, so have a person look."""
+    shown_if, template = "section.shown", "{{ gallery(section.shown) }}"
+
+    ranked: Columns = field(default_factory=lambda: {name: [] for name in _SUSPECT_COLUMNS})
+    shown: list[Case] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, measured: Measured) -> "Suspects":
+        clean = measured.clean
+        rows = np.flatnonzero(clean.wrong & (clean.margin < 0))
+        rows = rows[np.argsort(clean.margin[rows], kind="stable")][:_LISTED]
+        named, margins = [measured.names.inputs[row] for row in rows], clean.margin[rows].round(6)
+        columns = measured.sample.indices[rows], named, clean.label[rows], clean.answer[rows], margins
+        return cls(dict(zip(_SUSPECT_COLUMNS, columns, strict=True)), _cases(measured, rows[:_SHOWN]))
+
+    @classmethod
+    def withheld(cls, value: "Suspects", record: Any) -> "Suspects":
+        return cls(value.ranked)
+
+
+class Mistakes(Section):
+    key, title, about = "mistakes", "Clean errors", "A sample of the inputs that it gets wrong as they are."
+    shown_if, template = "section | reject('in', audit.suspects.shown) | list", "{{ gallery(section) }}"
+
+    @classmethod
+    def of(cls, measured: Measured) -> list[Case]:
+        """Of as many classes as can be."""
+        rows = np.flatnonzero(measured.clean.wrong)
+        if len(rows) and measured.problem.classes:
+            rows = rows[in_turns(measured.sample.y[rows])]
+        return _cases(measured, rows[:_SHOWN])
+
+    @classmethod
+    def withheld(cls, value: list[Case], record: Any) -> list[Case]:
+        return []
+
+
+@dataclass(frozen=True)
+class Coverage(Section):
+    key, title, place, shown_if = "coverage", "Coverage by layer", "details", "true"
+    about = "How much of the model this data exercises. It describes the data, and is no robustness score."
+    template = """
+        {% if section %}
+        {% set layers = section.by_layer %}
+        <div class="scroll" tabindex="0"><table>
+          <tr><th>Layer</th>{% for name in layers %}<th>{{ name | upper }}</th>{% endfor %}</tr>
+          <tr><td><b>All</b></td>{% for name in layers %}{{ charts.share(section.scores[name]) }}{% endfor %}</tr>
+          {% for path in layers.nc %}
+          <tr><td style="min-width: 6.5rem">{{ path }}</td>
+            {% for name in layers %}{{ charts.share(layers[name].get(path)) }}{% endfor %}</tr>
+          {% endfor %}
+        </table></div>
+        <p class="soft">{{ section.inputs | commas }} inputs
+          {%- if section.references %}, against the ranges of {{ section.references | commas }} training inputs
+          {%- endif %}. A neuron is a channel.</p>
+        {% else %}
+        <p>A black box shows no neurons.</p>
+        {% endif %}
+    """
+
+    inputs: int
+    references: int
+    scores: dict[str, float]
+    by_layer: dict[str, dict[str, float]]
+
+    @classmethod
+    def of(cls, measured: Measured) -> "Coverage | None":
+        found = measured.clean.coverage
+        return None if found is None else cls(found.inputs, measured.clean.references, found.scores, found.by_layer)
+
+
+@dataclass(frozen=True)
+class Histogram:
+    inputs: int
+    median: float
+    counts: Any
+    edges: Any
+
+
+def histogram(values: np.ndarray | None) -> Histogram | None:
+    if values is None or not len(values := values[np.isfinite(values)]):
+        return None
+    top = np.quantile(values, 0.98) or values.max() or 1.0  # the last bin takes the tail
+    return Histogram(len(values), np.median(values), *np.histogram(np.minimum(values, top), _BINS, (0, top)))
+
+
+class Surprise(Section):
+    key, title, place = "surprise", "Surprise", "details"
+    about, template = "DSA is how unlike the training data a clean input is.", "{{ charts.histogram(section, 'DSA') }}"
+
+    @classmethod
+    def of(cls, measured: Measured) -> Histogram | None:
+        return histogram(measured.clean.surprise)
+
+
+@dataclass(frozen=True)
+class Priority(Section):
+    key, title, place = "priority", "Inputs to look at first", "details"
+    about = """{% if section.by == "deep_gini" %}The clean inputs that the model is least sure of, by DeepGini.
+        {% else %}The clean inputs with the highest loss. This needs labels.{% endif %}"""
+    template = """
+        {% set ranked = section.ranked %}
+        <table>
+          <tr><th>Input</th><th class="text">Label</th><th class="text">Predicted</th>
+            <th>{{ "DeepGini" if section.by == "deep_gini" else "Loss" }}</th></tr>
+          {% for name in ranked.input[:8] %}
+          <tr><td>{{ name }}</td><td class="text">{{ ranked.label[loop.index0] }}</td>
+            <td class="text">{{ ranked.predicted[loop.index0] }}</td>
+            <td>{{ ranked[section.by][loop.index0] | figure }}</td></tr>
+          {% endfor %}
+        </table>
+        {% if section.apfd %}
+        <p class="soft">How early each order finds the errors (APFD):
+          {% for name, value in section.apfd.items() %}{{ name }} {{ value | figure }}, {% endfor %}random 0.5.</p>
+        {% endif %}
+    """
+
+    errors: int
+    apfd: dict[str, float]
+    errors_in_first_tenth: int
+    ranked: Columns
+    by: str = "deep_gini"
+
+    @classmethod
+    def of(cls, measured: Measured) -> "Priority":
+        clean = measured.clean
+        wrong, order, by = clean.wrong, ctm(clean.score), clean.scored_by
+        orders = {"DeepGini": order} if by == "deep_gini" else {}  # a loss knows the labels, so it proves nothing
+        if clean.surprise is not None:
+            orders["DSA"] = np.argsort(-np.nan_to_num(clean.surprise, nan=np.inf), kind="stable")
+        top = order[: _RANKED if orders or clean.score.any() else 0]
+        named = [measured.names.inputs[row] for row in top]
+        ranked = {"input": named, "label": clean.label[top], "predicted": clean.answer[top]}
+        scores = {name: apfd(ranking, wrong) for name, ranking in orders.items() if wrong.any()}
+        early = wrong[order[: math.ceil(len(order) / 10)]].sum()
+        return cls(wrong.sum(), scores, early, ranked | {by: clean.score[top].round(5)}, by)
+
+    @classmethod
+    def withheld(cls, value: "Priority", record: Any) -> "Priority":
+        return value if record.model.classifies else dataclasses.replace(value, ranked=without_labels(value.ranked))
