@@ -38,7 +38,7 @@ def called_worse(seed, loss):
 
 def test_equal_models_are_seldom_called_worse_and_a_fallen_class_is_caught():
     assert np.mean([bool(called_worse(seed, 0)) for seed in range(200)]) <= 0.07
-    assert np.mean(["3" in [row["class"] for row in called_worse(seed, 0.1)] for seed in range(200)]) >= 0.9
+    assert np.mean(["3" in [row.class_ for row in called_worse(seed, 0.1)] for seed in range(200)]) >= 0.9
 
 
 def test_the_tests_are_scipys_and_holms():
