@@ -1,6 +1,8 @@
-"""Timing and printing. A benchmark is a module `benchmarks/bench_NAME.py` with a `main()`."""
+"""Timing, memory and printing."""
 
+import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +12,10 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = work()
     return time.perf_counter() - start, result
+
+
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def race(sides: dict[str, Callable[[], Any]], rounds: int = 5, warm_up: bool = True) -> dict[str, float]:

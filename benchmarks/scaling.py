@@ -1,4 +1,4 @@
-"""Time per input and peak memory at 100,000 inputs against 10,000. The model is tiny, so kerascov's own work shows."""
+"""Many inputs, and several workers."""
 
 import re
 import threading
@@ -8,7 +8,9 @@ import keras
 import numpy as np
 
 import kerascov as kc
+from benchmarks import shared
 from benchmarks.common import report, timed
+from kerascov._src.problem.cluster import Cluster
 
 SMALL, LARGE = 10_000, 100_000
 
@@ -29,7 +31,8 @@ def with_peak(work):
     return np.median(runs), peak[0]
 
 
-def main():
+def bench_scaling():
+    """Time per input and peak memory at 100,000 inputs against 10,000. The model is tiny, so our own work shows."""
     keras.utils.set_random_seed(0)
     (images, labels), threat = kc.zoo.fashion_mnist_sample()[0], kc.Threat(0.03)
     layers = [keras.layers.Flatten(), keras.layers.Dense(64, "relu"), keras.layers.Dense(10, "softmax")]
@@ -62,3 +65,37 @@ def main():
         low, high = low - x.nbytes, high - x.nbytes
         note = f"{low / 1e6:.0f} MB, then {high / 1e6:.0f} MB"
         report(f"{name}: peak memory beside the caller's array", high / low, at_most=1.2, note=note)
+
+
+def bench_ray():
+    """Two single-core Ray workers against one, start-up aside, with the same results."""
+    import ray
+
+    model, (x, y), threat = shared.deepxplore_lenet(), shared.mnist(n=1024), kc.Threat(0.05)
+    works = {
+        "evaluate": lambda: kc.evaluate(model, x, y, threat, "quick", ray="local"),
+        "FOL-Fuzz": lambda: kc.fuzzing.FOLFuzz(threat)(model, x, y, budget=30_000, ray="local", verbose=False),
+    }
+    Cluster("local")
+    # Ray ends a worker that idles, so the sides cannot take turns without paying for start-up again.
+    reserve(int(ray.cluster_resources()["CPU"]) - 2)
+    for work in works.values():
+        work()
+    two = {name: median_run(work) for name, work in works.items()}
+    reserve(1)
+    for name, work in works.items():
+        (slow, alone), (fast, together) = median_run(work), two[name]
+        if not np.array_equal(alone.x, together.x):
+            raise RuntimeError(f"{name} gave other results on two workers.")
+        note = f"{slow:.1f} s and {fast:.1f} s, equal results"
+        report(f"{name}, LeNet-5: throughput of two workers / one", slow / fast, at_least=1.7, note=note)
+
+
+def median_run(work):
+    return sorted((timed(work) for _ in range(3)), key=lambda run: run[0])[1]
+
+
+def reserve(cores):
+    import ray
+
+    ray.get([ray.util.placement_group([{"CPU": 1}]).ready() for _ in range(cores)])

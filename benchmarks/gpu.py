@@ -55,7 +55,7 @@ def compare(name, model, count, batch_size, on_gpu):
         report(f"{name}, {work}: time / bare passes", seconds["ours"] / seconds["bare"], note=note)
 
 
-def main():
+def bench_gpu():
     devices = keras.distribution.list_devices() if keras.backend.backend() == "jax" else tensorflow_devices()
     on_gpu = any("gpu" in device.lower() for device in devices)
     print(f"{keras.backend.backend()} on {devices[-1]}" + ("" if on_gpu else ": no GPU, so the sizes are small"))

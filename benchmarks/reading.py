@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.bench_coverage_memory import peak_bytes
-from benchmarks.common import report
+from benchmarks.common import peak_bytes, report
 
 BYTES, ROUNDS, SAMPLE = 100_000_000, 3, 2_000
 
@@ -60,11 +59,11 @@ def read(side: str, path: str) -> None:
 
 def in_new_process(function: str, *arguments: str) -> str:
     """A child inherits its parent's peak, so this process must stay small."""
-    code = f"from benchmarks.bench_csv import {function}; {function}(*{arguments!r})"
+    code = f"from benchmarks.reading import {function}; {function}(*{arguments!r})"
     return subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def main() -> None:
+def bench_csv() -> None:
     for kind, table in TABLES.items():
         side = "frame" if table is mixed else "matrix"
         with tempfile.TemporaryDirectory() as folder:

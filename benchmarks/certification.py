@@ -1,0 +1,111 @@
+"""Bounds and certified training."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+import kerascov as kc
+from benchmarks import plain_crown, shared
+from benchmarks.common import report
+from kerascov._src import backend
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    """In CPU time, since the two sides use the cores differently."""
+    start, result = time.process_time(), work()
+    return time.process_time() - start, result
+
+
+def bench_certify() -> None:
+    """Bounds on a dense network with published figures, and their speed beside the bare passes and plain NumPy."""
+    model, threat = kc.load_model(shared.DATA / "models" / "mnist_mlp9x200_eran.keras"), kc.Threat(0.015)
+    x, y = shared.mnist(n=1000)
+    x = x.reshape(-1, *model.input_shape[1:])
+    kc.certify(model, x[:20], y[:20], threat)
+    (seconds, crown), (longer, auto) = (
+        timed(lambda m=m: kc.certify(model, x, y, threat, m)) for m in ("crown", "auto")
+    )
+    report(
+        "CROWN, inputs proved of 1,000", int(crown.certified.sum()), at_least=258, note=f"262 by NumPy; {seconds:.0f} s"
+    )
+    report("auto, inputs proved", int(auto.certified.sum()), at_least=crown.certified.sum() + 1, note=f"{longer:.0f} s")
+
+    dense = [
+        [w.astype(float) for w in one.get_weights()] for one in model.layers if isinstance(one, keras.layers.Dense)
+    ]
+    boxes = zip(*(np.clip(x.reshape(1000, -1)[:50] + move, 0, 1) for move in (-0.015, 0.015)), y, strict=False)
+    plain, _ = timed(lambda: [plain_crown.crown(dense, *box) for box in boxes])
+    report("CROWN, speed / plain NumPy", plain / 50 / (seconds / crown.correct.sum()), at_least=3)
+
+    x, y = shared.mnist()
+    for name, network in (("the dense network", model), ("zoo.certifiable", kc.zoo.certifiable())):
+        inputs = x.reshape(-1, *network.input_shape[1:])
+        forward = backend.compile(lambda rows, _, network=network: network(rows), network)
+        runs = [
+            lambda inputs=inputs, forward=forward: [forward(inputs[i : i + 256]) for i in range(0, len(x), 256)],
+            lambda inputs=inputs, network=network: kc.certify(network, inputs, y, threat, "ibp"),
+        ]
+        bare, whole = np.min([[timed(run)[0] for run in runs] for _ in range(4)], axis=0)
+        report(
+            f"IBP on {name} / a forward pass",
+            (whole - bare) / bare,
+            at_most=2.5,
+            note=f"with the clean pass: {whole / bare:.1f}",
+        )
+
+
+PUBLISHED = {1: 0.5716, 2: 0.2688}
+
+
+def bench_certify_resnet() -> None:
+    """CROWN on VNN-COMP's ResNet-2b, beside the figures published for all of CIFAR-10's test images."""
+    model = kc.load_model(shared.DATA / "models" / "cifar10_resnet2b_vnncomp.keras")
+    with np.load(shared.DATA / "cifar10.npz") as stored:
+        x, y = stored["x_test"][:1000] / np.float32(255), stored["y_test"][:1000]
+    for levels, published in PUBLISHED.items():
+        threat, start = kc.Threat(levels / 255), time.process_time()
+        crown = kc.certify(model, x, y, threat, "crown")
+        note = f"published: {published:.2%}; {time.process_time() - start:.0f} s of CPU"
+        report(
+            f"CROWN at {levels}/255, % proved", 100 * crown.certified_accuracy, at_least=100 * published - 3, note=note
+        )
+        left = np.flatnonzero(crown.correct & ~crown.certified)
+        left = left[left < 300]
+        more = int(kc.certify(model, x[left], y[left], threat).certified.sum())
+        report(f"auto at {levels}/255, further proofs among the first 300", more, at_least=1)
+
+
+THREAT = kc.Threat(0.3)
+
+
+def long_certified_training(start, epochs, path=None):
+    """From "scratch" or a "lenet", on MNIST at L∞ 0.3, judged by interval bounds on all 10,000 test images."""
+    keras.utils.set_random_seed(0)
+    model, began = kc.zoo.certifiable() if start == "scratch" else shared.deepxplore_lenet(5), time.process_time()
+    trainer = kc.AdversarialTraining(model, THREAT, "certified")
+    trainer.compile()
+    trainer.fit(*shared.mnist("train"), batch_size=100, epochs=epochs, verbose=2)
+    proof = kc.certify(model, *shared.mnist(), THREAT, "ibp")
+    print(
+        f"{model.count_params():,} parameters, {(time.process_time() - began) / 60:.1f} minutes of CPU time: "
+        f"{proof.clean_accuracy:.2%} clean, {proof.certified_accuracy:.2%} certified"
+    )
+    if path:
+        model.save(path)
+
+
+def long_certified_evaluation(path, images):
+    """`evaluate` with and without proofs, on MNIST at L∞ 0.3, for a model that `certified_training` saved."""
+    model, (x, y), seconds = kc.load_model(path), shared.mnist(n=images), []
+    for certify in (True, False):
+        start = time.process_time()
+        result = kc.evaluate(model, x, y, kc.Threat(0.3), certify=certify)
+        seconds.append(time.process_time() - start)
+        print(
+            f"certify={certify}: {result.robust_accuracy:.1%} robust, {result.verdicts}, {seconds[-1]:.0f} s",
+            flush=True,
+        )
+    report("evaluate, CPU time without / with proofs", seconds[1] / seconds[0], at_least=5)
