@@ -165,16 +165,20 @@ def _has_header(rows: list[Row]) -> bool:
     if not numbers or (known and below and 2 * len(numbers) < below[0][0]):
         return True
     # Columns may be named by numbers: as pandas counts them, by years, or by wavelengths beside a label.
-    first = int(numbers[0]) if numbers[0].isdecimal() else -1
-    counted = len(numbers) > 2 and numbers == [str(first + n) for n in range(len(numbers))]
-    return (counted and (first == 0 or 1900 <= first <= 2100)) or any(
-        name.isalpha() and not is_missing(name) and name not in cells and _is_named_by(name, cells, counted)
-        for name, *cells in zip(*rows, strict=True)
-    )
+    if len(numbers) > 2 and numbers == [str(n) for n in range(len(numbers))]:
+        return True
+    if len(numbers) > 1 and _are_years(numbers) and not any(_are_years(list(filter(is_number, r))) for r in rows[1:]):
+        return True
+    return any(_names(cell, below) for cell, *below in zip(*rows, strict=True))
 
 
-def _is_named_by(word: str, below: Sequence[str], counted: bool) -> bool:
-    return counted or word.casefold() in LABEL_COLUMNS or are_numbers(below)
+def _are_years(cells: Row) -> bool:
+    return all(re.fullmatch(r"(19|20)\d\d", cell) for cell in cells) and cells == sorted(set(cells))
+
+
+def _names(cell: str, below: Row) -> bool:
+    is_word = re.fullmatch(r"[^\W\d]\D+", cell) and not is_missing(cell) and cell.casefold() != "inf"
+    return bool(is_word) and cell not in below and (cell.casefold() in LABEL_COLUMNS or are_numbers(below))
 
 
 def are_numbers(cells: Sequence[str]) -> bool:

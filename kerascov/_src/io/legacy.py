@@ -1,11 +1,12 @@
 """Rewrites the configuration that an earlier Keras stored, so that this one builds the same network."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
-from kerascov._src.io import legacy_calls, legacy_layers, tf_operations
+from kerascov._src.io import legacy_layers, tf_operations
 from kerascov._src.io.configs import MODELS, Config, children, is_from_keras, name_of, objects
 from kerascov._src.io.tf_operations import TensorFlowFunction
 
@@ -72,7 +73,7 @@ def upgrade(model: Config, custom_objects: Config) -> None:
         if kind == "Sequential":
             _declare_input(config["layers"])
         elif "output_layers" in config:
-            legacy_calls.upgrade(config)
+            _upgrade_calls(config)
         _rename_layers(item)
         if is_from_keras(item, custom_objects):
             _upgrade_layer(item)
@@ -123,7 +124,7 @@ def _rename_layers(item: Config) -> None:
             taken.add(new)
             layer["stored_name"], layer["name"], layer["config"]["name"], renamed[old] = old, new, new, new
     if renamed and "output_layers" in item["config"]:
-        legacy_calls.rename(item["config"], renamed)
+        _rename_calls(item["config"], renamed)
     if "/" in str(item["config"].get("name")):  # the outermost model, or a wrapped layer
         item["config"]["name"] = item["config"]["name"].replace("/", "_")
 
@@ -142,7 +143,7 @@ def _upgrade_layer(item: Config) -> None:
     kind: str = item["class_name"]
     kind = item["class_name"] = _RENAMED.get(kind, kind)
     config = item["config"]
-    if kind in legacy_calls.TENSORFLOW_FUNCTIONS:
+    if kind in TENSORFLOW_FUNCTIONS:
         if all(
             tf_operations.is_known(config.get("function", ""), list(call["kwargs"])) for call in item["inbound_nodes"]
         ):
@@ -215,3 +216,88 @@ def _declare_input(layers: list[Config]) -> None:
         for layer in layers[1:]:
             if isinstance(layer["config"], dict):
                 layer["config"].pop("batch_input_shape", None)
+
+
+_CONSTANT = "_CONSTANT_VALUE"  # in place of a layer's name, when the first argument is no tensor
+_RECURRENT = ("RNN", "SimpleRNN", "LSTM", "GRU", "Bidirectional", "ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D")
+TENSORFLOW_FUNCTIONS = ("TFOpLambda", "SlicingOpLambda")
+
+
+def _upgrade_calls(graph: Config) -> None:
+    """Edit a functional model's settings in place."""
+    _renumber_nested_calls(graph)
+    for layer in graph["layers"]:
+        layer["inbound_nodes"] = [_call(layer["class_name"], node) for node in layer["inbound_nodes"]]
+    for end in ("input_layers", "output_layers"):  # Keras 2 unwrapped a list of one
+        if isinstance(graph[end], list) and len(graph[end]) == 1:
+            graph[end] = graph[end][0]
+
+
+def _rename_calls(graph: Config, names: dict[str, str]) -> None:
+    """Have the calls and the ends of a functional model refer to its layers by their new names."""
+    calls = [layer["inbound_nodes"] for layer in graph["layers"]]
+    for reference in _references([calls, graph["input_layers"], graph["output_layers"]]):
+        reference[0] = names.get(reference[0], reference[0])
+
+
+def _call(kind: str, node: Any) -> Config:
+    """Keras 3 reads the old form too, but not tensors among its keywords, constants, or dicts of inputs."""
+    if isinstance(node, dict) and set(node) == {"args", "kwargs"}:
+        return node
+    reference = next(_references(node))
+    keywords = reference[3] if len(reference) > 3 else {}
+    keywords = {key: _tensors(value) for key, value in keywords.items() if value is not None}
+    first = _tensors(node)
+    if kind in TENSORFLOW_FUNCTIONS:
+        keywords.pop("name", None)
+    elif isinstance(first, list) and len(first) == 1:
+        first = first[0]
+    elif kind in _RECURRENT and isinstance(first, list):
+        first, keywords["initial_state"] = first[0], first[1:]
+    return {"args": [first], "kwargs": keywords}
+
+
+def _tensors(value: Any) -> Any:
+    if _is_reference(value):
+        if value[0] == _CONSTANT:
+            return value[2]
+        # Keras takes the shape and the type from the layer that made the tensor.
+        return {
+            "class_name": "__keras_tensor__",
+            "config": {"shape": [], "dtype": "float32", "keras_history": value[:3]},
+        }
+    if isinstance(value, dict):
+        return {key: _tensors(part) for key, part in value.items()}
+    return [_tensors(part) for part in value] if isinstance(value, list) else value
+
+
+def _renumber_nested_calls(graph: Config) -> None:
+    """Keras 2 counted a nested model's own construction as call 0; Keras 3 does not."""
+    inner = [ref for layer in graph["layers"] for ref in _references(layer["inbound_nodes"])]
+    outer = list(_references(graph["output_layers"]))
+    for layer in graph["layers"]:
+        if layer["class_name"] not in MODELS:
+            continue
+        calls = [ref[1] for ref in inner + outer if ref[0] == layer["name"]]
+        if not calls or max(calls) < len(layer["inbound_nodes"]):
+            continue
+        # Keras 3 makes this correction itself, but only for a functional model used as an output.
+        for ref in inner + (outer if layer["class_name"] == "Sequential" else []):
+            if ref[0] == layer["name"]:
+                ref[1] -= 1
+
+
+def _is_reference(value: Any) -> bool:
+    return isinstance(value, list) and len(value) >= 3 and isinstance(value[0], str) and isinstance(value[1], int)
+
+
+def _references(nodes: Any) -> Iterator[list[Any]]:
+    """The [layer, call, tensor, keywords] lists in a nest of them, and those among the keywords."""
+    if isinstance(nodes, dict):
+        nodes = list(nodes.values())
+    if _is_reference(nodes):
+        yield nodes
+        nodes = nodes[3:]
+    if isinstance(nodes, list):
+        for item in nodes:
+            yield from _references(item)

@@ -13,11 +13,11 @@ import keras
 from kerascov._src import backend
 from kerascov._src.backend import adapted
 from kerascov._src.core.errors import InputError
-from kerascov._src.io import legacy, legacy_calls
+from kerascov._src.io import legacy
 from kerascov._src.io.configs import Config, is_from_keras, objects
 
 _OF_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, json.JSONDecodeError, UnicodeDecodeError)
-_TENSORFLOW_OPS = (*legacy_calls.TENSORFLOW_FUNCTIONS, "TensorFlowOpLayer", "InstanceMethod", "InstanceProperty")
+_TENSORFLOW_OPS = (*legacy.TENSORFLOW_FUNCTIONS, "TensorFlowOpLayer", "InstanceMethod", "InstanceProperty")
 # Keras's safe mode lists the functions that it forbids, and that list grows with each release. These are allowed.
 _MODEL_PARTS = re.compile(
     r"\w+|(src|layers|models|ops|random|activations|initializers|regularizers|constraints|losses|metrics|optimizers|"
