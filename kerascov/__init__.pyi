@@ -25,8 +25,7 @@ from ._src.problem.threats.lp import Threat
 from ._src.problem.threats.space import InputSpace
 from ._src.problem.wrappers import Classifier, Task
 from ._src.report.audit import audit
-from ._src.report.comparing import compare
-from ._src.report.comparison import Comparison
+from ._src.report.comparing import Comparison, compare
 from ._src.report.result import Audit
 from ._src.search.certification.certify import certify
 from ._src.search.evaluation.curve import robustness_curve
