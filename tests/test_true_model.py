@@ -282,6 +282,19 @@ def test_one_call_traces_a_custom_model_no_more_than_a_stock_one(call, traces):
     assert 0 < counts[1] <= counts[0]
 
 
+def test_a_call_from_ones_own_callback_is_a_call_of_its_own(monkeypatch):
+    model = linear(Signed())
+
+    def flip_and_compare(epoch, logs):
+        monkeypatch.setitem(SIGNS, "sign", -SIGNS["sign"])
+        np.testing.assert_allclose(kc.selection.deep_gini(model, X), gini(model(X)), atol=1e-5)
+
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    model.fit(
+        X, X[:, :3], epochs=2, verbose=0, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=flip_and_compare)]
+    )
+
+
 def test_code_in_an_installed_package_may_change_too(monkeypatch):
     monkeypatch.setattr(math, "sign", 1.0, raising=False)
     model = linear(layers.Lambda(lambda x: math.sign * x))

@@ -112,20 +112,22 @@ def own_pass(model: Any) -> Iterator[None]:
 
 
 def _current_call() -> int:
-    """The number of the public call in progress: the outermost frame of ours on the stack, or Keras's `fit`.
+    """The number of the public call in progress: the outermost frame of ours, or the `fit` that our callback is in.
 
     The stack is asked, so that no entry point has to announce itself, and none can forget to.
     """
     if lent := _LENT_CALL.get():
         return lent
-    outermost = frame = inspect.currentframe()
+    frame: Any = inspect.currentframe()
+    outermost = frame
     while frame is not None:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package == "kerascov" or (package, frame.f_code.co_name) == ("keras", "fit"):
+        in_fit = (package, frame.f_code.co_name) == ("keras", "fit")
+        if package == "kerascov" or (in_fit and isinstance(outermost.f_locals.get("self"), keras.callbacks.Callback)):
             outermost = frame
         frame = frame.f_back
     # Kept in the frame, the number ends with it and keeps nothing alive.
-    return outermost.f_locals.setdefault("kerascov call", next(_COUNT))  # type: ignore[union-attr]
+    return outermost.f_locals.setdefault("kerascov call", next(_COUNT))
 
 
 def in_this_call(work: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -150,13 +152,13 @@ def _is_from(code: Any, packages: tuple[str, ...]) -> bool:
 
 
 def _attributes(layer: Any) -> dict[str, Any]:
-    """Those that may be settings. Of a user's own layer only numbers and words, since the rest may be its notes."""
+    """Those that may be settings. Of a user's own layer only numbers, words and arrays: the rest may be its notes."""
     of_keras, stock = _is_from(type(layer), _KERAS), _is_from(type(layer), _STOCK)
 
     def counts(name: str, value: Any) -> bool:
         if name in _OF_TRAINING or name.endswith("_initializer"):
             return False
-        if type(value) in _PLAIN:
+        if type(value) in _PLAIN or isinstance(value, np.ndarray):
             return name[0] != "_" or not of_keras
         return stock and (name[0] != "_" or name in _PRIVATE_SETTINGS)
 
