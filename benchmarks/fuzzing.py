@@ -17,8 +17,8 @@ from benchmarks import shared
 from benchmarks.common import race, report, timed
 from kerascov._src import backend
 from kerascov._src.backend import value_and_grad
-from kerascov._src.problem.transforms import blurs, geometry
-from kerascov._src.search.fuzzing import adapt, deephunter, deephunter_draws
+from kerascov._src.problem.transforms import spatial
+from kerascov._src.search.fuzzing import deephunter, dlfuzz
 
 #: Trained networks are kept here between benchmarks, and galleries are written here.
 FOLDER = Path(tempfile.gettempdir()) / "kerascov-benchmarks"
@@ -282,10 +282,10 @@ class Eager:
                 first_order(x)
 
     def adapt(self) -> None:
-        fixed = self.rng.integers(2, size=(268, adapt.FIXED))
+        fixed = self.rng.integers(2, size=(268, dlfuzz.FIXED))
         for x0, y in zip(self.x[: EAGER_CANDIDATES // 3, None], self.y, strict=False):
-            counts, strategy = np.zeros((1, 268), int), self.rng.uniform(-5, 5, (1, adapt.FEATURES))
-            chosen = np.argsort(adapt.neuron_scores(strategy, fixed, counts, counts > 0)[0])[-10:]
+            counts, strategy = np.zeros((1, 268), int), self.rng.uniform(-5, 5, (1, dlfuzz.FEATURES))
+            chosen = np.argsort(dlfuzz.neuron_scores(strategy, fixed, counts, counts > 0)[0])[-10:]
 
             def objective(x: Any, y: int = y, chosen: np.ndarray = chosen) -> tuple[Any, Any]:
                 outputs = self.layers(x)
@@ -303,14 +303,14 @@ class Eager:
             for _ in range(50):
                 kind, draws = self.rng.integers(8), self.rng.random((1, 2)).astype("float32")
                 if kind < 4:
-                    x = geometry.warp(x0, deephunter_draws.affine_maps(np.array([kind]), draws))
+                    x = spatial.warp(x0, deephunter.affine_maps(np.array([kind]), draws))
                     break
                 if kind == 6:
-                    at, kernels = self.rng.integers(6, size=1), deephunter_draws.KERNELS
-                    x = np.asarray(blurs.convolve(x0, kernels, at) if at < 4 else blurs.median(x0, 2 * at[0] - 5))
+                    at, kernels = self.rng.integers(6, size=1), deephunter.KERNELS
+                    x = np.asarray(spatial.convolve(x0, kernels, at) if at < 4 else spatial.median(x0, 2 * at[0] - 5))
                 else:
                     offset = {4: 0, 5: (draws[0, 0] - 0.5) * 40 / 255}.get(kind)
-                    offset = deephunter_draws.noise(self.rng, x0) if offset is None else offset
+                    offset = deephunter.noise(self.rng, x0) if offset is None else offset
                     x = np.clip(x0 * (0.5 + 0.7 * draws[0, 0] if kind == 4 else 1) + offset, 0, 1)
                 l0, linf = deephunter.change(x, x0)
                 if l0[0] < 0.02 * x0.size or linf[0] < 0.2:

@@ -13,8 +13,7 @@ from keras import tree
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.errors import InputError, warnings_collected
 from kerascov._src.measure.coverage.criterion import Criterion
-from kerascov._src.measure.coverage.tracker import Tracker
-from kerascov._src.measure.coverage.tracking import Tracking
+from kerascov._src.measure.coverage.tracker import Tracker, Tracking
 from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source

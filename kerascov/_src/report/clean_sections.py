@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from kerascov._src.core.classes import in_turns
+from kerascov._src.core.statistics import in_turns
 from kerascov._src.measure.coverage.prioritization import apfd, ctm
 from kerascov._src.problem.checks import is_black_box
 from kerascov._src.problem.identity import declaration_of, wrapper_settings
@@ -262,7 +262,7 @@ class Coverage(Section):
           {%- if section.references %}, against the ranges of {{ section.references | commas }} training inputs
           {%- endif %}. A neuron is a channel.</p>
         {% else %}
-        <p>A black box shows no neurons.</p>
+        <p>{{ "A black box shows no neurons." if audit.model.parameters is none else "No neurons could be read." }}</p>
         {% endif %}
     """
 

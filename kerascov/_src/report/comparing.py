@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from kerascov._src.core import storage
-from kerascov._src.core.context import RunContext, completed
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost, RunContext, completed
 from kerascov._src.core.errors import InputError, Remedy, real_number, warn, warnings_collected
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import is_black_box, keras_model
@@ -22,6 +21,7 @@ from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.report import changes, gallery, page, sections
 from kerascov._src.report.clean_sections import Model
 from kerascov._src.report.sections import Case, Names
+from kerascov._src.search.evaluation.cascade import Attacks, check_attacks, planned
 from kerascov._src.search.evaluation.evaluator import Evaluator
 from kerascov._src.search.evaluation.sweep import tallied
 

@@ -17,7 +17,7 @@ from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import variation_names
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.problem.threats.text_layout import as_text
+from kerascov._src.problem.threats.text import as_text
 from kerascov._src.report.sections import Case, Names
 from kerascov._src.search.evaluation.cascade import CascadeState
 

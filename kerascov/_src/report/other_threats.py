@@ -9,10 +9,10 @@ import numpy as np
 from keras import ops
 
 from kerascov._src.core.context import Cost, RunContext
+from kerascov._src.core.statistics import clopper_pearson
 from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
-from kerascov._src.problem.threats.base import QUICK, ThreatModel
-from kerascov._src.problem.threats.naming import is_averaged
+from kerascov._src.problem.threats.base import QUICK, ThreatModel, is_averaged
 from kerascov._src.report import gallery, sections
 from kerascov._src.report.schedule import FORWARD, Planner
 from kerascov._src.report.sections import FurtherThreat, Names, digits
@@ -21,10 +21,7 @@ from kerascov._src.search.attacks.batch import AttackBatch
 from kerascov._src.search.evaluation.cascade import CascadeState, most_passes
 from kerascov._src.search.evaluation.evaluate import summary
 from kerascov._src.search.evaluation.evaluator import Evaluator
-from kerascov._src.search.evaluation.intervals import clopper_pearson
-from kerascov._src.search.evaluation.presets import most_passes
-from kerascov._src.search.evaluation.sweep import tallied
-from kerascov._src.search.evaluation.sweep_result import Sweep, Tally, kind_of
+from kerascov._src.search.evaluation.sweep import Sweep, Tally, kind_of, tallied
 
 #: The fewest inputs that are worth a figure, and the most that are taken unasked.
 _LEAST, _MOST = 10, 500

@@ -4,7 +4,7 @@ import re
 import typing
 from typing import Any
 
-from kerascov._src.core.cost import Cost
+from kerascov._src.core.context import Cost
 from kerascov._src.report import clean_sections, threat_sections
 from kerascov._src.report.sections import Case, FurtherThreat, Measured, Section, plain, restored
 from kerascov._src.report.weak_classes import ClassRow

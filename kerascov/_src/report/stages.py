@@ -17,12 +17,11 @@ from kerascov._src.report import data_checks, gallery, sections, slices
 from kerascov._src.report.clean_pass import CleanPass, clean_pass
 from kerascov._src.report.schedule import FORWARD, Planner
 from kerascov._src.search.attacks import fmn
-from kerascov._src.search.certification.cascade import Prover
-from kerascov._src.search.evaluation.cascade import CascadeState, Stage
+from kerascov._src.search.certification.certify import Prover
+from kerascov._src.search.evaluation.cascade import CascadeState, Stage, most_passes, planned
 from kerascov._src.search.evaluation.curve import RobustnessCurve, curve_from, curve_of, nearest_failures
 from kerascov._src.search.evaluation.evaluate import Evaluation, accuracy, summary
 from kerascov._src.search.evaluation.evaluator import Evaluator
-from kerascov._src.search.evaluation.presets import most_passes, planned
 from kerascov._src.search.fuzzing.fol import FOLFuzz
 
 _CURVE = (0, 0.125, 0.25, 0.5, 1, 2)

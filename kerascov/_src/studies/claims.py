@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from kerascov._src.core.plots import studies as plots
+from kerascov._src.core import plots
 from kerascov._src.studies.correlation import Correlation, correlate
 
 _KEYS = ["model", "seed", "variant", "amount"]

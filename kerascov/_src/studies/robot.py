@@ -12,14 +12,13 @@ from kerascov import attacks, fuzzing, selection
 from kerascov._src.backend import Tensor
 from kerascov._src.core import rows
 from kerascov._src.core.context import RunContext, completed
-from kerascov._src.measure.selection.scores import CLIPPED_LOSS
+from kerascov._src.measure.scores import CLIPPED_LOSS
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.search.attacks.method import LossAndGradient, MethodState, Step, StepContext
-from kerascov._src.search.fuzzing.adapt import AdaptStrategy
 from kerascov._src.search.fuzzing.context import FuzzContext, Rows, SeedState, Strategy
-from kerascov._src.search.fuzzing.dlfuzz import preferences
+from kerascov._src.search.fuzzing.dlfuzz import AdaptStrategy, preferences
 from kerascov._src.search.fuzzing.gradient import GradientStrategy
 from kerascov._src.studies import steps
 from kerascov._src.studies.claims import Analysis, Paper, only, spread, values, wide

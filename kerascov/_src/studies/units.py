@@ -20,7 +20,7 @@ import numpy as np
 from kerascov._src.backend.layers import seed_generators
 from kerascov._src.core import storage
 from kerascov._src.core.context import RunContext
-from kerascov._src.core.resume import check_same_call
+from kerascov._src.core.identity import check_same_call
 from kerascov._src.measure.coverage.criterion import Criterion
 from kerascov._src.problem.checks import conform, keras_model
 from kerascov._src.problem.clone import copy_of, untrained

@@ -9,10 +9,10 @@ import pandas as pd
 
 from kerascov import attacks, coverage, fuzzing
 from kerascov._src.core.context import completed
+from kerascov._src.measure.coverage.criteria import SurpriseCoverage
 from kerascov._src.measure.coverage.criterion import State
-from kerascov._src.measure.coverage.surprise import SurpriseCoverage
-from kerascov._src.measure.probe.neurons import Layout, Neurons
-from kerascov._src.measure.probe.reader import Probe
+from kerascov._src.measure.neurons import NeuronLayout, Neurons
+from kerascov._src.measure.probe import Probe
 from kerascov._src.studies import claims, steps
 from kerascov._src.studies.claims import PARENT, Analysis, only, spread, taus, values, wide
 from kerascov._src.studies.steps import ATTACK_METRICS
@@ -159,7 +159,7 @@ class SuiteNC(coverage.Criterion):
     def profile(self, neurons: Neurons, fitted: Any) -> Any:
         return neurons.values
 
-    def start(self, layout: Layout) -> State:
+    def start(self, layout: NeuronLayout) -> State:
         far = np.full(layout.size, np.inf, "float32")
         return {"low": far, "high": -far, "layer": layout.layer_of}
 
