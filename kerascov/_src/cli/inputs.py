@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import re
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,7 +21,6 @@ from kerascov._src.io import arrays, datasets
 from kerascov._src.io.datasets import Dataset, Request
 from kerascov._src.io.images import Images, Masks
 from kerascov._src.io.resizing import checked_fit
-from kerascov._src.io.text import text_of
 from kerascov._src.problem import front
 from kerascov._src.problem.checks import conform, shape_fits
 from kerascov._src.problem.data import is_frame, take
@@ -248,8 +246,8 @@ def _request(subject: Subject, needs_labels: bool) -> Request:
         shape=(*shape[1:], shape[0]) if shape and subject.channels_first else shape,
         labels=options.labels,
         label_column=options.label_column,
-        columns=_names(options.columns),
-        classes=_class_names(subject, subject.carried or subject.expected),
+        columns=labels.listed(options.columns),
+        classes=labels.class_names(subject.options.classes, subject.carried or subject.expected),
         upright=options.upright is not False,
         fields=subject.records.fields or None,
         text=subject.records.text,
@@ -408,7 +406,9 @@ class _Source:
         usable = self.found.y is not None
         try:
             if usable and problem.classes:
-                meanings += labels.numberings(self.found, problem, _class_names(self.subject, recipe))
+                meanings += labels.numberings(
+                    self.found, problem, labels.class_names(self.subject.options.classes, recipe)
+                )
                 if meanings[0].is_sorted and problem.classes == 2:  # or a wrong order would speak for a wrong scale
                     meanings.append(labels.Numbering(1 - meanings[0].y))
             elif usable:
@@ -442,12 +442,16 @@ class _Source:
             check_bounds(space, x, rows, remedy="State the valid range with --bounds.")
             return _frame_of(x, self.found.columns) if as_frame else x
 
-        labels_at, names = self._labels(recipe) if self.needs_labels else (None, _class_names(self.subject, recipe))
+        labels_at, names = (
+            self._labels(recipe)
+            if self.needs_labels
+            else (None, labels.class_names(self.subject.options.classes, recipe))
+        )
         values = math.prod(self.shape(recipe)) if self.files else 0
         return Data(np.arange(len(self.found.x)), inputs_at, labels_at, self.found.names, values), names
 
     def _labels(self, recipe: Recipe | None) -> tuple[Any, list[str] | None]:
-        subject, found, names = self.subject, self.found, _class_names(self.subject, recipe)
+        subject, found, names = self.subject, self.found, labels.class_names(self.subject.options.classes, recipe)
         if subject.judged is None or self.cases or (found.y is None and subject.targets is None):
             return None if found.y is None else found.y.__getitem__, names
         problem = self.problem(recipe)
@@ -547,20 +551,3 @@ def _frame_of(matrix: np.ndarray, names: list[str] | None) -> pd.DataFrame:
     frame = pd.DataFrame(matrix, columns=names or [f"column {at + 1}" for at in range(matrix.shape[1])])
     whole = ((matrix == np.rint(matrix)) & (np.abs(matrix) < 2**31)).all(axis=0)
     return frame.astype(dict.fromkeys(frame.columns[whole], np.int64))
-
-
-def _class_names(subject: Subject, recipe: Recipe | None) -> list[str] | None:
-    """A file may number its lines from 0, as Teachable Machine's labels.txt does."""
-    names = _names(subject.options.classes)
-    if names is None:
-        return list(recipe.classes) if recipe and recipe.classes else None
-    numbered = [re.fullmatch(rf"{number}[\s:,]+(\S.*)", name) for number, name in enumerate(names)]
-    return [match[1] for match in numbered if match] if all(numbered) else names
-
-
-def _names(text: str | None) -> list[str] | None:
-    if text is None:
-        return None
-    is_file = "," not in text and Path(text).is_file()
-    names = [name.strip() for name in (text_of(Path(text)).splitlines() if is_file else text.split(","))]
-    return [name for name in names if name]

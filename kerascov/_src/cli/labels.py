@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections import Counter
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,9 @@ from scipy.optimize import linear_sum_assignment
 from kerascov._src.cli.evidence import Question, clearly_better
 from kerascov._src.core.errors import InputError
 from kerascov._src.io.datasets import Dataset
+from kerascov._src.io.text import text_of
 from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.recipe import Recipe
 
 _WHOLE = re.compile(r"(-?\d+)(?:[.,]0+)?")
 _DECIMAL = re.compile(r"-?\d*\.?\d+(?:[eE][+-]?\d+)?")
@@ -23,6 +26,24 @@ class Numbering(NamedTuple):
     names: list[str] | None = None  # in the model's order; None where labels are class numbers
     note: str = ""
     is_sorted: bool = False  # whether the order is only that of the names
+
+
+def listed(text: str | None) -> list[str] | None:
+    """Names with commas, or those on the lines of a file."""
+    if text is None:
+        return None
+    is_file = "," not in text and Path(text).is_file()
+    names = [name.strip() for name in (text_of(Path(text)).splitlines() if is_file else text.split(","))]
+    return [name for name in names if name]
+
+
+def class_names(flag: str | None, recipe: Recipe | None) -> list[str] | None:
+    """A file may number its lines from 0, as Teachable Machine's labels.txt does."""
+    names = listed(flag)
+    if names is None:
+        return list(recipe.classes) if recipe and recipe.classes else None
+    numbered = [re.fullmatch(rf"{number}[\s:,]+(\S.*)", name) for number, name in enumerate(names)]
+    return [match[1] for match in numbered if match] if all(numbered) else names
 
 
 def numberings(found: Dataset, problem: Problem, names: list[str] | None) -> list[Numbering]:
@@ -79,10 +100,10 @@ def _are_amounts(texts: list[str], classes: int) -> bool:
 
 
 def _of_numbers(numbers: np.ndarray, classes: int, names: list[str] | None) -> list[Numbering]:
-    distinct, listed = np.unique(numbers).tolist(), _numbers(names or [""]) or []
+    distinct, named = np.unique(numbers).tolist(), _numbers(names or [""]) or []
     found = [Numbering(numbers.astype(np.int32), names)] if distinct[0] >= 0 and distinct[-1] < classes else []
-    if set(distinct) <= set(listed):
-        y = np.array([listed.index(number) for number in distinct], np.int32)[np.searchsorted(distinct, numbers)]
+    if set(distinct) <= set(named):
+        y = np.array([named.index(number) for number in distinct], np.int32)[np.searchsorted(distinct, numbers)]
         if (y != numbers).any():
             found.append(Numbering(y, names, "The labels are taken as names among --classes."))
     if found:

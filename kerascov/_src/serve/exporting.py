@@ -225,13 +225,13 @@ def _verify(model: Any, sample: Any, served: Folder) -> None:
 
 
 def _warm_up_requests(model: Any, made_up: Any, decoder: DecodeImage | None) -> dict[str, dict[str, np.ndarray]]:
-    guarded = isinstance(model, Guarded)
-    requests = dict.fromkeys(["serving_default", *["guarded"] * guarded], named_inputs(model, data.take(made_up, [0])))
+    guarded, row = isinstance(model, Guarded), named_inputs(model, data.take(made_up, [0]))
+    requests = dict.fromkeys(["serving_default", "guarded"] if guarded else ["serving_default"], row)
     if decoder is not None:
         file = io.BytesIO()
         Image.linear_gradient("L").save(file, "JPEG")
         encoded = {BYTES_INPUT: np.array([file.getvalue()], object)}
-        requests |= dict.fromkeys(["bytes", *["guarded_bytes"] * guarded], encoded)
+        requests |= dict.fromkeys(["bytes", "guarded_bytes"] if guarded else ["bytes"], encoded)
     return requests
 
 
