@@ -1,7 +1,7 @@
 """A true, and very loose, bound on how fast the logits can change. A layer without a rule is refused."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,29 +14,21 @@ from kerascov._src.backend.layers import graph_of, is_stock
 from kerascov._src.core.errors import InputError, one_of, real_number, warn
 from kerascov._src.core.results import Result
 from kerascov._src.problem.checks import keras_model, position, refuse_black_box
-from kerascov._src.problem.graph import IDLE_IN_INFERENCE, NoRule, check_call, check_inference, readable_graph, walk
+from kerascov._src.problem.graph import (
+    IDLE_IN_INFERENCE,
+    REARRANGING,
+    NoRule,
+    check_call,
+    check_inference,
+    family,
+    readable_graph,
+    walk,
+)
 
 _SLOPES = {
     **dict.fromkeys(("linear", "relu", "relu6", "tanh", "softplus", "softsign", "elu", "leaky_relu"), 1.0),
     **{"sigmoid": 0.25, "softmax": 0.5, "silu": 1.1, "gelu": 1.13, "selu": 1.7581},
 }
-_UNCHANGED = (
-    *(getattr(layers, name) for name in IDLE_IN_INFERENCE),
-    *(layers.InputLayer, layers.Flatten, layers.Reshape, layers.Permute),
-    *(layers.ZeroPadding1D, layers.ZeroPadding2D, layers.ZeroPadding3D),
-    *(layers.Cropping1D, layers.Cropping2D, layers.Cropping3D),
-    *(layers.GlobalMaxPooling1D, layers.GlobalMaxPooling2D, layers.GlobalMaxPooling3D),
-)
-_CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
-_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
-_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
-_MAX_POOLS = (layers.MaxPooling1D, layers.MaxPooling2D, layers.MaxPooling3D)
-_AVERAGE_POOLS = (layers.AveragePooling1D, layers.AveragePooling2D, layers.AveragePooling3D)
-_GLOBAL_AVERAGES = (
-    layers.GlobalAveragePooling1D,
-    layers.GlobalAveragePooling2D,
-    layers.GlobalAveragePooling3D,
-)
 # The Fourier bound is one SVD per frequency. Past this much work the other bound, which is as true, stands alone.
 _MOST_FOURIER_WORK = 2e10
 
@@ -61,45 +53,57 @@ def slope(activation: Any) -> float:
 
 def _layer_factor(layer: Any, shape: tuple[Any, ...], p: float) -> float:
     """The factor of a one-input layer, without its activation. Types match exactly: a subclass may differ."""
-    kind = type(layer)
     if getattr(layer, "quantization_mode", None):
         raise NoRule("it is quantised")
-    if kind in _UNCHANGED or kind in (layers.Activation, layers.Softmax):
-        return 1.0
-    if kind is layers.Dense:
-        return _matrix(_array(layer.kernel), p)
-    if kind in _CONVOLUTIONS:
-        return _convolution(layer, _array(layer.kernel), layer.groups, shape, p)
-    if kind in _DEPTHWISE + _SEPARABLE:
-        kernel = _array(layer.kernel if kind in _DEPTHWISE else layer.depthwise_kernel)
-        depthwise = _convolution(layer, kernel.reshape(*kernel.shape[:-2], 1, -1), kernel.shape[-2], shape, p)
-        if kind in _DEPTHWISE:
-            return depthwise
-        return depthwise * _matrix(_array(layer.pointwise_kernel).reshape(layer.pointwise_kernel.shape[-2:]), p)
-    if kind is layers.BatchNormalization:
-        gamma = _array(layer.gamma) if layer.scale else 1.0
-        return float(np.max(np.abs(gamma) / np.sqrt(_array(layer.moving_variance) + layer.epsilon)))
-    if kind is layers.Rescaling:
-        return float(np.abs(_array(layer.scale)).max())
-    if kind is layers.Normalization:
-        deviation = np.maximum(np.sqrt(_array(layer.variance)), keras.config.epsilon())
-        return float(deviation.max() if layer.invert else 1 / deviation.min())
-    if kind in _MAX_POOLS:
-        return _overlap(layer.pool_size, layer.strides) ** (1 / p)
-    if kind in _AVERAGE_POOLS:
-        return (_overlap(layer.pool_size, layer.strides) / _fewest_cells(layer, shape)) ** (1 / p)
-    if kind in _GLOBAL_AVERAGES:
-        return math.prod(size or 1 for size in _spatial(layer, shape)) ** (-1 / p)
-    if kind is layers.ReLU:
-        if layer.threshold:
-            raise NoRule("a ReLU with a threshold jumps, so it has no bound")
-        return max(1.0, abs(float(layer.negative_slope)))
-    if kind in (layers.LeakyReLU, layers.PReLU, layers.ELU):
-        return max(
-            1.0,
-            float(np.abs(_array(layer.negative_slope if kind is layers.LeakyReLU else layer.alpha)).max()),
-        )
+    for kinds, rule in _FACTORS.items():
+        if is_stock(layer) and isinstance(layer, keras.Layer) and type(layer).__name__ in kinds:
+            return float(rule(layer, shape, p))
     raise NoRule
+
+
+def _depthwise(layer: Any, shape: tuple[Any, ...], p: float) -> float:
+    is_separable = hasattr(layer, "pointwise_kernel")
+    kernel = _array(layer.depthwise_kernel if is_separable else layer.kernel)
+    factor = _convolution(layer, kernel.reshape(*kernel.shape[:-2], 1, -1), kernel.shape[-2], shape, p)
+    if is_separable:
+        factor *= _matrix(_array(layer.pointwise_kernel).reshape(layer.pointwise_kernel.shape[-2:]), p)
+    return factor
+
+
+def _batch_norm(layer: Any, *_: Any) -> float:
+    gamma = _array(layer.gamma) if layer.scale else 1.0
+    return np.max(np.abs(gamma) / np.sqrt(_array(layer.moving_variance) + layer.epsilon))
+
+
+def _normalisation(layer: Any, *_: Any) -> float:
+    deviation = np.maximum(np.sqrt(_array(layer.variance)), keras.config.epsilon())
+    return deviation.max() if layer.invert else 1 / deviation.min()
+
+
+def _rectifier(layer: Any, *_: Any) -> float:
+    if getattr(layer, "threshold", 0):
+        raise NoRule("a ReLU with a threshold jumps, so it has no bound")
+    return max(1.0, np.abs(_array(layer.negative_slope if hasattr(layer, "negative_slope") else layer.alpha)).max())
+
+
+_UNCHANGED = *IDLE_IN_INFERENCE, *REARRANGING, *family("GlobalMaxPooling{}"), "InputLayer", "Activation", "Softmax"
+_FACTORS: dict[tuple[str, ...], Callable[[Any, tuple[Any, ...], float], Any]] = {
+    _UNCHANGED: lambda *_: 1,
+    ("Dense",): lambda layer, _, p: _matrix(_array(layer.kernel), p),
+    family("Conv{}"): lambda layer, shape, p: _convolution(layer, _array(layer.kernel), layer.groups, shape, p),
+    family("DepthwiseConv{}", "SeparableConv{}"): _depthwise,
+    ("BatchNormalization",): _batch_norm,
+    ("Rescaling",): lambda layer, *_: np.abs(_array(layer.scale)).max(),
+    ("Normalization",): _normalisation,
+    family("MaxPooling{}"): lambda layer, _, p: _overlap(layer.pool_size, layer.strides) ** (1 / p),
+    family("AveragePooling{}"): lambda layer, shape, p: (
+        (_overlap(layer.pool_size, layer.strides) / _fewest_cells(layer, shape)) ** (1 / p)
+    ),
+    family("GlobalAveragePooling{}"): lambda layer, shape, p: (
+        math.prod(size or 1 for size in _spatial(layer, shape)) ** (-1 / p)
+    ),
+    ("ReLU", "LeakyReLU", "PReLU", "ELU"): _rectifier,
+}
 
 
 def _matrix(weights: np.ndarray, p: float) -> float:

@@ -89,11 +89,11 @@ def _behaviour(model: Any, sample: Any, first: tuple[Any, Pass] | None) -> Behav
         _refuse_writes(scope)
     stepping, own = calling.overridden(model, "predict_step"), calling.has_own_predict(model)
     if random:
-        return Behaviour(True, [_left_out(model)] * own)
+        return Behaviour(True, [_left_out(model)] if own else [])
     if not calling.may_predict_otherwise(model):
         return Behaviour(False, [])
     doubt, equal = compare_with_predict(model, sample, ours)
-    return Behaviour(stepping, [doubt] * bool(doubt), own or (stepping and not equal))
+    return Behaviour(stepping, [doubt] if doubt else [], own or (stepping and not equal))
 
 
 def _refuse_writes(scope: Pass) -> None:

@@ -17,7 +17,7 @@ def with_columns(frame: Any, names: Iterable[Any], whose: str) -> Any:
     if missing := [name for name in names if name not in frame.columns]:
         raise InputError(
             f"The data has no column {', '.join(map(repr, missing[:12]))}, which {whose}. "
-            f"It has {', '.join(map(repr, frame.columns[:12]))}{', …' * (frame.shape[1] > 12)}."
+            f"It has {', '.join(map(repr, frame.columns[:12]))}{', …' if frame.shape[1] > 12 else ''}."
         )
     if twice := [name for name in frame.columns[frame.columns.duplicated()] if name in names]:
         raise InputError(f"The data has several columns named {twice[0]!r}. Rename or drop one.")

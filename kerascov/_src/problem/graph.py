@@ -21,6 +21,15 @@ IDLE_IN_INFERENCE = (
 )
 
 
+def family(*stems: str) -> tuple[str, ...]:
+    """The names of a kind of layer in one, two and three dimensions."""
+    return tuple(stem.format(f"{rank}D") for stem in stems for rank in (1, 2, 3))
+
+
+#: The layers that only move, drop or pad values.
+REARRANGING = ("Flatten", "Reshape", "Permute", *family("ZeroPadding{}", "Cropping{}"))
+
+
 class NoRule(Exception):
     """The reason, if there is more to say than that the layer's type is unknown."""
 

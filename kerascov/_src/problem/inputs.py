@@ -86,7 +86,7 @@ class Layout(abc.ABC):
 
     def not_continuous(self, name: str) -> InputError:
         others = [other for other in self.names if other != name]
-        choose = f" Or choose another input among {others}, with kc.Classifier(model, inputs=...)." * bool(others)
+        choose = f" Or choose another input among {others}, with kc.Classifier(model, inputs=...)." if others else ""
         return InputError(
             f"No gradient reaches the input {name!r}: it holds ids or strings, so it cannot be perturbed by a small "
             "step.",

@@ -91,7 +91,7 @@ class Objective(abc.ABC):
     def in_words(self, answer: np.ndarray, names: Sequence[str]) -> str:
         """One input's label or prediction, for a report."""
         values = answer.ravel()
-        return ", ".join(f"{value:.4g}" for value in values[:4]) + ", …" * (len(values) > 4)
+        return ", ".join(f"{value:.4g}" for value in values[:4]) + (", …" if len(values) > 4 else "")
 
     # Attacking.
 
@@ -391,7 +391,7 @@ class Classification(Objective):
             )
         outside = np.flatnonzero((y < 0) | (y >= self.classes))
         if outside.size:
-            advice = f" {without_classes(self._method, 'Regression')}" * (math.prod(self._shape[1:]) == 1)
+            advice = f" {without_classes(self._method, 'Regression')}" if math.prod(self._shape[1:]) == 1 else ""
             raise InputError(
                 f"Input {row_number(first, outside[0])} has the label {y[outside[0], 0]:g}, out of range for a model "
                 f"with {self.classes} classes. Labels run from 0 to {self.classes - 1}.{advice}"

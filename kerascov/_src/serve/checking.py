@@ -203,7 +203,7 @@ def compare(
         rows, differing, changed = rows + batch.size, differing + int(apart.sum()), changed + int(other_class.sum())
     if differing:
         worst = max(differences, key=differences.__getitem__)
-        effect = f", and {changed / rows:.1%} get another class" * with_classes
+        effect = f", and {changed / rows:.1%} get another class" if with_classes else ""
         problems.append(
             f"{differing:,} of {rows:,} rows differ, by up to {differences[worst]:.3g} in {worst!r}{effect}."
         )

@@ -199,7 +199,8 @@ def reorderings(reference: np.ndarray, requests: np.ndarray, names: Sequence[Any
 def _reordering(order: np.ndarray, called: list[Any], alike: bool) -> Fix:
     moves = [f"column {called[at]!r} holds the values of {called[own]!r}" for own, at in enumerate(order) if at != own]
     advice = f"Put the columns in the order of training: {', and '.join(moves)}."
-    advice += " Some columns have such similar values that they cannot be told apart, so check them all." * alike
+    if alike:
+        advice += " Some columns have such similar values that they cannot be told apart, so check them all."
     return Fix("layout", advice, lambda x: x[:, order])
 
 

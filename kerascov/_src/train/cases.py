@@ -86,7 +86,9 @@ class CaseGenerator:
         clipped: bool = False,
         weights: np.ndarray | None = None,
     ) -> None:
-        self.methods = list(generator) if isinstance(generator, list | tuple) else [generator] * (generator is not None)
+        self.methods = (
+            list(generator) if isinstance(generator, list | tuple) else ([generator] if generator is not None else [])
+        )
         if not all(isinstance(one, Attack | Fuzzer) for one in self.methods):
             raise InputError(
                 f"generator must be attacks or fuzzers, such as kc.fuzzing.FOLFuzz(threat); got {generator!r}."

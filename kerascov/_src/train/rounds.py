@@ -245,7 +245,9 @@ class RoundLog:
             held = one.robust_accuracy if one.certified_accuracy is None else one.certified_accuracy
             lead = one.robust_gmean if by_class else held
             own = [self.better * attacked for _, attacked in one.metrics.values()][: bool(self.best.metrics)]
-            return np.nan_to_num(np.array([lead, *[one.static_accuracy] * self.averaged, *own]), nan=-1e300).tolist()
+            return np.nan_to_num(
+                np.array([lead, *([one.static_accuracy] if self.averaged else []), *own]), nan=-1e300
+            ).tolist()
 
         def overall(one: Round) -> float:
             return one.clean_accuracy + one.robust_accuracy
@@ -281,7 +283,7 @@ class RoundsAsEpochs(keras.callbacks.Callback):
         self._round.close()
         done = None if self._log.cut == "diverged" else self._log.history[-1]
         names: tuple[str, ...] = ("clean_accuracy", "robust_accuracy", "static_accuracy")
-        names += ("certified_accuracy",) * (self._log.history[0].certified_accuracy is not None)
+        names += ("certified_accuracy",) if self._log.history[0].certified_accuracy is not None else ()
         logs.update({f"val_{name}": getattr(done, name, math.nan) for name in names})
         if self._log.history[0].per_class:
             metrics = done.metrics if done else {}
@@ -299,7 +301,7 @@ _DIVERGED = (
 
 def overlap_warnings(shared: int, inputs: int) -> list[str]:
     text = f"{shared} of the {inputs} validation inputs are in the training data too, so the figures are too high."
-    return [f"{text} Keep the two apart."] * bool(shared)
+    return [f"{text} Keep the two apart."] if shared else []
 
 
 def advice_after(log: RoundLog, stop_reason: str, own_optimizer: bool) -> list[str]:

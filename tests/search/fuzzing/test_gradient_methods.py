@@ -9,6 +9,7 @@ from kerascov._src.measure.neurons import NeuronLayout
 from kerascov._src.problem.objective import Classification, Head
 from kerascov._src.search.fuzzing import deepxplore, dlfuzz
 from kerascov._src.search.fuzzing.context import FuzzContext
+from tests import gallery
 
 POINT = np.array([[0.6, 0.4]], "float32")
 W, BIAS = np.array([[2, -1], [-1, 1], [0, 2]]), np.array([0, 0, -0.5])
@@ -166,3 +167,12 @@ def test_deepxplore_needs_another_model(toy):
         fuzzing.DeepXplore(binary, constraint=None)(toy, POINT)
     with pytest.raises(kc.InputError, match="needs images"):
         fuzzing.DeepXplore(binary)(toy, POINT)
+
+
+def test_fol_fuzz_goes_on_where_a_second_derivative_overflows_16_bits():
+    layer = keras.layers.Dense(3, "sigmoid", dtype="mixed_float16")
+    model, x = keras.Sequential([keras.Input((6,)), layer]), gallery.uniform(6)
+    weights = 200 * np.random.default_rng(0).normal(size=(6, 3))
+    model.set_weights([weights, -x[0] @ weights])
+    found = kc.fuzzing.FOLFuzz(kc.Threat(0.05))(kc.tasks.MultiLabel(model), x, budget=400, verbose=False)
+    assert len(found) and ((model.predict(found.x, verbose=0) > 0.5) != found.y).any(axis=1).all()

@@ -265,7 +265,10 @@ def _coincide(a: Any, b: Any) -> Any:
 def gradient_attacks(effort: int, classes: int) -> list[AttackSpec]:
     """APGD, then runs aimed at the likeliest wrong classes. Without such rivals, restarts stand in for those."""
     steps, targets, aimed_steps = ((20, 2, 10), (30, 0, 0), (50, 3, 20), (100, 3, 50), (100, 9, 100))[effort]
-    attacks = [*[AttackSpec("PGD", {"steps": 10})] * (effort == STANDARD), AttackSpec("APGD", {"steps": steps})]
+    attacks = [
+        *([AttackSpec("PGD", {"steps": 10})] if effort == STANDARD else []),
+        AttackSpec("APGD", {"steps": steps}),
+    ]
     if targets and classes > 2:
         attacks.append(AttackSpec("APGD", {"steps": aimed_steps, "loss": "targeted", "targets": targets}))
     elif targets and effort != QUICK:
@@ -464,4 +467,4 @@ def named_threats(given: Any) -> dict[str, ThreatModel]:
     threats = [check_threat(threat) for threat in (given if is_several(given) else [given])]
     names = list(map(name_of, threats))
     counts = [names[: i + 1].count(name) for i, name in enumerate(names)]
-    return {name + f"_{n}" * (n > 1): threat for name, n, threat in zip(names, counts, threats, strict=True)}
+    return {name + (f"_{n}" if n > 1 else ""): threat for name, n, threat in zip(names, counts, threats, strict=True)}

@@ -85,7 +85,7 @@ class Table(ContinuousThreat):
                 group = table_layout.dummies(frame, name)
                 raise InputError(
                     f"The reference has no column {name!r}. It has {', '.join(map(repr, self._order))}."
-                    + f" For a one-hot group, also pass one_hot={{{name!r}: {group}}}." * bool(group)
+                    + (f" For a one-hot group, also pass one_hot={{{name!r}: {group}}}." if group else "")
                 )
         for name, columns in self._one_hot.items():
             table_layout.check_group(frame, name, columns)
@@ -180,7 +180,7 @@ class Table(ContinuousThreat):
         needed = (5 * len(self._columns) + sum(len(column.choices) for column in self._columns)) * 4
         search = AttackSpec("TableSearch", {"queries": max(needed, _QUERIES[effort] // (1 if effort == QUICK else 4))})
         numbers = any(column.budget and not column.whole for column in self._columns)
-        return [search, *[AttackSpec("APGD", {"steps": (20, 30, 50, 100, 100)[effort]})] * numbers]
+        return [search, *([AttackSpec("APGD", {"steps": (20, 30, 50, 100, 100)[effort]})] if numbers else [])]
 
     def describe(self) -> str:
         eps = (

@@ -22,7 +22,7 @@ def dummies(frame: Any, prefix: Any) -> list[str | None]:
     if len(names) < 2:
         return []
     ones = frame[names].astype(int).sum(axis=1)
-    return [] if ones.max() > 1 else names + [None] * bool(ones.min() == 0)
+    return [] if ones.max() > 1 else names + ([None] if ones.min() == 0 else [])
 
 
 def warn_of_loose_columns(frame: Any, moving: list[Any]) -> None:

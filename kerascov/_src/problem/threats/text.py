@@ -140,7 +140,8 @@ class Text(ThreatModel):
         return [AttackSpec("TextSearch", {"queries": self.edits * (200, 400, 1000, 2500, 10_000)[effort]})]
 
     def describe(self) -> str:
-        return f"Text(edits={self.edits}{f', synonyms=<a list of {len(self.synonyms):,}>' * bool(self.synonyms)})"
+        synonyms = f", synonyms=<a list of {len(self.synonyms):,}>" if self.synonyms else ""
+        return f"Text(edits={self.edits}{synonyms})"
 
 
 Edit = tuple[int, int]  # a word's position, and that of its replacement

@@ -45,7 +45,7 @@ _FULL_FLOATS = ("float32", "float64")
 def check_provable(model: Any, threat: Any, method: str = "kc.certify") -> ThreatModel:
     """What can be refused without any data."""
     if not isinstance(check_threat(threat), Threat) or type(threat).region is not Threat.region:
-        exact = " kc.evaluate is exact already where it tries every variation." * (not threat.follows_gradients)
+        exact = " kc.evaluate is exact already where it tries every variation." if not threat.follows_gradients else ""
         raise InputError(f"{method} has bounds for a kc.Threat in L∞ or L2, and none for {threat!r}.{exact}")
     refuse_black_box(model, method, "weights")
     return threat

@@ -13,7 +13,7 @@ from keras import activations, ops
 from kerascov._src.backend import Tensor
 from kerascov._src.backend.layers import is_stock
 from kerascov._src.core.errors import InputError
-from kerascov._src.problem.graph import IDLE_IN_INFERENCE, NoRule
+from kerascov._src.problem.graph import IDLE_IN_INFERENCE, REARRANGING, NoRule, family
 from kerascov._src.search.certification.steps import (
     Affine,
     BoundStep,
@@ -30,14 +30,8 @@ Rule = Callable[[Any, Any, Any], tuple[Any, Any]]
 OWN_RULES: dict[type, Rule] = {}
 
 
-def _family(*stems: str) -> tuple[str, ...]:
-    return tuple(stem.format(f"{rank}D") for stem in stems for rank in (1, 2, 3))
-
-
-_REARRANGED = ("Flatten", "Reshape", "Permute", *_family("ZeroPadding{}", "Cropping{}"))
 _MERGES = ("Add", "Subtract", "Average", "Concatenate")
 _ARITHMETIC = ("Add", "Subtract", "Multiply", "Divide", "TrueDivide")
-_RESIZED = ("Resizing", *_family("UpSampling{}"))
 # name: (corners, curvature, whether it only rises)
 _CURVES: dict[str, tuple[tuple[float, ...], float | None, bool]] = {
     "sigmoid": ((), 0.0963, True),
@@ -126,24 +120,13 @@ def steps_of(node: Any, shapes: list[tuple[int, ...]]) -> list[BoundStep]:
         return _operation(node, kind)
     if layer.compute_dtype not in ("float32", "float64"):
         raise NoRule(f"it rounds to {layer.compute_dtype}")
-    if kind in IDLE_IN_INFERENCE:
-        return []
     if kind in _MERGES:
         return [_merge(layer, kind, len(shapes))]
-    if kind in _REARRANGED or kind == "RepeatVector":
-        return [Affine(layer.call, 0, one_to_one=kind in _REARRANGED)]
-    if kind in _RESIZED:
-        return [_resizing(layer, shapes[0])]
-    if kind in _family("AveragePooling{}", "GlobalAveragePooling{}"):
-        sides = shapes[0][1:] if layer.data_format == "channels_first" else shapes[0][:-1]
-        return [Affine(layer.call, math.prod(getattr(layer, "pool_size", sides)) + 2)]
-    if kind in _family("MaxPooling{}", "GlobalMaxPooling{}"):
-        return [MaxPool(layer.call, functools.partial(_windows, layer))]
-    if kind in ("BatchNormalization", "Normalization", "Rescaling"):
-        return _normalisation(layer, kind, len(shapes[0]) + 1)
-    if kind == "Dense" or kind in _family("Conv{}", "Conv{}Transpose", "DepthwiseConv{}", "SeparableConv{}"):
-        return [*_with_weights(layer, kind, len(shapes[0])), *_activation(layer.activation, node)]
-    return _activation_layer(node, kind)
+    rule = next((rule for kinds, rule in LAYER_RULES.items() if kind in kinds), None)
+    if rule is None:
+        return _activation_layer(node, kind)
+    steps = rule(layer, shapes[0])
+    return [*steps, *_activation(layer.activation, node)] if rule is _with_weights else steps
 
 
 def _merge(layer: Any, kind: str, count: int) -> Affine:
@@ -152,7 +135,12 @@ def _merge(layer: Any, kind: str, count: int) -> Affine:
     return Affine(lambda *inputs: layer.call(list(inputs)), 0 if kind == "Concatenate" else count + 1)
 
 
-def _resizing(layer: Any, shape: tuple[int, ...]) -> Affine:
+def _averaging(layer: Any, shape: tuple[int, ...]) -> list[BoundStep]:
+    sides = shape[1:] if layer.data_format == "channels_first" else shape[:-1]
+    return [Affine(layer.call, math.prod(getattr(layer, "pool_size", sides)) + 2)]
+
+
+def _resizing(layer: Any, shape: tuple[int, ...]) -> list[BoundStep]:
     method = getattr(layer, "interpolation", "nearest")
     if method not in ("nearest", "bilinear") or getattr(layer, "fill_value", False):
         raise NoRule("only nearest and bilinear resizing have one, with no fill value")
@@ -161,7 +149,7 @@ def _resizing(layer: Any, shape: tuple[int, ...]) -> Affine:
         return ops.cast(layer.call(x), "float32")
 
     # A coordinate's error grows with the side, and so does the sum when an image is shrunk smoothly.
-    return Affine(resized, 0 if method == "nearest" else 2 * max(shape) + 16, fan_out=math.inf, interpolates=True)
+    return [Affine(resized, 0 if method == "nearest" else 2 * max(shape) + 16, fan_out=math.inf, interpolates=True)]
 
 
 def _floats(weight: Any) -> Tensor:
@@ -177,7 +165,8 @@ def _weighted(
     return Weighted(apply, lambda: _floats(kernel()), shift, math.prod(taps) * inputs, math.prod(taps) * outputs)
 
 
-def _with_weights(layer: Any, kind: str, rank: int) -> list[BoundStep]:
+def _with_weights(layer: Any, given: tuple[int, ...]) -> list[BoundStep]:
+    kind, rank = type(layer).__name__, len(given)
     first = getattr(layer, "data_format", "") == "channels_first"
     shift = (lambda: ops.reshape(_floats(layer.bias), (-1, *[1] * (rank - 1) * first))) if layer.use_bias else None
     if kind == "Dense":
@@ -206,7 +195,8 @@ def _scaled(scale: Callable[[], Any], shift: Callable[[], Any] | None, terms: in
     return Affine(lambda x: x * scale(), terms, shift, lambda x: x * ops.abs(scale()), one_to_one=True, **more)
 
 
-def _normalisation(layer: Any, kind: str, rank: int) -> list[BoundStep]:
+def _normalisation(layer: Any, given: tuple[int, ...]) -> list[BoundStep]:
+    kind, rank = type(layer).__name__, len(given) + 1
     if kind == "Rescaling":
 
         def by_channel(value: Any) -> Tensor:
@@ -339,3 +329,18 @@ def _windows(layer: Any, shape: tuple[int, ...]) -> np.ndarray:
     windows = np.lib.stride_tricks.sliding_window_view(positions, tuple(sizes), tuple(range(len(lengths))))
     windows = windows[tuple(slice(None, None, stride) for stride in strides)]
     return (np.moveaxis(windows, len(lengths), 0) if first else windows).reshape(-1, math.prod(sizes))
+
+
+#: By the names of stock layers with one input, what makes the steps from (the layer, the shape of one input).
+LAYER_RULES: dict[tuple[str, ...], Callable[[Any, tuple[int, ...]], list[BoundStep]]] = {
+    IDLE_IN_INFERENCE: lambda layer, _: [],
+    REARRANGING: lambda layer, _: [Affine(layer.call, 0, one_to_one=True)],
+    ("RepeatVector",): lambda layer, _: [Affine(layer.call, 0)],
+    ("Resizing", *family("UpSampling{}")): _resizing,
+    family("AveragePooling{}", "GlobalAveragePooling{}"): _averaging,
+    family("MaxPooling{}", "GlobalMaxPooling{}"): lambda layer, _: [
+        MaxPool(layer.call, functools.partial(_windows, layer))
+    ],
+    ("BatchNormalization", "Normalization", "Rescaling"): _normalisation,
+    ("Dense", *family("Conv{}", "Conv{}Transpose", "DepthwiseConv{}", "SeparableConv{}")): _with_weights,
+}

@@ -106,7 +106,7 @@ class Verifier:
             lower, upper = (np.array(end).reshape(len(end), -1) for end in ends)
             # The end that may settle a neuron comes first, and most then need no other.
             raising = lower + upper > 0
-            for side in (raising, ~raising) * self._intervals_are_loose(position):
+            for side in (raising, ~raising) if self._intervals_are_loose(position) else ():
                 at = owners, units = np.nonzero(self._is_open(position, lower, upper))
                 up = side[at]
                 chosen = np.where(up, units, -1), np.where(up, -1, units), np.zeros(len(units), np.float32)

@@ -52,7 +52,11 @@ def planned(attacks: Any, threat: ThreatModel, batch: AttackBatch) -> list[Plann
             if attack.threat is None or not _same(attack.threat, threat, batch.problem.shape):
                 raise InputError(
                     f"{attack!r} has the threat {attack.threat!r}, but the evaluation is for {threat!r}. "
-                    + "They differ in the data that they were built from. " * (repr(attack.threat) == repr(threat))
+                    + (
+                        "They differ in the data that they were built from. "
+                        if repr(attack.threat) == repr(threat)
+                        else ""
+                    )
                     + "Build the attack with that same threat."
                 )
         return [Planned(attack) for attack in attacks]

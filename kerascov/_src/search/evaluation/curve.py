@@ -149,7 +149,7 @@ def curve_from(
         inputs=count,
         threat=threat,
         attacks="fmn",
-        warnings=[f"FMN {why} for {unknown:,} inputs, which do not count as robust."] * bool(unknown),
+        warnings=[f"FMN {why} for {unknown:,} inputs, which do not count as robust."] if unknown else [],
         labels="given" if batch.labelled else "predicted",
         stop_reason=run.stop_reason,
         cost=run.cost,

@@ -270,7 +270,7 @@ class _DeepHunterStrategy(MutationStrategy):
         def in_words(row: int) -> str:
             if row in waiting:
                 return "no change"
-            limited = " (kept within the threat)" * self.context.limited
+            limited = " (kept within the threat)" if self.context.limited else ""
             return _in_words(_KINDS[kinds[row]], amounts[row], maps[row]) + limited
 
         return Mutants(x, lineage, in_words)

@@ -71,7 +71,7 @@ class FOLFuzz(Fuzzer):
 
 
 def scores(problem: Problem, x: Tensor, given: Rows, unit: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """(outputs, the objective's doubt, FOL)."""
+    """(outputs, FOL, the gradient that it is the length of)."""
 
     def scaled(x: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         logits = problem.logits(x, given["other_inputs"])
@@ -80,11 +80,7 @@ def scores(problem: Problem, x: Tensor, given: Rows, unit: Tensor) -> tuple[Tens
 
     _, (outputs, factor), gradient = backend.value_and_grad(scaled, x)
     gradient = gradient * (unit / problem.loss_scale)
-    return (
-        outputs,
-        problem.objective.doubt(outputs, given["y"]),
-        factor * ops.sqrt(rows.total(gradient * gradient) + 1e-24),
-    )
+    return outputs, factor * ops.sqrt(rows.total(gradient * gradient) + 1e-24), gradient
 
 
 class _FOLStrategy(GradientStrategy):
@@ -98,17 +94,17 @@ class _FOLStrategy(GradientStrategy):
         self.steps, self.least, self.usual = fuzzer.steps, 2 * fuzzer.steps, 10 * fuzzer.steps
 
     def look(self, given: Rows, shared: Rows) -> Rows:
-        logits, _, fol = scores(self.context.problem, given["x"], given, shared["unit"])
+        logits, fol, _ = scores(self.context.problem, given["x"], given, shared["unit"])
         return {"logits": logits, "fol": fol}
 
     def step(self, given: Rows, shared: Rows) -> Rows:
         context, x, unit = self.context, given["x"], shared["unit"]
 
         def objective(x: Tensor) -> tuple[Tensor, Rows]:
-            logits, doubt, fol = scores(context.problem, x, given, unit)
+            logits, fol, slope = scores(context.problem, x, given, unit)
             rivals = rows.total(ops.softmax(logits) * given["rivals"]) if context.problem.classes else 0.0
-            value = rivals + doubt + shared["weight"] * fol
-            return context.problem.loss_scale * value, {"logits": logits, "fol": fol}
+            value = rivals + context.problem.objective.doubt(logits, given["y"]) + shared["weight"] * fol
+            return context.problem.loss_scale * value, {"logits": logits, "fol": fol, "slope": slope}
 
         try:
             with backend.without_cudnn(context.problem.model):
@@ -118,6 +114,9 @@ class _FOLStrategy(GradientStrategy):
                 f"FOLFuzz needs the model's second derivative, which it does not have ({error}). "
                 "If a recurrent layer is the cause, give it use_cudnn=False. DLFuzz and ADAPT need only the first."
             ) from error
+        slope = seen.pop("slope")
+        if context.problem.loss_scale > 1:  # a second derivative may overflow 16 bits, and the first then leads
+            gradient = rows.where(ops.isfinite(rows.total(gradient)), gradient, slope)
         if self._fuzzer.step_rule == "budget":
             move = context.ball(given, shared).ascent(gradient)
         else:

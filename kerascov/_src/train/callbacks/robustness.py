@@ -146,13 +146,13 @@ class Robustness(Periodic):
 
     def _keys(self, name: str) -> list[str]:
         threat = self._threats[name]
-        others = ["mean_accuracy"] if self._sweeps(threat) else ["fol"] * threat.follows_gradients
-        keys = "robust_accuracy", *others, *[f"robust_{self._metric}"] * bool(self._metric)
-        return [f"{name}_" * self._several + key for key in keys]
+        others = ["mean_accuracy"] if self._sweeps(threat) else (["fol"] if threat.follows_gradients else [])
+        keys = "robust_accuracy", *others, *([f"robust_{self._metric}"] if self._metric else [])
+        return [(f"{name}_" if self._several else "") + key for key in keys]
 
     def _certified_key(self, name: str) -> list[str]:
         is_proved = bool(self._certify) and isinstance(self._threats[name], Threat)
-        return [f"{name}_" * self._several + "certified_accuracy"] * is_proved
+        return [(f"{name}_" if self._several else "") + "certified_accuracy"] if is_proved else []
 
     @property
     def _metric(self) -> str:
