@@ -5,12 +5,6 @@ WORKERS ?= 2
 MINUTES ?= 10
 TRUTH ?= tests/truth
 PYTEST = pytest -q -n $(WORKERS) --dist loadfile
-# The tests that start other processes, train, or run whole jobs. CI runs them too.
-# They start in this order, with the longest files first, so that both workers finish together.
-LONG = $(addprefix tests/,truth test_docs.py test_pretrained.py serve/test_export.py test_notebooks.py \
-	test_valid_failures.py studies io/test_round_trips.py problem/test_ray.py problem/test_gpus.py problem/test_devices.py test_contract.py serve/test_check.py \
-	test_docstrings.py cli $(filter-out %callbacks,$(patsubst tests/%,%,$(wildcard tests/train/test_*))) report test_support.py search/generative/test_aeg.py test_resuming.py \
-	backend/test_accelerators.py)
 BRIEF = cli/test_commands.py cli/test_safety.py io serve/test_check.py problem/test_images.py test_golden.py
 # Without cached bytecode, every process spends seconds importing TensorFlow.
 unexport PYTHONDONTWRITEBYTECODE
@@ -26,10 +20,10 @@ demo: $(VENV)/.installed
 	$(BIN)/kerascov demo
 
 test: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
-	$(BIN)/$(PYTEST) $(addprefix --ignore=,$(LONG))
+	$(BIN)/$(PYTEST) -m "not long"
 
 test-long: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
-	$(BIN)/$(PYTEST) --no-loadscope-reorder $(LONG)
+	$(BIN)/$(PYTEST) -m long
 
 # Rounds of fresh random problems, until one fails or MINUTES have passed. test-long runs the fixed ones.
 test-truth: $(VENV)/.with-dev

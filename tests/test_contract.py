@@ -70,7 +70,7 @@ ENTRY_POINTS = {
 }
 each_entry = pytest.mark.parametrize("entry", ENTRY_POINTS.values(), ids=ENTRY_POINTS)
 each_model = pytest.mark.parametrize("build", gallery.MODELS)
-pytestmark = pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")]
 
 
 def snapshot(model):

@@ -27,7 +27,7 @@ NO_TERMS = {
 }
 SIDE = 8
 NUMBER, ACRONYM = r"\d+(?:\.\d+)?", r"\b[A-Z]{2,}\b"
-pytestmark = pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")]
 
 
 def blocks(page, language):

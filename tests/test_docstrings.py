@@ -14,6 +14,8 @@ import pytest
 import kerascov as kc
 from kerascov._src.problem.wrappers import Wrapper
 
+pytestmark = pytest.mark.long
+
 DOCS = Path(__file__).parents[1] / "docs"
 INDEX = (DOCS / "reference.md").read_text(encoding="utf-8")
 PAGES = {page.stem: page.read_text(encoding="utf-8") for page in sorted(DOCS.glob("api/*.md"))}

@@ -6,6 +6,8 @@ import nbformat
 import pytest
 from jupyter_client import KernelManager
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -8,6 +8,8 @@ from keras import applications
 import kerascov as kc
 from kerascov._src.problem.problem import Problem
 
+pytestmark = pytest.mark.long
+
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 20, 24, 3)).astype("float32")
 THREAT = kc.Threat(4, bounds=(0, 255))
 FAMILIES = (

@@ -18,6 +18,8 @@ from kerascov._src.train.retraining import RoundDataset
 from tests.train.test_adversarial import THREAT, X, Y, fragile
 from tests.train.test_harden import TRAIN, harden
 
+pytestmark = pytest.mark.long
+
 FROZEN = Path(__file__).parent / "train" / "checkpoint_v1.npz"
 
 

@@ -1,6 +1,6 @@
 """Holds the table of `docs/support.md` true: a "yes" runs on a tiny model, and a "no" is refused as bad input.
 
-Whether the answers are right is for `test_contract.py` and each package's own tests.
+The labels are the model's own answers, so a result must find none wrong. The truth tests check the other figures.
 """
 
 import functools
@@ -17,7 +17,7 @@ from keras import layers, ops
 import kerascov as kc
 from tests import gallery
 
-pytestmark = pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")]
 IMAGE = (4, 4, 1)
 BALL, PATCH = kc.Threat(0.5), kc.threats.Occlusion(0.5)
 SMALLEST_AUDIT = {"attacked": 4, "measured": 8, "curve": 0, "fuzz": 0, "certified": 0, "effort": 0, "checks": 0}
@@ -104,19 +104,22 @@ def job_of(column):
 
 
 def fit(job, callback):
-    job.model.fit(tensor(job.x), job.y, batch_size=64, callbacks=[callback], verbose=0)
+    weights = job.model.get_weights()
+    logs = job.model.fit(tensor(job.x), job.y, batch_size=64, callbacks=[callback], verbose=0).history
+    job.model.set_weights(weights)
+    assert len(logs) > 1 and np.isfinite(list(logs.values())).all()
 
 
 def attack(kind, job, **settings):
     *inputs, threat = job.arguments()
-    kind(threat)(*inputs, **settings)
+    return kind(threat)(*inputs, **settings)
 
 
 def harden(job):
     model, x, y, threat = job.arguments()
     draws = kc.attacks.RandomDraws(threat, 2)
     short = {"rounds": 1, "updates": 1, "seeds": 4, "generator": draws, "attacks": draws}
-    kc.harden(model, (x, y), (x, y), threat, optimizer=keras.optimizers.SGD(), verbose=False, **short)
+    return kc.harden(model, (x, y), (x, y), threat, optimizer=keras.optimizers.SGD(), verbose=False, **short).history[0]
 
 
 def watch(job):
@@ -168,7 +171,9 @@ def hold(row, column):
         file, name = ELSEWHERE[row, column].split("::")
         assert CELLS[row, column] == "yes" and f"def {name}(" in (Path(__file__).parent / file).read_text()
     elif CELLS[row, column] == "yes":
-        ROWS[row](job_of(column))
+        result = ROWS[row](job_of(column))
+        assert getattr(result, "clean_accuracy", 1) == 1 and not np.any(getattr(result, "clean_error", False))
+        assert not getattr(result, "seeds", {}).get("misclassified")
     else:
         with pytest.raises(kc.InputError, match="needs|[Bb]ounds"):
             ROWS[row](job_of(column))

@@ -14,7 +14,7 @@ from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.lp import LpBall
 from tests import gallery
 
-pytestmark = [pytest.mark.numerical, pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")]
+pytestmark = [pytest.mark.long, pytest.mark.numerical, pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")]
 RNG = np.random.default_rng(0)
 BRIEF = {"effort": 1, "checks": 0, "fuzz": 40, "curve": 20}
 

@@ -9,7 +9,7 @@ import kerascov as kc
 from kerascov._src import backend
 from tests import gallery
 
-pytestmark = pytest.mark.numerical
+pytestmark = [pytest.mark.long, pytest.mark.numerical]
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 X = np.random.default_rng(0).random((200, 6), dtype="float32")
 THREAT = kc.Threat(0.08)

@@ -13,6 +13,8 @@ from kerascov._src.cli.threats import within_norm
 from tests import gallery
 from tests.cli.opening import opened
 
+pytestmark = pytest.mark.long
+
 BRIEF = "--threat=linf", "--plan=attacked=20,curve=0,fuzz=0,effort=0"
 
 

@@ -3,6 +3,8 @@ import json
 import keras
 import pytest
 
+pytestmark = pytest.mark.long
+
 
 def test_the_quick_demo_hardens_and_writes_the_model_and_the_report(run, tmp_path, fashion):
     code, out, err = run("demo", "--quick", "--json", "--out", tmp_path)

@@ -14,6 +14,8 @@ from kerascov._src.cli.inputs import check_same_scale
 from tests import gallery
 from tests.cli.opening import opened
 
+pytestmark = pytest.mark.long
+
 SHAPE = (8, 8, 1)
 FUZZ = "fuzz model.keras data.npz --method cagfuzz --budget 4 --seeds 2"
 

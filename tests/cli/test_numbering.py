@@ -10,6 +10,8 @@ import kerascov as kc
 from tests import gallery
 from tests.cli.opening import opened
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def read(tmp_path):

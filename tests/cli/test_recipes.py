@@ -18,7 +18,7 @@ from kerascov._src.problem.recipe import stored_in
 from tests import gallery
 from tests.cli.opening import opened
 
-pytestmark = pytest.mark.numerical
+pytestmark = [pytest.mark.long, pytest.mark.numerical]
 
 SHAPE = (8, 8, 3)
 RNG = np.random.default_rng(0)

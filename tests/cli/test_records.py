@@ -7,7 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-pytestmark = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Strings need TensorFlow")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Strings need TensorFlow"),
+]
 
 BRIEF = "--plan=attacked=40,curve=0,fuzz=0,effort=0,checks=0", "--time-limit=0", "--json"
 PURPOSES, BRANCHES = {"car": 0.0, "tv": 4.0, "boat": -6.0}, {10: 0.0, 50: 1.0}

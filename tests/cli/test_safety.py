@@ -21,7 +21,10 @@ from kerascov._src.cli.output import Output
 from kerascov._src.train.checkpoint import Checkpoint
 from tests import gallery
 
-pytestmark = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Strings need TensorFlow")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="Strings need TensorFlow"),
+]
 
 BRIEF = "--plan=attacked=40,curve=0,fuzz=0,effort=0,checks=0,certified=0 --time-limit=0"
 CANARIES = "canary", "7700900", "31415", "3.142e+06"

@@ -12,6 +12,8 @@ from PIL import Image
 import kerascov as kc
 from kerascov._src.io import metadata
 
+pytestmark = pytest.mark.long
+
 BRIEF = "--eps=0.02", "--plan=attacked=100,curve=0,fuzz=0,effort=0"
 X = np.random.default_rng(0).uniform(size=(300, 2)).astype("float32")
 Y = (X[:, 0] > 0.9).astype(int)

@@ -12,6 +12,8 @@ from kerascov._src.cli.options import ImageOptions, TaskOptions
 from kerascov._src.cli.threats import suiting, threat_named
 from tests.cli.opening import opened
 
+pytestmark = pytest.mark.long
+
 BRIEF = "--plan=attacked=40,curve=0,fuzz=0,effort=0,checks=0", "--time-limit=0", "--json"
 RNG = np.random.default_rng(0)
 ROWS = pd.DataFrame(RNG.normal(size=(40, 2)).round(3), columns=["a", "b"])

@@ -16,6 +16,8 @@ from kerascov._src.problem import cluster
 from kerascov._src.problem.checks import as_tensors
 from kerascov._src.problem.clone import copy_of, untrained
 
+pytestmark = pytest.mark.long
+
 RNG = np.random.default_rng(0)
 TABLE = RNG.normal(5, 3, (120, 4)).astype("float32")
 IMAGES = RNG.uniform(0, 255, (120, 8, 8, 3)).astype("float32")

@@ -10,7 +10,7 @@ from keras import layers
 
 import kerascov as kc
 
-pytestmark = pytest.mark.numerical
+pytestmark = [pytest.mark.long, pytest.mark.numerical]
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 # TensorFlow splits the last batch unevenly. JAX takes only batches that divide among the devices.
 COUNT = 51 if ON_TENSORFLOW else 52

@@ -9,6 +9,8 @@ from kerascov._src import backend
 from kerascov._src.problem import cluster
 from kerascov._src.problem.cluster import Cluster
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module", autouse=True)
 def with_a_card():

@@ -15,6 +15,8 @@ import kerascov as kc
 from kerascov._src.problem.cluster import Cluster
 from tests import gallery
 
+pytestmark = pytest.mark.long
+
 THREAT = kc.Threat(0.05)
 X = np.random.default_rng(0).random((150, 4, 4, 1), dtype="float32")
 

@@ -17,6 +17,8 @@ from kerascov._src.report.sections import Measured, Section
 from kerascov._src.search.attacks import loop
 from tests import gallery
 
+pytestmark = pytest.mark.long
+
 THREAT = kc.Threat(0.03)
 PLAN = {"attacked": 60, "curve": 20, "fuzz": 100, "effort": 1, "checks": 0}
 BRIEF = {"attacked": 10, "curve": 0, "fuzz": 0, "effort": 0}

@@ -11,6 +11,8 @@ import kerascov as kc
 from kerascov._src.core import statistics
 from kerascov._src.report import changes
 
+pytestmark = pytest.mark.long
+
 NAMES = list("0123456789")
 POINTS = np.random.default_rng(0).uniform(0.2, 0.8, (400, 2)).astype("float32")
 SIDES = (POINTS[:, 0] > 0.5).astype(int)

@@ -14,6 +14,8 @@ import kerascov as kc
 from kerascov._src.report import slices, weak_classes
 from tests import gallery
 
+pytestmark = pytest.mark.long
+
 BRIEF = {"plan": {"attacked": 20, "curve": 0, "fuzz": 0, "effort": 0}, "time_limit": None}
 UNBOUNDED = kc.Threat(0.01, bounds=(-np.inf, np.inf))
 

@@ -15,6 +15,8 @@ import kerascov as kc
 from tests import gallery, tf32
 from tests.serve.loopback import GrpcFront, Loopback
 
+pytestmark = pytest.mark.long
+
 X = gallery.uniform(4)
 
 

@@ -16,6 +16,8 @@ from kerascov._src.serve import warm_up
 from kerascov._src.serve.folder import Folder
 from tests import gallery
 
+pytestmark = pytest.mark.long
+
 STOCK = """
 import sys
 sys.modules["keras"] = sys.modules["kerascov"] = None

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 import kerascov as kc
 from kerascov.studies import correlate, differences
 
+pytestmark = pytest.mark.long
+
 WORKED = {"x": [1, 2, 3, 4, 5], "y": [1, 3, 2, 4, 4]}
 
 

@@ -7,6 +7,8 @@ import pytest
 import kerascov as kc
 from kerascov._src.studies import entry
 
+pytestmark = pytest.mark.long
+
 
 class Fading(keras.layers.Layer):
     def __init__(self, level):

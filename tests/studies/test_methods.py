@@ -13,6 +13,8 @@ from kerascov._src.studies.robot import Baseline, ClippedPGD, ReleasedFOLFuzz
 from kerascov._src.studies.units import StudyContext
 from tests import gallery
 
+pytestmark = pytest.mark.long
+
 
 def test_clipped_pgd_stops_where_a_probability_is_clipped():
     model = gallery.sequential((1,), keras.layers.Dense(2))

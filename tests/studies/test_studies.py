@@ -15,6 +15,8 @@ from kerascov._src.studies import entry, units
 from kerascov._src.studies.yan import SuiteNC
 from tests import gallery
 
+pytestmark = pytest.mark.long
+
 THREAT = kc.Threat(0.1)
 OPTIONS = {"size": "smoke", "verbose": False, "epochs": 12, "batch_size": 32}
 

@@ -11,6 +11,8 @@ from kerascov._src.studies import claims
 from kerascov._src.studies.claims import Analysis
 from kerascov._src.studies.dong import admitted
 
+pytestmark = pytest.mark.long
+
 CELLS = [("a", name) for name in "bcd"]
 
 

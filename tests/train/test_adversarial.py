@@ -9,6 +9,8 @@ from kerascov._src.problem.problem import Problem
 from kerascov._src.train import monitors
 from tests import gallery
 
+pytestmark = pytest.mark.long
+
 QUIET = {"verbose": 0, "batch_size": 50}
 THREAT = kc.Threat(0.1)
 RNG = np.random.default_rng(0)

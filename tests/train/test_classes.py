@@ -23,7 +23,7 @@ X = (RNG.normal(size=(4000, 2)) + np.outer(Y, [2.0, 0.6])).astype("float32")
 TRAIN, VALIDATION = (X[:2000], Y[:2000]), (X[2000:], Y[2000:])
 THREAT = kc.Threat(0.5, bounds=(-np.inf, np.inf))
 BRIEF = {"rounds": 1, "seeds": 50, "cases": 10, "verbose": False}
-pytestmark = pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")]
 
 
 def logistic(weight):

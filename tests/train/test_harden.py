@@ -10,6 +10,8 @@ from kerascov._src.problem.clone import copy_of, untrained
 from kerascov._src.train.checkpoint import Checkpoint
 from tests.train.test_adversarial import THREAT, X, Y, fragile
 
+pytestmark = pytest.mark.long
+
 TRAIN, VALIDATION = (X[:800], Y[:800]), (X[800:], Y[800:])
 
 

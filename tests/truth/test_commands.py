@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pandas as pd
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -18,6 +19,8 @@ from tests.truth.properties import (
     check_robust,
     check_selection,
 )
+
+pytestmark = pytest.mark.long
 
 QUICK = ["--time-limit", 0, "--plan", "attacked=200,effort=0,checks=0,curve=0,fuzz=0"]
 WITH_WEIGHTS = (None, "two heads", "saturated", "rounding")

@@ -10,6 +10,8 @@ from tests.truth.cases import BALLS, BLACK_BOXES, CLASSIFIERS, PICTURES, TENSORF
 from tests.truth.problems import Problem
 from tests.truth.properties import check_clean, check_evaluation, check_proved, check_robust, may_refuse
 
+pytestmark = pytest.mark.long
+
 ARRAYS = ("vectors", "images")
 
 

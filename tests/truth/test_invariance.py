@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,6 +11,8 @@ import kerascov as kc
 from tests.truth.cases import CLASSIFIERS, PICTURES, cases, draws
 from tests.truth.clock import slowed
 from tests.truth.problems import Problem
+
+pytestmark = pytest.mark.long
 
 SMOOTH = (None, "two heads", "subclassed")
 # A random search may differ on a hard input when its draws differ. These problems have one answer, which is found.

@@ -16,6 +16,8 @@ import kerascov as kc
 from tests.truth.known import any_seed
 from tests.truth.properties import or_refuses
 
+pytestmark = pytest.mark.long
+
 QUICK = ["--time-limit", 0, "--plan", "effort=0,checks=0,curve=0,fuzz=0,certified=0"]
 
 

@@ -19,6 +19,8 @@ from tests.truth.known import any_case, any_seed
 from tests.truth.problems import Problem, opened_litert
 from tests.truth.properties import check_clean, check_evaluation, check_failures, or_refuses
 
+pytestmark = pytest.mark.long
+
 PLAIN = {"task": "softmax", "quirk": None, "body": "linear", "bits": 32, "labels": "numbers", "form": "plain"}
 NAMED = PLAIN | {"kind": "table", "inputs": "named"}
 

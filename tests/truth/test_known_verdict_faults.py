@@ -21,6 +21,8 @@ from tests.truth.plants import EPS, RARE, Plant
 from tests.truth.problems import Problem, opened_litert
 from tests.truth.properties import check_robust, or_refuses
 
+pytestmark = pytest.mark.long
+
 
 @known("the attacked sample is not drawn by class, so a rare class that always breaks goes unjudged")
 @any_plant(rows=20_000, rare=20)

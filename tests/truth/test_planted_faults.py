@@ -10,6 +10,8 @@ from tests.truth.cases import draws
 from tests.truth.gates import GATES
 from tests.truth.plants import CLEAN_FAULTS, HIDDEN_FAULTS, plants
 
+pytestmark = pytest.mark.long
+
 REGRESSION = {
     "wrap": lambda model: kc.tasks.Regression(model, 0.2),
     "flags": ["--task", "regression", "--tolerance", 0.2],

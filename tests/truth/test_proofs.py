@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import kerascov as kc
 from tests.truth import networks
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore")]
 METHODS = st.sampled_from(["ibp", "crown", "auto", "evaluate"])
 
 

@@ -14,6 +14,8 @@ from tests.truth.cases import CLASSIFIERS, cases, draws
 from tests.truth.problems import Problem
 from tests.truth.properties import check_clean, check_proved, check_robust, check_selection, places
 
+pytestmark = pytest.mark.long
+
 WITH_WEIGHTS = (None, "two heads", "subclassed", "saturated", "rounding")
 READ_TWICE = ("plain", "frame", "dataset", "shuffled", "own index", "columns reversed")
 LOSSES = {"regression": "mse", "binary": "binary_crossentropy", "multi-label": "binary_crossentropy"}

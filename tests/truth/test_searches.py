@@ -13,6 +13,8 @@ from tests.truth.cases import BALLS, BLACK_BOXES, CLASSIFIERS, PICTURES, cases, 
 from tests.truth.problems import Problem
 from tests.truth.properties import check_failures, check_robust, places
 
+pytestmark = pytest.mark.long
+
 
 def far_outside(model, x, y):
     return x + 1e3 * np.abs(x).max() * np.random.default_rng(0).normal(size=x.shape)

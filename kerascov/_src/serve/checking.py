@@ -15,14 +15,14 @@ from kerascov._src.backend.running import full_precision, uses_tf32
 from kerascov._src.core.errors import InputError, real_number, warn, whole_number
 from kerascov._src.core.results import Result
 from kerascov._src.core.storage import PathLike
-from kerascov._src.measure.probe import has_classes, in_order
+from kerascov._src.measure.probe import has_classes
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import as_tensors, explained, keras_model, shape_fits
 from kerascov._src.problem.fidelity import TF32_TOLERANCE, output_tolerance
 from kerascov._src.problem.source import Source
 from kerascov._src.serve.folder import Folder
 from kerascov._src.serve.forms import SENDABLE_TYPES, Form, as_declared, named_inputs, named_outputs
-from kerascov._src.serve.layers.guarded import Guarded, classifies, columns_in
+from kerascov._src.serve.layers.guarded import Guarded, classifies, columns_in, in_guards_order
 from kerascov._src.serve.remote import Limits, RestServer, Server, Tls, quoted
 
 _GUARDED = ("guarded", "guarded_bytes", "strict")
@@ -174,7 +174,7 @@ def compare(
 ) -> Agreement:
     with_classes, model = has_classes(model), keras_model(model)
     if isinstance(model, Guarded):
-        with_classes, x = classifies(model), in_order(columns_in(model), x)
+        with_classes, x = classifies(model), in_guards_order(columns_in(model), x)
     plain = model.model if isinstance(model, Guarded) else model
     local = model if signature in _GUARDED else plain
     tolerance = output_tolerance(plain) if tolerance is None else tolerance

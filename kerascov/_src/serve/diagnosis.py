@@ -239,7 +239,7 @@ def diagnose(
         if isinstance(model, Guarded) and (names := columns_in(model) or []):
             if is_frame(pair[1]) and list(map(str, pair[1].columns)) != names:
                 notes.append(matched_by_name(names))
-            pair = [in_guards_order(names, part) if is_frame(part) else part for part in pair]
+            pair = [in_guards_order(names, part) for part in pair]
         ours, theirs = _rows("reference", pair[0], seed), _rows("requests", pair[1], seed)
         # The requests' names need not be those that training had in the same places.
         names = list(pair[0].columns) if is_frame(pair[0]) else names

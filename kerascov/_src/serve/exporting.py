@@ -22,7 +22,6 @@ from kerascov._src import backend
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.core.storage import PathLike
 from kerascov._src.io.models import load_model
-from kerascov._src.measure.probe import in_order
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import conform, explained, keras_model, refuse_black_box, shape_fits
 from kerascov._src.problem.front import own_resizing
@@ -36,7 +35,16 @@ from kerascov._src.serve.folder import Folder, versions
 from kerascov._src.serve.forms import BYTES_INPUT, Inputs, as_declared, as_served, inputs_of, named_inputs
 from kerascov._src.serve.layers.decoding import DecodeImage
 from kerascov._src.serve.layers.guard import Adapting
-from kerascov._src.serve.layers.guarded import Guarded, blank, columns_in, describe, example_of, space_of, task_of
+from kerascov._src.serve.layers.guarded import (
+    Guarded,
+    blank,
+    columns_in,
+    describe,
+    example_of,
+    in_guards_order,
+    space_of,
+    task_of,
+)
 
 _SAMPLE = 8
 
@@ -78,7 +86,7 @@ def export(
             layer.check_adapted()
     plain = model.model if isinstance(model, Guarded) else model
     if sample is not None:
-        sample = in_order(columns_in(model), sample) if isinstance(model, Guarded) else sample
+        sample = in_guards_order(columns_in(model), sample) if isinstance(model, Guarded) else sample
         sample = as_declared(model, conform(plain, Source(plain, *data.unpack(sample)).head(_SAMPLE).x))
     inputs = inputs_of(model, sample)
     decoder = _fitting(decoder, inputs) if decoder else _default_decoder(model, inputs)

@@ -11,6 +11,8 @@ import kerascov as kc
 from kerascov._src.search.generative.aeg import class_pairs
 from kerascov.generative import AEG, SampleGrid
 
+pytestmark = pytest.mark.long
+
 RNG = np.random.default_rng(0)
 
 

@@ -70,11 +70,13 @@ def by_name(model: Any, forms: Any, columns: Columns, x: Any) -> Any:
     return {name: _values(x[name], forms[name]) for name in names}
 
 
-def in_guards_order(columns: Columns, frame: Any) -> Any:
+def in_guards_order(columns: Columns, x: Any) -> Any:
     """A guard has stored the names of its model's columns, so a request may have them in any order."""
-    return (
-        frame if columns is None else frames.with_columns(frame.rename(columns=str), columns, "the reference data has")
-    )
+    if isinstance(x, tuple) and x:
+        return in_guards_order(columns, x[0]), *x[1:]
+    if columns is None or not data.is_frame(x):
+        return x
+    return frames.with_columns(x.rename(columns=str), columns, "the reference data has")
 
 
 def _values(columns: Any, form: str) -> np.ndarray:
