@@ -310,7 +310,7 @@ class Eager:
                     x = np.asarray(spatial.convolve(x0, kernels, at) if at < 4 else spatial.median(x0, 2 * at[0] - 5))
                 else:
                     offset = {4: 0, 5: (draws[0, 0] - 0.5) * 40 / 255}.get(kind)
-                    offset = deephunter.noise(self.rng, x0) if offset is None else offset
+                    offset = deephunter._noise_offsets(self.rng, x0) if offset is None else offset
                     x = np.clip(x0 * (0.5 + 0.7 * draws[0, 0] if kind == 4 else 1) + offset, 0, 1)
                 l0, linf = deephunter.change(x, x0)
                 if l0[0] < 0.02 * x0.size or linf[0] < 0.2:

@@ -89,7 +89,7 @@ def truth(subject: Subject, folder: Path) -> float:
     return float(np.mean(subject.model.predict(x, verbose=0).argmax(axis=1) == y))
 
 
-def main(images: int = IMAGES) -> None:
+def bench_recipes(images: int = IMAGES) -> None:
     outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
         write_folders(root := Path(scratch), images)
