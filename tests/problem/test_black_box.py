@@ -116,3 +116,10 @@ def test_what_needs_more_than_outputs_refuses_by_name(tmp_path):
     with pytest.raises(kc.InputError, match="cannot be saved"):
         box.save(tmp_path / "box.keras")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_head_of_a_dictionary_is_chosen_by_its_name_alone():
+    box = kc.BlackBox(lambda x: {"second": -logits(x), "first": logits(x)})
+    assert (Problem(kc.Classifier(box, output="first"), X).predict(X) == Y).all()
+    with pytest.raises(kc.InputError, match="names and no order"):
+        Problem(kc.Classifier(box, output=0), X)

@@ -101,7 +101,9 @@ class _Runner:
         self._signature = None
         if not signatures:
             self.inputs = {details["name"]: details for details in interpreter.get_input_details()}
-            self._outputs = OrderedDict((details["name"], details) for details in interpreter.get_output_details())
+            self._outputs: dict[str, Any] = OrderedDict(
+                (details["name"], details) for details in interpreter.get_output_details()
+            )
             return
         signature = interpreter.get_signature_runner(_chosen_signature(self._file, list(signatures)))
         self.inputs, self._outputs = signature.get_input_details(), _in_order(signature.get_output_details())
@@ -113,7 +115,8 @@ class _Runner:
         outputs = self._in_one(x) if self._resizable else None
         if outputs is None:
             outputs = _in_parts(self._invoke, x, self._converted_rows)
-        return _unwrapped(OrderedDict((name, _dequantised(outputs[name], one)) for name, one in self._outputs.items()))
+        heads = ((name, _dequantised(outputs[name], one)) for name, one in self._outputs.items())
+        return _unwrapped(type(self._outputs)(heads))
 
     def _in_one(self, x: Named) -> Named | None:
         """None if the file only claims an open batch axis, as one with a reshape to a fixed size does."""
@@ -273,10 +276,10 @@ def _declared(name: str, shape: Sequence[int], dtype: str) -> Any:
     )
 
 
-def _in_order(outputs: Mapping[str, Any]) -> OrderedDict[str, Any]:
-    """A list of heads is exported as output_0, output_1 and so on. Keras sorts other names as text."""
+def _in_order(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    """A list of heads is exported as output_0, output_1 and so on. With other names, their order is lost."""
     listed = [f"output_{position}" for position in range(len(outputs))]
-    return OrderedDict((name, outputs[name]) for name in (listed if set(listed) == set(outputs) else sorted(outputs)))
+    return OrderedDict((name, outputs[name]) for name in listed) if set(listed) == set(outputs) else dict(outputs)
 
 
 def _unwrapped(named: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from keras import tree
 
 from kerascov._src import backend
 from kerascov._src.backend.calling import Pass, noise_from, recording
+from kerascov._src.core.errors import InputError
 from kerascov._src.problem import fidelity, logits, padding
 from kerascov._src.problem.checks import as_tensors, check_stateless, explained, is_black_box, keras_model, position
 from kerascov._src.problem.inputs import Layout
@@ -48,6 +49,8 @@ def inspect(spec: Wrapper, layout: Layout, sample: Any, in_fit: bool, method: st
     names = ["/".join(map(str, path)) or "output" for path in paths]
     if not isinstance(outputs, dict) and len(getattr(model, "output_names", ())) == len(heads):
         names = list(model.output_names)
+    if is_black_box(model) and isinstance(spec.output, int) and len(heads) > 1 and type(outputs) is dict:
+        raise InputError(f"The black box's heads have names and no order. Choose output= among {names}.")
     head = position("output", spec.output, names)
     shape, source = (None, *heads[head].shape[1:]), spec.logit_source(heads[head], applied, calls, method)
     if isinstance(spec, Classifier) and is_black_box(model):
