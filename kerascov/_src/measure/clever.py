@@ -18,7 +18,7 @@ from kerascov._src.backend import Tensor
 from kerascov._src.core import losses, random, rows
 from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import InputError, one_of, real_number, warn, whole_number
-from kerascov._src.core.results import Result
+from kerascov._src.core.results import Result, frame_of
 from kerascov._src.measure.deepsec import mean
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import refuse_black_box
@@ -32,6 +32,8 @@ _MOST_ITERATIONS = 400
 _TOLERANCE = 1e-4
 _OUTSIDE = 7e4  # the penalty for each point outside the support, about SciPy's
 _SMALLEST_P = 1e-3
+_RADII = {"l1": 30.0, "l2": 3.0, "linf": 0.1}
+_DUAL_NORMS = {"l1": rows.largest, "l2": rows.length, "linf": lambda g: rows.total(ops.abs(g))}
 
 
 def upper_end(maxima: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -86,9 +88,7 @@ def _nelder_mead(objective: Callable[[np.ndarray, np.ndarray], np.ndarray], star
         order = np.arange(len(live))[:, None], values.argsort(axis=1, kind="stable")
         simplex, values = simplex[order], values[order]
         found[live] = simplex[:, 0]
-        moving = (np.abs(simplex - simplex[:, :1]).max(axis=(1, 2)) > _TOLERANCE) | (
-            np.ptp(values, axis=1) > _TOLERANCE
-        )
+        moving = np.fmax(np.abs(simplex - simplex[:, :1]).max(axis=(1, 2)), np.ptp(values, axis=1)) > _TOLERANCE
         live, simplex, values = live[moving], simplex[moving], values[moving]
         if not len(live):
             break
@@ -112,10 +112,6 @@ def _nelder_mead(objective: Callable[[np.ndarray, np.ndarray], np.ndarray], star
             for corner in range(1, size + 1):
                 values[shrink, corner] = objective(simplex[shrink, corner], live[shrink])
     return found
-
-
-_RADII = {"l1": 30.0, "l2": 3.0, "linf": 0.1}
-_DUAL_NORMS = {"l1": rows.largest, "l2": rows.length, "linf": lambda g: rows.total(ops.abs(g))}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -148,9 +144,7 @@ class Clever(Result):
     cost: Cost = field(default_factory=Cost)
 
     def to_frame(self) -> Any:
-        import pandas as pd
-
-        return pd.DataFrame({"score": self.scores, "correct": self.correct, "unfitted": self.unfitted})
+        return frame_of({"score": self.scores, "correct": self.correct, "unfitted": self.unfitted}, None)
 
 
 def ball(key: Tensor, shape: tuple[int, ...], norm: str) -> Tensor:
@@ -214,10 +208,10 @@ def clever(
             logits = problem.objective.decision(problem.predict_logits(chunk.x, chunk.indices))
             own = logits.argmax(axis=1).astype(np.int32)
             rivals = _rivals(problem, own, target, chunk)
-            slopes = _Slopes(problem, LpBall.of(Threat(radius, space=space), values.shape[1:]), norm, rivals.shape[1])
+            slopes = _slopes(problem, LpBall.of(Threat(radius, space=space), values.shape[1:]), norm, rivals.shape[1])
             keys, maxima = random.keys(seed, chunk.indices, "clever"), []
             for row in range(chunk.size):
-                seen = slopes(data.take((*given, own, rivals, keys), row), batches * samples, problem.batch_size)
+                seen = slopes(data.take((*given, own, rivals, keys), row), batches * samples)
                 if not np.isfinite(seen).all():
                     raise InputError(f"A gradient near input {chunk.indices[row]} is NaN or infinite.")
                 maxima.append(seen.reshape(batches, samples, -1).max(axis=1).T)
@@ -249,40 +243,34 @@ def _rivals(problem: Problem, own: np.ndarray, target: Any, chunk: data.Batch) -
     return problem.objective.targets(target, own, chunk.indices)[:, None]
 
 
-class _Slopes:
-    """The dual norm of each rival's gradient at points around one input, from one forward pass per point."""
+def _slopes(problem: Problem, region: LpBall, norm: str, rivals: int) -> Callable[[Any, int], np.ndarray]:
+    """The dual norm of each rival's gradient at so many points around one input, from one forward pass per point."""
 
-    def __init__(self, problem: Problem, region: LpBall, norm: str, rivals: int) -> None:
-        def slopes(points: Tensor, shared: Any) -> Tensor:
-            arrays, (x0, other_inputs, real, own, classes, key) = shared
-            arrays = region.with_arrays(arrays).only(real).arrays
-            key = random.fold(ops.zeros_like(points) + key, points)
-            x = region.with_arrays(arrays).clip(x0 + arrays["radius"] * ball(key, tuple(x0.shape), norm), x0)
-            other_inputs = [ops.repeat(ops.expand_dims(part, 0), ops.shape(points)[0], axis=0) for part in other_inputs]
-            with backend.fast_kernels():
-                logits, pull_back = backend.vjp(lambda x: problem.logits(x, other_inputs), x)
-            is_own = ops.cast(losses.is_class(logits, ops.zeros_like(points) + own), "float32")
-            column = ops.arange(rivals, dtype="int32")
+    def slopes(points: Tensor, shared: Any) -> Tensor:
+        arrays, (x0, other_inputs, real, own, classes, key) = shared
+        around = region.with_arrays(arrays).only(real)
+        key = random.fold(ops.zeros_like(points) + key, points)
+        x = around.clip(x0 + around.radius * ball(key, tuple(x0.shape), norm), x0)
+        other_inputs = [ops.repeat(ops.expand_dims(part, 0), ops.shape(points)[0], axis=0) for part in other_inputs]
+        with backend.fast_kernels():
+            logits, pull_back = backend.vjp(lambda x: problem.logits(x, other_inputs), x)
+        is_own = ops.cast(losses.is_class(logits, ops.zeros_like(points) + own), "float32")
+        column = ops.arange(rivals, dtype="int32")
+        unit = around.arrays["pixel"] * around.arrays["free"] / problem.loss_scale
 
-            def one_rival(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-                number, found = state
-                weights = is_own - ops.one_hot(ops.take(classes, number), problem.classes)
-                gradient = pull_back(problem.loss_scale * weights) * (
-                    arrays["pixel"] * arrays["free"] / problem.loss_scale
-                )
-                return number + 1, ops.where(column == number, ops.expand_dims(_DUAL_NORMS[norm](gradient), 1), found)
+        def one_rival(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            number, found = state
+            weights = is_own - ops.one_hot(ops.take(classes, number), problem.classes)
+            gradient = pull_back(problem.loss_scale * weights) * unit
+            return number + 1, ops.where(column == number, ops.expand_dims(_DUAL_NORMS[norm](gradient), 1), found)
 
-            start = ops.zeros((), "int32"), ops.zeros_like(logits[:, :rivals])
-            return backend.while_loop(lambda state: state[0] < rivals, one_rival, start)[1]
+        start = ops.zeros((), "int32"), ops.zeros_like(logits[:, :rivals])
+        return backend.while_loop(lambda state: state[0] < rivals, one_rival, start)[1]
 
-        self._arrays = region.arrays
-        self._run = backend.compile(slopes, problem.model, key=("clever", problem.key, norm, rivals))
+    run, size = backend.compile(slopes, problem.model, key=("clever", problem.key, norm, rivals)), problem.batch_size
 
-    def __call__(self, one_input: Any, points: int, batch_size: int) -> np.ndarray:
-        starts = range(0, points, batch_size)
-        return np.concatenate(
-            [
-                self._run(np.arange(i, min(i + batch_size, points), dtype=np.int32), (self._arrays, one_input))
-                for i in starts
-            ]
-        )
+    def in_batches(one_input: Any, count: int) -> np.ndarray:
+        points, shared = np.arange(count, dtype=np.int32), (region.arrays, one_input)
+        return np.concatenate([run(points[i : i + size], shared) for i in range(0, count, size)])
+
+    return in_batches

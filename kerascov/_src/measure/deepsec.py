@@ -19,6 +19,10 @@ from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace, array_bounds
 
+SSIM_WINDOW = 7
+_MEANS = ("acac", "actc", "nte", "ald_0", "ald_2", "ald_inf", "l0", "l2", "linf", "ass", "psd", "rgb", "ric")
+_NO_SUCCESS = "0 examples succeed, so the means over successes are NaN."
+
 
 class Figures(Result):
     """Figures as attributes, by key, or as a frame."""
@@ -41,9 +45,6 @@ def outcome(problem: Problem, x: Any, first: First = 0) -> tuple[np.ndarray, np.
     """(float64 probabilities, predicted classes)."""
     logits = problem.predict_logits(x, first)
     return special.softmax(logits.astype(np.float64), axis=1), problem.objective.decision(logits).argmax(axis=1)
-
-
-SSIM_WINDOW = 7
 
 
 def ssim(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -74,21 +75,10 @@ def _through_pillow(images: np.ndarray, change: Callable[[Image.Image], Image.Im
     return np.reshape(changed, images.shape) / np.float32(255)
 
 
-def blurred(images: np.ndarray, radius: float) -> np.ndarray:
-    return _through_pillow(images, lambda image: image.filter(ImageFilter.GaussianBlur(radius)))
-
-
-def compressed(images: np.ndarray, quality: int) -> np.ndarray:
-    def round_trip(image: Image.Image) -> Image.Image:
-        file = io.BytesIO()
-        image.save(file, "JPEG", quality=quality)
-        return Image.open(file)
-
-    return _through_pillow(images, round_trip)
-
-
-_MEANS = ("acac", "actc", "nte", "ald_0", "ald_2", "ald_inf", "l0", "l2", "linf", "ass", "psd", "rgb", "ric")
-_NO_SUCCESS = "0 examples succeed, so the means over successes are NaN."
+def _compressed(image: Image.Image, quality: int) -> Image.Image:
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=quality)
+    return Image.open(file)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -178,6 +168,10 @@ def attack(
     """
     threat, weighting = getattr(x, "threat", None), one_of("psd", psd, ("inverse", "deepsec"))
     radius, quality = real_number("blur_radius", blur_radius, 0), whole_number("jpeg_quality", jpeg_quality)
+    handlings = {
+        "rgb": lambda image: image.filter(ImageFilter.GaussianBlur(radius)),
+        "ric": lambda image: _compressed(image, quality),
+    }
     found: Any = x
     if isinstance(x, Result):
         x, y, x0, target = found.x, found.y, found.x0, getattr(found, "target", target)
@@ -189,7 +183,7 @@ def attack(
     space = space or InputSpace()
     problem = Problem(model, x, y, Threat(0, space=space), classes_for="The attack metrics", batch_size=batch_size)
     clean = clean_forms(problem, x0)
-    targets = None if target is None else np.full(data.count(clean), target) if np.ndim(target) == 0 else target
+    targets = None if target is None else np.asarray(target if np.ndim(target) else np.full(data.count(clean), target))
     flags, parts = [], []
     notes: set[str] = set()
     for chunk in problem.source.chunks():
@@ -197,9 +191,7 @@ def attack(
         (values, other_inputs), originals = problem.split(chunk.x), problem.split(seeds.x)[0]
         before, (p, after) = problem.predict(seeds.x), outcome(problem, chunk.x, chunk.indices)
         labels = before if seeds.y is None else seeds.y
-        goal = (
-            labels if targets is None else problem.objective.labels(np.asarray(targets)[chunk.indices], chunk.indices)
-        )
+        goal = labels if targets is None else problem.objective.labels(targets[chunk.indices], chunk.indices)
         success = (after == goal) ^ (targets is None)
         flags.append((success, before == labels))
         if not success.any():
@@ -210,8 +202,8 @@ def attack(
         ranked, rows = np.sort(p, axis=1), np.arange(len(p))
         figures = {"acac": p[rows, after], "actc": p[rows, labels], "nte": ranked[:, -1] - ranked[:, -2]}
         figures |= _distances(space, originals, values)
-        for name, figure in _on_images(space, originals, values, weighting, radius, quality, notes).items():
-            if name in ("rgb", "ric"):
+        for name, figure in _on_images(space, originals, values, weighting, handlings, notes).items():
+            if name in handlings:
                 handled = problem.join(space.from_images(figure).reshape(values.shape), other_inputs)
                 figure = (problem.predict(handled) == goal) ^ (targets is None)
             figures[name] = figure
@@ -262,8 +254,7 @@ def _on_images(
     clean: np.ndarray,
     changed: np.ndarray,
     weighting: str,
-    radius: float,
-    quality: int,
+    handlings: dict[str, Any],
     notes: set[str],
 ) -> dict[str, np.ndarray]:
     """ASS and PSD, and for RGB and RIC the handled images, as far as the data allows."""
@@ -278,10 +269,7 @@ def _on_images(
     else:
         notes.add(f"ASS is NaN: it needs images of at least 7×7, and these are {clean.shape[1:3]}.")
     if clean.shape[3] in (1, 3):
-        figures |= {
-            "rgb": blurred(changed, radius),
-            "ric": compressed(changed, quality),
-        }
+        figures |= {name: _through_pillow(changed, change) for name, change in handlings.items()}
     else:
         notes.add(f"RGB and RIC are NaN: they need 1 or 3 channels, and these images have {clean.shape[3]}.")
     return figures

@@ -7,12 +7,12 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import layers, ops
+from keras import ops
 from scipy import special
 
 from kerascov._src.backend.layers import graph_of, is_stock
 from kerascov._src.core.errors import InputError, one_of, real_number, warn
-from kerascov._src.core.results import Result
+from kerascov._src.core.results import Result, frame_of
 from kerascov._src.problem.checks import keras_model, position, refuse_black_box
 from kerascov._src.problem.graph import (
     IDLE_IN_INFERENCE,
@@ -25,6 +25,10 @@ from kerascov._src.problem.graph import (
     walk,
 )
 
+_NORMS = {"l1": 1.0, "l2": 2.0, "linf": math.inf}
+_SUMS = ("Add", "Subtract", "Average")
+_STACKS = ("Concatenate", "Maximum", "Minimum")
+_PASSING_ON = ("Identity", "Flatten", "Reshape", "Dropout", "Activation")
 _SLOPES = {
     **dict.fromkeys(("linear", "relu", "relu6", "tanh", "softplus", "softsign", "elu", "leaky_relu"), 1.0),
     **{"sigmoid": 0.25, "softmax": 0.5, "silu": 1.1, "gelu": 1.13, "selu": 1.7581},
@@ -35,11 +39,6 @@ _MOST_FOURIER_WORK = 2e10
 
 def _array(value: Any) -> np.ndarray:
     return np.asarray(ops.convert_to_numpy(value) if ops.is_tensor(value) else value, dtype=np.float64)
-
-
-def activation_of(layer: Any) -> Any:
-    """The function that a layer with a rule ends in, if any."""
-    return keras.activations.softmax if type(layer) is layers.Softmax else getattr(layer, "activation", None)
 
 
 def slope(activation: Any) -> float:
@@ -154,11 +153,6 @@ def _convolution(layer: Any, kernel: np.ndarray, groups: int, shape: tuple[Any, 
     return min(bound, float(np.linalg.svd(spectrum, compute_uv=False).max()))
 
 
-_NORMS = {"l1": 1.0, "l2": 2.0, "linf": math.inf}
-_SUMS = ("Add", "Subtract", "Average")
-_STACKS = ("Concatenate", "Maximum", "Minimum")
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Lipschitz(Result):
     """‖Z(x) − Z(x′)‖ ≤ bound · ‖x − x′‖ for all inputs, with Z the logits, in the model's own units.
@@ -176,9 +170,7 @@ class Lipschitz(Result):
     factors: dict[str, float] = field(repr=False)
 
     def to_frame(self) -> Any:
-        import pandas as pd
-
-        return pd.DataFrame({"factor": self.factors})
+        return frame_of({"factor": self.factors}, None)
 
 
 @dataclass(frozen=True)
@@ -265,10 +257,8 @@ class _Factors:
         if stock and not isinstance(layer, keras.Layer) and kind in ("Softmax", "Sigmoid", "Relu"):
             factor, activation = 1.0, getattr(keras.activations, kind.lower())
         elif len(inputs) == 1:
-            factor, activation = (
-                _layer_factor(layer, tuple(node.input_tensors[0].shape), self._p),
-                activation_of(layer),
-            )
+            factor = _layer_factor(layer, tuple(node.input_tensors[0].shape), self._p)
+            activation = keras.activations.softmax if kind == "Softmax" else getattr(layer, "activation", None)
         else:
             raise NoRule
         if math.isnan(factor):
@@ -277,14 +267,7 @@ class _Factors:
         linear = inputs[0].log + _log(factor)
         if activation in (keras.activations.softmax, keras.activations.sigmoid):
             return [_Bound(linear + _log(slope(activation)), linear)]
-        passes_on = type(layer) in (
-            layers.Identity,
-            layers.Flatten,
-            layers.Reshape,
-            layers.Dropout,
-            layers.Activation,
-        )
-        if passes_on and activation in (None, keras.activations.linear):
+        if kind in _PASSING_ON and isinstance(layer, keras.Layer) and activation in (None, keras.activations.linear):
             return inputs
         return [_Bound(linear + _log(slope(activation)))]
 

@@ -1,5 +1,6 @@
 """One forward pass that reads the neurons of any Keras model."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,13 @@ from kerascov._src.problem.wrappers import Classifier, Wrapper
 
 #: As text, which files can hold. None where there is no order to keep.
 Columns = list[str] | None
+#: Tensors or arrays with one row per input: "values0" for the first view, and so on.
+Activations = dict[str, Any]
+
+# The batch size of the discovery trace: a prime that is unlikely to be any other dimension.
+_ROWS = 101
+# Batches are split to this many neuron values, which only a large model read per element reaches.
+_READING_VALUES = 1 << 24
 
 
 def columns_of(model: Any, reference: Any) -> Columns:
@@ -39,15 +47,6 @@ def in_order(columns: Columns, x: Any) -> Any:
     if columns is None or not data.is_frame(x) or list(map(str, x.columns)) == columns:
         return x
     return frames.in_order(x.rename(columns=str), columns, "the reference data has")
-
-
-#: Tensors or arrays with one row per input: "values0" for the first view, and so on.
-Activations = dict[str, Any]
-
-# The batch size of the discovery trace: a prime that is unlikely to be any other dimension.
-_ROWS = 101
-# Batches are split to this many neuron values, which only a large model read per element reaches.
-_READING_VALUES = 1 << 24
 
 
 class View(NamedTuple):
@@ -222,13 +221,8 @@ def checked(reading: Activations, views: Sequence[View], first: First = 0) -> Ac
 def peeked(model: Any, x: Any, batch_size: int | None) -> tuple[Any, Iterator[data.Batch]]:
     """The first batch's inputs, and all the batches, from a single pass over the data."""
     batches = Source(model, x).batches(batch_size)
-    waiting = [next(batches)]
-
-    def replay() -> Iterator[data.Batch]:
-        yield waiting.pop()
-        yield from batches
-
-    return waiting[0].x, replay()
+    first = next(batches)
+    return first.x, itertools.chain([first], batches)
 
 
 def activations(

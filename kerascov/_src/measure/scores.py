@@ -1,7 +1,6 @@
 """One float64 score per case. For each of them, higher is more informative."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,39 +19,19 @@ from kerascov._src.problem.threats.space import check_bounds
 #: The least and the greatest cross-entropy of probabilities that are clipped to [1e-7, 1 − 1e-7].
 CLIPPED_LOSS = (-math.log1p(-1e-7), -math.log(1e-7))
 _BALL_TOLERANCE = 1e-3
-
-
-def _others(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(p, 1 - p), the second without the cancellation that would tie all confident cases at 0."""
-    p = special.softmax(logits.astype(np.float64), axis=1)
-    is_top = np.arange(p.shape[1]) == p.argmax(axis=1)[:, None]
-    return p, np.where(is_top, np.where(is_top, 0, p).sum(axis=1, keepdims=True), 1 - p)
-
-
-def _gini(logits: np.ndarray) -> np.ndarray:
-    p, rest = _others(logits)
-    return (p * rest).sum(axis=1)
-
-
-def _entropy(logits: np.ndarray) -> np.ndarray:
-    return special.entr(_others(logits)[0]).sum(axis=1)
-
-
-def _margin(logits: np.ndarray) -> np.ndarray:
-    p, rest = _others(logits)
-    return rest.min(axis=1) + np.partition(p, -2, axis=1)[:, -2]
-
-
-UNCERTAINTY: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "deep_gini": _gini,
-    "entropy": _entropy,
-    "margin": _margin,
-}
+UNCERTAINTY = ("deep_gini", "entropy", "margin")
 
 
 def uncertainty(name: str, choices: np.ndarray) -> np.ndarray:
     """The mean over each input's choices, which are its labels or its pixels if it has several."""
-    return UNCERTAINTY[name](choices.reshape(-1, choices.shape[2])).reshape(choices.shape[:2]).mean(axis=1)
+    p = special.softmax(choices.astype(np.float64), axis=2)
+    if name == "entropy":
+        return special.entr(p).sum(axis=2).mean(axis=1)
+    is_top = np.arange(p.shape[2]) == p.argmax(axis=2, keepdims=True)
+    # 1 - p, without the cancellation that would tie all confident cases at 0.
+    rest = np.where(is_top, np.where(is_top, 0, p).sum(axis=2, keepdims=True), 1 - p)
+    each = (p * rest).sum(axis=2) if name == "deep_gini" else rest.min(axis=2) + np.partition(p, -2, axis=2)[..., -2]
+    return each.mean(axis=1)
 
 
 def has_uncertainty(problem: Problem) -> bool:

@@ -1,6 +1,6 @@
 """Choosing the cases of a pool by their scores. Each strategy returns exactly as many as were asked for."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,10 @@ from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import ContinuousThreat, ThreatModel, check_threat
 from kerascov._src.problem.threats.lp import Threat, for_inputs
 from kerascov._src.problem.threats.space import InputSpace
+
+SURPRISE = ("dsa", "lsa", "mdsa")
+SCORES = ("fol", "zol", *scoring.UNCERTAINTY, *SURPRISE)
+STRATEGIES = ("top", "be_st", "km_st", "random")
 
 
 def _checked(scores: Any, n: int) -> np.ndarray:
@@ -144,11 +148,6 @@ def km_st(scores: ArrayLike, n: int, *, sections: int = 4, seed: int = 0) -> np.
     # A second shuffle: what is left of the first is not in uniform order.
     rest = top(keys(seed, np.arange(len(values)), "filling"), len(values))
     return np.concatenate([chosen, rest[~np.isin(rest, chosen)][: n - len(chosen)]])
-
-
-SURPRISE = ("dsa", "lsa", "mdsa")
-SCORES = ("fol", "zol", *scoring.UNCERTAINTY, *SURPRISE)
-STRATEGIES = ("top", "be_st", "km_st", "random")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -291,18 +290,18 @@ def select(
         return surprise(chunk.x) if surprise else scoring.uncertainty_of(by, problem, chunk)
 
     parts, size = _contenders(problem.source.chunks(), score, n, strategy, seed)
-    pool = _merged(parts, ("scores", "indices"))
+    scores, indices = _scores(parts)
     check_size(n, size)
     per_section = filled = None
     if strategy == "km_st":
-        chosen = km_st(pool["scores"], n, sections=sections, seed=seed)
-        counts = np.bincount(sections_of(pool["scores"], sections), minlength=sections)
+        chosen = km_st(scores, n, sections=sections, seed=seed)
+        counts = np.bincount(sections_of(scores, sections), minlength=sections)
         per_section, filled = tuple(counts.tolist()), n - int(np.minimum(counts, n // sections).sum())
     elif strategy == "random":
-        chosen = top(lots(pool["indices"], seed), n)
+        chosen = top(lots(indices, seed), n)
     else:
-        order = tie_order(pool["indices"], seed)
-        chosen = order[{"top": top, "be_st": be_st}[strategy](pool["scores"][order], n, seed=None)]
+        order = tie_order(indices, seed)
+        chosen = order[{"top": top, "be_st": be_st}[strategy](scores[order], n, seed=None)]
     taken = _rows(parts, chosen)
     cost = Cost(size + (surprise.references if surprise else 0), size if by == "fol" else 0, run.seconds)
     rows = taken["indices"]
@@ -335,24 +334,21 @@ def _contenders(
             raise InputError(f"The score of case {chunk.indices[np.argmax(np.isnan(scores))]} is NaN. Leave it out.")
         parts.append({"x": chunk.x, "y": chunk.y, "scores": scores, "indices": chunk.indices})
         if strategy != "km_st" and sum(len(part["scores"]) for part in parts) > 4 * n:
-            pool = _merged(parts, ("scores", "indices"))
-            ranks = lots(pool["indices"], seed).astype(float) if strategy == "random" else pool["scores"]
-            order = tie_order(pool["indices"], None if strategy == "random" else seed)
+            scores, indices = _scores(parts)
+            ranks = lots(indices, seed).astype(float) if strategy == "random" else scores
+            order = tie_order(indices, None if strategy == "random" else seed)
             kept = np.union1d(*(order[top(side * ranks[order], n)] for side in (1, -1)))
             parts = [_rows(parts, kept)]
     return parts, int(chunk.indices[-1]) + 1
 
 
-def _merged(parts: list[dict[str, Any]], names: Iterable[str]) -> dict[str, Any]:
-    return {name: data.concatenate([part[name] for part in parts]) for name in names}
+def _scores(parts: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
+    return data.concatenate([(part["scores"], part["indices"]) for part in parts])
 
 
 def _rows(parts: list[dict[str, Any]], rows: np.ndarray) -> dict[str, Any]:
     """Rows of the parts laid end to end. They may be views of a large pool, which must not be copied."""
     order, ends = np.argsort(rows), np.cumsum([len(part["scores"]) for part in parts])
     groups = np.split(rows[order], np.searchsorted(rows[order], ends[:-1]))
-    taken = [
-        {name: data.take(values, group - start) for name, values in part.items()}
-        for part, group, start in zip(parts, groups, [0, *ends], strict=False)
-    ]
-    return {name: data.take(values, np.argsort(order)) for name, values in _merged(taken, parts[0]).items()}
+    taken = [data.take(part, group - start) for part, group, start in zip(parts, groups, [0, *ends], strict=False)]
+    return data.take(data.concatenate(taken), np.argsort(order))

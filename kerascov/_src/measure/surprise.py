@@ -20,6 +20,11 @@ from kerascov._src.problem.source import Source
 _BLOCK = 1024  # traces per product; with _QUERIES, small enough to stay in cache
 _QUERIES = 512
 _PAIR_VALUES = 1 << 22
+_KERNEL_VALUES = 1 << 18  # kernel terms held at once
+_SCORED_VALUES = 1 << 20  # traces are scored in groups of this size, for large matrix products
+_MOST_TRACE_BYTES = 2_000_000_000
+
+Self = TypeVar("Self", bound="Surprise")
 
 
 class Neighbors:
@@ -52,11 +57,8 @@ class Neighbors:
 
     def nearest(self, queries: np.ndarray, classes: np.ndarray, same: bool) -> tuple[np.ndarray, np.ndarray]:
         """The row of `traces` nearest to each query, in its own class or in the others, and the distance."""
-        found = [
-            self._search(queries[at : at + _QUERIES], classes[at : at + _QUERIES], same)
-            for at in range(0, len(queries), _QUERIES)
-        ]
-        return np.concatenate([rows for rows, _ in found]), np.concatenate([gaps for _, gaps in found])
+        parts = (slice(at, at + _QUERIES) for at in range(0, len(queries), _QUERIES))
+        return data.concatenate([self._search(queries[part], classes[part], same) for part in parts])
 
     def _moved(self, points: np.ndarray) -> np.ndarray:
         moved = points - self._centre
@@ -101,16 +103,12 @@ class Neighbors:
         best[who[better]], squares[who[better]] = rows[better], exact[better]
 
 
-Self = TypeVar("Self", bound="Surprise")
-
-_KERNEL_VALUES = 1 << 18  # kernel terms held at once
-
-
 class Surprise(abc.ABC):
     """Compares a trace with the reference traces of its own predicted class."""
 
     _fewest = 1  # reference traces that a class needs
     _width: int | None = None
+    _arguments: tuple[str, ...]  # of the constructor
 
     def adapt(self: Self, traces: Any, classes: Any) -> Self:
         """Fit to reference traces, (inputs, features), and the classes predicted for them."""
@@ -137,8 +135,7 @@ class Surprise(abc.ABC):
                 "Read both from the same layers."
             )
         known = np.isin(classes, self._known)
-        missing = set(classes[~known].tolist()) - self._warned
-        if missing:
+        if missing := set(classes[~known].tolist()) - self._warned:
             self._warned |= missing
             warn(
                 f"{name} is NaN for inputs predicted as class {', '.join(map(str, sorted(missing)))}: "
@@ -153,9 +150,8 @@ class Surprise(abc.ABC):
         """What fitting dropped or repaired."""
         return {}
 
-    @abc.abstractmethod
     def settings(self) -> dict[str, Any]:
-        """The constructor's arguments."""
+        return {name: getattr(self, name) for name in self._arguments}
 
     @abc.abstractmethod
     def _fit(self, traces: np.ndarray, classes: np.ndarray) -> None: ...
@@ -184,11 +180,10 @@ class DSA(Surprise):
         ```
     """
 
+    _arguments = ("anchor",)
+
     def __init__(self, anchor: str = "neighbor") -> None:
         self.anchor = one_of("anchor", anchor, ("neighbor", "input"))
-
-    def settings(self) -> dict[str, Any]:
-        return {"anchor": self.anchor}
 
     def _fit(self, traces: np.ndarray, classes: np.ndarray) -> None:
         if len(self._known) < 2:
@@ -218,13 +213,11 @@ class _Gaussian(Surprise):
 
     _fewest = 2
     _ddof: int
+    _arguments: tuple[str, ...] = "min_variance", "max_features"
 
     def __init__(self, min_variance: float = 1e-5, max_features: int = 300) -> None:
         self.min_variance = real_number("min_variance", min_variance, low=0)
         self.max_features = whole_number("max_features", max_features)
-
-    def settings(self) -> dict[str, Any]:
-        return {"min_variance": self.min_variance, "max_features": self.max_features}
 
     def details(self) -> dict[str, Any]:
         return {"dropped_features": len(self.dropped), "regularized_classes": list(self.regularized)}
@@ -234,6 +227,7 @@ class _Gaussian(Surprise):
         self.dropped = np.setdiff1d(np.arange(traces.shape[1]), self._kept)
         self.regularized: list[int] = []
         self._groups: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._kernels: dict[int, Any] = {}
         for label in self._known.tolist():
             group = traces[classes == label][:, self._kept].astype("float64")
             mean = group.mean(axis=0)
@@ -244,7 +238,7 @@ class _Gaussian(Surprise):
                 covariance += 1e-6 * (covariance.diagonal().mean() or 1.0) * np.eye(len(mean))
                 self.regularized.append(label)
             self._groups[label] = mean, np.linalg.cholesky(covariance)
-            self._fit_class(label, group)
+            self._kernels[label] = self._kernel(label, group)
         if self.regularized:
             warn(
                 f"{type(self).__name__}: the covariance of class {', '.join(map(str, self.regularized))} is "
@@ -252,8 +246,8 @@ class _Gaussian(Surprise):
                 "but can be very large; more reference inputs or a lower max_features would avoid it."
             )
 
-    def _fit_class(self, label: int, centred: np.ndarray) -> None:
-        return None
+    def _kernel(self, label: int, centred: np.ndarray) -> Any:
+        """What else the method keeps of a class."""
 
     def _choose_features(self, traces: np.ndarray, classes: np.ndarray) -> np.ndarray:
         if not len(self._known):
@@ -303,17 +297,13 @@ class LSA(_Gaussian):
 
     _ddof = 1
 
-    def _fit(self, traces: np.ndarray, classes: np.ndarray) -> None:
-        self._kernels: dict[int, tuple[np.ndarray, float, float]] = {}
-        super()._fit(traces, classes)
-
-    def _fit_class(self, label: int, centred: np.ndarray) -> None:
+    def _kernel(self, label: int, centred: np.ndarray) -> tuple[np.ndarray, float, float]:
         count, features = centred.shape
         bandwidth = count ** (-1 / (features + 4))
         centres = self._whitened(label, centred) / bandwidth
         log_volume = np.log(math.sqrt(2 * math.pi) * bandwidth * self._groups[label][1].diagonal()).sum()
         table = np.vstack([centres.T, -0.5 * np.einsum("ij,ij->i", centres, centres)])
-        self._kernels[label] = table, bandwidth, math.log(count) + log_volume
+        return table, bandwidth, math.log(count) + log_volume
 
     def _score_class(self, label: int, white: np.ndarray) -> np.ndarray:
         table, bandwidth, offset = self._kernels[label]
@@ -345,13 +335,11 @@ class MDSA(_Gaussian):
     """
 
     _ddof = 0
+    _arguments = *_Gaussian._arguments, "squared"
 
     def __init__(self, min_variance: float = 1e-5, max_features: int = 300, *, squared: bool = False) -> None:
         super().__init__(min_variance, max_features)
         self.squared = bool(squared)
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"squared": self.squared}
 
     def _score_class(self, label: int, white: np.ndarray) -> np.ndarray:
         squares = np.einsum("ij,ij->i", white, white)
@@ -379,8 +367,6 @@ def _checked(traces: Any, classes: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 METHODS: dict[str, Any] = {"dsa": DSA, "lsa": LSA, "mdsa": MDSA}
-_MOST_TRACE_BYTES = 2_000_000_000
-_SCORED_VALUES = 1 << 20  # traces are scored in groups of this size, for large matrix products
 
 
 class Scorer:

@@ -13,7 +13,7 @@ from keras import tree
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.errors import InputError, warnings_collected
 from kerascov._src.measure.coverage.criterion import Criterion
-from kerascov._src.measure.coverage.tracker import Tracker, Tracking
+from kerascov._src.measure.coverage.tracker import Tracker
 from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
@@ -173,7 +173,7 @@ def check_criterion(criterion: Criterion, model: Any, x: Any, reference: Any = N
         return tracker.result()[criterion.name]
 
     part = tracker().update(first)
-    state: Any = Tracking(part).state
+    state: Any = part.state
     held = dict(state.states)
     before = copy.deepcopy(held)
     with tempfile.TemporaryDirectory() as folder:

@@ -12,7 +12,6 @@ from kerascov._src import backend
 from kerascov._src.core.context import Cost
 from kerascov._src.core.errors import InputError, NotFinite
 from kerascov._src.measure.coverage.criteria import resolve
-from kerascov._src.measure.coverage.tracker import Tracking
 from kerascov._src.measure.probe import Activations, View, checked
 from kerascov._src.measure.scores import uncertainty
 from kerascov._src.problem import data
@@ -93,8 +92,7 @@ def _with_neurons(
     problem: Problem, rows: data.Batch, reference: data.Batch | None, batch_size: int, judged: Any
 ) -> tuple[Activations, Activations | None, coverage.CoverageResult, int]:
     tracker = coverage.Tracker(problem.spec, resolve(None, reference is not None))
-    tracking = Tracking(tracker)
-    state, probe = tracking.open(data.few(rows.x)), tracking.probe
+    state, probe = tracker.open(data.few(rows.x)), tracker.probe
     traces = [View(probe.taps.layout([tap.path])) for tap in probe.taps.taps.values() if "penultimate" in tap.presets]
     views = (*state.views, *(view for view in traces if view.layout.size <= _MOST_TRACE_VALUES and problem.classes))
     trace = f"values{len(state.views)}" if len(views) > len(state.views) else None

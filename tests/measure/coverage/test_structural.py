@@ -70,7 +70,7 @@ def test_an_inner_boundary_belongs_to_the_upper_section(sections, granularity):
     expected[[0, -1]] = False
     np.testing.assert_array_equal(tracker.profiles(values), expected)
     tracker.update(values[::2])
-    np.testing.assert_array_equal(tracker._coverage_state.states["kmnc"]["covered"], expected[::2].any(axis=0))
+    np.testing.assert_array_equal(tracker.state.states["kmnc"]["covered"], expected[::2].any(axis=0))
 
 
 def test_corners_lie_sigmas_beyond_the_range():

@@ -11,6 +11,9 @@ from kerascov._src.measure.coverage.criterion import Criterion, Reference, State
 from kerascov._src.measure.neurons import NeuronLayout, Neurons
 from kerascov._src.measure.surprise import DSA, LSA, MDSA, Surprise
 
+Moments = tuple[Any, np.ndarray, np.ndarray]  # count, mean, covariance
+Self = TypeVar("Self", bound="SurpriseCoverage")
+
 
 class NC(Criterion):
     """Neuron coverage (Pei et al.): the share of neurons that exceed a threshold on some input.
@@ -229,9 +232,6 @@ def _contains(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
     return ordered[np.searchsorted(ordered, values).clip(max=len(ordered) - 1)] == values
 
 
-Moments = tuple[Any, np.ndarray, np.ndarray]  # count, mean, covariance
-
-
 class NLC(Criterion):
     """NeuraL Coverage (Yuan et al.): how widely each layer's outputs are spread.
 
@@ -329,9 +329,6 @@ def _state(layers: list[Moments]) -> State:
 def _split(state: State, rows: np.ndarray) -> list[np.ndarray]:
     ends = np.cumsum([len(mean) for _, mean, _ in _layers(state)])
     return np.split(rows.astype("float64"), ends[:-1], axis=1)
-
-
-Self = TypeVar("Self", bound="SurpriseCoverage")
 
 
 class SurpriseCoverage(Criterion):
@@ -486,8 +483,7 @@ class MDSC(SurpriseCoverage):
                 "MDSC needs an upper limit. Pass MDSC(upper=...), or MDSC.from_scores(scores) with the "
                 "kc.surprise.score(..., method='mdsa') of held-out clean data."
             )
-        method = MDSA(min_variance, max_features, squared=squared)
-        super().__init__(method, upper, lower, buckets, **common)
+        super().__init__(MDSA(min_variance, max_features, squared=squared), upper, lower, buckets, **common)
 
 
 BUILT_IN: dict[str, Any] = {cls.name: cls for cls in (NC, KMNC, NBC, SNAC, TKNC, TKNP, NLC, LSC, DSC, MDSC)}

@@ -196,8 +196,7 @@ class Criterion:
     def settings(self) -> dict[str, Any]:
         """Plain values that define the criterion. States merge only if these are equal."""
         common = ("name", "layers", "granularity")
-        own = {key: value for key, value in vars(self).items() if key not in common and key[0] != "_"}
-        return {key: _plain(value) for key, value in own.items()}
+        return {key: _plain(value) for key, value in vars(self).items() if key not in common and key[0] != "_"}
 
     def dense(self, rows: np.ndarray, layout: NeuronLayout) -> np.ndarray:
         """Profiles as booleans of shape (inputs, items)."""

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,11 +20,12 @@ from kerascov._src.measure.neurons import NeuronLayout, Neurons
 from kerascov._src.measure.probe import Activations, Columns, Probe, View, neurons_of
 from kerascov._src.measure.taps import Layers, is_preset
 from kerascov._src.problem import data
-from kerascov._src.problem.cluster import Cluster, check_travels
 
 Profiles = dict[str, np.ndarray]
 Builders = dict[int, ReferenceBuilder]  # by view
+Choice = tuple[Layers, str]  # the layers and the granularity that a criterion reads
 
+_KIND, _VERSION = "coverage tracker", 1
 # Small readings are pooled up to this many values, which still fit the cache, since each call has a fixed price.
 _POOLED_VALUES = 1 << 18
 
@@ -101,11 +101,10 @@ class CoverageState:
             if c.compiled
         }
 
-    def profiles(self, reading: Activations, observed: Profiles | None = None, summary: bool = False) -> Profiles:
-        """Each criterion's profiles for a reading of arrays. `observed` spares the work of `observe`."""
+    def profiles(self, reading: Activations, summary: bool = False) -> Profiles:
+        """Each criterion's profiles for a reading of arrays."""
         self.check_adapted()
-        if observed is None:
-            observed = self._step(summary)(reading, self.compiled_fitted)
+        observed = self._step(summary)(reading, self.compiled_fitted)
         # Padding repeats the last row, so it adds nothing to a summary, and is cut from the rest.
         rows = {name: array[: data.count(reading)] for name, array in observed.items()}
         for name, criterion in self.criteria.items():
@@ -117,10 +116,10 @@ class CoverageState:
         """What each input would add by itself. Nothing changes."""
         return {name: self.criteria[name].gain(self.states[name], part) for name, part in rows.items()}
 
-    def commit(self, rows: Profiles, inputs: int | None = None) -> None:
-        """Add inputs to the suite, given the profiles of all the criteria."""
+    def add(self, reading: Activations) -> None:
+        rows = self.profiles(reading, summary=True)
         self.states = {name: c.update(self.states[name], rows[name]) for name, c in self.criteria.items()}
-        self.inputs += data.count(rows) if inputs is None else inputs
+        self.inputs += data.count(reading)
         if not self.growth or self.inputs >= 1.1 * self.growth[-1][0]:
             self.growth = [*self.growth, (self.inputs, self.values())]
 
@@ -141,9 +140,6 @@ class CoverageState:
             if waiting:
                 self.add(data.concatenate(waiting))
 
-    def add(self, reading: Activations) -> None:
-        self.commit(self.profiles(reading, summary=True), data.count(reading))
-
     def merge(self, suites: Iterable[tuple[dict[str, State], int]]) -> None:
         """Add other suites, each as its states and its size. If they fail half way, nothing is added."""
         with self._undone_on_error():
@@ -152,16 +148,45 @@ class CoverageState:
                 self.inputs += inputs
                 self.growth = [*self.growth, (self.inputs, self.values())]
 
-    def copy(self) -> "CoverageState":
-        """An independent copy. It is cheap, since states are never changed in place."""
-        return copy.copy(self)
-
     def portable(self) -> "CoverageState":
         """An empty copy that another process can take."""
-        twin = self.copy()
+        twin = copy.copy(self)
         twin._steps, twin.references = {}, {}
         twin.reset()
         return twin
+
+    def take_over(self, stored: "CoverageState") -> None:
+        """Move a loaded state into this one, which was made for the model at hand."""
+        self._check_same_neurons(stored, "The stored state")
+        self.references, self.fitted = stored.references, stored.fitted
+        self.states, self.inputs, self.growth = stored.states, stored.inputs, stored.growth
+
+    def check_criteria(self, expected: Iterable[Criterion], source: str) -> None:
+        _compare(expected, list(map(_identity, self.criteria.values())), source)
+
+    def check_mergeable(self, other: "CoverageState") -> None:
+        other.check_criteria(self.criteria.values(), "The other tracker")
+        self._check_same_neurons(other, "The other tracker")
+        ours, theirs = (
+            [a for r in side.references.values() for a in (r.low, r.high, r.mean)] for side in (self, other)
+        )
+        # Batch size moves the last bits of an activation, which is no reason to refuse.
+        if len(ours) != len(theirs) or not all(map(functools.partial(np.allclose, rtol=1e-4, atol=1e-5), ours, theirs)):
+            raise InputError(
+                "The two trackers were adapted to different reference data or weights, so their sections and "
+                "buckets differ. Adapt one, save it, and load that file into the other."
+            )
+
+    def _check_same_neurons(self, theirs: "CoverageState", source: str) -> None:
+        for name, layout in self.layouts.items():
+            other = theirs.layouts[name]
+            # Not the paths: Keras numbers unnamed layers afresh each time a model is built.
+            if dataclasses.replace(layout, paths=other.paths) != other:
+                here, there = (f"{x.size:,} {x.granularity} neurons in {list(x.paths)}" for x in (layout, other))
+                raise InputError(
+                    f"{source} has '{name}' over {there}, but this tracker reads {here}. "
+                    "Use the same model, layers and granularity."
+                )
 
     def check_adapted(self) -> None:
         waiting = [name for name, c in self.criteria.items() if c.needs_reference and name not in self.fitted]
@@ -222,99 +247,69 @@ def _size(count: int) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
 
 
-_BATCHES_PER_SHARD = 8
-
-Shared = tuple[Any, CoverageState]
-
-
-def gather_on_ray(
-    address: str, model: Any, coverage_state: CoverageState, sample: Any, batches: Iterator[data.Batch]
-) -> Builders:
-    return coverage_state.gather((), _mapped(address, _gather, model, coverage_state, sample, batches))
+def _readings(model: Any, state: CoverageState, shard: list[data.Batch]) -> Iterator[Activations]:
+    return Probe(model, shard[0].x, reader_of_classes(state.criteria.values())).stream(iter(shard), state.views)
 
 
-def feed_on_ray(
-    address: str, model: Any, coverage_state: CoverageState, sample: Any, batches: Iterator[data.Batch]
-) -> None:
-    if ordered := [name for name, criterion in coverage_state.criteria.items() if not criterion.order_free]:
-        raise InputError(f"'{ordered[0]}' depends on the order of the inputs, so it cannot be sharded. Leave out ray=.")
-    coverage_state.merge(_mapped(address, _feed, model, coverage_state, sample, batches))
+def gather_shard(shared: tuple[Any, CoverageState], shard: list[data.Batch]) -> Builders:
+    return shared[1].gather(_readings(*shared, shard))
 
 
-def _mapped(
-    address: str,
-    work: Callable[..., Any],
-    model: Any,
-    coverage_state: CoverageState,
-    sample: Any,
-    batches: Iterator[data.Batch],
-) -> Iterator[Any]:
-    cluster = Cluster(address)
-    check_travels(model, sample)
-    shards = iter(lambda: list(itertools.islice(batches, _BATCHES_PER_SHARD)), [])
-    return cluster.map(work, (model, coverage_state.portable()), shards)
-
-
-def _readings(shared: Shared, shard: list[data.Batch]) -> Iterator[Activations]:
-    model, coverage_state = shared
-    return Probe(model, shard[0].x, reader_of_classes(coverage_state.criteria.values())).stream(
-        iter(shard), coverage_state.views
-    )
-
-
-def _gather(shared: Shared, shard: list[data.Batch]) -> Builders:
-    return shared[1].gather(_readings(shared, shard))
-
-
-def _feed(shared: Shared, shard: list[data.Batch]) -> tuple[dict[str, State], int]:
-    coverage_state = shared[1]
-    coverage_state.reset()
-    coverage_state.feed(_readings(shared, shard))
-    return coverage_state.states, coverage_state.inputs
-
-
-_KIND, _VERSION = "coverage tracker", 1
-
-Choice = tuple[Layers, str]  # the layers and the granularity that a criterion reads
+def feed_shard(shared: tuple[Any, CoverageState], shard: list[data.Batch]) -> tuple[dict[str, State], int]:
+    state = shared[1]
+    state.reset()
+    state.feed(_readings(*shared, shard))
+    return state.states, state.inputs
 
 
 class Stored(NamedTuple):
-    coverage_state: CoverageState
+    """A suite, with all that another tracker needs to take it over."""
+
+    state: CoverageState
     choices: list[Choice]
     weights: int | None
     skipped: dict[str, str]
     cost: Cost
     columns: Columns
 
+    def save(self, path: storage.PathLike) -> None:
+        state, criteria = self.state, []
+        arrays: dict[str, np.ndarray] = {}
+        for index, (name, criterion) in enumerate(state.criteria.items()):
+            layers, layout = self.choices[index][0], dataclasses.asdict(state.layouts[name])
+            ours, preset = type(criterion) in BUILT_IN.values(), layers if is_preset(layers) else None
+            criteria.append({**_identity(criterion), "built_in": ours, "preset": preset, "layout": layout})
+            arrays |= {f"state.{index}.{key}": array for key, array in state.states[name].items()}
+        for index, reference in state.references.items():
+            arrays |= {f"reference.{index}.{key}": a for key, a in vars(reference).items() if a is not None}
+        header = {
+            "criteria": criteria,
+            "inputs": state.inputs,
+            "growth": [(count, {name: float(v) for name, v in values.items()}) for count, values in state.growth],
+            "weights": self.weights,
+            "skipped": self.skipped,
+            "cost": dataclasses.asdict(self.cost),
+            "columns": self.columns,  # files without it are read alike
+        }
+        storage.save_arrays(path, _KIND, _VERSION, header, arrays)
 
-def save_state(
-    path: storage.PathLike,
-    coverage_state: CoverageState,
-    presets: Sequence[Any],
-    weights: int | None,
-    skipped: dict[str, str],
-    cost: Cost,
-    columns: Columns,
-) -> None:
-    arrays: dict[str, np.ndarray] = {}
-    criteria = []
-    for index, (name, criterion) in enumerate(coverage_state.criteria.items()):
-        layout = dataclasses.asdict(coverage_state.layouts[name])
-        ours = type(criterion) in BUILT_IN.values()
-        criteria.append({**_identity(criterion), "built_in": ours, "preset": presets[index], "layout": layout})
-        arrays |= {f"state.{index}.{key}": array for key, array in coverage_state.states[name].items()}
-    for index, reference in coverage_state.references.items():
-        arrays |= {f"reference.{index}.{key}": a for key, a in vars(reference).items() if a is not None}
-    header = {
-        "criteria": criteria,
-        "inputs": coverage_state.inputs,
-        "growth": [(count, {name: float(v) for name, v in values.items()}) for count, values in coverage_state.growth],
-        "weights": weights,
-        "skipped": skipped,
-        "cost": dataclasses.asdict(cost),
-        "columns": columns,  # files without it are read alike
-    }
-    storage.save_arrays(path, _KIND, _VERSION, header, arrays)
+    def check_chosen(self, layers: Layers, granularity: str, source: str) -> None:
+        """Refuse a suite of which no criterion reads what the tracker was told to, as far as names can show."""
+
+        def fits(choice: Choice, layout: NeuronLayout) -> bool:
+            if granularity not in ("channel", choice[1]):
+                return False
+            if layers is None or is_preset(layers):
+                return layers in (None, choice[0])
+            names = [getattr(one, "name", one) for one in (layers if isinstance(layers, list | tuple) else [layers])]
+            return _name_parts(names) <= _name_parts(layout.paths)
+
+        if not any(map(fits, self.choices, self.state.layouts.values())):
+            layout = next(iter(self.state.layouts.values()))
+            raise InputError(
+                f"{source} has {layout.granularity} neurons in {list(layout.paths)}, which are not this tracker's. "
+                "Give it the same layers and granularity, or leave them out."
+            )
 
 
 def load_state(path: storage.PathLike, criteria: list[Criterion] | None, memory_limit: int) -> Stored:
@@ -324,98 +319,32 @@ def load_state(path: storage.PathLike, criteria: list[Criterion] | None, memory_
         return {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
 
     entries = header["criteria"]
-    if criteria is None:
-        criteria = [_rebuilt(entry, path) for entry in entries]
-    _compare([_identity(c) for c in criteria], [{key: e[key] for key in _FIELDS} for e in entries], str(path))
-    coverage_state = CoverageState(criteria, [_layout(entry["layout"]) for entry in entries], memory_limit)
-    references = {
-        i: Reference(**parts) for i in range(len(coverage_state.views)) if (parts := group(f"reference.{i}."))
-    }
-    if references:
-        coverage_state.use_references(references)
-    coverage_state.states = {name: group(f"state.{index}.") for index, name in enumerate(coverage_state.criteria)}
-    coverage_state.inputs, coverage_state.growth = header["inputs"], [tuple(point) for point in header["growth"]]
     choices = [(e["preset"] or e["layout"]["paths"], e["layout"]["granularity"]) for e in entries]
-    cost = Cost(**header["cost"])
-    return Stored(coverage_state, choices, header["weights"], header["skipped"], cost, header.get("columns"))
+    criteria = criteria or [_rebuilt(entry, choice, path) for entry, choice in zip(entries, choices, strict=True)]
+    _compare(criteria, entries, str(path))
+    state = CoverageState(criteria, [_layout(entry["layout"]) for entry in entries], memory_limit)
+    references = {i: Reference(**parts) for i in range(len(state.views)) if (parts := group(f"reference.{i}."))}
+    if references:
+        state.use_references(references)
+    state.states = {name: group(f"state.{index}.") for index, name in enumerate(state.criteria)}
+    state.inputs, state.growth = header["inputs"], [tuple(point) for point in header["growth"]]
+    return Stored(state, choices, header["weights"], header["skipped"], Cost(**header["cost"]), header.get("columns"))
 
 
-def transplant(stored: CoverageState, fresh: CoverageState) -> CoverageState:
-    """Move a loaded state into one made for the model at hand."""
-    _check_same_neurons(fresh, stored, "The stored state")
-    fresh.references, fresh.fitted = stored.references, stored.fitted
-    fresh.states, fresh.inputs, fresh.growth = stored.states, stored.inputs, stored.growth
-    return fresh
-
-
-def check_mergeable(coverage_state: CoverageState, other: CoverageState) -> None:
-    check_same_criteria(list(coverage_state.criteria.values()), list(other.criteria.values()), "The other tracker")
-    _check_same_neurons(coverage_state, other, "The other tracker")
-    ours, theirs = (
-        [a for r in side.references.values() for a in (r.low, r.high, r.mean)] for side in (coverage_state, other)
-    )
-    # Batch size moves the last bits of an activation, which is no reason to refuse.
-    if len(ours) != len(theirs) or not all(np.allclose(a, b, 1e-4, 1e-5) for a, b in zip(ours, theirs, strict=True)):
-        raise InputError(
-            "The two trackers were adapted to different reference data or weights, so their sections and "
-            "buckets differ. Adapt one, save it, and load that file into the other."
-        )
-
-
-def check_chosen(
-    coverage_state: CoverageState, choices: list[Choice], layers: Layers, granularity: str, source: str
-) -> None:
-    """Refuse a suite of which no criterion reads what the tracker was told to, as far as names can show."""
-
-    def fits(choice: Choice, layout: NeuronLayout) -> bool:
-        if granularity not in ("channel", choice[1]):
-            return False
-        if layers is None or is_preset(layers):
-            return layers in (None, choice[0])
-        # Unnamed layers are numbered afresh in each process, so their numbers do not count.
-        names = [getattr(one, "name", one) for one in (layers if isinstance(layers, list | tuple) else [layers])]
-        parts = {_unnumbered(part) for path in layout.paths for part in re.split("[/#:]", path)}
-        return all(_unnumbered(part) in parts for name in names for part in re.split("[/#:]", str(name)))
-
-    if not any(map(fits, choices, coverage_state.layouts.values())):
-        layout = next(iter(coverage_state.layouts.values()))
-        raise InputError(
-            f"{source} has {layout.granularity} neurons in {list(layout.paths)}, which are not this tracker's. Give "
-            "it the same layers and granularity, or leave them out."
-        )
-
-
-def _unnumbered(name: str) -> str:
-    return re.sub(r"_\d+$", "", name)
-
-
-def check_same_criteria(ours: list[Criterion], theirs: list[Criterion], source: str) -> None:
-    _compare([_identity(c) for c in ours], [_identity(c) for c in theirs], source)
-
-
-_FIELDS = ("name", "class", "settings")
+def _name_parts(paths: Iterable[Any]) -> set[str]:
+    """Unnamed layers are numbered afresh in each process, so their numbers do not count."""
+    return {re.sub(r"_\d+$", "", part) for path in paths for part in re.split("[/#:]", str(path))}
 
 
 def _identity(criterion: Criterion) -> dict[str, Any]:
-    return dict(zip(_FIELDS, (criterion.name, type(criterion).__name__, criterion.settings()), strict=True))
+    return {"name": criterion.name, "class": type(criterion).__name__, "settings": criterion.settings()}
 
 
-def _compare(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], source: str) -> None:
-    if ours != theirs:
+def _compare(criteria: Iterable[Criterion], theirs: list[dict[str, Any]], source: str) -> None:
+    ours = list(map(_identity, criteria))
+    if ours != [{key: entry[key] for key in ours[0]} for entry in theirs]:
         here, there = (", ".join(f"{e['name']} {e['settings']}" for e in side) for side in (ours, theirs))
         raise InputError(f"{source} has the criteria {there}, but this tracker has {here}. Give both the same.")
-
-
-def _check_same_neurons(ours: CoverageState, theirs: CoverageState, source: str) -> None:
-    for name, layout in ours.layouts.items():
-        other = theirs.layouts[name]
-        # Not the paths: Keras numbers unnamed layers afresh each time a model is built.
-        if dataclasses.replace(layout, paths=other.paths) != other:
-            here, there = (f"{x.size:,} {x.granularity} neurons in {list(x.paths)}" for x in (layout, other))
-            raise InputError(
-                f"{source} has '{name}' over {there}, but this tracker reads {here}. "
-                "Use the same model, layers and granularity."
-            )
 
 
 def _layout(stored: dict[str, Any]) -> NeuronLayout:
@@ -423,16 +352,11 @@ def _layout(stored: dict[str, Any]) -> NeuronLayout:
     return NeuronLayout(paths, widths, kinds, positions, stored["granularity"])
 
 
-def _rebuilt(entry: dict[str, Any], path: storage.PathLike) -> Criterion:
+def _rebuilt(entry: dict[str, Any], choice: Choice, path: storage.PathLike) -> Criterion:
     if not entry["built_in"]:
         raise InputError(
             f"{path} holds the criterion {entry['class']}, which is not part of kerascov. Pass the same "
             "criteria again: Tracker(model, criteria=[...]).load(path)."
         )
-    layout = entry["layout"]
-    return BUILT_IN[entry["class"].lower()](
-        **entry["settings"],
-        name=entry["name"],
-        layers=entry["preset"] or layout["paths"],
-        granularity=layout["granularity"],
-    )
+    kind, (layers, granularity) = BUILT_IN[entry["class"].lower()], choice
+    return kind(**entry["settings"], name=entry["name"], layers=layers, granularity=granularity)

@@ -1,6 +1,8 @@
 """Coverage of a test suite: at once with `measure`, or step by step with a `Tracker`."""
 
 import contextlib
+import copy
+import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,20 +20,16 @@ from kerascov._src.measure.coverage.criterion import Criterion, Reference, reade
 from kerascov._src.measure.coverage.state import (
     Choice,
     CoverageState,
-    check_chosen,
-    check_mergeable,
-    check_same_criteria,
-    feed_on_ray,
-    gather_on_ray,
+    Stored,
+    feed_shard,
+    gather_shard,
     load_state,
-    save_state,
-    transplant,
 )
 from kerascov._src.measure.probe import Activations, Columns, Probe, columns_of, has_classes, in_order, peeked
 from kerascov._src.measure.taps import GRANULARITIES, Layers, Taps, is_preset
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import keras_model, refuse_black_box
-from kerascov._src.problem.cluster import check_ray
+from kerascov._src.problem.cluster import Cluster, check_ray, check_travels
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -111,10 +109,10 @@ class CoverageResult(Mapping[str, float]):
         return plots.uncovered(self.uncovered, {name: self.settings[name]["layers"] for name in self.uncovered})
 
 
-def summarize(coverage_state: CoverageState, skipped: dict[str, str], cost: Cost) -> CoverageResult:
+def summarize(state: CoverageState, skipped: dict[str, str], cost: Cost) -> CoverageResult:
     settings, by_layer, uncovered, details = {}, {}, {}, {}
-    for name, criterion in coverage_state.criteria.items():
-        layout, state = coverage_state.layouts[name], coverage_state.states[name]
+    for name, criterion in state.criteria.items():
+        layout, own = state.layouts[name], state.states[name]
         settings[name] = {
             "criterion": type(criterion).__name__,
             **criterion.settings(),
@@ -122,24 +120,23 @@ def summarize(coverage_state: CoverageState, skipped: dict[str, str], cost: Cost
             "layers": dict(zip(layout.paths, layout.widths, strict=True)),
             "neurons": layout.size,
         }
-        if (parts := criterion.by_layer(state, layout)) is not None:
+        if (parts := criterion.by_layer(own, layout)) is not None:
             by_layer[name] = dict(zip(layout.paths, map(float, parts), strict=True))
-        if criterion.items_per_neuron and "covered" in state:
-            idle = state["covered"].reshape(layout.size, -1).sum(axis=1) == 0
+        if criterion.items_per_neuron and "covered" in own:
+            idle = own["covered"].reshape(layout.size, -1).sum(axis=1) == 0
             uncovered[name] = {p: np.flatnonzero(idle[s]) for p, s in zip(layout.paths, layout.slices, strict=True)}
-        if name in coverage_state.fitted or not criterion.needs_reference:
-            details[name] = criterion.details(state, coverage_state.fitted.get(name))
-    values = coverage_state.values()
-    points = dict([*coverage_state.growth, (coverage_state.inputs, values)])
+        if name in state.fitted or not criterion.needs_reference:
+            details[name] = criterion.details(own, state.fitted.get(name))
+    values = state.values()
+    points = dict([*state.growth, (state.inputs, values)])
     growth = {"inputs": np.array(list(points))} | {n: np.array([p[n] for p in points.values()]) for n in values}
     details = {name: notes for name, notes in details.items() if notes}
-    return CoverageResult(
-        values, coverage_state.inputs, settings, by_layer, uncovered, growth, details, dict(skipped), cost
-    )
+    return CoverageResult(values, state.inputs, settings, by_layer, uncovered, growth, details, dict(skipped), cost)
 
 
 Criteria = str | Criterion | Sequence[str | Criterion] | None
 MEMORY_LIMIT = 2_000_000_000
+_BATCHES_PER_SHARD = 8
 
 
 class Tracker:
@@ -180,7 +177,7 @@ class Tracker:
         self._memory_limit = whole_number("memory_limit", whole)
         self._default_criteria, self._ray = criteria is None, check_ray(ray)
         self._probe: Probe | None = None
-        self._coverage_state: CoverageState | None = None
+        self.state: CoverageState | None = None  # until the neurons are known
         self._skipped: dict[str, str] = {}
         self._columns: Columns = None
         self._weights: int | None = None  # the checksum of the weights behind the ranges and the state
@@ -191,14 +188,14 @@ class Tracker:
         criteria = resolve(None) if self._default_criteria else self.criteria
         sample, batches = peeked(self.model, reference, self.batch_size)
         start = time.perf_counter()
-        probe, coverage_state = self._open(sample, criteria)
-        needed = any(criterion.needs_reference for criterion in criteria)
+        probe, state = self._discover(sample, criteria)
         count = 0
-        if needed and self._ray:
-            count = coverage_state.adapt(gather_on_ray(self._ray, self.model, coverage_state, sample, batches))
-        elif needed:
-            count = coverage_state.adapt(coverage_state.gather(probe.stream(batches, coverage_state.views)))
-        self.criteria, self._probe, self._coverage_state = criteria, probe, coverage_state
+        if any(criterion.needs_reference for criterion in criteria):
+            if self._ray:
+                count = state.adapt(state.gather((), self._on_ray(gather_shard, state, sample, batches)))
+            else:
+                count = state.adapt(state.gather(probe.stream(batches, state.views)))
+        self.criteria, self._probe, self.state = criteria, probe, state
         self._weights, self._columns = checksum(self.model), columns_of(self.model, reference)
         self._cost = Cost(forward=count, seconds=time.perf_counter() - start)
         return self
@@ -207,32 +204,36 @@ class Tracker:
         """Add inputs to the suite. After an error, none of them has been added."""
         start = time.perf_counter()
         sample, batches = peeked(self.model, in_order(self._columns, x), self.batch_size)
-        coverage_state = self._bind(sample)
-        before = coverage_state.inputs
-        if self._ray:
-            feed_on_ray(self._ray, self.model, coverage_state, sample, batches)
+        state = self.bind(sample)
+        before = state.inputs
+        if not self._ray:
+            state.feed(self.probe.stream(batches, state.views))
+        elif ordered := [name for name, criterion in state.criteria.items() if not criterion.order_free]:
+            raise InputError(
+                f"'{ordered[0]}' depends on the order of the inputs, so it cannot be sharded. Leave out ray=."
+            )
         else:
-            coverage_state.feed(self._reader.stream(batches, coverage_state.views))
-        self._cost += Cost(forward=coverage_state.inputs - before, seconds=time.perf_counter() - start)
+            state.merge(self._on_ray(feed_shard, state, sample, batches))
+        self._cost += Cost(forward=state.inputs - before, seconds=time.perf_counter() - start)
         return self
 
     def result(self) -> CoverageResult:
         """The coverage of the inputs added so far."""
-        if self._coverage_state is None:
+        if self.state is None:
             return CoverageResult({criterion.name: 0.0 for criterion in self.criteria})
-        return summarize(self._coverage_state, self._skipped, self._cost)
+        return summarize(self.state, self._skipped, self._cost)
 
     def reset(self) -> "Tracker":
         """Empty the suite. What `adapt` fitted stays."""
-        if self._coverage_state is not None:
-            self._coverage_state.reset()
+        if self.state is not None:
+            self.state.reset()
         self._cost = Cost()
         return self
 
     def gain(self, x: Any) -> dict[str, np.ndarray]:
         """For each criterion, what each input would add to the suite by itself. Nothing is added."""
-        with self._reading(x) as (coverage_state, readings):
-            return data.concatenate([coverage_state.gain(coverage_state.profiles(reading)) for reading in readings])
+        with self._reading(x) as (state, readings):
+            return data.concatenate([state.gain(state.profiles(reading)) for reading in readings])
 
     def profiles(self, x: Any, criterion: str | None = None) -> np.ndarray:
         """The items of one criterion that each input covers by itself, as booleans (inputs, items)."""
@@ -258,30 +259,28 @@ class Tracker:
         """Add another tracker's suite to this one. Both need the same settings, weights and reference."""
         if not isinstance(other, Tracker):
             raise InputError(f"Can only merge a Tracker; got {type(other).__name__}.")
-        if other._coverage_state is None:
+        if other.state is None:
             return self
         weights = self._weights if self._holds_anything() else checksum(self.model)
-        if self._coverage_state is not None:
-            check_mergeable(self._coverage_state, other._coverage_state)
+        if self.state is not None:
+            self.state.check_mergeable(other.state)
         if other._holds_anything() and weights != other._weights:
             raise InputError("The two trackers measured different weights, so their coverage does not add up.")
-        if self._coverage_state is None:
-            choices = [other._choice(criterion) for criterion in other.criteria]
-            self._adopt(other._coverage_state.copy(), choices, other._weights, other._skipped, "The other tracker")
+        if self.state is None:
+            # States are never changed in place, so a shallow copy is independent.
+            self._adopt(other._stored(copy.copy(other.state)), "The other tracker")
         else:
             self._weights = self._weights if self._holds_anything() else other._weights
-            self._coverage_state.merge([(other._coverage_state.states, other._coverage_state.inputs)])
+            self.state.merge([(other.state.states, other.state.inputs)])
         self._cost += other._cost
         self._columns = self._columns or other._columns
         return self
 
     def save(self, path: PathLike) -> None:
         """Write the suite's state and what `adapt` fitted to an `.npz` file. The model is not included."""
-        if self._coverage_state is None:
+        if self.state is None:
             raise InputError("There is nothing to save yet. Call adapt or update first.")
-        choices = [self._choice(criterion)[0] for criterion in self.criteria]
-        presets = [choice if is_preset(choice) else None for choice in choices]
-        save_state(path, self._coverage_state, presets, self._weights, self._skipped, self._cost, self._columns)
+        self._stored(self.state).save(path)
 
     def load(self, path: PathLike) -> "Tracker":
         """Replace this tracker's state with a saved one.
@@ -289,41 +288,52 @@ class Tracker:
         A tracker made without `criteria` or `layers` takes the file's. Criteria of your own must be passed again.
         """
         stored = load_state(path, None if self._default_criteria else self.criteria, self._memory_limit)
-        self._adopt(stored.coverage_state, stored.choices, stored.weights, stored.skipped, str(path))
+        self._adopt(stored, str(path))
         self._cost, self._columns = stored.cost, stored.columns
         if self._holds_anything() and stored.weights != checksum(self.model):
             warn(f"{path} was measured on other weights than this model has now. Its result describes those.")
         return self
 
-    # The next five serve kerascov's own fuzzers, attacks and callbacks; see `coverage.coverage_state`.
+    # `state` and the next five serve kerascov's own fuzzers, attacks and callbacks.
 
-    def _bind(self, sample: Any) -> CoverageState:
+    def bind(self, sample: Any) -> CoverageState:
         """The state, checked against the present weights, for batches shaped like `sample`."""
-        coverage_state = self._opened(sample)
-        coverage_state.check_adapted()
-        self._check_weights(coverage_state)
-        return coverage_state
+        state = self.open(sample)
+        state.check_adapted()
+        now = checksum(self.model)
+        if now != self._weights and state.fitted:
+            raise InputError(
+                f"The reference ranges of {', '.join(state.fitted)} belong to other weights: the model has "
+                "changed since they were fitted. Call adapt(reference) again."
+            )
+        if now != self._weights and state.inputs:
+            warn(
+                "The model's weights have changed, so this tracker now mixes coverage under other weights "
+                "with the new. Call reset() first to measure the present model alone."
+            )
+        self._weights = now
+        return state
 
-    def _opened(self, sample: Any) -> CoverageState:
+    def open(self, sample: Any) -> CoverageState:
         """Find the neurons, if that has not been done."""
-        if self._probe is None or self._coverage_state is None:
-            probe, coverage_state = self._open(sample, self.criteria)
-            if self._coverage_state is not None:
-                coverage_state = transplant(self._coverage_state, coverage_state)
-            self._probe, self._coverage_state = probe, coverage_state
-        return self._coverage_state
+        if self._probe is None or self.state is None:
+            probe, state = self._discover(sample, self.criteria)
+            if self.state is not None:
+                state.take_over(self.state)
+            self._probe, self.state = probe, state
+        return self.state
 
-    def _adapt_to(self, references: dict[int, Reference], sample: Any) -> None:
+    def adapt_to(self, references: dict[int, Reference], sample: Any) -> None:
         """Take what another tracker of these criteria and weights has fitted."""
-        self._opened(sample).use_references(references)
+        self.open(sample).use_references(references)
         self._weights = checksum(self.model)
 
-    def _start(self, taps: Taps) -> None:
+    def start(self, taps: Taps) -> None:
         """Begin an empty suite over neurons that the caller will read."""
-        self._coverage_state = self._new_state(taps, self.criteria)
+        self.state = self._new_state(taps, self.criteria)
 
     @property
-    def _reader(self) -> Probe:
+    def probe(self) -> Probe:
         if self._probe is None:
             raise InputError("The tracker has seen no data yet. Call adapt or update first.")
         return self._probe
@@ -332,7 +342,7 @@ class Tracker:
         layers = next(c for c in (criterion.layers, self.layers, criterion.default_layers) if c is not None)
         return layers, criterion.granularity or self.granularity
 
-    def _open(self, sample: Any, criteria: list[Criterion]) -> tuple[Probe, CoverageState]:
+    def _discover(self, sample: Any, criteria: list[Criterion]) -> tuple[Probe, CoverageState]:
         if not has_classes(self.model) and any(isinstance(criterion, DSC) for criterion in criteria):
             raise InputError(
                 f"DSC needs classes to measure between, and a {type(self.model).__name__} has none. "
@@ -343,65 +353,54 @@ class Tracker:
 
     def _new_state(self, taps: Taps, criteria: list[Criterion]) -> CoverageState:
         choices = [self._choice(criterion) for criterion in criteria]
-        coverage_state = CoverageState(criteria, [taps.layout(*choice) for choice in choices], self._memory_limit)
+        state = CoverageState(criteria, [taps.layout(*choice) for choice in choices], self._memory_limit)
         if any(is_preset(layers) and layers != "penultimate" for layers, _ in choices):
             if taps.skipped != self._skipped:
                 taps.warn_of_skipped()
             self._skipped = taps.skipped
-        return coverage_state
+        return state
 
-    def _adopt(
-        self,
-        coverage_state: CoverageState,
-        choices: list[Choice],
-        weights: int | None,
-        skipped: dict[str, str],
-        source: str,
-    ) -> None:
+    def _stored(self, state: CoverageState) -> Stored:
+        choices = [self._choice(criterion) for criterion in self.criteria]
+        return Stored(state, choices, self._weights, self._skipped, self._cost, self._columns)
+
+    def _adopt(self, stored: Stored, source: str) -> None:
         """Take over a suite. Where this tracker names no layers or granularity, it reads the suite's from now on."""
-        criteria = list(coverage_state.criteria.values())
+        state, choices, criteria = stored.state, stored.choices, list(stored.state.criteria.values())
         if not self._default_criteria:
-            check_same_criteria(self.criteria, criteria, source)
+            state.check_criteria(self.criteria, source)
         if any(criterion.layers is None and criterion.granularity is None for criterion in self.criteria):
-            check_chosen(coverage_state, choices, self.layers, self.granularity, source)
+            stored.check_chosen(self.layers, self.granularity, source)
         usual = [[repr(c) for c in resolve(None, reference)] for reference in (True, False)]
-        alike = len(set(coverage_state.layouts.values())) == 1
+        alike = len(set(state.layouts.values())) == 1
         self._default_criteria &= alike and [repr(c) for c in criteria] in usual
         if alike:
             self.layers, self.granularity = choices[0][0] if self.layers is None else self.layers, choices[0][1]
         self.criteria = criteria
-        self._coverage_state, self._probe, self._weights, self._skipped = coverage_state, None, weights, skipped
+        self.state, self._probe, self._weights, self._skipped = state, None, stored.weights, stored.skipped
 
     def _holds_anything(self) -> bool:
-        return self._coverage_state is not None and bool(self._coverage_state.inputs or self._coverage_state.fitted)
+        return self.state is not None and bool(self.state.inputs or self.state.fitted)
 
-    def _check_weights(self, coverage_state: CoverageState) -> None:
-        now = checksum(self.model)
-        if now != self._weights and coverage_state.fitted:
-            raise InputError(
-                f"The reference ranges of {', '.join(coverage_state.fitted)} belong to other weights: the model has "
-                "changed since they were fitted. Call adapt(reference) again."
-            )
-        if now != self._weights and coverage_state.inputs:
-            warn(
-                "The model's weights have changed, so this tracker now mixes coverage under other weights "
-                "with the new. Call reset() first to measure the present model alone."
-            )
-        self._weights = now
+    def _on_ray(self, work: Any, state: CoverageState, sample: Any, batches: Iterator[data.Batch]) -> Iterator[Any]:
+        cluster = Cluster(str(self._ray))
+        check_travels(self.model, sample)
+        shards = iter(lambda: list(itertools.islice(batches, _BATCHES_PER_SHARD)), [])
+        return cluster.map(work, (self.model, state.portable()), shards)
 
     @contextlib.contextmanager
     def _reading(self, x: Any) -> Iterator[tuple[CoverageState, Iterator[Activations]]]:
         start, count = time.perf_counter(), 0
         sample, batches = peeked(self.model, in_order(self._columns, x), self.batch_size)
-        coverage_state = self._bind(sample)
+        state = self.bind(sample)
 
         def readings() -> Iterator[Activations]:
             nonlocal count
-            for reading in self._reader.stream(batches, coverage_state.views):
+            for reading in self.probe.stream(batches, state.views):
                 count += data.count(reading)
                 yield reading
 
-        yield coverage_state, readings()
+        yield state, readings()
         self._cost += Cost(forward=count, seconds=time.perf_counter() - start)
 
     def _tables(
@@ -410,22 +409,22 @@ class Tracker:
         """Each batch's dense profiles, with the surprise scores if the criterion has them."""
         names = [criterion.name for criterion in self.criteria]
         name = one_of("criterion", names[0] if name is None and len(names) == 1 else name, names)
-        with self._reading(x) as (coverage_state, readings):
-            criterion, layout = coverage_state.criteria[name], coverage_state.layouts[name]
-            if "covered" not in coverage_state.states[name]:
+        with self._reading(x) as (state, readings):
+            criterion, layout = state.criteria[name], state.layouts[name]
+            if "covered" not in state.states[name]:
                 raise InputError(f"'{name}' has no fixed set of items, so inputs have no profile. Use nc or kmnc.")
             count = 0
             for reading in readings:
                 count += data.count(reading)
                 needed = int(count * criterion.size(layout) * bytes_per_item)
-                coverage_state.check_memory(needed, f"The profiles of {count:,} inputs", "Use fewer layers or sections")
+                state.check_memory(needed, f"The profiles of {count:,} inputs", "Use fewer layers or sections")
                 scores = None
                 if isinstance(criterion, SurpriseCoverage):
-                    neurons = coverage_state.neurons(reading, name)
-                    scores = coverage_state.fitted[name].score(neurons.values, neurons.classes)
+                    neurons = state.neurons(reading, name)
+                    scores = state.fitted[name].score(neurons.values, neurons.classes)
                     rows = criterion.bucket(scores)
                 else:
-                    rows = coverage_state.profiles(reading)[name]
+                    rows = state.profiles(reading)[name]
                 yield criterion.dense(rows, layout), scores
 
 
@@ -468,33 +467,3 @@ def measure(
 def checksum(model: Any) -> int:
     # A CoverageTap's counts change no output.
     return identity.checksum([weight for weight in keras_model(model).weights if weight.aggregation != "sum"])
-
-
-class Tracking:
-    def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
-
-    @property
-    def state(self) -> CoverageState | None:
-        """None until the neurons are known."""
-        return self._tracker._coverage_state
-
-    @property
-    def probe(self) -> Probe:
-        return self._tracker._reader
-
-    def open(self, sample: Any) -> CoverageState:
-        """Find the neurons, for batches shaped like `sample`."""
-        return self._tracker._opened(sample)
-
-    def bind(self, sample: Any) -> CoverageState:
-        """`open`, and check that the ranges are fitted and belong to the present weights."""
-        return self._tracker._bind(sample)
-
-    def start(self, taps: Taps) -> None:
-        """Begin an empty suite over neurons that the caller has found."""
-        self._tracker._start(taps)
-
-    def adapt_to(self, references: dict[int, Reference], sample: Any) -> None:
-        """Take what another tracker of these criteria and weights has fitted."""
-        self._tracker._adapt_to(references, sample)

@@ -11,7 +11,7 @@ from kerascov._src.backend import Tensor
 from kerascov._src.core import rows
 from kerascov._src.core.errors import InputError, real_number, whole_number
 from kerascov._src.measure.coverage.criteria import KMNC, NBC, NC, SNAC, TKNP
-from kerascov._src.measure.coverage.tracker import Tracker, Tracking
+from kerascov._src.measure.coverage.tracker import Tracker
 from kerascov._src.problem.checks import keras_model
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.search.attacks.batch import AttackBatch
@@ -63,7 +63,7 @@ class CoveragePreservingPGD(StepAttack):
         if keras_model(self._tracker.model) is not batch.problem.model:
             raise InputError("The tracker measures another model. Build it on the model to attack.")
         x = batch.problem.join(batch.x0, batch.other_inputs)
-        self._coverage_state = Tracking(self._tracker).bind(x)
+        self._coverage_state = self._tracker.bind(x)
         if any(gain.any() for gain in self._tracker.gain(x).values()):
             raise InputError("The tracker's suite must include the inputs to attack. Call tracker.update(x) first.")
 
@@ -89,7 +89,7 @@ class CoveragePreservingPGD(StepAttack):
     def _read(self, context: StepContext, x: Tensor) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
         """(outputs, each criterion's neuron values, its profile)."""
         coverage_state = self._coverage_state
-        outputs, reading = Tracking(self._tracker).probe.watch(lambda: context.outputs(x), coverage_state.views)
+        outputs, reading = self._tracker.probe.watch(lambda: context.outputs(x), coverage_state.views)
         neurons = {name: coverage_state.neurons(reading, name) for name in coverage_state.criteria}
         values = {
             name: n.scaled if coverage_state.criteria[name].needs_scaled else n.values for name, n in neurons.items()

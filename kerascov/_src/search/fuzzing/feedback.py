@@ -11,7 +11,7 @@ from kerascov._src.core.errors import InputError
 from kerascov._src.core.identity import fingerprint
 from kerascov._src.measure.coverage.criteria import NC, resolve
 from kerascov._src.measure.coverage.criterion import Criterion, State
-from kerascov._src.measure.coverage.tracker import Tracker, Tracking
+from kerascov._src.measure.coverage.tracker import Tracker
 from kerascov._src.problem.problem import Problem
 from kerascov._src.search.fuzzing.context import FuzzContext, Rows
 
@@ -34,10 +34,10 @@ class CoverageFeedback:
         self._problem = problem or context.problem
         tracker = Tracker(self._problem.spec, criterion, batch_size=context.batch_size)
         if criterion.needs_reference and context.references:
-            Tracking(tracker).adapt_to(context.references, context.sample)
+            tracker.adapt_to(context.references, context.sample)
         elif criterion.needs_reference:
             context.counts["forward"] += tracker.adapt(reference).result().cost.forward
-        self._coverage_state, self.probe = Tracking(tracker).bind(context.sample), Tracking(tracker).probe
+        self._coverage_state, self.probe = tracker.bind(context.sample), tracker.probe
         context.references = self._coverage_state.references or context.references
         self.criterion, self.layout = (
             self._coverage_state.criteria[criterion.name],

@@ -8,7 +8,7 @@ from kerascov._src import backend
 from kerascov._src.backend.layers import neighbours
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.measure.coverage.criteria import resolve
-from kerascov._src.measure.coverage.tracker import MEMORY_LIMIT, CoverageResult, Criteria, Tracker, Tracking
+from kerascov._src.measure.coverage.tracker import MEMORY_LIMIT, CoverageResult, Criteria, Tracker
 from kerascov._src.measure.probe import peeked
 from kerascov._src.measure.taps import Layers
 from kerascov._src.problem import data as batching
@@ -102,7 +102,7 @@ class Coverage(Periodic):
     def _check_data(self) -> None:
         for part in (self._data, self._reference):
             if part is not None:
-                Tracking(self.tracker).open(peeked(self.tracker.model, part, self.tracker.batch_size)[0])
+                self.tracker.open(peeked(self.tracker.model, part, self.tracker.batch_size)[0])
                 for _ in Source(self.tracker.model, part).chunks():  # which checks each row
                     pass
 

@@ -19,7 +19,7 @@ from kerascov._src.backend.calling import Call, recording
 from kerascov._src.backend.layers import compute_output_spec, train_function_around
 from kerascov._src.core.errors import InputError
 from kerascov._src.measure.coverage.state import CoverageState
-from kerascov._src.measure.coverage.tracker import Tracker, Tracking
+from kerascov._src.measure.coverage.tracker import Tracker
 from kerascov._src.measure.probe import Activations, Probe, checked, reduce_calls
 from kerascov._src.measure.taps import Taps, tensors_by_path
 
@@ -38,7 +38,7 @@ class LiveStep:
         local = replicas == 1 or len(self._strategy.extended.worker_devices) == replicas
         if not local or isinstance(self._strategy, tf.distribute.TPUStrategy):
             raise InputError(f"Live coverage runs on the CPUs or GPUs of one machine. {_USE_DATA}")
-        self._model, self._measured, self._tracker, self._tracking = model, measured, tracker, Tracking(tracker)
+        self._model, self._measured, self._tracker = model, measured, tracker
         self._nothing = tf.zeros([0])
         with self._strategy.scope():  # each replica gets a buffer of its own
             own = tf.VariableSynchronization.ON_READ
@@ -75,12 +75,12 @@ class LiveStep:
     def finish(self) -> str:
         """End an epoch. Returns why its figures are unusable, if they are."""
         self._drain()
-        coverage_state = self._tracking.state
+        coverage_state = self._tracker.state
         return self._problem or ("" if coverage_state and coverage_state.inputs else "No batch was trained on.")
 
     @property
     def _coverage_state(self) -> CoverageState:
-        if (state := self._tracking.state) is None:
+        if (state := self._tracker.state) is None:
             raise InputError(f"The model's train function does not call its train_step. {_USE_DATA}")
         return state
 
@@ -183,14 +183,14 @@ class LiveStep:
         with tf.control_dependencies(checks):
             reading: Activations = reduce_calls(calls, self._taps, views)
         if any(criterion.needs_classes for criterion in self._coverage_state.criteria.values()):
-            classes = self._tracking.probe.classes_of(calls[-1].outputs)
+            classes = self._tracker.probe.classes_of(calls[-1].outputs)
             reading["classes"] = tf.cast(classes, "float32")[:, None]
         self._columns = {name: tensor.shape[1] for name, tensor in reading.items()}
         return tf.concat(list(reading.values()), 1)
 
     def _find_taps(self, calls: list[Call], whole: bool, rows: int | None) -> Taps:
-        if self._tracking.state is not None:
-            return self._tracking.probe.taps
+        if self._tracker.state is not None:
+            return self._tracker.probe.taps
         if any(criterion.needs_classes for criterion in self._tracker.criteria):
             raise InputError(f"A criterion that reads predicted classes needs reference= to run live. {_USE_DATA}")
         taps = Taps(self._measured, calls, rows)
@@ -199,7 +199,7 @@ class LiveStep:
             # It fails for a model whose call takes further arguments.
             with contextlib.suppress(InputError):
                 taps = Probe(self._measured, calls[0].argument).taps
-        self._tracking.start(taps)
+        self._tracker.start(taps)
         return taps
 
 
