@@ -19,6 +19,7 @@ BETTER_DEFAULTS = (
     "harden: Parameter default was changed [keyword-only] seeds: int = 1000",
     "max_class_drop: float = _Default(0.1)",
     "max_class_drop: float = 0.1",
+    "threshold: ArrayLike = 0.5",
 )
 FLAGS = """
 import json, typer

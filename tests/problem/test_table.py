@@ -346,7 +346,7 @@ def test_a_series_of_budgets_is_never_taken_by_position():
     model, frame = keras.Sequential([keras.Input((2,)), layers.Dense(2)]), LOANS[["age", "ratio"]]
     eps, ends = pd.Series({"ratio": 0.1, "age": 2}), (frame.min()[::-1], frame.max()[::-1])
     for threat in (kc.Threat(eps, bounds=(-np.inf, np.inf)), kc.Threat(0.1, bounds=ends)):
-        with pytest.raises(kc.InputError, match=r"is a Series for the columns \['ratio', 'age'\]"):
+        with pytest.raises(kc.InputError, match=r"is for the columns \['ratio', 'age'\]"):
             kc.evaluate(model, frame, None, threat)
     assert [(one.name, one.budget) for one in Table(frame, eps).columns] == [("age", 2), ("ratio", 0.1)]
 

@@ -121,7 +121,7 @@ def test_unknown_labels_count_nowhere():
     y = np.stack([x[:, 0] > 0.5, np.where(np.arange(60) % 2, np.nan, x[:, 1] > 0.5)], axis=1)
     result = kc.evaluate(kc.tasks.MultiLabel(model), x, y, kc.Threat(0.1), "quick")
     assert result.robust.tolist() == (np.isnan(y) | (np.abs(x - 0.5) > 0.1)).all(axis=1).tolist()
-    assert result.metrics["f1"][0] == 1
+    assert result.metrics["f1"][0] == 1 and not result.warnings
     trainer = kc.AdversarialTraining(kc.tasks.MultiLabel(model), kc.Threat(0.01))
     trainer.compile()
     assert np.isfinite(trainer.fit(x, y, verbose=0).history["loss"]).all()
@@ -143,6 +143,11 @@ def test_a_sigmoid_for_each_object_gives_the_iou_of_its_marks():
     assert result.metrics["miou"] == pytest.approx((iou(x > 0.7, (0, 1, 2)), iou(worst, (0, 1, 2))))
     assert result.robust.tolist() == (iou(worst, (1, 2)) >= 0.6).tolist()
     assert kc.audit(kc.tasks.Segmentation(model), x, masks, kc.Threat(0.05), **BRIEF).to_html()
+    partly = np.where(np.arange(6)[:, None, None] < 3, 255, masks)
+    ignoring = kc.evaluate(kc.tasks.Segmentation(model, ignore_class=255), x, partly, kc.Threat(0.05), "quick")
+    lower = [one[:, 3:] for one in (x > 0.7, masks)]
+    expected = (lower[0] & lower[1]).sum((0, 1, 2)) / (lower[0] | lower[1]).sum((0, 1, 2))
+    assert ignoring.metrics["miou"][0] == pytest.approx(expected.mean())
     model.layers[0].activation = keras.activations.linear
     with pytest.raises(kc.InputError, match="does not end in a sigmoid for each object"):
         kc.evaluate(kc.tasks.Segmentation(model), x, masks, kc.Threat(0.05))
@@ -215,3 +220,67 @@ def test_a_threat_of_ones_own_is_checked_on_first_use(reach, fault):
     threat.reach = reach
     with pytest.raises(kc.InputError, match=fault):
         kc.evaluate(model, x, None, threat, "quick")
+
+
+@pytest.mark.parametrize("slip", ["draw", "direction"])
+def test_a_threat_of_ones_own_that_moves_nothing_is_refused(slip):
+    idle = type("Idle", (Nearby,), {slip: {"draw": lambda _, x0, random: x0, "direction": lambda _, g: 0 * g}[slip]})
+    with pytest.raises(kc.InputError, match="draws nothing" if slip == "draw" else "does not follow the gradient"):
+        kc.evaluate(logistic([4, 4], -4), RNG.random((30, 2), "float32"), None, idle(), "quick")
+
+
+@on_tensorflow
+@pytest.mark.parametrize(("dtype", "first"), [("int64", 10**10), ("int32", 2 * 10**7), ("float64", 1.7e9)])
+def test_a_masked_column_keeps_the_digits_that_float32_lacks(dtype, first):
+    given = keras.Input((2,), dtype=dtype)
+    odd = layers.Lambda(lambda x: ops.cast(ops.stack([x[:, 0] % 2, x[:, 1]], 1), "float32"), autocast=False)(given)
+    model = keras.Model(given, layers.Dense(1, "sigmoid")(odd))
+    model.layers[-1].set_weights([np.array([[10.0], [1]]), np.array([-5.5])])
+    x, y = np.stack([first + np.arange(40), np.arange(40) // 8], axis=1).astype(dtype), np.arange(40) % 2
+    rows, open_ = tf.data.Dataset.from_tensor_slices((x, y)).batch(16), (-np.inf, np.inf)
+    threat = kc.Threat(2, bounds=open_, mask=[False, True])
+    result = kc.evaluate(model, rows, None, threat, [kc.attacks.RandomDraws(threat)])
+    assert result.clean_accuracy == 1 and result.robust.tolist() == ((y == 1) | (x[:, 1] < 4)).tolist()
+    assert result.x.dtype == dtype and (result.x[:, 0] == x[result.indices, 0]).all()
+    with pytest.raises(kc.InputError, match="too far apart for the budget"):
+        kc.attacks.RandomDraws(kc.Threat(2, bounds=open_))(model, rows)
+
+
+def test_a_threshold_goes_with_a_trainer_a_guard_and_a_hardened_tagger():
+    model, x = logistic([4, 4], -4), RNG.random((400, 2), "float32")
+    y, judged = model.predict(x, verbose=0) > 0.2, kc.Classifier(model, threshold=0.2)
+    trainer, guarded = kc.AdversarialTraining(judged, kc.Threat(0.01)), kc.serving.guard(judged, x, 0.1)
+    options = {"rounds": 1, "updates": 1, "optimizer": keras.optimizers.SGD(0.0), "verbose": False}
+    tagger = kc.harden(kc.tasks.MultiLabel(model, 0.2), (x, y), (x[:50], y[:50]), kc.Threat(0.01), **options).model
+    for one in (
+        trainer,
+        kc.Classifier(trainer),
+        kc.Classifier(guarded, output="prediction"),
+        kc.tasks.MultiLabel(tagger),
+    ):
+        assert not kc.attacks.RandomDraws(kc.Threat(0.01), 2)(one, x, y).clean_error.any()
+
+
+def test_frames_in_two_orders_are_refused_as_a_mask_and_in_a_stream():
+    model, frame = logistic([4, 0], -2), pd.DataFrame(RNG.random((20, 2)), columns=["a", "b"])
+    with pytest.raises(kc.InputError, match=r"mask is for the columns \['b', 'a'\]"):
+        kc.evaluate(model, frame, None, kc.Threat(0.1, mask=frame[["b", "a"]] > 0.5))
+    with pytest.raises(kc.InputError, match="takes columns by position"):
+        kc.selection.margin(model, iter([frame, frame[["b", "a"]]]))
+
+
+def test_pandas_marks_for_an_empty_cell_are_nan():
+    model, x, _ = with_gaps()
+    frame = pd.DataFrame(x, columns=list("abc")).astype({"b": "Float64"}).assign(c=pd.array([1, None] * 60, "Int64"))
+    np.testing.assert_allclose(kc.selection.margin(model, frame), kc.selection.margin(model, x), atol=1e-6)
+    frame = frame.assign(c=pd.Categorical([1, None, 2] * 40))
+    found = kc.evaluate(model, frame, None, kc.threats.Table(frame, {"a": 0.1}, ["c"]), "quick").x
+    assert found.c.isna().tolist() == frame.c.isna().tolist()
+
+
+def test_only_a_known_order_of_files_names_rows(photos):
+    model, dataset = photos
+    filtered = dataset.skip(1)
+    filtered.file_paths = np.array(dataset.file_paths)
+    assert kc.selection.select(model, filtered, 3).files is None
+    assert len(kc.selection.select(model, dataset, 3).files) == 3

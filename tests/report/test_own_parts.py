@@ -291,7 +291,7 @@ def test_a_variation_that_is_nan_is_not_survived(linear):
     with pytest.raises(kc.InputError, match="gives NaN or infinity from `apply`"):
         kc.evaluate(linear, X, Y, variant(DeadSensor, apply=lambda self, x0, variation: ops.sqrt(x0 - 1)))
     # The check on first use sees only the first few inputs.
-    late = variant(DeadSensor, apply=lambda self, x0, variation: x0 + 0 * ops.sqrt(x0 - X[:8].min() / 2))
+    late = variant(DeadSensor, apply=lambda self, x0, variation: x0 / 2 + 0 * ops.sqrt(x0 - X[:8].min() / 2))
     with pytest.raises(kc.InputError, match="variation under .* is NaN"):
         kc.evaluate(linear, np.vstack([X[:8], 0 * X[:1]]), None, late)
 

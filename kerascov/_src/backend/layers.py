@@ -281,11 +281,13 @@ def shuffles(dataset: Any) -> bool:
     return bool(getattr(dataset, "_reshuffle_each_iteration", False)) or any(map(shuffles, inputs))
 
 
-def unshuffled(dataset: Any) -> Any:
-    """A dataset of `image_dataset_from_directory`, which shuffles paths and then loads them, in its files' order."""
-    if not shuffles(dataset):
-        return dataset
-    below = unshuffled(dataset._input_dataset)
-    if hasattr(dataset, "_map_func"):
+def in_files_order(dataset: Any) -> Any:
+    """One of `image_dataset_from_directory`, which shuffles paths and then loads them, unshuffled. Else None."""
+    kind = type(dataset).__name__.lstrip("_").removeprefix("Parallel").removesuffix("Dataset")
+    if kind in ("TensorSlice", "Zip"):
+        return None if shuffles(dataset) else dataset
+    if kind not in ("Prefetch", "Batch", "Map", "Shuffle") or (below := in_files_order(dataset._input_dataset)) is None:
+        return None
+    if kind == "Map":
         return below.map(dataset._map_func._func, num_parallel_calls=-1)
-    return below.batch(dataset._batch_size) if hasattr(dataset, "_batch_size") else below
+    return below.batch(dataset._batch_size) if kind == "Batch" else below

@@ -21,7 +21,7 @@ from kerascov._src.backend import adapted
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.io import configs, exported, hub, legacy, legacy_layers, refusals, weights
 from kerascov._src.io.configs import Config
-from kerascov._src.problem.recipe import declare, stored_in
+from kerascov._src.problem.recipe import Declaration, declare, stored_in
 
 # Importing these registers their classes with Keras. They sit above this package, hence the late import.
 _SERIALISABLE = ("kerascov.generative", "kerascov.layers")
@@ -64,7 +64,8 @@ def load_model(path: str | os.PathLike[str], custom_objects: dict[str, Any] | No
     with _explained(file), adapted.exact_vocabularies():
         model = _load(file, custom)
         version = exported.saved_model_in(file) if file.is_dir() else None
-        declare(model, stored_in(version or file))
+        if (stored := stored_in(version or file)) != Declaration():  # a guard has declared its own threshold
+            declare(model, stored)
     return model
 
 

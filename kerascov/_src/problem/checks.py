@@ -20,9 +20,10 @@ _GAP_PATTERNS = 256
 
 
 class Trainer:
-    """Marks a `keras.Model` that only trains its `model`, which is the one to measure."""
+    """Marks a `keras.Model` that only trains its `model`, which is the one to measure, as it is `judged`."""
 
     model: Any
+    judged: Any
 
 
 class ForwardOnly:

@@ -140,6 +140,8 @@ def as_arrays(x: Any, inputs: int = 0) -> Any:
         array = np.asarray(x.toarray() if hasattr(x, "toarray") else x)
     except (TypeError, ValueError) as error:
         raise InputError(f"The data does not form an array; give all inputs one shape. ({error})") from error
+    if array.dtype == object and hasattr(x, "isna"):  # pandas has several marks for an empty cell
+        array = np.where(x.isna(), np.nan, array)
     if array.ndim == 0:
         raise InputError(f"Expected data with one row per input, or a batched dataset; got one {type(x).__name__}.")
     return array

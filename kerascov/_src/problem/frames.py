@@ -87,7 +87,10 @@ def as_columns(frame: Any) -> dict[Any, np.ndarray]:
             continue
         row = np.argmax(frame[name].isna().to_numpy())
         raise InputError(f"Input {row} has no value in the column {name!r}. Remove or fill those values.")
-    return {name: np.asarray(column) for name, column in frame.items()}
+    return {
+        name: np.asarray(column, getattr(column.dtype, "tz", None) and column.dtype.base)
+        for name, column in frame.items()
+    }
 
 
 def for_model(model: Any, x: Any) -> Any:

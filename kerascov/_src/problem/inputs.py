@@ -15,6 +15,7 @@ from kerascov._src.problem.data import UNLIKE_SHAPES
 
 #: Stands among the values for an empty cell, since NaN would spoil every distance. The model gets its NaN back.
 GAP = np.float32(-1.2345678e-30)
+EMPTY, WIDE = "empty cells", "numbers that float32 cannot hold"
 
 
 class Layout(abc.ABC):
@@ -25,7 +26,7 @@ class Layout(abc.ABC):
         shape: Of one input's values.
         integer_type: That of the perturbed inputs, whose values are then whole numbers; else None.
         unused: True for values that the model does not see, if there are any.
-        has_gaps: Whether data with empty cells has been met, so that traces have to restore those.
+        met: Which of `EMPTY` and `WIDE` the data has shown so far, which traces then have to restore.
     """
 
     chosen: Sequence[int] = ()
@@ -33,10 +34,10 @@ class Layout(abc.ABC):
     key: tuple[Any, ...]
     integer_type: str | None = None
     unused: np.ndarray | None = None
-    has_gaps = False
 
     def __init__(self, model: Any, sample: Any) -> None:
         arrays, self.names = tree.flatten(sample), input_names(model, sample)
+        self.met: set[str] = set()
         self.template = tree.map_structure(lambda _: 0, sample)
         self.shapes, self.types = [array.shape[1:] for array in arrays], [array.dtype for array in arrays]
 
@@ -48,13 +49,21 @@ class Layout(abc.ABC):
     def join(self, values: Any, other_inputs: list[Any]) -> Any:
         """The inverse of `split`."""
 
+    @property
+    def has_gaps(self) -> bool:
+        return EMPTY in self.met
+
+    def models_own(self, other_inputs: list[Any]) -> list[Any]:
+        """Without what `split` adds at the end for `join` alone."""
+        return other_inputs[: len(self.shapes) - len(self.chosen)]
+
     def _with_gaps_marked(self, values: Any) -> Any:
         if not isinstance(values, np.ndarray):
             return ops.where(ops.isnan(values), GAP, values) if self.has_gaps else values
         with np.errstate(all="ignore"):
             if not np.isnan(values.sum()):
                 return values
-        self.has_gaps = True
+        self.met.add(EMPTY)
         return np.where(np.isnan(values), GAP, values)
 
     def _with_gaps_restored(self, values: Any) -> Any:
@@ -81,7 +90,10 @@ class Layout(abc.ABC):
         """Joined tensors, with the perturbed ones in their own type."""
         arrays = tree.flatten(x)
         for i in self.chosen:
-            arrays[i] = ops.cast(ops.round(ops.cast(arrays[i], "float32")), self.integer_type)
+            is_whole = "int" in type_of(arrays[i])
+            arrays[i] = ops.cast(
+                arrays[i] if is_whole else ops.round(ops.cast(arrays[i], "float32")), self.integer_type
+            )
         return tree.pack_sequence_as(x, arrays)
 
     def not_continuous(self, name: str) -> InputError:
@@ -122,22 +134,31 @@ class InputLayout(Layout):
         if isinstance(arrays[0], np.ndarray) and [array.shape[1:] for array in arrays] != self.shapes:
             raise InputError(UNLIKE_SHAPES)
         values = as_values([arrays[i] for i in self.chosen])
-        if self._perturbed:
-            on_host = isinstance(values, np.ndarray)
-            values = values.astype(np.float32, copy=False) if on_host else ops.cast(values, "float32")
-            values = self._with_gaps_marked(values)
-        return values, [array for i, array in enumerate(arrays) if i not in self.chosen]
+        others = [array for i, array in enumerate(arrays) if i not in self.chosen]
+        if not self._perturbed:
+            return values, others
+        if isinstance(values, np.ndarray):
+            narrow = values.astype(np.float32, copy=False)
+            if narrow is not values and not np.array_equal(narrow.astype(values.dtype), values, equal_nan=True):
+                self.met.add(WIDE)
+        else:
+            narrow = ops.cast(values, "float32")
+        return self._with_gaps_marked(narrow), [*others, values] if WIDE in self.met else others
 
     def join(self, values: Any, other_inputs: list[Any]) -> Any:
-        values = self._with_gaps_restored(values)
+        values, on_host = self._with_gaps_restored(values), isinstance(values, np.ndarray)
+        if len(other_inputs) > len(self.models_own(other_inputs)):
+            values = stepped(other_inputs[-1], values)
+        elif self.integer_type and on_host:
+            values = np.rint(values)
         parts, start = {self.chosen[0]: values}, 0
         if len(self.chosen) > 1:
-            reshape = np.reshape if isinstance(values, np.ndarray) else ops.reshape
+            reshape = np.reshape if on_host else ops.reshape
             for i in self.chosen:
                 stop = start + math.prod(self.shapes[i])
                 parts[i], start = reshape(values[:, start:stop], (-1, *self.shapes[i])), stop
-        if self.integer_type and isinstance(values, np.ndarray):
-            parts = {i: np.rint(part).astype(self.types[i]) for i, part in parts.items()}
+        if self.integer_type and on_host:
+            parts = {i: part.astype(self.types[i]) for i, part in parts.items()}
         others = iter(other_inputs)
         arrays = [parts[i] if i in parts else next(others) for i in range(len(self.shapes))]
         return tree.pack_sequence_as(self.template, arrays)
@@ -177,6 +198,19 @@ class Encoding:
     def presented(self, model: Any, x: Any, source: Any, rows: Any) -> Any:
         """Inputs that descend from these rows of the user's data `source`, in that data's form."""
         return x
+
+
+def type_of(array: Any) -> str:
+    return str(getattr(array.dtype, "name", array.dtype))
+
+
+def stepped(old: Any, value: Any) -> Any:
+    """A float32 value in the type of the number that it moved from, which stays exact where it did not move."""
+    cast = np.asarray if isinstance(old, np.ndarray) else ops.cast
+    step = cast(value, "float32") - cast(old, "float32")
+    if "int" in type_of(old):
+        step = np.rint(step) if isinstance(old, np.ndarray) else ops.round(step)
+    return old + cast(step, type_of(old))
 
 
 def as_values(chosen: list[Any]) -> Any:

@@ -14,9 +14,9 @@ from kerascov._src.backend.cache import settings_of
 from kerascov._src.backend.calling import noise_from
 from kerascov._src.core.errors import First, InputError, NotFinite, Remedy, row_number, warn, withhold_unknown_values
 from kerascov._src.problem import data, fidelity, logits, padding
-from kerascov._src.problem.checks import as_tensors, is_black_box, keras_model
+from kerascov._src.problem.checks import Trainer, as_tensors, is_black_box, keras_model
 from kerascov._src.problem.data import Batch
-from kerascov._src.problem.inputs import GAP, Encoding, InputLayout, Layout, as_values
+from kerascov._src.problem.inputs import GAP, WIDE, Encoding, InputLayout, Layout, as_values
 from kerascov._src.problem.inspection import LOOKUPS, Inspection, holds_ids, inspect
 from kerascov._src.problem.logits import OutputActivations
 from kerascov._src.problem.objective import Head
@@ -67,6 +67,7 @@ class Problem:
         batch_size: int | None = None,
         encoding: Encoding | None = None,
     ) -> None:
+        model = model.judged if isinstance(model, Trainer) else model
         self.spec: Any = model if isinstance(model, Wrapper) else Classifier(model)
         self.model, self.threat = keras_model(model), threat
         self._encoding = encoding or (threat and threat.encoding) or Encoding()
@@ -108,11 +109,11 @@ class Problem:
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker on Ray binds its own copy of the model, to the sample alone."""
         options = {"gradients": self._needs_gradients, "batch_size": self.batch_size, "encoding": self._encoding}
-        return _bound_again, (self.spec, self.sample, self.threat, options, self.padding, self.inputs.has_gaps)
+        return _bound_again, (self.spec, self.sample, self.threat, options, self.padding, self.inputs.met)
 
     @property
     def key(self) -> tuple[Any, ...]:
-        return *self._key, self.inputs.has_gaps
+        return *self._key, *sorted(self.inputs.met)
 
     @property
     def has_gradients(self) -> bool:
@@ -126,7 +127,8 @@ class Problem:
 
     def learn_from(self, other: "Problem") -> None:
         """Take over what other data has shown to a problem on this model, or on a copy of it."""
-        self.padding, self.inputs.has_gaps = self.padding | other.padding, self.inputs.has_gaps or other.inputs.has_gaps
+        self.padding |= other.padding
+        self.inputs.met |= other.inputs.met
 
     def check_classes(self, method: str) -> None:
         if not self.classes:
@@ -175,7 +177,18 @@ class Problem:
         if self.threat is not None:
             batch = batch._replace(free=self.free_values(batch.x, skipped + batch.indices))
             self.threat.check_inputs(self.movable_values(batch.x, batch.free), batch.indices)
+            if WIDE in self.inputs.met:
+                self._check_precision(batch)
         return batch if batch.y is None else batch._replace(y=self.objective.labels(batch.y, batch.indices))
+
+    def _check_precision(self, batch: Batch) -> None:
+        radius, gaps = self.region().radius, np.spacing(np.abs(self.split(batch.x)[0]))
+        if (coarse := (radius > 0) & (gaps > radius / 10) & (True if batch.free is None else batch.free)).any():
+            raise InputError(
+                f"Values are searched in float32, where those of input {batch.indices[np.argwhere(coarse)[0, 0]]} lie "
+                "too far apart for the budget, so changes would be missed. Hold such features still with mask=, or let "
+                "the model take them less an offset."
+            )
 
     def free_values(self, x: Any, rows: np.ndarray) -> np.ndarray | None:
         """False at padding, at empty cells and outside these rows of a mask. None if no input has any of those."""
@@ -246,7 +259,7 @@ class Problem:
         if self.has_gradients and self.inputs.chosen:
             self._check_continuous()
         self._find_padding(x)
-        check_own_threat(threat, self.split(self.sample)[0])
+        check_own_threat(threat, self.split(x)[0])
 
     def check_labels_stay(self, what: str, remedy: str) -> None:
         if self.objective.overlays_input:
@@ -413,8 +426,8 @@ class Problem:
 
 
 def _bound_again(
-    spec: Any, sample: Any, threat: Any, options: dict[str, Any], rules: dict[int, Padding], has_gaps: bool
+    spec: Any, sample: Any, threat: Any, options: dict[str, Any], rules: dict[int, Padding], met: set[str]
 ) -> Problem:
     problem = Problem(spec, sample, None, threat, **options)
-    problem.padding, problem.inputs.has_gaps = rules, has_gaps
+    problem.padding, problem.inputs.met = rules, met
     return problem

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 from keras import tree
 
-from kerascov._src.backend import layers
+from kerascov._src.backend.layers import in_files_order, shuffles
 from kerascov._src.core.errors import InputError
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import conform, declared_inputs, keras_model, unwrapped, without_extra_columns
@@ -116,8 +116,9 @@ class Source:
 
     def pieces(self) -> Iterator[Batch]:
         """As the data gives them, not yet checked against the model, which may be unbuilt."""
-        first = 0
+        first, earlier = 0, None
         for x, y, weights in map(self._parts, items(self.x)) if self.is_stream else [(self.x, self.y, self._weights)]:
+            x, earlier = frames.in_order_for(self.model, earlier, x), x if earlier is None else earlier
             frames.check_row_order(x, y)
             frames.check_row_order(x, weights, "sample_weight")
             x = without_extra_columns(self.model, as_arrays(self._encoding.arranged(self.model, x), self._inputs))
@@ -140,7 +141,7 @@ class Source:
         """Refuse to match the rows of the argument `name` by position with data whose order may change."""
         if not self.is_stream or self.files is not None or data.is_one_shot(self.x):
             return
-        if not layers.shuffles(self.x) and getattr(self.x, "shuffle", None) is not True:
+        if not shuffles(self.x) and getattr(self.x, "shuffle", None) is not True:
             once, again = (tree.flatten(next(self.pieces())[:2]) for _ in range(2))
             if all(a is None or _equal(a, b) for a, b in zip(once, again, strict=True)):
                 return
@@ -185,17 +186,18 @@ class Source:
 
 
 def _named(stream: Any) -> tuple[Any, np.ndarray | None, list[str] | None]:
-    """(the stream, its files, its classes) for what Keras's folder loaders make."""
-    classes = getattr(stream, "class_names", None) or getattr(stream, "class_indices", None)
-    files = getattr(stream, "file_paths", None) or getattr(stream, "filepaths", None)
-    if files and hasattr(stream, "index_array"):  # from an ImageDataGenerator
+    """(the stream, its files, its classes) for what Keras's folder loaders make. No other's order is known."""
+    files, classes = None, getattr(stream, "class_names", getattr(stream, "class_indices", None))
+    if type(stream).__module__.startswith("keras.") and hasattr(stream, "filepaths"):  # from an ImageDataGenerator
         stream = copy.copy(stream)
-        stream.shuffle, stream.index_array = False, None
-    elif files and layers.shuffles(stream):
-        stream = layers.unshuffled(stream)
-    if getattr(stream, "shuffle", None) is True:
-        files = None
-    return stream, np.array(list(map(str, files)), object) if files else None, list(classes) if classes else None
+        files, stream.shuffle, stream.index_array = stream.filepaths, False, None
+    elif hasattr(stream, "file_paths") and (in_order := in_files_order(stream)) is not None:
+        files, stream = stream.file_paths, in_order
+    return (
+        stream,
+        None if files is None else np.array(list(map(str, files)), object),
+        None if classes is None else list(classes),
+    )
 
 
 def _equal(a: np.ndarray, b: np.ndarray) -> bool:

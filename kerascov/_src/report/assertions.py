@@ -141,7 +141,7 @@ def check_threat(threat: ThreatModel, x: Any) -> None:
         raise InputError(f"check_threat takes threats on arrays of numbers. To try {threat!r}, look at its sample(x).")
     x0 = np.asarray(x, np.float32)
     threat.check_inputs(x0)
-    if fault := broken_promise(threat, x0, strict=True):
+    if fault := broken_promise(threat, x0):
         raise AssertionError(f"{threat!r} {fault}")
 
 

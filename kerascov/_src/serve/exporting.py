@@ -116,7 +116,8 @@ def _declaration(spec: Any) -> Declaration:
     """A guarded model knows its threshold, and the model inside it has the recipe."""
     if isinstance(guarded := keras_model(spec), Guarded):
         inner, own = declaration_of(task_of(guarded) or guarded.model), declared(guarded)
-        return own if own.threshold else dataclasses.replace(inner, recipe=own.recipe or inner.recipe)
+        stated = own if own.threshold not in (None, inner.threshold) else inner
+        return dataclasses.replace(stated, recipe=own.recipe or inner.recipe)
     return declaration_of(spec)
 
 

@@ -19,7 +19,9 @@ from kerascov._src.problem import data
 from kerascov._src.problem.checks import as_tensors, keras_model, refuse_black_box
 from kerascov._src.problem.data import is_frame
 from kerascov._src.problem.frames import check_row_order, in_order_for, in_order_of
+from kerascov._src.problem.identity import declaration_of
 from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.recipe import declare
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ContinuousThreat, ThreatModel, check_threat, wrong_mask_length
 from kerascov._src.search.certification.reading import check_provable, read
@@ -117,11 +119,16 @@ class AdversarialTraining(AdversarialStep):
         self._lift = None
         self.seed = whole_number("seed", seed, 0)
         self.stop_reason: str | None = None
+        declare(self, declaration_of(model))
         self._spec = None if model is self.model else model
         self._schedule = RateSchedule(threat.training_rate)
         self._seen = None
         self._by_class = None  # which hides the metric from Keras, as the trainer is built
         self.built = True
+
+    @property
+    def judged(self) -> Any:
+        return self._spec or self.model
 
     def compile(self, optimizer: Any = None, loss: Any = None, **options: Any) -> None:
         half = any(layer.dtype_policy.name == "mixed_float16" for layer in backend.layers_of(self.model))
@@ -323,7 +330,7 @@ class AdversarialTraining(AdversarialStep):
         source = Source(self.model, x, y, self.threat.encoding)
         if source.first.y is None:
             raise InputError("Adversarial training needs labels. Pass y, or a dataset of (x, y).")
-        problem = Problem(self._spec or self.model, source.first.x, None, self.threat.for_training(), in_fit=True)
+        problem = Problem(self.judged, source.first.x, None, self.threat.for_training(), in_fit=True)
         before, sample = self._seen, None
         for chunk in source.chunks():
             checked = problem.checked(chunk, first)

@@ -216,6 +216,7 @@ class AdversarialStep(Trainer, keras.Model):
             ball: Any = self._region.with_arrays({**self._region.arrays, "radius": x["radius"]})
             ramped = x["ramped"] if training else None
             x0, other_inputs = self._problem.split(x["clean"])
+            other_inputs = self._problem.inputs.models_own(other_inputs)
             passes |= _bounded(self._program, ball, x0, other_inputs, x["labels"], ramped)._asdict()
         if self.method == "trades":
             passes["clean"], passes["clean_logits"] = self._problem.forward(x["clean"], training)

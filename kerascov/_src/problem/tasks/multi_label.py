@@ -16,6 +16,7 @@ from kerascov._src.core.errors import First, InputError, Remedy, row_number
 from kerascov._src.problem.frames import refuse_named
 from kerascov._src.problem.logits import LogitSource, OutputActivations, Probabilities, find_scores
 from kerascov._src.problem.objective import Head, Objective
+from kerascov._src.problem.recipe import declared
 from kerascov._src.problem.wrappers import Wrapper
 
 
@@ -27,7 +28,8 @@ class MultiLabel(Wrapper):
     nowhere. Its metrics are "f1", over all labels together, and "macro_f1", the labels' mean.
 
     Args:
-        threshold: A label is predicted when its probability is above this: one number, or one for each label.
+        threshold: A label is predicted when its probability is above this: one number, or one for each label. By
+            default it is the one that `harden` gave the model, or else 0.5.
         output: The name or position of the output to judge, if the model has several.
         inputs: The input or inputs to change, as for `kc.Classifier`.
         from_logits: Whether the output holds logits rather than probabilities. By default this is inferred.
@@ -41,7 +43,7 @@ class MultiLabel(Wrapper):
     """
 
     model: Any
-    threshold: ArrayLike = 0.5
+    threshold: ArrayLike | None = None
     _: KW_ONLY
     output: str | int | None = None
     inputs: str | int | Sequence[str | int] | None = None
@@ -50,7 +52,8 @@ class MultiLabel(Wrapper):
 
     def __post_init__(self) -> None:
         refuse_named("threshold", self.threshold)
-        values = np.asarray(self.threshold)
+        carried = declared(self.model).threshold_for(self.output)
+        values = np.asarray((carried or 0.5) if self.threshold is None else self.threshold)
         if values.dtype.kind != "f" or values.ndim > 1 or not values.size or not ((values > 0) & (values < 1)).all():
             raise InputError(f"threshold is a probability strictly between 0 and 1; got {self.threshold!r}.")
         object.__setattr__(self, "threshold", values.tolist())
@@ -119,7 +122,8 @@ class _Labels(Objective):
 
     def aims(self, outputs: np.ndarray, y: np.ndarray, count: int) -> list[np.ndarray]:
         """Each label, the weakest first."""
-        ranked = np.argsort((2 * y - 1) * outputs, axis=1, kind="stable")[:, :count]  # NaN sorts last
+        ranked = np.argsort((2 * y - 1) * outputs, axis=1, kind="stable")[:, :count]
+        ranked = np.where(np.isnan(np.take_along_axis(y, ranked, axis=1)), ranked[:, :1], ranked)  # NaN sorts last
         return [np.nan_to_num(1 - 2 * y) * (np.arange(self.parts) == label[:, None]) for label in ranked.T]
 
     def training_loss(self, logits: Tensor, given: Tensor) -> Tensor:

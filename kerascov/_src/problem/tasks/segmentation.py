@@ -204,42 +204,43 @@ class _Masks(Objective):
 class _Objects(_Masks):
     """A sigmoid for each kind of object. Masks of class numbers still give a pixel one class, that of the highest."""
 
-    def _marked(self, y: Tensor) -> Tensor:
-        return ops.reshape(ops.cast(y, "float32"), (-1, self._pixels, self.parts))
+    def _marked(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """(1 where an object is, 1 where it is not). Both are 0 where the mask is ignored."""
+        y = ops.reshape(y, (-1, self._pixels, self.parts))
+        return ops.cast(ops.equal(y, 1), "float32"), ops.cast(ops.equal(y, 0), "float32")
 
     def statistics(self, outputs: Tensor, y: Tensor) -> Tensor:
         if not self._is_one_hot(y):
             return super().statistics(outputs, y)
-        truth, answers = self._marked(y), ops.cast(outputs > 0, "float32")
+        truth, absent = self._marked(y)
+        answers, labelled = ops.cast(outputs > 0, "float32") * (truth + absent), ops.amax(truth + absent, axis=2)
         both, right = ops.sum(truth * answers, axis=1), 1 - ops.amax(ops.abs(truth - answers), axis=2)
-        counts = ops.stack([rows.total(right), rows.total(ops.ones_like(right))], axis=1)
+        counts = ops.stack([rows.total(right * labelled), rows.total(labelled)], axis=1)
         return ops.concatenate([both, ops.sum(truth + answers, axis=1) - both, counts], axis=1)
 
     def predicted(self, outputs: np.ndarray) -> np.ndarray:
-        return (outputs > 0).astype(np.uint8).reshape(-1, *self._sides, self.parts)
+        return (outputs > 0).astype(np.int8).reshape(-1, *self._sides, self.parts)
 
     def in_words(self, answer: np.ndarray, names: Sequence[str]) -> str:
         if answer.shape == self._sides:
             return super().in_words(answer, names)
-        shares = answer.reshape(-1, self.parts).mean(axis=0)
+        shares = (answer > 0).reshape(-1, self.parts).mean(axis=0)
         return ", ".join(f"{shares[c]:.0%} {names[c]}" for c in np.argsort(-shares)[:3] if shares[c]) or "no object"
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         """As for classes, with each object and its absence as two."""
         if not self._is_one_hot(y):
             return super().loss(outputs, y)
-        truth = self._marked(y)
+        truth, absent = self._marked(y)
         entropy = ops.minimum(ops.softplus((1 - 2 * truth) * outputs), math.log(2))
-        means = (
-            ops.sum(side * entropy, axis=1) / ops.maximum(ops.sum(side, axis=1), 1.0) for side in (truth, 1 - truth)
-        )
+        means = (ops.sum(side * entropy, axis=1) / ops.maximum(ops.sum(side, axis=1), 1.0) for side in (truth, absent))
         return rows.total(sum(means))
 
     def training_loss(self, logits: Tensor, given: Tensor) -> Tensor:
         if not self._is_one_hot(given):
             return super().training_loss(logits, given)
-        z, y = self.decision(logits), self._marked(given)
-        return rows.mean(y * ops.softplus(-z) + (1 - y) * ops.softplus(z))
+        z, (truth, absent) = self.decision(logits), self._marked(self.checked_tensor(given))
+        return rows.mean(truth * ops.softplus(-z) + absent * ops.softplus(z))
 
     def divergence(self, logits: Tensor, other: Tensor) -> Tensor:
         pairs = (ops.stack([ops.zeros_like(z), z], axis=-1) for z in map(self.decision, (logits, other)))
@@ -252,16 +253,17 @@ class _Objects(_Masks):
     def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
         if not self._is_one_hot(y):
             return super()._checked(y, first)
-        if len(outside := np.argwhere((y < 0) | (y > 1))):
+        ignored = np.isin(y, [_IGNORED, _IGNORED if self._ignored is None else self._ignored])
+        if len(outside := np.argwhere(~ignored & ((y < 0) | (y > 1)))):
             raise InputError(
                 f"The masks of input {row_number(first, outside[0, 0])} hold {y[tuple(outside[0])]:g}, but a mask for "
-                "each object holds 0 and 1. Divide them by their largest value."
+                "each object holds 0 and 1. Divide them by it, or give it as ignore_class=."
             )
-        return (y > 0.5).astype(np.uint8)
+        return np.where(ignored, _IGNORED, y > 0.5).astype(np.int8)
 
     def checked_tensor(self, given: Tensor) -> Tensor:
-        return (
-            ops.cast(ops.cast(given, "float32") > 0.5, "uint8")
-            if self._is_one_hot(given)
-            else super().checked_tensor(given)
-        )
+        if not self._is_one_hot(given):
+            return super().checked_tensor(given)
+        y = ops.cast(given, "float32")
+        ignored = (y < 0) if self._ignored is None else (y < 0) | ops.equal(y, float(self._ignored))
+        return ops.cast(ops.where(ignored, _IGNORED, ops.cast(y > 0.5, "int32")), "int8")

@@ -11,6 +11,7 @@ from kerascov._src.core.errors import InputError
 from kerascov._src.problem.threats.base import ContinuousThreat, FiniteThreat, ThreatModel, mask_by_input
 from kerascov._src.problem.threats.space import array_bounds
 
+_FEW, _IDLE = 8, "draws nothing but the clean inputs, so every model would seem robust."
 _NEARLY = 0.999  # x0 + δ is rounded, so a point on the edge may lie just beyond it
 
 
@@ -24,20 +25,23 @@ def check_own_threat(threat: ThreatModel, x0: np.ndarray) -> None:
     known = backend.memo(None, ("promises", threat.identity(), threat.region(x0.shape[1:]).key, x0.shape[1:]))
     if not known:
         x0 = np.clip(x0, *array_bounds(threat.space, x0.shape[1:])).astype(np.float32)  # padding may lie outside
-        if fault := broken_promise(threat, x0, strict=False):
+        fault = broken_promise(threat, x0[:_FEW], first_use=True)
+        if fault == _IDLE:  # it may change only rare inputs
+            fault = broken_promise(threat, x0, first_use=True)
+        if fault:
             raise InputError(f"{threat!r} {fault} Mend it until kc.testing.check_threat passes.")
         known["kept"] = True
 
 
-def broken_promise(threat: ThreatModel, x0: np.ndarray, strict: bool) -> str | None:
-    """The first, in words. `strict` adds those that a sound threat may miss on a few inputs."""
+def broken_promise(threat: ThreatModel, x0: np.ndarray, first_use: bool = False) -> str | None:
+    """The first, in words. On `first_use`, only those count that a figure depends on."""
     try:
-        return next((fault for holds, fault in _promises(threat, x0, strict) if not np.all(holds)), None)
+        return next((fault for holds, fault in _promises(threat, x0, first_use) if not np.all(holds)), None)
     except _Broken as error:
         return str(error)
 
 
-def _promises(threat: ThreatModel, x0: np.ndarray, strict: bool) -> Iterator[tuple[Any, str]]:
+def _promises(threat: ThreatModel, x0: np.ndarray, first_use: bool) -> Iterator[tuple[Any, str]]:
     region, free = threat.region(x0.shape[1:]), mask_by_input(threat, x0.shape[1:])
     traces: dict[Any, backend.Compiled] = {}
 
@@ -74,13 +78,13 @@ def _promises(threat: ThreatModel, x0: np.ndarray, strict: bool) -> Iterator[tup
     def project(x: np.ndarray) -> np.ndarray:
         return run("project", lambda own, x0, x: own.project(x, x0), x)
 
-    if isinstance(threat, FiniteThreat):
-        for number in threat.search_order(x0.shape[1:]):
-            run("apply", apply, np.full(len(x0), number, "int32"))
-    yield not strict or allows(x0), "does not contain the clean inputs."
+    moves = False
+    for number in threat.search_order(x0.shape[1:]) if isinstance(threat, FiniteThreat) else ():
+        moves |= bool((run("apply", apply, np.full(len(x0), number, "int32")) != x0).any())
+    yield first_use or allows(x0), "does not contain the clean inputs."
     draws = [run("draw", draw, random.keys(seed, np.arange(len(x0)), "check")) for seed in range(3)]
     yield [allows(drawn) for drawn in draws], "draws variations that it does not contain."
-    yield not strict or any((drawn != x0).any() for drawn in draws), "draws nothing but the clean inputs."
+    yield moves or not threat.budget or any((drawn != x0).any() for drawn in draws), _IDLE
     if isinstance(threat, ContinuousThreat):
         gradient = np.random.default_rng(0).normal(size=x0.shape).astype(np.float32)
         near = project(x0 + 10 * gradient * region.radius)
@@ -89,8 +93,10 @@ def _promises(threat: ThreatModel, x0: np.ndarray, strict: bool) -> Iterator[tup
         for scale in (0, 1):  # a flat model must not turn the step into NaN
             step = run("direction", lambda own, _, gradient: own.ascent(gradient), scale * gradient)
         rise = (step * gradient).reshape(len(x0), -1).sum(axis=1)
-        follows = (rise >= 0).all() and (rise.any() or not strict)
-        yield follows, "gives a `direction` that does not follow the gradient."
+        yield (
+            (rise >= 0).all() and (rise.any() or not threat.budget),
+            "gives a `direction` that does not follow the gradient.",
+        )
 
 
 def _alike(a: np.ndarray, b: np.ndarray) -> bool:

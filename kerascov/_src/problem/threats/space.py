@@ -24,8 +24,9 @@ def numbers(name: str, value: Any, *, finite: bool = True) -> np.ndarray:
 
 
 def series_names(**arguments: Any) -> dict[str, tuple[Any, ...]]:
-    """The column names of the arguments that are pandas Series, which `numbers` drops."""
-    named = {name: tuple(value.index) for name, value in arguments.items() if type(value).__name__ == "Series"}
+    """The column names of the arguments that are pandas Series or frames, which `numbers` drops."""
+    labelled = {name: value for name, value in arguments.items() if type(value).__name__ in ("Series", "DataFrame")}
+    named = {name: tuple(value.axes[-1]) for name, value in labelled.items()}
     return {name: index for name, index in named.items() if index != tuple(range(len(index)))}
 
 
@@ -34,7 +35,7 @@ def check_series(owner: Any, columns: list[Any]) -> None:
     for name, given in getattr(owner, "_series", {}).items():
         if list(given) != columns:
             raise InputError(
-                f"{name} is a Series for the columns {list(given)}, but the data has {columns}, and a kc.Threat goes "
+                f"{name} is for the columns {list(given)}, but the data has {columns}, and a kc.Threat goes "
                 f"by position. Give both in the model's order, as with {name}[frame.columns], or use "
                 "kc.threats.Table, which goes by name."
             )

@@ -13,7 +13,7 @@ from kerascov._src.core import random
 from kerascov._src.core.errors import InputError, Remedy, warn
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import declared_inputs, input_names, position
-from kerascov._src.problem.inputs import Encoding, Layout
+from kerascov._src.problem.inputs import Encoding, Layout, stepped, type_of
 
 
 def dummies(frame: Any, prefix: Any) -> list[str | None]:
@@ -179,7 +179,7 @@ def _updated(old: Any, new: np.ndarray, column: Column) -> Any:
             numbers[numbers.astype(np.float32) == np.float32(end)] = end
         values[changed] = numbers
     if isinstance(old.dtype, pd.CategoricalDtype):
-        old = old.cat.add_categories([one for one in pd.unique(values) if one not in old.cat.categories])
+        old = old.cat.add_categories([one for one in pd.unique(values[changed]) if one not in old.cat.categories])
     # The data's integers may be narrower than the reference's numbers.
     fits = (
         old.dtype.kind not in "iu"
@@ -282,8 +282,8 @@ class TableLayout(Layout):
                 which, at = self._places[name]
                 value = values[:, i] == number if column.one_hot else values[:, i]
                 old = self._cell(arrays, name)
-                cell = (self._array_of if on_host else self._tensor_of)(column, value, old)
-                if self.has_gaps and "float" in _type_of(old):
+                cell = self._cell_of(column, value, old)
+                if self.has_gaps and "float" in type_of(old):
                     cell = maths.where(maths.isnan(old), old, cell)
                 new.setdefault(which, {})[at] = cell
         for which, cells in new.items():
@@ -297,21 +297,15 @@ class TableLayout(Layout):
                 arrays[which] = maths.take(both, source, axis=1)
         return tree.pack_sequence_as(self.template, arrays)
 
-    def _array_of(self, column: Column, value: np.ndarray, old: np.ndarray) -> np.ndarray:
+    def _cell_of(self, column: Column, value: Any, old: Any) -> Any:
+        on_host = isinstance(value, np.ndarray)
         if column.choices and not column.one_hot:
-            return self._choices(column)[value.astype(int)].astype(old.dtype)
-        if old.dtype.kind == "i":  # as a step from the old number, which float32 may not hold
-            return old + np.rint(value - old.astype(np.float32)).astype(old.dtype)
-        return old + (value - old.astype(np.float32)) if old.dtype == np.float64 else value.astype(old.dtype)
-
-    def _tensor_of(self, column: Column, value: Tensor, old: Tensor) -> Tensor:
-        if column.choices and not column.one_hot:
+            if on_host:
+                return self._choices(column)[value.astype(int)].astype(old.dtype)
             return backend.take_rows(_constant(self._choices(column), old), ops.cast(ops.stop_gradient(value), "int32"))
-        if "int" in _type_of(old):
-            return old + ops.cast(ops.round(ops.cast(value, "float32") - ops.cast(old, "float32")), old.dtype)
-        if _type_of(old) == "float64":
-            return old + ops.cast(ops.cast(value, "float32") - ops.cast(old, "float32"), "float64")
-        return ops.cast(value, old.dtype)
+        if "int" in type_of(old) or type_of(old) == "float64":
+            return stepped(old, value)
+        return value.astype(old.dtype) if on_host else ops.cast(value, old.dtype)
 
     def delta(self, values: np.ndarray, clean: np.ndarray) -> np.ndarray:
         """Another category counts as 1."""
@@ -342,12 +336,8 @@ def _cells(column: Column) -> tuple[Any, ...]:
     return tuple(name for name in column.choices if name is not None) if column.one_hot else (column.name,)
 
 
-def _type_of(tensor: Tensor) -> str:
-    return str(getattr(tensor.dtype, "name", tensor.dtype))
-
-
 def _constant(choices: np.ndarray, like: Tensor) -> Tensor:
-    return ops.convert_to_tensor(choices, _type_of(like))
+    return ops.convert_to_tensor(choices, type_of(like))
 
 
 def sampled_records(threat: Any, frame: Any, seed: int) -> Any:

@@ -235,7 +235,8 @@ class APGD(StepAttack):
         if not context.problem.classes:
             if tuple(context.aim.shape[1:]) != tuple(outputs.shape[1:]):  # masks have no targets
                 return context.loss(outputs)
-            aimed = rows.total(ops.expand_dims(context.aim * outputs, -1))
+            # In a run without an aim these are the labels, whose NaN would reach the gradient.
+            aimed = rows.total(ops.expand_dims(ops.nan_to_num(ops.cast(context.aim, "float32")) * outputs, -1))
             return ops.where(context.settings["aimed"], aimed, context.loss(outputs))
         if self.loss == "dlr":
             return -dlr(outputs, context.aim) if context.targeted else dlr(outputs, context.y)

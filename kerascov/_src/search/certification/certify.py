@@ -64,7 +64,11 @@ class Prover:
                 parts.append(proofs)
                 advance(len(proofs.stage))
             return data.concatenate(parts)
-        rows, y, outputs = {"x0": batch.x0, "other_inputs": batch.other_inputs}, batch.y, batch.outputs
+        rows, y, outputs = (
+            {"x0": batch.x0, "other_inputs": batch.problem.inputs.models_own(batch.other_inputs)},
+            batch.y,
+            batch.outputs,
+        )
         # Padding that was only inferred is no part of the threat, so a proof lets it change.
         if not any(rule.inferred for rule in batch.problem.padding.values()):
             rows |= batch.freedom

@@ -103,7 +103,7 @@ class _Reader:
     def __init__(self, problem: Problem, sample: Any, bits: int) -> None:
         self._problem, self._coarseness = problem, 0.0 if bits >= running.FLOAT32_BITS else (1 + 2.0**-bits) ** 2 - 1
         values, other_inputs = as_tensors(problem.split(sample))
-        self.values: list[Any] = [ops.cast(values, "float32"), *other_inputs]
+        self.values: list[Any] = [ops.cast(values, "float32"), *problem.inputs.models_own(other_inputs)]
         self.nodes = [Node(None, (), tuple(v.shape[1:]), "", i != VALUES) for i, v in enumerate(self.values)]
         self._twins: dict[int, int] = {}
         # The tensors that hold integers, that may carry a Keras mask, and that come from a fixed input of 64 bits.

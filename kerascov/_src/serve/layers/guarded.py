@@ -22,6 +22,7 @@ from kerascov._src.measure.probe import Columns, Probe, View
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import declared_inputs
 from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.recipe import Declaration, declare
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.problem.wrappers import Classifier, Task, Wrapper
 from kerascov._src.serve.layers.decoding import usual_space
@@ -235,6 +236,9 @@ class Guarded(keras.Model):
             self._after_loading = _AfterLoading(self._reader)  # the model cannot run until its vocabularies are read
         else:
             self._reader.examine()
+        if "threshold" in head:  # for a wrapper around the guard's own "prediction"
+            output = None if head["output"] is None else f"prediction/{head['output']}"
+            declare(self, Declaration(head["threshold"], output))
         take_inputs_unconverted(self)
         self.built = True
 
