@@ -198,7 +198,7 @@ DATA = {
     "one_hot": lambda x, y: (x, np.eye(3)[y]),
     "lists": lambda x, y: (x.tolist(), y.tolist()),
     "tensors": lambda x, y: (ops.convert_to_tensor(x), ops.convert_to_tensor(y)),
-    "frame": lambda x, y: (pd.DataFrame(x, index=np.arange(N)[::-1]), pd.Series(y)),
+    "frame": lambda x, y: (pd.DataFrame(x, index=np.arange(N)[::-1]), pd.Series(y, np.arange(N)[::-1])),
     "tf_data": lambda x, y: (dataset(x, y), None),
     "tf_data_weighted": lambda x, y: (dataset(x, y, np.ones(N)), None),
     "py_dataset": lambda x, y: (Batches(x, y), None),

@@ -1,7 +1,4 @@
-"""Known faults in how models and data are read.
-
-When one is mended, move its value to the axes in `cases.py`, so that it meets every entry point.
-"""
+"""Models and data as people build them, beyond the axes of `cases.py`."""
 
 import contextlib
 import json

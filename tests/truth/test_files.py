@@ -1,4 +1,4 @@
-"""Known faults in how the commands read files. Like those of `test_known_input_faults.py`, they concern inputs.
+"""How the commands read files.
 
 A command must give the figure of `predict` on the data as its owner reads it, or stop and ask.
 """
