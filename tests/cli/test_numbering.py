@@ -60,6 +60,19 @@ def test_another_order_is_taken_if_the_model_clearly_has_it(classes, positions, 
     assert labels == predicted
 
 
+def test_two_rare_classes_in_swapped_order_are_a_question(read, tmp_path):
+    positions = np.repeat(range(6), [700, 700, 700, 700, 12, 12])
+    seen = np.where((np.arange(len(positions)) % 4 == 0) & (positions < 4), (positions + 1) % 4, positions)
+    x, names = np.array([picture(position) for position in seen]), np.array(list("abcdfe"))
+    np.savez(tmp_path / "data.npz", x=x, y=names[positions])
+    with pytest.raises(kc.InputError, match="--classes=a,b,c,d,f,e  # as its answers"):
+        read(6, "data.npz")
+    answers = kc.load_model(tmp_path / "model.keras").predict(x[..., None] / 255, 1000, verbose=0).argmax(axis=1)
+    assert np.mean(np.equal(*read(6, "data.npz", classes="a,b,c,d,f,e"))) == np.mean(answers == positions)
+    np.savez(tmp_path / "data.npz", x=x, y=np.sort(names)[positions])
+    assert read(6, "data.npz")[0] == positions.tolist()
+
+
 def test_a_test_part_has_the_numbers_of_the_training_part(read, tmp_path):
     write(tmp_path / "images/train", {1: 0, 2: 1, 3: 2})
     write(tmp_path / "images/test", {2: 1})

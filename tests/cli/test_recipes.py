@@ -311,6 +311,55 @@ def test_classes_in_another_order_are_a_question_and_teachable_machines_file_ans
     )
 
 
+COLOURS = (RNG.integers((200, 200, 150), size=(120, 1, 1, 3)) + RNG.integers(56, size=(120, *SHAPE))).astype("uint8")
+
+
+def redness(*front):
+    """Its first class is for images whose last channel outweighs the first."""
+    model = gallery.sequential(SHAPE, *front, layers.GlobalAveragePooling2D(), layers.Dense(3, "softmax"))
+    model.layers[-1].set_weights([np.array([[-9.0, 9, 0], [0, 0, 9], [9, -9, 0]]), np.array([0, 0, -3.0])])
+    return model
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["rgb", "bgr"])
+@pytest.mark.parametrize(
+    ("front", "top", "flags"),
+    [([layers.Rescaling(1 / 255)], 255, []), ([], 1, []), ([], 1, ["--scale=1/255"])],
+    ids=["graph", "labels", "flags"],
+)
+def test_the_labels_show_the_order_of_the_channels_under_any_scaling(front, top, flags, order, run):
+    (model := redness(*front)).save("model.keras")
+    answers = model.predict(COLOURS[..., ::order] * (top / 255), verbose=0).argmax(axis=1)
+    y = np.where(np.arange(120) % 20, answers, (answers + 1) % 3)
+    np.savez("data.npz", x=COLOURS, y=y)
+    for more in (["--out=before.json"], ["--compare=before.json"]):
+        code, out, err = run("audit", "model.keras", "data.npz", *BRIEF, *flags, *more)
+        assert code == 0, err
+        assert json.loads(out)["clean_accuracy"] == np.mean(answers == y)
+    x = opened("model.keras", "data.npz", scale=f"{top}/255", bgr=False).data.x
+    np.testing.assert_allclose(x, COLOURS * (top / 255), atol=1e-4)
+
+
+def test_statistics_that_fit_the_other_order_of_channels_are_a_question():
+    for order in (1, -1):
+        (norm := layers.Normalization()).adapt(x := COLOURS[..., ::order] / 255)
+        if order == -1:
+            with pytest.raises(Question, match=r"--no-bgr.*\n.*--bgr"):
+                read(behind(norm), COLOURS, scale="1/255")
+        stated = {"bgr": True} if order == -1 else {}
+        np.testing.assert_allclose(read(behind(norm), COLOURS, scale="1/255", **stated), x, atol=1e-6)
+    np.testing.assert_allclose(read(behind(norm), COLOURS, scale="1/255", bgr=False), COLOURS / 255, atol=1e-6)
+
+
+def test_a_rare_class_has_a_say_in_the_recipe():
+    """Only the 20 red images among 6,000 tell the two orders apart."""
+    x = np.full((6000, *SHAPE), 40, "uint8")
+    x[:20, ..., 0] = 250
+    x[20:, ..., 1] = 250
+    y = (model := redness(layers.Rescaling(1 / 255))).predict(x[..., ::-1], 1000, verbose=0).argmax(axis=1)
+    np.testing.assert_array_equal(model.predict(read(model, x, y), 1000, verbose=0).argmax(axis=1), y)
+
+
 STATED = "--mean=0.5", "--std=0.5", "--fit=crop", "--threshold=0.9", "--classes=night,day"
 
 

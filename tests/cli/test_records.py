@@ -67,6 +67,33 @@ def inside(files, monkeypatch):
     monkeypatch.chdir(files)
 
 
+@pytest.mark.parametrize("reader", ["lookup", "whitespace", "character"])
+@pytest.mark.parametrize(
+    ("towns", "encoding"),
+    [
+        (["москва", "казань", "пермь"], "cp866"),
+        (["ığdır", "muğla", "eskişehir"], "cp1254"),
+        *[(["münchen", "köln", "fürth"], page) for page in ("cp850", "mac_roman", "cp1252")],
+    ],
+)
+def test_the_vocabulary_shows_the_code_page(towns, encoding, reader, run, tmp_path):
+    known = sorted(set("".join(towns))) if reader == "character" else towns
+    options = {"vocabulary": known, "output_mode": "count"}
+    if reader == "lookup":
+        given = {"town": keras.Input((1,), dtype="string", name="town")}
+        counts = keras.ops.cast(keras.layers.StringLookup(**options)(given["town"]), "float32")
+    else:
+        counts = keras.layers.TextVectorization(split=reader, **options)(given := keras.Input((), dtype="string"))
+    weights = [0, *(float(not word.isascii() and word in towns[1]) for word in known)]
+    (model := keras.Model(given, scored(counts, weights, -0.5))).save(file := tmp_path / "model.keras")
+    x = keras.ops.convert_to_tensor(rows := [*towns * 10, "nowhere"])
+    y = (model.predict({"town": x[:, None]} if reader == "lookup" else x, verbose=0)[:, 0] > 0.5).astype(int)
+    pd.DataFrame({"town": rows, "label": y}).to_csv(tmp_path / "towns.csv", index=False, encoding=encoding)
+    code, out, err = run("compare", file, file, tmp_path / "towns.csv", "--json")
+    assert code == 0, err
+    assert y.any() and json.loads(out)["changes"][0]["old"] == 1
+
+
 def test_a_raw_table_gives_the_figure_of_brute_force(run):
     code, out, err = run("audit", "credit.keras", "loans.csv", "--eps=Age=2", "--categories=purpose", *BRIEF)
     ages = [(LOANS.age + step).clip(LOANS.age.min(), LOANS.age.max()) for step in (-2, 2)]

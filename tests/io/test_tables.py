@@ -137,6 +137,11 @@ def test_a_code_page_gives_the_text_as_written(text, encoding, plain_rows, tmp_p
     assert table.frame()[0]["text"].tolist() == rows
 
 
+def test_words_that_the_model_knows_in_no_code_page_leave_the_guess(tmp_path):
+    table = written("label,text\n1,très déçu\n", tmp_path, "cp1252", vocabulary=["tea", "naïve", "привет"])
+    assert table.frame()[0]["text"].tolist() == ["très déçu"]
+
+
 def test_bytes_that_do_not_fit_and_workbooks_are_named(tmp_path):
     (tmp_path / "a.csv").write_bytes(("text,label\n" + "день,1\n" * 10_001).encode() + b"\xe9t\xe9,0\n")
     with pytest.raises(kc.InputError, match="encoding utf-8, but byte"):

@@ -222,7 +222,7 @@ def _reading_flags(reading: DataOptions, recipe: Any, with_labels: bool) -> list
     reading = reading if with_labels else dataclasses.replace(reading, labels=None)
     if recipe is None or recipe.white is None:
         return _flags(reading)
-    found = "scale", "mean", "std", "bgr", "fit", "resize", "upright"
+    found = "scale", "mean", "std", "fit", "resize", "upright", *(["bgr"] if recipe.bgr else [])
     return [*shlex.split(flags_of(recipe)), *_flags(reading, [name for name in vars(reading) if name not in found])]
 
 

@@ -15,7 +15,7 @@ from scipy import special
 from kerascov._src import backend
 from kerascov._src.cli import output
 from kerascov._src.core.errors import InputError
-from kerascov._src.core.statistics import ALPHA, sign_test
+from kerascov._src.core.statistics import ALPHA, in_turns, sign_test
 from kerascov._src.io.images import Images
 from kerascov._src.problem import front
 from kerascov._src.problem.checks import declared_inputs
@@ -53,6 +53,8 @@ class Trial:
         shape: That of all the data, as the model gets it.
         inputs: Gives some rows of the data under a recipe.
         labels: Gives their labels, in each way that those may be meant. None if there are none.
+        classes: That of each row of the data, if the labels are classes.
+        bgr: The order of the channels, or None if that is open.
     """
 
     def __init__(
@@ -61,11 +63,15 @@ class Trial:
         shape: tuple[int, ...],
         inputs: Callable[[Recipe, np.ndarray], Any],
         labels: Callable[[Recipe, np.ndarray], list[np.ndarray]] | None,
+        classes: np.ndarray | None,
+        bgr: bool | None,
     ) -> None:
-        self.judged, self.model, self.inputs, self._labels = judged, judged.model, inputs, labels
+        self.judged, self.model, self.inputs, self._labels, self.bgr = judged, judged.model, inputs, labels, bgr
         most = int(np.clip(_MOST_VALUES // math.prod(shape[1:]), 4 * _BLOCK, _MOST_ROWS))
-        self.shape, self.rows = shape[1:], np.random.default_rng(0).permutation(shape[0])[:most]
-        self.brief, self.labelled = most // 4, labels is not None
+        self.shape, self.brief, self.labelled = shape[1:], most // 4, labels is not None
+        self._classes = np.zeros(shape[0], int) if classes is None else classes
+        self.rows = by_class(self._classes, most)
+        self.at_random = np.random.default_rng(0).permutation(shape[0])[: self.brief]  # for the data's statistics
         self._blocks: dict[Recipe, list[tuple[np.ndarray, ...]]] = {}
 
     def answers(self, recipe: Recipe, rows: np.ndarray) -> np.ndarray:
@@ -75,27 +81,43 @@ class Trial:
     def right(self, recipe: Recipe, count: int) -> np.ndarray:
         return self._scores(recipe, count)[0]
 
+    def accuracy(self, recipe: Recipe, count: int) -> float:
+        return self._overall(self.right(recipe, count))
+
     def beats(self, recipe: Recipe, other: Recipe, count: int, by_luck: float = _BY_LUCK) -> bool:
         if not self.labelled or sign_test(int(np.sum(~self.right(other, count))), 0) >= by_luck:
             return False  # too few errors to be beaten, so the first need not be run
+        if self.accuracy(recipe, count) <= self.accuracy(other, count):
+            return False  # a wrong way may gain on a rare class what it loses many times over on the others
         return clearly_better(self.right(recipe, count), self.right(other, count), by_luck)
+
+    def in_best_order(self, recipe: Recipe) -> Recipe:
+        """With its channels reversed, if that is open and the labels clearly favour it."""
+        other = _reversed(recipe)
+        is_ahead = self.bgr is None and self.beats(other, recipe, self.brief, by_luck=0.5)
+        return other if is_ahead and self.beats(other, recipe, len(self.rows)) else recipe
 
     def loss(self, recipe: Recipe, count: int) -> float:
         """A classifier's cross-entropy, as a share of that of guessing. It is infinite if its outputs are saturated."""
         _, losses, leads = self._scores(recipe, count)
-        return math.inf if np.median(leads) > _SATURATED else float(losses.mean())
+        return math.inf if np.median(leads) > _SATURATED else self._overall(losses)
 
     def unbeaten(self, recipes: list[Recipe]) -> list[Recipe]:
         """The sample grows until one is left."""
         count = _BLOCK
         while self.labelled and len(recipes) > 1 and count < 4 * len(self.rows):
-            best = max(recipes, key=lambda one: self.right(one, count).sum())
+            best = max(recipes, key=lambda one: self.accuracy(one, count))
             recipes = [one for one in recipes if not self.beats(best, one, count)]
             # Too high a contrast may keep most answers, but makes a model absurdly sure of them.
             if any(self.loss(one, count) < 0.5 for one in recipes):
                 recipes = [one for one in recipes if self.loss(one, count) <= 1]
             count *= 4
         return recipes
+
+    def _overall(self, values: np.ndarray) -> float:
+        """The mean over the first rows, with each class weighted back to its share of the data."""
+        drawn = self._classes[self.rows[: len(values)]]
+        return float(np.average(values, weights=np.bincount(self._classes)[drawn] / np.bincount(drawn)[drawn]))
 
     def _run(self, recipe: Recipe, rows: np.ndarray) -> tuple[Problem, np.ndarray]:
         problem = Problem(self.judged, x := self.inputs(recipe, rows))
@@ -122,6 +144,16 @@ class Trial:
         return right, losses, np.tile(np.ptp(np.sort(outputs)[:, -2:], axis=1), (len(right), 1))
 
 
+def by_class(classes: np.ndarray, most: int) -> np.ndarray:
+    """Random rows, among which the classes take turns, so that the rare ones have a say."""
+    rows = np.random.default_rng(0).permutation(len(classes))
+    return rows[in_turns(classes[rows])][:most]
+
+
+def _reversed(recipe: Recipe) -> Recipe:
+    return dataclasses.replace(recipe, bgr=not recipe.bgr)
+
+
 def clearly_better(right: np.ndarray, otherwise: np.ndarray, by_luck: float = _BY_LUCK) -> bool:
     """Whether one way of reading the data gets most inputs right, and more than another by a sign test."""
     won, lost = int((right & ~otherwise).sum()), int((otherwise & ~right).sum())
@@ -137,7 +169,8 @@ def scalings(trial: Trial, start: Recipe, expected: Recipe | None = None) -> tup
 
     def completed(scaling: Recipe) -> Recipe:
         own = scaling.for_white(start.white or 255)
-        return dataclasses.replace(start, scale=own.scale, mean=own.mean, std=own.std, bgr=own.bgr or start.bgr)
+        bgr = own.bgr or start.bgr if trial.bgr is None else trial.bgr
+        return dataclasses.replace(start, scale=own.scale, mean=own.mean, std=own.std, bgr=bgr)
 
     usual = [completed(one) for one in _USUAL.values() if _suits(one, trial.shape)]
     if certain := _by_input(trial.model, start, usual):
@@ -149,8 +182,9 @@ def scalings(trial: Trial, start: Recipe, expected: Recipe | None = None) -> tup
         expected = UNIT  # floats are most likely the very arrays that it was trained on
     claimed = [completed(one) for one in (expected, shown, fitting) if one]
     if not claimed:
-        return trial.unbeaten(usual), True
-    others = [one for one in [*claimed, *usual] if not one.scales_as(claimed[0])]
+        return trial.unbeaten(list(map(trial.in_best_order, usual))), True
+    claimed[0] = trial.in_best_order(claimed[0])
+    others = [one for one in [*claimed, *usual] if not any(map(claimed[0].scales_as, (one, _reversed(one))))]
     if rivals := [one for one in others if one in claimed or trial.beats(one, claimed[0], trial.brief)]:
         raise question(trial, [claimed[0], *rivals], "the evidence points in several directions")
     return claimed[:1], False
@@ -219,7 +253,7 @@ def _by_statistics(trial: Trial, recipes: list[Recipe]) -> Recipe | None:
 
 def _distance(trial: Trial, recipe: Recipe) -> float:
     """Between the data's mean and deviation and the stored ones, in the median channel."""
-    moments, sample = [], trial.rows[: trial.brief]
+    moments, sample = [], trial.at_random
     for rows in np.array_split(sample, math.ceil(len(sample) / _BLOCK)):
         if (arrival := front.first_arrival(trial.model, trial.inputs(recipe, rows), _stores_statistics)) is None:
             return math.inf
@@ -246,6 +280,7 @@ def settled(trial: Trial, recipes: list[Recipe], files: Images | None, by_labels
         recipes: Those of `scalings`.
         by_labels: Whether only the labels have spoken for their scaling.
     """
+    recipes = list(map(trial.in_best_order, recipes))
     ways = _ways(trial, recipes[0], files) if files else [{}]
     left = trial.unbeaten([dataclasses.replace(recipe, **way) for recipe in recipes for way in ways])
     if len(left) > 1:
@@ -261,6 +296,10 @@ def settled(trial: Trial, recipes: list[Recipe], files: Images | None, by_labels
     rivals += [one for one in others if trial.beats(one, recipe, trial.brief, ALPHA)]
     if rivals:
         raise question(trial, [recipe, *rivals], "the labels favour a way that is not the usual one")
+    # Data of other colours than the training data may mislead the statistics, so they only raise the question.
+    both = [recipe, other := _reversed(recipe)]
+    if trial.bgr is None and _by_statistics(trial, both) == other and not trial.beats(recipe, other, len(trial.rows)):
+        raise question(trial, both, "its stored statistics fit the other order of the channels")
     return recipe
 
 
@@ -290,7 +329,7 @@ def _ways(trial: Trial, recipe: Recipe, files: Images) -> list[dict[str, Any]]:
 def _standardised(trial: Trial, recipe: Recipe) -> Recipe:
     """By the data's own mean and deviation."""
     unit = dataclasses.replace(recipe, scale=1 / (recipe.white or 1), mean=(0.0,), std=(1.0,))
-    x = trial.inputs(unit, trial.rows[: trial.brief])
+    x = trial.inputs(unit, trial.at_random)
     if x.ndim == 4 and x.shape[1] == 3 != x.shape[3]:
         x = np.moveaxis(x, 1, 3)
     pixels = x.reshape(-1, x.shape[3] if x.ndim == 4 else 1).astype(float)
@@ -307,7 +346,7 @@ def check_takes(trial: Trial, recipe: Recipe, name: object) -> None:
     if not left or not left[0].scales_as(recipe):
         raise InputError(
             f"{name} gets the first model's inputs, as with {flags_of(recipe)}, but its layers or the labels show that "
-            "it takes another scale. Save it behind a Rescaling layer, so that both take the same inputs."
+            "it takes another scale or order of channels. Save it behind a Rescaling layer, so that both take the same inputs."
         )
 
 
@@ -316,9 +355,9 @@ def question(trial: Trial | None, recipes: Sequence[Recipe], why: str) -> Questi
     for recipe in dict.fromkeys(recipes):
         remarks = [name for name, usual in _USUAL.items() if recipe.white and usual.scales_as(recipe)]
         if trial and trial.labelled:
-            right = trial.right(recipe, trial.brief)
-            remarks.append(f"{right.mean():.1%} of {len(right):,} right")
-        lines.append(f"  {flags_of(recipe)}  # {', '.join(remarks)}".removesuffix("  # "))
+            remarks.append(f"{trial.accuracy(recipe, trial.brief):.1%} of {len(trial.at_random):,} right")
+        order = " --no-bgr" if not recipe.bgr and _reversed(recipe) in recipes else ""
+        lines.append(f"  {flags_of(recipe)}{order}  # {', '.join(remarks)}".removesuffix("  # "))
     return Question(
         f"Cannot tell how the model takes its images: {why}. Add the flags of the way that it was trained, "
         "with --classes if the order of its classes is not the sorted one:\n" + "\n".join(lines)

@@ -216,8 +216,8 @@ def trial_of(model: Any, inputs: Inputs, prepared: Callable[[np.ndarray, InputSp
     with contextlib.suppress(InputError):  # it need not be a classifier
         classes = Problem(inputs.subject.judged, data.part(first).x).classes
         same_classes = bool(classes) and Problem(judged, x).classes == classes
-    labelled = same_classes and data.labels_at is not None
-    return evidence.Trial(judged, (len(data), *x.shape[1:]), inputs_at, labels_at if labelled else None)
+    y, bgr = data.y if same_classes else None, None if inputs.subject.is_colour(inputs.shape) else False
+    return evidence.Trial(judged, (len(data), *x.shape[1:]), inputs_at, None if y is None else labels_at, y, bgr)
 
 
 def check_same_scale(path: Path, model: Any, inputs: Inputs) -> None:
@@ -251,6 +251,7 @@ def _request(subject: Subject, needs_labels: bool) -> Request:
         upright=options.upright is not False,
         fields=subject.records.fields or None,
         text=subject.records.text,
+        vocabulary=subject.vocabulary,
         targets=subject.targets,
         masks=subject.output_sides[:2] if isinstance(subject.judged, Segmentation) else None,
         needs_labels=needs_labels,
@@ -349,9 +350,9 @@ class _Source:
         if self.files and (self.rounded or subject.whole_numbers):
             raw = np.trunc(raw) if subject.whole_numbers else np.rint(raw)  # Keras casts by cutting off
         if recipe.bgr:
-            if raw.ndim != 4 or raw.shape[axis := 1 if subject.channels_first else 3] != 3:
+            if not subject.is_colour(raw.shape[1:]):
                 raise InputError(f"--bgr needs colour images, but each input has shape {raw.shape[1:]}.")
-            raw = np.flip(raw, axis)
+            raw = np.flip(raw, 1 if subject.channels_first else 3)
         scale = recipe.for_white(self.white).scale if self.white else recipe.scale
         if (scale, recipe.mean, recipe.std) != (1, (0,), (1,)) or subject.judged is None:
             space, x = space_of(recipe, (0, 1), subject.channels_first), np.empty(raw.shape, np.float32)
@@ -372,10 +373,11 @@ class _Source:
                 is_scaled = bool(np.isin(self.found.x, (0, 1)).all())  # these say yes or no, and are no grey levels
         if subject.judged is None or not self.is_image:
             return recipe
-        trial, recipes = self._trial(recipe), [recipe]
+        stated, has_order = recipe, options.bgr is not None or (subject.carried and not options.states_scaling)
         if scaled_by_graph and self.white and graph_scaling(subject):
-            recipe, is_scaled = dataclasses.replace(recipe, bgr=False), False
-        by_labels = False
+            recipe, is_scaled, has_order = dataclasses.replace(recipe, bgr=False), False, options.bgr is False
+        is_open = self.white and not (earlier or has_order) and subject.is_colour(self.shape(recipe))
+        trial, recipes, by_labels = self._trial(recipe, None if is_open else recipe.bgr), [recipe], False
         if self.white and not is_scaled:
             expected = subject.expected if subject.expected and subject.expected.white else None
             recipes, by_labels = evidence.scalings(trial, recipe, expected)
@@ -385,7 +387,7 @@ class _Source:
             how = "as the model itself does" if files.by_model else f"by --fit {recipe.fit or 'stretch'}"
             output.note(f"Resized {files.resized.sum():,} images to {files.shape[1]}×{files.shape[2]}, {how}.")
             recipe = recipe if files.by_model else dataclasses.replace(recipe, resize=recipe.resize or "keras")
-        if not earlier and not options.states_scaling and self.white:
+        if not earlier and self.white and (not options.states_scaling or recipe.bgr != stated.bgr):
             output.note(f"The images are read as with {evidence.flags_of(recipe)}.")
         return recipe
 
@@ -395,7 +397,7 @@ class _Source:
     def _taken(self, recipe: Recipe | None, rows: np.ndarray) -> Any:
         return conform(self.subject.model, for_model(self.subject.model, self.inputs(recipe, rows)), rows)
 
-    def _trial(self, recipe: Recipe) -> evidence.Trial:
+    def _trial(self, recipe: Recipe, bgr: bool | None) -> evidence.Trial:
         """`recipe` is the likeliest so far."""
         shape, problem = (len(self.found.x), *self.shape(recipe)), self.problem(recipe)
         meanings: list[labels.Numbering] = []
@@ -417,7 +419,8 @@ class _Source:
             if self.needs_labels:
                 raise
             usable = False
-        return evidence.Trial(self.subject.judged, shape, self.inputs, labels_at if usable else None)
+        classes = meanings[0].y if meanings else None
+        return evidence.Trial(self.subject.judged, shape, self.inputs, labels_at if usable else None, classes, bgr)
 
     def _targets(self, problem: Problem, recipe: Recipe | None, rows: np.ndarray) -> np.ndarray:
         """The labels of a task. Masks of two classes are often saved as 0 and 255, so that they can be seen."""
@@ -465,8 +468,7 @@ class _Source:
             return found.y and functools.partial(self._targets, problem, recipe), names
         meanings = labels.numberings(found, problem, names)
         if len(meanings) > 1 or meanings[0].is_sorted:
-            rows = np.random.default_rng(0).permutation(len(found.x))[:128]
-            meanings = [labels.chosen(meanings, rows, problem.predict(self._taken(recipe, rows)))]
+            meanings = [labels.chosen(meanings, lambda rows: problem.predict(self._taken(recipe, rows)))]
         if meanings[0].note:
             output.note(meanings[0].note)
         return meanings[0].y.__getitem__, meanings[0].names
@@ -479,15 +481,16 @@ def declared_recipe(subject: Subject, white: int | None) -> tuple[Recipe, bool]:
         "fit": options.fit and checked_fit("--fit", options.fit),
         "resize": None if options.resize == "auto" else options.resize,
         "upright": options.upright,
+        "bgr": options.bgr,
     }
     recipe = dataclasses.replace(recipe, **{part: value for part, value in stated.items() if value is not None})
     # The scaling of pixels says nothing about values that are none, or are preprocessed already.
     applies = (recipe.white is None) == (white is None) and not options.states_scaling
     if applies and (subject.carried or (subject.expected and white is None)):
-        return dataclasses.replace(recipe.for_white(white) if white else recipe, bgr=recipe.bgr or options.bgr), True
+        return recipe.for_white(white) if white else recipe, True
     mean, std = tuple(numbers("--mean", options.mean or "0")), tuple(numbers("--std", options.std or "1"))
     scale = _scale(options, white) if options.scale else 1 / 255 if white == 255 and max(*mean, *std) <= 1 else 1.0
-    scaling: dict[str, Any] = {"scale": scale, "mean": mean, "std": std, "bgr": options.bgr, "white": white}
+    scaling: dict[str, Any] = {"scale": scale, "mean": mean, "std": std, "bgr": bool(options.bgr), "white": white}
     return dataclasses.replace(recipe, **scaling), options.states_scaling
 
 

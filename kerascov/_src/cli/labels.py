@@ -3,13 +3,14 @@
 import re
 import shlex
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from kerascov._src.cli.evidence import Question, clearly_better
+from kerascov._src.cli.evidence import Question, by_class, clearly_better
 from kerascov._src.core.errors import InputError
 from kerascov._src.io.datasets import Dataset
 from kerascov._src.io.text import text_of
@@ -18,6 +19,7 @@ from kerascov._src.problem.recipe import Recipe
 
 _WHOLE = re.compile(r"(-?\d+)(?:[.,]0+)?")
 _DECIMAL = re.compile(r"-?\d*\.?\d+(?:[eE][+-]?\d+)?")
+_OF_A_CLASS, _FEWEST_ROWS, _MOST_ROWS, _BLOCK = 32, 128, 4096, 128
 _IF_AMOUNTS = "If the model predicts numbers, pass --task regression with a --tolerance."
 
 
@@ -67,11 +69,14 @@ def numberings(found: Dataset, problem: Problem, names: list[str] | None) -> lis
     return _of_numbers(np.array(numbers), classes, names)
 
 
-def chosen(meanings: list[Numbering], rows: np.ndarray, answers: np.ndarray) -> Numbering:
-    """The usual one, unless the model's answers on these rows clearly agree with another."""
+def chosen(meanings: list[Numbering], predict: Callable[[np.ndarray], np.ndarray]) -> Numbering:
+    """The usual one, unless the model's answers on some rows of each class clearly agree with another."""
     best = meanings[0]
+    rows = by_class(best.y, int(np.clip(_OF_A_CLASS * len(np.unique(best.y)), _FEWEST_ROWS, _MOST_ROWS)))
+    rows = rows[np.argsort(best.y[rows], kind="stable")]  # so that every other row is half of each class
+    answers = np.concatenate([predict(rows[start : start + _BLOCK]) for start in range(0, len(rows), _BLOCK)])
     for other in meanings[1:]:
-        if clearly_better(answers == other.y[rows], answers == best.y[rows]):
+        if _agrees_more(answers, other.y[rows], best.y[rows]):
             best = other
     if not best.is_sorted or not best.names or len(rows) < 2:
         return best
@@ -79,7 +84,7 @@ def chosen(meanings: list[Numbering], rows: np.ndarray, answers: np.ndarray) -> 
     y, counts = best.y[rows], np.eye(len(best.names)) / 2
     np.add.at(counts, (y[::2], answers[::2]), 1)
     order = linear_sum_assignment(counts, maximize=True)[1]
-    if clearly_better(order[y[1::2]] == answers[1::2], y[1::2] == answers[1::2]):
+    if _agrees_more(answers[1::2], order[y[1::2]], y[1::2]):
         orders = [best.names[label] for label in np.argsort(order)], best.names
         flags = [shlex.quote(f"--classes={','.join(names)}") for names in orders]
         raise Question(
@@ -87,6 +92,12 @@ def chosen(meanings: list[Numbering], rows: np.ndarray, answers: np.ndarray) -> 
             f"  {flags[0]}  # as its answers suggest\n  {flags[1]}  # sorted"
         )
     return best
+
+
+def _agrees_more(answers: np.ndarray, other: np.ndarray, usual: np.ndarray) -> bool:
+    """Where the two differ, since errors on the remaining classes would drown two that are swapped."""
+    moved = other != usual
+    return bool(moved.any()) and clearly_better((answers == other)[moved], (answers == usual)[moved])
 
 
 def _numbers(texts: list[str]) -> list[int] | None:

@@ -48,10 +48,8 @@ MostInputs = Annotated[int, typer.Option(min=1, help="The most inputs to use, ch
 TimeLimit = Annotated[float | None, typer.Option(min=0, help="Seconds. 0 is no limit.")]
 
 
-def _of_data(help: str, *names: str) -> Any:
-    return typer.Option(
-        *names, help=help, rich_help_panel="Data and preprocessing: input = (value × scale − mean) / std"
-    )
+def _of_data(help: str) -> Any:
+    return typer.Option(help=help, rich_help_panel="Data and preprocessing: input = (value × scale − mean) / std")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +60,7 @@ class DataOptions:
     bounds: Annotated[
         str | None, _of_data("LOW,HIGH of valid values after scaling, if the data does not show them.")
     ] = None
-    bgr: Annotated[bool, _of_data("The model takes BGR, and the data is RGB.", "--bgr")] = False
+    bgr: Annotated[bool | None, _of_data("The model takes BGR, and the data is RGB. By default found out.")] = None
     resize: Annotated[
         Literal["auto", "keras", "bilinear", "nearest", "bicubic", "lanczos"],
         _of_data(

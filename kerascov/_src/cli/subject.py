@@ -1,5 +1,6 @@
 """The model that a command is given: what it takes, how it is judged, and what it carries."""
 
+import contextlib
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -99,6 +100,19 @@ class Subject:
     def channels_first(self) -> bool:
         shape = self.shape or ()
         return len(shape) == 3 and shape[0] in (1, 3) and shape[2] not in (1, 3, 4)
+
+    def is_colour(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == 3 and shape[0 if self.channels_first else 2] == 3
+
+    @property
+    def vocabulary(self) -> list[str]:
+        """The words, categories and names of columns that the model knows."""
+        known = list(self.records.fields)
+        for layer in {*backend.layers_of(self.model), *self.records.readers.values()} if self.records else ():
+            if isinstance(layer, keras.layers.StringLookup | keras.layers.TextVectorization):
+                with contextlib.suppress(UnicodeError):  # it was adapted to bytes that are no UTF-8
+                    known += map(str, layer.get_vocabulary(include_special_tokens=False))
+        return known
 
     @property
     def whole_numbers(self) -> bool:

@@ -41,7 +41,7 @@ def threat_named(name: str, inputs: Inputs, options: Any, eps: str | None = None
     if name == "table":
         return _table(inputs, options, eps)
     if name == "text":
-        listed = None if options.synonyms is None else synonyms.read(options.synonyms)
+        listed = None if options.synonyms is None else synonyms.read(options.synonyms, inputs.subject.vocabulary)
         return Text(**_given(edits=options.edits), synonyms=listed)
     if name in IMAGE_THREATS:
         return _of_images(name, inputs, options)

@@ -266,7 +266,7 @@ def _of_table(path: Path, request: Request) -> Dataset:
         """Texts have no numbers to tell a header by, but no column has a sentence for its name."""
         return request.text and any(len(cell.split()) > 4 for cell in row)
 
-    table = tables.read(path, is_data, prose=request.text)
+    table = tables.read(path, is_data, prose=request.text, vocabulary=request.vocabulary)
     if request.text:
         return columns.as_text(table, request)
     if request.fields:

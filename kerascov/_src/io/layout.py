@@ -14,7 +14,6 @@ from typing import Any
 
 from kerascov._src.core.errors import InputError
 from kerascov._src.io.numerals import decimal_mark, is_missing, is_number, value_of
-from kerascov._src.io.text import as_utf8
 
 INVISIBLE = "\ufeff\u200b"
 LABEL_COLUMNS = ("label", "class", "target", "y", "labels", "class_name", "class_id", "category")
@@ -73,8 +72,8 @@ def trimmed(cell: str) -> str:
     return cell.strip().strip(INVISIBLE)
 
 
-def structure_of(path: Path, is_data: Callable[[Row], bool], prose: bool) -> Structure:
-    contents = as_utf8(path).replace(b"\0", "\ufffd".encode())  # pandas would end a cell at a zero byte
+def structure_of(path: Path, contents: bytes, is_data: Callable[[Row], bool], prose: bool) -> Structure:
+    contents = contents.replace(b"\0", "\ufffd".encode())  # pandas would end a cell at a zero byte
     if not (marked := bool(_OWN_START.match(contents))) and b"\r" in contents:  # in our files, a CR is the user's text
         contents = contents.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     first_lines = contents.count(b"\n", 0, _HEAD_BYTES) + _FEWEST_HEAD_ROWS

@@ -1,5 +1,6 @@
 """What is asked of a reader of data, and what it finds."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ class Request:
     upright: bool = True  # whether images may be turned by their EXIF tag
     fields: dict[str, bool] | None = None  # the columns that a model takes by name, each with whether it is text
     text: bool = False  # whether the model takes one string
+    vocabulary: Collection[str] = ()  # the model's, which may show a file's code page
     targets: int | None = None  # if labels are no classes, how many numbers each has; 0 if that is not known
     masks: tuple[int, ...] | None = None  # if labels are masks, their height and width; empty for the images' own
     needs_labels: bool = True  # whether a table must have the label column that was named

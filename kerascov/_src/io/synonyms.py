@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,11 @@ _CELL = re.compile(r' *"((?:[^"]|"")*)"|((?:[^,:;\t]|(?<=\d):(?=\d))+)')
 _FORMS = 'Write a line for each word, such as: free, gratis, at no cost. Or write JSON: {"free": ["gratis"]}.'
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, vocabulary: Collection[str] = ()) -> dict[str, Any]:
     """From a JSON object, or from lines of a word and then its synonyms."""
     if not path.is_file():
         raise InputError(f"There is no file of synonyms at {path}.")
-    text = text_of(path).strip()
+    text = text_of(path, vocabulary).strip()
     if text.startswith(("{", "[")):
         try:
             return json.loads(text)

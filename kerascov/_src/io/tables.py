@@ -19,6 +19,7 @@ from kerascov._src.core.errors import InputError
 from kerascov._src.core.storage import unmarked
 from kerascov._src.io.layout import INVISIBLE, Structure, are_numbers, may_be_footer, structure_of, trimmed
 from kerascov._src.io.numerals import decimal_mark, is_missing, value_of
+from kerascov._src.io.text import as_utf8
 
 Columns = list[np.ndarray]
 
@@ -245,11 +246,17 @@ def key(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
-def read(path: Path, is_data: Callable[[list[str]], bool] = lambda row: False, *, prose: bool = False) -> CsvFile:
+def read(
+    path: Path,
+    is_data: Callable[[list[str]], bool] = lambda row: False,
+    *,
+    prose: bool = False,
+    vocabulary: Collection[str] = (),
+) -> CsvFile:
     """The table in a file.
 
     Args:
         is_data: May say that a first row with no number in it is still no header.
         prose: Whether the file may be one column of sentences, whose spaces and semicolons separate nothing.
     """
-    return CsvFile(structure_of(path, is_data, prose))
+    return CsvFile(structure_of(path, as_utf8(path, vocabulary), is_data, prose))

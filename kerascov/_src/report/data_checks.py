@@ -10,7 +10,6 @@ from scipy.optimize import linear_sum_assignment
 
 from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import InputError, Remedy
-from kerascov._src.core.statistics import sign_test
 from kerascov._src.problem import data
 from kerascov._src.problem.logits import AS_LOGITS, without_classes
 from kerascov._src.problem.problem import Problem
@@ -19,13 +18,6 @@ from kerascov._src.problem.threats.space import InputSpace
 _INPUTS = 200
 _GAIN, _LEAST_GAINED = 0.1, 12  # in accuracy and in inputs, for another reading of the data to count as the right one
 _NEAR = 0.3  # of the way from chance to perfect
-_BY_LUCK = 0.005
-
-
-def clearly_better(right: np.ndarray, otherwise: np.ndarray) -> bool:
-    """Whether one reading of the data gets most inputs right, and more than another by a sign test."""
-    won, lost = int((right & ~otherwise).sum()), int((otherwise & ~right).sum())
-    return right.mean() > 0.5 and won - lost >= _GAIN * len(right) and sign_test(won, lost) < _BY_LUCK
 
 
 def check_classifies(problem: Problem) -> None:

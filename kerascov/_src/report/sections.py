@@ -104,7 +104,10 @@ class Measured:
 
 
 class Section:
-    """A part of an audit. To define a subclass is to add it to the JSON file and to the page.
+    """A part of an audit. A subclass in `clean_sections` or `threat_sections` is in the JSON file and the HTML page.
+
+    Nothing looks for one in any other module. The Markdown summary draws no sections, but only the key figures and the
+    findings of `wording`.
 
     Attributes:
         key: Its name in the JSON file, and as an attribute of the record.
