@@ -1,4 +1,4 @@
-"""`kerascov audit` and `kerascov compare`. Keras is imported only once a command runs, so that --help is quick."""
+"""`kerascov audit` and `kerascov compare`."""
 
 import dataclasses
 import math
@@ -12,36 +12,21 @@ import numpy as np
 import typer
 
 import kerascov as kc
-from kerascov._src.cli import output
-from kerascov._src.cli.options import (
-    IMAGE_THREATS,
-    RECORD_THREATS,
-    AnyThreat,
-    AsJson,
-    DataOptions,
-    DataPath,
-    Eps,
-    ModelFile,
-    Norm,
-    Ray,
-    Reference,
-    Seed,
-    TaskOptions,
-    ThreatOptions,
-    WithExamples,
-)
+from kerascov._src import cli
+from kerascov._src.cli import options, output
 from kerascov._src.core.errors import InputError, one_of
 
-_FORMS = "A .keras, .h5 or .tflite file."
+_REPORT = output.Output(".html", ".md", ".json", ".csv")
+_REPORT_FORMS = "An .html, .md, .json or .csv file; may be repeated."
 _COMPARED_VALUES = 30_000_000
 
 
 def audit(
-    model: ModelFile,
-    data: DataPath,
-    reading: DataOptions,
-    judging: TaskOptions,
-    changing: ThreatOptions,
+    model: options.ModelFile,
+    data: options.DataPath,
+    reading: options.DataOptions,
+    judging: options.TaskOptions,
+    changing: options.ThreatOptions,
     threat: Annotated[
         list[str] | None,
         typer.Option(
@@ -50,14 +35,10 @@ def audit(
             show_default="table or text if the model takes those, else that of --norm and for images their three",
         ),
     ] = None,
-    eps: Eps = None,
-    norm: Norm = "linf",
-    out: Annotated[
-        list[Path] | None,
-        typer.Option(help="An .html, .md, .json or .csv file; may be repeated.", show_default="report.html"),
-        output.Output(".html", ".md", ".json", ".csv"),
-    ] = None,
-    with_examples: WithExamples = False,
+    eps: options.Eps = None,
+    norm: options.Norm = "linf",
+    out: Annotated[list[Path] | None, typer.Option(help=_REPORT_FORMS, show_default="report.html"), _REPORT] = None,
+    with_examples: options.WithExamples = False,
     min_robust_accuracy: Annotated[
         float | None, typer.Option(min=0, max=1, help="Exit with 1 below this share, under the first threat.")
     ] = None,
@@ -80,19 +61,15 @@ def audit(
     suspects_out: Annotated[
         Path | None, typer.Option(help="A .csv of the suspect labels."), output.Output(".csv")
     ] = None,
-    reference: Reference = None,
+    reference: options.Reference = None,
     time_limit: Annotated[float, typer.Option(min=0, help="Seconds, once the data is read. 0 is no limit.")] = 120,
     plan: Annotated[
         str, typer.Option(help="Fixed sizes, such as effort=4 or attacked=1000, with commas.", show_default=False)
     ] = "",
-    ray: Ray = None,
-    seed: Seed = 0,
-    as_json: AsJson = False,
+    ray: options.Ray = None,
+    seed: options.Seed = 0,
 ) -> None:
     """Attack, measure and fuzz a model, print the verdict, and write a report."""
-    from kerascov._src.cli.inputs import open_inputs, training_part
-    from kerascov._src.cli.subject import open_model
-    from kerascov._src.cli.threats import check_apply, suiting, threat_named
     from kerascov._src.io import metadata
     from kerascov._src.report.audit import FIRST_SHARE
     from kerascov._src.report.result import declared_in, not_compared, of_command
@@ -108,22 +85,24 @@ def audit(
     if before and fail_if_worse:  # the same inputs and the same attacks, or a fall may be the machine's
         sizes, time_limit = {"certified": 0} | before.plan | sizes, 0
         seed = before.to_dict()["settings"]["seed"]
-    subject = open_model(model, reading, judging, declared_in(before) if before else None)
+    subject = cli.subject.open_model(model, reading, judging, declared_in(before) if before else None)
     asked, own = changing.asked_for(eps), subject.records.threat
     first = named or [name for name in ("table", "text") if name in asked] or [own or norm]
     if own or first != [norm]:
         changing.check_used(first, eps)
-    check_apply(first, subject)
-    inputs = open_inputs(subject, data, reference=training_part(data, reference), as_frame="table" in first)
+    cli.threats.check_apply(first, subject)
+    inputs = cli.inputs.open_inputs(
+        subject, data, reference=cli.inputs.training_part(data, reference), as_frame="table" in first
+    )
     gated = fail_if_worse or (min_robust_accuracy, min_class_accuracy) != (None, None)
     if inputs.data.labels_at is None and gated:
         raise InputError(
             f"{data} has no labels, so even a constant model would pass the gate. Give them with --labels."
         )
-    others = [] if named or first != [norm] else suiting(inputs, changing)
+    others = [] if named or first != [norm] else cli.threats.suiting(inputs, changing)
     if "measured" in sizes:  # a whole plan repeats a run, which had only the threats that it names
         others = [name for name in others if name in sizes or name in asked]
-    threats = {name: threat_named(name, inputs, changing, eps) for name in [*first, *others]}
+    threats = {name: cli.threats.threat_named(name, inputs, changing, eps) for name in [*first, *others]}
     if "table" in threats and inputs.reference is None:
         subject.records.check(inputs.data.x, data, threats["table"].categories)
     if before and fail_if_worse:
@@ -166,15 +145,15 @@ def audit(
         for s in result.to_dict()["robustness"]["stages"]
     )
     text = f"{result!r}\nAttacks:{attacks or ' none'}\nWrote {', '.join(map(str, outputs))}."
-    output.finish(as_json, {**result.to_dict(with_examples), "passed": passed}, text, result.stop_reason)
+    output.finish({**result.to_dict(with_examples), "passed": passed}, text, result.stop_reason)
     if unknown:
         raise InputError(unknown)
     output.fail_gate(failures)
 
 
-def _threat_names(given: list[str] | None, changing: ThreatOptions, eps: str | None) -> list[str]:
+def _threat_names(given: list[str] | None, changing: options.ThreatOptions, eps: str | None) -> list[str]:
     listed = (name.strip() for text in given or () for name in text.split(","))
-    names = list(dict.fromkeys(one_of("--threat", name, get_args(AnyThreat)) for name in listed))
+    names = list(dict.fromkeys(one_of("--threat", name, get_args(options.AnyThreat)) for name in listed))
     if len(budgeted := [name for name in names if name in ("linf", "l2", "table")]) > 1:
         raise InputError(f"--eps gives one budget, so {' and '.join(budgeted)} need an audit each.")
     if names:
@@ -215,22 +194,28 @@ def _failures(audit: Any, least_robust: float | None, least_of_a_class: float | 
     return found
 
 
-def _reading_flags(reading: DataOptions, recipe: Any, with_labels: bool) -> list[str]:
+def _reading_flags(reading: options.DataOptions, recipe: Any, with_labels: bool) -> list[str]:
     """With the recipe that was found, which other data may not show."""
-    from kerascov._src.cli.evidence import flags_of
-
     reading = reading if with_labels else dataclasses.replace(reading, labels=None)
     if recipe is None or recipe.white is None:
         return _flags(reading)
     found = "scale", "mean", "std", "fit", "resize", "upright", *(["bgr"] if recipe.bgr else [])
-    return [*shlex.split(flags_of(recipe)), *_flags(reading, [name for name in vars(reading) if name not in found])]
+    return [
+        *shlex.split(cli.evidence.flags_of(recipe)),
+        *_flags(reading, [name for name in vars(reading) if name not in found]),
+    ]
 
 
 def _repairs(
-    model: Path, training: Path | None, reading: list[str], changing: ThreatOptions, threats: list[str], eps: str | None
+    model: Path,
+    training: Path | None,
+    reading: list[str],
+    changing: options.ThreatOptions,
+    threats: list[str],
+    eps: str | None,
 ) -> dict[str, Any]:
     """The commands that the findings suggest. Hardening on the audited inputs would spoil them as a test."""
-    owned = IMAGE_THREATS | RECORD_THREATS
+    owned = options.IMAGE_THREATS | options.RECORD_THREATS
 
     def against(name: str) -> str:
         budget = [f"--eps={eps}"] if eps is not None and name in ("linf", "l2", "table") else []
@@ -258,29 +243,29 @@ def _as_argument(path: str) -> str:
     return f"./{path}" if path.startswith("-") else path
 
 
-def _flags(options: Any, names: Collection[str] | None = None) -> list[str]:
+def _flags(group: Any, names: Collection[str] | None = None) -> list[str]:
     """Those that were given, of all or of these names."""
     flags = []
-    for field in dataclasses.fields(options):
-        value, flag = getattr(options, field.name), field.name.replace("_", "-")
+    for field in dataclasses.fields(group):
+        value, flag = getattr(group, field.name), field.name.replace("_", "-")
         if value != field.default and (names is None or field.name in names):
             flags.append(f"--{flag}" if value is True else f"--no-{flag}" if value is False else f"--{flag}={value}")
     return flags
 
 
 def compare(
-    old: Annotated[Path, typer.Argument(metavar="OLD", help=_FORMS, show_default=False)],
-    new: Annotated[Path, typer.Argument(metavar="NEW", help=_FORMS, show_default=False)],
-    data: DataPath,
-    reading: DataOptions,
-    judging: TaskOptions,
-    changing: ThreatOptions,
+    old: Annotated[Path, options.argument(options.MODEL_FORMS, "OLD")],
+    new: Annotated[Path, options.argument(options.MODEL_FORMS, "NEW")],
+    data: options.DataPath,
+    reading: options.DataOptions,
+    judging: options.TaskOptions,
+    changing: options.ThreatOptions,
     threat: Annotated[
-        AnyThreat | None,
+        options.AnyThreat | None,
         typer.Option(help="Attack both models under it too.", show_default="none, or the one that the flags ask for"),
     ] = None,
-    eps: Eps = None,
-    norm: Norm = "linf",
+    eps: options.Eps = None,
+    norm: options.Norm = "linf",
     attacks: Annotated[Literal["quick", "standard"], typer.Option(help="Under the threat.")] = "quick",
     fail_if_worse: Annotated[bool, typer.Option("--fail-if-worse", help="Exit with 1 if NEW is worse.")] = False,
     least_loss: Annotated[
@@ -289,33 +274,25 @@ def compare(
     inputs: Annotated[
         int | None, typer.Option(min=1, help="The most inputs to use, chosen at random.", show_default="all")
     ] = None,
-    out: Annotated[
-        list[Path] | None,
-        typer.Option(help="An .html, .md, .json or .csv file; may be repeated."),
-        output.Output(".html", ".md", ".json", ".csv"),
-    ] = None,
-    with_examples: WithExamples = False,
-    seed: Seed = 0,
-    as_json: AsJson = False,
+    out: Annotated[list[Path] | None, typer.Option(help=_REPORT_FORMS), _REPORT] = None,
+    with_examples: options.WithExamples = False,
+    seed: options.Seed = 0,
 ) -> None:
     """Test whether NEW is worse than OLD on the same inputs, overall or in any class."""
-    from kerascov._src.cli.inputs import graph_scaling, open_inputs
-    from kerascov._src.cli.subject import open_model
-    from kerascov._src.cli.threats import check_apply, threat_named
     from kerascov._src.core.context import RunContext
     from kerascov._src.report.comparing import Side, compared
 
-    subjects, name = [open_model(path, reading, judging) for path in (old, new)], None
+    subjects, name = [cli.subject.open_model(path, reading, judging) for path in (old, new)], None
     if threat or eps or changing.asked_for():
         name = changing.only_threat(threat, eps, subjects[1].records.threat or norm)
         for subject in subjects:
-            check_apply([name], subject)
+            cli.threats.check_apply([name], subject)
     # Each model gets the data at its own size and scale. Flags that cannot fit both are for the one that needs them.
-    unlike = graph_scaling(subjects[0]) != graph_scaling(subjects[1])
-    both = [open_inputs(one, data, as_frame=name == "table", scaled_by_graph=unlike) for one in subjects]
+    unlike = cli.inputs.graph_scaling(subjects[0]) != cli.inputs.graph_scaling(subjects[1])
+    both = [cli.inputs.open_inputs(one, data, as_frame=name == "table", scaled_by_graph=unlike) for one in subjects]
     if both[1].data.labels_at is None:
         raise InputError(f"{data} has no labels, which tell which model is right. Give them with --labels.")
-    threats: Any = [name and threat_named(name, one, changing, eps) for one in both]
+    threats: Any = [name and cli.threats.threat_named(name, one, changing, eps) for one in both]
     if name in ("linf", "l2"):
         _check_same_budget(*threats)
     run, used = RunContext(None, seed, verbose=True), [one.data.sample(inputs, seed) for one in both]
@@ -331,9 +308,7 @@ def compare(
     if out:
         written = [result.save(output.destination(path), examples=with_examples) for path in dict.fromkeys(out)]
         text += f"\nWrote {', '.join(map(str, written))}."
-    output.finish(
-        as_json, result.to_dict(with_examples) | {"passed": not result.worse if fail_if_worse else None}, text
-    )
+    output.finish(result.to_dict(with_examples) | {"passed": not result.worse if fail_if_worse else None}, text)
     if fail_if_worse and result.worse:
         output.fail_gate(["the new model is worse."])
 

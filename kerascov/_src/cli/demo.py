@@ -1,17 +1,16 @@
 """`kerascov demo`: the whole loop, written against the public API."""
 
+import functools
 import time
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.table import Table
 
 import kerascov as kc
-from kerascov._src.cli import output
-from kerascov._src.cli.options import (
-    AsJson,
-    Seed,
-)
+from kerascov._src.cli import options, output
 from kerascov._src.core.storage import atomic
 
 _CLASSES = ("T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")
@@ -23,16 +22,13 @@ def demo(
         "demo-output"
     ),
     quick: Annotated[bool, typer.Option("--quick", help="Check the installation on a tenth of the data.")] = False,
-    seed: Seed = 0,
-    as_json: AsJson = False,
+    seed: options.Seed = 0,
 ) -> None:
     """Train a LeNet on the packaged Fashion-MNIST sample, break it, repair it and prove the repair. Offline."""
-    from rich.console import Console
-
     for path in (out / "hardened.keras", out / "report.html"):
         output.writes(path, [path.suffix])
     started = time.perf_counter()
-    steps = _Demo(Console(highlight=False, stderr=as_json), seed, 0.1 if quick else 1.0)
+    steps = _Demo(Console(highlight=False, stderr=output.as_json), seed, 0.1 if quick else 1.0)
     model = steps.train()
     natural = steps.mend_natural_failure(model)
     hardened, attacked = steps.mend_attack(model)
@@ -43,7 +39,7 @@ def demo(
     report = steps.report(model, hardened).save(output.destination(out / "report.html"))
     seconds = time.perf_counter() - started
     text = f"Wrote {saved} and {report} after {seconds:.0f} s."
-    output.finish(as_json, {**figures, "model": saved, "report": report, "seconds": seconds}, text)
+    output.finish({**figures, "model": saved, "report": report, "seconds": seconds}, text)
 
 
 class _Demo:
@@ -62,12 +58,14 @@ class _Demo:
         return round(self._size * count)
 
     def _table(self, inputs: int, rows: dict[str, list[Any]]) -> None:
-        from rich.table import Table
-
         table = Table("", "Before", "After", title=f"On {inputs:,} unseen images")
         for name, cells in rows.items():
             table.add_row(name, *(cell if isinstance(cell, str) else f"{cell:.1%}" for cell in cells))
         self._console.print(table)
+
+    def _hardened(self, model: Any, threat: Any, **effort: Any) -> Any:
+        effort["max_class_drop"] = 0.3  # a shirt under this much noise is a T-shirt or a coat
+        return kc.harden(model, self._train, self._validation, threat, seed=self._seed, **effort).model
 
     def train(self) -> Any:
         import keras
@@ -82,13 +80,7 @@ class _Demo:
     def mend_natural_failure(self, model: Any) -> list[dict[str, float]]:
         self._console.rule("2. Find a failure that needs no attacker, and repair it in a copy")
         fading = kc.threats.Corruptions(["darkness", "contrast"], severities=[3, 5])
-        effort: dict[str, Any] = {
-            "rounds": 1,
-            "updates": self._some(100),
-            "seeds": self._some(100),
-            "max_class_drop": 0.3,
-        }
-        steady = kc.harden(model, self._train, self._validation, fading, seed=self._seed, **effort).model
+        steady = self._hardened(model, fading, rounds=1, updates=self._some(100), seeds=self._some(100))
         swept = [kc.sweep(one, *self._test, fading) for one in (model, steady)]
         rows = {"Clean": [one.clean_accuracy for one in swept]}
         rows |= {str(name): [one.accuracy[at] for one in swept] for at, name in enumerate(swept[0].variations)}
@@ -97,19 +89,10 @@ class _Demo:
 
     def mend_attack(self, model: Any) -> tuple[Any, list[dict[str, float]]]:
         self._console.rule(f"3. Harden against an attacker within L∞ {self._threat.eps:g}")
-        effort: dict[str, Any] = {
-            "rounds": 3,
-            "updates": max(self._some(300), 40),
-            "max_class_drop": 0.3,  # a shirt under this much noise is a T-shirt or a coat
-            "seeds": self._some(250),
-            "cases": 100,
-        }
+        effort: dict[str, Any] = {"updates": max(self._some(300), 40), "seeds": self._some(250), "cases": 100}
         if self._size < 1:  # on 50 validation images, accuracy swings by more than the usual limit
             effort["max_clean_drop"] = 0.4
-        fuzzer = kc.fuzzing.FOLFuzz(self._threat)
-        hardened = kc.harden(
-            model, self._train, self._validation, self._threat, generator=fuzzer, seed=self._seed, **effort
-        ).model
+        hardened = self._hardened(model, self._threat, rounds=3, generator=kc.fuzzing.FOLFuzz(self._threat), **effort)
         self._console.rule("4. Verify with a fresh attack: PGD, 40 steps")
         found = [
             kc.evaluate(one, *self._test, self._threat, kc.attacks.PGD(self._threat), seed=self._seed)
@@ -136,17 +119,7 @@ class _Demo:
     def report(self, *models: Any) -> Any:
         self._console.rule("6. Audit both models briefly, for the report")
         plan = {"attacked": self._some(200), "curve": self._some(100), "fuzz": 0, "effort": 0, "checks": 0}
-        before, after = (
-            kc.audit(
-                one,
-                *self._test,
-                self._threat,
-                name=name,
-                plan=plan,
-                class_names=_CLASSES,
-                time_limit=None,
-                seed=self._seed,
-            )
-            for one, name in zip(models, ("LeNet-5", "hardened LeNet-5"), strict=True)
-        )
+        audit = functools.partial(kc.audit, plan=plan, class_names=_CLASSES, time_limit=None, seed=self._seed)
+        named = zip(models, ("LeNet-5", "hardened LeNet-5"), strict=True)
+        before, after = (audit(one, *self._test, self._threat, name=name) for one, name in named)
         return before.compare(after)

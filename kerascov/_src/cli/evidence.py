@@ -343,10 +343,12 @@ def check_takes(trial: Trial, recipe: Recipe, name: object) -> None:
         left = scalings(trial, recipe, recipe)[0]
     except Question:
         left = []
+    if left and left[0].bgr != recipe.bgr:
+        raise InputError(f"{name} takes its channels in the other order. Save it behind a layer that reverses them.")
     if not left or not left[0].scales_as(recipe):
         raise InputError(
             f"{name} gets the first model's inputs, as with {flags_of(recipe)}, but its layers or the labels show that "
-            "it takes another scale or order of channels. Save it behind a Rescaling layer, so that both take the same inputs."
+            "it takes another scale. Save it behind a Rescaling layer, so that both take the same inputs."
         )
 
 

@@ -6,42 +6,26 @@ import math
 import shlex
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import typer
 
 import kerascov as kc
-from kerascov._src.cli import output
-from kerascov._src.cli.options import (
-    AsJson,
-    DataOptions,
-    DataPath,
-    Eps,
-    ModelFile,
-    Norm,
-    Ray,
-    RecordOptions,
-    Seed,
-    TaskOptions,
-    TimeLimit,
-    numbers,
-)
+from kerascov._src import cli
+from kerascov._src.cli import options, output
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.core.storage import atomic, publish, save_table, unmarked
-
-if TYPE_CHECKING:
-    from kerascov._src.cli.inputs import Inputs
 
 _SHARE, _FEWEST_PAIRS, _CALIBRATION_INPUTS = 0.01, 100, 1000
 
 
 def fuzz(
-    model: ModelFile,
-    data: DataPath,
-    reading: DataOptions,
-    judging: TaskOptions,
-    changing: RecordOptions,
+    model: options.ModelFile,
+    data: options.DataPath,
+    reading: options.DataOptions,
+    judging: options.TaskOptions,
+    changing: options.RecordOptions,
     method: Annotated[
         Literal["fol", "dlfuzz", "adapt", "deephunter", "cagfuzz", "deepxplore", "noise"] | None,
         typer.Option(help="The fuzzer.", show_default="fol; noise for a table, text or a black box"),
@@ -52,8 +36,8 @@ def fuzz(
             help="What may change.", show_default="table or text if the model takes those, else that of --norm"
         ),
     ] = None,
-    eps: Eps = None,
-    norm: Norm = "linf",
+    eps: options.Eps = None,
+    norm: options.Norm = "linf",
     budget: Annotated[int, typer.Option(min=1, help="Candidates to try.")] = 10_000,
     seeds: Annotated[int, typer.Option(min=1, help="Random inputs to start from.")] = 500,
     out: Annotated[
@@ -74,15 +58,11 @@ def fuzz(
     filter_layer: Annotated[str | None, typer.Option(help="The layer of the filter whose features are read.")] = None,
     steer: Annotated[bool, typer.Option("--steer", help="For cagfuzz: search the generator by the gradient.")] = False,
     other: Annotated[list[Path] | None, typer.Option(help="For deepxplore: another model; may be repeated.")] = None,
-    time_limit: TimeLimit = None,
-    ray: Ray = None,
-    seed: Seed = 0,
-    as_json: AsJson = False,
+    time_limit: options.TimeLimit = None,
+    ray: options.Ray = None,
+    seed: options.Seed = 0,
 ) -> None:
     """Search around the data for many distinct inputs that the model gets wrong."""
-    from kerascov._src.cli.inputs import TRAIN_FIRST, open_inputs
-    from kerascov._src.cli.subject import open_model
-    from kerascov._src.cli.threats import check_apply, threat_named, within_norm
     from kerascov._src.problem.checks import is_black_box
 
     if out.is_dir() and any(out.iterdir()):
@@ -94,12 +74,12 @@ def fuzz(
         raise InputError("--steer and --filter are for --method cagfuzz, which also needs --aeg.")
     if (filter_range or filter_layer) and not filter:
         raise InputError("--filter-range and --filter-layer describe a --filter. Give one, or leave them out.")
-    ends = numbers("--filter-range", filter_range) if filter_range else None
+    ends = options.numbers("--filter-range", filter_range) if filter_range else None
     if ends is not None and (len(ends) != 2 or not 0 < ends[1] - ends[0] < math.inf):
         raise InputError(f"--filter-range is LOW,HIGH, such as 0,255; got {filter_range!r}.")
-    subject = open_model(model, reading, judging)
+    subject = cli.subject.open_model(model, reading, judging)
     name = changing.only_threat(threat, eps, subject.records.threat or norm)
-    check_apply([name], subject)
+    cli.threats.check_apply([name], subject)
     of_records = name in ("table", "text")
     if out.suffix.lower() == ("" if of_records else ".csv"):
         raise InputError(
@@ -108,17 +88,17 @@ def fuzz(
     if reference and name != "table":
         raise InputError(f"--reference is for --threat table, but this run is for {name}.")
     method = method or ("noise" if of_records or is_black_box(subject.judged) else "fol")
-    second = (reference, TRAIN_FIRST) if reference else None
-    inputs = open_inputs(subject, data, reference=second, as_frame=name == "table", rounded=not out.suffix)
+    second = (reference, cli.inputs.TRAIN_FIRST) if reference else None
+    inputs = cli.inputs.open_inputs(subject, data, reference=second, as_frame=name == "table", rounded=not out.suffix)
     if aeg is not None:
         generator, inputs = _generator(aeg, inputs)
     allowed = None
     if of_records:
-        allowed = threat_named(name, inputs, changing, eps)
+        allowed = cli.threats.threat_named(name, inputs, changing, eps)
         if name == "table" and not reference:
             subject.records.check(inputs.data.x, data, allowed.categories)
     elif threat or eps or method not in ("deephunter", "cagfuzz", "deepxplore"):  # which have limits of their own
-        allowed = within_norm(inputs, eps, name, exact=not out.suffix)
+        allowed = cli.threats.within_norm(inputs, eps, name, exact=not out.suffix)
     if aeg is None:
         fuzzer = _fuzzer(method, allowed, other or [], inputs)
     else:
@@ -148,27 +128,25 @@ def fuzz(
         f"{type(fuzzer).__name__} tried {cases.tried:,} candidates, and found {len(cases):,} failures around "
         f"{cases.seeds['failing']:,} of {cases.seeds['fuzzed']:,} seeds. Wrote {out}."
     )
-    output.finish(as_json, figures, text, cases.stop_reason)
+    output.finish(figures, text, cases.stop_reason)
 
 
-def _fuzzer(method: str, threat: Any, others: list[Path], inputs: "Inputs") -> Any:
-    from kerascov._src.cli.inputs import check_same_scale
+def _fuzzer(method: str, threat: Any, others: list[Path], inputs: "cli.inputs.Inputs") -> Any:
 
-    options: dict[str, Any] = {"threat": threat} if threat else {"space": inputs.space}
+    keywords: dict[str, Any] = {"threat": threat} if threat else {"space": inputs.space}
     if method == "deepxplore":
         rivals = [kc.load_model(path) for path in others]
         for path, rival in zip(others, rivals, strict=True):
-            check_same_scale(path, rival, inputs)
-        return kc.fuzzing.DeepXplore(rivals, **options)
+            cli.inputs.check_same_scale(path, rival, inputs)
+        return kc.fuzzing.DeepXplore(rivals, **keywords)
     if method == "deephunter" and inputs.gives_masks:  # the others move pixels
-        options["transforms"] = "contrast", "brightness", "blur", "noise"
+        keywords["transforms"] = "contrast", "brightness", "blur", "noise"
     names = {"fol": "FOLFuzz", "noise": "RandomNoise"} | {one.lower(): one for one in kc.fuzzing.__all__}
-    return getattr(kc.fuzzing, names[method])(**options)
+    return getattr(kc.fuzzing, names[method])(**keywords)
 
 
-def _generator(path: Path, inputs: "Inputs") -> tuple[Any, "Inputs"]:
+def _generator(path: Path, inputs: "cli.inputs.Inputs") -> tuple[Any, "cli.inputs.Inputs"]:
     """The AEG in a file, if its images are in the model's units, and the inputs within its bounds."""
-    from kerascov._src.cli.evidence import flags_of
     from kerascov._src.problem.threats.space import array_bounds
 
     def units(space: Any) -> str:
@@ -192,7 +170,7 @@ def _generator(path: Path, inputs: "Inputs") -> tuple[Any, "Inputs"]:
             return aeg, dataclasses.replace(inputs, space=aeg.space)
     if same_order and np.allclose(ours, its, atol=1e-5):
         return aeg, inputs
-    flags = flags_of(inputs.recipe) if inputs.recipe else ""
+    flags = cli.evidence.flags_of(inputs.recipe) if inputs.recipe else ""
     if bounds := inputs.subject.options.bounds:
         flags += f" --bounds={shlex.quote(bounds)}"
     raise InputError(
@@ -202,7 +180,9 @@ def _generator(path: Path, inputs: "Inputs") -> tuple[Any, "Inputs"]:
     )
 
 
-def _feature_filter(name: str, layer: str | None, ends: list[float] | None, inputs: "Inputs", seed: int) -> Any:
+def _feature_filter(
+    name: str, layer: str | None, ends: list[float] | None, inputs: "cli.inputs.Inputs", seed: int
+) -> Any:
     """From a file or a backbone's name, calibrated on the data. `ends` are its values for black and for white."""
     from kerascov._src.problem.problem import Problem
     from kerascov._src.serve.layers.guarded import Guarded
@@ -236,10 +216,8 @@ def _feature_filter(name: str, layer: str | None, ends: list[float] | None, inpu
     return judge
 
 
-def _filter_space(extractor: Any, inputs: "Inputs") -> Any:
+def _filter_space(extractor: Any, inputs: "cli.inputs.Inputs") -> Any:
     """What it carries, or what the evidence shows, as for the tested model."""
-    from kerascov._src.cli import evidence
-    from kerascov._src.cli.inputs import space_of, trial_of
     from kerascov._src.problem.recipe import declared
 
     def prepared(x: np.ndarray, space: Any) -> np.ndarray:
@@ -247,18 +225,18 @@ def _filter_space(extractor: Any, inputs: "Inputs") -> Any:
 
     left = [one for one in [declared(extractor).recipe] if one and one.white]
     if not left:
-        with contextlib.suppress(evidence.Question):
-            left = evidence.scalings(trial_of(extractor, inputs, prepared), evidence.RAW)[0]
+        with contextlib.suppress(cli.evidence.Question):
+            left = cli.evidence.scalings(cli.inputs.trial_of(extractor, inputs, prepared), cli.evidence.RAW)[0]
     if len(left) != 1:
         raise InputError(
             "Cannot tell how it takes its images. State its values for black and white with --filter-range, such as "
             "0,1 or 0,255. If it takes a mean for each channel, save it behind a Normalization layer."
         )
-    output.note(f"The filter gets the images as with {evidence.flags_of(left[0])}.")
-    return space_of(left[0], (0, left[0].scale * (left[0].white or 1)), inputs.subject.channels_first)
+    output.note(f"The filter gets the images as with {cli.evidence.flags_of(left[0])}.")
+    return cli.inputs.space_of(left[0], (0, left[0].scale * (left[0].white or 1)), inputs.subject.channels_first)
 
 
-def _save_images(cases: Any, folder: Path, inputs: "Inputs") -> Path:
+def _save_images(cases: Any, folder: Path, inputs: "cli.inputs.Inputs") -> Path:
     """Returns the folder that holds them, which is another if this one was filled meanwhile."""
     import pandas as pd
 
@@ -275,7 +253,7 @@ def _save_images(cases: Any, folder: Path, inputs: "Inputs") -> Path:
     return folder if published == place else published
 
 
-def _save_records(cases: Any, path: Path, inputs: "Inputs") -> None:
+def _save_records(cases: Any, path: Path, inputs: "cli.inputs.Inputs") -> None:
     """The inputs come first and under their own names, so that the file serves as data again."""
     columns: dict[str, Any]
     if hasattr(cases.x, "items"):
@@ -299,8 +277,8 @@ def _cells(values: np.ndarray) -> list[Any]:
 
 
 def train_aeg(
-    data: DataPath,
-    reading: DataOptions,
+    data: options.DataPath,
+    reading: options.DataOptions,
     out: Annotated[
         Path, typer.Option(help="Where to save the generator, after each epoch."), output.Output(".keras")
     ] = Path("aeg.keras"),
@@ -313,22 +291,21 @@ def train_aeg(
         str | None, typer.Option(help="HEIGHT,WIDTH,CHANNELS of the model's input, for image files.")
     ] = None,
     grids: Annotated[Path | None, typer.Option(help="A folder for each epoch's samples."), output.Output()] = None,
-    seed: Seed = 0,
-    as_json: AsJson = False,
+    seed: options.Seed = 0,
 ) -> None:
     """Train CAGFuzz's CycleGAN generator on images."""
     import keras
 
-    from kerascov._src.cli.inputs import TRAIN_FIRST, open_inputs
-    from kerascov._src.cli.subject import Subject
     from kerascov._src.core.context import RunContext
 
     for epoch in range(epochs) if grids else ():
         output.writes(Path(f"{grids}/epoch_{epoch + 1:03d}.png"), [".png"])
-    sides = shape and tuple(numbers("--shape", shape))
+    sides = shape and tuple(options.numbers("--shape", shape))
     if sides and (len(sides) != 3 or not all(side >= 1 and side % 1 == 0 for side in sides)):
         raise InputError(f"--shape has the form 32,32,3; got {shape!r}.")
-    inputs = open_inputs(Subject(reading, tuple(map(int, sides)) if sides else None), data, TRAIN_FIRST)
+    inputs = cli.inputs.open_inputs(
+        cli.subject.Subject(reading, tuple(map(int, sides)) if sides else None), data, cli.inputs.TRAIN_FIRST
+    )
     x, y = inputs.data.x, inputs.data.y if domains == "class_pairs" else None
     keras.utils.set_random_seed(seed)
     aeg = kc.generative.AEG((*x.shape[1:], 1)[:3], size, domains=domains, space=inputs.space, seed=seed)
@@ -355,4 +332,4 @@ def train_aeg(
         if output.destination(path) == path:  # it is still ours
             path.unlink(missing_ok=True)
     text = f"The cycle loss went from {history['cycle'][0]:.3g} to {history['cycle'][-1]:.3g}. Wrote {out}."
-    output.finish(as_json, {"out": out, "history": history}, text)
+    output.finish({"out": out, "history": history}, text)

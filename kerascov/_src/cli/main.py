@@ -9,13 +9,13 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Annotated, Any, get_args
 
 import typer
 
 import kerascov
 from kerascov._src.cli import audit, demo, fuzz, measuring, output, shipping
-from kerascov._src.cli.options import DataOptions, ImageOptions, RecordOptions, TaskOptions, ThreatOptions
 from kerascov._src.core.errors import InputError, KerascovWarning, ServingError, in_command
 
 app = typer.Typer(
@@ -40,25 +40,25 @@ def _kerascov(
     """Find where a Keras model breaks, repair it, and prove the repair with a fresh attack."""
 
 
-_GROUPS = DataOptions, TaskOptions, ImageOptions, RecordOptions, ThreatOptions
+_AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show the fields of `DataOptions` and the like as options, in place of parameters of those types.
+    """Show the fields of `DataOptions` and the like as options, in place of parameters of those types, and --json.
 
     The command's outputs are checked against all its other arguments before it runs.
     """
     signature = inspect.signature(command)
     marks = ((name, mark) for name, p in signature.parameters.items() for mark in get_args(p.annotation))
     outputs = {name: mark.suffixes for name, mark in marks if isinstance(mark, output.Output)}
-    groups = {p.name: p.annotation for p in signature.parameters.values() if p.annotation in _GROUPS}
+    groups: Any = {p.name: p.annotation for p in signature.parameters.values() if is_dataclass(p.annotation)}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)
-    def expanded(**given: Any) -> None:
+    def expanded(as_json: bool, **given: Any) -> None:
         listed = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
         built = {name: group(**{field: given.pop(field) for field in fields[name]}) for name, group in groups.items()}
-        with output.of_command(one for name in listed if name not in outputs for one in listed[name]):
+        with output.of_command((one for name in listed if name not in outputs for one in listed[name]), as_json):
             for name, suffixes in outputs.items():
                 for path in dict.fromkeys(filter(None, listed[name])):
                     output.writes(path, suffixes)
@@ -66,6 +66,7 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
             command(**built, **given)
 
     parameters = [p for p in signature.parameters.values() if p.name not in groups]
+    parameters.append(inspect.Parameter("as_json", parameters[0].kind, default=False, annotation=_AsJson))
     parameters += [parameter for group in fields.values() for parameter in group.values()]
     expanded.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -1,7 +1,6 @@
 """`kerascov certify`, `sweep`, `select` and `study`."""
 
 import contextlib
-import enum
 import json
 import sys
 from pathlib import Path
@@ -11,62 +10,36 @@ import numpy as np
 import typer
 
 import kerascov as kc
-from kerascov._src.cli import output
-from kerascov._src.cli.options import (
-    AsJson,
-    DataOptions,
-    DataPath,
-    Eps,
-    ImageOptions,
-    ModelFile,
-    MostInputs,
-    Norm,
-    Ray,
-    Reference,
-    Seed,
-    TaskOptions,
-    TimeLimit,
-    numbers,
-)
+from kerascov._src import cli
+from kerascov._src.cli import options, output
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.storage import atomic, save_table
 
 _WORST = 5
 
 
-class Name(str, enum.Enum):
-    yan = "yan"
-    dong = "dong"
-    robot = "robot"
-    cagfuzz = "cagfuzz"
-
-
 def certify(
-    model: ModelFile,
-    data: DataPath,
-    reading: DataOptions,
-    judging: TaskOptions,
-    eps: Eps = None,
-    norm: Norm = "linf",
+    model: options.ModelFile,
+    data: options.DataPath,
+    reading: options.DataOptions,
+    judging: options.TaskOptions,
+    eps: options.Eps = None,
+    norm: options.Norm = "linf",
     method: Annotated[Literal["auto", "ibp", "crown"], typer.Option(help="The bounds to use.")] = "auto",
-    inputs: MostInputs = 1000,
+    inputs: options.MostInputs = 1000,
     out: Annotated[Path | None, typer.Option(help="A .csv with a row for each input."), output.Output(".csv")] = None,
-    time_limit: TimeLimit = None,
-    ray: Ray = None,
-    seed: Seed = 0,
-    as_json: AsJson = False,
+    time_limit: options.TimeLimit = None,
+    ray: options.Ray = None,
+    seed: options.Seed = 0,
 ) -> None:
     """Prove, for as many inputs as bounds can, that no change within --eps breaks them."""
-    from kerascov._src.cli.inputs import open_inputs
-    from kerascov._src.cli.subject import open_model
-    from kerascov._src.cli.threats import check_apply, within_norm
     from kerascov._src.problem.checks import refuse_black_box
 
-    subject = open_model(model, reading, judging)
+    subject = cli.subject.open_model(model, reading, judging)
     refuse_black_box(subject.judged, "certify", "weights")
-    check_apply([norm], subject)
-    opened = open_inputs(subject, data)
-    used, threat = opened.data.sample(inputs, seed), within_norm(opened, eps, norm)
+    cli.threats.check_apply([norm], subject)
+    opened = cli.inputs.open_inputs(subject, data)
+    used, threat = opened.data.sample(inputs, seed), cli.threats.within_norm(opened, eps, norm)
     proof = kc.certify(
         subject.judged, *used.fed(), threat, method, time_limit=time_limit or None, ray=ray, verbose=True
     )
@@ -85,20 +58,20 @@ def certify(
     names = ("clean_accuracy", "certified_accuracy", "inputs", "unknown", "proved_by", "labels", "stop_reason")
     figures = {name: getattr(proof, name) for name in names}
     figures |= {"threat": repr(threat), "warnings": proof.warnings}
-    output.finish(as_json, figures, "\n".join(lines), proof.stop_reason)
+    output.finish(figures, "\n".join(lines), proof.stop_reason)
 
 
 def sweep(
-    model: ModelFile,
-    data: DataPath,
-    reading: DataOptions,
-    judging: TaskOptions,
-    changing: ImageOptions,
+    model: options.ModelFile,
+    data: options.DataPath,
+    reading: options.DataOptions,
+    judging: options.TaskOptions,
+    changing: options.ImageOptions,
     threat: Annotated[
         Literal["corruptions", "spatial", "occlusion"] | None,
         typer.Option(help="What to try.", show_default="corruptions"),
     ] = None,
-    inputs: MostInputs = 1000,
+    inputs: options.MostInputs = 1000,
     out: Annotated[
         list[Path] | None,
         typer.Option(help="A .csv table or a .png heat map; may be repeated.", show_default=False),
@@ -107,21 +80,16 @@ def sweep(
     examples: Annotated[
         Path | None, typer.Option(help="A .png of one input's variations."), output.Output(".png")
     ] = None,
-    time_limit: TimeLimit = None,
-    ray: Ray = None,
-    seed: Seed = 0,
-    as_json: AsJson = False,
+    time_limit: options.TimeLimit = None,
+    ray: options.Ray = None,
+    seed: options.Seed = 0,
 ) -> None:
     """Give an image model's accuracy under every corruption, movement or occlusion."""
-    from kerascov._src.cli.inputs import open_inputs
-    from kerascov._src.cli.subject import open_model
-    from kerascov._src.cli.threats import threat_named
-
-    name, subject = changing.only_threat(threat, None, "corruptions"), open_model(model, reading, judging)
+    name, subject = changing.only_threat(threat, None, "corruptions"), cli.subject.open_model(model, reading, judging)
     if own := subject.records.threat:
         raise InputError(f"A sweep is for images. For this model, run kerascov audit with --threat {own}.")
-    opened = open_inputs(subject, data)
-    chosen, used = threat_named(name, opened, changing), opened.data.sample(inputs, seed)
+    opened = cli.inputs.open_inputs(subject, data)
+    chosen, used = cli.threats.threat_named(name, opened, changing), opened.data.sample(inputs, seed)
     table = kc.sweep(subject.judged, *used.fed(), chosen, time_limit=time_limit or None, ray=ray, verbose=True)
     if not table.inputs and table.stop_reason != "interrupted":
         raise InputError("The time limit ended the sweep before it had finished one input. Allow more time.")
@@ -148,16 +116,14 @@ def sweep(
     names = ("clean_accuracy", "mean_accuracy", "interval", "robust_accuracy", "inputs", "labels", "stop_reason")
     figures = {name: getattr(table, name) for name in names} | {"variations": frame.to_dict("records")}
     figures |= {"threat": repr(chosen), "metrics": table.metrics, "warnings": table.warnings}
-    output.finish(as_json, figures, "\n".join(lines), table.stop_reason)
+    output.finish(figures, "\n".join(lines), table.stop_reason)
 
 
 def select(
-    model: ModelFile,
-    data: Annotated[
-        Path, typer.Argument(metavar="POOL", help="Findings of fuzz, or data in any form.", show_default=False)
-    ],
-    reading: DataOptions,
-    judging: TaskOptions,
+    model: options.ModelFile,
+    data: Annotated[Path, options.argument("Findings of fuzz, or data in any form.", "POOL")],
+    reading: options.DataOptions,
+    judging: options.TaskOptions,
     n: Annotated[int, typer.Option("-n", "--count", min=1, help="How many to choose.")] = 100,
     by: Annotated[
         Literal["deep_gini", "fol", "zol", "entropy", "margin", "dsa", "lsa", "mdsa"], typer.Option(help="The score.")
@@ -166,29 +132,26 @@ def select(
         Literal["top", "be_st", "km_st", "random"] | None, typer.Option(help="By default be_st for fol, else top.")
     ] = None,
     clipped: Annotated[bool, typer.Option("--clipped", help="Clip fol or zol as RobOT's experiments did.")] = False,
-    eps: Eps = None,
-    norm: Norm = "linf",
-    reference: Reference = None,
+    eps: options.Eps = None,
+    norm: options.Norm = "linf",
+    reference: options.Reference = None,
     out: Annotated[
         Path,
         typer.Option(help="A .csv list, or an .npz of the inputs as the model takes them."),
         output.Output(".csv", ".npz"),
     ] = Path("selected.csv"),
-    seed: Seed = 0,
-    as_json: AsJson = False,
+    seed: options.Seed = 0,
 ) -> None:
     """Choose the inputs most worth labelling or retraining on."""
-    from kerascov._src.cli.inputs import findings_in, open_inputs, training_part
-    from kerascov._src.cli.subject import open_model
-    from kerascov._src.cli.threats import within_norm
-
-    subject, cases = open_model(model, reading, judging), findings_in(data)
+    subject, cases = cli.subject.open_model(model, reading, judging), cli.inputs.findings_in(data)
     if by == "fol" and subject.records:
         raise InputError("--by fol needs one array of numbers, and the model takes columns or text. Use --by zol.")
-    inputs = open_inputs(subject, data, reference=training_part(data, reference) if by.endswith("sa") else None)
+    inputs = cli.inputs.open_inputs(
+        subject, data, reference=cli.inputs.training_part(data, reference) if by.endswith("sa") else None
+    )
     threat = None
     if by == "fol":
-        threat = cases.threat if cases and cases.threat and eps is None else within_norm(inputs, eps, norm)
+        threat = cases.threat if cases and cases.threat and eps is None else cli.threats.within_norm(inputs, eps, norm)
     pool, known = cases or inputs.data.packed(), inputs.reference and inputs.reference.fed()[0]
     chosen = kc.selection.select(
         subject.judged, pool, n, by, strategy, threat, reference=known, clipped=clipped, seed=seed
@@ -213,12 +176,12 @@ def select(
     text = f"Chose {len(chosen):,} of {chosen.pool_size:,} by {by} ({chosen.strategy}). Wrote {out}."
     if judging.name() == "classification":  # other labels are values of the user's records
         columns |= labels
-    output.finish(as_json, {"pool": chosen.pool_size, "strategy": chosen.strategy, "out": out, **columns}, text)
+    output.finish({"pool": chosen.pool_size, "strategy": chosen.strategy, "out": out, **columns}, text)
 
 
 def study(
-    name: Annotated[Name, typer.Argument(help="The paper.", show_default=False)],
-    reading: DataOptions,
+    name: Annotated[Literal["yan", "dong", "robot", "cagfuzz"], options.argument("The paper.")],
+    reading: options.DataOptions,
     size: Annotated[
         Literal["smoke", "small", "paper"], typer.Option(help="A minute, half an hour, or days.")
     ] = "small",
@@ -232,58 +195,59 @@ def study(
         list[str] | None, typer.Option(help="A model file, or a name such as vgg16; may be repeated.")
     ] = None,
     eps: Annotated[str | None, typer.Option(help="By default the paper's: 0.3 for MNIST.")] = None,
-    norm: Norm = "linf",
+    norm: options.Norm = "linf",
     criteria: Annotated[str | None, typer.Option(help="Names such as nc,kmnc,nlc.")] = None,
     beside: Annotated[Path | None, typer.Option(help="For dong, its .csv from another data set.")] = None,
     setting: Annotated[
         list[str] | None, typer.Option("--set", help="Such as seeds=5 or percents=1,10; may be repeated.")
     ] = None,
-    ray: Ray = None,
-    seed: Seed = 0,
-    as_json: AsJson = False,
+    ray: options.Ray = None,
+    seed: options.Seed = 0,
 ) -> None:
     """Run one of the four papers' studies, and set its claims beside the result."""
-    from kerascov._src.cli.inputs import check_same_scale, open_inputs
-    from kerascov._src.cli.subject import Subject, open_model
-    from kerascov._src.cli.threats import within_norm
     from kerascov._src.studies.entry import BY_NAME
 
-    page, table = (out / f"{name.value}.{suffix}" for suffix in ("html", "csv"))
+    page, table = (out / f"{name}.{suffix}" for suffix in ("html", "csv"))
     for path in (page, table):
         output.writes(path, [path.suffix])
     settings = dict(map(_setting, setting or []))
-    files = {text: open_model(Path(text), reading) for text in model or [] if text not in BY_NAME}
+    files = {text: cli.subject.open_model(Path(text), reading) for text in model or [] if text not in BY_NAME}
     named = {text: Path(text).stem if len({Path(t).stem for t in files}) == len(files) else text for text in files}
     models = {named.get(text, text): files[text].judged if text in files else text for text in model or []}
     splits: Any = None
     known: str | None = None
     threat: Any
     if data is not None and dataset is None:
-        subject = next(iter(files.values()), Subject(reading))
-        inputs = open_inputs(subject, data, ("test",), reference=(data, ("train",)), labelled=(True, True))
+        subject = next(iter(files.values()), cli.subject.Subject(reading))
+        inputs = cli.inputs.open_inputs(subject, data, ("test",), reference=(data, ("train",)), labelled=(True, True))
         if inputs.reference is None or inputs.reference.y is None or inputs.data.y is None:
             raise InputError(
                 f"{data} needs a labelled training and test part, such as x_train, y_train, x_test, y_test."
             )
         for text in list(files)[1:]:
-            check_same_scale(Path(text), files[text].loaded, inputs)
-        splits, threat = [(part.x, part.y) for part in (inputs.reference, inputs.data)], within_norm(inputs, eps, norm)
+            cli.inputs.check_same_scale(Path(text), files[text].loaded, inputs)
+        splits, threat = (
+            [(part.x, part.y) for part in (inputs.reference, inputs.data)],
+            cli.threats.within_norm(inputs, eps, norm),
+        )
     else:
-        if reading != DataOptions(output=reading.output, threshold=reading.threshold, from_logits=reading.from_logits):
+        if reading != options.DataOptions(
+            output=reading.output, threshold=reading.threshold, from_logits=reading.from_logits
+        ):
             raise InputError("A named data set runs from 0 to 1. To preprocess, give --data and leave out --dataset.")
         if eps is None and norm != "linf":
             raise InputError("Give the budget with --eps. The data sets' own are for L∞.")
         known = dataset or ("fashion_mnist_sample" if size == "smoke" else "mnist")
         splits = known if data is None else getattr(kc.zoo, known)(data)
-        threat = None if eps is None else kc.Threat(numbers("--eps", eps)[0], norm)
-    options = {"size": size, "criteria": criteria and criteria.split(","), "out": out, "seed": seed, "ray": ray}
-    options |= {"dataset": known, "beside": beside}
+        threat = None if eps is None else kc.Threat(options.numbers("--eps", eps)[0], norm)
+    keywords = {"size": size, "criteria": criteria and criteria.split(","), "out": out, "seed": seed, "ray": ray}
+    keywords |= {"dataset": known, "beside": beside}
     with contextlib.redirect_stdout(sys.stderr):  # Keras reports a download on stdout
-        result = getattr(kc.studies, name.value)(models or None, splits, threat, **options, **settings)
+        result = getattr(kc.studies, name)(models or None, splits, threat, **keywords, **settings)
     page, table = result.page, result.page.with_suffix(".csv")
     figures = {part: getattr(result, part).to_dict("records") for part in ("claims", "controls")}
     figures |= {"settings": result.settings, "seconds": result.seconds}
-    output.finish(as_json, {**figures, "page": page, "table": table}, f"{result!r}\nWrote {page} and {table}.")
+    output.finish({**figures, "page": page, "table": table}, f"{result!r}\nWrote {page} and {table}.")
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -1,6 +1,7 @@
 """The options that several commands share. Nothing here may import Keras, so that --help is quick."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection
 from pathlib import Path
@@ -10,15 +11,15 @@ import typer
 
 from kerascov._src.core.errors import InputError
 
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A .keras, .h5 or .tflite file.", show_default=False)]
-DataPath = Annotated[
-    Path,
-    typer.Argument(
-        metavar="DATA",
-        help="An .npz, .npy, IDX or CSV file, a folder per class, or a folder of images with a labels CSV.",
-        show_default=False,
-    ),
-]
+
+def argument(help: str, name: str | None = None) -> Any:
+    return typer.Argument(metavar=name, help=help, show_default=False)
+
+
+MODEL_FORMS = "A .keras, .h5 or .tflite file."
+_DATA_FORMS = "An .npz, .npy, IDX or CSV file, a folder per class, or a folder of images with a labels CSV."
+ModelFile = Annotated[Path, argument(MODEL_FORMS, "MODEL")]
+DataPath = Annotated[Path, argument(_DATA_FORMS, "DATA")]
 Eps = Annotated[
     str | None,
     typer.Option(
@@ -36,7 +37,6 @@ IMAGE_THREATS = {
 RECORD_THREATS = {"table": ("categories", "changes"), "text": ("edits", "synonyms")}
 AnyThreat = Literal["linf", "l2", "corruptions", "spatial", "occlusion", "table", "text"]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 WithExamples = Annotated[
     bool, typer.Option("--with-examples", help="Keep the page's examples in the JSON too. They are your records.")
 ]
@@ -48,8 +48,14 @@ MostInputs = Annotated[int, typer.Option(min=1, help="The most inputs to use, ch
 TimeLimit = Annotated[float | None, typer.Option(min=0, help="Seconds. 0 is no limit.")]
 
 
-def _of_data(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel="Data and preprocessing: input = (value × scale − mean) / std")
+def _option(panel: str, help: str, default: str | bool = False, **limits: Any) -> Any:
+    return typer.Option(help=help, show_default=default, rich_help_panel=panel, **limits)
+
+
+_of_data = functools.partial(_option, "Data and preprocessing: input = (value × scale − mean) / std", default=True)
+_of_tasks = functools.partial(_option, "Tasks other than classification")
+_of_images = functools.partial(_option, "Threats on images")
+_of_records = functools.partial(_option, "Threats on tables and text")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,10 +94,6 @@ class DataOptions:
     @property
     def states_scaling(self) -> bool:
         return (self.scale, self.mean, self.std) != (None, None, None)
-
-
-def _of_tasks(help: str, default: str | bool = False, **limits: Any) -> Any:
-    return typer.Option(help=help, show_default=default, rich_help_panel="Tasks other than classification", **limits)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,10 +143,6 @@ class _ThreatFlags:
         return name
 
 
-def _of_images(help: str, default: str) -> Any:
-    return typer.Option(help=help, show_default=default, rich_help_panel="Threats on images")
-
-
 @dataclasses.dataclass(frozen=True)
 class ImageOptions(_ThreatFlags):
     corruptions: Annotated[str | None, _of_images("Kinds with commas, such as gaussian_blur,darkness.", "all")] = None
@@ -152,10 +150,6 @@ class ImageOptions(_ThreatFlags):
     rotation: Annotated[float | None, _of_images("For spatial: the largest angle, in degrees.", "30")] = None
     shift: Annotated[float | None, _of_images("For spatial: the largest shift, in pixels.", "3")] = None
     occlusion: Annotated[float | None, _of_images("The patch's side, as a share of the image's.", "0.25")] = None
-
-
-def _of_records(help: str, default: str | bool = False, **limits: Any) -> Any:
-    return typer.Option(help=help, show_default=default, rich_help_panel="Threats on tables and text", **limits)
 
 
 @dataclasses.dataclass(frozen=True)

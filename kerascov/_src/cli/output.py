@@ -14,6 +14,7 @@ from kerascov._src.core.storage import changed_at
 
 FAILED_GATE, BAD_INPUT, OTHER_FAILURE, INTERRUPTED = 1, 2, 3, 130
 
+as_json = False
 _inputs: list[Path] = []
 _folders: list[Path] = []
 _outputs: dict[Path, int | None] = {}  # each with the time of its last change when the command began
@@ -23,7 +24,7 @@ def note(text: str) -> None:
     typer.echo(text, err=True)
 
 
-def finish(as_json: bool, figures: Mapping[str, Any], text: str, stop_reason: str | None = None) -> None:
+def finish(figures: Mapping[str, Any], text: str, stop_reason: str | None = None) -> None:
     """The result is all that goes to stdout."""
     plain = json.loads(json.dumps(figures, default=str), parse_constant=lambda _: None)  # JSON has no NaN
     typer.echo(json.dumps(plain) if as_json else text)
@@ -50,8 +51,10 @@ class Output:
 
 
 @contextlib.contextmanager
-def of_command(arguments: Iterable[object]) -> Iterator[None]:
+def of_command(arguments: Iterable[object], in_json: bool) -> Iterator[None]:
     """Any text may name a file, as that of --classes does."""
+    global as_json
+    as_json = in_json
     for path in (Path(os.path.expanduser(one)) for one in arguments if isinstance(one, str | Path)):
         is_model = all(os.path.exists(path / name) for name in ("config.json", "metadata.json"))
         reads(path.rglob("*") if is_model else [path])

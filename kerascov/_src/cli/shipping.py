@@ -8,21 +8,8 @@ import numpy as np
 import typer
 
 import kerascov as kc
-from kerascov._src.cli import output
-from kerascov._src.cli.options import (
-    AnyThreat,
-    AsJson,
-    DataOptions,
-    DataPath,
-    Eps,
-    ModelFile,
-    Norm,
-    Seed,
-    TaskOptions,
-    ThreatOptions,
-    TimeLimit,
-    numbers,
-)
+from kerascov._src import cli
+from kerascov._src.cli import options, output
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.core.storage import atomic
 
@@ -30,19 +17,19 @@ _VALIDATION = 1000
 
 
 def harden(
-    model: ModelFile,
-    data: DataPath,
-    reading: DataOptions,
-    judging: TaskOptions,
-    changing: ThreatOptions,
+    model: options.ModelFile,
+    data: options.DataPath,
+    reading: options.DataOptions,
+    judging: options.TaskOptions,
+    changing: options.ThreatOptions,
     threat: Annotated[
-        AnyThreat | None,
+        options.AnyThreat | None,
         typer.Option(
             help="What to harden against.", show_default="table or text if the model takes those, else that of --norm"
         ),
     ] = None,
-    eps: Eps = None,
-    norm: Norm = "linf",
+    eps: options.Eps = None,
+    norm: options.Norm = "linf",
     out: Annotated[Path, typer.Option(help="For the hardened copy."), output.Output(".keras")] = Path("hardened.keras"),
     validation: Annotated[
         Path | None, typer.Option(help="By default a tenth of DATA is held out, 1,000 at most.")
@@ -60,23 +47,21 @@ def harden(
     checkpoint: Annotated[
         Path | None, typer.Option(help="An .npz written each round, to resume from."), output.Output(".npz")
     ] = None,
-    time_limit: TimeLimit = None,
-    seed: Seed = 0,
-    as_json: AsJson = False,
+    time_limit: options.TimeLimit = None,
+    seed: options.Seed = 0,
 ) -> None:
     """Retrain a copy of the model against fresh attacks. Of split DATA, only the training part is used."""
-    from kerascov._src.cli.inputs import TEST_FIRST, TRAIN_FIRST, open_inputs
-    from kerascov._src.cli.subject import open_model
-    from kerascov._src.cli.threats import check_apply, threat_named
     from kerascov._src.problem.checks import refuse_black_box
     from kerascov._src.problem.recipe import declared, store
 
-    subject = open_model(model, reading, judging)
+    subject = cli.subject.open_model(model, reading, judging)
     refuse_black_box(subject.judged, "harden", "weights")
     name = changing.only_threat(threat, eps, subject.records.threat or norm)
-    check_apply([name], subject)
-    second = (validation, TEST_FIRST) if validation else None
-    inputs = open_inputs(subject, data, TRAIN_FIRST, reference=second, labelled=(True, True), as_frame=name == "table")
+    cli.threats.check_apply([name], subject)
+    second = (validation, cli.inputs.TEST_FIRST) if validation else None
+    inputs = cli.inputs.open_inputs(
+        subject, data, cli.inputs.TRAIN_FIRST, reference=second, labelled=(True, True), as_frame=name == "table"
+    )
     for path, part in ((data, inputs.data), (validation, inputs.reference)):
         if part is not None and part.labels_at is None:
             raise InputError(f"{path} has no labels, which training needs. Give them with --labels.")
@@ -86,7 +71,7 @@ def harden(
         subject.judged,
         train.packed(),
         held_out.packed(),
-        threat_named(name, dataclasses.replace(inputs, reference=None), changing, eps),
+        cli.threats.threat_named(name, dataclasses.replace(inputs, reference=None), changing, eps),
         target,
         clipped=clipped,
         rounds=rounds,
@@ -104,10 +89,8 @@ def harden(
         done.model.save(draft)
         store(declared(done.model), draft)
     shown = "round", "clean_accuracy", "robust_accuracy", "certified_accuracy", "metrics"
-    history, lines = (
-        [{name: getattr(one, name) for name in shown} for one in done.history],
-        list(map(_line, done.history)),
-    )
+    history = [{name: getattr(one, name) for name in shown} for one in done.history]
+    lines = list(map(_line, done.history))
     swept = {}
     for when, table in (("before", done.before), ("after", done.after)):
         if table is not None:
@@ -119,7 +102,7 @@ def harden(
     lines.append(f"Stopped ({done.stop_reason}), and saved {kept} to {out}.")
     lines.append(f"These figures, on {len(held_out):,} inputs, chose the model. Verify it with kerascov audit.")
     figures = {"out": out, "best_round": done.best_round, "stop_reason": done.stop_reason, "history": history, **swept}
-    output.finish(as_json, {**figures, "warnings": done.warnings}, "\n".join(lines), done.stop_reason)
+    output.finish({**figures, "warnings": done.warnings}, "\n".join(lines), done.stop_reason)
 
 
 def _split(inputs: Any, seed: int) -> tuple[Any, Any]:
@@ -152,20 +135,17 @@ def _line(one: Any) -> str:
 
 
 def export(
-    model: ModelFile,
-    folder: Annotated[
-        Path, typer.Argument(help="It holds the numbered versions.", show_default=False), output.Output()
-    ],
-    reading: DataOptions,
-    judging: TaskOptions,
+    model: options.ModelFile,
+    folder: Annotated[Path, options.argument("It holds the numbered versions."), output.Output()],
+    reading: options.DataOptions,
+    judging: options.TaskOptions,
     guard: Annotated[
         Path | None, typer.Option(help="Clean data that the model was not trained on, to add guards.")
     ] = None,
     false_alarm_rate: Annotated[float, typer.Option(help="The share of clean rows that the guards reject.")] = 0.01,
     per_class: Annotated[bool, typer.Option("--per-class", help="Hold each predicted class to that share.")] = False,
     batching: Annotated[bool, typer.Option("--batching", help="The server runs with --enable_batching.")] = False,
-    seed: Seed = 0,
-    as_json: AsJson = False,
+    seed: options.Seed = 0,
 ) -> None:
     """Write the next version of a model for TF Serving, checked against predict."""
     from kerascov._src.serve.exporting import decoder_for
@@ -176,8 +156,8 @@ def export(
     else:
         inputs = _guard_inputs(model, guard, reading, judging)
         subject, files = inputs.subject, inputs.files
-        options: dict[str, Any] = {"per_class": per_class, "space": None if subject.records else inputs.space}
-        exported = kc.serving.guard(subject.judged, inputs.data.fed()[0], false_alarm_rate, seed=seed, **options)
+        keywords: dict[str, Any] = {"per_class": per_class, "space": None if subject.records else inputs.space}
+        exported = kc.serving.guard(subject.judged, inputs.data.fed()[0], false_alarm_rate, seed=seed, **keywords)
         decoder = decoder_for(subject.model, inputs.shape, inputs.space) if files else None
     version = kc.serving.export(exported, folder, decoder=decoder, batching=batching)
     _warn_of_unreadable(files)
@@ -190,43 +170,41 @@ def export(
         summary["false_alarms"] = alarms.reset_index().to_dict("records")
         which = f"Class {worst} has the most false alarms" if judging.name() == "classification" else "False alarms"
         text += f" {which}: {alarms.rejected[worst]} of {alarms.rows[worst]:,} rows."
-    output.finish(as_json, summary, text)
+    output.finish(summary, text)
 
 
-def _as_declared(path: Path, reading: DataOptions, judging: TaskOptions) -> Any:
+def _as_declared(path: Path, reading: options.DataOptions, judging: options.TaskOptions) -> Any:
     """Any model can be exported, also one whose inputs no file can give. The flags go into its declaration."""
-    from kerascov._src.cli.inputs import declared_recipe
-    from kerascov._src.cli.subject import Subject
     from kerascov._src.problem.front import input_shape
     from kerascov._src.problem.recipe import declare, declared
 
     loaded = kc.load_model(path)
     own = declared(loaded)
     if reading.threshold is not None:
-        given = numbers("--threshold", reading.threshold)
+        given = options.numbers("--threshold", reading.threshold)
         threshold = given if judging.name() == "multi-label" or len(given) > 1 else given[0]
         own = dataclasses.replace(own, threshold=threshold, output=reading.output)
     if reading.states_scaling:
         white = 255 if len(input_shape(loaded) or ()) == 3 else None
-        own = dataclasses.replace(own, recipe=declared_recipe(Subject(reading, carried=own.recipe), white)[0])
+        own = dataclasses.replace(
+            own, recipe=cli.inputs.declared_recipe(cli.subject.Subject(reading, carried=own.recipe), white)[0]
+        )
     declare(loaded, own)
     return loaded
 
 
-def _guard_inputs(model: Path, data: Path, reading: DataOptions, judging: TaskOptions) -> Any:
-    from kerascov._src.cli.inputs import open_inputs
-    from kerascov._src.cli.subject import open_model
+def _guard_inputs(model: Path, data: Path, reading: options.DataOptions, judging: options.TaskOptions) -> Any:
     from kerascov._src.problem.front import own_resizing
 
     if judging.task == "regression" and judging.tolerance is None:  # a guard sees no errors
         judging = dataclasses.replace(judging, tolerance="1")
-    subject = open_model(model, reading, judging)
+    subject = cli.subject.open_model(model, reading, judging)
     if data.is_dir() and subject.shape and (layer := own_resizing(subject.model)):
         # The decoder must give every file one size, and only this one leaves the model's answers as they are.
         size = layer.height, layer.width
         shape = (subject.shape[0], *size) if subject.channels_first else (*size, subject.shape[2])
         subject = dataclasses.replace(subject, shape=shape)
-    return open_inputs(subject, data, labelled=(False, False))
+    return cli.inputs.open_inputs(subject, data, labelled=(False, False))
 
 
 def _warn_of_unreadable(files: list[Path]) -> None:
@@ -243,56 +221,48 @@ def _warn_of_unreadable(files: list[Path]) -> None:
         )
 
 
-def check_serving(
-    model: ModelFile,
-    data: DataPath,
-    served: Annotated[
-        str,
-        typer.Argument(
-            help="A SavedModel folder, http://HOST:8501/v1/models/NAME, or the same with grpc://.", show_default=False
-        ),
-    ],
-    reading: DataOptions,
-    inputs: Annotated[int, typer.Option(min=1, help="Random rows to compare.")] = 500,
+@dataclasses.dataclass(frozen=True)
+class _Checking:
+    """The flags that go to `kc.serving.check` as they are."""
+
     signature: Annotated[
         str | None, typer.Option(help="By default serving_default, or guarded for a guarded model.")
-    ] = None,
-    tolerance: Annotated[float | None, typer.Option(min=0, help="On each output; by default 0.001.")] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds that each request may take.")] = 30,
-    retries: Annotated[int, typer.Option(min=0, help="After a passing failure.")] = 3,
-    ca: Annotated[Path | None, typer.Option(help="For https:// or grpcs://: a PEM file of the CAs to trust.")] = None,
-    client_cert: Annotated[Path | None, typer.Option(help="A PEM file of the certificate to show.")] = None,
-    client_key: Annotated[Path | None, typer.Option(help="Its key, if that is in a file of its own.")] = None,
-    seed: Seed = 0,
-    as_json: AsJson = False,
+    ] = None
+    tolerance: Annotated[float | None, typer.Option(min=0, help="On each output; by default 0.001.")] = None
+    timeout: Annotated[float, typer.Option(help="Seconds that each request may take.")] = 30
+    retries: Annotated[int, typer.Option(min=0, help="After a passing failure.")] = 3
+    ca: Annotated[Path | None, typer.Option(help="For https:// or grpcs://: a PEM file of the CAs to trust.")] = None
+    client_cert: Annotated[Path | None, typer.Option(help="A PEM file of the certificate to show.")] = None
+    client_key: Annotated[Path | None, typer.Option(help="Its key, if that is in a file of its own.")] = None
+
+
+def check_serving(
+    model: options.ModelFile,
+    data: options.DataPath,
+    served: Annotated[
+        str, options.argument("A SavedModel folder, http://HOST:8501/v1/models/NAME, or the same with grpc://.")
+    ],
+    reading: options.DataOptions,
+    checking: _Checking,
+    inputs: Annotated[int, typer.Option(min=1, help="Random rows to compare.")] = 500,
+    seed: options.Seed = 0,
 ) -> None:
     """Compare a served model with the local one. Exits with 1 if they differ."""
-    from kerascov._src.cli.inputs import open_inputs
-    from kerascov._src.cli.subject import open_model
     from kerascov._src.io.exported import saved_model_in
     from kerascov._src.problem.recipe import Declaration, stored_in
 
     version = saved_model_in(Path(served)) if Path(served).is_dir() else None
-    subject = open_model(model, reading, earlier=Declaration(recipe=stored_in(version).recipe if version else None))
-    result = kc.serving.check(
-        subject.loaded,
-        open_inputs(subject, data, labelled=(False, False)).data.sample(inputs, seed).x,
-        served,
-        signature=signature,
-        tolerance=tolerance,
-        timeout=timeout,
-        retries=retries,
-        ca=ca,
-        client_cert=client_cert,
-        client_key=client_key,
+    subject = cli.subject.open_model(
+        model, reading, earlier=Declaration(recipe=stored_in(version).recipe if version else None)
     )
+    x = cli.inputs.open_inputs(subject, data, labelled=(False, False)).data.sample(inputs, seed).x
+    result = kc.serving.check(subject.loaded, x, served, **vars(checking))
     which = f"Version {result.version} of {result.served}, signature {result.signature},"
     text = (
         f"{which} agrees on {result.inputs:,} inputs."
         if result.ok
         else "\n".join([f"{which} differs.", *result.problems])
     )
-    finite = {name: gap if np.isfinite(gap) else None for name, gap in result.differences.items()}
-    output.finish(as_json, {**dataclasses.asdict(result), "differences": finite}, text)
+    output.finish(dataclasses.asdict(result), text)
     if not result.ok:
         raise typer.Exit(output.FAILED_GATE)
