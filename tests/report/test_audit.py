@@ -13,7 +13,8 @@ import pytest
 import kerascov as kc
 from kerascov._src.report import schedule, wording
 from kerascov._src.report.record import upgrade
-from kerascov._src.report.sections import Measured, Section
+from kerascov._src.report.sections import Section
+from kerascov._src.report.stages import Stages
 from kerascov._src.search.attacks import loop
 from tests import gallery
 
@@ -258,8 +259,8 @@ def close_calls():
         inputs: int
 
         @classmethod
-        def of(cls, measured: Measured):
-            return cls(np.sum(np.abs(measured.clean.margin) < 0.3))
+        def of(cls, stages: Stages):
+            return cls(np.sum(np.abs(stages.clean.margin) < 0.3))
 
     CloseCalls.of.__annotations__["return"] = CloseCalls | None  # a local class cannot be named in a string
     yield

@@ -11,13 +11,14 @@ from kerascov._src.problem.cluster import connected
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ThreatModel, is_averaged, named_threats
-from kerascov._src.report import data_checks, sections
+from kerascov._src.report import data_checks
+from kerascov._src.report.gallery import Names
 from kerascov._src.report.other_threats import OtherThreats
 from kerascov._src.report.record import Record
 from kerascov._src.report.result import Audit
 from kerascov._src.report.schedule import Planner
 from kerascov._src.report.slices import metadata_of, untested_columns
-from kerascov._src.report.stages import Stages
+from kerascov._src.report.stages import Call, Stages
 from kerascov._src.search.evaluation.evaluator import Evaluator
 
 FIRST_SHARE = 0.7
@@ -98,9 +99,7 @@ def audit(
         if sample.y is None:
             data_checks.check_classifies(problem)
         class_names, input_names = problem.names(class_names, input_names)
-        names = sections.Names(
-            class_names, problem.classes or problem.objective.parts, input_names, total, sample.indices
-        )
+        names = Names(class_names, problem.classes or problem.objective.parts, input_names, total, sample.indices)
         metadata = metadata_of(slices, x, total)
         if slices is not None and sample.y is None:
             raise InputError("Slices need labels, to tell where the model is wrong. Give labels, or leave slices out.")
@@ -108,54 +107,34 @@ def audit(
             reference = Source(model, reference, None, encoding).sample(schedule.most("reference"), run.seed)[0]
         if streamed:  # a large folder may take longer to read than the whole time limit
             run.resume_from(Cost())
-        stages = Stages(Evaluator(problem, run), schedule, sample)
+        call = Call(name, threats, isinstance(threat, Sequence), slices is not None, time_limit)
+        stages = Stages(call, Evaluator(problem, run), schedule, sample, total, names)
 
         with run.within(share if others else 1):
             stages.attack_quickly()
-            clean, labels = stages.measure(reference, names.classes)
-            sliced = stages.weak_slices(clean, metadata)
+            stages.measure(reference, metadata)
             untested = [] if slices is None else untested_columns(metadata)
-            suspicion = stages.doubt_the_data(clean, sliced)
             stages.try_other_budgets()
-            flatness = stages.flatness()
-            cases = stages.fuzz()
-            features = stages.features()
+            stages.measure_flatness()
+            stages.fuzz()
+            stages.rank_features()
             if problem.objective.metric:  # it needs each input's worst point, so a proof must not spare any the attacks
                 stages.attack_survivors()
                 stages.prove()
             else:
                 stages.prove()
                 stages.attack_survivors()
-            curve = stages.curve()
-            verdict, shown, described = stages.conclude(names)
+            stages.finish_curve()
+            stages.conclude()
         rest = OtherThreats(problems, samples, names, run, schedule)
-        further = rest.measure({} if suspicion else others)  # data that does not fit the model is mended first
+        stages.further = rest.measure({} if stages.near_chance else others)  # data that does not fit is mended first
 
-    listed = isinstance(threat, Sequence)
-    measured = sections.Measured(
-        call=sections.Call(name, threats, listed, slices is not None, run.seed, time_limit, schedule.chosen),
-        problem=problem,
-        sample=sample,
-        total=total,
-        names=names,
-        labels=labels,
-        clean=clean,
-        verdict=verdict,
-        curve=curve,
-        fuzzed=cases,
-        flatness=flatness,
-        slices=sliced,
-        features=features,
-        gallery=shown,
-        attack_metrics=described,
-        further=further,
-    )
     record = Record.of(
-        measured,
-        near_chance=suspicion,
-        warnings=list(dict.fromkeys([*verdict.warnings, *rest.warnings, *doubts])),
-        notes=clean.notes + stages.notes + untested,
-        stop_reason=run.stop_reason or verdict.stop_reason,
+        stages,
+        near_chance=stages.near_chance,
+        warnings=list(dict.fromkeys([*stages.verdict.warnings, *rest.warnings, *doubts])),
+        notes=stages.clean.notes + stages.notes + untested,
+        stop_reason=run.stop_reason or stages.verdict.stop_reason,
         cost=run.cost,
     )
     result = Audit(record)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from kerascov._src.core.statistics import ALPHA, FEWEST, fisher_test, holm, sign_flip_test, sign_test
 
@@ -133,8 +134,6 @@ def _sentence(row: Change) -> str:
 
 
 def as_frame(rows: list[Change]) -> Any:
-    import pandas as pd
-
     columns = [field.name.removesuffix("_") for field in dataclasses.fields(Change)]
     frame = pd.DataFrame(map(dataclasses.astuple, rows), columns=columns)
     return frame.assign(**{"class": ["all" if row.class_ is None else row.class_ for row in rows]})

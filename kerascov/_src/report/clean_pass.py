@@ -39,9 +39,7 @@ class CleanPass:
     cost: Cost
 
 
-def clean_pass(
-    problem: Problem, rows: data.Batch, reference: data.Batch | None, names: Sequence[str], batch_size: int
-) -> CleanPass:
+def clean_pass(problem: Problem, rows: data.Batch, reference: data.Batch | None, names: Sequence[str]) -> CleanPass:
     objective, scored_by = problem.objective, "deep_gini"
 
     def judged(logits: np.ndarray, y: np.ndarray | None) -> Activations:
@@ -64,14 +62,14 @@ def clean_pass(
     covered: coverage.CoverageResult | None
     if problem.has_gradients:
         try:
-            found, fitted, covered, references = _with_neurons(problem, rows, reference, batch_size, judged)
+            found, fitted, covered, references = _with_neurons(problem, rows, reference, judged)
             scores, notes = _surprise(problem, found, fitted)
         except NotFinite:
             if not problem.inputs.has_gaps:
                 raise
             why = "The model has layers whose neurons are NaN for an empty cell"
     if found is None:
-        parts = rows.split(batch_size)
+        parts = rows.split(problem.batch_size)
         found = data.concatenate([judged(problem.predict_logits(one.x, one.indices), one.y) for one in parts])
         scores, covered, references = None, None, 0
         notes = [f"{why}, so it has no coverage and no surprise."]
@@ -89,7 +87,7 @@ def _label_margin(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _with_neurons(
-    problem: Problem, rows: data.Batch, reference: data.Batch | None, batch_size: int, judged: Any
+    problem: Problem, rows: data.Batch, reference: data.Batch | None, judged: Any
 ) -> tuple[Activations, Activations | None, coverage.CoverageResult, int]:
     tracker = coverage.Tracker(problem.spec, resolve(None, reference is not None))
     state, probe = tracker.open(data.few(rows.x)), tracker.probe
@@ -104,7 +102,7 @@ def _with_neurons(
     run = backend.compile(step, problem.model, key=("clean pass", problem.key, probe.key, views))
 
     def readings(rows: data.Batch, kept: list[Activations]) -> Iterator[Activations]:
-        for batch in rows.split(batch_size):
+        for batch in rows.split(problem.batch_size):
             reading = checked(run(batch.x), views, batch.indices)
             kept.append(judged(reading.pop("logits"), batch.y))
             if trace:

@@ -15,8 +15,11 @@ from kerascov._src.problem.checks import is_black_box
 from kerascov._src.problem.identity import declaration_of, wrapper_settings
 from kerascov._src.problem.problem import Problem
 from kerascov._src.report import gallery, weak_classes
-from kerascov._src.report.sections import Case, Columns, Measured, Section, digits, without_labels
+from kerascov._src.report.gallery import Case
+from kerascov._src.report.other_threats import digits
+from kerascov._src.report.sections import Columns, Section, without_labels
 from kerascov._src.report.slices import WeakSlice
+from kerascov._src.report.stages import Stages
 from kerascov._src.report.weak_classes import ClassRow
 
 _SUSPECT_COLUMNS = ("index", "input", "label", "predicted", "margin")
@@ -25,9 +28,9 @@ _LISTED, _LISTED_OF_A_SLICE, _RANKED = 2000, 50, 1000
 _BINS = 20
 
 
-def _cases(measured: Measured, rows: Any) -> list[Case]:
-    problem, words = measured.problem, (measured.names.inputs, measured.clean.label, measured.clean.answer)
-    return gallery.inputs(problem, measured.call.space, measured.sample.x, rows, *words)
+def _cases(stages: Stages, rows: Any) -> list[Case]:
+    problem, words = stages.problem, (stages.names.inputs, stages.clean.label, stages.clean.answer)
+    return gallery.inputs(problem, stages.call.space, stages.sample.x, rows, *words)
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,8 @@ class Model(Section):
     judged: str | None = None  # a task, as code
 
     @classmethod
-    def of(cls, measured: Measured) -> "Model":
-        return cls.named(measured.problem, measured.call.name)
+    def of(cls, stages: Stages) -> "Model":
+        return cls.named(stages.problem, stages.call.name)
 
     @classmethod
     def named(cls, problem: Problem, name: str | None) -> "Model":
@@ -77,12 +80,12 @@ class Accuracy(Section):
     metrics: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, measured: Measured) -> "Accuracy":
-        clean, arrays = measured.clean, tree.flatten(measured.sample.x)
+    def of(cls, stages: Stages) -> "Accuracy":
+        clean, arrays = stages.clean, tree.flatten(stages.sample.x)
         first = [array[:16].tobytes() for array in arrays if not array.dtype.hasobject]
         checksum = zlib.crc32(b"".join(first or [ascii(array[:16].tolist()).encode() for array in arrays]))
-        labelled = measured.sample.y is not None
-        return cls(np.mean(~clean.wrong), len(clean.wrong), measured.total, labelled, checksum, clean.metrics)
+        labelled = stages.sample.y is not None
+        return cls(np.mean(~clean.wrong), len(clean.wrong), stages.total, labelled, checksum, clean.metrics)
 
 
 @dataclass(frozen=True)
@@ -98,9 +101,9 @@ class Each(Section):
     robust: str
 
     @classmethod
-    def of(cls, measured: Measured) -> "Each | None":
-        labels, flags = measured.labels, (digits(~measured.clean.wrong), digits(measured.verdict.robust))
-        return cls(measured.sample.indices[: len(labels)], labels, measured.names.classes, *flags)
+    def of(cls, stages: Stages) -> "Each | None":
+        labels, flags = stages.labels, (digits(~stages.clean.wrong), digits(stages.verdict.robust))
+        return cls(stages.sample.indices[: len(labels)], labels, stages.names.classes, *flags)
 
 
 class Classes(Section):
@@ -128,12 +131,12 @@ class Classes(Section):
     """
 
     @classmethod
-    def of(cls, measured: Measured) -> list[ClassRow]:
+    def of(cls, stages: Stages) -> list[ClassRow]:
         """Weakest first. A class of which no input was attacked has no robust figure."""
-        labels, clean, verdict = measured.labels, measured.clean, measured.verdict
+        labels, clean, verdict = stages.labels, stages.clean, stages.verdict
         rows = [
             ClassRow(
-                measured.names.classes[c],
+                stages.names.classes[c],
                 int(np.sum(labels == c)),
                 np.mean(clean.predicted[labels == c] == c),
                 int(np.sum(verdict.y == c)),
@@ -144,12 +147,8 @@ class Classes(Section):
         rows.sort(key=lambda row: (2 if row.robust is None else row.robust, row.clean))
         for row in weak_classes.ranked(rows)[:_GROUPS_SHOWN]:
             wrong = np.flatnonzero(clean.wrong & (clean.label == row.name))
-            row.shown.extend(_cases(measured, wrong[:_SHOWN_OF_A_GROUP]))
+            row.shown.extend(_cases(stages, wrong[:_SHOWN_OF_A_GROUP]))
         return rows
-
-    @classmethod
-    def withheld(cls, value: list[ClassRow], record: Any) -> list[ClassRow]:
-        return [dataclasses.replace(row, shown=[]) for row in value]
 
 
 @dataclass(frozen=True)
@@ -181,21 +180,21 @@ class Slices(Section):
     given: bool = False  # whether the user chose the columns
 
     @classmethod
-    def of(cls, measured: Measured) -> "Slices":
-        found, weak = measured.slices, []
+    def of(cls, stages: Stages) -> "Slices":
+        found, weak = stages.slices, []
         for place, (one, rows) in enumerate(found.weak):
-            failing = rows[measured.clean.wrong[rows]]
-            named = [measured.names.inputs[row] for row in failing[:_LISTED_OF_A_SLICE]]
-            shown = _cases(measured, failing[:_SHOWN_OF_A_GROUP]) if place < _GROUPS_SHOWN else []
+            failing = rows[stages.clean.wrong[rows]]
+            named = [stages.names.inputs[row] for row in failing[:_LISTED_OF_A_SLICE]]
+            shown = _cases(stages, failing[:_SHOWN_OF_A_GROUP]) if place < _GROUPS_SHOWN else []
             weak.append(dataclasses.replace(one, wrong=named, shown=shown))
-        return cls(weak, found.tested, found.too_few, measured.call.own_slices)
+        return cls(weak, found.tested, found.too_few, stages.call.own_slices)
 
     @classmethod
     def withheld(cls, value: "Slices", record: Any) -> "Slices":
         def without_values(one: WeakSlice) -> WeakSlice:
             if one.of_images or value.given or one.value == "missing":
-                return dataclasses.replace(one, shown=[])
-            return dataclasses.replace(one, shown=[], value="values withheld", slice=f"{one.column}: values withheld")
+                return one
+            return dataclasses.replace(one, value="values withheld", slice=f"{one.column}: values withheld")
 
         return dataclasses.replace(value, weak=list(map(without_values, value.weak)))
 
@@ -213,17 +212,13 @@ class Suspects(Section):
     shown: list[Case] = field(default_factory=list)
 
     @classmethod
-    def of(cls, measured: Measured) -> "Suspects":
-        clean = measured.clean
+    def of(cls, stages: Stages) -> "Suspects":
+        clean = stages.clean
         rows = np.flatnonzero(clean.wrong & (clean.margin < 0))
         rows = rows[np.argsort(clean.margin[rows], kind="stable")][:_LISTED]
-        named, margins = [measured.names.inputs[row] for row in rows], clean.margin[rows].round(6)
-        columns = measured.sample.indices[rows], named, clean.label[rows], clean.answer[rows], margins
-        return cls(dict(zip(_SUSPECT_COLUMNS, columns, strict=True)), _cases(measured, rows[:_SHOWN]))
-
-    @classmethod
-    def withheld(cls, value: "Suspects", record: Any) -> "Suspects":
-        return cls(value.ranked)
+        named, margins = [stages.names.inputs[row] for row in rows], clean.margin[rows].round(6)
+        columns = stages.sample.indices[rows], named, clean.label[rows], clean.answer[rows], margins
+        return cls(dict(zip(_SUSPECT_COLUMNS, columns, strict=True)), _cases(stages, rows[:_SHOWN]))
 
 
 class Mistakes(Section):
@@ -231,16 +226,12 @@ class Mistakes(Section):
     shown_if, template = "section | reject('in', audit.suspects.shown) | list", "{{ gallery(section) }}"
 
     @classmethod
-    def of(cls, measured: Measured) -> list[Case]:
+    def of(cls, stages: Stages) -> list[Case]:
         """Of as many classes as can be."""
-        rows = np.flatnonzero(measured.clean.wrong)
-        if len(rows) and measured.problem.classes:
-            rows = rows[in_turns(measured.sample.y[rows])]
-        return _cases(measured, rows[:_SHOWN])
-
-    @classmethod
-    def withheld(cls, value: list[Case], record: Any) -> list[Case]:
-        return []
+        rows = np.flatnonzero(stages.clean.wrong)
+        if len(rows) and stages.problem.classes:
+            rows = rows[in_turns(stages.sample.y[rows])]
+        return _cases(stages, rows[:_SHOWN])
 
 
 @dataclass(frozen=True)
@@ -272,9 +263,9 @@ class Coverage(Section):
     by_layer: dict[str, dict[str, float]]
 
     @classmethod
-    def of(cls, measured: Measured) -> "Coverage | None":
-        found = measured.clean.coverage
-        return None if found is None else cls(found.inputs, measured.clean.references, found.scores, found.by_layer)
+    def of(cls, stages: Stages) -> "Coverage | None":
+        found = stages.clean.coverage
+        return None if found is None else cls(found.inputs, stages.clean.references, found.scores, found.by_layer)
 
 
 @dataclass(frozen=True)
@@ -297,8 +288,8 @@ class Surprise(Section):
     about, template = "DSA is how unlike the training data a clean input is.", "{{ charts.histogram(section, 'DSA') }}"
 
     @classmethod
-    def of(cls, measured: Measured) -> Histogram | None:
-        return histogram(measured.clean.surprise)
+    def of(cls, stages: Stages) -> Histogram | None:
+        return histogram(stages.clean.surprise)
 
 
 @dataclass(frozen=True)
@@ -330,14 +321,14 @@ class Priority(Section):
     by: str = "deep_gini"
 
     @classmethod
-    def of(cls, measured: Measured) -> "Priority":
-        clean = measured.clean
+    def of(cls, stages: Stages) -> "Priority":
+        clean = stages.clean
         wrong, order, by = clean.wrong, ctm(clean.score), clean.scored_by
         orders = {"DeepGini": order} if by == "deep_gini" else {}  # a loss knows the labels, so it proves nothing
         if clean.surprise is not None:
             orders["DSA"] = np.argsort(-np.nan_to_num(clean.surprise, nan=np.inf), kind="stable")
         top = order[: _RANKED if orders or clean.score.any() else 0]
-        named = [measured.names.inputs[row] for row in top]
+        named = [stages.names.inputs[row] for row in top]
         ranked = {"input": named, "label": clean.label[top], "predicted": clean.answer[top]}
         scores = {name: apfd(ranking, wrong) for name, ranking in orders.items() if wrong.any()}
         early = wrong[order[: math.ceil(len(order) / 10)]].sum()

@@ -1,7 +1,6 @@
 """`compare`: a paired test of two models on the same inputs, and its result."""
 
 import dataclasses
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,12 +19,12 @@ from kerascov._src.problem.threats.base import ThreatModel, check_threat, is_ave
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.report import changes, gallery, page, sections
 from kerascov._src.report.clean_sections import Model
-from kerascov._src.report.sections import Case, Names
+from kerascov._src.report.gallery import Case, Names
 from kerascov._src.search.evaluation.cascade import Attacks, check_attacks, planned
 from kerascov._src.search.evaluation.evaluator import Evaluator
 from kerascov._src.search.evaluation.sweep import tallied
 
-SUFFIXES = (".html", ".md", ".json", ".csv")
+_SHOWN = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -90,28 +89,13 @@ class Comparison:
         Args:
             examples: For a .json file: keep the records and texts that the page shows.
         """
-        path = Path(path)
-        if (suffix := path.suffix.lower()) not in SUFFIXES:
-            raise InputError(f"A comparison is saved as {', '.join(SUFFIXES)}; got {path.name!r}.")
-        if suffix == ".csv":
-            storage.save_table(path, self._record["lost"])
-        else:
-            texts = {
-                ".html": self.to_html,
-                ".md": self.to_markdown,
-                ".json": lambda: json.dumps(self.to_dict(examples)),
-            }
-            page.save(path, texts[suffix]())
-        return path
+        return page.save_report(page.checked_path(path, "A comparison"), self, examples, self._record["lost"])
 
     def __repr__(self) -> str:
         return "\n".join([self.verdict, *(f"Warning: {message}" for message in self.warnings)])
 
     def _repr_html_(self) -> str:
         return page.framed(self.to_html(), "Comparison")
-
-
-_SHOWN = 8
 
 
 def compare(

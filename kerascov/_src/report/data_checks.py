@@ -40,7 +40,7 @@ def explain(
 ) -> str | None:
     """`rest` is the accuracy outside a weak slice. A reading that only mends that slice is not the right one."""
     x, y = rows.x, rows.y
-    if not problem.classes:
+    if y is None or not problem.classes:
         return None
     accuracy, chance = float(np.mean(predicted == y)), 1 / problem.classes
     floor = chance + _NEAR * (1 - chance)

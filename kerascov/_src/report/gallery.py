@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -18,12 +19,25 @@ from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import variation_names
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.problem.threats.text import as_text
-from kerascov._src.report.sections import Case, Names
 from kerascov._src.search.evaluation.cascade import CascadeState
 
 _LARGEST_SIDE, _CHANGED_FEATURES, _CURVES, _POINTS = 224, 4, 3, 200
 _LARGEST_LOSSLESS, _CELLS, _LETTERS = 64, 8, 300
 _SEQUENCE_LAYERS = keras.layers.RNN, keras.layers.Conv1D
+#: One input as the gallery shows it: a caption, and pictures, curves, cells or text.
+Case = dict[str, Any]
+
+
+class Names:
+    def __init__(
+        self, classes: Sequence[str] | None, count: int, inputs: Sequence[str] | None, total: int, indices: np.ndarray
+    ) -> None:
+        for argument, given, wanted in (("class_names", classes, count), ("input_names", inputs, total)):
+            if given is not None and len(given) != wanted:
+                raise InputError(f"{argument} has {len(given):,} names, but {wanted:,} are needed.")
+        self.classes = [str(name) for name in (range(count) if classes is None else classes)]
+        every = None if inputs is None else list(inputs)
+        self.inputs = [f"#{index}" if every is None else str(every[index]) for index in indices]
 
 
 def confirmed(state: CascadeState, most: int | None = None, among: Any = True) -> tuple[np.ndarray, np.ndarray]:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,12 @@ from kerascov._src.core.statistics import clopper_pearson
 from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import QUICK, ThreatModel, is_averaged
-from kerascov._src.report import gallery, sections
+from kerascov._src.report import gallery
+from kerascov._src.report.gallery import Case, Names
 from kerascov._src.report.schedule import FORWARD, Planner
-from kerascov._src.report.sections import FurtherThreat, Names, digits
-from kerascov._src.report.threat_sections import task_metrics
 from kerascov._src.search.attacks.batch import AttackBatch
 from kerascov._src.search.evaluation.cascade import CascadeState, most_passes
-from kerascov._src.search.evaluation.evaluate import summary
+from kerascov._src.search.evaluation.evaluate import Evaluation, summary
 from kerascov._src.search.evaluation.evaluator import Evaluator
 from kerascov._src.search.evaluation.sweep import Sweep, Tally, kind_of, tallied
 
@@ -29,7 +29,41 @@ _SHOWN = 4
 _USED = 0.85  # of the time that is left; the page needs some too
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(frozen=True)
+class Worst:
+    variation: str
+    accuracy: float
+
+
+@dataclass(frozen=True)
+class FurtherThreat:
+    """Only a sweep, which tries every variation, has a mean, a worst variation and a grid."""
+
+    name: str
+    text: str
+    identity: str
+    inputs: int
+    clean_accuracy: float
+    robust_accuracy: Any  # None if no input was decided
+    interval: Any
+    gallery: list[Case]
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    held: Any = None  # for each input, a digit for whether it held, or the share of variations under which it did
+    mean_accuracy: Any = None
+    worst: Worst | None = None
+    grid: dict[str, Any] | None = None
+
+
+def task_metrics(verdict: Evaluation) -> dict[str, Any]:
+    """A classifier's classes have a section of their own."""
+    return {} if verdict.per_class else verdict.metrics
+
+
+def digits(flags: np.ndarray) -> str:
+    return "".join(map(str, flags.astype(int)))
+
+
+@dataclass(eq=False)
 class OtherThreats:
     problems: dict[str, Problem]
     samples: dict[str, data.Batch]  # the same rows, as each problem has checked them
@@ -102,7 +136,7 @@ class OtherThreats:
         return dataclasses.replace(
             _entry(name, threat, table, interval, shown, table.metrics, np.concatenate(tally.held)),
             mean_accuracy=table.mean_accuracy,
-            worst=sections.Worst(str(worst[0]), table.accuracy[order[0]]),
+            worst=Worst(str(worst[0]), table.accuracy[order[0]]),
             grid=dict(zip(("rows", "columns", "accuracy"), table.grid(), strict=True)),
         )
 

@@ -2,22 +2,21 @@
 
 import functools
 import html
+import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
-from jinja2 import TemplateError
 from markupsafe import Markup
 
 from kerascov._src.core import storage
+from kerascov._src.core.errors import InputError
 from kerascov._src.report import changes, weak_classes, wording
 from kerascov._src.report.record import Record, every_section
-from kerascov._src.report.sections import Section
+from kerascov._src.report.sections import Columns, Section
 
-__all__ = ["TemplateError", "framed", "render", "save", "template"]
-
-
+_SUFFIXES = (".html", ".md", ".json", ".csv")
 _MACROS = '{% import "charts.html" as charts %}{% from "gallery.html" import gallery %}'
 
 
@@ -43,7 +42,7 @@ def _environment(for_html: bool) -> jinja2.Environment:
     )
     environment.globals |= {"wording": wording, "changes": changes, "weak_classes": weak_classes}
     environment.filters |= {
-        "percent": lambda share: "n/a" if share is None else f"{share:.1%}",
+        "percent": wording.percent,
         "commas": lambda count: "n/a" if count is None else f"{count:,}",
         "figure": lambda value: (
             "n/a" if value is None else f"{value:,.0f}" if 999 < abs(value) < 1e7 else f"{value:.3g}"
@@ -103,6 +102,23 @@ def framed(page: str, title: str) -> str:
     """For a notebook. A frame keeps the page's style apart from the notebook's."""
     style = "width:100%;height:44rem;border:1px solid #ccc"
     return f'<iframe title="{title}" sandbox style="{style}" srcdoc="{html.escape(page)}"></iframe>'
+
+
+def checked_path(path: storage.PathLike, what: str) -> Path:
+    if Path(path).suffix.lower() not in _SUFFIXES:
+        raise InputError(f"{what} is saved as {', '.join(_SUFFIXES)}; got {Path(path).name!r}.")
+    return Path(path)
+
+
+def save_report(path: Path, report: Any, examples: bool, table: Columns) -> Path:
+    """An audit or a comparison, in the form that the suffix asks for."""
+    if (suffix := path.suffix.lower()) == ".csv":
+        storage.save_table(path, table)
+    elif suffix == ".json":
+        save(path, json.dumps(report.to_dict(examples), allow_nan=False))
+    else:
+        save(path, report.to_html() if suffix == ".html" else report.to_markdown())
+    return path
 
 
 def save(path: Path, text: str) -> None:

@@ -6,7 +6,10 @@ from typing import Any
 
 from kerascov._src.core.context import Cost
 from kerascov._src.report import clean_sections, threat_sections
-from kerascov._src.report.sections import Case, FurtherThreat, Measured, Section, plain, restored
+from kerascov._src.report.gallery import Case
+from kerascov._src.report.other_threats import FurtherThreat
+from kerascov._src.report.sections import Section, plain, restored
+from kerascov._src.report.stages import Stages
 from kerascov._src.report.weak_classes import ClassRow
 
 _BESIDE_SECTIONS = {
@@ -51,15 +54,16 @@ class Record:
         vars(self).update(parts)
 
     @classmethod
-    def of(cls, measured: Measured, **beside: Any) -> "Record":
+    def of(cls, stages: Stages, **beside: Any) -> "Record":
         """It goes through its stored form, so that a new audit and one from a file are alike."""
-        return cls.from_dict(plain({section.key: section.of(measured) for section in every_section()} | beside))
+        return cls.from_dict(plain({section.key: section.of(stages) for section in every_section()} | beside))
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Record":
+    def from_dict(cls, stored: dict[str, Any], examples: bool = True) -> "Record":
         """A section that an older file lacks is None, or an empty list."""
         kinds = {section.key: typing.get_type_hints(section.of)["return"] for section in every_section()}
-        return cls(**{key: restored(kind, stored.get(key)) for key, kind in (kinds | _BESIDE_SECTIONS).items()})
+        kinds |= _BESIDE_SECTIONS
+        return cls(**{key: restored(kind, stored.get(key), examples) for key, kind in kinds.items()})
 
     def to_dict(self) -> dict[str, Any]:
         return plain(vars(self))
@@ -69,8 +73,9 @@ class Record:
 
     def withheld(self) -> "Record":
         """With no examples, no values of a table's own columns, and no labels other than classes."""
-        present = (section for section in every_section() if getattr(self, section.key) is not None)
-        return self.replace(**{one.key: one.withheld(getattr(self, one.key), self) for one in present})
+        bare = self.from_dict(self.to_dict(), examples=False)
+        present = (section for section in every_section() if getattr(bare, section.key) is not None)
+        return bare.replace(**{one.key: one.withheld(getattr(bare, one.key), bare) for one in present})
 
 
 def upgrade(stored: dict[str, Any]) -> Record:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import pandas as pd
 
 from kerascov._src.core import storage
@@ -19,7 +20,7 @@ from kerascov._src.report.record import Record, upgrade
 
 _KIND, _VERSION = "audit", 5
 _SUMMARY = ("verdict", "advice", "labels", "clean_accuracy", "robust_accuracy", "worse")
-SUFFIXES = (".html", ".md", ".json", ".csv")
+_TABLES = ("least_sure", "slices", "suspect_labels")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -212,20 +213,13 @@ class Audit:
             table: For a .csv file: the inputs that the model is "least_sure" of, the "slices" or the "suspect_labels".
             examples: For a .json file: keep the records and texts that the page shows.
         """
-        path = Path(path)
-        if (suffix := path.suffix.lower()) not in SUFFIXES:
-            raise InputError(f"An audit is saved as {', '.join(SUFFIXES)}; got {path.name!r}.")
-        if one_of("table", table, ("least_sure", "slices", "suspect_labels")) != "least_sure" and suffix != ".csv":
+        path = page.checked_path(path, "An audit")
+        if one_of("table", table, _TABLES) != "least_sure" and path.suffix.lower() != ".csv":
             raise InputError(f"The table {table!r} is saved as .csv; got {path.name!r}.")
+        columns = (self._record.priority if table == "least_sure" else self._record.suspects).ranked
         if table == "slices":
-            storage.save_table(path, self.slices.assign(wrong=self.slices.wrong.map("; ".join)).to_dict("list"))
-        elif suffix == ".csv":
-            storage.save_table(path, (self._record.priority if table == "least_sure" else self._record.suspects).ranked)
-        elif suffix == ".json":
-            page.save(path, json.dumps(self.to_dict(examples), allow_nan=False))
-        else:
-            page.save(path, self.to_html() if suffix == ".html" else self.to_markdown())
-        return path
+            columns = self.slices.assign(wrong=self.slices.wrong.map("; ".join)).to_dict("list")
+        return page.save_report(path, self, examples, columns)
 
     @classmethod
     def load(cls, path: storage.PathLike) -> "Audit":
@@ -238,7 +232,7 @@ class Audit:
             loaded.to_html()
         except InputError:
             raise
-        except (ValueError, LookupError, TypeError, AttributeError, page.TemplateError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, jinja2.TemplateError) as error:
             raise InputError(f"{path} is damaged, or is not an audit saved as .json.") from error
         return loaded
 

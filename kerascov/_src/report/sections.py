@@ -3,104 +3,16 @@
 import dataclasses
 import math
 import typing
-from collections.abc import Sequence
-from dataclasses import dataclass
 from types import UnionType
 from typing import Any, ClassVar
 
 import numpy as np
 
-from kerascov._src.core.errors import InputError
-from kerascov._src.problem import data
-from kerascov._src.problem.problem import Problem
-from kerascov._src.problem.threats.base import ThreatModel
-from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.report.clean_pass import CleanPass
-from kerascov._src.report.slices import Sliced
-from kerascov._src.search.evaluation.curve import RobustnessCurve
-from kerascov._src.search.evaluation.evaluate import Evaluation
-from kerascov._src.search.fuzzing.findings import Findings
+from kerascov._src.report.gallery import Case
+from kerascov._src.report.stages import Stages
 
-#: One input as the gallery shows it: a caption, and pictures, curves, cells or text.
-Case = dict[str, Any]
 #: The columns of a table, by name.
 Columns = dict[str, Any]
-
-
-class Names:
-    def __init__(
-        self, classes: Sequence[str] | None, count: int, inputs: Sequence[str] | None, total: int, indices: np.ndarray
-    ) -> None:
-        for argument, given, wanted in (("class_names", classes, count), ("input_names", inputs, total)):
-            if given is not None and len(given) != wanted:
-                raise InputError(f"{argument} has {len(given):,} names, but {wanted:,} are needed.")
-        self.classes = [str(name) for name in (range(count) if classes is None else classes)]
-        every = None if inputs is None else list(inputs)
-        self.inputs = [f"#{index}" if every is None else str(every[index]) for index in indices]
-
-
-@dataclass(frozen=True)
-class Call:
-    """What `audit` was given, and the sizes that it chose."""
-
-    name: str | None
-    threats: dict[str, ThreatModel]
-    listed: bool
-    own_slices: bool
-    seed: int
-    time_limit: float | None
-    plan: dict[str, int]
-
-    @property
-    def space(self) -> InputSpace:
-        return next(iter(self.threats.values())).space
-
-
-@dataclass(frozen=True)
-class Worst:
-    variation: str
-    accuracy: float
-
-
-@dataclass(frozen=True)
-class FurtherThreat:
-    """Only a sweep, which tries every variation, has a mean, a worst variation and a grid."""
-
-    name: str
-    text: str
-    identity: str
-    inputs: int
-    clean_accuracy: float
-    robust_accuracy: Any  # None if no input was decided
-    interval: Any
-    gallery: list[Case]
-    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
-    held: Any = None  # for each input, a digit for whether it held, or the share of variations under which it did
-    mean_accuracy: Any = None
-    worst: Worst | None = None
-    grid: dict[str, Any] | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Measured:
-    """What an audit's stages found. Rows are those of `sample`, and the attacked ones come first."""
-
-    call: Call
-    problem: Problem
-    sample: data.Batch
-    total: int  # the inputs that the sample was drawn from
-    names: Names
-    labels: np.ndarray  # the class of each row of `clean`
-    clean: CleanPass
-    verdict: Evaluation
-    curve: RobustnessCurve | None
-    fuzzed: Findings | None
-    flatness: np.ndarray
-    slices: Sliced
-    features: list[tuple[str, float, int]]  # a column, the share that it undoes alone, and of how many inputs
-    gallery: list[Case]
-    attack_metrics: Any
-    further: list[FurtherThreat]
 
 
 class Section:
@@ -131,7 +43,7 @@ class Section:
     together: ClassVar[bool] = False
 
     @classmethod
-    def of(cls, measured: Measured) -> Any:
+    def of(cls, stages: Stages) -> Any:
         """Its value: an instance, a list of rows, or None. The return annotation says how JSON is read back.
 
         Older files lack a new section, so its annotation must be a list, or allow None.
@@ -140,8 +52,16 @@ class Section:
 
     @classmethod
     def withheld(cls, value: Any, record: Any) -> Any:
-        """The value without the user's records, as the JSON file and the summary have it unless examples are asked."""
+        """The value without the user's records, as the JSON file and the summary have it unless examples are asked.
+
+        Every `list[Case]` in it is empty already.
+        """
         return value
+
+    @classmethod
+    def copied(cls, found: Any) -> Any:
+        """With those of a result's attributes that are its fields, if there is a result."""
+        return None if found is None else cls(*(getattr(found, name) for name in cls.__annotations__))
 
 
 def plain(value: Any) -> Any:
@@ -157,25 +77,17 @@ def plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def restored(kind: Any, stored: Any) -> Any:
+def restored(kind: Any, stored: Any, examples: bool) -> Any:
     """What `plain` gave, as the annotation `kind` describes it. A field that an older file lacks has its default."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (UnionType, typing.Union):
-        return None if stored is None else restored(arguments[0], stored)
+        return None if stored is None else restored(arguments[0], stored, examples)
     if origin is list:
-        return [restored(arguments[0], item) for item in stored or ()]
-    if not dataclasses.is_dataclass(kind):
+        return [restored(arguments[0], item, examples) for item in stored or () if examples or kind != list[Case]]
+    if not hasattr(kind, "__dataclass_fields__"):
         return stored
-    return _instance(kind, stored)
-
-
-def _instance(kind: Any, stored: dict[str, Any]) -> Any:
     keys = {field.name.removesuffix("_"): field for field in dataclasses.fields(kind)}
-    return kind(**{field.name: restored(field.type, stored[key]) for key, field in keys.items() if key in stored})
-
-
-def digits(flags: np.ndarray) -> str:
-    return "".join(map(str, flags.astype(int)))
+    return kind(**{one.name: restored(one.type, stored[key], examples) for key, one in keys.items() if key in stored})
 
 
 def without_labels(table: Columns) -> Columns:

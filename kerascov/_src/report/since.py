@@ -7,8 +7,8 @@ import numpy as np
 from kerascov._src.problem.recipe import Recipe
 from kerascov._src.report import changes, weak_classes, wording
 from kerascov._src.report.changes import CLEAN, Change
+from kerascov._src.report.other_threats import FurtherThreat
 from kerascov._src.report.record import Record
-from kerascov._src.report.sections import FurtherThreat
 
 
 def changes_between(before: Record, after: Record) -> list[Change]:

@@ -1,6 +1,5 @@
 """The sections of an audit about its threats, in the order of the page."""
 
-import dataclasses
 import math
 import platform
 import sys
@@ -16,16 +15,10 @@ from kerascov._src.problem.threats.base import FiniteThreat
 from kerascov._src.problem.threats.lp import mask_by_input, threat_config
 from kerascov._src.problem.threats.space import space_config
 from kerascov._src.report.clean_sections import Histogram, histogram
-from kerascov._src.report.sections import Case, FurtherThreat, Measured, Section
-from kerascov._src.search.evaluation.evaluate import Evaluation
-
-#: A task's figures by name, each as (clean, attacked).
-Metrics = dict[str, Any]
-
-
-def task_metrics(verdict: Evaluation) -> Metrics:
-    """A classifier's classes have a section of their own."""
-    return {} if verdict.per_class else verdict.metrics
+from kerascov._src.report.gallery import Case
+from kerascov._src.report.other_threats import FurtherThreat, task_metrics
+from kerascov._src.report.sections import Section
+from kerascov._src.report.stages import Stages
 
 
 @dataclass(frozen=True)
@@ -47,10 +40,8 @@ class Curve(Section):
     breaking_point: float | None = None
 
     @classmethod
-    def of(cls, measured: Measured) -> "Curve | None":
-        if measured.curve is None:
-            return None
-        return cls(*(getattr(measured.curve, one.name) for one in dataclasses.fields(cls)))
+    def of(cls, stages: Stages) -> "Curve | None":
+        return cls.copied(stages.curve)
 
 
 @dataclass(frozen=True)
@@ -71,8 +62,8 @@ class Feature(Section):
     inputs: int
 
     @classmethod
-    def of(cls, measured: Measured) -> "list[Feature]":
-        return sorted((cls(*row) for row in measured.features), key=lambda row: -row.undone)
+    def of(cls, stages: Stages) -> "list[Feature]":
+        return sorted((cls(*row) for row in stages.features), key=lambda row: -row.undone)
 
 
 @dataclass(frozen=True)
@@ -94,10 +85,10 @@ class Output(Section):
     attacked: float
 
     @classmethod
-    def of(cls, measured: Measured) -> "list[Output]":
+    def of(cls, stages: Stages) -> "list[Output]":
         """A task's metric for each output, label or class of a mask, the worst first."""
-        names, better = measured.names.classes, measured.problem.objective.better
-        rows = [cls(names[at], *pair) for at, pair in measured.verdict.per_output.items() if not math.isnan(pair[0])]
+        names, better = stages.names.classes, stages.problem.objective.better
+        rows = [cls(names[at], *pair) for at, pair in stages.verdict.per_output.items() if not math.isnan(pair[0])]
         return sorted(rows, key=lambda row: better * np.nan_to_num(row.attacked, nan=row.clean))
 
 
@@ -133,12 +124,8 @@ class Gallery(Section):
     """
 
     @classmethod
-    def of(cls, measured: Measured) -> list[Case]:
-        return measured.gallery
-
-    @classmethod
-    def withheld(cls, value: list[Case], record: Any) -> list[Case]:
-        return []
+    def of(cls, stages: Stages) -> list[Case]:
+        return stages.gallery
 
 
 @dataclass(frozen=True)
@@ -155,10 +142,8 @@ class AttackMetrics(Section):
     ric: float | None
 
     @classmethod
-    def of(cls, measured: Measured) -> "AttackMetrics | None":
-        if measured.attack_metrics is None:
-            return None
-        return cls(*(getattr(measured.attack_metrics, one.name) for one in dataclasses.fields(cls)))
+    def of(cls, stages: Stages) -> "AttackMetrics | None":
+        return cls.copied(stages.attack_metrics)
 
 
 class Threats(Section):
@@ -183,12 +168,8 @@ class Threats(Section):
     """
 
     @classmethod
-    def of(cls, measured: Measured) -> list[FurtherThreat]:
-        return measured.further
-
-    @classmethod
-    def withheld(cls, value: list[FurtherThreat], record: Any) -> list[FurtherThreat]:
-        return [dataclasses.replace(one, gallery=[]) for one in value]
+    def of(cls, stages: Stages) -> list[FurtherThreat]:
+        return stages.further
 
 
 class Flatness(Section):
@@ -197,8 +178,8 @@ class Flatness(Section):
     template = "{{ charts.histogram(section, 'FOL') }}"
 
     @classmethod
-    def of(cls, measured: Measured) -> Histogram | None:
-        return histogram(measured.flatness)
+    def of(cls, stages: Stages) -> Histogram | None:
+        return histogram(stages.flatness)
 
 
 @dataclass(frozen=True)
@@ -239,11 +220,11 @@ class Robustness(Section):
     checks: dict[str, str]
     exhaustive: bool = False
     certified: float | None = None
-    metrics: Metrics = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)  # a task's, each as (clean, attacked)
 
     @classmethod
-    def of(cls, measured: Measured) -> "Robustness":
-        verdict = measured.verdict
+    def of(cls, stages: Stages) -> "Robustness":
+        verdict = stages.verdict
         return cls(
             value=verdict.robust_accuracy,
             interval=verdict.interval,
@@ -269,8 +250,8 @@ class Fuzz(Section):
     failing: int
 
     @classmethod
-    def of(cls, measured: Measured) -> "Fuzz | None":
-        cases = measured.fuzzed
+    def of(cls, stages: Stages) -> "Fuzz | None":
+        cases = stages.fuzzed
         return None if cases is None else cls(cases.tried, len(cases), cases.seeds["fuzzed"], cases.seeds["failing"])
 
 
@@ -299,16 +280,16 @@ class Settings(Section):
     commands: dict[str, Any] = field(default_factory=dict)  # those that the findings suggest
 
     @classmethod
-    def of(cls, measured: Measured) -> "Settings":
-        call, problem = measured.call, measured.problem
+    def of(cls, stages: Stages) -> "Settings":
+        call, problem = stages.call, stages.problem
         versions = {"kerascov": sys.modules["kerascov"].__version__, "keras": keras.__version__}
         return cls(
             threat=_threat_settings(next(iter(call.threats.values())), problem),
             threats={name: repr(one) for name, one in call.threats.items()},
-            seed=call.seed,
+            seed=stages.run.seed,
             batch_size=problem.batch_size,
             time_limit=call.time_limit,
-            plan=call.plan,
+            plan=stages.schedule.chosen,
             backend=keras.backend.backend(),
             versions=versions | {"python": platform.python_version()},
             listed=call.listed,

@@ -23,6 +23,10 @@ METRICS = {
 }
 
 
+def percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.1%}"
+
+
 def _metric(metrics: dict[str, Any], under: str) -> str:
     """The sentence on a task's first metric."""
     for name, (clean, changed) in list(metrics.items())[:1]:
@@ -86,8 +90,8 @@ def breaking_point(record: Record) -> str | None:
     return f"{float(f'{float(number):.2g}'):g}{slash}{levels}"
 
 
-def breaking(record: Record) -> str:
-    return f" A change of {point} undoes half of them." if (point := breaking_point(record)) else ""
+def breaking(record: Record, of: str = "them") -> str:
+    return f" A change of {point} undoes half of {of}." if (point := breaking_point(record)) else ""
 
 
 def likely_mislabelled(record: Record) -> int:
@@ -140,10 +144,6 @@ def grade(record: Record) -> tuple[str, str]:
 
 def key_figures(record: Record) -> list[tuple[str, str]]:
     """Each as (value, name)."""
-
-    def percent(share: float | None) -> str:
-        return "n/a" if share is None else f"{share:.1%}"
-
     found, labelled = record.robustness, record.accuracy.labelled
     holds = "unchanged" if not labelled else "right" if record.model.classifies else "pass"
     figures = []
@@ -207,9 +207,7 @@ def verdict(record: Record) -> str:
             f" The attack takes the class {row.name!r} from {row.clean:.1%} down to {row.robust:.1%}, on "
             f"{row.attacked:,} inputs."
         )
-    if point := breaking_point(record):
-        text += f" A change of {point} undoes half of its right answers."
-    return text
+    return text + breaking(record, "its right answers")
 
 
 def other_threats(record: Record) -> list[str]:
