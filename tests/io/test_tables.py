@@ -11,7 +11,8 @@ import pytest
 
 import kerascov as kc
 from kerascov._src.core.storage import save_table
-from kerascov._src.io import synonyms, tables
+from kerascov._src.io import tables
+from kerascov._src.io.text import synonyms_in
 
 WORDS = ["plain", "a, b", 'say "hi"', "two\nlines", "three\n\nlines, here", "NA", "café"]
 
@@ -225,4 +226,4 @@ def test_ids_dates_and_gaps_come_out_intact(tmp_path):
 
 def test_a_synonym_may_hold_a_separator(tmp_path):
     (tmp_path / "a.txt").write_text('noon: "12:00", 12:30; "twelve, sharp"\n')
-    assert synonyms.read(tmp_path / "a.txt") == {"noon": ["12:00", "12:30", "twelve, sharp"]}
+    assert synonyms_in(tmp_path / "a.txt") == {"noon": ["12:00", "12:30", "twelve, sharp"]}

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import kerascov as kc
-from kerascov._src.report import schedule, wording
+from kerascov._src.report import stages, wording
 from kerascov._src.report.record import upgrade
 from kerascov._src.report.sections import Section
 from kerascov._src.report.stages import Stages
@@ -71,7 +71,7 @@ def test_what_time_cuts_short_is_undecided(trained, fashion):
 
 def test_effort_falls_as_survivors_rise():
     prices = [0, 20, 200, 600, 3000]
-    efforts = [schedule.affordable(survivors, 200_000, prices)[0] for survivors in (0, 10, 200, 500, 1500, 10**5)]
+    efforts = [stages.affordable(survivors, 200_000, prices)[0] for survivors in (0, 10, 200, 500, 1500, 10**5)]
     assert efforts == [4, 4, 3, 2, 1, 0]
 
 
@@ -245,7 +245,7 @@ def test_effort_0_stays_0_and_the_cost_counts_every_pass(toy):
 
 
 def test_a_part_that_does_not_fit_is_left_out_with_a_note(toy, monkeypatch):
-    monkeypatch.setitem(schedule._SHARES, "curve", 1e-12)
+    monkeypatch.setitem(stages._SHARES, "curve", 1e-12)
     report = kc.audit(toy, POINTS, threat=THREAT, plan={"effort": 0, "fuzz": 0, "checks": 0}, time_limit=3600)
     assert report.plan["curve"] == 0 and "too little time for the part 'curve'" in report.to_dict()["notes"][-1]
 

@@ -71,8 +71,7 @@ def audit(
 ) -> None:
     """Attack, measure and fuzz a model, print the verdict, and write a report."""
     from kerascov._src.io import metadata
-    from kerascov._src.report.audit import FIRST_SHARE
-    from kerascov._src.report.result import declared_in, not_compared, of_command
+    from kerascov._src.report.audit import FIRST_SHARE, declared_in, not_compared, of_command
 
     outputs = out or [Path("report.html")]
     tables = {table: path for table, path in (("slices", slices_out), ("suspect_labels", suspects_out)) if path}
@@ -91,9 +90,8 @@ def audit(
     if own or first != [norm]:
         changing.check_used(first, eps)
     cli.threats.check_apply(first, subject)
-    inputs = cli.inputs.open_inputs(
-        subject, data, reference=cli.inputs.training_part(data, reference), as_frame="table" in first
-    )
+    second = cli.inputs.training_part(data, reference)
+    inputs = cli.inputs.open_inputs(subject, data, reference=second, as_frame="table" in first)
     gated = fail_if_worse or (min_robust_accuracy, min_class_accuracy) != (None, None)
     if inputs.data.labels_at is None and gated:
         raise InputError(
@@ -127,7 +125,7 @@ def audit(
     fixed = ",".join(f"{part}={size}" for part, size in result.plan.items())
     training = reference or (data if inputs.reference else None)
     flags = _reading_flags(reading, inputs.recipe, with_labels=training == data) + _flags(judging)
-    suggested = _repairs(model, training, flags, changing, list(threats), eps)
+    suggested = _repairs(model, training, flags, {name: _against(name, changing, eps) for name in threats})
     result = of_command(result, _this_command("--time-limit=0", f"--plan={fixed}"), suggested)
     outputs = [output.destination(path, result.stop_reason) for path in outputs]
     if before:
@@ -154,7 +152,7 @@ def audit(
 def _threat_names(given: list[str] | None, changing: options.ThreatOptions, eps: str | None) -> list[str]:
     listed = (name.strip() for text in given or () for name in text.split(","))
     names = list(dict.fromkeys(one_of("--threat", name, get_args(options.AnyThreat)) for name in listed))
-    if len(budgeted := [name for name in names if name in ("linf", "l2", "table")]) > 1:
+    if len(budgeted := [name for name in names if name in options.BUDGETED]) > 1:
         raise InputError(f"--eps gives one budget, so {' and '.join(budgeted)} need an audit each.")
     if names:
         changing.check_used(names, eps)
@@ -171,7 +169,7 @@ def _plan(text: str) -> dict[str, int]:
 def _failures(audit: Any, least_robust: float | None, least_of_a_class: float | None, if_worse: bool) -> list[str]:
     """A sentence for each condition that the audit fails."""
     from kerascov._src.report import weak_classes
-    from kerascov._src.report.result import classes_in
+    from kerascov._src.report.audit import classes_in
 
     found, classes = [], classes_in(audit)
     if least_robust is not None and math.isnan(audit.robust_accuracy):
@@ -200,27 +198,16 @@ def _reading_flags(reading: options.DataOptions, recipe: Any, with_labels: bool)
     if recipe is None or recipe.white is None:
         return _flags(reading)
     found = "scale", "mean", "std", "fit", "resize", "upright", *(["bgr"] if recipe.bgr else [])
-    return [
-        *shlex.split(cli.evidence.flags_of(recipe)),
-        *_flags(reading, [name for name in vars(reading) if name not in found]),
-    ]
+    return shlex.split(cli.evidence.flags_of(recipe)) + _flags(reading, vars(reading).keys() - found)
 
 
-def _repairs(
-    model: Path,
-    training: Path | None,
-    reading: list[str],
-    changing: options.ThreatOptions,
-    threats: list[str],
-    eps: str | None,
-) -> dict[str, Any]:
+def _against(threat: str, changing: options.ThreatOptions, eps: str | None) -> str:
+    budget = [f"--eps={eps}"] if eps is not None and threat in options.BUDGETED else []
+    return shlex.join(["--threat", threat, *budget, *_flags(changing, options.FLAGS_OF.get(threat, ()))])
+
+
+def _repairs(model: Path, training: Path | None, reading: list[str], threats: dict[str, str]) -> dict[str, Any]:
     """The commands that the findings suggest. Hardening on the audited inputs would spoil them as a test."""
-    owned = options.IMAGE_THREATS | options.RECORD_THREATS
-
-    def against(name: str) -> str:
-        budget = [f"--eps={eps}"] if eps is not None and name in ("linf", "l2", "table") else []
-        return shlex.join(["--threat", name, *budget, *_flags(changing, owned.get(name, ()))])
-
     files = [_as_argument(str(path)) for path in (model, training or "TRAINING_DATA")]
     if model.name == "hardened.keras":  # the default output would be refused
         files.append("--out=hardened-again.keras")
@@ -228,7 +215,7 @@ def _repairs(
         "audit": _this_command(),
         "way_out": output.way_out(),
         "harden": shlex.join(["kerascov", "harden", *files, *reading]),
-        "threats": {name: against(name) for name in threats},
+        "threats": threats,
     }
 
 

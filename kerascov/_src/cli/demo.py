@@ -107,7 +107,7 @@ class _Demo:
         self._table(found[0].inputs, rows)
         for message in found[1].warnings:
             self._console.print(f"Warning: {message}", markup=False)
-        return hardened, [{name: getattr(one, name) for name in ("clean_accuracy", "robust_accuracy")} for one in found]
+        return hardened, [output.picked(one, "clean_accuracy", "robust_accuracy") for one in found]
 
     def prove(self, *models: Any) -> list[dict[str, float]]:
         self._console.rule(f"5. Prove, by bounds, that no change within L∞ {self._proved.eps:g} can break an input")

@@ -115,13 +115,7 @@ def fuzz(
         cases.save(out)
     else:
         _save_records(cases, out, inputs)
-    figures = {
-        "cases": len(cases),
-        "tried": cases.tried,
-        "seeds": cases.seeds,
-        "stop_reason": cases.stop_reason,
-        "out": out,
-    }
+    figures = {"cases": len(cases), **output.picked(cases, "tried", "seeds", "stop_reason"), "out": out}
     if aeg is not None:
         figures["filter_threshold"] = fuzzer.filter.threshold
     text = (
@@ -303,9 +297,8 @@ def train_aeg(
     sides = shape and tuple(options.numbers("--shape", shape))
     if sides and (len(sides) != 3 or not all(side >= 1 and side % 1 == 0 for side in sides)):
         raise InputError(f"--shape has the form 32,32,3; got {shape!r}.")
-    inputs = cli.inputs.open_inputs(
-        cli.subject.Subject(reading, tuple(map(int, sides)) if sides else None), data, cli.inputs.TRAIN_FIRST
-    )
+    subject = cli.subject.Subject(reading, tuple(map(int, sides)) if sides else None)
+    inputs = cli.inputs.open_inputs(subject, data, cli.inputs.TRAIN_FIRST)
     x, y = inputs.data.x, inputs.data.y if domains == "class_pairs" else None
     keras.utils.set_random_seed(seed)
     aeg = kc.generative.AEG((*x.shape[1:], 1)[:3], size, domains=domains, space=inputs.space, seed=seed)

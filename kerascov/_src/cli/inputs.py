@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kerascov._src.cli import evidence, labels, output
+from kerascov._src.cli import evidence, output
 from kerascov._src.cli.options import DataOptions, numbers
-from kerascov._src.cli.subject import Subject
+from kerascov._src.cli.subject import Subject, listed
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.io import arrays, datasets
 from kerascov._src.io.datasets import Dataset, Request
@@ -246,8 +246,8 @@ def _request(subject: Subject, needs_labels: bool) -> Request:
         shape=(*shape[1:], shape[0]) if shape and subject.channels_first else shape,
         labels=options.labels,
         label_column=options.label_column,
-        columns=labels.listed(options.columns),
-        classes=labels.class_names(subject.options.classes, subject.carried or subject.expected),
+        columns=listed(options.columns),
+        classes=subject.class_names(subject.carried or subject.expected),
         upright=options.upright is not False,
         fields=subject.records.fields or None,
         text=subject.records.text,
@@ -400,7 +400,7 @@ class _Source:
     def _trial(self, recipe: Recipe, bgr: bool | None) -> evidence.Trial:
         """`recipe` is the likeliest so far."""
         shape, problem = (len(self.found.x), *self.shape(recipe)), self.problem(recipe)
-        meanings: list[labels.Numbering] = []
+        meanings: list[evidence.Numbering] = []
 
         def labels_at(recipe: Recipe, rows: np.ndarray) -> list[np.ndarray]:
             return [one.y[rows] for one in meanings] or [self._targets(problem, recipe, rows)]
@@ -408,11 +408,9 @@ class _Source:
         usable = self.found.y is not None
         try:
             if usable and problem.classes:
-                meanings += labels.numberings(
-                    self.found, problem, labels.class_names(self.subject.options.classes, recipe)
-                )
+                meanings += evidence.numberings(self.found, problem, self.subject.class_names(recipe))
                 if meanings[0].is_sorted and problem.classes == 2:  # or a wrong order would speak for a wrong scale
-                    meanings.append(labels.Numbering(1 - meanings[0].y))
+                    meanings.append(evidence.Numbering(1 - meanings[0].y))
             elif usable:
                 labels_at(recipe, np.arange(1))
         except InputError:
@@ -445,16 +443,14 @@ class _Source:
             check_bounds(space, x, rows, remedy="State the valid range with --bounds.")
             return _frame_of(x, self.found.columns) if as_frame else x
 
-        labels_at, names = (
-            self._labels(recipe)
-            if self.needs_labels
-            else (None, labels.class_names(self.subject.options.classes, recipe))
-        )
+        labels_at, names = self._labels(recipe)
         values = math.prod(self.shape(recipe)) if self.files else 0
         return Data(np.arange(len(self.found.x)), inputs_at, labels_at, self.found.names, values), names
 
     def _labels(self, recipe: Recipe | None) -> tuple[Any, list[str] | None]:
-        subject, found, names = self.subject, self.found, labels.class_names(self.subject.options.classes, recipe)
+        subject, found, names = self.subject, self.found, self.subject.class_names(recipe)
+        if not self.needs_labels:
+            return None, names
         if subject.judged is None or self.cases or (found.y is None and subject.targets is None):
             return None if found.y is None else found.y.__getitem__, names
         problem = self.problem(recipe)
@@ -466,9 +462,9 @@ class _Source:
             if isinstance(found.y, np.ndarray):
                 return self._targets(problem, recipe, np.arange(len(found.y))).__getitem__, names
             return found.y and functools.partial(self._targets, problem, recipe), names
-        meanings = labels.numberings(found, problem, names)
+        meanings = evidence.numberings(found, problem, names)
         if len(meanings) > 1 or meanings[0].is_sorted:
-            meanings = [labels.chosen(meanings, lambda rows: problem.predict(self._taken(recipe, rows)))]
+            meanings = [evidence.chosen(meanings, lambda rows: problem.predict(self._taken(recipe, rows)))]
         if meanings[0].note:
             output.note(meanings[0].note)
         return meanings[0].y.__getitem__, meanings[0].names

@@ -1,6 +1,7 @@
 """`kerascov certify`, `sweep`, `select` and `study`."""
 
 import contextlib
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -56,7 +57,7 @@ def certify(
         save_table(out, {"input": used.names if used.all_names else used.rows, **proof.to_frame().to_dict("list")})
         lines.append(f"Wrote {out}.")
     names = ("clean_accuracy", "certified_accuracy", "inputs", "unknown", "proved_by", "labels", "stop_reason")
-    figures = {name: getattr(proof, name) for name in names}
+    figures = output.picked(proof, *names)
     figures |= {"threat": repr(threat), "warnings": proof.warnings}
     output.finish(figures, "\n".join(lines), proof.stop_reason)
 
@@ -114,7 +115,7 @@ def sweep(
     if written:
         lines.append(f"Wrote {', '.join(map(str, written))}.")
     names = ("clean_accuracy", "mean_accuracy", "interval", "robust_accuracy", "inputs", "labels", "stop_reason")
-    figures = {name: getattr(table, name) for name in names} | {"variations": frame.to_dict("records")}
+    figures = output.picked(table, *names) | {"variations": frame.to_dict("records")}
     figures |= {"threat": repr(chosen), "metrics": table.metrics, "warnings": table.warnings}
     output.finish(figures, "\n".join(lines), table.stop_reason)
 
@@ -146,9 +147,8 @@ def select(
     subject, cases = cli.subject.open_model(model, reading, judging), cli.inputs.findings_in(data)
     if by == "fol" and subject.records:
         raise InputError("--by fol needs one array of numbers, and the model takes columns or text. Use --by zol.")
-    inputs = cli.inputs.open_inputs(
-        subject, data, reference=cli.inputs.training_part(data, reference) if by.endswith("sa") else None
-    )
+    second = cli.inputs.training_part(data, reference) if by.endswith("sa") else None
+    inputs = cli.inputs.open_inputs(subject, data, reference=second)
     threat = None
     if by == "fol":
         threat = cases.threat if cases and cases.threat and eps is None else cli.threats.within_norm(inputs, eps, norm)
@@ -162,7 +162,7 @@ def select(
     if (out := output.destination(out)).suffix.lower() == ".csv":
         save_table(out, columns | labels)
     else:
-        parts = {name: getattr(chosen, name) for name in ("x", "y", "x0", "scores", "indices")}
+        parts = output.picked(chosen, "x", "y", "x0", "scores", "indices")
         arrays: dict[str, Any] = {}
         for name, part in parts.items():
             if isinstance(part, dict) or hasattr(part, "columns"):
@@ -226,14 +226,10 @@ def study(
             )
         for text in list(files)[1:]:
             cli.inputs.check_same_scale(Path(text), files[text].loaded, inputs)
-        splits, threat = (
-            [(part.x, part.y) for part in (inputs.reference, inputs.data)],
-            cli.threats.within_norm(inputs, eps, norm),
-        )
+        splits = [(part.x, part.y) for part in (inputs.reference, inputs.data)]
+        threat = cli.threats.within_norm(inputs, eps, norm)
     else:
-        if reading != options.DataOptions(
-            output=reading.output, threshold=reading.threshold, from_logits=reading.from_logits
-        ):
+        if dataclasses.replace(reading, output=None, threshold=None, from_logits=None) != options.DataOptions():
             raise InputError("A named data set runs from 0 to 1. To preprocess, give --data and leave out --dataset.")
         if eps is None and norm != "linf":
             raise InputError("Give the budget with --eps. The data sets' own are for L∞.")

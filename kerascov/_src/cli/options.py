@@ -34,7 +34,8 @@ IMAGE_THREATS = {
     "spatial": ("rotation", "shift"),
     "occlusion": ("occlusion",),
 }
-RECORD_THREATS = {"table": ("categories", "changes"), "text": ("edits", "synonyms")}
+FLAGS_OF = IMAGE_THREATS | {"table": ("categories", "changes"), "text": ("edits", "synonyms")}
+BUDGETED = {"linf", "l2", "table"}
 AnyThreat = Literal["linf", "l2", "corruptions", "spatial", "occlusion", "table", "text"]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
 WithExamples = Annotated[
@@ -123,7 +124,7 @@ class TaskOptions:
 class _ThreatFlags:
     def asked_for(self, eps: str | None = None) -> dict[str, str]:
         """The threats that the given flags belong to, each with one of its flags."""
-        given = ((name, flag) for name, flags in (IMAGE_THREATS | RECORD_THREATS).items() for flag in flags)
+        given = ((name, flag) for name, flags in FLAGS_OF.items() for flag in flags)
         found = {name: f"--{flag}" for name, flag in given if getattr(self, flag, None) is not None}
         if "=" in (eps or ""):
             found["table"] = "--eps with names of columns"
@@ -133,7 +134,7 @@ class _ThreatFlags:
         for name, flag in self.asked_for(eps).items():
             if name not in threats:
                 raise InputError(f"{flag} is for --threat {name}, but this run is for {', '.join(threats)}.")
-        if eps is not None and not {"linf", "l2", "table"} & set(threats):
+        if eps is not None and not BUDGETED & set(threats):
             raise InputError(f"--eps is the budget of linf, l2 or table, but this run is for {', '.join(threats)}.")
 
     def only_threat(self, named: str | None, eps: str | None, usual: str) -> str:

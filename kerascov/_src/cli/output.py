@@ -32,6 +32,10 @@ def finish(figures: Mapping[str, Any], text: str, stop_reason: str | None = None
         raise typer.Exit(INTERRUPTED)
 
 
+def picked(result: Any, *names: str) -> dict[str, Any]:
+    return {name: getattr(result, name) for name in names}
+
+
 def metrics_in_words(metrics: dict[str, tuple[float, float]], second: str) -> list[str]:
     return [f"{name} {clean:.4g} clean and {other:.4g} {second}" for name, (clean, other) in metrics.items()]
 

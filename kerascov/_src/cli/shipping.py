@@ -89,12 +89,12 @@ def harden(
         done.model.save(draft)
         store(declared(done.model), draft)
     shown = "round", "clean_accuracy", "robust_accuracy", "certified_accuracy", "metrics"
-    history = [{name: getattr(one, name) for name in shown} for one in done.history]
+    history = [output.picked(one, *shown) for one in done.history]
     lines = list(map(_line, done.history))
     swept = {}
     for when, table in (("before", done.before), ("after", done.after)):
         if table is not None:
-            swept[when] = {"seen_accuracy": table.seen_accuracy, "unseen_accuracy": table.unseen_accuracy}
+            swept[when] = output.picked(table, "seen_accuracy", "unseen_accuracy")
             unseen = "" if table.unseen_accuracy is None else f", and {table.unseen_accuracy:.1%} on the others"
             lines.append(f"Mean accuracy {when}: {table.seen_accuracy:.1%} on the kinds trained on{unseen}.")
     why = "no round was better" if len(done.history) > 1 else "no round ran"
@@ -186,9 +186,8 @@ def _as_declared(path: Path, reading: options.DataOptions, judging: options.Task
         own = dataclasses.replace(own, threshold=threshold, output=reading.output)
     if reading.states_scaling:
         white = 255 if len(input_shape(loaded) or ()) == 3 else None
-        own = dataclasses.replace(
-            own, recipe=cli.inputs.declared_recipe(cli.subject.Subject(reading, carried=own.recipe), white)[0]
-        )
+        subject = cli.subject.Subject(reading, carried=own.recipe)
+        own = dataclasses.replace(own, recipe=cli.inputs.declared_recipe(subject, white)[0])
     declare(loaded, own)
     return loaded
 
@@ -252,17 +251,12 @@ def check_serving(
     from kerascov._src.problem.recipe import Declaration, stored_in
 
     version = saved_model_in(Path(served)) if Path(served).is_dir() else None
-    subject = cli.subject.open_model(
-        model, reading, earlier=Declaration(recipe=stored_in(version).recipe if version else None)
-    )
+    exported = Declaration(recipe=stored_in(version).recipe if version else None)
+    subject = cli.subject.open_model(model, reading, earlier=exported)
     x = cli.inputs.open_inputs(subject, data, labelled=(False, False)).data.sample(inputs, seed).x
     result = kc.serving.check(subject.loaded, x, served, **vars(checking))
     which = f"Version {result.version} of {result.served}, signature {result.signature},"
-    text = (
-        f"{which} agrees on {result.inputs:,} inputs."
-        if result.ok
-        else "\n".join([f"{which} differs.", *result.problems])
-    )
-    output.finish(dataclasses.asdict(result), text)
+    lines = [f"{which} agrees on {result.inputs:,} inputs."] if result.ok else [f"{which} differs.", *result.problems]
+    output.finish(dataclasses.asdict(result), "\n".join(lines))
     if not result.ok:
         raise typer.Exit(output.FAILED_GATE)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ from kerascov._src import backend
 from kerascov._src.cli.options import DataOptions, TaskOptions, numbers
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.io.models import load_model
+from kerascov._src.io.text import text_of
 from kerascov._src.problem import front
 from kerascov._src.problem.checks import declared_inputs, declared_structure
 from kerascov._src.problem.recipe import Declaration, Recipe, declared
@@ -101,6 +103,14 @@ class Subject:
         shape = self.shape or ()
         return len(shape) == 3 and shape[0] in (1, 3) and shape[2] not in (1, 3, 4)
 
+    def class_names(self, recipe: Recipe | None) -> list[str] | None:
+        """A file may number its lines from 0, as Teachable Machine's labels.txt does."""
+        names = listed(self.options.classes)
+        if names is None:
+            return list(recipe.classes) if recipe and recipe.classes else None
+        numbered = [re.fullmatch(rf"{number}[\s:,]+(\S.*)", name) for number, name in enumerate(names)]
+        return [match[1] for match in numbered if match] if all(numbered) else names
+
     def is_colour(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == 3 and shape[0 if self.channels_first else 2] == 3
 
@@ -133,6 +143,15 @@ class Subject:
         if self.judged is None or isinstance(self.judged, Classifier):
             return None
         return math.prod(self.output_sides) if self.output_sides else 0
+
+
+def listed(text: str | None) -> list[str] | None:
+    """Names with commas, or those on the lines of a file."""
+    if text is None:
+        return None
+    is_file = "," not in text and Path(text).is_file()
+    names = [name.strip() for name in (text_of(Path(text)).splitlines() if is_file else text.split(","))]
+    return [name for name in names if name]
 
 
 def open_model(

@@ -11,8 +11,8 @@ from kerascov._src.cli.inputs import Inputs
 from kerascov._src.cli.options import IMAGE_THREATS, ImageOptions, RecordOptions, numbers
 from kerascov._src.cli.subject import Subject
 from kerascov._src.core.errors import InputError
-from kerascov._src.io import synonyms
 from kerascov._src.io.tables import key
+from kerascov._src.io.text import synonyms_in
 from kerascov._src.problem.threats.images import MOVING, Corruptions, Occlusion, Spatial
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.table import Table
@@ -41,7 +41,7 @@ def threat_named(name: str, inputs: Inputs, options: Any, eps: str | None = None
     if name == "table":
         return _table(inputs, options, eps)
     if name == "text":
-        listed = None if options.synonyms is None else synonyms.read(options.synonyms, inputs.subject.vocabulary)
+        listed = None if options.synonyms is None else synonyms_in(options.synonyms, inputs.subject.vocabulary)
         return Text(**_given(edits=options.edits), synonyms=listed)
     if name in IMAGE_THREATS:
         return _of_images(name, inputs, options)

@@ -43,15 +43,12 @@ def check_size(name: Any, size: int) -> None:
 
 def kind_of(path: Path) -> str | None:
     """ "npz", "npy" or "idx", by the contents."""
-    with path.open("rb") as file:
-        start = file.read(6)
-    if start.startswith(b"\x1f\x8b"):
-        try:
-            with gzip.open(path) as file:
-                start = file.read(4)
-        except _DAMAGE:
-            return None
-    elif start.startswith((b"PK", b"\x93NUMPY")):
+    try:
+        with _opened(path) as file:
+            start = file.read(6)
+    except _DAMAGE:
+        return None
+    if start.startswith((b"PK", b"\x93NUMPY")) and not isinstance(file, gzip.GzipFile):
         return "npz" if start.startswith(b"PK") else "npy"
     return "idx" if len(start) > 3 and start[:2] == b"\0\0" and start[2] in _IDX_TYPES else None
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from kerascov._src.core.errors import InputError
 from kerascov._src.io import arrays, columns, images, tables
-from kerascov._src.io.request import Dataset, Request
+from kerascov._src.io.columns import Dataset, Request
 
 _TEXT = (".csv", ".tsv", ".txt", ".data")
 _PART_WORDS = {"set", "data", "dataset", "images", "imgs", "split", "dir"}
@@ -186,7 +186,7 @@ def _of_files(folder: Path, files: list[Path], labels: Any, request: Request) ->
         shape = (side, side)
     if (channels := (*shape, 1)[2]) not in (None, 1, 3, 4):
         raise InputError(f"The model takes {channels} channels, which image files do not have. Pass arrays.")
-    examined, notes = images.examine(files), []
+    examined, notes = images.for_each(images.examined, files), []
     whole = [one for one in examined if one]
     if not whole:
         raise InputError(f"None of the {len(files):,} image files can be read, such as {files[0]}.")

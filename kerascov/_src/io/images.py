@@ -54,11 +54,6 @@ class File(NamedTuple):
     highest: int  # its brightest value if it has over 8 bits, and otherwise 0
 
 
-def examine(paths: Sequence[Path]) -> list[File | None]:
-    """None for each file that is damaged or no image."""
-    return _each(_examined, paths)
-
-
 @dataclass(frozen=True)
 class Images:
     """Stands for an array (files, height, width, channels) of values from 0 to 255. Indexing it reads those rows.
@@ -126,7 +121,7 @@ class Images:
         def load(at: int) -> None:
             pixels[at] = self._fitted(self._decoded(self.files[chosen[at]]))
 
-        _each(load, range(len(chosen)), threads=not self.by_model)  # a layer is not to be called from several
+        for_each(load, range(len(chosen)), threads=not self.by_model)  # a layer is not to be called from several
         return pixels
 
     def _decoded(self, file: File) -> np.ndarray:
@@ -173,7 +168,7 @@ class Masks:
         def load(row: int) -> np.ndarray:
             return resizing.by_pillow(_numbers_in(self.paths[row])[..., None], (height, width), fit, "nearest")[..., 0]
 
-        return np.stack(_each(load, rows.tolist()))
+        return np.stack(for_each(load, rows.tolist()))
 
 
 def masks_for(names: list[str], folder: Path, size: tuple[int, ...], upright: bool) -> Masks:
@@ -184,7 +179,7 @@ def masks_for(names: list[str], folder: Path, size: tuple[int, ...], upright: bo
         raise InputError(f"{folder} has no mask for the image {missing[0]}. Give each mask its image's name.")
 
     def values_in(path: Path) -> list[int]:
-        file = _examined(path)
+        file = examined(path)
         if file is None or file.format == "JPEG" or Image.getmodebands(file.mode) != 1:
             raise InputError(f"The mask {path} cannot be read as class numbers. Save it as a grey or palette PNG.")
         if upright and file.orientation != 1:
@@ -192,7 +187,7 @@ def masks_for(names: list[str], folder: Path, size: tuple[int, ...], upright: bo
         return np.unique(_numbers_in(path)).tolist()
 
     paths = [known[stem] for stem in stems]
-    return Masks(paths, frozenset().union(*_each(values_in, paths)), size)
+    return Masks(paths, frozenset().union(*for_each(values_in, paths)), size)
 
 
 def _numbers_in(path: Path) -> np.ndarray:
@@ -200,7 +195,7 @@ def _numbers_in(path: Path) -> np.ndarray:
         return np.asarray(mask).astype(np.int32)
 
 
-def _each(function: Callable[[Any], Any], items: Sequence[Any], threads: bool = True) -> list[Any]:
+def for_each(function: Callable[[Any], Any], items: Sequence[Any], threads: bool = True) -> list[Any]:
     def some(start: int) -> list[Any]:
         return [function(item) for item in items[start : start + step]]
 
@@ -212,7 +207,8 @@ def _each(function: Callable[[Any], Any], items: Sequence[Any], threads: bool = 
         return [result for part in parts for result in part]
 
 
-def _examined(path: Path) -> File | None:
+def examined(path: Path) -> File | None:
+    """None if it is damaged or no image."""
     too_large = InputError(f"{path} has over {_MOST_PIXELS // 10**6} million pixels, the limit. Shrink or remove it.")
     try:
         with Image.open(path, formats=_FORMATS) as stored:

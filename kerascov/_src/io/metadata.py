@@ -8,7 +8,7 @@ import pandas as pd
 
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.io import tables
-from kerascov._src.io.numerals import decimal_mark, is_number, value_of
+from kerascov._src.io.tables import decimal_mark, is_number, value_of
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "-", "?")
 

@@ -19,9 +19,69 @@ import keras
 from kerascov._src import backend
 from kerascov._src.backend import adapted
 from kerascov._src.core.errors import InputError, warn
-from kerascov._src.io import configs, exported, hub, legacy, legacy_layers, refusals, weights
-from kerascov._src.io.configs import Config
+from kerascov._src.io import configs, exported, legacy_layers, refusals, weights
+from kerascov._src.io.configs import Config, objects
 from kerascov._src.problem.recipe import Declaration, declare, stored_in
+
+_PACKAGES = ("keras_hub", "keras_nlp")  # the second is its earlier name
+
+
+def import_if_used(path: Path, config: Config) -> None:
+    """Importing KerasHub registers its classes with Keras."""
+    names = (str(item.get(key)) for item in objects(config) for key in ("module", "registered_name", "class_name"))
+    if any(name.startswith(tuple(package + mark for package in _PACKAGES for mark in ".>")) for name in names):
+        _keras_hub(path)
+
+
+def is_preset(folder: Path) -> bool:
+    """Whether `save_to_preset` wrote this folder. It looks like an unzipped `.keras` file of the backbone alone."""
+    metadata = json.loads((folder / "metadata.json").read_text())
+    return (folder / "task.json").exists() or any(f"{package}_version" in metadata for package in _PACKAGES)
+
+
+def load_preset(folder: Path, custom_objects: Config) -> keras.Model:
+    """The task with its preprocessor, or the backbone if that is all the folder holds."""
+    hub = _keras_hub(folder)
+    kind = hub.models.Backbone
+    if (folder / "task.json").exists():
+        name = json.loads((folder / "task.json").read_text())["registered_name"]
+        kind = keras.saving.get_registered_object(name, custom_objects)
+        if not (isinstance(kind, type) and issubclass(kind, hub.models.Task)):
+            raise ValueError(f"Could not locate class {name!r}. ")
+    with keras.saving.custom_object_scope(custom_objects):
+        return kind.from_preset(str(folder.resolve()))  # a bare name could be taken for one of KerasHub's own presets
+
+
+def pooled_backbone(name: str) -> keras.Model:
+    """A pretrained image backbone, from RGB pixels of 0 to 255 to one vector. "owner/name" is on Hugging Face."""
+    hub = _keras_hub(name)
+    preset = f"hf://{name}" if name.count("/") == 1 and "://" not in name and not Path(name).is_dir() else name
+    try:
+        backbone, converter = hub.models.Backbone.from_preset(preset), hub.layers.ImageConverter.from_preset(preset)
+        pixels = keras.Input((*(converter.image_size or (224, 224)), 3))
+        features = backbone(converter(pixels))
+        return keras.Model(pixels, keras.ops.mean(features, axis=tuple(range(1, len(features.shape) - 1))))
+    except Exception as error:  # KerasHub, the hubs' clients and the network each have errors of their own
+        raise InputError(
+            f"KerasHub could not load {name!r} as an image backbone ({type(error).__name__}: {str(error)[:300]}). "
+            "Give a name such as 'timm/resnet18.a1_in1k', or a Keras model of your own."
+        ) from error
+
+
+def _keras_hub(path: Path | str) -> Any:
+    try:
+        return importlib.import_module("keras_hub")
+    except Exception as error:  # a release made for another Keras fails in many ways
+        if isinstance(error, ModuleNotFoundError) and error.name == "keras_hub":
+            raise InputError(
+                f"{path} holds a KerasHub model, and KerasHub is not installed. Run: pip install keras-hub"
+            ) from error
+        raise InputError(
+            f"{path} holds a KerasHub model, but the installed KerasHub cannot be imported with Keras "
+            f"{keras.__version__} ({type(error).__name__}: {error}). Upgrade it with pip install -U keras-hub. If this "
+            "Keras is newer than its last release, run: pip uninstall keras-hub; pip install keras-hub-nightly"
+        ) from error
+
 
 # Importing these registers their classes with Keras. They sit above this package, hence the late import.
 _SERIALISABLE = ("kerascov.generative", "kerascov.layers")
@@ -108,11 +168,11 @@ def _load_folder(folder: Path, custom: dict[str, Any]) -> keras.Model:
     refusals.refuse_links(folder)
     config = json.loads((folder / "config.json").read_text())
     _check(folder, config)
-    if hub.is_preset(folder):
+    if is_preset(folder):
         for part in folder.glob("*.json"):
             refusals.refuse_code(folder, stored := json.loads(part.read_text()))
             refusals.refuse_paths(part, stored)
-        return hub.load_preset(folder, custom)
+        return load_preset(folder, custom)
     version = _version((folder / "metadata.json").read_bytes())
     with _explained(folder, version):
         if version.startswith("2"):
@@ -147,13 +207,13 @@ def _version(metadata: bytes) -> str:
 
 def _check(path: Path, config: Config) -> None:
     refusals.refuse_code(path, config)
-    hub.import_if_used(path, config)
+    import_if_used(path, config)
 
 
 def _load_native(path: Path, config: Config, custom: dict[str, Any]) -> keras.Model:
     load = functools.partial(keras.saving.load_model, custom_objects={**_ADDONS, **custom}, safe_mode=True)
     # Keras goes by the extension.
-    as_it_is = not legacy.upgrade_early_keras_3(config) and (path.suffix == ".keras" or path.is_dir())
+    as_it_is = not configs.upgrade_early_keras_3(config) and (path.suffix == ".keras" or path.is_dir())
     with tempfile.TemporaryDirectory() as folder:
         source = path if as_it_is else _edited(path, config, Path(folder, "upgraded"))
         with contextlib.suppress(TypeError, ValueError):
@@ -180,7 +240,7 @@ def _edited(path: Path, config: Config, folder: Path) -> Path:
 
 def _load_keras_2_folder(path: Path, folder: Path, config: Config, custom: dict[str, Any]) -> keras.Model:
     custom, training = {**_ADDONS, **custom}, config.get("compile_config")
-    legacy.upgrade(config, custom)
+    configs.upgrade(config, custom)
     refusals.refuse_removed(path, config, custom)
     model = _rebuilt(config, custom)
     with h5py.File(folder / "model.weights.h5", "r") as stored:
@@ -205,9 +265,9 @@ def _load_h5(file: Path, custom: dict[str, Any]) -> keras.Model:
         with _explained(file, version):
             from_keras_2 = not version.startswith("3")
             if from_keras_2:
-                legacy.upgrade(config, custom)
-            legacy.upgrade_early_keras_3(config)
-            legacy.replace_addons(config, custom)
+                configs.upgrade(config, custom)
+            configs.upgrade_early_keras_3(config)
+            configs.replace_addons(config, custom)
             refusals.refuse_removed(file, config, custom)
             weights.check_self_contained(stored)
             if configs.children(config) is None:
@@ -255,7 +315,7 @@ def _finish(model: keras.Model, config: Config) -> None:
 
 def _compile(model: keras.Model, training: Config) -> bool:
     try:
-        legacy.compile_like(model, training)
+        configs.compile_like(model, training)
     except (AttributeError, KeyError, TypeError, ValueError):
         return False
     return True

@@ -13,11 +13,11 @@ import keras
 from kerascov._src import backend
 from kerascov._src.backend import adapted
 from kerascov._src.core.errors import InputError
-from kerascov._src.io import legacy
-from kerascov._src.io.configs import Config, is_from_keras, objects
+from kerascov._src.io import configs
+from kerascov._src.io.configs import Config, is_from_keras, objects, settings_of
 
 _OF_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, json.JSONDecodeError, UnicodeDecodeError)
-_TENSORFLOW_OPS = (*legacy.TENSORFLOW_FUNCTIONS, "TensorFlowOpLayer", "InstanceMethod", "InstanceProperty")
+_TENSORFLOW_OPS = (*configs.TENSORFLOW_FUNCTIONS, "TensorFlowOpLayer", "InstanceMethod", "InstanceProperty")
 # Keras's safe mode lists the functions that it forbids, and that list grows with each release. These are allowed.
 _MODEL_PARTS = re.compile(
     r"\w+|(src|layers|models|ops|random|activations|initializers|regularizers|constraints|losses|metrics|optimizers|"
@@ -34,7 +34,7 @@ LACKING_OPERATIONS = re.compile("Flex|Select TensorFlow op|custom op")
 
 def refuse_code(path: Path, config: Config) -> None:
     for item in objects(config):
-        kind, settings = item["class_name"], _settings(item)
+        kind, settings = item["class_name"], settings_of(item)
         bytecode = kind == "Lambda" and "lambda" in (
             settings.get("function_type"),
             settings.get("output_shape_type"),
@@ -67,7 +67,7 @@ def refuse_links(folder: Path) -> None:
 
 def refuse_paths(path: Path, config: Config) -> None:
     """KerasHub finds a tokenizer's assets and the shards of the weights by names that the preset gives."""
-    names = [_settings(item).get("config_file", "") for item in objects(config)]
+    names = [settings_of(item).get("config_file", "") for item in objects(config)]
     names += keras.tree.flatten(config.get("weight_map", [])) if isinstance(config, dict) else []
     if any(re.search(r"[/\\:]", str(name)) for name in names):
         raise InputError(
@@ -79,13 +79,13 @@ def refuse_paths(path: Path, config: Config) -> None:
 def refuse_removed(path: Path, config: Config, custom_objects: Config) -> None:
     """For what is left of Keras 2 after its configuration was upgraded."""
     for item in objects(config):
-        kind, settings = item["class_name"], _settings(item)
+        kind, settings = item["class_name"], settings_of(item)
         if kind in _TENSORFLOW_OPS and is_from_keras(item, custom_objects):
             raise InputError(
                 f"{path} is from Keras 2 and holds a raw TensorFlow operation ({kind} {settings.get('name')!r}) that "
                 f"has no counterpart here. Write the model again with keras.ops, {_then_weights(path, '2')}"
             )
-        if kind in legacy.REMOVED and is_from_keras(item, custom_objects):
+        if kind in configs.REMOVED and is_from_keras(item, custom_objects):
             raise InputError(
                 f"{path} is from Keras 2 and uses {kind}, which Keras 3 removed. Write a layer with the same arguments "
                 f"and weights, and pass it as load_model(path, custom_objects={{{kind!r}: {kind}}})."
@@ -152,10 +152,6 @@ def _then_weights(path: Path, version: str) -> str:
 
 def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
-
-
-def _settings(item: Config) -> Config:
-    return item["config"] if isinstance(item["config"], dict) else {}
 
 
 def _is_sequence(value: Any) -> bool:

@@ -6,7 +6,7 @@ layers of one shape then swap their weights unnoticed.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -114,11 +114,13 @@ class _ArchiveReader:
         self._read_own(group, layer)
         for name in sorted(set(group) - {"vars"}):
             if name in _LAYER_LISTS and item is not None and children(item) is not None:
-                self._read_graph(group[name], layer, item)
+                self._read_list(group[name], _layers(layer, item))
             elif isinstance(inner := getattr(layer, name, None), keras.Layer):
                 self.read(group[name], inner)
             elif isinstance(inner, list | tuple | dict):
-                self._read_list(group[name], list(inner.values()) if isinstance(inner, dict) else inner)
+                listed = inner.values() if isinstance(inner, dict) else inner
+                unread = (one for one in listed if isinstance(one, keras.Layer) and id(one) not in self.done)
+                self._read_list(group[name], ((one, None) for one in unread))
 
     def _read_own(self, group: h5py.Group, layer: Any) -> None:
         arrays = {name: np.asarray(array) for name, array in group.get("vars", {}).items()}
@@ -131,17 +133,11 @@ class _ArchiveReader:
         if hasattr(layer, "load_assets") and ".." not in folder.relative_to(self.assets).parts and folder.is_dir():
             layer.load_assets(str(folder))
 
-    def _read_graph(self, group: h5py.Group, model: Any, item: Config) -> None:
+    def _read_list(self, group: h5py.Group, layers: Iterable[tuple[Any, Config | None]]) -> None:
         groups = _by_class(group)
-        for layer, child in _layers(model, item):
+        for layer, item in layers:
             if groups[_class_key(layer)]:
-                self.read(groups[_class_key(layer)].pop(0), layer, child)
-
-    def _read_list(self, group: h5py.Group, layers: Any) -> None:
-        groups = _by_class(group)
-        for layer in layers:
-            if isinstance(layer, keras.Layer) and id(layer) not in self.done and groups[_class_key(layer)]:
-                self.read(groups[_class_key(layer)].pop(0), layer)
+                self.read(groups[_class_key(layer)].pop(0), layer, item)
 
 
 def _class_key(layer: Any) -> str:

@@ -20,8 +20,8 @@ from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats import base
 from kerascov._src.problem.threats.base import ThreatModel
 from kerascov._src.problem.threats.promises import broken_promise
+from kerascov._src.report.audit import Audit, not_compared
 from kerascov._src.report.comparing import compare
-from kerascov._src.report.result import Audit, not_compared
 from kerascov._src.search.attacks.base import Attack
 from kerascov._src.search.attacks.loop import StepAttack
 from kerascov._src.search.fuzzing.base import Fuzzer

@@ -1,25 +1,288 @@
-"""`audit`: every measurement of a model, sized to a time budget."""
+"""`audit`: every measurement of a model, sized to a time budget, and its result."""
 
+import dataclasses
+import functools
+import json
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import jinja2
+import pandas as pd
+
+from kerascov._src.core import storage
 from kerascov._src.core.context import Cost, RunContext
-from kerascov._src.core.errors import InputError, real_number, warn, warnings_collected
+from kerascov._src.core.errors import InputError, one_of, real_number, warn, warnings_collected
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import keras_model
 from kerascov._src.problem.cluster import connected
 from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.recipe import Declaration, Recipe
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ThreatModel, is_averaged, named_threats
-from kerascov._src.report import data_checks
+from kerascov._src.report import changes, clean_pass, page, slices, weak_classes, wording
 from kerascov._src.report.gallery import Names
-from kerascov._src.report.other_threats import OtherThreats
-from kerascov._src.report.record import Record
-from kerascov._src.report.result import Audit
-from kerascov._src.report.schedule import Planner
+from kerascov._src.report.record import Record, upgrade
 from kerascov._src.report.slices import metadata_of, untested_columns
-from kerascov._src.report.stages import Call, Stages
+from kerascov._src.report.stages import Call, OtherThreats, Planner, Stages
 from kerascov._src.search.evaluation.evaluator import Evaluator
+
+_KIND, _VERSION = "audit", 5
+_SUMMARY = ("verdict", "advice", "labels", "clean_accuracy", "robust_accuracy", "worse")
+_TABLES = ("least_sure", "slices", "suspect_labels")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Audit:
+    """What `kc.audit` returns. It shows as a page in a notebook, and `to_dict()` has every figure.
+
+    Example:
+        ```python
+        kc.audit(model, x, y, threat, time_limit=10).save("before.json")
+        kc.Audit.load("before.json").verdict
+        ```
+    """
+
+    _record: Record
+    _before: Record | None = None
+
+    @property
+    def clean_accuracy(self) -> float:
+        """On `plan["measured"]` inputs."""
+        return self._record.accuracy.value
+
+    @property
+    def labels(self) -> str:
+        """Either "given", or "predicted" if the model's own predictions stood in, which makes clean accuracy 1."""
+        return "given" if self._record.accuracy.labelled else "predicted"
+
+    @property
+    def robust_accuracy(self) -> float:
+        """Under fresh attack, on `plan.attacked` inputs. Undecided ones do not count; if all are, it is NaN."""
+        return _number(self._record.robustness.value)
+
+    @property
+    def certified_accuracy(self) -> float | None:
+        """The share of the attacked inputs that bounds proved robust. None if a trial of them proved nothing."""
+        return self._record.robustness.certified
+
+    @property
+    def breaking_point(self) -> float | None:
+        """The smallest change that undoes half of the right answers, in the threat's units. None if none was found."""
+        return self._record.curve.breaking_point if self._record.curve else None
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `robust_accuracy`."""
+        return tuple(self._record.robustness.interval)
+
+    @property
+    def undecided(self) -> int:
+        """How many unbroken inputs were cut short or had no gradient."""
+        return self._record.robustness.undecided
+
+    @property
+    def threats(self) -> Any:
+        """A data frame with a row for each threat that was measured, the first included.
+
+        `robust_accuracy` is the worst case for each input, between `low` and `high` at 95%. Only a sweep, as of
+        corruptions, has a `mean_accuracy`.
+        """
+        found, name = self._record.robustness, self._record.settings.first
+        means = {one.name: one.mean_accuracy for one in self._record.threats}
+        rows = [(name, found.inputs, found.correct / found.inputs, means.get(name), found.value, *found.interval)]
+        for one in self._record.threats:
+            if one.name != name:
+                rows.append(
+                    (one.name, one.inputs, one.clean_accuracy, one.mean_accuracy, one.robust_accuracy, *one.interval)
+                )
+        figures = ["clean_accuracy", "mean_accuracy", "robust_accuracy", "low", "high"]
+        frame = pd.DataFrame(rows, columns=["name", "inputs", *figures])
+        return frame.astype(dict.fromkeys(figures, float)).set_index("name")
+
+    @property
+    def metrics(self) -> dict[str, tuple[float, float]]:
+        """A task's own figures on the attacked inputs, as (clean, attacked). The accuracies are its pass rates."""
+        stored = self._record.robustness.metrics
+        return {name: (_number(clean), _number(attacked)) for name, (clean, attacked) in stored.items()}
+
+    @property
+    def features(self) -> Any:
+        """Under a `Table`, a data frame with the share of right answers that each column has `undone` alone."""
+        return pd.DataFrame(map(vars, self._record.features), columns=["feature", "undone", "inputs"])
+
+    @property
+    def classes(self) -> Any:
+        """A data frame with each class's `clean` accuracy on its `inputs`, and its `robust` one on those `attacked`.
+
+        The worst class comes first, and those with too few inputs to be `ranked` last. A `missed` class is beyond
+        doubt under two thirds of the overall clean accuracy.
+        """
+        rows = self._record.classes
+        ranked, missed = weak_classes.ranked(rows), weak_classes.missed(rows)
+        listed = [vars(row) | {"ranked": True, "missed": row in missed} for row in ranked]
+        listed += [vars(row) | {"ranked": False, "missed": False} for row in rows if row not in ranked]
+        return pd.DataFrame(listed, columns=["name", "inputs", "clean", "attacked", "robust", "ranked", "missed"])
+
+    @property
+    def slices(self) -> Any:
+        """A data frame of the slices whose clean `accuracy` is significantly below that of the `rest`, worst first.
+
+        It lies between `low` and `high` at 95%. `p_value` has had Holm's correction, and `wrong` names some errors.
+        """
+        return pd.DataFrame(map(vars, self._record.slices.weak), columns=[*slices.COLUMNS, "wrong"])
+
+    @property
+    def suspect_labels(self) -> Any:
+        """A data frame of the inputs whose label the model contradicts, the likeliest to be wrong first.
+
+        `index` is the input's position in the data, and `margin` its label's probability less the best other's.
+        """
+        return pd.DataFrame(self._record.suspects.ranked).astype({"index": int})
+
+    @functools.cached_property
+    def _figures(self) -> Record:
+        return self._record.withheld()
+
+    @functools.cached_property
+    def _changes(self) -> list[changes.Change]:
+        return changes.changes_between(self._before, self._record) if self._before else []
+
+    @property
+    def changes(self) -> Any:
+        """After `compare`, a data frame of what changed, as `Comparison.to_frame()` gives it."""
+        return changes.as_frame(self._changes)
+
+    @property
+    def worse(self) -> bool | None:
+        """After `compare`, whether accuracy has fallen beyond doubt. None if nothing could be compared."""
+        return bool(changes.fallen(self._changes)) if self._changes else None
+
+    @property
+    def verdict(self) -> str:
+        """The headline and the main figures, in words."""
+        sentences = wording.verdict(self._figures), *wording.other_threats(self._figures)
+        worse = "{1}. {2} ".format(*changes.verdict(self._changes)) if self.worse else ""
+        return f"{worse}{wording.grade(self._figures)[1]}. {' '.join(sentences)}"
+
+    @property
+    def advice(self) -> list[str]:
+        """What to do next."""
+        return wording.advice(self._figures)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Reasons to doubt the figures."""
+        compared = changes.differences(self._before, self._record) if self._before else []
+        return [*filter(None, [self._record.near_chance]), *self._record.warnings, *compared]
+
+    @property
+    def plan(self) -> dict[str, int]:
+        """The size of each part."""
+        return dict(self._record.settings.plan)
+
+    @property
+    def cost(self) -> Cost:
+        """The passes and seconds that the audit took."""
+        return self._record.cost
+
+    @property
+    def stop_reason(self) -> str | None:
+        """None, "time_limit" or "interrupted"."""
+        return self._record.stop_reason
+
+    def compare(self, after: "Audit") -> "Audit":
+        """`after`, with this audit beside it as the state before. Its `worse` and `changes` say what fell."""
+        if not isinstance(after, Audit):
+            raise InputError(
+                f"compare takes another audit; got {type(after).__name__}. Open a file with kc.Audit.load."
+            )
+        return dataclasses.replace(after, _before=self._record)
+
+    def to_dict(self, examples: bool = False) -> dict[str, Any]:
+        """What the JSON file holds. Only with `examples` does it have the records and texts that the page shows."""
+        summary = {name: getattr(self, name) for name in _SUMMARY}
+        summary["robust_accuracy"] = self._record.robustness.value  # JSON has no NaN
+        record = self._record if examples else self._figures
+        before = self._before and (self._before if examples else self._before.withheld()).to_dict()
+        return {"kind": _KIND, "version": _VERSION, **summary, **record.to_dict(), "before": before}
+
+    def to_html(self) -> str:
+        """One page that needs no other file and runs no script. It shows examples from the data."""
+        return page.render("page.html", self._record, self._before, self._changes, self.warnings)
+
+    def to_markdown(self) -> str:
+        """A summary for a pull request."""
+        return page.render("summary.md", self._figures, self._before, self._changes, self.warnings)
+
+    def save(self, path: storage.PathLike, table: str = "least_sure", *, examples: bool = False) -> Path:
+        """Write the page (.html), its summary (.md), every figure (.json), or a table (.csv).
+
+        Args:
+            table: For a .csv file: the inputs that the model is "least_sure" of, the "slices" or the "suspect_labels".
+            examples: For a .json file: keep the records and texts that the page shows.
+        """
+        path = page.checked_path(path, "An audit")
+        if one_of("table", table, _TABLES) != "least_sure" and path.suffix.lower() != ".csv":
+            raise InputError(f"The table {table!r} is saved as .csv; got {path.name!r}.")
+        columns = (self._record.priority if table == "least_sure" else self._record.suspects).ranked
+        if table == "slices":
+            columns = self.slices.assign(wrong=self.slices.wrong.map("; ".join)).to_dict("list")
+        return page.save_report(path, self, examples, columns)
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> "Audit":
+        """Read the JSON file of `save`."""
+        try:
+            stored = json.loads(Path(path).read_bytes())
+            if stored["kind"] == _KIND and stored["version"] > _VERSION:
+                raise InputError(f"{path} has format version {stored['version']}. Upgrade kerascov to read it.")
+            loaded = cls(upgrade(stored), upgrade(stored["before"]) if stored["before"] else None)
+            loaded.to_html()
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError, jinja2.TemplateError) as error:
+            raise InputError(f"{path} is damaged, or is not an audit saved as .json.") from error
+        return loaded
+
+    def __repr__(self) -> str:
+        before = [f"Before: {wording.verdict(self._before)}"] if self._before else []
+        before += ["{1}. {2}".format(*changes.verdict(self._changes))] if self.worse is False else []
+        return "\n".join([self.verdict, *before, *(f"- {step}" for step in self.advice)])
+
+    def _repr_html_(self) -> str:
+        return page.framed(self.to_html(), "Audit")
+
+
+def _number(stored: float | None) -> float:
+    return math.nan if stored is None else stored
+
+
+def declared_in(audit: Audit) -> Declaration:
+    """The threshold and the recipe of its model."""
+    about = audit._record.model
+    return Declaration(about.threshold, None, Recipe.from_dict(about.recipe) if about.recipe else None)
+
+
+def classes_in(audit: Audit) -> list[weak_classes.ClassRow]:
+    return audit._record.classes
+
+
+def not_compared(audit: Audit) -> str | None:
+    """Why a gate cannot pass this audit, although nothing was seen to fall since the one before."""
+    if audit.worse or not audit._before or not (reason := changes.left_out(audit._before, audit._record)):
+        return None
+    return f"Cannot tell whether the model got worse. {reason} Audit both models in the same way."
+
+
+def of_command(audit: Audit, command: str, commands: dict[str, Any]) -> Audit:
+    """With the command that repeats it, and those that its findings suggest."""
+    record = audit._record
+    settings = dataclasses.replace(record.settings, command=command, commands=commands)
+    return Audit(record.replace(settings=settings))
+
 
 FIRST_SHARE = 0.7
 
@@ -97,7 +360,7 @@ def audit(
         samples = {key: one.checked(drawn) for key, one in problems.items()}
         problem, sample = next(iter(problems.values())), next(iter(samples.values()))
         if sample.y is None:
-            data_checks.check_classifies(problem)
+            clean_pass.check_classifies(problem)
         class_names, input_names = problem.names(class_names, input_names)
         names = Names(class_names, problem.classes or problem.objective.parts, input_names, total, sample.indices)
         metadata = metadata_of(slices, x, total)

@@ -16,10 +16,9 @@ from kerascov._src.problem.identity import declaration_of, wrapper_settings
 from kerascov._src.problem.problem import Problem
 from kerascov._src.report import gallery, weak_classes
 from kerascov._src.report.gallery import Case
-from kerascov._src.report.other_threats import digits
 from kerascov._src.report.sections import Columns, Section, without_labels
 from kerascov._src.report.slices import WeakSlice
-from kerascov._src.report.stages import Stages
+from kerascov._src.report.stages import Stages, digits
 from kerascov._src.report.weak_classes import ClassRow
 
 _SUSPECT_COLUMNS = ("index", "input", "label", "predicted", "margin")

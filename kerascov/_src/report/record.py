@@ -7,9 +7,8 @@ from typing import Any
 from kerascov._src.core.context import Cost
 from kerascov._src.report import clean_sections, threat_sections
 from kerascov._src.report.gallery import Case
-from kerascov._src.report.other_threats import FurtherThreat
 from kerascov._src.report.sections import Section, plain, restored
-from kerascov._src.report.stages import Stages
+from kerascov._src.report.stages import FurtherThreat, Stages
 from kerascov._src.report.weak_classes import ClassRow
 
 _BESIDE_SECTIONS = {

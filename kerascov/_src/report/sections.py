@@ -1,6 +1,7 @@
 """What a section of an audit is, what it is made from, and its way to JSON and back."""
 
 import dataclasses
+import inspect
 import math
 import typing
 from types import UnionType
@@ -61,7 +62,7 @@ class Section:
     @classmethod
     def copied(cls, found: Any) -> Any:
         """With those of a result's attributes that are its fields, if there is a result."""
-        return None if found is None else cls(*(getattr(found, name) for name in cls.__annotations__))
+        return None if found is None else cls(*(getattr(found, name) for name in inspect.signature(cls).parameters))
 
 
 def plain(value: Any) -> Any:

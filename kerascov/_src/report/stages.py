@@ -1,33 +1,272 @@
-"""The parts of an audit under its first threat."""
+"""The parts of an audit, each as large as the time that is left and the speed of the first attacks allow."""
 
 import contextlib
+import dataclasses
 import math
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from keras import ops
 
 from kerascov import metrics
 from kerascov._src.core.context import Cost, RunContext
-from kerascov._src.core.errors import InputError, NotFinite
+from kerascov._src.core.errors import InputError, NotFinite, whole_number
+from kerascov._src.core.statistics import clopper_pearson
 from kerascov._src.measure.scores import fol_of
 from kerascov._src.problem import data
-from kerascov._src.problem.threats.base import QUICK, STANDARD, ThreatModel
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.threats.base import QUICK, STANDARD, ThreatModel, is_averaged
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.report import data_checks, gallery, slices
+from kerascov._src.report import clean_pass as data_checks
+from kerascov._src.report import gallery, slices
 from kerascov._src.report.clean_pass import clean_pass
-from kerascov._src.report.gallery import Names
-from kerascov._src.report.other_threats import FurtherThreat
-from kerascov._src.report.schedule import FORWARD, Planner
+from kerascov._src.report.gallery import Case, Names
 from kerascov._src.search.attacks import fmn
+from kerascov._src.search.attacks.batch import AttackBatch
 from kerascov._src.search.certification.certify import Prover
 from kerascov._src.search.evaluation.cascade import CascadeState, Stage, most_passes, planned
 from kerascov._src.search.evaluation.curve import RobustnessCurve, curve_from, curve_of, nearest_failures
-from kerascov._src.search.evaluation.evaluate import accuracy, summary
+from kerascov._src.search.evaluation.evaluate import Evaluation, accuracy, summary
 from kerascov._src.search.evaluation.evaluator import Evaluator
+from kerascov._src.search.evaluation.sweep import Sweep, Tally, kind_of, tallied
 from kerascov._src.search.fuzzing.findings import Findings
 from kerascov._src.search.fuzzing.fol import FOLFuzz
+
+# The share of the time limit that each part may take. The stronger attacks get what is left.
+_SHARES = {"measured": 0.1, "reference": 0.05, "attacked": 0.35, "curve": 0.1, "fuzz": 0.04}
+_SIZES = {
+    "measured": (100, 20_000),
+    "reference": (100, 20_000),
+    "attacked": (100, 500),
+    "curve": (20, 500),
+    "fuzz": (40, 4000),
+}
+# A part's least size may take this multiple of its share. Beyond that, it shrinks or is left out.
+_STRETCH = 2
+_WITH_COMPILING = 0.15  # the most that such a part may take in all
+_CHECK_GRADIENTS, _CHECKED = 600, 50
+FORWARD = 0.4  # of a gradient's time
+
+
+class Planner:
+    """Chooses the size of each part, unless the caller fixed it, and remembers the choices.
+
+    Attributes:
+        compiling: The seconds that compiling one gradient took.
+    """
+
+    def __init__(self, run: RunContext, plan: dict[str, int], threats: Collection[str] = ()) -> None:
+        known = {**dict.fromkeys(_SIZES, math.inf), "certified": math.inf, "effort": STANDARD, "checks": 1}
+        if taken := sorted(set(threats) & set(known)):
+            raise InputError(f"{taken[0]!r} names a part of the audit's plan. Give that threat another name.")
+        known |= dict.fromkeys(threats, math.inf)
+        for part, value in plan.items():
+            if part not in known:
+                raise InputError(f"plan has no part {part!r}. Its parts are {', '.join(known)}.")
+            if whole_number(part, value, int(part in ("measured", "attacked", "reference"))) > known[part]:
+                raise InputError(f"{part} is at most {known[part]}; got {value}.")
+        self._run, self._plan, self.compiling = run, plan, 0.0
+        self.chosen: dict[str, int] = {}
+
+    def most(self, part: str) -> int:
+        """How many inputs to keep at hand."""
+        return max(_SIZES[part][1], self._plan.get(part, 0), self._plan.get("attacked", 0))
+
+    def fixed(self, part: str) -> int | None:
+        return self._plan.get(part)
+
+    def is_fixed(self, part: str) -> bool:
+        """Whether its size does not depend on the model's speed."""
+        return part in self._plan or math.isinf(self._run.limit)
+
+    def seconds(self, gradients: float) -> float:
+        return gradients * (self._run.gradient_seconds if math.isfinite(self._run.gradient_seconds) else 1e-9)
+
+    def fits(self, share: float, gradients: float, traces: float = 1) -> bool:
+        """Whether work, with the compiling of so many gradients' graphs, fits this share of the time limit."""
+        needed, left = self.seconds(gradients) + traces * self.compiling, self._run.left
+        return not self._run.stopped() and needed <= min(share * self._run.limit, math.inf if left is None else left)
+
+    def size(self, part: str, gradients: float, available: float, least: int = 0, traces: float = 0) -> int:
+        """For a part that spends the time of so many gradients on each input. Without `least`, it may be left out."""
+        (low, high), share = _SIZES[part], _SHARES[part]
+        size = self._plan.get(part, high)
+        if not self.is_fixed(part):
+            fitting = min(share * self._run.limit, 0.8 * (self._run.left or 0)) / self.seconds(gradients)
+            size = int(np.clip(fitting, min(low, _STRETCH * fitting), high))
+            size -= size % 10 ** int(math.log10(max(size, 1)))  # round sizes come out the same in most runs
+            if not least and (size < low / _STRETCH or not self.fits(_WITH_COMPILING, size * gradients, traces)):
+                size = 0
+        self.chosen[part] = int(min(max(size, least), available)) if least or not self._run.stopped() else 0
+        return self.chosen[part]
+
+    def _spare(self) -> float:
+        """The seconds left, less what compiling, the page and a machine that slows down may need."""
+        return math.inf if self._run.left is None else 0.7 * self._run.left - max(5, 2 * self.compiling)
+
+    def effort(self, survivors: int, threat: ThreatModel, batch: AttackBatch) -> tuple[int, bool]:
+        """The highest effort that would finish in time if no input broke, and whether the checks would too."""
+        passes = [most_passes(threat, effort, batch) for effort in range(STANDARD + 1)]
+        gradients = self._spare() / self.seconds(1)
+        effort, checks = affordable(survivors, gradients, [g + FORWARD * q for g, q in passes])
+        effort, checks = self._plan.get("effort", effort), bool(self._plan.get("checks", checks))
+        if self._run.stopped():
+            effort, checks = 0, False
+        self.chosen |= {"effort": int(effort), "checks": int(checks)}
+        return int(effort), checks
+
+
+def affordable(survivors: int, gradients: float, prices: list[float]) -> tuple[int, bool]:
+    """(effort, checks) for the time of so many gradients. `prices` has each effort's, per input."""
+    rows = max(survivors, 8) if survivors else 0  # a nearly empty batch runs hardly faster than one of eight
+    checks = min(rows, _CHECKED) * _CHECK_GRADIENTS
+    with_checks = checks + rows * prices[2] <= gradients
+    spare = gradients - checks if with_checks else gradients
+    return max(effort for effort, price in enumerate(prices) if not effort or rows * price <= spare), with_checks
+
+
+#: The fewest inputs that are worth a figure, and the most that are taken unasked.
+_LEAST, _MOST = 10, 500
+_SHOWN = 4
+_USED = 0.85  # of the time that is left; the page needs some too
+
+
+@dataclass(frozen=True)
+class Worst:
+    variation: str
+    accuracy: float
+
+
+@dataclass(frozen=True)
+class FurtherThreat:
+    """Only a sweep, which tries every variation, has a mean, a worst variation and a grid."""
+
+    name: str
+    text: str
+    identity: str
+    inputs: int
+    clean_accuracy: float
+    robust_accuracy: Any  # None if no input was decided
+    interval: Any
+    gallery: list[Case]
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    held: Any = None  # for each input, a digit for whether it held, or the share of variations under which it did
+    mean_accuracy: Any = None
+    worst: Worst | None = None
+    grid: dict[str, Any] | None = None
+
+
+def task_metrics(verdict: Evaluation) -> dict[str, Any]:
+    """A classifier's classes have a section of their own."""
+    return {} if verdict.per_class else verdict.metrics
+
+
+def digits(flags: np.ndarray) -> str:
+    return "".join(map(str, flags.astype(int)))
+
+
+@dataclass(eq=False)
+class OtherThreats:
+    problems: dict[str, Problem]
+    samples: dict[str, data.Batch]  # the same rows, as each problem has checked them
+    names: Names
+    run: RunContext
+    schedule: Planner
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def measure(self, threats: dict[str, ThreatModel]) -> list[FurtherThreat]:
+        # A sweep drops no input early, so it gets twice the time.
+        weights, found = {name: 2 if is_averaged(threat) else 1 for name, threat in threats.items()}, []
+        for name, threat in threats.items():
+            left = math.inf if self.run.left is None else _USED * self.run.left
+            end = self.run.seconds + left * weights[name] / sum(weights.values())
+            del weights[name]
+            evaluator = Evaluator(self.problems[name], self.run)
+            blocks = self._blocks(evaluator, self.samples[name], self.schedule.fixed(name), end)
+            measure: Any = self._swept if is_averaged(threat) else self._attacked
+            entry = measure(name, evaluator, blocks)
+            self.schedule.chosen[name] = entry.inputs if entry else 0
+            if entry:
+                found.append(entry)
+            elif self.schedule.fixed(name) != 0:
+                self.warnings.append(f"There was too little time for the threat {name!r}. Allow more time to see it.")
+        return found
+
+    def _blocks(
+        self, evaluator: Evaluator, sample: data.Batch, fixed: int | None, end: float
+    ) -> Iterator[CascadeState]:
+        """Growing parts of the sample, each sized by the speed of the one before, until the time `end`."""
+        run, done = self.run, 0
+        most = min(_MOST if fixed is None else fixed, sample.size)
+        count = min(_LEAST, most) if fixed is None and math.isfinite(end) else most
+        while count and not run.stopped():
+            state, started = evaluator.predict(sample.take(slice(done, done + count)), done), run.seconds
+            at_worst = self._seconds_at_worst(evaluator.threat, state.batch)
+            if not done:
+                if fixed is None and run.left is not None and count * at_worst > 2 * run.left:
+                    return
+                run.say(f"Trying {evaluator.threat!r}")
+            yield state
+            each = (run.seconds - started) / count
+            each = each if done else min(each, at_worst)  # the first block's time is mostly that of compiling
+            done += count
+            fitting = min(max(end - run.seconds, 0) / max(each, 1e-9), 4 * done)
+            count = min(most - done, int(fitting) // _LEAST * _LEAST)
+
+    def _seconds_at_worst(self, threat: ThreatModel, batch: AttackBatch) -> float:
+        gradients, queries = most_passes(threat, QUICK, batch)
+        return self.schedule.seconds(gradients + FORWARD * queries)
+
+    def _swept(self, name: str, evaluator: Evaluator, blocks: Iterator[CascadeState]) -> FurtherThreat | None:
+        threat: Any = evaluator.threat
+        tally = Tally.empty(threat)
+        for state in blocks:
+            tally += tallied(state.batch)
+        if tally.example is None:
+            return None
+        table = Sweep.of(tally, threat, state.batch, None, [], None, Cost())
+        # One input is shown under the worst variation of each of the worst kinds.
+        order = np.argsort(table.accuracy, kind="stable")
+        firsts = np.unique([kind_of(table.variations[at]) for at in order], return_index=True)[1]
+        worst = [table.variations[at] for at in order[np.sort(firsts)[:_SHOWN]]]
+        clean = np.repeat(tally.example.x0[None], len(worst), axis=0)
+        positions = np.array([list(threat.variations).index(one) for one in worst], "int32")
+        changed = ops.convert_to_numpy(threat.apply(ops.convert_to_tensor(clean), positions))
+        pictures = gallery.pictured(state.batch.problem, threat.space, clean, changed)
+        shown = [{"variation": str(one), **picture} for one, picture in zip(worst, pictures, strict=True)]
+        interval = clopper_pearson(round(table.robust_accuracy * table.inputs), table.inputs)
+        return dataclasses.replace(
+            _entry(name, threat, table, interval, shown, table.metrics, np.concatenate(tally.held)),
+            mean_accuracy=table.mean_accuracy,
+            worst=Worst(str(worst[0]), table.accuracy[order[0]]),
+            grid=dict(zip(("rows", "columns", "accuracy"), table.grid(), strict=True)),
+        )
+
+    def _attacked(self, name: str, evaluator: Evaluator, blocks: Iterator[CascadeState]) -> FurtherThreat | None:
+        states = []
+        for state in blocks:
+            evaluator.attack(state, "quick")
+            if state.undecided.any() and self.run.stop_reason:  # its broken inputs alone would bias the figure
+                break
+            states.append(state)
+        if not states:
+            return None
+        state = CascadeState.joined(states)
+        verdict = summary(evaluator, state.outcome(), state.examples(slice(None)), state.batch.labelled)
+        self.warnings += verdict.warnings
+        shown = gallery.gallery(state, evaluator.threat, self.names, *gallery.confirmed(state, 8 * _SHOWN), _SHOWN)
+        return _entry(
+            name, evaluator.threat, verdict, verdict.interval, shown, task_metrics(verdict), digits(verdict.robust)
+        )
+
+
+def _entry(name: str, threat: ThreatModel, found: Any, *rest: Any) -> FurtherThreat:
+    figures = found.inputs, found.clean_accuracy, found.robust_accuracy
+    return FurtherThreat(name, repr(threat), threat.identity(), *figures, *rest)
+
 
 _CURVE = (0, 0.125, 0.25, 0.5, 1, 2)
 _CANDIDATES_PER_SEED, _GALLERY = 20, 8

@@ -16,9 +16,8 @@ from kerascov._src.problem.threats.lp import mask_by_input, threat_config
 from kerascov._src.problem.threats.space import space_config
 from kerascov._src.report.clean_sections import Histogram, histogram
 from kerascov._src.report.gallery import Case
-from kerascov._src.report.other_threats import FurtherThreat, task_metrics
 from kerascov._src.report.sections import Section
-from kerascov._src.report.stages import Stages
+from kerascov._src.report.stages import FurtherThreat, Stages, task_metrics
 
 
 @dataclass(frozen=True)

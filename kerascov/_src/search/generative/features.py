@@ -13,7 +13,7 @@ from keras import ops, tree
 from kerascov._src import backend
 from kerascov._src.core.errors import InputError, Remedy, real_number, whole_number
 from kerascov._src.core.storage import PathLike
-from kerascov._src.io.hub import pooled_backbone
+from kerascov._src.io.models import pooled_backbone
 from kerascov._src.measure.probe import Probe, View
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import conform, declared_inputs, explained, keras_model
