@@ -228,10 +228,10 @@ def _names_are_sure(table: CsvFile, request: Request) -> bool:
     given = [*(request.fields or ()), *(request.columns or ()), *(request.label_column or "").split(",")]
     known = set(map(tables.key, [*given, *LABEL_COLUMNS, *_TEXT_COLUMNS])) - {"", "y"}  # "y" may mean yes
     for at, name in enumerate(table.header or ()):
-        below = {row[at] for row in table.structure.head} - {""}
+        below = {row[at] for row in table.head} - {""}
         if name and below and name not in below and (tables.key(name) in known or not table.is_text(at)):
             return True
-    return table.header is None or table.structure.marked
+    return table.header is None or table.marked
 
 
 def _listing(table: CsvFile, request: Request) -> str:

@@ -223,7 +223,7 @@ def _listed(folder: Path, files: list[Path], sheet: Path, request: Request) -> D
     # Row numbers match files named 0.png and 1.png too, so a column with extensions comes first.
     column = max(
         range(len(distinct)),
-        key=lambda at: (bool(distinct[at]) and table.first_row[at].lower().endswith(images.SUFFIXES), distinct[at]),
+        key=lambda at: (bool(distinct[at]) and table.head[0][at].lower().endswith(images.SUFFIXES), distinct[at]),
     )
     if not distinct[column]:
         raise InputError(f"No column of {sheet} names images under {folder}, such as {files[0].name!r}.")
@@ -258,7 +258,7 @@ def _labels(path: Path, request: Request, source: str, inputs: int) -> tuple[np.
 
 
 def _lists_images(table: tables.CsvFile) -> bool:
-    return any(cell.lower().endswith(images.SUFFIXES) for cell in table.first_row)
+    return any(cell.lower().endswith(images.SUFFIXES) for cell in table.head[0])
 
 
 def _of_table(path: Path, request: Request) -> Dataset:

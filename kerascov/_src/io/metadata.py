@@ -30,7 +30,7 @@ def read(path: Path, count: int, names: list[str] | None) -> pd.DataFrame:
 
 def _every_row(table: tables.CsvFile, wanted: int) -> list[list[str]]:
     """Also those that are blank or look like a footer, since metadata may be missing for any input."""
-    rows = [table.structure.in_use(row) for _, row in table.structure.records()]
+    rows = [table.in_use(row) for _, row in table.records()]
     return rows if any(map(any, rows[wanted:])) else rows[:wanted]
 
 

@@ -26,7 +26,7 @@ from kerascov._src.report import changes, clean_pass, page, slices, weak_classes
 from kerascov._src.report.gallery import Names
 from kerascov._src.report.record import Record, upgrade
 from kerascov._src.report.slices import metadata_of, untested_columns
-from kerascov._src.report.stages import Call, OtherThreats, Planner, Stages
+from kerascov._src.report.stages import OtherThreats, Planner, Stages
 from kerascov._src.search.evaluation.evaluator import Evaluator
 
 _KIND, _VERSION = "audit", 5
@@ -370,8 +370,8 @@ def audit(
             reference = Source(model, reference, None, encoding).sample(schedule.most("reference"), run.seed)[0]
         if streamed:  # a large folder may take longer to read than the whole time limit
             run.resume_from(Cost())
-        call = Call(name, threats, isinstance(threat, Sequence), slices is not None, time_limit)
-        stages = Stages(call, Evaluator(problem, run), schedule, sample, total, names)
+        as_given = threats, name, time_limit, isinstance(threat, Sequence), slices is not None
+        stages = Stages(Evaluator(problem, run), schedule, sample, total, names, *as_given)
 
         with run.within(share if others else 1):
             stages.attack_quickly()

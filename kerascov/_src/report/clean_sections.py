@@ -29,7 +29,7 @@ _BINS = 20
 
 def _cases(stages: Stages, rows: Any) -> list[Case]:
     problem, words = stages.problem, (stages.names.inputs, stages.clean.label, stages.clean.answer)
-    return gallery.inputs(problem, stages.call.space, stages.sample.x, rows, *words)
+    return gallery.inputs(problem, stages.space, stages.sample.x, rows, *words)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Model(Section):
 
     @classmethod
     def of(cls, stages: Stages) -> "Model":
-        return cls.named(stages.problem, stages.call.name)
+        return cls.named(stages.problem, stages.name)
 
     @classmethod
     def named(cls, problem: Problem, name: str | None) -> "Model":
@@ -186,7 +186,7 @@ class Slices(Section):
             named = [stages.names.inputs[row] for row in failing[:_LISTED_OF_A_SLICE]]
             shown = _cases(stages, failing[:_SHOWN_OF_A_GROUP]) if place < _GROUPS_SHOWN else []
             weak.append(dataclasses.replace(one, wrong=named, shown=shown))
-        return cls(weak, found.tested, found.too_few, stages.call.own_slices)
+        return cls(weak, found.tested, found.too_few, stages.own_slices)
 
     @classmethod
     def withheld(cls, value: "Slices", record: Any) -> "Slices":

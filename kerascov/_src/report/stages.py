@@ -19,10 +19,8 @@ from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import QUICK, STANDARD, ThreatModel, is_averaged
 from kerascov._src.problem.threats.lp import Threat
-from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.report import clean_pass as data_checks
 from kerascov._src.report import gallery, slices
-from kerascov._src.report.clean_pass import clean_pass
+from kerascov._src.report.clean_pass import clean_pass, explain
 from kerascov._src.report.gallery import Case, Names
 from kerascov._src.search.attacks import fmn
 from kerascov._src.search.attacks.batch import AttackBatch
@@ -277,21 +275,6 @@ _TRIED, _TRIAL_SHARE, _PROOF_SHARE = 4, 0.04, 0.2  # the shares are of the time 
 _TRIAL_GRADIENTS = 300  # a guess, which spares a large model the attempt
 
 
-@dataclass(frozen=True)
-class Call:
-    """What `audit` was given."""
-
-    name: str | None
-    threats: dict[str, ThreatModel]
-    listed: bool
-    own_slices: bool
-    time_limit: float | None
-
-    @property
-    def space(self) -> InputSpace:
-        return next(iter(self.threats.values())).space
-
-
 @dataclass(eq=False)
 class Stages:
     """The parts of an audit, and what they found. Rows are those of `sample`, and the attacked ones come first.
@@ -299,15 +282,20 @@ class Stages:
     The parts that attack add to `state`, which has one record for each attacked input.
     """
 
-    call: Call
     evaluator: Evaluator
     schedule: Planner
     sample: data.Batch
     total: int  # the inputs that the sample was drawn from
     names: Names
+    threats: dict[str, ThreatModel]  # this and the rest are as `audit` was given them
+    name: str | None
+    time_limit: float | None
+    listed: bool
+    own_slices: bool
 
     def __post_init__(self) -> None:
         self.problem, self._threat, self.run = self.evaluator.problem, self.evaluator.threat, self.evaluator.run
+        self.space = next(iter(self.threats.values())).space
         self._climbs = self._threat.follows_gradients and self.problem.has_gradients
         self.notes: list[str] = []  # why a part was left out
         self.curve: RobustnessCurve | None = None
@@ -370,7 +358,7 @@ class Stages:
                 properties = slices.image_properties(space, values)
         self.slices = slices.weak_slices(metadata.iloc[rows.indices], properties, ~clean.wrong)
         rest = max((one.rest for one, _ in self.slices.weak), default=0)
-        self.near_chance = data_checks.explain(problem, rows, clean.predicted, space, self.run, rest)
+        self.near_chance = explain(problem, rows, clean.predicted, space, self.run, rest)
 
     def try_other_budgets(self) -> None:
         """One run of FMN is cheaper than attacks at each budget, but it needs classes and smooth gradients."""

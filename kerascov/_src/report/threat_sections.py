@@ -280,18 +280,17 @@ class Settings(Section):
 
     @classmethod
     def of(cls, stages: Stages) -> "Settings":
-        call, problem = stages.call, stages.problem
         versions = {"kerascov": sys.modules["kerascov"].__version__, "keras": keras.__version__}
         return cls(
-            threat=_threat_settings(next(iter(call.threats.values())), problem),
-            threats={name: repr(one) for name, one in call.threats.items()},
+            threat=_threat_settings(next(iter(stages.threats.values())), stages.problem),
+            threats={name: repr(one) for name, one in stages.threats.items()},
             seed=stages.run.seed,
-            batch_size=problem.batch_size,
-            time_limit=call.time_limit,
+            batch_size=stages.problem.batch_size,
+            time_limit=stages.time_limit,
             plan=stages.schedule.chosen,
             backend=keras.backend.backend(),
             versions=versions | {"python": platform.python_version()},
-            listed=call.listed,
+            listed=stages.listed,
         )
 
     @property
