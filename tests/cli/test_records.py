@@ -73,7 +73,7 @@ def inside(files, monkeypatch):
     [
         (["москва", "казань", "пермь"], "cp866"),
         (["ığdır", "muğla", "eskişehir"], "cp1254"),
-        *[(["münchen", "köln", "fürth"], page) for page in ("cp850", "mac_roman", "cp1252")],
+        *[(["münchen", "köln", "fürth"], page) for page in ("cp850", "mac_roman", "cp1252", "utf-16")],
     ],
 )
 def test_the_vocabulary_shows_the_code_page(towns, encoding, reader, run, tmp_path):

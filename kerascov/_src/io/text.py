@@ -59,7 +59,7 @@ def _encoding(raw: bytes, vocabulary: Collection[str]) -> str | None:
     western = next((fit["confidence"] for fit in fits if fit["encoding"] == _WESTERN), 0)
     # A few accented letters fit many code pages, so another one must fit clearly better.
     guess = fits[0]["encoding"] if fits[0]["confidence"] > 2 * western + 0.01 else _WESTERN
-    is_sure = not guess or guess.startswith(("ascii", "utf"))
+    is_sure = not guess or guess.lower().startswith(("ascii", "utf"))
     return guess if is_sure or not vocabulary else _by_vocabulary(raw[:200_000], str(guess), vocabulary)
 
 
