@@ -24,9 +24,8 @@ from kerascov._src.report.audit import Audit, not_compared
 from kerascov._src.report.comparing import compare
 from kerascov._src.search.attacks.base import Attack
 from kerascov._src.search.attacks.loop import StepAttack
-from kerascov._src.search.fuzzing.base import Fuzzer
+from kerascov._src.search.fuzzing.base import Fuzzer, Loop
 from kerascov._src.search.fuzzing.findings import Findings
-from kerascov._src.search.fuzzing.loop import Loop
 
 
 def expect(subject: Any, holds: Any, otherwise: str) -> None:

@@ -21,7 +21,7 @@ from kerascov._src.report import changes, gallery, page, sections
 from kerascov._src.report.clean_sections import Model
 from kerascov._src.report.gallery import Case, Names
 from kerascov._src.search.evaluation.cascade import Attacks, check_attacks, planned
-from kerascov._src.search.evaluation.evaluator import Evaluator
+from kerascov._src.search.evaluation.evaluate import Evaluator
 from kerascov._src.search.evaluation.sweep import tallied
 
 _SHOWN = 8

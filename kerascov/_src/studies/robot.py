@@ -16,7 +16,7 @@ from kerascov._src.measure.scores import CLIPPED_LOSS
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.search.attacks.method import LossAndGradient, MethodState, Step, StepContext
+from kerascov._src.search.attacks.loop import LossAndGradient, MethodState, Step, StepContext
 from kerascov._src.search.fuzzing.context import FuzzContext, Rows, SeedState, Strategy
 from kerascov._src.search.fuzzing.dlfuzz import AdaptStrategy, preferences
 from kerascov._src.search.fuzzing.gradient import GradientStrategy
@@ -232,7 +232,7 @@ class Baseline(fuzzing.ADAPT):
 class _FixedChoice(AdaptStrategy):
     def __init__(self, context: FuzzContext, fuzzer: Baseline) -> None:
         super().__init__(context, fuzzer)
-        self._choice, self._incoming = fuzzer.choice, self.feedback.incoming_weights()
+        self._choice = fuzzer.choice
 
     def aim(self, active: list[SeedState], popped: list[Rows]) -> Rows:
         neurons = np.zeros((len(active), self.size), "float32")
@@ -246,7 +246,7 @@ class _FixedChoice(AdaptStrategy):
         if self._choice == "deepxplore":
             return state["counts"] == 0
         turn = _DLFUZZ_CYCLE[len(state["records"]) % len(_DLFUZZ_CYCLE)]
-        return preferences(turn, state["counts"], self._incoming, state["root"], self.threshold)
+        return preferences(turn, state["counts"], self.incoming, state["root"], self.threshold)
 
 
 DATA_SETS = ("mnist", "fashion_mnist", "svhn", "cifar10")

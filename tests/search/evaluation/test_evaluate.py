@@ -9,7 +9,7 @@ from scipy import stats
 
 import kerascov as kc
 from kerascov._src.problem import data
-from kerascov._src.search.attacks.batch import AttackBatch
+from kerascov._src.search.attacks.base import AttackBatch
 from kerascov.attacks import APGD, PGD, Square
 from tests import gallery
 

@@ -10,7 +10,7 @@ import pytest
 import kerascov as kc
 from kerascov import fuzzing
 from kerascov._src import backend
-from kerascov._src.search.fuzzing import context, loop
+from kerascov._src.search.fuzzing import base, context
 
 METHODS = [name for name in fuzzing.__all__ if fuzzing.Fuzzer in getattr(fuzzing, name).__mro__[1:]] + ["steered"]
 QUIET = {"verbose": False}
@@ -92,7 +92,7 @@ def test_ctrl_c_then_resume_equals_one_run(method, fuzzers, trained, fragile, tm
 
 
 def test_an_interrupt_inside_a_round_keeps_findings_and_the_last_checkpoint(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(base, "CHECKPOINT_SECONDS", 0)
     calls = []
 
     def mutator(x, rng):

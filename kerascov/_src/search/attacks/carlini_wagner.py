@@ -12,9 +12,8 @@ from kerascov._src.core.errors import real_number, whole_number
 from kerascov._src.problem import fidelity
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.search.attacks.batch import AttackBatch
-from kerascov._src.search.attacks.loop import StepAttack
-from kerascov._src.search.attacks.method import LossAndGradient, MethodState, Step, StepContext, filled
+from kerascov._src.search.attacks.base import AttackBatch
+from kerascov._src.search.attacks.loop import LossAndGradient, MethodState, Step, StepAttack, StepContext, filled
 
 _SQUEEZE = 0.999999
 _BETA1, _BETA2, _ADAM_EPSILON = 0.9, 0.999, 1e-8
@@ -49,6 +48,7 @@ class CW(StepAttack):
     stays_in_ball = False
     seeks_nearest = True
     stops_at_success = False
+    traced = ()
 
     def __init__(
         self,
@@ -69,9 +69,6 @@ class CW(StepAttack):
         self.initial_constant = real_number("initial_constant", initial_constant, 0)
         self.confidence = real_number("confidence", confidence, 0)
         self.abort_early = bool(abort_early)
-
-    def trace_key(self) -> tuple[()]:
-        return ()
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
         region = batch.problem.region(self.limits)
@@ -98,7 +95,7 @@ class CW(StepAttack):
         seen = super().loss_and_gradient(context, x, memory, differentiate)
         # A tie is no finding: a pass with other rounding could undo it. Two classes' logits vanish at the boundary
         # while their rounding does not, so the clean input's give its scale too.
-        size = _size(seen.outputs)
+        size = rows.largest(seen.outputs)
         tie = ops.maximum(1e-5 * size, context.settings["rounding"] * ops.maximum(size, memory["clean_size"]))
         return seen._replace(acceptable=seen.loss > context.settings["confidence"] + tie)
 
@@ -162,11 +159,7 @@ class CW(StepAttack):
                 "constant": ops.where(ends, ops.minimum(following, _LARGEST_CONSTANT), constant),
                 "too_low": too_low,
                 "enough": enough,
-                "clean_size": ops.where(context.step == 0, _size(seen.outputs), memory["clean_size"]),
+                "clean_size": ops.where(context.step == 0, rows.largest(seen.outputs), memory["clean_size"]),
             },
             round_ >= settings["rounds"],
         )
-
-
-def _size(logits: Tensor) -> Tensor:
-    return ops.amax(ops.abs(logits), axis=1)

@@ -14,9 +14,8 @@ from kerascov._src.measure.coverage.criteria import KMNC, NBC, NC, SNAC, TKNP
 from kerascov._src.measure.coverage.tracker import Tracker
 from kerascov._src.problem.checks import keras_model
 from kerascov._src.problem.threats.lp import Threat
-from kerascov._src.search.attacks.batch import AttackBatch
-from kerascov._src.search.attacks.loop import StepAttack
-from kerascov._src.search.attacks.method import LossAndGradient, MethodState, Step, StepContext
+from kerascov._src.search.attacks.base import AttackBatch
+from kerascov._src.search.attacks.loop import LossAndGradient, MethodState, Step, StepAttack, StepContext
 
 _ENOUGH_MARGIN = 0.1
 _OPEN = np.float32(1e30)
@@ -63,39 +62,37 @@ class CoveragePreservingPGD(StepAttack):
         if keras_model(self._tracker.model) is not batch.problem.model:
             raise InputError("The tracker measures another model. Build it on the model to attack.")
         x = batch.problem.join(batch.x0, batch.other_inputs)
-        self._coverage_state = self._tracker.bind(x)
+        self._suite = self._tracker.bind(x)
         if any(gain.any() for gain in self._tracker.gain(x).values()):
             raise InputError("The tracker's suite must include the inputs to attack. Call tracker.update(x) first.")
 
     def trace_key(self) -> Any:
-        return self._coverage_state.views, tuple((type(c), repr(c)) for c in self._coverage_state.criteria.values())
+        return self._suite.views, tuple((type(c), repr(c)) for c in self._suite.criteria.values())
 
     def restart_targets(self, batch: AttackBatch) -> Iterator[None]:
         return iter([None] * len(self.weights))
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
-        coverage_state, by_criterion = self._coverage_state, {}
-        for name, criterion in coverage_state.criteria.items():
-            reference, own = coverage_state.references.get(coverage_state.view_of[name]), {}
+        suite, by_criterion = self._suite, {}
+        for name, criterion in suite.criteria.items():
+            reference, own = suite.references.get(suite.view_of[name]), {}
             if reference is not None and not criterion.needs_scaled:
                 own["span"] = np.maximum(reference.high - reference.low, 1e-6)
-            if "covered" in coverage_state.states[name]:
-                own["covered"] = coverage_state.states[name]["covered"]
-                own |= _harmless(criterion, own["covered"], coverage_state.fitted.get(name))
+            if "covered" in suite.states[name]:
+                own["covered"] = suite.states[name]["covered"]
+                own |= _harmless(criterion, own["covered"], suite.fitted.get(name))
             by_criterion[name] = own
         settings = {"steps": self.steps, "weights": np.array(self.weights, "float32")}
-        return settings | {"criteria": by_criterion, "fitted": coverage_state.compiled_fitted}
+        return settings | {"criteria": by_criterion, "fitted": suite.compiled_fitted}
 
     def _read(self, context: StepContext, x: Tensor) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
         """(outputs, each criterion's neuron values, its profile)."""
-        coverage_state = self._coverage_state
-        outputs, reading = self._tracker.probe.watch(lambda: context.outputs(x), coverage_state.views)
-        neurons = {name: coverage_state.neurons(reading, name) for name in coverage_state.criteria}
-        values = {
-            name: n.scaled if coverage_state.criteria[name].needs_scaled else n.values for name, n in neurons.items()
-        }
+        suite = self._suite
+        outputs, reading = self._tracker.probe.watch(lambda: context.outputs(x), suite.views)
+        neurons = {name: suite.neurons(reading, name) for name in suite.criteria}
+        values = {name: n.scaled if suite.criteria[name].needs_scaled else n.values for name, n in neurons.items()}
         frozen = {name: ops.stop_gradient(tensor) for name, tensor in reading.items()}
-        return outputs, values, coverage_state.observe(frozen, context.settings["fitted"])
+        return outputs, values, suite.observe(frozen, context.settings["fitted"])
 
     def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
         _, values, profiles = self._read(context, context.x0)
@@ -113,23 +110,16 @@ class CoveragePreservingPGD(StepAttack):
                 clean, clean_profile = memory["values"][name], memory["profiles"][name]
                 penalty += _penalty(own, values[name], clean, clean_profile)
                 harmless = _adds_nothing(own, profiles[name], clean_profile) & harmless
-            return scale * (ops.minimum(context.margin(outputs), _ENOUGH_MARGIN) - weight * penalty), (
-                outputs,
-                harmless,
-            )
+            lead = ops.minimum(context.margin(outputs), _ENOUGH_MARGIN)
+            return scale * (lead - weight * penalty), (outputs, harmless)
 
-        loss, (outputs, harmless), gradient = (
-            backend.value_and_grad(objective, x) if differentiate else (*objective(x), ())
-        )
-        return LossAndGradient(outputs, loss, gradient, harmless)
+        loss, seen, gradient = backend.value_and_grad(objective, x) if differentiate else (*objective(x), ())
+        return LossAndGradient(seen[0], loss, gradient, acceptable=seen[1])
 
     def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
         steps = context.settings["steps"]
-        return Step(
-            x + 2.5 / ops.cast(steps, "float32") * context.region.ascent(seen.gradient),
-            memory,
-            context.step + 1 >= steps,
-        )
+        move = 2.5 / ops.cast(steps, "float32") * context.region.ascent(seen.gradient)
+        return Step(x + move, memory, context.step + 1 >= steps)
 
 
 def _harmless(criterion: Any, covered: np.ndarray, fitted: Any) -> dict[str, np.ndarray]:

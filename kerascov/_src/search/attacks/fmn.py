@@ -5,7 +5,7 @@ In the norms' functions, `room` is how far each feature may move in the directio
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,14 +19,15 @@ from kerascov._src.core.errors import InputError, one_of, whole_number
 from kerascov._src.problem import fidelity
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.search.attacks.base import AttackResult
-from kerascov._src.search.attacks.batch import AttackBatch, BestSoFar
-from kerascov._src.search.attacks.loop import StepAttack
-from kerascov._src.search.attacks.method import LossAndGradient, MethodState, Step, StepContext, filled
+from kerascov._src.search.attacks.base import AttackBatch, AttackResult, BestSoFar
+from kerascov._src.search.attacks.loop import LossAndGradient, MethodState, Step, StepAttack, StepContext, filled
 
 NORMS = ("linf", "l2", "l1", "l0")
 _TINY = 1e-30
 _OCTAVES = 32.0
+# The first and the last value of each. Steps are in radii, so that they suit data of any scale.
+_GAMMA = 0.05, 0.002
+_STEP = 1.0, 0.05
 
 
 def _size(norm: str, change: Tensor) -> Tensor:
@@ -70,10 +71,8 @@ def _linear_distance(norm: str, slope: Tensor, room: Tensor, gap: Tensor, needed
         found = _size(norm, ops.minimum(room, reach * shape))
     else:  # the best features move all the way, and the next one as far as is still needed
         worth = slope if norm == "l1" else slope * room
-        gains = slope * room
-        cut = _least(
-            lambda cut: rows.total(ops.where(worth > cut, gains, 0.0)) < gap, rows.largest(worth), room, rounds
-        )
+        gains, top = slope * room, rows.largest(worth)
+        cut = _least(lambda cut: rows.total(ops.where(worth > cut, gains, 0.0)) < gap, top, room, rounds)
         taken = ops.where(worth > cut, room, 0.0)
         rest = ops.minimum(gap, most) - rows.total(slope * taken)
         found = _size(norm, taken) + rest / (ops.reshape(cut, (-1,)) + _TINY)
@@ -92,11 +91,6 @@ def _least(holds: Callable[[Tensor], Tensor], top: Tensor, like: Tensor, rounds:
 
     start = ops.zeros((), "int32"), ops.zeros_like(top), ops.convert_to_tensor(_OCTAVES / 2)
     return value(backend.while_loop(lambda state: state[0] < rounds, halved, start)[1])
-
-
-# The first and the last value of each. Steps are in radii, so that they suit data of any scale.
-_GAMMA = 0.05, 0.002
-_STEP = 1.0, 0.05
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -151,6 +145,7 @@ class FMN(StepAttack):
     stays_in_ball = False
     seeks_nearest = True
     stops_at_success = False
+    traced = ("norm",)
     _result = NearestResult
 
     def __init__(
@@ -159,9 +154,6 @@ class FMN(StepAttack):
         super().__init__(None if isinstance(norm, str) else norm, space, optional=True)
         self.norm = one_of("norm", norm, NORMS) if isinstance(norm, str) else norm.norm
         self.steps, self.rivals = whole_number("steps", steps), whole_number("rivals", rivals)
-
-    def trace_key(self) -> Hashable:
-        return self.norm
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
         region = batch.problem.region(self.limits)

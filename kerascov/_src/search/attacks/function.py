@@ -1,6 +1,5 @@
 """Attacks written as functions: on arrays, or in the style of CleverHans's TF2 ones."""
 
-import abc
 import functools
 import inspect
 from collections.abc import Callable
@@ -14,8 +13,7 @@ from kerascov._src.core.context import Advance, Cost
 from kerascov._src.core.errors import InputError
 from kerascov._src.problem.threats.base import ThreatModel
 from kerascov._src.problem.threats.lp import Threat
-from kerascov._src.search.attacks.base import Attack
-from kerascov._src.search.attacks.batch import AttackBatch, BestSoFar
+from kerascov._src.search.attacks.base import Attack, AttackBatch, BestSoFar
 
 
 def from_function(function: Callable[..., Any], threat: ThreatModel) -> Attack:
@@ -74,7 +72,7 @@ class CountedModel:
         return x if self._batch.free is None else np.where(self._batch.free, x, x0)
 
 
-class FunctionAttack(Attack):
+class _OnArrays(Attack):
     """Runs a function on one batch at a time, and projects and judges what it returns."""
 
     def __init__(self, function: Callable[..., Any], threat: ThreatModel) -> None:
@@ -83,9 +81,16 @@ class FunctionAttack(Attack):
             raise InputError(f"Expected a function of the model and the inputs; got {function!r}.")
         self._function = function
 
-    @abc.abstractmethod
     def _proposer(self, batch: AttackBatch) -> Callable[[AttackBatch], tuple[Any, np.ndarray, Cost]]:
         """For parts of this batch: (the function's points, which inputs had a gradient, its cost)."""
+        return self._on_arrays
+
+    def _on_arrays(self, batch: AttackBatch) -> tuple[Any, np.ndarray, Cost]:
+        model = CountedModel(batch)
+        return self._function(model, batch.x0.copy(), batch.aim.copy()), model.had_gradient, model.cost
+
+    def __repr__(self) -> str:
+        return f"from_function({getattr(self._function, '__name__', self._function)})"
 
     def _run(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
         found, propose = BestSoFar.untouched(batch), self._proposer(batch)
@@ -119,18 +124,6 @@ class FunctionAttack(Attack):
         return x
 
 
-class _OnArrays(FunctionAttack):
-    def _proposer(self, batch: AttackBatch) -> Callable[[AttackBatch], tuple[Any, np.ndarray, Cost]]:
-        def propose(part: AttackBatch) -> tuple[Any, np.ndarray, Cost]:
-            model = CountedModel(part)
-            return self._function(model, part.x0.copy(), part.aim.copy()), model.had_gradient, model.cost
-
-        return propose
-
-    def __repr__(self) -> str:
-        return f"from_function({getattr(self._function, '__name__', self._function)})"
-
-
 def from_cleverhans(function: Callable[..., Any], threat: Threat, **arguments: Any) -> Attack:
     """Make an attack of a function from CleverHans's TF2 package, or of one in its style. TensorFlow only.
 
@@ -153,7 +146,7 @@ def from_cleverhans(function: Callable[..., Any], threat: Threat, **arguments: A
     return _Wrapped(function, threat, arguments)
 
 
-class _Wrapped(FunctionAttack):
+class _Wrapped(_OnArrays):
     needs_classes = True
     threat_kind = Threat
 
@@ -186,7 +179,7 @@ class _Wrapped(FunctionAttack):
         named = inspect.signature(self._function).parameters
         arguments = {name: value for name, value in known.items() if name in named} | self._arguments
         x = np.asarray(self._function(model.on(batch), ops.convert_to_tensor(batch.x0 / model.stretch), **arguments))
-        return x * model.stretch if x.shape == batch.x0.shape else x, model.had_gradient(len(batch)), model.cost()
+        return x * model.stretch if x.shape == batch.x0.shape else x, *model.counted(len(batch))
 
 
 class _Counted:
@@ -233,9 +226,7 @@ class _Counted:
         x = watched(tf.cast(x, tf.float32)) * self.stretch
         return self._problem.outputs(x if self._all_free else tf.where(movable, x, x0), other_inputs)
 
-    def had_gradient(self, rows: int) -> np.ndarray:
-        """False if the function took gradients of this batch and all were zero."""
-        return np.full(rows, not int(self._backward) or float(self._strength) > 0)
-
-    def cost(self) -> Cost:
-        return Cost(int(self._forward), int(self._backward))
+    def counted(self, rows: int) -> tuple[np.ndarray, Cost]:
+        """(False if the function took gradients of this batch and all were zero, the cost)."""
+        cost = Cost(int(self._forward), int(self._backward))
+        return np.full(rows, not cost.backward or float(self._strength) > 0), cost

@@ -13,9 +13,8 @@ from kerascov._src.core import losses, rows
 from kerascov._src.core.errors import InputError, one_of, real_number
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.search.attacks.batch import AttackBatch
-from kerascov._src.search.attacks.loop import StepAttack
-from kerascov._src.search.attacks.method import LossAndGradient, MethodState, Step, StepContext
+from kerascov._src.search.attacks.base import AttackBatch
+from kerascov._src.search.attacks.loop import LossAndGradient, MethodState, Step, StepAttack, StepContext
 
 
 def best_pair(gain: Tensor, drop: Tensor, domain: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,14 +47,8 @@ def best_pair(gain: Tensor, drop: Tensor, domain: Tensor) -> tuple[Tensor, Tenso
         kept = rows.where(better, {"score": score, "low": low, "high": high}, kept)
         return {**kept, "promise": ops.where(is_one, -math.inf, state["promise"])}
 
-    nothing = ops.zeros_like(gain[:, 0])
-    start = {
-        "promise": promise,
-        "score": nothing,
-        "low": ops.cast(nothing, "int32"),
-        "high": ops.cast(nothing, "int32"),
-    }
-    found = backend.while_loop(open_, try_feature, start)
+    nothing, first = ops.zeros_like(gain[:, 0]), ops.zeros_like(gain[:, 0], "int32")
+    found = backend.while_loop(open_, try_feature, {"promise": promise, "score": nothing, "low": first, "high": first})
     exists = found["score"] > 0
     pair = (feature == ops.expand_dims(found["low"], 1)) | (feature == ops.expand_dims(found["high"], 1))
     return pair & ops.expand_dims(exists, 1), exists
@@ -81,7 +74,6 @@ class JSMA(StepAttack):
     """
 
     needs_classes = True
-    uses_gradients = True
     threat_kind = Threat
 
     def __init__(
@@ -101,7 +93,7 @@ class JSMA(StepAttack):
             raise InputError("theta cannot be 0. Use 1 to raise features, or -1 to lower them.")
 
     @property
-    def backward_passes(self) -> int:
+    def backward_passes(self) -> int:  # type: ignore[override]
         return 2 if self.saliency == "logits" else 1
 
     def trace_key(self) -> Hashable:

@@ -1,28 +1,41 @@
-"""The one attack loop. Inputs that are done leave the batch, and waiting ones take their places."""
+"""Attacks that take steps, and their one loop. Inputs that are done leave the batch, and waiting ones replace them.
 
+Giving up on an input follows Liu et al.'s adaptive attack, which ranks inputs against each other. Here each is judged
+by its own progress, so that a result does not depend on the batch or on the shard.
+"""
+
+import abc
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops, tree
 
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
+from kerascov._src.backend.cache import settings_of
 from kerascov._src.backend.calling import further_noise
 from kerascov._src.core import random, rows
 from kerascov._src.core.context import Advance, Cost
 from kerascov._src.core.errors import NotFinite
+from kerascov._src.core.random import Draws, fold
 from kerascov._src.problem import data
-from kerascov._src.problem.threats.base import ContinuousThreat, check_threat
+from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.threats.base import ContinuousThreat, Region, check_threat
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.search.attacks.base import Attack
-from kerascov._src.search.attacks.batch import AttackBatch, BestSoFar
-from kerascov._src.search.attacks.method import VARIATION, LossAndGradient, Method, StepContext
+from kerascov._src.search.attacks.base import Attack, AttackBatch, BestSoFar
 
+MethodState = dict[str, Tensor]
+#: Under this key, a method's memory may say which of a finite threat's variations its point is.
+VARIATION = "kerascov_variation"
+# The share of its steps that every input gets. APGD first halves its step just before.
+_GRACE = 0.23
 # A compiled stretch ends once this share of the batch is done: sooner costs trips to the host, later idle rows.
 _REFILL_SHARE = 1 / 16
 # It also ends after about this long, so that time limits and Ctrl-C are noticed.
@@ -33,11 +46,121 @@ _BEST = ("x", "success", "score", "variation", "had_gradient", "bad_gradient")
 LoopState = dict[str, Any]
 
 
-class StepAttack(Attack, Method):
+@dataclass(frozen=True, eq=False)
+class StepContext:
+    """What a `StepAttack` sees while it is traced. Tensors have a row per input.
+
+    Attributes:
+        x0: The clean inputs.
+        y: Their labels.
+        step: The steps that each input has taken so far.
+        region: The threat. `ascent(gradient)` is a step of one whole budget, and `radius` each feature's budget.
+        settings: What the attack's `settings` returned, as tensors.
+    """
+
+    problem: Problem
+    region: Region
+    settings: dict[str, Tensor]
+    run: Tensor  # the number of this restart
+    targeted: bool
+    x0: Tensor
+    other_inputs: list[Tensor]
+    y: Tensor
+    aim: Tensor  # the target if there is one, else what a run aims at, else y
+    key: Tensor
+    step: Tensor
+
+    @property
+    def step_key(self) -> Tensor:
+        return fold(self.key, self.step + 1)
+
+    @functools.cached_property
+    def random(self) -> Draws:
+        """Gives `uniform(shape)`, `normal(shape)` and `integers(stop)`, which follow the seed and the input."""
+        return Draws(self.step_key)
+
+    def outputs(self, x: Tensor) -> Tensor:
+        return self.problem.outputs(x, self.other_inputs)
+
+    def reached(self, outputs: Tensor) -> Tensor:
+        """Whether outputs meet the attack's goal."""
+        fails = self.problem.objective.fails
+        return ~fails(outputs, self.aim) if self.targeted else fails(outputs, self.y)
+
+    def loss(self, outputs: Tensor) -> Tensor:
+        """Rises and falls with the cross-entropy, or with a task's loss."""
+        loss = self.problem.objective.loss
+        return -loss(outputs, self.aim) if self.targeted else loss(outputs, self.y)
+
+    def harm(self, outputs: Tensor) -> Tensor:
+        """Tells the better of two points that both meet the goal, or both miss it."""
+        return self.loss(outputs) if self.targeted else self.problem.objective.harm(outputs, self.y)
+
+    def margin(self, outputs: Tensor) -> Tensor:
+        """Positive once the goal is met."""
+        margin = self.problem.objective.margin
+        return -margin(outputs, self.aim) if self.targeted else margin(outputs, self.y)
+
+
+class LossAndGradient(NamedTuple):
+    """The model at one point."""
+
+    outputs: Tensor
+    loss: Tensor
+    gradient: Any  # one tensor, or several; none for a search
+    acceptable: Tensor = True  # a further condition on success
+
+
+class Step(NamedTuple):
+    """What `StepAttack.step` returns.
+
+    Attributes:
+        x: The next point for each input. The loop projects it onto the threat.
+        memory: A dictionary of tensors, with a row per input, that the next step is given.
+        finished: True for the inputs that have no further step to take.
+    """
+
+    x: Tensor
+    memory: MethodState
+    finished: Tensor
+
+
+def filled(context: StepContext, value: float, dtype: str = "float32") -> Tensor:
+    """One value for each input."""
+    return ops.full_like(context.key, value, dtype=dtype)
+
+
+def can_be_judged(batch: AttackBatch) -> bool:
+    """A random model's margin is too noisy, and a task's own metrics need the worst point of every input."""
+    return bool(batch.problem.classes) and batch.samples == 1 and not batch.measuring
+
+
+def first_pace(context: StepContext) -> MethodState:
+    return {"first": filled(context, -math.inf), "best": filled(context, -math.inf)}
+
+
+def next_pace(context: StepContext, pace: MethodState, margin: Tensor) -> MethodState:
+    """`margin` is any measure that passes 0 where the attack succeeds."""
+    return {"first": ops.where(context.step == 0, margin, pace["first"]), "best": ops.maximum(pace["best"], margin)}
+
+
+def too_slow(context: StepContext, pace: MethodState, steps: Tensor, allowance: float = 1.0) -> Tensor:
+    """Whether the steps that are left would fall short, even at `allowance` times the mean pace so far.
+
+    Attacks slow down as they go, so that is generous. An input that has not moved at all is kept: on a model whose
+    outputs jump, a plateau says nothing about the distance to its edge.
+    """
+    done = ops.cast(context.step + 1, "float32") / ops.cast(steps, "float32")
+    gained = pace["best"] - pace["first"]
+    return (done >= _GRACE) & (gained > 0) & (-pace["best"] * done > allowance * gained * (1 - done))
+
+
+class StepAttack(Attack):
     """The base of attacks that take steps. Give `step`, and `start` if the first point is not the clean input.
 
     Both are written in `keras.ops` and compiled into a loop that projects, judges and counts, so an attack can
     neither exceed its threat nor report a false success. For a search without gradients, set `backward_passes = 0`.
+    Each input advances on its own, since inputs join and leave a batch at different times.
 
     Args:
         space: The bounds, for an attack that has no threat.
@@ -54,28 +177,83 @@ class StepAttack(Attack, Method):
         ```
     """
 
+    backward_passes = 1  # per step. A search has 0, and is given no gradient
+    start_passes = 0
+    stays_in_ball = True  # if not, it may search outside, though success needs the ball
+    draws_from_threat = False  # its points are the threat's own, and need no projecting
+    seeks_nearest = False  # the best success is the nearest, not the one of highest loss
+    keeps_last = False
+    stops_at_success = True
+    traced: tuple[str, ...] | None = None  # the attributes that shape the traced graph, if not all of them
+
     def __init__(self, threat: Any, space: InputSpace | None = None, *, optional: bool = False) -> None:
         super().__init__(threat, space, optional=optional)
         if self.threat is not None and self.uses_gradients:
             check_threat(threat, ContinuousThreat, type(self).__name__)
 
     @property
-    def uses_gradients(self) -> bool:
+    def uses_gradients(self) -> bool:  # type: ignore[override]
         return self.backward_passes > 0
+
+    @property
+    def seed_name(self) -> str:
+        """Seeds the method's randomness together with `seed`, so a renamed class must keep its old one."""
+        return type(self).__name__
+
+    def trace_key(self) -> Hashable:
+        """Every setting that shapes the traced graph. Numbers that change often belong in `settings`."""
+        return settings_of(self) if self.traced is None else tuple(getattr(self, name) for name in self.traced)
+
+    def settings(self, batch: AttackBatch) -> dict[str, Any]:
+        """Numbers that may change without a new trace."""
+        return {}
+
+    def restart_targets(self, batch: AttackBatch) -> Iterator[np.ndarray | None]:
+        """One item per run: the classes it aims at, or None."""
+        yield None
+
+    def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
+        """The first point, and a dictionary of tensors with a row per input to carry from step to step."""
+        return context.x0, {}
+
+    def loss_of(self, context: StepContext, outputs: Tensor) -> Tensor:
+        return context.loss(outputs)
+
+    def loss_and_gradient(
+        self, context: StepContext, x: Tensor, memory: MethodState, differentiate: bool
+    ) -> LossAndGradient:
+        if not differentiate:
+            outputs = context.outputs(x)
+            return LossAndGradient(outputs, self.loss_of(context, outputs), ())
+        scale = context.problem.loss_scale
+
+        def scaled(x: Tensor) -> tuple[Tensor, Tensor]:
+            outputs = context.outputs(x)
+            return scale * self.loss_of(context, outputs), outputs
+
+        loss, outputs, gradient = backend.value_and_grad(scaled, x)
+        return LossAndGradient(outputs, loss / scale, gradient if scale == 1 else gradient / scale)
+
+    @abc.abstractmethod
+    def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
+        """From the point x, where the model gave `seen`. The result is projected onto the threat."""
+
+    def distance(self, context: StepContext, x: Tensor) -> Tensor:
+        """What a method that `seeks_nearest` minimises."""
+        raise NotImplementedError
 
     def _run(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
         found = BestSoFar.untouched(batch)
         early = (batch.stop_early or self.stops_at_success) and not batch.measuring
         aims = list(self.restart_targets(batch))
+        found.finished[:] = True
         if not batch.movable(self.limits).any():
-            found.finished[:] = found.had_gradient[:] = True
+            found.had_gradient[:] = True
             advance(len(batch))
             return found
-        found.finished[:] = True
         with contextlib.closing(_Loop(self, batch, early)) as loop:
             for run, aim in enumerate(aims):
-                settled = early or self.seeks_nearest
-                todo = np.flatnonzero(~found.success) if settled else np.arange(len(batch))
+                todo = np.flatnonzero(~found.success) if early or self.seeks_nearest else np.arange(len(batch))
                 advance((len(batch) - len(todo)) / len(aims))
                 if len(todo):
                     loop.run(found, todo, run, aim, lambda done: advance(done / len(aims)))
@@ -188,15 +366,8 @@ class _Loop:
     def _context(self, fixed: LoopState, shared: LoopState, step: Tensor) -> StepContext:
         region = self.region.with_arrays(shared["region"]).only(fixed.get("free"))
         own = {name: part for name, part in fixed.items() if name != "free"}
-        return StepContext(
-            self.batch.problem,
-            region,
-            shared["settings"],
-            shared["run"],
-            self.batch.target is not None,
-            step=step,
-            **own,
-        )
+        problem, targeted = self.batch.problem, self.batch.target is not None
+        return StepContext(problem, region, shared["settings"], shared["run"], targeted, step=step, **own)
 
     def _confiner(self, context: StepContext) -> Callable[[Tensor], Tensor]:
         projects = self.bounded and self.attack.stays_in_ball and not self.attack.draws_from_threat

@@ -11,21 +11,26 @@ from kerascov._src.backend import Tensor
 from kerascov._src.core import losses, rows
 from kerascov._src.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov._src.problem.threats.base import ThreatModel
-from kerascov._src.search.attacks import method
-from kerascov._src.search.attacks.batch import AttackBatch
-from kerascov._src.search.attacks.loop import StepAttack
-from kerascov._src.search.attacks.method import LossAndGradient, MethodState, Step, StepContext, filled
+from kerascov._src.search.attacks import loop
+from kerascov._src.search.attacks.base import AttackBatch
+from kerascov._src.search.attacks.loop import LossAndGradient, MethodState, Step, StepAttack, StepContext, filled
+
+# Progress comes in bursts, after each halving of the step.
+_PACE_ALLOWANCE = 2.0
 
 
 class _GradientSteps(StepAttack):
+    traced = ("random_start",)
+
     def __init__(
         self,
         threat: ThreatModel,
-        steps: int,
-        step_size: float | None,
-        random_start: bool,
-        restarts: int,
-        keep: str,
+        steps: int = 40,
+        step_size: float | None = None,
+        random_start: bool = True,
+        *,
+        restarts: int = 1,
+        keep: str = "best",
     ) -> None:
         super().__init__(threat)
         self.steps = whole_number("steps", steps)
@@ -41,15 +46,12 @@ class _GradientSteps(StepAttack):
             warn(f"{steps} steps of {step_size:g} cannot reach eps={eps:g}. Raise steps or step_size.")
 
     @property
-    def keeps_last(self) -> bool:
+    def keeps_last(self) -> bool:  # type: ignore[override]
         return self.keep == "last"
 
     @property
-    def stops_at_success(self) -> bool:
+    def stops_at_success(self) -> bool:  # type: ignore[override]
         return self.keep == "first"
-
-    def trace_key(self) -> Hashable:
-        return self.random_start
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
         return {"steps": self.steps, "size": float(self._relative_step)}
@@ -84,18 +86,6 @@ class PGD(_GradientSteps):
         ```
     """
 
-    def __init__(
-        self,
-        threat: ThreatModel,
-        steps: int = 40,
-        step_size: float | None = None,
-        random_start: bool = True,
-        *,
-        restarts: int = 1,
-        keep: str = "best",
-    ) -> None:
-        super().__init__(threat, steps, step_size, random_start, restarts, keep)
-
 
 class BIM(_GradientSteps):
     """The basic iterative method (Kurakin et al.): `PGD` from the clean input.
@@ -114,7 +104,7 @@ class BIM(_GradientSteps):
     def __init__(
         self, threat: ThreatModel, steps: int = 10, step_size: float | None = None, *, keep: str = "best"
     ) -> None:
-        super().__init__(threat, steps, step_size, False, 1, keep)
+        super().__init__(threat, steps, step_size, False, keep=keep)
 
 
 class FGSM(_GradientSteps):
@@ -130,15 +120,11 @@ class FGSM(_GradientSteps):
     """
 
     def __init__(self, threat: ThreatModel, *, random_start: bool = False) -> None:
-        super().__init__(threat, 1, None, random_start, 1, "last")
+        super().__init__(threat, 1, None, random_start, keep="last")
         self._relative_step = 1.0
 
     def __repr__(self) -> str:
         return f"FGSM(random_start={self.random_start})"
-
-
-# Progress comes in bursts, after each halving of the step.
-_PACE_ALLOWANCE = 2.0
 
 
 def windows(steps: int) -> dict[int, int]:
@@ -203,7 +189,7 @@ class APGD(StepAttack):
         self.give_up = bool(give_up)
 
     @property
-    def needs_classes(self) -> bool:
+    def needs_classes(self) -> bool:  # type: ignore[override]
         return self.loss == "dlr"
 
     def check(self, batch: AttackBatch) -> None:
@@ -218,7 +204,7 @@ class APGD(StepAttack):
         ends = np.full((2, 16), -1)  # of one shape for any number of steps, so that one trace serves
         found = np.array(list(windows(self.steps).items())).T
         ends = np.hstack([found, ends[:, : -found.shape[1] % 16]])
-        flags = {"aimed": self.loss == "targeted", "give_up": bool(self.give_up) and method.can_be_judged(batch)}
+        flags = {"aimed": self.loss == "targeted", "give_up": self.give_up and loop.can_be_judged(batch)}
         return {"steps": self.steps, "ends": ends[0], "lengths": ends[1], **flags}
 
     def restart_targets(self, batch: AttackBatch) -> Iterator[np.ndarray | None]:
@@ -253,7 +239,7 @@ class APGD(StepAttack):
             "halved": filled(context, True, "bool"),  # which skips the stall test in the first window
             "checked_loss": filled(context, -math.inf),
             "top": {"x": x, "gradient": ops.zeros_like(x), "loss": filled(context, -math.inf)},
-            "pace": method.first_pace(context),
+            "pace": loop.first_pace(context),
         }
 
     def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
@@ -271,24 +257,21 @@ class APGD(StepAttack):
         margin = seen.loss
         if context.problem.classes:  # cross-entropy does not pass 0 at the boundary
             margin = ops.where(context.settings["aimed"], margin, context.margin(seen.outputs))
-        progress, steps = method.next_pace(context, memory["pace"], margin), context.settings["steps"]
-        hopeless = context.settings["give_up"] & method.too_slow(context, progress, steps, _PACE_ALLOWANCE)
+        progress, steps = loop.next_pace(context, memory["pace"], margin), context.settings["steps"]
+        hopeless = context.settings["give_up"] & loop.too_slow(context, progress, steps, _PACE_ALLOWANCE)
 
         x = here["x"]
         ahead = region.project(x + rows.per_row(size, x) * region.ascent(here["gradient"]), context.x0)
         share = rows.per_row(ops.where(context.step == 0, 1.0, 0.75), x)
-        memory, last = (
-            {
-                "previous": x,
-                "previous_loss": seen.loss,
-                "size": size,
-                "rises": ops.where(check, 0, rises),
-                "halved": ops.where(check, halve, memory["halved"]),
-                "checked_loss": ops.where(check, top["loss"], memory["checked_loss"]),
-                "top": top,
-                "pace": progress,
-            },
-            memory["previous"],
-        )
-        x = x + share * (ahead - x) + (1 - share) * (x - last)
-        return Step(x, memory, hopeless | (context.step + 1 >= steps))
+        ahead = x + share * (ahead - x) + (1 - share) * (x - memory["previous"])
+        memory = {
+            "previous": x,
+            "previous_loss": seen.loss,
+            "size": size,
+            "rises": ops.where(check, 0, rises),
+            "halved": ops.where(check, halve, memory["halved"]),
+            "checked_loss": ops.where(check, top["loss"], memory["checked_loss"]),
+            "top": top,
+            "pace": progress,
+        }
+        return Step(ahead, memory, hopeless | (context.step + 1 >= steps))

@@ -16,11 +16,13 @@ from kerascov._src.core.errors import NotFinite, whole_number
 from kerascov._src.problem import data
 from kerascov._src.problem.threats.table import Table, TableRegion, category_sets, count_records
 from kerascov._src.problem.threats.text import Text, codes_of, editable
-from kerascov._src.search.attacks.base import Attack
-from kerascov._src.search.attacks.batch import AttackBatch, BestSoFar
+from kerascov._src.search.attacks.base import Attack, AttackBatch, BestSoFar
 
 # A call that is quicker than this is mostly overhead, so the next one takes twice the rows.
 _QUICK_CALL, _MOST_GROWTH = 0.05, 256
+# Candidates go to the model in groups of one input's, so that its other columns are converted once for all.
+_GROUP = 16
+_MOST_ROUNDS, _RANDOM_STARTS, _HELD_VALUES = 8, 20, 1 << 22
 
 
 class Verdicts(NamedTuple):
@@ -35,19 +37,19 @@ class Verdicts(NamedTuple):
         """One number that puts every success first."""
         return self.margin + 1e9 * self.success.astype(np.float64)
 
+    def at(self, *index: Any) -> "Verdicts":
+        return Verdicts(*(part[index] for part in self))
+
 
 class QuerySearch(Attack):
     """A search by forward passes that is its threat's main attack, so it decides an input that has no gradient."""
 
     decides = True
+    uses_gradients = False
 
     def __init__(self, threat: Any, queries: int) -> None:
         super().__init__(threat)
         self.queries = whole_number("queries", queries)
-
-    @property
-    def uses_gradients(self) -> bool:
-        return False
 
 
 class Judge:
@@ -92,9 +94,7 @@ class Judge:
     def keep(self, inputs: np.ndarray, x: np.ndarray, verdicts: Verdicts) -> None:
         """Take in one candidate for each of these inputs."""
         found, (success, _, score) = self.found, verdicts
-        better = (success & ~found.success[inputs]) | (
-            (success == found.success[inputs]) & (score > found.score[inputs])
-        )
+        better = np.where(success == found.success[inputs], score > found.score[inputs], success)
         taken = inputs[better]
         found.x[taken], found.success[taken], found.score[taken] = x[better], success[better], score[better]
         found.attacked[inputs] = True
@@ -102,11 +102,6 @@ class Judge:
     def open(self, inputs: np.ndarray) -> np.ndarray:
         """Those of these inputs that the search goes on with."""
         return inputs if self._batch.measuring else inputs[~self.found.success[inputs]]
-
-
-# Candidates go to the model in groups of one input's, so that its other columns are converted once for all.
-_GROUP = 16
-_MOST_ROUNDS, _RANDOM_STARTS, _HELD_VALUES = 8, 20, 1 << 22
 
 
 class TableSearch(QuerySearch):
@@ -128,13 +123,14 @@ class TableSearch(QuerySearch):
     """
 
     threat_kind = Table
+    threat: Table
 
     def __init__(self, threat: Table, queries: int = 10_000) -> None:
         super().__init__(threat, queries)
 
     @property
-    def is_exhaustive(self) -> bool:
-        return count_records(cast(Table, self.threat).columns, cast(Table, self.threat).changes) <= self.queries
+    def is_exhaustive(self) -> bool:  # type: ignore[override]
+        return count_records(self.threat.columns, self.threat.changes) <= self.queries
 
     def _run(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
         search = _RecordSearch(batch, self.threat, self.queries)
@@ -227,15 +223,12 @@ class _RecordSearch:
         seen = self.judge((padded.reshape(len(owner), _GROUP, -1), others, aim))
         seen = Verdicts(*(part.reshape(len(inputs), -1)[:, :count] for part in seen))
         np.add.at(self._spent, inputs, count)
-        merit, rows = seen.merit, np.arange(len(inputs))
-        best = seen._replace(margin=seen.score).merit.argmax(axis=1)
-        best = np.where(first & seen.success.any(axis=1), seen.success.argmax(axis=1), best)
+        worth = seen._replace(margin=seen.score).merit
+        best = np.where(first & seen.success.any(axis=1), seen.success.argmax(axis=1), worth.argmax(axis=1))
         # An input may come several times, and of its candidates the last is kept.
-        rows = np.argsort(seen.score[rows, best] + 1e9 * seen.success[rows, best].astype(float), kind="stable")
-        self.judge.keep(
-            inputs[rows], candidates[rows, best[rows]], Verdicts(*(part[rows, best[rows]] for part in seen))
-        )
-        return merit
+        rows = np.argsort(worth[np.arange(len(inputs)), best], kind="stable")
+        self.judge.keep(inputs[rows], candidates[rows, best[rows]], seen.at(rows, best[rows]))
+        return seen.merit
 
     def _climb(self, inputs: np.ndarray, x: np.ndarray, shares: np.ndarray, choices: np.ndarray) -> None:
         """Each round tries every single move, and then the best move of each number all together."""
@@ -290,9 +283,8 @@ class _RecordSearch:
         stride = next(s for s in itertools.count(int(0.618 * total) + 1) if np.gcd(s, total) == 1)
         while start < total and len(inputs := self.judge.open(inputs)) and not self._batch.run.stopped():
             count = _GROUP * max(1, 2 * self.judge.rows // len(inputs))
-            *steps, setting = np.unravel_index(
-                np.arange(start, min(start + count, total)) * stride % total, [*spans, len(table)]
-            )
+            places = np.arange(start, min(start + count, total)) * stride % total
+            *steps, setting = np.unravel_index(places, [*spans, len(table)])
             chosen, offsets = table[setting], np.zeros((len(setting), len(columns)), np.float32)
             offsets[:, numbers] = np.array(steps, np.float32).reshape(len(numbers), len(setting)).T
             base = np.where(self._category, self._batch.x0[inputs], self._lowest[inputs])
@@ -355,10 +347,8 @@ class TextSearch(QuerySearch):
                 counts = [len(some) for _, some in active.values()]
                 others, aim = data.take((batch.other_inputs, batch.aim), np.repeat(list(active), counts))
                 seen = judge((layout.with_texts([text for _, some in active.values() for text in some], others), aim))
-                for (row, (search, _)), stop, count in zip(
-                    list(active.items()), np.cumsum(counts), counts, strict=True
-                ):
-                    some, best = search.send(Verdicts(*(part[stop - count : stop, 0] for part in seen)))
+                for (row, (search, some)), stop in zip(list(active.items()), np.cumsum(counts), strict=True):
+                    some, best = search.send(seen.at(slice(stop - len(some), stop), 0))
                     active[row] = search, some
                     if best is not None and not some:
                         codes = np.array([codes_of(best.edits.items(), self.threat.edits)], np.float32)
@@ -385,7 +375,7 @@ class TextSearch(QuerySearch):
             return before, after
 
         seen = yield [text, *(text[:start] + text[stop:] for start, stop in spans)], None
-        order, best = np.argsort(-seen.merit[1:], kind="stable").tolist(), _Found({}, _one(seen, 0))
+        order, best = np.argsort(-seen.merit[1:], kind="stable").tolist(), _Found({}, seen.at([0]))
         left, share = self.queries, self.queries // self.threat.edits
         firsts: list[_Found] = [best]
         while firsts and left > 0:
@@ -404,9 +394,7 @@ class TextSearch(QuerySearch):
                     merit, start = seen.merit, 0
                     for word in group:
                         at = int(merit[start : start + len(choices[word])].argmax())
-                        each.append(
-                            (-merit[start + at], word, _Found({**here.edits, word: at}, _one(seen, start + at)))
-                        )
+                        each.append((-merit[start + at], word, _Found(here.edits | {word: at}, seen.at([start + at]))))
                         start += len(choices[word])
                     best = max([best, *(one for _, _, one in each[-len(group) :])], key=_worth)
                     spent, size = spent + len(asked), 4 * size
@@ -419,10 +407,6 @@ class TextSearch(QuerySearch):
                     firsts = [one for _, _, one in each[1:3]] if self.threat.edits > 1 else []
                 here = each[0][2]
         yield [], best
-
-
-def _one(seen: Verdicts, at: int) -> Verdicts:
-    return Verdicts(*(part[at : at + 1] for part in seen))
 
 
 def _worth(found: _Found) -> tuple[bool, float]:

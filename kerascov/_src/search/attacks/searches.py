@@ -14,10 +14,20 @@ from kerascov._src.core.errors import InputError, whole_number
 from kerascov._src.problem.threats.base import FiniteThreat, ThreatModel
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import is_image
-from kerascov._src.search.attacks import method
-from kerascov._src.search.attacks.batch import AttackBatch
-from kerascov._src.search.attacks.loop import StepAttack
-from kerascov._src.search.attacks.method import VARIATION, LossAndGradient, MethodState, Step, StepContext, filled
+from kerascov._src.search.attacks import loop
+from kerascov._src.search.attacks.base import AttackBatch
+from kerascov._src.search.attacks.loop import (
+    VARIATION,
+    LossAndGradient,
+    MethodState,
+    Step,
+    StepAttack,
+    StepContext,
+    filled,
+)
+
+_HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000])
+_SHARES = 0.8 / 2.0 ** np.arange(len(_HALVINGS) + 1)
 
 
 class RandomDraws(StepAttack):
@@ -34,13 +44,11 @@ class RandomDraws(StepAttack):
 
     backward_passes = 0
     draws_from_threat = True
+    traced = ()
 
     def __init__(self, threat: ThreatModel, draws: int = 100) -> None:
         super().__init__(threat)
         self.draws = whole_number("draws", draws, 2)
-
-    def trace_key(self) -> tuple[()]:
-        return ()
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
         return {"draws": self.draws}
@@ -66,18 +74,13 @@ class Exhaustive(StepAttack):
 
     backward_passes = 0
     draws_from_threat = True
+    traced = ()
+    is_exhaustive = True
     threat_kind = FiniteThreat
     threat: FiniteThreat
 
     def __init__(self, threat: FiniteThreat) -> None:
         super().__init__(threat)
-
-    @property
-    def is_exhaustive(self) -> bool:
-        return True
-
-    def trace_key(self) -> tuple[()]:
-        return ()
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
         return {"order": np.array(self.threat.search_order(batch.problem.shape), "int32")}
@@ -92,10 +95,6 @@ class Exhaustive(StepAttack):
     def _nth(self, context: StepContext, number: Tensor) -> tuple[Tensor, MethodState]:
         variation = ops.take(context.settings["order"], number)
         return context.region.threat.apply(context.x0, variation), {VARIATION: variation}
-
-
-_HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000])
-_SHARES = 0.8 / 2.0 ** np.arange(len(_HALVINGS) + 1)
 
 
 def sides(height: int, width: int, norm: str) -> np.ndarray:
@@ -142,7 +141,7 @@ class _BlackBoxSearch(StepAttack):
         return {
             "queries": queries,
             "halvings": _HALVINGS * (queries / 10_000 if self.rescale else 1.0),
-            "give_up": bool(self.give_up) and method.can_be_judged(batch),
+            "give_up": self.give_up and loop.can_be_judged(batch),
         }
 
     def loss_of(self, context: StepContext, outputs: Tensor) -> Tensor:
@@ -155,18 +154,18 @@ class _BlackBoxSearch(StepAttack):
 
     def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
         x = self._point(context, self._first(context))
-        return x, {"top": {"x": x, "loss": filled(context, -math.inf)}, "pace": method.first_pace(context)}
+        return x, {"top": {"x": x, "loss": filled(context, -math.inf)}, "pace": loop.first_pace(context)}
 
     def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
         top = rows.where(seen.loss > memory["top"]["loss"], {"x": x, "loss": seen.loss}, memory["top"])
-        progress, queries = method.next_pace(context, memory["pace"], seen.loss), context.settings["queries"]
-        finished = (context.step + 2 >= queries) | (
-            context.settings["give_up"] & method.too_slow(context, progress, queries)
-        )
+        progress, queries = loop.next_pace(context, memory["pace"], seen.loss), context.settings["queries"]
+        hopeless = context.settings["give_up"] & loop.too_slow(context, progress, queries)
         passed = ops.cast(ops.expand_dims(context.step, 1), "float32") > context.settings["halvings"]
         change = context.region.relative(top["x"] - context.x0)
         change = self._propose(context, change, ops.sum(ops.cast(passed, "int32"), axis=1))
-        return Step(self._point(context, change), {"top": top, "pace": progress}, finished)
+        return Step(
+            self._point(context, change), {"top": top, "pace": progress}, hopeless | (context.step + 2 >= queries)
+        )
 
 
 class RandomSearch(_BlackBoxSearch):

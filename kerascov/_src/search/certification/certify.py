@@ -18,7 +18,7 @@ from kerascov._src.problem.cluster import connected
 from kerascov._src.problem.objective import Objective
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import ThreatModel
-from kerascov._src.search.attacks.batch import AttackBatch, attack_batch
+from kerascov._src.search.attacks.base import AttackBatch, attack_batch
 from kerascov._src.search.certification.reading import check_provable, check_trace, read
 from kerascov._src.search.certification.verifier import OutOfTime, Rows, Verifier
 
@@ -60,7 +60,7 @@ class Prover:
         """Every bound is held against the model's own outputs on the clean inputs."""
         if batch.run.cluster is not None:
             parts = []
-            for _, proofs in batch.in_shards(_prove_shard, _SHARD, None, *self._settings):
+            for _, proofs in batch.in_shards(_prove_shard, _SHARD, *self._settings):
                 parts.append(proofs)
                 advance(len(proofs.stage))
             return data.concatenate(parts)
@@ -120,7 +120,7 @@ class Prover:
             state.stage[part] = STAGES.index(stage)
 
 
-def _prove_shard(batch: AttackBatch, _: None, *settings: Any) -> Proofs:
+def _prove_shard(batch: AttackBatch, *settings: Any) -> Proofs:
     return Prover(batch.problem, *settings).prove(batch)
 
 
@@ -161,7 +161,6 @@ class Certificate(Result):
     """What bounds have proved of a model. An input that is not proved is unknown, and may be robust all the same.
 
     Attributes:
-        clean_accuracy: The share of inputs that are right as they were given.
         certified_accuracy: The share of all inputs that are proved right under every change that the threat allows.
             True robust accuracy is at least this.
         unknown: How many inputs are right when clean, but not proved.
@@ -172,7 +171,6 @@ class Certificate(Result):
         correct: For every input, whether it is right when clean.
         margin: For every input, the highest lower bound found on its margin: the true class's logit less the best
             other, or for a regression the tolerance less the error. It is −inf if time ran out before any.
-        files: For every input, its file, if the data names them.
     """
 
     clean_accuracy: float

@@ -14,8 +14,7 @@ from kerascov._src.problem import data
 from kerascov._src.problem.problem import FRESH_PASSES
 from kerascov._src.problem.threats.base import QUICK, STANDARD, AttackSpec, ThreatModel, mask_by_input
 from kerascov._src.problem.threats.lp import Threat
-from kerascov._src.search.attacks.base import Attack
-from kerascov._src.search.attacks.batch import AttackBatch
+from kerascov._src.search.attacks.base import Attack, AttackBatch
 from kerascov._src.search.attacks.loop import StepAttack
 
 Attacks = str | Attack | Sequence[Attack] | None
@@ -50,14 +49,11 @@ def planned(attacks: Any, threat: ThreatModel, batch: AttackBatch) -> list[Plann
         for attack in attacks:
             attack.check(batch)
             if attack.threat is None or not _same(attack.threat, threat, batch.problem.shape):
+                alike = repr(attack.threat) == repr(threat)
                 raise InputError(
                     f"{attack!r} has the threat {attack.threat!r}, but the evaluation is for {threat!r}. "
-                    + (
-                        "They differ in the data that they were built from. "
-                        if repr(attack.threat) == repr(threat)
-                        else ""
-                    )
-                    + "Build the attack with that same threat."
+                    f"{'They differ in the data that they were built from. ' if alike else ''}"
+                    "Build the attack with that same threat."
                 )
         return [Planned(attack) for attack in attacks]
     effort, problem = EFFORTS.get(attacks, attacks), batch.problem

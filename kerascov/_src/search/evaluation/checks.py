@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +13,7 @@ from kerascov._src.core.context import Cost, ignore
 from kerascov._src.problem import data, fidelity
 from kerascov._src.problem.threats.base import Region
 from kerascov._src.problem.threats.lp import Threat
-from kerascov._src.search.attacks.base import Attack
-from kerascov._src.search.attacks.batch import SAMPLES_OF_A_RANDOM_MODEL, AttackBatch
+from kerascov._src.search.attacks.base import SAMPLES_OF_A_RANDOM_MODEL, Attack, AttackBatch
 from kerascov._src.search.attacks.pgd import FGSM, PGD
 from kerascov._src.search.attacks.searches import RandomDraws
 from kerascov._src.search.evaluation.cascade import CascadeState, Stage
@@ -27,6 +25,9 @@ _SALT = 1000
 SMOOTH = "Look for rounding, saturation, randomness or stop_gradient in the model, and evaluate it without that part."
 PROBES = ("iteration_helps", "converged", "noise_is_weaker", "monotone_in_eps", "unbounded_attack")
 NAMES = ("deterministic", "outputs_are_logits", "gradients_exist", "black_box_is_weaker", *PROBES)
+_SURVIVORS, _DIRECTIONS = 8, 48
+# One step along so rough an estimate gains a fraction of what true gradients do.
+_CLEARLY_MORE = 1.25
 
 
 @dataclass(frozen=True)
@@ -67,17 +68,9 @@ def deterministic(batch: AttackBatch) -> Check:
 def outputs_are_logits(batch: AttackBatch) -> Check:
     if not batch.problem.classes and not batch.problem.warnings:
         return Check("outputs_are_logits", "skipped", "A task has no logits.")
-    z = batch.outputs
-    is_linear = batch.problem.inspection.logit_source.source == "output" and not getattr(
-        batch.problem.spec, "from_logits", None
-    )
-    if (
-        batch.problem.classes
-        and not is_linear
-        and (z >= 0).all()
-        and (z <= 1).all()
-        and np.allclose(z.sum(axis=1), 1, rtol=0, atol=1e-5)
-    ):
+    z, problem = batch.outputs, batch.problem
+    is_linear = problem.inspection.logit_source.source == "output" and not getattr(problem.spec, "from_logits", None)
+    if problem.classes and not is_linear and ((z >= 0) & (z <= 1)).all() and np.allclose(z.sum(axis=1), 1, 0, 1e-5):
         message = (
             "What should be logits lies in [0, 1] and sums to 1, so softmax is applied twice and the attacks are "
             "weakened. Remove one softmax from the model, or leave out from_logits=True."
@@ -121,15 +114,11 @@ def probes(state: CascadeState, threat: Any) -> tuple[list[Check], list[Stage]]:
         return [Check(name, "skipped", "No input survived, or time ran out.") for name in PROBES], []
     # What one sampled survivor stands for, as a share of all inputs.
     weight = float(np.mean(state.open)) / len(sample)
+    longer = PGD(threat, 80, restarts=5)
     retries: list[tuple[str, Attack, float, str]] = [
         ("iteration_helps", FGSM(threat), _TOLERANCE, f"the iterative attacks are being misled. {SMOOTH}"),
         ("noise_is_weaker", RandomDraws(threat), 0.0, f"the gradients point the wrong way. {SMOOTH}"),
-        (
-            "converged",
-            PGD(threat, 80, restarts=5),
-            _TOLERANCE,
-            "the attacks had not converged. Add steps and restarts.",
-        ),
+        ("converged", longer, _TOLERANCE, "the attacks had not converged. Add steps and restarts."),
     ]
     for position, (name, attack, tolerance, meaning) in enumerate(retries):
         cut_short = record.cut_short.copy()
@@ -176,32 +165,25 @@ def _unbounded(batch: AttackBatch, threat: Threat) -> tuple[Check, Cost]:
     return verdict("unbounded_attack", accuracy > 0, message, accuracy=accuracy), cost
 
 
-NAME = "black_box_is_weaker"
-_SURVIVORS, _DIRECTIONS = 8, 48
-# One step along so rough an estimate gains a fraction of what true gradients do.
-_CLEARLY_MORE = 1.25
-
-
 def estimated_slopes(state: CascadeState, threat: Any) -> tuple[list[Check], list[Stage]]:
     """Step along a slope estimated from outputs alone. If that raises the loss more, the gradients mislead."""
-    record = state.record
+    record, name = state.record, "black_box_is_weaker"
     if threat.encoding is not None:
-        return [Check(NAME, "skipped", "The threat's own search needs no gradients.")], []
-    rows = state.batch.some(
-        state.robust & record.asked_gradient & record.had_gradient & np.isfinite(record.loss), _SURVIVORS
-    )
+        return [Check(name, "skipped", "The threat's own search needs no gradients.")], []
+    climbed = record.asked_gradient & record.had_gradient & np.isfinite(record.loss)
+    rows = state.batch.some(state.robust & climbed, _SURVIVORS)
     if not len(rows) or state.batch.samples > 1 or state.batch.run.stopped() or not threat.budget:
-        return [Check(NAME, "skipped", "No input survived gradient attacks, time ran out, or the model is random.")], []
-    batch, step = state.batch.take(rows), _stepper(state.batch.problem.region(threat))
+        return [Check(name, "skipped", "No input survived gradient attacks, time ran out, or the model is random.")], []
+    batch, region = state.batch.take(rows), state.batch.problem.region(threat)
     clean, reached, broken = _loss(batch, batch.outputs), np.zeros(len(rows)), 0
     for at, row in enumerate(rows):
         one = batch.take(np.full(_DIRECTIONS + 1, at))
         rng = np.random.default_rng([batch.seed, batch.indices[at]])
-        x = step(one, rng.standard_normal(one.x0.shape, "float32"))
+        x = _stepped(region, one, rng.standard_normal(one.x0.shape, "float32"))
         outputs = one.take(slice(-1)).outputs_at(x[:-1])
         losses = np.nan_to_num(_loss(one.take(slice(-1)), outputs), nan=clean[at])
         slope = np.tensordot(losses - losses.mean(), x[:-1] - x[:-1].mean(axis=0), 1)
-        x[-1:] = step(one.take([0]), slope[None])
+        x[-1:] = _stepped(region, one.take([0]), slope[None])
         outputs = np.concatenate([outputs, one.take([0]).outputs_at(x[-1:])])
         failing, finite = batch.problem.objective.verdict(outputs, one.y)
         reached[at] = np.where(finite, _loss(one, outputs), -np.inf).max()
@@ -215,22 +197,18 @@ def estimated_slopes(state: CascadeState, threat: Any) -> tuple[list[Check], lis
         f"attacks='standard', which ends in a long search. {SMOOTH}"
     )
     stage = Stage("check: estimated slopes", False, len(rows), broken, Cost(len(rows) * (_DIRECTIONS + 1)))
-    return [verdict(NAME, broken or 2 * beaten >= len(rows), message, broken=broken, beaten=beaten)], [stage]
+    return [verdict(name, broken or 2 * beaten >= len(rows), message, broken=broken, beaten=beaten)], [stage]
 
 
-def _stepper(region: Region) -> Callable[[AttackBatch, np.ndarray], np.ndarray]:
-    def stepped(rows: dict[str, Any], arrays: Any) -> Any:
+def _stepped(region: Region, batch: AttackBatch, direction: np.ndarray) -> np.ndarray:
+    def step(rows: dict[str, Any], arrays: Any) -> Any:
         ball, x0 = region.with_arrays(arrays).only(rows.get("free")), rows["x0"]
         direction = ball.relative(ball.relative(rows["direction"]))  # from a change to a gradient
         return ball.snap(ball.project(x0 + ball.ascent(direction), x0), x0)
 
-    run = backend.compile(stepped, key=("step", region.key))
-    return lambda batch, direction: np.array(
-        run({"x0": batch.x0, "direction": direction, **batch.freedom}, region.arrays)
-    )
+    run = backend.compile(step, key=("step", region.key))
+    return np.array(run({"x0": batch.x0, "direction": direction, **batch.freedom}, region.arrays))
 
 
 def _loss(batch: AttackBatch, outputs: np.ndarray) -> np.ndarray:
-    return ops.convert_to_numpy(
-        batch.problem.objective.harm(ops.convert_to_tensor(outputs), ops.convert_to_tensor(batch.y))
-    )
+    return ops.convert_to_numpy(batch.problem.objective.harm(*map(ops.convert_to_tensor, (outputs, batch.y))))

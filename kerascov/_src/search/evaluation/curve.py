@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from kerascov._src.core.context import Advance, Cost, RunContext, ignore
 from kerascov._src.core.errors import InputError, one_of
-from kerascov._src.core.results import Result
+from kerascov._src.core.results import Result, frame_of
 from kerascov._src.core.statistics import clopper_pearson
 from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
@@ -19,10 +19,9 @@ from kerascov._src.problem.threats.base import check_threat
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import numbers
 from kerascov._src.search.attacks import fmn
-from kerascov._src.search.attacks.batch import AttackBatch, attack_batch
+from kerascov._src.search.attacks.base import AttackBatch, attack_batch
 from kerascov._src.search.evaluation.cascade import CascadeState, Outcome
-from kerascov._src.search.evaluation.evaluate import accuracy, interval
-from kerascov._src.search.evaluation.evaluator import Evaluator
+from kerascov._src.search.evaluation.evaluate import Evaluator, accuracy, interval
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,7 +33,6 @@ class RobustnessCurve(Result):
         robust_accuracy: At each budget.
         intervals: The 95% interval at each budget.
         undecided: At each budget, how many unbroken inputs were cut short or had no gradient.
-        clean_accuracy: The share of inputs that are right as they were given.
         attacks: The attacks that were asked for.
         breaking_point: With `attacks="fmn"`, the smallest change that undoes half of the right answers. It is
             infinite if fewer broke at any size, and NaN if it was not measured.
@@ -55,16 +53,9 @@ class RobustnessCurve(Result):
     breaking_point: float = math.nan
 
     def to_frame(self) -> Any:
-        import pandas as pd
-
         low, high = zip(*self.intervals, strict=True)
-        columns = {
-            "robust_accuracy": self.robust_accuracy,
-            "low": low,
-            "high": high,
-            "undecided": self.undecided,
-        }
-        return pd.DataFrame({"eps": self.eps, **columns})
+        columns = {"eps": self.eps, "robust_accuracy": self.robust_accuracy, "low": low, "high": high}
+        return frame_of(columns | {"undecided": self.undecided}, None)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the curve and its interval, and return the figure."""

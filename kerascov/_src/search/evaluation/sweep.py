@@ -8,11 +8,12 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+from keras import ops
 
 from kerascov._src import backend
 from kerascov._src.core.context import Advance, Cost, RunContext, ignore, overlapped
 from kerascov._src.core.errors import InputError, NotFinite, warn
-from kerascov._src.core.results import Result
+from kerascov._src.core.results import Result, frame_of
 from kerascov._src.core.statistics import clopper_pearson
 from kerascov._src.problem import data
 from kerascov._src.problem.cluster import connected
@@ -20,9 +21,10 @@ from kerascov._src.problem.data import Batch
 from kerascov._src.problem.objective import compared
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import FiniteThreat, check_threat
-from kerascov._src.search.attacks.batch import AttackBatch, attack_batch
+from kerascov._src.search.attacks.base import AttackBatch, attack_batch
 
 _EXAMPLE_ROWS, _EXAMPLE_COLUMNS = 16, 7
+_SHARD = 128
 
 
 def kind_of(variation: Any) -> str:
@@ -61,15 +63,9 @@ class Tally:
         return cls(np.zeros(len(threat.variations), int))
 
     @classmethod
-    def of(
-        cls,
-        block: AttackBatch,
-        threat: FiniteThreat,
-        positions: np.ndarray,
-        right: np.ndarray,
-        statistics: list[np.ndarray],
-    ) -> "Tally":
+    def of(cls, block: AttackBatch, positions: np.ndarray, right: np.ndarray, statistics: list[np.ndarray]) -> "Tally":
         """`right` has a row for each of the positions, and a column for each input."""
+        threat: Any = block.problem.threat
         full = np.zeros((len(threat.variations), len(block)), bool)
         full[positions], shown = right, np.argmin(block.wrong)
         classes = block.y.tolist() if block.problem.classes else []
@@ -96,7 +92,6 @@ class Sweep(Result):
     """Accuracy under each variation of a threat. If no input was finished, the figures are NaN.
 
     Attributes:
-        clean_accuracy: The share of inputs that are right as they were given.
         mean_accuracy: The mean over all variations.
         interval: A cautious 95% interval for that mean.
         robust_accuracy: The share of inputs that are right when clean and under every variation.
@@ -142,10 +137,8 @@ class Sweep(Result):
     ) -> "Sweep":
         positions, inputs = sorted(threat.search_order(batch.problem.shape)), tally.inputs or math.nan
         variations, accuracy = tuple(threat.variations[i] for i in positions), tally.right[positions] / inputs
-        trained = np.array([kind_of(one) in (seen or ()) for one in variations])
-        apart = [
-            None if seen is None or not part.any() else float(accuracy[part].mean()) for part in (trained, ~trained)
-        ]
+        known = np.array([kind_of(one) in (seen or ()) for one in variations])
+        apart = [float(accuracy[part].mean()) if seen is not None and part.any() else None for part in (known, ~known)]
         objective, pooled = batch.problem.objective, tally.statistics
         return cls(
             metrics={} if pooled is None else compared(objective, pooled[:1], pooled[1:]),
@@ -171,15 +164,13 @@ class Sweep(Result):
 
     def to_frame(self) -> Any:
         """One row per variation: its name or kind, its severity if it has one, and its accuracy with a 95% interval."""
-        import pandas as pd
-
         held = np.rint(np.nan_to_num(self.accuracy) * self.inputs)
         low, high = zip(*(clopper_pearson(count, self.inputs) for count in held), strict=True)
         kinds = list(map(kind_of, self.variations))
         severity = [getattr(one, "severity", None) for one in self.variations]
         seen = {} if self._seen is None else {"seen": [kind in self._seen for kind in kinds]}
         columns = {"variation": kinds, "severity": severity, "accuracy": self.accuracy, "low": low, "high": high}
-        return pd.DataFrame(columns | seen | {name: [one[name] for one in self._each] for name in self.metrics})
+        return frame_of(columns | seen | {name: [one[name] for one in self._each] for name in self.metrics}, None)
 
     def grid(self) -> tuple[list[str], list[Any], np.ndarray]:
         """(the heat map's rows, its columns, the accuracy in each cell)."""
@@ -197,8 +188,6 @@ class Sweep(Result):
 
     def plot_examples(self) -> Any:
         """Draw one input under the variations, or under an even choice of them, and mark the wrong answers."""
-        from keras import ops
-
         from kerascov._src.core.plots import gallery
 
         if self._example is None:
@@ -220,9 +209,6 @@ class Sweep(Result):
 
 def _spread(items: list[Any], most: int) -> list[Any]:
     return [items[i] for i in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
-
-
-_SHARD = 128
 
 
 def sweep(
@@ -285,15 +271,11 @@ def tallied(batch: AttackBatch, advance: Advance = ignore) -> Tally:
         tally = _tally_of(batch, advance)
     else:
         tally = Tally.empty(threat)
-        for _, part in batch.in_shards(_sweep_shard, _SHARD):
+        for _, part in batch.in_shards(_tally_of, _SHARD):
             tally += part
             advance(part.inputs)
     batch.run.spend(Cost(tally.inputs * len(threat.search_order(batch.problem.shape))))
     return tally
-
-
-def _sweep_shard(batch: AttackBatch, _: None) -> Tally:
-    return _tally_of(batch)
 
 
 def _tally_of(batch: AttackBatch, advance: Advance = ignore) -> Tally:
@@ -337,7 +319,7 @@ def _tally_of(batch: AttackBatch, advance: Advance = ignore) -> Tally:
             if own_predict:  # holds these passes against the model's own predict
                 block.outputs_at(found["x"][-len(block) :])
             right = found["right"].reshape(len(positions), len(block))
-            tally += Tally.of(block, threat, positions, right, np.split(found["statistics"], len(positions)))
+            tally += Tally.of(block, positions, right, np.split(found["statistics"], len(positions)))
             advance(len(block))
     return tally
 

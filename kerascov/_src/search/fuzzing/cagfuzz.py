@@ -23,9 +23,14 @@ from kerascov._src.search.fuzzing.feedback import one_criterion
 from kerascov._src.search.fuzzing.findings import Pictures
 from kerascov._src.search.fuzzing.mutation import Mutants, MutationStrategy, Pick
 from kerascov._src.search.generative.aeg import AEG
-from kerascov._src.search.generative.features import DeepFeatureFilter, feature_reader
+from kerascov._src.search.generative.features import DeepFeatureFilter
 
 _STEERED_LIMIT = 0.1
+_FRUITLESS_PICKS = 3
+_LONGEST_CLIMB, _RIVALS = 20, 3
+_FIRST_RATE, _MOMENTUM = 1.0, 0.85
+#: As shares of the budget: how far a step should move the image, and how far it may stray before projection.
+_STRIDE, _OVERSHOOT = 0.7, 1.5
 
 
 class CAGFuzz(Fuzzer):
@@ -81,9 +86,8 @@ class CAGFuzz(Fuzzer):
                 "generator, call it from the mutator of a MutationFuzzer."
             )
         super().__init__(threat, space=aeg.space if threat is None else None)
-        if not np.allclose(
-            array_bounds(self.space, aeg.image_shape), array_bounds(aeg.space, aeg.image_shape), atol=1e-5
-        ):
+        ours, theirs = (array_bounds(space, aeg.image_shape) for space in (self.space, aeg.space))
+        if not np.allclose(ours, theirs, atol=1e-5):
             raise InputError(f"The threat has {self.space}, but the AEG was built for {aeg.space}. Use one space.")
         self.aeg = aeg
         self.steer = bool(steer)
@@ -101,10 +105,7 @@ class CAGFuzz(Fuzzer):
         self.filter = filter or DeepFeatureFilter()
 
     def strategy(self, context: FuzzContext) -> Strategy:
-        return (SteeredStrategy if self.steer else GeneratorStrategy)(context, self, self._reference)
-
-
-_FRUITLESS_PICKS = 3
+        return (SteeredStrategy if self.steer else GeneratorStrategy)(context, self)
 
 
 def recency(times: np.ndarray) -> np.ndarray:
@@ -114,14 +115,14 @@ def recency(times: np.ndarray) -> np.ndarray:
 
 
 class GeneratorStrategy(MutationStrategy):
-    def __init__(self, context: FuzzContext, fuzzer: "CAGFuzz", reference: Any) -> None:
+    def __init__(self, context: FuzzContext, fuzzer: CAGFuzz) -> None:
         aeg = fuzzer.aeg
         Pictures(context.space, context.shape, context.name)  # refuses other data
         if (*context.shape, 1)[:3] != (*aeg.image_shape, 1)[:3]:
             raise InputError(f"The AEG makes images of shape {aeg.image_shape}, but the seeds have {context.shape}.")
-        super().__init__(context, fuzzer.criterion, reference, fuzzer.mutants)
+        super().__init__(context, fuzzer.criterion, fuzzer._reference, fuzzer.mutants)
         self.fuzzer, self.usual = fuzzer, 2 * fuzzer.mutants
-        self._features = feature_reader(fuzzer.filter, context.x0[:2], context.space)
+        self._features = fuzzer.filter._reader(context.x0[:2], context.space)
         self.there = backend.compile(lambda given, _: aeg.translate(*given), aeg, key="translate")
         self.back = backend.compile(lambda given, _: aeg.translate_back(*given), aeg, key="translate back")
         low, high = np.array(array_bounds(aeg.space, aeg.image_shape), "float32")
@@ -129,13 +130,7 @@ class GeneratorStrategy(MutationStrategy):
         context.counts.update(generator=0, extractor=0)
 
     def root(self, seed: SeedState) -> Rows:
-        return {
-            **super().root(seed),
-            "time": 0,
-            "depth": 0,
-            "fruitless": 0,
-            "own": self.state["own"][seed.index],
-        }
+        return super().root(seed) | {"time": 0, "depth": 0, "fruitless": 0, "own": self.state["own"][seed.index]}
 
     def parents(self, seed: SeedState, count: int) -> list[Rows]:
         queue = seed.state["queue"]
@@ -213,12 +208,6 @@ class GeneratorStrategy(MutationStrategy):
         return made
 
 
-_LONGEST_CLIMB, _RIVALS = 20, 3
-_FIRST_RATE, _MOMENTUM = 1.0, 0.85
-#: As shares of the budget: how far a step should move the image, and how far it may stray before projection.
-_STRIDE, _OVERSHOOT = 0.7, 1.5
-
-
 class SteeredStrategy(GeneratorStrategy):
     """A round is one step of each seed's climb.
 
@@ -226,12 +215,11 @@ class SteeredStrategy(GeneratorStrategy):
     class. It ends at a failure, since going on would only make the image harder to recognise.
     """
 
-    def __init__(self, context: FuzzContext, fuzzer: "CAGFuzz", reference: Any) -> None:
-        super().__init__(context, fuzzer, reference)
+    def __init__(self, context: FuzzContext, fuzzer: CAGFuzz) -> None:
+        super().__init__(context, fuzzer)
         self.least, self.usual = _LONGEST_CLIMB // 2, _LONGEST_CLIMB
-        self._step = context.compile(
-            self._traced_step, ("steered", self.feedback.key), forward=1, backward=1, models=[fuzzer.aeg]
-        )
+        key = "steered", self.feedback.key
+        self._step = context.compile(self._traced_step, key, forward=1, backward=1, models=[fuzzer.aeg])
 
     def root(self, seed: SeedState) -> Rows:
         return {**super().root(seed), "style": np.zeros(self.fuzzer.aeg.style_size, "float32")}

@@ -24,6 +24,8 @@ from kerascov._src.problem.problem import FRESH_PASSES, Problem
 from kerascov._src.problem.threats.base import Region, ThreatModel
 from kerascov._src.problem.threats.lp import LpBall, Threat
 
+Rows = dict[str, Any]
+
 MEMORY_BYTES = 64 << 20
 _SPOOLED_BYTES = 4 << 20
 _COLUMNS = {"seed_index": "int64", "predicted": "int32", "l2": "float32", "linf": "float32", "changes": "object"}
@@ -93,9 +95,6 @@ class Store:
     def _row(self, position: int) -> np.ndarray:
         self._file.seek(position * self._row_bytes)
         return np.frombuffer(self._file.read(self._row_bytes), "float32")
-
-
-Rows = dict[str, Any]
 
 
 @dataclass(eq=False)

@@ -28,6 +28,12 @@ PIXEL = ("contrast", "brightness", "blur", "noise")
 BLURS = tuple((kind, size) for kind in ("box", "gaussian", "median") for size in (3, 5))
 #: Those of the first four blurs. OpenCV's Gaussian kernels of these sizes are the binomial ones.
 KERNELS = [np.outer(taps, taps) / sum(taps) ** 2 for taps in ([1] * 3, [1] * 5, [1, 2, 1], [1, 4, 6, 4, 1])]
+_NAMES = AFFINE + PIXEL
+_KINDS = _NAMES + tuple(name for name in Corruptions.NAMES if name not in _NAMES)
+_FEW_FAILING = 0.1
+_CONTRAST, _BRIGHTNESS, _BLUR, _NOISE = (_KINDS.index(name) for name in PIXEL)
+_ATTEMPTS, _PARENTS_PER_SCHEDULE = 50, 4
+_ROUNDING = 1e-5  # a smaller difference is not a changed value
 
 
 def affine_maps(kind: np.ndarray, uniform: np.ndarray) -> np.ndarray:
@@ -90,14 +96,6 @@ def _in_words(name: str, uniform: np.ndarray, matrix: np.ndarray) -> str:
         "noise": lambda: "",
     }.get(name, lambda: 1 + _one_of_many(uniform, 5))
     return f"{name} {amount()}".strip()
-
-
-_NAMES = AFFINE + PIXEL
-_KINDS = _NAMES + tuple(name for name in Corruptions.NAMES if name not in _NAMES)
-_FEW_FAILING = 0.1
-_CONTRAST, _BRIGHTNESS, _BLUR, _NOISE = (_KINDS.index(name) for name in PIXEL)
-_ATTEMPTS, _PARENTS_PER_SCHEDULE = 50, 4
-_ROUNDING = 1e-5  # a smaller difference is not a changed value
 
 
 class DeepHunter(Fuzzer):
@@ -208,13 +206,7 @@ class _DeepHunterStrategy(MutationStrategy):
 
     def root(self, seed: SeedState) -> Rows:
         root = super().root(seed)
-        return {
-            **root,
-            "reference": self._pictures.of(root["x"][None])[0],
-            "moved": False,
-            "l0": 0,
-            "linf": 0.0,
-        }
+        return root | {"reference": self._pictures.of(root["x"][None])[0], "moved": False, "l0": 0, "linf": 0.0}
 
     def parents(self, seed: SeedState, count: int) -> list[Rows]:
         if not self._pixel_kinds.size:  # then nothing can follow the first transform
@@ -238,9 +230,8 @@ class _DeepHunterStrategy(MutationStrategy):
         waiting, kinds, amounts = np.arange(len(owner)), np.zeros(len(owner), int), np.zeros(len(owner))
         for _ in range(_ATTEMPTS):
             source = owner[waiting]
-            made, kind, amount, used = self._transform(
-                [picks[i][0] for i in source], originals[source], parents["moved"][source]
-            )
+            seeds = [picks[i][0] for i in source]
+            made, kind, amount, used = self._transform(seeds, originals[source], parents["moved"][source])
             l0, linf = change(made, parents["reference"][source])
             few = parents["l0"][source] + l0 < self._fuzzer.alpha * self._values
             slight = np.maximum(parents["linf"][source], linf) < self._fuzzer.beta
@@ -260,12 +251,8 @@ class _DeepHunterStrategy(MutationStrategy):
                 return {name: parent[name] for name in ("reference", "moved", "l0", "linf")}
             reference = parent["reference"][None]
             l0, linf = change(originals[owner[row]][None], reference)
-            return {
-                "reference": images[row].copy() if corrupted else self._warp(reference, maps[row : row + 1])[0],
-                "moved": True,
-                "l0": l0[0],
-                "linf": linf[0],
-            }
+            reference = images[row].copy() if corrupted else self._warp(reference, maps[row : row + 1])[0]
+            return {"reference": reference, "moved": True, "l0": l0[0], "linf": linf[0]}
 
         def in_words(row: int) -> str:
             if row in waiting:
@@ -284,10 +271,8 @@ class _DeepHunterStrategy(MutationStrategy):
         kind[moved] = pixel[_one_of_many(uniform[moved, 0], len(pixel))]
         made, affine, amount = np.empty_like(images), kind < len(AFFINE), uniform[:, 1]
         maps = affine_maps(kind, uniform[:, 1:]) * affine[:, None, None]
-        gain, offset = (
-            np.where(kind == _CONTRAST, _contrast_gain(amount), 1)[:, None, None, None],
-            np.zeros_like(images),
-        )
+        gain = np.where(kind == _CONTRAST, _contrast_gain(amount), 1)[:, None, None, None]
+        offset = np.zeros_like(images)
         offset[kind == _BRIGHTNESS] = _brightness_offset(amount[kind == _BRIGHTNESS])[:, None, None, None]
         for i in np.flatnonzero(kind == _NOISE):
             offset[i] = _noise_offsets(active[i].rng, images[i])

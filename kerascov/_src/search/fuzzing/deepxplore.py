@@ -18,7 +18,7 @@ from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.search.fuzzing.base import Fuzzer
 from kerascov._src.search.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, indices, rms_scaled
-from kerascov._src.search.fuzzing.feedback import neuron_feedback
+from kerascov._src.search.fuzzing.feedback import CoverageFeedback
 from kerascov._src.search.fuzzing.findings import Pictures
 
 _STEPS_PER_ROUND = 5
@@ -109,24 +109,19 @@ class _DeepXploreStrategy(Strategy):
         self._fuzzer, self.least, self.usual = fuzzer, fuzzer.steps, fuzzer.steps
         context.change = f"{fuzzer.constraint} by gradient steps" if fuzzer.constraint else "gradient steps"
         if fuzzer.constraint:
-            self._sides = Pictures(context.space, context.shape, f"DeepXplore's {fuzzer.constraint} constraint").shape[
-                :2
-            ]
+            pictures = Pictures(context.space, context.shape, f"DeepXplore's {fuzzer.constraint} constraint")
+            self._sides = pictures.shape[:2]
             if fuzzer.constraint == "occlusion" and np.greater_equal(fuzzer.rectangle[:2], self._sides).any():
                 raise InputError(f"The rectangle {fuzzer.rectangle} lies outside images of size {self._sides}.")
         self._others = [self._companion(model) for model in fuzzer.other_models]
-        self._guides = [
-            neuron_feedback(context, fuzzer.threshold, None, one) for one in (context.problem, *self._others)
-        ]
+        self._guides = [CoverageFeedback(context, NC(fuzzer.threshold), problem=one) for one in (None, *self._others)]
         key = "deepxplore", fuzzer.constraint, *(feedback.key for feedback in self._guides)
         shared = {name: getattr(fuzzer, name) for name in ("step_size", "push", "neuron_weight")}
         self._stretch = context.compile(self._climb, key, models=[other.model for other in self._others], shared=shared)
 
     def _companion(self, model: Any) -> Problem:
-        context = self.context
-        other = Problem(
-            model, context.sample, None, context.problem.threat, classes_for=context.name, batch_size=context.batch_size
-        )
+        context, threat = self.context, self.context.problem.threat
+        other = Problem(model, context.sample, None, threat, classes_for=context.name, batch_size=context.batch_size)
         if other.model is context.problem.model:
             raise InputError("other_models holds the model under test, which cannot disagree with itself.")
         if other.classes != context.problem.classes or other.inputs.chosen != context.problem.inputs.chosen:
@@ -152,13 +147,8 @@ class _DeepXploreStrategy(Strategy):
             return rows.where(_going(old, given), new, old)
 
         count, no = ops.shape(given["x"])[0], given["taken"] < 0
-        seen = [
-            {
-                "logits": ops.zeros((count, self.context.problem.classes)),
-                "scaled": ops.zeros((count, feedback.layout.size)),
-            }
-            for feedback in self._guides
-        ]
+        logits = ops.zeros((count, self.context.problem.classes))
+        seen = [{"logits": logits, "scaled": ops.zeros((count, guide.layout.size))} for guide in self._guides]
         start = {"x": given["x"], "next": given["x"], "seen": seen, "taken": given["taken"], "found": no, "ended": no}
         return backend.while_loop(
             lambda state: ops.mean(ops.cast(~_going(state, given), "float32")) < _IDLE_SHARE, one_step, start
@@ -177,9 +167,8 @@ class _DeepXploreStrategy(Strategy):
             return scale * total, seen
 
         _, seen, gradient = backend.value_and_grad(objective, given["x"])
-        direction = constrained(
-            self._fuzzer.constraint, rms_scaled(gradient * (shared["unit"] / scale)), given["window"]
-        )
+        slope = rms_scaled(gradient * (shared["unit"] / scale))
+        direction = constrained(self._fuzzer.constraint, slope, given["window"])
         x = given["x"] + shared["step_size"] * shared["unit"] * direction
         return {"seen": seen, "next": self.context.confine(x, given, shared)}
 

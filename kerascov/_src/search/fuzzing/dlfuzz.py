@@ -16,23 +16,39 @@ from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.search.fuzzing.base import Fuzzer
 from kerascov._src.search.fuzzing.context import FuzzContext, Rows, SeedState, Strategy, indices, rms_scaled
-from kerascov._src.search.fuzzing.feedback import neuron_feedback
+from kerascov._src.search.fuzzing.feedback import CoverageFeedback
 from kerascov._src.search.fuzzing.gradient import GradientStrategy
+
+STRATEGIES = ("most_covered", "least_covered", "top_weights", "near_threshold")
+FIXED, FEATURES = 17, 29
+_POPULATION, _HISTORY, _LIMIT = 100, 300, 5
+# Parts of class names, for all layer types but the seventh, "other".
+_TYPES = (
+    ("Normalization",),
+    ("Pooling",),
+    ("Conv",),
+    ("Dense",),
+    ("Activation", "ReLU", "ELU", "Softmax"),
+    ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate", "Dot"),
+)
 
 
 class NeuronFuzzer(Fuzzer):
+    """The defaults are ADAPT's."""
+
     _relative_limit = 0.5
     uses_gradients = True
 
     def __init__(
         self,
-        threat: Threat | None,
-        space: InputSpace | None,
-        neurons: int,
-        steps: int,
-        step_size: float,
-        threshold: float,
-        layers: Any,
+        threat: Threat | None = None,
+        *,
+        neurons: int = 10,
+        steps: int = 3,
+        step_size: float = 0.1,
+        threshold: float = 0.5,
+        layers: Any = None,
+        space: InputSpace | None = None,
     ) -> None:
         super().__init__(threat, space=space)
         self.neurons, self.steps = whole_number("neurons", neurons), whole_number("steps", steps)
@@ -44,13 +60,11 @@ class NeuronStrategy(GradientStrategy):
     """`aim` gives "neurons": a weight per neuron, whose raw values the objective adds up."""
 
     def __init__(self, context: FuzzContext, fuzzer: NeuronFuzzer) -> None:
-        self.feedback = feedback = neuron_feedback(context, fuzzer.threshold, fuzzer.layers)
-        super().__init__(
-            context, (type(self), feedback.key), {"step_size": fuzzer.step_size}, {"scaled": (feedback.layout.size,)}
-        )
-        self.size, self.threshold = feedback.layout.size, fuzzer.threshold
+        self.feedback = feedback = CoverageFeedback(context, NC(fuzzer.threshold, layers=fuzzer.layers))
+        self.size, self.threshold, shared = feedback.layout.size, fuzzer.threshold, {"step_size": fuzzer.step_size}
+        super().__init__(context, fuzzer.steps, (type(self), feedback.key), shared, {"scaled": (self.size,)})
+        self.incoming = feedback.incoming_weights()
         self.chosen = min(fuzzer.neurons, self.size)
-        self.steps, self.least, self.usual = fuzzer.steps, 2 * fuzzer.steps, 10 * fuzzer.steps
         self._read = context.compile(self.look, ("nc", feedback.key), forward=1)
 
     @abstractmethod
@@ -68,25 +82,19 @@ class NeuronStrategy(GradientStrategy):
 
         def objective(x: Tensor) -> tuple[Tensor, Rows]:
             seen, values = self.feedback.neurons(x, given)
-            return scale * (
-                self.class_term(seen["logits"], given) + 0.5 * ops.sum(values * given["neurons"], axis=1)
-            ), seen
+            raised = 0.5 * ops.sum(values * given["neurons"], axis=1)
+            return scale * (self.class_term(seen["logits"], given) + raised), seen
 
         _, seen, gradient = backend.value_and_grad(objective, given["x"])
         move = shared["step_size"] * unit * self.direction(gradient * (unit / scale))
         return {**seen, "next": self.context.confine(given["x"] + move, given, shared)}
 
     def begin(self, seeds: np.ndarray) -> None:
-        self.state = {
-            "seeds": np.zeros(self.size, bool),
-            "counts": np.zeros(self.size, np.int64),
-            "opened": 0,
-        }
+        self.state = {"seeds": np.zeros(self.size, bool), "counts": np.zeros(self.size, np.int64), "opened": 0}
 
     def open(self, active: list[SeedState]) -> None:
         super().open(active)
-        new = [seed for seed in active if "root" not in seed.state]
-        if new:
+        if new := [seed for seed in active if "root" not in seed.state]:
             scaled = self._read(self.context.rows(indices(new)))["scaled"]
             self.state["seeds"] |= (scaled > self.threshold).any(axis=0)
             self.state["counts"] += (scaled > self.threshold).sum(axis=0)
@@ -98,13 +106,7 @@ class NeuronStrategy(GradientStrategy):
         self.state = {name: value + state[name] for name, value in self.state.items()}  # for booleans, + is "or"
 
     def coverage(self) -> dict[str, float]:
-        return {
-            "before": float(self.state["seeds"].mean()),
-            "after": float((self.state["counts"] > 0).mean()),
-        }
-
-
-STRATEGIES = ("most_covered", "least_covered", "top_weights", "near_threshold")
+        return {"before": float(self.state["seeds"].mean()), "after": float((self.state["counts"] > 0).mean())}
 
 
 class DLFuzz(NeuronFuzzer):
@@ -141,7 +143,9 @@ class DLFuzz(NeuronFuzzer):
         layers: Any = None,
         space: InputSpace | None = None,
     ) -> None:
-        super().__init__(threat, space, neurons, steps, step_size, threshold, layers)
+        super().__init__(
+            threat, neurons=neurons, steps=steps, step_size=step_size, threshold=threshold, layers=layers, space=space
+        )
         names = [strategies] if isinstance(strategies, str) else strategies
         self.strategies = tuple(one_of("Each strategy", name, STRATEGIES) for name in names)
         if not self.strategies:
@@ -170,7 +174,7 @@ class _DLFuzzStrategy(NeuronStrategy):
 
     def __init__(self, context: FuzzContext, fuzzer: DLFuzz) -> None:
         super().__init__(context, fuzzer)
-        self._strategies, self._incoming = fuzzer.strategies, self.feedback.incoming_weights()
+        self._strategies = fuzzer.strategies
 
     def class_term(self, logits: Tensor, given: Rows) -> Tensor:
         return 0.5 * rows.total(logits * given["rivals"]) - self.context.problem.objective.support(logits, given["y"])
@@ -186,16 +190,13 @@ class _DLFuzzStrategy(NeuronStrategy):
         neurons = np.zeros(scaled.shape, "float32")
         for i, strategy in enumerate(self._strategies):
             count = len(range(i, self.chosen, len(self._strategies)))
-            weights = preferences(strategy, self.state["counts"], self._incoming, scaled, self.threshold)
+            weights = preferences(strategy, self.state["counts"], self.incoming, scaled, self.threshold)
             # Exponential clocks draw without replacement; the floor makes it uniform once weights run out.
             clocks = np.stack([seed.rng.standard_exponential(self.size) for seed in active]) / (np.abs(weights) + 1e-12)
             drawn = np.argpartition(np.where(neurons == 0, clocks, np.inf), max(count - 1, 0), axis=1)[:, :count]
             np.put_along_axis(neurons, drawn, np.where(np.take_along_axis(weights, drawn, 1) < 0, -1, 1), axis=1)
-        logits = np.stack([entry["logits"] for entry in popped])
-        return {
-            "neurons": neurons,
-            "rivals": self.context.problem.objective.rivals(logits, self.context.y[indices(active)], 4),
-        }
+        logits, y = np.stack([entry["logits"] for entry in popped]), self.context.y[indices(active)]
+        return {"neurons": neurons, "rivals": self.context.problem.objective.rivals(logits, y, 4)}
 
     def promising(self, active: list[SeedState], seen: Rows, wrong: np.ndarray) -> np.ndarray:
         fired = seen["scaled"] > self.threshold
@@ -204,19 +205,6 @@ class _DLFuzzStrategy(NeuronStrategy):
         gained = np.bincount(fired[:, fresh].argmax(axis=0), minlength=len(active)) / self.size
         self.state["counts"] += fired.sum(axis=0)
         return gained > 0.01 / np.array([seed.state["number"] for seed in active])
-
-
-FIXED, FEATURES = 17, 29
-_POPULATION, _HISTORY, _LIMIT = 100, 300, 5
-# Parts of class names, for all layer types but the seventh, "other".
-_TYPES = (
-    ("Normalization",),
-    ("Pooling",),
-    ("Conv",),
-    ("Dense",),
-    ("Activation", "ReLU", "ELU", "Softmax"),
-    ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate", "Dot"),
-)
 
 
 class ADAPT(NeuronFuzzer):
@@ -239,19 +227,6 @@ class ADAPT(NeuronFuzzer):
         findings = kc.fuzzing.ADAPT(threat)(model, x, y, budget=500)
         ```
     """
-
-    def __init__(
-        self,
-        threat: Threat | None = None,
-        *,
-        neurons: int = 10,
-        steps: int = 3,
-        step_size: float = 0.1,
-        threshold: float = 0.5,
-        layers: Any = None,
-        space: InputSpace | None = None,
-    ) -> None:
-        super().__init__(threat, space, neurons, steps, step_size, threshold, layers)
 
     def strategy(self, context: FuzzContext) -> Strategy:
         return AdaptStrategy(context, self)
@@ -301,7 +276,7 @@ class AdaptStrategy(NeuronStrategy):
 
     def __init__(self, context: FuzzContext, fuzzer: ADAPT) -> None:
         super().__init__(context, fuzzer)
-        self._fixed = fixed_features(self.feedback.layout, self.feedback.incoming_weights())
+        self._fixed = fixed_features(self.feedback.layout, self.incoming)
 
     def class_term(self, logits: Tensor, given: Rows) -> Tensor:
         return 0.5 * self.context.problem.objective.doubt(logits, given["y"])  # −p/2, up to a constant

@@ -9,7 +9,7 @@ from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.identity import fingerprint
-from kerascov._src.measure.coverage.criteria import NC, resolve
+from kerascov._src.measure.coverage.criteria import resolve
 from kerascov._src.measure.coverage.criterion import Criterion, State
 from kerascov._src.measure.coverage.tracker import Tracker
 from kerascov._src.problem.problem import Problem
@@ -37,21 +37,16 @@ class CoverageFeedback:
             tracker.adapt_to(context.references, context.sample)
         elif criterion.needs_reference:
             context.counts["forward"] += tracker.adapt(reference).result().cost.forward
-        self._coverage_state, self.probe = tracker.bind(context.sample), tracker.probe
-        context.references = self._coverage_state.references or context.references
-        self.criterion, self.layout = (
-            self._coverage_state.criteria[criterion.name],
-            self._coverage_state.layouts[criterion.name],
-        )
-        self.key = self._coverage_state.views, self._problem.key
-        ranges = [(fitted.low, fitted.high) for fitted in self._coverage_state.references.values()]
+        self._state, self.probe = tracker.bind(context.sample), tracker.probe
+        context.references = self._state.references or context.references
+        self.criterion, self.layout = self._state.criteria[criterion.name], self._state.layouts[criterion.name]
+        self.key = self._state.views, self._problem.key
+        ranges = [(fitted.low, fitted.high) for fitted in self._state.references.values()]
         context.basis.append([repr(self.layout), fingerprint(ranges)])
 
     def read(self, x: Tensor, given: Rows) -> Rows:
         """Inside a compiled function: the "logits" and the probe's reading."""
-        logits, reading = self.probe.watch(
-            lambda: self._problem.outputs(x, given["other_inputs"]), self._coverage_state.views
-        )
+        logits, reading = self.probe.watch(lambda: self._problem.outputs(x, given["other_inputs"]), self._state.views)
         # Without classes, all inputs are of one.
         classes = ops.argmax(logits, axis=1) if self._problem.classes else ops.zeros((ops.shape(x)[0],), "int32")
         return {**reading, "logits": logits, "classes": classes}
@@ -59,11 +54,11 @@ class CoverageFeedback:
     def neurons(self, x: Tensor, given: Rows) -> tuple[Rows, Tensor]:
         """Inside a compiled function, for NC: the "logits" and "scaled" neurons, and the raw neurons."""
         reading = self.read(x, given)
-        neurons = self._coverage_state.neurons(reading, self.criterion.name)
+        neurons = self._state.neurons(reading, self.criterion.name)
         return {"logits": reading["logits"], "scaled": neurons.scaled}, neurons.values
 
     def profiles(self, reading: Rows) -> np.ndarray:
-        return self._coverage_state.profiles(reading)[self.criterion.name]
+        return self._state.profiles(reading)[self.criterion.name]
 
     def empty(self) -> State:
         return self.criterion.start(self.layout)
@@ -85,9 +80,3 @@ class CoverageFeedback:
             fits = kernel is not None and kernel.shape[-1] == width
             parts.append(ops.convert_to_numpy(kernel).reshape(-1, width).mean(0) if fits else np.zeros(width))
         return np.concatenate(parts)
-
-
-def neuron_feedback(
-    context: FuzzContext, threshold: float, layers: Any, problem: Problem | None = None
-) -> CoverageFeedback:
-    return CoverageFeedback(context, NC(threshold, layers=layers), problem=problem)

@@ -11,15 +11,17 @@ from keras import tree
 from kerascov._src.core import storage
 from kerascov._src.core.context import Cost
 from kerascov._src.core.errors import InputError, real_number, warn, whole_number
-from kerascov._src.core.results import Result
+from kerascov._src.core.results import Result, frame_of
 from kerascov._src.problem import data
-from kerascov._src.problem.data import is_frame
 from kerascov._src.problem.threats.lp import Threat, threat_config
 from kerascov._src.problem.threats.space import InputSpace, array_bounds, space_config
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+_KIND, _VERSION = "fuzzing findings", 3
+_PER_CASE = ("x", "y", "x0", "seed_index", "predicted", "l2", "linf", "changes")
 
 
 class Pictures:
@@ -45,10 +47,6 @@ class Pictures:
         if len(self._input_shape) == 2:
             return self._low + images[..., 0] * self._width
         return self._space.from_images(images)
-
-
-_KIND, _VERSION = "fuzzing findings", 3
-_PER_CASE = ("x", "y", "x0", "seed_index", "predicted", "l2", "linf", "changes")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -109,11 +107,8 @@ class Findings(Result):
         return len(self.y)
 
     def to_frame(self) -> "pd.DataFrame":
-        import pandas as pd
-
         columns = {name: getattr(self, name) for name in _PER_CASE if name not in ("x", "x0")}
-        columns = {name: a.ravel() if a.size == len(a) else list(a) for name, a in columns.items()}
-        return pd.DataFrame(columns)
+        return frame_of({name: a.ravel() if a.size == len(a) else list(a) for name, a in columns.items()}, None)
 
     def split(self, share: float = 0.65, seed: int = 0) -> tuple["Findings", "Findings"]:
         """Two parts, pools included, that have no root seed in common. The first has `share` of the roots.
@@ -178,9 +173,7 @@ class Findings(Result):
     def load(cls, path: storage.PathLike) -> "Findings":
         """Read a file of `save`."""
         nest, large = storage.load_nest(path, _KIND, _VERSION)
-        large = {
-            name: a.astype(object) if a.dtype.kind == "U" else a for name, a in large.items()
-        }  # as Keras takes them
+        large |= {name: a.astype(object) for name, a in large.items() if a.dtype.kind == "U"}  # as Keras takes them
 
         def rebuild(fields: dict[str, Any]) -> "Findings":
             arrays = {name: tree.map_structure(large.__getitem__, fields[name]) for name in _PER_CASE if name in fields}
@@ -197,7 +190,7 @@ class Findings(Result):
     def _stored(self, prefix: str, large: dict[str, np.ndarray]) -> dict[str, Any]:
         fields = dict(vars(self), cost=dataclasses.astuple(self.cost), space=space_config(self.space))
         fields["threat"] = self.threat and threat_config(self.threat)
-        if is_frame(self.x):
+        if data.is_frame(self.x):
             fields["frame"] = {"columns": list(self.x.columns), "types": list(map(str, self.x.dtypes))}
             for name in ("x", "x0"):
                 frame = getattr(self, name)
@@ -226,6 +219,5 @@ def _as_frame(arrays: list[np.ndarray], columns: list[Any], types: list[str]) ->
     import pandas as pd
 
     frame = pd.DataFrame(dict(zip(columns, arrays[1:], strict=True)), index=arrays[0])
-    return frame.astype(
-        {name: "object" if kind == "str" else kind for name, kind in zip(columns, types, strict=True)}
-    ).infer_objects()
+    kinds = {name: "object" if kind == "str" else kind for name, kind in zip(columns, types, strict=True)}
+    return frame.astype(kinds).infer_objects()

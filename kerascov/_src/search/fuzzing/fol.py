@@ -89,9 +89,8 @@ class _FOLStrategy(GradientStrategy):
     step_passes, look_passes = (2, 2), (1, 1)
 
     def __init__(self, context: FuzzContext, fuzzer: FOLFuzz) -> None:
-        super().__init__(context, ("fol", fuzzer.step_rule), {"weight": fuzzer.weight}, {"fol": ()})
+        super().__init__(context, fuzzer.steps, ("fol", fuzzer.step_rule), {"weight": fuzzer.weight}, {"fol": ()})
         self._fuzzer = fuzzer
-        self.steps, self.least, self.usual = fuzzer.steps, 2 * fuzzer.steps, 10 * fuzzer.steps
 
     def look(self, given: Rows, shared: Rows) -> Rows:
         logits, fol, _ = scores(self.context.problem, given["x"], given, shared["unit"])

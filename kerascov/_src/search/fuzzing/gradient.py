@@ -17,7 +17,6 @@ _LONGEST_QUEUE = 64
 class GradientStrategy(Strategy):
     """A round is one pop for every seed, whose steps run on the device without a trip to the host."""
 
-    steps: int
     #: The (forward, backward) passes of `step`, and of `look`.
     step_passes: tuple[int, int] = 1, 1
     look_passes: tuple[int, int] = 1, 0
@@ -25,10 +24,15 @@ class GradientStrategy(Strategy):
     choosy = False
     change = "gradient steps"
 
-    def __init__(self, context: FuzzContext, key: Hashable, shared: Rows, seen: dict[str, tuple[int, ...]]) -> None:
+    def __init__(self, context: FuzzContext, steps: int, key: Hashable, shared: Rows, seen: Rows) -> None:
         """`key` and `shared` are as for `FuzzContext.compile`. `seen` has the shapes of `look`'s other results."""
         super().__init__(context)
-        self._key, self.shared, self._seen = key, shared, {**seen, "logits": context.logits.shape[1:]}
+        self.steps, self.least, self.usual = steps, 2 * steps, 10 * steps
+        self._key, self.shared, self._seen = (
+            key,
+            shared,
+            {**seen, "logits": context.logits.shape[1:], "x": context.shape},
+        )
         self._pops: dict[int, Callable[[Rows], Rows]] = {}
 
     @abstractmethod
@@ -103,10 +107,7 @@ class GradientStrategy(Strategy):
             return number + 1, x, noted(noted(path, number - 1, seen), number, {"x": x})
 
         count = ops.shape(given["x"])[0]
-        empty = {
-            name: ops.zeros((count, self.steps, *shape))
-            for name, shape in {**self._seen, "x": self.context.shape}.items()
-        }
+        empty = {name: ops.zeros((count, self.steps, *shape)) for name, shape in self._seen.items()}
         start = ops.zeros((), "int32"), given["x"], empty
         length, x, path = backend.while_loop(lambda carried: carried[0] < shared["length"], one_step, start)
         return noted(path, length - 1, self.look({**given, "x": x}, shared))

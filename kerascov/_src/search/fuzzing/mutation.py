@@ -24,6 +24,9 @@ from kerascov._src.search.fuzzing.feedback import CoverageFeedback, one_criterio
 
 #: A seed, the entry of its queue to mutate, and how many mutants to make.
 Pick = tuple[SeedState, Rows, int]
+PRIORITIES = ("fresh", "uniform")
+_LONGEST_QUEUE, _REMEMBERED = 64, 256
+_VALUES_PER_ROUND = 1 << 22
 
 
 class Mutants(NamedTuple):
@@ -32,11 +35,6 @@ class Mutants(NamedTuple):
     x: np.ndarray
     lineage: Callable[[int], Rows]  # what else to queue with the row
     change: Callable[[int], str]  # what made it from its parent, in words
-
-
-PRIORITIES = ("fresh", "uniform")
-_LONGEST_QUEUE, _REMEMBERED = 64, 256
-_VALUES_PER_ROUND = 1 << 22
 
 
 def priority(times_fuzzed: np.ndarray) -> np.ndarray:
@@ -154,10 +152,7 @@ class MutationStrategy(Strategy):
             self.state["suite"] = self.feedback.absorb(self.state["suite"], profiles)[0]
 
     def coverage(self) -> dict[str, float]:
-        return {
-            "before": self.state["before"],
-            "after": float(self.feedback.criterion.result(self.state["suite"])),
-        }
+        return {"before": self.state["before"], "after": float(self.feedback.criterion.result(self.state["suite"]))}
 
 
 def is_new(seed: SeedState, key: int) -> bool:
@@ -242,9 +237,8 @@ class _MutatorStrategy(MutationStrategy):
             if not np.isfinite(brood).all():
                 raise InputError(f"The mutator returned NaN or infinity for seed {seed.index}.")
             broods.append(brood)
-        return Mutants(
-            np.concatenate(broods), lambda row: {}, lambda row: getattr(self._mutator, "__name__", "mutator")
-        )
+        name = getattr(self._mutator, "__name__", "mutator")
+        return Mutants(np.concatenate(broods), lambda row: {}, lambda row: name)
 
     def _brood(self, copies: np.ndarray, seed: SeedState) -> np.ndarray:
         layout = self.context.problem.inputs

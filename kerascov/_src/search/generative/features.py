@@ -18,6 +18,9 @@ from kerascov._src.measure.probe import Probe, View
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import conform, declared_inputs, explained, keras_model
 from kerascov._src.problem.threats.space import InputSpace, check_bounds
+from kerascov._src.search.generative.aeg import classes_of
+
+Reader = Callable[[np.ndarray], np.ndarray]
 
 _VGG_FILE = "vgg19_weights_tf_dim_ordering_tf_kernels.h5"
 _LAYER = Remedy("layer=.", "--filter-layer.")
@@ -137,8 +140,7 @@ class DeepFeatureFilter:
         x, y = np.asarray(x), np.asarray(y)
         if x.shape[:1] != y.shape[:1] or not y.ndim or not len(y):
             raise InputError(f"Give images and one label for each; got the shapes {x.shape} and {y.shape}.")
-        y = y.reshape(len(y), -1)
-        y = y.argmax(1) if y.shape[1] > 1 else y[:, 0]
+        y = classes_of(y, len(x))
         chosen = np.random.default_rng(whole_number("seed", seed, 0)).permutation(len(y))[:_MOST_IMAGES_PAIRED]
         different = np.triu(y[chosen, None] != y[chosen])
         if not different.any():
@@ -146,9 +148,8 @@ class DeepFeatureFilter:
         vectors = self.features(x[chosen], space=space, batch_size=batch_size)
         return (vectors @ vectors.T)[different]
 
-    def _reader(
-        self, sample: np.ndarray, space: InputSpace, batch_size: int | None
-    ) -> Callable[[np.ndarray], np.ndarray]:
+    def _reader(self, sample: np.ndarray, space: InputSpace, batch_size: int | None = None) -> Reader:
+        """`features` with the set-up done once, for a fuzzer that calls it in every round."""
         prepared = conform(self.extractor, self.extractor_inputs(sample, space))
         read, size = self._layer_reader(prepared), data.check_batch_size(batch_size, prepared)
 
@@ -164,7 +165,7 @@ class DeepFeatureFilter:
 
         return features
 
-    def _layer_reader(self, sample: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    def _layer_reader(self, sample: np.ndarray) -> Reader:
         model, layer = self.extractor, self.layer
         if layer is None:
 
@@ -225,10 +226,3 @@ def _vgg19(weights: PathLike | None) -> keras.Model:
             "machine with internet access and pass DeepFeatureFilter(weights=path). Or use another network: "
             "DeepFeatureFilter('timm/resnet18.a1_in1k'), or DeepFeatureFilter(extractor=model) for one of your own."
         ) from error
-
-
-def feature_reader(
-    filter: DeepFeatureFilter, sample: np.ndarray, space: InputSpace
-) -> Callable[[np.ndarray], np.ndarray]:
-    """`filter.features` with the set-up done once, for a fuzzer that calls it in every round."""
-    return filter._reader(sample, space, None)
