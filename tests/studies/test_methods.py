@@ -10,7 +10,7 @@ from scipy import special
 import kerascov as kc
 from kerascov._src.studies import cagfuzz, yan
 from kerascov._src.studies.robot import Baseline, ClippedPGD, ReleasedFOLFuzz
-from kerascov._src.studies.units import StudyContext
+from kerascov._src.studies.steps import StudyContext
 from tests import gallery
 
 pytestmark = pytest.mark.long

@@ -11,7 +11,7 @@ import pytest
 
 import kerascov as kc
 from kerascov._src.core.storage import load_arrays
-from kerascov._src.studies import entry, units
+from kerascov._src.studies import entry, steps
 from kerascov._src.studies.yan import SuiteNC
 from tests import gallery
 
@@ -101,7 +101,7 @@ def test_dong_on_a_trained_model_resumes_after_a_kill(data, tmp_path, monkeypatc
     model, (x, y) = dense(), (part[:120] for part in data[1])
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     model.fit(*data[0], batch_size=128, epochs=3, verbose=0)
-    weights, perform, performed = model.get_weights(), units._perform, []
+    weights, perform, performed = model.get_weights(), steps._perform, []
 
     def dong(**options):
         return kc.studies.dong(model, (data[0], (x, y)), THREAT, criteria=["nc", "kmnc"], **OPTIONS | options)
@@ -113,7 +113,7 @@ def test_dong_on_a_trained_model_resumes_after_a_kill(data, tmp_path, monkeypatc
         return perform(study, task)
 
     whole = dong()
-    monkeypatch.setattr(units, "_perform", dying)
+    monkeypatch.setattr(steps, "_perform", dying)
     with pytest.raises(KeyboardInterrupt):
         dong(out=tmp_path)
     pd.testing.assert_frame_equal(dong(out=tmp_path).table, whole.table)
@@ -171,7 +171,7 @@ def stored_study(out, **options):
 @pytest.mark.parametrize("version", [1, 2])
 def test_stored_folders_open_whole(version, tmp_path, monkeypatch):
     folder = shutil.copytree(Path(__file__).with_name(f"units_v{version}"), tmp_path / "dong-units")
-    monkeypatch.setattr(units, "_perform", None)
+    monkeypatch.setattr(steps, "_perform", None)
     study = stored_study(tmp_path)
     stored = [row for file in folder.iterdir() for row in load_arrays(file, "study unit", 2)[0]["rows"]]
     assert len(study.table) == len(stored)
@@ -186,7 +186,7 @@ def test_stored_folders_open_whole(version, tmp_path, monkeypatch):
 
 
 def test_bad_input_is_refused_before_any_training(data, monkeypatch):
-    monkeypatch.setattr(units, "_perform", None)
+    monkeypatch.setattr(steps, "_perform", None)
     constant = dense()
     constant.set_weights([0 * weight for weight in constant.get_weights()])
     for message, options in {
@@ -237,8 +237,8 @@ def test_a_folder_is_refused_to_a_builder_that_differs_in_one_setting(change, da
         run(context, work[:1], *others)
         raise KeyboardInterrupt
 
-    run = units.run
-    monkeypatch.setattr(units, "run", first_unit_alone)
+    run = steps.run
+    monkeypatch.setattr(steps, "run", first_unit_alone)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             study()

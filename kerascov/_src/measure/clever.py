@@ -182,7 +182,6 @@ def clever(
         batches: How many largest slopes the estimate is fitted to.
         samples: How many points each of those is taken over.
         target: A class, or one per input, to measure the distance to. By default the nearest.
-        space: The `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
 
     Returns:
         A `Clever`.

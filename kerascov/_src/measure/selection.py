@@ -275,7 +275,7 @@ def select(
     surprise = None
     if by in SURPRISE:
         known = problem.read(reference).whole().x if stated and stated.encoding else reference
-        surprise = Scorer(model, known, by, batch_size=batch_size)
+        surprise = Scorer(model, known, by, None, batch_size)
     if by == "deep_gini" and problem.source.first.y is not None and not scoring.has_uncertainty(problem):
         by_loss = Remedy("by='zol'", "--by zol")
         warn(f"This task gives no probabilities for DeepGini, so cases are chosen by their loss. Pass {by_loss}.")

@@ -372,14 +372,7 @@ METHODS: dict[str, Any] = {"dsa": DSA, "lsa": LSA, "mdsa": MDSA}
 class Scorer:
     """A method fitted to a model's reference traces, for scoring any number of batches."""
 
-    def __init__(
-        self,
-        model: Any,
-        reference: Any,
-        method: str | Surprise = "dsa",
-        layers: Layers = None,
-        batch_size: int | None = None,
-    ) -> None:
+    def __init__(self, model: Any, reference: Any, method: Any, layers: Layers, batch_size: int | None) -> None:
         if reference is None:
             raise InputError("Surprise is measured against reference data. Pass reference=x_train.")
         if isinstance(method, Surprise):

@@ -15,12 +15,15 @@ from kerascov._src.search.generative.aeg import AEG
 from kerascov._src.search.generative.features import DeepFeatureFilter
 from kerascov._src.studies import steps
 from kerascov._src.studies.claims import Analysis, spread, values, wide
-from kerascov._src.studies.units import Pair, StudyContext, Trial, Unit
+from kerascov._src.studies.steps import Pair, StudyContext, Trial, Unit
 
 PAPER = "Zhang et al., CAGFuzz: Coverage-Guided Adversarial Generative Fuzzing Testing for Image-Based Systems"
 _TRAINED_ON, _CALIBRATION_INPUTS = 0.65, 1000
 _CANDIDATES, _IMAGES_AT_ONCE = 20, 128
 _RETRAININGS = ("before", "seeds", "cagfuzz", "fgsm", "deephunter")
+DATA_SETS = ("mnist", "cifar10")
+_ERRORS = {"FGSM": (162, 69), "DeepHunter": (670, 193), "DeepXplore": (34, 20)}  # on MNIST, on CIFAR-10
+_UNTRACEABLE = "The paper's count cannot be traced to any released loop, weights or images"
 
 
 def units(study: StudyContext, seed: int) -> list[Unit]:
@@ -78,12 +81,6 @@ def _fgsm(trial: Trial, model: Any, seeds: Pair) -> attacks.AttackResult:
     return completed(attacks.FGSM(trial.threat.with_eps(trial.threat.eps / 3))(model, *seeds))
 
 
-def _distances(study: StudyContext, x: np.ndarray, x0: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(L2, L∞), in the units of the bounds."""
-    change = (study.threat.space.to_pixels(x) - study.threat.space.to_pixels(x0)).reshape(len(x), x0[:1].size)
-    return np.linalg.norm(change, axis=1), np.abs(change).max(axis=1)
-
-
 def transfer(trial: Trial) -> None:
     """How useful one mutant of each of a few images is as training data, by the model that made it."""
     study, name, rng = trial.study, trial.unit.model, np.random.default_rng(trial.seed)
@@ -123,7 +120,7 @@ def errors(trial: Trial) -> None:
     wrong = ~steps.holds(model, (x, y))
     trial.keep("of_misclassified", _reconstructed(trial, (x[wrong], y[wrong])), y[wrong])
     some = steps.first(seeds, _IMAGES_AT_ONCE)
-    size = np.median(_distances(study, _reconstructed(trial, some), some[0])[0])
+    size = np.median(steps.distances(study, _reconstructed(trial, some), some[0])[0])
     kept = len(found["cagfuzz"]) + len(found["cagfuzz"].pool or ())
     trial.record("generator", {"l2": size / width, "share_past_filter": kept / count})
     noise = fuzzing.RandomNoise(Threat(float(size), "l2", space=space))
@@ -132,7 +129,7 @@ def errors(trial: Trial) -> None:
     found["deepxplore"] = steps.fuzzed(trial, rival, model, steps.first(seeds, trial.size.attacked))
     failures: dict[str, tuple[Any, ...]] = {name: (cases.l2, cases.linf, cases.cost) for name, cases in found.items()}
     fgsm = _fgsm(trial, model, seeds)
-    failures["fgsm"] = (*(norm[fgsm.success] for norm in _distances(study, fgsm.x, fgsm.x0)), fgsm.cost)
+    failures["fgsm"] = (*(norm[fgsm.success] for norm in steps.distances(study, fgsm.x, fgsm.x0)), fgsm.cost)
     trial.keep("fgsm", fgsm.x, fgsm.y, np.arange(count))
     trial.keep("seeds", *seeds, np.arange(count))
     for name, (l2, linf, cost) in failures.items():
@@ -196,19 +193,13 @@ def retraining(trial: Trial) -> None:
         added = _split(trial, how)[0]
         rows = np.random.default_rng(trial.seed).permutation(len(added[1]))[:count]
         stages = [steps.joined(study.train, (added[0][rows], added[1][rows]))] * trial.size.retraining_epochs
-        for epoch, model in enumerate(
-            study.fit_by_stages(trial.unit.model, trial.got("trained"), stages, trial.seed), 1
-        ):
+        models = study.fit_by_stages(trial.unit.model, trial.got("trained"), stages, trial.seed)
+        for epoch, model in enumerate(models, 1):
             trial.record("fine_tuning", _accuracies(trial, model), amount=epoch)
     scores = steps.scores(trial, model, third=how in ("before", "cagfuzz"), test=_halves(trial)[1])
     if how == "before":
         scores["on_mixed_unmutated"] = _unmutated_accuracy(trial, model)
     trial.record("retraining", scores | _accuracies(trial, model))
-
-
-DATA_SETS = ("mnist", "cifar10")
-_ERRORS = {"FGSM": (162, 69), "DeepHunter": (670, 193), "DeepXplore": (34, 20)}  # on MNIST, on CIFAR-10
-_UNTRACEABLE = "The paper's count cannot be traced to any released loop, weights or images"
 
 
 def analyse(out: Analysis, table: pd.DataFrame, study: StudyContext) -> None:
@@ -264,9 +255,8 @@ def _retraining(out: Analysis, table: pd.DataFrame, epochs: int) -> None:
 
     claim = "Accuracy is higher on clean inputs than on a set mixed with mutants"
     out.rank(claim, {"mnist": "LeNet-5: 98.6% against 93.0%"}, tuned("before", "on_mixed_unmutated"), tuned("before"))
-    out.rank(
-        "Training with 65% of the mutants raises the mixed figure", "Figure 8", relearned("cagfuzz"), relearned("none")
-    )
+    claim = "Training with 65% of the mutants raises the mixed figure"
+    out.rank(claim, "Figure 8", relearned("cagfuzz"), relearned("none"))
     question = "Does training with the mutants raise the mixed figure more than with their unchanged seeds?"
     out.rank(question, None, relearned("cagfuzz"), relearned("seeds"), ".2%")
     for name in ("FGSM", "DeepHunter"):

@@ -18,6 +18,19 @@ from kerascov._src.core import plots
 from kerascov._src.studies.correlation import Correlation, correlate
 
 _KEYS = ["model", "seed", "variant", "amount"]
+Cell = tuple[str, str]
+
+PARENT = ["model", "seed"]
+WEAK = 0.4  # Guilford's limit, which both Yan et al. and Dong et al. use
+_ALPHA, _FEWEST_PARENTS, _FEWEST_POINTS = 0.05, 5, 10
+_MOST_ENUMERATED, _SIGN_DRAWS, _RESAMPLES = 14, 20_000, 400
+#: What the paper reports: on every data set, or by data set. None marks a control, which the paper did not test.
+Paper = str | Mapping[str, str] | None
+
+_VERDICTS = {True: "reproduced", False: "contradicted", None: "undecided"}
+_ANSWERS = {True: "yes", False: "no", None: "undecided"}
+_HERE = {True: "holds", False: "fails", None: "is undecided"}
+_UNMEASURED = "This run has no such figures"
 
 
 def wide(table: pd.DataFrame, part: str) -> pd.DataFrame:
@@ -46,14 +59,6 @@ def spread(figures: pd.Series, form: str = ".1%") -> str:
     if seeds.empty:
         return "n/a"
     return f"{seeds.mean():{form}}" + (f" ± {seeds.std():{form}}".rstrip("%") if len(seeds) > 1 else "")
-
-
-Cell = tuple[str, str]
-
-PARENT = ["model", "seed"]
-WEAK = 0.4  # Guilford's limit, which both Yan et al. and Dong et al. use
-_ALPHA, _FEWEST_PARENTS, _FEWEST_POINTS = 0.05, 5, 10
-_MOST_ENUMERATED, _SIGN_DRAWS, _RESAMPLES = 14, 20_000, 400
 
 
 def positive(leads: Sequence[float] | pd.Series) -> bool | None:
@@ -186,15 +191,6 @@ def _tau(first: np.ndarray, second: np.ndarray, strata: np.ndarray | None = None
 
 def _fisher(tau: np.ndarray) -> np.ndarray:
     return np.arctanh(np.clip(tau, -0.999, 0.999))
-
-
-#: What the paper reports: on every data set, or by data set. None marks a control, which the paper did not test.
-Paper = str | Mapping[str, str] | None
-
-_VERDICTS = {True: "reproduced", False: "contradicted", None: "undecided"}
-_ANSWERS = {True: "yes", False: "no", None: "undecided"}
-_HERE = {True: "holds", False: "fails", None: "is undecided"}
-_UNMEASURED = "This run has no such figures"
 
 
 class Claim(NamedTuple):

@@ -12,12 +12,13 @@ from kerascov._src.core.context import completed
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.studies import claims, steps
 from kerascov._src.studies.claims import PARENT, Analysis, Cell, only, wide
-from kerascov._src.studies.steps import ATTACK_METRICS
-from kerascov._src.studies.units import Pair, StudyContext, Trial, Unit, weights_of
+from kerascov._src.studies.steps import ATTACK_METRICS, Pair, StudyContext, Trial, Unit, weights_of
 
 PAPER = "Dong et al., There is Limited Correlation between Coverage and Robustness for Deep Neural Networks"
 _ATTACKS = ("fgsm", "jsma", "cw")
 DEFENCE = ("cav", "crr", "csr", "ccv", "cos")
+DATA_SETS = ("mnist", "cifar10")
+_OF_ATTACK = (*ATTACK_METRICS, "cc")
 
 
 def units(study: StudyContext, seed: int) -> list[Unit]:
@@ -84,10 +85,7 @@ def retrained(trial: Trial) -> None:
 
 def measured(trial: Trial) -> None:
     study, size, model = trial.study, trial.size, trial.original()
-    figures: dict[str, Any] = {
-        **_tracker(study, model).update(study.test[0]).result(),
-        **steps.scores(trial, model),
-    }
+    figures: dict[str, Any] = {**_tracker(study, model).update(study.test[0]).result(), **steps.scores(trial, model)}
     figures["passes_gate"] = figures["clean_accuracy"] >= size.least_accuracy
     try:
         figures["log_lipschitz"] = metrics.lipschitz(model).log_bound
@@ -101,27 +99,25 @@ def measured(trial: Trial) -> None:
     trial.record("models", figures)
 
 
-DATA_SETS = ("mnist", "cifar10")
-_OF_ATTACK = (*ATTACK_METRICS, "cc")
-
-
 def analyse(out: Analysis, table: pd.DataFrame, study: StudyContext) -> None:
     models, criteria = admitted(table), [criterion.name for criterion in study.criteria]
     clevers = [f"clever_{norm}" for norm in study.size.clever_norms]
     robustness, clever = ["log_lipschitz", *clevers], "clever_l2" if "clever_l2" in clevers else clevers[0]
-    attacked = ["robust_accuracy", "robust_at_third"]
+    attacked, cells = ["robust_accuracy", "robust_at_third"], list(itertools.product(criteria, robustness))
     for name, columns in (("the Lipschitz bound", robustness[:1]), ("CLEVER", clevers)):
-        out.no_link(f"No criterion predicts {name}", "Mostly not significant", models, _cells(criteria, columns))
+        out.no_link(
+            f"No criterion predicts {name}", "Mostly not significant", models, [*itertools.product(criteria, columns)]
+        )
     out.link("NC falls as CLEVER rises", "Weakly negative", models, {("nc", clever): -1})
     question = "Is every criterion a weak predictor of robust accuracy at ε/3?"
-    out.no_link(question, None, models, _cells(criteria, attacked[1:]))
+    out.no_link(question, None, models, [(name, "robust_at_third") for name in criteria])
     together = dict.fromkeys(itertools.combinations(("nc", "kmnc", "tknc", "lsc", "dsc"), 2), 1)
     out.link("NC, KMNC, TKNC, LSC and DSC move together", "Positive", models, together)
     out.link("NBC and SNAC move together", "Positive", models, {("nbc", "snac"): 1})
 
     changes = _changes(table, models.reindex(columns=robustness))
     claim = "No criterion's gain predicts the robustness gained"
-    out.no_link(claim, "Almost no link", changes, _cells(criteria, robustness))
+    out.no_link(claim, "Almost no link", changes, cells)
     on_mnist = dict.fromkeys(("acac", "ald_2", "ric", "nte"), -1) | dict.fromkeys(("ass", "actc"), 1)
     for colour, claim, signs in (
         (False, "CLEVER's gain falls with ACAC, ALD, RIC and NTE, and rises with ASS and ACTC", on_mnist),
@@ -132,7 +128,7 @@ def analyse(out: Analysis, table: pd.DataFrame, study: StudyContext) -> None:
             out.link(claim, paper, changes, {(name, clever): sign for name, sign in signs.items()})
         else:
             out.skip(claim, paper, f"Needs {'colour' if colour else 'grey'} images")
-    _agreement(out, models, _cells(criteria, robustness), study.beside)
+    _agreement(out, models, cells, study.beside)
 
     out.relate("Coverage against robustness", models, criteria, robustness)
     out.relate("Coverage against a fresh attack", models, criteria, attacked)
@@ -156,10 +152,6 @@ def _is_same_run(one: pd.DataFrame, other: pd.DataFrame) -> bool:
     """A CSV file does not name its data set, but figures that agree give it away."""
     ours, theirs = one.align(other, join="inner")
     return not ours.empty and np.allclose(ours, theirs, equal_nan=True)
-
-
-def _cells(rows: list[str], columns: list[str]) -> list[Cell]:
-    return list(itertools.product(rows, columns))
 
 
 def _changes(table: pd.DataFrame, robustness: pd.DataFrame) -> pd.DataFrame:

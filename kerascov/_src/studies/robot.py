@@ -22,7 +22,7 @@ from kerascov._src.search.fuzzing.dlfuzz import AdaptStrategy, preferences
 from kerascov._src.search.fuzzing.gradient import GradientStrategy
 from kerascov._src.studies import steps
 from kerascov._src.studies.claims import Analysis, Paper, only, spread, values, wide
-from kerascov._src.studies.units import Pair, StudyContext, Trial, Unit, weights_of
+from kerascov._src.studies.steps import Pair, StudyContext, Trial, Unit, weights_of
 from kerascov._src.train.cases import failing_cases
 
 PAPER = "Wang et al., RobOT: Robustness-Oriented Testing for Deep Learning Systems"
@@ -33,6 +33,7 @@ _FOL_INPUTS, _FROZEN_PER_ATTACKED, _PERCENTILES = 500, 2, (5, 25, 50, 75, 95)
 _LEAST_GRADIENT = 1e-3  # the authors' FOL-Fuzz skips seeds below it
 _FOL_FUZZ_CANDIDATES, _NOISE_CANDIDATES = 150, 30  # a seed's most; FOL-Fuzz ends earlier if its queue runs dry
 _MOST_PASSES_PER_CANDIDATE = 6
+_DLFUZZ_CYCLE = ("most_covered", "least_covered", "top_weights")
 
 
 def units(study: StudyContext, seed: int) -> list[Unit]:
@@ -181,9 +182,6 @@ def _flatness(trial: Trial, model: Any) -> dict[str, float]:
         fols = selection.fol(model, found.x, found.y, threat, x0=found.x0, clipped=True)[found.success]
         figures[f"fol_{name}"] = fols.mean() if len(fols) else math.nan
     return figures
-
-
-_DLFUZZ_CYCLE = ("most_covered", "least_covered", "top_weights")
 
 
 class ClippedPGD(attacks.PGD):

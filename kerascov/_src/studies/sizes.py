@@ -7,164 +7,99 @@ from typing import Any
 from kerascov._src.core.errors import InputError, one_of, real_number, whole_number
 
 _ALL = 10**9
-
-
-@dataclass(frozen=True)
-class Size:
-    seeds: int
-    train: int  # the most training and test inputs used
-    test: int
-    attacked: int  # test inputs under fresh attack
-    epochs: int
-    retraining_epochs: int
-    batch_size: int = 64
-    width: float = 1.0  # of the zoo's models other than LeNets
-    attacks: str = "quick"
-
-
-@dataclass(frozen=True)
-class Yan(Size):
-    mutated: int = _ALL  # training inputs that DeepHunter mutates
-    steps: int = 10  # nested suites
-    added: int = 250  # inputs per step
-    adversarial_epochs: int = 30
-    preserved: int = 1000  # inputs under the coverage-preserving attack
-
-
-@dataclass(frozen=True)
-class Dong(Size):
-    generated: int = _ALL  # training inputs per attack and strength
-    augmented: int = _ALL  # likewise, test inputs whose adversarial forms join the test set
-    cw_steps: int = 1000
-    least_accuracy: float = 0  # the gate: a model below it is left out, with all that was retrained from it
-    clever_inputs: int = 100
-    clever_batches: int = 50
-    clever_samples: int = 128
-    clever_norms: tuple[str, ...] = ("l1", "l2", "linf")
-
-
-@dataclass(frozen=True)
-class Robot(Size):
-    replayed: int = _ALL  # training inputs in an epoch of retraining, and under attack for the pool
-    percents: tuple[float, ...] = (1, 2, 3, 4, 5, 6, 8, 10)  # of twice `replayed`, from the attacks' pool
-    fuzzer_percents: tuple[float, ...] = (1, 2, 3, 4, 5, 6, 8, 10)  # likewise, from the fuzzers' pools
-    fuzzed: int = 2000  # seeds for ADAPT's pool. The other two pools get as many candidates in all
-    candidates: int = 1000  # for a seed under ADAPT, which starts to adapt after about 300
-    baseline_candidates: int = 1000  # for a seed under DeepXplore's and DLFuzz's choice of neurons
-    passes: tuple[int, ...] = (250_000, 500_000, 1_000_000)  # at which FOL-Fuzz and ADAPT are compared
-
-
-@dataclass(frozen=True)
-class Cagfuzz(Size):
-    generator_size: str = "paper"  # the AEG's size; at "paper" the filter is VGG-19
-    generator_epochs: int = 20
-    mutated: int = 2000  # test inputs
-    per_class: int = 0  # training inputs in the transfer experiment; 0 is the paper's 10, or 100 in colour
-    transfer_epochs: int = 50
-    steered_l2: float = 2.0  # the threat of our steered variant, with pixels from 0 to 1
-
-
-_SMOKE: dict[str, Any] = {"seeds": 1, "train": 640, "test": 120, "attacked": 20, "epochs": 4, "retraining_epochs": 1}
-_SMALL: dict[str, Any] = {"train": 6000, "width": 1 / 8}
-_PAPER: dict[str, Any] = {"train": _ALL, "test": _ALL, "attacked": 1000, "attacks": "standard"}
-
-SIZES: dict[str, dict[str, Size]] = {
-    "yan": {
-        "smoke": Yan(**_SMOKE, mutated=200, steps=3, added=5, adversarial_epochs=1, preserved=8),
-        "small": Yan(
-            **_SMALL,
-            seeds=2,
-            test=2000,
-            epochs=5,
-            attacked=200,
-            retraining_epochs=1,
-            mutated=6000,
-            added=25,
-            adversarial_epochs=8,
-            preserved=50,
-        ),
-        "paper": Yan(**_PAPER, seeds=5, epochs=30, retraining_epochs=30, batch_size=512),
-    },
-    "dong": {
-        "smoke": Dong(
-            **_SMOKE,
-            generated=8,
-            augmented=8,
-            cw_steps=20,
-            clever_inputs=3,
-            clever_batches=4,
-            clever_samples=8,
-            clever_norms=("l2",),
-        ),
-        "small": Dong(
-            **_SMALL,
-            seeds=2,
-            test=2000,
-            epochs=4,
-            attacked=50,
-            retraining_epochs=4,
-            generated=150,
-            augmented=50,
-            cw_steps=30,
-            clever_inputs=20,
-            clever_batches=8,
-            clever_samples=8,
-            clever_norms=("l2",),
-        ),
-        "paper": Dong(**_PAPER, seeds=1, epochs=30, retraining_epochs=30, batch_size=128),
-    },
-    "robot": {
-        "smoke": Robot(
-            **_SMOKE,
-            percents=(1, 10),
-            fuzzer_percents=(2,),
-            fuzzed=20,
-            candidates=15,
-            baseline_candidates=15,
-            passes=(600,),
-        ),
-        "small": Robot(
-            seeds=5,
-            train=_ALL,
-            test=2000,
-            epochs=4,
-            width=1 / 8,
-            attacked=200,
-            retraining_epochs=6,
-            replayed=1500,
-            percents=(10,),
-            fuzzer_percents=(5,),
-            fuzzed=24,
-            candidates=600,
-            baseline_candidates=60,
-            passes=(30_000,),
-        ),
-        "paper": Robot(**_PAPER, seeds=5, epochs=10, retraining_epochs=10),
-    },
-    "cagfuzz": {
-        "smoke": Cagfuzz(
-            **_SMOKE, generator_size="small", generator_epochs=1, mutated=60, per_class=3, transfer_epochs=4
-        ),
-        "small": Cagfuzz(
-            **_SMALL,
-            seeds=2,
-            test=4000,
-            epochs=5,
-            attacked=100,
-            retraining_epochs=3,
-            generator_size="small",
-            generator_epochs=3,
-        ),
-        "paper": Cagfuzz(**_PAPER, seeds=5, epochs=50, retraining_epochs=5),
-    },
+_SIZES = ("smoke", "small", "paper")
+_PERCENTS = (1, 2, 3, 4, 5, 6, 8, 10)
+_NORMS = ("l1", "l2", "linf")
+_CHOICES = {"attacks": ("quick", "standard"), "generator_size": ("small", "paper"), "clever_norms": _NORMS}
+_BY_DATA: dict[tuple[str, str, str | None], dict[str, Any]] = {
+    **{("cagfuzz", size, "cifar10"): {"steered_l2": 0.5} for size in ("small", "paper")},
+    ("dong", "small", "mnist"): {"least_accuracy": 0.9},
+    ("dong", "paper", "mnist"): {"least_accuracy": 0.98},
+    ("dong", "small", "cifar10"): {"least_accuracy": 0.35},
+    ("dong", "paper", "cifar10"): {"least_accuracy": 0.8},
 }
-
 _LENETS = ("lenet1", "lenet4", "lenet5")
 _DEEP = (
     *("vgg11", "vgg13", "vgg16", "vgg19", "resnet18", "resnet34", "resnet50", "resnet101"),
     *("googlenet12", "googlenet16", "googlenet22"),
 )
 _NARROW = ("vgg11",)  # a ResNet or a GoogLeNet would double the time, and a verdict on a family takes five
+
+
+def _by_size(smoke: Any, small: Any, paper: Any) -> Any:
+    return dataclasses.field(default=paper, metadata={"smoke": smoke, "small": small})
+
+
+@dataclass(frozen=True)
+class Size:
+    """Stored units hold the `repr` of these classes, so their names and the order of their fields must stay."""
+
+    seeds: int = _by_size(1, 2, 5)
+    train: int = _by_size(640, 6000, _ALL)  # the most training and test inputs used
+    test: int = _by_size(120, 2000, _ALL)
+    attacked: int = _by_size(20, 200, 1000)  # test inputs under fresh attack
+    epochs: int = _by_size(4, 5, 30)
+    retraining_epochs: int = _by_size(1, 1, 30)
+    batch_size: int = 64
+    width: float = _by_size(1.0, 1 / 8, 1.0)  # of the zoo's models other than LeNets
+    attacks: str = _by_size("quick", "quick", "standard")
+
+
+@dataclass(frozen=True)
+class Yan(Size):
+    batch_size: int = _by_size(64, 64, 512)
+    mutated: int = _by_size(200, 6000, _ALL)  # training inputs that DeepHunter mutates
+    steps: int = _by_size(3, 10, 10)  # nested suites
+    added: int = _by_size(5, 25, 250)  # inputs per step
+    adversarial_epochs: int = _by_size(1, 8, 30)
+    preserved: int = _by_size(8, 50, 1000)  # inputs under the coverage-preserving attack
+
+
+@dataclass(frozen=True)
+class Dong(Size):
+    seeds: int = _by_size(1, 2, 1)
+    attacked: int = _by_size(20, 50, 1000)
+    epochs: int = _by_size(4, 4, 30)
+    retraining_epochs: int = _by_size(1, 4, 30)
+    batch_size: int = _by_size(64, 64, 128)
+    generated: int = _by_size(8, 150, _ALL)  # training inputs per attack and strength
+    augmented: int = _by_size(8, 50, _ALL)  # likewise, test inputs whose adversarial forms join the test set
+    cw_steps: int = _by_size(20, 30, 1000)
+    least_accuracy: float = 0  # the gate: a model below it is left out, with all that was retrained from it
+    clever_inputs: int = _by_size(3, 20, 100)
+    clever_batches: int = _by_size(4, 8, 50)
+    clever_samples: int = _by_size(8, 8, 128)
+    clever_norms: tuple[str, ...] = _by_size(("l2",), ("l2",), _NORMS)
+
+
+@dataclass(frozen=True)
+class Robot(Size):
+    seeds: int = _by_size(1, 5, 5)
+    train: int = _by_size(640, _ALL, _ALL)
+    epochs: int = _by_size(4, 4, 10)
+    retraining_epochs: int = _by_size(1, 6, 10)
+    replayed: int = _by_size(_ALL, 1500, _ALL)  # training inputs in an epoch of retraining, and attacked for the pool
+    percents: tuple[float, ...] = _by_size((1, 10), (10,), _PERCENTS)  # of twice `replayed`, from the attacks' pool
+    fuzzer_percents: tuple[float, ...] = _by_size((2,), (5,), _PERCENTS)  # likewise, from the fuzzers' pools
+    fuzzed: int = _by_size(20, 24, 2000)  # seeds for ADAPT's pool. The other two pools get as many candidates in all
+    candidates: int = _by_size(15, 600, 1000)  # for a seed under ADAPT, which starts to adapt after about 300
+    baseline_candidates: int = _by_size(15, 60, 1000)  # for a seed under DeepXplore's and DLFuzz's choice of neurons
+    # At which FOL-Fuzz and ADAPT are compared.
+    passes: tuple[int, ...] = _by_size((600,), (30_000,), (250_000, 500_000, 1_000_000))
+
+
+@dataclass(frozen=True)
+class Cagfuzz(Size):
+    test: int = _by_size(120, 4000, _ALL)
+    attacked: int = _by_size(20, 100, 1000)
+    epochs: int = _by_size(4, 5, 50)
+    retraining_epochs: int = _by_size(1, 3, 5)
+    generator_size: str = _by_size("small", "small", "paper")  # the AEG's size; at "paper" the filter is VGG-19
+    generator_epochs: int = _by_size(1, 3, 20)
+    mutated: int = _by_size(60, 2000, 2000)  # test inputs
+    per_class: int = _by_size(3, 0, 0)  # training inputs for the transfer; 0 is the paper's 10, or 100 in colour
+    transfer_epochs: int = _by_size(4, 50, 50)
+    steered_l2: float = 2.0  # the threat of our steered variant, with pixels from 0 to 1
 
 
 def default_models(study: str, size: str, data: str | None, colour: bool) -> tuple[str, ...]:
@@ -179,24 +114,9 @@ def default_models(study: str, size: str, data: str | None, colour: bool) -> tup
     return {"yan": ("vgg16", "resnet20"), "robot": ("resnet20",), "cagfuzz": ("vgg16", "vgg19", "resnet20")}[study]
 
 
-_CHOICES = {
-    "attacks": ("quick", "standard"),
-    "generator_size": ("small", "paper"),
-    "clever_norms": ("l1", "l2", "linf"),
-}
-
-
-_BY_DATA: dict[tuple[str, str, str | None], dict[str, Any]] = {
-    **{("cagfuzz", size, "cifar10"): {"steered_l2": 0.5} for size in ("small", "paper")},
-    ("dong", "small", "mnist"): {"least_accuracy": 0.9},
-    ("dong", "paper", "mnist"): {"least_accuracy": 0.98},
-    ("dong", "small", "cifar10"): {"least_accuracy": 0.35},
-    ("dong", "paper", "cifar10"): {"least_accuracy": 0.8},
-}
-
-
 def sized(study: str, size: str, settings: dict[str, Any], data: str | None = None) -> Any:
-    preset = SIZES[study][one_of("size", size, SIZES[study])]
+    kind, size = {"yan": Yan, "dong": Dong, "robot": Robot, "cagfuzz": Cagfuzz}[study], one_of("size", size, _SIZES)
+    preset = kind(**{one.name: one.metadata[size] for one in dataclasses.fields(kind) if size in one.metadata})
 
     def checked(name: str, value: Any) -> Any:
         if name in _CHOICES:

@@ -15,8 +15,7 @@ from kerascov._src.measure.neurons import NeuronLayout, Neurons
 from kerascov._src.measure.probe import Probe
 from kerascov._src.studies import claims, steps
 from kerascov._src.studies.claims import PARENT, Analysis, only, spread, taus, values, wide
-from kerascov._src.studies.steps import ATTACK_METRICS
-from kerascov._src.studies.units import StudyContext, Trial, Unit, reseed
+from kerascov._src.studies.steps import ATTACK_METRICS, StudyContext, Trial, Unit, reseed
 from kerascov._src.train.adversarial import AdversarialTraining
 
 PAPER = "Yan et al., Correlations Between Deep Neural Network Model Coverage Criteria and Model Quality"
@@ -27,6 +26,11 @@ _GUIDES = {
     "unguided, seeds only": steps.NoMutant,
     "unguided, every mutant": steps.EveryMutant,
 }
+_THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.9)
+DATA_SETS = ("mnist", "cifar10", "svhn")
+_HIGH = 0.7  # on Guilford's scale. A monotone series has τ = ±1
+# (as published for three data sets together, as recomputed from the authors' MNIST settings alone)
+_POOLED = {("kmnc", "nbc"): (0.79, 0.25), ("kmnc", "snac"): (0.77, 0.23), ("lsc", "dsc"): (-0.2, 0.44)}
 
 
 def units(study: StudyContext, seed: int) -> list[Unit]:
@@ -55,8 +59,7 @@ def faults(trial: Trial) -> None:
     study, model, width = trial.study, trial.original(), steps.pixel_range(trial.study)
     seeds = steps.correct(model, steps.first(study.test, trial.size.attacked))
     pgd = completed(attacks.PGD(trial.threat, _PGD_STEPS)(model, *seeds, seed=trial.seed))
-    distance = np.abs(trial.threat.space.to_pixels(pgd.x) - trial.threat.space.to_pixels(pgd.x0))
-    linf = distance.reshape(len(distance), -1).max(axis=1)[pgd.success]
+    linf = steps.distances(study, pgd.x, pgd.x0)[1][pgd.success]
     found = {"pgd": (pgd.success.sum(), linf, pgd.cost)}
     single = steps.one_transform_each(trial, model, seeds)
     found["deephunter"] = single.seeds["failing"], single.linf, single.cost
@@ -68,11 +71,9 @@ def faults(trial: Trial) -> None:
         size = 255 * linf.mean() / width if len(linf) else np.nan
         trial.record("faults", {"mr": failing / len(seeds[1]), "linf_255": size, "passes": cost.passes}, name)
 
-    trial.keep(
-        "test", *steps.all_mutants(steps.one_transform_each(trial, model, steps.correct(model, study.test)), "x", "y")
-    )
     training = steps.correct(model, steps.first(study.train, trial.size.mutated))
-    trial.keep("train", *steps.all_mutants(steps.one_transform_each(trial, model, training), "x", "y"))
+    for name, examples in (("test", steps.correct(model, study.test)), ("train", training)):
+        trial.keep(name, *steps.all_mutants(steps.one_transform_each(trial, model, examples), "x", "y"))
     budget = 40 * trial.size.steps * trial.size.added  # enough failures for the greedy choice to matter
     failures = steps.fuzzed(trial, fuzzing.DeepHunter(space=trial.threat.space), model, training, budget=budget)
     trial.keep("failures", failures.x, failures.y)
@@ -144,9 +145,6 @@ def crossed(trial: Trial) -> None:
             trial.record("settings", {**suite.reset().update(found.x).result(), **described}, f"{how} {name}")
 
 
-_THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.9)
-
-
 class SuiteNC(coverage.Criterion):
     """NC as in the authors' code: each layer is scaled by its extremes over the suite, so an input can lower it."""
 
@@ -203,12 +201,6 @@ def tracker(model: Any, sample: np.ndarray, criteria: list[coverage.Criterion]) 
     return coverage.Tracker(model, criteria, [weighted.paths[0], taps.layout().paths[-1]], "element")
 
 
-DATA_SETS = ("mnist", "cifar10", "svhn")
-_HIGH = 0.7  # on Guilford's scale. A monotone series has τ = ±1
-# (as published for three data sets together, as recomputed from the authors' MNIST settings alone)
-_POOLED = {("kmnc", "nbc"): (0.79, 0.25), ("kmnc", "snac"): (0.77, 0.23), ("lsc", "dsc"): (-0.2, 0.44)}
-
-
 def analyse(out: Analysis, table: pd.DataFrame, study: StudyContext) -> None:
     criteria = [criterion.name for criterion in study.criteria]
     _coverage_and_robustness(out, table, criteria, study.size.steps)
@@ -234,9 +226,8 @@ def analyse(out: Analysis, table: pd.DataFrame, study: StudyContext) -> None:
 def _coverage_and_robustness(out: Analysis, table: pd.DataFrame, criteria: list[str], last: int) -> None:
     start, end = (only(wide(table, "suites"), amount=step).groupby(PARENT).mean() for step in (0, last))
     rising = (end > start).mean(axis=1)
-    out.above(
-        "Coverage rises along the nested suites", "Plots", rising, 0.5, f"{spread(rising, '.0%')} of the criteria"
-    )
+    ours = f"{spread(rising, '.0%')} of the criteria"
+    out.above("Coverage rises along the nested suites", "Plots", rising, 0.5, ours)
 
     # Ranked within each parent, so that a difference between models cannot hide a trend.
     ranked = only(wide(table, "nested"), variant="guided").groupby(PARENT).rank()
@@ -274,9 +265,8 @@ def _faults(out: Analysis, table: pd.DataFrame) -> None:
         out.rank(question, None, mr("deephunter at equal cost"), mr(f"unguided, {variant}"))
     preserving, plain = (values(table, "preserving", "mr_adding_no_coverage", name) for name in ("preserving", "pgd"))
     ours = f"{spread(preserving)} of the inputs; plain PGD {spread(plain)}"
-    out.above(
-        "An attack can succeed and add no coverage, on over 90% of inputs", "Almost always", preserving, 0.9, ours
-    )
+    claim = "An attack can succeed and add no coverage, on over 90% of inputs"
+    out.above(claim, "Almost always", preserving, 0.9, ours)
 
 
 def _growth(out: Analysis, table: pd.DataFrame, criteria: list[str]) -> None:

@@ -21,7 +21,6 @@ class NC(Criterion):
     Args:
         threshold: The value to exceed.
         scaling: "per_input" first scales each layer's output to [0, 1], input by input. "none" compares raw values.
-        **common: `name`, `layers` and `granularity`, as for `Criterion`.
 
     Example:
         ```python
@@ -52,7 +51,6 @@ class KMNC(Criterion):
 
     Args:
         sections: How many parts each neuron's range on the reference data is cut into.
-        **common: `name`, `layers` and `granularity`, as for `Criterion`.
 
     Example:
         ```python
@@ -118,7 +116,6 @@ class NBC(_Corners):
 
     Args:
         sigmas: By how many of the neuron's standard deviations an end must be passed.
-        **common: `name`, `layers` and `granularity`, as for `Criterion`.
 
     Example:
         ```python
@@ -142,7 +139,6 @@ class SNAC(_Corners):
 
     Args:
         sigmas: By how many of its standard deviations a neuron must do so.
-        **common: `name`, `layers` and `granularity`, as for `Criterion`.
 
     Example:
         ```python
@@ -171,7 +167,6 @@ class TKNC(_TopK):
 
     Args:
         k: How many neurons of each layer count for one input.
-        **common: `name`, `layers` and `granularity`, as for `Criterion`.
 
     Example:
         ```python
@@ -187,7 +182,6 @@ class TKNP(_TopK):
 
     Args:
         k: How many neurons of each layer form the pattern.
-        **common: `name`, `layers` and `granularity`, as for `Criterion`.
 
     Example:
         ```python
@@ -241,7 +235,6 @@ class NLC(Criterion):
     Args:
         gain_only: Let a layer keep a batch only if its term rises, as the paper's fuzzer does. The result then depends
             on order and batch size.
-        **common: `name`, `layers` and `granularity`, as for `Criterion`.
 
     Example:
         ```python
@@ -399,7 +392,6 @@ class LSC(SurpriseCoverage):
         buckets: How many equal parts the range of scores has.
         min_variance: Features whose variance within any class is below this are dropped.
         max_features: How many of the other features to keep, the most variable first.
-        **common: `name`, `layers` and `granularity`, as for `Criterion`.
 
     Example:
         ```python
@@ -428,7 +420,6 @@ class DSC(SurpriseCoverage):
         lower: The score at which the first bucket begins.
         buckets: How many equal parts the range of scores has.
         anchor: "neighbor" or "input", as for `kc.surprise.DSA`.
-        **common: `name`, `layers` and `granularity`, as for `Criterion`.
 
     Example:
         ```python
@@ -458,7 +449,6 @@ class MDSC(SurpriseCoverage):
         squared: Whether to use the square of the distance.
         min_variance: Features whose variance within any class is below this are dropped.
         max_features: How many of the other features to keep, the most variable first.
-        **common: `name`, `layers` and `granularity`, as for `Criterion`.
 
     Example:
         ```python

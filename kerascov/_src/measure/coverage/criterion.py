@@ -9,6 +9,9 @@ import numpy as np
 from kerascov._src.core.errors import InputError, one_of
 from kerascov._src.measure.neurons import NeuronLayout, Neurons
 from kerascov._src.measure.taps import GRANULARITIES, Layers
+from kerascov._src.problem import data
+
+State = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,7 @@ class ReferenceBuilder:
         self._low, self._high = np.full(size, np.inf, "float32"), np.full(size, -np.inf, "float32")
         self._mean, self._squares = np.zeros(size), np.zeros(size)
         self._keep = keep_traces
-        self._traces: list[np.ndarray] = []
-        self._classes: list[np.ndarray] = []
+        self._kept: list[tuple[np.ndarray, np.ndarray | None]] = []  # traces, and their classes
         self.trace_bytes = 0
 
     def add(self, values: np.ndarray, classes: np.ndarray | None) -> None:
@@ -41,15 +43,12 @@ class ReferenceBuilder:
         centred = values - mean
         self._pool(len(values), values.min(axis=0), values.max(axis=0), mean, np.einsum("ij,ij->j", centred, centred))
         if self._keep:
-            self._traces.append(np.array(values))
+            self._kept.append((np.array(values), None if classes is None else np.array(classes)))
             self.trace_bytes += values.nbytes
-            if classes is not None:
-                self._classes.append(np.array(classes))
 
     def merge(self, other: "ReferenceBuilder") -> None:
         self._pool(other.count, other._low, other._high, other._mean, other._squares)
-        self._traces += other._traces
-        self._classes += other._classes
+        self._kept += other._kept
         self.trace_bytes += other.trace_bytes
 
     def _pool(self, count: int, low: np.ndarray, high: np.ndarray, mean: np.ndarray, squares: np.ndarray) -> None:
@@ -61,17 +60,8 @@ class ReferenceBuilder:
         self.count += count
 
     def finish(self) -> Reference:
-        return Reference(
-            low=self._low,
-            high=self._high,
-            mean=self._mean.astype("float32"),
-            std=np.sqrt(self._squares / self.count).astype("float32"),
-            traces=np.concatenate(self._traces) if self._traces else None,
-            classes=np.concatenate(self._classes) if self._classes else None,
-        )
-
-
-State = dict[str, np.ndarray]
+        mean, std = self._mean.astype("float32"), np.sqrt(self._squares / self.count).astype("float32")
+        return Reference(self._low, self._high, mean, std, *(data.concatenate(self._kept) if self._kept else ()))
 
 
 class Criterion:

@@ -53,27 +53,24 @@ class CoverageState:
     def values(self) -> dict[str, float]:
         return {name: criterion.result(self.states[name]) for name, criterion in self.criteria.items()}
 
-    def gather(self, readings: Iterable[Activations], parts: Iterable[Builders] = ()) -> Builders:
-        """What the criteria need to know of reference data, from its readings or from parts already gathered."""
+    def gather(self, parts: Iterable[Any]) -> Builders:
+        """What the criteria need to know of reference data, from its readings or from shards' builders."""
         needs = [(self.view_of[n], c.needs_reference) for n, c in self.criteria.items() if c.needs_reference]
         builders = {i: ReferenceBuilder(self.views[i].layout.size, (i, "traces") in needs) for i in dict(needs)}
 
-        def check(builder: ReferenceBuilder) -> None:
-            what = f"The traces of the first {builder.count:,} reference inputs"
-            self.check_memory(builder.trace_bytes, what, "Use a smaller reference or narrower layers")
-
-        for reading in readings:
-            for index, builder in builders.items():
-                builder.add(reading[f"values{index}"], reading.get("classes"))
-                check(builder)
         for part in parts:
             for index, builder in builders.items():
-                builder.merge(part[index])
-                check(builder)
+                if index in part:
+                    builder.merge(part[index])
+                else:
+                    builder.add(part[f"values{index}"], part.get("classes"))
+                what = f"The traces of the first {builder.count:,} reference inputs"
+                self.check_memory(builder.trace_bytes, what, "Use a smaller reference or narrower layers")
         return builders
 
-    def adapt(self, builders: Builders) -> int:
-        """Fit the criteria to what was gathered, and start an empty suite. Returns the number of inputs."""
+    def adapt(self, parts: Iterable[Any]) -> int:
+        """Fit the criteria to what `gather` finds, and start an empty suite. Returns the number of inputs."""
+        builders = self.gather(parts)
         self.use_references({index: builder.finish() for index, builder in builders.items()})
         return max(builder.count for builder in builders.values())
 

@@ -145,8 +145,6 @@ class Tracker:
     Args:
         criteria: Names such as "nc", or `Criterion` objects. By default NC, TKNC and TKNP, and with reference data also
             KMNC, NBC and SNAC.
-        layers: The layers to read, as for `kc.activations`.
-        granularity: What one neuron is: a "channel", averaged over its positions, or each "element".
         memory_limit: The most bytes that the coverage state may take. A larger one is refused before it is allocated.
 
     Example:
@@ -191,10 +189,8 @@ class Tracker:
         probe, state = self._discover(sample, criteria)
         count = 0
         if any(criterion.needs_reference for criterion in criteria):
-            if self._ray:
-                count = state.adapt(state.gather((), self._on_ray(gather_shard, state, sample, batches)))
-            else:
-                count = state.adapt(state.gather(probe.stream(batches, state.views)))
+            shards = self._on_ray(gather_shard, state, sample, batches) if self._ray else None
+            count = state.adapt(shards or probe.stream(batches, state.views))
         self.criteria, self._probe, self.state = criteria, probe, state
         self._weights, self._columns = checksum(self.model), columns_of(self.model, reference)
         self._cost = Cost(forward=count, seconds=time.perf_counter() - start)
@@ -446,8 +442,6 @@ def measure(
         reference: Usually the training inputs. Criteria learn neurons' ranges, or what is surprising, from them.
         criteria: Names such as "nc", or `Criterion` objects. By default NC, TKNC and TKNP, and with reference data also
             KMNC, NBC and SNAC.
-        layers: The layers to read, as for `kc.activations`.
-        granularity: What one neuron is: a "channel", averaged over its positions, or each "element".
         memory_limit: The most bytes that the coverage state may take. A larger one is refused before it is allocated.
 
     Returns:

@@ -34,7 +34,6 @@ class CW(StepAttack):
         initial_constant: The constant of the first round.
         confidence: The margin of logits that a finding must have.
         abort_early: End an input's round once its objective stops falling.
-        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
 
     Example:
         ```python

@@ -65,7 +65,6 @@ class JSMA(StepAttack):
         gamma: The largest share of features to change.
         saliency: What ranks the features: the gradients of the "logits", or of the "probabilities", which needs one
             backward pass a step instead of two.
-        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
 
     Example:
         ```python
@@ -74,6 +73,7 @@ class JSMA(StepAttack):
     """
 
     needs_classes = True
+    uses_gradients = True  # asked before `backward_passes` can answer
     threat_kind = Threat
 
     def __init__(

@@ -348,8 +348,8 @@ def summary(evaluator: Evaluator, outcome: Outcome, examples: tuple[Any, ...], l
             f"The attacks stopped early ({stop_reason}), and {undecided} undecided inputs do not count "
             "as robust. Allow more time, or evaluate fewer inputs."
         )
-    classes = np.unique(outcome.classes).tolist() if evaluator.problem.classes else []
     objective = evaluator.problem.objective
+    classes = np.unique(outcome.classes).tolist() if objective.classes else []
     after = None if np.isnan(outcome.after).any() or math.isnan(accuracy(outcome)) else outcome.after
     clean_parts = objective.per_output(outcome.before)
     parts = zip(clean_parts, clean_parts * math.nan if after is None else objective.per_output(after), strict=True)

@@ -59,7 +59,7 @@ class Tally:
     held: tuple[np.ndarray, ...] = ()  # for each block, the share of the variations under which each input is right
 
     @classmethod
-    def empty(cls, threat: FiniteThreat) -> "Tally":
+    def empty(cls, threat: Any) -> "Tally":
         return cls(np.zeros(len(threat.variations), int))
 
     @classmethod
@@ -125,16 +125,8 @@ class Sweep(Result):
     _each: tuple[dict[str, float], ...] = field(default=(), repr=False)
 
     @classmethod
-    def of(
-        cls,
-        tally: Tally,
-        threat: FiniteThreat,
-        batch: AttackBatch,
-        seen: frozenset[str] | None,
-        warnings: list[str],
-        stop_reason: str | None,
-        cost: Cost,
-    ) -> "Sweep":
+    def of(cls, tally: Tally, batch: AttackBatch, seen: frozenset[str] | None, **of_run: Any) -> "Sweep":
+        threat: Any = batch.problem.threat
         positions, inputs = sorted(threat.search_order(batch.problem.shape)), tally.inputs or math.nan
         variations, accuracy = tuple(threat.variations[i] for i in positions), tally.right[positions] / inputs
         known = np.array([kind_of(one) in (seen or ()) for one in variations])
@@ -154,12 +146,10 @@ class Sweep(Result):
             per_class={c: tally.class_right[c] / (n * len(positions)) for c, n in sorted(tally.class_inputs.items())},
             variations=variations,
             accuracy=accuracy,
-            warnings=warnings,
             labels="given" if batch.labelled else "predicted",
-            stop_reason=stop_reason,
-            cost=cost,
             _seen=seen,
             _example=tally.example,
+            **of_run,
         )
 
     def to_frame(self) -> Any:
@@ -248,8 +238,7 @@ def sweep(
 
 def swept(problem: Problem, batches: Iterable[Batch], run: RunContext, kinds: frozenset[str] | None = None) -> Sweep:
     """`sweep` on checked batches."""
-    threat: Any = problem.threat
-    tally, whole = Tally.empty(threat), True
+    tally, whole = Tally.empty(problem.threat), True
     with run.progress("Sweeping", problem.source.length) as advance:
         for batch in (attack_batch(problem, one, run) for one in batches):
             part = tallied(batch, advance)
@@ -262,7 +251,7 @@ def swept(problem: Problem, batches: Iterable[Batch], run: RunContext, kinds: fr
         if problem.source.is_stream:
             doubts[-1] += " They are the dataset's first, so shuffle it if it is sorted by class."
         warn(doubts[-1])
-    return Sweep.of(tally, threat, batch, kinds, doubts, None if whole else run.stop_reason, run.cost)
+    return Sweep.of(tally, batch, kinds, warnings=doubts, stop_reason=None if whole else run.stop_reason, cost=run.cost)
 
 
 def tallied(batch: AttackBatch, advance: Advance = ignore) -> Tally:

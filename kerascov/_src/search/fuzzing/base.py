@@ -316,7 +316,6 @@ class Fuzzer(ABC):
 
     Args:
         threat: Every candidate is projected into it, around the seed that it descends from.
-        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
 
     Example:
         ```python

@@ -46,7 +46,6 @@ class CAGFuzz(Fuzzer):
             extension. Without a threat, its mutants stay within a tenth of the seed's L2 norm. It does not use
             `mutants`, `noise` or `max_depth`.
         criterion: The coverage criterion that guides it, as a name or a `kc.coverage.Criterion`. By default NC at 0.1.
-        reference: The inputs that the criterion learns from, if it needs ranges or surprise.
         gain: "parent" pools a mutant that covers more items than its parent, as the paper does; "suite" one that covers
             an item nothing has yet. By default "parent" for NC and "suite" for the others.
         mutants: How many to make from each parent picked, as Q(P(x) + noise). A parent's first has no noise.

@@ -156,11 +156,9 @@ class Strategy(ABC):
     width: int | None = None
     #: Whether it keeps cases in `FuzzContext.pool`.
     pools = False
-    #: What `Findings.changes` says of its cases, unless it says more of each. By default the fuzzer's name.
-    change = ""
 
     def __init__(self, context: "FuzzContext") -> None:
-        self.context, context.change = context, self.change
+        self.context = context
         #: What the seeds share, in the form of `SeedState.state`.
         self.state: dict[str, Any] = {}
 
@@ -239,7 +237,8 @@ class FuzzContext:
         self.basis: list[list[str]] = []
         self._try: Callable[[Rows], Rows] | None = None
         self.moved = np.zeros(len(self.y), bool)
-        self.change = ""
+        #: What `Findings.changes` says of a case, unless the strategy says more of each.
+        self.change = name
 
     def rows(self, index: np.ndarray, x: np.ndarray | None = None) -> Rows:
         """What a compiled function needs to know about inputs `x`, which descend from the seeds `index`."""
@@ -385,7 +384,7 @@ class FuzzContext:
             changes = [", ".join(f"{n} {a} → {b}".strip() for n, a, b in one if a != b) for one in listed]
         # Other answers than a class are worked out at the end.
         predicted = self.problem.objective.predicted(logits) if self.problem.classes else np.zeros(len(x), int)
-        made_by = np.array([self.change or self.name] * len(x) if changes is None else changes, object)
+        made_by = np.array([self.change] * len(x) if changes is None else changes, object)
         store.add(x, index, predicted, *distances, made_by, salts=self.salts[index])
 
     def _seed_norms(self) -> np.ndarray:

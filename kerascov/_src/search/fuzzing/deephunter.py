@@ -107,8 +107,6 @@ class DeepHunter(Fuzzer):
 
     Args:
         threat: Optional. Mutants are also projected into it.
-        criterion: The coverage criterion that guides it, as a name or a `kc.coverage.Criterion`.
-        reference: The inputs that the criterion learns from, if it needs ranges or surprise.
         transforms: Any of "translation", "scale", "shear", "rotation", "contrast", "brightness", "blur" and "noise",
             which are the default. The other names of `kc.threats.Corruptions`, such as "darkness", act like an affine
             transform: a chain gets one at most, and the validity rule does not apply to it.
@@ -117,7 +115,6 @@ class DeepHunter(Fuzzer):
         mutants: How many to make each time that a parent is picked.
         priority: "fresh" prefers parents that were picked less often; "uniform" does not.
         power_schedule: Share those mutants among up to four parents, by how much room each has left to change.
-        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
 
     Example:
         ```python

@@ -44,7 +44,6 @@ class DeepXplore(Fuzzer):
         push: The weight of the model's own logit, the paper's λ₁.
         neuron_weight: The weight of one uncovered neuron of each model, the paper's λ₂.
         threshold: A neuron counts as covered above this, as in `kc.coverage.NC`.
-        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
 
     Example:
         ```python

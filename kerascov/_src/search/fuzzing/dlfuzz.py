@@ -122,8 +122,6 @@ class DLFuzz(NeuronFuzzer):
         steps: How many steps to take from each input that comes off the queue.
         step_size: The root mean square of a step, as a share of the range.
         threshold: A neuron counts as covered above this, as in `kc.coverage.NC`.
-        layers: The layers to read, as for `kc.activations`.
-        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
 
     Example:
         ```python
@@ -219,8 +217,6 @@ class ADAPT(NeuronFuzzer):
         steps: How many steps to take from each input that comes off the queue.
         step_size: Multiplies the raw gradient, with inputs on a scale from 0 to 1.
         threshold: A neuron counts as covered above this, as in `kc.coverage.NC`.
-        layers: The layers to read, as for `kc.activations`.
-        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
 
     Example:
         ```python

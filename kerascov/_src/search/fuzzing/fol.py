@@ -35,7 +35,6 @@ class FOLFuzz(Fuzzer):
         max_pops: The most inputs taken off one seed's queue.
         top_classes: How many classes are in the objective, the seed's own included.
         weight: The weight of FOL in the objective.
-        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
 
     Example:
         ```python

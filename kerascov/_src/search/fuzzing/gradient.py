@@ -22,11 +22,11 @@ class GradientStrategy(Strategy):
     look_passes: tuple[int, int] = 1, 0
     #: Whether a failure counts only if it is also promising.
     choosy = False
-    change = "gradient steps"
 
     def __init__(self, context: FuzzContext, steps: int, key: Hashable, shared: Rows, seen: Rows) -> None:
         """`key` and `shared` are as for `FuzzContext.compile`. `seen` has the shapes of `look`'s other results."""
         super().__init__(context)
+        context.change = "gradient steps"
         self.steps, self.least, self.usual = steps, 2 * steps, 10 * steps
         self._key, self.shared, self._seen = (
             key,

@@ -175,11 +175,8 @@ class MutationFuzzer(Fuzzer):
         mutator: Takes a batch of copies of one parent, in the model's units, and a NumPy generator. Strings come as an
             array of them, and a `Table`'s records in the form that the model takes. Returns as many mutants. They are
             then projected into the threat, or without one into the bounds.
-        criterion: The coverage criterion that guides it, as a name or a `kc.coverage.Criterion`.
-        reference: The inputs that the criterion learns from, if it needs ranges or surprise.
         mutants: How many to make each time that a parent is picked.
         priority: "fresh" prefers parents that were picked less often; "uniform" does not.
-        space: Without a threat, the `kc.InputSpace` of the inputs. By default their values run from 0 to 1.
 
     Example:
         ```python

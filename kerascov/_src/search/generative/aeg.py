@@ -27,7 +27,7 @@ _AUTHORS_SIDE = 128
 _FORMAT = 2
 
 
-class Design(NamedTuple):
+class _Design(NamedTuple):
     """What both kinds of network are built from. `groups` is that of `GroupNormalization`."""
 
     shape: tuple[int, ...]
@@ -35,13 +35,13 @@ class Design(NamedTuple):
     conditioned: bool
 
 
-def class_code(labels: Tensor) -> Tensor:
+def _class_code(labels: Tensor) -> Tensor:
     """A fixed vector for each class, so that no weight depends on how many there are. -1, unknown, gives zeros."""
     return ops.sin(ops.reshape(ops.cast(labels, "float32") + 1, (-1, 1)) * _FREQUENCIES) / 4
 
 
 class _Builder:
-    def __init__(self, design: Design, seed: int) -> None:
+    def __init__(self, design: _Design, seed: int) -> None:
         self.image, self._design, self._seeds = keras.Input(design.shape), design, itertools.count(seed)
         self._code = keras.Input(_FREQUENCIES.shape) if design.conditioned else None
 
@@ -76,7 +76,7 @@ class _Builder:
         return layers.Rescaling(1, -1)(x), layers.Cropping2D(margin, data_format="channels_last")
 
 
-def authors_generator(design: Design, filters: int, seed: int, name: str) -> keras.Model:
+def _authors_generator(design: _Design, filters: int, seed: int, name: str) -> keras.Model:
     """CAGFuzz's U-Net. Every path through it is normalised, so it has to learn to guess an image's exposure."""
     build, skips = _Builder(design, seed), []
     x, crop = build.padded()
@@ -89,7 +89,7 @@ def authors_generator(design: Design, filters: int, seed: int, name: str) -> ker
     return build.model(crop(build.convolved(_doubled(x), design.shape[2], activation="tanh")), name)
 
 
-def light_generator(design: Design, filters: int, seed: int, name: str) -> keras.Model:
+def _light_generator(design: _Design, filters: int, seed: int, name: str) -> keras.Model:
     """A U-Net with a third of the arithmetic, whose outermost skip is wide and not normalised, and so loses nothing."""
     build = _Builder(design, seed)
     x, crop = build.padded()
@@ -103,7 +103,7 @@ def light_generator(design: Design, filters: int, seed: int, name: str) -> keras
     return build.model(crop(build.convolved(x, design.shape[2], 2, "tanh", layers.Conv2DTranspose)), name)
 
 
-def discriminator(design: Design, filters: int, seed: int, name: str) -> keras.Model:
+def _discriminator(design: _Design, filters: int, seed: int, name: str) -> keras.Model:
     """Scores each 16 × 16 patch: 1 for real, 0 for generated."""
     build = _Builder(design, seed)
     x = build.halved(build.image, filters)
@@ -112,12 +112,7 @@ def discriminator(design: Design, filters: int, seed: int, name: str) -> keras.M
     return build.model(build.convolved(x, 1), name)
 
 
-def style_size(generator: keras.Model) -> int:
-    """How many numbers `restyled` takes for each image."""
-    return sum(2 * layer.output.shape[-1] for layer in generator.layers if _takes_style(layer))
-
-
-def restyled(generator: keras.Model, inputs: Any, style: Tensor) -> Tensor:
+def _restyled(generator: keras.Model, inputs: Any, style: Tensor) -> Tensor:
     """The generator's output with a gain and a bias on each normalised channel. A style of zeros changes nothing.
 
     A change at the bottleneck alone would do little, since the skips go round it.
@@ -127,15 +122,11 @@ def restyled(generator: keras.Model, inputs: Any, style: Tensor) -> Tensor:
         if isinstance(layer, layers.InputLayer):
             continue
         x = layer(tree.map_structure(lambda source: values[id(source)], layer.input))
-        if _takes_style(layer):
+        if isinstance(layer, layers.GroupNormalization):
             gain, bias = ops.split(ops.cast(style[:, None, None, used : used + 2 * x.shape[-1]], x.dtype), 2, axis=-1)
             x, used = x * (1 + gain) + bias, used + 2 * x.shape[-1]
         values[id(layer.output)] = x
     return values[id(generator.outputs[0])]
-
-
-def _takes_style(layer: keras.Layer) -> bool:
-    return isinstance(layer, layers.GroupNormalization)
 
 
 def _doubled(x: keras.KerasTensor) -> keras.KerasTensor:
@@ -254,14 +245,14 @@ class AEG(keras.Model):
         enlarged, light = (self._format > 1 and size == one for one in ("paper", "small"))
         if enlarged:
             shape = (max(shape[0], _AUTHORS_SIDE), max(shape[1], _AUTHORS_SIDE), 3 if shape[2] == 1 else shape[2])
-        self._flip = keras.layers.RandomFlip("horizontal", seed, "channels_last") if enlarged else None
-        design = Design(shape, 1 if normalization == "layer" else -1, domains == "class_pairs")
-        generator = light_generator if light else authors_generator
+        self._flip = layers.RandomFlip("horizontal", seed, "channels_last") if enlarged else None
+        design = _Design(shape, 1 if normalization == "layer" else -1, domains == "class_pairs")
+        generator = _light_generator if light else _authors_generator
         (wide, judge, _), first, self._inner_shape = _SIZES[size], 100 * self.seed, shape
         self.p = generator(design, wide, first, "p")
         self.q = generator(design, wide, first + 20, "q")
-        self.d_x = discriminator(design, judge, first + 40, "d_x")
-        self.d_y = discriminator(design, judge, first + 60, "d_y")
+        self.d_x = _discriminator(design, judge, first + 40, "d_x")
+        self.d_y = _discriminator(design, judge, first + 60, "d_y")
         self._means = {
             name: keras.metrics.Mean(name=name) for name in ("adversarial", "cycle", "identity", "discriminator")
         }
@@ -282,11 +273,11 @@ class AEG(keras.Model):
         `style` has `style_size` numbers for each image, which are gains and biases on Q's channels. Zeros give Q(x).
         """
         inputs = self._inputs(self._to_unit(x), labels)
-        return self._from_unit(self.q(inputs) if style is None else restyled(self.q, inputs, style))
+        return self._from_unit(self.q(inputs) if style is None else _restyled(self.q, inputs, style))
 
     @property
     def style_size(self) -> int:
-        return style_size(self.q)
+        return sum(2 * one.output.shape[-1] for one in self.q.layers if isinstance(one, layers.GroupNormalization))
 
     def compile(self, optimizer: Any = None, **kwargs: Any) -> None:
         """Set up training; by default Adam with β₁ = 0.5. The losses are built in."""
@@ -394,7 +385,7 @@ class AEG(keras.Model):
         first = next(batches, None)
         if first is None:
             raise InputError("The dataset is empty: there are no images.")
-        for images in keras.tree.flatten(first[0] if isinstance(first, tuple) else first):
+        for images in tree.flatten(first[0] if isinstance(first, tuple) else first):
             self._checked(images)
         if batches is dataset:  # a generator must get its first batch back
             return (batch for part in ([first], batches) for batch in part)
@@ -425,7 +416,7 @@ class AEG(keras.Model):
             return images
         if labels is not None and any(size != 1 for size in ops.convert_to_tensor(labels).shape[1:]):
             raise InputError("labels must be one class number for each image. For one-hot rows, pass y.argmax(axis=1).")
-        return [images, class_code(-ops.ones_like(images[:, 0, 0, 0]) if labels is None else labels)]
+        return [images, _class_code(-ops.ones_like(images[:, 0, 0, 0]) if labels is None else labels)]
 
     def _together(self, network: keras.Model, labels: Any, *batches: Any) -> list[Any]:
         """One call for several batches, which halves the time to compile. No layer mixes images."""

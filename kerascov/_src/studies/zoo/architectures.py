@@ -13,12 +13,31 @@ from kerascov._src.core.errors import InputError, one_of, real_number, whole_num
 
 # With Keras's 0.99, the statistics of a short run lag so far behind that inference is near chance.
 _MOMENTUM = 0.9
+Shape = tuple[int, ...]
+_COLOUR = (32, 32, 3)
+
+_LENETS = {1: ((4, 12), ()), 4: ((6, 16), (84,)), 5: ((6, 16), (120, 84))}
+_SADLS = {1: ((64,), (512, 128)), 2: ((64,), (128,)), 3: ((32, 64, 128), (1024, 512))}
+_VGGS = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
+_RESNETS = {18: (2, 2, 2, 2), 20: (3, 3, 3), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
+# A letter is an inception module, and a space a pooling layer.
+_GOOGLENETS = {12: "ab c", 16: "ab cde", 22: "ab cdefg gh"}
+_MODULES = {
+    "a": (64, 96, 128, 16, 32, 32),
+    "b": (128, 128, 192, 32, 96, 64),
+    "c": (192, 96, 208, 16, 48, 64),
+    "d": (160, 112, 224, 24, 64, 64),
+    "e": (128, 128, 256, 24, 64, 64),
+    "f": (112, 144, 288, 32, 64, 64),
+    "g": (256, 160, 320, 32, 128, 128),
+    "h": (384, 192, 384, 48, 128, 128),
+}
 
 
 class Stack:
     """A network under construction. Layers are numbered within it, so their names do not depend on other models."""
 
-    def __init__(self, input_shape: tuple[int, ...], width: float) -> None:
+    def __init__(self, input_shape: Shape, width: float) -> None:
         if not isinstance(input_shape, tuple | list) or len(input_shape) != 3:
             raise InputError(f"input_shape is (height, width, channels); got {input_shape!r}.")
         self._width = real_number("width", width, 1e-3)
@@ -80,27 +99,6 @@ class Stack:
         return keras.Model(self.input, layers.Activation("softmax", name="predictions")(x), name=name)
 
 
-Shape = tuple[int, ...]
-_COLOUR = (32, 32, 3)
-
-_LENETS = {1: ((4, 12), ()), 4: ((6, 16), (84,)), 5: ((6, 16), (120, 84))}
-_SADLS = {1: ((64,), (512, 128)), 2: ((64,), (128,)), 3: ((32, 64, 128), (1024, 512))}
-_VGGS = {11: (1, 1, 2, 2, 2), 13: (2, 2, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
-_RESNETS = {18: (2, 2, 2, 2), 20: (3, 3, 3), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
-# A letter is an inception module, and a space a pooling layer.
-_GOOGLENETS = {12: "ab c", 16: "ab cde", 22: "ab cdefg gh"}
-_MODULES = {
-    "a": (64, 96, 128, 16, 32, 32),
-    "b": (128, 128, 192, 32, 96, 64),
-    "c": (192, 96, 208, 16, 48, 64),
-    "d": (160, 112, 224, 24, 64, 64),
-    "e": (128, 128, 256, 24, 64, 64),
-    "f": (112, 144, 288, 32, 64, 64),
-    "g": (256, 160, 320, 32, 128, 128),
-    "h": (384, 192, 384, 48, 128, 128),
-}
-
-
 def _plan(plans: Mapping[int, Any], version: int) -> Any:
     if version not in plans:
         raise InputError(f"version must be one of {', '.join(map(str, plans))}; got {version!r}.")
@@ -114,9 +112,6 @@ def lenet(
 
     Args:
         version: 1, 4 or 5, which have DeepXplore's 52, 148 and 268 neurons.
-        input_shape: (height, width, channels) of one image.
-        classes: How many classes it tells apart.
-        width: Multiplies the size of every layer but the last.
         padding: That of the convolutions: "same", or "valid" as in Yan et al.
 
     Returns:
@@ -142,11 +137,6 @@ def certifiable(*, input_shape: Shape = (28, 28, 1), classes: int = 10, width: f
 
     It begins with three soft thresholds on each value, which it may move. A change that stays on one side of a
     threshold has no effect, so that most boxes end there.
-
-    Args:
-        input_shape: (height, width, channels) of one image.
-        classes: How many classes it tells apart.
-        width: Multiplies the size of every layer but the last.
 
     Returns:
         An untrained, uncompiled Keras model.
@@ -177,9 +167,6 @@ def sadl(version: int = 1, *, input_shape: Shape = _COLOUR, classes: int = 10, w
 
     Args:
         version: 1, 2 or 3.
-        input_shape: (height, width, channels) of one image.
-        classes: How many classes it tells apart.
-        width: Multiplies the size of every layer but the last.
 
     Returns:
         An untrained, uncompiled Keras model.
@@ -207,9 +194,6 @@ def vgg(version: int = 16, *, input_shape: Shape = _COLOUR, classes: int = 10, w
 
     Args:
         version: 11, 13, 16 or 19.
-        input_shape: (height, width, channels) of one image.
-        classes: How many classes it tells apart.
-        width: Multiplies the size of every layer but the last.
 
     Returns:
         An untrained, uncompiled Keras model.
@@ -233,9 +217,6 @@ def resnet(version: int = 20, *, input_shape: Shape = _COLOUR, classes: int = 10
 
     Args:
         version: 20 for He et al.'s CIFAR-10 network. Or 18, 34, 50 or 101 as in Dong et al., where every stage strides.
-        input_shape: (height, width, channels) of one image.
-        classes: How many classes it tells apart.
-        width: Multiplies the size of every layer but the last.
 
     Returns:
         An untrained, uncompiled Keras model.
@@ -260,9 +241,6 @@ def googlenet(version: int = 22, *, input_shape: Shape = _COLOUR, classes: int =
 
     Args:
         version: 12, 16 or 22. The shorter two end in the original's auxiliary head.
-        input_shape: (height, width, channels) of one image.
-        classes: How many classes it tells apart.
-        width: Multiplies the size of every layer but the last.
 
     Returns:
         An untrained, uncompiled Keras model.
