@@ -95,11 +95,7 @@ def _nelder_mead(objective: Callable[[np.ndarray, np.ndarray], np.ndarray], star
         centre = simplex[:, :-1].mean(axis=1)
         away = centre - simplex[:, -1]
         reflected = objective(centre + away, live)
-        expand, contract, outside = (
-            reflected < values[:, 0],
-            reflected >= values[:, -2],
-            reflected < values[:, -1],
-        )
+        expand, contract, outside = reflected < values[:, 0], reflected >= values[:, -2], reflected < values[:, -1]
         reach = np.where(expand, 2.0, np.where(outside, 0.5, -0.5))
         second = objective(centre + reach[:, None] * away, live)
         improved = np.where(outside, second <= reflected, second < values[:, -1])

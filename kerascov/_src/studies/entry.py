@@ -23,7 +23,7 @@ from kerascov._src import backend
 from kerascov._src.core import storage
 from kerascov._src.core.errors import InputError, one_of, warn, whole_number
 from kerascov._src.core.identity import another_call, check_same_call, described, digest_of_state, fingerprint
-from kerascov._src.core.storage import PathLike, changed_at
+from kerascov._src.core.storage import PathLike
 from kerascov._src.measure.coverage.criteria import resolve
 from kerascov._src.problem import data as batching
 from kerascov._src.problem.checks import conform, keras_model
@@ -43,155 +43,11 @@ from kerascov._src.studies import sizes, steps
 from kerascov._src.studies import yan as yan_paper
 from kerascov._src.studies.claims import Analysis, Claim, Control, wide
 from kerascov._src.studies.correlation import Correlation
-from kerascov._src.studies.sizes import Size
 from kerascov._src.studies.steps import COLUMNS, Pair, StudyContext
 from kerascov._src.studies.zoo.architectures import BY_NAME
 
-CAVEAT = "The folder is of format 1, whose protocol was not the paper's"
+_FORMAT_1_CAVEAT = "The folder is of format 1, whose protocol was not the paper's"
 _TRAINING_INPUTS = {"smoke": 640, "small": 6000, "paper": 10**9}  # a folder does not name its size, but these tell it
-
-
-@dataclasses.dataclass(frozen=True)
-class Stored:
-    """The header of each unit, by file."""
-
-    folder: Path
-    headers: dict[Path, dict[str, Any]]
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Stored as the `repr` of a size."""
-        call = ast.parse(self._identity["settings"], mode="eval").body
-        return {str(one.arg): ast.literal_eval(one.value) for one in getattr(call, "keywords", ())}
-
-    @property
-    def models(self) -> list[str]:
-        return ast.literal_eval(self._identity["models"].partition("] ")[0] + "]")
-
-    @property
-    def _identity(self) -> dict[str, Any]:
-        return next(iter(self.headers.values()))["identity"]
-
-    def sized(self, size: str, amounts: Size, given: set[str], first_seed: int) -> Any:
-        """The folder's settings in place of today's preset, unless the call asks for others."""
-        stored = self.settings
-        asked = {"train": _TRAINING_INPUTS[size]} | {name: getattr(amounts, name) for name in given - {"seeds"}}
-        if any(stored.get(name) != value for name, value in asked.items()):
-            raise another_call(self.folder, ["settings"])
-        held = {row[2] for header in self.headers.values() for row in header["rows"]}
-        seeds = amounts.seeds if "seeds" in given else max(sum(seed >= first_seed for seed in held), 1)
-        if not held >= set(range(first_seed, first_seed + seeds)):
-            raise InputError(
-                f"{self.folder} has the seeds {sorted(held)}, and a folder of format 1 cannot take more. Ask for "
-                "those, or name another folder."
-            )
-        return dataclasses.replace(dataclasses.replace(amounts, **stored), seeds=seeds)
-
-    def read(self, identity: dict[str, Any], seeds: range) -> tuple[list[list[Any]], dict[str, float]]:
-        """As `steps.run` returns them."""
-        rows: list[list[Any]] = []
-        spent: dict[str, float] = {}
-        for file, header in self.headers.items():
-            check_same_call(header["identity"], {**identity, "settings": self._identity["settings"]}, self.folder)
-            kind = file.name.partition("-")[0]
-            spent[kind] = spent.get(kind, 0) + header["seconds"]
-            rows += [row for row in header["rows"] if row[2] in seeds]
-        return sorted(rows, key=lambda row: (row[2], row[4])), spent
-
-
-def stored_in(folder: Path) -> Stored | None:
-    headers = {}
-    for file in sorted(folder.glob("[!.]*.npz")):
-        headers[file] = storage.load_arrays(file, steps.KIND, steps.VERSION, arrays=False)[0]
-        if headers[file].get("format", 1) > 1:
-            return None
-    return Stored(folder, headers) if headers else None
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Study:
-    """A study's figures, and what they say of its paper.
-
-    Attributes:
-        name: "yan", "dong", "robot" or "cagfuzz".
-        table: One figure a row: part, model, seed, variant, amount, metric and value.
-        claims: The paper's claims, each with its figure, ours and a verdict: "reproduced", "contradicted", "undecided",
-            "not comparable" or "not run".
-        controls: Questions that the paper did not ask, each with our figures and "yes", "no" or "undecided".
-        correlations: Each `Correlation`, by title.
-        figures: Each plot, by title.
-        settings: The data, the models, the threat and every amount of the run.
-        seconds: The work that each kind of unit took, in earlier runs too.
-        page: The HTML file that the run wrote, if it had `out`. The CSV file is beside it.
-    """
-
-    name: str
-    table: pd.DataFrame
-    claims: pd.DataFrame
-    correlations: dict[str, Correlation]
-    figures: dict[str, Any]
-    settings: dict[str, Any]
-    seconds: dict[str, float]
-    controls: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=Control._fields))
-    page: Path | None = None
-
-    def to_frame(self, part: str | None = None) -> pd.DataFrame:
-        """The tidy table, or one part of it with a column per metric."""
-        if part is None:
-            return self.table.copy()
-        return wide(self.table, one_of("part", part, list(self.table["part"].unique()))).reset_index()
-
-    def save(self, folder: storage.PathLike) -> Path:
-        """Write NAME.csv and NAME.html, whose path is returned."""
-        storage.save_table(Path(folder, f"{self.name}.csv"), self.table.to_dict("list"))
-        drawn = {**self.figures, **{title: found.plot() for title, found in self.correlations.items()}}
-        page = template("study.html").render(
-            study=self,
-            figures={title: _png(figure) for title, figure in drawn.items()},
-            parts={part: _summary(wide(self.table, part)) for part in self.table["part"].unique()},
-        )
-        save(Path(folder, f"{self.name}.html"), page)
-        return Path(folder, f"{self.name}.html")
-
-    def __repr__(self) -> str:
-        lines = [
-            f"{c.verdict.upper()}: {c.claim}\n  paper: {c.paper}\n  ours:  {c.ours}" for c in self.claims.itertuples()
-        ]
-        lines += [f"Our control: {c.question} {c.answer.upper()}\n  {c.ours}" for c in self.controls.itertuples()]
-        return "\n".join([f"{self.settings['paper']}, at the {self.settings['size']} size", *lines])
-
-
-def table_of(study: Study | storage.PathLike, part: str) -> pd.DataFrame:
-    """The tidy table of a study, or of the CSV file that it saved. It must have the given part."""
-    advice = "Give the result of the same study on another data set, or the CSV file that it wrote."
-    try:
-        texts = dict.fromkeys(("model", "variant", "metric"), storage.unmarked)
-        table = study.table if isinstance(study, Study) else pd.read_csv(Path(study), converters=texts)
-    except (OSError, TypeError, ValueError) as error:
-        raise InputError(f"{study!r} cannot be read as a study's table ({error}). {advice}") from error
-    if tuple(table.columns) != COLUMNS or part not in set(table["part"]):
-        raise InputError(f"That table is not one of this study: it has no part {part!r}. {advice}")
-    return table
-
-
-def _summary(frame: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
-    """(the header, the rows), each cell as its mean and standard deviation over seeds."""
-    groups, rows = frame.groupby(["model", "variant", "amount"]), []
-    for (model, variant, amount), seeds in groups:
-        cells = [
-            "n/a" if pd.isna(mean) else f"{mean:.4g}" + ("" if pd.isna(spread) else f" ± {spread:.2g}")
-            for mean, spread in zip(seeds.mean(), seeds.std(), strict=True)
-        ]
-        rows.append([" ".join(filter(None, (model, variant, amount and f"{amount:g}"))), *cells])
-    return ["", *frame.columns], rows
-
-
-def _png(figure: Any) -> str:
-    file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=90)
-    return base64.b64encode(file.getvalue()).decode()
-
-
 #: Each data set's loader, and the L∞ budget that goes with it.
 DATA_SETS: dict[str, tuple[Any, float]] = {
     "mnist": (zoo.mnist, 0.3),
@@ -237,6 +93,147 @@ _ARGUMENTS = """
     """
 
 
+@dataclass(frozen=True)
+class _Format1:
+    """A folder of format 1. Its protocol was not the paper's own, so it is read but not continued."""
+
+    folder: Path
+    headers: dict[Path, dict[str, Any]]  # of each unit
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """_Format1 as the `repr` of a size."""
+        call = ast.parse(self._identity["settings"], mode="eval").body
+        return {str(one.arg): ast.literal_eval(one.value) for one in getattr(call, "keywords", ())}
+
+    @property
+    def models(self) -> list[str]:
+        return ast.literal_eval(self._identity["models"].partition("] ")[0] + "]")
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        return next(iter(self.headers.values()))["identity"]
+
+    def sized(self, size: str, amounts: sizes.Size, given: set[str], first_seed: int) -> Any:
+        """The folder's settings in place of today's preset, unless the call asks for others."""
+        stored = self.settings
+        asked = {"train": _TRAINING_INPUTS[size]} | {name: getattr(amounts, name) for name in given - {"seeds"}}
+        if any(stored.get(name) != value for name, value in asked.items()):
+            raise another_call(self.folder, ["settings"])
+        held = {row[2] for header in self.headers.values() for row in header["rows"]}
+        seeds = amounts.seeds if "seeds" in given else max(sum(seed >= first_seed for seed in held), 1)
+        if not held >= set(range(first_seed, first_seed + seeds)):
+            raise InputError(
+                f"{self.folder} has the seeds {sorted(held)}, and a folder of format 1 cannot take more. Ask for "
+                "those, or name another folder."
+            )
+        return dataclasses.replace(dataclasses.replace(amounts, **stored), seeds=seeds)
+
+    def read(self, identity: dict[str, Any], seeds: range) -> tuple[list[list[Any]], dict[str, float]]:
+        """As `steps.run` returns them."""
+        rows: list[list[Any]] = []
+        spent: dict[str, float] = {}
+        for file, header in self.headers.items():
+            check_same_call(header["identity"], {**identity, "settings": self._identity["settings"]}, self.folder)
+            kind = file.name.partition("-")[0]
+            spent[kind] = spent.get(kind, 0) + header["seconds"]
+            rows += [row for row in header["rows"] if row[2] in seeds]
+        return sorted(rows, key=lambda row: (row[2], row[4])), spent
+
+
+def _format_1(folder: Path) -> _Format1 | None:
+    headers = {}
+    for file in sorted(folder.glob("[!.]*.npz")):
+        headers[file] = storage.load_arrays(file, steps.KIND, steps.VERSION, arrays=False)[0]
+        if headers[file].get("format", 1) > 1:
+            return None
+    return _Format1(folder, headers) if headers else None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Study:
+    """A study's figures, and what they say of its paper.
+
+    Attributes:
+        name: "yan", "dong", "robot" or "cagfuzz".
+        table: One figure a row: part, model, seed, variant, amount, metric and value.
+        claims: The paper's claims, each with its figure, ours and a verdict: "reproduced", "contradicted", "undecided",
+            "not comparable" or "not run".
+        controls: Questions that the paper did not ask, each with our figures and "yes", "no" or "undecided".
+        correlations: Each `Correlation`, by title.
+        figures: Each plot, by title.
+        settings: The data, the models, the threat and every amount of the run.
+        seconds: The work that each kind of unit took, in earlier runs too.
+        page: The HTML file that the run wrote, if it had `out`. The CSV file is beside it.
+    """
+
+    name: str
+    table: pd.DataFrame
+    claims: pd.DataFrame
+    correlations: dict[str, Correlation]
+    figures: dict[str, Any]
+    settings: dict[str, Any]
+    seconds: dict[str, float]
+    controls: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=Control._fields))
+    page: Path | None = None
+
+    def to_frame(self, part: str | None = None) -> pd.DataFrame:
+        """The tidy table, or one part of it with a column per metric."""
+        if part is None:
+            return self.table.copy()
+        return wide(self.table, one_of("part", part, list(self.table["part"].unique()))).reset_index()
+
+    def save(self, folder: PathLike) -> Path:
+        """Write NAME.csv and NAME.html, whose path is returned."""
+        storage.save_table(Path(folder, f"{self.name}.csv"), self.table.to_dict("list"))
+        drawn = {**self.figures, **{title: found.plot() for title, found in self.correlations.items()}}
+        page = template("study.html").render(
+            study=self,
+            figures={title: _png(figure) for title, figure in drawn.items()},
+            parts={part: _summary(wide(self.table, part)) for part in self.table["part"].unique()},
+        )
+        save(Path(folder, f"{self.name}.html"), page)
+        return Path(folder, f"{self.name}.html")
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{c.verdict.upper()}: {c.claim}\n  paper: {c.paper}\n  ours:  {c.ours}" for c in self.claims.itertuples()
+        ]
+        lines += [f"Our control: {c.question} {c.answer.upper()}\n  {c.ours}" for c in self.controls.itertuples()]
+        return "\n".join([f"{self.settings['paper']}, at the {self.settings['size']} size", *lines])
+
+
+def _table_of(study: Study | PathLike, part: str) -> pd.DataFrame:
+    """The tidy table of a study, or of the CSV file that it saved. It must have the given part."""
+    advice = "Give the result of the same study on another data set, or the CSV file that it wrote."
+    try:
+        texts = dict.fromkeys(("model", "variant", "metric"), storage.unmarked)
+        table = study.table if isinstance(study, Study) else pd.read_csv(Path(study), converters=texts)
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"{study!r} cannot be read as a study's table ({error}). {advice}") from error
+    if tuple(table.columns) != COLUMNS or part not in set(table["part"]):
+        raise InputError(f"That table is not one of this study: it has no part {part!r}. {advice}")
+    return table
+
+
+def _summary(frame: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
+    """(the header, the rows), each cell as its mean and standard deviation over seeds."""
+    groups, rows = frame.groupby(["model", "variant", "amount"]), []
+    for (model, variant, amount), seeds in groups:
+        cells = [
+            "n/a" if pd.isna(mean) else f"{mean:.4g}" + ("" if pd.isna(spread) else f" ± {spread:.2g}")
+            for mean, spread in zip(seeds.mean(), seeds.std(), strict=True)
+        ]
+        rows.append([" ".join(filter(None, (model, variant, amount and f"{amount:g}"))), *cells])
+    return ["", *frame.columns], rows
+
+
+def _png(figure: Any) -> str:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", dpi=90)
+    return base64.b64encode(file.getvalue()).decode()
+
+
 def _study(name: str, paper: Any) -> Any:
     def run_study(
         models: Any = None,
@@ -264,9 +261,9 @@ def _study(name: str, paper: Any) -> Any:
             raise InputError(f"beside= is a run on {dataset} too. Give a run on another data set, or leave it out.")
         if out and isinstance(beside, str | Path) and Path(beside).resolve() == Path(out, "dong.csv").resolve():
             raise InputError(f"This run would replace {beside}, which it reads. Name another folder as out.")
-        other = None if beside is None else table_of(beside, "models")
+        other = None if beside is None else _table_of(beside, "models")
         earlier = None if out is None else _last_saved(out, name)
-        old = None if out is None else stored_in(Path(out, f"{name}-units"))
+        old = None if out is None else _format_1(Path(out, f"{name}-units"))
         if old:
             amounts, models = old.sized(size, amounts, set(settings), seed), old.models if models is None else models
         if dataset and threat is None:
@@ -284,8 +281,8 @@ def _study(name: str, paper: Any) -> Any:
         else:
             work = dict.fromkeys(unit for one in seeds for unit in paper.units(study, one))
             rows, seconds = _run(study, list(work), out, f"{name}-units", ray, verbose)
-        table = pd.DataFrame(rows, columns=steps.COLUMNS).astype({"value": float})
-        caveat = CAVEAT if old else _caveat(name, size, dataset, paper.DATA_SETS, study.threat, models)
+        table = pd.DataFrame(rows, columns=COLUMNS).astype({"value": float})
+        caveat = _FORMAT_1_CAVEAT if old else _caveat(name, size, dataset, paper.DATA_SETS, study.threat, models)
         found = Analysis(dataset, caveat)
         paper.analyse(found, table, study)
 
@@ -420,7 +417,7 @@ def _from_zoo(name: str, study: StudyContext, padding: str) -> Any:
 
 
 def _last_saved(folder: PathLike, name: str) -> list[int | None]:
-    return [changed_at(Path(folder, f"{name}.{suffix}")) for suffix in ("html", "csv")]
+    return [storage.changed_at(Path(folder, f"{name}.{suffix}")) for suffix in ("html", "csv")]
 
 
 def _identity(study: StudyContext) -> dict[str, Any]:

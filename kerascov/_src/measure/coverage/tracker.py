@@ -17,14 +17,7 @@ from kerascov._src.core.storage import PathLike
 from kerascov._src.measure.coverage import prioritization
 from kerascov._src.measure.coverage.criteria import DSC, SurpriseCoverage, resolve
 from kerascov._src.measure.coverage.criterion import Criterion, Reference, reader_of_classes
-from kerascov._src.measure.coverage.state import (
-    Choice,
-    CoverageState,
-    Stored,
-    feed_shard,
-    gather_shard,
-    load_state,
-)
+from kerascov._src.measure.coverage.state import Choice, CoverageState, Stored, feed_shard, gather_shard, load_state
 from kerascov._src.measure.probe import Activations, Columns, Probe, columns_of, has_classes, in_order, peeked
 from kerascov._src.measure.taps import GRANULARITIES, Layers, Taps, is_preset
 from kerascov._src.problem import data
