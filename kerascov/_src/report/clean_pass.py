@@ -116,7 +116,7 @@ def _with_neurons(
 
     known: list[Activations] = []
     seen: list[Activations] = []
-    references = 0 if reference is None else state.adapt(state.gather(readings(reference._replace(y=None), known)))
+    references = 0 if reference is None else state.adapt(readings(reference._replace(y=None), known))
     state.feed(readings(rows, seen))
     return data.concatenate(seen), data.concatenate(known) if known else None, tracker.result(), references
 
