@@ -27,7 +27,7 @@ from kerascov._src.report.gallery import Names
 from kerascov._src.report.record import Record, upgrade
 from kerascov._src.report.slices import metadata_of, untested_columns
 from kerascov._src.report.stages import OtherThreats, Planner, Stages
-from kerascov._src.search.evaluation.evaluator import Evaluator
+from kerascov._src.search.evaluation.evaluate import Evaluator
 
 _KIND, _VERSION = "audit", 5
 _SUMMARY = ("verdict", "advice", "labels", "clean_accuracy", "robust_accuracy", "worse")

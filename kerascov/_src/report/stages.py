@@ -23,12 +23,11 @@ from kerascov._src.report import gallery, slices
 from kerascov._src.report.clean_pass import clean_pass, explain
 from kerascov._src.report.gallery import Case, Names
 from kerascov._src.search.attacks import fmn
-from kerascov._src.search.attacks.batch import AttackBatch
+from kerascov._src.search.attacks.base import AttackBatch
 from kerascov._src.search.certification.certify import Prover
 from kerascov._src.search.evaluation.cascade import CascadeState, Stage, most_passes, planned
 from kerascov._src.search.evaluation.curve import RobustnessCurve, curve_from, curve_of, nearest_failures
-from kerascov._src.search.evaluation.evaluate import Evaluation, accuracy, summary
-from kerascov._src.search.evaluation.evaluator import Evaluator
+from kerascov._src.search.evaluation.evaluate import Evaluation, Evaluator, accuracy, summary
 from kerascov._src.search.evaluation.sweep import Sweep, Tally, kind_of, tallied
 from kerascov._src.search.fuzzing.findings import Findings
 from kerascov._src.search.fuzzing.fol import FOLFuzz
@@ -225,7 +224,7 @@ class OtherThreats:
             tally += tallied(state.batch)
         if tally.example is None:
             return None
-        table = Sweep.of(tally, threat, state.batch, None, [], None, Cost())
+        table = Sweep.of(tally, state.batch, None, warnings=[], stop_reason=None, cost=Cost())
         # One input is shown under the worst variation of each of the worst kinds.
         order = np.argsort(table.accuracy, kind="stable")
         firsts = np.unique([kind_of(table.variations[at]) for at in order], return_index=True)[1]
