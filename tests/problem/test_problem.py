@@ -86,7 +86,7 @@ def test_a_keras_2_model_is_told_how_to_cross_over():
 def test_another_backend_is_named_with_the_remedy(monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
     with pytest.raises(RuntimeError, match=r"'torch'.*KERAS_BACKEND=tensorflow"):
-        runpy.run_path(str(Path(kc.__file__).parent / "_src/backend/native.py"))
+        runpy.run_path(str(Path(kc.__file__).parent / "_src/backend/running.py"))
 
 
 def test_a_gradient_too_small_for_half_precision_still_moves_the_input():

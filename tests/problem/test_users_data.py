@@ -284,3 +284,13 @@ def test_only_a_known_order_of_files_names_rows(photos):
     filtered.file_paths = np.array(dataset.file_paths)
     assert kc.selection.select(model, filtered, 3).files is None
     assert len(kc.selection.select(model, dataset, 3).files) == 3
+
+
+def test_an_audit_and_a_repair_do_without_the_neurons_that_an_empty_cell_spoils():
+    _, x, _ = with_gaps()
+    model, frame = logistic([4, 4, 0], -4, layers.Normalization(mean=0, variance=1), Filling()), pd.DataFrame(x)
+    y, threat = model.predict(x, verbose=0) > 0.5, kc.threats.Table(frame, {0: 0.1})
+    report = kc.audit(model, frame, y, threat, **BRIEF)
+    assert report.clean_accuracy == 1 and "NaN for an empty cell" in " ".join(report.to_dict()["notes"])
+    options = {"rounds": 1, "updates": 1, "optimizer": keras.optimizers.SGD(0.0), "verbose": False}
+    assert kc.harden(model, (frame, y), (frame[:50], y[:50]), threat, **options).history[0].coverage == {}

@@ -56,6 +56,11 @@ def take(x: Any, rows: Any) -> Any:
     return tree.map_structure(lambda a: None if a is None else a.iloc[rows] if is_frame(a) else a[rows], x)
 
 
+def has_gaps(x: Any) -> bool:
+    """Whether any input has an empty cell."""
+    return any(array.dtype.kind == "f" and np.isnan(array).any() for array in tree.flatten(x) if array is not None)
+
+
 def few(x: Any) -> Any:
     """Enough inputs to learn what a model does: eight, or two if they are as large as photographs."""
     return take(x, slice(2 if _cpu_batch_size(x) == _SMALLEST_BATCH else 8))

@@ -70,7 +70,7 @@ def clean_pass(problem: Problem, rows: data.Batch, reference: data.Batch | None,
             found, fitted, covered, references = _with_neurons(problem, rows, reference, judged)
             scores, notes = _surprise(problem, found, fitted)
         except NotFinite:
-            if not problem.inputs.has_gaps:
+            if not data.has_gaps((rows.x, reference and reference.x)):
                 raise
             why = "The model has layers whose neurons are NaN for an empty cell"
     if found is None:

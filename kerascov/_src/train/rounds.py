@@ -139,7 +139,7 @@ class RoundEvaluator:
         try:
             return dict(run.absorb(measure(self._problem.spec, self._sample.x, reference=self._reference)))
         except NotFinite:
-            if not self._problem.inputs.has_gaps:
+            if not data.has_gaps((self._sample.x, self._reference)):
                 raise
             return {}  # a layer before the one that fills them in still has the empty cells
 
