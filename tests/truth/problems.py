@@ -71,7 +71,7 @@ class Problem:
     def bounds(self):
         if self.case.threat != "bounded":
             return -np.inf, np.inf
-        return float(self.rows.min()), float(self.rows.max())
+        return float(np.nanmin(self.rows)), float(np.nanmax(self.rows))
 
     @property
     def synonyms(self):
