@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 import kerascov as kc
+from tests import gallery
 
 litert = pytest.importorskip("ai_edge_litert.interpreter")
 RNG = np.random.default_rng(0)
@@ -113,7 +114,12 @@ def test_open_sides_take_one_size_after_another(kind, tmp_path):
         np.testing.assert_allclose(box.predict(x), model.predict(x, verbose=0), atol=1e-5)
 
 
-@pytest.mark.parametrize(("rows", "stated"), [(1, None), (1, 1), (4, 4), (4, None)])
+OPEN_STATE = gallery.not_on_oldest_keras("a stateful layer cannot be exported with an open batch axis")
+
+
+@pytest.mark.parametrize(
+    ("rows", "stated"), [(1, 1), (4, 4), *(pytest.param(rows, None, marks=OPEN_STATE) for rows in (1, 4))]
+)
 def test_state_is_reset_for_each_input_or_refused(rows, stated, tmp_path):
     summing = layers.SimpleRNN(1, None, stateful=True, unroll=True)
     model, x = keras.Sequential([keras.Input(batch_shape=(rows, 40, 1)), summing]), X[..., None]

@@ -68,12 +68,14 @@ def test_a_repair_is_kept_though_one_corruption_still_breaks_every_input():
     def lifted(images, severity):
         return images + 0.28
 
+    # Training on contradictory labels ends anywhere, so the repair is set by hand: a bias that withstands `lifted`.
+    repair = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: repair.model.model.weights[1].assign([4, 0]))
     threat = kc.threats.Corruptions([swapped, lifted], 1)
     options = {
         "rounds": 1,
-        "updates": 100,
-        "optimizer": keras.optimizers.Adam(0.05),
-        "seed": 1,
+        "updates": 1,
+        "optimizer": keras.optimizers.SGD(0.0),
+        "callbacks": [repair],
         "max_class_drop": 1,
         "seeds": 1000,
         "verbose": False,
