@@ -318,7 +318,7 @@ def test_frames_in_another_order_never_reach_training_by_position():
         kc.tasks.Regression(model, pd.Series({"age": 1.0}))
 
 
-def test_the_command_line_puts_data_in_the_order_of_its_reference(run, tmp_path):
+def test_the_command_line_asks_which_of_two_orders_is_the_models(run, tmp_path):
     model, frame = keras.Sequential([keras.Input((2,)), layers.Dense(1, "sigmoid")]), LOANS[["age", "ratio"]]
     model.set_weights([np.array([[1.0], [0]]), np.array([-30.5])])
     model.save(tmp_path / "m.keras")
@@ -337,6 +337,8 @@ def test_the_command_line_puts_data_in_the_order_of_its_reference(run, tmp_path)
         tmp_path / "a.json",
     )
     code, _, error = run("audit", tmp_path / "m.keras", tmp_path / "test.csv", *flags)
+    assert code == 2 and "--columns" in error
+    code, _, error = run("audit", tmp_path / "m.keras", tmp_path / "test.csv", *flags, "--columns", "age,ratio")
     assert code == 0, error
     report = kc.Audit.load(tmp_path / "a.json")
     assert report.clean_accuracy == 1 and "short attacks" not in str(report.advice)

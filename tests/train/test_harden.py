@@ -69,7 +69,9 @@ def test_a_repair_is_kept_though_one_corruption_still_breaks_every_input():
         return images + 0.28
 
     # Training on contradictory labels ends anywhere, so the repair is set by hand: a bias that withstands `lifted`.
-    repair = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: repair.model.model.weights[1].assign([4, 0]))
+    repair = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: repair.model.model.weights[1].assign([4, 0])
+    )
     threat = kc.threats.Corruptions([swapped, lifted], 1)
     options = {
         "rounds": 1,
