@@ -180,7 +180,13 @@ def test_results_name_the_files_and_classes_of_a_folder_that_shuffles(photos):
 
 
 @pytest.mark.parametrize(
-    "unsettled", [lambda rows: rows.shuffle(3), lambda rows: rows.map(lambda x, y: (x * tf.random.uniform(()), y))]
+    "unsettled",
+    [
+        lambda rows: rows.shuffle(3),
+        lambda rows: rows.map(
+            lambda x, y: (x * tf.cast(tf.numpy_function(np.random.rand, [], "float64"), "float32"), y)
+        ),
+    ],
 )
 def test_a_dataset_that_is_not_read_alike_twice_is_joined_to_nothing(unsettled):
     model, x = logistic([4, 4], -4), RNG.random((40, 2), "float32")

@@ -54,7 +54,7 @@ def by_the_command_line(file, folder, **way):
     from kerascov._src.io import images
 
     (folder / "file").write_bytes(file)
-    return images.Images(images.examine([folder / "file"]), (7, 8, 3), **way)[:][0]
+    return images.Images([images.examined(folder / "file")], (7, 8, 3), **way)[:][0]
 
 
 @pytest.mark.parametrize("fit", ["stretch", "crop", "pad", "center", "center:0.6"])
