@@ -154,7 +154,6 @@ def test_a_random_layer_that_the_threat_does_not_reach_is_idle_and_keeps_its_see
         (lambda: layers.LayerNormalization(dtype="bfloat16"), "float32", np.ones(40), "bfloat16"),
         (lambda: layers.LayerNormalization(dtype="float64"), "float64", np.ones(40), "float64 data"),
         (lambda: layers.CategoryEncoding(4), "int64", np.ones(40, int), None),
-        (lambda: layers.Rescaling(1e-12), "int64", np.full(40, 12_345_678_901), "'side' holds whole numbers"),
     ],
 )
 def test_a_branch_that_the_threat_does_not_reach_must_be_the_one_that_predict_runs(branch, dtype, value, message):
@@ -164,6 +163,17 @@ def test_a_branch_that_the_threat_does_not_reach_must_be_the_one_that_predict_ru
     else:
         with pytest.raises(kc.InputError, match=message):
             kc.certify(*arguments)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="JAX has no 64 bits by default")
+@pytest.mark.parametrize("method", ["ibp", "crown"])
+def test_a_proof_is_about_a_long_whole_number_as_it_was_given(method):
+    given = [keras.Input((1,), name="moving"), keras.Input((1,), dtype="int64", name="side")]
+    model = keras.Model(given, layers.Dense(1)(layers.Concatenate()([given[0], layers.Rescaling(1e-10)(given[1])])))
+    model.layers[-1].set_weights([np.ones((2, 1)), np.array([-1.0])])
+    x = [np.full((2, 1), 0.5, "float32"), np.array([[12_345_678_901], [5_500_000_000]])]
+    proof = kc.certify(kc.Classifier(model, inputs="moving"), x, [1, 1], kc.Threat(0.1), method)
+    assert proof.certified.tolist() == [True, False] and proof.margin[0] == pytest.approx(0.6346, abs=1e-3)
 
 
 def test_a_mask_from_another_input_is_refused_where_it_would_count():
