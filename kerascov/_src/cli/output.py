@@ -10,9 +10,11 @@ from typing import Any
 import typer
 
 from kerascov._src.core.errors import InputError
+from kerascov._src.core.judgement import FAILED, PASSED
 from kerascov._src.core.storage import changed_at
 
-FAILED_GATE, BAD_INPUT, OTHER_FAILURE, INTERRUPTED = 1, 2, 3, 130
+FAILED_GATE, NO_VERDICT = 1, 2
+BAD_INPUT, OTHER_FAILURE, INTERRUPTED = 2, 3, 130
 
 as_json = False
 _inputs: list[Path] = []
@@ -45,6 +47,13 @@ def fail_gate(failures: Iterable[str]) -> None:
     if text := "\n".join(f"Gate failed: {failure}" for failure in failures):
         note(text)
         raise typer.Exit(FAILED_GATE)
+
+
+def gate(status: str, reasons: Iterable[str]) -> None:
+    """Exit with 1 if the gate has failed, and with 2 if it is inconclusive."""
+    if status != PASSED:
+        note("\n".join(f"Gate {status}: {reason}" for reason in reasons))
+        raise typer.Exit(FAILED_GATE if status == FAILED else NO_VERDICT)
 
 
 class Output:

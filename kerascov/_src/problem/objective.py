@@ -355,6 +355,12 @@ class Classification(Objective):
     def choices(self, logits: np.ndarray) -> np.ndarray:
         return logits[:, None]
 
+    def measured(self, outputs: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """The label, the answer, and the probability of that answer, or with two classes that of class 1."""
+        chances = special.softmax(outputs if self._offset is None else outputs + self._offset, axis=1)
+        score = chances[:, 1] if self.classes == 2 else chances.max(axis=1)
+        return np.column_stack([y, self.predicted(outputs), score]).astype(np.float64)
+
     def conditions(self, y: Tensor) -> Conditions:
         """The true class against each other. With one unit, class 0 has the logit 0."""
         own, others = ops.cast(y, "int32")[:, None], np.arange(self.classes - 1, dtype=np.int32)

@@ -112,11 +112,15 @@ class _Errors(Objective):
         return rows.mean(ops.square(errors * (self._tolerance.mean() / self._tolerance)))
 
     def statistics(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """The largest error, a count of 1, and the mean error of each output on the last axis."""
+        """The largest error and a count of 1. Then the mean errors: of all outputs, and of each on the last axis. Then
+        the mean squared errors likewise.
+        """
         errors = self._errors(outputs, y)
         largest = ops.amax(errors, axis=1, keepdims=True)
-        each = ops.mean(ops.reshape(errors, (-1, self._size // self.parts, self.parts)), axis=1)
-        return ops.concatenate([largest, ops.ones_like(largest), each], axis=1)
+        errors, columns = ops.reshape(errors, (-1, self._size // self.parts, self.parts)), []
+        for each in (ops.mean(errors, axis=1), ops.mean(ops.square(errors), axis=1)):
+            columns += [ops.mean(each, axis=1, keepdims=True), each]
+        return ops.concatenate([largest, ops.ones_like(largest), *columns], axis=1)
 
     def pooled(self, statistics: np.ndarray) -> np.ndarray:
         total = super().pooled(statistics)
@@ -124,11 +128,14 @@ class _Errors(Objective):
         return total
 
     def metrics(self, statistics: np.ndarray) -> dict[str, float]:
-        return {"mae": float(self.per_output(statistics).mean()), "max_error": float(statistics[:, 0].max())}
+        return {
+            "mae": float(statistics[:, 2].sum() / statistics[:, 1].sum()),
+            "max_error": float(statistics[:, 0].max()),
+        }
 
     def per_output(self, statistics: np.ndarray) -> np.ndarray:
         total = self.pooled(statistics)[0]
-        return total[2:] / total[1]
+        return total[3 : 3 + self.parts] / total[1]
 
     def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
         if not self.is_one_per_output(y):
