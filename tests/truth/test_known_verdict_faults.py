@@ -113,7 +113,6 @@ def test_a_cautious_threshold_is_not_blamed_on_the_data(seed):
     assert not report.verdict.startswith("Check the data")
 
 
-@known("each output's attacked error is read at the point that is worst for another")
 @any_seed
 def test_each_output_is_attacked_for_its_own_error(seed):
     x = np.random.default_rng(seed).uniform(0.2, 0.8, (30, 4)).astype("float32")

@@ -15,6 +15,9 @@ from kerascov._src.core.errors import First, InputError, Remedy, row_number
 from kerascov._src.core.rows import rounding
 from kerascov._src.problem.logits import without_classes
 
+#: The most outputs or labels that get runs of their own, for their own metrics.
+MOST_PARTS = 32
+
 
 class Head(NamedTuple):
     """The judged output: the names of all the model's outputs, its position there, and its shape with a batch axis."""
@@ -54,6 +57,8 @@ class Objective(abc.ABC):
     overlays_input = False
     #: Whether a label may be NaN, for unknown.
     ignores_missing = False
+    #: Whether each column of `statistics` serves one metric alone, so that it may come from a point of its own.
+    columns_apart = False
 
     def __init__(self, head: Head) -> None:
         self._head, self._shape = head, head.shape
@@ -107,9 +112,17 @@ class Objective(abc.ABC):
         """Of two points that both fail or both pass, the worse has more."""
         return self.loss(outputs, y)
 
-    def aims(self, outputs: np.ndarray, y: np.ndarray, count: int) -> list[np.ndarray]:
-        """Distinct ways to fail, the nearest first, each as weights on the outputs whose sum an attack raises."""
+    def aims(self, outputs: np.ndarray, y: np.ndarray, count: int, measuring: bool = False) -> list[np.ndarray]:
+        """Distinct ways to fail, the nearest first, as weights for `aimed`. With `measuring`, each metric's too."""
         return []
+
+    def aimed(self, outputs: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+        """What a run with one of the `aims` raises."""
+        return rows.total(ops.expand_dims(weights * outputs, -1))
+
+    def badness(self, statistics: Any) -> Any:
+        """In the shape of a task's `statistics`: of two points, each column is taken from the one with more."""
+        return statistics
 
     def rivals(self, outputs: np.ndarray, y: np.ndarray, count: int) -> np.ndarray:
         """A 0/1 mask of the highest wrong classes, which fuzzers push towards."""

@@ -115,7 +115,7 @@ class RoundEvaluator:
     def __call__(self) -> RoundFigures:
         problem, sample, old, every = self._problem, self._sample, self._static, self._validation
         objective, own = problem.objective, RunContext(None, self._run.seed, partial=False)
-        result = evaluated(problem, sample.split(), own, self._attacks, self._method)
+        result = evaluated(problem, sample.split(), own, self._attacks, self._method, metrics=not problem.classes)
         try:
             fol = fol_after_attack(problem, sample, own)
         except NotFinite:  # a gradient may be infinite behind finite outputs, and the evaluation has said so

@@ -15,7 +15,7 @@ from kerascov._src.core import losses, rows
 from kerascov._src.core.errors import First, InputError, Remedy, row_number
 from kerascov._src.problem.frames import refuse_named
 from kerascov._src.problem.logits import LogitSource, OutputActivations, Probabilities, find_scores
-from kerascov._src.problem.objective import Head, Objective
+from kerascov._src.problem.objective import MOST_PARTS, Head, Objective
 from kerascov._src.problem.recipe import declared
 from kerascov._src.problem.wrappers import Wrapper
 
@@ -120,11 +120,14 @@ class _Labels(Objective):
     def support(self, outputs: Tensor, y: Tensor) -> Tensor:
         return ops.amin(_leads(outputs, y), axis=1)
 
-    def aims(self, outputs: np.ndarray, y: np.ndarray, count: int) -> list[np.ndarray]:
+    def aims(self, outputs: np.ndarray, y: np.ndarray, count: int, measuring: bool = False) -> list[np.ndarray]:
         """Each label, the weakest first."""
-        ranked = np.argsort((2 * y - 1) * outputs, axis=1, kind="stable")[:, :count]
+        ranked = np.argsort((2 * y - 1) * outputs, axis=1, kind="stable")[:, : max(count, MOST_PARTS * measuring)]
         ranked = np.where(np.isnan(np.take_along_axis(y, ranked, axis=1)), ranked[:, :1], ranked)  # NaN sorts last
         return [np.nan_to_num(1 - 2 * y) * (np.arange(self.parts) == label[:, None]) for label in ranked.T]
+
+    def badness(self, statistics: Any) -> Any:
+        return (np if isinstance(statistics, np.ndarray) else ops).tile(statistics[:, self.parts :], (1, 2))
 
     def training_loss(self, logits: Tensor, given: Tensor) -> Tensor:
         z, y = self._flat(logits), self._flat(ops.cast(given, "float32"))

@@ -1,5 +1,6 @@
 """Models that predict numbers."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -15,8 +16,10 @@ from kerascov._src.core.errors import First, InputError, Remedy
 from kerascov._src.core.rows import rounding
 from kerascov._src.problem.frames import refuse_named
 from kerascov._src.problem.logits import LogitSource
-from kerascov._src.problem.objective import Conditions, Head, Objective
+from kerascov._src.problem.objective import MOST_PARTS, Conditions, Head, Objective
 from kerascov._src.problem.wrappers import Wrapper
+
+_AWAY = 2  # in place of a sign: whichever way the error points by then
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +59,15 @@ class Regression(Wrapper):
         return _Errors(head, self.tolerance)
 
 
+def _ways_of(error: np.ndarray) -> list[Any]:
+    """The signs with which to raise a mean of errors. Of a few, all can be tried, which is exact on a linear model."""
+    if error.shape[1] > 4:
+        return [_AWAY, np.where(error < 0, -1, 1), 1, -1]
+    return list(itertools.product((1, -1), repeat=error.shape[1])) if error.shape[1] > 1 else []
+
+
 class _Errors(Objective):
-    name, metric, better = "regression", Regression.metric, -1
+    name, metric, better, columns_apart = "regression", Regression.metric, -1, True
 
     def __init__(self, head: Head, tolerance: ArrayLike) -> None:
         super().__init__(head)
@@ -81,15 +91,22 @@ class _Errors(Objective):
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
         return ops.amax(self._errors(outputs, y) / self._tolerance, axis=1)
 
-    def aims(self, outputs: np.ndarray, y: np.ndarray, count: int) -> list[np.ndarray]:
+    def aims(self, outputs: np.ndarray, y: np.ndarray, count: int, measuring: bool = False) -> list[np.ndarray]:
         """Each output, upwards and downwards."""
-        error = (outputs - y).reshape(len(y), -1) / self._tolerance
-        ranked = np.argsort(np.hstack([-error, error]), axis=1, kind="stable")[:, :count]
-        weights = (
-            np.where(way < self._size, 1, -1)[:, None] * (np.arange(self._size) == way[:, None] % self._size)
-            for way in ranked.T
-        )
-        return [(one / self._tolerance).reshape(y.shape).astype(np.float32) for one in weights]
+        error, units = (outputs - y).reshape(len(y), -1), np.arange(self._size)
+        count = 2 * MOST_PARTS if measuring and self._size == self.parts else count
+        ranked = np.argsort(np.hstack([-error, error]) / np.tile(self._tolerance, 2), axis=1, kind="stable")[:, :count]
+        aims = [np.where(way < self._size, 1, -1)[:, None] * (units == way[:, None] % self._size) for way in ranked.T]
+        parts = range(min(self.parts, MOST_PARTS) if self.parts > 1 else 0)
+        for group in (units, *(units[part :: self.parts] for part in parts)) if measuring else ():
+            for signs in _ways_of(error[:, group]):
+                aims.append(np.zeros_like(error))
+                aims[-1][:, group] = signs
+        return [one.reshape(y.shape).astype(np.float32) for one in aims]
+
+    def aimed(self, outputs: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+        away = ops.where(outputs >= y, 1.0, -1.0)
+        return super().aimed(outputs, y, ops.where(weights == _AWAY, away, weights))
 
     def training_loss(self, logits: Tensor, given: Tensor) -> Tensor:
         """The mean squared error, with more weight on an output of less tolerance."""

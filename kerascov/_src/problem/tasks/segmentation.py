@@ -138,6 +138,11 @@ class _Masks(Objective):
     def harm(self, outputs: Tensor, y: Tensor) -> Tensor:
         return 1 - self._iou(outputs, y)
 
+    def badness(self, statistics: Any) -> Any:
+        """One pixel is added to both sides, so that false alarms count for a class that the mask lacks."""
+        iou, right = (statistics[:, : self.parts] + 1) / (statistics[:, self.parts : -2] + 1), statistics[:, -2:-1]
+        return -(np if isinstance(statistics, np.ndarray) else ops).concatenate([iou, iou, right, right], axis=1)
+
     def training_loss(self, logits: Tensor, given: Tensor) -> Tensor:
         truth = self._one_hot(self.checked_tensor(given))
         return -rows.total(truth * ops.log_softmax(self.decision(logits))) / ops.maximum(rows.total(truth), 1.0)

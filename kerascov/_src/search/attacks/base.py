@@ -67,6 +67,26 @@ class AttackBatch:
         """The targets, if there are any, and else the labels."""
         return self.y if self.target is None else self.target
 
+    @property
+    def has_statistics(self) -> bool:
+        """Whether attacks keep the worst of a task's statistics. Those of a random model would be its worst luck."""
+        return bool(self.problem.objective.metric) and self.samples == 1
+
+    def statistics(self) -> np.ndarray:
+        """Those on x0."""
+        found = (
+            self.problem.objective.measured(self.outputs, self.y) if self.has_statistics else np.zeros((len(self), 0))
+        )
+        return found.astype(np.float32)
+
+    def keep_worst(self, worst: np.ndarray, rows: np.ndarray, statistics: np.ndarray) -> None:
+        """Take into `worst` the statistics of further points. A row may have several."""
+        if self.has_statistics:
+            top, theirs = (np.array(self.problem.objective.badness(one)) for one in (worst, statistics))
+            np.maximum.at(top, rows, theirs)
+            points, columns = np.nonzero(theirs == top[rows])
+            worst[rows[points], columns] = statistics[points, columns]
+
     def movable(self, threat: ThreatModel) -> np.ndarray:
         """The inputs that the threat allows any change to."""
         allowed = self.problem.region(threat).radius > 0
@@ -164,6 +184,7 @@ class BestSoFar:
     success: np.ndarray
     score: np.ndarray  # among equal success, higher is better
     variation: np.ndarray  # its position in a finite threat's list, or -1
+    worst: np.ndarray  # a task's statistics, each from the point that was worst for it
     finished: np.ndarray  # the attack ran to its end, or to a success
     had_gradient: np.ndarray  # some gradient was finite and not zero
     bad_gradient: np.ndarray  # some gradient or output was NaN or infinite
@@ -174,7 +195,7 @@ class BestSoFar:
     def untouched(cls, batch: AttackBatch) -> "BestSoFar":
         success = batch.wrong.copy() if batch.target is None else batch.reached(batch.outputs)
         score, variation = np.full(len(batch), -np.inf, np.float32), np.full(len(batch), -1, np.int32)
-        return cls(batch.x0.copy(), success, score, variation, *np.zeros((4, len(batch)), bool))
+        return cls(batch.x0.copy(), success, score, variation, batch.statistics(), *np.zeros((4, len(batch)), bool))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

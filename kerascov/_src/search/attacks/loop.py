@@ -268,7 +268,7 @@ class _Loop:
         self.samples = batch.samples
         # Near the boundary, or under a model's own noise, a success in TF32 could seldom be confirmed.
         self.rounded = backend.uses_tf32() and not attack.seeks_nearest and self.samples == 1
-        self.confirmations = 0
+        self.confirmations, self.kept = 0, (*_BEST, "worst") if batch.has_statistics else _BEST
         self.region = batch.problem.region(attack.limits)
         self.shared = {"region": self.region.arrays, "settings": attack.settings(batch), "early": early}
         method = type(attack), attack.trace_key(), self.region.key, self.bounded, self.keeps_last
@@ -301,7 +301,7 @@ class _Loop:
             self.shared["run"] = run
             pieces = (slice(i, i + batch.problem.batch_size) for i in range(0, len(todo), batch.problem.batch_size))
             begun = data.concatenate([self.begin(data.take((fixed, batch.outputs), i), self.shared) for i in pieces])
-            best = {name: getattr(found, name)[todo] for name in _BEST}
+            best = {name: getattr(found, name)[todo] for name in self.kept}
             if run == 0 and not self.keeps_last:
                 best["score"] = begun["score"]
             flags = {"step": np.zeros(len(todo), np.int32), "done": np.zeros(len(todo), bool)}
@@ -315,7 +315,7 @@ class _Loop:
         threat, unjudged = self.attack.threat, state["best"]["bad_gradient"] & ~best["bad_gradient"]
         if self.attack.draws_from_threat and not isinstance(threat, Threat) and unjudged.any():
             raise NotFinite(f"A variation under {threat!r}, or the model's output on it, is NaN or infinite.")
-        for name in _BEST:
+        for name in self.kept:
             getattr(found, name)[todo] = state["best"][name]
         found.finished[todo] &= judged | (state["best"]["success"] & (not batch.measuring))
         found.attacked[todo] |= state["step"] > 0
@@ -407,6 +407,11 @@ class _Loop:
         variation = state["memory"].get(VARIATION, best["variation"])
         new = {"x": x, "success": success, "score": score, "variation": variation}
         kept = rows.where(better, new, {name: best[name] for name in new})
+        if "worst" in best:
+            objective = context.problem.objective
+            here = objective.statistics(seen.outputs, context.y)
+            worse = (objective.badness(here) > objective.badness(best["worst"])) & (active & finite)[:, None]
+            kept["worst"] = ops.where(worse, here, best["worst"])
         had, bad = best["had_gradient"], best["bad_gradient"] | (active & ~finite)
         if differentiate:
             strength = sum(rows.total(ops.abs(g) * context.region.radius) for g in tree.flatten(seen.gradient))

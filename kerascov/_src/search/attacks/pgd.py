@@ -210,7 +210,7 @@ class APGD(StepAttack):
     def restart_targets(self, batch: AttackBatch) -> Iterator[np.ndarray | None]:
         aims: list[np.ndarray | None] = [None]
         if self.targets and not batch.problem.classes:
-            aims = list(batch.problem.objective.aims(batch.outputs, batch.y, self.targets))
+            aims = list(batch.problem.objective.aims(batch.outputs, batch.y, self.targets, batch.measuring))
         elif self.targets and batch.target is None:
             others = np.where(np.arange(batch.problem.classes) == batch.y[:, None], -np.inf, batch.outputs)
             ranked = np.argsort(-others, axis=1, kind="stable").astype(np.int32)
@@ -222,7 +222,8 @@ class APGD(StepAttack):
             if tuple(context.aim.shape[1:]) != tuple(outputs.shape[1:]):  # masks have no targets
                 return context.loss(outputs)
             # In a run without an aim these are the labels, whose NaN would reach the gradient.
-            aimed = rows.total(ops.expand_dims(ops.nan_to_num(ops.cast(context.aim, "float32")) * outputs, -1))
+            weights = ops.nan_to_num(ops.cast(context.aim, "float32"))
+            aimed = context.problem.objective.aimed(outputs, context.y, weights)
             return ops.where(context.settings["aimed"], aimed, context.loss(outputs))
         if self.loss == "dlr":
             return -dlr(outputs, context.aim) if context.targeted else dlr(outputs, context.y)

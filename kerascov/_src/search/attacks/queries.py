@@ -62,20 +62,23 @@ class Judge:
     def __init__(
         self, batch: AttackBatch, outputs_of: Callable[[Any], tuple[Tensor, Tensor]], key: Hashable, each: int = 1
     ) -> None:
-        objective, targeted = batch.problem.objective, batch.target is not None
+        objective, targeted, measures = batch.problem.objective, batch.target is not None, batch.has_statistics
 
         def judged(given: Any, _: Any) -> tuple[Tensor, ...]:
             outputs, aim = outputs_of(given)
             sign, (success, finite) = -1 if targeted else 1, objective.verdict(outputs, aim, targeted)
             found = success, sign * objective.margin(outputs, aim), sign * objective.harm(outputs, aim), finite
-            return tuple(ops.reshape(part, (-1, each)) for part in found)
+            statistics = [ops.reshape(objective.statistics(outputs, aim), (-1, each * columns))] if measures else []
+            return *(ops.reshape(part, (-1, each)) for part in found), *statistics
 
+        self.found = BestSoFar.untouched(batch)
+        columns = self.found.worst.shape[1]
         self._run = backend.compile(judged, batch.problem.model, key=("search", key, batch.problem.key, targeted))
         self._batch, self._each, self.rows = batch, each, max(1, batch.problem.batch_size // each)
         self._most = self.rows * _MOST_GROWTH
-        self.found = BestSoFar.untouched(batch)
 
-    def __call__(self, given: Any) -> Verdicts:
+    def __call__(self, given: Any, owners: np.ndarray) -> Verdicts:
+        """`owners` has the input of each row."""
         parts, start, count = [], 0, data.count(given)
         while start < count:
             began, part = time.perf_counter(), data.take(given, slice(start, start + self.rows))
@@ -85,10 +88,12 @@ class Judge:
             start += self.rows
             if start <= count and time.perf_counter() - began < _QUICK_CALL:
                 self.rows = min(2 * self.rows, self._most)
-        success, margin, score, finite = (np.concatenate(column) for column in zip(*parts, strict=True))
+        success, margin, score, finite, *statistics = (np.concatenate(column) for column in zip(*parts, strict=True))
         self.found.cost += Cost(count * self._each * self._batch.samples)
         if (finite < 1).any():  # a variation that could not be judged must not pass for one that the model survived
             raise NotFinite("The model's output is NaN or infinite on a variation that the threat allows.")
+        for one in statistics:
+            self._batch.keep_worst(self.found.worst, owners.repeat(self._each), one.reshape(count * self._each, -1))
         return Verdicts(success == 1, margin, score)
 
     def keep(self, inputs: np.ndarray, x: np.ndarray, verdicts: Verdicts) -> None:
@@ -220,7 +225,7 @@ class _RecordSearch:
         padded = candidates if count % _GROUP == 0 else candidates[:, np.arange(groups * _GROUP) % count]
         owner = np.repeat(inputs, groups)
         others, aim = data.take((self._batch.other_inputs, self._batch.aim), owner)
-        seen = self.judge((padded.reshape(len(owner), _GROUP, -1), others, aim))
+        seen = self.judge((padded.reshape(len(owner), _GROUP, -1), others, aim), owner)
         seen = Verdicts(*(part.reshape(len(inputs), -1)[:, :count] for part in seen))
         np.add.at(self._spent, inputs, count)
         worth = seen._replace(margin=seen.score).merit
@@ -345,8 +350,9 @@ class TextSearch(QuerySearch):
                     active[row] = search, next(search)[0]
                     asked += len(active[row][1]) + 100  # its next request is larger
                 counts = [len(some) for _, some in active.values()]
-                others, aim = data.take((batch.other_inputs, batch.aim), np.repeat(list(active), counts))
-                seen = judge((layout.with_texts([text for _, some in active.values() for text in some], others), aim))
+                owners, tried = np.repeat(list(active), counts), [one for _, some in active.values() for one in some]
+                others, aim = data.take((batch.other_inputs, batch.aim), owners)
+                seen = judge((layout.with_texts(tried, others), aim), owners)
                 for (row, (search, some)), stop in zip(list(active.items()), np.cumsum(counts), strict=True):
                     some, best = search.send(seen.at(slice(stop - len(some), stop), 0))
                     active[row] = search, some

@@ -114,12 +114,13 @@ class Record(NamedTuple):
     x: np.ndarray  # the worst point
     loss: np.ndarray  # there
     variation: np.ndarray  # its position in a finite threat's list, or -1
+    worst: np.ndarray  # as in `BestSoFar`
     broken: np.ndarray
     cut_short: np.ndarray
     asked_gradient: np.ndarray
     had_gradient: np.ndarray
     bad_gradient: np.ndarray
-    measured: np.ndarray  # a whole cascade has looked for the worst point, and not only for a failure
+    measured: np.ndarray  # attacks have looked for the worst point, and not only for a failure
     proved: np.ndarray  # by bounds, so that no attack is spent on it
 
 
@@ -136,9 +137,10 @@ class Outcome(NamedTuple):
     no_gradient: np.ndarray
     bad_gradient: np.ndarray
     broken_by: np.ndarray  # as `Record.variation`
-    # The objective's statistics on x0 and at the worst point. The second are NaN if that was not looked for.
+    # The objective's statistics on x0, and where they were worst. The second are NaN if that was not looked for.
     before: np.ndarray
     after: np.ndarray
+    by_part: np.ndarray  # as `after`, with each label or class of a mask at the point that was worst for it alone
     proved: np.ndarray
 
 
@@ -149,7 +151,7 @@ class CascadeState:
         self.batch = dataclasses.replace(batch, stop_early=True)
         flags = np.zeros((6, len(batch)), bool)
         worst = batch.x0.copy(), np.full(len(batch), -np.inf), np.full(len(batch), -1)
-        self.record = record or Record(*worst, batch.wrong.copy(), *flags)
+        self.record = record or Record(*worst, batch.statistics(), batch.wrong.copy(), *flags)
 
     @classmethod
     def joined(cls, states: Sequence["CascadeState"]) -> "CascadeState":
@@ -174,7 +176,7 @@ class CascadeState:
     def robust(self) -> np.ndarray:
         return ~self.record.broken & ~self.undecided
 
-    def outcome(self) -> Outcome:
+    def outcome(self, metrics: bool = True) -> Outcome:
         batch, robust, undecided = self.batch, self.robust, self.undecided
         held = robust.astype(float)
         if batch.samples > 1:
@@ -184,12 +186,26 @@ class CascadeState:
         gradients = self.no_gradient, self.record.bad_gradient
         broken_by = np.where(self.record.broken, self.record.variation, -1)
         before = batch.problem.objective.measured(batch.outputs, batch.y)
-        after = np.full_like(before, np.nan)
-        if self.record.measured.all():
-            after = batch.problem.objective.measured(batch.outputs_at(self.record.x), batch.y)
-            batch.run.spend(Cost(len(batch)))
-        figures = batch.right, held, *gradients, broken_by, before, after, self.record.proved
+        after = self._after(before) if metrics else (np.full_like(before, np.nan),) * 2
+        figures = batch.right, held, *gradients, broken_by, before, *after, self.record.proved
         return Outcome(classes, ~batch.wrong, robust, undecided, *figures)
+
+    def _after(self, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        batch, record, objective, after = self.batch, self.record, self.batch.problem.objective, before.copy()
+        if (self.open & record.cut_short).any() or (objective.metric and not record.measured.all()):
+            return after * np.nan, after * np.nan
+        moved = np.flatnonzero((record.x != batch.x0).reshape(len(batch), -1).any(axis=1))
+        if len(moved) and after.size:
+            outputs = batch.take(moved).outputs_at(record.x[moved])
+            after[moved] = objective.measured(outputs, batch.y[moved])
+            batch.run.spend(Cost(len(moved)))
+        if objective.classes:  # one pass of a random model may differ from its verdict
+            rival = objective.rivals(batch.outputs, batch.y, 1).argmax(axis=1)
+            after[:, 1] = np.where(record.broken, np.where(after[:, 1] == batch.y, rival, after[:, 1]), batch.y)
+            after[~self.open & ~record.measured & (objective.classes == 2), 2] = np.nan
+        by_part = after.copy()
+        batch.keep_worst(by_part, np.arange(len(batch)), record.worst)
+        return by_part if objective.columns_apart else after, by_part
 
     def examples(self, rows: Any) -> tuple[Any, Any, np.ndarray, np.ndarray]:
         """(the worst points, the clean inputs, their labels, their indices), in the form that the model takes."""
@@ -212,6 +228,7 @@ class CascadeState:
         taken = (found.success & ~broken) | (comparable & (found.success == broken) & (found.score > record.loss[rows]))
         record.x[rows[taken]], record.loss[rows[taken]] = found.x[taken], found.score[taken]
         record.variation[rows[taken]] = found.variation[taken]
+        self.batch.keep_worst(record.worst, rows, found.worst)
         record.broken[rows] |= found.success
         record.cut_short[rows] |= ~found.finished
         record.had_gradient[rows] |= found.finished & attack.decides
@@ -223,8 +240,19 @@ class CascadeState:
         counts = int(found.attacked.sum()), int((found.success & ~broken).sum())
         return Stage(repr(attack), attack.uses_gradients, *counts, cost)
 
+    def try_points(self, rows: np.ndarray, points: np.ndarray) -> Stage:
+        """Try values that were found elsewhere, such as another model's `record.x[rows]`, within this threat."""
+        batch, record, name = self.batch.take(rows), self.record, "Another model's failures"
+        if not len(rows):
+            return Stage(name, False)
+        x, standing = batch.confined(batch.problem.threat, points), ~record.broken[rows]
+        failing = batch.success_rate(x) > 0.5 if batch.samples > 1 else batch.reached(batch.outputs_at(x))
+        lost = rows[new := failing & standing]
+        record.x[lost], record.variation[lost], record.broken[lost], record.proved[lost] = x[new], -1, True, False
+        return Stage(name, False, int(standing.sum()), len(lost), Cost(len(rows)))
+
     def cascade(
-        self, attacks: list[Planned], salt: int = 0, advance: Advance = ignore, measuring: bool = False
+        self, attacks: list[Planned], among: np.ndarray, salt: int, measuring: bool, advance: Advance = ignore
     ) -> list[Stage]:
         """With `measuring`, broken inputs are attacked too, except by a search that only backs up gradients."""
 
@@ -237,9 +265,7 @@ class CascadeState:
             rows = ~self.record.broken & (self.no_gradient if fallback else True)
             if measuring:
                 rows |= ~self.record.had_gradient if backs_up else True
-            rows &= ~self.record.proved
+            rows &= among
             part(int((~rows).sum()))
             stages.append(self.attack(attack, np.flatnonzero(rows), salt + position, part, measuring))
-        if measuring:
-            self.record.measured[:] = ~self.record.cut_short & ~self.record.proved
         return stages

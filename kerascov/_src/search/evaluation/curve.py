@@ -199,7 +199,7 @@ def _descend(batch: AttackBatch, evaluators: list[Evaluator], attacks: str, adva
             slopes = slopes and not part.robust.any()
         if larger is None:
             evaluator.check(state)
-        outcomes.insert(0, state.outcome())
+        outcomes.insert(0, state.outcome(metrics=False))
         larger = state
         advance(len(batch) / len(evaluators))
     return outcomes

@@ -20,7 +20,7 @@ from kerascov._src.problem.data import Batch
 from kerascov._src.problem.objective import compared
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
-from kerascov._src.problem.threats.base import ThreatModel, check_threat, variation_names
+from kerascov._src.problem.threats.base import QUICK, ThreatModel, check_threat, variation_names
 from kerascov._src.search.attacks.base import AttackBatch, attack_batch
 from kerascov._src.search.attacks.pgd import PGD
 from kerascov._src.search.certification.certify import METHODS, Prover
@@ -39,6 +39,7 @@ from kerascov._src.search.evaluation.cascade import (
 )
 
 _PROVING_SHARE = 0.5  # of a time limit
+_MEASURING = 50  # added to a salt
 FOL_INPUTS = 256
 
 
@@ -64,15 +65,22 @@ class Evaluator:
     ) -> None:
         """Run `attacks=`, or an effort, on the unbroken inputs. Runs with one salt add up in the same stages.
 
-        With `metrics`, a task that has its own is attacked for those too, and not only to find failures.
+        With `metrics`, attacks go on to the worst point where a metric needs it: for a task, or for two classes.
         """
-        plan = planned(attacks, self.threat, state.batch)
+        plan, record, task = planned(attacks, self.threat, state.batch), state.record, self.problem.objective.metric
         self.is_exhaustive |= not self.problem.is_random and any(attack.is_exhaustive for attack, _ in plan)
-        measuring = metrics and bool(self.problem.objective.metric)
-        run = functools.partial(self._on_ray, state) if self.run.cluster else state.cascade
-        stages = run(plan, salt, advance, measuring)
+        measuring = metrics and bool(task)
+        among = ~record.proved if measuring else state.open
+        stages = self._cascade(state, plan, among, salt, measuring, advance)
         for position, (stage, (_, fallback)) in enumerate(zip(stages, plan, strict=True)):
             self.add(stage, salt + position, optional=fallback)
+        if metrics and (task or self.problem.classes == 2):
+            record.measured[among] = measuring | ~record.broken[among]
+            if (rest := ~record.measured & ~state.open).any():  # their verdicts are known, so a short run will do
+                short = plan[:1] if isinstance(attacks, list) else planned(QUICK, self.threat, state.batch)
+                for stage in self._cascade(state, short, rest, salt + _MEASURING, True):
+                    self.run.spend(stage.cost)
+            record.measured[:] = ~record.cut_short
 
     def prove(self, state: CascadeState, prover: Prover, rows: np.ndarray) -> None:
         """Have bounds try these inputs, of which none is broken."""
@@ -132,11 +140,19 @@ class Evaluator:
         for stage in stages:
             self.add(stage)
 
-    def _on_ray(
-        self, state: CascadeState, plan: list[Planned], salt: int, advance: Advance, measuring: bool
+    def _cascade(
+        self,
+        state: CascadeState,
+        plan: list[Planned],
+        among: np.ndarray,
+        salt: int,
+        measuring: bool = False,
+        advance: Advance = ignore,
     ) -> list[Stage]:
+        if not self.run.cluster:
+            return state.cascade(plan, among, salt, measuring, advance)
         size, done = shard_size(self.problem.batch_size), []
-        shards = state.batch.in_shards(_attack_shard, size, plan, salt, measuring, per_input=(state.record,))
+        shards = state.batch.in_shards(_attack_shard, size, plan, salt, measuring, per_input=(state.record, among))
         for rows, (record, stages) in shards:
             data.put(state.record, rows, record)
             done.append(stages)
@@ -145,9 +161,9 @@ class Evaluator:
 
 
 def _attack_shard(
-    batch: AttackBatch, record: Record, plan: list[Planned], salt: int, measuring: bool
+    batch: AttackBatch, record: Record, among: np.ndarray, plan: list[Planned], salt: int, measuring: bool
 ) -> tuple[Record, list[Stage]]:
-    return record, CascadeState(batch, record).cascade(plan, salt, measuring=measuring)
+    return record, CascadeState(batch, record).cascade(plan, among, salt, measuring)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -261,7 +277,7 @@ def evaluate(
             search), "quick" (40 APGD steps in all, and a search where there is no gradient), or a list of attacks built
             with the same threat.
         certify: Whether to prove first what bounds can, as `kc.certify` does, and to attack only the rest. It may name
-            a method, such as "ibp". A task's attacked metrics are NaN once an input has been proved.
+            a method, such as "ibp".
         checks: Whether to run those checks for misleading gradients that cost attacks of their own. By default they run
             with the standard attacks, and one short search runs with the quick ones. The others always run.
         keep: For a dataset, how many failures to return.
@@ -291,6 +307,7 @@ def evaluated(
     method: str | None = None,
     checks: bool | None = None,
     room: int | None = None,
+    metrics: bool = True,
 ) -> Evaluation:
     """`evaluate` on checked batches. It keeps `room` failures, or else the worst case of every input."""
     evaluator, prover = Evaluator(problem, run), Prover(problem, method) if method else None
@@ -302,9 +319,9 @@ def evaluated(
             if prover:
                 with run.within(_PROVING_SHARE):
                     evaluator.prove(state, prover, np.flatnonzero(state.open))
-            evaluator.attack(state, attacks, advance=advance)
+            evaluator.attack(state, attacks, advance=advance, metrics=metrics)
             evaluator.check(state, slopes, probes)
-            outcomes.append(state.outcome())
+            outcomes.append(state.outcome(metrics))
             if room is None:
                 examples.append(state.examples(slice(None)))
             else:
