@@ -83,7 +83,7 @@ def test_points_from_elsewhere_are_confined_and_judged():
     model, truth = linear(3, "softmax")
     y = truth(X).argmax(axis=1)
     _, state = begun(model, X, y, kc.Threat(EPS))
-    stage = state.try_points(np.arange(40), np.zeros_like(X))
+    stage = state.try_points(kc.Threat(EPS), np.arange(40), np.zeros_like(X))
     fails = truth(X - EPS).argmax(axis=1) != y
     assert 0 < stage.broken == fails.sum() and (state.record.broken == fails).all()
     np.testing.assert_allclose(state.record.x[fails], X[fails] - EPS, atol=1e-6)

@@ -240,12 +240,12 @@ class CascadeState:
         counts = int(found.attacked.sum()), int((found.success & ~broken).sum())
         return Stage(repr(attack), attack.uses_gradients, *counts, cost)
 
-    def try_points(self, rows: np.ndarray, points: np.ndarray) -> Stage:
-        """Try values that were found elsewhere, such as another model's `record.x[rows]`, within this threat."""
+    def try_points(self, threat: ThreatModel, rows: np.ndarray, points: np.ndarray) -> Stage:
+        """Try values that were found elsewhere, such as another model's `record.x[rows]`, within the threat."""
         batch, record, name = self.batch.take(rows), self.record, "Another model's failures"
         if not len(rows):
             return Stage(name, False)
-        x, standing = batch.confined(batch.problem.threat, points), ~record.broken[rows]
+        x, standing = batch.confined(threat, points), ~record.broken[rows]
         failing = batch.success_rate(x) > 0.5 if batch.samples > 1 else batch.reached(batch.outputs_at(x))
         lost = rows[new := failing & standing]
         record.x[lost], record.variation[lost], record.broken[lost], record.proved[lost] = x[new], -1, True, False
