@@ -65,7 +65,6 @@ def test_a_gate_does_not_pass_without_evidence(gates, plant):
     assert not gates(plant.model(), plant.model("rare class lost"), *plant.data()).compare_command()
 
 
-@known("the tolerance of a served model is absolute, so all small outputs agree")
 @any_plant()
 def test_a_served_regressor_of_small_numbers_is_checked(tmp_path_factory, plant):
     folder, size = tmp_path_factory.mktemp("served"), 1e-4

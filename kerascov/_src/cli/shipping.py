@@ -11,6 +11,7 @@ import kerascov as kc
 from kerascov._src import cli
 from kerascov._src.cli import options, output
 from kerascov._src.core.errors import InputError, warn
+from kerascov._src.core.judgement import FAILED, PASSED
 from kerascov._src.core.storage import atomic
 
 _VALIDATION = 1000
@@ -227,7 +228,9 @@ class _Checking:
     signature: Annotated[
         str | None, typer.Option(help="By default serving_default, or guarded for a guarded model.")
     ] = None
-    tolerance: Annotated[float | None, typer.Option(min=0, help="On each output; by default 0.001.")] = None
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="As a share of each output's spread; by default 0.001.")
+    ] = None
     timeout: Annotated[float, typer.Option(help="Seconds that each request may take.")] = 30
     retries: Annotated[int, typer.Option(min=0, help="After a passing failure.")] = 3
     ca: Annotated[Path | None, typer.Option(help="For https:// or grpcs://: a PEM file of the CAs to trust.")] = None
@@ -246,17 +249,22 @@ def check_serving(
     inputs: Annotated[int, typer.Option(min=1, help="Random rows to compare.")] = 500,
     seed: options.Seed = 0,
 ) -> None:
-    """Compare a served model with the local one. Exits with 1 if they differ."""
+    """Compare a served model with the local one. Exits with 1 if they differ, and with 2 if DATA cannot tell."""
     from kerascov._src.io.exported import saved_model_in
-    from kerascov._src.problem.recipe import Declaration, stored_in
+    from kerascov._src.problem.recipe import Declaration, declare, declared, stored_in
 
     version = saved_model_in(Path(served)) if Path(served).is_dir() else None
-    exported = Declaration(recipe=stored_in(version).recipe if version else None)
-    subject = cli.subject.open_model(model, reading, earlier=exported)
+    exported = stored_in(version) if version else Declaration()
+    subject = cli.subject.open_model(model, reading, earlier=Declaration(recipe=exported.recipe))
+    own = declared(subject.loaded)
+    if reading.threshold is not None:
+        own = dataclasses.replace(own, threshold=subject.judged.threshold, output=reading.output)
+    elif own.threshold is None:
+        own = dataclasses.replace(own, threshold=exported.threshold, output=exported.output)
+    declare(subject.loaded, own)
     x = cli.inputs.open_inputs(subject, data, labelled=(False, False)).data.sample(inputs, seed).x
     result = kc.serving.check(subject.loaded, x, served, **vars(checking))
     which = f"Version {result.version} of {result.served}, signature {result.signature},"
-    lines = [f"{which} agrees on {result.inputs:,} inputs."] if result.ok else [f"{which} differs.", *result.problems]
-    output.finish(dataclasses.asdict(result), "\n".join(lines))
-    if not result.ok:
-        raise typer.Exit(output.FAILED_GATE)
+    found = {PASSED: f"agrees on {result.inputs:,} inputs.", FAILED: "differs."}.get(result.status, "may differ.")
+    output.finish(dataclasses.asdict(result), "\n".join([f"{which} {found}", *result.problems]))
+    output.gate(result.status, [f"the served model {found}"])

@@ -10,22 +10,31 @@ from typing import Any
 import numpy as np
 from keras import tree
 
+from kerascov._src.backend import layers_of
 from kerascov._src.backend.calling import predicted
-from kerascov._src.backend.running import full_precision, uses_tf32
+from kerascov._src.backend.running import full_precision
 from kerascov._src.core.errors import InputError, real_number, warn, whole_number
+from kerascov._src.core.judgement import FAILED, INCONCLUSIVE, PASSED, Ruling, reasons, status_of
 from kerascov._src.core.results import Result
 from kerascov._src.core.storage import PathLike
 from kerascov._src.measure.probe import has_classes
 from kerascov._src.problem import data, frames
-from kerascov._src.problem.checks import as_tensors, explained, keras_model, shape_fits
+from kerascov._src.problem.checks import as_tensors, explained, keras_model, position, shape_fits
 from kerascov._src.problem.fidelity import TF32_TOLERANCE, output_tolerance
 from kerascov._src.problem.source import Source
+from kerascov._src.problem.tasks.regression import Regression
+from kerascov._src.problem.wrappers import Wrapper
+from kerascov._src.serve.differences import Allowance, Answers, Reading
 from kerascov._src.serve.folder import Folder
 from kerascov._src.serve.forms import SENDABLE_TYPES, Form, as_declared, named_inputs, named_outputs
-from kerascov._src.serve.layers.guarded import Guarded, classifies, columns_in, in_guards_order
+from kerascov._src.serve.layers.guarded import Guarded, classifies, columns_in, declaration_in, in_guards_order, task_of
 from kerascov._src.serve.remote import Limits, RestServer, Server, Tls, quoted
 
 _GUARDED = ("guarded", "guarded_bytes", "strict")
+_VERDICT = {"accepted", "reason", "score"}
+_FLOAT32_ROUNDING = 1e-5
+_TWO_STEPS = {"float16": 2.0**-9, "bfloat16": 2.0**-6}
+_ALL_REJECTED = "The guard rejects all these inputs, as would one that is broken. Give some that it should accept."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,8 +42,9 @@ class Agreement(Result):
     """A served model against a local one.
 
     Attributes:
-        ok: Every output of every row agrees within the tolerance.
-        problems: What differs, with the expected against the actual.
+        status: "passed", "failed", or "inconclusive" if these inputs could not have shown a difference.
+        ok: Whether it passed.
+        problems: What differs, with the expected against the actual, or else what would decide it.
         inputs: The rows compared: none if the metadata did not fit.
         differing: How many of them differ.
         changed: The share whose predicted class differs in some head; None for a task, or if no rows were compared.
@@ -44,6 +54,7 @@ class Agreement(Result):
         signature: The signature that was called.
     """
 
+    status: str
     ok: bool
     problems: list[str]
     inputs: int
@@ -81,9 +92,9 @@ def check(
         signature: The one to call. By default "guarded" for a guarded model and "serving_default" for others.
         sent: What a client sends for the same rows, if that is not `x`: encoded images for a bytes signature, or the
             client's own arrays.
-        tolerance: The largest difference that agrees, relative for values above 1. By default 0.001. It is 0.02 in
-            mixed precision, and 0.03 for a server if this machine multiplies in TF32, since the server's GPU then
-            probably does too.
+        tolerance: The largest difference that agrees, as a share of each output's spread over `x`. By default 0.001.
+            It is 0.02 in mixed precision, and 0.03 for a server if this machine multiplies in TF32, since the server's
+            GPU then probably does too. A decision that changes by more than rounding fails at any tolerance.
         timeout: Seconds that each request may take in all.
         retries: How often to repeat a request after a passing failure.
         max_request_bytes: The size at which a batch is split into several requests.
@@ -94,12 +105,12 @@ def check(
         client_key: Its private key, if that is in a file of its own.
 
     Returns:
-        An `Agreement`, whose `ok` is False if the answers differ. A server that cannot be used raises `ServingError`.
+        An `Agreement`, whose `ok` is true only if it passed. A server that cannot be used raises `ServingError`.
 
     Example:
         ```python
         result = kc.serving.check(model, x, "http://localhost:8501/v1/models/shop")
-        print(result.ok, result.problems)
+        print(result.status, result.problems)
         ```
     """
     spec, model = model, keras_model(model)
@@ -120,9 +131,9 @@ def check(
     tolerance = output_tolerance(model) if tolerance is None else tolerance
     result = compare(spec, x, server, signature, sent, tolerance, batch_size)
     notes = []
-    if result.differing and not uses_tf32() and max(result.differences.values()) <= TF32_TOLERANCE:
+    if result.differing and tolerance < TF32_TOLERANCE and max(result.differences.values()) <= TF32_TOLERANCE:
         notes.append(
-            "A server on a recent GPU multiplies in TF32, which gives differences this small. If yours does, pass "
+            "A server on a recent GPU multiplies in TF32, which can give such differences. If yours does, pass "
             f"tolerance={TF32_TOLERANCE}, or start it with NVIDIA_TF32_OVERRIDE=0."
         )
     if failure := server.failed_upgrade():
@@ -172,7 +183,7 @@ def compare(
     tolerance: float | None = None,
     batch_size: int | None = None,
 ) -> Agreement:
-    with_classes, model = has_classes(model), keras_model(model)
+    spec, with_classes, model = model, has_classes(model), keras_model(model)
     if isinstance(model, Guarded):
         with_classes, x = classifies(model), in_guards_order(columns_in(model), x)
     plain = model.model if isinstance(model, Guarded) else model
@@ -180,8 +191,7 @@ def compare(
     tolerance = output_tolerance(plain) if tolerance is None else tolerance
     sent = _as_sent(frames.for_model(plain, sent), x)
     problems: list[str] = []
-    differences: dict[str, float] = {}
-    rows = differing = changed = 0
+    answers, readings, accepted = Answers(), dict[str, Reading](), list[bool]()
     for batch in Source(plain, x).batches(batch_size):
         request = named_inputs(model, batch.x) if sent is None else data.take(sent, batch.indices)
         request, problems = _addressed(request, source.signatures, signature)
@@ -193,24 +203,52 @@ def compare(
         expected = named_outputs(outputs, isinstance(local, Guarded))
         actual = source.predict(signature, request)
         if signature in _GUARDED and not isinstance(local, Guarded):
-            heads = [name for name in actual if name.startswith("prediction")]
-            expected = dict(zip(sorted(heads), (expected[name] for name in sorted(expected)), strict=False))
+            names = [name for name in actual if name.startswith("prediction")]
+            expected = dict(zip(sorted(names), (expected[name] for name in sorted(expected)), strict=False))
         elif len(expected) == len(actual) == 1:
             actual = dict(zip(expected, actual.values(), strict=True))
         if problems := _other_outputs(expected, actual):
             break
-        apart, other_class = _rows_apart(expected, actual, tolerance, differences)
-        rows, differing, changed = rows + batch.size, differing + int(apart.sum()), changed + int(other_class.sum())
-    if differing:
-        worst = max(differences, key=differences.__getitem__)
-        effect = f", and {changed / rows:.1%} get another class" if with_classes else ""
-        problems.append(
-            f"{differing:,} of {rows:,} rows differ, by up to {differences[worst]:.3g} in {worst!r}{effect}."
-        )
-    share = changed / rows if rows and with_classes else None
-    return Agreement(
-        not problems, problems, rows, differing, share, differences, source.name, source.version, signature
-    )
+        answers.add(expected, actual)
+        heads = outputs["prediction"] if isinstance(local, Guarded) else outputs
+        readings = readings or _readings(spec, plain, heads, expected, with_classes)
+        accepted += [actual["accepted"].any()] if set(actual) >= _VERDICT else []
+    found = answers.judged(_allowance(plain, tolerance), readings)
+    rulings = [*(Ruling(FAILED, problem) for problem in problems), *found.rulings]
+    if accepted and not any(accepted):
+        rulings.append(Ruling(INCONCLUSIVE, _ALL_REJECTED))
+    status, share = status_of(rulings), found.changed / answers.rows if answers.rows and with_classes else None
+    figures = answers.rows, found.differing, share, found.largest
+    return Agreement(status, status == PASSED, reasons(rulings), *figures, source.name, source.version, signature)
+
+
+def _allowance(model: Any, tolerance: float) -> Allowance:
+    """A tolerance that allows for TF32 says that the server may round so coarsely."""
+    step = max((_TWO_STEPS.get(layer.compute_dtype, 0.0) for layer in layers_of(model)), default=0.0)
+    rounding = output_tolerance(model) if step else _FLOAT32_ROUNDING
+    return Allowance(tolerance, TF32_TOLERANCE if tolerance >= TF32_TOLERANCE else rounding, step)
+
+
+def _readings(spec: Any, model: Any, heads: Any, named: dict[str, np.ndarray], classes: bool) -> dict[str, Reading]:
+    """For each of the model's own outputs, under its served name. A threshold or a tolerance belongs to one of them."""
+    stated, guarded = declaration_in(spec), keras_model(spec)
+    task = task_of(guarded) if isinstance(guarded, Guarded) else spec
+    limit = task.tolerance if isinstance(task, Regression) else None
+    own = Reading(classes, stated.threshold, getattr(task, "from_logits", None), limit)
+    paths, arrays = zip(*tree.flatten_with_path(heads), strict=True)
+    names = ["/".join(map(str, path)) for path in paths]
+    if not isinstance(heads, dict) and len(getattr(model, "output_names", ())) == len(arrays):
+        names = list(model.output_names)
+    output = task.output if isinstance(task, Wrapper) and task.output is not None else stated.output
+    output = output.removeprefix("prediction/") if isinstance(output, str) and task is not spec else output
+    chosen = None
+    if len(arrays) == 1:
+        chosen = arrays[0]
+    elif output is not None or limit is not None:
+        chosen = arrays[position("output", output, names)]
+    rest = own if chosen is None else Reading(classes)
+    is_guard = len(named) > len(arrays)
+    return {name: own if one is chosen else rest for name, one in named.items() if not (is_guard and name in _VERDICT)}
 
 
 def _as_sent(sent: Any, x: Any) -> dict[str, np.ndarray] | None:
@@ -270,35 +308,3 @@ def _other_outputs(expected: dict[str, np.ndarray], actual: dict[str, np.ndarray
 
 def _kind(array: np.ndarray) -> Any:
     return ("string", *array.shape[1:]) if array.dtype.kind in "OSU" else array.shape[1:]
-
-
-def _rows_apart(
-    expected: dict[str, np.ndarray], actual: dict[str, np.ndarray], tolerance: float, differences: dict[str, float]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Which rows differ, and which get another class. Raises the entries of `differences`."""
-    apart, other_class = np.zeros((2, data.count(expected)), bool)
-    is_guard = {"accepted", "reason", "score"} <= set(expected)
-    for name, ours in expected.items():
-        if ours.dtype.kind in "OSU":
-            ours, theirs = (np.vectorize(_text, [object])(a) for a in (ours, actual[name]))
-            gap = scale = (ours != theirs).reshape(len(ours), -1).astype(float)
-        else:
-            ours, theirs = (array.astype(np.float64).reshape(len(array), -1) for array in (ours, actual[name]))
-            gap, scale = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf), np.abs(ours)
-            if not is_guard or name.startswith("prediction"):
-                other_class |= _classes(ours) != _classes(theirs)
-        if is_guard and name in ("accepted", "reason"):  # rounding may put a row on either side of a limit
-            gap = gap * (np.abs(expected["score"] - 1) > tolerance)[:, None]
-        apart |= ~(gap <= tolerance * np.maximum(scale, 1)).all(axis=1)
-        differences[name] = max(differences.get(name, 0.0), float(gap.max()))
-    return apart, other_class & apart
-
-
-def _text(value: Any) -> Any:
-    return value.encode() if isinstance(value, str) else value
-
-
-def _classes(outputs: np.ndarray) -> np.ndarray:
-    if outputs.shape[1] > 1:
-        return outputs.argmax(axis=1)
-    return outputs[:, 0] > (0.5 if 0 <= outputs.min() <= outputs.max() <= 1 else 0)

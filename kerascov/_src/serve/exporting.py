@@ -1,7 +1,6 @@
-"""`export`: the next version folder, published only once it is shown to agree with the model."""
+"""`export`: the next version folder, published only once it has been tried as a server will meet it."""
 
 import contextlib
-import dataclasses
 import io
 import json
 import os
@@ -20,13 +19,13 @@ from PIL import Image
 
 from kerascov._src import backend
 from kerascov._src.core.errors import InputError, warn
+from kerascov._src.core.judgement import FAILED
 from kerascov._src.core.storage import PathLike
 from kerascov._src.io.models import load_model
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import conform, explained, keras_model, refuse_black_box, shape_fits
 from kerascov._src.problem.front import own_resizing
-from kerascov._src.problem.identity import declaration_of
-from kerascov._src.problem.recipe import Declaration, Recipe, declared, store
+from kerascov._src.problem.recipe import Recipe, declared, store
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.serve import warm_up
@@ -39,11 +38,11 @@ from kerascov._src.serve.layers.guarded import (
     Guarded,
     blank,
     columns_in,
+    declaration_in,
     describe,
     example_of,
     in_guards_order,
     space_of,
-    task_of,
 )
 
 _SAMPLE = 8
@@ -52,7 +51,7 @@ _SAMPLE = 8
 def export(
     model: Any, path: PathLike, *, sample: Any = None, decoder: DecodeImage | None = None, batching: bool = False
 ) -> Path:
-    """Write the next version of a model for TF Serving, once the export is shown to agree with the model.
+    """Write the next version of a model for TF Serving, unless the export differs from the model on a few inputs.
 
     The signature "serving_default" takes and returns what `model.export` would, in inference mode. A guarded model adds
     "guarded", and "strict", which fails a request if any row is rejected. A decoder adds "bytes" and "guarded_bytes".
@@ -105,20 +104,11 @@ def export(
             typed = {name: as_served(request, served.signatures[name]) for name, request in requests.items()}
             with _writing(draft):
                 warm_up.write(draft, base.resolve().name, typed)
-                store(_declaration(spec), draft)
+                store(declaration_in(spec), draft)
             check_loads(server, draft)
         return _publish(draft, base)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def _declaration(spec: Any) -> Declaration:
-    """A guarded model knows its threshold, and the model inside it has the recipe."""
-    if isinstance(guarded := keras_model(spec), Guarded):
-        inner, own = declaration_of(task_of(guarded) or guarded.model), declared(guarded)
-        stated = own if own.threshold not in (None, inner.threshold) else inner
-        return dataclasses.replace(stated, recipe=own.recipe or inner.recipe)
-    return declaration_of(spec)
 
 
 def _fitting(decoder: DecodeImage, inputs: Inputs) -> DecodeImage:
@@ -225,7 +215,7 @@ def _verify(model: Any, sample: Any, served: Folder) -> None:
         ("serving_default", "guarded") if isinstance(keras_model(model), Guarded) else ("serving_default",)
     ):
         result = compare(model, sample, served, signature)
-        if not result.ok:
+        if result.status == FAILED:  # made-up inputs are often too alike for more
             raise InputError(
                 f"The export's {signature!r} does not agree with predict, so it was not published. "
                 f"{' '.join(result.problems)} An export holds the model's call alone: look for a custom predict_step, "

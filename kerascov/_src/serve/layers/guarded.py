@@ -20,7 +20,8 @@ from kerascov._src.core.errors import InputError
 from kerascov._src.core.losses import predicted
 from kerascov._src.measure.probe import Columns, Probe, View
 from kerascov._src.problem import data, frames
-from kerascov._src.problem.checks import declared_inputs
+from kerascov._src.problem.checks import declared_inputs, keras_model
+from kerascov._src.problem.identity import declaration_of
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.recipe import Declaration, declare
 from kerascov._src.problem.threats.space import InputSpace
@@ -346,6 +347,15 @@ class Guarded(keras.Model):
 def task_of(guarded: Guarded) -> Wrapper | None:
     """The wrapper that was guarded, such as a `Classifier`. None for a user's own task, which is not kept."""
     return judged(guarded.model, guarded._reader.head)
+
+
+def declaration_in(spec: Any) -> Declaration:
+    """A guarded model knows its threshold, and the model inside it has the recipe."""
+    if isinstance(guarded := keras_model(spec), Guarded):
+        inner, own = declaration_of(task_of(guarded) or guarded.model), declaration_of(spec)
+        stated = own if own.threshold not in (None, inner.threshold) else inner
+        return dataclasses.replace(stated, recipe=own.recipe or inner.recipe)
+    return declaration_of(spec)
 
 
 def classifies(guarded: Guarded) -> bool:
