@@ -145,12 +145,21 @@ def test_requests_are_split_to_fit(served):
 
 def test_a_server_that_multiplies_in_tf32_agrees_only_within_its_tolerance(served):
     _, new, server = served
+    x = X + 8  # rounding goes by the values' size, and the tolerance by their spread
     for emulation, agrees in ((contextlib.nullcontext, False), (tf32.emulated, True)):
-        outputs = np.asarray(tf32.rounded(9 * X) @ tf32.rounded(new.get_weights()[0]))
+        outputs = np.asarray(tf32.rounded(x) @ tf32.rounded(new.get_weights()[0]))
         server.faults = [None, (200, {"outputs": outputs.tolist()})]
         with emulation():
-            result = kc.serving.check(new, 9 * X, server.url)
+            result = kc.serving.check(new, x, server.url)
         assert result.ok == agrees and (agrees or "tolerance=0.03" in result.problems[-1])
+
+
+def test_small_outputs_of_the_wrong_sign_are_not_put_down_to_tf32(served):
+    _, new, server = served
+    x = 1e-4 * X
+    server.faults = [None, (200, {"outputs": (-x @ new.get_weights()[0]).tolist()})]
+    result = kc.serving.check(new, x, server.url)
+    assert result.status == "failed" and "TF32" not in " ".join(result.problems)
 
 
 def test_passing_failures_are_retried(served):

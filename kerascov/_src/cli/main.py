@@ -23,7 +23,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="Exit codes: 0 done, 1 a failed gate or check, 2 bad input, 3 any other failure, 130 Ctrl-C.",
+    epilog="Exit codes: 0 done, 1 a failed gate or check, 2 bad input or no verdict, 3 any other failure, 130 Ctrl-C.",
 )
 
 

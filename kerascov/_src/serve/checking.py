@@ -35,6 +35,10 @@ _VERDICT = {"accepted", "reason", "score"}
 _FLOAT32_ROUNDING = 1e-5
 _TWO_STEPS = {"float16": 2.0**-9, "bfloat16": 2.0**-6}
 _ALL_REJECTED = "The guard rejects all these inputs, as would one that is broken. Give some that it should accept."
+_TF32 = (
+    "A server on a recent GPU multiplies in TF32, which can give such differences. If yours does, pass "
+    f"tolerance={TF32_TOLERANCE}, or start it with NVIDIA_TF32_OVERRIDE=0."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,17 +134,10 @@ def check(
     server = _client_for(served)(served, limits, headers or {}, tls).connect()
     tolerance = output_tolerance(model) if tolerance is None else tolerance
     result = compare(spec, x, server, signature, sent, tolerance, batch_size)
-    notes = []
-    if result.differing and tolerance < TF32_TOLERANCE and max(result.differences.values()) <= TF32_TOLERANCE:
-        notes.append(
-            "A server on a recent GPU multiplies in TF32, which can give such differences. If yours does, pass "
-            f"tolerance={TF32_TOLERANCE}, or start it with NVIDIA_TF32_OVERRIDE=0."
-        )
     if failure := server.failed_upgrade():
-        notes.append(f"The server still answers with version {server.version}. {failure}")
-    if not result.ok:
-        return replace(result, problems=result.problems + notes)
-    for note in notes:
+        note = f"The server still answers with version {server.version}. {failure}"
+        if not result.ok:
+            return replace(result, problems=[*result.problems, note])
         warn(note)
     return result
 
@@ -212,9 +209,13 @@ def compare(
         answers.add(expected, actual)
         heads = outputs["prediction"] if isinstance(local, Guarded) else outputs
         readings = readings or _readings(spec, plain, heads, expected, with_classes)
-        accepted += [actual["accepted"].any()] if set(actual) >= _VERDICT else []
+        if set(actual) >= _VERDICT:
+            accepted.append(bool(actual["accepted"].any()))
     found = answers.judged(_allowance(plain, tolerance), readings)
     rulings = [*(Ruling(FAILED, problem) for problem in problems), *found.rulings]
+    may_be_tf32 = found.differing and isinstance(source, Server)
+    if may_be_tf32 and not answers.judged(_allowance(plain, TF32_TOLERANCE), readings).differing:
+        rulings.append(Ruling(FAILED, _TF32))
     if accepted and not any(accepted):
         rulings.append(Ruling(INCONCLUSIVE, _ALL_REJECTED))
     status, share = status_of(rulings), found.changed / answers.rows if answers.rows and with_classes else None

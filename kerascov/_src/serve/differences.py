@@ -76,8 +76,10 @@ class Answers:
             changed[rows] |= found.apart & found.changed
             largest[name] = max(largest[name], float(found.largest))
             varied |= {name} if found.varies else set()
-            wrong += [name] * bool(found.apart.any())
-            doubted += [name] * bool(found.doubtful.any())
+            if found.apart.any():
+                wrong.append(name)
+            if found.doubtful.any():
+                doubted.append(name)
         rulings = [Ruling(outcome(False, name in varied), _too_alike(name)) for name in readings]
         rulings += [Ruling(INCONCLUSIVE, _too_alike(name, largest[name])) for name in doubted if name in varied]
         if wrong:
@@ -157,7 +159,7 @@ def _of_numbers(
     # Without a spread to go by, only the size of the whole output bounds its rounding.
     certain = (varies & (len(ours) >= _FEWEST_ROWS)) | (gaps > max(allowance.tolerance, step) * sizes.max())
     apart, doubtful = ((beyond & one).any(axis=(1, 2)) for one in (certain, ~certain))
-    return _Rows(apart, doubtful, decided.any(axis=(1, 2)), gaps.max(), varies.any())
+    return _Rows(apart, doubtful, np.any(decided, axis=(1, 2)), gaps.max(), varies.any())
 
 
 def _other_decisions(ours: np.ndarray, theirs: np.ndarray, chances: bool, reading: Reading) -> np.ndarray:
