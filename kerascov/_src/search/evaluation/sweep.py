@@ -73,7 +73,8 @@ class Tally:
         example = Example(block.x0[shown].copy(), not block.wrong[shown], full[:, shown].copy())
         robust = int((right.all(axis=0) & ~block.wrong).sum())
         objective = block.problem.objective
-        pooled = np.vstack([objective.pooled(one) for one in (objective.measured(block.outputs, block.y), *statistics)])
+        clean = objective.measured(block.outputs, block.y)[:, : statistics[0].shape[1]]  # a classifier's have none
+        pooled = np.vstack([objective.pooled(one) for one in (clean, *statistics)])
         counts = full.sum(axis=1), len(block), block.right.sum(), robust, Counter(classes), by_class
         return cls(*counts, example, pooled, objective.pooled, (right.mean(axis=0).round(6),))
 
