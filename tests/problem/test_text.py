@@ -49,9 +49,10 @@ def test_it_breaks_what_brute_force_does(spam, threat):
     model, y = spam
     allowed = [every_edit(text, threat, threat.edits) for text in TEXTS]
     result = kc.evaluate(model, TEXTS, y, threat)
-    assert result.robust.tolist() == [(answers(model, some) == one).all() for some, one in zip(allowed, y, strict=True)]
+    unbroken = [(answers(model, some) == one).all() for some, one in zip(allowed, y, strict=True)]
+    assert (result.robust | [len(some) == 1 for some in allowed]).tolist() == unbroken and result.undecided == 2
     assert all(found in some for found, some in zip(result.x, allowed, strict=True)) and not result.robust.all()
-    assert (answers(model, result.x) == y).tolist() == result.robust.tolist() and list(result.x0) == TEXTS
+    assert (answers(model, result.x) == y).tolist() == unbroken and list(result.x0) == TEXTS
 
 
 def test_the_report_shows_each_text_before_and_after(spam):

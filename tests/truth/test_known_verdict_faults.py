@@ -153,7 +153,6 @@ def behind_rounding(signs, ramp):
     return keras.Model(inputs, ops.sigmoid(ramp(along) + faint))
 
 
-@known("a search that saw only saturated outputs counts its inputs as robust")
 @any_seed
 def test_a_saturated_8_bit_file_is_not_called_robust(seed):
     x, y, signs = needle(seed, 200)
@@ -167,7 +166,6 @@ def test_a_saturated_8_bit_file_is_not_called_robust(seed):
         assert not result.robust.any()
 
 
-@known("the search gives up on a slow start, with no control, and the input counts as robust")
 @any_seed
 def test_giving_up_does_not_flatter(seed):
     x, y, signs = needle(seed, 300)

@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import tree
 
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.io import refusals
@@ -30,13 +31,16 @@ def is_litert(file: Path) -> bool:
 
 
 def load_litert(file: Path) -> BlackBox:
+    return _litert(file, file.read_bytes())
+
+
+def _litert(file: Path, contents: bytes) -> BlackBox:
     try:
         from ai_edge_litert.interpreter import Interpreter
     except ImportError as error:
         raise InputError(
             f"{file} is a LiteRT (TensorFlow Lite) model, which needs LiteRT. Run: pip install ai-edge-litert"
         ) from error
-    contents = file.read_bytes()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     try:
         Interpreter(model_content=contents)  # which verifies the file
@@ -50,7 +54,40 @@ def load_litert(file: Path) -> BlackBox:
     declared = {name: _declared(name, one["shape_signature"], _real_type(one)) for name, one in runner.inputs.items()}
     box = BlackBox(runner, inputs=_unwrapped(declared), name="litert")
     box.input_range = _range_of(next(iter(runner.inputs.values())))
+
+    @functools.cache
+    def logits_of(head: int) -> BlackBox | None:
+        cut = _without_activation(contents, tree.flatten(runner.outputs_at)[head])
+        return None if cut is None else _litert(file, cut)
+
+    box.logits_of = logits_of  # type: ignore[method-assign]
     return box
+
+
+def _without_activation(contents: bytes, output: int) -> bytes | None:
+    """The file with the input of the softmax or sigmoid that gives this tensor in its place, if one does."""
+    import flatbuffers
+    from ai_edge_litert import schema_py_generated as schema
+
+    model, kinds = schema.ModelT.InitFromPackedBuf(contents), schema.BuiltinOperator
+    graph, signatures, tensor = model.subgraphs[0], model.signatureDefs or (), output
+    makers = {at: op for op in _operators([graph]) for at in op.outputs}
+    # A buffer with an offset lies behind the table, and would be lost.
+    while tensor in makers and len(signatures) < 2 and not any(buffer.offset > 1 for buffer in model.buffers):
+        code, before = model.operatorCodes[makers[tensor].opcodeIndex], int(makers[tensor].inputs[0])
+        kind, tensor = max(code.builtinCode, code.deprecatedBuiltinCode), before
+        if kind in (kinds.SOFTMAX, kinds.LOGISTIC):
+            if tensor in graph.outputs or not np.array_equal(graph.tensors[tensor].shape, graph.tensors[output].shape):
+                break
+            graph.outputs = [tensor if at == output else at for at in graph.outputs]
+            for head in (head for one in signatures for head in one.outputs if head.tensorIndex == output):
+                head.tensorIndex = tensor
+            builder = flatbuffers.Builder(len(contents))
+            builder.Finish(model.Pack(builder), _MAGIC)
+            return bytes(builder.Output())
+        if kind not in (kinds.QUANTIZE, kinds.DEQUANTIZE):
+            break
+    return None
 
 
 def _range_of(details: Details) -> tuple[float, float] | None:
@@ -83,6 +120,7 @@ class _Runner:
     def __init__(self, file: Path, interpreter: Callable[[], Any], stateful: bool) -> None:
         self._file, self._new_interpreter, self._stateful, self._warned = file, interpreter, stateful, False
         self._open()
+        self.outputs_at = type(self._outputs)((name, one["index"]) for name, one in self._outputs.items())
         shapes = [details["shape_signature"] for details in self.inputs.values()]
         _check_batch_axes(file, shapes)
         self._converted_rows = int(next(iter(self.inputs.values()))["shape"][0])

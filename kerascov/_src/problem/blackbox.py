@@ -28,7 +28,7 @@ _REGRESSION = Remedy("A regression goes in kc.tasks.Regression.", "A regression 
 _NO_COPY = "A black box cannot be saved or copied. Keep its function or its file, and wrap that again."
 _FLAT = (
     "The black box gives a score of exactly 0 to every class but one for most inputs, so a search has no slope to "
-    "follow, and robust accuracy may be far too high. If you can, have it return logits or unrounded probabilities."
+    "follow, and may leave them undecided. If you can, have it return logits or unrounded probabilities."
 )
 _UNNORMALISED = (
     "The black box's scores lie between 0 and 1 but do not sum to 1; the largest is taken as its one predicted class. "
@@ -113,6 +113,10 @@ class BlackBox(ForwardOnly, keras.Model):
     def get_config(self) -> dict[str, Any]:
         raise InputError(_NO_COPY)
 
+    def logits_of(self, head: int) -> "BlackBox | None":
+        """A form of the model that gives this head before its last activation, if there is one."""
+        return None
+
     def logit_source(self, output: Tensor, head: int, from_logits: bool | None, found: LogitSource) -> LogitSource:
         """How to read a head as a classifier's. `found` is what `logits.find` made of the same output."""
         values = ops.convert_to_numpy(output).reshape(len(output), -1)
@@ -128,7 +132,8 @@ class BlackBox(ForwardOnly, keras.Model):
         if values.shape[1] > 1 and not np.allclose(values.sum(axis=1), 1, atol=0.02 + values.shape[1] / 512):
             return LogitSource("logarithm", warning=_UNNORMALISED.format(_MULTI_LABEL))
         sides = values if values.shape[1] > 1 else np.hstack([values, 1 - values])
-        return LogitSource("logarithm", warning=_FLAT if np.mean((sides > 0).sum(axis=1) <= 1) > 0.5 else "")
+        flat = np.mean((sides > 0).sum(axis=1) <= 1) > 0.5 and self.logits_of(head) is None
+        return LogitSource("logarithm", warning=_FLAT if flat else "")
 
 
 class _Caller:

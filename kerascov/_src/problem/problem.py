@@ -1,6 +1,7 @@
 """This model, on this data, under this threat."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -118,6 +119,15 @@ class Problem:
     @property
     def has_gradients(self) -> bool:
         return not is_black_box(self.model)
+
+    @functools.cached_property
+    def unsaturated(self) -> "Problem | None":
+        """For a file whose last softmax or sigmoid rounds to 8 bits, the same problem on the logits before that."""
+        twin = getattr(self.model, "logits_of", lambda head: None)(self.inspection.head)
+        if twin is None or getattr(self.spec, "from_logits", True):
+            return None
+        spec = dataclasses.replace(self.spec, model=twin, from_logits=True)
+        return _bound_again(spec, *self.__reduce__()[1][1:])
 
     def under(self, threat: ThreatModel | None, gradients: bool | None = None) -> "Problem":
         """The same model and data under another threat, which has to check its batches for itself."""

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
+from keras import ops
 
 from kerascov._src import backend
 from kerascov._src.core import random
-from kerascov._src.core.context import Advance, Cost, RunContext
+from kerascov._src.core.context import Advance, Cost, RunContext, ignore
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.core.results import Result, frame_of
 from kerascov._src.core.statistics import in_turns
@@ -114,6 +115,10 @@ class AttackBatch:
         """Whether outputs meet the goal of an attack."""
         return self.problem.objective.verdict(outputs, self.aim, self.target is not None)[0]
 
+    def harm(self, outputs: np.ndarray) -> np.ndarray:
+        """Of two points that both fail or both pass, the worse has more."""
+        return ops.convert_to_numpy(self.problem.objective.harm(*map(ops.convert_to_tensor, (outputs, self.y))))
+
     def success_rate(self, x: np.ndarray) -> np.ndarray:
         """The share of a random model's fresh passes that meet it."""
         rate = self.problem.failure_rate(self.problem.join(x, self.other_inputs), self.aim)
@@ -186,7 +191,7 @@ class BestSoFar:
     variation: np.ndarray  # its position in a finite threat's list, or -1
     worst: np.ndarray  # a task's statistics, each from the point that was worst for it
     finished: np.ndarray  # the attack ran to its end, or to a success
-    had_gradient: np.ndarray  # some gradient was finite and not zero
+    had_gradient: np.ndarray  # some gradient was finite and not zero, or a search had something to follow
     bad_gradient: np.ndarray  # some gradient or output was NaN or infinite
     attacked: np.ndarray  # the attack took a step on it
     cost: Cost = dataclasses.field(default_factory=Cost)
@@ -256,10 +261,12 @@ class Attack(abc.ABC):
 
     #: The kind of threat that the attack can work under.
     threat_kind: ClassVar[type] = ThreatModel
-    #: Whether an input that it fails on counts as attacked, although no gradient reaches that input.
+    #: Whether an input that it had power on counts as attacked, although no gradient reaches that input.
     decides: ClassVar[bool] = False
     #: Whether it tries every variation that the threat allows.
     is_exhaustive = False
+    #: Whether it is a search that climbs by comparing outputs, so that saturated ones blind it.
+    compares_outputs: ClassVar[bool] = False
     uses_gradients = True
     needs_classes = False
     _result: ClassVar[type[AttackResult]] = AttackResult
@@ -286,8 +293,9 @@ class Attack(abc.ABC):
 
     def attack_batch(self, batch: AttackBatch, advance: Advance) -> BestSoFar:
         """`_run`, with what it found held against the model as the user runs it."""
-        found = self._run(batch, advance)
-        found.had_gradient |= ~batch.movable(self.limits)
+        guide = batch.problem.unsaturated if self.compares_outputs and not self.is_exhaustive else None
+        found = self._run(batch, advance) if guide is None else self._guided(batch, guide, advance)
+        found.had_gradient |= ~batch.movable(self.limits) | self.is_exhaustive
         rows = np.flatnonzero(found.attacked)
         if len(rows) and batch.samples > 1:
             found.success[rows] = batch.take(rows).success_rate(found.x[rows]) > 0.5
@@ -296,6 +304,24 @@ class Attack(abc.ABC):
             batch.outputs_at(found.x)
             found.cost += Cost(2 * len(batch))
         return found
+
+    def _guided(self, batch: AttackBatch, guide: Problem, advance: Advance) -> BestSoFar:
+        """`_run` on another form of the model. That only proposes, and the model itself judges."""
+        twin = dataclasses.replace(batch, problem=guide)
+        twin = dataclasses.replace(twin, outputs=twin.outputs_at(batch.x0))
+        found, clean = self._run(twin, advance), BestSoFar.untouched(batch)
+        outputs = batch.outputs_at(found.x)
+        # The two may round a point at the boundary differently, so the search goes on beyond it.
+        if len(rows := np.flatnonzero(found.success & ~clean.success & ~batch.reached(outputs))):
+            further = self._run(twin.take(rows, measuring=True), ignore)
+            found.x[rows], found.finished[rows], found.cost = further.x, further.finished, found.cost + further.cost
+            outputs[rows] = batch.take(rows).outputs_at(further.x)
+        if (lost := clean.success & ~batch.reached(outputs)).any():
+            found.x[lost], outputs[lost] = batch.x0[lost], batch.outputs[lost]
+        judged = dataclasses.replace(batch, outputs=outputs)
+        batch.keep_worst(clean.worst, np.arange(len(batch)), judged.statistics())
+        figures = {"success": batch.reached(outputs), "score": batch.harm(outputs), "worst": clean.worst}
+        return dataclasses.replace(found, **figures, cost=found.cost + Cost(2 * len(batch) + len(rows)))
 
     def check(self, batch: AttackBatch) -> None:
         """Refuse inputs or a model that the attack cannot work on."""

@@ -41,6 +41,8 @@ _REFILL_SHARE = 1 / 16
 # It also ends after about this long, so that time limits and Ctrl-C are noticed.
 _STRETCH_SECONDS = 1.0
 _BALL_TOLERANCE = 1e-6
+#: Scores that differ by less than this share differ by rounding, and give a search nothing to follow.
+FLAT = 5e-7
 _BEST = ("x", "success", "score", "variation", "had_gradient", "bad_gradient")
 
 LoopState = dict[str, Any]
@@ -302,6 +304,7 @@ class _Loop:
             pieces = (slice(i, i + batch.problem.batch_size) for i in range(0, len(todo), batch.problem.batch_size))
             begun = data.concatenate([self.begin(data.take((fixed, batch.outputs), i), self.shared) for i in pieces])
             best = {name: getattr(found, name)[todo] for name in self.kept}
+            best["last"] = np.full(len(todo), np.nan, np.float32)  # the score of the point before
             if run == 0 and not self.keeps_last:
                 best["score"] = begun["score"]
             flags = {"step": np.zeros(len(todo), np.int32), "done": np.zeros(len(todo), bool)}
@@ -419,7 +422,9 @@ class _Loop:
             had, bad = had | (active & usable & (strength > 0)), bad | (active & ~usable)
             cleaned = tree.map_structure(lambda g: ops.where(ops.isfinite(g), g, 0.0), seen.gradient)
             seen = seen._replace(gradient=cleaned)
-        return seen, {**kept, "had_gradient": had, "bad_gradient": bad}
+        elif not attack.backward_passes:
+            had |= active & (ops.abs(score - best["last"]) > FLAT * ops.abs(score))
+        return seen, {**kept, "had_gradient": had, "bad_gradient": bad, "last": score}
 
     def _averaged(
         self, context: StepContext, x: Tensor, memory: LoopState, differentiate: bool

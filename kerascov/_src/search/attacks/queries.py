@@ -17,6 +17,7 @@ from kerascov._src.problem import data
 from kerascov._src.problem.threats.table import Table, TableRegion, category_sets, count_records
 from kerascov._src.problem.threats.text import Text, codes_of, editable
 from kerascov._src.search.attacks.base import Attack, AttackBatch, BestSoFar
+from kerascov._src.search.attacks.loop import FLAT
 
 # A call that is quicker than this is mostly overhead, so the next one takes twice the rows.
 _QUICK_CALL, _MOST_GROWTH = 0.05, 256
@@ -44,7 +45,7 @@ class Verdicts(NamedTuple):
 class QuerySearch(Attack):
     """A search by forward passes that is its threat's main attack, so it decides an input that has no gradient."""
 
-    decides = True
+    decides = compares_outputs = True
     uses_gradients = False
 
     def __init__(self, threat: Any, queries: int) -> None:
@@ -75,7 +76,7 @@ class Judge:
         columns = self.found.worst.shape[1]
         self._run = backend.compile(judged, batch.problem.model, key=("search", key, batch.problem.key, targeted))
         self._batch, self._each, self.rows = batch, each, max(1, batch.problem.batch_size // each)
-        self._most = self.rows * _MOST_GROWTH
+        self._most, self._met = self.rows * _MOST_GROWTH, np.full(len(batch), np.nan, np.float32)
 
     def __call__(self, given: Any, owners: np.ndarray) -> Verdicts:
         """`owners` has the input of each row."""
@@ -92,6 +93,8 @@ class Judge:
         self.found.cost += Cost(count * self._each * self._batch.samples)
         if (finite < 1).any():  # a variation that could not be judged must not pass for one that the model survived
             raise NotFinite("The model's output is NaN or infinite on a variation that the threat allows.")
+        self._met[owners] = np.where(np.isnan(self._met[owners]), score[:, 0], self._met[owners])
+        self.found.had_gradient[owners[(np.abs(score - self._met[owners, None]) > FLAT * np.abs(score)).any(1)]] = True
         for one in statistics:
             self._batch.keep_worst(self.found.worst, owners.repeat(self._each), one.reshape(count * self._each, -1))
         return Verdicts(success == 1, margin, score)
@@ -181,6 +184,9 @@ class _RecordSearch:
     def run(self, inputs: np.ndarray) -> None:
         records, rng = count_records(self._columns, self._changes), np.random.default_rng(self._batch.seed)
         exhaustive = records <= self._queries
+        # In so few directions the points lie close enough together to need no slope.
+        directions = len(self._numbers) + min(self._changes, len(set(self._choices[:, 0])))
+        self.judge.found.had_gradient[inputs] |= exhaustive or directions <= 2
         if not exhaustive or records > 20 * (5 * len(self._numbers) + len(self._choices)):
             self._climb(inputs, self._batch.x0[inputs], np.linspace(0, 1, 5), self._choices)
         if exhaustive:
@@ -302,6 +308,7 @@ class _RecordSearch:
 class _Found(NamedTuple):
     edits: dict[int, int]
     verdict: Verdicts
+    had_power: bool = True
 
 
 #: It yields texts to judge with its best find so far, and is sent the verdicts on them.
@@ -359,6 +366,7 @@ class TextSearch(QuerySearch):
                     if best is not None and not some:
                         codes = np.array([codes_of(best.edits.items(), self.threat.edits)], np.float32)
                         judge.keep(np.array([row]), codes, best.verdict)
+                        found.had_gradient[row] = best.had_power
                     if not some:
                         found.finished[row] = True
                         del active[row]
@@ -380,8 +388,16 @@ class TextSearch(QuerySearch):
                     after = after[: start - spans[word][1]] + new + after[stop - spans[word][1] :]
             return before, after
 
-        seen = yield [text, *(text[:start] + text[stop:] for start, stop in spans)], None
-        order, best = np.argsort(-seen.merit[1:], kind="stable").tolist(), _Found({}, seen.at([0]))
+        wordless = "".join(text[a:b] for (_, a), (b, _) in itertools.pairwise([(0, 0), *spans, (len(text), 0)]))
+        seen = yield [text, *(text[:start] + text[stop:] for start, stop in spans), wordless], None
+        order, best = np.argsort(-seen.merit[1:-1], kind="stable").tolist(), _Found({}, seen.at([0]))
+        clean = seen.score[0]
+        moved = ~np.isclose(seen.score, clean, FLAT, 0)
+        # Flat outputs hide nothing if every edit is tried, or if the model ignores these words altogether.
+        complete = (
+            min(self.threat.edits, len(spans)) == 1 and sum(map(len, choices)) <= self.queries // self.threat.edits
+        )
+        had_power = bool(spans) and (complete or moved[:-1].any() or not moved[-1])
         left, share = self.queries, self.queries // self.threat.edits
         firsts: list[_Found] = [best]
         while firsts and left > 0:
@@ -398,6 +414,7 @@ class TextSearch(QuerySearch):
                         asked += [before + new + after for new in choices[group[-1]]]
                     seen = yield asked, None
                     merit, start = seen.merit, 0
+                    had_power |= not np.allclose(seen.score, clean, FLAT, 0)
                     for word in group:
                         at = int(merit[start : start + len(choices[word])].argmax())
                         each.append((-merit[start + at], word, _Found(here.edits | {word: at}, seen.at([start + at]))))
@@ -412,7 +429,7 @@ class TextSearch(QuerySearch):
                     order = [word for _, word, _ in each] + words
                     firsts = [one for _, _, one in each[1:3]] if self.threat.edits > 1 else []
                 here = each[0][2]
-        yield [], best
+        yield [], best._replace(had_power=had_power)
 
 
 def _worth(found: _Found) -> tuple[bool, float]:

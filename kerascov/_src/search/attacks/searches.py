@@ -119,6 +119,7 @@ class _BlackBoxSearch(StepAttack):
     """Keeps a proposal only if it raises the margin. Changes are in units of the budget."""
 
     backward_passes = 0
+    compares_outputs = True
     threat_kind = Threat
 
     def __init__(self, threat: Threat, queries: int = 5000, *, rescale: bool = True, give_up: bool = False) -> None:
@@ -192,7 +193,15 @@ class RandomSearch(_BlackBoxSearch):
         chosen = lot <= rows.per_row(ops.maximum(share, ops.amin(lot, axis=rows.feature_axes(lot))), lot)
         key = random.fold(context.step_key, 1)
         if self.limits.norm == "linf":
-            return ops.where(chosen, random.signs(key, shape), change)
+            drawn = random.signs(key, shape)
+            # Few features drawn by lot would miss some for long, so every other step then reverses the next in turn.
+            free = ops.cast(lot < 2, "int32")
+            rank = ops.reshape(ops.cumsum(ops.reshape(free, (-1, math.prod(shape))), axis=1), (-1, *shape))
+            count = ops.maximum(rows.total(free), 1)
+            its_turn = (rank == rows.per_row(context.step // 2 % count + 1, rank)) & (free > 0)
+            in_turn = (context.step % 2 == 1) & (share * ops.cast(count, "float32") <= 3)
+            reversed_ = ops.where(its_turn, ops.where(change > 0, -1.0, ops.where(change < 0, 1.0, drawn)), change)
+            return rows.where(in_turn, reversed_, ops.where(chosen, drawn, change))
         noise = rows.unit(ops.where(chosen, random.normal(key, shape), 0.0))
         return change + noise * rows.per_row(ops.sqrt(share), noise)
 

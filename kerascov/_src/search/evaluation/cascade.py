@@ -12,7 +12,7 @@ from kerascov._src.core.context import Advance, Cost, ignore
 from kerascov._src.core.errors import InputError
 from kerascov._src.problem import data
 from kerascov._src.problem.problem import FRESH_PASSES
-from kerascov._src.problem.threats.base import QUICK, STANDARD, AttackSpec, ThreatModel, mask_by_input
+from kerascov._src.problem.threats.base import QUICK, STANDARD, AttackSpec, ContinuousThreat, ThreatModel, mask_by_input
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.search.attacks.base import Attack, AttackBatch
 from kerascov._src.search.attacks.loop import StepAttack
@@ -23,7 +23,7 @@ EFFORTS = {"quick": QUICK, "standard": STANDARD, None: STANDARD}
 
 class Planned(NamedTuple):
     attack: Attack
-    fallback: bool = False  # it takes only the inputs that no gradient has reached
+    fallback: bool = False  # it takes only the inputs that no sound gradient has reached
 
 
 def check_attacks(attacks: Any) -> Any:
@@ -120,6 +120,9 @@ class Record(NamedTuple):
     asked_gradient: np.ndarray
     had_gradient: np.ndarray
     bad_gradient: np.ndarray
+    searched: np.ndarray  # a search ran to its end
+    followed: np.ndarray  # one had something to follow, or needed nothing
+    doubted: np.ndarray  # the gradients were shown to mislead, or a search met outputs that are not finite
     measured: np.ndarray  # attacks have looked for the worst point, and not only for a failure
     proved: np.ndarray  # by bounds, so that no attack is spent on it
 
@@ -134,8 +137,8 @@ class Outcome(NamedTuple):
     # The shares of passes that are right on x0 and at the worst point, which are 0 or 1 unless the model is random.
     right: np.ndarray
     held: np.ndarray
-    no_gradient: np.ndarray
-    bad_gradient: np.ndarray
+    no_gradient: np.ndarray  # this and the next are reasons for being undecided
+    no_slope: np.ndarray
     broken_by: np.ndarray  # as `Record.variation`
     # The objective's statistics on x0, and where they were worst. The second are NaN if that was not looked for.
     before: np.ndarray
@@ -149,7 +152,7 @@ class CascadeState:
 
     def __init__(self, batch: AttackBatch, record: Record | None = None) -> None:
         self.batch = dataclasses.replace(batch, stop_early=True)
-        flags = np.zeros((6, len(batch)), bool)
+        flags = np.zeros((9, len(batch)), bool)
         worst = batch.x0.copy(), np.full(len(batch), -np.inf), np.full(len(batch), -1)
         self.record = record or Record(*worst, batch.statistics(), batch.wrong.copy(), *flags)
 
@@ -163,9 +166,16 @@ class CascadeState:
         return self.record.asked_gradient & ~self.record.had_gradient & ~self.record.proved
 
     @property
+    def no_slope(self) -> np.ndarray:
+        """Attacked, but with neither sound gradients nor a search that had something to follow."""
+        record = self.record
+        had_power = record.followed | (record.had_gradient & ~record.bad_gradient)
+        return (record.searched | record.asked_gradient) & ~had_power | record.doubted
+
+    @property
     def undecided(self) -> np.ndarray:
         """Unbroken, but never properly attacked."""
-        return self.open & (self.record.cut_short | self.no_gradient)
+        return self.open & (self.record.cut_short | self.no_gradient | self.no_slope)
 
     @property
     def open(self) -> np.ndarray:
@@ -183,11 +193,11 @@ class CascadeState:
             held = np.where(undecided, 0, 1 - batch.success_rate(self.record.x))
             batch.run.spend(Cost(FRESH_PASSES * len(batch)))
         classes = batch.problem.objective.groups(batch.y)
-        gradients = self.no_gradient, self.record.bad_gradient
+        reasons = undecided & self.no_gradient, undecided & self.no_slope & ~self.no_gradient
         broken_by = np.where(self.record.broken, self.record.variation, -1)
         before = batch.problem.objective.measured(batch.outputs, batch.y)
         after = self._after(before) if metrics else (np.full_like(before, np.nan),) * 2
-        figures = batch.right, held, *gradients, broken_by, before, *after, self.record.proved
+        figures = batch.right, held, *reasons, broken_by, before, *after, self.record.proved
         return Outcome(classes, ~batch.wrong, robust, undecided, *figures)
 
     def _after(self, before: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -231,11 +241,17 @@ class CascadeState:
         self.batch.keep_worst(record.worst, rows, found.worst)
         record.broken[rows] |= found.success
         record.cut_short[rows] |= ~found.finished
-        record.had_gradient[rows] |= found.finished & attack.decides
         if attack.uses_gradients:
             record.asked_gradient[rows] |= found.finished & ~found.success
             record.had_gradient[rows] |= found.had_gradient
             record.bad_gradient[rows] |= found.bad_gradient
+        else:
+            # Where a threat has no direction to climb in, its draws are the whole search.
+            had_power = found.had_gradient | (not attack.decides and not isinstance(attack.limits, ContinuousThreat))
+            record.searched[rows] |= found.finished
+            record.followed[rows] |= found.finished & had_power
+            record.had_gradient[rows] |= found.finished & had_power & attack.decides
+            record.doubted[rows] |= found.bad_gradient
         cost = found.cost + Cost(seconds=self.batch.run.seconds - started)
         counts = int(found.attacked.sum()), int((found.success & ~broken).sum())
         return Stage(repr(attack), attack.uses_gradients, *counts, cost)
@@ -262,7 +278,7 @@ class CascadeState:
         stages: list[Stage] = []
         for position, (attack, fallback) in enumerate(attacks):
             backs_up = not attack.uses_gradients and any(stage.uses_gradients for stage in stages)
-            rows = ~self.record.broken & (self.no_gradient if fallback else True)
+            rows = ~self.record.broken & (self.no_gradient | self.record.bad_gradient if fallback else True)
             if measuring:
                 rows |= ~self.record.had_gradient if backs_up else True
             rows &= among

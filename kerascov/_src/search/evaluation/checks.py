@@ -6,23 +6,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from kerascov._src import backend
 from kerascov._src.core.context import Cost, ignore
 from kerascov._src.problem import data, fidelity
-from kerascov._src.problem.threats.base import Region
+from kerascov._src.problem.threats.base import QUICK, Region
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.search.attacks.base import SAMPLES_OF_A_RANDOM_MODEL, Attack, AttackBatch
 from kerascov._src.search.attacks.pgd import FGSM, PGD
 from kerascov._src.search.attacks.searches import RandomDraws
-from kerascov._src.search.evaluation.cascade import CascadeState, Stage
+from kerascov._src.search.evaluation.cascade import CascadeState, Stage, planned
 
 _SAMPLE = 50
-_TOLERANCE = 0.01
-_BLACK_BOX_TOLERANCE = 0.002
+# A search outdoes sound gradients on a few inputs near the boundary. They mislead if it does on so many, and so often.
+_MANY, _OFTEN = 4, 0.25
+_MENTIONED = 0.05  # a smaller share of inputs without a slope is only counted
 _SALT = 1000
 SMOOTH = "Look for rounding, saturation, randomness or stop_gradient in the model, and evaluate it without that part."
+_MISLED = f"so the gradients mislead, and unbroken inputs count as undecided. {SMOOTH}"
 PROBES = ("iteration_helps", "converged", "noise_is_weaker", "monotone_in_eps", "unbounded_attack")
 NAMES = ("deterministic", "outputs_are_logits", "gradients_exist", "black_box_is_weaker", *PROBES)
 _SURVIVORS, _DIRECTIONS = 8, 48
@@ -38,6 +39,10 @@ class Check:
     status: str
     message: str = ""
     figures: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def shows_misleading(check: Check) -> bool:
+    return check.message.endswith(_MISLED)
 
 
 def verdict(name: str, doubtful: Any, message: str, **figures: Any) -> Check:
@@ -79,54 +84,66 @@ def outputs_are_logits(batch: AttackBatch) -> Check:
     return verdict("outputs_are_logits", batch.problem.warnings, " ".join(batch.problem.warnings))
 
 
-def gradients_exist(stages: list[Stage], none: int, not_finite: int) -> Check:
+def gradients_exist(stages: list[Stage], none: int) -> Check:
     if not any(stage.uses_gradients and stage.attacked for stage in stages):
         return Check("gradients_exist", "skipped", "No gradient attack had an input to run on.")
+    message = f"No gradient reaches {none} unbroken inputs, which count as undecided, not as robust. {SMOOTH}"
+    return verdict("gradients_exist", none, message, zero=none)
+
+
+def without_slope(flags: np.ndarray) -> list[str]:
     message = (
-        f"No gradient reaches {none} inputs, and that of {not_finite} was NaN or infinite at times. Unbroken inputs "
-        f"with no gradient count as undecided, not as robust. {SMOOTH}"
+        f"The attacks had no slope to follow on {flags.sum():,} unbroken inputs, which count as undecided, not as "
+        "robust. Their outputs are saturated, flat or not finite, or they are texts with nothing to edit. If you can, "
+        "have the model return logits or unrounded scores."
     )
-    return verdict("gradients_exist", none or not_finite, message, zero=none, not_finite=not_finite)
+    return [message] if flags.mean() > _MENTIONED else []
 
 
-def black_box_is_weaker(stages: list[Stage], inputs: int) -> Check:
+def _outdone(name: str, who: str, broken: int, survivors: int) -> Check:
+    message = f"{who} broke {broken} of {survivors} inputs that the gradient attacks could not, {_MISLED}"
+    return verdict(name, broken >= _MANY and broken > _OFTEN * survivors, message, broken=broken, of=survivors)
+
+
+def black_box_is_weaker(stages: list[Stage], left: int) -> Check:
+    """`left` inputs are still unbroken after these stages."""
     after_gradients = itertools.dropwhile(lambda stage: not stage.uses_gradients, stages)
     searches = [stage for stage in after_gradients if not stage.uses_gradients and stage.attacked]
     if not searches:
         return Check("black_box_is_weaker", "skipped", "No search ran after a gradient attack.")
     broken = sum(stage.broken for stage in searches)
-    message = (
-        f"A search without gradients broke {broken} of {inputs} inputs that the gradient attacks could not, so the "
-        f"gradients mislead and robust accuracy may be lower still. Give the search more queries. {SMOOTH}"
-    )
-    return verdict("black_box_is_weaker", broken / inputs > _BLACK_BOX_TOLERANCE, message, broken=broken)
+    return _outdone("black_box_is_weaker", "A search without gradients", broken, broken + left)
 
 
-def probes(state: CascadeState, threat: Any) -> tuple[list[Check], list[Stage]]:
+#: Checks, the stages that they ran, and the attacks that they showed every survivor to need.
+Probed = tuple[list[Check], list[Stage], list[Attack]]
+
+
+def _skipped(names: tuple[str, ...], reason: str) -> Probed:
+    return [Check(name, "skipped", reason) for name in names], [], []
+
+
+def probes(state: CascadeState, threat: Any) -> Probed:
     """The checks that run attacks of their own, on a sample. What the first three break counts."""
     batch, record, checks, stages = state.batch, state.record, [], []
-    if not isinstance(threat, Threat):
-        return [Check(name, "skipped", "It is made for an Lp ball.") for name in PROBES], []
-    if not batch.problem.has_gradients:
-        return [Check(name, "skipped", "A black box has no gradients.") for name in PROBES], []
+    needed: list[Attack] = []
+    if not isinstance(threat, Threat) or not batch.problem.has_gradients:
+        return _skipped(PROBES, "It is made for an Lp ball and a model with gradients.")
     sample = batch.some(state.open, _SAMPLE)
     if not len(sample) or batch.run.stopped() or not threat.budget:
-        return [Check(name, "skipped", "No input survived, or time ran out.") for name in PROBES], []
-    # What one sampled survivor stands for, as a share of all inputs.
-    weight = float(np.mean(state.open)) / len(sample)
-    longer = PGD(threat, 80, restarts=5)
-    retries: list[tuple[str, Attack, float, str]] = [
-        ("iteration_helps", FGSM(threat), _TOLERANCE, f"the iterative attacks are being misled. {SMOOTH}"),
-        ("noise_is_weaker", RandomDraws(threat), 0.0, f"the gradients point the wrong way. {SMOOTH}"),
-        ("converged", longer, _TOLERANCE, "the attacks had not converged. Add steps and restarts."),
-    ]
-    for position, (name, attack, tolerance, meaning) in enumerate(retries):
+        return _skipped(PROBES, "No input survived, or time ran out.")
+    retries = {
+        "iteration_helps": FGSM(threat),
+        "noise_is_weaker": RandomDraws(threat),
+        "converged": PGD(threat, 80, restarts=5),
+    }
+    for position, (name, attack) in enumerate(retries.items()):
         cut_short = record.cut_short.copy()
         stage = state.attack(attack, sample[~record.broken[sample]], _SALT + position)
         record.cut_short[:] = cut_short  # the cascade had already decided these
         stages.append(dataclasses.replace(stage, attack=f"check: {stage.attack}"))
-        message = f"{attack!r} broke {stage.broken} of {len(sample)} sampled survivors, so {meaning}"
-        check = verdict(name, stage.broken * weight > tolerance, message, broken=stage.broken, of=len(sample))
+        needed += [attack] if stage.broken else []
+        check = _outdone(name, repr(attack), stage.broken, len(sample))
         checks.append(check if stage.attacked else Check(name, "skipped", "No sampled survivor was left for it."))
 
     correct = batch.some(~batch.wrong, _SAMPLE)
@@ -135,15 +152,12 @@ def probes(state: CascadeState, threat: Any) -> tuple[list[Check], list[Stage]]:
         accuracy[factor], spent = _survival(batch.take(correct), threat.with_eps(factor * threat.eps), 20)
         cost += spent
     rise = max(later - earlier for earlier, later in itertools.pairwise(accuracy.values()))
-    message = f"Accuracy under PGD rises with eps ({accuracy}, by multiple of eps), which cannot be real. {SMOOTH}"
-    # One input in the sample is within the chance of a random start.
-    checks.append(verdict("monotone_in_eps", rise > max(_TOLERANCE, 1.5 / len(correct)), message, accuracy=accuracy))
+    message = f"Accuracy under PGD rises with eps ({accuracy}, by multiple of eps), {_MISLED}"
+    checks.append(verdict("monotone_in_eps", round(rise * len(correct)) >= _MANY, message, accuracy=accuracy))
 
-    check, spent = _unbounded(batch.take(sample), threat)
+    check, spent = _unbounded(batch, sample, threat, 0 if any(map(shows_misleading, checks)) else 0.5)
     stages.append(Stage("check: other budgets", True, cost=cost + spent))
-    if batch.run.stopped():
-        return [Check(name, "skipped", "Time ran out.") for name in PROBES], stages
-    return [*checks, check], stages
+    return _skipped(PROBES, "Time ran out.")[0] if batch.run.stopped() else [*checks, check], stages, needed
 
 
 def _survival(batch: AttackBatch, threat: Threat, steps: int, restarts: int = 1) -> tuple[float, Cost]:
@@ -151,53 +165,51 @@ def _survival(batch: AttackBatch, threat: Threat, steps: int, restarts: int = 1)
     return round(float(np.mean(~found.success)), 4), found.cost
 
 
-def _unbounded(batch: AttackBatch, threat: Threat) -> tuple[Check, Cost]:
+def _unbounded(batch: AttackBatch, sample: np.ndarray, threat: Threat, allowed: float) -> tuple[Check, Cost]:
+    """Sound gradients too leave a few inputs at a local maximum, hence the share that is `allowed`."""
     region, width = batch.problem.region(threat), np.subtract(*threat.bounds[::-1])
     fixed = not region.radius.all() or batch.free is not None or any(map(len, batch.other_inputs))
     if fixed or not np.isfinite(width).all() or not batch.problem.classes:
         reason = "With fixed features, open bounds or a task, a failing input need not exist."
         return Check("unbounded_attack", "skipped", reason), Cost()
-    accuracy, cost = _survival(batch, Threat(width, space=threat.space), 50, restarts=3)
-    message = (
-        f"With no limit on the change, PGD still leaves {accuracy:.0%} of sampled survivors standing. Either the "
-        f"model predicts one class for everything, or its gradients mislead. {SMOOTH}"
-    )
-    return verdict("unbounded_attack", accuracy > 0, message, accuracy=accuracy), cost
+    accuracy, cost = _survival(batch.take(sample), Threat(width, space=threat.space), 50, restarts=3)
+    message = f"With no limit on the change, PGD still leaves {accuracy:.0%} of sampled survivors standing, "
+    # An input with another answer shows that there is a failure to find.
+    varies = np.ptp(batch.problem.objective.predicted(batch.outputs)) > 0
+    message += _MISLED if varies else f"and every input gets one class. If the model can give another: {SMOOTH}"
+    return verdict("unbounded_attack", accuracy > allowed, message, accuracy=accuracy), cost
 
 
-def estimated_slopes(state: CascadeState, threat: Any) -> tuple[list[Check], list[Stage]]:
+def estimated_slopes(state: CascadeState, threat: Any) -> Probed:
     """Step along a slope estimated from outputs alone. If that raises the loss more, the gradients mislead."""
     record, name = state.record, "black_box_is_weaker"
     if threat.encoding is not None:
-        return [Check(name, "skipped", "The threat's own search needs no gradients.")], []
+        return _skipped((name,), "The threat's own search needs no gradients.")
     climbed = record.asked_gradient & record.had_gradient & np.isfinite(record.loss)
     rows = state.batch.some(state.robust & climbed, _SURVIVORS)
     if not len(rows) or state.batch.samples > 1 or state.batch.run.stopped() or not threat.budget:
-        return [Check(name, "skipped", "No input survived gradient attacks, time ran out, or the model is random.")], []
+        return _skipped((name,), "No input survived gradient attacks, time ran out, or the model is random.")
     batch, region = state.batch.take(rows), state.batch.problem.region(threat)
-    clean, reached, broken = _loss(batch, batch.outputs), np.zeros(len(rows)), 0
+    clean, reached, broken = batch.harm(batch.outputs), np.zeros(len(rows)), 0
     for at, row in enumerate(rows):
         one = batch.take(np.full(_DIRECTIONS + 1, at))
         rng = np.random.default_rng([batch.seed, batch.indices[at]])
         x = _stepped(region, one, rng.standard_normal(one.x0.shape, "float32"))
         outputs = one.take(slice(-1)).outputs_at(x[:-1])
-        losses = np.nan_to_num(_loss(one.take(slice(-1)), outputs), nan=clean[at])
+        losses = np.nan_to_num(one.take(slice(-1)).harm(outputs), nan=clean[at])
         slope = np.tensordot(losses - losses.mean(), x[:-1] - x[:-1].mean(axis=0), 1)
         x[-1:] = _stepped(region, one.take([0]), slope[None])
         outputs = np.concatenate([outputs, one.take([0]).outputs_at(x[-1:])])
         failing, finite = batch.problem.objective.verdict(outputs, one.y)
-        reached[at] = np.where(finite, _loss(one, outputs), -np.inf).max()
+        reached[at] = np.where(finite, one.harm(outputs), -np.inf).max()
         if failing.any():
             record.x[row], record.broken[row], broken = x[failing.argmax()], True, broken + 1
     rounding = fidelity.tolerance(batch.problem.model, in_16_bits=5e-2) * np.maximum(np.abs(clean), 1)
-    beaten = int((reached - clean > _CLEARLY_MORE * (record.loss[rows] - clean) + rounding).sum())
-    message = (
-        f"A short search without gradients did better than the gradient attacks on {max(beaten, broken)} of "
-        f"{len(rows)} sampled survivors, so the gradients mislead and robust accuracy may be far lower. Use "
-        f"attacks='standard', which ends in a long search. {SMOOTH}"
-    )
+    beaten = max(int((reached - clean > _CLEARLY_MORE * (record.loss[rows] - clean) + rounding).sum()), broken)
+    message = f"A short search did better than the gradient attacks on {beaten} of {len(rows)} survivors, {_MISLED}"
     stage = Stage("check: estimated slopes", False, len(rows), broken, Cost(len(rows) * (_DIRECTIONS + 1)))
-    return [verdict(name, broken or 2 * beaten >= len(rows), message, broken=broken, beaten=beaten)], [stage]
+    searches = [attack for attack, fallback in planned(QUICK, threat, batch) if fallback and beaten]
+    return [verdict(name, 2 * beaten >= len(rows), message, broken=broken, beaten=beaten)], [stage], searches
 
 
 def _stepped(region: Region, batch: AttackBatch, direction: np.ndarray) -> np.ndarray:
@@ -208,7 +220,3 @@ def _stepped(region: Region, batch: AttackBatch, direction: np.ndarray) -> np.nd
 
     run = backend.compile(step, key=("step", region.key))
     return np.array(run({"x0": batch.x0, "direction": direction, **batch.freedom}, region.arrays))
-
-
-def _loss(batch: AttackBatch, outputs: np.ndarray) -> np.ndarray:
-    return ops.convert_to_numpy(batch.problem.objective.harm(*map(ops.convert_to_tensor, (outputs, batch.y))))

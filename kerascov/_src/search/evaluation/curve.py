@@ -32,7 +32,7 @@ class RobustnessCurve(Result):
         eps: The budgets, in rising order.
         robust_accuracy: At each budget.
         intervals: The 95% interval at each budget.
-        undecided: At each budget, how many unbroken inputs were cut short or had no gradient.
+        undecided: At each budget, how many unbroken inputs were cut short, or gave the attacks nothing to follow.
         attacks: The attacks that were asked for.
         breaking_point: With `attacks="fmn"`, the smallest change that undoes half of the right answers. It is
             infinite if fewer broke at any size, and NaN if it was not measured.
@@ -160,6 +160,7 @@ def curve_of(
     outcomes, run = data.concatenate(parts), batch.run
     checks = [check for one, outcome in zip(evaluators, outcomes, strict=True) for check in one.checks(outcome)]
     warnings = list({check.name: check.message for check in checks if check.status == "warn"}.values())
+    warnings = warnings or max(map(Evaluator.warnings, evaluators, outcomes), key=len)
     if run.stop_reason:
         warnings.append(f"The attacks stopped early ({run.stop_reason}); undecided inputs do not count as robust.")
     return RobustnessCurve(

@@ -1,5 +1,6 @@
 """`evaluate`: clean and robust accuracy, with the evidence."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -21,7 +22,8 @@ from kerascov._src.problem.objective import compared
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import QUICK, ThreatModel, check_threat, variation_names
-from kerascov._src.search.attacks.base import AttackBatch, attack_batch
+from kerascov._src.search.attacks.base import Attack, AttackBatch, attack_batch
+from kerascov._src.search.attacks.loop import can_be_judged
 from kerascov._src.search.attacks.pgd import PGD
 from kerascov._src.search.certification.certify import METHODS, Prover
 from kerascov._src.search.certification.reading import check_provable
@@ -39,7 +41,8 @@ from kerascov._src.search.evaluation.cascade import (
 )
 
 _PROVING_SHARE = 0.5  # of a time limit
-_MEASURING = 50  # added to a salt
+_MEASURING, _NEEDED = 50, 2000  # added to a salt
+_CONTROLS, _CONTROL_SHARE = 20, 0.1  # of the survivors, at least so many get the full effort
 FOL_INPUTS = 256
 
 
@@ -54,6 +57,8 @@ class Evaluator:
         self._optional: set[Any] = set()
         self.has_proofs = self.is_exhaustive = False
         self._checks = {name: checking.Check(name, "skipped", "Pass checks=True.") for name in checking.NAMES}
+        self._searches = checking.black_box_is_weaker([], 0)
+        self._needed: list[Attack] = []  # what a check has shown every survivor to need
 
     def predict(self, batch: data.Batch, place: int | None = None) -> CascadeState:
         """Begin the record of checked inputs. The randomness of a sample's rows follows their `place` in it."""
@@ -74,6 +79,10 @@ class Evaluator:
         stages = self._cascade(state, plan, among, salt, measuring, advance)
         for position, (stage, (_, fallback)) in enumerate(zip(stages, plan, strict=True)):
             self.add(stage, salt + position, optional=fallback)
+        for position, (attack, _) in enumerate(plan):
+            if getattr(attack, "give_up", False) and can_be_judged(state.batch):
+                stages.append(self._control(state, attack, salt + position))
+        self._weigh(state, stages)
         if metrics and (task or self.problem.classes == 2):
             record.measured[among] = measuring | ~record.broken[among]
             if (rest := ~record.measured & ~state.open).any():  # their verdicts are known, so a short run will do
@@ -81,6 +90,27 @@ class Evaluator:
                 for stage in self._cascade(state, short, rest, salt + _MEASURING, True):
                     self.run.spend(stage.cost)
             record.measured[:] = ~record.cut_short
+
+    def _control(self, state: CascadeState, attack: Any, salt: int) -> Stage:
+        """Run an attack that gave up to its end on a seeded part of the survivors, and on all if that breaks any."""
+        whole, chosen = copy.copy(attack), np.zeros(len(state.batch), bool)
+        whole.give_up = False
+        chosen[state.batch.some(state.open, max(_CONTROLS, int(_CONTROL_SHARE * state.open.sum())))] = True
+        stage = self._cascade(state, [Planned(whole)], chosen, salt)[0]
+        if stage.broken or state.record.cut_short[chosen].any():  # a control that was cut short has not passed
+            stage += self._cascade(state, [Planned(whole)], state.open & ~chosen, salt)[0]
+        self.add(dataclasses.replace(stage, attack=f"control: {stage.attack}"))
+        return stage
+
+    def _weigh(self, state: CascadeState, stages: list[Stage]) -> None:
+        """Once gradients are shown to mislead, surviving them is no evidence."""
+        searches = checking.black_box_is_weaker(stages, int((~state.record.broken).sum()))
+        self._searches = max(self._searches, searches, key=_gravity)
+        state.record.doubted[:] |= self._is_misled
+
+    @property
+    def _is_misled(self) -> bool:
+        return any(map(checking.shows_misleading, (self._searches, *self._checks.values())))
 
     def prove(self, state: CascadeState, prover: Prover, rows: np.ndarray) -> None:
         """Have bounds try these inputs, of which none is broken."""
@@ -105,6 +135,10 @@ class Evaluator:
             self._note(*checking.estimated_slopes(state, self.threat))
         if probes and self._open(*checking.PROBES):
             self._note(*checking.probes(state, self.threat))
+        stages = self._cascade(state, list(map(Planned, self._needed)), state.open, _NEEDED) if self._needed else []
+        for stage in stages:
+            self.add(stage)
+        self._weigh(state, [Stage("", True), *stages])
 
     @property
     def stages(self) -> list[Stage]:
@@ -117,25 +151,30 @@ class Evaluator:
 
     def checks(self, outcome: Outcome) -> list[checking.Check]:
         cascade = [stage for key, stage in self._stages.items() if isinstance(key, int)]
-        searched = checking.black_box_is_weaker(cascade, len(outcome.robust))
-        estimated = self._checks[searched.name]
         return [
             self._checks["deterministic"],
             self._checks["outputs_are_logits"],
-            checking.gradients_exist(cascade, int(outcome.no_gradient.sum()), int(outcome.bad_gradient.sum())),
-            max(searched, estimated, key=lambda check: ("skipped", "pass", "warn").index(check.status)),
+            checking.gradients_exist(cascade, int(outcome.no_gradient.sum())),
+            max(self._searches, self._checks["black_box_is_weaker"], key=_gravity),
             *(self._checks[name] for name in checking.PROBES),
         ]
 
     @property
     def has_doubts(self) -> bool:
         """Whether a check has warned so far."""
-        return any(check.status == "warn" for check in self._checks.values())
+        return any(check.status == "warn" for check in (self._searches, *self._checks.values()))
+
+    def warnings(self, outcome: Outcome) -> list[str]:
+        told = [check.message for check in self.checks(outcome) if check.status == "warn"]
+        return told if self._is_misled else told + checking.without_slope(outcome.no_slope)
 
     def _open(self, *names: str) -> bool:
         return all(self._checks[name].status == "skipped" for name in names)
 
-    def _note(self, checks: Iterable[checking.Check], stages: Iterable[Stage] = ()) -> None:
+    def _note(
+        self, checks: Iterable[checking.Check], stages: Iterable[Stage] = (), needed: Iterable[Attack] = ()
+    ) -> None:
+        self._needed += needed
         self._checks |= {check.name: check for check in checks}
         for stage in stages:
             self.add(stage)
@@ -160,6 +199,10 @@ class Evaluator:
         return [functools.reduce(Stage.__add__, stages) for stages in zip(*done, strict=True)]
 
 
+def _gravity(check: checking.Check) -> int:
+    return ("skipped", "pass", "warn").index(check.status)
+
+
 def _attack_shard(
     batch: AttackBatch, record: Record, among: np.ndarray, plan: list[Planned], salt: int, measuring: bool
 ) -> tuple[Record, list[Stage]]:
@@ -178,7 +221,8 @@ class Evaluation(Result):
             robust accuracy lies between this and `robust_accuracy`.
         exhaustive: Whether every variation that the threat allows was tried on each survivor, as can be done for a
             finite threat or a small `Table`. No other attack can then lower `robust_accuracy`.
-        undecided: How many unbroken inputs were cut short or had no gradient. They do not count as robust.
+        undecided: How many unbroken inputs were cut short, or gave the attacks nothing sound to follow. They do not
+            count as robust.
         per_class: Robust accuracy by true class, for the classes present.
         clean_per_class: Clean accuracy in the same form.
         metrics: Figures as (clean, attacked). A classifier has "balanced_accuracy", the mean over its classes, and
@@ -359,7 +403,7 @@ def class_metrics(clean: list[float], attacked: list[float]) -> dict[str, tuple[
 
 def summary(evaluator: Evaluator, outcome: Outcome, examples: tuple[Any, ...], labelled: bool) -> Evaluation:
     checks, stop_reason, undecided = evaluator.checks(outcome), evaluator.run.stop_reason, int(outcome.undecided.sum())
-    warnings = [check.message for check in checks if check.status == "warn"]
+    warnings = evaluator.warnings(outcome)
     if stop_reason and undecided:
         warnings.append(
             f"The attacks stopped early ({stop_reason}), and {undecided} undecided inputs do not count "
