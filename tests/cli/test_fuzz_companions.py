@@ -110,9 +110,9 @@ def test_a_filter_whose_scale_nothing_shows_is_a_question():
         threshold("binary.keras")
 
 
-def test_too_few_pairs_to_calibrate_are_a_warning():
-    with pytest.warns(kc.KerascovWarning, match="not calibrated"):
-        assert threshold("model.keras", [0, 1], data="few.npz") == 0.9
+def test_too_few_pairs_to_calibrate_are_refused():
+    with pytest.raises(kc.InputError, match="cannot be calibrated"):
+        threshold("model.keras", [0, 1], data="few.npz")
 
 
 def test_another_model_on_another_scale_is_refused():

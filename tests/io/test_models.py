@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from kerascov._src.core.errors import InputError, KerascovWarning
+from kerascov._src.core.errors import InputError
 from kerascov._src.io.models import load_model
 
 RNG = np.random.default_rng(0)
@@ -125,8 +125,8 @@ def test_a_missing_loss_does_not_block_loading(tmp_path):
     model = small()
     model.compile("sgd", private_loss)
     model.save(tmp_path / "m.keras")
-    with pytest.warns(KerascovWarning, match="compile"):
-        assert load_model(tmp_path / "m.keras").count_params() == 26
+    loaded = load_model(tmp_path / "m.keras")
+    assert loaded.count_params() == 26 and not loaded.compiled
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".h5"])

@@ -161,8 +161,7 @@ def test_a_loss_that_is_not_at_hand_stops_nothing(tmp_path):
     inner.compile("sgd", private_loss)
     outer, expected = keras.Sequential([keras.Input((4,)), inner]), predicted(inner, TABLE)
     np.testing.assert_allclose(predicted(copy_of(outer, TABLE), TABLE), expected, atol=1e-6)
-    with pytest.warns(UserWarning, match="compile"):
-        np.testing.assert_allclose(predicted(loaded(outer, TABLE, tmp_path), TABLE), expected, atol=1e-6)
+    np.testing.assert_allclose(predicted(loaded(outer, TABLE, tmp_path), TABLE), expected, atol=1e-6)
     kc.serving.guard(inner, TABLE, 0.2).save(tmp_path / "guard.keras")
     reopened = keras.saving.load_model(tmp_path / "guard.keras")
     np.testing.assert_allclose(predicted(reopened, TABLE)["prediction"], expected, atol=1e-6)

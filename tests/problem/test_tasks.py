@@ -126,8 +126,7 @@ def test_selection_scores_are_the_tasks_own(tasks):
     task, error = tasks["regression"][0], X @ W - Y
     assert kc.selection.zol(task, X, Y) == pytest.approx((error**2).mean(axis=1), rel=1e-3)
     assert kc.selection.fol(task, X, Y, OPEN) == pytest.approx(0.1 * np.abs(2 / 3 * error @ W.T).sum(axis=1), rel=1e-3)
-    with pytest.warns(kc.KerascovWarning, match="chosen by their loss"):
-        assert kc.selection.select(task, (X, Y), 5).by == "zol"
+    assert kc.selection.select(task, (X, Y), 5).by == "zol"
     p = special.expit(X @ W)
     assert kc.selection.deep_gini(tasks["multi-label"][0], X) == pytest.approx((2 * p * (1 - p)).mean(axis=1), rel=1e-3)
 

@@ -14,7 +14,7 @@ import typer
 import kerascov as kc
 from kerascov._src import cli
 from kerascov._src.cli import options, output
-from kerascov._src.core.errors import InputError, warn
+from kerascov._src.core.errors import InputError
 from kerascov._src.core.storage import atomic, publish, save_table, unmarked
 
 _SHARE, _FEWEST_PAIRS, _CALIBRATION_INPUTS = 0.01, 100, 1000
@@ -192,13 +192,10 @@ def _feature_filter(
         judge = kc.generative.DeepFeatureFilter(extractor, layer, extractor_space=own)
         counts = np.unique(y, return_counts=True)[1]
         if (len(y) ** 2 - np.sum(counts**2)) // 2 < _FEWEST_PAIRS:
-            judge.features(x[:2], space=space)  # so that an unusable filter is refused in these words too
-            warn(
-                f"The filter is not calibrated, since the data has under {_FEWEST_PAIRS} pairs of images from "
-                f"different classes. Its threshold stays at VGG-19's {judge.threshold:g}, which may pass anything. "
-                "Give more images, of several classes."
+            raise InputError(
+                f"It cannot be calibrated on under {_FEWEST_PAIRS} pairs of images from different classes, and might "
+                "pass anything. Give more images, of several classes."
             )
-            return judge
         judge.calibrate(x, y, _SHARE, space=space)
     except InputError as error:
         raise InputError(f"--filter {name}: {error}") from error

@@ -18,7 +18,7 @@ import keras
 
 from kerascov._src import backend
 from kerascov._src.backend import adapted
-from kerascov._src.core.errors import InputError, warn
+from kerascov._src.core.errors import InputError
 from kerascov._src.io import configs, exported, legacy_layers, refusals, weights
 from kerascov._src.io.configs import Config, objects
 from kerascov._src.problem.recipe import Declaration, declare, stored_in
@@ -87,7 +87,6 @@ def _keras_hub(path: Path | str) -> Any:
 _SERIALISABLE = ("kerascov.generative", "kerascov.layers")
 _ADDONS = {"Addons>InstanceNormalization": legacy_layers.InstanceNormalization}
 _LARGE, _MOST_EXPANSION = 1 << 26, 100
-_UNCOMPILED = "The training settings in {path} could not be restored; call model.compile before model.fit."
 _WEIGHTS_ONLY = (
     "{path} holds weights only, with no architecture. Build the model in Python, "
     "call model.load_weights(path), then pass the model, or save it with model.save('model.keras')."
@@ -222,9 +221,7 @@ def _load_native(path: Path, config: Config, custom: dict[str, Any]) -> keras.Mo
         # still compiles the models inside a model.
         if [item.pop("compile_config") for item in configs.objects(config["config"]) if item.get("compile_config")]:
             source = _edited(path, config, Path(folder, "uncompiled"))
-        model = load(source, compile=False)
-    warn(_UNCOMPILED.format(path=path))
-    return model
+        return load(source, compile=False)
 
 
 def _edited(path: Path, config: Config, folder: Path) -> Path:
@@ -247,8 +244,8 @@ def _load_keras_2_folder(path: Path, folder: Path, config: Config, custom: dict[
         weights.check_self_contained(stored)
         weights.read_keras_2_archive(stored, folder / "assets", model, config)
     _finish(model, config)
-    if training and not _compile(model, training):
-        warn(_UNCOMPILED.format(path=path))
+    if training:
+        _compile(model, training)
     return model
 
 
@@ -278,7 +275,7 @@ def _load_h5(file: Path, custom: dict[str, Any]) -> keras.Model:
             _finish(model, config)
     refusals.refuse_lost_vocabulary(file, model)
     if training is not None:
-        _compile(model, json.loads(training))  # testing needs no optimizer, and fit says so itself if there is none
+        _compile(model, json.loads(training))
     return model
 
 
@@ -313,9 +310,7 @@ def _finish(model: keras.Model, config: Config) -> None:
             layer.trainable = False
 
 
-def _compile(model: keras.Model, training: Config) -> bool:
-    try:
+def _compile(model: keras.Model, training: Config) -> None:
+    """Testing needs no optimizer, and fit says so itself if there is none."""
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
         configs.compile_like(model, training)
-    except (AttributeError, KeyError, TypeError, ValueError):
-        return False
-    return True

@@ -115,8 +115,8 @@ class Clever(Result):
     """Estimates, not certificates, in the units of the bounds. Larger is more robust.
 
     Attributes:
-        scores: One per input, at most `radius`.
-        mean: The mean score of the inputs that are `correct`.
+        scores: One per input, at most `radius`. NaN where the gradients are all zero, since they may be masked.
+        mean: The mean score of the inputs that have one and are `correct`.
         median: Their median score.
         capped: How many of them are at `radius`.
         correct: For every input, whether it is classified correctly. Without labels, all are.
@@ -221,10 +221,11 @@ def clever(
     scores, correct, unfitted, flat = data.concatenate(parts)
     check_target_count(target, len(scores))
     if flat.any():
-        warn(f"The gradients around {flat.sum()} inputs are all zero. They may be masked, which inflates CLEVER.")
+        scores[flat] = np.nan
+        warn(f"CLEVER is NaN for {flat.sum()} inputs, around which the gradients are all zero. They may be masked.")
     if not correct.any():
         warn("0 inputs are classified correctly, so the mean and median are NaN.")
-    counted = scores[correct]
+    counted = scores[correct & ~flat]
     median = float(np.median(counted)) if len(counted) else math.nan
     cost = Cost(len(scores) * (batches * samples + 1), backward, run.seconds)
     capped = int((counted >= radius).sum())

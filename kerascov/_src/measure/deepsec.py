@@ -21,7 +21,6 @@ from kerascov._src.problem.threats.space import InputSpace, array_bounds
 
 SSIM_WINDOW = 7
 _MEANS = ("acac", "actc", "nte", "ald_0", "ald_2", "ald_inf", "l0", "l2", "linf", "ass", "psd", "rgb", "ric")
-_NO_SUCCESS = "0 examples succeed, so the means over successes are NaN."
 
 
 class Figures(Result):
@@ -215,8 +214,7 @@ def attack(
         correct, standing = found.correct, int(found.robust.sum()) + found.undecided
         success = ~correct | (np.cumsum(correct) > standing)  # only their number matters
     if not parts:
-        notes.add(_NO_SUCCESS)
-        warn(_NO_SUCCESS)
+        notes.add("0 examples succeed, so the means over successes are NaN.")
     columns = {name: np.concatenate([part.get(name, []) for part in parts] or [[]]) for name in _MEANS}
     if blank := int(np.isnan(columns["ald_2"]).sum()):
         notes.add(f"ALD leaves out {blank} examples whose clean form is all zero.")

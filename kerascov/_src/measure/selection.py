@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kerascov._src.core.context import Cost, RunContext
-from kerascov._src.core.errors import InputError, Remedy, one_of, warn, whole_number
+from kerascov._src.core.errors import InputError, one_of, whole_number
 from kerascov._src.core.random import keys
 from kerascov._src.core.results import Result, frame_of
 from kerascov._src.measure import scores as scoring
@@ -277,8 +277,6 @@ def select(
         known = problem.read(reference).whole().x if stated and stated.encoding else reference
         surprise = Scorer(model, known, by, None, batch_size)
     if by == "deep_gini" and problem.source.first.y is not None and not scoring.has_uncertainty(problem):
-        by_loss = Remedy("by='zol'", "--by zol")
-        warn(f"This task gives no probabilities for DeepGini, so cases are chosen by their loss. Pass {by_loss}.")
         by = "zol"
 
     def score(chunk: data.Batch) -> np.ndarray:

@@ -239,12 +239,6 @@ class _Gaussian(Surprise):
                 self.regularized.append(label)
             self._groups[label] = mean, np.linalg.cholesky(covariance)
             self._kernels[label] = self._kernel(label, group)
-        if self.regularized:
-            warn(
-                f"{type(self).__name__}: the covariance of class {', '.join(map(str, self.regularized))} is "
-                "singular, so 1e-6 of its mean variance was added to the diagonal. Scores there are finite "
-                "but can be very large; more reference inputs or a lower max_features would avoid it."
-            )
 
     def _kernel(self, label: int, centred: np.ndarray) -> Any:
         """What else the method keeps of a class."""

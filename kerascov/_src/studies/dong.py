@@ -48,7 +48,7 @@ def _strengths(study: StudyContext, name: str) -> list[attacks.Attack]:
 
 
 def _tracker(study: StudyContext, model: Any) -> coverage.Tracker:
-    return steps.adapted(study, coverage.Tracker(model, study.criteria))
+    return coverage.Tracker(model, study.criteria).adapt(study.train[0])
 
 
 def _attacked(trial: Trial, model: Any, examples: Pair, count: int) -> tuple[list[np.ndarray], float]:

@@ -343,17 +343,8 @@ def scores(trial: Trial, model: Any, third: bool = True, test: Pair | None = Non
 
 
 def attack_metrics(study: StudyContext, model: Any, x: np.ndarray, y: np.ndarray, x0: np.ndarray) -> dict[str, float]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", KerascovWarning)  # with no success they are NaN, which the table shows
-        found = metrics.attack(model, x, y, x0, space=study.threat.space)
+    found = metrics.attack(model, x, y, x0, space=study.threat.space)
     return {name: found[name] for name in ATTACK_METRICS}
-
-
-def adapted(study: StudyContext, tracker: coverage.Tracker) -> coverage.Tracker:
-    with warnings.catch_warnings():
-        # Dead ReLUs make it so in nearly every model, and a study fits hundreds.
-        warnings.filterwarnings("ignore", "LSA: the covariance", KerascovWarning)
-        return tracker.adapt(study.train[0])
 
 
 class EveryMutant(coverage.Criterion):

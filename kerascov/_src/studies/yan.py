@@ -47,7 +47,7 @@ def units(study: StudyContext, seed: int) -> list[Unit]:
 
 
 def _tracker(study: StudyContext, model: Any) -> coverage.Tracker:
-    return steps.adapted(study, tracker(model, study.train[0][:8], study.criteria))
+    return tracker(model, study.train[0][:8], study.criteria).adapt(study.train[0])
 
 
 def _attacked(trial: Trial, model: Any, attack: attacks.Attack | None = None, count: int | None = None) -> Any:

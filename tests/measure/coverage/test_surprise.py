@@ -15,7 +15,6 @@ def test_worked_example():
     assert (criterion.result(state), state["outside"]) == (0.75, 4)
 
 
-@pytest.mark.filterwarnings("ignore:.*singular")
 def test_coverage_is_the_histogram_of_the_scores_and_survives_saving(trained, fashion, tmp_path):
     reference, x = fashion[0][0][:600], fashion[1][0][:200]
     criteria = {

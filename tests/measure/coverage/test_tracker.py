@@ -111,8 +111,9 @@ def test_changed_weights_are_noticed(tmp_path):
     model.set_weights(dense(2.0).get_weights())
     with pytest.raises(kc.InputError, match="other weights"):
         ranged.update(SUITE)
-    with pytest.warns(kc.KerascovWarning, match="other weights"):
+    with pytest.raises(kc.InputError, match="other weights"):
         plain.update(SUITE)
+    assert dict(plain.reset().update(SUITE).result()) == dict(Tracker(model).update(SUITE).result())
     with pytest.warns(kc.KerascovWarning, match="other weights"):
         loaded = Tracker(model).load(tmp_path / "ranges.npz")
     with pytest.raises(kc.InputError, match="other weights"):

@@ -101,7 +101,8 @@ def test_clever_is_exact_on_linear_models(toy):
     assert clever(toy, [[0.6, 0.4]], **small).scores == pytest.approx([0.138675], abs=1e-5)
     assert clever(toy, [[0.6, 0.4]], target=1, **small).scores == pytest.approx([1 / np.sqrt(13)], abs=1e-5)
     with pytest.warns(kc.KerascovWarning, match="masked"):
-        clever(gallery.sequential((2,), layers.Lambda(ops.stop_gradient), model), x, **small)
+        masked = clever(gallery.sequential((2,), layers.Lambda(ops.stop_gradient), model), x, **small)
+    assert np.isnan([*masked.scores, masked.mean, masked.median]).all() and not masked.capped
 
 
 @pytest.mark.parametrize("norm", NORMS)

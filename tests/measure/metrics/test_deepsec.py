@@ -32,8 +32,8 @@ def test_confidence_and_distance_worked_examples():
     found = metrics.attack(model, x, [0], x0, space=space)
     actual = [found[name] for name in ("ALD_0", "ALD_2", "ALD_inf", "l0", "l2", "linf")]
     assert actual == pytest.approx([1, 0.5, 0.5, 0.5, 0.5, 0.4], abs=1e-5)
-    with pytest.warns(kc.KerascovWarning, match="0 examples succeed"):
-        assert np.isnan(metrics.attack(model, x, [1], x0, space=space).acac)
+    none = metrics.attack(model, x, [1], x0, space=space)
+    assert np.isnan(none.acac) and "0 examples succeed" in none.notes[0]
 
 
 def test_image_worked_examples():

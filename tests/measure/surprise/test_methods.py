@@ -80,8 +80,7 @@ def test_flat_features_are_dropped_and_the_most_variable_kept(method):
 
 @pytest.mark.parametrize("method", [LSA, MDSA])
 def test_more_features_than_traces_gives_finite_scores_and_says_so(method):
-    with pytest.warns(kc.KerascovWarning, match="class 0, 1, 2 is singular"):
-        fitted = method().adapt(*blobs(30, 0, features=40))
+    fitted = method().adapt(*blobs(30, 0, features=40))
     assert fitted.regularized == [0, 1, 2]
     assert np.isfinite(fitted.score(*blobs(30, 1, features=40))).all()
 

@@ -296,10 +296,7 @@ class Tracker:
                 "changed since they were fitted. Call adapt(reference) again."
             )
         if now != self._weights and state.inputs:
-            warn(
-                "The model's weights have changed, so this tracker now mixes coverage under other weights "
-                "with the new. Call reset() first to measure the present model alone."
-            )
+            raise InputError("The suite was measured under other weights than the model has now. Call reset() first.")
         self._weights = now
         return state
 
