@@ -257,10 +257,6 @@ def _labels(path: Path, request: Request, source: str, inputs: int) -> tuple[np.
     return y, names
 
 
-def _lists_images(table: tables.CsvFile) -> bool:
-    return any(cell.lower().endswith(images.SUFFIXES) for cell in table.head[0])
-
-
 def _of_table(path: Path, request: Request) -> Dataset:
     def is_data(row: list[str]) -> bool:
         """Texts have no numbers to tell a header by, but no column has a sentence for its name."""
@@ -271,6 +267,6 @@ def _of_table(path: Path, request: Request) -> Dataset:
         return columns.as_text(table, request)
     if request.fields:
         return columns.as_frame(table, request, request.fields)
-    if _lists_images(table):
+    if any(cell.lower().endswith(images.SUFFIXES) for cell in table.head[0]):
         return _images(path.parent, [path], dataclasses.replace(request, labels=path))
     return columns.as_matrix(table, request)

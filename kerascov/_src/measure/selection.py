@@ -47,8 +47,6 @@ def top(scores: ArrayLike, n: int, *, seed: int | None = None) -> np.ndarray:
     """Take the cases with the highest scores.
 
     Args:
-        scores: One number for each case.
-        n: How many cases to take.
         seed: Breaks ties at random. Without one they go to the lower index.
 
     Returns:
@@ -68,8 +66,6 @@ def be_st(scores: ArrayLike, n: int, *, seed: int | None = 0) -> np.ndarray:
     """RobOT's bi-end strategy: take half of the cases from each end of the scores.
 
     Args:
-        scores: One number for each case.
-        n: How many cases to take.
         seed: Breaks ties, since most clipped FOLs are 0 and pools are often sorted by class. With None they go to the
             lower index.
 
@@ -96,7 +92,6 @@ def random(scores: ArrayLike | int, n: int, *, seed: int = 0) -> np.ndarray:
 
     Args:
         scores: One number for each case, or the number of cases.
-        n: How many cases to take.
 
     Returns:
         That many distinct indices.
@@ -129,8 +124,6 @@ def km_st(scores: ArrayLike, n: int, *, sections: int = 4, seed: int = 0) -> np.
     What the sections cannot give is drawn uniformly from the cases left.
 
     Args:
-        scores: One number for each case.
-        n: How many cases to take.
         sections: How many equal parts the range has.
 
     Returns:
@@ -231,7 +224,6 @@ def select(
 
     Args:
         cases: The pool: the result of an attack or a fuzzer, `(x, y)`, inputs alone, or a batched dataset.
-        n: How many cases to take.
         by: The score: "fol", "zol", "deep_gini", "entropy", "margin", or the surprise "dsa", "lsa" or "mdsa". Of a
             multi-label model or a segmenter, the three uncertainties are means over labels or pixels. A regression has
             none, and is chosen by "zol" in place of the default.

@@ -227,7 +227,6 @@ class _Gaussian(Surprise):
         self.dropped = np.setdiff1d(np.arange(traces.shape[1]), self._kept)
         self.regularized: list[int] = []
         self._groups: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self._kernels: dict[int, Any] = {}
         for label in self._known.tolist():
             group = traces[classes == label][:, self._kept].astype("float64")
             mean = group.mean(axis=0)
@@ -238,10 +237,6 @@ class _Gaussian(Surprise):
                 covariance += 1e-6 * (covariance.diagonal().mean() or 1.0) * np.eye(len(mean))
                 self.regularized.append(label)
             self._groups[label] = mean, np.linalg.cholesky(covariance)
-            self._kernels[label] = self._kernel(label, group)
-
-    def _kernel(self, label: int, centred: np.ndarray) -> Any:
-        """What else the method keeps of a class."""
 
     def _choose_features(self, traces: np.ndarray, classes: np.ndarray) -> np.ndarray:
         if not len(self._known):
@@ -262,12 +257,12 @@ class _Gaussian(Surprise):
         scores = np.empty(len(traces))
         for label in np.unique(classes).tolist():
             members = classes == label
-            centred = traces[members][:, self._kept] - self._groups[label][0]
-            scores[members] = self._score_class(label, self._whitened(label, centred))
+            scores[members] = self._score_class(label, self._whitened(label, traces[members]))
         return scores
 
-    def _whitened(self, label: int, centred: np.ndarray) -> np.ndarray:
-        return solve_triangular(self._groups[label][1], centred.T, lower=True, check_finite=False).T
+    def _whitened(self, label: int, traces: np.ndarray) -> np.ndarray:
+        mean, factor = self._groups[label]
+        return solve_triangular(factor, (traces[:, self._kept] - mean).T, lower=True, check_finite=False).T
 
     @abc.abstractmethod
     def _score_class(self, label: int, white: np.ndarray) -> np.ndarray: ...
@@ -279,10 +274,6 @@ class LSA(_Gaussian):
     The score is minus the log of a Gaussian kernel density of the class's reference traces, with Scott's bandwidth.
     After `adapt`, `dropped` lists the features left out and `regularized` the classes whose covariance was singular.
 
-    Args:
-        min_variance: Features whose variance within any class is below this are dropped.
-        max_features: How many of the other features to keep, the most variable first.
-
     Example:
         ```python
         kc.surprise.score(model, x, x_train, kc.surprise.LSA(max_features=4))
@@ -291,10 +282,14 @@ class LSA(_Gaussian):
 
     _ddof = 1
 
-    def _kernel(self, label: int, centred: np.ndarray) -> tuple[np.ndarray, float, float]:
-        count, features = centred.shape
+    def _fit(self, traces: np.ndarray, classes: np.ndarray) -> None:
+        super()._fit(traces, classes)
+        self._kernels = {label: self._kernel(label, traces[classes == label]) for label in self._groups}
+
+    def _kernel(self, label: int, traces: np.ndarray) -> tuple[np.ndarray, float, float]:
+        count, features = len(traces), len(self._kept)
         bandwidth = count ** (-1 / (features + 4))
-        centres = self._whitened(label, centred) / bandwidth
+        centres = self._whitened(label, traces) / bandwidth
         log_volume = np.log(math.sqrt(2 * math.pi) * bandwidth * self._groups[label][1].diagonal()).sum()
         table = np.vstack([centres.T, -0.5 * np.einsum("ij,ij->i", centres, centres)])
         return table, bandwidth, math.log(count) + log_volume
@@ -318,8 +313,6 @@ class MDSA(_Gaussian):
     """Mahalanobis surprise: a trace's distance to the mean of its class, in units of that class's covariance.
 
     Args:
-        min_variance: Features whose variance within any class is below this are dropped.
-        max_features: How many of the other features to keep, the most variable first.
         squared: Whether to give the square of the distance, as dnn-tip does.
 
     Example:

@@ -26,7 +26,7 @@ from kerascov._src.problem.tasks.regression import Regression
 from kerascov._src.problem.wrappers import Wrapper
 from kerascov._src.serve.differences import Allowance, Answers, Reading
 from kerascov._src.serve.folder import Folder
-from kerascov._src.serve.forms import SENDABLE_TYPES, Form, as_declared, named_inputs, named_outputs
+from kerascov._src.serve.forms import SENDABLE_TYPES, Form, as_declared, form_of_batch, named_inputs, named_outputs
 from kerascov._src.serve.layers.guarded import Guarded, classifies, columns_in, declaration_in, in_guards_order, task_of
 from kerascov._src.serve.remote import Limits, RestServer, Server, Tls, quoted
 
@@ -279,10 +279,7 @@ def _addressed(
     if set(forms) != set(request):
         return request, [f"The served model takes the inputs {sorted(forms)}, but {sorted(request)} would be sent."]
     for name, array in request.items():
-        form, actual = (
-            forms[name],
-            Form("string" if array.dtype.hasobject else array.dtype.name, (None, *array.shape[1:])),
-        )
+        form, actual = forms[name], form_of_batch(array)
         fits = form.shape is None or shape_fits(array.shape[1:], form.shape[1:])
         hint = ""
         if actual.dtype == "string" != form.dtype:

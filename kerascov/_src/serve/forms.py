@@ -29,6 +29,10 @@ def form_of(dtype: str, sizes: list[int], unknown_rank: bool) -> Form:
     return Form(_TYPES.get(dtype, dtype.removeprefix("DT_").lower()), None if unknown_rank else shape)
 
 
+def form_of_batch(array: np.ndarray) -> Form:
+    return Form("string" if array.dtype.hasobject else array.dtype.name, (None, *array.shape[1:]))
+
+
 def as_served(inputs: dict[str, np.ndarray], forms: dict[str, Form]) -> dict[str, np.ndarray]:
     """In the types of a signature, since a server casts nothing."""
     return {name: a if a.dtype.hasobject else a.astype(forms[name].dtype) for name, a in inputs.items()}
@@ -54,9 +58,8 @@ def inputs_of(model: Any, sample: Any = None) -> Inputs:
     if sample is None:
         raise InputError("A subclassed model does not say what it takes. Pass a few inputs as sample=x[:8].")
     arrays = tree.flatten(sample)
-    forms = [Form("string" if a.dtype.hasobject else a.dtype.name, (None, *a.shape[1:])) for a in arrays]
     names = ["args_0" + (f"_{position}" if position else "") for position in range(len(arrays))]
-    return Inputs(tree.map_structure(lambda _: 0, sample), dict(zip(names, forms, strict=True)))
+    return Inputs(tree.map_structure(lambda _: 0, sample), dict(zip(names, map(form_of_batch, arrays), strict=True)))
 
 
 def named_inputs(model: Any, x: Any) -> dict[str, np.ndarray]:

@@ -1,7 +1,8 @@
 """TF Serving's gRPC API. It needs the extra `kerascov[grpc]`."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,7 @@ class GrpcServer(Server):
             model_spec=self._spec(), metadata_field=["signature_def"]
         )
         content = self._call("PredictionService/GetModelMetadata", request.SerializeToString(), most_bytes)
-
-        def read() -> tuple[int, dict[str, Signature]]:
+        with self._reading("TF Serving metadata"):
             reply = get_model_metadata_pb2.GetModelMetadataResponse.FromString(content)
             found = get_model_metadata_pb2.SignatureDefMap()
             if not reply.metadata["signature_def"].Unpack(found):
@@ -37,12 +37,11 @@ class GrpcServer(Server):
                 for name, entry in found.signature_def.items()
             }
 
-        return self._read("TF Serving metadata", read)
-
     def _statuses(self, most_bytes: int) -> list[Status]:
         request = get_model_status_pb2.GetModelStatusRequest(model_spec={"name": self._model})
         content = self._call("ModelService/GetModelStatus", request.SerializeToString(), most_bytes)
-        reply = self._read("status", lambda: get_model_status_pb2.GetModelStatusResponse.FromString(content))
+        with self._reading("status"):
+            reply = get_model_status_pb2.GetModelStatusResponse.FromString(content)
         return [
             Status(entry.version, _STATES.get(entry.state, "UNKNOWN"), entry.status.error_message)
             for entry in reply.model_version_status
@@ -54,23 +53,21 @@ class GrpcServer(Server):
 
     def _predict(self, request: bytes, outputs: dict[str, Form], most_bytes: int) -> Arrays:
         content = self._call("PredictionService/Predict", request, most_bytes)
-
-        def read() -> Arrays:
+        with self._reading(f"outputs {list(outputs)}"):
             tensors = predict_pb2.PredictResponse.FromString(content).outputs
             # A tensor may state any shape, and NumPy would fill it with the last value given.
             if sum(abs(math.prod(side.size for side in t.tensor_shape.dim)) for t in tensors.values()) > most_bytes:
                 raise self._too_long(most_bytes)
             return {name: tf.make_ndarray(tensors[name]) for name in outputs}
 
-        return self._read(f"outputs {list(outputs)}", read)
-
     def _spec(self, signature: str = "") -> Any:
         choice = {"version_label": self._label} if self.version is None else {"version": {"value": self.version}}
         return model_pb2.ModelSpec(name=self._model, signature_name=signature, **choice)
 
-    def _read(self, what: str, read: Callable[[], Any]) -> Any:
+    @contextlib.contextmanager
+    def _reading(self, what: str) -> Iterator[None]:
         try:
-            return read()
+            yield
         except (DecodeError, LookupError, OverflowError, TypeError, ValueError) as error:
             raise self._bad_reply(f"no {what}") from error
 

@@ -386,13 +386,6 @@ class SurpriseCoverage(Criterion):
 class LSC(SurpriseCoverage):
     """Likelihood-based surprise coverage: the share of buckets of the `kc.surprise.LSA` score that are hit.
 
-    Args:
-        upper: The score at which the last bucket ends. Scores outside the buckets cover nothing.
-        lower: The score at which the first bucket begins.
-        buckets: How many equal parts the range of scores has.
-        min_variance: Features whose variance within any class is below this are dropped.
-        max_features: How many of the other features to keep, the most variable first.
-
     Example:
         ```python
         kc.coverage.measure(model, x, x_train, criteria=kc.coverage.LSC(upper=100, buckets=20))["lsc"]
@@ -416,9 +409,6 @@ class DSC(SurpriseCoverage):
     """Distance-based surprise coverage: the share of buckets of the `kc.surprise.DSA` score that are hit.
 
     Args:
-        upper: The score at which the last bucket ends. Scores outside the buckets cover nothing.
-        lower: The score at which the first bucket begins.
-        buckets: How many equal parts the range of scores has.
         anchor: "neighbor" or "input", as for `kc.surprise.DSA`.
 
     Example:
@@ -444,11 +434,7 @@ class MDSC(SurpriseCoverage):
 
     Args:
         upper: The score at which the last bucket ends. It has no customary value: give one, or use `from_scores`.
-        lower: The score at which the first bucket begins.
-        buckets: How many equal parts the range of scores has.
         squared: Whether to use the square of the distance.
-        min_variance: Features whose variance within any class is below this are dropped.
-        max_features: How many of the other features to keep, the most variable first.
 
     Example:
         ```python

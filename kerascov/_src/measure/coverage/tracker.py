@@ -135,11 +135,6 @@ _BATCHES_PER_SHARD = 8
 class Tracker:
     """Accumulates the coverage of a test suite, step by step. One forward pass feeds all its criteria.
 
-    Args:
-        criteria: Names such as "nc", or `Criterion` objects. By default NC, TKNC and TKNP, and with reference data also
-            KMNC, NBC and SNAC.
-        memory_limit: The most bytes that the coverage state may take. A larger one is refused before it is allocated.
-
     Example:
         ```python
         tracker = kc.coverage.Tracker(model, ["nc", "kmnc"]).adapt(x_train)
@@ -430,9 +425,6 @@ def measure(
 
     Args:
         reference: Usually the training inputs. Criteria learn neurons' ranges, or what is surprising, from them.
-        criteria: Names such as "nc", or `Criterion` objects. By default NC, TKNC and TKNP, and with reference data also
-            KMNC, NBC and SNAC.
-        memory_limit: The most bytes that the coverage state may take. A larger one is refused before it is allocated.
 
     Returns:
         A `CoverageResult`, which maps each criterion's name to its value.

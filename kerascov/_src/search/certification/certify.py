@@ -245,10 +245,10 @@ class Verifier:
 
     def gives_way(self, rows: Rows, y: np.ndarray) -> np.ndarray:
         """Whether a few gradient steps find a failure, in which case no bound can help."""
-        problem, ball = self._program.problem, self._ball
+        problem = self._program.problem
 
-        def probe(given: Rows, arrays: Any) -> Tensor:
-            region, x0, labels = ball.with_arrays(arrays).only(given.get("free")), given["x0"], given["y"]
+        def probe(boxes: Boxes, given: Rows) -> Tensor:
+            region, x0, labels = boxes.ball, given["x0"], given["y"]
             project = region.projector(x0)
 
             def loss(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -263,14 +263,9 @@ class Verifier:
             start = ops.zeros((), "int32"), x0, ops.zeros((ops.shape(x0)[0],), "bool")
             return backend.while_loop(lambda state: state[0] < _PROBE_STEPS, step, start)[2]
 
-        compiled = backend.compile(probe, problem.model, key=("gives way", problem.key, ball.key))
-        size, parts = data.default_batch_size(rows["x0"]), [np.zeros(0, bool)]
-        for start in range(0, len(y), size):
-            if self.run.stopped():
-                raise OutOfTime
-            parts.append(compiled(data.take(rows | {"y": y}, slice(start, start + size)), ball.arrays))
+        found = self._in_pieces("gives way", probe, rows | {"y": y}, data.default_batch_size(rows["x0"]))
         self.run.spend(Cost(_PROBE_STEPS * len(y), _PROBE_STEPS * len(y)))
-        return np.concatenate(parts)
+        return found
 
 
 class Proofs(NamedTuple):
@@ -309,11 +304,8 @@ class Prover:
                 parts.append(proofs)
                 advance(len(proofs.stage))
             return data.concatenate(parts)
-        rows, y, outputs = (
-            {"x0": batch.x0, "other_inputs": batch.problem.inputs.models_own(batch.other_inputs)},
-            batch.y,
-            batch.outputs,
-        )
+        rows = {"x0": batch.x0, "other_inputs": batch.problem.inputs.models_own(batch.other_inputs)}
+        y, outputs = batch.y, batch.outputs
         # Padding that was only inferred is no part of the threat, so a proof lets it change.
         if not any(rule.inferred for rule in batch.problem.padding.values()):
             rows |= batch.freedom
@@ -329,6 +321,7 @@ class Prover:
             hopeful = ~objective.failed(outputs, y) & (self._method != "ibp")
             if self._method == "auto":
                 hopeful &= state.stage < 0
+            if self._method == "auto" and hopeful.any():
                 hopeful[hopeful] = ~self._verifier.gives_way(data.take(rows, hopeful), y[hopeful])
             state.finished[~hopeful] = True
             advance(int((~hopeful).sum()))

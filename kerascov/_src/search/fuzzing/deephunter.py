@@ -112,8 +112,6 @@ class DeepHunter(Fuzzer):
             transform: a chain gets one at most, and the validity rule does not apply to it.
         alpha: A pixel transform is valid if less than this share of the values changed.
         beta: It is also valid if no value changed by this share of the range.
-        mutants: How many to make each time that a parent is picked.
-        priority: "fresh" prefers parents that were picked less often; "uniform" does not.
         power_schedule: Share those mutants among up to four parents, by how much room each has left to change.
 
     Example:

@@ -28,11 +28,8 @@ class GradientStrategy(Strategy):
         super().__init__(context)
         context.change = "gradient steps"
         self.steps, self.least, self.usual = steps, 2 * steps, 10 * steps
-        self._key, self.shared, self._seen = (
-            key,
-            shared,
-            {**seen, "logits": context.logits.shape[1:], "x": context.shape},
-        )
+        self._key, self.shared = key, shared
+        self._seen = {**seen, "logits": context.logits.shape[1:], "x": context.shape}
         self._pops: dict[int, Callable[[Rows], Rows]] = {}
 
     @abstractmethod

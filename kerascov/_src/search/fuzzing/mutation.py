@@ -175,8 +175,6 @@ class MutationFuzzer(Fuzzer):
         mutator: Takes a batch of copies of one parent, in the model's units, and a NumPy generator. Strings come as an
             array of them, and a `Table`'s records in the form that the model takes. Returns as many mutants. They are
             then projected into the threat, or without one into the bounds.
-        mutants: How many to make each time that a parent is picked.
-        priority: "fresh" prefers parents that were picked less often; "uniform" does not.
 
     Example:
         ```python

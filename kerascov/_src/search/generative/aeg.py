@@ -186,11 +186,9 @@ class AEG(keras.Model):
             enlarges images to 128 × 128 × 3 inside and flips them at random in training.
         domains: "halves" translates between two random halves of the images. "class_pairs" is the authors' set-up: it
             translates each class to a similar one, so `fit` needs labels. One pair of generators serves all classes.
-        space: The `kc.InputSpace` of the images. By default they are pixels from 0 to 1.
         normalization: "layer" normalises each image over all its values, as CAGFuzz's code does; "instance" normalises
             each channel apart, as CycleGAN does.
         seed: Fixes the initial weights and the split into domains.
-        **kwargs: Passed to `keras.Model`, such as `name`.
 
     Attributes:
         p: The generator from X to Y, for images in [-1, 1] of the size that is used inside.

@@ -44,7 +44,6 @@ class DecodeImage(Adapting):
         invalid: For bytes that are no image or are cut short: "raise" fails the whole batch, and "nan" gives a row of
             NaN for a guard to reject. Damage inside a file always fails the batch.
         upright: Whether to turn images by their EXIF tag. Keras's loaders do not.
-        **kwargs: Passed to `keras.layers.Layer`, such as `name`.
 
     Example:
         ```python

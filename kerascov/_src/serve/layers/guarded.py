@@ -42,13 +42,6 @@ def head_of(spec: Any) -> dict[str, Any]:
     return settings if isinstance(spec, Classifier) else {"task": type(spec).__name__, **settings}
 
 
-def judged(model: Any, head: dict[str, Any]) -> Wrapper | None:
-    """The wrapper that `head_of` described, or None for a user's own task."""
-    settings = dict(head)
-    task = settings.pop("task", None)
-    return None if task == "Task" else (Classifier if task is None else _KINDS[task])(model, **settings)
-
-
 def watched(model: Any, head: dict[str, Any]) -> Wrapper:
     """What the guards need: a classifier's classes, and of any other task only which output it is."""
     if "task" not in head:
@@ -346,7 +339,9 @@ class Guarded(keras.Model):
 
 def task_of(guarded: Guarded) -> Wrapper | None:
     """The wrapper that was guarded, such as a `Classifier`. None for a user's own task, which is not kept."""
-    return judged(guarded.model, guarded._reader.head)
+    settings = dict(guarded._reader.head)
+    task = settings.pop("task", None)
+    return None if task == "Task" else (Classifier if task is None else _KINDS[task])(guarded.model, **settings)
 
 
 def declaration_in(spec: Any) -> Declaration:

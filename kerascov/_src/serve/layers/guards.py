@@ -45,11 +45,9 @@ class InputGuard(Guard):
     The layer returns "accepted", "reason" and "score" for each row.
 
     Args:
-        false_alarm_rate: The share of clean rows to reject.
         space: A `kc.InputSpace` whose bounds are the range. Without one, `adapt` learns the range.
         data_format: "channels_last" or "channels_first"; by default that of `space`.
         fills: For each channel, the value that its empty cells are judged as, or None. `adapt` learns them.
-        **kwargs: Passed to `keras.layers.Layer`, such as `name`.
 
     Example:
         ```python
@@ -164,9 +162,7 @@ class ActivationGuard(Guard):
     share one covariance, over the 512 most variable neurons at most.
 
     Args:
-        false_alarm_rate: The share of clean rows to reject.
         classes: How many classes `adapt` will be given. Needed only if the layer is built before that.
-        **kwargs: Passed to `keras.layers.Layer`, such as `name`.
 
     Example:
         ```python
@@ -247,9 +243,7 @@ class ConfidenceGuard(Guard):
     It takes the classifier's output, and returns "accepted", "reason" and "score" for each row.
 
     Args:
-        false_alarm_rate: The share of clean rows to reject.
         from_logits: Whether the output is logits. One unit counts as two classes.
-        **kwargs: Passed to `keras.layers.Layer`, such as `name`.
 
     Example:
         ```python

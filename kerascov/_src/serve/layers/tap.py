@@ -21,7 +21,6 @@ class CoverageTap(Adapting):
 
     Args:
         sections: How many equal parts each range has, as for `kc.coverage.KMNC`.
-        **kwargs: Passed to `keras.layers.Layer`, such as `name`.
 
     Example:
         ```python

@@ -32,13 +32,9 @@ class Coverage(Periodic):
             trains on are measured in the training pass itself, and so in training mode (TensorFlow only).
         reference: Usually the training inputs. Ranges are refitted to it for each measurement: at the end of the epoch
             with `data`, at its start without.
-        criteria: Names such as "nc", or `kc.coverage.Criterion` objects, in place of the default ones.
-        layers: The layers to read, as for `kc.activations`.
-        granularity: What one neuron is: a "channel", averaged over its positions, or each "element".
         every: Measure in the first epoch, every `every`-th and the last. The others log NaN.
         prefix: Put before each key in the logs.
         model: What to measure, if not the model being fitted: a part of it, or a `kc.Classifier`.
-        memory_limit: The most bytes that the coverage state may take. A larger one is refused before it is allocated.
 
     Attributes:
         result: The last `CoverageResult`.

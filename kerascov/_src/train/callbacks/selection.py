@@ -210,11 +210,8 @@ class _Mixed(keras.utils.PyDataset):
             raise InputError("mix takes (x, y), a batched tf.data.Dataset or a PyDataset.")
         if steps is None and source.num_batches is None:
             raise InputError("The PyDataset is endless. Give mix(train, steps=...) fit's steps_per_epoch.")
-        self._feed, self._source, self._steps = (
-            feed,
-            source,
-            whole_number("steps", steps or source.num_batches),
-        )
+        self._feed, self._source = feed, source
+        self._steps = whole_number("steps", steps or source.num_batches)
 
     @property
     def num_batches(self) -> int | None:
