@@ -128,6 +128,13 @@ def test_check_serving_fails_on_another_model(run, tmp_path):
     assert (code, json.loads(out)["ok"]) == (1, False)
 
 
+def test_check_serving_is_inconclusive_on_one_input(run, trained, tmp_path):
+    kc.serving.export(trained, tmp_path)
+    for inputs, verdict in ((1, (2, "inconclusive")), (50, (0, "passed"))):
+        code, out, _ = run("check-serving", "model.keras", "data.npz", tmp_path, f"--inputs={inputs}", "--json")
+        assert (code, json.loads(out)["status"]) == verdict
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
