@@ -58,6 +58,7 @@ def files(tmp_path_factory):
     counts = keras.layers.TextVectorization(vocabulary=["prize"], output_mode="count")(text)
     keras.Model(text, scored(counts, [0, 4], -2.0)).save(folder / "spam.keras")
     TEXTS.to_csv(folder / "texts.csv", index=False)
+    (folder / "sentences.txt").write_text("Good morning.\n\nMy prize rose is out.\n")
     (folder / "synonyms.txt").write_text("word;synonyms\nten;prize\n")
     return folder
 
@@ -121,12 +122,18 @@ def test_harden_splits_a_table_with_its_labels(run):
 
 
 @pytest.mark.parametrize(
-    ("flags", "robust"), [([], 0.5), (["--edits=1", "--synonyms=synonyms.txt"], 0.5), (["--edits=1"], 0.75)]
+    ("flags", "robust"),
+    [
+        ([], 0.25),
+        (["--edits=1", "--synonyms=synonyms.txt"], 0.25),
+        (["--edits=1", "--lookalikes"], 0.5),
+        (["--edits=1", "--sentences=sentences.txt"], 0.25),
+    ],
 )
 def test_a_text_fails_once_no_prize_is_left(flags, robust, run):
     code, out, err = run("audit", "spam.keras", "texts.csv", *flags, *BRIEF)
     assert code == 0, err
-    assert json.loads(out)["robust_accuracy"] == robust
+    assert json.loads(out)["robust_accuracy"] == robust  # "NA" has nothing to edit, and is undecided
 
 
 def test_texts_that_fail_are_written_as_csv(run):

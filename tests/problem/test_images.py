@@ -243,3 +243,17 @@ def test_training_gets_new_noise_and_evaluation_the_same():
     one, other = (np.asarray(threat.draw_for_training(x, Draws(np.array([key], "int32")))) - x for key in (0, 1))
     assert abs(np.corrcoef(one.ravel(), other.ravel())[0, 1]) < 0.1
     assert one.std() == pytest.approx(fixed.std(), rel=0.1)
+
+
+def test_a_threat_can_do_to_one_size_what_it_does_to_another():
+    small, large = (np.repeat([0.2, 0.8], side * side // 2).reshape(1, side, side, 1) for side in (32, 96))
+    contrast = kc.threats.Corruptions("contrast", 3)
+    assert np.ptp(contrast.as_at(32, 96).sample(large)) == pytest.approx(np.ptp(contrast.sample(small)), abs=1e-5)
+    assert np.ptp(kc.threats.Corruptions("contrast", 3, side=32).sample(large)) == pytest.approx(0.4 * 0.6, abs=1e-5)
+    assert kc.threats.Spatial(0, 2).as_at(32, 96).shift == 6
+
+
+def test_threats_say_what_they_are_in_words():
+    assert str(kc.Threat(8 / 255)) == "changes of up to 8/255 in each value"
+    assert str(kc.threats.Spatial(0, 2)) == "shifts of up to 2 px"
+    assert str(kc.threats.Corruptions("gaussian_blur", (1, 3))) == "image corruptions (gaussian blur) at severity 1, 3"

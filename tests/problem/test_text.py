@@ -55,6 +55,40 @@ def test_it_breaks_what_brute_force_does(spam, threat):
     assert (answers(model, result.x) == y).tolist() == unbroken and list(result.x0) == TEXTS
 
 
+@pytest.mark.parametrize(
+    ("word", "typos"),
+    [
+        ("बुरी", {"री", "बु", "बुबुरी", "बुरीरी", "रीबु", "बु री"}),
+        ("좋다", {"다", "좋", "좋좋다", "좋다다", "다좋", "좋 다"}),
+        ("很好", {"好", "很", "很很好", "很好好", "好很", "很 好"}),
+        ("ดี", {"", "ดีดี"}),
+    ],
+)
+def test_a_typo_moves_whole_letters_in_any_script_and_leaves_markers(word, typos):
+    drawn = Text(1).sample([f"[CLS] {word} [SEP] <pad>"] * 300)
+    assert set(drawn) == {f"[CLS] {typo} [SEP] <pad>" for typo in typos}
+
+
+def holding(*parts):
+    """A black box whose class 1 holds more than half of these, which it reads without regard to spaces."""
+    share = lambda text: np.mean([part in text.replace(" ", "") for part in parts])  # noqa: E731
+    return kc.Classifier(kc.BlackBox(lambda texts: np.array([[0.51, share(one)] for one in texts])), from_logits=True)
+
+
+def test_a_sentence_without_spaces_takes_several_edits_and_synonyms():
+    box, texts = holding("电影", "很好", "推荐", "真棒"), np.array(["这部电影也很好我推荐它真棒"], object)
+    assert [kc.evaluate(box, texts, [1], Text(edits)).robust[0] for edits in (1, 2)] == [True, False]
+    assert "这部影片很好" in Text(1, {"电影": "影片"}).sample(["这部电影很好"] * 500)
+
+
+def test_lookalikes_and_sentences_are_edits(spam):
+    assert {"c\u0430t", "\u0441at"} == set(Text(lookalikes=True).replacements("cat")) - set(Text().replacements("cat"))
+    texts, sentences = ["free free free prize"], ["See you at lunch, mum, gratis.", "Hello."]
+    plain, added = (kc.evaluate(spam[0], texts, [1], one) for one in (Text(1), Text(1, sentences=sentences)))
+    assert plain.robust[0] and added.x[0] in (f"{sentences[0]} {texts[0]}", f"{texts[0]} {sentences[0]}")
+    assert not added.robust[0] and not answers(spam[0], added.x)[0]
+
+
 def test_the_report_shows_each_text_before_and_after(spam):
     page = kc.audit(spam[0], np.array(TEXTS), spam[1], Text(1), plan={"effort": 0}).to_html()
     assert "<p>win a <del>&lt;b&gt;prize&lt;/b&gt;</del></p>" in page or "<del>win</del> a &lt;b&gt;prize" in page

@@ -127,13 +127,11 @@ def check_typos(case):
     check_robust(problem.truth, result.robust_accuracy, result.undecided)
 
 
-@known("vowel signs cut words into pieces that are too short to edit")
 @any_case(kind="text", threat="typos", task="softmax", script="devanagari")
 def test_typos_reach_words_with_vowel_signs(case):
     check_typos(case)
 
 
-@known("words of two characters are never edited")
 @any_case(kind="text", threat="typos", task="softmax", script="chinese")
 def test_typos_reach_chinese_words(case):
     check_typos(case)

@@ -34,7 +34,10 @@ IMAGE_THREATS = {
     "spatial": ("rotation", "shift"),
     "occlusion": ("occlusion",),
 }
-FLAGS_OF = IMAGE_THREATS | {"table": ("categories", "changes"), "text": ("edits", "synonyms")}
+FLAGS_OF = IMAGE_THREATS | {
+    "table": ("categories", "changes"),
+    "text": ("edits", "synonyms", "lookalikes", "sentences"),
+}
 BUDGETED = {"linf", "l2", "table"}
 AnyThreat = Literal["linf", "l2", "corruptions", "spatial", "occlusion", "table", "text"]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
@@ -163,6 +166,8 @@ class RecordOptions(_ThreatFlags):
     synonyms: Annotated[
         Path | None, _of_records("For text: a JSON file, or one with a word and its synonyms on each line.")
     ] = None
+    lookalikes: Annotated[bool | None, _of_records("For text: let typos use letters that are drawn alike.")] = None
+    sentences: Annotated[Path | None, _of_records("For text: a file of harmless sentences to add, one a line.")] = None
 
 
 @dataclasses.dataclass(frozen=True)

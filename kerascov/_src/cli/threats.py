@@ -12,8 +12,8 @@ from kerascov._src.cli.options import IMAGE_THREATS, ImageOptions, RecordOptions
 from kerascov._src.cli.subject import Subject
 from kerascov._src.core.errors import InputError
 from kerascov._src.io.tables import key
-from kerascov._src.io.text import synonyms_in
-from kerascov._src.problem.threats.images import MOVING, Corruptions, Occlusion, Spatial
+from kerascov._src.io.text import lines_in, synonyms_in
+from kerascov._src.problem.threats.images import MOVING, Corruptions, ImageThreat, Occlusion, Spatial
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.table import Table
 from kerascov._src.problem.threats.text import Text
@@ -42,10 +42,19 @@ def threat_named(name: str, inputs: Inputs, options: Any, eps: str | None = None
         return _table(inputs, options, eps)
     if name == "text":
         listed = None if options.synonyms is None else synonyms_in(options.synonyms, inputs.subject.vocabulary)
-        return Text(**_given(edits=options.edits), synonyms=listed)
+        added = [] if options.sentences is None else lines_in(options.sentences, inputs.subject.vocabulary)
+        return Text(**_given(edits=options.edits, lookalikes=options.lookalikes), synonyms=listed, sentences=added)
     if name in IMAGE_THREATS:
         return _of_images(name, inputs, options)
     return within_norm(inputs, eps, name)
+
+
+def alike(threats: list[Any], both: list[Inputs]) -> list[Any]:
+    """Two models' threats, with the second doing to its images what the first does to its own, whatever their sizes."""
+    if not isinstance(threats[1], ImageThreat):
+        return threats
+    side, own = (min(threat.sides(inputs.shape)) for threat, inputs in zip(threats, both, strict=True))
+    return threats if side == own else [threats[0], threats[1].as_at(side, own)]
 
 
 def within_norm(inputs: Inputs, eps: str | None, norm: str, *, exact: bool = False) -> Threat:
@@ -70,12 +79,9 @@ def _table(inputs: Inputs, options: RecordOptions, eps: str | None) -> Table:
         categories, budgets = own, _DEVIATIONS
     # A number that the model only looks up is no amount, and its neighbours may mean nothing.
     threat = Table(frame.astype(dict.fromkeys(own, object)), budgets, categories, **_given(changes=options.changes))
-    moving = [f"{one.name} ±{one.budget:.3g}" for one in threat.columns if one.budget and not one.choices]
-    if categories and threat.changes:
-        moving.append(f"{min(threat.changes, len(categories))} of {', '.join(categories)} to another of its values")
-    if not moving:
+    if not threat.budget:
         raise InputError("This threat lets no column change. Give --eps a budget above 0, or name --categories.")
-    output.note(f"A record may change so: {'; '.join(moving)}.")
+    output.note(f"The threat is {threat}.")
     return threat
 
 

@@ -80,6 +80,13 @@ _CELL = re.compile(r' *"((?:[^"]|"")*)"|((?:[^,:;\t]|(?<=\d):(?=\d))+)')
 _FORMS = 'Write a line for each word, such as: free, gratis, at no cost. Or write JSON: {"free": ["gratis"]}.'
 
 
+def lines_in(path: Path, vocabulary: Collection[str] = ()) -> list[str]:
+    lines = list(filter(None, map(str.strip, text_of(path, vocabulary).split("\n")))) if path.is_file() else []
+    if not lines:
+        raise InputError(f"There is no file at {path}, or it is empty. Write one sentence on each line.")
+    return lines
+
+
 def synonyms_in(path: Path, vocabulary: Collection[str] = ()) -> dict[str, Any]:
     """From a JSON object, or from lines of a word and then its synonyms."""
     if not path.is_file():

@@ -1,6 +1,7 @@
 """The threats on images: corruptions, rotations, shifts and occlusion."""
 
 import abc
+import copy
 import functools
 import itertools
 import math
@@ -35,6 +36,13 @@ class ImageThreat(FiniteThreat):
 
     def channels(self, shape: tuple[int, ...]) -> int:
         return 1 if len(shape) == 2 else shape[0 if self.space.data_format == "channels_first" else -1]
+
+    def sides(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[1:] if len(shape) == 3 and self.space.data_format == "channels_first" else shape[:2]
+
+    def as_at(self, side: int, own: int) -> "ImageThreat":
+        """The threat that does to images of the shorter side `own` what this one does to those of `side`."""
+        return self
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         if not is_image(shape):
@@ -100,6 +108,8 @@ class Corruptions(ImageThreat):
         severities: Those to try, from 1, the mildest, to 5.
         space: The `kc.InputSpace` of the images. By default they are pixels from 0 to 1.
         seed: Noise follows this and the image, so it is the same in every run.
+        side: Take the constants for images of this side, whatever their own. They are harsher above 64 pixels, so
+            give models of two sizes the same one.
 
     Example:
         ```python
@@ -110,6 +120,7 @@ class Corruptions(ImageThreat):
 
     NAMES = tuple(SEVERITIES)
     averaged = True
+    side: int | None = None  # an instance has it only if given, which keeps the identity that older files hold
     training_draws, clean_share = 2, 0.3
     training_rate = 5e-4  # a repair fine-tunes what the model has learned, where an attack needs new features
 
@@ -120,8 +131,11 @@ class Corruptions(ImageThreat):
         space: InputSpace | None = None,
         *,
         seed: int = 0,
+        side: int | None = None,
     ) -> None:
         super().__init__(space)
+        if side is not None:
+            self.side = whole_number("side", side)
         self._all, self._kinds = names is None, _named(self.NAMES if names is None else names)
         self.names, self.seed = tuple(self._kinds), whole_number("seed", seed, 0)
         listed = list(severities) if isinstance(severities, Iterable) else [severities]
@@ -134,9 +148,14 @@ class Corruptions(ImageThreat):
     def including_unseen(self) -> "Corruptions":
         """These kinds, and all built-in ones beside them."""
         kinds = dict(zip(self.NAMES, self.NAMES, strict=True)) | self._kinds
-        wider = Corruptions(kinds, self.severities, self.space, seed=self.seed)
+        wider = Corruptions(kinds, self.severities, self.space, seed=self.seed, side=self.side)
         wider._all = True
         return wider
+
+    def as_at(self, side: int, own: int) -> "Corruptions":
+        pinned = copy.copy(self)
+        pinned.side = self.side or side
+        return pinned
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         super().check_shape(shape)
@@ -145,11 +164,10 @@ class Corruptions(ImageThreat):
             raise InputError(f"Corruptions needs grey or RGB images, but these have {channels} channels.")
         if channels == 1 and "saturate" in self._kinds.values() and not self._all:
             raise InputError("'saturate' changes colours, and these images are grey. Leave it out of names.")
-        sides = shape[1:] if len(shape) == 3 and self.space.data_format == "channels_first" else shape[:2]
         for name, kind in self._kinds.items():
             if callable(kind):
                 attempt = _try_out if isinstance(kind, Hashable) else _try_out.__wrapped__
-                attempt(name, kind, (*sides, channels), self.severities)
+                attempt(name, kind, (*self.sides(shape), channels), self.severities)
 
     def search_order(self, shape: tuple[int, ...]) -> list[int]:
         grey = self.channels(shape) == 1
@@ -167,7 +185,7 @@ class Corruptions(ImageThreat):
                 return backend.on_host(functools.partial(_by_severity, kind), images, severity)
             if kind == "saturate" and images.shape[3] == 1:
                 return images
-            return corrupt(kind, images, severity, key)
+            return corrupt(kind, images, severity, key, self.side)
 
         case = variation // len(self.severities)
         severity = ops.take(np.array(self.severities, "int32"), variation % len(self.severities))
@@ -181,7 +199,13 @@ class Corruptions(ImageThreat):
     def describe(self) -> str:
         names = {} if self._all and self.names == self.NAMES else {"names": list(self.names)}
         severities = {} if len(self.severities) == 5 else {"severities": self.severities}
-        return self.stated(**names, **severities, **({"seed": self.seed} if self.seed else {}))
+        return self.stated(
+            **names, **severities, **{name: n for name in ("seed", "side") if (n := getattr(self, name))}
+        )
+
+    def __str__(self) -> str:
+        kinds = ", ".join(self.names).replace("_", " ") if len(self.names) < 5 else f"{len(self.names)} kinds"
+        return f"image corruptions ({kinds}) at severity {', '.join(map(str, self.severities))}"
 
 
 def _named(names: Any) -> dict[str, Any]:
@@ -285,6 +309,16 @@ class Spatial(ImageThreat):
         fill = {} if self.fill == "black" else {"fill": self.fill}
         return self.stated(rotation=_short(self.rotation), shift=_short(self.shift), **fill)
 
+    def as_at(self, side: int, own: int) -> "Spatial":
+        return Spatial(self.rotation, self.shift * own / side, self.space, fill=self.fill)
+
+    def __str__(self) -> str:
+        ways = {
+            f"rotations of up to {self.rotation:g}°": self.rotation,
+            f"shifts of up to {self.shift:g} px": self.shift,
+        }
+        return " and ".join(way for way, most in ways.items() if most) or "no movement"
+
 
 class Patch(NamedTuple):
     """Its upper left corner, as shares of the image's sides."""
@@ -338,6 +372,9 @@ class Occlusion(ImageThreat):
 
     def describe(self) -> str:
         return self.stated(size=self.size, **({} if self.fill is None else {"fill": self.fill}))
+
+    def __str__(self) -> str:
+        return f"a patch that hides {self.size:.0%} of the image's height and width"
 
 
 def _short(number: float) -> float:

@@ -168,6 +168,16 @@ class Threat(ContinuousThreat):
             parts.append(f"levels={self.levels}")
         return f"Threat({', '.join(parts)})"
 
+    def __str__(self) -> str:
+        levels = 255 * self.budget
+        is_grey = (
+            np.all(np.subtract(*self.bounds[::-1]) == 1) and 1 <= levels < 50 and abs(levels - round(levels)) < 1e-4
+        )
+        size = f"{levels:.0f}/255" if is_grey else f"{self.budget:.3g}"
+        limit = f"up to {size} in each value" if self.norm == "linf" else f"a total length (L2) of up to {size}"
+        notes = {"less in some features": np.ptp(self.eps) > 0, "with some features held still": self.mask is not None}
+        return ", ".join([f"changes of {limit}", *(note for note, holds in notes.items() if holds)])
+
 
 def for_inputs(threat: Any, shape: tuple[int, ...], rows: Any) -> Any:
     """The threat for some of the inputs, which differs only if its mask has a row for each."""

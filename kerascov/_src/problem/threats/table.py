@@ -192,6 +192,13 @@ class Table(ContinuousThreat):
         stated["changes"] = self.changes if self.categories else None
         return f"Table(reference, {', '.join(f'{name}={value!r}' for name, value in stated.items() if value)})"
 
+    def __str__(self) -> str:
+        moving = [f"{one.name} ±{one.budget:.3g}" for one in self._columns if one.budget and not one.choices]
+        if self.categories and self.changes:
+            names = ", ".join(map(str, self.categories))
+            moving.append(f"{min(self.changes, len(self.categories))} of {names} to another of its values")
+        return f"changes to a record ({'; '.join(moving) or 'none'})"
+
 
 def _number(values: Any, budget: float) -> Column:
     known = values.dropna().to_numpy(float)

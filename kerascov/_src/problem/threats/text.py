@@ -1,13 +1,13 @@
-"""Typos and synonyms in raw text."""
+"""Typos, synonyms and added sentences in raw text, in any script."""
 
 import difflib
 import functools
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import regex
 from keras import ops, tree
 
 from kerascov._src import backend
@@ -18,8 +18,12 @@ from kerascov._src.problem.threats.base import AttackSpec, ThreatModel
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.problem.wrappers import Wrapper
 
-# Letters, with the apostrophes inside a word.
-_WORD = re.compile(r"[^\W\d_]+(?:['’][^\W\d_]+)*")
+_UNSPACED = r"[\p{L}&&[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Line_Break=SA}\p{Tibetan}]]"
+_LETTERS = rf"(?:(?=[\p{{L}}--{_UNSPACED}])\X)+"
+# Any word in square brackets might be the one that matters, so only tokenizers' own count as markers.
+_MARKER = r"<[/|]?\w+(?:\|| ?/)?>|\[(?i:cls|sep|pad|unk|mask|bos|eos|start|end|unused\d+)\]"
+_TOKEN = regex.compile(rf"{_MARKER}|(?P<word>{_LETTERS}(?:['’]{_LETTERS})*)|(?={_UNSPACED})(?P<character>\X)", regex.V1)
+_RUN, _LETTER = regex.compile(rf"(?:(?={_UNSPACED})\X)+", regex.V1), regex.compile(r"\X")
 _SHORTEST = 3
 _ROWS = "qwertyuiop", "asdfghjkl", "zxcvbnm"
 
@@ -32,29 +36,53 @@ def _neighbours(row: int, at: int) -> str:
 
 _KEYS = {key: _neighbours(row, at) for row, keys in enumerate(_ROWS) for at, key in enumerate(keys)}
 _KEYS |= {key.upper(): near.upper() for key, near in _KEYS.items()}
+# Latin letters, with the Cyrillic and Greek ones that are drawn alike.
+_ALIKE = "aа cс eе iі jј oоο pрρ sѕ vν xх yу AАΑ BВΒ CС EЕΕ HНΗ IІΙ JЈ KКΚ MМΜ NΝ OОΟ PРΡ SЅ TТΤ XХΧ YΥ ZΖ"
+_LOOKALIKES = {letter: group.replace(letter, "") for group in _ALIKE.split() for letter in group}
+Span = tuple[int, int]
 
 
-def words_of(text: str) -> list[tuple[int, int]]:
-    """The spans of the words that may be edited."""
-    spans = (match.span() for match in _WORD.finditer(text))
-    return [(a, b) for a, b in spans if b - a >= _SHORTEST and sum(map(str.isalpha, text[a:b])) >= _SHORTEST]
+@functools.lru_cache(maxsize=8192)
+def words_of(text: str, listed: tuple[str, ...] = ()) -> list[Span]:
+    """The spans of the words that may be edited.
+
+    In a script without spaces each character is one. Its span takes in the next, with which it may swap, and any of
+    the `listed` words that it begins.
+    """
+    spans = []
+    for token in _TOKEN.finditer(text):
+        (start, stop), word = token.span(), token["word"]
+        if token["character"]:
+            following = _TOKEN.match(text, stop)
+            stop = following.end() if following and following["character"] else stop
+            spans.append((start, max([stop, *(start + len(one) for one in listed if text.startswith(one, start))])))
+        # A letter of a script without capitals often stands for a whole syllable.
+        elif word and (sum(map(str.isalpha, word)) >= _SHORTEST or word.lower() == word.upper()):
+            spans.append((start, stop))
+    return spans
 
 
 @functools.lru_cache(maxsize=20_000)
-def typos_of(word: str) -> tuple[str, ...]:
+def typos_of(word: str, lookalikes: bool) -> tuple[str, ...]:
     """With two neighbouring letters swapped, one dropped or repeated, a neighbouring key hit, or a space put in."""
-    made = []
-    for i, letter in enumerate(word):
-        before, after = word[:i], word[i + 1 :]
-        if letter.isalpha():
-            made += [
-                before + after,
-                before + 2 * letter + after,
-                *(before + key + after for key in _KEYS.get(letter, "")),
-            ]
+    made, letters = [], _LETTER.findall(word)
+    for i, letter in enumerate(letters[:1] if _RUN.match(word) else letters):
+        before, after = "".join(letters[:i]), "".join(letters[i + 1 :])
+        if letter not in "'’":
+            others = _KEYS.get(letter, "") + (_LOOKALIKES.get(letter, "") if lookalikes else "")
+            made += [before + instead + after for instead in ("", 2 * letter, *others)]
             if after[:1].isalpha():
-                made += [before + after[0] + letter + after[1:], f"{before}{letter} {after}"]
+                made += [before + letters[i + 1] + letter + "".join(letters[i + 2 :]), f"{before}{letter} {after}"]
     return tuple(typo for typo in dict.fromkeys(made) if typo != word)
+
+
+def spliced(text: str, changes: list[tuple[Span, str]]) -> str:
+    """With these spans replaced. Of two changes to one character, the later span's is made."""
+    tail, limit = "", len(text)
+    for (start, stop), new in sorted(changes, reverse=True):
+        if new.endswith(shared := text[limit:stop]):
+            tail, limit = new.removesuffix(shared) + text[stop:limit] + tail, start
+    return text[:limit] + tail
 
 
 def in_case_of(word: str, other: str) -> str:
@@ -71,13 +99,16 @@ _TRAINING_EDITS = 4
 class Text(ThreatModel):
     """The threat that a few words of a text each get one typo, or are replaced by a synonym.
 
-    A typo swaps two neighbouring letters, drops one, repeats one, hits a neighbouring key or splits the word. Words
-    under three letters stay. The model takes raw strings: it holds its `TextVectorization`, or is a KerasHub task.
+    A typo swaps two neighbouring letters, drops one, repeats one, hits a neighbouring key or splits the word. Scripts
+    without spaces are edited by character. Markers such as [SEP] stay, as do words under three letters in a script
+    with capitals. The model takes raw strings: it holds its `TextVectorization`, or is a KerasHub task.
 
     Args:
         edits: The most words that may change in one text.
         synonyms: The words or phrases that may stand for a word, as `{"free": ["gratis", "at no cost"]}`. Case is
             ignored in looking a word up, and kept in replacing it.
+        lookalikes: Whether a typo may also swap a Latin, Cyrillic or Greek letter for one that is drawn alike.
+        sentences: Harmless sentences that may be put before or after a text. Each counts as one of `edits`.
 
     Example:
         ```python
@@ -90,26 +121,56 @@ class Text(ThreatModel):
     calls_python = True
     training_draws, training_rate = 40, 5e-3
 
-    def __init__(self, edits: int = 2, synonyms: Mapping[str, Iterable[str] | str] | None = None) -> None:
+    # Instances have these only where they differ, which keeps the identity that older files hold.
+    lookalikes: bool = False
+    sentences: tuple[str, ...] = ()
+    _unspaced: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        edits: int = 2,
+        synonyms: Mapping[str, Iterable[str] | str] | None = None,
+        *,
+        lookalikes: bool = False,
+        sentences: Iterable[str] | str = (),
+    ) -> None:
         self.edits = whole_number("edits", edits)
+        added = _listed(sentences)
+        if len(added) > CHOICES or not all(isinstance(one, str) and one.strip() for one in added):
+            raise InputError(f"sentences must be at most {CHOICES:,} strings, and none empty; got {sentences!r:.200}.")
         if not isinstance(synonyms, Mapping | None):
             raise InputError(f"synonyms maps a word to others, as in {{'free': ['gratis']}}; got {synonyms!r}.")
         self.synonyms: dict[str, tuple[str, ...]] = {}
         for word, given in (synonyms or {}).items():
-            others = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+            others = _listed(given)
             if not all(isinstance(one, str) for one in (word, *others)):
                 raise InputError(f"synonyms must hold strings; got {word!r}: {given!r}.")
-            if words_of(word) != [(0, len(word))]:
+            if words_of(word) != [(0, len(word))] and not _RUN.fullmatch(word):
                 raise InputError(
                     f"{word!r} in synonyms is not one word of three letters or more, so it would never apply."
                 )
             self.synonyms[word.casefold()] = (*self.synonyms.get(word.casefold(), ()), *others)
+        unspaced = tuple(filter(_RUN.match, self.synonyms))
+        given = {"lookalikes": bool(lookalikes), "sentences": added, "_unspaced": unspaced}
+        vars(self).update({name: value for name, value in given.items() if value})
 
     def replacements(self, word: str) -> tuple[str, ...]:
         """All that may stand for a word."""
         own = [in_case_of(word, other) for other in self.synonyms.get(word.casefold(), ())]
-        every = tuple(one for one in dict.fromkeys((*own, *typos_of(word))) if one != word) if own else None
-        return (every or typos_of(word))[:CHOICES]
+        own += [new + word[len(old) :] for old in self._unspaced if word.startswith(old) for new in self.synonyms[old]]
+        typos = typos_of(word, self.lookalikes)
+        return (tuple(one for one in dict.fromkeys((*own, *typos)) if one != word) if own else typos)[:CHOICES]
+
+    def spans(self, text: str) -> list[Span]:
+        """Where a text may be edited. A sentence goes in an empty span."""
+        ends = [(0, 0), *[(len(text), len(text))] * self.edits] if self.sentences else []
+        return (ends + words_of(text, self._unspaced))[:WORDS]
+
+    def choices(self, text: str, span: Span) -> tuple[str, ...]:
+        """All that may go in one of `spans`."""
+        if word := text[span[0] : span[1]]:
+            return self.replacements(word)
+        return tuple(f" {one}" if span[0] else f"{one} " for one in self.sentences)
 
     @property
     def encoding(self) -> Any:
@@ -121,7 +182,7 @@ class Text(ThreatModel):
 
     def for_training(self) -> "Text":
         """A model knows so many words of its own training texts that a few edits hardly trouble it there."""
-        return Text(_TRAINING_EDITS * self.edits, self.synonyms)
+        return Text(_TRAINING_EDITS * self.edits, self.synonyms, lookalikes=self.lookalikes, sentences=self.sentences)
 
     def redraw(self, worst: Any, x0: Any, random: Any, number: Any) -> Any:
         """One edit anew and the others kept, so that training climbs as the search does."""
@@ -140,8 +201,18 @@ class Text(ThreatModel):
         return [AttackSpec("TextSearch", {"queries": self.edits * (200, 400, 1000, 2500, 10_000)[effort]})]
 
     def describe(self) -> str:
-        synonyms = f", synonyms=<a list of {len(self.synonyms):,}>" if self.synonyms else ""
-        return f"Text(edits={self.edits}{synonyms})"
+        lists = {"synonyms": self.synonyms, "sentences": self.sentences}
+        stated = [f"{name}=<a list of {len(given):,}>" for name, given in lists.items() if given]
+        return f"Text({', '.join([f'edits={self.edits}', *stated, *(['lookalikes=True'] if self.lookalikes else [])])})"
+
+    def __str__(self) -> str:
+        kinds = {"look-alike letters": self.lookalikes, "synonyms": self.synonyms, "added sentences": self.sentences}
+        listed = ", ".join(["typos", *(kind for kind, given in kinds.items() if given)])
+        return f"up to {self.edits} edit{'s' if self.edits > 1 else ''} of a text ({listed})"
+
+
+def _listed(given: Any) -> tuple[Any, ...]:
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
 
 
 Edit = tuple[int, int]  # a word's position, and that of its replacement
@@ -149,11 +220,6 @@ Edit = tuple[int, int]  # a word's position, and that of its replacement
 
 def as_text(one: Any) -> str:
     return one.decode(errors="replace") if isinstance(one, bytes) else one
-
-
-@functools.lru_cache(maxsize=8192)
-def editable(text: str) -> list[tuple[int, int]]:
-    return words_of(text)[:WORDS]
 
 
 def codes_of(edits: Iterable[Edit], slots: int) -> list[int]:
@@ -209,7 +275,7 @@ class _Strings(Layout):
         """Each text in stretches without names. Those that did not change are listed too."""
 
         def stretches(before: str, after: str) -> list[tuple[str, str, str]]:
-            old, new = (re.findall(r"\s+|\S+", text) for text in (before, after))
+            old, new = (regex.findall(r"\s+|\S+", text) for text in (before, after))
             parts = difflib.SequenceMatcher(str.isspace, old, new, autojunk=False).get_opcodes()
             return [("", "".join(old[a:b]), "".join(new[c:d])) for _, a, b, c, d in parts]
 
@@ -239,21 +305,17 @@ class EditLayout(_Strings):
         return ops.zeros((ops.shape(arrays[0])[0], *self.shape)), arrays
 
     def _edits(self, text: str, codes: list[int]) -> dict[int, int]:
-        spans = editable(text)
+        spans = self._threat.spans(text)
         edits: dict[int, int] = {}
         for choice, word in (divmod(code - 1, WORDS) for code in codes if code and spans):
-            start, stop = spans[word % len(spans)]
-            edits.setdefault(word % len(spans), choice % len(self._threat.replacements(text[start:stop])))
+            edits.setdefault(word % len(spans), choice % len(self._threat.choices(text, spans[word % len(spans)])))
         return edits
 
     def _decoded(self, text: str, values: list[int]) -> str:
         if not any(values):
             return text
-        spans = editable(text)
-        for word, choice in sorted(self._edits(text, values).items(), reverse=True):
-            start, stop = spans[word]
-            text = text[:start] + self._threat.replacements(text[start:stop])[choice] + text[stop:]
-        return text
+        spans, edits = self._threat.spans(text), self._edits(text, values).items()
+        return spliced(text, [(spans[word], self._threat.choices(text, spans[word])[at]) for word, at in edits])
 
     def canonical(self, values: np.ndarray, other_inputs: list[np.ndarray]) -> np.ndarray:
         edits = map(self._edits, self.texts(other_inputs), values.astype(int).tolist())

@@ -154,10 +154,10 @@ def _joined(channels: list[Tensor]) -> Tensor:
     return ops.transpose(ops.stack([channel[..., 0] for channel in channels], axis=1), (0, 2, 3, 1))
 
 
-def corrupt(name: str, images: Tensor, severity: Tensor, key: Tensor) -> Tensor:
-    """`severity` is from 1 to 5 for each image. The result may leave [0, 1]."""
+def corrupt(name: str, images: Tensor, severity: Tensor, key: Tensor, like: int | None = None) -> Tensor:
+    """`severity` is from 1 to 5 for each image, with the constants for the side `like`. The result may leave [0, 1]."""
     side, chosen = min(images.shape[1:3]), severity - 1
-    small = side <= SMALL_UP_TO
+    small = (like or side) <= SMALL_UP_TO
     values: Sequence[Any] = SEVERITIES[name][0 if small else 1]
     scale = max(side, LEAST_SIDE) / (SMALL_SIDE if small else LARGE_SIDE)
     own = ops.take(np.array(values, "float32").reshape(5, -1), chosen, axis=0)

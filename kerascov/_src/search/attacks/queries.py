@@ -15,7 +15,7 @@ from kerascov._src.core.context import Advance, Cost
 from kerascov._src.core.errors import NotFinite, whole_number
 from kerascov._src.problem import data
 from kerascov._src.problem.threats.table import Table, TableRegion, category_sets, count_records
-from kerascov._src.problem.threats.text import Text, codes_of, editable
+from kerascov._src.problem.threats.text import Text, codes_of, spliced
 from kerascov._src.search.attacks.base import Attack, AttackBatch, BestSoFar
 from kerascov._src.search.attacks.loop import FLAT
 
@@ -374,24 +374,13 @@ class TextSearch(QuerySearch):
         return found
 
     def _search(self, text: str, measuring: bool) -> _EditSearch:
-        spans = editable(text)
-        choices = [self.threat.replacements(text[start:stop]) for start, stop in spans]
-
-        def around(edits: dict[int, int], word: int) -> tuple[str, str]:
-            """The edited text before a word, and after it."""
-            before, after = text[: spans[word][0]], text[spans[word][1] :]
-            for other in sorted(edits, reverse=True):
-                (start, stop), new = spans[other], choices[other][edits[other]]
-                if other < word:
-                    before = before[:start] + new + before[stop:]
-                else:
-                    after = after[: start - spans[word][1]] + new + after[stop - spans[word][1] :]
-            return before, after
-
-        wordless = "".join(text[a:b] for (_, a), (b, _) in itertools.pairwise([(0, 0), *spans, (len(text), 0)]))
+        spans = self.threat.spans(text)
+        choices = [self.threat.choices(text, span) for span in spans]
+        wordless = "".join(text[a:b] for (_, a), (b, _) in itertools.pairwise([(0, 0), *sorted(spans), (len(text), 0)]))
         seen = yield [text, *(text[:start] + text[stop:] for start, stop in spans), wordless], None
-        order, best = np.argsort(-seen.merit[1:-1], kind="stable").tolist(), _Found({}, seen.at([0]))
-        clean = seen.score[0]
+        lost = seen.merit[1:]  # which says nothing about a sentence, so those go first
+        order = sorted(range(len(spans)), key=lambda word: (spans[word][0] < spans[word][1], -lost[word]))
+        clean, best = seen.score[0], _Found({}, seen.at([0]))
         moved = ~np.isclose(seen.score, clean, FLAT, 0)
         # Flat outputs hide nothing if every edit is tried, or if the model ignores these words altogether.
         complete = (
@@ -404,14 +393,14 @@ class TextSearch(QuerySearch):
             here = firsts.pop(0)
             while len(here.edits) < min(self.threat.edits, len(spans)):
                 words, spent, each, size = [word for word in order if word not in here.edits], 0, [], 2
+                made = [(spans[word], choices[word][at]) for word, at in here.edits.items()]
                 # The likeliest words go first, and in growing groups, so that an easy input costs little.
                 while words and spent < share and not (best.verdict.success[0] and not measuring):
                     group: list[int] = []
                     asked: list[str] = []
                     while words and len(group) < size and spent + len(asked) < share:
                         group.append(words.pop(0))
-                        before, after = around(here.edits, group[-1])
-                        asked += [before + new + after for new in choices[group[-1]]]
+                        asked += [spliced(text, [*made, (spans[group[-1]], new)]) for new in choices[group[-1]]]
                     seen = yield asked, None
                     merit, start = seen.merit, 0
                     had_power |= not np.allclose(seen.score, clean, FLAT, 0)
