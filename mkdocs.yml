@@ -59,6 +59,7 @@ nav:
   - Find where it breaks:
       - The audit: audit.md
       - Comparing two models: comparing.md
+      - Verdicts and metrics: verdicts.md
       - Robust accuracy: evaluation.md
       - Corruptions and movements: corruptions.md
       - Attacks: attacks.md

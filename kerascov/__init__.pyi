@@ -24,7 +24,8 @@ from ._src.problem.fidelity import clear_cache
 from ._src.problem.threats.lp import Threat
 from ._src.problem.threats.space import InputSpace
 from ._src.problem.wrappers import Classifier, Task
-from ._src.report.audit import Audit, audit
+from ._src.report.audit import Audit
+from ._src.report.auditing import audit
 from ._src.report.comparing import Comparison, compare
 from ._src.search.certification.certify import certify
 from ._src.search.evaluation.curve import robustness_curve

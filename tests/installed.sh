@@ -20,9 +20,9 @@ keras.utils.set_random_seed(1)
 (x, y), (x_test, y_test) = kc.zoo.fashion_mnist_sample()
 model = kc.zoo.lenet(1)
 model.compile("adam", "sparse_categorical_crossentropy")
-model.fit(x, y, epochs=5, verbose=0)  # after one epoch it may miss a class, which fails the gate
+model.fit(x, y, epochs=5, verbose=0)
 model.save("model.keras")
 np.savez("data.npz", x=x_test, y=y_test)
 PYTHON
-env/bin/kerascov audit model.keras data.npz --plan attacked=100,curve=20,fuzz=100,effort=0 --min-robust-accuracy 0.2
+env/bin/kerascov audit model.keras data.npz --plan attacked=100,curve=20,fuzz=100,effort=0 --require "balanced_accuracy>=0.1"
 grep -q "Weakest classes" report.html

@@ -142,7 +142,10 @@ def test_commands_run(page, reader, monkeypatch, capsys):
         monkeypatch.setattr("sys.argv", shlex.split(line, comments=True))
         with pytest.raises(SystemExit) as stop:
             cli.main()
-        assert stop.value.code == ("--min-robust-accuracy" in line), (line, capsys.readouterr().err)
+        assert stop.value.code == ("robust-accuracy" in line or "robust_accuracy" in line), (
+            line,
+            capsys.readouterr().err,
+        )
 
 
 def test_the_reference_has_every_public_name():

@@ -42,7 +42,7 @@ def inside(files, monkeypatch):
 def test_the_gate_sees_every_class_and_the_suggested_command_runs(run, files):
     given = "audit", "blind.keras", "data.npz", *BRIEF, "--threshold=0.5", "--min-robust-accuracy=0.7"
     code, _, err = run(*given, "--out=a.md", "--slices=sites.csv", "--slices-out=s.csv", "--suspects-out=l.csv")
-    assert code == 1 and f"the class '1' has 0.0% of {Y.sum()} clean inputs right" in err
+    assert code == 1 and f"the class '1', it gets 0.0% of {Y.sum()} clean inputs right" in err
     assert pd.read_csv("s.csv").slice.tolist() == ["site: north"]
     assert sorted(pd.read_csv("l.csv")["index"]) == np.flatnonzero(Y).tolist()
     assert run(*given, "--min-class-accuracy=0")[0] == 0
@@ -57,7 +57,7 @@ def test_a_saved_audit_gates_a_new_model(run):
     code, out, _ = run("audit", "good.keras", *gate, "--eps=0.02", "--json")
     assert (code, json.loads(out)["passed"], json.loads(out)["robustness"]["inputs"]) == (0, True, 100)
     code, out, err = run("audit", "blind.keras", *gate, "--eps=0.02")
-    assert code == 1 and "class '1' fell from 100.0% to 0.0%" in out and "worse than before" in err
+    assert code == 1 and "class '1' fell from 100.0% to 0.0%" in err and out.startswith("Worse than before")
     code, _, err = run("audit", "good.keras", *gate, "--eps=0.001")
     assert code == 2 and "different threats" in err
     assert run("audit", "good.keras", "data.npz", "--fail-if-worse")[0] == 2

@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 import kerascov as kc
-from kerascov._src.report import stages, wording
+from kerascov._src.report import planner, wording
 from kerascov._src.report.record import upgrade
 from kerascov._src.report.sections import Section
 from kerascov._src.report.stages import Stages
 from kerascov._src.search.attacks import loop
+from kerascov._src.search.evaluation.evaluate import Evaluator
 from tests import gallery
 
 pytestmark = pytest.mark.long
@@ -69,10 +70,24 @@ def test_what_time_cuts_short_is_undecided(trained, fashion):
     assert "Time ran out" in cut.to_html()
 
 
-def test_effort_falls_as_survivors_rise():
-    prices = [0, 20, 200, 600, 3000]
-    efforts = [stages.affordable(survivors, 200_000, prices)[0] for survivors in (0, 10, 200, 500, 1500, 10**5)]
-    assert efforts == [4, 4, 3, 2, 1, 0]
+def test_little_time_makes_the_sample_smaller_and_not_the_attacks_weaker(toy, monkeypatch):
+    x = np.random.default_rng(0).uniform(0.2, 0.8, (500, 2)).astype("float32")
+    attack, options = Evaluator.attack, {"plan": {"curve": 0, "fuzz": 0, "certified": 0, "checks": 0}}
+
+    def one_block(self, state, attacks, *arguments, **given):
+        attack(self, state, attacks, *arguments, **given)
+        if attacks == 4:
+            monkeypatch.setattr(planner.Planner, "spare", lambda _: 0)
+
+    monkeypatch.setattr(Evaluator, "attack", one_block)
+    monkeypatch.setattr(planner.Planner, "seconds", lambda *_: 1)
+    monkeypatch.setattr(planner.Planner, "spare", lambda _: 30)
+    hurried = kc.audit(toy, x, threat=THREAT, time_limit=1e6, **options)
+    assert (hurried.plan["effort"], hurried.undecided) == (4, 0) and 60 <= hurried.plan["attacked"] < 100
+    monkeypatch.undo()
+    assert (
+        hurried.robust_accuracy == kc.audit(toy, x, threat=THREAT, plan=hurried.plan, time_limit=None).robust_accuracy
+    )
 
 
 @pytest.mark.parametrize(
@@ -147,7 +162,7 @@ def test_further_threats_have_the_figures_of_the_separate_tools(trained, fashion
         kc.evaluate(trained, x, y, threats[2]).robust_accuracy,
     ]
     assert found.robust_accuracy == found.threats.robust_accuracy["linf"] and found.plan["occlusion"] == 60
-    assert found.verdict.startswith("It held up within L∞ 0.0001, but not against") and "contrast 5" in found.verdict
+    assert found.verdict.startswith("Partly robust: it fails under corruptions and") and "contrast 5" in found.verdict
     assert "under patch at top" in found.to_html() and "kc.threats.Occlusion(size=0.5)" in found.to_html()
     with pytest.warns(kc.KerascovWarning, match="stopped early|too little time"):
         cut = kc.audit(trained, x, y, threats, time_limit=0)
@@ -222,8 +237,8 @@ def test_ctrl_c_during_the_curve_ends_the_audit_and_keeps_the_verdict(toy, monke
     expected = kc.evaluate(toy, POINTS, None, THREAT, "quick").robust_accuracy
     monkeypatch.setattr(loop._Loop, "_advance_all", interrupted)
     cut = kc.audit(toy, POINTS, threat=THREAT)
-    assert (cut.stop_reason, cut.plan["fuzz"], cut.plan["effort"]) == ("interrupted", 0, 0)
-    assert cut.robust_accuracy == expected
+    assert (cut.stop_reason, cut.plan["fuzz"]) == ("interrupted", 0) and cut.status != "passed"
+    assert cut.undecided / 60 == pytest.approx(expected) and f"With them it is {expected:.1%}" in cut.verdict
 
 
 def test_effort_0_stays_0_and_the_cost_counts_every_pass(toy):
@@ -245,7 +260,7 @@ def test_effort_0_stays_0_and_the_cost_counts_every_pass(toy):
 
 
 def test_a_part_that_does_not_fit_is_left_out_with_a_note(toy, monkeypatch):
-    monkeypatch.setitem(stages._SHARES, "curve", 1e-12)
+    monkeypatch.setitem(planner._SHARES, "curve", 1e-12)
     report = kc.audit(toy, POINTS, threat=THREAT, plan={"effort": 0, "fuzz": 0, "checks": 0}, time_limit=3600)
     assert report.plan["curve"] == 0 and "too little time for the part 'curve'" in report.to_dict()["notes"][-1]
 

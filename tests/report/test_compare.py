@@ -10,6 +10,7 @@ from scipy import stats
 import kerascov as kc
 from kerascov._src.core import statistics
 from kerascov._src.report import changes
+from kerascov._src.search.evaluation.answers import Answers
 
 pytestmark = pytest.mark.long
 
@@ -35,7 +36,7 @@ def called_worse(seed, loss):
     rng = np.random.default_rng(seed)
     labels = rng.integers(10, size=5000)
     old, new = rng.random(5000) < 0.9, rng.random(5000) < 0.9 - loss * (labels == 3)
-    return changes.fallen(changes.judged(changes.paired("clean", old, new, labels, NAMES)))
+    return changes.Judgement(changes.paired("clean", Answers(old), Answers(new), labels, NAMES, np.ones(5000))).fallen
 
 
 def test_equal_models_are_seldom_called_worse_and_a_fallen_class_is_caught():
@@ -76,14 +77,14 @@ def test_a_shuffled_dataset_stays_paired(models):
     assert change.to_frame().inputs[0] == 4800 and not len(change.newly_wrong) + len(change.newly_right)
 
 
-def test_a_black_box_and_its_model_meet_the_same_attacks(trained, fashion):
+def test_a_black_box_is_broken_by_what_breaks_its_model(trained, fashion):
     box = kc.BlackBox(lambda x: trained.predict_on_batch(x))
     x, y = (part[:16] for part in fashion[1])
     threat = kc.Threat(0.04)
     change = kc.compare(box, trained, x, y, threat)
     row = change.to_frame().set_index(["under", "class"]).loc["linf", "all"]
-    assert row.old == row.new > kc.evaluate(trained, x, y, threat, "quick").robust_accuracy
-    assert "too few inputs to rule out" in change.verdict and not change.worse
+    assert row.old == row.new == kc.evaluate(trained, x, y, threat, "quick").robust_accuracy
+    assert change.status == "inconclusive" and "would decide it" in change.verdict and not change.worse
 
 
 def test_regressors_are_compared_by_their_pass_rates():
@@ -161,7 +162,9 @@ def test_a_fall_in_the_mean_under_corruptions_is_seen_although_the_worst_case_st
 def test_equal_means_are_seldom_called_worse():
     def p_value(rng):
         ease = rng.beta(1, 0.5, 60)
-        return changes.paired("mean", *(rng.binomial(75, ease, (2, 60)) / 75), None, [])[0].p_value
+        return changes.paired("mean", *map(Answers, rng.binomial(75, ease, (2, 60)) / 75), None, [], np.ones(60))[
+            0
+        ].p_value
 
     assert 0.03 < np.mean([p_value(np.random.default_rng(seed)) <= 0.05 for seed in range(1000)]) < 0.07
 

@@ -31,7 +31,7 @@ def points():
     return np.random.default_rng(0).normal(size=(500, 2)).astype("float32")
 
 
-@pytest.mark.parametrize(("positives", "headline"), [(13, "It misses the class '1'"), (2, "It held up, but may miss")])
+@pytest.mark.parametrize(("positives", "headline"), [(13, "It misses the class '1'"), (2, "No verdict")])
 def test_a_model_that_never_finds_the_rare_class_does_not_hold_up(positives, headline, points):
     y = np.isin(np.arange(500), np.argsort(-points[:, 0])[:positives]).astype(int)
     report = kc.audit(logistic([0.1, 0.1], -5), points, y, UNBOUNDED, **BRIEF)

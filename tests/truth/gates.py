@@ -12,8 +12,8 @@ PLAN = {"attacked": 1000, "effort": 1, "checks": 0, "curve": 0, "fuzz": 0, "cert
 
 
 def held_up(report):
-    """The last headline of docs/audit.md, which has no "but"."""
-    return report.verdict.startswith("It held up") and ", but" not in report.verdict.split(". ")[0]
+    assert report.verdict.startswith("It held up") == (report.status == "passed")
+    return report.status == "passed"
 
 
 class Gates:
@@ -42,7 +42,7 @@ class Gates:
         return not code
 
     def compare(self):
-        return not kc.compare(self.old, self.new, self.x, self.y, THREAT).worse
+        return kc.compare(self.old, self.new, self.x, self.y, THREAT).status == "passed"
 
     def assert_no_worse(self):
         try:
@@ -55,7 +55,7 @@ class Gates:
         return held_up(self._audit(self.new))
 
     def audit_against_audit(self):
-        return self._audit(self.old).compare(self._audit(self.new)).worse is False
+        return self._audit(self.old).compare(self._audit(self.new)).status == "passed"
 
     def compare_command(self):
         return self._exits_well("compare", "--fail-if-worse")

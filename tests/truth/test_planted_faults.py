@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import kerascov as kc
 from tests.truth.cases import draws
-from tests.truth.gates import GATES
-from tests.truth.plants import CLEAN_FAULTS, HIDDEN_FAULTS, plants
+from tests.truth.gates import GATES, PLAN
+from tests.truth.plants import CLEAN_FAULTS, HIDDEN_FAULTS, QUIET_FAULTS, plants
 
 pytestmark = pytest.mark.long
 
@@ -29,6 +29,15 @@ def test_a_healthy_twin_passes_every_gate(gates, plant):
 @given(plant=plants())
 def test_a_spoilt_classifier_passes_no_gate(gates, fault, plant):
     assert gates(plant.model(), plant.model(fault, twin=1), *plant.data()).passed() == []
+
+
+@pytest.mark.parametrize("fault", QUIET_FAULTS)
+@draws(1)
+@given(plant=plants())
+def test_a_fault_that_accuracy_hides_fails_where_its_twin_passes(fault, plant):
+    planted, options = plant.planted(fault), {"plan": PLAN | {"attacked": 200}, "time_limit": None}
+    assert planted.statuses(1, **options) == ("passed", "passed")
+    assert planted.statuses(2, **options) == ("failed", "failed")
 
 
 @pytest.mark.parametrize(("error", "passed"), [(-0.01, GATES), (0.18, []), (0.3, [])])

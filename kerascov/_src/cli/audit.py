@@ -1,10 +1,10 @@
 """`kerascov audit` and `kerascov compare`."""
 
 import dataclasses
-import math
+import re
 import shlex
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -15,10 +15,21 @@ import kerascov as kc
 from kerascov._src import cli
 from kerascov._src.cli import options, output
 from kerascov._src.core.errors import InputError, one_of
+from kerascov._src.core.judgement import PASSED
 
 _REPORT = output.Output(".html", ".md", ".json", ".csv")
 _REPORT_FORMS = "An .html, .md, .json or .csv file; may be repeated."
 _COMPARED_VALUES = 30_000_000
+_Metrics = Annotated[
+    str | None, typer.Option(help="Names with commas, such as recall,auc.", show_default="all that fit the task")
+]
+_LeastLoss = Annotated[
+    str | None,
+    typer.Option(
+        help="The loss that you accept: a share such as 0.02, or accuracy=0.04,recall=0.1.",
+        show_default="half a point, or a quarter of the error",
+    ),
+]
 
 
 def audit(
@@ -39,21 +50,30 @@ def audit(
     norm: options.Norm = "linf",
     out: Annotated[list[Path] | None, typer.Option(help=_REPORT_FORMS, show_default="report.html"), _REPORT] = None,
     with_examples: options.WithExamples = False,
+    metrics: _Metrics = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(
+            help='A gate such as "recall>=0.8" or "clean_mae<=3"; may be repeated. '
+            "Exit with 1 if it fails, and with 2 if it is not shown to hold."
+        ),
+    ] = None,
     min_robust_accuracy: Annotated[
-        float | None, typer.Option(min=0, max=1, help="Exit with 1 below this share, under the first threat.")
+        float | None, typer.Option(min=0, max=1, help="The gate robust_accuracy>=SHARE, under the first threat.")
     ] = None,
     min_class_accuracy: Annotated[
         float | None,
-        typer.Option(min=0, max=1, help="Exit with 1 if any class's clean accuracy is beyond doubt below this share."),
+        typer.Option(min=0, max=1, help="The gate clean_worst_class_accuracy>=SHARE."),
     ] = None,
     compare: Annotated[Path | None, typer.Option(help="An earlier audit's .json, to show beside this one.")] = None,
     fail_if_worse: Annotated[
         bool,
         typer.Option(
             "--fail-if-worse",
-            help="Exit with 1 if accuracy has fallen since --compare, whose sizes and seed replace the time limit.",
+            help="A gate: no figure is worse than in --compare, whose sizes and seed replace the time limit.",
         ),
     ] = False,
+    least_loss: _LeastLoss = None,
     slices: Annotated[
         Path | None, typer.Option(help="A CSV file of metadata, with a row for each input or a column of file names.")
     ] = None,
@@ -62,7 +82,10 @@ def audit(
         Path | None, typer.Option(help="A .csv of the suspect labels."), output.Output(".csv")
     ] = None,
     reference: options.Reference = None,
-    time_limit: Annotated[float, typer.Option(min=0, help="Seconds, once the data is read. 0 is no limit.")] = 120,
+    time_limit: Annotated[
+        float | None,
+        typer.Option(min=0, help="Seconds, once the data is read. 0 is no limit.", show_default="120, or 0 for a gate"),
+    ] = None,
     plan: Annotated[
         str, typer.Option(help="Fixed sizes, such as effort=4 or attacked=1000, with commas.", show_default=False)
     ] = "",
@@ -71,14 +94,19 @@ def audit(
 ) -> None:
     """Attack, measure and fuzz a model, print the verdict, and write a report."""
     from kerascov._src.io import metadata
-    from kerascov._src.report.audit import FIRST_SHARE, declared_in, not_compared, of_command
+    from kerascov._src.report import wording
+    from kerascov._src.report.audit import declared_in, of_command
 
     outputs = out or [Path("report.html")]
     tables = {table: path for table, path in (("slices", slices_out), ("suspect_labels", suspects_out)) if path}
     if not out:
         output.writes(outputs[0], [".html"])
-    if fail_if_worse and compare is None:
-        raise InputError("--fail-if-worse needs an earlier audit. Give its .json file with --compare.")
+    if (fail_if_worse or least_loss) and compare is None:
+        flag = "--fail-if-worse" if fail_if_worse else "--least-loss"
+        raise InputError(f"{flag} needs an earlier audit. Give its .json file with --compare.")
+    minima = {"robust_accuracy": min_robust_accuracy, "clean_worst_class_accuracy": min_class_accuracy}
+    limits = {key: least for key, least in minima.items() if least is not None} | _limits(require or ())
+    accepted = _accepted(least_loss)
     sizes, named = _plan(plan), _threat_names(threat, changing, eps)
     before = kc.Audit.load(compare) if compare else None
     if before and fail_if_worse:  # the same inputs and the same attacks, or a fall may be the machine's
@@ -92,7 +120,7 @@ def audit(
     cli.threats.check_apply(first, subject)
     second = cli.inputs.training_part(data, reference)
     inputs = cli.inputs.open_inputs(subject, data, reference=second, as_frame="table" in first)
-    gated = fail_if_worse or (min_robust_accuracy, min_class_accuracy) != (None, None)
+    gated = fail_if_worse or bool(limits)
     if inputs.data.labels_at is None and gated:
         raise InputError(
             f"{data} has no labels, so even a constant model would pass the gate. Give them with --labels."
@@ -100,6 +128,8 @@ def audit(
     others = [] if named or first != [norm] else cli.threats.suiting(inputs, changing)
     if "measured" in sizes:  # a whole plan repeats a run, which had only the threats that it names
         others = [name for name in others if name in sizes or name in asked]
+    elif limits:  # a gate is about the threats that the user chose
+        others = [name for name in others if name in asked]
     threats = {name: cli.threats.threat_named(name, inputs, changing, eps) for name in [*first, *others]}
     if "table" in threats and inputs.reference is None:
         subject.records.check(inputs.data.x, data, threats["table"].categories)
@@ -111,9 +141,9 @@ def audit(
         threats,
         reference=inputs.reference and inputs.reference.fed()[0],
         slices=slices and metadata.read(slices, len(inputs.data), inputs.data.all_names),
-        # Threats that nobody asked for must not weaken the attacks behind a gate.
-        first_share=1 if min_robust_accuracy is not None and not named else FIRST_SHARE,
-        time_limit=time_limit or None,
+        metrics=cli.subject.listed(metrics),
+        require=limits,
+        time_limit="auto" if time_limit is None else time_limit or None,
         plan=sizes,
         class_names=inputs.class_names,
         input_names=inputs.data.all_names,
@@ -126,27 +156,55 @@ def audit(
     training = reference or (data if inputs.reference else None)
     flags = _reading_flags(reading, inputs.recipe, with_labels=training == data) + _flags(judging)
     suggested = _repairs(model, training, flags, {name: _against(name, changing, eps) for name in threats})
-    result = of_command(result, _this_command("--time-limit=0", f"--plan={fixed}"), suggested)
+    result = alone = of_command(result, _this_command("--time-limit=0", f"--plan={fixed}"), suggested)
     outputs = [output.destination(path, result.stop_reason) for path in outputs]
     if before:
-        warned, result = result.warnings, before.compare(result)
+        warned, result = result.warnings, before.compare(result, least_loss=accepted)
         for message in result.warnings[len(warned) :]:
             output.note(f"Warning: {message}")
     for path in outputs:
         result.save(path, examples=with_examples)
     outputs += [result.save(output.destination(path, result.stop_reason), table) for table, path in tables.items()]
-    failures = _failures(result, min_robust_accuracy, min_class_accuracy, fail_if_worse)
-    unknown = not_compared(result) if fail_if_worse and not failures else None
-    passed = not (failures or unknown) if gated else None
+    # An earlier audit that is only shown does not decide the gate.
+    judged = result if fail_if_worse else alone
     attacks = "".join(
-        f"\n  {s['attack']} broke {s['broken']:,} of {s['attacked']:,}"
+        f"\n  {wording.attack(s['attack'])} broke {s['broken']:,} of {s['attacked']:,}"
         for s in result.to_dict()["robustness"]["stages"]
     )
     text = f"{result!r}\nAttacks:{attacks or ' none'}\nWrote {', '.join(map(str, outputs))}."
-    output.finish({**result.to_dict(with_examples), "passed": passed}, text, result.stop_reason)
-    if unknown:
-        raise InputError(unknown)
-    output.fail_gate(failures)
+    output.finish(
+        {**result.to_dict(with_examples), "passed": judged.status == PASSED if gated else None},
+        text,
+        result.stop_reason,
+    )
+    if gated:
+        output.gate(judged.status, judged.reasons)
+
+
+def _limits(given: Iterable[str]) -> dict[str, float]:
+    from kerascov._src.report.conditions import is_an_error
+
+    limits = {}
+    for text in given:
+        if not (found := re.fullmatch(r"\s*(.+?)\s*([<>])=?\s*([^<>=%]+?)\s*(%?)\s*", text)):
+            raise InputError(
+                f'--require has the form "recall>=0.8", in quotes that keep it from the shell; got {text!r}.'
+            )
+        key, sign, number, percent = found.groups()
+        if (sign == "<") != is_an_error(key):
+            raise InputError(
+                f'--require {text!r} asks for a worse model. Write "{key}{"<=" if sign == ">" else ">="}{number}".'
+            )
+        if key in limits or len(values := options.numbers("--require", number)) > 1:
+            raise InputError(f"--require takes one limit for {key!r}. Give the flag once for each metric.")
+        limits[key] = values[0] / (100 if percent else 1)
+    return limits
+
+
+def _accepted(text: str | None) -> dict[str, float] | None:
+    """The name "" stands for all metrics."""
+    parts = [item.rpartition("=") for item in text.split(",")] if text else []
+    return {name.strip(): options.numbers("--least-loss", loss)[0] for name, _, loss in parts} or None
 
 
 def _threat_names(given: list[str] | None, changing: options.ThreatOptions, eps: str | None) -> list[str]:
@@ -164,32 +222,6 @@ def _plan(text: str) -> dict[str, int]:
         return {part.strip(): int(size) for part, size in (item.split("=") for item in text.split(",") if item)}
     except ValueError:
         raise InputError(f"--plan has the form attacked=1000,effort=4; got {text!r}.") from None
-
-
-def _failures(audit: Any, least_robust: float | None, least_of_a_class: float | None, if_worse: bool) -> list[str]:
-    """A sentence for each condition that the audit fails."""
-    from kerascov._src.report import weak_classes
-    from kerascov._src.report.audit import classes_in
-
-    found, classes = [], classes_in(audit)
-    if least_robust is not None and math.isnan(audit.robust_accuracy):
-        found.append("the attacks decided no input, so robust accuracy is unknown.")
-    elif least_robust is not None and audit.robust_accuracy < least_robust:
-        found.append(f"robust accuracy is {audit.robust_accuracy:.1%}, below {least_robust:.1%}.")
-    # An average must not carry a model that has given a class up.
-    least = (least_robust or 0) if least_of_a_class is None else least_of_a_class
-    low = weak_classes.below(classes, least)
-    hint = ""
-    if least_of_a_class is None:
-        low = [one for one in weak_classes.missed(classes) if one in low]
-        hint = " --min-class-accuracy sets another limit for classes."
-    for row in low[:5]:
-        found.append(
-            f"the class {row.name!r} has {row.clean:.1%} of {row.inputs:,} clean inputs right, below {least:.1%}.{hint}"
-        )
-    if if_worse and audit.worse:
-        found.append("the model is worse than before.")
-    return found
 
 
 def _reading_flags(reading: options.DataOptions, recipe: Any, with_labels: bool) -> list[str]:
@@ -254,21 +286,28 @@ def compare(
     eps: options.Eps = None,
     norm: options.Norm = "linf",
     attacks: Annotated[Literal["quick", "standard"], typer.Option(help="Under the threat.")] = "quick",
-    fail_if_worse: Annotated[bool, typer.Option("--fail-if-worse", help="Exit with 1 if NEW is worse.")] = False,
-    least_loss: Annotated[
-        float, typer.Option(min=0, max=1, help="A loss of accuracy up to this share never counts as worse.")
-    ] = 0.005,
+    fail_if_worse: Annotated[
+        bool,
+        typer.Option(
+            "--fail-if-worse", help="Exit with 1 if NEW is worse, and with 2 if a large loss is not ruled out."
+        ),
+    ] = False,
+    metrics: _Metrics = None,
+    least_loss: _LeastLoss = None,
     inputs: Annotated[
-        int | None, typer.Option(min=1, help="The most inputs to use, chosen at random.", show_default="all")
+        int | None, typer.Option(min=1, help="The most inputs to use, drawn by class.", show_default="all")
     ] = None,
     out: Annotated[list[Path] | None, typer.Option(help=_REPORT_FORMS), _REPORT] = None,
     with_examples: options.WithExamples = False,
     seed: options.Seed = 0,
 ) -> None:
-    """Test whether NEW is worse than OLD on the same inputs, overall or in any class."""
+    """Test whether NEW is worse than OLD on the same inputs, in any class or metric."""
     from kerascov._src.core.context import RunContext
-    from kerascov._src.report.comparing import Side, compared
+    from kerascov._src.core.statistics import in_turns
+    from kerascov._src.report.comparing import compared
+    from kerascov._src.report.sides import Pair, Side
 
+    accepted = _accepted(least_loss)
     subjects, name = [cli.subject.open_model(path, reading, judging) for path in (old, new)], None
     if threat or eps or changing.asked_for():
         name = changing.only_threat(threat, eps, subjects[1].records.threat or norm)
@@ -282,7 +321,11 @@ def compare(
     threats: Any = [name and cli.threats.threat_named(name, one, changing, eps) for one in both]
     if name in ("linf", "l2"):
         _check_same_budget(*threats)
-    run, used = RunContext(None, seed, verbose=True), [one.data.sample(inputs, seed) for one in both]
+    labels, rows = both[1].data.y, np.random.default_rng(seed).permutation(len(both[1].data))
+    by_class = subjects[1].targets is None and labels.ndim == 1 and labels.dtype.kind in "iu" and labels.min() >= 0
+    totals = np.bincount(labels) if by_class and inputs and len(np.unique(labels)) <= inputs < len(labels) else ()
+    rows = np.sort((rows[in_turns(labels[rows])] if len(totals) else rows)[:inputs])
+    run, used = RunContext(None, seed, verbose=True), [one.data.part(rows) for one in both]
     sides = []
     for one, its_threat, path in zip(both, threats, (old, new), strict=True):
         space = one.space if one.is_pixels else None
@@ -290,14 +333,16 @@ def compare(
     size = max(_COMPARED_VALUES // max(one.values for one in used), 1) if used[1].all_names else len(used[1])
     pairs = zip(*(one.blocks(size) for one in used), strict=True)
     blocks = (((was.x, was.y), (now.x, now.y)) for was, now in pairs)
-    result = compared(sides[0], sides[1], blocks, attacks, least_loss, places=used[1].rows)
+    result = compared(
+        [Pair(sides[0], sides[1])], blocks, attacks, cli.subject.listed(metrics), accepted, used[1].rows, totals
+    )
     text = result.verdict
     if out:
         written = [result.save(output.destination(path), examples=with_examples) for path in dict.fromkeys(out)]
         text += f"\nWrote {', '.join(map(str, written))}."
-    output.finish(result.to_dict(with_examples) | {"passed": not result.worse if fail_if_worse else None}, text)
-    if fail_if_worse and result.worse:
-        output.fail_gate(["the new model is worse."])
+    output.finish(result.to_dict(with_examples) | {"passed": result.status == PASSED if fail_if_worse else None}, text)
+    if fail_if_worse:
+        output.gate(result.status, result.reasons)
 
 
 def _check_same_budget(*threats: Any) -> None:

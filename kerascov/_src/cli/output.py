@@ -15,6 +15,7 @@ from kerascov._src.core.storage import changed_at
 
 FAILED_GATE, NO_VERDICT = 1, 2
 BAD_INPUT, OTHER_FAILURE, INTERRUPTED = 2, 3, 130
+_REASONS = 8
 
 as_json = False
 _inputs: list[Path] = []
@@ -42,17 +43,10 @@ def metrics_in_words(metrics: dict[str, tuple[float, float]], second: str) -> li
     return [f"{name} {clean:.4g} clean and {other:.4g} {second}" for name, (clean, other) in metrics.items()]
 
 
-def fail_gate(failures: Iterable[str]) -> None:
-    """Exit with 1 if there are any."""
-    if text := "\n".join(f"Gate failed: {failure}" for failure in failures):
-        note(text)
-        raise typer.Exit(FAILED_GATE)
-
-
 def gate(status: str, reasons: Iterable[str]) -> None:
     """Exit with 1 if the gate has failed, and with 2 if it is inconclusive."""
     if status != PASSED:
-        note("\n".join(f"Gate {status}: {reason}" for reason in reasons))
+        note("\n".join(f"Gate {status}: {reason}" for reason in list(reasons)[:_REASONS]))
         raise typer.Exit(FAILED_GATE if status == FAILED else NO_VERDICT)
 
 

@@ -60,9 +60,19 @@ def holm(p: ArrayLike, weights: ArrayLike = 1.0) -> np.ndarray:
     return np.minimum(adjusted, 1)
 
 
-def clopper_pearson(held: float, inputs: int, undecided: float = 0) -> tuple[float, float]:
+def clopper_pearson(held: float, inputs: float, undecided: float = 0) -> tuple[float, float]:
     """The 95% interval. Its upper end counts the undecided inputs as held. For fractions of inputs it is cautious."""
     most = held + undecided
-    low = special.betaincinv(held, inputs - held + 1, 0.025) if held else 0.0
-    high = special.betaincinv(most + 1, inputs - most, 0.975) if most < inputs else 1.0
+    low = special.betaincinv(held, inputs - held + 1, 0.025) if held > 0 else 0.0
+    high = special.betaincinv(most + 1, inputs - most, 0.975) if most < inputs - 1e-9 else 1.0
     return float(low), float(high)
+
+
+def weighted_share(held: np.ndarray, undecided: Any, weights: np.ndarray) -> tuple[float, float, float]:
+    """(the share, the ends of its 95% interval). Unequal weights count as fewer inputs (Korn and Graubard)."""
+    if not len(weights):
+        return 0.0, 0.0, 1.0
+    weights = weights / weights.max()
+    size = weights.sum() / (weights @ weights)
+    counts = (size * float(weights @ (one * np.ones(len(weights)))) for one in (held, 1, undecided))
+    return float(np.average(held, weights=weights)), *clopper_pearson(*counts)

@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -122,6 +122,12 @@ def input_names(model: Any, x: Any) -> list[str]:
     return [path or "input" for path in paths]
 
 
+class SeveralHeads(InputError):
+    def __init__(self, message: str, remedy: Remedy, names: Sequence[str] = ()) -> None:
+        super().__init__(message, remedy)
+        self.names = names
+
+
 def position(argument: str, wanted: Any, names: list[str]) -> int:
     """Which of a model's inputs or outputs an argument of `Classifier` names."""
     if wanted is None and len(names) == 1:
@@ -135,7 +141,10 @@ def position(argument: str, wanted: Any, names: list[str]) -> int:
     likely = "prediction" if "prediction" in names else names[0]  # as a guard calls it
     in_python = f"kc.Classifier(model, {argument}={likely!r})."
     remedy = Remedy(in_python, f"--output {likely!r}." if argument == "output" else in_python)
-    raise InputError(f"The model {problem}. Choose among {names}:", remedy)
+    message = f"The model {problem}. Choose among {names}:"
+    raise (
+        SeveralHeads(message, remedy, names) if (argument, wanted) == ("output", None) else InputError(message, remedy)
+    )
 
 
 def conform(model: Any, x: Any, first: First = 0, streamed: bool = False) -> Any:

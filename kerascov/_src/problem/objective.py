@@ -49,7 +49,7 @@ class Objective(abc.ABC):
     classes = 0
     #: What reports call the task.
     name = "task"
-    #: The key of `metrics` that reports lead with. If there is one, attacks go on after their first success.
+    #: The metric that reports lead with. If there is one, attacks go on after their first success.
     metric = ""
     #: The direction in which that metric improves.
     better = 1
@@ -62,7 +62,7 @@ class Objective(abc.ABC):
 
     def __init__(self, head: Head) -> None:
         self._head, self._shape = head, head.shape
-        #: How many entries `per_output` has.
+        #: How many outputs, labels or classes of a mask have a metric of their own.
         self.parts = (head.shape[1:] or (1,))[-1]
 
     def decision(self, logits: Any) -> Any:
@@ -191,8 +191,13 @@ class Objective(abc.ABC):
 
     # The task's own metric.
 
+    @property
+    def scoring(self) -> tuple[str, int, float]:
+        """(the kind of its statistics, the parts, what it asks of each), for `measure.performance.scorer`."""
+        return "classes" if self.classes else "", self.classes or self.parts, 0.0
+
     def statistics(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """(inputs, columns): what `metrics` needs to know of each input."""
+        """(inputs, columns): what its metrics need to know of each input."""
         return ops.zeros((ops.shape(outputs)[0], 0))
 
     def measured(self, outputs: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -201,17 +206,6 @@ class Objective(abc.ABC):
             return np.zeros((len(y), 0))
         found = self.statistics(ops.convert_to_tensor(outputs), ops.convert_to_tensor(y))
         return ops.convert_to_numpy(found).astype(np.float64)
-
-    def pooled(self, statistics: np.ndarray) -> np.ndarray:
-        """Rows of statistics as one row with the same metrics."""
-        return statistics.sum(axis=0, keepdims=True, dtype=np.float64)
-
-    def metrics(self, statistics: np.ndarray) -> dict[str, float]:
-        return {}
-
-    def per_output(self, statistics: np.ndarray) -> np.ndarray:
-        """`metric` for each output, label or class of a mask. It is NaN for one that never occurs."""
-        return np.zeros(0)
 
     # Labels.
 
@@ -230,6 +224,9 @@ class Objective(abc.ABC):
             row = row_number(first, np.argwhere(refused)[0, 0])
             raise InputError(f"The label of input {row} is NaN or infinite.")
         return self._checked(y, first)
+
+    def check_labels_seen(self) -> None:  # noqa: B027
+        """Refuse what only all the labels together show to be wrong."""
 
     def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
         return (y.reshape(-1, *self._shape[1:]) if self.is_one_per_output(y) else y).astype(np.float32)
@@ -284,12 +281,6 @@ def is_smoothed(y: np.ndarray) -> bool:
     """Whether values are 0 and 1, or both moved towards a half by one amount."""
     moved = np.minimum(y, 1 - y.astype(np.float32))
     return bool(moved.min() >= 0 and moved.max() < 0.5 and np.ptp(moved) < 1e-3)
-
-
-def compared(objective: Objective, clean: np.ndarray, changed: np.ndarray | None) -> dict[str, tuple[float, float]]:
-    """Each metric as (clean, changed), from statistics. Without the second, it is NaN."""
-    after = {} if changed is None else objective.metrics(changed)
-    return {name: (value, after.get(name, math.nan)) for name, value in objective.metrics(clean).items()}
 
 
 def check_target_count(target: Any, inputs: int) -> None:

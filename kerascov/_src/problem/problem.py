@@ -402,6 +402,15 @@ class Problem:
             self.doubt(fidelity.compare_with_predict(self.model, part, fidelity.as_arrays(heads))[0])
         return seen["logits"]
 
+    def head_outputs(self, x: Any) -> np.ndarray:
+        """The judged output as `predict` gives it."""
+
+        def step(rows: Any, _: Any) -> Tensor:
+            return ops.cast(tree.flatten(self._call(self.join(*rows)))[self.inspection.head], "float32")
+
+        run, rows, size = backend.compile(step, self.model, key=("head", self.key)), self.split(x), self.batch_size
+        return np.concatenate([run(data.take(rows, slice(i, i + size))) for i in range(0, data.count(x), size)])
+
     @functools.cached_property
     def is_random(self) -> bool:
         """Whether the head's output changes between passes, as with dropout that stays on in inference."""

@@ -13,6 +13,7 @@ from keras import tree
 
 from kerascov._src.backend.layers import in_files_order, shuffles
 from kerascov._src.core.errors import InputError
+from kerascov._src.core.statistics import in_turns
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import conform, declared_inputs, keras_model, unwrapped, without_extra_columns
 from kerascov._src.problem.data import Batch, as_arrays
@@ -88,20 +89,34 @@ class Source:
             raise InputError(data.UNLIKE_SHAPES)
         return data.concatenate(parts)
 
-    def sample(self, most: int, seed: int, most_values: int = _SAMPLED_VALUES) -> tuple[Batch, int]:
-        """(a random `most` rows, or fewer if they have over `most_values`, in random order; the number of all rows)."""
-        rng, lots = np.random.default_rng(seed), np.zeros(0)
+    def sample(
+        self, most: int, seed: int, most_values: int = _SAMPLED_VALUES, classes: Callable[[Batch], Any] | None = None
+    ) -> tuple[Batch, np.ndarray]:
+        """(a random `most` rows, or fewer if they have over `most_values`, in random order; the rows of each class).
+
+        With `classes`, they take turns, so that any start of the sample has a rare class whole or an equal share of it.
+        """
+        rng, lots, groups = np.random.default_rng(seed), np.zeros(0), np.zeros(0, int)
         parts: list[Batch] = []
+        totals = np.zeros(1, int)
+
+        def firsts() -> np.ndarray:
+            order = np.argsort(lots)
+            return order[in_turns(groups[order])][:most]
+
         for chunk in self.chunks():
             if parts and _row_shapes(chunk) != _row_shapes(parts[0]):
                 raise InputError(data.UNLIKE_SHAPES)
             most = min(most, most_values // sum(array[:1].size for array in tree.flatten(chunk.x)))
+            own = classes(chunk) if classes else np.zeros(chunk.size, int)
+            counts = np.bincount(own, minlength=len(totals))
+            totals = counts + np.pad(totals, (0, len(counts) - len(totals)))
             parts.append(chunk)
-            lots = np.concatenate([lots, rng.random(chunk.size)])
+            lots, groups = np.r_[lots, rng.random(chunk.size)], np.r_[groups, own]
             if len(lots) > 1.5 * most:
-                kept = np.argsort(lots)[:most]
-                parts, lots = [data.concatenate(parts).take(kept)], lots[kept]
-        return data.concatenate(parts).take(np.argsort(lots)[:most]), int(chunk.indices[-1]) + 1
+                kept = firsts()
+                parts, lots, groups = [data.concatenate(parts).take(kept)], lots[kept], groups[kept]
+        return data.concatenate(parts).take(firsts()), totals
 
     def head(self, rows: int) -> Batch:
         """The first rows, or all if there are fewer, before there is a model to check them against."""

@@ -12,6 +12,7 @@ from keras import tree
 
 from kerascov._src.core.context import RunContext
 from kerascov._src.core.errors import InputError, warnings_collected
+from kerascov._src.core.judgement import FAILED, PASSED
 from kerascov._src.measure.coverage.criterion import Criterion
 from kerascov._src.measure.coverage.tracker import Tracker
 from kerascov._src.problem import data
@@ -192,12 +193,12 @@ def check_criterion(criterion: Criterion, model: Any, x: Any, reference: Any = N
 
 
 def assert_no_worse(old: Any, new: Any, x: Any = None, y: Any = None, threat: Any = None, **options: Any) -> None:
-    """Raise an AssertionError that says what fell, if `new` is worse than `old` by the test of `kc.compare`.
+    """Raise an AssertionError unless `kc.compare` passes `new`. It says what got worse, or what would decide it.
 
     Args:
         old: A model, or an audit, which may be the path of its JSON file.
         new: A model if `old` is one, and else an audit. Two audits need no data.
-        **options: Further arguments of `kc.compare`.
+        **options: Further arguments of `kc.compare`. Two audits take `least_loss`.
 
     Example:
         ```python
@@ -206,16 +207,23 @@ def assert_no_worse(old: Any, new: Any, x: Any = None, y: Any = None, threat: An
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     audits = [isinstance(one, Audit | str | os.PathLike) for one in (old, new)]
-    if any(audits) and (not all(audits) or options or any(given is not None for given in (x, y, threat))):
+    if any(audits) and (
+        not all(audits) or set(options) - {"least_loss"} or any(given is not None for given in (x, y, threat))
+    ):
         raise InputError("Give two models with their data, or two audits alone. kc.load_model opens a model's file.")
     if all(audits):
         before, after = (one if isinstance(one, Audit) else Audit.load(one) for one in (old, new))
-        found: Any = before.compare(after)
+        found: Any = before.compare(after, **options)
         if doubt := not_compared(found):
             raise InputError(doubt)
     else:
         found = compare(old, new, x, y, threat, **options)
-    if found.worse:
-        frame = found.changes if all(audits) else found.to_frame()
-        table = frame[frame.verdict == "worse"][["under", "class", "inputs", "old", "new"]].round(3)
-        raise AssertionError(f"{found.verdict}\n{table.to_string(index=False)}")
+    if found.status != PASSED:
+        raise AssertionError(
+            "\n".join(
+                [
+                    f"The comparison {'failed' if found.status == FAILED else 'is inconclusive'}. {found.verdict}",
+                    *found.reasons,
+                ]
+            )
+        )

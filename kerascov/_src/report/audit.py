@@ -1,10 +1,9 @@
-"""`audit`: every measurement of a model, sized to a time budget, and its result."""
+"""The result of `audit`, and its files."""
 
 import dataclasses
 import functools
 import json
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,25 +11,17 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from kerascov._src.core import storage
-from kerascov._src.core.context import Cost, RunContext
-from kerascov._src.core.errors import InputError, one_of, real_number, warn, warnings_collected
-from kerascov._src.problem import data, frames
-from kerascov._src.problem.checks import keras_model
-from kerascov._src.problem.cluster import connected
-from kerascov._src.problem.problem import Problem
+from kerascov._src.core import judgement, storage
+from kerascov._src.core.context import Cost
+from kerascov._src.core.errors import InputError, one_of
+from kerascov._src.core.judgement import PASSED
 from kerascov._src.problem.recipe import Declaration, Recipe
-from kerascov._src.problem.source import Source
-from kerascov._src.problem.threats.base import ThreatModel, is_averaged, named_threats
-from kerascov._src.report import changes, clean_pass, page, slices, weak_classes, wording
-from kerascov._src.report.gallery import Names
+from kerascov._src.report import conditions, page, pairing, slices, weak_classes, wording
+from kerascov._src.report.changes import Judgement, LeastLoss, checked_loss
 from kerascov._src.report.record import Record, upgrade
-from kerascov._src.report.slices import metadata_of, untested_columns
-from kerascov._src.report.stages import OtherThreats, Planner, Stages
-from kerascov._src.search.evaluation.evaluate import Evaluator
 
-_KIND, _VERSION = "audit", 5
-_SUMMARY = ("verdict", "advice", "labels", "clean_accuracy", "robust_accuracy", "worse")
+_KIND, _VERSION = "audit", 6
+_SUMMARY = ("status", "reasons", "verdict", "advice", "labels", "clean_accuracy", "robust_accuracy", "worse")
 _TABLES = ("least_sure", "slices", "suspect_labels")
 
 
@@ -47,10 +38,33 @@ class Audit:
 
     _record: Record
     _before: Record | None = None
+    _least_loss: LeastLoss = None
+
+    @functools.cached_property
+    def _rulings(self) -> list[judgement.Ruling]:
+        record, since = self._figures, self._since
+        own = [] if since and not record.settings.require else record.every_head
+        found = [(one.model.head, ruling) for one in own for ruling in conditions.rulings(one)]
+        named = [one._replace(reason=f"Head {head!r}: {one.reason}") if head else one for head, one in found]
+        return named + (since.rulings if since else [])
+
+    @property
+    def status(self) -> str:
+        """Either "passed", "failed" or "inconclusive", for all heads together.
+
+        It is about `require` if that was given, and otherwise about whether the model held up. After `compare`, it is
+        about `require` and whether the model got worse.
+        """
+        return judgement.status_of(self._rulings)
+
+    @property
+    def reasons(self) -> list[str]:
+        """What failed, or else what would decide it. A pass has none."""
+        return judgement.reasons(self._rulings)
 
     @property
     def clean_accuracy(self) -> float:
-        """On `plan["measured"]` inputs."""
+        """On `plan["measured"]` inputs. Of several heads, this and the other figures are about the worst one."""
         return self._record.accuracy.value
 
     @property
@@ -60,7 +74,7 @@ class Audit:
 
     @property
     def robust_accuracy(self) -> float:
-        """Under fresh attack, on `plan.attacked` inputs. Undecided ones do not count; if all are, it is NaN."""
+        """Under fresh attack, on `plan["attacked"]` inputs. Undecided ones do not count; if all are, it is NaN."""
         return _number(self._record.robustness.value)
 
     @property
@@ -92,7 +106,7 @@ class Audit:
         """
         found, name = self._record.robustness, self._record.settings.first
         means = {one.name: one.mean_accuracy for one in self._record.threats}
-        rows = [(name, found.inputs, found.correct / found.inputs, means.get(name), found.value, *found.interval)]
+        rows = [(name, found.inputs, found.clean, means.get(name), found.value, *found.interval)]
         for one in self._record.threats:
             if one.name != name:
                 rows.append(
@@ -104,9 +118,23 @@ class Audit:
 
     @property
     def metrics(self) -> dict[str, tuple[float, float]]:
-        """A task's own figures on the attacked inputs, as (clean, attacked). The accuracies are its pass rates."""
+        """Each metric on the attacked inputs, as (clean, attacked). A task's accuracies are its pass rates."""
         stored = self._record.robustness.metrics
         return {name: (_number(clean), _number(attacked)) for name, (clean, attacked) in stored.items()}
+
+    def to_frame(self) -> Any:
+        """A row for each `head` and `metric`, `under` each threat and "clean", for all inputs or for one `class`.
+
+        `value` lies between `low` and `high` at 95%, and `clean` is the figure of the same inputs without the threat.
+        """
+        rows = [
+            vars(one) | {"head": record.model.head, "class": "all" if one.part is None else one.part}
+            for record in self._record.every_head
+            for one in wording.accuracies(record) + record.metrics
+        ]
+        figures = ["value", "low", "high", "clean"]
+        frame = pd.DataFrame(rows, columns=["head", "metric", "under", "class", "inputs", *figures])
+        return frame.astype(dict.fromkeys(figures, float))
 
     @property
     def features(self) -> Any:
@@ -147,36 +175,41 @@ class Audit:
         return self._record.withheld()
 
     @functools.cached_property
-    def _changes(self) -> list[changes.Change]:
-        return changes.changes_between(self._before, self._record) if self._before else []
+    def _since(self) -> Judgement | None:
+        return pairing.judged(self._before, self._record, self._least_loss) if self._before else None
 
     @property
     def changes(self) -> Any:
         """After `compare`, a data frame of what changed, as `Comparison.to_frame()` gives it."""
-        return changes.as_frame(self._changes)
+        return (self._since or Judgement([])).frame(metrics=False)
+
+    @property
+    def changed_metrics(self) -> Any:
+        """After `compare`, a data frame of the other metrics, as `Comparison.metrics` is."""
+        return (self._since or Judgement([])).frame(metrics=True)
 
     @property
     def worse(self) -> bool | None:
-        """After `compare`, whether accuracy has fallen beyond doubt. None if nothing could be compared."""
-        return bool(changes.fallen(self._changes)) if self._changes else None
+        """After `compare`, whether a figure got worse beyond doubt. None if nothing could be compared."""
+        return bool(self._since.fallen) if self._since and self._since.rows else None
 
     @property
     def verdict(self) -> str:
         """The headline and the main figures, in words."""
-        sentences = wording.verdict(self._figures), *wording.other_threats(self._figures)
-        worse = "{1}. {2} ".format(*changes.verdict(self._changes)) if self.worse else ""
-        return f"{worse}{wording.grade(self._figures)[1]}. {' '.join(sentences)}"
+        since = ["{1}. {2}".format(*self._since.words)] if self._since and self._since.status != PASSED else []
+        return " ".join([*since, *map(wording.in_full, self._figures.every_head)])
 
     @property
     def advice(self) -> list[str]:
         """What to do next."""
-        return wording.advice(self._figures)
+        return wording.advice(self._figures, self._since)
 
     @property
     def warnings(self) -> list[str]:
         """Reasons to doubt the figures."""
-        compared = changes.differences(self._before, self._record) if self._before else []
-        return [*filter(None, [self._record.near_chance]), *self._record.warnings, *compared]
+        own = (message for one in self._record.every_head for message in (one.near_chance, *one.warnings) if message)
+        compared = pairing.differences(self._before.head_like(self._record), self._record) if self._before else []
+        return list(dict.fromkeys([*own, *compared]))
 
     @property
     def plan(self) -> dict[str, int]:
@@ -186,20 +219,25 @@ class Audit:
     @property
     def cost(self) -> Cost:
         """The passes and seconds that the audit took."""
-        return self._record.cost
+        return sum((one.cost for one in self._record.heads), self._record.cost)
 
     @property
     def stop_reason(self) -> str | None:
         """None, "time_limit" or "interrupted"."""
-        return self._record.stop_reason
+        return next(filter(None, (one.stop_reason for one in self._record.every_head)), None)
 
-    def compare(self, after: "Audit") -> "Audit":
-        """`after`, with this audit beside it as the state before. Its `worse` and `changes` say what fell."""
+    def compare(self, after: "Audit", *, least_loss: LeastLoss = None) -> "Audit":
+        """`after`, with this audit beside it as the state before. Its `status` and `changes` say what fell.
+
+        Args:
+            least_loss: As for `kc.compare`.
+        """
         if not isinstance(after, Audit):
             raise InputError(
                 f"compare takes another audit; got {type(after).__name__}. Open a file with kc.Audit.load."
             )
-        return dataclasses.replace(after, _before=self._record)
+        checked_loss(least_loss, [one.metric for head in after._record.every_head for one in head.metrics])
+        return dataclasses.replace(after, _before=self._record, _least_loss=least_loss)
 
     def to_dict(self, examples: bool = False) -> dict[str, Any]:
         """What the JSON file holds. Only with `examples` does it have the records and texts that the page shows."""
@@ -207,15 +245,16 @@ class Audit:
         summary["robust_accuracy"] = self._record.robustness.value  # JSON has no NaN
         record = self._record if examples else self._figures
         before = self._before and (self._before if examples else self._before.withheld()).to_dict()
-        return {"kind": _KIND, "version": _VERSION, **summary, **record.to_dict(), "before": before}
+        since = {"before": before, "least_loss": self._least_loss}
+        return {"kind": _KIND, "version": _VERSION, **summary, **record.to_dict(), **since}
 
     def to_html(self) -> str:
         """One page that needs no other file and runs no script. It shows examples from the data."""
-        return page.render("page.html", self._record, self._before, self._changes, self.warnings)
+        return page.render("page.html", self._record, self._before, self._since, self)
 
     def to_markdown(self) -> str:
         """A summary for a pull request."""
-        return page.render("summary.md", self._figures, self._before, self._changes, self.warnings)
+        return page.render("summary.md", self._figures, self._before, self._since, self)
 
     def save(self, path: storage.PathLike, table: str = "least_sure", *, examples: bool = False) -> Path:
         """Write the page (.html), its summary (.md), every figure (.json), or a table (.csv).
@@ -239,7 +278,8 @@ class Audit:
             stored = json.loads(Path(path).read_bytes())
             if stored["kind"] == _KIND and stored["version"] > _VERSION:
                 raise InputError(f"{path} has format version {stored['version']}. Upgrade kerascov to read it.")
-            loaded = cls(upgrade(stored), upgrade(stored["before"]) if stored["before"] else None)
+            before = upgrade(stored["before"]) if stored["before"] else None
+            loaded = cls(upgrade(stored), before, stored.get("least_loss"))
             loaded.to_html()
         except InputError:
             raise
@@ -249,7 +289,7 @@ class Audit:
 
     def __repr__(self) -> str:
         before = [f"Before: {wording.verdict(self._before)}"] if self._before else []
-        before += ["{1}. {2}".format(*changes.verdict(self._changes))] if self.worse is False else []
+        before += ["{1}. {2}".format(*self._since.words)] if self._since and self._since.status == PASSED else []
         return "\n".join([self.verdict, *before, *(f"- {step}" for step in self.advice)])
 
     def _repr_html_(self) -> str:
@@ -266,13 +306,10 @@ def declared_in(audit: Audit) -> Declaration:
     return Declaration(about.threshold, None, Recipe.from_dict(about.recipe) if about.recipe else None)
 
 
-def classes_in(audit: Audit) -> list[weak_classes.ClassRow]:
-    return audit._record.classes
-
-
 def not_compared(audit: Audit) -> str | None:
-    """Why a gate cannot pass this audit, although nothing was seen to fall since the one before."""
-    if audit.worse or not audit._before or not (reason := changes.left_out(audit._before, audit._record)):
+    """Why the two audits cannot show that the model is no worse, whatever the model."""
+    before = audit._before and audit._before.head_like(audit._record)
+    if audit.worse or not before or not (reason := pairing.left_out(before, audit._record)):
         return None
     return f"Cannot tell whether the model got worse. {reason} Audit both models in the same way."
 
@@ -282,126 +319,3 @@ def of_command(audit: Audit, command: str, commands: dict[str, Any]) -> Audit:
     record = audit._record
     settings = dataclasses.replace(record.settings, command=command, commands=commands)
     return Audit(record.replace(settings=settings))
-
-
-FIRST_SHARE = 0.7
-
-
-def audit(
-    model: Any,
-    x: Any,
-    y: Any = None,
-    threat: ThreatModel | Sequence[ThreatModel] | Mapping[str, ThreatModel] | None = None,
-    *,
-    reference: Any = None,
-    slices: Any = None,
-    time_limit: float | None = 120,
-    first_share: float = FIRST_SHARE,
-    plan: dict[str, int] | None = None,
-    class_names: Sequence[str] | None = None,
-    input_names: Sequence[str] | None = None,
-    name: str | None = None,
-    batch_size: int | None = None,
-    seed: int = 0,
-    ray: str | None = None,
-    verbose: bool = False,
-) -> Audit:
-    """Find what a model gets wrong, clean and under each threat, and report it on one page.
-
-    Each part takes a random sample that suits the model's speed, and the result says how large it was.
-
-    Args:
-        threat: One, a list, or a dict by name. The first is audited in full, and is the one that `robust_accuracy`
-            is about. The others meet the quick attacks or a sweep, and the result's `threats` has their figures.
-        reference: Training inputs, for surprise and the range criteria.
-        slices: Metadata with a row for each input, in order, as a data frame or a dict of columns. The result lists the
-            values and ranges on which the model is weak. By default a table's own columns are used.
-        time_limit: Seconds, once a dataset has been read. An input whose attack it cuts short is undecided, never
-            robust. With None, the standard cascade runs to its end.
-        first_share: The share of the time limit that the first of several threats may take. The others get the rest.
-        plan: Fixes sizes instead: the inputs "measured", "attacked", on the "curve" and of the "reference", the
-            candidates to "fuzz", the survivors to have "certified",
-            the attacks' "effort" from 0 to 4, and the masking "checks", 0 or 1. Under the name
-            of a further threat, it gives that threat's inputs. An earlier audit's `plan`, with `time_limit=None`,
-            repeats it.
-        class_names: What the page calls each class, or a task's outputs, its labels or the classes of its masks.
-        input_names: What the page calls each input.
-        name: What the page calls the model.
-        ray: "local", or a Ray cluster's address, for the attacks. To use its speed, raise the sizes with `plan`.
-
-    Returns:
-        An `Audit`.
-
-    Example:
-        ```python
-        report = kc.audit(model, x, y, threat, time_limit=10)
-        report.verdict, report.slices, report.suspect_labels
-        report.save("report.html")
-        ```
-    """
-    threats = named_threats(threat)
-    run = RunContext(time_limit, seed, verbose, connected(ray))
-    # A first threat that has a mean accuracy is swept too.
-    others = {name: one for at, (name, one) in enumerate(threats.items()) if at or is_averaged(one)}
-    schedule, share = Planner(run, plan or {}, others), real_number("first_share", first_share, 0.1, 1)
-    streamed = data.is_stream(x) or data.is_stream(reference)
-    with warnings_collected() as doubts:
-        # A threat that knows the columns reads the data for all.
-        encoding = next(filter(None, (one.encoding for one in threats.values())), None)
-        x = x if encoding else frames.in_order_for(keras_model(model), data.unpack(reference)[0], x)
-        source = Source(model, x, y, encoding)
-        problems = {key: Problem(model, source, None, one, batch_size=batch_size) for key, one in threats.items()}
-        for argument, given in (("slices=", slices), ("input_names=", input_names)):
-            if given is not None:
-                source.check_joinable(argument)
-        for one in problems.values():
-            one.check_mask()
-        drawn, total = source.sample(schedule.most("measured"), run.seed)
-        samples = {key: one.checked(drawn) for key, one in problems.items()}
-        problem, sample = next(iter(problems.values())), next(iter(samples.values()))
-        if sample.y is None:
-            clean_pass.check_classifies(problem)
-        class_names, input_names = problem.names(class_names, input_names)
-        names = Names(class_names, problem.classes or problem.objective.parts, input_names, total, sample.indices)
-        metadata = metadata_of(slices, x, total)
-        if slices is not None and sample.y is None:
-            raise InputError("Slices need labels, to tell where the model is wrong. Give labels, or leave slices out.")
-        if reference is not None:
-            reference = Source(model, reference, None, encoding).sample(schedule.most("reference"), run.seed)[0]
-        if streamed:  # a large folder may take longer to read than the whole time limit
-            run.resume_from(Cost())
-        as_given = threats, name, time_limit, isinstance(threat, Sequence), slices is not None
-        stages = Stages(Evaluator(problem, run), schedule, sample, total, names, *as_given)
-
-        with run.within(share if others else 1):
-            stages.attack_quickly()
-            stages.measure(reference, metadata)
-            untested = [] if slices is None else untested_columns(metadata)
-            stages.try_other_budgets()
-            stages.measure_flatness()
-            stages.fuzz()
-            stages.rank_features()
-            if problem.objective.metric:  # it needs each input's worst point, so a proof must not spare any the attacks
-                stages.attack_survivors()
-                stages.prove()
-            else:
-                stages.prove()
-                stages.attack_survivors()
-            stages.finish_curve()
-            stages.conclude()
-        rest = OtherThreats(problems, samples, names, run, schedule)
-        stages.further = rest.measure({} if stages.near_chance else others)  # data that does not fit is mended first
-
-    record = Record.of(
-        stages,
-        near_chance=stages.near_chance,
-        warnings=list(dict.fromkeys([*stages.verdict.warnings, *rest.warnings, *doubts])),
-        notes=stages.clean.notes + stages.notes + untested,
-        stop_reason=run.stop_reason or stages.verdict.stop_reason,
-        cost=run.cost,
-    )
-    result = Audit(record)
-    # A column that could not be tested casts no doubt on the figures, so the record has it as a note.
-    for message in [*result.warnings, *untested]:
-        warn(message)
-    return result

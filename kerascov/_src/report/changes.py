@@ -1,32 +1,39 @@
-"""Whether a new model or audit is worse than an old one: the rows of a comparison, their tests, and their words."""
+"""Whether a new model is worse than an old one: the rows of a comparison, their tests, and their words."""
 
 import dataclasses
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
-from kerascov._src.core.statistics import ALPHA, FEWEST, fisher_test, holm, sign_flip_test, sign_test
-from kerascov._src.problem.recipe import Recipe
-from kerascov._src.report import weak_classes, wording
-from kerascov._src.report.record import Record
-from kerascov._src.report.stages import FurtherThreat
+from kerascov._src.core import judgement
+from kerascov._src.core.errors import InputError, Remedy, real_number
+from kerascov._src.core.judgement import FAILED, INCONCLUSIVE, PASSED, Ruling
+from kerascov._src.core.statistics import ALPHA, fisher_test, holm, sign_flip_test, sign_test
+from kerascov._src.measure.resampling import Difference
+from kerascov._src.report import terms, weak_classes
+from kerascov._src.search.evaluation.answers import CLEAN, Answers
 
-CLEAN = "clean"
-LEAST_LOSS = 0.005
-_OVERALL_SHARE = 0.4  # of the error rate. The classes share the rest
+#: One number for all metrics, or one for each by name. None leaves the defaults.
+LeastLoss = float | Mapping[str, float] | None
+
+# The least loss that matters: half a point or a quarter of the error, and for an error a twentieth of itself.
+_LEAST, _OF_THE_ERROR, _LEAST_RISE, _LEAST_CALIBRATION = 0.005, 0.25, 0.05, 0.02
+# A pass must rule out such a loss: of overall accuracy, and of anything else.
+_LARGE_OVERALL, _LARGE = 0.05, 0.2
+_SHARES = {"overall": 0.35, "class": 0.45, "metric": 0.15, "part": 0.05}  # of the error rate
+_FEWEST = 15  # with fewer inputs, not even the same answers rule out a large loss
 _FEWEST_CHANGED = 5  # with fewer, no outcome is significant, so the test takes no share
-_LARGE_LOSS = 0.05
 _NAMED = 3
 
 
 @dataclass(frozen=True)
 class Change:
-    """One test of whether a figure fell."""
+    """One test of whether a figure got worse."""
 
     under: str  # "clean", or a threat's name
     class_: str | None  # None for all inputs together
@@ -35,240 +42,272 @@ class Change:
     new: float
     low: float
     high: float
-    lost: Any  # None, as is `gained`, if the inputs could not be paired
+    lost: Any  # None, as is `gained`, for a metric or if the inputs could not be paired
     gained: Any
     p_value: float
     adjusted: float = 1.0
     verdict: str = ""
+    metric: str = "accuracy"
+    better: int = 1
+    grain: float = 0.0  # a change that rounding may cause
+    undecided: int = 0
+    head: str = ""
+
+    @property
+    def kind(self) -> str:
+        kinds = ("overall", "class") if self.metric == "accuracy" else ("metric", "part")
+        return kinds[self.class_ is not None]
+
+    @property
+    def key(self) -> str:
+        """Its name in `least_loss`."""
+        return "recall" if self.kind == "class" else self.metric
+
+    @property
+    def subject(self) -> str:
+        return terms.subject(self.metric, self.class_, self.under) + (
+            f" of the head {self.head!r}" if self.head else ""
+        )
+
+    def loss(self, change: float) -> float:
+        """In points for a share, and otherwise relative to the old figure."""
+        lost = -self.better * change
+        return lost if terms.is_share(self.metric) else (lost - self.grain) / max(abs(self.old), 1e-30)
+
+    @property
+    def possible_loss(self) -> float:
+        return max(self.loss(self.low), self.loss(self.high))
 
 
 def on_average(threat: str) -> str:
     return f"{threat} on average"
 
 
-def paired(under: str, old: np.ndarray, new: np.ndarray, labels: Any, names: Sequence[str]) -> list[Change]:
-    """From whether each model is right on each input, or how often. `labels` is None for a task without classes."""
+def paired(under: str, old: Answers, new: Answers, labels: Any, names: Sequence[str], weights: Any) -> list[Change]:
+    """The accuracies. `labels` is None for a task without classes."""
+    open_ = [np.zeros(len(one.held), bool) if one.undecided is None else one.undecided for one in (old, new)]
 
-    def row(name: str | None, old: np.ndarray, new: np.ndarray) -> Change:
-        change = new.astype(float) - old
-        count, lost, gained = len(old), int((change < 0).sum()), int((change > 0).sum())
-        # Agresti and Min's interval, which adds half an input to each cell.
-        middle = change.sum() / (count + 2)
-        error = math.sqrt((change @ change + 1) / (count + 2) - middle**2) / math.sqrt(count + 2)
-        p = sign_test(lost, gained) if old.dtype == bool else sign_flip_test(change)
-        return Change(under, name, count, float(old.mean()), float(new.mean()), *_ends(middle, error), lost, gained, p)
+    def row(name: str | None, rows: Any) -> Change:
+        was, now, share = old.held[rows], new.held[rows], weights[rows] / weights[rows].mean()
+        change = now.astype(float) - was
+        # An undecided input shows neither a loss nor that there is none.
+        at_best, at_worst = change + open_[1][rows], change - open_[0][rows]
+        lost, gained = int((at_best < 0).sum()), int((at_best > 0).sum())
+        exact = was.dtype == bool and not np.ptp(share)
+        p = sign_test(lost, gained) if exact else max(sign_flip_test(share * at_best), 0.5**lost)
+        means = float(np.mean(share * was)), float(np.mean(share * now))
+        ends = _ends(at_worst, share)[0], _ends(at_best, share)[1]
+        undecided = int((open_[0] | open_[1])[rows].sum())
+        return Change(under, name, len(was), *means, *ends, lost, gained, p, undecided=undecided)
 
     classes: Any = [] if labels is None else np.unique(labels)
-    return [row(None, old, new), *(row(names[c], old[labels == c], new[labels == c]) for c in classes)]
+    return [row(None, slice(None)), *(row(names[c], labels == c) for c in classes)]
 
 
-def unpaired(under: str, name: str | None, old: tuple[float, int], new: tuple[float, int]) -> Change:
-    """From each model's (accuracy, inputs) alone, which needs a larger loss to be sure."""
-    counts = [(round(share * count), count) for share, count in (old, new)]
-    shares = [(right + 1) / (count + 2) for right, count in counts]  # Agresti and Caffo's interval
-    error = math.sqrt(sum(p * (1 - p) / (count + 2) for p, (_, count) in zip(shares, counts, strict=True)))
-    ends, p = _ends(shares[1] - shares[0], error), float(fisher_test(*counts[1], *counts[0]))
-    return Change(under, name, min(old[1], new[1]), old[0], new[0], *ends, None, None, p)
+def _ends(change: np.ndarray, share: np.ndarray) -> tuple[float, float]:
+    """Agresti and Min's interval, but wide enough for a change so rare that no input showed it."""
+    count, mean = share.sum() ** 2 / (share @ share), float(np.mean(share * change))
+    middle, square = count * mean / (count + 2), count * np.mean(np.square(share * change)) / np.mean(share**2)
+    error = 1.96 * math.sqrt(max((square + 1) / (count + 2) - middle**2, 0) / (count + 2))
+    unseen = 1 - ALPHA ** (1 / count)
+    return max(min(middle - error, mean - unseen), -1), min(max(middle + error, mean + unseen), 1)
 
 
-def _ends(middle: float, error: float) -> tuple[float, float]:
-    return max(middle - 1.96 * error, -1), min(middle + 1.96 * error, 1)
+def unpaired(under: str, name: str | None, old: weak_classes.Count, new: weak_classes.Count) -> Change:
+    """From each model's counts alone, which needs a larger loss to be sure."""
+    shares = [(one.held + 1) / (one.inputs + 2) for one in (old, new)]  # Agresti and Caffo's interval
+    error = 1.96 * math.sqrt(sum(p * (1 - p) / (one.inputs + 2) for p, one in zip(shares, (old, new), strict=True)))
+    low = max(shares[1] - shares[0] - error - old.undecided / old.inputs, -1)
+    high = min(shares[1] - shares[0] + error + new.undecided / new.inputs, 1)
+    p = float(fisher_test(new.held + new.undecided, new.inputs, old.held, old.inputs))
+    figures = old.held / old.inputs, new.held / new.inputs, low, high, None, None, p
+    return Change(under, name, min(old.inputs, new.inputs), *figures, undecided=old.undecided + new.undecided)
 
 
-def judged(rows: list[Change], least_loss: float = LEAST_LOSS) -> list[Change]:
-    """With verdicts. All rows share one error rate, so equally good models are called worse at most that often."""
-    changed = np.array([row.inputs if row.lost is None else row.lost + row.gained for row in rows])
-    tested, overall = changed >= _FEWEST_CHANGED, np.array([row.class_ is None for row in rows])
-    weights = np.where(
-        overall,
-        _OVERALL_SHARE / max((tested & overall).sum(), 1),
-        (1 - _OVERALL_SHARE) / max((tested & ~overall).sum(), 1),
+def of_metric(under: str, found: Difference, names: Sequence[str], limit: float) -> Change:
+    """`limit` is the task's tolerance, if the metric is an error."""
+    figures = terms.part_name(found.part, names), found.inputs, found.old, found.new, found.low, found.high
+    return Change(
+        under, *figures, None, None, found.p_value, metric=found.metric, better=found.better, grain=1e-4 * limit
     )
-    adjusted = np.ones(len(rows))
-    adjusted[tested] = holm(np.array([row.p_value for row in rows])[tested], weights[tested])
 
-    def verdict(row: Change, p: float) -> str:
-        if p <= ALPHA and row.old - row.new > least_loss + 1e-12:
+
+def checked_loss(least_loss: LeastLoss, metrics: Sequence[str] | None = None) -> dict[str, float]:
+    """By the name of each metric, and under "" for all."""
+    stated = least_loss if isinstance(least_loss, Mapping) else {} if least_loss is None else {"": least_loss}
+    known = list(dict.fromkeys(["accuracy", "recall", *(metrics or ())]))
+    for name in () if metrics is None else set(stated) - {"", *known}:
+        raise InputError(f"least_loss names {name!r}, which is not compared. Choose among {', '.join(known)}.")
+    return {name: real_number("least_loss", loss, 0) for name, loss in stated.items()}
+
+
+class Judgement:
+    """All the tests of one comparison. They share one error rate, so equally good models fail at most that often.
+
+    Args:
+        absent: The classes of each head that the data lacks.
+        doubts: What else stands in the way of a pass.
+    """
+
+    def __init__(
+        self, rows: list[Change], least_loss: LeastLoss = None, absent: Any = None, doubts: Sequence[str] = ()
+    ) -> None:
+        rows = [row for row in rows if not math.isnan(row.new - row.old)]
+        self.accepted = checked_loss(least_loss, [row.metric for row in rows])
+        judged = zip(rows, _adjusted(rows), strict=True)
+        self.rows = [dataclasses.replace(row, adjusted=float(p), verdict=self._verdict(row, p)) for row, p in judged]
+        self._pooled: list[str] = []
+        self.rulings = [Ruling(FAILED, sentence(row)) for row in self.fallen]
+        self.rulings += [Ruling(INCONCLUSIVE, one) for one in (*doubts, *self._open_questions(absent or {}))]
+        self.rulings += [Ruling(PASSED)] if rows else []
+        self.status = judgement.status_of(self.rulings)
+
+    def _stated(self, row: Change) -> float | None:
+        return self.accepted.get(row.key, self.accepted.get(""))
+
+    def _least(self, row: Change) -> float:
+        if (stated := self._stated(row)) is not None:
+            return stated
+        if row.metric == "calibration_error":
+            return _LEAST_CALIBRATION
+        if terms.is_share(row.metric):
+            return min(_LEAST, _OF_THE_ERROR * (1 - row.old))
+        return _LEAST_RISE if row.better < 0 else _LEAST
+
+    def _large(self, row: Change) -> float:
+        return (_LARGE_OVERALL if row.kind == "overall" else _LARGE) + (self._stated(row) or 0)
+
+    def _verdict(self, row: Change, adjusted: float) -> str:
+        if row.metric == "alerts_per_1000":  # fewer are not better if they are the true ones
+            return "not judged"
+        if adjusted <= ALPHA and row.loss(row.new - row.old) > self._least(row) + 1e-12:
             return "worse"
-        return "too few" if row.inputs < FEWEST else "not worse"
+        if row.inputs < _FEWEST:
+            return "too few"
+        return "not worse" if row.possible_loss <= self._large(row) + 1e-12 else "unsure"
 
-    return [
-        dataclasses.replace(row, adjusted=float(p), verdict=verdict(row, p))
-        for row, p in zip(rows, adjusted, strict=True)
-    ]
+    def _open_questions(self, absent: dict[str, list[str]]) -> Iterator[str]:
+        groups: dict[tuple[str, str, str], list[Change]] = {}
+        for row in self.rows:
+            # A class's precision only restates the other classes' losses.
+            if row.verdict != "not judged" and (row.kind, row.metric) != ("part", "precision"):
+                groups.setdefault((row.head, row.under, row.metric), []).append(row)
+        for (head, under, metric), rows in groups.items():
+            small = _small([row for row in rows if row.class_ is not None])
+            # A small class is not pooled if luck would hardly make any of them look as bad.
+            apart = [row for row in small if row.p_value * len(small) <= weak_classes.UNLIKELY]
+            for row in rows:
+                if (row not in small or row in apart) and row.possible_loss > self._large(row) + 1e-12:
+                    yield _doubt(row, self._large(row))
+            lacking = absent.get(head, []) if (under, metric) == (CLEAN, "accuracy") else []
+            if (pool := [row for row in small if row not in apart]) or lacking:
+                yield from self._judge_pool(pool, lacking)
+
+    def _judge_pool(self, pool: list[Change], lacking: list[str]) -> Iterator[str]:
+        names, sizes = [*(str(row.class_) for row in pool), *lacking], np.array([row.inputs for row in pool])
+        if sizes.sum() < _FEWEST:
+            where = terms.where(pool[0].under) if pool else ""
+            yield f"{_FEWEST} inputs or more are needed to judge {weak_classes.in_words(names)}{where}."
+            return
+        losses = np.array([(row.loss(row.new - row.old), row.possible_loss) for row in pool])
+        possible = (sizes @ losses[:, 0] + np.linalg.norm(sizes * (losses[:, 1] - losses[:, 0]))) / sizes.sum()
+        if possible > self._large(pool[0]):
+            yield f"More inputs are needed to rule out a large loss in {weak_classes.in_words(names)}."
+        self._pooled = self._pooled or names
+
+    @property
+    def fallen(self) -> list[Change]:
+        """Overall figures first, then the largest losses."""
+        worse = (row for row in self.rows if row.verdict == "worse")
+        return sorted(worse, key=lambda row: (row.kind != "overall", row.kind == "part", -row.loss(row.new - row.old)))
+
+    @property
+    def gains(self) -> list[Change]:
+        risen = (row for row in self.rows if row.kind == "overall" and row.low > 0 and row.new - row.old > _LEAST)
+        return sorted(risen, key=lambda row: row.old - row.new)
+
+    @property
+    def is_trade(self) -> bool:
+        return bool(self.fallen and self.gains)
+
+    @property
+    def acceptance(self) -> str:
+        """How to state that the losses are accepted."""
+        losses = {row.key: 0.0 for row in self.fallen}
+        for row in self.fallen:
+            losses[row.key] = max(losses[row.key], math.ceil(100 * row.loss(row.new - row.old)) / 100)
+        losses = self.accepted | losses
+        flag = ",".join(f"{name}={loss:g}".removeprefix("=") for name, loss in losses.items())
+        return (
+            f"If the gain is worth the loss, accept it with {Remedy(f'least_loss={losses}', f'--least-loss {flag}')}."
+        )
+
+    @property
+    def words(self) -> tuple[str, str, str]:
+        """(tone, headline, what changed or what would decide it)."""
+        worse, gains = self.fallen, [sentence(row, "rose") for row in self.gains[:_NAMED]]
+        fell = [*map(sentence, worse[:_NAMED])]
+        fell += [f"In all, {len(worse):,} figures got worse."] if len(worse) > _NAMED else []
+        if self.is_trade:
+            return (
+                "mixed",
+                "A trade: better in one way and worse in another",
+                " ".join([*gains, *fell, self.acceptance]),
+            )
+        if worse:
+            return "bad", "Worse than before", " ".join(fell)
+        text = [sentence(row, "went") for row in self.rows if row.kind == "overall"]
+        if self.status == INCONCLUSIVE:
+            doubts = judgement.reasons(self.rulings)[:_NAMED]
+            return "unsure", "No verdict: a large loss is not ruled out", " ".join([*doubts, *text])
+        if self._pooled:
+            text.append(f"For want of inputs, {weak_classes.in_words(self._pooled)} could not be judged alone.")
+        accepted = any(row.adjusted <= ALPHA and self._stated(row) for row in self.rows)
+        return "good", "No worse than before" + (", within the accepted loss" if accepted else ""), " ".join(text)
+
+    def shown(self, most: int = 12) -> list[Change]:
+        """The figures of all inputs, and the classes that lost most."""
+        classes = (row for row in self.rows if row.class_ is not None and row.verdict != "too few")
+        ranked = sorted(classes, key=lambda row: (row.verdict != "worse", -row.loss(row.new - row.old)))
+        losing = [row for row in ranked[:most] if row.loss(row.new - row.old) > 0]
+        return [row for row in self.rows if row.class_ is None] + losing
+
+    def frame(self, metrics: bool) -> Any:
+        """Of the accuracies, or of the other metrics."""
+        rows = [row for row in self.rows if (row.metric != "accuracy") == metrics]
+        columns = ["metric", "under", "class", "inputs", "old", "new", "low", "high", "lost", "gained"]
+        columns = (columns[:-2] if metrics else columns[1:]) + ["p_value", "adjusted", "verdict"]
+        listed = [vars(row) | {"class": "all" if row.class_ is None else row.class_} for row in rows]
+        return pd.DataFrame(listed, columns=columns + (["head"] if any(row.head for row in self.rows) else []))
 
 
-def fallen(rows: list[Change]) -> list[Change]:
-    """Overall figures first, then the largest losses."""
-    worse = (row for row in rows if row.verdict == "worse")
-    return sorted(worse, key=lambda row: (row.class_ is not None, row.new - row.old))
+def _adjusted(rows: list[Change]) -> np.ndarray:
+    changed = np.array([row.inputs if row.lost is None else row.lost + row.gained for row in rows])
+    tested = [at for at in np.flatnonzero(changed >= _FEWEST_CHANGED) if rows[at].metric != "alerts_per_1000"]
+    kinds = [rows[at].kind for at in tested]
+    weights = {kind: _SHARES[kind] / kinds.count(kind) for kind in set(kinds)}
+    adjusted = np.ones(len(rows))
+    adjusted[tested] = holm([rows[at].p_value for at in tested], [weights[kind] for kind in kinds])
+    return adjusted
 
 
-def shown(rows: list[Change], most: int = 12) -> list[Change]:
-    """The overall rows, and the classes that lost most."""
-    classes = (row for row in rows if row.class_ is not None and row.verdict != "too few")
-    ranked = sorted(classes, key=lambda row: (row.verdict != "worse", row.new - row.old))
-    return [row for row in rows if row.class_ is None] + [row for row in ranked[:most] if row.new < row.old]
+def _small(classes: list[Change]) -> list[Change]:
+    """Those in which luck alone, at the rate at which these two models differ, would leave a large loss open."""
+    differ = sum((row.lost or 0) + (row.gained or 0) for row in classes) / max(sum(row.inputs for row in classes), 1)
+    luck = 1.96 + special.ndtri(1 - ALPHA / max(len(classes), 1))
+    return [row for row in classes if row.inputs < max(_FEWEST, differ * (luck / _LARGE) ** 2)]
 
 
-def verdict(rows: list[Change]) -> tuple[str, str, str]:
-    """(tone, headline, what fell or what the test can tell)."""
-    if worse := fallen(rows):
-        more = f" In all, {len(worse):,} figures fell." if len(worse) > _NAMED else ""
-        return "bad", "Worse than before", " ".join(map(_sentence, worse[:_NAMED])) + more
-    overall = [row for row in rows if row.class_ is None]
-    text = " ".join(map(_sentence, overall))
-    small = (row for row in rows if row.verdict == "too few" and row.class_ is not None)
-    if few := Counter(row.under for row in small):
-        under = CLEAN if CLEAN in few else next(iter(few))
-        where = "" if under == CLEAN else f" under {under}"
-        text += f" There are too few inputs to judge {few[under]:,} of the classes{where}."
-    if (possible := -min(row.low for row in overall)) > _LARGE_LOSS:
-        doubt = f" There are too few inputs to rule out a loss of {100 * possible:.0f} points."
-        return "unsure", "Not shown to be worse", text + doubt
-    return "good", "No worse than before", text
-
-
-def _sentence(row: Change) -> str:
-    figure = "Clean accuracy" if row.under == CLEAN else f"Accuracy under {row.under}"
-    of = "" if row.class_ is None else f" of the class {row.class_!r}"
-    change = "fell" if row.verdict == "worse" else "went"
+def sentence(row: Change, verb: str = "") -> str:
+    verb = verb or ("fell" if row.new < row.old else "rose")
     counts = "" if row.lost is None else f": {row.lost:,} were lost and {row.gained:,} gained"
-    return f"{figure}{of} {change} from {row.old:.1%} to {row.new:.1%} on {row.inputs:,} inputs{counts}."
+    old, new = (terms.figure(row.metric, value) for value in (row.old, row.new))
+    return f"{row.subject} {verb} from {old} to {new} on {row.inputs:,} inputs{counts}."
 
 
-def as_frame(rows: list[Change]) -> Any:
-    columns = [field.name.removesuffix("_") for field in dataclasses.fields(Change)]
-    frame = pd.DataFrame(map(dataclasses.astuple, rows), columns=columns)
-    return frame.assign(**{"class": ["all" if row.class_ is None else row.class_ for row in rows]})
-
-
-def changes_between(before: Record, after: Record) -> list[Change]:
-    """Empty if no figure of the two can be compared."""
-    labelled = [one.accuracy.labelled for one in (before, after)]
-    if labelled[0] != labelled[1] or judged_otherwise(before, after):
-        return []
-    rows = _clean(before, after) if labelled[1] else []
-    first = after.settings.first
-    if _is_threat_compared(before, after):
-        rows += _paired(first, before, after, _kept(before, after, "robust")) or _robust_counts(first, before, after)
-    for old, new in _further_threats(before, after):
-        under = on_average(new.name) if new.worst else new.name
-        counts = ((one.mean_accuracy if new.worst else one.robust_accuracy, one.inputs) for one in (old, new))
-        rows += _paired(under, before, after, [old.held, new.held]) or [unpaired(under, None, *counts)]
-    return judged(rows) if rows else []
-
-
-def left_out(before: Record, after: Record) -> str | None:
-    """Why some figure of the earlier audit, or clean accuracy, has nothing to be compared with."""
-    if not (before.accuracy.labelled and after.accuracy.labelled):
-        return "Both audits need labels, since a model that gives every input one answer never changes it."
-    if not _is_threat_compared(before, after) or judged_otherwise(before, after):
-        return " ".join(differences(before, after))
-    found = [old for old, _ in _further_threats(before, after)]
-    lost = (one.name for one in before.threats if one.robust_accuracy is not None and one not in found)
-    return next((f"The later audit has no figure for the earlier one's threat {name!r}." for name in lost), None)
-
-
-def _is_threat_compared(before: Record, after: Record) -> bool:
-    return same_threat(before, after) and not any(map(was_cut_short, (before, after)))
-
-
-def _further_threats(before: Record, after: Record) -> list[tuple[FurtherThreat, FurtherThreat]]:
-    """Those that both measured, under whatever name."""
-    old, new = ([one for one in side.threats if one.robust_accuracy is not None] for side in (before, after))
-    return [(was, now) for was in old for now in new if was.identity == now.identity]
-
-
-def _kept(before: Record, after: Record, flag: str) -> list[Any]:
-    return [one.each and getattr(one.each, flag) for one in (before, after)]
-
-
-def _clean(before: Record, after: Record) -> list[Change]:
-    if rows := _paired(CLEAN, before, after, _kept(before, after, "right")):
-        return rows
-    counts = ((one.accuracy.value, one.accuracy.inputs) for one in (before, after))
-    return [unpaired(CLEAN, None, *counts), *_class_counts(CLEAN, before, after, attacked=False)]
-
-
-def _robust_counts(under: str, before: Record, after: Record) -> list[Change]:
-    counts = ((one.robustness.value or 0, one.robustness.inputs) for one in (before, after))
-    return [unpaired(under, None, *counts), *_class_counts(under, before, after, attacked=True)]
-
-
-def _class_counts(under: str, before: Record, after: Record, attacked: bool) -> list[Change]:
-    old, new = (
-        {row.name: (share, count) for row, share, count in weak_classes.counted(one.classes, attacked)}
-        for one in (before, after)
-    )
-    return [unpaired(under, name, old[name], new[name]) for name in new if name in old]
-
-
-def _paired(under: str, before: Record, after: Record, held: list[Any]) -> list[Change]:
-    """Empty unless the audits share most of their inputs. For its first ones, each has digits or shares in `held`."""
-    old, new = before.each, after.each
-    if not (old and new and all(held)) or before.accuracy.of_ != after.accuracy.of_:
-        return []
-    flags = [np.array(list(one)) == "1" if isinstance(one, str) else np.array(one, float) for one in held]
-    indices = [one.index[: len(own)] for one, own in zip((old, new), flags, strict=True)]
-    _, was, now = np.intersect1d(*indices, return_indices=True)
-    labels: Any = np.array(new.class_)[now]
-    has_classes = after.accuracy.labelled and after.model.classifies
-    by_class = has_classes and (labels == np.array(old.class_)[was]).all()
-    same_data = by_class or before.accuracy.data == after.accuracy.data
-    if 2 * len(now) <= min(map(len, flags)) or not same_data:
-        return []
-    return paired(under, flags[0][was], flags[1][now], labels if by_class else None, new.class_names)
-
-
-def same_threat(before: Record, after: Record) -> bool:
-    stated = [record.settings.threat for record in (before, after)]
-    threats = [one if one["eps"] is None else {**one, "text": ""} for one in stated]
-    return threats[0] == threats[1]
-
-
-def was_cut_short(record: Record) -> bool:
-    """Whether its robust accuracy is too low, or unknown, for want of time."""
-    found = record.robustness
-    return found.value is None or (any("stopped early" in one for one in record.warnings) and found.undecided > 0)
-
-
-def judged_otherwise(before: Record, after: Record) -> list[str]:
-    """Why no figure of the two audits can be compared."""
-    old, new = before.model, after.model
-    if old.judged != new.judged:
-        return ["The two audits have different tasks or tolerances, so their pass rates cannot be compared."]
-    notes = []
-    if after.model.classifies and (was := old.threshold or 0.5) != (now := new.threshold or 0.5):
-        notes.append(f"The threshold was {was:g} before and {now:g} after, so the figures cannot be compared.")
-    recipes = [Recipe.from_dict(one.recipe) for one in (old, new) if one.recipe]
-    if len(recipes) == 2 and (parts := recipes[0].differences(recipes[1])):
-        notes.append(f"The two audits differ in their {' and '.join(parts)}, so the figures cannot be compared.")
-    return notes
-
-
-def differences(before: Record, after: Record) -> list[str]:
-    """Why two audits' figures may not be comparable."""
-    notes = []
-    if not same_threat(before, after):
-        notes.append("The two audits have different threats, so their robust accuracies cannot be compared.")
-    elif was_cut_short(before) or was_cut_short(after):
-        notes.append("The attacks of an audit left inputs undecided, so the robust accuracies are not compared.")
-    earlier = {one.name: one.identity for one in before.threats}
-    for one in after.threats:
-        if earlier.get(one.name, one.identity) != one.identity:
-            notes.append(f"The threat {one.name!r} differs between the two audits, so its figures do too.")
-    notes += judged_otherwise(before, after)
-    if (before.accuracy.of_, before.accuracy.data) != (after.accuracy.of_, after.accuracy.data):
-        notes.append("The two audits are of different data, or of different samples of it.")
-    efforts = [record.settings.plan["effort"] for record in (before, after)]
-    if efforts[1] < efforts[0] and wording.effort_matters(after):
-        notes.append(
-            f"The attacks had effort {efforts[0]} before and {efforts[1]} after, of 4. Less effort flatters a model."
-        )
-    elif efforts[1] > efforts[0] and wording.effort_matters(before):
-        notes.append(
-            f"The attacks had effort {efforts[0]} before and {efforts[1]} after, of 4, which alone may lower the "
-            "figure. Give the later audit the earlier one's plan."
-        )
-    return notes
+def _doubt(row: Change, large: float) -> str:
+    unit = " points" if terms.is_share(row.metric) else "%"
+    text = f"{row.subject} may be {100 * row.possible_loss:.0f}{unit} worse, on {row.inputs:,} inputs."
+    if row.undecided > large * row.inputs / 2:
+        return f"{text} The attacks left {row.undecided:,} of them undecided, so allow them more time or effort."
+    return f"{text} {terms.more_inputs(row.inputs, row.loss(row.new - row.old), row.possible_loss, large)}"

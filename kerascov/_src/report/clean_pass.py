@@ -15,6 +15,7 @@ from kerascov._src import backend
 from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import InputError, NotFinite, Remedy
 from kerascov._src.measure.coverage.criteria import resolve
+from kerascov._src.measure.performance import scorer_of
 from kerascov._src.measure.probe import Activations, View, checked
 from kerascov._src.measure.scores import uncertainty
 from kerascov._src.problem import data
@@ -36,7 +37,7 @@ class CleanPass:
     score: np.ndarray  # what to test first has the highest
     margin: np.ndarray  # the label's probability less the best other's; 0 without classes
     scored_by: str  # "deep_gini", or "loss" for a model that gives no probabilities
-    metrics: dict[str, float]
+    statistics: np.ndarray
     surprise: np.ndarray | None
     coverage: coverage.CoverageResult | None
     references: int
@@ -78,11 +79,10 @@ def clean_pass(problem: Problem, rows: data.Batch, reference: data.Batch | None,
         found = data.concatenate([judged(problem.predict_logits(one.x, one.indices), one.y) for one in parts])
         scores, covered, references = None, None, 0
         notes = [f"{why}, so it has no coverage and no surprise."]
-    metrics = objective.metrics(found.pop("statistics"))
     found.pop("trace", None)
     cost = Cost(references + rows.size)
     others: Any = {"surprise": scores, "coverage": covered, "references": references, "notes": notes, "cost": cost}
-    return CleanPass(**found, scored_by=scored_by, metrics=metrics, **others)
+    return CleanPass(**found, scored_by=scored_by, **others)
 
 
 def _label_margin(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -155,14 +155,20 @@ def check_classifies(problem: Problem) -> None:
 
 
 def explain(
-    problem: Problem, rows: data.Batch, predicted: np.ndarray, space: InputSpace, run: RunContext, rest: float
+    problem: Problem, rows: data.Batch, statistics: np.ndarray, space: InputSpace, run: RunContext, rest: float
 ) -> str | None:
     """`rest` is the accuracy outside a weak slice. A reading that only mends that slice is not the right one."""
     x, y = rows.x, rows.y
     if y is None or not problem.classes:
         return None
+    predicted = statistics[:, 1].astype(int)
     accuracy, chance = float(np.mean(predicted == y)), 1 / problem.classes
     floor = chance + _NEAR * (1 - chance)
+
+    def ranking(statistics: np.ndarray) -> float:
+        """With two classes, accuracy depends on the threshold, and only the AUC shows what the model can tell apart."""
+        by = scorer_of(problem.objective)
+        return by.scores(by.rows(statistics)).get("auc", math.nan)
 
     def clearly(rows: slice) -> float:
         """What another reading must reach on these rows."""
@@ -182,19 +188,23 @@ def explain(
             break
         run.spend(Cost(len(scaled)))
         with contextlib.suppress(InputError):  # the model may be undefined outside its bounds
-            tried.append((float(np.mean(problem.predict(problem.join(scaled, other_inputs)) == y[:_INPUTS])), name))
+            outputs = problem.usual_outputs(problem.join(scaled, other_inputs))
+            found = problem.objective.measured(outputs, y[:_INPUTS])
+            if not (np.ptp(predicted) and ranking(found) < ranking(statistics[:_INPUTS]) + _GAIN / 2):
+                tried.append((float(np.mean(found[:, 1] == y[:_INPUTS])), name))
     if (best := max(tried, key=lambda entry: entry[0]))[0] >= clearly(slice(_INPUTS)):
         return f"{text} It is {best[0]:.1%} with {best[1]}."
     # An order is chosen on half of the inputs and scored on the rest, since some order fits any few.
     counts = np.zeros((problem.classes,) * 2)
     np.add.at(counts, (y[::2], predicted[::2]), 1)
     order = linear_sum_assignment(counts, maximize=True)[1]
-    if (matched := float(np.mean(order[y[1::2]] == predicted[1::2]))) >= clearly(slice(1, None, 2)):
+    matched, auc = float(np.mean(order[y[1::2]] == predicted[1::2])), ranking(statistics)
+    if matched >= clearly(slice(1, None, 2)) and not auc >= chance:
         moves = [f"{label} as {order[label]}" for label in np.unique(y) if order[label] != label]
         more = ", …" if len(moves) > 12 else ""
         how = Remedy("", " (--classes sets the order)")
         return f"{text} It is {matched:.1%} if label {', '.join(moves[:12])}{more} is read{how}."
-    if accuracy >= floor:
+    if accuracy >= floor or auc >= floor:
         return None
     resized = ""
     if values.ndim > 2:

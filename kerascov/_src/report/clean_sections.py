@@ -18,13 +18,14 @@ from kerascov._src.report import gallery, weak_classes
 from kerascov._src.report.gallery import Case
 from kerascov._src.report.sections import Columns, Section, without_labels
 from kerascov._src.report.slices import WeakSlice
-from kerascov._src.report.stages import Stages, digits
+from kerascov._src.report.stages import Stages
 from kerascov._src.report.weak_classes import ClassRow
+from kerascov._src.search.evaluation.answers import Answers
 
 _SUSPECT_COLUMNS = ("index", "input", "label", "predicted", "margin")
 _SHOWN, _SHOWN_OF_A_GROUP, _GROUPS_SHOWN = 8, 4, 3
 _LISTED, _LISTED_OF_A_SLICE, _RANKED = 2000, 50, 1000
-_BINS = 20
+_BINS, _CONFUSED = 20, 12
 
 
 def _cases(stages: Stages, rows: Any) -> list[Case]:
@@ -43,10 +44,12 @@ class Model(Section):
     recipe: dict[str, Any] | None = None
     task: str = "classification"
     judged: str | None = None  # a task, as code
+    scoring: Any = None
+    head: str = ""  # only if several are judged
 
     @classmethod
     def of(cls, stages: Stages) -> "Model":
-        return cls.named(stages.problem, stages.name)
+        return dataclasses.replace(cls.named(stages.problem, stages.name), head=stages.head)
 
     @classmethod
     def named(cls, problem: Problem, name: str | None) -> "Model":
@@ -60,6 +63,7 @@ class Model(Section):
             dataclasses.asdict(recipe) if recipe else None,
             problem.objective.name,
             None if problem.classes else f"{type(problem.spec).__name__}(model, {stated})",
+            problem.objective.scoring,
         )
 
     @property
@@ -77,14 +81,16 @@ class Accuracy(Section):
     labelled: bool
     data: int  # a checksum of the first ones
     metrics: dict[str, float] = field(default_factory=dict)
+    interval: Any = None
 
     @classmethod
     def of(cls, stages: Stages) -> "Accuracy":
-        clean, arrays = stages.clean, tree.flatten(stages.sample.x)
+        clean, arrays = stages.unattacked, tree.flatten(stages.sample.x)
         first = [array[:16].tobytes() for array in arrays if not array.dtype.hasobject]
         checksum = zlib.crc32(b"".join(first or [ascii(array[:16].tolist()).encode() for array in arrays]))
         labelled = stages.sample.y is not None
-        return cls(np.mean(~clean.wrong), len(clean.wrong), stages.total, labelled, checksum, clean.metrics)
+        metrics = {name: value for name, (_, value) in clean.metrics.items()}
+        return cls(clean.clean_accuracy, clean.inputs, stages.drawn.total, labelled, checksum, metrics, clean.interval)
 
 
 @dataclass(frozen=True)
@@ -98,11 +104,15 @@ class Each(Section):
     class_names: list[str]
     right: str
     robust: str
+    undecided: str = ""
+    totals: Any = ()  # of each class in all the data, if the sample was drawn by class
+    statistics: Any = (None, None)  # clean and attacked
 
     @classmethod
     def of(cls, stages: Stages) -> "Each | None":
-        labels, flags = stages.labels, (digits(~stages.clean.wrong), digits(stages.verdict.robust))
-        return cls(stages.sample.indices[: len(labels)], labels, stages.names.classes, *flags)
+        labels, clean, first = stages.labels, stages.unattacked, stages.first
+        kept = clean.held, first.held, first.open, stages.drawn.totals, (clean.statistics, first.statistics)
+        return cls(stages.sample.indices[: len(labels)], labels, stages.names.classes, *kept)
 
 
 class Classes(Section):
@@ -112,10 +122,10 @@ class Classes(Section):
         {% set ranked = weak_classes.ranked(section) %}
         {% if ranked %}
         <table>
-          <tr><th>Class</th><th>Clean</th><th>of</th><th>Robust</th><th>of</th></tr>
+          <tr><th>Class</th><th>Clean</th><th>of</th><th>Under attack</th><th>of</th></tr>
           {% for row in ranked[:10] %}
           <tr><td>{{ row.name }}</td>{{ charts.share(row.clean) }}<td>{{ row.inputs | commas }}</td>
-            {% if row.attacked >= weak_classes.FEWEST %}{{ charts.share(row.robust) }}
+            {% if row.attacked >= weak_classes.FEWEST %}{{ charts.change(row.before, row.robust) }}
             {% else %}<td class="soft">too few</td>{% endif %}
             <td>{{ row.attacked | commas }}</td></tr>
           {% endfor %}
@@ -132,22 +142,49 @@ class Classes(Section):
     @classmethod
     def of(cls, stages: Stages) -> list[ClassRow]:
         """Weakest first. A class of which no input was attacked has no robust figure."""
-        labels, clean, verdict = stages.labels, stages.clean, stages.verdict
-        rows = [
-            ClassRow(
-                stages.names.classes[c],
-                int(np.sum(labels == c)),
-                np.mean(clean.predicted[labels == c] == c),
-                int(np.sum(verdict.y == c)),
-                None if math.isnan(robust := verdict.per_class.get(c, math.nan)) else robust,
-            )
-            for c in (np.unique(labels).tolist() if verdict.per_class else ())
-        ]
+        if not stages.problem.classes:
+            return []
+        clean, found = stages.clean, Answers(stages.verdict.robust, stages.state.undecided)
+        rows = stages.drawn.classes(stages.labels, ~clean.wrong, found)
         rows.sort(key=lambda row: (2 if row.robust is None else row.robust, row.clean))
         for row in weak_classes.ranked(rows)[:_GROUPS_SHOWN]:
             wrong = np.flatnonzero(clean.wrong & (clean.label == row.name))
             row.shown.extend(_cases(stages, wrong[:_SHOWN_OF_A_GROUP]))
         return rows
+
+
+@dataclass(frozen=True)
+class Confusion(Section):
+    key, title = "confusion", "Confusion matrix"
+    about = """Each row is a true class, and each column an answer, on clean inputs.
+        {% if section.names | length < audit.model.classes %}These classes are confused most.{% endif %}"""
+    template = """
+        <div class="scroll tall" tabindex="0"><table>
+          <tr><th></th>{% for name in section.names %}<th>{{ name }}</th>{% endfor %}</tr>
+          {% for row in section.counts %}{% set at = loop.index0 %}
+          <tr><td>{{ section.names[at] }}</td>
+            {% for count in row %}<td class="{{ 'right' if loop.index0 == at else 'heat' }}"
+              style="--share: {{ (100 * (count / (section.inputs[at] or 1)) ** 0.5) | round | int }}%">
+              {{- count | commas }}</td>{% endfor %}</tr>
+          {% endfor %}
+        </table></div>
+        {% if audit.accuracy.inputs < audit.accuracy.of_ %}<p class="soft">Counts in the sample.</p>{% endif %}
+    """
+
+    names: list[str]
+    inputs: Any
+    counts: Any
+
+    @classmethod
+    def of(cls, stages: Stages) -> "Confusion | None":
+        if not stages.problem.classes or stages.sample.y is None:
+            return None
+        pairs, counts = np.unique(np.column_stack([stages.labels, stages.clean.predicted]), axis=0, return_counts=True)
+        order = np.lexsort((-counts, pairs[:, 0] == pairs[:, 1]))
+        shown = sorted(list(dict.fromkeys(pairs[order].ravel().tolist()))[:_CONFUSED])
+        cells = dict(zip(map(tuple, pairs.tolist()), counts, strict=True))
+        matrix = [[cells.get((label, answer), 0) for answer in shown] for label in shown]
+        return cls([stages.names.classes[c] for c in shown], [np.sum(stages.labels == c) for c in shown], matrix)
 
 
 @dataclass(frozen=True)
@@ -182,7 +219,7 @@ class Slices(Section):
     def of(cls, stages: Stages) -> "Slices":
         found, weak = stages.slices, []
         for place, (one, rows) in enumerate(found.weak):
-            failing = rows[stages.clean.wrong[rows]]
+            failing = stages.sliced[rows][stages.clean.wrong[stages.sliced[rows]]]
             named = [stages.names.inputs[row] for row in failing[:_LISTED_OF_A_SLICE]]
             shown = _cases(stages, failing[:_SHOWN_OF_A_GROUP]) if place < _GROUPS_SHOWN else []
             weak.append(dataclasses.replace(one, wrong=named, shown=shown))

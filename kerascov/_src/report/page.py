@@ -12,7 +12,8 @@ from markupsafe import Markup
 
 from kerascov._src.core import storage
 from kerascov._src.core.errors import InputError
-from kerascov._src.report import changes, weak_classes, wording
+from kerascov._src.report import terms, weak_classes, wording
+from kerascov._src.report.changes import Judgement
 from kerascov._src.report.record import Record, every_section
 from kerascov._src.report.sections import Columns, Section
 
@@ -40,7 +41,7 @@ def _environment(for_html: bool) -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"wording": wording, "changes": changes, "weak_classes": weak_classes}
+    environment.globals |= {"wording": wording, "terms": terms, "weak_classes": weak_classes}
     environment.filters |= {
         "percent": wording.percent,
         "commas": lambda count: "n/a" if count is None else f"{count:,}",
@@ -59,16 +60,17 @@ def _as_markdown(text: Any) -> str:
     return re.sub(r"@|#|:(?=//)|(?<=www)\.", "\\g<0>\u2060", escaped)
 
 
-def render(name: str, record: Record, before: Record | None, rows: list[changes.Change], warnings: list[str]) -> str:
-    """An audit, with the `rows` of what changed since the one `before`."""
-    audits = [("Before", before), ("After", record)] if before else [("", record)]
+def render(name: str, record: Record, before: Record | None, since: Judgement | None, result: Any) -> str:
+    """An audit, with what changed `since` the one `before`. `result` has its status, reasons and warnings."""
+    audits = [("Before", before.head_like(record)), ("After", record)] if before else [("", record)]
     drawn = [_drawn(section, audits) for section in every_section() if section.title and name.endswith(".html")]
     return template(name).render(
         audit=record,
         audits=audits,
-        rows=rows,
-        warnings=warnings,
-        findings=wording.top_findings(record),
+        since=since,
+        result=result,
+        warnings=result.warnings,
+        findings=wording.top_findings(record, since),
         sections=list(filter(None, drawn)),
     )
 

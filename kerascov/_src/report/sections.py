@@ -29,8 +29,8 @@ class Section:
         template: HTML, in which `section` is its value and `audit` the whole record.
         shown_if: An expression over the same two.
         absent: What stands for it in a comparison, beside an audit that does show it.
-        place: On the page: among the "clean" figures, "beside" the curve, among the "attacks", in the "details",
-            or "last".
+        place: On the page: "first", among the "clean" figures, "beside" the curve, among the "attacks", in the
+            "details", or "last".
         together: Whether one template draws both audits of a comparison, which it finds in `audits`.
     """
 

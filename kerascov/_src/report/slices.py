@@ -80,6 +80,14 @@ def untested_columns(metadata: pd.DataFrame) -> list[str]:
     ]
 
 
+def without_labels(metadata: pd.DataFrame, labels: np.ndarray) -> pd.DataFrame:
+    """The slices of a column that restates the labels are the classes, which are judged anyway."""
+    classes = pd.factorize(labels)[0]
+    return metadata.loc[
+        :, [not np.array_equal(pd.factorize(one.astype(str))[0], classes) for _, one in metadata.items()]
+    ]
+
+
 def image_properties(space: InputSpace, values: np.ndarray) -> pd.DataFrame:
     """Contrast and sharpness are ratios, so that making an image darker changes its brightness alone."""
     parts = []

@@ -1,269 +1,32 @@
 """The parts of an audit, each as large as the time that is left and the speed of the first attacks allow."""
 
 import contextlib
-import dataclasses
 import math
-from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from kerascov import metrics
 from kerascov._src.core.context import Cost, RunContext
-from kerascov._src.core.errors import InputError, NotFinite, whole_number
-from kerascov._src.core.statistics import clopper_pearson
+from kerascov._src.core.errors import InputError, NotFinite
+from kerascov._src.core.statistics import FEWEST
 from kerascov._src.measure.scores import fol_of
 from kerascov._src.problem import data
-from kerascov._src.problem.problem import Problem
-from kerascov._src.problem.threats.base import QUICK, STANDARD, ThreatModel, is_averaged
+from kerascov._src.problem.threats.base import QUICK, STANDARD, ThreatModel
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.report import gallery, slices
 from kerascov._src.report.clean_pass import clean_pass, explain
-from kerascov._src.report.gallery import Case, Names
+from kerascov._src.report.planner import FORWARD, Planner
+from kerascov._src.report.trials import Requirement, Sample, Trial, attacked, doubts_of
 from kerascov._src.search.attacks import fmn
-from kerascov._src.search.attacks.base import AttackBatch
 from kerascov._src.search.certification.certify import Prover
+from kerascov._src.search.evaluation.answers import CLEAN
 from kerascov._src.search.evaluation.cascade import CascadeState, Stage, most_passes, planned
 from kerascov._src.search.evaluation.curve import RobustnessCurve, curve_from, curve_of, nearest_failures
-from kerascov._src.search.evaluation.evaluate import Evaluation, Evaluator, accuracy, summary
-from kerascov._src.search.evaluation.sweep import Sweep, Tally, kind_of, tallied
+from kerascov._src.search.evaluation.evaluate import Evaluator, accuracy
 from kerascov._src.search.fuzzing.findings import Findings
 from kerascov._src.search.fuzzing.fol import FOLFuzz
-
-# The share of the time limit that each part may take. The stronger attacks get what is left.
-_SHARES = {"measured": 0.1, "reference": 0.05, "attacked": 0.35, "curve": 0.1, "fuzz": 0.04}
-_SIZES = {
-    "measured": (100, 20_000),
-    "reference": (100, 20_000),
-    "attacked": (100, 500),
-    "curve": (20, 500),
-    "fuzz": (40, 4000),
-}
-# A part's least size may take this multiple of its share. Beyond that, it shrinks or is left out.
-_STRETCH = 2
-_WITH_COMPILING = 0.15  # the most that such a part may take in all
-_CHECK_GRADIENTS, _CHECKED = 600, 50
-FORWARD = 0.4  # of a gradient's time
-
-
-class Planner:
-    """Chooses the size of each part, unless the caller fixed it, and remembers the choices.
-
-    Attributes:
-        compiling: The seconds that compiling one gradient took.
-    """
-
-    def __init__(self, run: RunContext, plan: dict[str, int], threats: Collection[str] = ()) -> None:
-        known = {**dict.fromkeys(_SIZES, math.inf), "certified": math.inf, "effort": STANDARD, "checks": 1}
-        if taken := sorted(set(threats) & set(known)):
-            raise InputError(f"{taken[0]!r} names a part of the audit's plan. Give that threat another name.")
-        known |= dict.fromkeys(threats, math.inf)
-        for part, value in plan.items():
-            if part not in known:
-                raise InputError(f"plan has no part {part!r}. Its parts are {', '.join(known)}.")
-            if whole_number(part, value, int(part in ("measured", "attacked", "reference"))) > known[part]:
-                raise InputError(f"{part} is at most {known[part]}; got {value}.")
-        self._run, self._plan, self.compiling = run, plan, 0.0
-        self.chosen: dict[str, int] = {}
-
-    def most(self, part: str) -> int:
-        """How many inputs to keep at hand."""
-        return max(_SIZES[part][1], self._plan.get(part, 0), self._plan.get("attacked", 0))
-
-    def fixed(self, part: str) -> int | None:
-        return self._plan.get(part)
-
-    def is_fixed(self, part: str) -> bool:
-        """Whether its size does not depend on the model's speed."""
-        return part in self._plan or math.isinf(self._run.limit)
-
-    def seconds(self, gradients: float) -> float:
-        return gradients * (self._run.gradient_seconds if math.isfinite(self._run.gradient_seconds) else 1e-9)
-
-    def fits(self, share: float, gradients: float, traces: float = 1) -> bool:
-        """Whether work, with the compiling of so many gradients' graphs, fits this share of the time limit."""
-        needed, left = self.seconds(gradients) + traces * self.compiling, self._run.left
-        return not self._run.stopped() and needed <= min(share * self._run.limit, math.inf if left is None else left)
-
-    def size(self, part: str, gradients: float, available: float, least: int = 0, traces: float = 0) -> int:
-        """For a part that spends the time of so many gradients on each input. Without `least`, it may be left out."""
-        (low, high), share = _SIZES[part], _SHARES[part]
-        size = self._plan.get(part, high)
-        if not self.is_fixed(part):
-            fitting = min(share * self._run.limit, 0.8 * (self._run.left or 0)) / self.seconds(gradients)
-            size = int(np.clip(fitting, min(low, _STRETCH * fitting), high))
-            size -= size % 10 ** int(math.log10(max(size, 1)))  # round sizes come out the same in most runs
-            if not least and (size < low / _STRETCH or not self.fits(_WITH_COMPILING, size * gradients, traces)):
-                size = 0
-        self.chosen[part] = int(min(max(size, least), available)) if least or not self._run.stopped() else 0
-        return self.chosen[part]
-
-    def _spare(self) -> float:
-        """The seconds left, less what compiling, the page and a machine that slows down may need."""
-        return math.inf if self._run.left is None else 0.7 * self._run.left - max(5, 2 * self.compiling)
-
-    def effort(self, survivors: int, threat: ThreatModel, batch: AttackBatch) -> tuple[int, bool]:
-        """The highest effort that would finish in time if no input broke, and whether the checks would too."""
-        passes = [most_passes(threat, effort, batch) for effort in range(STANDARD + 1)]
-        gradients = self._spare() / self.seconds(1)
-        effort, checks = affordable(survivors, gradients, [g + FORWARD * q for g, q in passes])
-        effort, checks = self._plan.get("effort", effort), bool(self._plan.get("checks", checks))
-        if self._run.stopped():
-            effort, checks = 0, False
-        self.chosen |= {"effort": int(effort), "checks": int(checks)}
-        return int(effort), checks
-
-
-def affordable(survivors: int, gradients: float, prices: list[float]) -> tuple[int, bool]:
-    """(effort, checks) for the time of so many gradients. `prices` has each effort's, per input."""
-    rows = max(survivors, 8) if survivors else 0  # a nearly empty batch runs hardly faster than one of eight
-    checks = min(rows, _CHECKED) * _CHECK_GRADIENTS
-    with_checks = checks + rows * prices[2] <= gradients
-    spare = gradients - checks if with_checks else gradients
-    return max(effort for effort, price in enumerate(prices) if not effort or rows * price <= spare), with_checks
-
-
-#: The fewest inputs that are worth a figure, and the most that are taken unasked.
-_LEAST, _MOST = 10, 500
-_SHOWN = 4
-_USED = 0.85  # of the time that is left; the page needs some too
-
-
-@dataclass(frozen=True)
-class Worst:
-    variation: str
-    accuracy: float
-
-
-@dataclass(frozen=True)
-class FurtherThreat:
-    """Only a sweep, which tries every variation, has a mean, a worst variation and a grid."""
-
-    name: str
-    text: str
-    identity: str
-    inputs: int
-    clean_accuracy: float
-    robust_accuracy: Any  # None if no input was decided
-    interval: Any
-    gallery: list[Case]
-    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
-    held: Any = None  # for each input, a digit for whether it held, or the share of variations under which it did
-    mean_accuracy: Any = None
-    worst: Worst | None = None
-    grid: dict[str, Any] | None = None
-
-
-def task_metrics(verdict: Evaluation) -> dict[str, Any]:
-    """A classifier's classes have a section of their own."""
-    return {} if verdict.per_class else verdict.metrics
-
-
-def digits(flags: np.ndarray) -> str:
-    return "".join(map(str, flags.astype(int)))
-
-
-@dataclass(eq=False)
-class OtherThreats:
-    problems: dict[str, Problem]
-    samples: dict[str, data.Batch]  # the same rows, as each problem has checked them
-    names: Names
-    run: RunContext
-    schedule: Planner
-    warnings: list[str] = dataclasses.field(default_factory=list)
-
-    def measure(self, threats: dict[str, ThreatModel]) -> list[FurtherThreat]:
-        # A sweep drops no input early, so it gets twice the time.
-        weights, found = {name: 2 if is_averaged(threat) else 1 for name, threat in threats.items()}, []
-        for name, threat in threats.items():
-            left = math.inf if self.run.left is None else _USED * self.run.left
-            end = self.run.seconds + left * weights[name] / sum(weights.values())
-            del weights[name]
-            evaluator = Evaluator(self.problems[name], self.run)
-            blocks = self._blocks(evaluator, self.samples[name], self.schedule.fixed(name), end)
-            measure: Any = self._swept if is_averaged(threat) else self._attacked
-            entry = measure(name, evaluator, blocks)
-            self.schedule.chosen[name] = entry.inputs if entry else 0
-            if entry:
-                found.append(entry)
-            elif self.schedule.fixed(name) != 0:
-                self.warnings.append(f"There was too little time for the threat {name!r}. Allow more time to see it.")
-        return found
-
-    def _blocks(
-        self, evaluator: Evaluator, sample: data.Batch, fixed: int | None, end: float
-    ) -> Iterator[CascadeState]:
-        """Growing parts of the sample, each sized by the speed of the one before, until the time `end`."""
-        run, done = self.run, 0
-        most = min(_MOST if fixed is None else fixed, sample.size)
-        count = min(_LEAST, most) if fixed is None and math.isfinite(end) else most
-        while count and not run.stopped():
-            state, started = evaluator.predict(sample.take(slice(done, done + count)), done), run.seconds
-            at_worst = self._seconds_at_worst(evaluator.threat, state.batch)
-            if not done:
-                if fixed is None and run.left is not None and count * at_worst > 2 * run.left:
-                    return
-                run.say(f"Trying {evaluator.threat!r}")
-            yield state
-            each = (run.seconds - started) / count
-            each = each if done else min(each, at_worst)  # the first block's time is mostly that of compiling
-            done += count
-            fitting = min(max(end - run.seconds, 0) / max(each, 1e-9), 4 * done)
-            count = min(most - done, int(fitting) // _LEAST * _LEAST)
-
-    def _seconds_at_worst(self, threat: ThreatModel, batch: AttackBatch) -> float:
-        gradients, queries = most_passes(threat, QUICK, batch)
-        return self.schedule.seconds(gradients + FORWARD * queries)
-
-    def _swept(self, name: str, evaluator: Evaluator, blocks: Iterator[CascadeState]) -> FurtherThreat | None:
-        threat: Any = evaluator.threat
-        tally = Tally.empty(threat)
-        for state in blocks:
-            tally += tallied(state.batch)
-        if tally.example is None:
-            return None
-        table = Sweep.of(tally, state.batch, None, warnings=[], stop_reason=None, cost=Cost())
-        # One input is shown under the worst variation of each of the worst kinds.
-        order = np.argsort(table.accuracy, kind="stable")
-        firsts = np.unique([kind_of(table.variations[at]) for at in order], return_index=True)[1]
-        worst = [table.variations[at] for at in order[np.sort(firsts)[:_SHOWN]]]
-        clean = np.repeat(tally.example.x0[None], len(worst), axis=0)
-        positions = np.array([list(threat.variations).index(one) for one in worst], "int32")
-        changed = ops.convert_to_numpy(threat.apply(ops.convert_to_tensor(clean), positions))
-        pictures = gallery.pictured(state.batch.problem, threat.space, clean, changed)
-        shown = [{"variation": str(one), **picture} for one, picture in zip(worst, pictures, strict=True)]
-        interval = clopper_pearson(round(table.robust_accuracy * table.inputs), table.inputs)
-        return dataclasses.replace(
-            _entry(name, threat, table, interval, shown, table.metrics, np.concatenate(tally.held)),
-            mean_accuracy=table.mean_accuracy,
-            worst=Worst(str(worst[0]), table.accuracy[order[0]]),
-            grid=dict(zip(("rows", "columns", "accuracy"), table.grid(), strict=True)),
-        )
-
-    def _attacked(self, name: str, evaluator: Evaluator, blocks: Iterator[CascadeState]) -> FurtherThreat | None:
-        states = []
-        for state in blocks:
-            evaluator.attack(state, "quick")
-            if state.undecided.any() and self.run.stop_reason:  # its broken inputs alone would bias the figure
-                break
-            states.append(state)
-        if not states:
-            return None
-        state = CascadeState.joined(states)
-        verdict = summary(evaluator, state.outcome(), state.examples(slice(None)), state.batch.labelled)
-        self.warnings += verdict.warnings
-        shown = gallery.gallery(state, evaluator.threat, self.names, *gallery.confirmed(state, 8 * _SHOWN), _SHOWN)
-        return _entry(
-            name, evaluator.threat, verdict, verdict.interval, shown, task_metrics(verdict), digits(verdict.robust)
-        )
-
-
-def _entry(name: str, threat: ThreatModel, found: Any, *rest: Any) -> FurtherThreat:
-    figures = found.inputs, found.clean_accuracy, found.robust_accuracy
-    return FurtherThreat(name, repr(threat), threat.identity(), *figures, *rest)
-
 
 _CURVE = (0, 0.125, 0.25, 0.5, 1, 2)
 _CANDIDATES_PER_SEED, _GALLERY = 20, 8
@@ -271,6 +34,8 @@ _STRONGER = 100  # the salt of the attacks after the quick ones
 _FMN_STEPS, _FMN_RIVALS = 17, 3  # more find changes that are only about 1% smaller
 _FEATURES_INPUTS, _FEATURES_SHARE, _FEATURES_SALT = 300, 0.25, 500
 _TRIED, _TRIAL_SHARE, _PROOF_SHARE = 4, 0.04, 0.2  # the shares are of the time limit
+_CHECK_GRADIENTS, _CHECKED = 600, 50
+_SMALLEST_BLOCK = 8  # a nearly empty batch runs hardly faster
 _TRIAL_GRADIENTS = 300  # a guess, which spares a large model the attempt
 
 
@@ -283,23 +48,24 @@ class Stages:
 
     evaluator: Evaluator
     schedule: Planner
-    sample: data.Batch
-    total: int  # the inputs that the sample was drawn from
-    names: Names
+    drawn: Sample
+    head: str
     threats: dict[str, ThreatModel]  # this and the rest are as `audit` was given them
     name: str | None
     time_limit: float | None
     listed: bool
     own_slices: bool
+    require: list[Requirement]
 
     def __post_init__(self) -> None:
         self.problem, self._threat, self.run = self.evaluator.problem, self.evaluator.threat, self.evaluator.run
-        self.space = next(iter(self.threats.values())).space
+        self.sample, self.names, self.space = self.drawn.rows, self.drawn.names, self._threat.space
         self._climbs = self._threat.follows_gradients and self.problem.has_gradients
         self.notes: list[str] = []  # why a part was left out
+        self.doubts: list[str] = []  # why the survivors do not show that it holds
         self.curve: RobustnessCurve | None = None
         self.features: list[tuple[str, float, int]] = []  # a column, the share that it undoes alone, and of how many
-        self.further: list[FurtherThreat] = []
+        self.further: list[Trial] = []
         self.flatness = np.zeros(0)
         self.fuzzed: Findings | None = None
         self.attack_metrics: Any = None
@@ -331,7 +97,8 @@ class Stages:
         if count > first:
             self.state = CascadeState.joined([self.state, self._attacked(first, count)])
         outcome = self.state.outcome()
-        if run.verbose and not math.isnan(figure := accuracy(outcome)):
+        if run.verbose and not math.isnan(accuracy(outcome)):
+            figure = np.average(outcome.held, weights=self.drawn.weights(count))
             run.say(f"First verdict: {figure:.1%} of {count:,} inputs are right and survive the quick attacks")
         self.evaluator.check(self.state, slopes=schedule.fits(0.2, 400 * FORWARD, traces=0))
 
@@ -342,22 +109,30 @@ class Stages:
 
     def measure(self, reference: data.Batch | None, metadata: Any) -> None:
         """One pass over clean inputs, with their classes, their weak slices, and any doubt that they fit the model."""
-        problem, schedule, attacked, space = self.problem, self.schedule, len(self.state.batch), self._threat.space
-        rows = self.sample.take(slice(schedule.size("measured", FORWARD, self.sample.size, least=attacked)))
+        problem, schedule, count, space = self.problem, self.schedule, len(self.state.batch), self._threat.space
+        rows = self.sample.take(slice(schedule.size("measured", FORWARD, self.sample.size, least=count)))
         if reference is not None:
             reference = reference.take(slice(schedule.size("reference", FORWARD, reference.size, least=1)))
         self.run.say(f"Measuring accuracy, coverage and surprise on {rows.size:,} inputs")
         self.clean = clean = self.run.absorb(clean_pass(problem, rows, reference, self.names.classes))
         self.labels = rows.y if problem.classes else clean.predicted
         if self.labels is None:
-            self.labels = np.concatenate([self.state.batch.y, clean.predicted[attacked:]])
+            self.labels = np.concatenate([self.state.batch.y, clean.predicted[count:]])
+        answers = self.drawn.metrics.clean(rows.x, ~clean.wrong, clean.statistics)
+        self.unattacked = self.drawn.trial(CLEAN, None, self.labels if problem.classes else None, answers, answers)
+        # Slices are tested on a part of the sample in which the classes have the shares that they have in the data.
+        weights = self.drawn.weights(rows.size)
+        self.sliced = np.flatnonzero(np.random.default_rng(self.run.seed).random(rows.size) * weights.max() < weights)
+        rows = rows if len(self.sliced) == rows.size else rows.take(self.sliced)
         values, properties = problem.split(rows.x)[0], None
         if gallery.are_images(problem, space, values):
             with contextlib.suppress(InputError):
                 properties = slices.image_properties(space, values)
-        self.slices = slices.weak_slices(metadata.iloc[rows.indices], properties, ~clean.wrong)
+        metadata = metadata.iloc[rows.indices]
+        metadata = slices.without_labels(metadata, self.labels[self.sliced]) if problem.classes else metadata
+        self.slices = slices.weak_slices(metadata, properties, ~clean.wrong[self.sliced])
         rest = max((one.rest for one, _ in self.slices.weak), default=0)
-        self.near_chance = explain(problem, rows, clean.predicted, space, self.run, rest)
+        self.near_chance = explain(problem, rows, clean.statistics[self.sliced], space, self.run, rest)
 
     def try_other_budgets(self) -> None:
         """One run of FMN is cheaper than attacks at each budget, but it needs classes and smooth gradients."""
@@ -405,8 +180,8 @@ class Stages:
     def measure_flatness(self) -> None:
         """FOL where the quick attacks stopped. An input that they left undecided has none, nor has a NaN gradient."""
         rows = np.flatnonzero(~self.state.undecided)[:256]
-        attacked = any(stage.attacked for stage in self.evaluator.stages) and self._climbs
-        if len(rows) and attacked and self.schedule.fits(0.08, len(rows)):
+        has_run = any(stage.attacked for stage in self.evaluator.stages) and self._climbs
+        if len(rows) and has_run and self.schedule.fits(0.08, len(rows)):
             self.run.spend(Cost(len(rows), len(rows)))
             with contextlib.suppress(NotFinite):
                 self.flatness = fol_of(self.problem, self.state.batch.take(rows).clean(), self.state.examples(rows)[0])
@@ -484,17 +259,57 @@ class Stages:
                 self.notes.append(f"Nothing could be proved. {error}")
 
     def attack_survivors(self) -> None:
-        survivors = int(self.state.open.sum())
-        effort, checks = self.schedule.effort(survivors, self._threat, self.state.batch)
-        if effort and survivors and not self.evaluator.is_exhaustive:
-            self.run.say(f"Attacking the {survivors:,} survivors harder (effort {effort} of {STANDARD})")
-            self.evaluator.attack(self.state, effort, _STRONGER, metrics=False)
-        self.evaluator.check(self.state, probes=checks)
+        """Time decides how many of them meet the whole effort, and never how large that effort is."""
+        schedule, state, evaluator = self.schedule, self.state, self.evaluator
+        effort, checks = schedule.fixed("effort"), schedule.fixed("checks")
+        is_fixed, effort = schedule.is_fixed("effort"), STANDARD if effort is None else effort
+        measures = bool(self.problem.objective.metric)
+        waiting = np.flatnonzero((state.open | measures) & bool(effort and not evaluator.is_exhaustive))
+        gradients, queries = most_passes(self._threat, effort, state.batch)
+        each, done = schedule.seconds(gradients + FORWARD * queries), 0
+        if len(waiting):
+            self.run.say(f"Attacking the {len(waiting):,} survivors harder")
+        while done < len(waiting) and not self.run.stopped():
+            # Most inputs take far less than the worst case, so the first block may risk more.
+            spare = math.inf if is_fixed else schedule.spare() - self._checking_seconds(len(waiting)) * (checks != 0)
+            count = int(min(max(spare, schedule.spare() / 2) / each * (1 if done else 2), len(waiting) - done))
+            if count < min(_SMALLEST_BLOCK, len(waiting) - done) and (done or count < 1):
+                break
+            rows, started = waiting[done : done + count], self.run.seconds
+            block = CascadeState(state.batch.take(rows), data.take(state.record, rows))
+            evaluator.attack(block, effort, _STRONGER, metrics=measures)
+            data.put(state.record, rows, block.record)
+            each, done = (self.run.seconds - started) / count + 1e-9, done + count
+        state.record.cut_short[waiting[done:]] = True
+        fitting = schedule.spare() >= self._checking_seconds(int(state.robust.sum())) and not self.run.stopped()
+        evaluator.check(state, probes=fitting if checks is None else bool(checks))
+        schedule.chosen |= {"effort": effort, "checks": int(fitting) if checks is None else checks}
+        if checks is None and not fitting and self._climbs and (state.open & state.robust).any():
+            self.doubts.append("The checks for masked gradients did not fit the time limit. Allow more time.")
+
+    def _checking_seconds(self, survivors: int) -> float:
+        return self.schedule.seconds(min(survivors, _CHECKED) * _CHECK_GRADIENTS) if self._climbs else 0
+
+    def keep_finished(self) -> None:
+        """If time left many inputs undecided, the first ones, which are a sample too, give a narrower figure."""
+        state, late = self.state, np.flatnonzero(self.state.open & self.state.record.cut_short)
+        count = int(late[0]) if len(late) and self.schedule.fixed("attacked") is None else 0
+        if count >= FEWEST and len(late) / len(state.batch) > count**-0.5:
+            standing = np.average(~state.record.broken, weights=self.drawn.weights(len(state.batch)))
+            self.notes.append(
+                f"Time allowed the whole attack on {count:,} inputs. Of all the {len(state.batch):,} that met the "
+                f"quick attacks, at most {standing:.1%} hold."
+            )
+            self.state = CascadeState(state.batch.take(slice(count)), data.take(state.record, slice(count)))
+            self.schedule.chosen["attacked"] = count
+        elif len(late):
+            self.doubts.append(f"Time left {len(late):,} inputs without the whole attack. Allow more time.")
 
     def conclude(self) -> None:
         """The verdict, the gallery, and the metrics of the failures."""
         problem, state, space = self.problem, self.state, self._threat.space
-        self.verdict = summary(self.evaluator, state.outcome(), state.examples(slice(None)), state.batch.labelled)
+        self.first, self.verdict = attacked(self.drawn, next(iter(self.threats)), self.evaluator, state)
+        self.doubts += doubts_of(self.verdict.checks)
         broken, answers = gallery.confirmed(state)
         self.gallery = gallery.gallery(state, self._threat, self.names, broken, answers, _GALLERY)
         found = data.take((self.verdict.x, self.verdict.y, self.verdict.x0), broken[:200])

@@ -17,7 +17,33 @@ from kerascov._src.problem.threats.space import space_config
 from kerascov._src.report.clean_sections import Histogram, histogram
 from kerascov._src.report.gallery import Case
 from kerascov._src.report.sections import Section
-from kerascov._src.report.stages import FurtherThreat, Stages, task_metrics
+from kerascov._src.report.stages import Stages
+from kerascov._src.report.trials import Metric, Requirement, Trial
+
+
+class Metrics(Section):
+    key, title, place = "metrics", "Metrics", "first"
+    about = """Each has its 95% interval below it. Under a threat, the figure follows the clean one of the same inputs.
+        {% if audit.model.threshold %}The threshold is {{ audit.model.threshold }}.{% endif %}"""
+    shown_if = "wording.metric_table(audit)"
+    template = """
+        {% set unders = section | map(attribute="under") | unique | list %}
+        <div class="scroll tall" tabindex="0"><table>
+          <tr><th>Metric</th>{% for under in unders %}<th>{{ under }}</th>{% endfor %}</tr>
+          {% for name, row in wording.metric_table(audit).items() %}
+          <tr><td>{{ name }}</td>
+            {% for under in unders %}<td>{% if under in row %}{% set one = row[under] %}
+              {% if under != "clean" %}{{ terms.figure(one.metric, one.clean) }} → {% endif %}
+              <b>{{ terms.figure(one.metric, one.value) }}</b><br><span class="soft">
+              {{- terms.figure(one.metric, one.low) }} to {{ terms.figure(one.metric, one.high) }}</span>
+            {% endif %}</td>{% endfor %}</tr>
+          {% endfor %}
+        </table></div>
+    """
+
+    @classmethod
+    def of(cls, stages: Stages) -> list[Metric]:
+        return sorted(stages.drawn.estimates, key=lambda one: one.under != "clean")
 
 
 @dataclass(frozen=True)
@@ -68,8 +94,7 @@ class Feature(Section):
 @dataclass(frozen=True)
 class Output(Section):
     key, title, place = "outputs", "Weakest outputs", "beside"
-    about = """The {{ wording.METRICS[audit.robustness.metrics | first] }} of each, at the one worst change to each
-        attacked input. An attack aimed at a single output may harm it more."""
+    about = """The {{ terms.name(audit.robustness.metrics | first) }} of each, on the attacked inputs."""
     template = """
         <table>
           <tr><th>Output</th><th>Clean</th><th>Attacked</th></tr>
@@ -160,14 +185,14 @@ class Threats(Section):
           {% endfor %}
         </table>
         {% for one in section %}
-        <h3>{{ one.text }}</h3>
+        <h3>{{ one.name }}{% if one.words %}: {{ one.words }}{% endif %}</h3>
         {% if one.grid %}{{ charts.heat(one.grid) }}{% endif %}
         {% if one.gallery %}{{ gallery(one.gallery) }}{% endif %}
         {% endfor %}
     """
 
     @classmethod
-    def of(cls, stages: Stages) -> list[FurtherThreat]:
+    def of(cls, stages: Stages) -> list[Trial]:
         return stages.further
 
 
@@ -199,7 +224,8 @@ class Robustness(Section):
           <tr><td>No attack</td><td>{{ section.inputs | commas }}</td>
             <td>{{ (section.inputs - section.correct) | commas }}</td></tr>
           {% for stage in section.stages %}
-          <tr><td>{{ stage.attack }}</td><td>{{ stage.attacked | commas }}</td><td>{{ stage.broken | commas }}</td></tr>
+          <tr><td>{{ wording.attack(stage.attack) }}</td><td>{{ stage.attacked | commas }}</td>
+            <td>{{ stage.broken | commas }}</td></tr>
           {% endfor %}
         </table>
         {% set outcomes, fuzz = section.checks.values() | list, audit.fuzz %}
@@ -219,14 +245,18 @@ class Robustness(Section):
     checks: dict[str, str]
     exhaustive: bool = False
     certified: float | None = None
-    metrics: dict[str, Any] = field(default_factory=dict)  # a task's, each as (clean, attacked)
+    metrics: dict[str, Any] = field(default_factory=dict)  # each as (clean, attacked)
+    clean: Any = None  # the accuracy of the same inputs
+    kept: Any = None
+    standing: Any = None  # with the undecided inputs
 
     @classmethod
     def of(cls, stages: Stages) -> "Robustness":
-        verdict = stages.verdict
+        verdict, first = stages.verdict, stages.first
+        weights = stages.drawn.weights(first.inputs)
         return cls(
-            value=verdict.robust_accuracy,
-            interval=verdict.interval,
+            value=first.robust_accuracy,
+            interval=first.interval,
             inputs=verdict.inputs,
             correct=verdict.correct.sum(),
             robust=verdict.robust.sum(),
@@ -234,8 +264,11 @@ class Robustness(Section):
             stages=[AttackRun(one.attack, one.attacked, one.broken) for one in verdict.stages if one.attacked],
             checks={check.name: check.status for check in verdict.checks},
             exhaustive=verdict.exhaustive,
-            certified=verdict.certified_accuracy,
-            metrics=task_metrics(verdict),
+            certified=None if verdict.certified is None else np.average(verdict.certified, weights=weights),
+            metrics=first.metrics,
+            clean=first.clean_accuracy,
+            kept=first.kept,
+            standing=np.average(~stages.state.record.broken, weights=weights),
         )
 
 
@@ -277,6 +310,9 @@ class Settings(Section):
     listed: bool = False  # whether the threats were given as a list
     command: str | None = None
     commands: dict[str, Any] = field(default_factory=dict)  # those that the findings suggest
+    words: str = ""  # the first threat
+    metrics: list[str] = field(default_factory=list)
+    require: list[Requirement] = field(default_factory=list)
 
     @classmethod
     def of(cls, stages: Stages) -> "Settings":
@@ -291,6 +327,9 @@ class Settings(Section):
             backend=keras.backend.backend(),
             versions=versions | {"python": platform.python_version()},
             listed=stages.listed,
+            words=stages.first.words,
+            metrics=stages.drawn.metrics.chosen,
+            require=stages.require,
         )
 
     @property

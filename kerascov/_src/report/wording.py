@@ -6,33 +6,85 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kerascov._src.report import weak_classes
+from kerascov._src.core import judgement
+from kerascov._src.core.judgement import FAILED, PASSED
+from kerascov._src.problem.threats.base import STANDARD
+from kerascov._src.report import conditions, terms, weak_classes
+from kerascov._src.report.changes import Judgement
 from kerascov._src.report.record import Record
+from kerascov._src.report.trials import Metric, Trial
 from kerascov._src.report.weak_classes import ClassRow
+from kerascov._src.search.evaluation.answers import CLEAN, is_shown
 
-_STRONG_EFFORT = 3
-_HELD = 0.9  # the share of its right answers that a model must keep
 _SURE = 0.98  # the lead in probability of another class over the label
-METRICS = {
-    "mae": "mean absolute error",
-    "max_error": "largest error",
-    "f1": "F1",
-    "macro_f1": "mean F1 of the labels",
-    "miou": "mean IoU",
-    "pixel_accuracy": "pixel accuracy",
-}
+_REASONS, _PARTS = 3, 5
 
 
 def percent(share: float | None) -> str:
     return "n/a" if share is None else f"{share:.1%}"
 
 
-def _metric(metrics: dict[str, Any], under: str) -> str:
-    """The sentence on a task's first metric."""
-    for name, (clean, changed) in list(metrics.items())[:1]:
-        if clean is not None and changed is not None:
-            return f" Its {METRICS[name]} goes from {clean:.4g} to {changed:.4g} {under}."
-    return ""
+def _leading(record: Record, metrics: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """(name, clean, changed) of the first two, in words. Among many classes, accuracy leads alone."""
+    known = [(name, pair) for name, pair in metrics.items() if None not in pair][: 2 * (record.model.classes <= 2)]
+    return [
+        (terms.name(name), terms.figure(name, clean), terms.figure(name, changed)) for name, (clean, changed) in known
+    ]
+
+
+def _metric(record: Record, metrics: dict[str, Any], under: str) -> str:
+    found = [f"{name} goes from {clean} to {changed}" for name, clean, changed in _leading(record, metrics)]
+    return f" {under}, {' and '.join(found)}." if found else ""
+
+
+def accuracies(record: Record) -> list[Metric]:
+    trials = {one.name: one for one in reversed(record.trials[not record.accuracy.labelled :])}
+    return [
+        Metric(
+            one.name,
+            "accuracy",
+            None,
+            one.inputs,
+            1,
+            one.robust_accuracy,
+            one.interval[0],
+            one.interval[1],
+            one.clean_accuracy,
+        )
+        for one in reversed(trials.values())
+    ]
+
+
+def metric_table(record: Record) -> dict[str, dict[str, Metric]]:
+    """Each row's figures by threat. Of a metric with a figure for each part, the worst parts."""
+    shown = [one for one in record.metrics if is_shown(one.metric, record.settings.metrics) and one.value is not None]
+    parts = sorted((one for one in shown if one.part is not None), key=lambda one: one.better * one.value)
+    worst = list(dict.fromkeys(one.part for one in parts))[:_PARTS]
+    table: dict[str, dict[str, Metric]] = {}
+    for one in sorted(shown, key=lambda one: one.part is not None):
+        if one.part is None or one.part in worst:
+            name = terms.name(one.metric) + ("" if one.part is None else f" of {one.part}")
+            table.setdefault(name[0].upper() + name[1:] if not one.of_keras else name, {})[one.under] = one
+    return table
+
+
+def attack(text: str) -> str:
+    """An attack's repr in words, without its threat."""
+    name = text.partition("(")[0].strip()
+    settings = re.findall(r"\b(loss|steps|queries|restarts|targets)='?(\w+)", text)
+    stated = (
+        f"{value.upper() if setting == 'loss' else value} {setting}" for setting, value in settings if value != "1"
+    )
+    return ", ".join([name, *stated])
+
+
+def task(record: Record) -> str:
+    about = record.model
+    if about.classifies:
+        return f"{about.classes:,} classes" + (f", threshold {about.threshold:g}" if about.threshold else "")
+    settings = re.findall(r"(\w+)=(\[.*?\]|\(.*?\)|[^,)]+)", about.judged or "")
+    stated = (f"{name.replace('_', ' ')} {value}" for name, value in settings if value != "None" and "<" not in value)
+    return ", ".join([about.task, *stated])
 
 
 def budget(record: Record, eps: float | None = None) -> str:
@@ -49,7 +101,7 @@ def budget(record: Record, eps: float | None = None) -> str:
 def threat(record: Record) -> str:
     stated = record.settings.threat
     if stated["eps"] is None:
-        return stated["text"]
+        return record.settings.words or record.settings.first
     per_feature = " at most, by feature" if np.ndim(stated["eps"]) else ""
     return f"{'L∞' if stated['norm'] == 'linf' else 'L2'} {budget(record)}{per_feature}"
 
@@ -73,12 +125,24 @@ def model_as_code(record: Record) -> str:
     return "model" if record.model.classifies else f"kc.{'' if about.task == 'task' else 'tasks.'}{about.judged}"
 
 
+def _asked(record: Record) -> str:
+    keys = (
+        f"{one.under}_{one.metric}"
+        if one.part is None
+        else f"{one.under}_{one.metric.replace('accuracy', 'recall')}[{one.part}]"
+        for one in record.settings.require
+    )
+    limits = dict(zip(keys, (one.limit for one in record.settings.require), strict=True))
+    return f", require={limits}" if limits else ""
+
+
 def audit_as_code(record: Record) -> str:
     settings, y = record.settings, "y" if record.accuracy.labelled else "None"
     reference = "reference=x_train, " if record.coverage and record.coverage.references else ""
     return (
         f"threat = {threats_as_code(record)}\nkc.audit({model_as_code(record)}, x, {y}, threat, {reference}"
-        f"seed={settings.seed}, batch_size={settings.batch_size}, time_limit=None, plan={settings.plan})"
+        f"seed={settings.seed}, batch_size={settings.batch_size}, time_limit=None, "
+        f"plan={settings.plan}{_asked(record)})"
     )
 
 
@@ -115,60 +179,94 @@ def worst_class(record: Record) -> str:
     return text
 
 
+def _undone(trial: Trial) -> float:
+    """The share of its right answers that were seen to be undone."""
+    return 1 - trial.kept[2 if trial.undecided else 0]
+
+
 def grade(record: Record) -> tuple[str, str]:
-    """(tone, headline)."""
-    found = record.robustness
-    if record.near_chance or not found.correct:
+    """(tone, headline). Of several faults it names the most harmful, so one that needs no attacker comes first."""
+    status, first = judgement.status_of(conditions.rulings(record)), record.trials[1]
+    if record.settings.require:
+        graded = {PASSED: ("good", "It meets the requirements"), FAILED: ("bad", "It fails a requirement")}
+        return graded.get(status, ("unsure", "No verdict: a requirement is not shown to hold"))
+    if status == PASSED:
+        return "good", "It held up against these attacks, at this budget"
+    if record.near_chance or not record.robustness.correct:
         return "unsure", "Check the data first: it does not seem to fit the model"
-    kept, at_best = (count / found.correct for count in (found.robust, found.robust + found.undecided))
-    if at_best < 0.25:
-        return "bad", "Fragile: small changes fool this model"
-    if missed := weak_classes.missed(record.classes):
-        return "bad", f"It misses {_classes(missed)}"
-    if at_best - kept > 0.1:
-        return "unsure", "No verdict: too many inputs are undecided"
-    if kept < _HELD:
-        return "mixed", f"Partly robust: small changes undo {1 - kept:.0%} of its right answers"
+    if status != FAILED:
+        why = "too many inputs are undecided" if first.undecided > first.inputs / 10 else "the evidence is not enough"
+        return "unsure", f"No verdict: {'read the warnings' if record.warnings and not first.undecided else why}"
+    if missed := _missed(record):
+        return "bad", f"It misses {missed}"
+    if failing := conditions.failing_slices(record):
+        return "bad", f"It fails on the slice “{failing[0].slice}”"
+    if conditions.keeps_answers(record, first).status == FAILED:
+        if _undone(first) > 0.75:
+            return "bad", "Fragile: small changes fool this model"
+        return "mixed", f"Partly robust: small changes undo {_undone(first):.0%} of its right answers"
     if fragile := weak_classes.fragile(record.classes):
         return "mixed", f"Partly robust: small changes undo {_classes(fragile)}"
     if failed := _failed_threats(record):
-        return "mixed", f"It held up within {threat(record)}, but not against {' or '.join(failed)}"
-    if weak := [one for one in record.slices.weak if one.high < weak_classes.FLOOR * one.rest]:
-        return "mixed", f"It held up on most inputs, but not on the slice “{weak[0].slice}”"
-    if doubtful := weak_classes.doubtful(record.classes):
-        return "unsure", f"It held up, but may miss {_classes(doubtful)}: there are too few inputs to be sure"
-    if record.warnings:
-        return "unsure", "It held up, but read the warnings"
-    return "good", "It held up against these attacks, at this budget"
+        return "mixed", f"Partly robust: it fails under {' and '.join(failed)}"
+    return "mixed", "Partly robust: small changes harm one class"
+
+
+def reasons(record: Record) -> list[str]:
+    """Those that the headline and the figures do not already give."""
+    found = conditions.rulings(record)
+    if record.settings.require and judgement.status_of(found) == PASSED:
+        return [one.reason for one in found if one.reason][: 2 * _REASONS]
+    if not record.settings.require and not grade(record)[1].startswith(
+        ("No verdict", "Partly robust: small changes harm")
+    ):
+        return []
+    return [one for one in judgement.reasons(found) if one not in record.warnings][:_REASONS]
+
+
+def in_full(record: Record) -> str:
+    head = f" (head {record.model.head!r})" if record.model.head else ""
+    return " ".join([f"{grade(record)[1]}{head}.", *reasons(record), verdict(record), *other_threats(record)])
 
 
 def key_figures(record: Record) -> list[tuple[str, str]]:
-    """Each as (value, name)."""
+    """Each as (value, name). A figure under a threat follows the clean figure of the same inputs."""
     found, labelled = record.robustness, record.accuracy.labelled
     holds = "unchanged" if not labelled else "right" if record.model.classifies else "pass"
+
+    def beside(clean: float, changed: float | None) -> str:
+        return f"{percent(clean)} → {percent(changed)}" if labelled else percent(changed)
+
     figures = []
     if labelled:
         figures.append((percent(record.accuracy.value), f"of {record.accuracy.inputs:,} {holds} when clean"))
         for row in weak_classes.ranked(record.classes)[:1]:
             figures.append((percent(row.clean), f"in the worst class, {row.name}"))
-    first = record.settings.first
-    under = first if record.settings.threat["eps"] is None else threat(record)
-    figures.append((percent(found.value), f"of {found.inputs:,} {holds} under attack ({under})"))
+    under = record.settings.first if record.settings.threat["eps"] is None else threat(record)
+    open_ = f", or up to {found.standing:.1%} with the undecided" if found.undecided else ""
+    figures.append((beside(found.clean, found.value), f"of {found.inputs:,} {holds} under attack ({under}){open_}"))
+    figures += [(f"{was} → {now}", f"{name} under attack") for name, was, now in _leading(record, found.metrics)]
     if found.certified is not None:
         figures.append((percent(found.certified), "proved by bounds"))
     if point := breaking_point(record):
         figures.append((point, "is the change that undoes half"))
     for one in record.threats:
         share, how = (one.mean_accuracy, "on average") if one.worst else (one.robust_accuracy, "at worst")
-        figures.append((percent(share), f"of {one.inputs:,} under {one.name}, {how}"))
-    for name, pair in list(found.metrics.items())[:1]:
-        figures.append((" → ".join("n/a" if value is None else f"{value:.4g}" for value in pair), METRICS[name]))
+        if one.inputs >= min(conditions.ENOUGH, found.inputs):
+            figures.append((beside(one.clean_accuracy, share), f"of {one.inputs:,} under {one.name}, {how}"))
     return figures
 
 
 def _classes(rows: list[ClassRow]) -> str:
     others = {1: "", 2: " and 1 other class"}.get(len(rows), f" and {len(rows) - 1:,} other classes")
     return f"the class {rows[0].name!r}{others}"
+
+
+def _missed(record: Record) -> str:
+    """The classes, or a task's labels or classes of masks, that fail on clean inputs."""
+    if parts := conditions.missed_parts(record):
+        return weak_classes.in_words([str(one.part) for one in parts], "label" if parts[0].metric == "f1" else "class")
+    return _classes(missed) if (missed := weak_classes.missed(record.classes)) else ""
 
 
 def effort_matters(record: Record) -> bool:
@@ -190,22 +288,25 @@ def verdict(record: Record) -> str:
     if found.value is None:
         attacks = "The attacks decided no input" if found.stages else "No attack ran"
         return f"{start} {attacks}, so its robust accuracy within {threat(record)} is unknown."
+    before = f", against {found.clean:.1%} before it" if clean.labelled else ""
     text = (
         f"{start} Under a fresh attack within {threat(record)}, {found.value:.1%} of {found.inputs:,} {holds} "
-        f"(95% interval: {low:.1%} to {high:.1%})."
+        f"(95% interval: {low:.1%} to {high:.1%}){before}."
     )
+    if record.each and len(record.each.totals) and found.inputs < clean.of_:
+        text += " Those inputs were drawn by class, and the figures are weighted back to the data."
     if found.undecided:
         text += f" Another {found.undecided:,} are undecided, and do not count as robust."
+        text += f" With them it is {found.standing:.1%}."
     if found.certified is not None:
-        text += (
-            f" Bounds prove it for {found.certified:.1%}, so on these inputs the true figure lies between "
-            f"{found.certified:.1%} and {found.value + found.undecided / found.inputs:.1%}."
-        )
-    text += _metric(found.metrics, "under attack")
+        between = f", so on these inputs the true figure lies between {found.certified:.1%} and {found.value:.1%}"
+        has_gap = not found.undecided and found.certified < found.value - 1e-9
+        text += f" Bounds prove it for {found.certified:.1%}{between if has_gap else ''}."
+    text += _metric(record, found.metrics, "Under attack")
     for row in weak_classes.fallen(record.classes)[:1]:
         text += (
-            f" The attack takes the class {row.name!r} from {row.clean:.1%} down to {row.robust:.1%}, on "
-            f"{row.attacked:,} inputs."
+            f" The attack takes the class {row.name!r} from {weak_classes.before(row):.1%} down to "
+            f"{row.robust or 0:.1%}, on {row.attacked:,} inputs."
         )
     return text + breaking(record, "its right answers")
 
@@ -225,34 +326,36 @@ def other_threats(record: Record) -> list[str]:
                 f"Under {one.name}, {one.mean_accuracy:.1%} {inputs} on average, and "
                 f"{one.worst.accuracy:.1%} under the worst one, {one.worst.variation}."
             )
-        sentences[-1] += _metric(one.metrics, "over all of them" if one.worst else "there")
+        sentences[-1] += f" When clean, {one.clean_accuracy:.1%} of those {holds}." * record.accuracy.labelled
+        is_mean = one.worst and not record.model.classifies
+        sentences[-1] += _metric(record, one.metrics, "Over all of them" if is_mean else "At worst")
     return sentences
 
 
 def _failed_threats(record: Record) -> list[str]:
-    """The further threats whose worst case undoes over a tenth of the right answers."""
     others = (one for one in record.threats if one.name != record.settings.first)
-    return [one.name for one in others if (one.robust_accuracy or 0) < _HELD * one.clean_accuracy]
+    return [one.name for one in others if conditions.keeps_answers(record, one).status == FAILED]
 
 
-def advice(record: Record) -> list[str]:
+def advice(record: Record, since: Judgement | None = None) -> list[str]:
     found, plan, steps = record.robustness, record.settings.plan, []
     if record.near_chance:
         return ["Fix the scaling or the class order, as the warning describes, and audit again."]
-    if missed := weak_classes.missed(record.classes):
-        steps.append(f"Retrain it with more inputs of {_classes(missed)}, or with balanced class weights.")
-    elif doubtful := weak_classes.doubtful(record.classes):
-        steps.append(f"Audit it on more inputs of {_classes(doubtful)}.")
+    is_trade = since is not None and since.is_trade  # more of the same would not mend it
+    if is_trade:
+        steps.append("Decide whether the gain is worth the loss. If it is not, retrain at a smaller budget.")
+    if missed := _missed(record):
+        steps.append(f"Retrain it with more inputs of {missed}, or with balanced class weights.")
     for one in record.slices.weak[:1]:
         steps.append(f"Find out why it gets only {one.accuracy:.0%} right on the slice “{one.slice}”.")
     if count := likely_mislabelled(record):
         steps.append(f"Check the suspect labels: on {count:,} of the inputs it is all but sure of another class.")
     if found.undecided:
         steps.append("Decide the undecided inputs: allow more time, or see the warning on gradients.")
-    black_box = record.model.parameters is None
-    if black_box and (found.robust + found.undecided < _HELD * found.correct or _failed_threats(record)):
+    black_box, gives_way = record.model.parameters is None, _undone(record.trials[1]) > 1 - conditions.HELD
+    if black_box and (gives_way or _failed_threats(record)):
         steps.append("If such changes can reach your model, harden the Keras model behind it, or train on them.")
-    elif found.robust + found.undecided < _HELD * found.correct or weak_classes.fragile(record.classes):
+    elif (gives_way or weak_classes.fallen(record.classes)) and not is_trade:
         steps.append(
             "If such changes can reach your model, retrain it with kerascov harden or kc.harden. Then compare the two "
             "models with kerascov compare or kc.compare."
@@ -262,21 +365,13 @@ def advice(record: Record) -> list[str]:
             f"Retrain it against those of these threats that it can meet in use: {', '.join(failed)}. Give one to "
             "kerascov harden as --threat, or to kc.harden."
         )
-    value, kind = found.value or 0, record.settings.threat.get("kind", "continuous")
-    if value > 0.1 and effort_matters(record) and plan["effort"] < _STRONG_EFFORT:
-        steps.append(
-            "Time allowed only short attacks, so the true figure may be lower. Before you quote it, audit with a "
-            "longer time limit or run kc.evaluate."
-        )
-    elif value > 0.1 and kind == "continuous" and not plan["checks"]:
-        steps.append(
-            "The checks for masked gradients did not fit the time limit. Allow more before you quote the figure."
-        )
-    if found.robust >= _HELD * found.correct:
+    if (found.value or 0) > 0.1 and effort_matters(record) and plan["effort"] < STANDARD:
+        steps.append("The plan had short attacks, so the true figure may be lower. Before you quote it, use effort 4.")
+    if found.kept[0] >= conditions.HELD:
         others = "; the curve shows others" if record.curve else ""
         steps.append(f"Make sure that this budget is as large as the changes you expect{others}.")
     ranked = record.priority
-    if record.features and (top := record.features[0]).undone:
+    if record.features and (top := record.features[0]).undone >= _NOTABLE:
         steps.append(
             f"Make sure that {top.feature!r} cannot be misstated in use: a change to it alone undoes "
             f"{top.undone:.0%} of the right answers."
@@ -295,15 +390,16 @@ _CORRUPTIONS = {"brightness": ("darkness", "brightness"), "contrast": ("contrast
 
 
 class Finding(NamedTuple):
-    weight: float  # about the share of right answers at stake, and more for what needs no attacker
+    weight: float  # about the share of right answers at stake, and over 1 for what needs no attacker
     title: str
     text: str
     case: Any  # for the gallery, or None
     repair: str
 
 
-def top_findings(record: Record) -> list[Finding]:
-    if record.near_chance:
+def top_findings(record: Record, since: Judgement | None = None) -> list[Finding]:
+    """None for a trade, where the page is about the choice between two models."""
+    if record.near_chance or (since and since.is_trade):
         return []
     found = [*_of_classes(record), *_of_slices(record), *_of_threats(record), *_of_labels(record), *_of_errors(record)]
     return sorted(found, key=lambda one: -one.weight)[:_SHOWN]
@@ -344,21 +440,32 @@ def _export(record: Record, flag: str, table: str | None = None) -> str:
 
 def _of_classes(record: Record) -> Iterator[Finding]:
     classes, first = record.classes, record.settings.first
-    missed = weak_classes.missed(classes)
-    for row in missed[:1]:
-        others = f" So it is with {len(missed) - 1:,} more of the classes." if len(missed) > 1 else ""
+    missed, weak = weak_classes.missed(classes), weak_classes.weak(classes) if record.accuracy.labelled else []
+    for row in weak[:1]:
+        others = f" So it is with {len(weak) - 1:,} more of the classes." if len(weak) > 1 else ""
         text = (
             f"It gets {round(row.clean * row.inputs):,} of its {row.inputs:,} clean inputs right, against "
             f"{record.accuracy.value:.0%} of all inputs.{others}"
         )
-        yield Finding(3, f"It misses the class {row.name!r}", text, _first(row.shown), _against(record, first, True))
-    for row in [row for row in weak_classes.fragile(classes) if row not in missed][:1]:
+        title = f"It {'misses' if missed else 'is weak on'} the class {row.name!r}"
+        yield Finding(3, title, text, _first(row.shown), _against(record, first, True))
+    for part in conditions.missed_parts(record)[:1]:
+        text = f"{terms.subject(part.metric, part.part, CLEAN)} is {part.value:.0%}, on {part.inputs:,} inputs."
+        repair = f"{_export(record, '--out')}  # then train on more inputs like the first ones"
+        yield Finding(3, f"It misses {_missed(record)}", text, _first(record.mistakes), repair)
+    for row in [row for row in weak_classes.fallen(classes) if row not in weak][:1]:
         text = (
-            f"Under attack, {row.robust:.0%} of its {row.attacked:,} inputs hold, against "
-            f"{record.robustness.value:.0%} of all."
+            f"Under attack, {row.robust or 0:.0%} of its {row.attacked:,} inputs hold, against "
+            f"{weak_classes.before(row):.0%} of them before it and {record.robustness.value:.0%} of all."
         )
         case = _first([one for one in record.gallery if one["label"] == row.name])
-        yield Finding(0.5, f"The class {row.name!r} is fragile", text, case, _against(record, first, True))
+        yield Finding(
+            weak_classes.before(row) - (row.robust or 0),
+            f"The class {row.name!r} is fragile",
+            text,
+            case,
+            _against(record, first, True),
+        )
 
 
 def _of_slices(record: Record) -> Iterator[Finding]:
@@ -370,22 +477,22 @@ def _of_slices(record: Record) -> Iterator[Finding]:
             first = _threat_as_code(record, record.settings.first)
             code = f"kc.threats.Corruptions({list(kinds)}, space={first}.space)"
             repair = _harden(record, f"--threat corruptions --corruptions {','.join(kinds)}", code)
-        weight = 3 * (one.rest - one.high)
+        weight = 1 + one.rest - one.high if one in conditions.failing_slices(record) else 3 * (one.rest - one.high)
         yield Finding(weight, f"It is weak on the slice “{one.slice}”", text, _first(one.shown), repair)
 
 
 def _of_threats(record: Record) -> Iterator[Finding]:
     found, first = record.robustness, record.settings.first
     swept = {one.name for one in record.threats if one.worst}
-    undone = 1 - (found.robust + found.undecided) / max(found.correct, 1)
-    if found.correct and undone >= _NOTABLE and first not in swept:
+    if found.correct and (undone := _undone(record.trials[1])) >= _NOTABLE and first not in swept:
         column = record.features[0] if record.features and record.features[0].undone else None
         text = f"Changes within {threat(record)} undo {undone:.0%} of its right answers.{breaking(record)}"
         text += f" A change to {column.feature!r} alone undoes {column.undone:.0%}." if column else ""
         yield Finding(undone, "Small changes fool it", text, _first(record.gallery), _against(record, first))
     for one in record.threats:
         held = one.worst.accuracy if one.worst else one.robust_accuracy
-        if held is None or not one.clean_accuracy or (undone := 1 - held / one.clean_accuracy) < _NOTABLE:
+        too_few = one.inputs < conditions.ENOUGH and one.name != first
+        if too_few or held is None or not one.clean_accuracy or (undone := 1 - held / one.clean_accuracy) < _NOTABLE:
             continue
         under = f"under {one.worst.variation}" if one.worst else "in the worst case"
         text = f"Its accuracy on {one.inputs:,} inputs falls from {one.clean_accuracy:.0%} to {held:.0%} {under}."
@@ -401,7 +508,7 @@ def _of_labels(record: Record) -> Iterator[Finding]:
 
 
 def _of_errors(record: Record) -> Iterator[Finding]:
-    if record.priority.errors and not weak_classes.missed(record.classes):
+    if record.priority.errors and not (_missed(record) or weak_classes.weak(record.classes)):
         text = f"It fails on {record.priority.errors:,} of {record.accuracy.inputs:,} inputs as they are."
         repair = f"{_export(record, '--out')}  # then train on more inputs like the first ones"
         yield Finding(1 - record.accuracy.value, "It makes clean errors", text, _first(record.mistakes), repair)

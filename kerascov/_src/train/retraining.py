@@ -37,8 +37,8 @@ def held(name: str, source: Source, seed: int, whole: bool) -> tuple[Batch, int]
         rows = source.whole()
         total = rows.size
     else:
-        rows, total = source.sample(MOST_VALUES, seed, MOST_VALUES)
-        rows = rows.take(np.argsort(rows.indices))
+        rows, totals = source.sample(MOST_VALUES, seed, MOST_VALUES)
+        rows, total = rows.take(np.argsort(rows.indices)), int(totals.sum())
     if rows.y is None:
         raise InputError(f"{name} needs labels. Pass (x, y), or a dataset of such pairs.")
     return rows._replace(weights=_sample_weights(rows)), total

@@ -146,18 +146,9 @@ class _Labels(Objective):
         """For each label its true positives, and then its mistakes."""
         return ops.cast(ops.concatenate([(outputs > 0) & (y > 0.5), self._wrong(outputs, y)], axis=1), "float32")
 
-    def metrics(self, statistics: np.ndarray) -> dict[str, float]:
-        hits, mistakes = self.pooled(statistics).reshape(2, -1).sum(axis=1)
-        if not hits + mistakes:
-            return {"f1": math.nan, "macro_f1": math.nan}
-        return {
-            "f1": float(2 * hits / (2 * hits + mistakes)),
-            "macro_f1": float(np.nanmean(self.per_output(statistics))),
-        }
-
-    def per_output(self, statistics: np.ndarray) -> np.ndarray:
-        hits, mistakes = self.pooled(statistics).reshape(2, -1)
-        return 2 * hits / np.where(hits + mistakes > 0, 2 * hits + mistakes, np.nan)
+    @property
+    def scoring(self) -> tuple[str, int, float]:
+        return "labels", self.parts, 0.5
 
     def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
         if not self.is_one_per_output(y):

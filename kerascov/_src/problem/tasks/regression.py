@@ -26,7 +26,7 @@ _AWAY = 2  # in place of a sign: whichever way the error points by then
 class Regression(Wrapper):
     """A model of one or more numbers, which fails on an input when any error exceeds `tolerance`.
 
-    Pass it in place of the model. Its metrics are "mae", the mean absolute error, and "max_error".
+    Pass it in place of the model. Its metrics are "mae", the mean absolute error, "rmse" and "max_error".
 
     Args:
         tolerance: The largest error that passes, in the units of the outputs: one number, or one for each output.
@@ -139,20 +139,9 @@ class _Errors(Objective):
             columns += [ops.mean(each, axis=1, keepdims=True), each]
         return ops.concatenate([largest, ops.ones_like(largest), *columns], axis=1)
 
-    def pooled(self, statistics: np.ndarray) -> np.ndarray:
-        total = super().pooled(statistics)
-        total[0, 0] = statistics[:, 0].max()
-        return total
-
-    def metrics(self, statistics: np.ndarray) -> dict[str, float]:
-        return {
-            "mae": float(statistics[:, 2].sum() / statistics[:, 1].sum()),
-            "max_error": float(statistics[:, 0].max()),
-        }
-
-    def per_output(self, statistics: np.ndarray) -> np.ndarray:
-        total = self.pooled(statistics)[0]
-        return total[3 : 3 + self.parts] / total[1]
+    @property
+    def scoring(self) -> tuple[str, int, float]:
+        return "errors", self.parts, float(self._tolerance.min())
 
     def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
         if not self.is_one_per_output(y):

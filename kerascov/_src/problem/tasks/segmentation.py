@@ -24,7 +24,7 @@ class Segmentation(Wrapper):
     """A model with a score per pixel and class, which fails on an image whose mask it matches too poorly.
 
     Pass it in place of the model. One channel means two classes. Masks hold class numbers, or are one-hot. The metrics
-    are "miou" and "pixel_accuracy", over all pixels.
+    are "miou", "foreground_iou" without class 0, and "pixel_accuracy", over all pixels.
 
     A model may also end in a sigmoid for each kind of object, and have masks of 0 and 1 with those same channels. Each
     channel is then marked where its probability is above a half, so that a pixel may have no object, or several.
@@ -87,7 +87,7 @@ class _Masks(Objective):
         self, head: Head, shape: tuple[int, ...], min_iou: float, ignored: int | None, bare_logits: bool
     ) -> None:
         super().__init__(head)
-        self._bare_logits = bare_logits
+        self._bare_logits, self._has_ignored, self._has_objects = bare_logits, False, False
         self._sides, self._channels, self._min_iou, self._ignored = shape[:-1], shape[-1], min_iou, ignored
         self._pixels, self.parts = math.prod(self._sides), max(2, self._channels)
 
@@ -153,16 +153,9 @@ class _Masks(Objective):
     def choices(self, logits: np.ndarray) -> np.ndarray:
         return self.decision(logits)
 
-    def metrics(self, statistics: np.ndarray) -> dict[str, float]:
-        total = self.pooled(statistics)[0]
-        if not total[-1]:
-            return {"miou": math.nan, "pixel_accuracy": math.nan}
-        right = float(total[-2] / total[-1])
-        return {"miou": float(np.nanmean(self.per_output(statistics))), "pixel_accuracy": right}
-
-    def per_output(self, statistics: np.ndarray) -> np.ndarray:
-        both, either = self.pooled(statistics)[0, :-2].reshape(2, -1)
-        return both / np.where(either > 0, either, np.nan)
+    @property
+    def scoring(self) -> tuple[str, int, float]:
+        return "objects" if isinstance(self, _Objects) else "masks", self.parts, self._min_iou
 
     def _is_one_hot(self, y: Any) -> bool:
         return tuple(y.shape[1:]) == (*self._sides, self.parts)
@@ -192,11 +185,21 @@ class _Masks(Objective):
         if bad.any():
             raise InputError(
                 f"The mask of input {row_number(first, np.argwhere(bad)[0, 0])} holds {y[bad][0]:g}, but the model's "
-                f"classes run from 0 to {self.parts - 1}. Renumber the masks, or if that number marks pixels without "
-                "a label, give it as",
+                f"classes run from 0 to {self.parts - 1}. Renumber the masks, as with masks // 255 if 255 marks "
+                "the object. Only if that number marks pixels without a label, give it as",
                 Remedy("ignore_class=.", "--ignore-class."),
             )
-        return np.where(ignored, _IGNORED, y.astype(np.int32)).astype(np.int32)
+        y = np.where(ignored, _IGNORED, y.astype(np.int32)).astype(np.int32)
+        self._has_ignored |= bool(ignored.any())
+        self._has_objects |= bool((y > 0).any())
+        return y
+
+    def check_labels_seen(self) -> None:
+        if self._has_ignored and not self._has_objects:
+            raise InputError(
+                f"The masks hold only 0 and the ignored {self._ignored}, so no object is left to find. If that number "
+                f"marks the object, divide the masks by it and leave out {Remedy('ignore_class=', '--ignore-class')}."
+            )
 
     def checked_tensor(self, given: Tensor) -> Tensor:
         y = ops.cast(given, "float32")

@@ -14,11 +14,11 @@ from kerascov._src.core.context import Advance, Cost, RunContext, ignore
 from kerascov._src.core.errors import one_of, whole_number
 from kerascov._src.core.results import Result
 from kerascov._src.core.statistics import clopper_pearson, in_turns
+from kerascov._src.measure import performance
 from kerascov._src.measure.scores import fol_of
 from kerascov._src.problem import data
 from kerascov._src.problem.cluster import connected, shard_size
 from kerascov._src.problem.data import Batch
-from kerascov._src.problem.objective import compared
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import QUICK, ThreatModel, check_threat, variation_names
@@ -226,8 +226,9 @@ class Evaluation(Result):
         per_class: Robust accuracy by true class, for the classes present.
         clean_per_class: Clean accuracy in the same form.
         metrics: Figures as (clean, attacked). A classifier has "balanced_accuracy", the mean over its classes, and
-            "worst_class_accuracy", the lowest. One of `kc.tasks` has its own, such as {"mae": (3.1, 7.4)}, and its
-            accuracies are the shares of inputs that pass. Its attacked figures are NaN if attacks were cut short.
+            "worst_class_accuracy", the lowest. Two classes add "precision", "recall", "f1", "auc", "pr_auc" and
+            "alerts_per_1000", and more add "macro_f1". One of `kc.tasks` has its own, such as {"mae": (3.1, 7.4)},
+            and its accuracies are the shares of inputs that pass. Attacked figures are NaN if attacks were cut short.
         per_output: A task's first metric for each output, label or class of a mask, in the same form.
         x: The worst case of each input. Of a dataset, only `keep` failures, as evenly over the classes as can be.
         x0: The clean form of each row of `x`.
@@ -410,10 +411,18 @@ def summary(evaluator: Evaluator, outcome: Outcome, examples: tuple[Any, ...], l
             "as robust. Allow more time, or evaluate fewer inputs."
         )
     objective = evaluator.problem.objective
+    objective.check_labels_seen()
     classes = np.unique(outcome.classes).tolist() if objective.classes else []
-    after = None if np.isnan(outcome.after).any() or math.isnan(accuracy(outcome)) else outcome.after
-    clean_parts = objective.per_output(outcome.before)
-    parts = zip(clean_parts, clean_parts * math.nan if after is None else objective.per_output(after), strict=True)
+    by, is_known = (
+        performance.scorer_of(objective),
+        not (np.isnan(outcome.after).any() or math.isnan(accuracy(outcome))),
+    )
+    worst = (
+        performance.decided(by, by.rows(outcome.before, one), outcome.undecided)
+        for one in (outcome.after, outcome.by_part)
+    )
+    metrics, parts = (performance.compared(by, by.rows(outcome.before), one if is_known else None) for one in worst)
+    each = next((pair for name, pair in parts.items() if name.startswith(performance.EACH)), ((), ()))
     robust_per_class = {c: accuracy(data.take(outcome, outcome.classes == c)) for c in classes}
     clean_per_class = {c: float(outcome.right[outcome.classes == c].mean()) for c in classes}
     balanced = class_metrics(list(clean_per_class.values()), list(robust_per_class.values()))
@@ -436,11 +445,11 @@ def summary(evaluator: Evaluator, outcome: Outcome, examples: tuple[Any, ...], l
         stop_reason=stop_reason,
         cost=evaluator.run.cost,
         variation=variation_names(evaluator.threat, outcome.broken_by),
-        metrics=compared(objective, outcome.before, after) | balanced,
+        metrics=performance.overall(metrics) | balanced,
         certified_accuracy=float(outcome.proved.mean()) if evaluator.has_proofs else None,
         certified=outcome.proved if evaluator.has_proofs else None,
         exhaustive=evaluator.is_exhaustive and not undecided,
-        per_output={i: (float(clean), float(attacked)) for i, (clean, attacked) in enumerate(parts)},
+        per_output={i: (float(clean), float(attacked)) for i, (clean, attacked) in enumerate(zip(*each, strict=True))},
     )
 
 

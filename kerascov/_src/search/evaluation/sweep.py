@@ -15,10 +15,10 @@ from kerascov._src.core.context import Advance, Cost, RunContext, ignore, overla
 from kerascov._src.core.errors import InputError, NotFinite, warn
 from kerascov._src.core.results import Result, frame_of
 from kerascov._src.core.statistics import clopper_pearson
+from kerascov._src.measure import performance
 from kerascov._src.problem import data
 from kerascov._src.problem.cluster import connected
 from kerascov._src.problem.data import Batch
-from kerascov._src.problem.objective import compared
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import FiniteThreat, check_threat
 from kerascov._src.search.attacks.base import AttackBatch, attack_batch
@@ -57,14 +57,18 @@ class Tally:
     statistics: np.ndarray | None = None
     pooled: Callable[[np.ndarray], np.ndarray] | None = None
     held: tuple[np.ndarray, ...] = ()  # for each block, the share of the variations under which each input is right
+    worst: tuple[
+        np.ndarray, ...
+    ] = ()  # for each block, each input's statistics under the variation that is worst for it
 
     @classmethod
     def empty(cls, threat: Any) -> "Tally":
         return cls(np.zeros(len(threat.variations), int))
 
     @classmethod
-    def of(cls, block: AttackBatch, positions: np.ndarray, right: np.ndarray, statistics: list[np.ndarray]) -> "Tally":
-        """`right` has a row for each of the positions, and a column for each input."""
+    def of(cls, block: AttackBatch, positions: np.ndarray, found: dict[str, np.ndarray]) -> "Tally":
+        """What was found has all the inputs under the first of the positions, then under the second, and so on."""
+        right, harm = (found[name].reshape(len(positions), len(block)) for name in ("right", "harm"))
         threat: Any = block.problem.threat
         full = np.zeros((len(threat.variations), len(block)), bool)
         full[positions], shown = right, np.argmin(block.wrong)
@@ -72,11 +76,13 @@ class Tally:
         by_class = Counter(np.repeat(classes, right.sum(axis=0)).tolist() if classes else [])
         example = Example(block.x0[shown].copy(), not block.wrong[shown], full[:, shown].copy())
         robust = int((right.all(axis=0) & ~block.wrong).sum())
-        objective = block.problem.objective
-        clean = objective.measured(block.outputs, block.y)[:, : statistics[0].shape[1]]  # a classifier's have none
-        pooled = np.vstack([objective.pooled(one) for one in (clean, *statistics)])
+        objective, statistics = block.problem.objective, np.split(found["statistics"], len(positions))
+        pool, clean = performance.scorer_of(objective).pooled, objective.measured(block.outputs, block.y)
+        pooled = np.vstack(list(map(pool, (clean, *statistics)))) if objective.metric else np.zeros((1, 0))
+        outputs = found["outputs"][np.lexsort((harm, ~right), axis=0)[-1] * len(block) + np.arange(len(block))]
+        worst = np.where(block.wrong[:, None], clean, objective.measured(outputs, block.y))
         counts = full.sum(axis=1), len(block), block.right.sum(), robust, Counter(classes), by_class
-        return cls(*counts, example, pooled, objective.pooled, (right.mean(axis=0).round(6),))
+        return cls(*counts, example, pooled, pool, (right.mean(axis=0).round(6),), (worst,))
 
     def __add__(self, other: "Tally") -> "Tally":
         if self.pooled is None or other.pooled is None:
@@ -132,10 +138,11 @@ class Sweep(Result):
         variations, accuracy = tuple(threat.variations[i] for i in positions), tally.right[positions] / inputs
         known = np.array([kind_of(one) in (seen or ()) for one in variations])
         apart = [float(accuracy[part].mean()) if seen is not None and part.any() else None for part in (known, ~known)]
-        objective, pooled = batch.problem.objective, tally.statistics
+        objective = batch.problem.objective
+        by, pooled = performance.scorer_of(objective), tally.statistics if objective.metric else None
         return cls(
-            metrics={} if pooled is None else compared(objective, pooled[:1], pooled[1:]),
-            _each=() if pooled is None else tuple(objective.metrics(row[None]) for row in pooled[1:]),
+            metrics={} if pooled is None else performance.overall(performance.compared(by, pooled[:1], pooled[1:])),
+            _each=() if pooled is None else tuple(by.scores(row[None]) for row in pooled[1:]),
             clean_accuracy=float(tally.clean / inputs),
             mean_accuracy=float(accuracy.mean()),
             interval=clopper_pearson(tally.right.sum() / len(positions), tally.inputs),
@@ -246,6 +253,7 @@ def swept(problem: Problem, batches: Iterable[Batch], run: RunContext, kinds: fr
             tally += part
             if not (whole := part.inputs == len(batch)):
                 break
+    problem.objective.check_labels_seen()
     doubts = list(problem.warnings)
     if not whole:
         doubts.append(f"The sweep stopped early ({run.stop_reason}), after {tally.inputs:,} inputs.")
@@ -282,6 +290,7 @@ def _tally_of(batch: AttackBatch, advance: Advance = ignore) -> Tally:
             outputs = problem.outputs(x, given["other_inputs"])
         fails, finite = problem.objective.verdict(outputs, given["y"])
         seen = {"right": ~fails, "finite": finite, "statistics": problem.objective.statistics(outputs, given["y"])}
+        seen |= {"outputs": outputs, "harm": problem.objective.harm(outputs, given["y"])}
         return seen | ({"x": x} if own_predict else {})
 
     compiled = backend.compile(judged, problem.model, key=("sweep", problem.key, region.key))
@@ -308,8 +317,7 @@ def _tally_of(batch: AttackBatch, advance: Advance = ignore) -> Tally:
                 raise NotFinite(f"The variation {variation}, or the model's output on it, is NaN or infinite.")
             if own_predict:  # holds these passes against the model's own predict
                 block.outputs_at(found["x"][-len(block) :])
-            right = found["right"].reshape(len(positions), len(block))
-            tally += Tally.of(block, positions, right, np.split(found["statistics"], len(positions)))
+            tally += Tally.of(block, positions, found)
             advance(len(block))
     return tally
 

@@ -24,6 +24,7 @@ from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ThreatModel, is_averaged, is_several, named_threats
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.wrappers import Wrapper
+from kerascov._src.search.evaluation.answers import Metrics, names_of
 from kerascov._src.search.evaluation.cascade import Attacks, check_attacks, needs_gradients
 from kerascov._src.search.evaluation.evaluate import (
     FOL_INPUTS,
@@ -91,6 +92,7 @@ class Robustness(Periodic):
         classifier: A `kc.Classifier`, a `kc.Task` or one of `kc.tasks` around the model, if it needs one. It may
             hold a model that joins the fitted one to its preprocessing, which is then the one attacked. Tasks
             log their own metric under the threat too, as `robust_mae`, `robust_f1` or `robust_miou`.
+        metrics: Names such as "recall", or Keras metrics, to log under each threat as `robust_recall`.
         certify: Also log `certified_accuracy`, for each `kc.Threat`. True takes interval bounds, which cost little,
             and "crown" or "auto" take those methods of `kc.certify`.
         every: Measure in the first epoch, every so many, and the last. The others log NaN.
@@ -116,6 +118,7 @@ class Robustness(Periodic):
         attacks: Attacks = "quick",
         *,
         classifier: Wrapper | None = None,
+        metrics: Sequence[Any] = (),
         certify: bool | str = False,
         every: int = 1,
         prefix: str = "",
@@ -131,6 +134,7 @@ class Robustness(Periodic):
         if isinstance(self._attacks, list) and len(self._threats) > 1:
             raise InputError("Attacks are built for one threat. Give each threat a Robustness with its own prefix=.")
         self._batch_size, self._seed = batch_size, seed
+        self._asked = [one for one in ([metrics] if isinstance(metrics, str) else metrics) if one != "accuracy"]
         balls = [one for one in self._threats.values() if isinstance(one, Threat)]
         self._certify = proving_method(
             "ibp" if certify is True else certify, None, (*balls, *self._threats.values())[0]
@@ -150,6 +154,9 @@ class Robustness(Periodic):
         keys = "robust_accuracy", *others, *([f"robust_{self._metric}"] if self._metric else [])
         return [(f"{name}_" if self._several else "") + key for key in keys]
 
+    def _asked_keys(self, name: str) -> list[str]:
+        return [(f"{name}_" if self._several else "") + f"robust_{metric}" for metric in names_of(self._asked)]
+
     def _certified_key(self, name: str) -> list[str]:
         is_proved = bool(self._certify) and isinstance(self._threats[name], Threat)
         return [(f"{name}_" if self._several else "") + "certified_accuracy"] if is_proved else []
@@ -159,7 +166,8 @@ class Robustness(Periodic):
         return self._classifier.metric if self._classifier else ""
 
     def _names(self) -> list[str]:
-        return [key for name in self._threats for key in self._keys(name) + self._certified_key(name)]
+        ways = self._keys, self._asked_keys, self._certified_key
+        return list(dict.fromkeys(key for name in self._threats for way in ways for key in way(name)))
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin(logs)
@@ -184,10 +192,10 @@ class Robustness(Periodic):
 
     def _evaluate(self, threat: ThreatModel, time_limit: float | None = None) -> Evaluation:
         problem, run = self._problem(threat), RunContext(time_limit, self._seed, partial=False)
-        method, room = (
-            self._certify if isinstance(threat, Threat) else None,
-            _KEPT if problem.source.is_stream else None,
-        )
+        metrics, method = Metrics(problem, self._asked), self._certify if isinstance(threat, Threat) else None
+        for name in metrics.chosen:
+            metrics.check_fits_attacks(name)
+        room = _KEPT if problem.source.is_stream and not metrics.keras else None
         return with_users_rows(
             evaluated(problem, problem.chunks(), run, self._attacks, method, None, room), problem.source
         )
@@ -226,7 +234,20 @@ class Robustness(Periodic):
                 figures[others[0]] = result and result.mean_accuracy
             elif others and not undecided:
                 figures[others[0]] = self._attempt(functools.partial(self._fol, threat), others)
+            if result and (keys := self._asked_keys(name)):
+                found = self._attempt(functools.partial(self._asked_figures, threat, result), keys)
+                figures |= dict(zip(keys, found or (), strict=False))
         return {key: value for key, value in figures.items() if value is not None}
+
+    def _asked_figures(self, threat: ThreatModel, result: Evaluation | Sweep) -> list[float]:
+        result, problem = self._evaluate(threat) if isinstance(result, Sweep) else result, self._problem(threat)
+        metrics = Metrics(problem, self._asked)
+        figures = {name: attacked for name, (_, attacked) in result.metrics.items()}
+        if metrics.keras:
+            worst = problem.read(result.x, None).whole().x
+            given, outputs = metrics.given(problem.source.whole()), metrics.outputs(worst)
+            figures |= {one.name: math.nan if result.undecided else one.mean(given, outputs) for one in metrics.keras}
+        return [figures[name] for name in metrics.chosen]
 
     def _attack(self, name: str) -> Evaluation:
         result = self._evaluate(self._threats[name])
