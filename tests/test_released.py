@@ -20,6 +20,9 @@ BETTER_DEFAULTS = (
     "max_class_drop: float = _Default(0.1)",
     "max_class_drop: float = 0.1",
     "threshold: ArrayLike = 0.5",
+    "audit: Parameter default was changed [keyword-only] time_limit: float | None = 120",
+    "least_loss: float = changes.LEAST_LOSS",
+    "first_share: float = FIRST_SHARE",  # the same number
 )
 FLAGS = """
 import json, typer

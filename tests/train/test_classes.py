@@ -245,3 +245,10 @@ def test_augmented_inputs_are_not_remembered():
     bound = Problem(logistic(1), X, None, kc.Threat(0.1, bounds=(-9, 9)))
     assert recurring_inputs(bound, Noisy(X[:64], Y[:64])) is None
     assert len(recurring_inputs(bound, gallery.Batches(X[:64], Y[:64]))) == 64
+
+
+def test_rows_that_merely_repeat_are_no_leak():
+    rows = np.random.default_rng(0).random((1300, 3), "float32")
+    rows[::3] = 0
+    assert rounds.overlap(rows[:1000], rows[1000:]) == 0
+    assert rounds.overlap(rows[:1000], rows[900:1200]) > 100

@@ -66,7 +66,7 @@ def _draws(by: Scorer, rows: np.ndarray, weights: np.ndarray, names: list[str], 
     """(draws, figures), with a "spoilt" or a "perfect" input added. The same inputs always get the same draws."""
     typical, their_weights = by.typical(rows, weights)
     added = by.spoilt(typical, rows) if unseen == "spoilt" else by.perfect(typical)
-    columns = by.columns(np.vstack([rows, added]), np.r_[weights, 0 * their_weights])
+    columns = by.columns(np.vstack([rows, added]), np.r_[weights, bool(unseen) * their_weights])
     # Many inputs are resampled in random groups, which gives the same spread.
     rng, groups = np.random.default_rng(0), min(len(rows), _GROUPS)
     places = np.r_[rng.permutation(len(rows)) % groups, groups + np.arange(len(added))]

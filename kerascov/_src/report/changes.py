@@ -236,6 +236,9 @@ class Judgement:
         losses = {row.key: 0.0 for row in self.fallen}
         for row in self.fallen:
             losses[row.key] = max(losses[row.key], math.ceil(100 * row.loss(row.new - row.old)) / 100)
+        if len(losses) > _NAMED:
+            overall = {"accuracy": losses.pop("accuracy")} if "accuracy" in losses else {}
+            losses = overall | {"": max(losses.values())} | {key: losses[key] for key in self.accepted if key in losses}
         losses = self.accepted | losses
         flag = ",".join(f"{name}={loss:g}".removeprefix("=") for name, loss in losses.items())
         return (

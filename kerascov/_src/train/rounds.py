@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras import tree
+from scipy import special
 
 from kerascov._src.core.context import Advance, Cost, RunContext
 from kerascov._src.core.errors import NotFinite, Remedy
@@ -42,7 +43,7 @@ class RoundFigures:
 
 
 def overlap(train: Any, validation: Any) -> int:
-    """How many validation inputs equal a training input."""
+    """How many validation inputs equal a training input, or 0 if the training inputs repeat as often themselves."""
 
     def hashes(x: Any) -> list[int]:
         arrays = tree.flatten(x)
@@ -51,7 +52,9 @@ def overlap(train: Any, validation: Any) -> int:
             for i in range(len(arrays[0]))
         ]
 
-    return int(np.isin(hashes(validation), hashes(train)).sum())
+    seen, counts = np.unique(hashes(train), return_counts=True)
+    shared, repeating = np.isin(hashes(validation), seen), counts[counts > 1].sum() / counts.sum()
+    return int(shared.sum()) if special.bdtrc(shared.sum() - 1, len(shared), repeating) < 0.001 else 0
 
 
 def inputs_to_sweep(threat: ThreatModel, run: RunContext, max_passes: float) -> int:

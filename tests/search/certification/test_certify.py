@@ -61,7 +61,9 @@ def test_a_threshold_and_a_tolerance_give_their_closed_forms():
     assert (
         result.certified.tolist() == (np.abs(z - y) + reach < tolerance).all(axis=1).tolist() == result.robust.tolist()
     )
-    assert result.verdicts["unknown"] == 0 < result.verdicts["proved"] and np.isnan(result.metrics["mae"][1])
+    assert result.verdicts["unknown"] == 0 < result.verdicts["proved"]
+    least = (np.abs(z - y) + reach).mean(axis=0)  # each output's own worst error, on proved inputs too
+    assert [attacked for _, attacked in result.per_output.values()] == pytest.approx(least, rel=0.02)
 
 
 @pytest.mark.numerical
