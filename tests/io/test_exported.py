@@ -51,6 +51,7 @@ def test_outputs_are_those_of_the_interpreter(rows, quantised, tmp_path):
     box, beyond = kc.load_model(tmp_path / "model.bin"), 1.2 * X - 0.1
     np.testing.assert_allclose(box.predict(beyond), by_hand(contents, beyond), atol=1e-6)
     np.testing.assert_allclose(box.predict(X[:5]), tf.nn.softmax(X[:5] @ W), atol=0.02)
+    np.testing.assert_allclose(box.logits_of(0).predict(X), X @ W, atol=0.03)
     with pytest.raises(kc.InputError, match=r"takes shape \(None, 40\)"):
         box.predict(X[:, :7])
     if quantised is tf.int8:

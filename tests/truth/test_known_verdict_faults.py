@@ -171,7 +171,6 @@ def test_giving_up_does_not_flatter(seed):
     assert not kc.evaluate(model, x, y, THREAT).robust.any()
 
 
-@known("a slow machine gets weaker attacks, and their survivors pass the gate")
 @any_seed
 def test_a_slow_machine_does_not_pass_what_a_fast_one_fails(run, tmp_path_factory, seed):
     x, y, signs = needle(seed, 300)

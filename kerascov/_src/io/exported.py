@@ -31,10 +31,23 @@ def is_litert(file: Path) -> bool:
 
 
 def load_litert(file: Path) -> BlackBox:
-    return _litert(file, file.read_bytes())
+    runner = _runner(file, contents := file.read_bytes())
+    declared = {name: _declared(name, one["shape_signature"], _real_type(one)) for name, one in runner.inputs.items()}
+    box = BlackBox(runner, inputs=_unwrapped(declared), name="litert")
+    box.input_range = _range_of(next(iter(runner.inputs.values())))
+
+    @functools.cache
+    def logits_of(head: int) -> BlackBox | None:
+        if (cut := _before_rounding(contents, tree.flatten(runner.outputs_at)[head])) is None:
+            return None
+        inner, last = _runner(file, cut[0]), cut[1]
+        return BlackBox(lambda x: last(tree.flatten(inner(x))[head]), inputs=_unwrapped(declared))
+
+    box.logits_of = logits_of  # type: ignore[method-assign]
+    return box
 
 
-def _litert(file: Path, contents: bytes) -> BlackBox:
+def _runner(file: Path, contents: bytes) -> "_Runner":
     try:
         from ai_edge_litert.interpreter import Interpreter
     except ImportError as error:
@@ -46,48 +59,62 @@ def _litert(file: Path, contents: bytes) -> BlackBox:
         Interpreter(model_content=contents)  # which verifies the file
         stateful = _writes_variables(contents)
         threads = 1 if stateful else min(cores or 1, 4)
-        runner = _Runner(file, functools.partial(Interpreter, model_content=contents, num_threads=threads), stateful)
+        return _Runner(file, functools.partial(Interpreter, model_content=contents, num_threads=threads), stateful)
     except InputError:
         raise
     except (RuntimeError, ValueError) as error:
         raise InputError(refusals.explain_litert(file, error)) from error
-    declared = {name: _declared(name, one["shape_signature"], _real_type(one)) for name, one in runner.inputs.items()}
-    box = BlackBox(runner, inputs=_unwrapped(declared), name="litert")
-    box.input_range = _range_of(next(iter(runner.inputs.values())))
-
-    @functools.cache
-    def logits_of(head: int) -> BlackBox | None:
-        cut = _without_activation(contents, tree.flatten(runner.outputs_at)[head])
-        return None if cut is None else _litert(file, cut)
-
-    box.logits_of = logits_of  # type: ignore[method-assign]
-    return box
 
 
-def _without_activation(contents: bytes, output: int) -> bytes | None:
-    """The file with the input of the softmax or sigmoid that gives this tensor in its place, if one does."""
+def _before_rounding(contents: bytes, output: int) -> tuple[bytes, Callable[[Any], Any]] | None:
+    """If a softmax or sigmoid gives this tensor: the file with an earlier one in its place, and the logits from that.
+
+    Logits in 8 bits move in steps too coarse for a search, so a last dense layer is computed in floats.
+    """
     import flatbuffers
     from ai_edge_litert import schema_py_generated as schema
 
     model, kinds = schema.ModelT.InitFromPackedBuf(contents), schema.BuiltinOperator
-    graph, signatures, tensor = model.subgraphs[0], model.signatureDefs or (), output
-    makers = {at: op for op in _operators([graph]) for at in op.outputs}
+    graph, signatures = model.subgraphs[0], model.signatureDefs or ()
+    codes = [max(code.builtinCode, code.deprecatedBuiltinCode) for code in model.operatorCodes or ()]
+    types = {schema.TensorType.INT8: np.int8, schema.TensorType.INT32: np.int32}
+
+    def maker(tensor: int, *among: int) -> Any:
+        return next((op for op in _operators([graph]) if tensor in op.outputs and codes[op.opcodeIndex] in among), None)
+
+    def constant(at: int) -> Any:
+        """Its real values, with the units last."""
+        tensor = graph.tensors[at]
+        stored, scale = model.buffers[tensor.buffer].data, getattr(tensor.quantization, "scale", None)
+        known = stored is not None and scale is not None and tensor.type in types and tensor.sparsity is None
+        return stored.view(types[tensor.type]).reshape(tensor.shape).T * scale if known else None
+
+    tensor = output
+    while cast := maker(tensor, kinds.QUANTIZE, kinds.DEQUANTIZE):
+        tensor = cast.inputs[0]
+    activation = maker(tensor, kinds.SOFTMAX, kinds.LOGISTIC)
     # A buffer with an offset lies behind the table, and would be lost.
-    while tensor in makers and len(signatures) < 2 and not any(buffer.offset > 1 for buffer in model.buffers):
-        code, before = model.operatorCodes[makers[tensor].opcodeIndex], int(makers[tensor].inputs[0])
-        kind, tensor = max(code.builtinCode, code.deprecatedBuiltinCode), before
-        if kind in (kinds.SOFTMAX, kinds.LOGISTIC):
-            if tensor in graph.outputs or not np.array_equal(graph.tensors[tensor].shape, graph.tensors[output].shape):
-                break
-            graph.outputs = [tensor if at == output else at for at in graph.outputs]
-            for head in (head for one in signatures for head in one.outputs if head.tensorIndex == output):
-                head.tensorIndex = tensor
-            builder = flatbuffers.Builder(len(contents))
-            builder.Finish(model.Pack(builder), _MAGIC)
-            return bytes(builder.Output())
-        if kind not in (kinds.QUANTIZE, kinds.DEQUANTIZE):
-            break
-    return None
+    if activation is None or len(signatures) > 1 or any(buffer.offset > 1 for buffer in model.buffers):
+        return None
+    tensor, weights = activation.inputs[0], []
+    if (dense := maker(tensor, kinds.FULLY_CONNECTED)) and not dense.builtinOptions.fusedActivationFunction:
+        found = [constant(at) for at in dense.inputs[1:] if at >= 0]
+        if all(one is not None for one in found) and dense.inputs[0] not in graph.outputs:
+            tensor, weights = dense.inputs[0], found
+    if tensor in graph.outputs:
+        return None
+    graph.outputs = [tensor if at == output else at for at in graph.outputs]
+    for head in (head for one in signatures for head in one.outputs if head.tensorIndex == output):
+        head.tensorIndex = tensor
+    builder, shape = flatbuffers.Builder(len(contents)), graph.tensors[output].shape[1:]
+    builder.Finish(model.Pack(builder), _MAGIC)
+
+    def last(values: np.ndarray) -> np.ndarray:
+        if not weights:
+            return values
+        return (values.reshape(-1, len(weights[0])) @ weights[0] + sum(weights[1:])).reshape(len(values), *shape)
+
+    return bytes(builder.Output()), last
 
 
 def _range_of(details: Details) -> tuple[float, float] | None:

@@ -126,7 +126,7 @@ class Problem:
         twin = getattr(self.model, "logits_of", lambda head: None)(self.inspection.head)
         if twin is None or getattr(self.spec, "from_logits", True):
             return None
-        spec = dataclasses.replace(self.spec, model=twin, from_logits=True)
+        spec = dataclasses.replace(self.spec, model=twin, output=None, from_logits=True)
         return _bound_again(spec, *self.__reduce__()[1][1:])
 
     def under(self, threat: ThreatModel | None, gradients: bool | None = None) -> "Problem":

@@ -99,6 +99,8 @@ def test_survivors_of_misleading_gradients_are_not_robust(attacks):
     model.set_weights([SIGNS[:, None], np.array([-0.5 * SIGNS.sum() - 0.09 * WIDTH])])
     assert (model.predict(X + 0.1 * SIGNS, verbose=0) > 0.5).all()
     assert not kc.evaluate(model, X, Y, THREAT, attacks).robust.any()
+    curve = kc.robustness_curve(model, X, Y, THREAT, [0.1], "fmn" if attacks == "standard" else attacks)
+    assert not curve.robust_accuracy[0] > 0
 
 
 def test_what_a_check_breaks_in_its_sample_is_tried_on_all():

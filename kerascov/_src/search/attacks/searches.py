@@ -116,7 +116,7 @@ def bumps(side: int) -> np.ndarray:
 
 
 class _BlackBoxSearch(StepAttack):
-    """Keeps a proposal only if it raises the margin. Changes are in units of the budget."""
+    """Keeps a proposal unless it lowers the margin, and so crosses flat steps. Changes are in units of the budget."""
 
     backward_passes = 0
     compares_outputs = True
@@ -158,7 +158,7 @@ class _BlackBoxSearch(StepAttack):
         return x, {"top": {"x": x, "loss": filled(context, -math.inf)}, "pace": loop.first_pace(context)}
 
     def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
-        top = rows.where(seen.loss > memory["top"]["loss"], {"x": x, "loss": seen.loss}, memory["top"])
+        top = rows.where(seen.loss >= memory["top"]["loss"], {"x": x, "loss": seen.loss}, memory["top"])
         progress, queries = loop.next_pace(context, memory["pace"], seen.loss), context.settings["queries"]
         hopeless = context.settings["give_up"] & loop.too_slow(context, progress, queries)
         passed = ops.cast(ops.expand_dims(context.step, 1), "float32") > context.settings["halvings"]

@@ -26,7 +26,7 @@ SMOOTH = "Look for rounding, saturation, randomness or stop_gradient in the mode
 _MISLED = f"so the gradients mislead, and unbroken inputs count as undecided. {SMOOTH}"
 PROBES = ("iteration_helps", "converged", "noise_is_weaker", "monotone_in_eps", "unbounded_attack")
 NAMES = ("deterministic", "outputs_are_logits", "gradients_exist", "black_box_is_weaker", *PROBES)
-_SURVIVORS, _DIRECTIONS = 8, 48
+SURVIVORS, _DIRECTIONS = 8, 48
 # One step along so rough an estimate gains a fraction of what true gradients do.
 _CLEARLY_MORE = 1.25
 
@@ -186,7 +186,7 @@ def estimated_slopes(state: CascadeState, threat: Any) -> Probed:
     if threat.encoding is not None:
         return _skipped((name,), "The threat's own search needs no gradients.")
     climbed = record.asked_gradient & record.had_gradient & np.isfinite(record.loss)
-    rows = state.batch.some(state.robust & climbed, _SURVIVORS)
+    rows = state.batch.some(state.robust & climbed, SURVIVORS)
     if not len(rows) or state.batch.samples > 1 or state.batch.run.stopped() or not threat.budget:
         return _skipped((name,), "No input survived gradient attacks, time ran out, or the model is random.")
     batch, region = state.batch.take(rows), state.batch.problem.region(threat)

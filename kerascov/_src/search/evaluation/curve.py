@@ -21,6 +21,7 @@ from kerascov._src.problem.threats.space import numbers
 from kerascov._src.search.attacks import fmn
 from kerascov._src.search.attacks.base import AttackBatch, attack_batch
 from kerascov._src.search.evaluation.cascade import CascadeState, Outcome
+from kerascov._src.search.evaluation.checks import SURVIVORS
 from kerascov._src.search.evaluation.evaluate import Evaluator, accuracy, interval
 
 
@@ -107,10 +108,14 @@ def robustness_curve(
         batches = (attack_batch(problem, chunk, run) for chunk in problem.chunks())
         if attacks != "fmn":
             return curve_of(batches, threat, budgets, attacks, advance)
-        attack, parts = fmn.UnboundedFMN(threat), []
+        attack, checker, parts = fmn.UnboundedFMN(threat), Evaluator(problem, run), []
         for batch in batches:
             parts.append((nearest_failures(attack, batch, advance)[0], ~batch.wrong))
+            if len(rows := batch.some(parts[-1][0] > threat.budget, SURVIVORS)):
+                checker.attack(state := CascadeState(batch.take(rows)), "quick", metrics=False)
+                checker.check(state, slopes=True, basics=False)
         distances, correct = data.concatenate(parts)
+        distances[correct & checker.is_misled] = np.nan
         return curve_from(distances, correct, threat, budgets, batch)
 
 
@@ -129,7 +134,7 @@ def curve_from(
     """From each input's smallest change. `batch` is any of those attacked."""
     count, unknown, run = len(distances), int(np.isnan(distances).sum()), batch.run
     held = [int((distances > budget).sum()) for budget in budgets]
-    why = f"stopped early ({run.stop_reason})" if run.stop_reason else "got no gradient"
+    why = f"stopped early ({run.stop_reason})" if run.stop_reason else "got no sound gradient"
     measured = not unknown or unknown < correct.sum()
     return RobustnessCurve(
         eps=tuple(budgets.tolist()),

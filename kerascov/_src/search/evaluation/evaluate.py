@@ -106,10 +106,10 @@ class Evaluator:
         """Once gradients are shown to mislead, surviving them is no evidence."""
         searches = checking.black_box_is_weaker(stages, int((~state.record.broken).sum()))
         self._searches = max(self._searches, searches, key=_gravity)
-        state.record.doubted[:] |= self._is_misled
+        state.record.doubted[:] |= self.is_misled
 
     @property
-    def _is_misled(self) -> bool:
+    def is_misled(self) -> bool:
         return any(map(checking.shows_misleading, (self._searches, *self._checks.values())))
 
     def prove(self, state: CascadeState, prover: Prover, rows: np.ndarray) -> None:
@@ -166,7 +166,7 @@ class Evaluator:
 
     def warnings(self, outcome: Outcome) -> list[str]:
         told = [check.message for check in self.checks(outcome) if check.status == "warn"]
-        return told if self._is_misled else told + checking.without_slope(outcome.no_slope)
+        return told if self.is_misled else told + checking.without_slope(outcome.no_slope)
 
     def _open(self, *names: str) -> bool:
         return all(self._checks[name].status == "skipped" for name in names)
