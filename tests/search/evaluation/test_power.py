@@ -54,6 +54,7 @@ def test_outputs_that_are_not_finite_are_no_survival():
 
 
 @pytest.mark.slow_on_jax
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="converts a Keras model")
 @pytest.mark.parametrize(("units", "activation"), [(1, "sigmoid"), (3, "softmax")])
 @pytest.mark.parametrize("edge", [0.8, 1.3])
 def test_a_saturated_8_bit_file_is_searched_on_its_logits(tmp_path, units, activation, edge):
