@@ -152,3 +152,16 @@ def test_a_rare_class_that_gives_way_or_is_swamped_does_not_hold_up(model, rows,
     x[rows, 0] = 0.49 + 0.02 * y[rows]
     report = kc.audit(model, x, y, THREAT, time_limit=None, plan=BRIEF["plan"] | {"attacked": 2000})
     assert report.robust_accuracy > 0.93 and report.status == "failed" and words in report.verdict
+
+
+def test_audits_of_two_sizes_are_not_compared_under_corruptions():
+    def audited(side):
+        layers = keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(1, "sigmoid")
+        model, y = keras.Sequential([keras.Input((side, side, 1)), *layers]), np.arange(80) % 2
+        model.set_weights([np.array([[20]]), np.array([-6])])
+        x = np.float32(np.ones((80, side, side, 1)) * 0.9 * y[:, None, None, None])
+        return kc.audit(model, x, y, kc.threats.Corruptions("contrast", 1), **BRIEF)
+
+    small = audited(8)
+    both = small.compare(audited(12))
+    assert (both.status, small.compare(small).status) == ("inconclusive", "passed") and "sizes" in both.reasons[0]

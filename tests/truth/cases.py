@@ -117,8 +117,7 @@ def _has_units(case):
     return case.kind in ("vectors", "table") and case.quirk != "litert"
 
 
-# Each axis gives the values that fit those drawn before it. Values with a known fault are not here, but in the tests
-# that expect the fault. When it is mended, the value moves here.
+# Each axis gives the values that fit those drawn before it.
 AXES = {
     "kind": lambda case: ("vectors", "images", "table", *_when(TENSORFLOW, "text")),
     "threat": _threats,
@@ -134,7 +133,10 @@ AXES = {
     "threshold": lambda case: (0.5, *_when(case.task in ("binary", "multi-label"), 0.2, 0.9)),
     "inputs": _inputs,
     "column": _columns,
-    "script": lambda case: ("latin", *_when(case.kind == "text" or case.column == "words", "cyrillic", "arabic")),
+    "script": lambda case: (
+        "latin",
+        *_when(case.kind == "text" or case.column == "words", "cyrillic", "arabic", "devanagari", "chinese"),
+    ),
     "pixels": _pixels,
     "channels": lambda case: (1, *_when(case.kind == "images", 3)),
     "size": lambda case: (1.0, *_when(_has_units(case), 1e-6, 1e-3, 1e4, 1e9)),

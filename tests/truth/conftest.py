@@ -7,13 +7,9 @@ pytest.register_assert_rewrite("tests.truth.properties")
 
 
 def pytest_collection_modifyitems(config, items):
-    """A search draws fresh problems, so it leaves out the known faults and the tests that draw nothing."""
+    """A search draws fresh problems, so it leaves out the tests that draw nothing."""
     if config.getoption("hypothesis_profile") == "search":
-        items[:] = [item for item in items if is_hypothesis_test(item.obj) and not _is_known(item)]
-
-
-def _is_known(item: pytest.Item) -> bool:
-    return item.get_closest_marker("xfail") is not None
+        items[:] = [item for item in items if is_hypothesis_test(item.obj)]
 
 
 @pytest.fixture(autouse=True)

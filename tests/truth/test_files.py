@@ -13,7 +13,7 @@ from keras import layers
 from PIL import Image
 
 import kerascov as kc
-from tests.truth.known import any_seed
+from tests.truth.examples import any_seed
 from tests.truth.properties import or_refuses
 
 pytestmark = pytest.mark.long

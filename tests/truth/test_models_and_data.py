@@ -12,7 +12,7 @@ from keras import layers, ops
 
 import kerascov as kc
 from tests.truth import models, samples
-from tests.truth.known import any_case, any_seed
+from tests.truth.examples import any_case, any_seed
 from tests.truth.problems import Problem, opened_litert
 from tests.truth.properties import check_clean, check_evaluation, check_failures, or_refuses
 

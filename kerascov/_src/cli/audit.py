@@ -319,6 +319,7 @@ def compare(
     if both[1].data.labels_at is None:
         raise InputError(f"{data} has no labels, which tell which model is right. Give them with --labels.")
     threats: Any = [name and cli.threats.threat_named(name, one, changing, eps) for one in both]
+    threats = cli.threats.alike(threats, both)
     if name in ("linf", "l2"):
         _check_same_budget(*threats)
     labels, rows = both[1].data.y, np.random.default_rng(seed).permutation(len(both[1].data))

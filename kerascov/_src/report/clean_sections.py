@@ -46,10 +46,11 @@ class Model(Section):
     judged: str | None = None  # a task, as code
     scoring: Any = None
     head: str = ""  # only if several are judged
+    shape: Any = None  # of one input's values
 
     @classmethod
     def of(cls, stages: Stages) -> "Model":
-        return dataclasses.replace(cls.named(stages.problem, stages.name), head=stages.head)
+        return dataclasses.replace(cls.named(stages.problem, stages.name), head=stages.head, shape=stages.problem.shape)
 
     @classmethod
     def named(cls, problem: Problem, name: str | None) -> "Model":

@@ -127,7 +127,15 @@ def _trials(before: Record, after: Record) -> list[tuple[Trial, Trial]]:
     """Clean, and under the threats that both measured, by whatever name."""
     old, new = (side.trials for side in (before, after))
     pairs = list(zip(old[:2], new[:2], strict=True))[: 2 if _same_threat(before, after) else 1]
-    return pairs + [(was, now) for was in old[2:] for now in new[2:] if was.identity == now.identity]
+    further = (one for one in old[2:] if not _depends_on_size(before, after, one.text))
+    return pairs + [(was, now) for was in further for now in new[2:] if was.identity == now.identity]
+
+
+def _depends_on_size(before: Record, after: Record, threat: str) -> bool:
+    """Whether a threat, given as code, does another thing to each model's images."""
+    shapes = before.model.shape, after.model.shape
+    by_size = threat.startswith("Spatial(") or (threat.startswith("Corruptions(") and "side=" not in threat)
+    return by_size and all(shapes) and shapes[0] != shapes[1]
 
 
 def left_out(before: Record, after: Record) -> str | None:
@@ -144,7 +152,7 @@ def left_out(before: Record, after: Record) -> str | None:
 def _same_threat(before: Record, after: Record) -> bool:
     stated = [record.settings.threat for record in (before, after)]
     threats = [one if one["eps"] is None else {**one, "text": ""} for one in stated]
-    return threats[0] == threats[1]
+    return threats[0] == threats[1] and not _depends_on_size(before, after, stated[0]["text"])
 
 
 def _judged_otherwise(before: Record, after: Record) -> list[str]:
@@ -170,6 +178,11 @@ def differences(before: Record, after: Record) -> list[str]:
     for one in after.threats:
         if earlier.get(one.name, one.identity) != one.identity:
             notes.append(f"The threat {one.name!r} differs between the two audits, so its figures do too.")
+    if any(_depends_on_size(before, after, text) for text in before.settings.threats.values()):
+        notes.append(
+            "The two models take images of different sizes, to which corruptions and shifts do different things. "
+            "Compare the models themselves with kerascov compare."
+        )
     notes += _judged_otherwise(before, after)
     old, new = (side.trials[0] for side in (before, after))
     if before.accuracy.of_ != after.accuracy.of_ or not (

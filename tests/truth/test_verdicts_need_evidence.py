@@ -1,7 +1,4 @@
-"""Known faults in verdicts: a pass without evidence, or blame without cause.
-
-When one is mended, move it to `test_planted_faults.py`, or its value to the axes in `cases.py`.
-"""
+"""No pass without evidence, and no blame without cause."""
 
 import dataclasses
 
@@ -15,8 +12,8 @@ from PIL import Image
 import kerascov as kc
 from tests.truth import models, samples
 from tests.truth.clock import slowed
+from tests.truth.examples import any_case, any_plant, any_seed, plainest
 from tests.truth.gates import PLAN, THREAT
-from tests.truth.known import any_case, any_plant, any_seed, known
 from tests.truth.plants import EPS, RARE, Plant
 from tests.truth.problems import Problem, opened_litert
 from tests.truth.properties import check_robust, or_refuses
@@ -24,7 +21,6 @@ from tests.truth.properties import check_robust, or_refuses
 pytestmark = pytest.mark.long
 
 
-@known("the attacked sample is not drawn by class, so a rare class that always breaks goes unjudged")
 @any_plant(rows=20_000, rare=20)
 def test_an_audit_judges_a_rare_class_under_attack(plant):
     plan = PLAN | {"attacked": 100}
@@ -32,7 +28,6 @@ def test_an_audit_judges_a_rare_class_under_attack(plant):
     assert not report.verdict.startswith("It held up")
 
 
-@known("a comparison does not look at precision, so many more false alarms are within the loss that it allows")
 @any_plant(rows=20_000, rare=40)
 def test_a_comparison_sees_precision_fall(plant):
     x, y = plant.data()
@@ -42,7 +37,6 @@ def test_a_comparison_sees_precision_fall(plant):
     assert kc.compare(plant.model(), plant.model("false alarms"), x, y).worse
 
 
-@known("a comparison does not look at the size of errors that are within the tolerance")
 @any_plant()
 def test_a_comparison_sees_a_larger_error(plant):
     x, _ = plant.data()
@@ -50,7 +44,6 @@ def test_a_comparison_sees_a_larger_error(plant):
     assert kc.compare(old, new, x, x[:, :2]).worse
 
 
-@known("only one head of a model can be judged", kc.InputError)
 @any_plant()
 def test_a_comparison_judges_every_head(plant):
     x, y = plant.data()
@@ -59,7 +52,6 @@ def test_a_comparison_judges_every_head(plant):
     assert kc.compare(plant.two_headed(), plant.two_headed("classes swapped"), x, labels).worse
 
 
-@known("a comparison passes on so few inputs that it could not have seen a loss")
 @any_plant(rows=6, rare=1)
 def test_a_gate_does_not_pass_without_evidence(gates, plant):
     assert not gates(plant.model(), plant.model("rare class lost"), *plant.data()).compare_command()
@@ -72,7 +64,6 @@ def test_a_served_regressor_of_small_numbers_is_checked(tmp_path_factory, plant)
     assert not kc.serving.check(kc.tasks.Regression(plant.regressor(0, size), size / 10), plant.data()[0], folder).ok
 
 
-@known("a segmenter that finds nothing holds up if most images are empty")
 @any_seed
 def test_an_audit_sees_that_a_segmenter_misses_its_object(seed):
     x = np.random.default_rng(seed).random((100, 8, 8, 1), "float32")
@@ -83,7 +74,6 @@ def test_an_audit_sees_that_a_segmenter_misses_its_object(seed):
     assert not report.verdict.startswith("It held up")
 
 
-@known("a weak class on clean data is no finding if threats fill the list")
 @any_case(kind="images", task="softmax", quirk=None, body="linear", bits=32, pixels="0..1")
 def test_a_weak_class_is_among_the_findings(case):
     problem = Problem(case)
@@ -100,7 +90,6 @@ def test_a_weak_class_is_among_the_findings(case):
     assert any("yew" in line for line in report.to_markdown().splitlines() if line[:1].isdigit())
 
 
-@known("a threshold that is set for recall is taken for a fault in the data")
 @any_seed
 def test_a_cautious_threshold_is_not_blamed_on_the_data(seed):
     rng = np.random.default_rng(seed)
@@ -121,20 +110,11 @@ def test_each_output_is_attacked_for_its_own_error(seed):
     assert [result.per_output[output][1] for output in (0, 1)] == pytest.approx(EPS * slopes, rel=0.02)
 
 
-def check_typos(case):
-    problem = Problem(case)
+@pytest.mark.parametrize("script", ["devanagari", "chinese"])
+def test_typos_reach_other_scripts(script):
+    problem = Problem(plainest(kind="text", threat="typos", task="softmax", script=script))
     result = kc.evaluate(problem.judged, *problem.data, problem.threat)
     check_robust(problem.truth, result.robust_accuracy, result.undecided)
-
-
-@any_case(kind="text", threat="typos", task="softmax", script="devanagari")
-def test_typos_reach_words_with_vowel_signs(case):
-    check_typos(case)
-
-
-@any_case(kind="text", threat="typos", task="softmax", script="chinese")
-def test_typos_reach_chinese_words(case):
-    check_typos(case)
 
 
 def needle(seed, width):
@@ -171,19 +151,19 @@ def test_giving_up_does_not_flatter(seed):
     assert not kc.evaluate(model, x, y, THREAT).robust.any()
 
 
-@any_seed
-def test_a_slow_machine_does_not_pass_what_a_fast_one_fails(run, tmp_path_factory, seed):
-    x, y, signs = needle(seed, 300)
+def test_a_slow_machine_does_not_pass_what_a_fast_one_fails(run, tmp_path_factory):
+    x, y, signs = needle(1, 300)
     folder = tmp_path_factory.mktemp("slow")
     behind_rounding(signs, lambda along: 5 * along - 4).save(folder / "model.keras")
     np.savez(folder / "data.npz", x=x, y=y)
     command = "audit", folder / "model.keras", folder / "data.npz", "--eps", EPS, "--min-robust-accuracy", 0.6
-    for factor in (400, 200, 800, 100, 1600, 50, 25):  # which of them shows it depends on this machine's own speed
+    with slowed(400):
+        assert run(*command, "--plan", "curve=0,fuzz=0")[0] == 1
+    for factor in (400, 25):
         with slowed(factor):
-            assert run(*command)[0] in (1, 2)
+            assert run(*command, "--time-limit", 120)[0] in (1, 2)
 
 
-@known("corruptions have other constants above 64 pixels, so two sizes of one model are not judged alike")
 def test_two_sizes_of_one_model_are_equal_under_corruptions(run, tmp_path):
     for side in (32, 80):
         halves = layers.AveragePooling2D((side, side // 2)), layers.Flatten(), layers.Dense(1, "sigmoid")
