@@ -6,6 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import kerascov as kc
 from benchmarks.verdicts import column, scores
@@ -130,7 +131,9 @@ def test_the_commands_exit_with_the_outcome(model, run, tmp_path, monkeypatch):
 
 def test_robustness_logs_the_metrics_that_are_asked(model):
     theirs = keras.metrics.SparseCategoricalAccuracy(name="right")
-    watch = kc.callbacks.Robustness((POINTS, SIDES), THREAT, metrics=["recall", theirs])
+    watch = kc.callbacks.Robustness(
+        tf.data.Dataset.from_tensor_slices((POINTS, SIDES)).shuffle(400).batch(50), THREAT, metrics=["recall", theirs]
+    )
     frozen = line(0.5)
     frozen.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy")
     logs = frozen.fit(POINTS, SIDES, callbacks=[watch], verbose=0).history
@@ -165,3 +168,93 @@ def test_audits_of_two_sizes_are_not_compared_under_corruptions():
     small = audited(8)
     both = small.compare(audited(12))
     assert (both.status, small.compare(small).status) == ("inconclusive", "passed") and "sizes" in both.reasons[0]
+
+
+def linear(kernel, bias=0, activation=None):
+    kernel = np.array(kernel, float)
+    model = keras.Sequential([keras.Input(kernel.shape[:1]), keras.layers.Dense(kernel.shape[1], activation)])
+    model.set_weights([kernel, np.zeros(kernel.shape[1]) + bias])
+    return model
+
+
+def test_an_audit_of_an_older_format_still_shows_a_larger_error(tmp_path):
+    y = POINTS[:, 0] + np.random.default_rng(0).normal(0, 0.02, 400)
+    old, new = (
+        kc.audit(kc.tasks.Regression(linear([[1], [0]], off), 1), POINTS, y, THREAT, **BRIEF) for off in (0, 0.1)
+    )
+    stored = old.to_dict() | {"version": 5, "metrics": []}
+    del stored["model"]["scoring"], stored["each"]["statistics"]
+    (tmp_path / "old.json").write_text(json.dumps(stored))
+    assert [kc.Audit.load(tmp_path / "old.json").compare(one).status for one in (old, new)] == ["passed", "failed"]
+
+
+def test_a_figure_that_only_the_earlier_audit_has_is_no_pass(model):
+    theirs = keras.metrics.SparseCategoricalAccuracy(name="mine")
+    old = kc.audit(model, POINTS, SIDES, THREAT, metrics=[theirs], class_names=["low", "high"], **BRIEF)
+    assert "mine is in the earlier audit" in old.compare(kc.audit(model, POINTS, SIDES, THREAT, **BRIEF)).reasons[0]
+    renamed = kc.audit(model, POINTS[1:], SIDES[1:], THREAT, metrics=[theirs], **BRIEF)
+    assert "'low'" in " ".join(old.compare(renamed).reasons)
+
+
+def test_a_pool_hides_neither_a_lost_class_nor_an_absent_one():
+    y = np.arange(1200) % 40
+    x, sound = np.float32(0.2 + 0.6 * np.eye(40)[y]), linear(8 * np.eye(40), 0, "softmax")
+    x[y == 7, 8] = 0.79
+    options = BRIEF | {"require": {"worst_class_accuracy": 0.5}}
+    assert kc.audit(sound, x, y, THREAT, **options).status == "failed"
+    few = options | {"plan": BRIEF["plan"] | {"attacked": 200}}
+    assert kc.audit(sound, x, y, THREAT, **few).status != "passed"
+    kept = (y != 7) & ((y > 1) | (np.arange(1200) < 360))  # two classes are left with nine inputs each
+    for found in (kc.audit(sound, x[kept], y[kept], THREAT, **options), kc.compare(sound, sound, x[kept], y[kept])):
+        assert found.status == "inconclusive" and "no input of the class '7'" in " ".join(found.reasons)
+
+
+def test_each_part_is_at_its_own_worst_under_every_threat():
+    x = np.random.default_rng(0).uniform(0.2, 0.8, (200, 12)).astype("float32")
+    tagger = kc.tasks.MultiLabel(linear(10 * np.eye(12), -5, "sigmoid"))
+    found = kc.audit(tagger, x, x > 0.5, kc.Threat(0.1), **BRIEF).to_frame().set_index(["under", "metric", "class"])
+    hits, mistakes = np.sum(x > 0.6), np.sum(abs(x - 0.5) < 0.1)
+    assert found.low["linf", "f1", "all"] <= 2 * hits / (2 * hits + mistakes) <= found.value["linf", "f1", "all"] + 1e-6
+
+    images = np.float32(np.ones((60, 8, 8, 1)) * x[:60, :1, None, None])
+    meter = keras.Sequential([keras.Input((8, 8, 1)), keras.layers.GlobalAveragePooling2D(), linear([[1, 1]])])
+    faded, y = kc.threats.Corruptions(["darkness", "brightness"], 2), x[:60, :1] + [0.3, -0.2]
+    judged = kc.tasks.Regression(meter, 2)
+    found = kc.audit(judged, images, y, [THREAT, faded], **BRIEF).to_frame().query("under == 'corruptions'")
+    varied = [images, *(kc.threats.Corruptions(kind, 2).sample(images) for kind in faded.names)]
+    worst = np.max([abs(meter.predict(one, verbose=0) - y) for one in varied], axis=0).mean(axis=0)
+    assert found.query("metric == 'mae' and `class` != 'all'").value.tolist() == pytest.approx(worst, rel=1e-3)
+
+
+def test_keras_metrics_are_of_all_the_data_and_hide_nothing():
+    rng, model = np.random.default_rng(0), linear([[10], [0]], -5, "sigmoid")
+    y = (np.arange(4000) < 2000).astype(int)
+    x = np.float32(np.column_stack([np.where(y, rng.uniform(0.5, 0.8, 4000), 0.2), rng.random(4000)]))
+
+    def caught(labels, said):
+        return keras.ops.sum(keras.ops.cast(labels, "float32") * keras.ops.round(said)) / keras.ops.sum(
+            keras.ops.round(said)
+        )
+
+    found = kc.audit(model, x, y, THREAT, metrics=[keras.metrics.FalseNegatives(name="missed"), caught], **BRIEF)
+    rows = found.to_frame().set_index(["under", "metric"])
+    assert rows.low["linf", "missed"] < np.sum(x[:2000, 0] < 0.53) < rows.high["linf", "missed"]
+    assert rows.value["linf", "caught"] == 1
+    y = (np.arange(4000) < 60).astype(int)
+    x[:, 0] = np.where(y, 0.8, np.where(np.arange(4000) < 260, 0.49, 0.2))
+    assert (
+        kc.audit(model, x, y, THREAT, metrics=[keras.metrics.Precision(name="precision")], **BRIEF).status == "failed"
+    )
+    with pytest.raises(kc.InputError, match="NaN"):
+        kc.compare(model, model, x, y, metrics=[lambda labels, said: said / 0 * 0])
+    with pytest.raises(kc.InputError, match=r"0\.02 for two points"):
+        kc.compare(model, model, x, y, least_loss=2)
+
+
+def test_a_requirement_applies_to_the_heads_that_have_its_metric():
+    inputs = keras.Input((2,))
+    both = keras.Model(inputs, {"side": line(0.5)(inputs), "place": linear([[1], [0]], 0.1)(inputs)})
+    heads = [kc.Classifier(both, output="side"), kc.tasks.Regression(both, 1, output="place")]
+    y, require = {"side": SIDES, "place": POINTS[:, 0]}, {"clean_recall": 0.9, "clean_mae": 0.05}
+    (reason,) = kc.audit(heads, POINTS, y, THREAT, require=require, **BRIEF).reasons
+    assert reason.startswith("Head 'place': Clean mean absolute error is 0.1")

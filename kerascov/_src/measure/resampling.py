@@ -15,6 +15,7 @@ from scipy import sparse, special
 from kerascov._src.core.errors import InputError
 from kerascov._src.measure.performance import EACH, ERRORS, Scorer, decided
 
+_REPEATED_VALUES = 2_000_000
 _DRAWS, _GROUPS, _KERAS_DRAWS = 1000, 1000, 100
 _UNSEEN = 4  # so many inputs in a row may be missed by chance, at 2.5%
 
@@ -122,6 +123,8 @@ class KerasMetric:
     def __init__(self, metric: Any, name: str) -> None:
         is_metric, self.name = isinstance(metric, keras.metrics.Metric), name
         self._metric = metric if is_metric else keras.metrics.MeanMetricWrapper(metric, "metric")
+        kind = type(self._metric)
+        self._takes_weights = kind.__module__.startswith("keras.") and kind is not keras.metrics.MeanMetricWrapper
 
     def mean(self, y: np.ndarray, outputs: np.ndarray) -> float:
         with self._state_kept():
@@ -131,7 +134,7 @@ class KerasMetric:
         with self._state_kept():
             ideal, poor, better = self._extremes(y, outputs)
             worst = outputs if undecided is None else _replaced(outputs, poor, undecided)
-            value, spread = self._value(y, worst, weights), 1.96 * self._draws(y, worst, weights).std(axis=0)
+            value, spread = self._known(y, worst, weights), 1.96 * np.nanstd(self._draws(y, worst, weights), axis=0)
             # Resampling cannot show errors that the data lacks.
             unseen = np.unique(y.reshape(len(y), -1), axis=0, return_index=True)[1]
             unseen = np.repeat(unseen[[0, -1]], _UNSEEN if len(unseen) <= 2 else _UNSEEN // 2)
@@ -145,8 +148,8 @@ class KerasMetric:
     def differences(self, y: np.ndarray, outputs: list[np.ndarray], weights: np.ndarray) -> list[Difference]:
         with self._state_kept():
             better = self._extremes(y, outputs[0])[2]
-            old, new = (self._value(y, one, weights) for one in outputs)
-            deviation = np.subtract(*(self._draws(y, one, weights) for one in outputs)).std(axis=0)
+            old, new = (self._known(y, one, weights) for one in outputs)
+            deviation = np.nanstd(np.subtract(*(self._draws(y, one, weights) for one in outputs)), axis=0)
         ends = new - old - 1.96 * deviation, new - old + 1.96 * deviation
         figures = zip(old, new, *ends, chance_of_loss(better * (new - old), deviation), strict=True)
         return [Difference(*self._key(at, old, y, better), *map(float, own)) for at, own in enumerate(figures)]
@@ -170,9 +173,18 @@ class KerasMetric:
         drawn = (rng.integers(len(y), size=len(y)) for _ in range(_KERAS_DRAWS))
         return np.array([self._value(y[rows], outputs[rows], weights[rows]) for rows in drawn])
 
+    def _known(self, y: np.ndarray, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        if not np.isfinite(value := self._value(y, outputs, weights)).all():
+            raise InputError(f"The metric {self.name!r} is NaN or infinite here. Give one that skips unknown labels.")
+        return value
+
     def _value(self, y: np.ndarray, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
         y = y.reshape(outputs.shape) if y.size == outputs.size else y
-        weighted = {"sample_weight": weights.astype("float32")} if np.ptp(weights) else {}
+        weighted = {} if np.allclose(weights, 1) else {"sample_weight": weights.astype("float32")}
+        if weighted and not self._takes_weights:  # so the rows are repeated instead
+            count = int(max(len(y), min(weights.sum().round(), _REPEATED_VALUES // outputs[0].size)))
+            rows = np.searchsorted(np.cumsum(weights), (np.arange(count) + 0.5) * weights.sum() / count)
+            y, outputs, weighted = y[rows], outputs[rows], {}
         try:
             self._metric.reset_state()
             self._metric.update_state(*map(keras.ops.convert_to_tensor, (y, outputs)), **weighted)

@@ -196,7 +196,9 @@ class Audit:
     @property
     def verdict(self) -> str:
         """The headline and the main figures, in words."""
-        since = ["{1}. {2}".format(*self._since.words)] if self._since and self._since.status != PASSED else []
+        since = (
+            ["{1}. {2} By itself:".format(*self._since.words)] if self._since and self._since.status != PASSED else []
+        )
         return " ".join([*since, *map(wording.in_full, self._figures.every_head)])
 
     @property

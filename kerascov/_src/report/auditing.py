@@ -117,6 +117,9 @@ def audit(
             names = of_head(class_names, head), input_names
             audited.append(_Head(head, problems, asked, run, names, None if reference is None else training))
         doubts += own
+    for key, error in audited[0].unfit.items():
+        if all(key in one.unfit for one in audited):
+            raise error
     if data.is_stream(x) or data.is_stream(reference):  # a large folder may take longer to read than the time limit
         run.resume_from(Cost())
     run.limit /= len(heads)
@@ -176,7 +179,7 @@ class _Head:
                 raise InputError(f"{what} need labels, to tell where the model is wrong. Give labels.")
         class_names, input_names = problem.names(*names)
         names = Names(class_names, problem.classes or problem.objective.parts, input_names, total, rows.indices)
-        self._require = conditions.requirements(asked.require, metrics, asked.threats, names.classes)
+        self._require, self.unfit = conditions.requirements(asked.require, metrics, asked.threats, names.classes)
         self._sample = functools.partial(
             Sample, rows, total, totals if by_class else (), metrics.given(drawn), names, metrics
         )

@@ -16,7 +16,7 @@ from kerascov._src.core.judgement import FAILED, INCONCLUSIVE, PASSED, Ruling
 from kerascov._src.core.statistics import ALPHA, fisher_test, holm, sign_flip_test, sign_test
 from kerascov._src.measure.resampling import Difference
 from kerascov._src.report import terms, weak_classes
-from kerascov._src.search.evaluation.answers import CLEAN, Answers
+from kerascov._src.search.evaluation.answers import Answers
 
 #: One number for all metrics, or one for each by name. None leaves the defaults.
 LeastLoss = float | Mapping[str, float] | None
@@ -138,7 +138,10 @@ def checked_loss(least_loss: LeastLoss, metrics: Sequence[str] | None = None) ->
     known = list(dict.fromkeys(["accuracy", "recall", *(metrics or ())]))
     for name in () if metrics is None else set(stated) - {"", *known}:
         raise InputError(f"least_loss names {name!r}, which is not compared. Choose among {', '.join(known)}.")
-    return {name: real_number("least_loss", loss, 0) for name, loss in stated.items()}
+    for name, loss in stated.items():
+        if real_number("least_loss", loss, 0) > 1 and (not name or terms.is_share(name)):
+            raise InputError(f"An accepted loss is a share from 0 to 1, such as 0.02 for two points; got {loss!r}.")
+    return {name: float(loss) for name, loss in stated.items()}
 
 
 class Judgement:
@@ -192,21 +195,21 @@ class Judgement:
             # A class's precision only restates the other classes' losses.
             if row.verdict != "not judged" and (row.kind, row.metric) != ("part", "precision"):
                 groups.setdefault((row.head, row.under, row.metric), []).append(row)
-        for (head, under, metric), rows in groups.items():
+        for rows in groups.values():
             small = _small([row for row in rows if row.class_ is not None])
             # A small class is not pooled if luck would hardly make any of them look as bad.
             apart = [row for row in small if row.p_value * len(small) <= weak_classes.UNLIKELY]
             for row in rows:
-                if (row not in small or row in apart) and row.possible_loss > self._large(row) + 1e-12:
+                if (row not in small or row in apart) and not row.possible_loss <= self._large(row) + 1e-12:
                     yield _doubt(row, self._large(row))
-            lacking = absent.get(head, []) if (under, metric) == (CLEAN, "accuracy") else []
-            if (pool := [row for row in small if row not in apart]) or lacking:
-                yield from self._judge_pool(pool, lacking)
+            if pool := [row for row in small if row not in apart]:
+                yield from self._judge_pool(pool)
+        yield from (weak_classes.lacking(names) for names in absent.values() if names)
 
-    def _judge_pool(self, pool: list[Change], lacking: list[str]) -> Iterator[str]:
-        names, sizes = [*(str(row.class_) for row in pool), *lacking], np.array([row.inputs for row in pool])
+    def _judge_pool(self, pool: list[Change]) -> Iterator[str]:
+        names, sizes = [str(row.class_) for row in pool], np.array([row.inputs for row in pool])
         if sizes.sum() < _FEWEST:
-            where = terms.where(pool[0].under) if pool else ""
+            where = terms.where(pool[0].under)
             yield f"{_FEWEST} inputs or more are needed to judge {weak_classes.in_words(names)}{where}."
             return
         losses = np.array([(row.loss(row.new - row.old), row.possible_loss) for row in pool])

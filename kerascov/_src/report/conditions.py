@@ -16,7 +16,7 @@ from kerascov._src.report import terms, weak_classes
 from kerascov._src.report.record import Record
 from kerascov._src.report.trials import Metric, Requirement, Trial
 from kerascov._src.report.weak_classes import FLOOR, Count
-from kerascov._src.search.evaluation.answers import CLEAN, Metrics
+from kerascov._src.search.evaluation.answers import CLEAN, OWN, Metrics
 
 #: The share of its right answers that a model must keep.
 HELD = 0.9
@@ -25,27 +25,36 @@ ENOUGH = 30
 _SLACK = 0.2  # a class must be beyond doubt within this of the default floor
 
 
-def requirements(given: Any, metrics: Metrics, threats: Collection[str], names: list[str]) -> list[Requirement]:
-    """From `require=`. A key is a metric, with a prefix for one threat or for clean inputs, and a class in brackets."""
+def requirements(
+    given: Any, metrics: Metrics, threats: Collection[str], names: list[str]
+) -> tuple[list[Requirement], dict[str, InputError]]:
+    """(those of `require=` that fit this head, why each other key does not)."""
     if not isinstance(given or {}, Mapping):
         raise InputError(f"require is a dict such as {{'recall': 0.8}}; got {given!r}.")
-    prefixes = {f"{name}_": name for name in (CLEAN, *threats)} | {"robust_": next(iter(threats))}
-    found = []
+    found, unfit = [], {}
     for key, limit in (given or {}).items():
-        name, part = re.fullmatch(r"(.*?)(?:\[(.+)\])?", str(key), re.DOTALL).groups()  # type: ignore[union-attr]
-        fitting = [one for one in prefixes if name.startswith(one) and name not in metrics.chosen]
-        prefix = max(fitting, key=len, default="")
-        name = name.removeprefix(prefix)
-        name = metrics.checked(name) if part is None else _of_a_part(name, part, metrics, names)
-        if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or math.isnan(limit):
-            raise InputError(f"The limit of {key!r} must be a number; got {limit!r}.")
-        if (terms.is_share(name) or name == "worst_class_accuracy") and not 0 <= float(limit) <= 1:
-            raise InputError(f"The limit of {key!r} is a share from 0 to 1, such as 0.8; got {limit!r}.")
-        unders = [prefixes[prefix]] if prefix else [CLEAN, *threats] if metrics.fits_attacks(name) else [CLEAN]
-        if unders[-1] != CLEAN:
-            metrics.check_fits_attacks(name)
-        found += [Requirement(under, name, part, float(limit)) for under in unders]
-    return found
+        try:
+            found += _stated(key, limit, metrics, threats, names)
+        except InputError as error:
+            unfit[key] = error
+    return found, unfit
+
+
+def _stated(key: str, limit: Any, metrics: Metrics, threats: Collection[str], names: list[str]) -> list[Requirement]:
+    """A key is a metric, with a prefix for one threat or for clean inputs, and a class in brackets."""
+    prefixes = {f"{name}_": name for name in (CLEAN, *threats)} | {"robust_": next(iter(threats))}
+    name, part = re.fullmatch(r"(.*?)(?:\[(.+)\])?", str(key), re.DOTALL).groups()  # type: ignore[union-attr]
+    prefix = max((one for one in prefixes if name.startswith(one) and name not in metrics.chosen), key=len, default="")
+    name = name.removeprefix(prefix)
+    name = metrics.checked(name) if part is None else _of_a_part(name, part, metrics, names)
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or math.isnan(limit):
+        raise InputError(f"The limit of {key!r} must be a number; got {limit!r}.")
+    if (terms.is_share(name) or name == "worst_class_accuracy") and not 0 <= float(limit) <= 1:
+        raise InputError(f"The limit of {key!r} is a share from 0 to 1, such as 0.8; got {limit!r}.")
+    unders = [prefixes[prefix]] if prefix else [CLEAN, *threats] if metrics.fits_attacks(name) else [CLEAN]
+    if unders[-1] != CLEAN:
+        metrics.check_fits_attacks(name)
+    return [Requirement(under, name, part, float(limit)) for under in unders]
 
 
 def is_an_error(key: str) -> bool:
@@ -90,9 +99,14 @@ def _nothing_collapses(record: Record, trial: Trial) -> Iterator[Ruling]:
             figures = f"from {row.before:.1%} to {row.robust or 0:.1%}, on {row.attacked:,} inputs"
             yield Ruling(status, f"{terms.subject('accuracy', row.name, trial.name)} falls {figures}.{way}")
     for one in record.metrics:
-        is_precision = (one.under, one.metric, one.part, one.of_keras) == (trial.name, "precision", None, False)
+        is_precision = (one.under, one.metric.removeprefix(OWN), one.part, one.of_keras) == (
+            trial.name,
+            "precision",
+            None,
+            False,
+        )
         if is_precision and one.clean and one.value < (floor := FLOOR * one.clean):
-            text = f"{terms.subject(one.metric, None, one.under)} falls from {one.clean:.1%} to {one.value:.1%}."
+            text = f"{terms.subject('precision', positive(record, 'precision'), one.under)} falls from {one.clean:.1%} to {one.value:.1%}."
             way = "" if one.high < floor else f" {_way_out(record, trial, one.inputs, one.value, one.high, floor)}"
             yield Ruling(INCONCLUSIVE if way else FAILED, text + way)
 
@@ -131,8 +145,18 @@ def required(record: Record) -> Iterator[Ruling]:
         yield from (Ruling(INCONCLUSIVE, one) for one in record.doubts)
 
 
+def positive(record: Record, metric: str) -> str | None:
+    """The class that a binary model's precision or recall is about."""
+    return (
+        record.each.class_names[1]
+        if record.each and record.model.classes == 2 and metric in ("precision", "recall")
+        else None
+    )
+
+
 def _meets(record: Record, trial: Trial, asked: Requirement) -> Ruling:
-    subject, found = terms.subject(asked.metric, asked.part, asked.under), _figure(record, trial, asked)
+    subject = terms.subject(asked.metric, asked.part or positive(record, asked.metric), asked.under)
+    found = _figure(record, trial, asked)
     if found is None or None in (found.low, found.high):
         way = "Allow the attacks more time" if trial.undecided else "Give inputs of every class"
         return Ruling(INCONCLUSIVE, f"{subject} could not be measured. {way}.")
@@ -169,7 +193,9 @@ def _no_part_is_lost(record: Record, trial: Trial, most: float) -> Iterator[Ruli
             yield Ruling(FAILED, f"{text}, and should be at least {floor:.1%}.")
         elif one.value < floor and (one.inputs >= FEWEST or (1 - floor) ** one.inputs * len(parts) <= 1):
             yield Ruling(INCONCLUSIVE, f"{text}. More inputs would show whether it is missed.")
-    small = [str(one.part) for one in parts if one.inputs < FEWEST] + (record.absent_classes if parts else [])
+    if parts and record.absent_classes:
+        yield Ruling(INCONCLUSIVE, weak_classes.lacking(record.absent_classes))
+    small = [str(one.part) for one in parts if one.inputs < FEWEST]
     if small and sum(one.inputs for one in parts if one.inputs < FEWEST) < FEWEST:
         needed = f"{FEWEST} inputs or more are needed to judge {weak_classes.in_words(small)}"
         yield Ruling(INCONCLUSIVE, f"{needed}{terms.where(trial.name)}.")
@@ -200,8 +226,12 @@ def _classes(record: Record, trial: Trial, floor: float, slack: float) -> Iterat
 
     for row in weak_classes.below(trial.classes, floor, attacked):
         yield Ruling(FAILED, stated(weak_classes.count_of(row, attacked)))
-    counts = [*trial.counts, *(Count([name], 0, 0, 0) for name in record.absent_classes)]
-    for count in weak_classes.unproven(counts, floor, slack):
+    if record.absent_classes and floor:
+        yield Ruling(INCONCLUSIVE, weak_classes.lacking(record.absent_classes))
+    # A limit on every class is not shown by a pool, if the data has the inputs to judge each alone.
+    large = {row.name for row in trial.classes if max(row.inputs, row.total) >= FEWEST and not slack}
+    alone = [one for one in trial.counts if one.names[0] in large and one.inputs < FEWEST and one.interval[0] < floor]
+    for count in [*alone, *weak_classes.unproven(trial.counts, floor, slack)]:
         figures = count.inputs, count.held / max(count.inputs, 1), count.interval[0], floor - slack
         way = "" if count.held == count.inputs < FEWEST else f" {_way_out(record, trial, *figures)}"
         yield Ruling(INCONCLUSIVE, stated(count) + way)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kerascov._src.measure import performance, resampling
 from kerascov._src.problem.recipe import Recipe
-from kerascov._src.report import changes, wording
+from kerascov._src.report import changes, terms, wording
 from kerascov._src.report.changes import Change, Judgement, LeastLoss
 from kerascov._src.report.record import Record
 from kerascov._src.report.trials import Metric, Trial
@@ -28,16 +28,17 @@ def judged(before: Record, after: Record, least_loss: LeastLoss) -> Judgement:
         if not (new := later.get(old.model.head) if before.heads or after.heads else after):
             doubts.append(f"The later audit has no figure for the head {old.model.head!r}.")
             continue
-        rows += [dataclasses.replace(row, head=new.model.head) for row in _changes(old, new)]
+        found = list(_changes(old, new))
+        rows += [dataclasses.replace(row, head=new.model.head) for row in found if isinstance(row, Change)]
         absent[new.model.head] = new.absent_classes
-        doubts += [*filter(None, [left_out(old, new)]), *new.doubts]
+        doubts += [*filter(None, [left_out(old, new)]), *(one for one in found if isinstance(one, str)), *new.doubts]
         if new.settings.plan["effort"] < old.settings.plan["effort"] and wording.effort_matters(new):
             doubts.append("The later audit's attacks had less effort, which flatters. Give it the earlier one's plan.")
     return Judgement(rows, least_loss, absent, doubts)
 
 
-def _changes(before: Record, after: Record) -> Iterator[Change]:
-    """None if no figure of the two can be compared."""
+def _changes(before: Record, after: Record) -> Iterator[Change | str]:
+    """And a sentence on each figure of the earlier audit that the later one lacks."""
     if before.accuracy.labelled != after.accuracy.labelled or _judged_otherwise(before, after):
         return
     for old, new in _trials(before, after):
@@ -50,8 +51,11 @@ def _changes(before: Record, after: Record) -> Iterator[Change]:
         else:
             yield changes.unpaired(under, None, _count(old), _count(new))
             counts = [{one.names[0]: one for one in side.counts if one.inputs} for side in (old, new)]
-            both = (name for name in counts[1] if name in counts[0])
-            yield from (changes.unpaired(new.name, name, counts[0][name], counts[1][name]) for name in both)
+            for name, count in counts[0].items():
+                if name in counts[1]:
+                    yield changes.unpaired(new.name, name, count, counts[1][name])
+                elif new.name == CLEAN:
+                    yield _lacking("accuracy", name, CLEAN)
         if new.name != after.settings.first or new.mean_accuracy is None:  # a first threat may be swept too
             yield from _metrics(before, after, old, new, shared)
 
@@ -85,14 +89,19 @@ def _shared(before: Record, after: Record, old: Trial, new: Trial) -> tuple[Any,
     return *rows, labels if by_class else None, weights_of(labels, now.totals or was.totals)
 
 
-def _metrics(before: Record, after: Record, old: Trial, new: Trial, shared: Any) -> Iterator[Change]:
+def _metrics(before: Record, after: Record, old: Trial, new: Trial, shared: Any) -> Iterator[Change | str]:
     """Paired if both kept what that needs, and otherwise from their intervals."""
     earlier, later = (
         {(one.metric, one.part): one for one in side.metrics if one.under == trial.name}
         for side, trial in ((before, old), (after, new))
     )
+    earlier = earlier if before.model.scoring else _of_older_format(before, old, later)
     chosen = [*before.settings.metrics, *after.settings.metrics]
-    left = [key for key in later if key in earlier and is_shown(key[0], chosen)]
+    left = [key for key, one in earlier.items() if is_shown(key[0], chosen) and None not in one.figures]
+    for key in [key for key in left if key not in later or None in later[key].figures]:
+        left.remove(key)
+        if key[1] is None or not after.model.classifies:  # a class is judged by its accuracy too
+            yield _lacking(*key, new.name)
     limit, open_ = after.model.scoring[2] if after.model.scoring else 0, old.undecided + new.undecided
     found: list[resampling.Difference] = []
     if shared and old.statistics and new.statistics:
@@ -107,9 +116,33 @@ def _metrics(before: Record, after: Record, old: Trial, new: Trial, shared: Any)
         if (key := (change.metric, change.class_)) in left and not later[key].of_keras:
             left.remove(key)
             yield dataclasses.replace(change, inputs=min(later[key].inputs, len(shared[0])), undecided=open_)
-    for key in left:
-        if None not in (*earlier[key].figures, *later[key].figures):
-            yield _apart(new.name, earlier[key], later[key], limit)
+    yield from (_apart(new.name, earlier[key], later[key], limit) for key in left)
+
+
+def _lacking(metric: str, part: str | None, under: str) -> str:
+    return (
+        f"{terms.subject(metric, part, under)} is in the earlier audit and not in the later one. Give both the same "
+        "data and the same names of metrics and classes, and let the attacks finish."
+    )
+
+
+def _of_older_format(record: Record, trial: Trial, later: dict[Any, Metric]) -> dict[Any, Metric]:
+    """Formats 1 to 5 have a task's metrics without intervals, so each is taken to be as sure as the later figure.
+
+    Under attack they are of one point for all outputs, so they are compared only if there is one output.
+    """
+    stated = record.accuracy.metrics if trial.name == CLEAN else {}
+    if trial.name == record.settings.first and trial.mean_accuracy is None and len(record.outputs) == 1:
+        stated = {name: attacked for name, (_, attacked) in record.robustness.metrics.items()}
+    found = {}
+    for name, value in stated.items():
+        if (one := later.get((name, None))) and None not in (value, *one.figures):
+            ends = (
+                end * value / one.value if one.better < 0 < one.value else end + value - one.value
+                for end in one.figures[1:]
+            )
+            found[name, None] = dataclasses.replace(one, value=value, **dict(zip(("low", "high"), ends, strict=True)))
+    return found
 
 
 def _apart(under: str, old: Metric, new: Metric, limit: float) -> Change:

@@ -45,6 +45,7 @@ class Record:
     priority: clean_sections.Priority
     curve: threat_sections.Curve | None
     features: list[threat_sections.Feature]
+    outputs: list[threat_sections.Output]
     gallery: list[Case]
     threats: list[Trial]
     metrics: list[Metric]

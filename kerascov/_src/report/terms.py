@@ -10,7 +10,7 @@ _SHARES = {
     "precision": "precision",
     "recall": "recall",
     "f1": "F1",
-    "auc": "ROC AUC",
+    "auc": "AUC",
     "pr_auc": "PR AUC",
     "balanced_accuracy": "balanced accuracy",
     "macro_f1": "mean F1",

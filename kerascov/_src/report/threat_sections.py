@@ -24,6 +24,7 @@ from kerascov._src.report.trials import Metric, Requirement, Trial
 class Metrics(Section):
     key, title, place = "metrics", "Metrics", "first"
     about = """Each has its 95% interval below it. Under a threat, the figure follows the clean one of the same inputs.
+        {% if audit.model.classes == 2 %}Precision and recall are those of {{ audit.class_names[1] }}.{% endif %}
         {% if audit.model.threshold %}The threshold is {{ audit.model.threshold }}.{% endif %}"""
     shown_if = "wording.metric_table(audit)"
     template = """

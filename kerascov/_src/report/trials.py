@@ -125,7 +125,8 @@ class Sample:
     estimates: list[Metric] = field(default_factory=list)
 
     def weights(self, count: int) -> np.ndarray:
-        return weights_of(self.rows.y[:count], self.totals) if len(self.totals) else np.ones(count)
+        weights = weights_of(self.rows.y[:count], self.totals) if len(self.totals) else np.ones(count)
+        return weights * (self.total / weights.sum())  # for a metric that counts
 
     def trial(self, name: str, threat: Any, labels: Any, clean: Answers, found: Answers) -> Trial:
         """`labels` is None for a task without classes. For clean inputs, `found` is `clean`."""
@@ -280,7 +281,7 @@ class OtherThreats:
 
     def _at_worst(self, name: str, evaluator: Evaluator, batch: AttackBatch, tally: Tally) -> Trial:
         metrics, problem = self.sample.metrics, batch.problem
-        if metrics.keras:  # they need the worst inputs themselves, which a sweep does not keep
+        if metrics.keras or problem.objective.metric:  # a sweep keeps neither the worst inputs nor each part's
             evaluator.attack(state := CascadeState(batch), "quick")
             return attacked(self.sample, name, evaluator, state)[0]
         before, robust = problem.objective.measured(batch.outputs, batch.y), np.concatenate(tally.held) == 1

@@ -86,7 +86,9 @@ def below(classes: list[ClassRow], floor: float, attacked: bool = False, level: 
 def unproven(counts: list[Count], floor: float, slack: float) -> Iterator[Count]:
     """Those that are under the floor as measured, or not beyond doubt within `slack` of it. Small ones are pooled."""
     small = [one for one in counts if one.inputs < FEWEST]
-    apart = [one for one in small if _chance(one, floor) * len(small) <= UNLIKELY]
+    usual = max(floor, sum(one.held for one in counts) / max(sum(one.inputs for one in counts), 1))
+    low = [one for one in small if one.held < floor * one.inputs]
+    apart = [one for one in low if not slack or _chance(one, usual) * len(small) <= UNLIKELY]
     yield from apart
     judged = [one for one in counts if one.inputs >= FEWEST]
     if pooled := [one for one in small if one not in apart]:
@@ -100,6 +102,10 @@ def absent(names: Sequence[str], present: Sequence[str]) -> list[str]:
     """The classes that the data lacks. Data with a few of a model's many classes is about those few."""
     missing = sorted(set(names) - set(present), key=list(names).index)
     return [] if len(missing) > len(present) > 1 else missing
+
+
+def lacking(names: Sequence[str]) -> str:
+    return f"The data has no input of {in_words(names)}, which the model may have lost. Add some."
 
 
 def in_words(names: Sequence[str], noun: str = "class") -> str:

@@ -34,7 +34,12 @@ def _leading(record: Record, metrics: dict[str, Any]) -> list[tuple[str, str, st
 
 def _metric(record: Record, metrics: dict[str, Any], under: str) -> str:
     found = [f"{name} goes from {clean} to {changed}" for name, clean, changed in _leading(record, metrics)]
-    return f" {under}, {' and '.join(found)}." if found else ""
+    about = conditions.positive(record, next(iter(metrics), ""))
+    return (
+        f" {under}, on those inputs{f' and for the class {about!r}' if about else ''}, {' and '.join(found)}."
+        if found
+        else ""
+    )
 
 
 def accuracies(record: Record) -> list[Metric]:

@@ -19,6 +19,8 @@ from kerascov._src.problem.wrappers import Classifier, Wrapper
 from kerascov._src.search.evaluation.cascade import CascadeState, Outcome
 
 CLEAN = "clean"
+#: Before the name of a built-in metric, if a Keras metric has taken that name.
+OWN = "own "
 #: A model, or a list with a wrapper for each of its heads.
 Models = Any
 
@@ -100,7 +102,8 @@ class Metrics:
             lambda rows: resampling.estimates(self.scorer, rows[0], weights, found.undecided), found
         )
         theirs = (one.estimates(given, found.outputs, weights, found.undecided) for one in self._keras_for(found))
-        return [one for one in own if one.metric in self.own] + [one for some in theirs for one in some]
+        own = [one if one.metric in self.own else one._replace(metric=OWN + one.metric) for one in own]
+        return own + [one for some in theirs for one in some]
 
     def differences(self, old: Answers, new: Answers, given: Any, weights: np.ndarray) -> list[Difference]:
         if not (has_rows(old) and has_rows(new)):
@@ -131,7 +134,14 @@ def _of_whole_and_parts(measure: Callable[[list[Any]], list[Any]], *found: Answe
     if found[0].by_part is None:
         return whole
     parts = measure([one.by_part for one in found])
-    return [one for one in whole if one.part is None] + [one for one in parts if one.part is not None]
+    # No one point may reach every part's worst, but attacks that aim at one part at a time do not rule that out.
+    bounded = (
+        one._replace(low=min(one.low, other.low), high=max(one.high, other.high))
+        for one in whole
+        for other in parts
+        if one.part is None and one[:2] == other[:2]
+    )
+    return [*bounded, *(one for one in parts if one.part is not None)]
 
 
 def has_rows(found: Answers) -> bool:

@@ -195,7 +195,7 @@ class Robustness(Periodic):
         metrics, method = Metrics(problem, self._asked), self._certify if isinstance(threat, Threat) else None
         for name in metrics.chosen:
             metrics.check_fits_attacks(name)
-        room = _KEPT if problem.source.is_stream and not metrics.keras else None
+        room = _KEPT if problem.source.is_stream else None
         return with_users_rows(
             evaluated(problem, problem.chunks(), run, self._attacks, method, None, room), problem.source
         )
@@ -244,8 +244,10 @@ class Robustness(Periodic):
         metrics = Metrics(problem, self._asked)
         figures = {name: attacked for name, (_, attacked) in result.metrics.items()}
         if metrics.keras:
-            worst = problem.read(result.x, None).whole().x
-            given, outputs = metrics.given(problem.source.whole()), metrics.outputs(worst)
+            rows = problem.source.whole()  # read once, since a dataset may shuffle
+            run = RunContext(None, self._seed, partial=False)
+            result = evaluated(problem, [problem.checked(rows)], run, self._attacks)
+            given, outputs = metrics.given(rows), metrics.outputs(result.x)
             figures |= {one.name: math.nan if result.undecided else one.mean(given, outputs) for one in metrics.keras}
         return [figures[name] for name in metrics.chosen]
 
