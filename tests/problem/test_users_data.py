@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import kerascov as kc
+from kerascov._src.problem.source import Source
 
 pytestmark = pytest.mark.numerical
 on_tensorflow = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="JAX has no 64 bits by default")
@@ -300,3 +301,9 @@ def test_an_audit_and_a_repair_do_without_the_neurons_that_an_empty_cell_spoils(
     assert report.clean_accuracy == 1 and "NaN for an empty cell" in " ".join(report.to_dict()["notes"])
     options = {"rounds": 1, "updates": 1, "optimizer": keras.optimizers.SGD(0.0), "verbose": False}
     assert kc.harden(model, (frame, y), (frame[:50], y[:50]), threat, **options).history[0].coverage == {}
+
+
+def test_a_sample_is_unrelated_to_data_that_was_drawn_with_the_same_seed():
+    x = np.float32(np.random.default_rng(0).random((4000, 1)))
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2)])
+    assert Source(model, x).sample(500, seed=0)[0].x.mean() == pytest.approx(0.5, abs=0.05)

@@ -35,7 +35,7 @@ def test_equal_models_seldom_fail_and_a_loss_of_precision_is_caught():
     ("require", "status", "words"),
     [
         ({"clean_recall": 0.95, "recall": 0.8}, "passed", "It meets the requirements"),
-        ({"recall": 0.97}, "failed", "Recall under linf is"),
+        ({"recall": 0.97}, "failed", "Recall under linf of the class '1' is"),
         ({"robust_recall[0]": 0.97}, "failed", "of the class '0'"),
         ({"clean_recall": 0.99}, "inconclusive", "would decide it"),
         ({"clean_alerts_per_1000": 300}, "failed", "at most 300"),

@@ -303,7 +303,7 @@ def compare(
 ) -> None:
     """Test whether NEW is worse than OLD on the same inputs, in any class or metric."""
     from kerascov._src.core.context import RunContext
-    from kerascov._src.core.statistics import in_turns
+    from kerascov._src.core.statistics import in_turns, sampler
     from kerascov._src.report.comparing import compared
     from kerascov._src.report.sides import Pair, Side
 
@@ -322,7 +322,7 @@ def compare(
     threats = cli.threats.alike(threats, both)
     if name in ("linf", "l2"):
         _check_same_budget(*threats)
-    labels, rows = both[1].data.y, np.random.default_rng(seed).permutation(len(both[1].data))
+    labels, rows = both[1].data.y, sampler(seed).permutation(len(both[1].data))
     by_class = subjects[1].targets is None and labels.ndim == 1 and labels.dtype.kind in "iu" and labels.min() >= 0
     totals = np.bincount(labels) if by_class and inputs and len(np.unique(labels)) <= inputs < len(labels) else ()
     rows = np.sort((rows[in_turns(labels[rows])] if len(totals) else rows)[:inputs])

@@ -18,7 +18,7 @@ from scipy.optimize import linear_sum_assignment
 from kerascov._src import backend
 from kerascov._src.cli import output
 from kerascov._src.core.errors import InputError
-from kerascov._src.core.statistics import ALPHA, in_turns, sign_test
+from kerascov._src.core.statistics import ALPHA, in_turns, sampler, sign_test
 from kerascov._src.io.datasets import Dataset
 from kerascov._src.io.images import Images
 from kerascov._src.problem import front
@@ -75,7 +75,7 @@ class Trial:
         self.shape, self.brief, self.labelled = shape[1:], most // 4, labels is not None
         self._classes = np.zeros(shape[0], int) if classes is None else classes
         self.rows = by_class(self._classes, most)
-        self.at_random = np.random.default_rng(0).permutation(shape[0])[: self.brief]  # for the data's statistics
+        self.at_random = sampler(0).permutation(shape[0])[: self.brief]  # for the data's statistics
         self._blocks: dict[Recipe, list[tuple[np.ndarray, ...]]] = {}
 
     def answers(self, recipe: Recipe, rows: np.ndarray) -> np.ndarray:
@@ -150,7 +150,7 @@ class Trial:
 
 def by_class(classes: np.ndarray, most: int) -> np.ndarray:
     """Random rows, among which the classes take turns, so that the rare ones have a say."""
-    rows = np.random.default_rng(0).permutation(len(classes))
+    rows = sampler(0).permutation(len(classes))
     return rows[in_turns(classes[rows])][:most]
 
 

@@ -7,6 +7,11 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 
+def sampler(seed: int) -> np.random.Generator:
+    """For choosing rows. `default_rng(seed)` would repeat the very numbers that many users make their data from."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=tuple(b"kerascov")))
+
+
 def in_turns(labels: np.ndarray) -> np.ndarray:
     """An order of the rows in which the classes take turns, so that its start has as many of each as it can."""
     order = np.argsort(labels, kind="stable")

@@ -13,7 +13,7 @@ from keras import tree
 
 from kerascov._src.backend.layers import in_files_order, shuffles
 from kerascov._src.core.errors import InputError
-from kerascov._src.core.statistics import in_turns
+from kerascov._src.core.statistics import in_turns, sampler
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import conform, declared_inputs, keras_model, unwrapped, without_extra_columns
 from kerascov._src.problem.data import Batch, as_arrays
@@ -76,7 +76,7 @@ class Source:
 
     def shuffled(self) -> Iterator[Batch]:
         """`chunks` in a fixed random order: of all rows for arrays, and within each chunk for a stream."""
-        rng = np.random.default_rng(0)
+        rng = sampler(0)
         if self.is_stream or not (every := next(self.pieces())).size:
             return (chunk.take(rng.permutation(chunk.size)) for chunk in self.chunks())
         order, size = rng.permutation(every.size), data.chunk_rows(every.x)
@@ -96,7 +96,7 @@ class Source:
 
         With `classes`, they take turns, so that any start of the sample has a rare class whole or an equal share of it.
         """
-        rng, lots, groups = np.random.default_rng(seed), np.zeros(0), np.zeros(0, int)
+        rng, lots, groups = sampler(seed), np.zeros(0), np.zeros(0, int)
         parts: list[Batch] = []
         totals = np.zeros(1, int)
 

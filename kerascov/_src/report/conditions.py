@@ -99,14 +99,10 @@ def _nothing_collapses(record: Record, trial: Trial) -> Iterator[Ruling]:
             figures = f"from {row.before:.1%} to {row.robust or 0:.1%}, on {row.attacked:,} inputs"
             yield Ruling(status, f"{terms.subject('accuracy', row.name, trial.name)} falls {figures}.{way}")
     for one in record.metrics:
-        is_precision = (one.under, one.metric.removeprefix(OWN), one.part, one.of_keras) == (
-            trial.name,
-            "precision",
-            None,
-            False,
-        )
-        if is_precision and one.clean and one.value < (floor := FLOOR * one.clean):
-            text = f"{terms.subject('precision', positive(record, 'precision'), one.under)} falls from {one.clean:.1%} to {one.value:.1%}."
+        kind = one.under, one.metric.removeprefix(OWN), one.part, one.of_keras
+        if kind == (trial.name, "precision", None, False) and one.clean and one.value < (floor := FLOOR * one.clean):
+            subject = terms.subject("precision", positive(record, "precision"), one.under)
+            text = f"{subject} falls from {one.clean:.1%} to {one.value:.1%}."
             way = "" if one.high < floor else f" {_way_out(record, trial, one.inputs, one.value, one.high, floor)}"
             yield Ruling(INCONCLUSIVE if way else FAILED, text + way)
 

@@ -10,7 +10,7 @@ import numpy as np
 from kerascov import metrics
 from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import InputError, NotFinite
-from kerascov._src.core.statistics import FEWEST
+from kerascov._src.core.statistics import FEWEST, sampler
 from kerascov._src.measure.scores import fol_of
 from kerascov._src.problem import data
 from kerascov._src.problem.threats.base import QUICK, STANDARD, ThreatModel
@@ -122,7 +122,7 @@ class Stages:
         self.unattacked = self.drawn.trial(CLEAN, None, self.labels if problem.classes else None, answers, answers)
         # Slices are tested on a part of the sample in which the classes have the shares that they have in the data.
         weights = self.drawn.weights(rows.size)
-        self.sliced = np.flatnonzero(np.random.default_rng(self.run.seed).random(rows.size) * weights.max() < weights)
+        self.sliced = np.flatnonzero(sampler(self.run.seed).random(rows.size) * weights.max() < weights)
         rows = rows if len(self.sliced) == rows.size else rows.take(self.sliced)
         values, properties = problem.split(rows.x)[0], None
         if gallery.are_images(problem, space, values):

@@ -13,6 +13,7 @@ from scipy import stats
 from kerascov._src.backend import layers_of
 from kerascov._src.core.errors import InputError, real_number, whole_number
 from kerascov._src.core.results import Result
+from kerascov._src.core.statistics import sampler
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import keras_model
 from kerascov._src.problem.data import is_frame
@@ -46,7 +47,7 @@ class FramePair:
                 notes.append(matched_by_name(list(reference.columns)))
         self._seed = seed
         self._ours, self._theirs = (
-            frame.iloc[np.sort(np.random.default_rng(seed).permutation(len(frame))[:_MOST_RECORDS])]
+            frame.iloc[np.sort(sampler(seed).permutation(len(frame))[:_MOST_RECORDS])]
             for frame in (reference, requests)
         )
         for name, frame in (("reference", reference), ("requests", requests)):
@@ -388,7 +389,7 @@ def _rows(name: str, x: Any, seed: int) -> np.ndarray:
     if not rows.size:
         raise InputError(f"{name} is empty: there are no inputs.")
     most = int(np.clip(_MOST_VALUES // np.size(rows[0]), 200, _MOST_ROWS))
-    return _numeric(name, rows[np.sort(np.random.default_rng(seed).permutation(len(rows))[:most])])
+    return _numeric(name, rows[np.sort(sampler(seed).permutation(len(rows))[:most])])
 
 
 def _numeric(name: str, rows: np.ndarray) -> np.ndarray:
