@@ -212,8 +212,15 @@ def test_a_model_that_is_nan_outside_its_bounds_and_cannot_be_fuzzed_is_audited(
     with pytest.warns(kc.KerascovWarning, match="chance"):
         record = kc.audit(model, x, x.argmin(axis=1), **options).to_dict()
     assert (record["clean_accuracy"], record["labels"], record["fuzz"]) == (0, "given", None)
-    assert "The fuzzer was left out: no second derivative" in record["notes"]
-    assert kc.audit(model, x, **options).labels == "predicted"
+    record = kc.audit(model, x, **options).to_dict()
+    assert record["labels"] == "predicted" and "The fuzzer was left out: no second derivative" in record["notes"]
+
+
+@pytest.mark.parametrize("eps", [0.03, 1])
+def test_only_an_audit_with_survivors_fuzzes(toy, eps):
+    report = kc.audit(toy, POINTS, threat=kc.Threat(eps), plan=BRIEF | {"fuzz": 40}, time_limit=None)
+    assert (report.robust_accuracy > 0) == (report.to_dict()["fuzz"] is not None) == (eps < 1)
+    assert report.plan["fuzz"] == 40  # or a hardened model's audit with this plan would not fuzz either
 
 
 POINTS = np.random.default_rng(0).uniform(0.2, 0.8, (60, 2)).astype("float32")

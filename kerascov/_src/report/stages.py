@@ -189,8 +189,8 @@ class Stages:
     def fuzz(self) -> None:
         run, state = self.run, self.state
         # A second derivative takes about three times as long as a gradient, to run and to compile.
-        if not (budget := self._size_of("fuzz", 3, math.inf, self._climbs, traces=3)):
-            return
+        if not (budget := self._size_of("fuzz", 3, math.inf, self._climbs, traces=3)) or not state.open.any():
+            return  # the plan keeps its size, for a later audit that repeats it and has survivors
         run.say(f"Fuzzing {budget:,} candidates")
         seeds = np.arange(min(len(state.batch), math.ceil(budget / _CANDIDATES_PER_SEED)))
         try:
