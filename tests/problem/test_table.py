@@ -8,6 +8,7 @@ import pytest
 from keras import layers
 
 import kerascov as kc
+from kerascov._src.search.attacks import queries
 from kerascov.threats import Table
 
 RNG = np.random.default_rng(0)
@@ -110,6 +111,34 @@ def linear(weights, bias):
     model = keras.Sequential([keras.Input((len(weights),)), layers.Dense(1, "sigmoid")])
     model.set_weights([np.array(weights, float)[:, None], np.array([bias])])
     return model
+
+
+def test_the_traced_work_does_not_grow_with_the_columns(monkeypatch):
+    def casts(width):
+        frame = pd.DataFrame(np.random.default_rng(0).random((4, width), "float32"))
+        groups = {f"group{i}": [f"on{i}", f"off{i}"] for i in range(width)}
+        added = {name: np.arange(4) % 2 == at for pair in groups.values() for at, name in enumerate(pair)}
+        added |= {f"code{i}": np.arange(4) % 3 for i in range(width)}
+        frame = pd.concat([frame, pd.DataFrame(added).astype("float32")], axis=1)
+        threat = Table(frame, 0.1, [*groups, *(f"code{i}" for i in range(width))], one_hot=groups)
+        model, calls = linear(np.ones(frame.shape[1]), 0), []
+        with monkeypatch.context() as patched:
+            patched.setattr(keras.ops, "cast", lambda *given, cast=keras.ops.cast: calls.append(1) or cast(*given))
+            kc.attacks.FGSM(threat)(model, frame)
+        return len(calls)
+
+    assert 0 < casts(3) == casts(30)
+
+
+def test_a_wide_records_candidates_are_made_in_pieces_and_repeats_are_not_run(monkeypatch):
+    frame, sizes = pd.DataFrame(np.random.default_rng(0).random((9, 50), "float32")), []
+    search, model = kc.attacks.TableSearch(Table(frame, 0.01), 1), linear(np.ones(50), 1)
+    whole, judge = search(model, frame[:1]), queries.Judge.__call__
+    monkeypatch.setattr(queries, "_HELD_VALUES", 1000)
+    monkeypatch.setattr(queries.Judge, "__call__", lambda *given: sizes.append(given[1][0].size) or judge(*given))
+    pieces = search(model, frame[:1])
+    assert max(sizes) <= 1000 and pieces.x.equals(whole.x) and (whole.x <= frame[:1]).all(axis=None)
+    assert whole.cost.forward < 2 * 5 * 50  # two rounds of five points a column, of which each has one already
 
 
 def test_a_group_whose_first_column_was_dropped():

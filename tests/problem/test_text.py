@@ -81,6 +81,28 @@ def test_a_sentence_without_spaces_takes_several_edits_and_synonyms():
     assert "这部影片很好" in Text(1, {"电影": "影片"}).sample(["这部电影很好"] * 500)
 
 
+@pytest.mark.parametrize("taken", [None, 300])
+def test_a_long_text_costs_in_proportion_and_its_one_weak_word_is_found(taken):
+    """Where the model reads only the first words, later ones look far more telling when they stand alone."""
+    read = []
+
+    def logits(texts):
+        read.append(sum(map(len, texts)))
+        words = [text.split()[:taken] for text in texts]
+        return np.array([[0.5, some.count("prize") + 9 * some.count("decoy")] for some in words])
+
+    def characters(length):
+        text = " ".join(
+            ["lunch"] * 250 + ["prize"] + ["lunch"] * 149 + ["decoy" if taken else "lunch"] * (length - 400)
+        )
+        read.clear()
+        found = kc.attacks.TextSearch(Text(1), 400)(kc.Classifier(kc.BlackBox(logits), from_logits=True), [text], [1])
+        assert found.flipped.all()
+        return sum(read)
+
+    assert characters(2000) < 5 * characters(400)
+
+
 def test_lookalikes_and_sentences_are_edits(spam):
     assert {"c\u0430t", "\u0441at"} == set(Text(lookalikes=True).replacements("cat")) - set(Text().replacements("cat"))
     texts, sentences = ["free free free prize"], ["See you at lunch, mum, gratis.", "Hello."]

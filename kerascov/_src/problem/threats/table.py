@@ -305,8 +305,10 @@ class TableRegion(LpBall):
         step = random.uniform(key, (count,)) * (highest - lowest + whole)
         x = ops.minimum(lowest + ops.where(whole > 0, ops.floor(step), step), highest)
         lots = ops.where(category, random.uniform(random.fold(key, 1), (count,)), 2.0)
-        ahead = ops.sum(ops.cast(lots[:, None, :] < lots[:, :, None], "float32"), axis=2)
-        return ops.where((ahead >= self.arrays["changes"]) & category, x0, x)
+        last = ops.take(
+            ops.sort(lots, axis=1), ops.cast(ops.clip(self.arrays["changes"], 1, count), "int32") - 1, axis=1
+        )
+        return ops.where((lots > last[:, None]) & category, x0, x)
 
     def draw_far(self, x0: Tensor, key: Tensor) -> Tensor:
         return self.draw(x0, key)

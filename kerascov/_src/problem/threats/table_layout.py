@@ -1,8 +1,9 @@
 """Records as the values that a `Table` changes, and back."""
 
 import functools
+import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops, tree
@@ -154,20 +155,24 @@ class TableEncoding(Encoding):
         taken = [name for name in frames.named_inputs(model) if name not in self.order and name in source.columns]
         frame = source[[*(name for name in self.order if name in source.columns), *taken]].iloc[rows].copy()
         cells = x if isinstance(x, dict) else dict(zip(self.order, x.T, strict=True))
-        for column in self.columns:
-            for name in _cells(column):
-                if name in cells:
-                    frame[name] = _updated(frame[name], cells[name].ravel(), column)
-        return frame
+        changed = {name: column for column in self.columns for name in _cells(column) if name in cells}
+        # Setting a wide frame's columns one by one takes quadratic time.
+        new = {
+            name: _updated(old, cells[name].ravel(), changed[name]) if name in changed else old
+            for name, old in frame.items()
+        }
+        return type(frame)(new, frame.index, frame.columns)
 
 
 def _updated(old: Any, new: np.ndarray, column: Column) -> Any:
     import pandas as pd
 
     values = np.asarray(old).astype(object)
-    kept = np.asarray(old.notna())
+    kept = ~pd.isna(values)
     changed = np.zeros(len(new), bool)
     changed[kept] = _as_taken(values[kept], new.dtype) != new[kept]
+    if not changed.any():
+        return old
     if column.choices and not column.one_hot:
         values[changed] = np.array(column.choices, object)[_positions(column, new[changed])]
     elif column.one_hot:
@@ -206,6 +211,45 @@ def _positions(column: Column, cells: np.ndarray) -> np.ndarray:
     return positions
 
 
+def _position_of(column: Column, cells: list[np.ndarray]) -> np.ndarray:
+    if column.one_hot:
+        return one_hot_positions(column.name, np.stack(cells, axis=1), None in column.choices)
+    known, positions = cells[0] == cells[0], np.full(len(cells[0]), np.nan)  # NaN differs from itself
+    positions[known] = _positions(column, cells[0][known])
+    return positions
+
+
+class _Block(NamedTuple):
+    """The cells of one kind in one of the model's arrays."""
+
+    which: int
+    category: bool
+    one_hot: bool
+    values: np.ndarray  # the value that sets each
+    at: np.ndarray  # its column in the array
+    number: np.ndarray  # and in its one-hot group
+
+
+def _picked(array: Any, at: np.ndarray) -> Any:
+    """These columns. An array that is no matrix has one."""
+    maths: Any = np if isinstance(array, np.ndarray) else ops
+    matrix = array if len(array.shape) == 2 else maths.reshape(array, (-1, 1))
+    if (np.diff(at) != 1).any():
+        return maths.take(matrix, at, axis=1)
+    return matrix if len(at) == matrix.shape[1] else matrix[:, int(at[0]) : int(at[-1]) + 1]
+
+
+def _replaced(array: Any, places: list[Any], parts: list[Any]) -> Any:
+    """A copy with these matrices in those columns."""
+    maths: Any = np if isinstance(array, np.ndarray) else ops
+    if len(array.shape) != 2:
+        return maths.reshape(parts[0], (-1, *array.shape[1:]))
+    at = np.concatenate([np.zeros(0, int), *places])
+    if len(kept := np.setdiff1d(np.arange(array.shape[1]), at)):
+        parts, at = [*parts, _picked(array, kept)], np.concatenate([at, kept])
+    return _picked(maths.concatenate(parts, axis=1) if len(parts) > 1 else parts[0], np.argsort(at))
+
+
 class TableLayout(Layout):
     """The values are the Table's `columns`. The other inputs are all of the model's, as they were."""
 
@@ -232,6 +276,12 @@ class TableLayout(Layout):
                 "needs a budget of at least 1: give eps={'column': budget}, or name categories=[...]."
             )
         self.key = encoding, repr(self.template), tuple(self._places.values()), *self.shapes, *self.types
+        # The cells of one kind in one array are handled together, or a wide table would take minutes to trace.
+        blocks: dict[tuple[int, bool, bool], list[tuple[int, int, int]]] = {}
+        for i, column in self._used():
+            for number, (which, at) in enumerate(map(self._places.__getitem__, _cells(column))):
+                blocks.setdefault((which, bool(column.choices), column.one_hot), []).append((i, at or 0, number))
+        self._blocks = [_Block(*kind, *np.array(cells, np.int32).T) for kind, cells in sorted(blocks.items())]
 
     def _used(self) -> list[tuple[int, Column]]:
         return [(i, column) for i, column in enumerate(self._columns) if not self.unused[i]]  # type: ignore[index]
@@ -246,63 +296,50 @@ class TableLayout(Layout):
         return _as_taken(column.choices, self.types[self._places[column.name][0]])
 
     def split(self, x: Any) -> tuple[Any, list[Any]]:
-        arrays = tree.flatten(x)
-        if isinstance(arrays[0], np.ndarray):
-            values = np.zeros((len(arrays[0]), *self.shape), np.float32)
-            for i, column in self._used():
-                cells = [self._cell(arrays, name) for name in _cells(column)]
-                if column.one_hot:
-                    values[:, i] = one_hot_positions(column.name, np.stack(cells, axis=1), None in column.choices)
-                else:
-                    known = cells[0] == cells[0]  # but for NaN
-                    values[~known, i] = np.nan
-                    values[known, i] = _positions(column, cells[0][known]) if column.choices else cells[0][known]
-            return self._with_gaps_marked(values), arrays
-        parts = [ops.zeros((ops.shape(arrays[0])[0],))] * len(self._columns)
-        for i, column in self._used():
-            parts[i] = self._value_of(column, [self._cell(arrays, name) for name in _cells(column)])
-        return self._with_gaps_marked(ops.stack(parts, axis=1)), arrays
+        arrays, numbers = tree.flatten(x), [block for block in self._blocks if not block.category]
+        on_host, categories = isinstance(arrays[0], np.ndarray), [one for one in self._used() if one[1].choices]
+        maths: Any = np if on_host else ops
+        parts = [_picked(arrays[block.which], block.at) for block in numbers]
+        for _, column in categories:
+            cells = [self._cell(arrays, name) for name in _cells(column)]
+            parts.append((_position_of if on_host else self._value_of)(column, cells)[:, None])
+        parts = [part.astype(np.float32) if on_host else ops.cast(part, "float32") for part in parts]
+        places = [*(block.values for block in numbers), *([i] for i, _ in categories)]
+        blank = maths.zeros((maths.shape(arrays[0])[0], *self.shape), "float32")
+        return self._with_gaps_marked(_replaced(blank, places, parts)), arrays
 
     def _value_of(self, column: Column, cells: list[Tensor]) -> Tensor:
-        if not column.choices:
-            return ops.cast(cells[0], "float32")
         if not column.one_hot:
-            cells = [cells[0] == _constant(self._choices(column), cells[0])[i] for i in range(len(column.choices))]
-        elif None in column.choices:  # it wins where every column is 0
+            return ops.argmax(ops.cast(cells[0][:, None] == _constant(self._choices(column), cells[0]), "float32"), 1)
+        if None in column.choices:  # it wins where every column is 0
             cells = [*cells, 0.5 * ops.ones_like(cells[0], "float32")]
-        return ops.cast(ops.argmax(ops.stack([ops.cast(cell, "float32") for cell in cells], axis=1), axis=1), "float32")
+        return ops.argmax(ops.stack([ops.cast(cell, "float32") for cell in cells], axis=1), axis=1)
 
     def join(self, values: Any, other_inputs: list[Any]) -> Any:
-        on_host = isinstance(values, np.ndarray)
-        maths: Any = np if on_host else ops
+        maths: Any = np if isinstance(values, np.ndarray) else ops
         arrays = list(other_inputs)
-        new: dict[int, dict[int | None, Any]] = {}
-        for i, column in self._used():
-            for number, name in enumerate(_cells(column)):
-                which, at = self._places[name]
-                value = values[:, i] == number if column.one_hot else values[:, i]
-                old = self._cell(arrays, name)
-                cell = self._cell_of(column, value, old)
-                if self.has_gaps and "float" in type_of(old):
-                    cell = maths.where(maths.isnan(old), old, cell)
-                new.setdefault(which, {})[at] = cell
-        for which, cells in new.items():
-            old = arrays[which]
-            if None in cells:
-                arrays[which] = cells[None][(slice(None), *[None] * (len(old.shape) - 1))]
-            else:
-                source = np.arange(old.shape[1])
-                source[np.array(list(cells))] = old.shape[1] + np.arange(len(cells))
-                both = maths.concatenate([old, maths.stack(list(cells.values()), axis=1)], axis=1)
-                arrays[which] = maths.take(both, source, axis=1)
+        for which, blocks in itertools.groupby(self._blocks, lambda block: block.which):
+            places, parts = [], []
+            for block in blocks:
+                old = _picked(arrays[which], block.at)
+                new = self._cells_of(block, _picked(values, block.values), old)
+                places.append(block.at)
+                parts.append(
+                    maths.where(maths.isnan(old), old, new) if self.has_gaps and "float" in type_of(old) else new
+                )
+            arrays[which] = _replaced(arrays[which], places, parts)
         return tree.pack_sequence_as(self.template, arrays)
 
-    def _cell_of(self, column: Column, value: Any, old: Any) -> Any:
+    def _cells_of(self, block: _Block, value: Any, old: Any) -> Any:
         on_host = isinstance(value, np.ndarray)
-        if column.choices and not column.one_hot:
+        if block.one_hot:
+            value = value == block.number.astype(np.float32)
+        elif block.category:
+            lists = [self._choices(self._columns[i]) for i in block.values]
+            choices, first = np.concatenate(lists), np.cumsum([0, *map(len, lists[:-1])], dtype=np.int32)
             if on_host:
-                return self._choices(column)[value.astype(int)].astype(old.dtype)
-            return backend.take_rows(_constant(self._choices(column), old), ops.cast(ops.stop_gradient(value), "int32"))
+                return choices[first + value.astype(int)].astype(old.dtype)
+            return backend.take_rows(_constant(choices, old), ops.cast(ops.stop_gradient(value), "int32") + first)
         if "int" in type_of(old) or type_of(old) == "float64":
             return stepped(old, value)
         return value.astype(old.dtype) if on_host else ops.cast(value, old.dtype)

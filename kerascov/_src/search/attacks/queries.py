@@ -15,15 +15,16 @@ from kerascov._src.core.context import Advance, Cost
 from kerascov._src.core.errors import NotFinite, whole_number
 from kerascov._src.problem import data
 from kerascov._src.problem.threats.table import Table, TableRegion, category_sets, count_records
-from kerascov._src.problem.threats.text import Text, codes_of, spliced
+from kerascov._src.problem.threats.text import Span, Text, codes_of, spliced
 from kerascov._src.search.attacks.base import Attack, AttackBatch, BestSoFar
 from kerascov._src.search.attacks.loop import FLAT
 
 # A call that is quicker than this is mostly overhead, so the next one takes twice the rows.
 _QUICK_CALL, _MOST_GROWTH = 0.05, 256
 # Candidates go to the model in groups of one input's, so that its other columns are converted once for all.
-_GROUP = 16
+_GROUP = 4
 _MOST_ROUNDS, _RANDOM_STARTS, _HELD_VALUES = 8, 20, 1 << 22
+_PASSAGE = 64  # words
 
 
 class Verdicts(NamedTuple):
@@ -153,6 +154,10 @@ class TableSearch(QuerySearch):
         return found
 
 
+#: Gives the records for some (rows of the inputs, numbers of their candidates).
+_Records = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
 class _RecordSearch:
     def __init__(self, batch: AttackBatch, threat: Any, queries: int) -> None:
         problem, region = batch.problem, cast(TableRegion, batch.problem.region(threat))
@@ -222,24 +227,34 @@ class _RecordSearch:
         steps = shares * (highest - lowest)
         return self._within(inputs, (lowest + np.where(self._whole, np.rint(steps), steps)).astype(np.float32))
 
-    def _tried(self, inputs: np.ndarray, candidates: np.ndarray, first: bool = False) -> np.ndarray:
-        """The merit of candidates shaped (inputs, any number, columns). Each input's best is kept.
+    def _tried(self, inputs: np.ndarray, made: _Records, new: np.ndarray, first: bool = False) -> np.ndarray:
+        """The merit of each input's candidates, of which the best is kept, or with `first` the first success.
 
-        With `first`, its first success is kept in preference.
+        `new` is shaped (inputs, candidates), and is false for one that only repeats its input's first.
         """
-        count, groups = candidates.shape[1], -(-candidates.shape[1] // _GROUP)
-        padded = candidates if count % _GROUP == 0 else candidates[:, np.arange(groups * _GROUP) % count]
-        owner = np.repeat(inputs, groups)
-        others, aim = data.take((self._batch.other_inputs, self._batch.aim), owner)
-        seen = self.judge((padded.reshape(len(owner), _GROUP, -1), others, aim), owner)
-        seen = Verdicts(*(part.reshape(len(inputs), -1)[:, :count] for part in seen))
+        sizes, count = -(-new.sum(axis=1) // _GROUP) * _GROUP, new.shape[1]
+        row = np.repeat(np.arange(len(inputs)), sizes)
+        move = np.argsort(~new, axis=1, kind="stable")[
+            row, (np.arange(len(row)) - (sizes.cumsum() - sizes)[row]) % count
+        ]
+        parts, step = [], _GROUP * max(1, _HELD_VALUES // (_GROUP * len(self._columns)))
+        for piece in (slice(at, at + step) for at in range(0, len(row), step)):
+            owner, records = inputs[row[piece][::_GROUP]], made(row[piece], move[piece])
+            others, aim = data.take((self._batch.other_inputs, self._batch.aim), owner)
+            parts.append(self.judge((records.reshape(len(owner), _GROUP, -1), others, aim), owner))
+        place = np.repeat((sizes.cumsum() - sizes)[:, None], count, axis=1)
+        place[row, move] = np.arange(len(row))
+        seen = Verdicts(*(np.concatenate(part).ravel()[place] for part in zip(*parts, strict=True)))
         np.add.at(self._spent, inputs, count)
         worth = seen._replace(margin=seen.score).merit
         best = np.where(first & seen.success.any(axis=1), seen.success.argmax(axis=1), worth.argmax(axis=1))
         # An input may come several times, and of its candidates the last is kept.
         rows = np.argsort(worth[np.arange(len(inputs)), best], kind="stable")
-        self.judge.keep(inputs[rows], candidates[rows, best[rows]], seen.at(rows, best[rows]))
+        self.judge.keep(inputs[rows], made(rows, best[rows]), seen.at(rows, best[rows]))
         return seen.merit
+
+    def _tried_whole(self, inputs: np.ndarray, records: np.ndarray, first: bool = False) -> np.ndarray:
+        return self._tried(inputs, lambda row, move: records[row, move], np.ones(records.shape[:2], bool), first)
 
     def _climb(self, inputs: np.ndarray, x: np.ndarray, shares: np.ndarray, choices: np.ndarray) -> None:
         """Each round tries every single move, and then the best move of each number all together."""
@@ -248,36 +263,43 @@ class _RecordSearch:
             if not len(inputs) or self._batch.run.stopped():
                 return
             grid, rows = self._between(inputs, shares[:, None]), np.arange(len(inputs))
-            moves = self._moves(inputs, x, grid, choices)
-            merit = self._tried(inputs, moves)
-            best, top = moves[rows, merit.argmax(axis=1)], merit.max(axis=1)
+            made, new = self._moves(inputs, x, grid, choices)
+            merit = self._tried(inputs, made, new)
+            best, top = made(rows, merit.argmax(axis=1)), merit.max(axis=1)
             if len(numbers) > 1:
                 each = merit[:, 1 : 1 + len(numbers) * len(shares)].reshape(len(inputs), len(numbers), -1)
                 chosen = grid[rows[:, None], each.argmax(axis=2), numbers]
                 together = np.stack([x, best], axis=1)
                 together[:, :, numbers] = np.where(each.max(axis=2) > merit[:, :1], chosen, x[:, numbers])[:, None]
-                joint = self._tried(inputs, together)
+                joint = self._tried_whole(inputs, together)
                 better = joint.max(axis=1) > top
                 best[better], top[better] = together[rows, joint.argmax(axis=1)][better], joint.max(axis=1)[better]
             going = (top > merit[:, 0] + 1e-6) & np.isin(inputs, self.judge.open(inputs))
             inputs, x = inputs[going], best[going]
 
-    def _moves(self, inputs: np.ndarray, x: np.ndarray, grid: np.ndarray, choices: np.ndarray) -> np.ndarray:
-        """x itself, then x with each number at each point of its grid, then with each of these categories."""
-        numbers, points, x0 = self._numbers, grid.shape[1], self._batch.x0[inputs]
-        first = 1 + len(numbers) * points
-        moves = np.repeat(x[:, None], first + len(choices), axis=1)
-        moved = np.repeat(numbers, points)
-        moves[:, np.arange(1, first), moved] = grid[:, np.tile(np.arange(points), len(numbers)), moved]
-        if len(choices):
-            # At the limit, another category can change only if one goes back.
-            changed = (x != x0) & self._category
-            back = changed.argmax(axis=1)
-            row, move = np.nonzero((changed.sum(axis=1) >= self._changes)[:, None] & ~changed[:, choices[:, 0]])
-            moves[row, first + move, back[row]] = x0[row, back[row]]
-            moves[:, first + np.arange(len(choices)), choices[:, 0]] = choices[:, 1]
-            moves[:, first:] = self._within(inputs, moves[:, first:])
-        return moves
+    def _moves(
+        self, inputs: np.ndarray, x: np.ndarray, grid: np.ndarray, choices: np.ndarray
+    ) -> tuple[_Records, np.ndarray]:
+        """x itself, then x with each number at each point of its grid, then with each of these categories.
+
+        They are made on demand, since a wide record's would not fit in memory together. The flags say which are new.
+        """
+        x0, points = self._batch.x0[inputs], grid[:, :, self._numbers].transpose(0, 2, 1).reshape(len(x), -1)
+        column = np.concatenate([[0], np.repeat(self._numbers, grid.shape[1]), choices[:, 0]])
+        ends = self._lowest[inputs][:, choices[:, 0]], self._highest[inputs][:, choices[:, 0]]
+        value = np.hstack([x[:, :1], points, np.clip(choices[:, 1], *ends)], dtype=np.float32)
+        # At the limit, another category can change only if one goes back.
+        changed, is_choice = (x != x0) & self._category, np.arange(len(column)) > points.shape[1]
+        swaps = (changed.sum(axis=1) >= self._changes)[:, None] & ~changed[:, column] & is_choice
+        back = changed.argmax(axis=1)
+
+        def made(row: np.ndarray, move: np.ndarray) -> np.ndarray:
+            records, swapping = x.take(row, axis=0), np.flatnonzero(swaps[row, move])
+            records[swapping, back[row[swapping]]] = x0[row[swapping], back[row[swapping]]]
+            records[np.arange(len(row)), column[move]] = value[row, move]
+            return records
+
+        return made, (value != x[:, column]) | swaps | (np.arange(len(column)) == 0)
 
     def _try_all(self, inputs: np.ndarray) -> None:
         """A record is a step up from each number's lowest value, and a position or −1 for each category."""
@@ -301,7 +323,7 @@ class _RecordSearch:
             base = np.where(self._category, self._batch.x0[inputs], self._lowest[inputs])
             records = self._within(inputs, np.where(chosen >= 0, chosen, base[:, None] + offsets))
             # How many come at once depends on the machine's speed, and the failure that is kept must not.
-            self._tried(inputs, records, first=not self._batch.measuring)
+            self._tried_whole(inputs, records, first=not self._batch.measuring)
             start += count
 
 
@@ -373,13 +395,28 @@ class TextSearch(QuerySearch):
                         advance(1)
         return found
 
+    def _suspects(self, text: str, spans: list[Span]) -> Generator[tuple[list[str], None], Verdicts, list[int]]:
+        """The words by the margin that their own passage loses without them, which is far shorter than the text."""
+        words, asked, rows = sorted(range(len(spans)), key=spans.__getitem__), [text], []
+        for at in range(0, len(words), _PASSAGE):
+            part = [spans[word] for word in words[at : at + _PASSAGE]]
+            begin, end = part[0][0], part[-1][1]
+            rows += [(len(asked), len(asked) + 2 + place) for place in range(len(part))]
+            asked += [_without(text, part), text[begin:end], *(text[begin:a] + text[b:end] for a, b in part)]
+        seen, (passage, own) = (yield asked, None), np.transpose(rows)
+        unread = np.isclose(seen.score[passage], seen.score[0], FLAT, 0)  # as beyond the length that the model takes
+        return [words[at] for at in np.lexsort((seen.margin[passage + 1] - seen.margin[own], unread))]
+
     def _search(self, text: str, measuring: bool) -> _EditSearch:
         spans = self.threat.spans(text)
         choices = [self.threat.choices(text, span) for span in spans]
-        wordless = "".join(text[a:b] for (_, a), (b, _) in itertools.pairwise([(0, 0), *sorted(spans), (len(text), 0)]))
-        seen = yield [text, *(text[:start] + text[stop:] for start, stop in spans), wordless], None
-        lost = seen.merit[1:]  # which says nothing about a sentence, so those go first
-        order = sorted(range(len(spans)), key=lambda word: (spans[word][0] < spans[word][1], -lost[word]))
+        suspects = order = list(range(len(spans)))
+        if len(spans) > max(self.queries, _PASSAGE):  # a copy of the text for each word would take quadratic time
+            order = yield from self._suspects(text, spans)
+            suspects = order[: self.queries // 2]
+        seen = yield [text, *(_without(text, [spans[word]]) for word in suspects), _without(text, spans)], None
+        lost = dict(zip(suspects, seen.merit[1:-1], strict=True))  # which says nothing of a sentence, so those go first
+        order = sorted(order, key=lambda word: (spans[word][0] < spans[word][1], -lost.get(word, -np.inf)))
         clean, best = seen.score[0], _Found({}, seen.at([0]))
         moved = ~np.isclose(seen.score, clean, FLAT, 0)
         # Flat outputs hide nothing if every edit is tried, or if the model ignores these words altogether.
@@ -419,6 +456,10 @@ class TextSearch(QuerySearch):
                     firsts = [one for _, _, one in each[1:3]] if self.threat.edits > 1 else []
                 here = each[0][2]
         yield [], best._replace(had_power=had_power)
+
+
+def _without(text: str, spans: list[Span]) -> str:
+    return "".join(text[a:b] for (_, a), (b, _) in itertools.pairwise([(0, 0), *sorted(spans), (len(text), 0)]))
 
 
 def _worth(found: _Found) -> tuple[bool, float]:
