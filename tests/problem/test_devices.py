@@ -65,14 +65,14 @@ def test_callbacks_that_read_data():
     check_equal(train)
 
 
-@pytest.mark.skipif(not ON_TENSORFLOW, reason="live coverage needs TensorFlow")
-@pytest.mark.parametrize("count", [51, 49])  # at 49, one replica's last batch is empty
+@pytest.mark.parametrize("count", [51, 49] if ON_TENSORFLOW else [52])  # at 49, one replica's last batch is empty
 def test_live_coverage_counts_each_input_once(count):
     with two_devices():
         model = network()
         model.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy")
     live = kc.callbacks.Coverage(criteria=["nc", "tknc", "tknp", "nlc"])
-    history = model.fit(X[:count], Y[:count], epochs=2, callbacks=[live], **FIT).history
+    with contextlib.nullcontext() if ON_TENSORFLOW else two_devices():
+        history = model.fit(X[:count], Y[:count], epochs=2, callbacks=[live], **FIT).history
     assert live.result.inputs == count
     for name, value in kc.coverage.measure(network(), X[:count], criteria=list(live.result)).items():
         assert history[name] == pytest.approx([value, value], rel=1e-5)

@@ -172,9 +172,9 @@ def test_each_input_takes_up_its_own_last_perturbation():
     look = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda *_: remembered.append(trainer._perturbations.variable.numpy())
     )
-    live = [kc.callbacks.Coverage()] if keras.backend.backend() == "tensorflow" else []
-    trainer.fit(X[:200], Y[:200], epochs=6, callbacks=[look, *live], **QUIET)
-    assert all(callback.result.inputs == 200 for callback in live)
+    live = kc.callbacks.Coverage()
+    trainer.fit(X[:200], Y[:200], epochs=6, callbacks=[look, live], **QUIET)
+    assert live.result.inputs == 200
     # On a linear model, each step goes half a budget against the class, as far as the bounds allow.
     for budgets, found in zip((0.5, 1, 1), remembered, strict=False):
         expected = np.clip(X[:200] + 0.1 * budgets * (1 - 2 * Y[:200, None]), 0, 1) - X[:200]

@@ -145,7 +145,7 @@ def is_validating(options: dict[str, Any]) -> bool:
 
 
 def train_function_around(model: Any, train_step: Any) -> Any:
-    """A new train function of a TensorFlow model, with another step, and not compiled by XLA."""
+    """A new train function of a model, with another step, and not compiled by XLA."""
     with shadowed(model, train_step=train_step, _jit_compile=False, train_function=None):
         model.make_train_function(force=True)
         return model.train_function

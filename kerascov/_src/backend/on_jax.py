@@ -140,13 +140,33 @@ def on_host(function: Callable[..., Any], x: Any, *others: Any) -> Any:
 def train_step_on(model: Any, step: Callable[..., Any], change: Callable[[Any], Any], *args: Any) -> Any:
     """Run Keras's `step(*args)` on `change(data)`, where `change` sees the current weights."""
     state, data = args
-    groups = [model.trainable_variables, model.non_trainable_variables]
-    if len(state) == 4:  # a training step, not a test step
-        groups.append(model.optimizer.variables)
-    values = [pair for group, held in zip(groups, state, strict=False) for pair in zip(group, held, strict=True)]
-    with keras.StatelessScope(values) as scope:
+    with keras.StatelessScope(paired(model, state)) as scope:
         data = change(data)
-    return step((state[0], [scope.get_current_value(variable) for variable in groups[1]], *state[2:]), data)
+    return step((state[0], [scope.get_current_value(one) for one in model.non_trainable_variables], *state[2:]), data)
+
+
+def paired(model: Any, state: Any) -> list[tuple[Any, Any]]:
+    """The variables, each with its value in the state of a training step or a test step."""
+    groups = [model.trainable_variables, model.non_trainable_variables]
+    if len(state) == 4:
+        groups.append(model.optimizer.variables if model.optimizer else [])
+    groups.append(model.metrics_variables)
+    return [pair for group, held in zip(groups, state, strict=True) for pair in zip(group, held, strict=True)]
+
+
+def out_of_gradients(calls: list[Any], state: Any) -> None:
+    """Make recorded calls readable in the step that has this state, though `jax.grad` made them.
+
+    That traces nothing by itself: its tracers wrap the step's own values. Those of a loop or a `jit` stay out of reach.
+    """
+    own = {getattr(value, "_trace", None) for value in jax.tree.leaves(state)} | {None}
+
+    def plain(value: Any) -> Any:
+        return plain(value.primal) if isinstance(value, jax.core.Tracer) and hasattr(value, "primal") else value
+
+    for call in calls:
+        call.inputs, call.outputs = list(map(plain, call.inputs)), list(map(plain, call.outputs))
+        call.reachable = all(getattr(value, "_trace", None) in own for value in call.inputs + call.outputs)
 
 
 def predict_step(model: Any, x: Any) -> Any:

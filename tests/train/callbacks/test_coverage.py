@@ -55,9 +55,3 @@ def test_mistakes_surface_before_training():
         with pytest.raises(kc.InputError, match=message):
             model.fit(X, Y, callbacks=[callback], verbose=0)
     assert int(model.optimizer.iterations) == 0
-
-
-@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="live coverage works on TensorFlow")
-def test_live_coverage_is_refused_on_other_backends():
-    with pytest.raises(kc.InputError, match=r"Use Coverage\(data\)"):
-        network(keras.Input((4,))).fit(X, Y, callbacks=[Coverage()], verbose=0)

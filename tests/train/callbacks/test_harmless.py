@@ -16,7 +16,6 @@ pytestmark = pytest.mark.numerical
 THREAT = kc.Threat(0.02)
 X = np.random.default_rng(0).random((64, 1), "float32")
 Y = (X[:, 0] > 0.5).astype(int)
-LIVE = keras.backend.backend() == "tensorflow"
 
 
 def line(optimizer, *front, slope=-1.0):
@@ -50,10 +49,10 @@ def test_nan_weights_give_nan_and_one_warning_each(from_the_start):
     watchers = [
         Robustness((X, Y), THREAT, kc.attacks.FGSM(THREAT)),
         Coverage(X, **options),
-        *[Coverage(prefix="live_", **options)] * LIVE,
+        Coverage(prefix="live_", **options),
     ]
     history, said = fit(model, Ruin(), feed, *watchers, data=feed.mix((X, Y)))
-    for key in ("robust_accuracy", "fol", "nc", "kmnc", *["live_nc"] * LIVE):
+    for key in ("robust_accuracy", "fol", "nc", "kmnc", "live_nc"):
         assert np.isnan(history[key]).tolist() == [from_the_start, True, True], key
     assert len(said) == len(watchers) + 1
     assert all(watcher.result is None for watcher in watchers)
@@ -159,7 +158,7 @@ def test_where_the_averages_cannot_count_a_warning_says_how():
     best = keras.callbacks.EarlyStopping("nc", mode="max", restore_best_weights=True)
     assert "SwapEMAWeights(swap_on_epoch=True)" in said(Coverage(X), best)
     assert not said(keras.callbacks.SwapEMAWeights(swap_on_epoch=True), Coverage(X), best)
-    assert not LIVE or "use Coverage(data)" in said(Coverage())
+    assert "use Coverage(data)" in said(Coverage())
 
 
 def test_a_model_that_is_always_random_trains_on_from_its_own_seed():

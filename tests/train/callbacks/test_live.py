@@ -3,16 +3,18 @@ import zipfile
 import keras
 import numpy as np
 import pytest
-from keras import layers
+from keras import layers, ops
 
 import kerascov as kc
 from kerascov.callbacks import Coverage
 from tests.measure.coverage import truth
 
-if keras.backend.backend() != "tensorflow":
-    pytest.skip("live coverage needs TensorFlow", allow_module_level=True)
+pytestmark = pytest.mark.numerical
 
-import tensorflow as tf
+if ON_JAX := keras.backend.backend() == "jax":
+    import jax
+else:
+    import tensorflow as tf
 
 X = np.random.default_rng(0).normal(size=(53, 4)).astype("float32")
 Y = (X[:, 0] > 0).astype("int32")
@@ -41,55 +43,64 @@ def check_counts_each_input_once(model, /, **arguments):
         assert history[name] == pytest.approx([value, value], rel=1e-5)
 
 
-class Stepping(keras.Model):
-    def learn(self, x, y):
+class Stepping:
+    """A custom step for either backend. `state` is None on TensorFlow."""
+
+    def train_step(self, *arguments):
+        logs, state = self.step(arguments[0] if ON_JAX else None, *arguments[-1])
+        return (logs, state) if ON_JAX else logs
+
+    def forward(self, model, state, x, training=None):
+        return model.stateless_call(*state[:2], x, training=training)[0] if ON_JAX else model(x, training=training)
+
+    def learn(self, state, x, y):
+        def loss(weights):
+            outputs = self.forward(self, state and (weights, state[1]), x, training=True)
+            return ops.mean(keras.losses.sparse_categorical_crossentropy(y, outputs))
+
+        if ON_JAX:
+            value, gradients = jax.value_and_grad(loss)(state[0])
+            weights, moments = self.optimizer.stateless_apply(state[2], gradients, state[0])
+            return {"custom_loss": value}, (weights, state[1], moments, state[3])
         with tf.GradientTape() as tape:
-            loss = self.compute_loss(x, y, self(x, training=True))
-        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
-        return {"custom_loss": loss}
+            value = loss(None)
+        self.optimizer.apply(tape.gradient(value, self.trainable_weights), self.trainable_weights)
+        return {"custom_loss": value}, None
 
 
-class TwoPasses(Stepping):
-    def train_step(self, data):
-        x, y = data
-        self(-x, training=False)
-        self.learn(x, y)
-        return self.learn(x, y)
+class TwoPasses(Stepping, keras.Model):
+    def step(self, state, x, y):
+        self.forward(self, state, -x, training=False)
+        return self.learn(self.learn(state, x, y)[1], x, y)
 
 
-class MicroBatches(Stepping):
-    def train_step(self, data):
-        x, y = data
-        self.learn(x[:3], y[:3])
-        return self.learn(x[3:], y[3:])
+class MicroBatches(Stepping, keras.Model):
+    def step(self, state, x, y):
+        return self.learn(self.learn(state, x[:3], y[:3])[1], x[3:], y[3:])
 
 
-class Decorated(Stepping):
-    @tf.function
-    def train_step(self, data):
-        x, y = data
-        if tf.reduce_sum(y) < 0:
-            x = -x
-        return self.learn(x, y)
+class Hidden(Stepping, keras.Model):
+    def step(self, state, x, y):
+        if ON_JAX:
+            return jax.jit(self.learn)(state, x, y)
+        return tf.cond(tf.size(y) > 0, lambda: self.learn(state, x, y)[0], lambda: {"custom_loss": 0.0}), None
 
 
-class Hidden(Stepping):
-    def train_step(self, data):
-        return tf.cond(tf.size(data[1]) > 0, lambda: self.learn(*data), lambda: {"custom_loss": 0.0})
-
-
-class Parts(keras.Model):
-    """Like a VAE or a GAN, it has no `call`."""
+class Parts(Stepping, keras.Model):
+    """Like a VAE or a GAN, its step does not use `call`."""
 
     def __init__(self, part, doubled=False, **options):
         super().__init__()
         self.part, self.doubled = part, doubled
         self.compile("sgd", **options)
+        if ON_JAX:  # whose fit would build both by a call
+            self.built = True
+            self.optimizer.build(self.trainable_variables)
 
-    def train_step(self, data):
+    def step(self, state, x, y):
         if self.doubled:
-            self.part(tf.concat([data[0], data[0]], 0))
-        return {"mean": tf.reduce_mean(self.part(data[0]))}
+            self.forward(self.part, state, ops.concatenate([x, x]))
+        return {"mean": ops.mean(self.forward(self.part, state, x))}, state
 
 
 @pytest.mark.parametrize(
@@ -99,11 +110,25 @@ def test_every_way_of_compiling_counts_each_input_once(options):
     check_counts_each_input_once(network(**options))
 
 
-@pytest.mark.parametrize("cls", [TwoPasses, MicroBatches, Decorated])
+@pytest.mark.parametrize("cls", [TwoPasses, MicroBatches])
 def test_a_custom_step_runs_and_counts_each_input_once(cls):
     model = network(cls)
     check_counts_each_input_once(model)
-    assert int(model.optimizer.iterations) == (14 if cls is Decorated else 28)
+    assert int(model.optimizer.iterations) == 28
+
+
+@pytest.mark.skipif(ON_JAX, reason="the decorator is TensorFlow's")
+def test_a_step_that_is_a_tf_function():
+    class Decorated(Stepping, keras.Model):
+        @tf.function
+        def train_step(self, data):
+            x, y = data
+            if tf.reduce_sum(y) < 0:
+                x = -x
+            return self.learn(None, x, y)[0]
+
+    check_counts_each_input_once(model := network(Decorated))
+    assert int(model.optimizer.iterations) == 14
 
 
 def test_a_step_that_calls_only_parts():
@@ -111,19 +136,22 @@ def test_a_step_that_calls_only_parts():
     fit(Parts(part), live)
     assert dict(live.result) == dict(kc.coverage.measure(part, X))
     check_counts_each_input_once(Parts(part), model=part)
-    if not keras.__version__.startswith("3.12."):  # which never knows the batch size
+    if ON_JAX or not keras.__version__.startswith("3.12."):  # which never knows the batch size
         with pytest.warns(kc.KerascovWarning, match="one row per input"):
             fit(Parts(part, doubled=True), Coverage())
-    with pytest.raises(kc.InputError, match="different sizes"):  # the batch size is unknown while tracing
-        fit(Parts(part, doubled=True, steps_per_execution=2), Coverage())
+    if not ON_JAX:
+        with pytest.raises(kc.InputError, match="different sizes"):  # the batch size is unknown while tracing
+            fit(Parts(part, doubled=True, steps_per_execution=2), Coverage())
 
 
-def test_it_reads_the_training_pass_itself_and_leaves_training_unchanged():
+def test_it_reads_the_training_pass_and_leaves_training_unchanged():
     seen = []
 
     class Spy(layers.Layer):
         def call(self, x):
-            if not tf.executing_eagerly():
+            if ON_JAX:
+                jax.debug.callback(lambda value: seen.append(np.array(value)), x, ordered=True)
+            elif not ON_JAX and not tf.executing_eagerly():
                 tf.numpy_function(lambda value: seen.append(value.copy()), [x], [])
             return x
 
@@ -138,12 +166,41 @@ def test_it_reads_the_training_pass_itself_and_leaves_training_unchanged():
 
     plain, _ = train()
     watched, history = train(Coverage(layers="spy"))
+    if ON_JAX:  # which rehearses each step, and must see what the step then does
+        np.testing.assert_equal(seen[:14:2], seen[1:14:2])
+        seen = seen[1:14:2] + seen[14:15] + seen[16:29:2] + seen[29:]
     assert [len(batch) for batch in seen] == [8, 8, 8, 8, 8, 8, 5, 5] * 2  # the last of each is validation
     for epoch in range(2):
         expected = truth.structural([np.vstack(seen[8 * epoch : 8 * epoch + 7])])
         assert {name: history[name][epoch] for name in expected} == pytest.approx(expected)
     for ours, theirs in zip(watched, plain, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_the_weights_and_the_logs_are_those_of_a_plain_fit(steps):
+    def train(*callbacks):
+        keras.utils.set_random_seed(0)
+        stack = layers.Conv2D(8, 2), layers.BatchNormalization(), layers.ReLU(), layers.Dropout(0.3), layers.Flatten()
+        model = keras.Sequential([keras.Input((2, 2, 1)), *stack, layers.Dense(2, "softmax")])
+        model.compile("adam", LOSS, metrics=["accuracy"], steps_per_execution=steps)
+        seen = []
+        note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda at, logs: seen.append((at, dict(logs))))
+        model.fit(X[:48].reshape(-1, 2, 2, 1), Y[:48], 8, 2, 0, [*callbacks, note])
+        return model.get_weights(), sorted(seen, key=str)
+
+    np.testing.assert_equal(train(Coverage()), train())
+
+
+def test_frozen_batch_normalisation_is_read_with_its_own_weights():
+    inputs, norm = keras.Input((2, 2, 1)), layers.BatchNormalization(trainable=False)
+    hidden = norm(layers.Conv2D(8, 1)(inputs), training=False)
+    model = keras.Model(inputs, layers.Dense(2, "softmax")(layers.Flatten()(hidden)))
+    norm.set_weights(list(np.random.default_rng(0).uniform(0.5, 3, (4, 8))))
+    model.compile(keras.optimizers.SGD(0.0), LOSS)
+    x, live = X.reshape(-1, 2, 2, 1), Coverage(criteria=["tknp", "nlc"])
+    model.fit(x, Y, 64, callbacks=[live], verbose=0)
+    assert dict(live.result) == pytest.approx(dict(kc.coverage.measure(model, x, criteria=["tknp", "nlc"])), rel=1e-4)
 
 
 def test_ranges_and_surprise_run_live_with_a_reference():
@@ -211,6 +268,7 @@ def test_what_cannot_be_seen_is_refused_before_any_update():
         with pytest.raises(kc.InputError, match=message):
             fit(model, *callbacks)
         assert int(model.optimizer.iterations) == 0
+        np.testing.assert_equal(model.get_weights(), network().get_weights())
 
 
 def test_a_model_with_an_adapted_normalization():

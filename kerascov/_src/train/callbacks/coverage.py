@@ -1,6 +1,7 @@
 """Coverage in the logs of `fit`."""
 
-from typing import TYPE_CHECKING, Any
+import importlib
+from typing import Any
 
 from keras import ops, tree
 
@@ -15,10 +16,8 @@ from kerascov._src.problem import data as batching
 from kerascov._src.problem.checks import unwrapped
 from kerascov._src.problem.source import Source
 from kerascov._src.train.callbacks import periodic
+from kerascov._src.train.callbacks.live import LiveStep
 from kerascov._src.train.callbacks.periodic import Periodic, refuse_bad_data, repeatable
-
-if TYPE_CHECKING:
-    from kerascov._src.train.callbacks.live import LiveStep
 
 
 class Coverage(Periodic):
@@ -29,7 +28,7 @@ class Coverage(Periodic):
 
     Args:
         data: The inputs to measure, in inference mode at the end of the epoch. Without it, the batches that `fit`
-            trains on are measured in the training pass itself, and so in training mode (TensorFlow only).
+            trains on are measured in the training pass itself, and so in training mode.
         reference: Usually the training inputs. Ranges are refitted to it for each measurement: at the end of the epoch
             with `data`, at its start without.
         every: Measure in the first epoch, every `every`-th and the last. The others log NaN.
@@ -159,16 +158,10 @@ class Coverage(Periodic):
         return unwrapped(target)
 
     def _start_live(self) -> None:
-        if backend.NAME != "tensorflow":
-            raise InputError(
-                f"Coverage() without data reads the training step itself, which needs the TensorFlow backend, "
-                f"not {backend.NAME}. Use Coverage(data), for example Coverage(x_train[:2000])."
-            )
         if any(isinstance(other, Coverage) and other._data is None for other in neighbours(self)[0]):
             raise InputError("Only one Coverage() can run live. Give it all the criteria=[...].")
-        from kerascov._src.train.callbacks.live import LiveStep
-
-        self._live = LiveStep(self.model, self._measured(), self.tracker)
+        step = importlib.import_module(f"{__package__}.live_{backend.NAME}").Step
+        self._live = step(self.model, self._measured(), self.tracker)
         self._updates_before = None
         if periodic.averaged_updates(self.model) is not None:
             warn(

@@ -1,22 +1,19 @@
-"""Neuron values from inside TensorFlow's training step.
+"""Neuron values from inside the training step, with a subclass for each backend.
 
-A twin of the model's train function reduces each layer's output to neurons and appends them to a buffer on
+A twin of the model's train function reduces each layer's output to neurons and adds them to a buffer on
 the device. The criteria then run on many steps' worth at once. The twin takes the model's place for one
 call at a time, so that an interrupt or a checkpoint finds the model as the user left it.
 """
 
+import abc
 import contextlib
-import types
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
-from keras import tree
+from keras import ops, tree
 
-from kerascov._src.backend.calling import Call, recording
-from kerascov._src.backend.layers import compute_output_spec, train_function_around
+from kerascov._src.backend.calling import Call
 from kerascov._src.core.errors import InputError
 from kerascov._src.measure.coverage.state import CoverageState
 from kerascov._src.measure.coverage.tracker import Tracker
@@ -25,37 +22,53 @@ from kerascov._src.measure.taps import Taps, tensors_by_path
 
 # Appending copies the buffer, so it is emptied while it still fits the cache.
 _BUFFERED_VALUES = 1 << 17
-_USE_DATA = "Use Coverage(data), for example Coverage(x_train[:2000])."
-_UNEVEN = "train_step runs its layers on batches of different sizes"
+USE_DATA = "Use Coverage(data), for example Coverage(x_train[:2000])."
+UNEVEN = (
+    "train_step runs its layers on batches of different sizes. Choose one part with Coverage(model=...) or "
+    "layers=[...]."
+)
+ONE_MACHINE = f"Live coverage runs on the CPUs or GPUs of one machine. {USE_DATA}"
 
 
-class LiveStep:
+class LiveStep(abc.ABC):
     """Feeds `tracker` with what `measured`, which is `model` or a part of it, computes while `model` trains."""
 
+    dense: type  # of the backend's ordinary tensors
+
     def __init__(self, model: Any, measured: Any, tracker: Tracker) -> None:
-        self._strategy = model.distribute_strategy
-        replicas = self._strategy.num_replicas_in_sync
-        local = replicas == 1 or len(self._strategy.extended.worker_devices) == replicas
-        if not local or isinstance(self._strategy, tf.distribute.TPUStrategy):
-            raise InputError(f"Live coverage runs on the CPUs or GPUs of one machine. {_USE_DATA}")
         self._model, self._measured, self._tracker = model, measured, tracker
-        self._nothing = tf.zeros([0])
-        with self._strategy.scope():  # each replica gets a buffer of its own
-            own = tf.VariableSynchronization.ON_READ
-            self._buffer = tf.Variable(self._nothing, trainable=False, shape=[None], synchronization=own)
-        self._buffers = self._strategy.experimental_local_results(self._buffer)
         self._taps: Taps | None = None
         self._columns: dict[str, int] = {}
         self._original: Any = None
         self._twin: Any = None
         self._problem = ""
         self._calls, self._period = 0, 1  # since the buffer was emptied, and between two emptyings
+        self._prepare()
+
+    @abc.abstractmethod
+    def _prepare(self) -> None:
+        """Make the buffer."""
+
+    @abc.abstractmethod
+    def _emptied(self) -> np.ndarray:
+        """The values that the buffer held."""
+
+    @abc.abstractmethod
+    def _make_twin(self) -> Callable[..., Any]: ...
+
+    @abc.abstractmethod
+    def _run(self, *arguments: Any) -> Any:
+        """Call the twin as `fit` calls a train function."""
+
+    @abc.abstractmethod
+    def _if_even(self, tensors: list[Any]) -> contextlib.AbstractContextManager[Any]:
+        """Around work that needs as many rows in each."""
 
     def begin(self) -> None:
         """Start an epoch."""
         self._tracker.reset()
-        self._clear()
-        self._problem = ""
+        self._emptied()
+        self._calls, self._problem = 0, ""
 
     def arm(self) -> None:
         """Have the next call of the model's train function, and only that one, go through the twin."""
@@ -65,9 +78,13 @@ class LiveStep:
         if current is not self._original:
             self._original, self._twin = current, self._make_twin()
 
-        def once(iterator: Any) -> Any:
+        def once(*arguments: Any) -> Any:
             vars(self._model)["train_function"] = current
-            return self._run(iterator)
+            result = self._run(*arguments)
+            self._calls += 1
+            if self._calls >= self._period:
+                self._period = self._calls * _BUFFERED_VALUES // max(self._drain(), 1)
+            return result
 
         once.stands_in_for = current  # type: ignore[attr-defined]
         vars(self._model)["train_function"] = once
@@ -81,25 +98,12 @@ class LiveStep:
     @property
     def _coverage_state(self) -> CoverageState:
         if (state := self._tracker.state) is None:
-            raise InputError(f"The model's train function does not call its train_step. {_USE_DATA}")
+            raise InputError(f"The model's train function does not call its train_step. {USE_DATA}")
         return state
-
-    def _run(self, iterator: Any) -> Any:
-        try:
-            logs = self._twin(iterator)
-        except tf.errors.InvalidArgumentError as error:
-            if _UNEVEN not in str(error):
-                raise
-            raise InputError(f"{_UNEVEN}. Choose one part with Coverage(model=...) or layers=[...].") from None
-        self._calls += 1
-        if self._calls >= self._period:
-            self._period = self._calls * _BUFFERED_VALUES // max(self._drain(), 1)
-        return logs
 
     def _drain(self) -> int:
         """Move the buffer's rows into the suite. Returns how many values it held."""
-        values = np.concatenate([buffer.numpy() for buffer in self._buffers])
-        self._clear()
+        values, self._calls = self._emptied(), 0
         if not values.size or self._problem:
             return values.size
         try:
@@ -116,43 +120,15 @@ class LiveStep:
         checked(reading, self._coverage_state.views, self._coverage_state.inputs)
         self._coverage_state.add(reading)
 
-    def _clear(self) -> None:
-        for buffer in self._buffers:
-            buffer.assign(self._nothing, read_value=False)
-        self._calls = 0
-
-    def _make_twin(self) -> Callable[[Any], Any]:
-        model, step = self._model, _undecorated(self._model)
-
-        def observed(data: Any) -> tuple[Any, Any]:
-            return self._observe(step, data)
-
-        # XLA cannot grow a variable, so it compiles the step alone and the append stays outside.
-        if model.jit_compile and not model.run_eagerly:
-            observed = tf.function(observed, jit_compile=True, autograph=False, reduce_retracing=True)
-
-        def train_step(data: Any) -> Any:
-            logs, rows = observed(data)
-            self._buffer.assign(tf.concat([self._buffer, tf.reshape(rows, [-1])], 0), read_value=False)
-            return logs
-
-        return train_function_around(model, train_step)
-
-    def _observe(self, step: Callable[[Any], Any], data: Any) -> tuple[Any, Any]:
-        x = data[0] if isinstance(data, tuple | list) else data
-        if not self._measured.built and self._measured is self._model:
-            # Layers that `build` creates must exist to be hooked. A model with no `call` builds as it trains.
-            with contextlib.suppress(NotImplementedError):
-                specs = tree.map_structure(lambda t: keras.KerasTensor(t.shape, t.dtype.name), x)
-                compute_output_spec(self._measured, specs)
-        with recording(self._measured) as calls:
-            logs = step(data)
-        first = next(tensor for tensor in tree.flatten(x) if tensor is not None)
+    def _rows(self, calls: list[Call], data: Any) -> Any:
+        """Inside the twin: a row for each input of a step that made these calls."""
+        first = next(tensor for tensor in tree.flatten(inputs_in(data)) if tensor is not None)
         tables = [self._table(calls, first) for calls in self._passes(calls)]
         if len(tables) == 1:
-            return logs, tables[0]
+            return tables[0]
         # Later passes either continue the batch (micro-batches) or repeat it, and then must not count again.
-        return logs, tf.concat(tables, 0)[: tf.maximum(tf.shape(first)[0], tf.shape(tables[0])[0])]
+        sizes = ops.shape(first)[0], ops.shape(tables[0])[0]
+        return ops.concatenate(tables)[: ops.maximum(*sizes) if any(map(ops.is_tensor, sizes)) else max(sizes)]
 
     def _passes(self, calls: list[Call]) -> list[list[Call]]:
         """The training passes among the calls. A step that calls only parts of the model makes one."""
@@ -166,7 +142,7 @@ class LiveStep:
         if not passes:
             raise InputError(
                 "Live coverage cannot see the forward pass: train_step does not make it, or makes it inside a "
-                f"loop, a branch or a tf.function of its own. {_USE_DATA}"
+                f"loop, a branch or a compiled function of its own. {USE_DATA}"
             )
         return passes
 
@@ -175,26 +151,22 @@ class LiveStep:
         whole = calls[0].layer is self._measured
         if self._taps is None:
             self._taps = self._find_taps(calls, whole, first.shape[0])
-        views, checks = self._coverage_state.views, []
-        if not whole:
-            tensors = tensors_by_path(calls)
-            read = [tensors[path][1] for view in views for path in view.layout.paths if path in tensors]
-            checks = [tf.debugging.Assert(tf.shape(t)[0] == tf.shape(read[0])[0], [_UNEVEN]) for t in read]
-        with tf.control_dependencies(checks):
+        views, tensors = self._coverage_state.views, {} if whole else tensors_by_path(calls)
+        with self._if_even([tensors[path][1] for view in views for path in view.layout.paths if path in tensors]):
             reading: Activations = reduce_calls(calls, self._taps, views)
         if any(criterion.needs_classes for criterion in self._coverage_state.criteria.values()):
             classes = self._tracker.probe.classes_of(calls[-1].outputs)
-            reading["classes"] = tf.cast(classes, "float32")[:, None]
+            reading["classes"] = ops.cast(classes, "float32")[:, None]
         self._columns = {name: tensor.shape[1] for name, tensor in reading.items()}
-        return tf.concat(list(reading.values()), 1)
+        return ops.concatenate(list(reading.values()), 1)
 
     def _find_taps(self, calls: list[Call], whole: bool, rows: int | None) -> Taps:
         if self._tracker.state is not None:
             return self._tracker.probe.taps
         if any(criterion.needs_classes for criterion in self._tracker.criteria):
-            raise InputError(f"A criterion that reads predicted classes needs reference= to run live. {_USE_DATA}")
+            raise InputError(f"A criterion that reads predicted classes needs reference= to run live. {USE_DATA}")
         taps = Taps(self._measured, calls, rows)
-        if whole and all(isinstance(leaf, tf.Tensor) for leaf in tree.flatten(calls[0].argument)):
+        if whole and all(isinstance(leaf, self.dense) for leaf in tree.flatten(calls[0].argument)):
             # A trace of its own has an odd, fixed batch size, which tells per-input tensors from the others.
             # It fails for a model whose call takes further arguments.
             with contextlib.suppress(InputError):
@@ -203,12 +175,5 @@ class LiveStep:
         return taps
 
 
-def _undecorated(model: Any) -> Callable[[Any], Any]:
-    """The model's train_step, without a `@tf.function` whose finished graph would hide the layers."""
-    function = getattr(type(model).train_step, "python_function", None)
-    if function is None or "train_step" in vars(model):
-        return model.train_step
-    # Without its source, `tf.function` could not have converted its control flow either.
-    with contextlib.suppress(Exception):
-        function = tf.autograph.to_graph(function)
-    return types.MethodType(function, model)
+def inputs_in(data: Any) -> Any:
+    return data[0] if isinstance(data, tuple | list) else data
