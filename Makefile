@@ -6,6 +6,13 @@ MINUTES ?= 10
 TRUTH ?= tests/truth
 PYTEST = pytest -q -n $(WORKERS) --dist loadfile
 BRIEF = cli/test_commands.py cli/test_safety.py io serve/test_check.py problem/test_images.py test_golden.py
+WITHOUT_TENSORFLOW = test_without_tensorflow.py test_support.py::test_a_cell_on_jax train/callbacks/test_board.py \
+	cli/test_commands.py::test_each_fuzzer_runs cli/test_commands.py::test_steering_from_the_command_line \
+	cli/test_commands.py::test_every_form_of_the_data_gives_the_same_inputs io/test_models.py::test_keras_2_nested_backbone \
+	train/callbacks/test_selection.py::test_each_epoch_trains_on_the_cases_chosen_just_before_it[arrays] \
+	search/generative/test_aeg.py::test_a_saved_aeg_keeps_all_it_needs_to_train_on
+# An extra can only add a requirement, so these are read from setup.cfg, with JAX in TensorFlow's place.
+ON_JAX = $(shell sed -n "/^install_requires/,/^$$/s/^  *\(.*\)/'\1'/p" setup.cfg | sed "s/^'tensorflow>.*/jax/")
 # Without cached bytecode, every process spends seconds importing TensorFlow.
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
@@ -14,10 +21,16 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 install = ($(1)/bin/pip install --quiet uv && $(1)/bin/uv pip install --quiet --python $(1)/bin/python $(2)) \
 	|| $(1)/bin/pip install --quiet $(2)
 
-.PHONY: demo test test-long test-truth test-slow test-jax test-oldest test-oldest-brief test-wheel lint docs bench bench-gpu
+.PHONY: demo install-jax test test-long test-truth test-slow test-jax test-without-tensorflow test-oldest \
+	test-oldest-brief test-wheel lint docs bench bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/kerascov demo
+
+# Into the present environment, without TensorFlow.
+install-jax:
+	$(PYTHON) -m pip install $(ON_JAX)
+	$(PYTHON) -m pip install --no-deps .
 
 test: $(VENV)/.with-dev $(VENV)/.with-hub-nightly
 	$(BIN)/$(PYTEST) -m "not long"
@@ -32,6 +45,10 @@ test-truth: $(VENV)/.with-dev
 
 test-jax: $(VENV)/.with-dev $(VENV)/.with-jax
 	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m "numerical and not slow_on_jax"
+
+test-without-tensorflow: $(VENV)-jax/.installed
+	! $(VENV)-jax/bin/python -c "import tensorflow" 2>/dev/null
+	KERAS_BACKEND=jax $(VENV)-jax/bin/pytest -q $(addprefix tests/,$(WITHOUT_TENSORFLOW))
 
 test-slow: $(VENV)/.with-dev $(VENV)/.with-hub-nightly $(VENV)/.with-jax
 	KERAS_BACKEND=jax $(BIN)/$(PYTEST) -m slow_on_jax
@@ -75,6 +92,11 @@ $(VENV)-oldest/.installed: setup.cfg
 	$(@D)/bin/pip install --quiet uv
 	$(@D)/bin/uv pip compile --quiet --python $(@D)/bin/python --resolution lowest-direct setup.cfg -o $(@D)/lowest.txt
 	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --constraint $(@D)/lowest.txt --editable ".[dev]"
+	@touch $@
+
+$(VENV)-jax/.installed: setup.cfg
+	$(PYTHON) -m venv --clear $(@D)
+	$(call install,$(@D),$(ON_JAX) hypothesis pytest tensorboard)
 	@touch $@
 
 $(VENV)/.with-%: $(VENV)/.installed

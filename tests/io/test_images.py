@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import kerascov as kc
-from kerascov._src.io import datasets
+from kerascov._src.io import datasets, resizing
 from kerascov._src.io.datasets import Request
 
 RNG = np.random.default_rng(0)
@@ -65,6 +65,12 @@ def test_a_named_filter_is_pillows(method, mixed):
         np.testing.assert_array_equal(ours.squeeze(), theirs)
 
 
+def test_a_recipe_made_without_tensorflow_keeps_pillows_decoder(mixed):
+    usual, pillows = (read(mixed / "rgb_jpg", None, decoder=name)[0] for name in (None, "pillow"))
+    np.testing.assert_array_equal(pillows, Image.open(mixed / "rgb_jpg/rgb.jpg"))
+    assert (usual != pillows).any()
+
+
 @pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "webp"])
 def test_every_orientation_is_turned_as_pillow_turns_it(suffix, tmp_path):
     file, exif = tmp_path / f"a.{suffix}", Image.Exif()
@@ -115,6 +121,16 @@ def test_cropping_and_padding_are_those_of_the_keras_loader(fit, size, tmp_path)
     options = {"image_size": (9, 12), f"{fit}_to_aspect_ratio": True, "verbose": False}
     (theirs,) = keras.utils.image_dataset_from_directory(tmp_path, None, **options)
     np.testing.assert_allclose(read(tmp_path, (9, 12, 3), fit=fit), theirs, atol=1e-3)
+
+
+@pytest.mark.parametrize("fit", ["stretch", "crop", "pad", "center", "center:0.95"])
+def test_the_commands_resize_as_an_export_does(fit):
+    rng = np.random.default_rng(1)
+    for most in (4, 40, 400):
+        for height, width, *size in rng.integers(1, most, (30, 4)).tolist():
+            pixels = rng.integers(256, size=(height, width, rng.choice([1, 3, 4])), dtype="uint8")
+            theirs = resizing.by_tensorflow(pixels, tuple(size), fit).numpy()
+            np.testing.assert_array_equal(resizing.by_numpy(pixels, tuple(size), fit), theirs, strict=True)
 
 
 def test_the_centre_is_cropped_after_the_shorter_side_is_resized(tmp_path):

@@ -85,6 +85,7 @@ def test_audits_that_differ_in_threshold_or_recipe_are_not_compared(y, tmp_path)
     for after, words in (
         (audit(None, RECIPE), "threshold was 0.2 before and 0.5 after"),
         (audit(0.2, dataclasses.replace(RECIPE, std=(1.0,), fit="pad")), "scaling and fit"),
+        (audit(0.2, dataclasses.replace(RECIPE, decoder="pillow")), "image decoder"),
     ):
         both = before.compare(after)
         assert both.worse is None and words in " ".join(both.warnings)

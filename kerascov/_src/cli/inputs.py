@@ -339,8 +339,8 @@ class _Source:
         return () if self.subject.records else self.inputs(recipe, np.arange(1)).shape[1:]
 
     def read_by(self, recipe: Recipe) -> Images:
-        upright = recipe.upright is not False
-        return dataclasses.replace(self.found.x, fit=recipe.fit, resize=recipe.resize, upright=upright)
+        way = {"fit": recipe.fit, "resize": recipe.resize, "decoder": recipe.decoder}
+        return dataclasses.replace(self.found.x, upright=recipe.upright is not False, **way)
 
     def inputs(self, recipe: Recipe | None, rows: np.ndarray) -> Any:
         subject = self.subject
@@ -387,6 +387,9 @@ class _Source:
             how = "as the model itself does" if files.by_model else f"by --fit {recipe.fit or 'stretch'}"
             output.note(f"Resized {files.resized.sum():,} images to {files.shape[1]}×{files.shape[2]}, {how}.")
             recipe = recipe if files.by_model else dataclasses.replace(recipe, resize=recipe.resize or "keras")
+        if files and files.lack_tensorflow:
+            output.note("TensorFlow is not installed, so Pillow decodes the images. Its pixels differ slightly.")
+            recipe = dataclasses.replace(recipe, decoder="pillow")
         if not earlier and self.white and (not options.states_scaling or recipe.bgr != stated.bgr):
             output.note(f"The images are read as with {evidence.flags_of(recipe)}.")
         return recipe
@@ -480,6 +483,8 @@ def declared_recipe(subject: Subject, white: int | None) -> tuple[Recipe, bool]:
         "bgr": options.bgr,
     }
     recipe = dataclasses.replace(recipe, **{part: value for part, value in stated.items() if value is not None})
+    if stated["resize"]:  # which names a decoder too
+        recipe = dataclasses.replace(recipe, decoder=None)
     # The scaling of pixels says nothing about values that are none, or are preprocessed already.
     applies = (recipe.white is None) == (white is None) and not options.states_scaling
     if applies and (subject.carried or (subject.expected and white is None)):

@@ -16,7 +16,7 @@ import typer
 
 import kerascov
 from kerascov._src.cli import audit, demo, fuzz, measuring, output, shipping
-from kerascov._src.core.errors import InputError, KerascovWarning, ServingError, in_command
+from kerascov._src.core.errors import InputError, KerascovWarning, ServingError, in_command, need_tensorflow
 
 app = typer.Typer(
     add_completion=False,
@@ -86,6 +86,10 @@ def _load_backend_quietly() -> None:
 
             keras.ops.zeros(())
             loaded = True
+        except ModuleNotFoundError as error:
+            if str(error.name).startswith("tensorflow"):
+                need_tensorflow("Keras's default backend", ", or set KERAS_BACKEND=jax.")
+            raise
         finally:
             sys.stderr.flush()
             os.dup2(stderr, 2)

@@ -1,6 +1,7 @@
 """What kerascov raises and warns with, and the checks on plain arguments."""
 
 import contextlib
+import importlib.util
 import math
 import numbers
 import os
@@ -122,6 +123,15 @@ def warnings_collected() -> Iterator[list[str]]:
         warnings.simplefilter("always", KerascovWarning)
         warnings.showwarning = collect
         yield messages
+
+
+def has_tensorflow() -> bool:
+    return bool(getattr(importlib.util.find_spec("tensorflow"), "origin", None))  # an uninstall may leave its folder
+
+
+def need_tensorflow(work: str, otherwise: str = "") -> None:
+    if not has_tensorflow():
+        raise InputError(f"{work} needs TensorFlow, which is not installed. Run: pip install tensorflow{otherwise}")
 
 
 def withhold_unknown_values(error: Exception) -> None:

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from keras import tree
 
-from kerascov._src.core.errors import InputError, warn
+from kerascov._src.core.errors import InputError, need_tensorflow, warn
 from kerascov._src.io import refusals
 from kerascov._src.problem import data
 from kerascov._src.problem.blackbox import BlackBox
@@ -260,6 +260,7 @@ def saved_model_in(folder: Path) -> Path | None:
 
 
 def load_saved_model(folder: Path) -> BlackBox:
+    need_tensorflow(f"The SavedModel at {folder}")
     import tensorflow as tf
 
     refusals.refuse_links(folder)

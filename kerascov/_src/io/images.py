@@ -14,7 +14,7 @@ import numpy as np
 from keras import ops
 from PIL import ExifTags, Image, ImageOps
 
-from kerascov._src.core.errors import InputError
+from kerascov._src.core.errors import InputError, has_tensorflow
 from kerascov._src.io import resizing
 from kerascov._src.io.arrays import check_size
 
@@ -63,6 +63,7 @@ class Images:
         resize: "keras" for the pixels of Keras's folder loader, or the name of a Pillow filter.
         layer: The `Resizing` layer of a model that takes any size. Files that differ, or are larger, get its size.
         fit: As in a `Recipe`. Without one, images are stretched, or resized by `layer`.
+        decoder: As in a `Recipe`.
     """
 
     files: list[File]
@@ -71,6 +72,7 @@ class Images:
     fit: str | None = None
     resize: str | None = None
     upright: bool = True
+    decoder: str | None = None
 
     def __len__(self) -> int:
         return len(self.files)
@@ -113,6 +115,15 @@ class Images:
         """Programs also save 8-bit values in 16 or 32 bits. One file cannot tell, since it may just be dark."""
         return 65535 if max(one.highest for one in self.files) > 255 else 255
 
+    @functools.cached_property
+    def lack_tensorflow(self) -> bool:
+        """Whether Pillow decodes some files only because TensorFlow is not installed."""
+        return not has_tensorflow() and any(map(self._is_for_tensorflow, self.files))
+
+    def _is_for_tensorflow(self, file: File) -> bool:
+        as_keras = self.resize in (None, "keras") and self.decoder is None
+        return as_keras and _decoders_differ(file, self.shape[3], self._deep_white)
+
     def __getitem__(self, rows: Any) -> np.ndarray:
         chosen = np.arange(len(self))[rows]
         check_size(f"The {len(chosen):,} images", 4 * len(chosen) * int(np.prod(self.shape[1:])))
@@ -126,7 +137,7 @@ class Images:
 
     def _decoded(self, file: File) -> np.ndarray:
         channels, pixels = self.shape[3], None
-        if self.resize in (None, "keras") and _decoders_differ(file, channels, self._deep_white):
+        if self._is_for_tensorflow(file) and not self.lack_tensorflow:
             pixels = _by_tensorflow(file.path, channels)
         if pixels is None:
             pixels = _by_pillow(file.path, channels, self._deep_white)
@@ -146,10 +157,7 @@ class Images:
             return ops.convert_to_numpy(ops.cast(resized, "float32")).clip(0, 255)  # a bicubic filter overshoots
         if self.resize not in (None, "keras"):
             return resizing.by_pillow(pixels, size, fit, str(self.resize))
-        import tensorflow as tf
-
-        with tf.device("CPU"):
-            return resizing.by_tensorflow(pixels, size, fit).numpy()
+        return resizing.by_numpy(pixels, size, fit)
 
 
 @dataclass(frozen=True)

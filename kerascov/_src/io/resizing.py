@@ -36,7 +36,7 @@ def by_layer(image: Any, layer: Any) -> Any:
 def by_tensorflow(
     image: Any, size: tuple[int, int], fit: str, method: str = "bilinear", antialias: bool = False
 ) -> Any:
-    """By default, the pixels of Keras's folder loader, whose cropping and padding these are too."""
+    """For a graph. By default, the pixels of Keras's folder loader, whose cropping and padding these are too."""
     import tensorflow as tf
 
     sides = tf.shape(image)[:2]
@@ -59,19 +59,53 @@ def by_tensorflow(
     return tf.image.crop_to_bounding_box(image, *tf.unstack(corner), *size)
 
 
+def by_numpy(pixels: np.ndarray, size: tuple[int, int], fit: str) -> np.ndarray:
+    """The default pixels of `by_tensorflow`, bit for bit."""
+    sides = np.array(pixels.shape[:2])
+    if fit == "pad":
+        inner = sides.astype(np.float32) / np.divide(sides, size, dtype=np.float32).max()
+        corner, whole = np.maximum((size - inner) / 2, 0).astype(int), np.maximum(inner.astype(int), 1)
+        return np.pad(_bilinear(pixels, whole), [*zip(corner, size - whole - corner, strict=True), (0, 0)])
+    if fit.startswith("center"):
+        larger, (top, left) = _before_centring(sides, size, fit)
+        return _bilinear(pixels, larger)[top : top + size[0], left : left + size[1]]
+    kept = np.clip(sides[::-1] * size // size[::-1], 1, sides) if fit == "crop" else sides
+    top, left = (sides - kept) // 2
+    return _bilinear(pixels[top : top + kept[0], left : left + kept[1]], size)
+
+
+def _bilinear(pixels: np.ndarray, size: Any) -> np.ndarray:
+    """Without antialiasing. The order of the float32 operations is TensorFlow's."""
+
+    def neighbours(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
+        at = (np.arange(new, dtype=np.float32) + 0.5) * (np.float32(old) / np.float32(new)) - 0.5
+        return np.clip([np.floor(at), np.ceil(at)], 0, old - 1).astype(int), at - np.floor(at)
+
+    (rows, down), (columns, across) = map(neighbours, pixels.shape[:2], size)
+    lines = pixels[rows]
+    left, right = (lines.take(side, 2).astype(np.float32) for side in columns)
+    top, bottom = left + (right - left) * across[:, None].repeat(pixels.shape[2], 1)
+    return top + (bottom - top) * down[:, None, None]
+
+
 def by_pillow(pixels: np.ndarray, size: tuple[int, int], fit: str, name: str) -> np.ndarray:
     """With one of Pillow's filters. Its "center" is that of torchvision."""
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     method, (height, width) = Image.Resampling[name.upper()], size
     if fit.startswith("center"):
-        sides, least = np.array(pixels.shape[:2]), _before_cropping(size, fit)
-        larger = np.maximum(sides * least[::-1] // sides[::-1], least)
-        top, left = np.rint((larger - size) / 2).astype(int)
+        larger, (top, left) = _before_centring(np.array(pixels.shape[:2]), size, fit)
         image = image.resize((int(larger[1]), int(larger[0])), method).crop((left, top, left + width, top + height))
     else:
         resize: Any = {"stretch": Image.Image.resize, "crop": ImageOps.fit, "pad": ImageOps.pad}[fit]
         image = resize(image, (width, height), method)
     return np.atleast_3d(np.asarray(image))
+
+
+def _before_centring(sides: np.ndarray, size: tuple[int, int], fit: str) -> tuple[np.ndarray, np.ndarray]:
+    """The size to resize to, and the corner of the part that is then kept."""
+    least = _before_cropping(size, fit)
+    larger = np.maximum(sides * least[::-1] // sides[::-1], least)
+    return larger, np.rint((larger - size) / 2).astype(int)
 
 
 def _before_cropping(size: tuple[int, int], fit: str) -> np.ndarray:

@@ -28,6 +28,7 @@ class Recipe:
         resize: "keras" for the pixels of Keras's folder loader, or the name of a Pillow filter.
         upright: Whether images are turned by their EXIF tag.
         classes: Their names, in the model's order.
+        decoder: "pillow" if that decoded files for which Keras's folder loader would use TensorFlow.
     """
 
     scale: float = 1.0
@@ -39,6 +40,7 @@ class Recipe:
     resize: str | None = None
     upright: bool | None = None
     classes: tuple[str, ...] | None = None
+    decoder: str | None = None
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Recipe":
@@ -68,6 +70,8 @@ class Recipe:
         fits = {one.fit and one.fit[:6] for one in (self, other) if one.fit or one.resize}
         if fits == {None, "center"}:
             found.append("fit")
+        if self.decoder != other.decoder:
+            found.append("image decoder")
         return found
 
 

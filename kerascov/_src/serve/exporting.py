@@ -18,7 +18,7 @@ from keras import tree
 from PIL import Image
 
 from kerascov._src import backend
-from kerascov._src.core.errors import InputError, warn
+from kerascov._src.core.errors import InputError, need_tensorflow, warn
 from kerascov._src.core.judgement import FAILED
 from kerascov._src.core.storage import PathLike
 from kerascov._src.io.models import load_model
@@ -74,6 +74,7 @@ def export(
         print(kc.serving.check(model, x, folder).ok)
         ```
     """
+    need_tensorflow("An export")
     refuse_black_box(model, "An export", "layers and weights")
     spec, model, base = model, keras_model(model), Path(path)
     if (base / "saved_model.pb").exists() or base.is_file():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kerascov._src.core.errors import InputError, ServingError
+from kerascov._src.core.errors import InputError, ServingError, need_tensorflow
 from kerascov._src.serve.forms import Form, form_of
 
 
@@ -23,6 +23,7 @@ class Folder:
     """One version: the folder itself, or the highest number inside it."""
 
     def __init__(self, path: Path, cpu_only: bool = False) -> None:
+        need_tensorflow("Running a SavedModel")
         import tensorflow as tf
 
         if path.is_dir() and not (path / "saved_model.pb").exists():

@@ -1,8 +1,9 @@
-import glob
+import io
 
 import keras
 import numpy as np
-import tensorflow as tf
+from PIL import Image
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import kerascov as kc
 
@@ -14,7 +15,8 @@ def test_sweeps_and_galleries_reach_tensorboard(trained, fashion, tmp_path):
     threats = [kc.Threat(0.2), kc.threats.Corruptions("darkness", (1, 5))]
     watch = kc.callbacks.Robustness((x, y), threats, every=3, log_dir=tmp_path)
     model.fit(x, y, epochs=3, callbacks=[watch], verbose=0)
-    events = [one for file in glob.glob(f"{tmp_path}/*/*") for one in tf.compat.v1.train.summary_iterator(file)]
-    images = {(one.step, value.tag): value.tensor.string_val[2] for one in events for value in one.summary.value}
+    board = EventAccumulator(str(tmp_path / "kerascov")).Reload()
+    tags = board.PluginTagToContent("images")
+    images = {(one.step, tag): one.tensor_proto.string_val[2] for tag in tags for one in board.Tensors(tag)}
     assert set(images) == {(epoch, tag) for epoch in (0, 2) for tag in ("linf/failures", "corruptions/sweep")}
-    assert all(np.ptp(tf.io.decode_png(image)) > 100 for image in images.values())
+    assert all(np.ptp(np.asarray(Image.open(io.BytesIO(image)))) > 100 for image in images.values())

@@ -6,6 +6,7 @@ import importlib.util
 import io
 import math
 import os
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -47,15 +48,15 @@ class Board:
         self._folder = os.path.join(log_dir, "kerascov")
 
     def show(self, results: Mapping[str, Evaluation | Sweep | None], epoch: int) -> None:
-        import tensorflow as tf
-        from PIL import Image
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        writer = tf.summary.create_file_writer(self._folder)
-        with contextlib.closing(writer), writer.as_default():
+        with contextlib.closing(EventFileWriter(self._folder)) as writer:
             for name, result in results.items():
                 for kind, figure in _figures(result):
                     figure.savefig(drawn := io.BytesIO(), format="png")
-                    tf.summary.image(f"{name}/{kind}", np.asarray(Image.open(drawn))[None], epoch)
+                    image = {"tag": f"{name}/{kind}", "image": {"encoded_image_string": drawn.getvalue()}}
+                    writer.add_event(Event(wall_time=time.time(), step=epoch, summary={"value": [image]}))
 
 
 def _figures(result: Evaluation | Sweep | None) -> Iterator[tuple[str, Any]]:
