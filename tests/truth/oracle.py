@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import unicodedata
 
 import numpy as np
 import pandas as pd
@@ -189,13 +190,15 @@ KEYS = {
 
 @functools.cache
 def _typos(word):
-    made = set()
-    for at, letter in enumerate(word):
-        before, after = word[:at], word[at + 1 :]
+    made, letters = set(), []
+    for sign in word:  # a vowel sign belongs to the letter before it
+        letters.append(letters.pop() + sign if unicodedata.category(sign)[0] == "M" else sign)
+    for at, letter in enumerate(letters):
+        before, after = "".join(letters[:at]), "".join(letters[at + 1 :])
         beside = [key for key in KEYS if letter in KEYS and abs(KEYS[key] - KEYS[letter]) < 1.2]
         made |= {before + instead + after for instead in ("", 2 * letter, *beside)}
         if after:
-            made |= {before + after[0] + letter + after[1:], f"{before}{letter} {after}"}
+            made |= {before + letters[at + 1] + letter + "".join(letters[at + 2 :]), f"{before}{letter} {after}"}
     return sorted(made)
 
 
