@@ -290,6 +290,15 @@ def test_the_quick_attacks_notice_masked_gradients(change, masked, threat):
         assert any("gradients mislead" in doubt for doubt in result.warnings) == masked
 
 
+def test_slopes_are_estimated_alike_for_survivors_together_and_one_by_one(monkeypatch):
+    model, x = wide_linear(layers.Lambda(lambda x: ops.stop_gradient(2 * x) - x, output_shape=(200,)))
+    together = kc.evaluate(model, x, None, kc.Threat(0.1), "quick")
+    monkeypatch.setattr("kerascov._src.problem.data.chunk_rows", lambda _: 64)
+    alone = kc.evaluate(model, x, None, kc.Threat(0.1), "quick")
+    assert together.to_frame().set_index("attack").broken["check: estimated slopes"] > 1
+    assert together.checks == alone.checks and np.array_equal(together.x, alone.x)
+
+
 def test_the_quick_attacks_do_not_doubt_a_trained_network(trained, fashion):
     result = kc.evaluate(trained, *(part[:100] for part in fashion[1]), kc.Threat(0.02), "quick")
     assert not result.warnings and "check: estimated slopes" in result.to_frame().attack.tolist()

@@ -190,20 +190,20 @@ def estimated_slopes(state: CascadeState, threat: Any) -> Probed:
     if not len(rows) or state.batch.samples > 1 or state.batch.run.stopped() or not threat.budget:
         return _skipped((name,), "No input survived gradient attacks, time ran out, or the model is random.")
     batch, region = state.batch.take(rows), state.batch.problem.region(threat)
-    clean, reached, broken = batch.harm(batch.outputs), np.zeros(len(rows)), 0
-    for at, row in enumerate(rows):
-        one = batch.take(np.full(_DIRECTIONS + 1, at))
-        rng = np.random.default_rng([batch.seed, batch.indices[at]])
-        x = _stepped(region, one, rng.standard_normal(one.x0.shape, "float32"))
-        outputs = one.take(slice(-1)).outputs_at(x[:-1])
-        losses = np.nan_to_num(one.take(slice(-1)).harm(outputs), nan=clean[at])
-        slope = np.tensordot(losses - losses.mean(), x[:-1] - x[:-1].mean(axis=0), 1)
-        x[-1:] = _stepped(region, one.take([0]), slope[None])
-        outputs = np.concatenate([outputs, one.take([0]).outputs_at(x[-1:])])
-        failing, finite = batch.problem.objective.verdict(outputs, one.y)
-        reached[at] = np.where(finite, one.harm(outputs), -np.inf).max()
-        if failing.any():
-            record.x[row], record.broken[row], broken = x[failing.argmax()], True, broken + 1
+    clean, reached, broken = batch.harm(batch.outputs), np.full(len(rows), -np.inf), 0
+    size, shape = max(1, data.chunk_rows(batch.x0) // _DIRECTIONS), (_DIRECTIONS, *batch.x0.shape[1:])
+    for part in np.split(np.arange(len(rows)), range(size, len(rows), size)):
+        some, many = batch.take(part), batch.take(owners := np.repeat(part, _DIRECTIONS))
+        noise = [np.random.default_rng([batch.seed, i]).standard_normal(shape, "float32") for i in some.indices]
+        outputs = many.outputs_at(x := _stepped(region, many, np.concatenate(noise)))
+        losses = np.nan_to_num(np.where(np.isnan(harm := many.harm(outputs)), clean[owners], harm))
+        each = zip(np.split(losses, len(part)), np.split(x, len(part)), strict=True)
+        last = _stepped(region, some, np.array([np.tensordot(a - a.mean(), b - b.mean(axis=0), 1) for a, b in each]))
+        owners, x, outputs = data.concatenate([(owners, x, outputs), (part, last, some.outputs_at(last))])
+        failing, finite = batch.problem.objective.verdict(outputs, batch.y[owners])
+        np.maximum.at(reached, owners, np.where(finite, np.append(harm, some.harm(outputs[len(harm) :])), -np.inf))
+        lost, first = np.unique(owners[failing], return_index=True)
+        record.x[rows[lost]], record.broken[rows[lost]], broken = x[failing][first], True, broken + len(lost)
     rounding = fidelity.tolerance(batch.problem.model, in_16_bits=5e-2) * np.maximum(np.abs(clean), 1)
     beaten = max(int((reached - clean > _CLEARLY_MORE * (record.loss[rows] - clean) + rounding).sum()), broken)
     message = f"A short search did better than the gradient attacks on {beaten} of {len(rows)} survivors, {_MISLED}"
