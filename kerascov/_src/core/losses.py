@@ -1,5 +1,6 @@
 """Losses on logits, one value per input."""
 
+import numpy as np
 from keras import ops
 
 from kerascov._src.backend import Tensor
@@ -8,7 +9,7 @@ _EXCLUDED = -1e30
 
 
 def is_class(logits: Tensor, y: Tensor) -> Tensor:
-    return ops.expand_dims(y, 1) == ops.arange(logits.shape[-1], dtype="int32")
+    return ops.expand_dims(y, 1) == np.arange(logits.shape[-1], dtype="int32")  # Keras would trace seven operations
 
 
 def pick(logits: Tensor, y: Tensor) -> Tensor:
