@@ -32,7 +32,7 @@ def per_channel(name, model, x, reference, batch_size, rounds):
     )
     note = f"{len(x):,} inputs in {seconds['ours']:.2f} s"
     ratio = seconds["ours"] / seconds["bare"]
-    report(f"{name}: six criteria per channel / bare forward pass", ratio, at_most=1.15, note=note)
+    report(f"{name}: six criteria per channel / bare forward pass", ratio, at_most=1.1, note=note)
 
 
 def per_element(model, x, reference):

@@ -15,17 +15,21 @@ from kerascov._src.problem.cluster import Cluster
 SMALL, LARGE = 10_000, 100_000
 
 
-def with_peak(work):
+def private_bytes():
+    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def with_peak(work, least=2):
     """(seconds, the most private memory meanwhile). Findings mapped from a file are the system's to page out."""
-    peak, done = [0], threading.Event()
+    peak, done = [private_bytes()], threading.Event()
 
     def watch():
         while not done.wait(0.02):
-            peak[0] = max(peak[0], 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]))
+            peak[0] = max(peak[0], private_bytes())
 
     threading.Thread(target=watch, daemon=True).start()
     runs = [timed(work)[0]]
-    while sum(runs) < 2:  # one short run is mostly noise
+    while sum(runs) < least:  # one short run is mostly noise
         runs.append(timed(work)[0])
     done.set()
     return np.median(runs), peak[0]
