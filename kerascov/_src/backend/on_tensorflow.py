@@ -252,14 +252,25 @@ def replicas() -> int:
 _THIN_INPUTS, _THIN_FILTERS, _WIDTH_PER_TAP = 3, 8, 8
 _NARROW = range(8, 17)
 _WIDEST_NORMALIZED = 64
+#: By the output of a convolution, the same one with a gain on each filter.
+Convolutions = dict[Any, Callable[[Any], Any]]
 
 
 def swaps(exact: bool) -> dict[str, Callable[..., Any]]:
     """What to wrap Keras's functions in, since the CPU kernels are slow on few channels. Only rounding differs."""
     if tf.config.get_visible_devices("GPU") or wants_xla():
         return {}
-    inexact = {} if exact else {"conv": partial(with_shortcut, _faster_convolution)}
-    return {"batch_normalization": _faster_normalization, **inexact}
+    made: Convolutions = {}
+
+    def convolve(inputs: Any, kernel: Any, strides: Any, padding: str) -> Any:
+        outputs = _faster_convolution(inputs, kernel, strides, padding)
+        if outputs is None:
+            outputs = tf.nn.conv2d(inputs, kernel, np.broadcast_to(strides, 2).tolist(), padding.upper())
+        made[outputs.ref()] = lambda gain: convolve(inputs, kernel * gain, strides, padding)
+        return outputs
+
+    inexact = {} if exact else {"conv": partial(with_shortcut, convolve)}
+    return {"batch_normalization": partial(_faster_normalization, made), **inexact}
 
 
 def _uses_onednn() -> bool:
@@ -271,18 +282,26 @@ def _uses_onednn() -> bool:
     return IsMklEnabled()
 
 
-def _faster_normalization(normalize: Callable[..., Any]) -> Callable[..., Any]:
-    """Keras's `batch_normalization`, with the same arithmetic on whole image rows."""
+def _faster_normalization(made: Convolutions, normalize: Callable[..., Any]) -> Callable[..., Any]:
+    """Keras's `batch_normalization`, folded into the convolution before it, or else on whole image rows.
+
+    The weights are folded inside the graph, so that no trace can hold old ones.
+    """
 
     def by_rows(
         x: Any, mean: Any, variance: Any, axis: int, offset: Any = None, scale: Any = None, epsilon: float = 1e-3
     ) -> Any:
         shape = tuple(x.shape)[1:]
         plain = len(shape) == 3 and None not in shape and axis in (-1, 3) and x.dtype == tf.float32
-        if not plain or shape[2] > _WIDEST_NORMALIZED:
+        biased = tf.is_symbolic_tensor(x) and x.op.type == "BiasAdd"
+        convolved, bias = x.op.inputs if biased else (x, 0.0)
+        scaled = made.get(convolved.ref()) if plain and len(mean.shape) == 1 else None
+        if not scaled and (not plain or shape[2] > _WIDEST_NORMALIZED):
             return normalize(x, mean, variance, axis, offset, scale, epsilon)
         gain = tf.math.rsqrt(variance + epsilon) * (1.0 if scale is None else scale)
         shift = (0.0 if offset is None else offset) - mean * gain
+        if scaled:  # the first convolution drops out of the graph unless something else reads it
+            return tf.nn.bias_add(scaled(gain), bias * gain + shift)
         rows = tf.reshape(x, (-1, shape[1] * shape[2])) * tf.tile(gain, shape[1:2]) + tf.tile(shift, shape[1:2])
         return tf.reshape(rows, (-1, *shape))
 
