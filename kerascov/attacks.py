@@ -7,7 +7,7 @@ from kerascov._src.search.attacks.fmn import FMN, NearestResult
 from kerascov._src.search.attacks.function import from_cleverhans, from_function
 from kerascov._src.search.attacks.jsma import JSMA
 from kerascov._src.search.attacks.loop import Step, StepAttack, StepContext
-from kerascov._src.search.attacks.pgd import APGD, BIM, FGSM, PGD
+from kerascov._src.search.attacks.pgd import APGD, BIM, FGSM, ODI, PGD
 from kerascov._src.search.attacks.queries import TableSearch, TextSearch
 from kerascov._src.search.attacks.searches import Exhaustive, RandomDraws, RandomSearch, Square
 
@@ -18,6 +18,7 @@ __all__ = [
     "FGSM",
     "FMN",
     "JSMA",
+    "ODI",
     "PGD",
     "Attack",
     "AttackResult",

@@ -7,6 +7,7 @@ from kerascov._src.backend.calling import (
     call,
     fast_kernels,
     output_activations_recorded,
+    rounds_otherwise,
     without_cudnn,
 )
 from kerascov._src.backend.compiled import Compiled, compile, narrowed
@@ -41,6 +42,7 @@ __all__ = [
     "narrowed",
     "on_host",
     "output_activations_recorded",
+    "rounds_otherwise",
     "share_gpu",
     "take_rows",
     "train_step_on",

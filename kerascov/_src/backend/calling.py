@@ -241,8 +241,16 @@ def output_activations_recorded() -> Iterator[list[OutputActivation]]:
 
 def fast_kernels(exact: bool = False) -> contextlib.AbstractContextManager[None]:
     """Around the tracing of passes that need no gradient for the weights. If `exact`, outputs round as in Keras."""
-    wanted = os.environ.get("KERASCOV_FAST_KERNELS") != "0"
-    return _swapped(native.swaps(exact) if wanted else {})
+    return _swapped(_swaps(exact))
+
+
+def _swaps(exact: bool) -> dict[str, Callable[..., Any]]:
+    return native.swaps(exact) if os.environ.get("KERASCOV_FAST_KERNELS") != "0" else {}
+
+
+def rounds_otherwise(model: Any) -> bool:
+    """Whether `fast_kernels` may change the model's outputs, so that what is found with them has to be confirmed."""
+    return _swaps(False).keys() != _swaps(True).keys() and any(len(one.shape) == 4 for one in model.variables)
 
 
 @contextlib.contextmanager

@@ -82,7 +82,7 @@ class Side:
         state, threat = self.evaluator.predict(chunk), self.evaluator.threat
         self.run.say(f"Attacking {self.name} on {chunk.size:,} inputs")
         if searches_only and not isinstance(attacks, list):
-            attacks = [one for one, _ in planned(attacks, threat, state.batch) if not one.uses_gradients]
+            attacks = [one for one, *_ in planned(attacks, threat, state.batch) if not one.uses_gradients]
         if is_averaged(threat):
             self.parts[-1]["mean"] = Answers(np.concatenate(tallied(state.batch).held))
         self.evaluator.attack(state, attacks)

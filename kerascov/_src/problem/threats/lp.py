@@ -141,14 +141,7 @@ class Threat(ContinuousThreat):
     def default_attacks(self, effort: int, shape: tuple[int, ...], classes: int) -> list[AttackSpec]:
         options = {"queries": (500, 100, 400, 1000, 5000)[effort], "rescale": effort != STANDARD}
         search = AttackSpec("Square" if is_image(shape) else "RandomSearch", options, fallback=effort == QUICK)
-        specs = [*gradient_attacks(effort, classes), search]
-        # The long attacks may leave a hopeless input, which has had a whole run of APGD before them. Not in L2, where
-        # progress towards a jump in the outputs is slow, and giving up was seen to miss failures.
-        if effort == STANDARD and self.norm == "linf" and classes:
-            for spec in specs:
-                if spec is search or spec.options.get("loss") == "targeted":
-                    spec.options["give_up"] = True
-        return specs
+        return [*gradient_attacks(effort, classes), search]
 
     def _key_word(self) -> str:
         return self.norm

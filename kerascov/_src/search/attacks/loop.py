@@ -269,20 +269,30 @@ class _Loop:
         self.keeps_last = attack.keeps_last and not early
         self.samples = batch.samples
         # Near the boundary, or under a model's own noise, a success in TF32 could seldom be confirmed.
-        self.rounded = backend.uses_tf32() and not attack.seeks_nearest and self.samples == 1
+        self.confirms = not attack.seeks_nearest and self.samples == 1
+        self.rounded = self.confirms and backend.uses_tf32()
+        self.confirms &= self.rounded or backend.rounds_otherwise(batch.problem.model)
         self.confirmations, self.kept = 0, (*_BEST, "worst") if batch.has_statistics else _BEST
         self.region = batch.problem.region(attack.limits)
         self.shared = {"region": self.region.arrays, "settings": attack.settings(batch), "early": early}
         method = type(attack), attack.trace_key(), self.region.key, self.bounded, self.keeps_last
-        key = method, batch.problem.key, batch.target is None, self.samples
-        self.begin, self.stretch, self.finish = (
-            backend.compile(part, batch.problem.model, key=(part.__name__, key))
-            for part in (self._begin, self._stretch, self._finish)
-        )
+        self.key = method, batch.problem.key, batch.target is None, self.samples
+        self.parts: dict[tuple[str, bool], backend.Compiled] = {}
+
+    def compiled(self, name: str, exact: bool = False) -> backend.Compiled:
+        """`exact` has Keras's own arithmetic. So has a nearest success, which lies within rounding of the boundary."""
+        if (name, exact) not in self.parts:
+
+            def part(inputs: Any, shared: LoopState) -> LoopState:
+                with backend.fast_kernels(exact or self.attack.seeks_nearest):
+                    return getattr(self, name)(inputs, shared)
+
+            self.parts[name, exact] = backend.compile(part, self.batch.problem.model, key=(name, exact, self.key))
+        return self.parts[name, exact]
 
     def close(self) -> None:
         """The compiled parts refer back to the loop, which would keep the batch's inputs until a garbage collection."""
-        del self.begin, self.stretch, self.finish
+        self.parts.clear()
 
     def run(self, found: BestSoFar, todo: np.ndarray, run: int, aim: np.ndarray | None, advance: Advance) -> None:
         """One run on the inputs `todo`, which improves `found` in place."""
@@ -302,7 +312,8 @@ class _Loop:
         with batch.run.interruptible():
             self.shared["run"] = run
             pieces = (slice(i, i + batch.problem.batch_size) for i in range(0, len(todo), batch.problem.batch_size))
-            begun = data.concatenate([self.begin(data.take((fixed, batch.outputs), i), self.shared) for i in pieces])
+            begin = self.compiled("_begin")
+            begun = data.concatenate([begin(data.take((fixed, batch.outputs), i), self.shared) for i in pieces])
             best = {name: getattr(found, name)[todo] for name in self.kept}
             best["last"] = np.full(len(todo), np.nan, np.float32)  # the score of the point before
             if run == 0 and not self.keeps_last:
@@ -325,21 +336,19 @@ class _Loop:
         passes, last = int(state["step"].sum()) * self.samples, int(judged.sum()) * self.samples + self.confirmations
         found.cost += Cost(passes + last + len(todo) * self.attack.start_passes, passes * self.attack.backward_passes)
 
-    def _confirmed(
-        self, part: backend.Compiled, batch: AttackBatch, chosen: np.ndarray, given: Any, shared: LoopState
-    ) -> LoopState:
-        """A compiled part in TF32, run again in full precision for inputs whose new best point it misjudged."""
-        after = part(given, shared, rounded=self.rounded)
-        if not self.rounded:
+    def _confirmed(self, name: str, batch: AttackBatch, chosen: np.ndarray, given: Any, shared: LoopState) -> LoopState:
+        """A part in TF32 or with fast kernels, run again without them for the inputs that they misjudged."""
+        after = self.compiled(name)(given, shared, rounded=self.rounded)
+        if not self.confirms:
             return after
         old, best = given[1]["best"], after.get("best", after)
-        moved = (best["x"] != old["x"]).reshape(len(chosen), -1).any(axis=1)
+        moved = (best["x"] != old["x"]).reshape(len(chosen), -1).any(axis=1) & (best["success"] | self.rounded)
         if len(new := np.flatnonzero(moved | (best["success"] != old["success"]))):
             claimed = batch.take(chosen[new])
             self.confirmations += len(new)
             if len(misjudged := new[claimed.reached(claimed.outputs_at(best["x"][new])) != best["success"][new]]):
                 after = tree.map_structure(np.array, after)
-                data.put(after, misjudged, part(data.take(given, misjudged), shared))
+                data.put(after, misjudged, self.compiled(name, exact=True)(data.take(given, misjudged), shared))
         return after
 
     def _advance_all(self, batch: AttackBatch, fixed: LoopState, state: LoopState, advance: Advance) -> None:
@@ -347,7 +356,7 @@ class _Loop:
         while len(chosen := np.flatnonzero(~state["done"])[: self.batch.problem.batch_size]) and not run.stopped():
             before, started = data.take(state, chosen), time.perf_counter()
             given = data.take(fixed, chosen), before
-            after = self._confirmed(self.stretch, batch, chosen, given, {**self.shared, "steps": steps})
+            after = self._confirmed("_stretch", batch, chosen, given, {**self.shared, "steps": steps})
             per_step = (time.perf_counter() - started) / max(1, (after["step"] - before["step"]).max())
             if self.attack.backward_passes == 1:
                 run.gradient_seconds = min(run.gradient_seconds, per_step / len(chosen) / self.samples)
@@ -361,7 +370,7 @@ class _Loop:
         for start in range(0, len(waiting), self.batch.problem.batch_size):
             chosen = waiting[start : start + self.batch.problem.batch_size]
             given = data.take((fixed, state), chosen)
-            data.put(state["best"], chosen, self._confirmed(self.finish, batch, chosen, given, self.shared))
+            data.put(state["best"], chosen, self._confirmed("_finish", batch, chosen, given, self.shared))
             judged[chosen] = True
 
     # The rest is traced.
@@ -392,9 +401,7 @@ class _Loop:
         """Look at the current point, and keep it if it is the best so far."""
         attack, best = self.attack, state["best"]
         x = context.region.snap(state["x"], context.x0, projected=self.bounded and attack.stays_in_ball)
-        # A nearest success lies within rounding of the boundary, so it is judged by Keras's own arithmetic.
-        with backend.fast_kernels(exact=attack.seeks_nearest):
-            seen, score = self._averaged(context, x, state["memory"], differentiate)
+        seen, score = self._averaged(context, x, state["memory"], differentiate)
         finite = ops.isfinite(rows.total(ops.expand_dims(seen.outputs, -1)))
         success = context.reached(seen.outputs) & finite & seen.acceptable
         if self.bounded and not attack.stays_in_ball:

@@ -1,4 +1,4 @@
-"""FGSM (Goodfellow et al.), BIM (Kurakin et al.), PGD (Madry et al.) and APGD (Croce and Hein)."""
+"""The attacks that follow a gradient within a budget: FGSM, BIM, PGD, ODI and APGD."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from kerascov._src.backend import Tensor
-from kerascov._src.core import losses, rows
+from kerascov._src.core import losses, random, rows
 from kerascov._src.core.errors import InputError, one_of, real_number, warn, whole_number
 from kerascov._src.problem.threats.base import ThreatModel
 from kerascov._src.search.attacks import loop
@@ -20,7 +20,7 @@ _PACE_ALLOWANCE = 2.0
 
 
 class _GradientSteps(StepAttack):
-    traced = ("random_start",)
+    traced = ()
 
     def __init__(
         self,
@@ -54,13 +54,13 @@ class _GradientSteps(StepAttack):
         return self.keep == "first"
 
     def settings(self, batch: AttackBatch) -> dict[str, Any]:
-        return {"steps": self.steps, "size": float(self._relative_step)}
+        return {"steps": self.steps, "size": float(self._relative_step), "random_start": self.random_start}
 
     def restart_targets(self, batch: AttackBatch) -> Iterator[None]:
         return iter([None] * self.restarts)
 
     def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
-        return context.region.draw(context.x0, context.key) if self.random_start else context.x0, {}
+        return ops.where(context.settings["random_start"], context.region.draw(context.x0, context.key), context.x0), {}
 
     def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
         x = x + context.settings["size"] * context.region.ascent(seen.gradient)
@@ -125,6 +125,52 @@ class FGSM(_GradientSteps):
 
     def __repr__(self) -> str:
         return f"FGSM(random_start={self.random_start})"
+
+
+class ODI(StepAttack):
+    """PGD from diversified starts (Tashiro et al.), with the steps of Liu et al. It stops at an input's first success.
+
+    The first sixth of a run pushes the logits in a random direction, so that restarts differ more than noise would make
+    them. The rest climbs the margin, with a step that falls from the whole budget to nothing.
+
+    Args:
+        steps: How many steps each run takes.
+        restarts: How many runs to make.
+
+    Example:
+        ```python
+        kc.attacks.ODI(threat, restarts=4)(model, x, y).flipped.mean()
+        ```
+    """
+
+    needs_classes = True
+    traced = ()
+
+    def __init__(self, threat: ThreatModel, steps: int = 25, *, restarts: int = 2) -> None:
+        super().__init__(threat)
+        self.steps, self.restarts = whole_number("steps", steps), whole_number("restarts", restarts)
+
+    def settings(self, batch: AttackBatch) -> dict[str, Any]:
+        return {"steps": self.steps, "diversifying": self.steps // 6}
+
+    def restart_targets(self, batch: AttackBatch) -> Iterator[None]:
+        return iter([None] * self.restarts)
+
+    def start(self, context: StepContext) -> tuple[Tensor, MethodState]:
+        return context.region.draw(context.x0, context.key), {}
+
+    def loss_of(self, context: StepContext, outputs: Tensor) -> Tensor:
+        # Of differences alone, since a gradient that moves all logits alike is no power over the answer.
+        weights = 2 * random.uniform(random.fold(context.key, -1), outputs.shape[1:]) - 1
+        weights = ops.where(losses.is_class(outputs, context.y), 0.0, weights)
+        mix = ops.sum(weights * (outputs - losses.pick(outputs, context.y)[:, None]), axis=1)
+        return ops.where(context.step < context.settings["diversifying"], mix, context.margin(outputs))
+
+    def step(self, context: StepContext, x: Tensor, seen: LossAndGradient, memory: MethodState) -> Step:
+        first, steps = context.settings["diversifying"], context.settings["steps"]
+        done = ops.cast(ops.maximum(context.step - first, 0), "float32") / ops.cast(steps - first, "float32")
+        size = rows.per_row((1 + ops.cos(math.pi * done)) / 2, x)
+        return Step(x + size * context.region.ascent(seen.gradient), memory, context.step + 1 >= steps)
 
 
 def windows(steps: int) -> dict[int, int]:

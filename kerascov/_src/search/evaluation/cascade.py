@@ -15,7 +15,7 @@ from kerascov._src.problem.problem import FRESH_PASSES
 from kerascov._src.problem.threats.base import QUICK, STANDARD, AttackSpec, ContinuousThreat, ThreatModel, mask_by_input
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.search.attacks.base import Attack, AttackBatch
-from kerascov._src.search.attacks.loop import StepAttack
+from kerascov._src.search.attacks.loop import StepAttack, can_be_judged
 
 Attacks = str | Attack | Sequence[Attack] | None
 EFFORTS = {"quick": QUICK, "standard": STANDARD, None: STANDARD}
@@ -24,6 +24,7 @@ EFFORTS = {"quick": QUICK, "standard": STANDARD, None: STANDARD}
 class Planned(NamedTuple):
     attack: Attack
     fallback: bool = False  # it takes only the inputs that no sound gradient has reached
+    long: bool = False  # it takes those nearest to failing, and a control
 
 
 def check_attacks(attacks: Any) -> Any:
@@ -63,16 +64,22 @@ def planned(attacks: Any, threat: ThreatModel, batch: AttackBatch) -> list[Plann
         steps, targets = ((10, 4), (10, 4), (20, 8), (50, 16), (50, 32))[effort]
         aimed = AttackSpec("APGD", {"steps": steps, "loss": "targeted", "targets": targets})
         specs = [*specs[: climbs[0] + 1], aimed, *specs[climbs[-1] + 1 :]]
-    if not problem.has_gradients:  # a search may give up only on an input that gradient attacks have had
-        specs = [spec._replace(options={k: v for k, v in spec.options.items() if k != "give_up"}) for spec in specs]
     plan = [Planned(getattr(methods, spec.name)(threat, **spec.options), spec.fallback) for spec in specs]
-    return plan if problem.has_gradients else [Planned(attack) for attack, _ in plan if not attack.uses_gradients]
+    if not problem.has_gradients:
+        return [Planned(one.attack) for one in plan if not one.attack.uses_gradients]
+    # Not in L2, where progress towards a jump in the outputs is slow, and short attacks say little about long ones.
+    if effort == STANDARD and isinstance(threat, Threat) and threat.norm == "linf" and can_be_judged(batch):
+        targeted = [methods.APGD(threat, 10, loss="targeted")] if problem.classes > 2 else []
+        search = getattr(methods, specs[-1].name)(threat, 200)
+        short = map(Planned, [methods.APGD(threat, 30), *targeted, methods.ODI(threat), search])
+        return [plan[0], *short, *(one._replace(long=True) for one in plan[1:])]
+    return plan
 
 
 def most_passes(threat: ThreatModel, effort: int, batch: AttackBatch) -> tuple[int, int]:
     """(gradients, forward passes) that an effort spends on an input which survives it."""
     gradients = queries = 0
-    for attack, fallback in planned(effort, threat, batch):
+    for attack, fallback, _ in planned(effort, threat, batch):
         if isinstance(attack, StepAttack):
             gradients += len(list(attack.restart_targets(batch.take(slice(1))))) * getattr(attack, "steps", 0)
         queries += (not fallback) * sum(getattr(attack, name, 0) for name in ("queries", "draws"))
@@ -186,6 +193,11 @@ class CascadeState:
     def robust(self) -> np.ndarray:
         return ~self.record.broken & ~self.undecided
 
+    def nearest_first(self) -> np.ndarray:
+        """The open rows, from the one that attacks have brought nearest to failing."""
+        rows = np.flatnonzero(self.open)
+        return rows[np.argsort(-self.record.loss[rows], kind="stable")]
+
     def outcome(self, metrics: bool = True) -> Outcome:
         batch, robust, undecided = self.batch, self.robust, self.undecided
         held = robust.astype(float)
@@ -276,7 +288,7 @@ class CascadeState:
             advance(done / len(attacks))
 
         stages: list[Stage] = []
-        for position, (attack, fallback) in enumerate(attacks):
+        for position, (attack, fallback, _) in enumerate(attacks):
             backs_up = not attack.uses_gradients and any(stage.uses_gradients for stage in stages)
             rows = ~self.record.broken & (self.no_gradient | self.record.bad_gradient if fallback else True)
             if measuring:

@@ -13,7 +13,7 @@ from kerascov._src.problem import data, fidelity
 from kerascov._src.problem.threats.base import QUICK, Region
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.search.attacks.base import SAMPLES_OF_A_RANDOM_MODEL, Attack, AttackBatch
-from kerascov._src.search.attacks.pgd import FGSM, PGD
+from kerascov._src.search.attacks.pgd import PGD
 from kerascov._src.search.attacks.searches import RandomDraws
 from kerascov._src.search.evaluation.cascade import CascadeState, Stage, planned
 
@@ -115,6 +115,12 @@ def black_box_is_weaker(stages: list[Stage], left: int) -> Check:
     return _outdone("black_box_is_weaker", "A search without gradients", broken, broken + left)
 
 
+def converged(long: list[Stage], survivors: int) -> Check:
+    """From the stages of the long attacks on the survivors of short ones."""
+    broken = sum(stage.broken for stage in long if stage.uses_gradients)
+    return _outdone("converged", "A longer attack", broken, survivors)
+
+
 #: Checks, the stages that they ran, and the attacks that they showed every survivor to need.
 Probed = tuple[list[Check], list[Stage], list[Attack]]
 
@@ -123,9 +129,12 @@ def _skipped(names: tuple[str, ...], reason: str) -> Probed:
     return [Check(name, "skipped", reason) for name in names], [], []
 
 
-def probes(state: CascadeState, threat: Any) -> Probed:
-    """The checks that run attacks of their own, on a sample. What the first three break counts."""
-    batch, record, checks, stages = state.batch, state.record, [], []
+def probes(state: CascadeState, threat: Any, convergence: Check | None = None) -> Probed:
+    """The checks that run attacks of their own, on a sample. What the first three break counts.
+
+    `convergence` stands in for the longest of them.
+    """
+    batch, record, checks, stages = state.batch, state.record, [convergence] if convergence else [], []
     needed: list[Attack] = []
     if not isinstance(threat, Threat) or not batch.problem.has_gradients:
         return _skipped(PROBES, "It is made for an Lp ball and a model with gradients.")
@@ -133,9 +142,9 @@ def probes(state: CascadeState, threat: Any) -> Probed:
     if not len(sample) or batch.run.stopped() or not threat.budget:
         return _skipped(PROBES, "No input survived, or time ran out.")
     retries = {
-        "iteration_helps": FGSM(threat),
+        "iteration_helps": PGD(threat, 1, threat.budget, random_start=False),  # FGSM, on a trace that is at hand
         "noise_is_weaker": RandomDraws(threat),
-        "converged": PGD(threat, 80, restarts=5),
+        **({} if convergence else {"converged": PGD(threat, 80, restarts=5)}),
     }
     for position, (name, attack) in enumerate(retries.items()):
         cut_short = record.cut_short.copy()
@@ -208,7 +217,7 @@ def estimated_slopes(state: CascadeState, threat: Any) -> Probed:
     beaten = max(int((reached - clean > _CLEARLY_MORE * (record.loss[rows] - clean) + rounding).sum()), broken)
     message = f"A short search did better than the gradient attacks on {beaten} of {len(rows)} survivors, {_MISLED}"
     stage = Stage("check: estimated slopes", False, len(rows), broken, Cost(len(rows) * (_DIRECTIONS + 1)))
-    searches = [attack for attack, fallback in planned(QUICK, threat, batch) if fallback and beaten]
+    searches = [attack for attack, fallback, _ in planned(QUICK, threat, batch) if fallback and beaten]
     return [verdict(name, 2 * beaten >= len(rows), message, broken=broken, beaten=beaten)], [stage], searches
 
 

@@ -42,7 +42,8 @@ from kerascov._src.search.evaluation.cascade import (
 
 _PROVING_SHARE = 0.5  # of a time limit
 _MEASURING, _NEEDED = 50, 2000  # added to a salt
-_CONTROLS, _CONTROL_SHARE = 20, 0.1  # of the survivors, at least so many get the full effort
+# Long attacks begin with this share of the survivors, or with the share that so many inputs are of all, or with a few.
+_NEAREST_SHARE, _NEAREST_OF_ALL, _FEWEST_NEAREST = 0.05, 10, 3
 FOL_INPUTS = 256
 
 
@@ -58,6 +59,7 @@ class Evaluator:
         self.has_proofs = self.is_exhaustive = False
         self._checks = {name: checking.Check(name, "skipped", "Pass checks=True.") for name in checking.NAMES}
         self._searches = checking.black_box_is_weaker([], 0)
+        self._converged: checking.Check | None = None  # if long attacks have followed short ones
         self._needed: list[Attack] = []  # what a check has shown every survivor to need
 
     def predict(self, batch: data.Batch, place: int | None = None) -> CascadeState:
@@ -73,34 +75,49 @@ class Evaluator:
         With `metrics`, attacks go on to the worst point where a metric needs it: for a task, or for two classes.
         """
         plan, record, task = planned(attacks, self.threat, state.batch), state.record, self.problem.objective.metric
-        self.is_exhaustive |= not self.problem.is_random and any(attack.is_exhaustive for attack, _ in plan)
+        self.is_exhaustive |= not self.problem.is_random and any(attack.is_exhaustive for attack, *_ in plan)
         measuring = metrics and bool(task)
         among = ~record.proved if measuring else state.open
-        stages = self._cascade(state, plan, among, salt, measuring, advance)
-        for position, (stage, (_, fallback)) in enumerate(zip(stages, plan, strict=True)):
-            self.add(stage, salt + position, optional=fallback)
-        for position, (attack, _) in enumerate(plan):
+        short, long = [one for one in plan if not one.long], [one for one in plan if one.long]
+        stages = self._cascade(state, short, among, salt, measuring, advance)
+        if long:
+            survivors = int(state.open.sum())
+            stages += self._nearest_first(state, long, salt + len(short))
+            converged = checking.converged(stages[len(short) :], survivors)
+            self._converged = max(self._converged or converged, converged, key=_gravity)
+        for position, (stage, one) in enumerate(zip(stages, plan, strict=True)):
+            self.add(stage, salt + position, optional=one.fallback)
+        for position, (attack, *_) in enumerate(plan):
             if getattr(attack, "give_up", False) and can_be_judged(state.batch):
-                stages.append(self._control(state, attack, salt + position))
+                whole = copy.copy(attack)
+                vars(whole)["give_up"] = False
+                stages += self._nearest_first(state, [Planned(whole)], salt + position)
+                self.add(dataclasses.replace(stages[-1], attack=f"control: {whole!r}"))
         self._weigh(state, stages)
         if metrics and (task or self.problem.classes == 2):
             record.measured[among] = measuring | ~record.broken[among]
             if (rest := ~record.measured & ~state.open).any():  # their verdicts are known, so a short run will do
-                short = plan[:1] if isinstance(attacks, list) else planned(QUICK, self.threat, state.batch)
-                for stage in self._cascade(state, short, rest, salt + _MEASURING, True):
+                brief = plan[:1] if isinstance(attacks, list) else planned(QUICK, self.threat, state.batch)
+                for stage in self._cascade(state, brief, rest, salt + _MEASURING, True):
                     self.run.spend(stage.cost)
             record.measured[:] = ~record.cut_short
 
-    def _control(self, state: CascadeState, attack: Any, salt: int) -> Stage:
-        """Run an attack that gave up to its end on a seeded part of the survivors, and on all if that breaks any."""
-        whole, chosen = copy.copy(attack), np.zeros(len(state.batch), bool)
-        whole.give_up = False
-        chosen[state.batch.some(state.open, max(_CONTROLS, int(_CONTROL_SHARE * state.open.sum())))] = True
-        stage = self._cascade(state, [Planned(whole)], chosen, salt)[0]
-        if stage.broken or state.record.cut_short[chosen].any():  # a control that was cut short has not passed
-            stage += self._cascade(state, [Planned(whole)], state.open & ~chosen, salt)[0]
-        self.add(dataclasses.replace(stage, attack=f"control: {stage.attack}"))
-        return stage
+    def _nearest_first(self, state: CascadeState, plan: list[Planned], salt: int) -> list[Stage]:
+        """Attack the survivors nearest to failing and a seeded control, and go twice as far down as any that fails."""
+        record, order, every = state.record, state.nearest_first(), np.arange(len(state.batch))
+        block = max(_FEWEST_NEAREST, math.ceil(len(order) * max(_NEAREST_SHARE, _NEAREST_OF_ALL / len(every))))
+        control = state.batch.some(np.isin(every, order[block:]), block)
+        unranked = state.open & (state.no_gradient | record.bad_gradient)
+        chosen, done = np.isin(every, [*order[:block], *control]) | unranked, np.zeros(len(every), bool)
+        runs: list[list[Stage]] = []
+        while not runs or chosen.any():
+            runs.append(self._cascade(state, plan, chosen, salt))
+            done |= chosen
+            last = int(np.flatnonzero(record.broken[order]).max(initial=-1)) + 1
+            # What was cut short has not spoken for the rest.
+            reach = len(order) if (record.cut_short & done).any() else last + max(last, block)
+            chosen = np.isin(every, order[:reach]) & ~done
+        return [functools.reduce(Stage.__add__, stages) for stages in zip(*runs, strict=True)]
 
     def _weigh(self, state: CascadeState, stages: list[Stage]) -> None:
         """Once gradients are shown to mislead, surviving them is no evidence."""
@@ -134,7 +151,7 @@ class Evaluator:
         if slopes and self._open("black_box_is_weaker"):
             self._note(*checking.estimated_slopes(state, self.threat))
         if probes and self._open(*checking.PROBES):
-            self._note(*checking.probes(state, self.threat))
+            self._note(*checking.probes(state, self.threat, self._converged))
         stages = self._cascade(state, list(map(Planned, self._needed)), state.open, _NEEDED) if self._needed else []
         for stage in stages:
             self.add(stage)

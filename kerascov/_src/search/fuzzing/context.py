@@ -262,16 +262,16 @@ class FuzzContext:
         backward: int = 0,
         models: Sequence[Any] = (),
         shared: Rows | None = None,
-        rounded: bool = False,
+        as_predict: bool = False,
     ) -> Callable[[Rows], Any]:
         """`function(rows, shared)` for any number of rows, each charged the passes named here.
 
-        It runs in full precision, unless `rounded` lets the device use TF32.
+        It runs in full precision and with fast kernels, or else `as_predict` does, which may be in TF32.
         """
         key = ("fuzzing", key, self.problem.key, self.region.key, self.limited)
 
         def traced(given: Rows, shared: Rows) -> Any:
-            with backend.fast_kernels():
+            with backend.fast_kernels(exact=as_predict):
                 return function(given, shared)
 
         compiled = backend.compile(traced, [self.problem.model, *models], key=key)
@@ -283,7 +283,7 @@ class FuzzContext:
             self.counts["forward"] += forward * count
             self.counts["backward"] += backward * count
             parts = (data.take(given, slice(i, i + size)) for i in range(0, count, size))
-            run = partial(compiled, shared=constants, rounded=rounded)
+            run = partial(compiled, shared=constants, rounded=as_predict)
             return data.concatenate(list(overlapped(run, parts, itemgetter("x"))))
 
         return batched
@@ -346,17 +346,19 @@ class FuzzContext:
             x = self.problem.join(given["x"][wrong], [array[index[wrong]] for array in self.other_inputs])
             self.counts["forward"] += FRESH_PASSES * int(wrong.sum())
             wrong[wrong] = self.problem.failure_rate(x, given["y"][wrong]) > 0.5
-        elif wrong.any() and backend.uses_tf32():  # it has to fail in the user's own arithmetic too
-            again = self._rounded_logits(self.rows(index[wrong], given["x"][wrong]))
+        elif wrong.any() and (backend.uses_tf32() or backend.rounds_otherwise(self.problem.model)):
+            again = self._users_logits(self.rows(index[wrong], given["x"][wrong]))
             wrong[wrong] = self.problem.objective.failed(again, given["y"][wrong])
         return wrong
 
     @cached_property
-    def _rounded_logits(self) -> Callable[[Rows], np.ndarray]:
+    def _users_logits(self) -> Callable[[Rows], np.ndarray]:
+        """A case has to fail in the user's own arithmetic too."""
+
         def logits(given: Rows, _: Rows) -> Tensor:
             return self.problem.outputs(given["x"], given["other_inputs"])
 
-        return self.compile(logits, "logits", forward=1, rounded=True)
+        return self.compile(logits, "logits", forward=1, as_predict=True)
 
     def record(
         self, store: Store, index: np.ndarray, x: np.ndarray, logits: np.ndarray, changes: Sequence[str] | None = None
