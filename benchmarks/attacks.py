@@ -192,7 +192,7 @@ def bench_cascade(images=64):
 
 
 def long_standard(images, path=None, eps=0.3):
-    """The default cascade, with and without giving up, on the robust CNN or on another MNIST model."""
+    """The default cascade, and its long attacks on every survivor, on the robust CNN or on another MNIST model."""
     model, threat = kc.load_model(path) if path else shared.robust_cnn(), kc.Threat(float(eps))
     x, y = shared.mnist(n=images)
     x = x.reshape(-1, *model.input_shape[1:])
@@ -204,7 +204,7 @@ def long_standard(images, path=None, eps=0.3):
         print(result, result.to_frame().to_string(), f"First 200: {result.robust[:200].mean():.1%}", sep="\n")
         seconds.append(taken)
     note = "{:.0f} s against {:.0f} s".format(*seconds)
-    report("Giving up on hopeless inputs: speed / every step run", seconds[1] / seconds[0], at_least=2, note=note)
+    report("Nearest first: speed / long attacks on every survivor", seconds[1] / seconds[0], at_least=2, note=note)
 
 
 def compare_clever(name, model, x, batches, samples, batch_size, rounds, space=None):

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 
+import kerascov as kc
 from kerascov._src import backend
 
 
@@ -112,3 +113,44 @@ def test_the_fast_kernels_can_be_turned_off(setting, monkeypatch):
     with backend.fast_kernels():
         layer(np.ones((1, 5, 5, 1), "float32"))
     assert len(calls) == int(setting)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_bias": False, "strides": 2}, {"activation": "relu"}])
+def test_a_folded_normalization_follows_the_weights_and_has_the_gradient_of_keras(options):
+    tf, rng = pytest.importorskip("tensorflow"), np.random.default_rng(0)
+    x = tf.constant(rng.normal(size=(3, 7, 9, 8)), "float32")
+    layers = [keras.layers.Conv2D(8, 3, padding="same", **options), keras.layers.BatchNormalization()]
+    model = keras.Sequential([keras.Input(x.shape[1:]), *layers, keras.layers.Activation("softsign")])
+
+    def plain(x):
+        return backend.value_and_grad(lambda x: (model(x), ()), x)[::2]
+
+    traced = tf.function(lambda x: backend.fast_kernels()(plain)(x), autograph=False).get_concrete_function(x)
+    for _ in range(2):
+        model.set_weights([rng.random(weight.shape) - 0.5 * (at < 1) + 0.1 for at, weight in enumerate(model.weights)])
+        for found, wanted in zip(traced(x), plain(x), strict=True):
+            np.testing.assert_allclose(found, wanted, atol=1e-4)
+    assert ("Tile" in {op.type for op in traced.graph.get_operations()}) == ("activation" in options)
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        lambda *given: (found := kc.attacks.APGD(kc.Threat(0.03), 10)(*given), found.success),
+        lambda *given: (kc.fuzzing.FOLFuzz(kc.Threat(0.03))(*given, budget=400, verbose=False), slice(None)),
+    ],
+    ids=["attack", "fuzzer"],
+)
+def test_the_users_model_judges_what_a_fast_kernel_finds(search, monkeypatch):
+    tf = pytest.importorskip("tensorflow")
+
+    def crooked(inputs, kernel, strides, padding):
+        return tf.nn.conv2d(inputs - 0.02, kernel, 1, padding.upper())
+
+    monkeypatch.setattr("kerascov._src.backend.on_tensorflow._faster_convolution", crooked)
+    keras.utils.set_random_seed(0)
+    layers = keras.layers.Conv2D(2, 3), keras.layers.Flatten(), keras.layers.Dense(2)
+    model = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Rescaling(1, -0.5), *layers])
+    x = np.random.default_rng(0).random((100, 4, 4, 1), "float32")
+    found, rows = search(model, x, model.predict(x, verbose=0).argmax(axis=1))
+    assert len(found.y[rows]) > 5 and (model.predict(found.x[rows], verbose=0).argmax(axis=1) != found.y[rows]).all()

@@ -153,9 +153,9 @@ def test_encoded_and_empty_messages_are_rejected_by_the_export(shared, mode, tmp
 @pytest.mark.numerical
 def test_a_rare_class_is_reported_and_can_be_calibrated_apart(tmp_path):
     model = gallery.sequential((3,), keras.layers.Identity(), keras.layers.Dense(1, "sigmoid"))
-    model.set_weights([np.array([[4], [0], [0]], "float32"), np.array([-6], "float32")])
+    model.set_weights([np.array([[4], [0], [0]], "float32"), np.array([-7], "float32")])
     x, new = np.random.default_rng(0).normal(size=(2, 30_000, 3)).astype("float32")
-    rare = new[:, 0] > 1.5
+    rare = new[:, 0] > 1.75
 
     def rejected(guarded):
         alarms = ~guarded.predict_on_batch(new)["accepted"]

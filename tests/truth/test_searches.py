@@ -43,6 +43,7 @@ ATTACKS = {
     "BIM": (attacks.BIM, has_gradients),
     "PGD": (lambda threat: attacks.PGD(threat, 10, restarts=2), has_gradients),
     "APGD": (lambda threat: attacks.APGD(threat, 20), has_gradients),
+    "ODI": (lambda threat: attacks.ODI(threat, 12), has_classes_and_gradients),
     "targeted APGD": (lambda threat: attacks.APGD(threat, 10, loss="targeted"), has_classes_and_gradients),
     "FMN": (lambda threat: attacks.FMN(threat, steps=20), has_classes_and_gradients),
     "CW": (

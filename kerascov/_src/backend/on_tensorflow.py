@@ -313,7 +313,8 @@ def _faster_convolution(inputs: Any, kernel: Any, strides: Any, padding: str) ->
     if not np.all(np.equal(strides, 1)) or None in tuple(inputs.shape)[1:]:
         return None
     rows, taps, channels, filters = kernel.shape
-    if channels <= _THIN_INPUTS and filters <= _THIN_FILTERS and inputs.shape[2] <= _WIDTH_PER_TAP * taps:
+    most_filters = _THIN_FILTERS * (2 if channels == 1 and not _uses_onednn() else 1)
+    if channels <= _THIN_INPUTS and filters <= most_filters and inputs.shape[2] <= _WIDTH_PER_TAP * taps:
         return _banded(inputs, tf.convert_to_tensor(kernel), padding.upper())
     mirrorable = padding == "same" and rows % 2 and taps % 2 and channels in _NARROW and filters in _NARROW
     # A custom gradient keeps a forward pass from being fused, and oneDNN's own gradient is fast.

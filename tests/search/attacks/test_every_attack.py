@@ -19,6 +19,7 @@ ATTACKS = {
     "apgd": lambda threat: attacks.APGD(threat, 10),
     "apgd_dlr": lambda threat: attacks.APGD(threat, 10, loss="dlr"),
     "apgd_targeted": lambda threat: attacks.APGD(threat, 10, loss="targeted"),
+    "odi": lambda threat: attacks.ODI(threat, 12),
     "cw": lambda threat: attacks.CW(threat, 30, rounds=3, initial_constant=1, learning_rate=0.1),
     "jsma": lambda threat: attacks.JSMA(threat, gamma=1),
     "square": lambda threat: attacks.Square(threat, 60),

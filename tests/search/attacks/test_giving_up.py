@@ -40,10 +40,10 @@ def test_giving_up_saves_passes_and_loses_no_failure(attack):
     assert "give_up" not in whole.attack
 
 
-def test_the_standard_attacks_give_up_and_stay_exact_on_a_linear_model():
+def test_the_standard_attacks_spare_far_inputs_and_stay_exact_on_a_linear_model():
     result = kc.evaluate(linear(), X, Y, THREAT, checks=False)
     assert (result.robust == ~breakable()).all()
-    assert result.cost.forward < 0.75 * 5500 * result.robust.sum()
+    assert result.cost.forward < 0.3 * 5500 * result.robust.sum()
 
 
 def test_the_standard_attacks_run_every_step_in_l2():

@@ -36,6 +36,21 @@ def test_giving_up_fails_its_control_where_a_slow_start_wins():
 
 
 @pytest.mark.slow_on_jax
+@pytest.mark.parametrize("hidden", [slice(0, 12), slice(20, 60)], ids=["nearest", "farthest"])
+def test_long_attacks_reach_every_input_once_any_part_of_the_ranking_fails(hidden):
+    inputs, offset, is_open = keras.Input((WIDTH,)), keras.Input((1,)), keras.Input((1,))
+    spent = ops.matmul(ops.round(200 * inputs - 100), SIGNS[:, None] / (20 * WIDTH))
+    faint = 1e-4 * ops.mean(inputs, axis=1, keepdims=True)
+    logit = 0.01 * spent + 800 * is_open * ops.relu(spent - 0.97) - offset + faint
+    model = kc.Classifier(keras.Model([inputs, offset, is_open], ops.sigmoid(logit)), inputs=[inputs.name])
+    breakable = np.zeros((60, 1), "float32")
+    breakable[hidden] = 1
+    x = [np.tile(X, (5, 1)), np.linspace(1, 8, 60, dtype="float32")[:, None], breakable]
+    result = kc.evaluate(model, x, np.tile(Y, 5), THREAT, checks=False)
+    assert breakable.sum() == result.verdicts["broken"] < 2 * result.stages[-1].broken
+
+
+@pytest.mark.slow_on_jax
 @pytest.mark.filterwarnings("ignore:.*no slope")
 @pytest.mark.parametrize("attacks", ["quick", [kc.attacks.RandomDraws(THREAT)]], ids=["quick", "draws"])
 def test_a_plateau_leaves_inputs_undecided_and_a_slope_decides_them(attacks):

@@ -1,8 +1,4 @@
-"""Attacks that take steps, and their one loop. Inputs that are done leave the batch, and waiting ones replace them.
-
-Giving up on an input follows Liu et al.'s adaptive attack, which ranks inputs against each other. Here each is judged
-by its own progress, so that a result does not depend on the batch or on the shard.
-"""
+"""Attacks that take steps, and their one loop. Inputs that are done leave the batch, and waiting ones replace them."""
 
 import abc
 import contextlib
