@@ -66,6 +66,7 @@ def test_a_sweep_is_the_same_on_ray(model):
 def test_the_local_instance_is_private(cluster):
     assert ray.get_runtime_context().gcs_address.startswith("127.0.0.1:")
     assert list(cluster.map(lambda name, _: os.environ[name], "RAY_USAGE_STATS_ENABLED", [0])) == ["0"]
+    assert "dashboard" not in ray._private.worker._global_node.all_processes  # it calls clouds' metadata addresses
 
 
 def test_what_is_shared_is_opened_once_per_worker(cluster):

@@ -254,7 +254,11 @@ def _connect(address: str) -> Any:
                     "pass ray='auto' to use that one."
                 )
         elif address == "local":
-            with mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False):  # if imported earlier
+            with (
+                mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),  # if imported earlier
+                # Even with the dashboard and statistics off, this process asks cloud providers where it runs.
+                mock.patch.object(ray._private.node.Node, "start_api_server"),
+            ):
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
             _connected_to = address
         else:

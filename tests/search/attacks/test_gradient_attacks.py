@@ -55,7 +55,8 @@ def test_the_best_point_is_kept_over_steps_and_restarts(trained, fashion):
         assert (stronger.success >= weaker.success).all()
         assert gain[stronger.success == weaker.success].min() > -1e-5
         assert gain.max() > 1e-3
-    assert (best.cost.forward, best.cost.backward) == (64 * 7, 64 * 5)
+    assert best.cost.backward == 64 * 5
+    assert 0 <= best.cost.forward - 64 * 7 <= best.success.sum()  # a failure may take one more pass to confirm
 
 
 def test_apgd_worked_examples():

@@ -46,8 +46,8 @@ def test_the_cascade_finds_a_linear_models_exact_robust_accuracy(linear):
     np.testing.assert_array_equal(np.asarray(model(result.x)).argmax(axis=1) == y, robust)
     assert np.abs(result.x - x).max() <= 0.05 + 1e-6
     assert [check.status for check in result.checks] == ["pass"] * 9
-    stages = result.to_frame()[:4]
-    assert "RandomSearch" in stages.attack[3]
+    stages = result.to_frame()[:5]
+    assert "RandomSearch" in stages.attack[4]
     assert stages.attacked.tolist() == (135 - stages.broken.cumsum().shift(fill_value=0)).tolist()
 
 
