@@ -55,6 +55,7 @@ def torch_twin(model):
     last_reader = {read: written for _, reads, written in steps for read in reads}
 
     def logits(x):
+        x = x.flatten(1).view(x.shape)  # so that the gradient is contiguous, as AutoAttack needs
         values = {steps[0][1][0]: x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)}
         for function, reads, written in steps:
             values[written] = function(*(values.pop(at) if last_reader[at] == written else values[at] for at in reads))
@@ -90,7 +91,7 @@ def autoattack(model, x, y, eps):
     import torch
     from pyautoattack import AutoAttack
 
-    twin, images = torch_twin(model), torch.tensor(x).permute(0, 3, 1, 2)
+    twin, images = torch_twin(model), torch.tensor(x).permute(0, 3, 1, 2).contiguous()
     np.testing.assert_array_equal(twin(images).argmax(1), model.predict(x, verbose=0).argmax(1))
     attack = AutoAttack(twin, eps=eps, seed=0)
     attack.attacks_to_run.remove("fab-t")
