@@ -59,7 +59,7 @@ class StepContext:
     problem: Problem
     region: Region
     settings: dict[str, Tensor]
-    run: Tensor  # the number of this restart
+    run: Tensor  # the number of each row's restart
     targeted: bool
     x0: Tensor
     other_inputs: list[Tensor]
@@ -250,11 +250,16 @@ class StepAttack(Attack):
             advance(len(batch))
             return found
         with contextlib.closing(_Loop(self, batch, early)) as loop:
-            for run, aim in enumerate(aims):
+            left = list(enumerate(aims))
+            while left:
                 todo = np.flatnonzero(~found.success) if early or self.seeks_nearest else np.arange(len(batch))
-                advance((len(batch) - len(todo)) / len(aims))
+                # A pass of a few rows takes nearly as long as one of many, so the later runs on survivors share theirs.
+                shares = early and len(left) < len(aims) and not batch.has_statistics
+                count = max(1, shares * batch.problem.batch_size // max(len(todo), 1))
+                runs, left = dict(left[:count]), left[count:]
+                advance(len(runs) * (len(batch) - len(todo)) / len(aims))
                 if len(todo):
-                    loop.run(found, todo, run, aim, lambda done: advance(done / len(aims)))
+                    loop.run(found, todo, runs, lambda done: advance(done / len(aims)))
         return found
 
 
@@ -290,9 +295,11 @@ class _Loop:
         """The compiled parts refer back to the loop, which would keep the batch's inputs until a garbage collection."""
         self.parts.clear()
 
-    def run(self, found: BestSoFar, todo: np.ndarray, run: int, aim: np.ndarray | None, advance: Advance) -> None:
-        """One run on the inputs `todo`, which improves `found` in place."""
-        batch = self.batch.take(todo)
+    def run(self, found: BestSoFar, inputs: np.ndarray, runs: dict[int, np.ndarray | None], advance: Advance) -> None:
+        """These runs, given as their numbers and aims, side by side on some inputs. They improve `found` in place."""
+        batch = self.batch.take(todo := np.tile(inputs, len(runs)))
+        indices, method = self.batch.indices[inputs], self.attack.seed_name
+        aims = [self.batch.aim if aim is None or batch.target is not None else aim for aim in runs.values()]
         if batch.run.stopped():
             found.finished[todo] = False
             return
@@ -300,19 +307,19 @@ class _Loop:
             "x0": batch.x0,
             "other_inputs": batch.other_inputs,
             "y": batch.y,
-            "aim": batch.aim if aim is None or batch.target is not None else aim[todo],
-            "key": random.keys(batch.seed, batch.indices, f"{self.attack.seed_name} {run}"),
+            "aim": np.concatenate([aim[inputs] for aim in aims]),
+            "key": np.concatenate([random.keys(batch.seed, indices, f"{method} {run}") for run in runs]),
+            "run": np.repeat(np.array(list(runs), np.int32), len(inputs)),
             **batch.freedom,
         }
         state, judged, self.confirmations = None, np.zeros(len(todo), bool), 0
         with batch.run.interruptible():
-            self.shared["run"] = run
             pieces = (slice(i, i + batch.problem.batch_size) for i in range(0, len(todo), batch.problem.batch_size))
             begin = self.compiled("_begin")
             begun = data.concatenate([begin(data.take((fixed, batch.outputs), i), self.shared) for i in pieces])
             best = {name: getattr(found, name)[todo] for name in self.kept}
             best["last"] = np.full(len(todo), np.nan, np.float32)  # the score of the point before
-            if run == 0 and not self.keeps_last:
+            if 0 in runs and not self.keeps_last:
                 best["score"] = begun["score"]
             flags = {"step": np.zeros(len(todo), np.int32), "done": np.zeros(len(todo), bool)}
             state = tree.map_structure(np.array, {"x": begun["x"], "memory": begun["memory"], "best": best, **flags})
@@ -325,10 +332,17 @@ class _Loop:
         threat, unjudged = self.attack.threat, state["best"]["bad_gradient"] & ~best["bad_gradient"]
         if self.attack.draws_from_threat and not isinstance(threat, Threat) and unjudged.any():
             raise NotFinite(f"A variation under {threat!r}, or the model's output on it, is NaN or infinite.")
+        ends = {name: state["best"][name].reshape(len(runs), len(inputs)) for name in _BEST if name != "x"}
+        # As if they had run in turn: the first that succeeds, or else the best.
+        chosen = np.where(ends["success"].any(axis=0), ends["success"].argmax(axis=0), ends["score"].argmax(axis=0))
         for name in self.kept:
-            getattr(found, name)[todo] = state["best"][name]
-        found.finished[todo] &= judged | (state["best"]["success"] & (not batch.measuring))
-        found.attacked[todo] |= state["step"] > 0
+            getattr(found, name)[inputs] = state["best"][name][chosen * len(inputs) + np.arange(len(inputs))]
+        for name in ("had_gradient", "bad_gradient"):
+            getattr(found, name)[inputs] = ends[name].any(axis=0)
+        found.finished[inputs] &= judged.reshape(len(runs), -1).all(axis=0) | (
+            found.success[inputs] & (not batch.measuring)
+        )
+        found.attacked[todo[state["step"] > 0]] = True
         passes, last = int(state["step"].sum()) * self.samples, int(judged.sum()) * self.samples + self.confirmations
         found.cost += Cost(passes + last + len(todo) * self.attack.start_passes, passes * self.attack.backward_passes)
 
@@ -375,7 +389,7 @@ class _Loop:
         region = self.region.with_arrays(shared["region"]).only(fixed.get("free"))
         own = {name: part for name, part in fixed.items() if name != "free"}
         problem, targeted = self.batch.problem, self.batch.target is not None
-        return StepContext(problem, region, shared["settings"], shared["run"], targeted, step=step, **own)
+        return StepContext(problem, region, shared["settings"], targeted=targeted, step=step, **own)
 
     def _confiner(self, context: StepContext) -> Callable[[Tensor], Tensor]:
         projects = self.bounded and self.attack.stays_in_ball and not self.attack.draws_from_threat

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -82,7 +83,9 @@ class Evaluator:
         stages = self._cascade(state, short, among, salt, measuring, advance)
         if long:
             survivors = int(state.open.sum())
-            stages += self._nearest_first(state, long, salt + len(short))
+            # What longer climbs break says nothing about who needs a longer search, so each has its own reach.
+            for _, kind in itertools.groupby(long, lambda one: one.attack.uses_gradients):
+                stages += self._nearest_first(state, list(kind), salt + len(stages))
             converged = checking.converged(stages[len(short) :], survivors)
             self._converged = max(self._converged or converged, converged, key=_gravity)
         for position, (stage, one) in enumerate(zip(stages, plan, strict=True)):
