@@ -93,8 +93,8 @@ def by_pillow(pixels: np.ndarray, size: tuple[int, int], fit: str, name: str) ->
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     method, (height, width) = Image.Resampling[name.upper()], size
     if fit.startswith("center"):
-        larger, (top, left) = _before_centring(np.array(pixels.shape[:2]), size, fit)
-        image = image.resize((int(larger[1]), int(larger[0])), method).crop((left, top, left + width, top + height))
+        larger, (top, left) = np.array(_before_centring(np.array(pixels.shape[:2]), size, fit), int).tolist()
+        image = image.resize((larger[1], larger[0]), method).crop((left, top, left + width, top + height))
     else:
         resize: Any = {"stretch": Image.Image.resize, "crop": ImageOps.fit, "pad": ImageOps.pad}[fit]
         image = resize(image, (width, height), method)

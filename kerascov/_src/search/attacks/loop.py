@@ -273,7 +273,7 @@ class _Loop:
         self.confirms = not attack.seeks_nearest and self.samples == 1
         self.rounded = self.confirms and backend.uses_tf32()
         self.confirms &= self.rounded or backend.rounds_otherwise(batch.problem.model)
-        self.confirmations, self.kept = 0, (*_BEST, "worst") if batch.has_statistics else _BEST
+        self.kept = (*_BEST, "worst") if batch.has_statistics else _BEST
         self.region = batch.problem.region(attack.limits)
         self.shared = {"region": self.region.arrays, "settings": attack.settings(batch), "early": early}
         method = type(attack), attack.trace_key(), self.region.key, self.bounded, self.keeps_last
@@ -312,7 +312,7 @@ class _Loop:
             "run": np.repeat(np.array(list(runs), np.int32), len(inputs)),
             **batch.freedom,
         }
-        state, judged, self.confirmations = None, np.zeros(len(todo), bool), 0
+        state, judged = None, np.zeros(len(todo), bool)
         with batch.run.interruptible():
             pieces = (slice(i, i + batch.problem.batch_size) for i in range(0, len(todo), batch.problem.batch_size))
             begin = self.compiled("_begin")
@@ -343,7 +343,9 @@ class _Loop:
             found.success[inputs] & (not batch.measuring)
         )
         found.attacked[todo[state["step"] > 0]] = True
-        passes, last = int(state["step"].sum()) * self.samples, int(judged.sum()) * self.samples + self.confirmations
+        # A failure counts one confirmation, since the number of stretches that repeat it follows the machine's speed.
+        confirmed = int((state["best"]["success"] & ~batch.wrong).sum()) if self.confirms else 0
+        passes, last = int(state["step"].sum()) * self.samples, int(judged.sum()) * self.samples + confirmed
         found.cost += Cost(passes + last + len(todo) * self.attack.start_passes, passes * self.attack.backward_passes)
 
     def _confirmed(self, name: str, batch: AttackBatch, chosen: np.ndarray, given: Any, shared: LoopState) -> LoopState:
@@ -355,7 +357,6 @@ class _Loop:
         moved = (best["x"] != old["x"]).reshape(len(chosen), -1).any(axis=1) & (best["success"] | self.rounded)
         if len(new := np.flatnonzero(moved | (best["success"] != old["success"]))):
             claimed = batch.take(chosen[new])
-            self.confirmations += len(new)
             if len(misjudged := new[claimed.reached(claimed.outputs_at(best["x"][new])) != best["success"][new]]):
                 after = tree.map_structure(np.array, after)
                 data.put(after, misjudged, self.compiled(name, exact=True)(data.take(given, misjudged), shared))
