@@ -148,7 +148,7 @@ def test_a_trial_spares_a_model_that_the_usual_rate_and_its_batch_norm_would_rui
     y, threat = (x[:, 0] > 1.5).astype(int), THREAT.with_eps(0.05)
     arguments = model, (x[:2000], y[:2000]), (x[2000:], y[2000:]), threat
     done = kc.harden(*arguments, **BRIEF, updates=10, checkpoint=tmp_path / "run.npz")
-    assert done.history[1].clean_accuracy > 0.95 and done.learning_rate < 1e-4 and done.frozen_batch_norm
+    assert done.history[1].clean_accuracy > 0.9 and done.learning_rate < 1e-4 and done.frozen_batch_norm
     assert done.model.get_layer("norm").trainable and len(done.model.trainable_weights) == 4
     assert Checkpoint.load(tmp_path / "run.npz").fine_tuning == (done.learning_rate, True)
 

@@ -123,7 +123,9 @@ class Plant:
                 return Planted(models, x, y)
             x[np.flatnonzero(y < self.classes - 1)[50:], RARE] = 0
             x[np.flatnonzero(y < self.classes - 1)[:50], RARE] = 0.45  # only these are near enough to raise one
-            return Planted(models, x, y, {f"clean_{'macro_' * (self.classes > 2)}precision": 0.88})
+            return Planted(
+                models, x, y, {"clean_macro_precision": 0.92} if self.classes > 2 else {"clean_precision": 0.88}
+            )
         if fault == "unsure":
             models = [self.model(), self.model(twin=1), self.model(fault)]
             return Planted(models, x, y, {"clean_calibration_error": 0.1})

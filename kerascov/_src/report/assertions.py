@@ -202,7 +202,7 @@ def assert_no_worse(old: Any, new: Any, x: Any = None, y: Any = None, threat: An
 
     Example:
         ```python
-        kc.testing.assert_no_worse(model, model, x, y, threat)
+        kc.testing.assert_no_worse(model, model, x_val, y_val, threat)
         ```
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
