@@ -14,6 +14,7 @@ from kerascov._src.core.statistics import gmean, in_turns
 from kerascov._src.train import balance, preparation, retraining, rounds
 from kerascov._src.train.checkpoint import Checkpoint
 from kerascov._src.train.preparation import prepared
+from kerascov._src.train.repair import repair_of
 from kerascov._src.train.retraining import RoundDataset
 from tests import gallery
 
@@ -107,7 +108,7 @@ def test_a_round_that_gives_up_a_class_is_not_returned_and_the_user_is_told():
 
 
 def batches_of(data, class_weight=None):
-    given = prepared(logistic(1), data, VALIDATION, THREAT, class_weight, RunContext())
+    given = prepared(repair_of(logistic(1), THREAT), data, VALIDATION, None, class_weight, RunContext())
     batches = RoundDataset(given.rows, 80, 50, "append", 0)
     return given, *(np.concatenate(part) for part in zip(*(batches[step] for step in range(80)), strict=True))
 

@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import typer
@@ -14,7 +14,7 @@ import typer
 import kerascov as kc
 from kerascov._src import cli
 from kerascov._src.cli import options, output
-from kerascov._src.core.errors import InputError, one_of
+from kerascov._src.core.errors import InputError
 from kerascov._src.core.judgement import PASSED
 
 _REPORT = output.Output(".html", ".md", ".json", ".csv")
@@ -107,7 +107,7 @@ def audit(
     minima = {"robust_accuracy": min_robust_accuracy, "clean_worst_class_accuracy": min_class_accuracy}
     limits = {key: least for key, least in minima.items() if least is not None} | _limits(require or ())
     accepted = _accepted(least_loss)
-    sizes, named = _plan(plan), _threat_names(threat, changing, eps)
+    sizes, named = _plan(plan), changing.named(threat, eps)
     before = kc.Audit.load(compare) if compare else None
     if before and fail_if_worse:  # the same inputs and the same attacks, or a fall may be the machine's
         sizes, time_limit = {"certified": 0} | before.plan | sizes, 0
@@ -155,9 +155,19 @@ def audit(
     fixed = ",".join(f"{part}={size}" for part, size in result.plan.items())
     training = reference or (data if inputs.reference else None)
     flags = _reading_flags(reading, inputs.recipe, with_labels=training == data) + _flags(judging)
-    suggested = _repairs(model, training, flags, {name: _against(name, changing, eps) for name in threats})
-    result = alone = of_command(result, _this_command("--time-limit=0", f"--plan={fixed}"), suggested)
+    suggested = {
+        "audit": _this_command(),
+        "way_out": output.way_out(),
+        "harden": shlex.join([*_harden(model, training), *flags]),
+        "threats": {name: _against(name, changing, eps) for name in threats},
+        "data": str(data),
+        "labels": reading.labels and str(reading.labels),
+    }
     outputs = [output.destination(path, result.stop_reason) for path in outputs]
+    if saved := next((path for path in outputs if path.suffix.lower() == ".json"), None):
+        labels = _flags(reading, ["labels"]) if training == data else []
+        suggested["repair"] = shlex.join([*_harden(model, training), "--from", _as_argument(str(saved)), *labels])
+    result = alone = of_command(result, _this_command("--time-limit=0", f"--plan={fixed}"), suggested)
     if before:
         warned, result = result.warnings, before.compare(result, least_loss=accepted)
         for message in result.warnings[len(warned) :]:
@@ -207,16 +217,6 @@ def _accepted(text: str | None) -> dict[str, float] | None:
     return {name.strip(): options.numbers("--least-loss", loss)[0] for name, _, loss in parts} or None
 
 
-def _threat_names(given: list[str] | None, changing: options.ThreatOptions, eps: str | None) -> list[str]:
-    listed = (name.strip() for text in given or () for name in text.split(","))
-    names = list(dict.fromkeys(one_of("--threat", name, get_args(options.AnyThreat)) for name in listed))
-    if len(budgeted := [name for name in names if name in options.BUDGETED]) > 1:
-        raise InputError(f"--eps gives one budget, so {' and '.join(budgeted)} need an audit each.")
-    if names:
-        changing.check_used(names, eps)
-    return names
-
-
 def _plan(text: str) -> dict[str, int]:
     try:
         return {part.strip(): int(size) for part, size in (item.split("=") for item in text.split(",") if item)}
@@ -238,17 +238,10 @@ def _against(threat: str, changing: options.ThreatOptions, eps: str | None) -> s
     return shlex.join(["--threat", threat, *budget, *_flags(changing, options.FLAGS_OF.get(threat, ()))])
 
 
-def _repairs(model: Path, training: Path | None, reading: list[str], threats: dict[str, str]) -> dict[str, Any]:
-    """The commands that the findings suggest. Hardening on the audited inputs would spoil them as a test."""
-    files = [_as_argument(str(path)) for path in (model, training or "TRAINING_DATA")]
-    if model.name == "hardened.keras":  # the default output would be refused
-        files.append("--out=hardened-again.keras")
-    return {
-        "audit": _this_command(),
-        "way_out": output.way_out(),
-        "harden": shlex.join(["kerascov", "harden", *files, *reading]),
-        "threats": threats,
-    }
+def _harden(model: Path, training: Path | None) -> list[str]:
+    """Hardening on the audited inputs would spoil them as a test."""
+    words = ["kerascov", "harden", *(_as_argument(str(path)) for path in (model, training or "TRAINING_DATA"))]
+    return [*words, "--out=hardened-again.keras"] if model.name == "hardened.keras" else words
 
 
 def _this_command(*flags: str) -> str:

@@ -5,11 +5,11 @@ import functools
 import math
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
-from kerascov._src.core.errors import InputError
+from kerascov._src.core.errors import InputError, one_of
 
 
 def argument(help: str, name: str | None = None) -> Any:
@@ -139,6 +139,16 @@ class _ThreatFlags:
                 raise InputError(f"{flag} is for --threat {name}, but this run is for {', '.join(threats)}.")
         if eps is not None and not BUDGETED & set(threats):
             raise InputError(f"--eps is the budget of linf, l2 or table, but this run is for {', '.join(threats)}.")
+
+    def named(self, given: list[str] | None, eps: str | None) -> list[str]:
+        """For a command that takes several threats: those of --threat."""
+        listed = (name.strip() for text in given or () for name in text.split(","))
+        names = list(dict.fromkeys(one_of("--threat", name, get_args(AnyThreat)) for name in listed))
+        if len(budgeted := [name for name in names if name in BUDGETED]) > 1:
+            raise InputError(f"--eps gives one budget, so {' and '.join(budgeted)} need a run each.")
+        if names:
+            self.check_used(names, eps)
+        return names
 
     def only_threat(self, named: str | None, eps: str | None, usual: str) -> str:
         """For a command that takes one threat: that of --threat, or the one that the flags ask for, or the usual."""

@@ -1,138 +1,16 @@
-"""`kerascov harden`, `export` and `check-serving`."""
+"""`kerascov export` and `check-serving`."""
 
 import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 import kerascov as kc
 from kerascov._src import cli
 from kerascov._src.cli import options, output
-from kerascov._src.core.errors import InputError, warn
+from kerascov._src.core.errors import warn
 from kerascov._src.core.judgement import FAILED, PASSED
-from kerascov._src.core.storage import atomic
-
-_VALIDATION = 1000
-
-
-def harden(
-    model: options.ModelFile,
-    data: options.DataPath,
-    reading: options.DataOptions,
-    judging: options.TaskOptions,
-    changing: options.ThreatOptions,
-    threat: Annotated[
-        options.AnyThreat | None,
-        typer.Option(
-            help="What to harden against.", show_default="table or text if the model takes those, else that of --norm"
-        ),
-    ] = None,
-    eps: options.Eps = None,
-    norm: options.Norm = "linf",
-    out: Annotated[Path, typer.Option(help="For the hardened copy."), output.Output(".keras")] = Path("hardened.keras"),
-    validation: Annotated[
-        Path | None, typer.Option(help="By default a tenth of DATA is held out, 1,000 at most.")
-    ] = None,
-    target: Annotated[float | None, typer.Option(min=0, max=1, help="Stop at this robust accuracy.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Of generating, selecting and retraining.")] = 4,
-    updates: Annotated[int | None, typer.Option(min=1, help="Batches of 50 per round.")] = None,
-    clipped: Annotated[bool, typer.Option("--clipped", help="Select by the clipped FOL of RobOT's paper.")] = False,
-    max_clean_drop: Annotated[float, typer.Option(min=0, max=1, help="The clean accuracy that may be lost.")] = 0.15,
-    max_class_drop: Annotated[
-        float | None, typer.Option(min=0, max=1, help="What any class may lose of it.", show_default="0.1")
-    ] = None,
-    balanced: Annotated[bool, typer.Option("--balanced", help="Weigh all classes alike, however rare.")] = False,
-    certified: Annotated[bool, typer.Option("--certified", help="Train on bounds, for kerascov certify.")] = False,
-    checkpoint: Annotated[
-        Path | None, typer.Option(help="An .npz written each round, to resume from."), output.Output(".npz")
-    ] = None,
-    time_limit: options.TimeLimit = None,
-    seed: options.Seed = 0,
-) -> None:
-    """Retrain a copy of the model against fresh attacks. Of split DATA, only the training part is used."""
-    from kerascov._src.problem.checks import refuse_black_box
-    from kerascov._src.problem.recipe import declared, store
-
-    subject = cli.subject.open_model(model, reading, judging)
-    refuse_black_box(subject.judged, "harden", "weights")
-    name = changing.only_threat(threat, eps, subject.records.threat or norm)
-    cli.threats.check_apply([name], subject)
-    second = (validation, cli.inputs.TEST_FIRST) if validation else None
-    inputs = cli.inputs.open_inputs(
-        subject, data, cli.inputs.TRAIN_FIRST, reference=second, labelled=(True, True), as_frame=name == "table"
-    )
-    for path, part in ((data, inputs.data), (validation, inputs.reference)):
-        if part is not None and part.labels_at is None:
-            raise InputError(f"{path} has no labels, which training needs. Give them with --labels.")
-    train, held_out = _split(inputs, seed)
-    limits: dict[str, Any] = {} if max_class_drop is None else {"max_class_drop": max_class_drop}
-    done = kc.harden(
-        subject.judged,
-        train.packed(),
-        held_out.packed(),
-        cli.threats.threat_named(name, dataclasses.replace(inputs, reference=None), changing, eps),
-        target,
-        clipped=clipped,
-        rounds=rounds,
-        updates=updates,
-        max_clean_drop=max_clean_drop,
-        time_limit=time_limit or None,
-        checkpoint=checkpoint,
-        seed=seed,
-        class_weight="balanced" if balanced else None,
-        retraining="certified" if certified else "adversarial",
-        **limits,
-    )
-    out = output.destination(out, done.stop_reason)
-    with atomic(out) as draft:
-        done.model.save(draft)
-        store(declared(done.model), draft)
-    shown = "round", "clean_accuracy", "robust_accuracy", "certified_accuracy", "metrics"
-    history = [output.picked(one, *shown) for one in done.history]
-    lines = list(map(_line, done.history))
-    swept = {}
-    for when, table in (("before", done.before), ("after", done.after)):
-        if table is not None:
-            swept[when] = output.picked(table, "seen_accuracy", "unseen_accuracy")
-            unseen = "" if table.unseen_accuracy is None else f", and {table.unseen_accuracy:.1%} on the others"
-            lines.append(f"Mean accuracy {when}: {table.seen_accuracy:.1%} on the kinds trained on{unseen}.")
-    why = "no round was better" if len(done.history) > 1 else "no round ran"
-    kept = f"round {done.best_round}" if done.best_round else f"the model as it was, since {why}"
-    lines.append(f"Stopped ({done.stop_reason}), and saved {kept} to {out}.")
-    lines.append(f"These figures, on {len(held_out):,} inputs, chose the model. Verify it with kerascov audit.")
-    figures = {"out": out, "best_round": done.best_round, "stop_reason": done.stop_reason, "history": history, **swept}
-    output.finish({**figures, "warnings": done.warnings}, "\n".join(lines), done.stop_reason)
-
-
-def _split(inputs: Any, seed: int) -> tuple[Any, Any]:
-    """The rows to train on and those to validate on. Files come sorted by class, and a stream is not shuffled later."""
-
-    def shuffled(data: Any) -> Any:
-        return data.part(np.random.default_rng(seed).permutation(len(data)))
-
-    if inputs.reference is not None:
-        train, held_out = (shuffled(one) if one.all_names else one for one in (inputs.data, inputs.reference))
-        return train, held_out
-    whole = shuffled(inputs.data)
-    count = int(np.clip(len(whole) // 10, 1, _VALIDATION))
-    train, held_out = whole.part(slice(count, None)), whole.part(slice(count))
-    if inputs.subject.records.text:  # messages repeat, and one that was trained on would flatter the figures
-        seen = set(held_out.x)
-        fresh = np.flatnonzero([text not in seen for text in train.x])
-        train = train.part(fresh) if len(fresh) else train
-    return train, held_out
-
-
-def _line(one: Any) -> str:
-    """On a round."""
-    line = f"Round {one.round}: clean {one.clean_accuracy:.1%}, robust {one.robust_accuracy:.1%}"
-    if one.certified_accuracy is not None:
-        line += f", certified {one.certified_accuracy:.1%}"
-    if one.per_class:
-        return f"{line}; the worst class, {one.worst_class}, has {one.per_class[one.worst_class][0]:.0%} clean"
-    return "; ".join([line, *output.metrics_in_words(one.metrics, "attacked")])
 
 
 def export(

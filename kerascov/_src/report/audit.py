@@ -39,6 +39,7 @@ class Audit:
     _record: Record
     _before: Record | None = None
     _least_loss: LeastLoss = None
+    _threats: Any = None  # by name, unless it was read from a file
 
     @functools.cached_property
     def _rulings(self) -> list[judgement.Ruling]:
@@ -320,4 +321,16 @@ def of_command(audit: Audit, command: str, commands: dict[str, Any]) -> Audit:
     """With the command that repeats it, and those that its findings suggest."""
     record = audit._record
     settings = dataclasses.replace(record.settings, command=command, commands=commands)
-    return Audit(record.replace(settings=settings))
+    return dataclasses.replace(audit, _record=record.replace(settings=settings))
+
+
+def record_of(audit: Audit) -> Record:
+    return audit._record
+
+
+def threats_of(audit: Audit) -> Any:
+    return audit._threats
+
+
+def with_threats(audit: Audit, threats: Any) -> Audit:
+    return dataclasses.replace(audit, _threats=threats)

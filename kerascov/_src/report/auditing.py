@@ -128,7 +128,7 @@ def audit(
         run.resume_from(Cost())
         run.stop_reason = "interrupted" if run.stop_reason == "interrupted" else None
     records.sort(key=lambda record: [FAILED, INCONCLUSIVE, PASSED].index(status_of(conditions.rulings(record))))
-    result = Audit(records[0].replace(heads=records[1:]))
+    result = Audit(records[0].replace(heads=records[1:]), _threats=threats)
     # A column that could not be tested casts no doubt on the figures, so the record has it as a note.
     for message in [*result.warnings, *audited[0].untested]:
         warn(message)

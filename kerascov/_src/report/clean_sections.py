@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from keras import tree
 
+from kerascov._src.core.identity import checksum
 from kerascov._src.core.statistics import in_turns
 from kerascov._src.measure.coverage.prioritization import apfd, ctm
 from kerascov._src.problem.checks import is_black_box
@@ -47,10 +48,19 @@ class Model(Section):
     scoring: Any = None
     head: str = ""  # only if several are judged
     shape: Any = None  # of one input's values
+    weights: int | None = None  # their checksum
+    output: str | None = None  # the judged head, if the model has several
 
     @classmethod
     def of(cls, stages: Stages) -> "Model":
-        return dataclasses.replace(cls.named(stages.problem, stages.name), head=stages.head, shape=stages.problem.shape)
+        problem, heads = stages.problem, stages.problem.inspection.heads
+        return dataclasses.replace(
+            cls.named(problem, stages.name),
+            head=stages.head,
+            shape=problem.shape,
+            weights=None if is_black_box(problem.model) else checksum(problem.model.get_weights()),
+            output=heads[problem.inspection.head] if len(heads) > 1 else None,
+        )
 
     @classmethod
     def named(cls, problem: Problem, name: str | None) -> "Model":
@@ -88,10 +98,10 @@ class Accuracy(Section):
     def of(cls, stages: Stages) -> "Accuracy":
         clean, arrays = stages.unattacked, tree.flatten(stages.sample.x)
         first = [array[:16].tobytes() for array in arrays if not array.dtype.hasobject]
-        checksum = zlib.crc32(b"".join(first or [ascii(array[:16].tolist()).encode() for array in arrays]))
+        summed = zlib.crc32(b"".join(first or [ascii(array[:16].tolist()).encode() for array in arrays]))
         labelled = stages.sample.y is not None
         metrics = {name: value for name, (_, value) in clean.metrics.items()}
-        return cls(clean.clean_accuracy, clean.inputs, stages.drawn.total, labelled, checksum, metrics, clean.interval)
+        return cls(clean.clean_accuracy, clean.inputs, stages.drawn.total, labelled, summed, metrics, clean.interval)
 
 
 @dataclass(frozen=True)

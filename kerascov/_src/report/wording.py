@@ -350,7 +350,7 @@ def advice(record: Record, since: Judgement | None = None) -> list[str]:
     if is_trade:
         steps.append("Decide whether the gain is worth the loss. If it is not, retrain at a smaller budget.")
     if missed := _missed(record):
-        steps.append(f"Retrain it with more inputs of {missed}, or with balanced class weights.")
+        steps.append(f"Retrain it with more inputs of {missed}, or with more weight on them.")
     for one in record.slices.weak[:1]:
         steps.append(f"Find out why it gets only {one.accuracy:.0%} right on the slice “{one.slice}”.")
     if count := likely_mislabelled(record):
@@ -360,15 +360,10 @@ def advice(record: Record, since: Judgement | None = None) -> list[str]:
     black_box, gives_way = record.model.parameters is None, _undone(record.trials[1]) > 1 - conditions.HELD
     if black_box and (gives_way or _failed_threats(record)):
         steps.append("If such changes can reach your model, harden the Keras model behind it, or train on them.")
-    elif (gives_way or weak_classes.fallen(record.classes)) and not is_trade:
+    elif (gives_way or weak_classes.fallen(record.classes) or _failed_threats(record)) and not is_trade:
         steps.append(
-            "If such changes can reach your model, retrain it with kerascov harden or kc.harden. Then compare the two "
-            "models with kerascov compare or kc.compare."
-        )
-    if not black_box and (failed := _failed_threats(record)):
-        steps.append(
-            f"Retrain it against those of these threats that it can meet in use: {', '.join(failed)}. Give one to "
-            "kerascov harden as --threat, or to kc.harden."
+            "If such changes can reach your model, retrain it with kerascov harden --from or kc.harden. Either takes "
+            "this audit, and repairs all of its findings in one run."
         )
     if (found.value or 0) > 0.1 and effort_matters(record) and plan["effort"] < STANDARD:
         steps.append("The plan had short attacks, so the true figure may be lower. Before you quote it, use effort 4.")
@@ -391,7 +386,6 @@ def advice(record: Record, since: Judgement | None = None) -> list[str]:
 
 _SHOWN = 3
 _NOTABLE = 0.05  # the share of right answers that a threat must undo
-_CORRUPTIONS = {"brightness": ("darkness", "brightness"), "contrast": ("contrast",), "sharpness": ("gaussian_blur",)}
 
 
 class Finding(NamedTuple):
@@ -399,7 +393,7 @@ class Finding(NamedTuple):
     title: str
     text: str
     case: Any  # for the gallery, or None
-    repair: str
+    export: str = ""  # how to list its inputs, where retraining alone is no remedy
 
 
 def top_findings(record: Record, since: Judgement | None = None) -> list[Finding]:
@@ -414,26 +408,30 @@ def _first(cases: list[Any]) -> Any:
     return next(iter(cases), None)
 
 
-def _harden(record: Record, flags: str, code: str, balanced: bool = False) -> str:
-    """In the form that the audit was run in: as a command with these flags, or in Python with this threat."""
+def threats_to_repair(record: Record) -> list[str]:
+    """Those that undo a notable share of the right answers or of one class's, or that there was no time for."""
+    trials = {one.name: one for one in reversed(record.trials[1:])}
+    return [
+        name
+        for name in record.settings.threats
+        if name not in trials or _undone(trials[name]) >= _NOTABLE or weak_classes.undone(trials[name].classes)
+    ]
+
+
+def repair(record: Record) -> str | None:
+    """The one call that mends all the findings, in the form that the audit was run in."""
+    threats, commands = threats_to_repair(record), record.settings.commands
+    weak = record.accuracy.labelled and weak_classes.weak(record.classes)
+    if not (threats or weak or record.slices.weak or _missed(record)):
+        return None
     if record.model.parameters is None:
         return "# Harden the Keras model behind this black box, and convert it again."
-    if command := record.settings.commands.get("harden"):
-        return f"{command} {flags}{' --balanced' if balanced else ''}"
-    weights = ', class_weight="balanced"' if balanced else ""
-    return f"kc.harden({model_as_code(record)}, (x_train, y_train), (x_val, y_val), {code}{weights})"
-
-
-def _threat_as_code(record: Record, name: str) -> str:
-    names = list(record.settings.threats)
-    if record.settings.listed:
-        return f"threat[{names.index(name)}]"
-    return "threat" if len(names) == 1 else f"threat[{name!r}]"
-
-
-def _against(record: Record, name: str, balanced: bool = False) -> str:
-    flags = record.settings.commands.get("threats", {}).get(name, "")
-    return _harden(record, flags, _threat_as_code(record, name), balanced)
+    if "harden" not in commands:
+        return f"kc.harden({model_as_code(record)}, (x_train, y_train), (x_val, y_val), report)"
+    if "repair" in commands:
+        return commands["repair"]
+    flags = [commands["threats"][name] for name in threats or [record.settings.first]]
+    return " ".join([commands["harden"], *flags, *(["--balanced"] if weak else [])])
 
 
 def _export(record: Record, flag: str, table: str | None = None) -> str:
@@ -444,7 +442,7 @@ def _export(record: Record, flag: str, table: str | None = None) -> str:
 
 
 def _of_classes(record: Record) -> Iterator[Finding]:
-    classes, first = record.classes, record.settings.first
+    classes = record.classes
     missed, weak = weak_classes.missed(classes), weak_classes.weak(classes) if record.accuracy.labelled else []
     for row in weak[:1]:
         others = f" So it is with {len(weak) - 1:,} more of the classes." if len(weak) > 1 else ""
@@ -453,7 +451,7 @@ def _of_classes(record: Record) -> Iterator[Finding]:
             f"{record.accuracy.value:.0%} of all inputs.{others}"
         )
         title = f"It {'misses' if missed else 'is weak on'} the class {row.name!r}"
-        yield Finding(3, title, text, _first(row.shown), _against(record, first, True))
+        yield Finding(3, title, text, _first(row.shown))
     for part in conditions.missed_parts(record)[:1]:
         text = f"{terms.subject(part.metric, part.part, CLEAN)} is {part.value:.0%}, on {part.inputs:,} inputs."
         repair = f"{_export(record, '--out')}  # then train on more inputs like the first ones"
@@ -464,24 +462,13 @@ def _of_classes(record: Record) -> Iterator[Finding]:
             f"{weak_classes.before(row):.0%} of them before it and {record.robustness.value:.0%} of all."
         )
         case = _first([one for one in record.gallery if one["label"] == row.name])
-        yield Finding(
-            weak_classes.before(row) - (row.robust or 0),
-            f"The class {row.name!r} is fragile",
-            text,
-            case,
-            _against(record, first, True),
-        )
+        yield Finding(weak_classes.before(row) - (row.robust or 0), f"The class {row.name!r} is fragile", text, case)
 
 
 def _of_slices(record: Record) -> Iterator[Finding]:
     for one in record.slices.weak[:1]:
         text = f"It gets {one.accuracy:.0%} of these {one.inputs:,} inputs right, and {one.rest:.0%} of the rest."
         repair = f"{_export(record, '--slices-out', 'slices')}  # then train on more inputs like these"
-        if one.of_images:
-            kinds = _CORRUPTIONS[one.column]
-            first = _threat_as_code(record, record.settings.first)
-            code = f"kc.threats.Corruptions({list(kinds)}, space={first}.space)"
-            repair = _harden(record, f"--threat corruptions --corruptions {','.join(kinds)}", code)
         weight = 1 + one.rest - one.high if one in conditions.failing_slices(record) else 3 * (one.rest - one.high)
         yield Finding(weight, f"It is weak on the slice “{one.slice}”", text, _first(one.shown), repair)
 
@@ -493,7 +480,7 @@ def _of_threats(record: Record) -> Iterator[Finding]:
         column = record.features[0] if record.features and record.features[0].undone else None
         text = f"Changes within {threat(record)} undo {undone:.0%} of its right answers.{breaking(record)}"
         text += f" A change to {column.feature!r} alone undoes {column.undone:.0%}." if column else ""
-        yield Finding(undone, "Small changes fool it", text, _first(record.gallery), _against(record, first))
+        yield Finding(undone, "Small changes fool it", text, _first(record.gallery))
     for one in record.threats:
         held = one.worst.accuracy if one.worst else one.robust_accuracy
         too_few = one.inputs < conditions.ENOUGH and one.name != first
@@ -501,7 +488,7 @@ def _of_threats(record: Record) -> Iterator[Finding]:
             continue
         under = f"under {one.worst.variation}" if one.worst else "in the worst case"
         text = f"Its accuracy on {one.inputs:,} inputs falls from {one.clean_accuracy:.0%} to {held:.0%} {under}."
-        yield Finding(undone, f"It fails under {one.name}", text, _first(one.gallery), _against(record, one.name))
+        yield Finding(undone, f"It fails under {one.name}", text, _first(one.gallery))
 
 
 def _of_labels(record: Record) -> Iterator[Finding]:

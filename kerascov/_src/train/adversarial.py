@@ -352,7 +352,7 @@ def mask_rows(rows: int, *lengths: int | None) -> list[slice]:
         raise InputError("In training, a mask with a row per input needs the data as arrays, not as a dataset.")
     ends = np.cumsum([0, *lengths]).tolist()
     if ends[-1] != rows:
-        both = f"{ends[1]:,} to train on and then {ends[-1] - ends[1]:,} to validate on"
+        both = f"{ends[1]:,} to train on and then {ends[-1] - ends[1]:,} to judge on"
         raise wrong_mask_length(rows, both if len(lengths) > 1 else f"{ends[-1]:,}")
     return [slice(start, stop) for start, stop in itertools.pairwise(ends)]
 

@@ -1,7 +1,7 @@
 """Keeping every class while a model is hardened: the weights that it starts with, and their feedback in training."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -54,6 +54,13 @@ def implied_weights(logits: np.ndarray, labels: np.ndarray, counts: np.ndarray) 
     weights = np.ones(len(counts))
     weights[present] = np.clip(np.linalg.solve(equations, unit.astype(float)), 1, most)
     return weights if weights.max() >= _LEAST_IMBALANCE else None
+
+
+def raised_weights(weights: np.ndarray | None, weak: Sequence[int], counts: np.ndarray) -> np.ndarray:
+    """A weak class weighs twice as much as before, or more if that is not yet halfway to balanced, on a log scale."""
+    raised, rows = np.ones(len(counts)) if weights is None else weights.copy(), list(weak)
+    raised[rows] *= np.maximum(2, np.sqrt(counts.max() / np.maximum(counts, 1) / raised))[rows]
+    return raised
 
 
 def fallen_classes(before: np.ndarray, after: np.ndarray, labels: np.ndarray, limit: float) -> list[int]:

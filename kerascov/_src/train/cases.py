@@ -1,5 +1,6 @@
 """The failing cases that a round of `harden` generates from the training data, and those that it selects."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,13 +21,13 @@ from kerascov._src.search.attacks.pgd import FGSM
 from kerascov._src.search.attacks.searches import RandomDraws
 from kerascov._src.search.evaluation.evaluate import robot_pgd
 from kerascov._src.search.fuzzing.base import Fuzzer
+from kerascov._src.train.judging import scaled
 from kerascov._src.train.retraining import drawn
 
 _SELECTORS = {
     "be_st": ("fol", "be_st"),
     "km_st": ("fol", "km_st"),
     "deep_gini": ("deep_gini", "top"),
-    "random": ("deep_gini", "random"),
 }
 _CANDIDATES_PER_SEED = 20
 
@@ -51,7 +52,7 @@ def failing_cases(methods: list[Any], problem: Problem, seeds: Batch, seed: int,
     parts = []
     for method in methods:
         own, batch, whole = problem, seeds, RunContext(None, seed, partial=False)
-        if not is_same(method.threat, problem.threat):
+        if not _is_alike(method.threat, problem.threat):
             own = method.problem(problem.spec, seeds.x)
             batch = own.checked(seeds)
         if isinstance(method, Fuzzer):
@@ -67,6 +68,12 @@ def is_same(threat: ThreatModel | None, other: ThreatModel | None) -> bool:
     return threat is other or (threat is not None and other is not None and threat.identity() == other.identity())
 
 
+def _is_alike(threat: Any, other: Any) -> bool:
+    """Inputs that were checked against the one need no check against the other."""
+    both = isinstance(threat, Threat) and isinstance(other, Threat)
+    return is_same(threat.with_eps(other.eps) if both else threat, other)
+
+
 class CaseGenerator:
     """Each round's draws follow the seed and the round's number alone, so that a resumed run makes the same.
 
@@ -80,7 +87,7 @@ class CaseGenerator:
         threat: ThreatModel,
         generator: Any,
         selector: str | Callable[[Any, Any, int], Any],
-        seeds: int,
+        seeds: int | None,
         cases: int,
         run: RunContext,
         clipped: bool = False,
@@ -93,19 +100,23 @@ class CaseGenerator:
             raise InputError(
                 f"generator must be attacks or fuzzers, such as kc.fuzzing.FOLFuzz(threat); got {generator!r}."
             )
-        self.selector = selector if callable(selector) else one_of("selector", selector, _SELECTORS)
+        self.selector = selector if callable(selector) else one_of("selector", selector, ("random", *_SELECTORS))
         self.clipped = bool(clipped)
         if clipped and (selector not in ("be_st", "km_st") or not threat.follows_gradients):
             raise InputError(
                 "clipped=True is about FOL, which only the selectors 'be_st' and 'km_st' use, and only under a threat "
                 "with gradients. Choose one of those, or leave out clipped."
             )
-        self.seeds, self.cases = whole_number("seeds", seeds), whole_number("cases", cases, 0)
+        self.seeds = usual_seeds(math.inf) if seeds is None else whole_number("seeds", seeds)
+        self.cases = whole_number("cases", cases, 0)
         self._train, self._threat, self._run, self._weights = train, threat, run, weights
+        self._reached = threat
 
-    def generate(self, problem: Problem, number: int) -> Cases:
+    def generate(self, problem: Problem, number: int, share: float = 1.0) -> Cases:
+        """The usual attacks keep to this share of the threat's budget, and `select` then does too."""
         rows, seed = self._draws(number)
-        methods = self.methods or robot_attacks(self._threat)
+        self._reached = self._threat if self.methods else scaled(self._threat, share)
+        methods = self.methods or robot_attacks(self._reached)
         return failing_cases(methods, problem, self._train.take(rows), seed, self._run)
 
     def select(self, problem: Problem, pool: Cases, number: int) -> tuple[Any, np.ndarray]:
@@ -117,13 +128,15 @@ class CaseGenerator:
             chosen = np.asarray(self.selector(problem.spec, pool, count))
             if chosen.ndim != 1 or chosen.dtype.kind not in "iu" or ((chosen < 0) | (chosen >= size)).any():
                 raise InputError(f"The selector must return indices into the pool of {size} cases; got {chosen!r}.")
+        elif self.selector == "random":  # which needs no score
+            chosen = np.random.default_rng(self._draws(number)[1]).permutation(size)[:count]
         else:
             chosen = self._run.absorb(self._by_score(problem, pool, count, *_SELECTORS[self.selector], number)).indices
         return data.take((pool.x, pool.y), chosen)
 
     def _by_score(self, problem: Problem, pool: Cases, count: int, score: str, strategy: str, number: int) -> Any:
         model, seed = problem.spec, self._draws(number)[1]
-        stated: Any = self._threat
+        stated: Any = self._reached
         if score == "fol" and stated.follows_gradients:
             # The FOL that counts the change from x0 holds only within the threat, which other generators may leave.
             inside = all(is_same(one.threat, stated) for one in self.methods)

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,7 @@ from kerascov._src.train.preparation import FineTuning
 from kerascov._src.train.retraining import Retrainer
 from kerascov._src.train.rounds import RoundFigures, RoundLog
 
-_KIND, _VERSION = "hardening checkpoint", 3
+_KIND, _VERSION = "hardening checkpoint", 4
 _GROUPS = ("variables", "optimizer", "best_weights", "cases")
 _NUMBERED = ("per_class", "per_output")
 
@@ -38,8 +37,9 @@ class Checkpoint:
     mask: dict[str, Any] | None = None  # the "salt" of the `private` arrays, and their "types"; None before format 3
 
     @property
-    def seeds(self) -> int:
-        return self.call["recipe"][3]
+    def recipe(self) -> dict[str, Any]:
+        """What a call that resumes need not repeat."""
+        return dict(zip(("updates", "batch_size", "seeds", "cases", "selector"), self.call["recipe"][1:], strict=False))
 
     @property
     def private(self) -> list[list[np.ndarray]]:
@@ -113,12 +113,12 @@ class Checkpointer:
             with saving_checkpoint(self._path):
                 self._toggled(state, mask).save(self._path)
 
-    def resume(self, saved: Checkpoint, judge_given_model: Callable[[], RoundFigures]) -> None:
+    def resume(self, saved: Checkpoint, given_model: RoundFigures) -> None:
         trainer, log = self._trainer, self._log
         recipe = self._call["recipe"][: len(saved.call["recipe"])]
         check_same_call(saved.call, {**self._call, "recipe": recipe}, self._path)
         if "architecture" not in saved.call:  # then its first round shows which model it is of
-            given, then = judge_given_model().shown, saved.history[0]
+            given, then = given_model.shown, saved.history[0]
             same_fol = math.isclose(np.nansum(given["fol"]), np.nansum(then.fol), rel_tol=0.05, abs_tol=1e-3)
             if not same_fol or abs(given["clean_accuracy"] - then.clean_accuracy) > 0.01:
                 raise another_call(self._path, ["architecture"])

@@ -18,7 +18,13 @@ class Round(Result):
     Attributes:
         round: Its number.
         clean_accuracy: The share of all validation inputs that are right as they were given.
-        robust_accuracy: The share that is right under a fresh attack on this round's model.
+        robust_accuracy: The share that is right under a fresh attack on this round's model, within the first threat.
+        under: That share under each threat by name, at each smaller budget that is measured, and on average over
+            corruptions.
+        shares: The share of each `kc.Threat`'s budget that the round was trained at.
+        gain: The rise of those accuracies over round 0, averaged over budgets, classes and the threats trained against.
+        loss: The largest fall on clean inputs, of any head, in accuracy or balanced accuracy. A metric's counts half.
+        objection: Why this round cannot be returned. It is empty if the round is a good trade.
         static_accuracy: Accuracy on the examples that fooled round 0's model; NaN if there were none. It is what the
             RobOT paper reports, and says nothing about a fresh attack.
         certified_accuracy: In certified retraining, what interval bounds prove. `robust_gmean` then counts proofs.
@@ -26,13 +32,13 @@ class Round(Result):
         fol: The first-order loss after PGD, for each of the first 256 inputs.
         generated: How many failing cases were found in this round.
         selected: How many of them were added to the training data.
-        admissible: Within the limits on clean accuracy lost, overall and in each class, and not collapsed to one class.
+        admissible: Within the limits on what any head, class or metric may lose, and not collapsed to one class.
         cost: That of the run so far.
         metrics: A task's own figures, or a classifier's "balanced_accuracy" and "worst_class_accuracy", each as (clean,
             attacked).
         per_output: A task's first metric for each output, in the same form.
         per_class: (clean accuracy, robust accuracy) of each class.
-        robust_gmean: The geometric mean of the classes' robust accuracies, by which the best round is chosen.
+        robust_gmean: The geometric mean of the classes' robust accuracies, which is near 0 if one class is.
         fallen_classes: Those that have lost more than `max_class_drop`, the worst first.
         attacked: How many validation inputs were attacked.
     """
@@ -54,6 +60,11 @@ class Round(Result):
     fallen_classes: list[int] = field(default_factory=list)
     attacked: int | None = None
     certified_accuracy: float | None = None
+    under: dict[str, float] = field(default_factory=dict)
+    shares: dict[str, float] = field(default_factory=dict, repr=False)
+    gain: float = 0.0
+    loss: float = 0.0
+    objection: str = ""
 
     @property
     def worst_class(self) -> int | None:
@@ -63,12 +74,16 @@ class Round(Result):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Hardened(Result):
-    """The most robust admissible model of a run, which is a copy of the given one if none was better.
+    """The model of the round that was the best trade, which is a copy of the given one if none was a good trade.
 
-    Its figures chose it, so they lean high: verify with `kc.evaluate` on data that `harden` did not see.
+    The figures on the validation data chose it, so they lean high. Those on `test_data` chose nothing.
 
     Attributes:
         model: The Keras model of the best round.
+        verdict: What was returned, and the figures before and after, in words.
+        changes: A data frame of the figures before and after on `test_data`, as from `Comparison.to_frame()`. It is
+            None without such data, and if the model is returned as it was.
+        changed_metrics: Likewise for the other metrics.
         clean_accuracy: That of the best round, on the validation data.
         robust_accuracy: Likewise, under a fresh attack.
         certified_accuracy: Likewise, in certified retraining.
@@ -94,7 +109,7 @@ class Hardened(Result):
     best_round: int
     stop_reason: str
     history: tuple[Round, ...] = field(repr=False)
-    threat: ThreatModel
+    threat: ThreatModel  # the first
     defence: Any = field(repr=False)
     overlap: int
     warnings: list[str]
@@ -106,13 +121,17 @@ class Hardened(Result):
     frozen_batch_norm: bool = False
     class_weight: dict[int, float] | None = None
     certified_accuracy: float | None = None
+    verdict: str = field(default="", repr=False)
+    changes: Any = field(default=None, repr=False)
+    changed_metrics: Any = field(default=None, repr=False)
 
     def to_frame(self) -> Any:
-        """One row per round."""
+        """One row per round, with the columns that decide first."""
         import pandas as pd
 
         def row(done: Round) -> dict[str, Any]:
-            figures: dict[str, Any] = {k: v for k, v in vars(done).items() if isinstance(v, int | float | np.generic)}
+            figures = {name: getattr(done, name) for name in ("clean_accuracy", "robust_accuracy", "gain", "loss")}
+            figures |= done.under | {k: v for k, v in vars(done).items() if isinstance(v, int | float | np.generic)}
             figures |= {"worst_class": done.worst_class} if done.per_class else {}
             for name, (clean, attacked) in done.metrics.items():
                 figures |= {f"clean_{name}": clean, f"robust_{name}": attacked}

@@ -1,5 +1,6 @@
 """The attack inside a training step."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,10 @@ class InnerAttack:
         region = self.region.with_arrays({name: of_rows(array) for name, array in self.region.arrays.items()})
         each = self.x0, self.other_inputs, self.y, self.clean_logits, self.keys
         return InnerAttack(self.problem, region, *tree.map_structure(lambda tensor: tensor[part], each))
+
+    def within(self, region: Region, share: Tensor) -> "InnerAttack":
+        """In this share of another region's budget."""
+        return dataclasses.replace(self, region=region.scaled(share))
 
     def partly_clean(self, x: Tensor) -> Tensor:
         """x, with a random share of the clean inputs put back, as the threat asks."""
@@ -99,7 +104,7 @@ class InnerAttack:
         return ops.stop_gradient(backend.while_loop(lambda s: s[0] < steps, step, (ops.zeros((), "int32"), start))[1])
 
 
-INPUTS, ROWS, FREE = "kerascov_inputs", "kerascov_rows", "kerascov_free"
+INPUTS, ROWS, FREE, SHARES = "kerascov_inputs", "kerascov_rows", "kerascov_free", "kerascov_shares"
 _MOST_BYTES = 1 << 30
 _LEAST_VISITS, _VISITS_FOR_ONE_STEP = 3, 6
 _STEP_SIZE = 0.5
@@ -112,9 +117,9 @@ def steps_for(count: int, shape: tuple[int, ...], visits: float) -> int | None:
     return 1 if visits >= _VISITS_FOR_ONE_STEP else 2
 
 
-def annotated(x: Any, rows: Any = None, free: Any = None) -> Any:
-    """Inputs with their `rows` in the data, or with the values that a mask per input leaves `free`, if any."""
-    notes = {name: note for name, note in ((ROWS, rows), (FREE, free)) if note is not None}
+def annotated(x: Any, rows: Any = None, free: Any = None, shares: Any = None) -> Any:
+    """Inputs with their `rows` in the data, the values that a mask per input leaves `free`, or `shares` of budgets."""
+    notes = {name: note for name, note in ((ROWS, rows), (FREE, free), (SHARES, shares)) if note is not None}
     return {INPUTS: x, **notes} if notes else x
 
 

@@ -15,14 +15,16 @@ from kerascov._src.problem.data import Batch
 from kerascov._src.problem.frames import in_order_for, in_order_of
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
-from kerascov._src.problem.threats.base import ThreatModel, check_threat
+from kerascov._src.problem.threats.base import ThreatModel, check_threat, mask_by_input
 from kerascov._src.train import balance, retraining
 from kerascov._src.train.adversarial import mask_rows
+from kerascov._src.train.judging import HeldOut, sampled_rows
+from kerascov._src.train.repair import Repair
 from kerascov._src.train.retraining import Retrainer, RoundDataset, TrainingRows
-from kerascov._src.train.rounds import sampled_rows
 from kerascov._src.train.step import RateSchedule
 
 _LOOKED_AT = 5000
+_HARDEST_SHARE, _HARDEST_WEIGHT = 0.1, 3.0
 
 
 class Prepared(NamedTuple):
@@ -30,33 +32,43 @@ class Prepared(NamedTuple):
     train: Batch
     total: int  # training inputs, of which `train` may be only a part
     rows: TrainingRows
-    validation: Batch
+    validation: HeldOut
+    test: HeldOut | None
     class_weights: np.ndarray | None
     stated_weights: list[np.ndarray]  # of classes and of inputs, as far as the caller gave them
     learnt: tuple[np.ndarray, ...]  # for a classifier, (which of some training inputs it gets right, their labels)
 
 
-def prepared(
-    model: Any, train: Any, validation: Any, threat: ThreatModel, class_weight: Any, run: RunContext
-) -> Prepared:
+def prepared(repair: Repair, train: Any, validation: Any, test: Any, class_weight: Any, run: RunContext) -> Prepared:
+    model, threat = repair.model, repair.first
     if validation is None:
         raise InputError(
             "harden needs validation_data=(x_val, y_val), apart from the training data, to judge rounds on."
         )
-    (x, y), (x_val, y_val) = data.unpack(train), data.unpack(validation)
+    x, y = data.unpack(train)
     weights = train[2] if isinstance(train, tuple) and len(train) == 3 else data.is_stream(x) or None
     problem = Problem(model, Source(model, x, y, threat.encoding, weights), None, threat)
     objective, mask = problem.objective, problem.mask
-    x_val = x_val if threat.encoding else in_order_for(problem.model, x, x_val)
+    _check_together(repair.threats, problem)
     # A mask may have a row for each input, which only rows that keep their places can be matched with.
     held, total = retraining.held("data", problem.source, run.seed, mask is not None)
-    held_out = problem.read(x_val, in_order_of(y, y_val))
-    judged = retraining.held("validation_data", held_out, run.seed, mask is not None)[0]
-    if mask is not None:
-        for source in (problem.source, held_out):
-            source.check_joinable("mask=")
-        mask = mask[mask_rows(len(mask), held.size, judged.size)[0]]
-    held, judged = problem.checked(held).renumbered(), problem.checked(judged, held.size).renumbered()
+    parts = {}
+    for name, part in (("validation_data", validation), ("test_data", test))[: 1 if test is None else 2]:
+        own_x, own_y = data.unpack(part)
+        source = problem.read(
+            own_x if threat.encoding else in_order_for(problem.model, x, own_x), in_order_of(y, own_y)
+        )
+        parts[name] = retraining.held(name, source, run.seed, mask is not None)[0]
+        for one in () if mask is None else (problem.source, source):
+            one.check_joinable("mask=")
+    sizes = [held.size, *(one.size for one in parts.values())]
+    mask = None if mask is None else mask[mask_rows(len(mask), *sizes)[0]]
+    held = problem.checked(held).renumbered()
+    held_out: list[Any] = [
+        HeldOut(problem.checked(one, sum(sizes[: at + 1])).renumbered(), one.y) for at, one in enumerate(parts.values())
+    ]
+    for other in list(repair.threats.values())[1:]:
+        problem.under(other).checked(held)
     by_class = None if class_weight is None else balance.stated_weights(class_weight, held.y, problem.classes)
     stated = [one for one in (by_class, held.weights) if one is not None]
     learnt: tuple[np.ndarray, ...] = ()
@@ -67,6 +79,10 @@ def prepared(
         learnt = ~objective.failed(objective.decision(logits), some.y), some.y
         if not stated:
             by_class = balance.implied_weights(logits, some.y, np.bincount(held.y, minlength=problem.classes))
+    if repair.weak and class_weight is None:
+        by_class = balance.raised_weights(by_class, repair.weak, np.bincount(held.y, minlength=problem.classes))
+    if repair.has_weak_part and held.size == total:
+        held = held._replace(weights=_hardest_weigh_more(problem, held, run))
     weights = retraining.row_weights(held.y, held.weights, by_class)
     if weights is not None and not weights.any():
         raise InputError("Every training input has the weight 0. Check class_weight and the sample weights.")
@@ -74,7 +90,29 @@ def prepared(
         retraining.Stream(problem.source, total, objective, by_class, weights, run.seed) if held.size < total else None
     )
     rows = TrainingRows(held.x, held.y, weights, mask, rest)
-    return Prepared(problem, held, total, rows, judged, by_class, stated, learnt)
+    return Prepared(problem, held, total, rows, held_out[0], [*held_out, None][1], by_class, stated, learnt)
+
+
+def _check_together(threats: dict[str, ThreatModel], problem: Problem) -> None:
+    for name, threat in threats.items() if len(threats) > 1 else ():
+        if threat.encoding or mask_by_input(threat, problem.shape) is not None:
+            raise InputError(
+                f"The threat {name!r} reads the inputs in its own way, so it cannot share a run with others. Harden "
+                "against it alone, and then harden the result against the rest."
+            )
+
+
+def _hardest_weigh_more(problem: Problem, train: Batch, run: RunContext) -> np.ndarray:
+    """A weak slice holds more than its share of the highest losses (Liu et al., "Just Train Twice")."""
+    losses = np.concatenate(
+        [
+            keras.ops.convert_to_numpy(problem.objective.loss(problem.usual_outputs(one.x), one.y))
+            for one in train.split()
+        ]
+    )
+    run.spend(Cost(train.size))
+    hardest = np.where(losses > np.quantile(losses, 1 - _HARDEST_SHARE), _HARDEST_WEIGHT, 1.0)
+    return hardest if train.weights is None else hardest * train.weights
 
 
 _RATES, _FALL = 5, 5.0
@@ -111,15 +149,17 @@ def frozen(layers: list[Any]) -> Iterator[None]:
             weight.trainable = flag
 
 
-def safe_fine_tuning(problem: Problem, given: Prepared, updates: float, batch_size: int, run: RunContext) -> FineTuning:
-    """The highest rate that leaves clean accuracy on the validation data as it was. The model's weights return.
+def safe_fine_tuning(
+    problem: Problem, given: Prepared, usual: float, updates: float, batch_size: int, run: RunContext
+) -> tuple[FineTuning, float]:
+    """(the highest rate up to the `usual` that keeps clean accuracy, the seconds of an update). The weights return.
 
     A run of more `updates` has more time to win back what a high rate costs at first, so its trial is longer too.
     """
     length = int(np.clip(_SHARE_OF_UPDATES * updates, *_UPDATES))
     batches = RoundDataset(given.rows, length, batch_size, "append", run.seed)
-    rows = np.random.default_rng(run.seed).permutation(given.validation.size)[:_JUDGED_INPUTS]
-    judged = given.validation.take(rows)
+    rows = np.random.default_rng(run.seed).permutation(given.validation.rows.size)[:_JUDGED_INPUTS]
+    judged = given.validation.rows.take(rows)
     weights = np.ones(len(rows)) if given.class_weights is None else given.class_weights[judged.y] + 1e-12
     network, threat, norms = problem.model, check_threat(problem.threat), batch_norms(problem.model)
     start, shares = network.get_weights(), weights / weights.sum()
@@ -130,31 +170,34 @@ def safe_fine_tuning(problem: Problem, given: Prepared, updates: float, batch_si
         fails, finite = problem.objective.verdict(problem.objective.decision(logits), judged.y)
         return 1.0 * (finite & ~fails)
 
-    before, trainer = right(), None
+    before, trainer, pace = right(), None, 0.0
     with contextlib.ExitStack() as stack:
         for rung in range(_RATES):
-            choice = FineTuning(threat.training_rate / _FALL**rung, bool(norms) and rung >= _LIVE_RATES)
+            choice = FineTuning(usual / _FALL**rung, bool(norms) and rung >= _LIVE_RATES)
             if rung == _RATES - 1 or run.cost.seconds >= _SHARE_OF_TIME * run.limit:
                 break
             if norms and rung == _LIVE_RATES:
                 stack.enter_context(frozen(norms))
                 trainer = None
-            trainer = trainer or Retrainer(problem.spec, threat, batches, 1, keras.optimizers.Adam(), run.seed)
+            trainer = trainer or Retrainer(problem.spec, [threat], batches, 1, keras.optimizers.Adam(), run.seed)
             try:
-                _train(trainer, RateSchedule(choice.learning_rate), run)
+                pace = _train(trainer, RateSchedule(choice.learning_rate), run)
                 lost = shares * (before - right())
             finally:
                 network.set_weights(start)
             if lost.sum() <= _TOLERATED + np.linalg.norm(lost):  # the norm is the sum's standard error
                 break
-    return choice
+    return choice, pace
 
 
-def _train(trainer: Retrainer, schedule: RateSchedule, run: RunContext) -> None:
-    schedule.updates = len(trainer.batches)
+def _train(trainer: Retrainer, schedule: RateSchedule, run: RunContext) -> float:
+    """Gives the seconds of an update."""
+    schedule.updates, ends = len(trainer.batches), []
     for variable in trainer.optimizer.variables:
         variable.assign(np.zeros(variable.shape))
     for step in range(schedule.updates):
         trainer.optimizer.learning_rate = float(schedule(step))
         keras.Model.train_on_batch(trainer, *trainer.batches[step])
         run.spend(trainer.update_cost)
+        ends.append(run.seconds)
+    return float(np.median(np.diff(ends)))

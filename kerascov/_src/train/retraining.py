@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import tree
 
+from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.core.context import Cost
 from kerascov._src.core.errors import InputError, warn
@@ -18,10 +19,10 @@ from kerascov._src.problem.checks import as_tensors
 from kerascov._src.problem.data import Batch
 from kerascov._src.problem.objective import Objective
 from kerascov._src.problem.source import Source
-from kerascov._src.problem.threats.base import ContinuousThreat
+from kerascov._src.problem.threats.base import ContinuousThreat, Region, ThreatModel
 from kerascov._src.train.adversarial import AdversarialTraining
 from kerascov._src.train.balance import ClassLift
-from kerascov._src.train.inner import InnerAttack, annotated
+from kerascov._src.train.inner import SHARES, InnerAttack, annotated, unannotated
 
 #: Input values. As float32 they are a gigabyte.
 MOST_VALUES = 250_000_000
@@ -143,6 +144,7 @@ class RoundDataset(keras.utils.PyDataset):
         self.retraining, self.attacked, self.numbered = retraining, retraining == "adversarial", False
         self.case_rows = max(1, round(_CASE_SHARE * batch_size)) if self.attacked else 0
         self.cases = data.take(self.train, slice(0))
+        self.shares = [1.0]  # of each threat's budget, to train at
         self.start_round(0)
 
     def start_round(self, number: int, cases: Any = None) -> None:
@@ -174,16 +176,22 @@ class RoundDataset(keras.utils.PyDataset):
         x, y = tree.lists_to_tuples(data.concatenate(parts))
         x = tree.map_structure(lambda a: as_tensors(a) if a.dtype == object else a, x)  # `fit` takes no objects
         free = None if self._mask is None else self._mask[np.minimum(rows, train - 1)]  # cases are not attacked
-        return annotated(x, rows.astype(np.int32) if self.numbered else None, free), y
+        shares = np.tile(np.array(self.shares, "float32"), (len(rows), 1)) if self.attacked else None
+        return annotated(x, rows.astype(np.int32) if self.numbered else None, free, shares), y
+
+
+_UPDATE_PASSES = 2.5  # what the weights' own gradients take, in forward passes
+_USED = 0.9  # of a round's time; its cases need some too
+_STEPS_AMONG_SEVERAL = 2  # at equal cost, the best number from a random start
 
 
 class Retrainer(AdversarialTraining):
-    """Trains on a `RoundDataset` for so many rounds. It attacks all but the cases at the end of each batch."""
+    """Trains on a `RoundDataset` for so many rounds. The threats share the rows of each batch, all but its cases."""
 
     def __init__(
         self,
         model: Any,
-        threat: Any,
+        threats: Sequence[ThreatModel],
         batches: RoundDataset,
         rounds: int,
         optimizer: Any,
@@ -191,30 +199,47 @@ class Retrainer(AdversarialTraining):
         rate: float | None = None,
         lift: ClassLift | None = None,
     ) -> None:
-        super().__init__(model, threat, "certified" if batches.retraining == "certified" else "pgd", seed=seed)
+        super().__init__(model, threats[0], "certified" if batches.retraining == "certified" else "pgd", seed=seed)
         self.batches, self._lift, inputs = batches, lift, batches.inputs
-        self._schedule.peak, self._clean_rows = rate or threat.training_rate, slice(batches.size)
-        self.compile(optimizer or (keras.optimizers.Adam() if batches.retraining == "append" else None))
+        self._schedule.peak = rate or max(one.training_rate for one in threats)
+        self._clean_rows = slice(batches.size)
+        in_python = backend.NAME == "tensorflow" and any(one.calls_python for one in threats)
+        optimizer = optimizer or (keras.optimizers.Adam() if batches.retraining == "append" and not rate else None)
+        self.compile(optimizer, jit_compile=False if in_python else "auto")
         self.optimizer.build(self.trainable_variables)
         self._bind(batches, None)
         self.doubts = self._doubts()
-        visits = 0 if batches.stream else rounds * len(batches) * batches.size / inputs
-        batches.numbered = batches.attacked and self._remember(inputs, visits)
+        visits = 0 if batches.stream else rounds * len(batches) * batches.size / inputs / len(threats)
+        batches.numbered, batches.shares = batches.attacked and self._remember(inputs, visits), [1.0] * len(threats)
+        ends = np.linspace(0, batches.size, len(threats) + 1).round().astype(int).tolist()
+        self._parts = tuple(
+            _Part(self._problem.region(threat.for_training()), start, stop, self._steps_under(threat, len(threats)))
+            for threat, (start, stop) in zip(threats, itertools.pairwise(ends), strict=True)
+        )
+
+    def _steps_under(self, threat: ThreatModel, among: int) -> int:
+        if threat is self.threat and self._perturbations:
+            return self._perturbations.steps
+        if isinstance(threat, ContinuousThreat):
+            return self.steps if among == 1 else _STEPS_AMONG_SEVERAL
+        return threat.training_draws
 
     @property
     def attack_steps(self) -> int:
-        return self._perturbations.steps if self._perturbations else self.steps
+        return self._parts[0].steps
 
     @property
     def update_cost(self) -> Cost:
-        batches = self.batches
-        rows, steps = batches.size + batches.case_rows, batches.size * self.attack_steps * batches.attacked
+        rows = self.batches.size + self.batches.case_rows
         if self.method == "certified":
             return Cost(3 * rows, 2 * rows)
-        if isinstance(self.threat, ContinuousThreat):
-            starts = batches.size * batches.attacked * self.threat.training_starts * (self.threat.training_starts > 1)
-            return Cost(2 * rows + steps + starts, rows + steps)
-        return Cost(2 * rows + steps * (self.steps > 1), rows)
+        return sum((part.cost for part in self._parts if self.batches.attacked), Cost(2 * rows, rows))
+
+    def updates_within(self, seconds: float, pace: float) -> int:
+        """`pace` is the time of an update with no attack and no cases."""
+        rows = self.batches.size
+        longer = (self.update_cost.passes + _UPDATE_PASSES * rows) / ((3 + _UPDATE_PASSES) * rows)
+        return max(1, int(_USED * seconds / (pace * longer)))
 
     def training_state(self) -> tuple[list[Any], list[Any]]:
         """(the model's variables, the remembered perturbations and the classes' lifts; the optimizer's variables)."""
@@ -232,9 +257,33 @@ class Retrainer(AdversarialTraining):
     def _count_classes(self, classes: int) -> None:
         """harden judges each class itself."""
 
-    def _perturb(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
-        if not self.batches.case_rows:
+    def _trained_on(self, inner: InnerAttack, given: Any, ramped: Tensor, confined: Callable[[Any], Any]) -> Tensor:
+        if not self.batches.attacked:
             return inner.x0
-        part = slice(-self.batches.case_rows)
-        fresh = super()._perturb(inner.rows(part), None if rows is None else rows[part])
-        return keras.ops.concatenate([fresh, inner.x0[-self.batches.case_rows :]])
+        made, numbers = [], unannotated(given)[1]
+        for at, part in enumerate(self._parts):
+            share, rows = self.overshoot * keras.ops.minimum(ramped, given[SHARES][0, at]), slice(part.start, part.stop)
+            own = inner.within(confined(part.region) if at else inner.region, share).rows(rows)
+            if not at and numbers is not None:
+                made.append(self._perturb(own, numbers[rows]))
+            else:
+                made.append(own.partly_clean(own.worst(part.steps, min(2 / part.steps, 1.25))))
+        return keras.ops.concatenate([*made, inner.x0[-self.batches.case_rows :]])
+
+
+@dataclass(frozen=True, eq=False)
+class _Part:
+    """One threat's rows of each batch."""
+
+    region: Region
+    start: int
+    stop: int
+    steps: int
+
+    @property
+    def cost(self) -> Cost:
+        threat, rows = self.region.threat, self.stop - self.start
+        if isinstance(threat, ContinuousThreat):
+            starts = threat.training_starts if threat.training_starts > 1 else 0
+            return Cost(rows * (self.steps + starts), rows * self.steps)
+        return Cost(rows * self.steps if self.steps > 1 else 0)

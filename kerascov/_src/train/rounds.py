@@ -1,9 +1,9 @@
-"""The rounds of `harden`: their figures, which was best, when to stop, and what to advise afterwards."""
+"""The rounds of `harden`: their figures, their budgets, which was best, and when to stop."""
 
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import keras
@@ -12,20 +12,19 @@ from keras import tree
 from scipy import special
 
 from kerascov._src.core.context import Advance, Cost, RunContext
-from kerascov._src.core.errors import NotFinite, Remedy
-from kerascov._src.core.statistics import class_means, gmean, in_turns
+from kerascov._src.core.errors import NotFinite
+from kerascov._src.core.statistics import class_means, gmean
 from kerascov._src.measure.coverage.tracker import measure
 from kerascov._src.problem import data
 from kerascov._src.problem.data import Batch
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import FiniteThreat, ThreatModel, check_threat
-from kerascov._src.search.evaluation.cascade import Attacks
-from kerascov._src.search.evaluation.evaluate import Evaluation, class_metrics, evaluated, fol_after_attack
+from kerascov._src.search.evaluation.evaluate import Evaluation, class_metrics, fol_after_attack
 from kerascov._src.search.evaluation.sweep import Sweep, seen_kinds, swept
-from kerascov._src.train.balance import fallen_classes
 from kerascov._src.train.cases import failing_cases, robot_attacks
 from kerascov._src.train.history import Round
-from kerascov._src.train.monitors import is_one_answer
+from kerascov._src.train.judging import Judge, Standing
+from kerascov._src.train.trade import Terms, Trade
 
 _REFERENCE_INPUTS = 1000
 _STATIC_SEEDS = 1000
@@ -37,7 +36,7 @@ _LEAST_SWEPT, _MOST_SWEPT, _SWEEPS_SHARE = 20, 500, 0.2
 @dataclass(frozen=True, eq=False)
 class RoundFigures:
     shown: dict[str, Any]  # fields of a `Round`
-    collapsed: bool
+    trade: Trade
     warnings: list[str]
     cost: Cost
 
@@ -57,7 +56,7 @@ def overlap(train: Any, validation: Any) -> int:
     return int(shared.sum()) if special.bdtrc(shared.sum() - 1, len(shared), repeating) < 0.001 else 0
 
 
-def inputs_to_sweep(threat: ThreatModel, run: RunContext, max_passes: float) -> int:
+def inputs_to_sweep(threat: ThreatModel | None, run: RunContext, max_passes: float) -> int:
     """As many as let the two sweeps fit their share of the budget, at the speed of the run so far."""
     if not (isinstance(threat, FiniteThreat) and threat.averaged):
         return 0
@@ -66,20 +65,13 @@ def inputs_to_sweep(threat: ThreatModel, run: RunContext, max_passes: float) -> 
     return count if count >= _LEAST_SWEPT else 0
 
 
-def seen_and_unseen(problem: Problem, validation: Batch, count: int, run: RunContext) -> Sweep | None:
+def seen_and_unseen(problem: Problem, seen: Any, validation: Batch, count: int, run: RunContext) -> Sweep | None:
     """A repair that is scored only on the kinds that it trained on flatters itself."""
     if not count or run.stop_reason == "interrupted":
         return None
-    seen: Any = problem.threat
     some = validation.take(np.sort(np.random.default_rng(run.seed).permutation(validation.size)[:count]))
     wider = Problem(problem.spec, some.x, some.y, seen.including_unseen())
     return run.absorb(swept(wider, map(wider.checked, wider.source.shuffled()), RunContext(), seen_kinds(seen, seen)))
-
-
-def sampled_rows(groups: np.ndarray, most: int, seed: int) -> np.ndarray:
-    """At most so many random rows, in order, with as many of each group as can be."""
-    order = np.random.default_rng(seed).permutation(len(groups))
-    return np.sort(order[in_turns(groups[order])][:most])
 
 
 def inputs_to_attack(examples_per_round: int) -> int:
@@ -87,56 +79,54 @@ def inputs_to_attack(examples_per_round: int) -> int:
 
 
 class RoundEvaluator:
-    """Scores the problem's model, as it is now, on the validation data, of which it attacks `most`.
+    """Scores the model, as it is now, against what it was when this was made.
 
     Attributes:
-        right: Which validation inputs the model got right at the start, when the static examples were made too.
+        given: The figures of that time, when the static examples were made too.
     """
 
-    def __init__(
-        self,
-        problem: Problem,
-        train: Any,
-        validation: Batch,
-        attacks: Attacks,
-        most: int,
-        max_class_drop: float,
-        run: RunContext,
-        certify: bool = False,
-    ) -> None:
-        self._problem, self._validation, self._attacks, self._run = problem, validation, attacks, run
-        self._max_class_drop, self._method = max_class_drop, "ibp" if certify else None
+    def __init__(self, judge: Judge, terms: Terms, rounds: int, train: Any, run: RunContext) -> None:
+        self._judge, self._terms, self._rounds, self._run = judge, terms, rounds, run
+        self._problem, self._sample = next(iter(judge.samples.values()))
         rows = np.random.default_rng(run.seed).permutation(data.count(train))[:_REFERENCE_INPUTS]
         self._reference = data.take(train, rows)
-        rows = sampled_rows(problem.objective.groups(validation.y), most, run.seed)
-        self._sample = validation.take(rows).renumbered()
-        attacking = robot_attacks(check_threat(problem.threat))
-        self._static = failing_cases(attacking, problem, self._sample.take(slice(_STATIC_SEEDS)), run.seed, run)
-        self.right = problem.is_right(validation)
-        run.spend(Cost(validation.size))
+        attacking, seeds = robot_attacks(check_threat(self._problem.threat)), self._sample.take(slice(_STATIC_SEEDS))
+        self._static = failing_cases(attacking, self._problem, seeds, run.seed, run)
+        started = run.cost
+        self.baseline = judge()
+        self.given = self._figures(self.baseline, Trade(), started)
 
     def __call__(self) -> RoundFigures:
-        problem, sample, old, every = self._problem, self._sample, self._static, self._validation
+        started = self._run.cost
+        now = self._judge()
+        return self._figures(now, self._terms.weigh(self._judge, self.baseline, now, self._rounds), started)
+
+    def _figures(self, now: Standing, trade: Trade, started: Cost) -> RoundFigures:
+        problem, old, labels = self._problem, self._static, self._judge.every.y
         objective, own = problem.objective, RunContext(None, self._run.seed, partial=False)
-        result = evaluated(problem, sample.split(), own, self._attacks, self._method, metrics=not problem.classes)
         try:
-            fol = fol_after_attack(problem, sample, own)
+            fol = fol_after_attack(problem, self._sample, own)
         except NotFinite:  # a gradient may be infinite behind finite outputs, and the evaluation has said so
             fol = np.full(1, np.nan)
         covered, static = self._coverage(own), math.nan
         if len(old.y):
             static = float(np.mean(~objective.failed(objective.decision(problem.predict_logits(old.x)), old.y)))
-        outputs = problem.usual_outputs(every.x)
-        right = ~objective.failed(outputs, every.y)
-        own.spend(Cost(len(old.y) + every.size))
-        self._run.spend(cost := own.cost)
-        shown = {"static_accuracy": static, "coverage": covered, "fol": fol, "attacked": sample.size}
-        shown |= _accuracies(result, right, every.y)
-        if result.certified is not None:
-            shown |= _certified(result, every.y)
-        if problem.classes:
-            shown["fallen_classes"] = fallen_classes(self.right, right, every.y, self._max_class_drop)
-        return RoundFigures(shown, is_one_answer(problem.objective.predicted(outputs), every.y), result.warnings, cost)
+        self._run.spend(own.cost + Cost(len(old.y)))
+        shown: dict[str, Any] = {
+            "static_accuracy": static,
+            "coverage": covered,
+            "fol": fol,
+            "attacked": self._sample.size,
+        }
+        shown |= _accuracies(now.first, now.clean[""].held, labels)
+        if now.first.certified is not None:
+            shown |= _certified(now.first, labels)
+        shown["under"] = {
+            name: float(np.average(one.held, weights=self._judge.weights(name))) for name, one in now.answers.items()
+        }
+        shown["under"][next(iter(self._judge.samples))] = shown["robust_accuracy"]
+        spent = (after - before for after, before in zip(astuple(self._run.cost), astuple(started), strict=True))
+        return RoundFigures(shown, trade, now.warnings, Cost(*spent))
 
     def _coverage(self, run: RunContext) -> dict[str, float]:
         try:
@@ -182,7 +172,7 @@ def _accuracies(result: Evaluation, right: np.ndarray, labels: np.ndarray) -> di
     }
 
 
-_NEARLY = 0.98
+_CLIMBING_SHARE = 0.75  # of the rounds, within which a budget can be reached
 
 
 @dataclass(eq=False)
@@ -191,76 +181,82 @@ class RoundLog:
 
     run: RunContext
     target: float
-    max_clean_drop: float
-    max_class_drop: float
+    terms: Terms
     rounds: int
     max_passes: float
     update_cost: Cost
-    averaged: bool = False  # the threat's; its worst case may stay at 0 while the model improves
-    better: int = 1  # the direction in which a task's first metric improves, which settles ties
+    judging: Cost
+    halvings: dict[str, int]  # of each threat whose budget is raised from round to round
     history: list[Round] = field(default_factory=list)
     best_round: int = 0
     best_weights: list[np.ndarray] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     cut: str | None = None
     closing: Cost = field(default_factory=Cost)  # of the work after the last round
-    _judging: Cost = field(default_factory=Cost)
-    _collapsed: bool = False
+    _trades: list[Trade] = field(default_factory=list)
 
-    def add(self, figures: RoundFigures, weights: list[np.ndarray], generated: int = 0, selected: int = 0) -> Round:
-        shown: dict[str, Any] = figures.shown | {"generated": generated, "selected": selected}
-        admissible = not (
-            figures.collapsed or self._lost_too_much(shown["clean_accuracy"]) or shown.get("fallen_classes")
-        )
-        done = Round(len(self.history), **shown, admissible=admissible, cost=self.run.cost)
-        if not self.history or (admissible and self._beats_best(done)):
+    def add(self, figures: RoundFigures, weights: list[np.ndarray], **more: Any) -> None:
+        trade = figures.trade
+        own: dict[str, Any] = {"generated": 0, "selected": 0, "cost": self.run.cost} | more
+        own |= {name: getattr(trade, name) for name in ("gain", "loss", "admissible", "objection")}
+        done = Round(len(self.history), **figures.shown, **own, fallen_classes=list(trade.fallen_classes))
+        if not self.history or (not done.objection and self._beats_best(done)):
             self.best_round, self.best_weights, self.warnings = done.round, weights, figures.warnings
         self.history.append(done)
-        self._judging, self._collapsed = figures.cost, figures.collapsed
-        return done
+        self._trades.append(trade)
+        self.judging = figures.cost
 
     @property
     def best(self) -> Round:
         return self.history[self.best_round]
 
+    def next_shares(self) -> dict[str, float]:
+        """Of the budgets: just above the breaking point at first, and then more or less as the last loss allows."""
+        first, last, shares = self.history[0], self.history[-1], {}
+        for name, halvings in self.halvings.items():
+            stride = max(1, halvings / math.ceil(_CLIMBING_SHARE * self.rounds))
+            allowed = self.terms.allowed(last.under.get(name, 0) - first.under.get(name, 0))
+            level = -math.log2(last.shares.get(name, 1)) if last.round else halvings
+            if not last.admissible or last.loss > allowed:
+                level += stride / 2
+            elif last.loss <= allowed * 2 / 3:
+                level -= stride
+            shares[name] = 0.5 ** min(max(level, 0), halvings)
+        return shares
+
     def stop_reason(self) -> str | None:
         last = self.history[-1]
         if self.best.robust_accuracy >= self.target:
             return "target"
-        if not last.admissible and last.round:
-            if self._lost_too_much(last.clean_accuracy):
-                return "clean_accuracy"
-            if self._collapsed or not last.fallen_classes:  # a fallen class is being lifted, so the run goes on
-                return "collapse"
+        lost = [one.clean_loss > self.terms.max_clean_drop + 1e-9 for one in self._trades[-2:]]
+        collapsed = bool(self._trades) and self._trades[-1].collapsed
+        # One such round may be mended by a smaller budget, or by the falling rate.
+        if lost and lost[-1] and (collapsed or lost == [True, True] or last.round >= self.rounds):
+            return "clean_accuracy"
+        if collapsed:
+            return "collapse"
         return self.cut or ("rounds" if last.round >= self.rounds else self.out_of_budget())
+
+    def in_time(self, seconds: float) -> str:
+        """In words, and no more than the time limit leaves."""
+        seconds = min(seconds, self.run.limit - self.run.seconds)
+        return f"{max(seconds, 1):.0f} s" if seconds < 100 else f"{seconds / 60:,.0f} minutes"
 
     def out_of_budget(self) -> str | None:
         """Leaves room to judge the round."""
-        needed = self.run.cost + self._judging + self.update_cost + self.closing
+        needed = self.run.cost + self.judging + self.update_cost + self.closing
         if needed.seconds >= self.run.limit:
             return "time_limit"
         return "max_passes" if needed.passes >= self.max_passes else None
 
     def _beats_best(self, done: Round) -> bool:
-        by_class = self.best.robust_gmean is not None  # not for a task, nor in a checkpoint of version 1
+        best = self.best
+        if best.round and not best.under:  # it is from a checkpoint that has no gains
+            return done.robust_accuracy >= best.robust_accuracy
+        return self.terms.merit(done.gain, done.loss) >= self.terms.merit(best.gain, best.loss)
 
-        def merit(one: Round) -> list[float]:
-            held = one.robust_accuracy if one.certified_accuracy is None else one.certified_accuracy
-            lead = one.robust_gmean if by_class else held
-            own = [self.better * attacked for _, attacked in one.metrics.values()][: bool(self.best.metrics)]
-            return np.nan_to_num(
-                np.array([lead, *([one.static_accuracy] if self.averaged else []), *own]), nan=-1e300
-            ).tolist()
 
-        def overall(one: Round) -> float:
-            return one.clean_accuracy + one.robust_accuracy
-
-        # One input of a rare class moves the mean as much as many of the others, so a near tie goes by them all.
-        nearly = by_class and merit(done)[0] >= _NEARLY * merit(self.best)[0] and done.certified_accuracy is None
-        return merit(done) > merit(self.best) or (nearly and overall(done) > overall(self.best))
-
-    def _lost_too_much(self, clean: float) -> bool:
-        return bool(self.history) and self.history[0].clean_accuracy - clean > self.max_clean_drop + 1e-9
+_TIMED_STEPS = 10
 
 
 class RoundsAsEpochs(keras.callbacks.Callback):
@@ -271,6 +267,7 @@ class RoundsAsEpochs(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self._one_round, self._log, self._advance, self._round = one_round, log, advance, contextlib.ExitStack()
+        self._ends: list[float] = []
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._round.enter_context(self._one_round(epoch))
@@ -278,8 +275,18 @@ class RoundsAsEpochs(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._log.run.spend(self._log.update_cost)
         self._advance(1)
+        if len(self._ends) < (timed := min(_TIMED_STEPS, self.params["steps"])):
+            self._ends.append(self._log.run.seconds)
+            if len(self._ends) == timed > 1:  # the first step is traced, so only the gaps between their ends count
+                self._estimate(float(np.median(np.diff(self._ends))))
         if batch + 1 < self.params["steps"] and (reason := self._log.out_of_budget()):
             self._log.cut, self.model.stop_training = reason, True
+
+    def _estimate(self, step: float) -> None:
+        log, updates = self._log, self.params["steps"]
+        rounds = log.rounds + 1 - len(log.history)
+        seconds = rounds * (updates * step + log.judging.seconds) + log.closing.seconds
+        log.run.say(f"{rounds} × {updates:,} updates will take about {log.in_time(seconds)}.")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         trainer = self.model  # on JAX, this also brings the weights back from the training loop
@@ -294,78 +301,3 @@ class RoundsAsEpochs(keras.callbacks.Callback):
                 logs[f"val_clean_{name}"], logs[f"val_robust_{name}"] = metrics.get(name, (math.nan, math.nan))
         if self._log.stop_reason():
             trainer.stop_training = True
-
-
-_DIVERGED = (
-    "Training diverged: the model gave NaN or infinity. The best round before that is returned. Lower the "
-    "optimizer's learning rate."
-)
-
-
-def overlap_warnings(shared: int, inputs: int) -> list[str]:
-    text = f"{shared} of the {inputs} validation inputs are in the training data too, so the figures are too high."
-    return [f"{text} Keep the two apart."] if shared else []
-
-
-def advice_after(log: RoundLog, stop_reason: str, own_optimizer: bool) -> list[str]:
-    if stop_reason == "diverged":
-        return [_DIVERGED]
-    static_only = [] if log.averaged else _static_only(log.history)
-    return [*(static_only or _gave_up(log, stop_reason, own_optimizer)), *_weaker_outputs(log)]
-
-
-def _gave_up(log: RoundLog, stop_reason: str, own_optimizer: bool) -> list[str]:
-    first, last = log.history[0], log.history[-1]
-    kept = f"Round {log.best_round} is returned." if log.best_round else "The model is returned as it was."
-    milder = "Leave out optimizer=, so that a trial finds a safe learning rate. Or try" if own_optimizer else "Try"
-    milder += " a milder threat"
-    if stop_reason == "clean_accuracy":
-        cause = f"Clean accuracy fell from {first.clean_accuracy:.1%} to {last.clean_accuracy:.1%}"
-        remedy = f"{milder} or more data. To accept the loss, raise {Remedy('max_clean_drop', '--max-clean-drop')}."
-    elif stop_reason == "collapse":
-        cause, remedy = "The model gave one answer to every input", f"{milder} or more updates."
-    elif last.fallen_classes:
-        fallen = last.fallen_classes[0]
-        cause = f"Class {fallen} lost more than {log.max_class_drop:.0%} of its clean accuracy"
-        if fallen in first.per_class and fallen in last.per_class:
-            cause = (
-                f"Class {fallen} fell from {first.per_class[fallen][0]:.0%} to {last.per_class[fallen][0]:.0%} clean"
-            )
-        weight, limit = (
-            Remedy("a larger class_weight for it", "--balanced"),
-            Remedy("max_class_drop", "--max-class-drop"),
-        )
-        remedy = f"{milder} or {weight}. To accept the loss, raise {limit}."
-    elif last.round and not log.best_round and stop_reason == "rounds" and first.robust_accuracy < first.clean_accuracy:
-        measure = "The classes' robust accuracy" if first.per_class else "Robust accuracy"
-        cause = f"{measure} was no better than at the start"
-        remedy = f"{milder}, more updates, or more layers that are not frozen."
-    else:
-        return []
-    return [f"{cause} in round {last.round}. {kept} {remedy}"]
-
-
-def _weaker_outputs(log: RoundLog) -> list[str]:
-    """A rare label, or a small class of a mask, can be given up as a rare class can."""
-    first, best = log.history[0].per_output, log.best.per_output
-    falls = {i: first[i][0] - best[i][0] for i in best if first[i][0] - best[i][0] > log.max_class_drop}
-    if log.better < 0 or not falls:
-        return []
-    worst = max(falls, key=falls.__getitem__)
-    return [
-        f"The clean {next(iter(log.best.metrics))} of output {worst} fell from {first[worst][0]:.2f} to "
-        f"{best[worst][0]:.2f}. If that matters, give the inputs that have it larger sample weights, or try a milder "
-        "threat."
-    ]
-
-
-def _static_only(history: list[Round]) -> list[str]:
-    first, last = history[0], history[-1]
-    static, robust = last.static_accuracy - first.static_accuracy, last.robust_accuracy - first.robust_accuracy
-    if static >= 0.1 and robust < 0.02 and last.static_accuracy > last.robust_accuracy and last.admissible:
-        return [
-            f"Static accuracy rose to {last.static_accuracy:.1%}, but robust accuracy is {last.robust_accuracy:.1%}, "
-            f"from {first.robust_accuracy:.1%}: the model has learnt the old examples, and a fresh attack still breaks "
-            "it. Use retraining='adversarial', with more updates if you already do."
-        ]
-    return []

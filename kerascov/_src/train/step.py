@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -151,7 +152,7 @@ class AdversarialStep(Trainer, keras.Model):
 
     def _attacked(self, batch: Any, training: bool) -> Any:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        (x, numbers, free), problem, labels = unannotated(x), self._problem, self._labels(y)
+        given, (x, _, free), problem, labels = x, unannotated(x), self._problem, self._labels(y)
         x0, other_inputs = problem.split(x)
         x0 = ops.cast(x0, "float32")
         first, share = backend.native.place_in_batch(ops.shape(x0)[0])
@@ -160,18 +161,17 @@ class AdversarialStep(Trainer, keras.Model):
         with backend.fast_kernels():
             clean = problem.logits(x0, other_inputs)
         real = problem.real_features(x0, other_inputs) if problem.padding else None
-        region = self._region.only(free).only(real).only(ops.not_equal(x0, GAP) if problem.inputs.has_gaps else None)
+        filled = ops.not_equal(x0, GAP) if problem.inputs.has_gaps else None
+        region = self._region.only(free).only(real).only(filled)
         inner = InnerAttack(problem, region, x0, other_inputs, labels, clean, keys)
         ramped = ops.minimum(self._schedule.progress(self.optimizer.iterations) / max(self.warmup, 1e-9), 1.0)
         if self._program is not None:
             attacked, ramped = x0, _ramp(ramped)
             radius = region.radius * (self.overshoot * ramped if training else 1.0)
         elif training:
-            scale = self.overshoot * ramped
-            keys = random.fold(keys, self.optimizer.iterations)
-            region = dataclasses.replace(region, threat=self.threat.for_training()).scaled(scale)
-            inner = dataclasses.replace(inner, region=region, keys=keys)
-            attacked = self._perturb(inner, numbers)
+            region = dataclasses.replace(region, threat=self.threat.for_training())
+            inner = dataclasses.replace(inner, region=region, keys=random.fold(keys, self.optimizer.iterations))
+            attacked = self._trained_on(inner, given, ramped, lambda other: other.only(real).only(filled))
         else:
             attacked = inner.worst(_VALIDATION_STEPS, 2.5 / _VALIDATION_STEPS, _VALIDATION_STEPS)
         if not training or problem.padding:  # validation gives a figure, so its points keep to the threat's levels
@@ -190,6 +190,10 @@ class AdversarialStep(Trainer, keras.Model):
         if self._program is not None:
             inputs |= {"labels": labels, "radius": ops.convert_to_tensor(radius), "ramped": ramped}
         return keras.utils.pack_x_y_sample_weight(inputs, y, weights)
+
+    def _trained_on(self, inner: InnerAttack, given: Any, ramped: Tensor, confined: Callable[[Any], Any]) -> Tensor:
+        """`given` is the batch as it came. `confined` holds its padding and empty cells still in another region."""
+        return self._perturb(inner.within(inner.region, self.overshoot * ramped), unannotated(given)[1])
 
     def _perturb(self, inner: InnerAttack, rows: Tensor | None) -> Tensor:
         if self._perturbations is not None and (rows is not None or self._perturbations.known is not None):

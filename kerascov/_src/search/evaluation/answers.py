@@ -90,9 +90,14 @@ class Metrics:
     def attacked(self, state: CascadeState, outcome: Outcome) -> Answers:
         """Rows of which the worst is not known are NaN."""
         worst = self._problem.join(state.record.x, state.batch.other_inputs) if self.keras else None
-        rows = self.scorer.rows(outcome.before, outcome.after)
+        return self.of_outcome(outcome)._replace(outputs=self.outputs(worst))
+
+    def of_outcome(self, outcome: Outcome) -> Answers:
+        """Without what Keras metrics need."""
         by_part = outcome.by_part if self._problem.objective.metric else None
-        return Answers(outcome.robust, outcome.undecided, rows, self.outputs(worst), by_part)
+        return Answers(
+            outcome.robust, outcome.undecided, self.scorer.rows(outcome.before, outcome.after), None, by_part
+        )
 
     def estimates(self, found: Answers, given: Any, weights: np.ndarray) -> list[Estimate]:
         """All of the task's own, since each class is judged whatever was asked for."""

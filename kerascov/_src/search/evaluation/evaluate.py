@@ -372,10 +372,24 @@ def evaluated(
     method: str | None = None,
     checks: bool | None = None,
     room: int | None = None,
-    metrics: bool = True,
 ) -> Evaluation:
     """`evaluate` on checked batches. It keeps `room` failures, or else the worst case of every input."""
-    evaluator, prover = Evaluator(problem, run), Prover(problem, method) if method else None
+    evaluator = Evaluator(problem, run)
+    return summary(evaluator, *cascaded(evaluator, batches, attacks, method, checks, room))
+
+
+def cascaded(
+    evaluator: Evaluator,
+    batches: Iterable[data.Batch],
+    attacks: Attacks,
+    method: str | None = None,
+    checks: bool | None = None,
+    room: int | None = None,
+    metrics: bool = True,
+) -> tuple[Outcome, tuple[Any, ...], bool]:
+    """(each input's outcome, the examples, whether there were labels)."""
+    problem, run = evaluator.problem, evaluator.run
+    prover = Prover(problem, method) if method else None
     slopes = attacks == "quick" and checks is not False
     probes = attacks in (None, "standard") if checks is None else checks
     outcomes, examples = [], []
@@ -391,7 +405,7 @@ def evaluated(
                 examples.append(state.examples(slice(None)))
             else:
                 examples = _kept([*examples, state.examples(np.flatnonzero(state.record.broken))], room, problem)
-    return summary(evaluator, data.concatenate(outcomes), data.concatenate(examples), state.batch.labelled)
+    return data.concatenate(outcomes), data.concatenate(examples), state.batch.labelled
 
 
 def with_users_rows(result: Evaluation, source: Source) -> Evaluation:

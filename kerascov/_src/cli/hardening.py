@@ -1,0 +1,200 @@
+"""`kerascov harden`."""
+
+import contextlib
+import dataclasses
+import json
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import kerascov as kc
+from kerascov._src import cli
+from kerascov._src.cli import options, output
+from kerascov._src.core.errors import InputError
+from kerascov._src.core.storage import atomic
+
+_HELD_OUT = 1000
+_OF_THE_RECIPE = {"scale", "mean", "std", "fit", "resize", "upright", "bgr", "labels"}
+
+
+def _take_flags(context: typer.Context, audit: Path | None) -> Path | None:
+    """The flags that the audit was run with become the defaults. `Audit.load` says what is wrong with a bad file."""
+    groups = options.DataOptions, options.TaskOptions, options.ThreatOptions
+    known = {"eps", *(field.name for group in groups for field in dataclasses.fields(group))} - _OF_THE_RECIPE
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        stored = json.loads(audit.read_bytes()) if audit else {}
+        about, commands = stored["model"], stored["settings"].get("commands", {})
+        flags = {"output": about.get("output"), "threshold": ",".join(map(str, np.ravel(about.get("threshold") or [])))}
+        context.default_map = {name: value for name, value in flags.items() if value}
+        for word in shlex.split(" ".join([commands["harden"], *commands["threats"].values()])):
+            flag, _, value = word.partition("=")
+            if (name := flag.removeprefix("--").removeprefix("no-").replace("-", "_")) in known and flag[:2] == "--":
+                context.default_map[name] = value or not flag.startswith("--no-")
+    return audit
+
+
+def harden(
+    model: options.ModelFile,
+    data: options.DataPath,
+    reading: options.DataOptions,
+    judging: options.TaskOptions,
+    changing: options.ThreatOptions,
+    audit: Annotated[
+        Path | None,
+        typer.Option(
+            "--from", help="An audit's .json. All its findings are repaired.", callback=_take_flags, is_eager=True
+        ),
+    ] = None,
+    threat: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Without --from: linf, l2, corruptions, spatial, occlusion, table or text; may be repeated.",
+            show_default="table or text if the model takes those, else that of --norm",
+        ),
+    ] = None,
+    eps: options.Eps = None,
+    norm: options.Norm = "linf",
+    out: Annotated[Path, typer.Option(help="For the hardened copy."), output.Output(".keras")] = Path("hardened.keras"),
+    validation: Annotated[
+        Path | None, typer.Option(help="It chooses the round.", show_default="a tenth of DATA, 1,000 at most")
+    ] = None,
+    test: Annotated[
+        Path | None,
+        typer.Option(
+            help="For the comparison at the end.", show_default="the audited data, DATA's test part, or another tenth"
+        ),
+    ] = None,
+    target: Annotated[float | None, typer.Option(min=0, max=1, help="Stop at this robust accuracy.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Of generating, selecting and retraining.")] = 4,
+    updates: Annotated[int | None, typer.Option(min=1, help="Batches of 50 per round.")] = None,
+    clipped: Annotated[bool, typer.Option("--clipped", help="Select by the clipped FOL of RobOT's paper.")] = False,
+    max_clean_drop: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="The loss of clean accuracy that you accept.", show_default="half the gain"),
+    ] = None,
+    max_class_drop: Annotated[
+        float | None, typer.Option(min=0, max=1, help="What any class may lose of it.", show_default="0.1")
+    ] = None,
+    balanced: Annotated[bool, typer.Option("--balanced", help="Weigh all classes alike, however rare.")] = False,
+    certified: Annotated[bool, typer.Option("--certified", help="Train on bounds, for kerascov certify.")] = False,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="An .npz written each round, to resume from."), output.Output(".npz")
+    ] = None,
+    time_limit: options.TimeLimit = None,
+    seed: options.Seed = 0,
+) -> None:
+    """Retrain a copy of the model, to repair what an audit found. Of split DATA, only the training part is used."""
+    from kerascov._src.problem.checks import refuse_black_box
+    from kerascov._src.problem.recipe import declared, store
+    from kerascov._src.report.audit import declared_in, record_of, with_threats
+    from kerascov._src.train.repair import check_same_model
+
+    report = audit and kc.Audit.load(audit)
+    subject = cli.subject.open_model(model, reading, judging)
+    refuse_black_box(subject.judged, "harden", "weights")
+    commands = record_of(report).settings.commands if report else {}
+    if report:
+        check_same_model(report, subject.model)
+        subject = dataclasses.replace(subject, carried=declared_in(report).recipe or subject.carried)
+        names = list(commands.get("threats", ()))
+        if threat or (not names and (eps or changing.asked_for())):
+            raise InputError("--from brings the audit's threats. Leave out --threat and its flags, or --from.")
+    else:
+        names = changing.named(threat, eps) or list(changing.asked_for(eps)) or [subject.records.threat or norm]
+    changing.check_used(names, eps)
+    cli.threats.check_apply(names, subject)
+    second = (validation, cli.inputs.TEST_FIRST) if validation else (data, ("test",))
+    inputs = cli.inputs.open_inputs(
+        subject, data, cli.inputs.TRAIN_FIRST, reference=second, labelled=(True, True), as_frame="table" in names
+    )
+    given, tested = (inputs.reference, None) if validation else (None, inputs.reference)
+    if tested and (len(tested) == len(inputs.data) or tested.labels_at is None):  # it may be DATA's only part
+        tested = None
+    labels = None
+    if (
+        not test
+        and (audited := commands.get("data"))
+        and Path(audited).exists()
+        and report
+        and report.labels == "given"
+    ):
+        is_used = any(one and one.samefile(audited) for one in (data, validation))
+        test, labels = (None, None) if is_used else (Path(audited), commands.get("labels"))
+    if test:
+        flags = dataclasses.replace(reading, labels=labels and Path(labels))
+        as_trained = dataclasses.replace(subject, options=flags, carried=inputs.recipe)
+        tested = cli.inputs.open_inputs(as_trained, test, as_frame="table" in names).data
+    for path, part in ((data, inputs.data), (validation, given), (test, tested)):
+        if part is not None and part.labels_at is None:
+            raise InputError(f"{path} has no labels, which training needs. Give them with --labels.")
+    train, given, tested = _split(inputs, [given, tested], seed)
+    alone = dataclasses.replace(inputs, reference=None)
+    threats = {name: cli.threats.threat_named(name, alone, changing, eps) for name in names}
+    done = kc.harden(
+        subject.judged,
+        train.packed(),
+        given.packed(),
+        with_threats(report, threats) if report else threats,
+        target,
+        test_data=tested.packed(),
+        clipped=clipped,
+        rounds=rounds,
+        updates=updates,
+        max_clean_drop=max_clean_drop,
+        max_class_drop=max_class_drop,
+        class_names=inputs.class_names,
+        time_limit=time_limit or None,
+        checkpoint=checkpoint,
+        seed=seed,
+        class_weight="balanced" if balanced else None,
+        retraining="certified" if certified else "adversarial",
+    )
+    lines, swept = [done.verdict], {}
+    for when, table in (("before", done.before), ("after", done.after)):
+        if table is not None:
+            swept[when] = output.picked(table, "seen_accuracy", "unseen_accuracy")
+            if table.unseen_accuracy is not None:
+                figures = f"{table.seen_accuracy:.1%} on the kinds trained on, and {table.unseen_accuracy:.1%}"
+                lines.append(f"Mean accuracy {when}: {figures} on the others.")
+    written = None
+    if done.best_round or not out.exists():
+        with atomic(written := output.destination(out, done.stop_reason)) as draft:
+            done.model.save(draft)
+            store(declared(done.model), draft)
+    kept = f"round {done.best_round}" if done.best_round else "the model as it was"
+    result = f"saved {kept} to {written}" if written else f"left {out} as it was"
+    lines.append(f"Stopped ({done.stop_reason}), and {result}.")
+    shown = "round", "clean_accuracy", "robust_accuracy", "certified_accuracy", "metrics", "under", "objection"
+    summary = output.picked(done, "best_round", "stop_reason", "verdict", "warnings") | swept
+    summary |= {"out": written, "history": [output.picked(one, *shown) for one in done.history]}
+    summary["changes"] = None if done.changes is None else done.changes.to_dict("records")
+    output.finish(summary, "\n".join(lines), done.stop_reason)
+
+
+def _split(inputs: Any, others: list[Any], seed: int) -> list[Any]:
+    """The rows to train on, and the `others`. One that is missing is held out of the training data."""
+
+    def shuffled(data: Any) -> Any:
+        return data.part(np.random.default_rng(seed).permutation(len(data)))
+
+    # Files come sorted by class, and a stream is not shuffled later.
+    train = shuffled(inputs.data) if inputs.data.all_names or any(one is None for one in others) else inputs.data
+    count, parts = int(np.clip(len(train) // 10, 1, _HELD_OUT)), []
+    for purpose, flag, part in zip(("choose a round", "test it"), ("--validation", "--test"), others, strict=True):
+        if part is None:
+            train, part = train.part(slice(count, None)), train.part(slice(count))
+            output.note(
+                f"Held out {count:,} inputs to {purpose}. If the model was trained on them, losses will look larger "
+                f"than they are, so give {flag} if you can."
+            )
+            if inputs.subject.records.text:  # messages repeat, and one that was trained on would flatter the figures
+                seen = set(part.x)
+                fresh = np.flatnonzero([text not in seen for text in train.x])
+                train = train.part(fresh) if len(fresh) else train
+        elif part.all_names:
+            part = shuffled(part)
+        parts.append(part)
+    return [train, *parts]
