@@ -61,6 +61,13 @@ def test_the_frozen_hardening_checkpoint_resumes(tmp_path):
     assert done.history[1].cost == stored[1].cost and len(done.history) == 4 and done.robust_accuracy > 0.9
 
 
+def test_the_frozen_checkpoint_with_gains_resumes_at_its_budget(tmp_path):
+    stored = Checkpoint.load(path := shutil.copy(FROZEN.with_name("checkpoint_v4.npz"), tmp_path)).history
+    done = harden(checkpoint=path)
+    assert (done.history[1].gain, done.history[1].under) == (stored[1].gain, stored[1].under) and stored[1].gain > 0
+    assert [one.shares["linf"] for one in done.history[1:]] == [0.25, 0.5, 1] and done.robust_accuracy > 0.9
+
+
 def test_numpy_numbers_and_a_partial_selector_can_be_checkpointed(tmp_path):
     selector = functools.partial(lambda model, pool, n, first: np.arange(first, n), first=1)
     options = {"updates": np.int64(2), "cases": 3, "selector": selector, "checkpoint": tmp_path / "run.npz"}

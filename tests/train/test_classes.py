@@ -100,7 +100,7 @@ def test_a_round_that_gives_up_a_class_is_not_returned_and_the_user_is_told():
     kernel, bias = model.get_weights()
     options = BRIEF | {"rounds": 2, "updates": 1, "optimizer": keras.optimizers.SGD(0.0)}
     log = keras.callbacks.History()
-    with pytest.warns(kc.KerascovWarning, match=r"Class 1 fell from 8\d% to .*as it was.*max_class_drop"):
+    with pytest.warns(kc.KerascovWarning, match=r"class '1' fell from 8\d.\d% to .*as it was.*max_class_drop"):
         done = kc.harden(model, TRAIN, VALIDATION, THREAT, callbacks=[Shift(), log], **options)
     assert done.history[2].robust_accuracy > done.history[0].robust_accuracy + 0.15
     assert (done.best_round, done.stop_reason, done.history[2].fallen_classes) == (0, "rounds", [1])

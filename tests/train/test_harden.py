@@ -166,9 +166,9 @@ def test_it_stops_at_the_target_with_any_generator_and_selector():
 
 
 def test_budgets_are_kept():
-    done = harden(max_passes=20_000, updates=1000)
+    done = harden(max_passes=60_000, updates=1000)
     assert done.stop_reason == "max_passes"
-    assert done.cost.passes < 1.25 * 20_000
+    assert done.cost.passes < 1.25 * 60_000
     done = harden(time_limit=0)
     assert (done.stop_reason, len(done.history)) == ("time_limit", 1)
 
@@ -214,7 +214,7 @@ def test_a_model_with_an_adapted_lookup_is_hardened_and_resumed(tmp_path):
 def test_the_sweeps_leave_a_small_budget_to_training():
     x, y = np.random.default_rng(0).random((600, 4, 4, 1), "float32"), np.arange(600) % 2
     model = keras.Sequential([keras.Input((4, 4, 1)), keras.layers.Flatten(), keras.layers.Dense(2, "softmax")])
-    options = {"rounds": 1, "updates": 5, "seeds": 50, "max_passes": 20_000, "verbose": False}
+    options = {"rounds": 1, "updates": 5, "seeds": 50, "max_passes": 30_000, "verbose": False}
     done = kc.harden(model, (x[:100], y[:100]), (x[100:], y[100:]), kc.threats.Corruptions("darkness", 5), **options)
-    assert len(done.history) == 2 and done.cost.passes <= 1.1 * 20_000  # a judging that has begun is finished
-    assert done.before.inputs == int(0.2 * 20_000 / 2 / 17) == done.after.inputs
+    assert len(done.history) == 2 and done.cost.passes <= 1.1 * 30_000  # a judging that has begun is finished
+    assert done.before.inputs == int(0.2 * 30_000 / 2 / 17) == done.after.inputs

@@ -71,7 +71,7 @@ def test_the_budget_starts_at_the_breaking_point_and_follows_the_loss():
     good, poor = ([np.outer(np.eye(20)[0], [-1, 1]), np.array([shift, 0])] for shift in (0, 23))
     done = kc.harden(fragile(), TRAIN, VALIDATION, kc.Threat(0.4), **ending_on(good, poor, good, good, good, good))
     assert held(fragile(), VALIDATION, 0.025) > 0.5 > held(fragile(), VALIDATION, 0.05)
-    assert [np.log2(one.shares["linf"]) for one in done.history[1:]] == pytest.approx([-3, -2, -2.5, -1.5, -0.5, 0])
+    assert [np.log2(one.shares["linf"]) for one in done.history[1:]] == pytest.approx([-4, -3, -4, -3, -2, -1])
     assert done.history[1].under["linf at 0.1"] == pytest.approx(held(done.model, VALIDATION, 0.1))
 
 
@@ -128,6 +128,15 @@ def test_a_weak_class_is_repaired_with_no_attack_at_the_audits_threshold():
     assert done.history[done.best_round].per_class[1][0] == pytest.approx(recall)
     assert recall > done.history[0].per_class[1][0] + 0.15 and not done.history[1].generated
     assert kc.Classifier(done.model).threshold == 0.6
+
+
+@pytest.mark.numerical
+def test_a_tuned_threshold_raises_as_many_alerts_as_before():
+    model, x = rare.logistic(1), rare.X
+    options = {"rounds": 2, "updates": 150, "max_clean_drop": 1, "verbose": False}
+    done = kc.harden(kc.Classifier(model, threshold=0.2), rare.TRAIN, rare.VALIDATION, rare.THREAT, **options)
+    before, after = ((one.predict(x, verbose=0) > 0.2).sum() for one in (model, done.model))
+    assert abs(done.history[-1].per_class[1][0] - done.history[0].per_class[1][0]) < 0.05 and before == after
 
 
 def test_a_weak_slice_gets_more_weight():

@@ -73,7 +73,7 @@ def harden(
     clipped: Annotated[bool, typer.Option("--clipped", help="Select by the clipped FOL of RobOT's paper.")] = False,
     max_clean_drop: Annotated[
         float | None,
-        typer.Option(min=0, max=1, help="The loss of clean accuracy that you accept.", show_default="half the gain"),
+        typer.Option(min=0, max=1, help="The loss of clean accuracy that you accept.", show_default="what the gain is worth"),
     ] = None,
     max_class_drop: Annotated[
         float | None, typer.Option(min=0, max=1, help="What any class may lose of it.", show_default="0.1")
@@ -160,7 +160,7 @@ def harden(
                 figures = f"{table.seen_accuracy:.1%} on the kinds trained on, and {table.unseen_accuracy:.1%}"
                 lines.append(f"Mean accuracy {when}: {figures} on the others.")
     written = None
-    if done.best_round or not out.exists():
+    if done.best_round or not out.exists() or done.stop_reason == "interrupted":  # which is saved beside it
         with atomic(written := output.destination(out, done.stop_reason)) as draft:
             done.model.save(draft)
             store(declared(done.model), draft)

@@ -11,8 +11,11 @@ from scipy import special
 
 from kerascov._src import backend
 from kerascov._src.backend import Tensor
+from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import InputError, real_number
 from kerascov._src.core.statistics import class_means
+from kerascov._src.problem import data
+from kerascov._src.problem.problem import Problem
 
 _LEAST_IMBALANCE = 1.5
 _MOST_LIFT, _SMOOTHING, _DAMPING = 50.0, 0.1, 2.0
@@ -80,6 +83,39 @@ def accuracies_to_keep(train: tuple[np.ndarray, ...], validation: tuple[np.ndarr
     estimate = np.nan_to_num(learnt - max(0, np.nanmean(learnt) - np.nanmean(fresh)))
     error = 0.5 / np.sqrt(np.maximum(np.bincount(validation[1], minlength=classes), 1))
     return np.where(np.isnan(fresh), estimate, np.clip(estimate, fresh - error, fresh + error))
+
+
+class AlertRate:
+    """Keeps a model of two classes at its operating point, which retraining moves, by the bias of its last layer.
+
+    The model gives the second class to as many of the inputs `x` as it does now. If a class is `weak` and is given to
+    fewer inputs than have it as their label, it gets that many.
+    """
+
+    def __init__(self, problem: Problem, x: Any, labels: np.ndarray, weak: Sequence[int], run: RunContext) -> None:
+        self._problem, self._x, self._run = problem, x, run
+        self._alerts = int((self._scores(x) > 0).sum())
+        if weak:
+            self._alerts = (max if weak[0] else min)(self._alerts, int(labels.sum()))
+        self._bias, self._step, before = None, 0, self._scores(few := data.few(x))
+        for bias in (one for one in reversed(problem.model.trainable_weights) if one.shape in ((1,), (2,))):
+            value, step = bias.numpy(), np.eye(bias.shape[0], dtype="float32")[-1]
+            bias.assign(value + step)
+            moved = self._scores(few) - before
+            bias.assign(value)
+            if np.ptp(moved) < 0.05 * abs(moved.mean()):  # it moves every input's score alike
+                self._bias, self._step = bias, step / moved.mean()
+                break
+
+    def _scores(self, x: Any) -> np.ndarray:
+        self._run.spend(Cost(data.count(x)))
+        return np.diff(self._problem.usual_outputs(x), axis=1)[:, 0]
+
+    def restore(self) -> None:
+        if self._bias is not None and 0 < self._alerts < data.count(self._x):
+            last, first = np.sort(self._scores(self._x))[::-1][self._alerts - 1 : self._alerts + 1]
+            if not first <= 0 < last:
+                self._bias.assign(self._bias.numpy() - (first + last) / 2 * self._step)
 
 
 class ClassLift:

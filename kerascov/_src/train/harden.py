@@ -29,7 +29,7 @@ from kerascov._src.search.evaluation.answers import CLEAN
 from kerascov._src.search.evaluation.cascade import Attacks, check_attacks
 from kerascov._src.search.fuzzing.base import Fuzzer
 from kerascov._src.train import telling
-from kerascov._src.train.balance import ClassLift, accuracies_to_keep
+from kerascov._src.train.balance import AlertRate, ClassLift, accuracies_to_keep
 from kerascov._src.train.cases import CaseGenerator, usual_seeds
 from kerascov._src.train.checkpoint import Checkpointer, stored_at
 from kerascov._src.train.history import Hardened
@@ -54,6 +54,7 @@ _LEAST_PASSES_PER_EXAMPLE = 5
 _MAX_CLEAN_DROP, _MAX_CLASS_DROP = 0.15, 0.1
 _LIFTED_SHARE = 0.2  # of a class's limit, so that the rest is left for what training inputs do not show
 _TESTED = 2  # times as many inputs are attacked in the test data as in a round
+_ALERT_INPUTS = 5000
 _SELECTOR = "random"
 
 
@@ -117,7 +118,7 @@ def harden(
             tenth of a round of adversarial retraining.
         cases: The most cases to select in each round.
         max_clean_drop: The loss of clean accuracy that you accept, as a share of all inputs. By default each point of
-            loss must buy two points of gain, and at most 0.15 is lost.
+            loss must buy 1.5 points of gain, and at most 0.15 is lost.
         max_class_drop: The clean accuracy that any class may lose, as a share of its inputs. Only a loss that is beyond
             doubt counts. By default it is 0.1, or `max_clean_drop` if that has been raised.
         class_weight: As for `fit`, or "balanced". With neither this nor sample weights, the classes weigh what they
@@ -183,9 +184,22 @@ def harden(
     run.say(f"Judging the model as it is, under {', '.join(repair.threats)}")
     verify = RoundEvaluator(judge, terms, rounds, train.x, run)
     spent, corruptions = verify.given.cost, next(filter(is_averaged, threats), None)
-    swept = 0 if objective.overlays_input else inputs_to_sweep(corruptions, run, passes)  # some kinds move pixels
+    # Some unseen kinds move pixels, and a repair of several threats has more to judge already.
+    swept = 0 if objective.overlays_input or len(repair.threats) > 1 else inputs_to_sweep(corruptions, run, passes)
     before = completed(seen_and_unseen(working, corruptions, validation, swept, run))
     closing = sum([spent] * (2 * _TESTED if tester else 0), before.cost if before else Cost())
+
+    alerts = None
+    if (
+        objective.classes == 2
+        and tunes
+        and retraining != "certified"
+        and optimizer is None
+        and not given.stated_weights
+    ):
+        some = train.take(np.random.default_rng(run.seed).permutation(train.size)[:_ALERT_INPUTS])
+        x, y = batching.concatenate([some[:2], validation[:2]])
+        alerts = AlertRate(working, x, y, repair.weak, run)
 
     def retrainer(count: int) -> Retrainer:
         lift = None
@@ -232,6 +246,8 @@ def harden(
         yield  # fit retrains for one epoch
         counts = {} if pool is None else {"generated": len(pool.y), "selected": len(chosen[1])}
         try:
+            if alerts:
+                alerts.restore()
             log.add(verify(), trainer.model.get_weights(), shares=shares, **counts)
             run.say(telling.round_line(log, judge))
         except NotFinite:

@@ -97,9 +97,9 @@ class Hardened(Result):
         frozen_batch_norm: Whether the trial froze batch normalisation for the run.
         class_weight: What training started with: as given, or as the model implied. None if classes weighed alike.
         overlap: How many validation inputs are in the training data too.
-        before: Under corruptions, a `kc.sweep` of the given model on at most 500 validation inputs. It gives the kinds
-            that training saw apart from the other built-in ones. It is None for other threats, and if a fifth of the
-            budget would not cover 20 inputs.
+        before: Under corruptions alone, a `kc.sweep` of the given model on at most 500 validation inputs. It gives the
+            kinds that training saw apart from the other built-in ones. It is None for other threats, and if a fifth of
+            the budget would not cover 20 inputs.
         after: The same sweep of `model`.
     """
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import InputError
-from kerascov._src.core.statistics import in_turns
+from kerascov._src.core.statistics import FEWEST, in_turns
 from kerascov._src.problem.data import Batch
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.tasks.regression import Regression
@@ -56,8 +56,8 @@ class Judge:
     """Scores the problem's model, with the weights that it has now. It attacks about `most` inputs in all.
 
     Attributes:
-        halvings: For each `kc.Threat`, how often its budget is halved before most right answers of the model that was
-            judged first survive. Every judging measures all of those budgets.
+        halvings: For each `kc.Threat`, how often its budget is halved before half of each class's right answers
+            survive, on the model that was judged first. Every judging measures all of those budgets.
         curves: For each threat, the names of the answers that measure it, from the harshest to the mildest.
         rows: For each of those names, the inputs that were tried.
     """
@@ -124,11 +124,11 @@ class Judge:
     def _smaller_budgets(self, name: str, right: np.ndarray, larger: Answers, run: RunContext) -> dict[str, Answers]:
         (problem, sample), known, found = self.samples[name], self.halvings.get(name), {}
         for halvings in range(1, (_MOST_HALVINGS if known is None else known) + 1):
-            if known is None and 2 * (larger.held | larger.undecided).sum() >= right.sum():
+            if known is None and _half_survive(self.groups[self.rows[name]][right], larger.at_best[right]):
                 break
             threat = scaled(problem.threat, 0.5**halvings)
             held, undecided = larger.held.copy(), larger.undecided.copy()
-            if len(rows := np.flatnonzero(right & ~held & ~undecided)):  # a survivor survives a smaller budget too
+            if len(rows := np.flatnonzero(right & ~larger.at_best)):  # a survivor survives a smaller budget too
                 parts = sample.take(rows).split()
                 outcome = cascaded(Evaluator(problem, run, threat), parts, "quick", checks=False, metrics=False)[0]
                 held[rows], undecided[rows] = outcome.robust, outcome.undecided
@@ -163,6 +163,12 @@ class Judge:
         for found in metrics.differences(was, now, None, weights):
             if not math.isnan(found.new - found.old):
                 yield changes.of_metric(under, found, names, metrics.scorer.limit)
+
+
+def _half_survive(groups: np.ndarray, standing: np.ndarray) -> bool:
+    """Of all inputs, and of each class that has enough to tell."""
+    inputs, held = np.bincount(groups), np.bincount(groups, standing)
+    return bool(2 * held.sum() >= inputs.sum() and (2 * held >= inputs)[inputs >= FEWEST].all())
 
 
 def _other_heads(problem: Problem, held_out: HeldOut) -> Iterator[tuple[str, tuple[Problem, np.ndarray]]]:

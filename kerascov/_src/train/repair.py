@@ -107,6 +107,8 @@ def repair_of(model: Any, given: Any) -> Repair:
     weak = [numbers[row.name] for row in weak_classes.weak(record.classes) if row.name in numbers]
     has_weak_part = bool(record.slices.weak or conditions.missed_parts(record))
     trained = wording.threats_to_repair(record) or ([] if weak or has_weak_part else list(threats))
+    if trained and record.model.threshold:  # its owner has weighed the two classes by that
+        weak = []
     return dataclasses.replace(
         repair,
         declaration=dataclasses.replace(repair.declaration, recipe=repair.declaration.recipe or carried.recipe),

@@ -113,8 +113,9 @@ class Stream:
             yield [data.concatenate(column) for column in zip(*waiting, strict=True)]
 
 
-# The share of a batch that is selected cases, when the rest is attacked afresh.
+# The share of a batch that may be selected cases, when the rest is attacked afresh.
 _CASE_SHARE = 0.1
+_MOST_REPEATS = 3  # of one case in a round
 
 
 class TrainingRows(NamedTuple):
@@ -163,8 +164,11 @@ class RoundDataset(keras.utils.PyDataset):
 
         self._order = rows(0, train if self.attacked else train + cases, self.size)
         if self.attacked:
-            # Until there are cases, clean inputs hold their places.
-            self._order = np.hstack([self._order, rows(train if cases else 0, train + cases, self.case_rows)])
+            # A few cases that returned in every batch would be learnt by heart, so clean inputs take the spare places.
+            places = rows(0, train, self.case_rows)
+            repeated = rng.permutation(np.repeat(train + np.arange(cases), _MOST_REPEATS))[: places.size]
+            places.flat[rng.permutation(places.size)[: len(repeated)]] = repeated
+            self._order = np.hstack([self._order, places])
 
     def __len__(self) -> int:
         return self._updates

@@ -24,7 +24,7 @@ def round_line(log: RoundLog, judge: Judge) -> str:
     """On the last round. Of a curve, it has the full budget and the one nearest to that of training."""
     done, figures = log.history[-1], {"clean": log.history[-1].clean_accuracy}
     for name, curve in judge.curves.items():
-        nearest = round(-math.log2(done.shares[name])) if name in done.shares else len(curve) - 1
+        nearest = min(round(-math.log2(done.shares.get(name, 1e-9))), len(curve) - 1)
         figures |= {under: done.under[under] for under in (curve[0], curve[nearest]) if under in done.under}
     parts = [f"{under} {share:.1%}" for under, share in figures.items()]
     if (worst := done.worst_class) is not None:
@@ -94,7 +94,7 @@ def advice(log: RoundLog, stop_reason: str, own_optimizer: bool, corruptions: Th
     if stop_reason == "diverged":
         return [_DIVERGED]
     first, last = log.history[0], log.history[-1]
-    static_only = [] if corruptions else _static_only(first, last)
+    static_only = [] if corruptions or last.fallen_classes or stop_reason == "collapse" else _static_only(first, last)
     if static_only or not last.objection or (log.best_round and last.admissible) or stop_reason == "interrupted":
         return static_only
     ways = "Leave out optimizer=, so that a trial finds a safe learning rate. Or try" if own_optimizer else "Try"
@@ -115,13 +115,7 @@ def advice(log: RoundLog, stop_reason: str, own_optimizer: bool, corruptions: Th
 def _static_only(first: Round, last: Round) -> list[str]:
     static, robust = last.static_accuracy - first.static_accuracy, last.robust_accuracy - first.robust_accuracy
     at_full_budget = min(last.shares.values(), default=1) == 1
-    if (
-        static >= 0.1
-        and robust < 0.02
-        and last.static_accuracy > last.robust_accuracy
-        and last.admissible
-        and at_full_budget
-    ):
+    if static >= 0.1 and robust < 0.02 and last.static_accuracy > last.robust_accuracy and at_full_budget:
         return [
             f"Static accuracy rose to {last.static_accuracy:.1%}, but robust accuracy is {last.robust_accuracy:.1%}, "
             f"from {first.robust_accuracy:.1%}: the model has learnt the old examples, and a fresh attack still breaks "

@@ -17,8 +17,9 @@ from kerascov._src.train.balance import fallen_classes
 from kerascov._src.train.judging import Judge, Standing
 from kerascov._src.train.monitors import is_one_answer
 
-_PRICE = 2  # the points of gain that pay for one point of loss
+_PRICE = 1.5  # the points of gain that pay for one point of loss
 _SMALL_LOSS = 0.03  # gains at smaller budgets alone can pay for this much
+_FULL_PRICE = 2  # of the rest, in points at the full budgets
 
 
 class Trade(NamedTuple):
@@ -56,7 +57,7 @@ class Terms:
 
     def allowed(self, gain: float) -> float:
         """The clean accuracy that may be lost for this gain under the threats as they were stated."""
-        return min(self.max_clean_drop, max(self.accepted, _SMALL_LOSS + max(gain, 0) / _PRICE))
+        return min(self.max_clean_drop, max(self.accepted, _SMALL_LOSS + max(gain, 0) / _FULL_PRICE))
 
     def weigh(self, judge: Judge, old: Standing, new: Standing, tries: int = 1) -> Trade:
         """`tries` is the number of rounds that get this chance."""
@@ -103,7 +104,7 @@ class Terms:
             was, now = old.clean[""].held[rows], new.clean[""].held[rows]
         else:
             rows, curve = slice(None), judge.curves[aim]
-            was = np.mean([_at_best(old.answers[under]) for under in curve], axis=0)
+            was = np.mean([old.answers[under].at_best for under in curve], axis=0)
             now = np.mean([new.answers[under].held for under in curve], axis=0)
         for balanced in (True, False):
             yield changes.paired(aim, Answers(now), Answers(was), None, (), judge.weights(aim, balanced)[rows])[0]
@@ -122,10 +123,6 @@ class Terms:
         if not inputs or fisher_test(round(expected * inputs), inputs, right.sum(), len(right)) > ALPHA / 5:
             return np.zeros(len(shares))
         return np.maximum(shares - audited, 0) / 2 / np.maximum(shares, 1e-9)
-
-
-def _at_best(answers: Answers) -> np.ndarray:
-    return answers.held if answers.undecided is None else answers.held | answers.undecided
 
 
 def _is_among(row: Change, judged: list[Change]) -> bool:

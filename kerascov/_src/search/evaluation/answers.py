@@ -34,6 +34,11 @@ class Answers(NamedTuple):
     outputs: Any = None  # the model's own, if a Keras metric needs them
     by_part: np.ndarray | None = None  # `rows` with each label or class of a mask at its own worst point
 
+    @property
+    def at_best(self) -> np.ndarray:
+        """`held`, if the undecided inputs all do."""
+        return self.held if self.undecided is None else self.held | self.undecided
+
 
 class Metrics:
     """Those that the argument `metrics=` asks for, which by default are all that fit the task."""
