@@ -65,7 +65,7 @@ def test_the_frozen_checkpoint_with_gains_resumes_at_its_budget(tmp_path):
     stored = Checkpoint.load(path := shutil.copy(FROZEN.with_name("checkpoint_v4.npz"), tmp_path)).history
     done = harden(checkpoint=path)
     assert (done.history[1].gain, done.history[1].under) == (stored[1].gain, stored[1].under) and stored[1].gain > 0
-    assert [one.shares["linf"] for one in done.history[1:]] == [0.25, 0.5, 1] and done.robust_accuracy > 0.9
+    assert done.history[1].shares == {"linf": 1} and done.robust_accuracy > 0.9
 
 
 def test_numpy_numbers_and_a_partial_selector_can_be_checkpointed(tmp_path):

@@ -202,7 +202,7 @@ def test_printed_commands_run_as_printed(name, run):
     Path("model.keras").rename(name)
     flags = f"--eps=0.2 --reference=data.npz {BRIEF} --out=a.md --out=a.html --json".split()
     settings = json.loads(run("audit", *flags, "--", name, "data.npz")[1])["settings"]
-    repairs = re.findall(r"^ {7}(kerascov harden.*)", Path("a.md").read_text(), re.MULTILINE)
+    repairs = re.findall(r"^ {4}(kerascov harden.*)", Path("a.md").read_text(), re.MULTILINE)
     assert f"<pre>{repairs[0]}</pre>" in html.unescape(Path("a.html").read_text())
     assert run(*shlex.split(settings["command"])[1:])[0] == 0
     assert run(*shlex.split(repairs[0])[1:], "--rounds=1", "--updates=1")[0] == 0

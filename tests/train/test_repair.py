@@ -69,9 +69,9 @@ def test_two_threats_are_repaired_at_once_and_tested_on_other_data(capsys):
 
 def test_the_budget_starts_at_the_breaking_point_and_follows_the_loss():
     good, poor = ([np.outer(np.eye(20)[0], [-1, 1]), np.array([shift, 0])] for shift in (0, 23))
-    done = kc.harden(fragile(), TRAIN, VALIDATION, kc.Threat(0.4), **ending_on(good, poor, good, good, good, good))
+    done = kc.harden(fragile(), TRAIN, VALIDATION, kc.Threat(0.4), **ending_on(good, poor, good, good))
     assert held(fragile(), VALIDATION, 0.025) > 0.5 > held(fragile(), VALIDATION, 0.05)
-    assert [np.log2(one.shares["linf"]) for one in done.history[1:]] == pytest.approx([-4, -3, -4, -3, -2, -1])
+    assert [np.log2(one.shares["linf"]) for one in done.history[1:]] == pytest.approx([-2, 0, -1, 0])
     assert done.history[1].under["linf at 0.1"] == pytest.approx(held(done.model, VALIDATION, 0.1))
 
 
@@ -95,9 +95,8 @@ def test_a_gain_must_be_beyond_chance(moved, options, objection):
 
 @pytest.mark.parametrize(("accepted", "best"), [(None, 0), (0.08, 1)])
 def test_a_small_gain_does_not_buy_a_loss_unless_that_is_accepted(accepted, best):
-    """Of 1,000 inputs, 100 become robust and 60 become wrong."""
-    x = np.repeat([-9, 0.5, 1.4, 9], [440, 60, 0, 500]).astype("float32")
-    x[:100], x = -0.5, x[:, None]
+    """Of 1,000 inputs, 60 become wrong and 70 become robust."""
+    x = np.repeat([-9, -0.5, 0.5, 9], [430, 70, 60, 440]).astype("float32")[:, None]
     y, model = (x[:, 0] > 0).astype(int), gallery.sequential((1,), layers.Dense(1, "sigmoid"))
     model.set_weights([np.ones((1, 1)), np.zeros(1)])
     options = ending_on([np.ones((1, 1)), np.array([-0.8])]) | {"max_clean_drop": accepted, "max_class_drop": 0.2}

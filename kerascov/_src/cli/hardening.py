@@ -73,7 +73,9 @@ def harden(
     clipped: Annotated[bool, typer.Option("--clipped", help="Select by the clipped FOL of RobOT's paper.")] = False,
     max_clean_drop: Annotated[
         float | None,
-        typer.Option(min=0, max=1, help="The loss of clean accuracy that you accept.", show_default="what the gain is worth"),
+        typer.Option(
+            min=0, max=1, help="The loss of clean accuracy that you accept.", show_default="what the gain is worth"
+        ),
     ] = None,
     max_class_drop: Annotated[
         float | None, typer.Option(min=0, max=1, help="What any class may lose of it.", show_default="0.1")

@@ -172,8 +172,7 @@ def _accuracies(result: Evaluation, right: np.ndarray, labels: np.ndarray) -> di
     }
 
 
-_CLIMBING_SHARE = 0.75  # of the rounds, within which a budget can be reached
-_LONGEST_STRIDE = 2  # in doublings
+_STRIDE = 2  # the doublings by which a budget rises
 
 
 @dataclass(eq=False)
@@ -212,17 +211,20 @@ class RoundLog:
         return self.history[self.best_round]
 
     def next_shares(self) -> dict[str, float]:
-        """Of the budgets: the breaking point at first, and then more or less as the last round's loss allows."""
+        """Of the budgets: a stride past the breaking point at first, and then more or less as the last round's loss allows."""
         first, last, shares = self.history[0], self.history[-1], {}
-        climbs = math.ceil(_CLIMBING_SHARE * self.rounds) - 1
         for name, halvings in self.halvings.items():
-            stride = min(max(halvings / max(climbs, 1), 1), _LONGEST_STRIDE)
-            level = -math.log2(last.shares.get(name, 1)) if last.round else min(halvings, climbs * stride)
-            allowed = self.terms.allowed(min(last.gain, last.under.get(name, 0) - first.under.get(name, 0)))
+            level = (
+                -math.log2(last.shares.get(name, 1))
+                if last.round
+                else min(halvings - _STRIDE, _STRIDE * (self.rounds - 1))
+            )
+            allowed = self.terms.allowed(last.under.get(name, 0) - first.under.get(name, 0))
+            allowed = min(allowed, self.terms.allowed(last.gain - 2 * last.loss))  # a close trade is not the best one
             if not last.admissible or last.loss > allowed:
                 level += 1
             elif last.round and last.loss <= allowed * 2 / 3:
-                level -= stride
+                level -= _STRIDE
             shares[name] = 0.5 ** min(max(level, 0), halvings + 1)
         return shares
 

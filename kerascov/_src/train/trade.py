@@ -19,6 +19,7 @@ from kerascov._src.train.monitors import is_one_answer
 
 _PRICE = 1.5  # the points of gain that pay for one point of loss
 _SMALL_LOSS = 0.03  # gains at smaller budgets alone can pay for this much
+_COARSER = 1000  # than `compare`, so an error may rise by a tenth of its tolerance before that counts
 _FULL_PRICE = 2  # of the rest, in points at the full budgets
 
 
@@ -65,7 +66,8 @@ class Terms:
         if (learnt := self._learnt(judge, was)).any():
             fair = old.clean[""]._replace(held=was * (1 - learnt[judge.groups]))
             old = dataclasses.replace(old, clean=old.clean | {"": fair})
-        rows, excused = judge.changes(old, new), float(learnt.max())
+        rows = [dataclasses.replace(row, grain=_COARSER * row.grain) for row in judge.changes(old, new)]
+        excused = float(learnt.max())
         limits = {"accuracy": self.max_clean_drop, "recall": self.max_class_drop}
         worse = Judgement(rows, limits | {"": min(max(limits.values()) + excused, 1)}).fallen
         fallen = fallen_classes(was, now, judge.groups, self.max_class_drop + excused) if classes else []
