@@ -211,7 +211,7 @@ class RoundLog:
         return self.history[self.best_round]
 
     def next_shares(self) -> dict[str, float]:
-        """Of the budgets: a stride past the breaking point at first, and then more or less as the last round's loss allows."""
+        """Of the budgets: a stride past the breaking point at first, and then as the last round's loss allows."""
         first, last, shares = self.history[0], self.history[-1], {}
         for name, halvings in self.halvings.items():
             level = (
