@@ -2,8 +2,8 @@
 
     python -m benchmarks.screening [--gradients N] [--seeds 0 1 2] [--test] [--fashion FOLDER] [RECIPE ...]
 
-Fine-tunes DeepXplore's LeNet-5 on MNIST at L∞ 0.3. It is judged by PGD-40 on 500 training images that are
-held out, or with --test by the standard cascade on the first 1,000 test images.
+Fine-tunes DeepXplore's LeNet-5 on MNIST at L∞ 0.3. The standard attacks judge it, on 500 training images that are
+held out, or with --test on the first 1,000 test images.
 """
 
 import argparse
@@ -70,6 +70,13 @@ class Share(kc.AdversarialTraining):
         return tf.tensor_scatter_nd_update(x, chosen[:, None], part.ascend(tf.gather(x, chosen), 4, 0.4))
 
 
+class TwoWarmSteps(kc.AdversarialTraining):
+    """Two steps from the last perturbation, as a run of few epochs takes them."""
+
+    def _remember(self, count, visits, known=None):
+        return super()._remember(count, 3, known)
+
+
 class NoisyFGSM(kc.AdversarialTraining):
     """N-FGSM (de Jorge et al.): noise of twice the budget, then one whole step that is not projected."""
 
@@ -115,6 +122,8 @@ RECIPES = {
     "warm-awp": (PerturbedWeights, {}, 3),
     "warm-dataset": (kc.AdversarialTraining, {}, 2),
     "warm-trades": (kc.AdversarialTraining, {"method": "trades"}, 3),
+    "warm-trades-1": (kc.AdversarialTraining, {"method": "trades", "beta": 1}, 3),
+    "warm-2": (TwoWarmSteps, {}, 3),
     "trades": (kc.AdversarialTraining, {"method": "trades", "steps": 5}, 7),
     "fast": (kc.AdversarialTraining, {"method": "fast"}, 2),
     "n-fgsm": (NoisyFGSM, {}, 2),
@@ -154,7 +163,7 @@ def run(name, seed, options):
         print(f"Clean, on all test images: {np.mean(model.predict(x_test, verbose=0).argmax(1) == y_test):.2%}")
         result = kc.evaluate(model, x_test[:1000], y_test[:1000], threat)
     else:
-        result = kc.evaluate(model, x[-HELD_OUT:], y[-HELD_OUT:], threat, [kc.attacks.PGD(threat)])
+        result = kc.evaluate(model, x[-HELD_OUT:], y[-HELD_OUT:], threat)
     figures = f"clean {result.clean_accuracy:.1%}  robust {result.robust_accuracy:.1%}"
     print(f"{name:<12} seed {seed}  {figures}  ({seconds:.0f} s)", *result.warnings, flush=True)
 

@@ -251,5 +251,5 @@ def test_augmented_inputs_are_not_remembered():
 def test_rows_that_merely_repeat_are_no_leak():
     rows = np.random.default_rng(0).random((1300, 3), "float32")
     rows[::3] = 0
-    assert rounds.overlap(rows[:1000], rows[1000:]) == 0
-    assert rounds.overlap(rows[:1000], rows[900:1200]) > 100
+    assert not preparation.overlap(rows[:1000], rows[1000:]).any()
+    assert preparation.overlap(rows[:1000], rows[900:1200]).sum() > 100

@@ -126,7 +126,7 @@ def test_a_weak_class_is_repaired_with_no_attack_at_the_audits_threshold():
     recall = np.mean(done.model.predict(rare.X[2000:][rare.Y[2000:] == 1], verbose=0) > 0.6)
     assert done.history[done.best_round].per_class[1][0] == pytest.approx(recall)
     assert recall > done.history[0].per_class[1][0] + 0.15 and not done.history[1].generated
-    assert kc.Classifier(done.model).threshold == 0.6
+    assert kc.Classifier(done.model).threshold == 0.6 and f"→ {recall:.1%}" in done.verdict.split("class 'fraud'")[1]
 
 
 @pytest.mark.numerical
@@ -167,6 +167,27 @@ def test_the_threats_of_a_saved_audit_come_back_exactly(tmp_path):
     assert {one.identity() for one in found.values()} == {one.identity() for one in threats}
 
 
+def test_an_audit_without_bounds_is_read_from_its_file_on_any_backend(tmp_path):
+    model = gallery.sequential((2,), norm := layers.Normalization(), layers.Dense(2))
+    saved = audited(model, (rare.X, np.argmax(model(rare.X), axis=1)), rare.THREAT).save(tmp_path / "audit.json")
+    norm.count.assign(7)  # whose type is the backend's
+    assert repair_of(model, kc.Audit.load(saved)).first.identity() == rare.THREAT.identity()
+
+
+def test_a_loss_on_the_test_part_fails_the_command_and_spares_an_earlier_model(run, tmp_path, monkeypatch):
+    """In the test part, the feature that hardening turns to says nothing."""
+    monkeypatch.chdir(tmp_path)
+    fragile().save("model.keras")
+    shifted = np.column_stack([TEST[0][::-1, 0], TEST[0][:, 1:]])
+    np.savez("data.npz", x_train=TRAIN[0], y_train=TRAIN[1], x_test=shifted, y_test=TEST[1])
+    np.savez("validation.npz", x=VALIDATION[0], y=VALIDATION[1])
+    Path("hardened.keras").write_text("earlier")
+    flags = "--eps=0.1 --bounds=0,1 --rounds=2 --updates=80 --validation=validation.npz"
+    code, out, _ = run("harden", "model.keras", "data.npz", *flags.split())
+    right = np.mean(kc.load_model("hardened.failed.keras").predict(shifted, verbose=0).argmax(1) == TEST[1])
+    assert code == 1 and f"clean: 100.0% → {right:.1%}" in out and Path("hardened.keras").read_text() == "earlier"
+
+
 def test_an_audit_of_something_else_is_refused_with_the_difference(tmp_path):
     model, other = fragile(), fragile()
     other.weights[1].assign([0, 0.01])
@@ -177,6 +198,8 @@ def test_an_audit_of_something_else_is_refused_with_the_difference(tmp_path):
         (gallery.sequential((20,), layers.Dense(3)), TRAIN, report, {}, "42 parameters, and this model has 63"),
         (kc.Classifier(model, threshold=0.7), TRAIN, report, {}, "threshold 0.4, and the model is given 0.7"),
         (model, TRAIN, report, {"class_names": ["b", "a"]}, "classes a, b, but this data has b, a"),
+        (model, (X, 1 - Y), report, {}, "100% of the class 'a' right, but of its training inputs the model gets 0%"),
+        (model, TRAIN, report, {"test_data": VALIDATION}, "All of the test data is in"),
         (model, only_one, report, {}, "the class 'b', of which the training data has no input"),
         (model, TRAIN, kc.Audit.load(report.save(tmp_path / "a.json")), {}, "threat 'dead_features'"),
     ]:

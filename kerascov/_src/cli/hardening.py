@@ -14,6 +14,7 @@ import kerascov as kc
 from kerascov._src import cli
 from kerascov._src.cli import options, output
 from kerascov._src.core.errors import InputError
+from kerascov._src.core.judgement import FAILED
 from kerascov._src.core.storage import atomic
 
 _HELD_OUT = 1000
@@ -64,7 +65,7 @@ def harden(
     test: Annotated[
         Path | None,
         typer.Option(
-            help="For the comparison at the end.", show_default="the audited data, DATA's test part, or another tenth"
+            help="For the comparison at the end.", show_default="DATA's test part, the audited data, or another tenth"
         ),
     ] = None,
     target: Annotated[float | None, typer.Option(min=0, max=1, help="Stop at this robust accuracy.")] = None,
@@ -108,30 +109,23 @@ def harden(
         names = changing.named(threat, eps) or list(changing.asked_for(eps)) or [subject.records.threat or norm]
     changing.check_used(names, eps)
     cli.threats.check_apply(names, subject)
-    second = (validation, cli.inputs.TEST_FIRST) if validation else (data, ("test",))
+    second, as_frame = (validation, cli.inputs.TEST_FIRST) if validation else None, "table" in names
     inputs = cli.inputs.open_inputs(
-        subject, data, cli.inputs.TRAIN_FIRST, reference=second, labelled=(True, True), as_frame="table" in names
+        subject, data, cli.inputs.TRAIN_FIRST, reference=second, labelled=(True, True), as_frame=as_frame
     )
-    given, tested = (inputs.reference, None) if validation else (None, inputs.reference)
-    if tested and (len(tested) == len(inputs.data) or tested.labels_at is None):  # it may be DATA's only part
-        tested = None
-    labels = None
-    if (
-        not test
-        and (audited := commands.get("data"))
-        and Path(audited).exists()
-        and report
-        and report.labels == "given"
-    ):
-        is_used = any(one and one.samefile(audited) for one in (data, validation))
-        test, labels = (None, None) if is_used else (Path(audited), commands.get("labels"))
-    if test:
-        flags = dataclasses.replace(reading, labels=labels and Path(labels))
-        as_trained = dataclasses.replace(subject, options=flags, carried=inputs.recipe)
-        tested = cli.inputs.open_inputs(as_trained, test, as_frame="table" in names).data
+    given = inputs.reference
+    tested = _read_test(inputs, data, test, None, as_frame) if test else None
+    if not test and not (validation and _is_within(validation, data)):
+        with contextlib.suppress(InputError):  # it has no test part
+            tested = _read_test(inputs, data, data, None, as_frame)
+        tested = None if tested and (len(tested) == len(inputs.data) or not tested.labels_at) else tested
+    if not tested and report and report.labels == "given" and (audited := _audited(commands, data, validation)):
+        tested = _read_test(inputs, data, audited, commands.get("labels"), as_frame)
+        tested = tested if len(tested) == record_of(report).accuracy.of_ else None  # else the path is another's now
     for path, part in ((data, inputs.data), (validation, given), (test, tested)):
         if part is not None and part.labels_at is None:
-            raise InputError(f"{path} has no labels, which training needs. Give them with --labels.")
+            way = "Give them with --labels." if path is data else "Give a file or a folder that holds them too."
+            raise InputError(f"{path} has no labels, which training needs. {way}")
     train, given, tested = _split(inputs, [given, tested], seed)
     alone = dataclasses.replace(inputs, reference=None)
     threats = {name: cli.threats.threat_named(name, alone, changing, eps) for name in names}
@@ -163,17 +157,41 @@ def harden(
                 lines.append(f"Mean accuracy {when}: {figures} on the others.")
     written = None
     if done.best_round or not out.exists() or done.stop_reason == "interrupted":  # which is saved beside it
-        with atomic(written := output.destination(out, done.stop_reason)) as draft:
+        written = output.destination(out, FAILED if done.status == FAILED else done.stop_reason)
+        with atomic(written) as draft:
             done.model.save(draft)
             store(declared(done.model), draft)
     kept = f"round {done.best_round}" if done.best_round else "the model as it was"
     result = f"saved {kept} to {written}" if written else f"left {out} as it was"
     lines.append(f"Stopped ({done.stop_reason}), and {result}.")
     shown = "round", "clean_accuracy", "robust_accuracy", "certified_accuracy", "metrics", "under", "objection"
-    summary = output.picked(done, "best_round", "stop_reason", "verdict", "warnings") | swept
+    summary = output.picked(done, "best_round", "stop_reason", "status", "verdict", "warnings") | swept
     summary |= {"out": written, "history": [output.picked(one, *shown) for one in done.history]}
     summary["changes"] = None if done.changes is None else done.changes.to_dict("records")
     output.finish(summary, "\n".join(lines), done.stop_reason)
+    if done.status == FAILED:
+        raise typer.Exit(output.FAILED_GATE)
+
+
+def _is_within(path: Path, other: Path) -> bool:
+    return path.resolve().is_relative_to(other.resolve())
+
+
+def _audited(commands: dict[str, Any], data: Path, validation: Path | None) -> Path | None:
+    """The audit's data, if it is still there and this run does not use it."""
+    if "data" not in commands or not (path := Path(commands["data"])).exists() or _is_within(path, data):
+        return None
+    return None if validation and (_is_within(path, validation) or _is_within(validation, path)) else path
+
+
+def _read_test(inputs: Any, data: Path, path: Path, labels: str | None, as_frame: bool) -> Any:
+    """By the recipe of the training `data`, and with its columns. Of that data itself, the test part."""
+    flags = dataclasses.replace(inputs.subject.options, labels=labels and Path(labels))
+    subject = dataclasses.replace(inputs.subject, options=flags, carried=inputs.recipe)
+    if path is data:
+        return cli.inputs.open_inputs(subject, path, ("test",), as_frame=as_frame).data
+    beside = (data, cli.inputs.TRAIN_FIRST) if path.suffix.lower() == ".csv" else None
+    return cli.inputs.open_inputs(subject, path, reference=beside, as_frame=as_frame).data
 
 
 def _split(inputs: Any, others: list[Any], seed: int) -> list[Any]:

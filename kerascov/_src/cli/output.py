@@ -105,10 +105,10 @@ def writes(path: Path, suffixes: Collection[str]) -> None:
 
 
 def destination(path: Path, stop_reason: str | None = None) -> Path:
-    """A result goes beside what another run wrote meanwhile, and an interrupted one beside any earlier output."""
-    interrupted = stop_reason == "interrupted"
-    while path.exists() and (interrupted or changed_at(path) != _outputs.get(path)):
-        path = path.with_suffix(f".{'interrupted' if interrupted else 'new'}{path.suffix}")
+    """A result goes beside what another run wrote meanwhile, and an unfinished one beside any earlier output."""
+    mark = stop_reason if stop_reason in ("interrupted", FAILED) else None
+    while path.exists() and (mark or changed_at(path) != _outputs.get(path)):
+        path = path.with_suffix(f".{mark or 'new'}{path.suffix}")
     return path
 
 

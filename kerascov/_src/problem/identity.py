@@ -7,7 +7,7 @@ import numpy as np
 from keras import tree
 
 from kerascov._src import backend
-from kerascov._src.core.identity import described
+from kerascov._src.core.identity import checksum, described
 from kerascov._src.problem import data, fidelity
 from kerascov._src.problem.checks import as_tensors, keras_model
 from kerascov._src.problem.recipe import Declaration, declared
@@ -22,6 +22,11 @@ def wrapper_settings(spec: Any) -> dict[str, Any]:
     """What a wrapper states beside its model. A plain model states nothing."""
     stated = described(spec) if isinstance(spec, Wrapper) else {}
     return {name: value for name, value in stated.items() if name != "model" and value is not None}
+
+
+def weights_checksum(model: Any) -> int:
+    """Whole numbers are left out, since their width differs with the backend."""
+    return checksum([one for one in model.get_weights() if one.dtype.kind not in "iu"])
 
 
 def declaration_of(spec: Any) -> Declaration:

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from keras import tree
 
-from kerascov._src.core.identity import checksum
 from kerascov._src.core.statistics import in_turns
 from kerascov._src.measure.coverage.prioritization import apfd, ctm
 from kerascov._src.problem.checks import is_black_box
-from kerascov._src.problem.identity import declaration_of, wrapper_settings
+from kerascov._src.problem.identity import declaration_of, weights_checksum, wrapper_settings
 from kerascov._src.problem.problem import Problem
 from kerascov._src.report import gallery, weak_classes
 from kerascov._src.report.gallery import Case
@@ -58,7 +57,7 @@ class Model(Section):
             cls.named(problem, stages.name),
             head=stages.head,
             shape=problem.shape,
-            weights=None if is_black_box(problem.model) else checksum(problem.model.get_weights()),
+            weights=None if is_black_box(problem.model) else weights_checksum(problem.model),
             output=heads[problem.inspection.head] if len(heads) > 1 else None,
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 from kerascov._src.core.context import Cost, RunContext, completed
 from kerascov._src.core.errors import InputError, NotFinite, one_of, real_number, warn, whole_number
 from kerascov._src.core.identity import as_json, checksum, described
+from kerascov._src.core.judgement import outcome
 from kerascov._src.core.storage import PathLike
 from kerascov._src.measure.coverage.criterion import Criterion
 from kerascov._src.measure.deepsec import defence
@@ -34,7 +35,7 @@ from kerascov._src.train.cases import CaseGenerator, usual_seeds
 from kerascov._src.train.checkpoint import Checkpointer, stored_at
 from kerascov._src.train.history import Hardened
 from kerascov._src.train.judging import Judge
-from kerascov._src.train.preparation import Prepared, batch_norms, frozen, prepared, safe_fine_tuning
+from kerascov._src.train.preparation import Prepared, batch_norms, frozen, overlap, prepared, safe_fine_tuning
 from kerascov._src.train.repair import Repair, repair_of
 from kerascov._src.train.retraining import Retrainer, RoundDataset
 from kerascov._src.train.rounds import (
@@ -43,10 +44,9 @@ from kerascov._src.train.rounds import (
     RoundsAsEpochs,
     inputs_to_attack,
     inputs_to_sweep,
-    overlap,
     seen_and_unseen,
 )
-from kerascov._src.train.trade import Terms
+from kerascov._src.train.trade import Terms, Trade
 
 _PASSES_OVER_THE_DATA = 3
 _EXAMPLES_PER_ROUND = (2_500, 150_000)
@@ -159,7 +159,7 @@ def harden(
     given = prepared(repair, data, validation_data, test_data, class_weight, run)
     train, validation, objective = given.train, given.validation.rows, given.problem.objective
     names = given.problem.names(class_names)[0]
-    repair.check_fits(given.problem, names, np.unique(objective.groups(train.y)).tolist())
+    repair.check_fits(given.problem, names, given.learnt)
     names = Names(names or repair.class_names, objective.classes or objective.parts, None, 0, np.arange(0)).classes
 
     usual = math.ceil(np.clip(_PASSES_OVER_THE_DATA * given.total, *_EXAMPLES_PER_ROUND) / batch_size)
@@ -190,13 +190,7 @@ def harden(
     closing = sum([spent] * (2 * _TESTED if tester else 0), before.cost if before else Cost())
 
     alerts = None
-    if (
-        objective.classes == 2
-        and tunes
-        and retraining != "certified"
-        and optimizer is None
-        and not given.stated_weights
-    ):
+    if objective.classes == 2 and tunes and not (retraining == "certified" or optimizer or given.stated_weights):
         some = train.take(np.random.default_rng(run.seed).permutation(train.size)[:_ALERT_INPUTS])
         x, y = batching.concatenate([some[:2], validation[:2]])
         alerts = AlertRate(working, x, y, repair.weak, run)
@@ -221,8 +215,8 @@ def harden(
     batches = trainer.batches
     cases_of.seeds = seeds or earlier.get("seeds", usual_seeds(len(batches) * batch_size if tunes else math.inf))
 
-    shared = overlap(train.x, validation.x)
-    warnings = [*telling.overlaps(shared, given), *trainer.doubts]
+    shared = int(overlap(train.x, validation.x).sum())
+    warnings = [*telling.overlaps(shared, validation.size), *trainer.doubts, *repair.doubts]
     for message in warnings:
         warn(message)
     halvings = {name: judge.halvings[name] for name in repair.trained if batches.attacked and name in judge.halvings}
@@ -263,7 +257,8 @@ def harden(
     stop_reason = run.stop_reason or log.stop_reason() or "callback"
 
     held_still.close()
-    doubts, tested = [*log.warnings, *telling.advice(log, stop_reason, optimizer is not None, corruptions)], None
+    doubts = [*log.warnings, *telling.advice(log, stop_reason, optimizer is not None, corruptions)]
+    tested, trade = None, Trade()
     if tester and log.best_round and stop_reason != "interrupted":
         run.say("Comparing the two models on the test data")
         with run.interruptible():
@@ -272,8 +267,8 @@ def harden(
                 trainer.model.set_weights(weights)
                 standings.append(tester())
             old, new = standings
-            tested = Judgement(tester.changes(old, new))
-            doubts += [*new.warnings, *telling.unconfirmed(terms.weigh(tester, old, new))]
+            tested, trade = Judgement(tester.changes(old, new)), terms.weigh(tester, old, new)
+            doubts += [*new.warnings, *telling.unconfirmed(trade)]
     trainer.model.set_weights(log.best_weights)
     after = seen_and_unseen(working, corruptions, validation, swept, run) if log.best_round else before
     for message in (doubts := list(dict.fromkeys(doubts))):
@@ -296,7 +291,8 @@ def harden(
         certified_accuracy=log.best.certified_accuracy,
         **(tuning._asdict() if tuning else {}),
         class_weight=None if given.class_weights is None else dict(enumerate(given.class_weights.tolist())),
-        verdict=telling.verdict(log, tested),
+        verdict=telling.verdict(log, names, tested, trade),
+        status=outcome(not trade.admissible, tested is not None and not trade.objection),
         changes=tested and tested.frame(metrics=False),
         changed_metrics=tested and tested.frame(metrics=True),
     )

@@ -81,6 +81,8 @@ class Hardened(Result):
     Attributes:
         model: The Keras model of the best round.
         verdict: What was returned, and the figures before and after, in words.
+        status: "passed" if `test_data` bears the trade out, "failed" if something has fallen past its limit there, and
+            otherwise "inconclusive".
         changes: A data frame of the figures before and after on `test_data`, as from `Comparison.to_frame()`. It is
             None without such data, and if the model is returned as it was.
         changed_metrics: Likewise for the other metrics.
@@ -121,6 +123,7 @@ class Hardened(Result):
     frozen_batch_norm: bool = False
     class_weight: dict[int, float] | None = None
     certified_accuracy: float | None = None
+    status: str = "inconclusive"
     verdict: str = field(default="", repr=False)
     changes: Any = field(default=None, repr=False)
     changed_metrics: Any = field(default=None, repr=False)

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from keras import tree
+from scipy import special
 
 from kerascov._src import backend
 from kerascov._src.core.context import Cost, RunContext
-from kerascov._src.core.errors import InputError
+from kerascov._src.core.errors import InputError, warn
 from kerascov._src.problem import data
 from kerascov._src.problem.data import Batch
 from kerascov._src.problem.frames import in_order_for, in_order_of
@@ -67,6 +69,7 @@ def prepared(repair: Repair, train: Any, validation: Any, test: Any, class_weigh
     held_out: list[Any] = [
         HeldOut(problem.checked(one, sum(sizes[: at + 1])).renumbered(), one.y) for at, one in enumerate(parts.values())
     ]
+    tested = None if test is None else _unseen(held_out[1], held, held_out[0].rows)
     for other in list(repair.threats.values())[1:]:
         problem.under(other).checked(held)
     by_class = None if class_weight is None else balance.stated_weights(class_weight, held.y, problem.classes)
@@ -90,7 +93,31 @@ def prepared(repair: Repair, train: Any, validation: Any, test: Any, class_weigh
         retraining.Stream(problem.source, total, objective, by_class, weights, run.seed) if held.size < total else None
     )
     rows = TrainingRows(held.x, held.y, weights, mask, rest)
-    return Prepared(problem, held, total, rows, held_out[0], [*held_out, None][1], by_class, stated, learnt)
+    return Prepared(problem, held, total, rows, held_out[0], tested, by_class, stated, learnt)
+
+
+def overlap(train: Any, validation: Any) -> np.ndarray:
+    """Which validation inputs equal a training input. None do if the training inputs repeat as often themselves."""
+
+    def hashes(x: Any) -> list[int]:
+        arrays = tree.flatten(x)
+        return [
+            hash(tuple(a[i].tobytes() if a.dtype != object else str(a[i]) for a in arrays))
+            for i in range(len(arrays[0]))
+        ]
+
+    seen, counts = np.unique(hashes(train), return_counts=True)
+    shared, repeating = np.isin(hashes(validation), seen), counts[counts > 1].sum() / counts.sum()
+    return shared & (special.bdtrc(shared.sum() - 1, len(shared), repeating) < 0.001)
+
+
+def _unseen(test: HeldOut, *others: Batch) -> HeldOut:
+    seen = np.any([overlap(one.x, test.rows.x) for one in others], axis=0)
+    if seen.all():
+        raise InputError("All of the test data is in the training or the validation data. Give other test data.")
+    if seen.any():
+        warn(f"{seen.sum():,} test inputs are in the training or the validation data too, so they are left out.")
+    return HeldOut(test.rows.take(rows := np.flatnonzero(~seen)).renumbered(), data.take(test.given, rows))
 
 
 def _check_together(threats: dict[str, ThreatModel], problem: Problem) -> None:

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from kerascov._src.core.errors import InputError, Remedy
-from kerascov._src.core.identity import checksum
+from kerascov._src.core.statistics import ALPHA, fisher_test
 from kerascov._src.problem.checks import keras_model
-from kerascov._src.problem.identity import declaration_of
+from kerascov._src.problem.identity import declaration_of, weights_checksum
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.recipe import Declaration
 from kerascov._src.problem.threats.base import ThreatModel, named_threats
@@ -61,8 +63,8 @@ class Repair:
         names = self.record.class_names if self.record else []
         return names if self.record and names and self.record.model.classes in (0, len(names)) else None
 
-    def check_fits(self, problem: Problem, names: Sequence[str] | None, present: Sequence[int]) -> None:
-        """`names` are the data's own or the caller's, and `present` the classes of the training data."""
+    def check_fits(self, problem: Problem, names: Sequence[str] | None, learnt: Sequence[np.ndarray]) -> None:
+        """`names` are the data's own or the caller's. `learnt` is as in `Prepared`."""
         if self.record is None:
             return
         about, own = self.record.model, Model.named(problem, None)
@@ -82,11 +84,30 @@ class Repair:
                 f"The audit has the classes {', '.join(audited[:20])}, but this data has "
                 f"{', '.join(map(str, names[:20]))}. Give data with the audit's classes, in the same order."
             )
-        if lacking := [row.name for number, row in self.audited.items() if number not in present]:
+        if self.audited:
+            self._check_classes(*learnt)
+
+    def _check_classes(self, right: np.ndarray, labels: np.ndarray) -> None:
+        if lacking := [row.name for number, row in self.audited.items() if number not in labels]:
             raise InputError(
                 f"The audit has {weak_classes.in_words(lacking)}, of which the training data has no input, so the "
                 "model would forget it. Give data with all of the audit's classes."
             )
+        for number, row in self.audited.items():
+            own = right[labels == number]
+            chance = fisher_test(own.sum(), len(own), round(row.clean * row.inputs), row.inputs) * len(self.audited)
+            if own.mean() < weak_classes.FLOOR * row.clean and chance < ALPHA / 50:
+                raise InputError(
+                    f"The audit has {row.clean:.0%} of the class {row.name!r} right, but of its training inputs the "
+                    f"model gets {own.mean():.0%} right. Check that the model, the scaling and the numbers of the "
+                    "classes are the audit's. If this data is of another kind, audit the model on some of it."
+                )
+
+    @property
+    def doubts(self) -> list[str]:
+        others = [one.model.head for one in (self.record.heads if self.record else ()) if wording.repair(one)]
+        text = "One run repairs one head, so the audit's findings about {!r} remain. Audit the result."
+        return [text.format(head) for head in others]
 
 
 _AGAIN = "Audit this model, or give the one that was audited."
@@ -109,9 +130,12 @@ def repair_of(model: Any, given: Any) -> Repair:
     trained = wording.threats_to_repair(record) or ([] if weak or has_weak_part else list(threats))
     if trained and record.model.threshold:  # its owner has weighed the two classes by that
         weak = []
+    recipe, names = repair.declaration.recipe or carried.recipe, repair.class_names
+    if recipe and not recipe.classes and names and not all(map(str.isdigit, names)):
+        recipe = dataclasses.replace(recipe, classes=tuple(names))
     return dataclasses.replace(
         repair,
-        declaration=dataclasses.replace(repair.declaration, recipe=repair.declaration.recipe or carried.recipe),
+        declaration=dataclasses.replace(repair.declaration, recipe=recipe),
         threats={name: threats[name] for name in [*trained, *threats]},
         trained=trained,
         weak=weak,
@@ -128,7 +152,7 @@ def check_same_model(audit: Audit, model: Any) -> None:
             f"The audit is of {about.name!r} with {about.parameters:,} parameters, and this model has "
             f"{model.count_params():,}. {_AGAIN}"
         )
-    if about.weights not in (None, checksum(model.get_weights())):
+    if about.weights not in (None, weights_checksum(model)):
         raise InputError(f"The audit is of {about.name!r}, whose weights are not those of this model. {_AGAIN}")
 
 
@@ -153,7 +177,6 @@ _KINDS: dict[str, Any] = {one.__name__: one for one in (Threat, Corruptions, Spa
 def _rebuilt(record: Record, name: str) -> ThreatModel:
     """From its text in the file, which is parsed and never run. The first one's exact settings are stored too."""
     text, first = record.settings.threats[name], record.settings.threat
-    space = InputSpace(**first["space"])
 
     def value(node: ast.expr) -> Any:
         if not isinstance(node, ast.Call):
@@ -161,6 +184,9 @@ def _rebuilt(record: Record, name: str) -> ThreatModel:
         return _KINDS[ast.unparse(node.func)](**{str(one.arg): value(one.value) for one in node.keywords})
 
     try:
+        ends = zip(first["space"]["bounds"], (-np.inf, np.inf), strict=True)  # JSON has null for either
+        bounds: Any = [np.where(np.isnan(stored := np.array(one, float)), end, stored) for one, end in ends]
+        space = InputSpace(**first["space"] | {"bounds": bounds})
         if name == record.settings.first and first["eps"] is not None:
             return Threat(first["eps"], first["norm"], mask=first["mask"], space=space, levels=first["levels"])
         call: Any = ast.parse(re.sub(r"\binf\b", "1e999", text.replace(repr(space), "None")), mode="eval").body

@@ -8,8 +8,6 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import tree
-from scipy import special
 
 from kerascov._src.core.context import Advance, Cost, RunContext
 from kerascov._src.core.errors import NotFinite
@@ -39,21 +37,6 @@ class RoundFigures:
     trade: Trade
     warnings: list[str]
     cost: Cost
-
-
-def overlap(train: Any, validation: Any) -> int:
-    """How many validation inputs equal a training input, or 0 if the training inputs repeat as often themselves."""
-
-    def hashes(x: Any) -> list[int]:
-        arrays = tree.flatten(x)
-        return [
-            hash(tuple(a[i].tobytes() if a.dtype != object else str(a[i]) for a in arrays))
-            for i in range(len(arrays[0]))
-        ]
-
-    seen, counts = np.unique(hashes(train), return_counts=True)
-    shared, repeating = np.isin(hashes(validation), seen), counts[counts > 1].sum() / counts.sum()
-    return int(shared.sum()) if special.bdtrc(shared.sum() - 1, len(shared), repeating) < 0.001 else 0
 
 
 def inputs_to_sweep(threat: ThreatModel | None, run: RunContext, max_passes: float) -> int:

@@ -1,6 +1,7 @@
 """What `harden` tells its user: a line for each round, the figures before and after, and what to try."""
 
 import math
+from collections.abc import Sequence
 
 from kerascov._src.core.errors import Remedy
 from kerascov._src.problem.threats.base import ThreatModel
@@ -9,8 +10,7 @@ from kerascov._src.report.changes import Change, Judgement
 from kerascov._src.search.evaluation.answers import CLEAN
 from kerascov._src.train.history import Round
 from kerascov._src.train.judging import Judge
-from kerascov._src.train.preparation import Prepared
-from kerascov._src.train.rounds import RoundLog, overlap
+from kerascov._src.train.rounds import RoundLog
 from kerascov._src.train.trade import Trade
 
 _FALLEN = 3
@@ -40,7 +40,8 @@ def round_line(log: RoundLog, judge: Judge) -> str:
     return line if log.stop_reason() else f"{line} About {log.in_time(left)} to go."
 
 
-def verdict(log: RoundLog, tested: Judgement | None) -> str:
+def verdict(log: RoundLog, names: Sequence[str], tested: Judgement | None, trade: Trade) -> str:
+    """`trade` is that on the test data."""
     first, best = log.history[0], log.best
     if not best.round:
         why = "No round was a good trade" if len(log.history) > 1 else "No round ran"
@@ -48,26 +49,36 @@ def verdict(log: RoundLog, tested: Judgement | None) -> str:
     if tested is None:
         figures = {CLEAN: (first.clean_accuracy, best.clean_accuracy)}
         figures |= {under: (share, best.under[under]) for under, share in first.under.items()}
+        for one in set(log.terms.weak) & set(first.per_class):
+            figures[f"clean, class {names[one]!r}"] = first.per_class[one][0], best.per_class[one][0]
         lines = [f"  {under}: {was:.1%} → {now:.1%}" for under, (was, now) in figures.items()]
         return "\n".join(
             [f"Round {best.round} is the best. These figures chose it, so verify them on other data:", *lines]
         )
-    shown = [row for row in tested.rows if row.kind == "overall" or row.metric in ("precision", "recall")]
-    lines = [_line(row) for row in shown if row.class_ is None]
-    fallen = [changes.sentence(row) for row in tested.fallen if row not in shown or row.class_ is not None]
+    weak = [names[one] for one in log.terms.weak]
+    shown = [
+        row
+        for row in tested.rows
+        if row.kind == "overall"
+        or (row.kind == "metric" and row.metric in ("precision", "recall", "mae", "macro_f1", "miou") and not row.head)
+        or (row.kind == "class" and row.under == CLEAN and not row.head and row.class_ in weak)
+    ]
     return "\n".join(
         [
             f"Round {best.round} is the best. On test data, which chose nothing, with the 95% interval of each change:",
-            *lines,
-            " ".join([f"{tested.words[1]}.", *fallen[:_FALLEN]]),
+            *(_line(row) for row in shown if row.metric != "macro_f1" or not best.per_class),
+            *(changes.sentence(row) for row in [row for row in tested.fallen if row.class_ is not None][:_FALLEN]),
+            *(unconfirmed(trade) or ["The test data bears the trade out."]),
         ]
     )
 
 
 def _line(row: Change) -> str:
-    name = row.under if row.kind == "overall" else f"{row.under}, {row.metric}"
-    change = f"{100 * row.low:+.1f} to {100 * row.high:+.1f} points, on {row.inputs:,} inputs"
-    return f"  {name}{f' (head {row.head!r})' if row.head else ''}: {row.old:.1%} → {row.new:.1%} ({change})"
+    about = terms.name(row.metric) if row.kind == "metric" else row.class_ and f"class {row.class_!r}"
+    name = ", ".join(filter(None, [row.under, about, row.head and f"head {row.head!r}"]))
+    line = f"  {name}: {terms.figure(row.metric, row.old)} → {terms.figure(row.metric, row.new)}"
+    change = f" ({100 * row.low:+.1f} to {100 * row.high:+.1f} points, on {row.inputs:,} inputs)"
+    return line + change if row.metric == "accuracy" else line
 
 
 def unconfirmed(trade: Trade) -> list[str]:
@@ -75,19 +86,9 @@ def unconfirmed(trade: Trade) -> list[str]:
     return [text] if trade.objection else []
 
 
-def overlaps(shared: int, given: Prepared) -> list[str]:
-    """`shared` validation inputs are in the training data."""
-    validation, test = given.validation.rows, given.test and given.test.rows
-    found = [(shared, validation, "validation", "training")]
-    if test:
-        found += [(overlap(given.train.x, test.x), test, "test", "training")]
-        found += [(overlap(validation.x, test.x), test, "test", "validation")]
-    return [
-        f"{count} of the {rows.size} {part} inputs are in the {other} data too, so the figures are too high. Keep the "
-        "two apart."
-        for count, rows, part, other in found
-        if count
-    ]
+def overlaps(shared: int, inputs: int) -> list[str]:
+    text = f"{shared} of the {inputs} validation inputs are in the training data too, so the figures are too high."
+    return [f"{text} Keep the two apart."] if shared else []
 
 
 def advice(log: RoundLog, stop_reason: str, own_optimizer: bool, corruptions: ThreatModel | None) -> list[str]:
