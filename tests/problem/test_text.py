@@ -81,6 +81,18 @@ def test_a_sentence_without_spaces_takes_several_edits_and_synonyms():
     assert "这部影片很好" in Text(1, {"电影": "影片"}).sample(["这部电影很好"] * 500)
 
 
+def test_recurring_words_do_not_hide_the_one_that_decides_a_long_text():
+    rng = np.random.default_rng(0)
+    words = ["".join(letters) for letters in rng.choice(list("abcdefghijklmnopqrstuvwxyz"), (440, 7))]
+    counts = keras.layers.TextVectorization(output_mode="count", vocabulary=["jackpot", *words])
+    saturated = keras.layers.Lambda(lambda x: keras.ops.tanh(keras.ops.cast(x, "float32")), output_shape=(442,))
+    model = keras.Sequential([keras.Input((), dtype="string"), counts, saturated, keras.layers.Dense(1, "sigmoid")])
+    model.layers[-1].set_weights([np.r_[0, 0.9, [1] * 40, rng.normal(0, 0.003, 400)][:, None], np.array([-40.3])])
+    texts = [" ".join(rng.permutation(["jackpot", *5 * words[:40], *words[40:]])) for _ in range(3)]
+    found = kc.evaluate(model, np.array(texts), np.ones(3, int), kc.threats.Text(edits=1), "quick")
+    assert (found.clean_accuracy, found.robust_accuracy, found.undecided) == (1, 0, 0)
+
+
 @pytest.mark.parametrize("taken", [None, 300])
 def test_a_long_text_costs_in_proportion_and_its_one_weak_word_is_found(taken):
     """Where the model reads only the first words, later ones look far more telling when they stand alone."""

@@ -22,6 +22,26 @@ def along(x):
 
 
 @pytest.mark.slow_on_jax
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::kerascov.KerascovWarning")
+@pytest.mark.parametrize(("y", "hidden"), [(np.r_[[0] * 155, np.arange(45) % 9 + 1], 70), (np.arange(200) % 10, 20)])
+def test_confident_failures_are_found_in_a_large_class_and_behind_a_wide_margin(y, hidden):
+    """The first inputs pass a branch without gradients, which only a long search breaks."""
+    signs = np.random.default_rng(0).choice([-1, 1], 256).astype("float32") * (np.arange(256) > 10) / (256 * 0.05)
+
+    def logits(x):
+        x = ops.reshape(x, (-1, 256))
+        marked = ops.cast(x[:, :11] > 0.8, "float32")
+        branch = marked[:, 10] * 30 * (0.6 - ops.stop_gradient(ops.sum((x - 0.5) * signs, 1)))
+        return marked[:, :10] * (1 + 6 * ops.mean(x[:, 11:] - 0.5, 1) + branch)[:, None] - 2
+
+    x = np.full((200, 256), 0.5, "float32")
+    x[np.arange(200), y], x[:hidden, 10] = 0.9, 0.9
+    model = keras.Sequential([keras.Input((16, 16, 1)), layers.Lambda(logits, output_shape=(10,))])
+    found = kc.evaluate(model, x.reshape(200, 16, 16, 1), y, kc.Threat(0.05), seed=2)
+    assert found.robust[:hidden].mean() < 0.1
+
+
 def test_giving_up_fails_its_control_where_a_slow_start_wins():
     inputs = keras.Input((WIDTH,))
     spent = ops.matmul(ops.round(200 * inputs - 100), SIGNS[:, None] / (20 * WIDTH))

@@ -130,6 +130,14 @@ class AttackBatch:
         rows = rows[np.argsort(random.keys(self.seed, self.indices[rows], "sample"))]
         return np.sort(rows[in_turns(self.problem.objective.groups(self.y[rows]))][:count])
 
+    def control(self, among: np.ndarray, count: int) -> np.ndarray:
+        """A plain seeded sample of the flagged rows, and half as many again from the rare classes, if there are any."""
+        rows, groups = np.flatnonzero(among), self.problem.objective.groups(self.y)
+        sizes = np.bincount(groups)
+        is_rare = sizes[groups] < sizes[sizes > 0].mean() / 2
+        plain = rows[np.argsort(random.keys(self.seed, self.indices[rows], "control"))][:count]
+        return np.union1d(plain, self.some(among & is_rare, count // 2))
+
     def take(self, rows: Any, **changes: Any) -> "AttackBatch":
         taken = {name: data.take(part, rows) for name, part in self.per_input.items()}
         return dataclasses.replace(self, **taken | changes)

@@ -13,6 +13,7 @@ from kerascov._src import backend
 from kerascov._src.backend import Tensor
 from kerascov._src.core.context import Advance, Cost
 from kerascov._src.core.errors import NotFinite, whole_number
+from kerascov._src.core.statistics import in_turns
 from kerascov._src.problem import data
 from kerascov._src.problem.threats.table import Table, TableRegion, category_sets, count_records
 from kerascov._src.problem.threats.text import Span, Text, codes_of, spliced
@@ -405,7 +406,13 @@ class TextSearch(QuerySearch):
             asked += [_without(text, part), text[begin:end], *(text[begin:a] + text[b:end] for a, b in part)]
         seen, (passage, own) = (yield asked, None), np.transpose(rows)
         unread = np.isclose(seen.score[passage], seen.score[0], FLAT, 0)  # as beyond the length that the model takes
-        return [words[at] for at in np.lexsort((seen.margin[passage + 1] - seen.margin[own], unread))]
+        ranked = np.array(words)[np.lexsort((seen.margin[passage + 1] - seen.margin[own], unread))]
+        # A word that recurs may decide its passage and not the text, so those must not crowd out the others.
+        forms = [text[slice(*spans[word])].casefold() for word in ranked]
+        _, firsts, kinds, counts = np.unique(forms, return_index=True, return_inverse=True, return_counts=True)
+        leading = np.sort(firsts)
+        leading = leading[in_turns((counts[kinds[leading]] > 1).astype(int))]
+        return [*ranked[leading].tolist(), *np.delete(ranked, firsts).tolist()]
 
     def _search(self, text: str, measuring: bool) -> _EditSearch:
         spans = self.threat.spans(text)

@@ -194,9 +194,11 @@ class CascadeState:
         return ~self.record.broken & ~self.undecided
 
     def nearest_first(self) -> np.ndarray:
-        """The open rows, from the one that attacks have brought nearest to failing."""
+        """The open rows, from those that attacks have brought nearest to failing, by the margin or by its share."""
         rows = np.flatnonzero(self.open)
-        return rows[np.argsort(-self.record.loss[rows], kind="stable")]
+        left, clean = -self.record.loss[rows], -self.batch.harm(self.batch.outputs)[rows]
+        ranks = [np.argsort(np.argsort(one, kind="stable")) for one in (left, left / np.maximum(clean, 1e-12))]
+        return rows[np.argsort(np.minimum(*ranks), kind="stable")]
 
     def outcome(self, metrics: bool = True) -> Outcome:
         batch, robust, undecided = self.batch, self.robust, self.undecided

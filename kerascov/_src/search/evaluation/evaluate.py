@@ -109,7 +109,7 @@ class Evaluator:
         """Attack the survivors nearest to failing and a seeded control, and go twice as far down as any that fails."""
         record, order, every = state.record, state.nearest_first(), np.arange(len(state.batch))
         block = max(_FEWEST_NEAREST, math.ceil(len(order) * max(_NEAREST_SHARE, _NEAREST_OF_ALL / len(every))))
-        control = state.batch.some(np.isin(every, order[block:]), block)
+        control = state.batch.control(np.isin(every, order[block:]), block)
         unranked = state.open & (state.no_gradient | record.bad_gradient)
         chosen, done = np.isin(every, [*order[:block], *control]) | unranked, np.zeros(len(every), bool)
         runs: list[list[Stage]] = []
