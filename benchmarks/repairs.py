@@ -137,6 +137,11 @@ def fol_and_diversity(model: Any, pool: Any, n: int) -> np.ndarray:
 SELECTORS_THREAT = kc.Threat(0.1)
 
 
+class LastWeights(keras.callbacks.Callback):
+    def on_train_end(self, logs: Any = None) -> None:
+        self.weights = self.model.model.get_weights()
+
+
 def long_selectors(seeds: int = 3) -> None:
     """Each keeps 100 of about 900 cases in each of three rounds. The standard attacks judge the last round."""
     (x, y), test = kc.zoo.fashion_mnist_sample()
@@ -150,9 +155,13 @@ def long_selectors(seeds: int = 3) -> None:
         for name, selector in (selectors | {"fol_and_diversity": fol_and_diversity}).items():
             effort = {"rounds": 3, "updates": 150, "seeds": 500, "cases": 100, "max_clean_drop": 1, "seed": seed}
             data = (x[:6800], y[:6800]), (x[6800:], y[6800:])
-            done = kc.harden(model, *data, SELECTORS_THREAT, selector=selector, verbose=False, **effort)
+            last = LastWeights()
+            done = kc.harden(
+                model, *data, SELECTORS_THREAT, selector=selector, callbacks=[last], verbose=False, **effort
+            )
+            done.model.set_weights(last.weights)
             found = kc.evaluate(done.model, *test, SELECTORS_THREAT)
             figures.append((name, found.clean_accuracy, found.robust_accuracy, done.cost.passes))
-            print(seed, done.best_round, *figures[-1], flush=True)
+            print(seed, *figures[-1], flush=True)
     table = pd.DataFrame(figures, columns=["selector", "clean", "robust", "passes"])
     print(table.groupby("selector").agg(["mean", "std"]).round(3))

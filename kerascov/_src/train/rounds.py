@@ -155,6 +155,7 @@ def _accuracies(result: Evaluation, right: np.ndarray, labels: np.ndarray) -> di
     }
 
 
+_NOISE = 0.015
 _STRIDE = 2  # the doublings by which a budget rises
 
 
@@ -240,7 +241,8 @@ class RoundLog:
         best = self.best
         if best.round and not best.under:  # it is from a checkpoint that has no gains
             return done.robust_accuracy >= best.robust_accuracy
-        return self.terms.merit(done.gain, done.loss) >= self.terms.merit(best.gain, best.loss)
+        # A later round has had more training, so a gain that is smaller only by the sample's noise does not lose.
+        return self.terms.merit(done.gain + _NOISE, done.loss) >= self.terms.merit(best.gain, best.loss)
 
 
 _TIMED_STEPS = 10
