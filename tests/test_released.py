@@ -20,7 +20,6 @@ BETTER_DEFAULTS = (
     "max_class_drop: float = _Default(0.1)",
     "max_class_drop: float = 0.1",
     "max_clean_drop: float = 0.15",
-    "Any] = 'be_st'",
     "threshold: ArrayLike = 0.5",
     "audit: Parameter default was changed [keyword-only] time_limit: float | None = 120",
     "least_loss: float = changes.LEAST_LOSS",

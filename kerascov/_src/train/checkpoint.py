@@ -39,7 +39,7 @@ class Checkpoint:
     @property
     def recipe(self) -> dict[str, Any]:
         """What a call that resumes need not repeat."""
-        return dict(zip(("updates", "batch_size", "seeds", "cases", "selector"), self.call["recipe"][1:], strict=False))
+        return dict(zip(("updates", "batch_size", "seeds"), self.call["recipe"][1:], strict=False))
 
     @property
     def private(self) -> list[list[np.ndarray]]:

@@ -55,7 +55,6 @@ _MAX_CLEAN_DROP, _MAX_CLASS_DROP = 0.15, 0.1
 _LIFTED_SHARE = 0.2  # of a class's limit, so that the rest is left for what training inputs do not show
 _TESTED = 2  # times as many inputs are attacked in the test data as in a round
 _ALERT_INPUTS = 5000
-_SELECTOR = "random"
 
 
 def harden(
@@ -67,7 +66,7 @@ def harden(
     *,
     test_data: Any = None,
     generator: Attack | Fuzzer | Sequence[Attack | Fuzzer] | None = None,
-    selector: str | Callable[[Any, Any, int], Any] | None = None,
+    selector: str | Callable[[Any, Any, int], Any] = "be_st",
     clipped: bool = False,
     retraining: str = "adversarial",
     rounds: int = 4,
@@ -104,10 +103,10 @@ def harden(
         target: Stop once robust accuracy under the first threat reaches this, on the validation data.
         test_data: Further data, which chooses nothing. The run ends by comparing the two models on it.
         generator: The attacks or fuzzers that make the cases; by default RobOT's FGSM and PGD, under the first threat.
-        selector: How cases are chosen: "random" (the default), "be_st", "km_st" or "deep_gini", as in `kc.selection`.
+        selector: How cases are chosen: "be_st", "km_st", "deep_gini" or "random", as in `kc.selection`.
             Or a function `f(model, pool, n)` that gives indices into a pool, which has `x`, `y` and `x0`.
         clipped: Whether "be_st" and "km_st" rank by the clipped scores of RobOT's experiments; see
-            `kc.selection.select`. It makes "be_st" the default.
+            `kc.selection.select`.
         retraining: "adversarial" trains on the cases and on fresh PGD examples in every batch. "append" is the paper's:
             cases join the training data, which raises static accuracy but hardly robust accuracy. "certified" trains on
             interval bounds, needs no cases, and chooses the round that they prove most of.
@@ -166,7 +165,6 @@ def harden(
     usual = usual if updates is None else whole_number("updates", updates)
     stored, most = stored_at(checkpoint), inputs_to_attack(usual * batch_size)
     earlier = stored.recipe if stored else {}
-    selector = selector or ("be_st" if clipped else earlier.get("selector", _SELECTOR))
     cases_of = CaseGenerator(train, first, generator, selector, seeds, cases, run, clipped, given.rows.weights)
     copy = copy_of(repair.model, batching.few(validation.x))
     declare(keras_model(copy), repair.declaration)
