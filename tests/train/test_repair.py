@@ -105,6 +105,20 @@ def test_a_small_gain_does_not_buy_a_loss_unless_that_is_accepted(accepted, best
     assert best or ("not worth its loss" in done.warnings[-1] and "max_clean_drop" in done.warnings[-1])
 
 
+@pytest.mark.parametrize(
+    ("lost", "objection"), [(24, ""), (60, "fell from 100.0% to 70.0% on 200 inputs: 60 were lost and 0")]
+)
+def test_half_of_a_lead_over_the_audit_is_excused_and_true_figures_are_told(lost, objection):
+    """The audit has a tenth wrong and the validation data none. The round makes some wrong, and the rest robust."""
+    model, robust = fragile(), [np.outer(np.eye(20)[0], [-1, 1]), np.zeros(2)]
+    report = audited(model, (X, np.where(np.arange(1000) % 10, Y, 1 - Y)), THREAT)
+    x, y = VALIDATION[0].copy(), VALIDATION[1]
+    x[:, 0] = np.where((y == 1) != (np.arange(200) < lost), 0.8, 0.2)
+    done = kc.harden(model, TRAIN, (x, y), report, **ending_on(robust), max_class_drop=0.15)
+    assert done.history[1].loss == pytest.approx(lost / 200 - 0.05, abs=0.02)
+    assert objection in done.history[1].objection and done.best_round == (not objection)
+
+
 def test_a_round_that_ruins_another_head_is_not_returned():
     inputs = keras.Input((20,))
     shared = layers.Dense(2, name="shared")(layers.Rescaling(40.0, -20)(inputs))

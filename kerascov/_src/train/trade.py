@@ -63,10 +63,11 @@ class Terms:
     def weigh(self, judge: Judge, old: Standing, new: Standing, tries: int = 1) -> Trade:
         """`tries` is the number of rounds that get this chance."""
         classes, was, now = judge.problem.classes, old.clean[""].held, new.clean[""].held
+        rows = measured = judge.changes(old, new)
         if (learnt := self._learnt(judge, was)).any():
             fair = old.clean[""]._replace(held=was * (1 - learnt[judge.groups]))
-            old = dataclasses.replace(old, clean=old.clean | {"": fair})
-        rows = [dataclasses.replace(row, grain=_COARSER * row.grain) for row in judge.changes(old, new)]
+            rows = judge.changes(old := dataclasses.replace(old, clean=old.clean | {"": fair}), new)
+        rows = [dataclasses.replace(row, grain=_COARSER * row.grain) for row in rows]
         excused = float(learnt.max())
         limits = {"accuracy": self.max_clean_drop, "recall": self.max_class_drop}
         worse = Judgement(rows, limits | {"": min(max(limits.values()) + excused, 1)}).fallen
@@ -88,7 +89,7 @@ class Terms:
         if collapsed:
             objection = "It gave one answer to every input."
         elif worse:
-            objection = changes.sentence(worse[0])
+            objection = changes.sentence(next(row for row in measured if _is_among(row, worse[:1])))
         elif gain <= 0:
             objection = "It gained nothing."
         elif chance > ALPHA:
