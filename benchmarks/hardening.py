@@ -60,49 +60,6 @@ def long_harden_rare() -> None:
         compare(f"mammography, trained with the weight {weight:g}", model, done, test, threat)
 
 
-def cats_and_dogs(part: str) -> tuple[np.ndarray, np.ndarray]:
-    x, y = shared.cifar10(part)
-    rows = np.isin(y, (3, 5))
-    return x[rows], (y[rows] == 5).astype(int)
-
-
-def long_harden_backbone() -> None:
-    keras.utils.set_random_seed(0)
-    (x, y), test, resnet = cats_and_dogs("train"), cats_and_dogs("test"), shared.resnet20()
-    features = keras.Model(resnet.input, resnet.layers[-2].output)
-    model = keras.Sequential([keras.Input((32, 32, 3)), features, layers.Dense(2, "softmax")])
-    for features.trainable, rate, epochs in ((False, 1e-2, 2), (True, 1e-5, 1)):
-        model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy")
-        model.fit(x[:1000], y[:1000], batch_size=50, epochs=epochs, verbose=0)
-    threat = kc.Threat(1, space=shared.CIFAR_SPACE)
-    done = kc.harden(model, (x[:1000], y[:1000]), (x[1000:1100], y[1000:1100]), threat, verbose=False)
-    print(done.to_frame()[["clean_accuracy", "robust_accuracy"]])
-    compare("cats and dogs", model, done, [part[:200] for part in test], threat, "quick")
-    for one in (model, done.model):
-        print(f"  clean on all {len(test[1]):,}: {np.mean(one.predict(test[0], verbose=0).argmax(1) == test[1]):.1%}")
-
-
-class Stopwatch(keras.callbacks.Callback):
-    seconds = 0.0
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._start = time.process_time()
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.seconds += (time.process_time() - self._start) * bool(batch)  # the first may be traced
-
-
-def long_harden_share() -> None:
-    model, threat, (x, y), watch = shared.deepxplore_lenet(5), kc.Threat(0.3), shared.mnist("train"), Stopwatch()
-    start = time.process_time()
-    done = kc.harden(
-        model, (x[:55_000], y[:55_000]), (x[55_000:], y[55_000:]), threat, callbacks=[watch], verbose=False
-    )
-    seconds = time.process_time() - start
-    print(f"LeNet-5: {watch.seconds / seconds:.0%} of {seconds:.0f} s in training steps")
-    compare("LeNet-5", model, done, shared.mnist(n=500), threat, "quick")
-
-
 #: ImageNet-C keeps the first three apart for validation. The fourth stands for its digital kinds.
 UNSEEN = ("speckle_noise", "gaussian_blur", "saturate", "pixelate")
 SEEN = [name for name in kc.threats.Corruptions.NAMES if name not in UNSEEN]
@@ -165,7 +122,7 @@ _PLAN = {"attacked": 200, "effort": 1, "curve": 0, "fuzz": 0, "checks": 0, "cert
 def long_harden_text(seed: int = 0) -> None:
     model, train, validation, (x, y) = tables.spam(seed)
     threat = kc.threats.Text(edits=2)
-    done = kc.harden(model, train, validation, threat, verbose=False)
+    done = kc.harden(model, train, validation, threat, max_clean_drop=0.03, verbose=False)
     for name, one in (("before", model), ("after", done.model)):
         result = kc.evaluate(one, x, y, threat)
         print(

@@ -65,6 +65,7 @@ class _Demo:
 
     def _hardened(self, model: Any, threat: Any, **effort: Any) -> Any:
         effort["max_class_drop"] = 0.3  # a shirt under this much noise is a T-shirt or a coat
+        effort["class_names"] = _CLASSES
         return kc.harden(model, self._train, self._validation, threat, seed=self._seed, **effort).model
 
     def train(self) -> Any:

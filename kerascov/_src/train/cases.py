@@ -8,7 +8,7 @@ import numpy as np
 
 from kerascov import attacks
 from kerascov._src.core.context import RunContext
-from kerascov._src.core.errors import InputError, NotFinite, one_of, warn, whole_number
+from kerascov._src.core.errors import InputError, NotFinite, one_of, warn, warnings_collected, whole_number
 from kerascov._src.measure.scores import has_uncertainty
 from kerascov._src.measure.selection import Cases, select
 from kerascov._src.problem import data
@@ -116,8 +116,10 @@ class CaseGenerator:
         """The usual attacks keep to this share of the threat's budget, and `select` then does too."""
         rows, seed = self._draws(number)
         self._reached = self._threat if self.methods else scaled(self._threat, share)
-        methods = self.methods or robot_attacks(self._reached)
-        return failing_cases(methods, problem, self._train.take(rows), seed, self._run)
+        if self.methods:
+            return failing_cases(self.methods, problem, self._train.take(rows), seed, self._run)
+        with warnings_collected():  # they would be about inputs that hold, and only the failures are used
+            return failing_cases(robot_attacks(self._reached), problem, self._train.take(rows), seed, self._run)
 
     def select(self, problem: Problem, pool: Cases, number: int) -> tuple[Any, np.ndarray]:
         size = len(pool.y)

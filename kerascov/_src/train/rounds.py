@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from kerascov._src.core.context import Advance, Cost, RunContext
-from kerascov._src.core.errors import NotFinite
+from kerascov._src.core.errors import NotFinite, warnings_collected
 from kerascov._src.core.statistics import class_means, gmean
 from kerascov._src.measure.coverage.tracker import measure
 from kerascov._src.problem import data
@@ -74,7 +74,8 @@ class RoundEvaluator:
         rows = np.random.default_rng(run.seed).permutation(data.count(train))[:_REFERENCE_INPUTS]
         self._reference = data.take(train, rows)
         attacking, seeds = robot_attacks(check_threat(self._problem.threat)), self._sample.take(slice(_STATIC_SEEDS))
-        self._static = failing_cases(attacking, self._problem, seeds, run.seed, run)
+        with warnings_collected():  # the judge says what matters of these inputs
+            self._static = failing_cases(attacking, self._problem, seeds, run.seed, run)
         started = run.cost
         self.baseline = judge()
         self.given = self._figures(self.baseline, Trade(), started)
@@ -88,7 +89,8 @@ class RoundEvaluator:
         problem, old, labels = self._problem, self._static, self._judge.every.y
         objective, own = problem.objective, RunContext(None, self._run.seed, partial=False)
         try:
-            fol = fol_after_attack(problem, self._sample, own)
+            with warnings_collected():
+                fol = fol_after_attack(problem, self._sample, own)
         except NotFinite:  # a gradient may be infinite behind finite outputs, and the evaluation has said so
             fol = np.full(1, np.nan)
         covered, static = self._coverage(own), math.nan
