@@ -63,6 +63,9 @@ def reader(weights_and_data, tmp_path, monkeypatch):
     for row in range(200):  # enough for the labels to show the scale
         Path(f"images/{y[row]}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels[row]).save(f"images/{y[row]}/{row}.png")
+    for row in range(200, 260):
+        Path(f"train/{y[row]}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[row]).save(f"train/{y[row]}/{row}.png")
     parts = {"": slice(300), "_train": slice(64), "_pool": slice(600), "_held_out": slice(-220, None)}
     parts |= {"_val": slice(600, 660), "_test": slice(660, None)}
     names = {f"{letter}{part}": array[rows] for part, rows in parts.items() for letter, array in (("x", x), ("y", y))}

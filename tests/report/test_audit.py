@@ -186,7 +186,8 @@ def test_the_page_in_a_browser(report, tmp_path):
                 assert width < 1000 or name == "two.html" or page.locator("header").bounding_box()["height"] < 760
             assert page.locator("h1").bounding_box()["y"] < 120
             assert page.evaluate("[...document.images].every(image => image.naturalWidth == 28)")
-            assert page.locator(".findings li:has(img):has(pre)").count() == 3
+            assert page.locator(".findings li:has(img)").count() == 3
+            assert page.locator("header pre", has_text="kc.harden").count() == 1
             assert "Coverage by layer" not in page.inner_text("body")
             page.emulate_media(media="print")
             assert "Coverage by layer" in page.inner_text("body")

@@ -151,7 +151,7 @@ def test_a_fall_in_the_mean_under_corruptions_is_seen_although_the_worst_case_st
     for frame in (kc.compare(*models, x, y, dark).to_frame(), old.compare(new).changes):
         row = frame.set_index(["under", "class"]).loc["corruptions on average", "all"]
         assert row.verdict == "worse" and [row.old, row.new] == pytest.approx([one.mean_accuracy for one in swept])
-    assert "threat[1]" in new.to_markdown()
+    assert "(x_val, y_val), report)" in new.to_markdown()
 
     del options["plan"]["corruptions"]
     for others in ([], [kc.threats.Corruptions(["darkness"], [1])]):

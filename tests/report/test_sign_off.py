@@ -38,7 +38,7 @@ def test_a_model_that_never_finds_the_rare_class_does_not_hold_up(positives, hea
     assert report.verdict.startswith(headline) and "suspect" not in " ".join(report.advice)
     rare = report.classes.set_index("name").loc["1"]
     assert (rare.inputs, rare.clean, rare.ranked, rare.missed) == (positives, 0, positives > 2, positives > 2)
-    assert 'class_weight="balanced"' in report.to_markdown()
+    assert "(x_val, y_val), report)" in report.to_markdown()
 
 
 def test_the_verdict_names_a_class_that_falls_only_under_attack(points):

@@ -41,9 +41,9 @@ def audit(
     threat: Annotated[
         list[str] | None,
         typer.Option(
-            help="linf, l2, corruptions, spatial, occlusion, table or text; may be repeated. "
+            help="linf, l2, corruptions, spatial, occlusion, sensor_faults, audio, table or text; may be repeated. "
             "The first is audited in full.",
-            show_default="table or text if the model takes those, else that of --norm and for images their three",
+            show_default="the one that suits the data, else that of --norm and for images their three",
         ),
     ] = None,
     eps: options.Eps = None,
@@ -113,13 +113,13 @@ def audit(
         sizes, time_limit = {"certified": 0} | before.plan | sizes, 0
         seed = before.to_dict()["settings"]["seed"]
     subject = cli.subject.open_model(model, reading, judging, declared_in(before) if before else None)
-    asked, own = changing.asked_for(eps), subject.records.threat
-    first = named or [name for name in ("table", "text") if name in asked] or [own or norm]
-    if own or first != [norm]:
+    asked = changing.asked_for(eps, [usual := cli.inputs.usual_threat(subject, data, eps, norm)])
+    first = named or [name for name in asked if name not in options.IMAGE_THREATS] or [usual]
+    if first != [norm]:
         changing.check_used(first, eps)
     cli.threats.check_apply(first, subject)
     second = cli.inputs.training_part(data, reference)
-    inputs = cli.inputs.open_inputs(subject, data, reference=second, as_frame="table" in first)
+    inputs = cli.inputs.open_inputs(subject, data, reference=second, under=first)
     gated = fail_if_worse or bool(limits)
     if inputs.data.labels_at is None and gated:
         raise InputError(
@@ -303,12 +303,12 @@ def compare(
     accepted = _accepted(least_loss)
     subjects, name = [cli.subject.open_model(path, reading, judging) for path in (old, new)], None
     if threat or eps or changing.asked_for():
-        name = changing.only_threat(threat, eps, subjects[1].records.threat or norm)
+        name = changing.only_threat(threat, eps, cli.inputs.usual_threat(subjects[1], data, eps, norm))
         for subject in subjects:
             cli.threats.check_apply([name], subject)
     # Each model gets the data at its own size and scale. Flags that cannot fit both are for the one that needs them.
     unlike = cli.inputs.graph_scaling(subjects[0]) != cli.inputs.graph_scaling(subjects[1])
-    both = [cli.inputs.open_inputs(one, data, as_frame=name == "table", scaled_by_graph=unlike) for one in subjects]
+    both = [cli.inputs.open_inputs(one, data, under=[name], scaled_by_graph=unlike) for one in subjects]
     if both[1].data.labels_at is None:
         raise InputError(f"{data} has no labels, which tell which model is right. Give them with --labels.")
     threats: Any = [name and cli.threats.threat_named(name, one, changing, eps) for one in both]
@@ -324,7 +324,7 @@ def compare(
     for one, its_threat, path in zip(both, threats, (old, new), strict=True):
         space = one.space if one.is_pixels else None
         sides.append(Side(one.subject.judged, its_threat, run, None, one.class_names, used[1].names, path.name, space))
-    size = max(_COMPARED_VALUES // max(one.values for one in used), 1) if used[1].all_names else len(used[1])
+    size = max(_COMPARED_VALUES // max(one.values for one in used), 1) if used[1].values else len(used[1])
     pairs = zip(*(one.blocks(size) for one in used), strict=True)
     blocks = (((was.x, was.y), (now.x, now.y)) for was, now in pairs)
     result = compared(

@@ -49,10 +49,9 @@ class _Demo:
         self._console, self._seed, self._size = console, seed, size
         self._threat, self._proved = kc.Threat(eps=0.1), kc.Threat(eps=0.02)
         (x, y), test = kc.zoo.fashion_mnist_sample()
-        parts = (x[:_TRAINING_IMAGES], y[:_TRAINING_IMAGES]), (x[_TRAINING_IMAGES:], y[_TRAINING_IMAGES:]), test
-        self._train, self._validation, self._test = (
-            (x[: self._some(len(x))], y[: self._some(len(y))]) for x, y in parts
-        )
+        self._validation = x[_TRAINING_IMAGES:], y[_TRAINING_IMAGES:]  # with fewer, no gain is beyond chance
+        parts = (x[:_TRAINING_IMAGES], y[:_TRAINING_IMAGES]), test
+        self._train, self._test = ((x[: self._some(len(x))], y[: self._some(len(y))]) for x, y in parts)
 
     def _some(self, count: int) -> int:
         return round(self._size * count)
@@ -64,7 +63,8 @@ class _Demo:
         self._console.print(table)
 
     def _hardened(self, model: Any, threat: Any, **effort: Any) -> Any:
-        effort["max_class_drop"] = 0.3  # a shirt under this much noise is a T-shirt or a coat
+        # A shirt under this much noise is a T-shirt or a coat, and the quick model's classes swing by themselves.
+        effort["max_class_drop"] = 0.3 if self._size == 1 else 1.0
         effort["class_names"] = _CLASSES
         return kc.harden(model, self._train, self._validation, threat, seed=self._seed, **effort).model
 
@@ -91,8 +91,6 @@ class _Demo:
     def mend_attack(self, model: Any) -> tuple[Any, list[dict[str, float]]]:
         self._console.rule(f"3. Harden against an attacker within L∞ {self._threat.eps:g}")
         effort: dict[str, Any] = {"updates": max(self._some(300), 40), "seeds": self._some(250), "cases": 100}
-        if self._size < 1:  # on 50 validation images, accuracy swings by more than the usual limit
-            effort["max_clean_drop"] = 0.4
         hardened = self._hardened(model, self._threat, rounds=3, generator=kc.fuzzing.FOLFuzz(self._threat), **effort)
         self._console.rule("4. Verify with a fresh attack: PGD, 40 steps")
         found = [

@@ -89,7 +89,7 @@ def fuzz(
         raise InputError(f"--reference is for --threat table, but this run is for {name}.")
     method = method or ("noise" if of_records or is_black_box(subject.judged) else "fol")
     second = (reference, cli.inputs.TRAIN_FIRST) if reference else None
-    inputs = cli.inputs.open_inputs(subject, data, reference=second, as_frame=name == "table", rounded=not out.suffix)
+    inputs = cli.inputs.open_inputs(subject, data, reference=second, under=[name], rounded=not out.suffix)
     if aeg is not None:
         generator, inputs = _generator(aeg, inputs)
     allowed = None

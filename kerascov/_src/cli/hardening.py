@@ -18,7 +18,7 @@ from kerascov._src.core.judgement import FAILED
 from kerascov._src.core.storage import atomic
 
 _HELD_OUT = 1000
-_OF_THE_RECIPE = {"scale", "mean", "std", "fit", "resize", "upright", "bgr", "labels"}
+_OF_THE_RECIPE = {"stride", "scale", "mean", "std", "fit", "resize", "upright", "bgr", "labels"}
 
 
 def _take_flags(context: typer.Context, audit: Path | None) -> Path | None:
@@ -52,8 +52,8 @@ def harden(
     threat: Annotated[
         list[str] | None,
         typer.Option(
-            help="Without --from: linf, l2, corruptions, spatial, occlusion, table or text; may be repeated.",
-            show_default="table or text if the model takes those, else that of --norm",
+            help="Without --from: any of those of kerascov audit; may be repeated.",
+            show_default="the one that suits the data, else that of --norm",
         ),
     ] = None,
     eps: options.Eps = None,
@@ -106,27 +106,31 @@ def harden(
         if threat or (not names and (eps or changing.asked_for())):
             raise InputError("--from brings the audit's threats. Leave out --threat and its flags, or --from.")
     else:
-        names = changing.named(threat, eps) or list(changing.asked_for(eps)) or [subject.records.threat or norm]
+        usual = [cli.inputs.usual_threat(subject, data, eps, norm)]
+        names = changing.named(threat, eps) or list(changing.asked_for(eps, usual)) or usual
     changing.check_used(names, eps)
     cli.threats.check_apply(names, subject)
-    second, as_frame = (validation, cli.inputs.TEST_FIRST) if validation else None, "table" in names
+    second = (validation, cli.inputs.TEST_FIRST) if validation else None
     inputs = cli.inputs.open_inputs(
-        subject, data, cli.inputs.TRAIN_FIRST, reference=second, labelled=(True, True), as_frame=as_frame
+        subject, data, cli.inputs.TRAIN_FIRST, reference=second, labelled=(True, True), under=names
     )
     given = inputs.reference
-    tested = _read_test(inputs, data, test, None, as_frame) if test else None
+    tested = _read_test(inputs, data, test, None, names) if test else None
     if not test and not (validation and _is_within(validation, data)):
         with contextlib.suppress(InputError):  # it has no test part
-            tested = _read_test(inputs, data, data, None, as_frame)
+            tested = _read_test(inputs, data, data, None, names)
         tested = None if tested and (len(tested) == len(inputs.data) or not tested.labels_at) else tested
     if not tested and report and report.labels == "given" and (audited := _audited(commands, data, validation)):
-        tested = _read_test(inputs, data, audited, commands.get("labels"), as_frame)
+        tested = _read_test(inputs, data, audited, commands.get("labels"), names)
         tested = tested if len(tested) == record_of(report).accuracy.of_ else None  # else the path is another's now
     for path, part in ((data, inputs.data), (validation, given), (test, tested)):
-        if part is not None and part.labels_at is None:
+        if part is not None and part.labels_at is None and judging.name() != "anomaly":
             way = "Give them with --labels." if path is data else "Give a file or a folder that holds them too."
             raise InputError(f"{path} has no labels, which training needs. {way}")
-    train, given, tested = _split(inputs, [given, tested], seed)
+    if tested is None and validation and validation.samefile(data) and given and len(given) == len(inputs.data):
+        train, given = _split(inputs, [given], seed)  # no input is left that chose nothing
+    else:
+        train, given, tested = _split(inputs, [given, tested], seed)
     alone = dataclasses.replace(inputs, reference=None)
     threats = {name: cli.threats.threat_named(name, alone, changing, eps) for name in names}
     done = kc.harden(
@@ -135,7 +139,7 @@ def harden(
         given.packed(),
         with_threats(report, threats) if report else threats,
         target,
-        test_data=tested.packed(),
+        test_data=tested and tested.packed(),
         clipped=clipped,
         rounds=rounds,
         updates=updates,
@@ -184,14 +188,14 @@ def _audited(commands: dict[str, Any], data: Path, validation: Path | None) -> P
     return None if validation and (_is_within(path, validation) or _is_within(validation, path)) else path
 
 
-def _read_test(inputs: Any, data: Path, path: Path, labels: str | None, as_frame: bool) -> Any:
+def _read_test(inputs: Any, data: Path, path: Path, labels: str | None, under: list[str]) -> Any:
     """By the recipe of the training `data`, and with its columns. Of that data itself, the test part."""
     flags = dataclasses.replace(inputs.subject.options, labels=labels and Path(labels))
     subject = dataclasses.replace(inputs.subject, options=flags, carried=inputs.recipe)
     if path is data:
-        return cli.inputs.open_inputs(subject, path, ("test",), as_frame=as_frame).data
+        return cli.inputs.open_inputs(subject, path, ("test",), under=under).data
     beside = (data, cli.inputs.TRAIN_FIRST) if path.suffix.lower() == ".csv" else None
-    return cli.inputs.open_inputs(subject, path, reference=beside, as_frame=as_frame).data
+    return cli.inputs.open_inputs(subject, path, reference=beside, under=under).data
 
 
 def _split(inputs: Any, others: list[Any], seed: int) -> list[Any]:
@@ -201,14 +205,19 @@ def _split(inputs: Any, others: list[Any], seed: int) -> list[Any]:
         return data.part(np.random.default_rng(seed).permutation(len(data)))
 
     # Files come sorted by class, and a stream is not shuffled later.
-    train = shuffled(inputs.data) if inputs.data.all_names or any(one is None for one in others) else inputs.data
+    is_mixed = not inputs.spacing and (inputs.data.all_names or any(one is None for one in others))
+    train = shuffled(inputs.data) if is_mixed else inputs.data
     count, parts = int(np.clip(len(train) // 10, 1, _HELD_OUT)), []
-    for purpose, flag, part in zip(("choose a round", "test it"), ("--validation", "--test"), others, strict=True):
+    for purpose, flag, part in zip(("choose a round", "test it"), ("--validation", "--test"), others, strict=False):
         if part is None:
-            train, part = train.part(slice(count, None)), train.part(slice(count))
+            if inputs.spacing:  # the latest windows, which share no reading with those that are left
+                (gap, step), start = inputs.spacing, len(train) - len(inputs.data) // 10
+                train, part = train.part(slice(max(start - gap + 1, 0))), train.part(slice(start, None, step))
+            else:
+                train, part = train.part(slice(count, None)), train.part(slice(count))
             output.note(
-                f"Held out {count:,} inputs to {purpose}. If the model was trained on them, losses will look larger "
-                f"than they are, so give {flag} if you can."
+                f"Held out {len(part):,} inputs to {purpose}. If the model was trained on them, losses will look "
+                f"larger than they are, so give {flag} if you can."
             )
             if inputs.subject.records.text:  # messages repeat, and one that was trained on would flatter the figures
                 seen = set(part.x)

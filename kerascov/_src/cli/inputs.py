@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from kerascov._src.cli import evidence, output
-from kerascov._src.cli.options import DataOptions, numbers
+from kerascov._src.cli.options import SIGNAL_THREATS, DataOptions, numbers
 from kerascov._src.cli.subject import Subject, listed
 from kerascov._src.core.errors import InputError, warn
 from kerascov._src.io import arrays, datasets
@@ -28,7 +28,9 @@ from kerascov._src.problem.frames import for_model
 from kerascov._src.problem.identity import declaration_of
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.recipe import Recipe, declare
+from kerascov._src.problem.tasks.anomaly import Anomaly
 from kerascov._src.problem.tasks.segmentation import Segmentation
+from kerascov._src.problem.threats.base import Signal
 from kerascov._src.problem.threats.space import InputSpace, check_bounds, show
 from kerascov._src.problem.wrappers import Classifier
 from kerascov._src.search.fuzzing.findings import Findings
@@ -111,6 +113,8 @@ class Inputs:
         open_bounds: Whether the space's bounds are only the extremes of the data.
         gives_masks: Whether the model's output lies over its input, so that pixels must not move.
         files: The data's image files.
+        signal: Its channels or its sample rate, if the files show that it is readings or sound.
+        spacing: As in `Dataset`, for windows of readings.
     """
 
     subject: Subject
@@ -124,6 +128,8 @@ class Inputs:
     open_bounds: bool
     gives_masks: bool
     files: list[Path]
+    signal: Signal | None
+    spacing: tuple[int, int] | None
 
     def label_columns(self, y: np.ndarray, title: str = "label") -> dict[str, list[Any]]:
         """Labels or answers for a CSV file: a class by its name, a column for each output, and nothing for a mask."""
@@ -144,7 +150,7 @@ def open_inputs(
     *,
     reference: tuple[Path, tuple[str, ...]] | None = None,
     labelled: tuple[bool, bool] = (True, False),
-    as_frame: bool = False,
+    under: Collection[str | None] = (),
     rounded: bool = False,
     scaled_by_graph: bool = False,
 ) -> Inputs:
@@ -153,11 +159,12 @@ def open_inputs(
     Args:
         reference: A second path and its splits, which get the same recipe.
         labelled: Whether the labels of each are wanted. Those that are not may still serve as evidence.
-        as_frame: Give the rows of a matrix as a frame, for a `Table`.
+        under: The names of the threats. A table's needs a frame, and those on series and sound take no pixels.
         rounded: Keep resized images to 8-bit levels.
         scaled_by_graph: The flags of the scaling are for another model, if this one's graph shows its own.
     """
-    request = _request(subject, labelled[0])
+    request, as_frame = _request(subject, labelled[0]), "table" in under
+    subject = dataclasses.replace(subject, takes_signals=bool(SIGNAL_THREATS.keys() & under))
     of_reference = dataclasses.replace(request, labels=None, needs_labels=labelled[1])
     if reference and not (request.columns or subject.records):
         columns = _shared_columns({path: request, reference[0]: of_reference})
@@ -185,7 +192,13 @@ def open_inputs(
     is_pixels = first.is_image and bool(np.isfinite(space.bounds[0]).all() and np.isfinite(space.bounds[1]).all())
     files = [one.path for one in first.files.files] if first.files else []
     masks = subject.targets is not None and first.problem(recipe).objective.overlays_input
-    return Inputs(subject, data, other, recipe, space, first.shape(recipe), names, is_pixels, open_bounds, masks, files)
+    about = first.shape(recipe), names, is_pixels, open_bounds, masks, files, first.found.signal, first.found.spacing
+    return Inputs(subject, data, other, recipe, space, *about)
+
+
+def usual_threat(subject: Subject, path: Path, eps: str | None, norm: str) -> str:
+    """The one that suits the model and its data. A budget is for a norm or a table."""
+    return subject.records.threat or (not eps and datasets.kind_of_signal(path, _request(subject, False))) or norm
 
 
 def training_part(data: Path, given: Path | None) -> tuple[Path, tuple[str, ...]]:
@@ -247,7 +260,7 @@ def _request(subject: Subject, needs_labels: bool) -> Request:
         labels=options.labels,
         label_column=options.label_column,
         columns=listed(options.columns),
-        classes=subject.class_names(subject.carried or subject.expected),
+        classes=(classes := subject.class_names(subject.carried or subject.expected)),
         upright=options.upright is not False,
         fields=subject.records.fields or None,
         text=subject.records.text,
@@ -255,6 +268,11 @@ def _request(subject: Subject, needs_labels: bool) -> Request:
         targets=subject.targets,
         masks=subject.output_sides[:2] if isinstance(subject.judged, Segmentation) else None,
         needs_labels=needs_labels,
+        window=options.window,
+        stride=options.stride,
+        forecast=listed(options.forecast),
+        normal=classes[0] if classes and isinstance(subject.judged, Anomaly) else None,
+        sample_rate=options.sample_rate,
     )
 
 
@@ -282,7 +300,7 @@ def _source(subject: Subject, path: Path, splits: tuple[str, ...], request: Requ
         return _Source(subject, stored, request.needs_labels, cases=cases) if "" in splits else None
     for folder in filter(Path.is_dir, filter(None, (path, request.labels))):
         output.reads_folder(folder)
-    if (found := datasets.read(path, request, splits)) is None:
+    if (found := datasets.read(path, dataclasses.replace(request, for_training=splits[0] == "train"), splits)) is None:
         return None
     output.reads(found.files)
     output.note(f"Read {len(found.x):,} {'unlabelled inputs' if found.y is None else 'inputs'} from {found.source}.")
@@ -315,6 +333,8 @@ class _Source:
 
     @functools.cached_property
     def is_image(self) -> bool:
+        if self.found.signal or (self.subject.takes_signals and not self.files):
+            return False
         if self.files or self.subject.records or self.cases:
             return not self.subject.records and len(self.found.x.shape) > 2
         shape = _shaped(self.found.x[:1], self.subject).shape[1:]
@@ -427,6 +447,11 @@ class _Source:
         """The labels of a task. Masks of two classes are often saved as 0 and 255, so that they can be seen."""
         given, judged = self.found.y, self.subject.judged
         y = given.read(rows, self.read_by(recipe or Recipe())) if isinstance(given, Masks) else given[rows]
+        if recipe and self.found.predicted:  # the future of a channel is scaled as its past is
+            mean, std = (
+                np.broadcast_to(one, self.found.x.shape[2])[self.found.predicted] for one in (recipe.mean, recipe.std)
+            )
+            y = (y * recipe.scale - mean) / std
         if isinstance(judged, Segmentation) and problem.objective.parts == 2 and judged.ignore_class != 255:
             y = y // 255 if self._mask_values <= {0, 255} else y
         return problem.objective.labels(y, rows)

@@ -69,8 +69,8 @@ def sweep(
     judging: options.TaskOptions,
     changing: options.ImageOptions,
     threat: Annotated[
-        Literal["corruptions", "spatial", "occlusion"] | None,
-        typer.Option(help="What to try.", show_default="corruptions"),
+        Literal["corruptions", "spatial", "occlusion", "sensor_faults", "audio"] | None,
+        typer.Option(help="What to try.", show_default="the one that suits the data"),
     ] = None,
     inputs: options.MostInputs = 1000,
     out: Annotated[
@@ -85,11 +85,14 @@ def sweep(
     ray: options.Ray = None,
     seed: options.Seed = 0,
 ) -> None:
-    """Give an image model's accuracy under every corruption, movement or occlusion."""
-    name, subject = changing.only_threat(threat, None, "corruptions"), cli.subject.open_model(model, reading, judging)
+    """Give the accuracy under every corruption, movement or occlusion of images, or fault of series or sound."""
+    subject = cli.subject.open_model(model, reading, judging)
     if own := subject.records.threat:
-        raise InputError(f"A sweep is for images. For this model, run kerascov audit with --threat {own}.")
-    opened = cli.inputs.open_inputs(subject, data)
+        raise InputError(
+            f"A sweep is for images, series and sound. For this model, run kerascov audit with --threat {own}."
+        )
+    name = changing.only_threat(threat, None, cli.inputs.usual_threat(subject, data, None, "corruptions"))
+    opened = cli.inputs.open_inputs(subject, data, under=[name])
     chosen, used = cli.threats.threat_named(name, opened, changing), opened.data.sample(inputs, seed)
     table = kc.sweep(subject.judged, *used.fed(), chosen, time_limit=time_limit or None, ray=ray, verbose=True)
     if not table.inputs and table.stop_reason != "interrupted":

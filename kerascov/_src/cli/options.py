@@ -17,14 +17,14 @@ def argument(help: str, name: str | None = None) -> Any:
 
 
 MODEL_FORMS = "A .keras, .h5 or .tflite file."
-_DATA_FORMS = "An .npz, .npy, IDX or CSV file, a folder per class, or a folder of images with a labels CSV."
+_DATA_FORMS = "An .npz, .npy, IDX or CSV file, a folder per class of images or WAV files, or images with a labels CSV."
 ModelFile = Annotated[Path, argument(MODEL_FORMS, "MODEL")]
 DataPath = Annotated[Path, argument(_DATA_FORMS, "DATA")]
 Eps = Annotated[
     str | None,
     typer.Option(
         help="The budget, in scaled pixel units, such as 0.03. N/255 always means N grey levels. Images: 8/255. "
-        "For a table, amount=100,age=2 in the columns' units, or one number of standard deviations."
+        "For a table, amount=100,income=10%,age=0:2 by column, or one number of standard deviations."
     ),
 ]
 Norm = Annotated[Literal["linf", "l2"], typer.Option(help="How a change is measured.")]
@@ -34,12 +34,15 @@ IMAGE_THREATS = {
     "spatial": ("rotation", "shift"),
     "occlusion": ("occlusion",),
 }
-FLAGS_OF = IMAGE_THREATS | {
-    "table": ("categories", "changes"),
+SIGNAL_THREATS = {"sensor_faults": ("faults", "severities", "fill"), "audio": ("faults", "severities")}
+FLAGS_OF = {
+    **IMAGE_THREATS,
+    **SIGNAL_THREATS,
+    "table": ("categories", "changes", "missing", "attacked_classes"),
     "text": ("edits", "synonyms", "lookalikes", "sentences"),
 }
 BUDGETED = {"linf", "l2", "table"}
-AnyThreat = Literal["linf", "l2", "corruptions", "spatial", "occlusion", "table", "text"]
+AnyThreat = Literal["linf", "l2", "corruptions", "spatial", "occlusion", "sensor_faults", "audio", "table", "text"]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
 WithExamples = Annotated[
     bool, typer.Option("--with-examples", help="Keep the page's examples in the JSON too. They are your records.")
@@ -58,7 +61,7 @@ def _option(panel: str, help: str, default: str | bool = False, **limits: Any) -
 
 _of_data = functools.partial(_option, "Data and preprocessing: input = (value × scale − mean) / std", default=True)
 _of_tasks = functools.partial(_option, "Tasks other than classification")
-_of_images = functools.partial(_option, "Threats on images")
+_of_images = functools.partial(_option, "Threats on images, series and sound")
 _of_records = functools.partial(_option, "Threats on tables and text")
 
 
@@ -87,9 +90,14 @@ class DataOptions:
     classes: Annotated[str | None, _of_data("Class names in the model's order: with commas, or a file of lines.")] = (
         None
     )
+    forecast: Annotated[str | None, _of_data("For a CSV of readings: the columns that the model predicts.")] = None
+    window: Annotated[int | None, _of_data("The readings in an input, if the model takes any number.", min=3)] = None
+    stride: Annotated[int | None, _of_data("The readings from one window to the next.", min=1)] = None
+    sample_rate: Annotated[int | None, _of_data("The model's, in hertz. By default the WAV files'.", min=1000)] = None
     output: Annotated[str | None, _of_data("The head to judge, if the model has several.")] = None
     threshold: Annotated[
-        str | None, _of_data("The decision threshold of a binary model. For multi-label: one, or one for each label.")
+        str | None,
+        _of_data("That of a binary model or of an anomaly score. For multi-label: one, or one for each label."),
     ] = None
     from_logits: Annotated[
         bool | None, _of_data("Whether the head gives logits or probabilities. By default that is found out.")
@@ -103,7 +111,7 @@ class DataOptions:
 @dataclasses.dataclass(frozen=True)
 class TaskOptions:
     task: Annotated[
-        Literal["classification", "regression", "multi-label", "segmentation"] | None,
+        Literal["classification", "regression", "multi-label", "segmentation", "anomaly"] | None,
         _of_tasks("What the model does.", "what its flags say, or classification"),
     ] = None
     tolerance: Annotated[
@@ -125,16 +133,23 @@ class TaskOptions:
 
 
 class _ThreatFlags:
-    def asked_for(self, eps: str | None = None) -> dict[str, str]:
-        """The threats that the given flags belong to, each with one of its flags."""
-        given = ((name, flag) for name, flags in FLAGS_OF.items() for flag in flags)
-        found = {name: f"--{flag}" for name, flag in given if getattr(self, flag, None) is not None}
+    def asked_for(self, eps: str | None = None, likely: Collection[str] = ()) -> dict[str, str]:
+        """The threats that the given flags belong to, each with one of its flags. A shared one goes to the `likely`."""
+        found: dict[str, str] = {}
+        owners = {
+            flag: [name for name in FLAGS_OF if flag in FLAGS_OF[name]] for some in FLAGS_OF.values() for flag in some
+        }
+        for flag, names in sorted(owners.items(), key=lambda item: len(item[1])):
+            if getattr(self, flag, None) is not None:
+                found[next((one for one in names if one in (*likely, *found)), names[0])] = (
+                    f"--{flag.replace('_', '-')}"
+                )
         if "=" in (eps or ""):
             found["table"] = "--eps with names of columns"
         return found
 
     def check_used(self, threats: Collection[str], eps: str | None = None) -> None:
-        for name, flag in self.asked_for(eps).items():
+        for name, flag in self.asked_for(eps, threats).items():
             if name not in threats:
                 raise InputError(f"{flag} is for --threat {name}, but this run is for {', '.join(threats)}.")
         if eps is not None and not BUDGETED & set(threats):
@@ -152,7 +167,7 @@ class _ThreatFlags:
 
     def only_threat(self, named: str | None, eps: str | None, usual: str) -> str:
         """For a command that takes one threat: that of --threat, or the one that the flags ask for, or the usual."""
-        name = named or next(iter(self.asked_for(eps)), usual)
+        name = named or next(iter(self.asked_for(eps, [usual])), usual)
         self.check_used([name], eps)
         return name
 
@@ -160,7 +175,9 @@ class _ThreatFlags:
 @dataclasses.dataclass(frozen=True)
 class ImageOptions(_ThreatFlags):
     corruptions: Annotated[str | None, _of_images("Kinds with commas, such as gaussian_blur,darkness.", "all")] = None
-    severities: Annotated[str | None, _of_images("Of the corruptions, with commas.", "1,2,3,4,5")] = None
+    severities: Annotated[str | None, _of_images("Of the corruptions or faults, with commas.", "all")] = None
+    faults: Annotated[str | None, _of_images("For sensor_faults or audio: kinds such as noise,stuck.", "all")] = None
+    fill: Annotated[str | None, _of_images("What fills a sensor's gap: mean, linear or a number.", "mean")] = None
     rotation: Annotated[float | None, _of_images("For spatial: the largest angle, in degrees.", "30")] = None
     shift: Annotated[float | None, _of_images("For spatial: the largest shift, in pixels.", "3")] = None
     occlusion: Annotated[float | None, _of_images("The patch's side, as a share of the image's.", "0.25")] = None
@@ -172,6 +189,8 @@ class RecordOptions(_ThreatFlags):
         str | None, _of_records("For table: the columns that may take another of their values, with commas.")
     ] = None
     changes: Annotated[int | None, _of_records("For table: how many of those may change at once.", "1", min=0)] = None
+    missing: Annotated[str | None, _of_records("For table: the columns that may lose their value.")] = None
+    attacked_classes: Annotated[str | None, _of_records("For table: those whose records may change.", "all")] = None
     edits: Annotated[int | None, _of_records("For text: how many words may change.", "2", min=1)] = None
     synonyms: Annotated[
         Path | None, _of_records("For text: a JSON file, or one with a word and its synonyms on each line.")

@@ -93,6 +93,7 @@ class Subject:
     records: Records = field(default_factory=Records)
     carried: Recipe | None = None
     expected: Recipe | None = None
+    takes_signals: bool = False  # whether its inputs are series or sound, however much they look like images
 
     @property
     def model(self) -> Any:
@@ -107,7 +108,8 @@ class Subject:
         """A file may number its lines from 0, as Teachable Machine's labels.txt does."""
         names = listed(self.options.classes)
         if names is None:
-            return list(recipe.classes) if recipe and recipe.classes else None
+            usual = ["normal", "anomalous"] if isinstance(self.judged, tasks.Anomaly) else None
+            return list(recipe.classes) if recipe and recipe.classes else usual
         numbered = [re.fullmatch(rf"{number}[\s:,]+(\S.*)", name) for number, name in enumerate(names)]
         return [match[1] for match in numbered if match] if all(numbered) else names
 
@@ -140,7 +142,7 @@ class Subject:
     @property
     def targets(self) -> int | None:
         """How many numbers a label has: None for a class, and 0 if the model does not declare it."""
-        if self.judged is None or isinstance(self.judged, Classifier):
+        if self.judged is None or isinstance(self.judged, Classifier | tasks.Anomaly):
             return None
         return math.prod(self.output_sides) if self.output_sides else 0
 
@@ -181,8 +183,12 @@ def _judged(model: Any, reading: DataOptions, judging: TaskOptions, carried: Any
         return Classifier(model, threshold=given[0] if given else None, **head)
     if name == "multi-label":
         return tasks.MultiLabel(model, _one_or_all(given or np.ravel(carried or 0.5).tolist()), **head)
+    if name == "anomaly":
+        if len(given := given or (carried if isinstance(carried, list) else [])) != 1:
+            raise InputError("--task anomaly needs one --threshold: the highest score that is still normal.")
+        return tasks.Anomaly(model, given[0], output=reading.output)
     if given:
-        raise InputError(f"--threshold is for a binary classifier or --task multi-label, but this is a {name}.")
+        raise InputError(f"--threshold is for a binary classifier, anomaly or multi-label, but this is a {name}.")
     if name == "segmentation":
         least = 0.5 if judging.min_iou is None else judging.min_iou
         return tasks.Segmentation(model, least, ignore_class=judging.ignore_class, **head)

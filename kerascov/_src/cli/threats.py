@@ -1,24 +1,29 @@
 """From the names and flags of threats to the threats themselves."""
 
+import contextlib
 import re
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from kerascov._src.cli import output
 from kerascov._src.cli.inputs import Inputs
-from kerascov._src.cli.options import IMAGE_THREATS, ImageOptions, RecordOptions, numbers
-from kerascov._src.cli.subject import Subject
+from kerascov._src.cli.options import IMAGE_THREATS, SIGNAL_THREATS, ImageOptions, RecordOptions, numbers
+from kerascov._src.cli.subject import Subject, listed
 from kerascov._src.core.errors import InputError
 from kerascov._src.io.tables import key
 from kerascov._src.io.text import lines_in, synonyms_in
+from kerascov._src.problem.threats.audio import Audio
+from kerascov._src.problem.threats.base import Signal
 from kerascov._src.problem.threats.images import MOVING, Corruptions, ImageThreat, Occlusion, Spatial
 from kerascov._src.problem.threats.lp import Threat
+from kerascov._src.problem.threats.sensors import SensorFaults
 from kerascov._src.problem.threats.table import Table
 from kerascov._src.problem.threats.text import Text
 
-_DEVIATIONS = 0.1
+_DEVIATIONS, _TYPICAL_WINDOWS = 0.1, 5000
 
 
 def check_apply(names: Collection[str], subject: Subject) -> None:
@@ -41,12 +46,30 @@ def threat_named(name: str, inputs: Inputs, options: Any, eps: str | None = None
     if name == "table":
         return _table(inputs, options, eps)
     if name == "text":
-        listed = None if options.synonyms is None else synonyms_in(options.synonyms, inputs.subject.vocabulary)
+        similar = None if options.synonyms is None else synonyms_in(options.synonyms, inputs.subject.vocabulary)
         added = [] if options.sentences is None else lines_in(options.sentences, inputs.subject.vocabulary)
-        return Text(**_given(edits=options.edits, lookalikes=options.lookalikes), synonyms=listed, sentences=added)
+        return Text(**_given(edits=options.edits, lookalikes=options.lookalikes), synonyms=similar, sentences=added)
     if name in IMAGE_THREATS:
         return _of_images(name, inputs, options)
+    if name in SIGNAL_THREATS:
+        return _of_signals(name, inputs, options)
     return within_norm(inputs, eps, name)
+
+
+def _of_signals(name: str, inputs: Inputs, options: ImageOptions) -> Any:
+    severities = None if options.severities is None else numbers("--severities", options.severities)
+    stated, signal = _given(names=listed(options.faults), severities=severities), inputs.signal or Signal()
+    if name == "audio":
+        if not (rate := signal.sample_rate or inputs.subject.options.sample_rate):
+            raise InputError("--threat audio needs the sample rate of the waveforms. Give it with --sample-rate.")
+        return Audio(rate, **stated)
+    fill: Any = options.fill
+    with contextlib.suppress(TypeError, ValueError):  # it may be a word
+        fill = float(fill)
+    typical = (inputs.reference or inputs.data).sample(_TYPICAL_WINDOWS, 0).x
+    if signal.channels:
+        typical = pd.DataFrame(typical.reshape(-1, len(signal.channels)), columns=signal.channels)
+    return SensorFaults(typical, **stated, **_given(fill=fill))
 
 
 def alike(threats: list[Any], both: list[Inputs]) -> list[Any]:
@@ -60,7 +83,10 @@ def alike(threats: list[Any], both: list[Inputs]) -> list[Any]:
 def within_norm(inputs: Inputs, eps: str | None, norm: str, *, exact: bool = False) -> Threat:
     """With `exact`, findings stay on the 256 levels of 8-bit images."""
     if eps is None and (norm != "linf" or not inputs.is_pixels):
-        raise InputError("Give the budget with --eps. The default, 8/255, is only for L∞ on images.")
+        raise InputError(
+            "Give the budget with --eps. The default, 8/255, is only for L∞ on images. A series or sound needs none "
+            "with --threat sensor_faults or --threat audio."
+        )
     text = eps or "8/255"
     budget = np.array(numbers("--eps", text))
     if inputs.is_pixels and re.fullmatch(r"[^,]+/\s*255(\.0*)?\s*", text):
@@ -71,29 +97,45 @@ def within_norm(inputs: Inputs, eps: str | None, norm: str, *, exact: bool = Fal
 def _table(inputs: Inputs, options: RecordOptions, eps: str | None) -> Table:
     """Its ranges and categories are those of the reference, or else of the data."""
     frame, own = (inputs.reference or inputs.data).x, inputs.subject.records.categories
-    categories = [
-        _column("--categories", name, frame) for name in (options.categories or "").split(",") if name.strip()
-    ]
+    categories, missing = (
+        [_column(flag, name, frame) for name in (text or "").split(",") if name.strip()]
+        for flag, text in (("--categories", options.categories), ("--missing", options.missing))
+    )
+    stated = _given(changes=options.changes, classes=_classes(options.attacked_classes, inputs.class_names or []))
     budgets = None if eps is None else _budgets(eps, frame)
-    if eps is None and options.categories is None:
+    if eps is None and options.categories is None and not missing:
         categories, budgets = own, _DEVIATIONS
     # A number that the model only looks up is no amount, and its neighbours may mean nothing.
-    threat = Table(frame.astype(dict.fromkeys(own, object)), budgets, categories, **_given(changes=options.changes))
+    threat = Table(frame.astype(dict.fromkeys(own, object)), budgets, categories, missing=missing, **stated)
     if not threat.budget:
         raise InputError("This threat lets no column change. Give --eps a budget above 0, or name --categories.")
     output.note(f"The threat is {threat}.")
     return threat
 
 
-def _budgets(text: str, frame: Any) -> dict[str, float] | float:
+def _classes(text: str | None, names: list[str]) -> list[int] | None:
+    """By name, or by number where the classes have none."""
+    if unknown := [one for one in listed(text) or () if one not in names and (names or not one.isdecimal())]:
+        raise InputError(f"--attacked-classes names {unknown[0]!r}. Choose among {', '.join(names[:20]) or '0, 1, …'}.")
+    return text and [names.index(one) if names else int(one) for one in listed(text) or ()]  # type: ignore[return-value]
+
+
+def _budget(text: str) -> Any:
+    """An amount, a share such as 10%, or the lowest and the highest change as in -2:0."""
+    if ":" in text:
+        return tuple(map(_budget, text.split(":")))
+    return text.strip() if text.strip().endswith("%") else numbers("--eps", text)[0]
+
+
+def _budgets(text: str, frame: Any) -> Any:
     items = [item.rpartition("=") for item in text.split(",")]
     if len(items) == 1 and not items[0][1]:
-        return numbers("--eps", text)[0]
+        return _budget(text)
     if not all(name for name, _, _ in items):
         raise InputError(
             f"For a table, --eps is amount=100,age=2 by column, or one number of standard deviations; got {text!r}."
         )
-    return {_column("--eps", name, frame): numbers("--eps", budget)[0] for name, _, budget in items}
+    return {_column("--eps", name, frame): _budget(budget) for name, _, budget in items}
 
 
 def _column(flag: str, wanted: str, frame: Any) -> str:

@@ -62,13 +62,18 @@ def _panels(count: int, paths: list[str]) -> tuple[Figure, Any]:
     return figure, panels
 
 
-def gallery(rows: Mapping[str, np.ndarray], captions: Mapping[str, Sequence[str]] | None = None) -> Figure:
+def gallery(
+    rows: Mapping[str, np.ndarray], captions: Mapping[str, Sequence[str]] | None = None, as_curves: bool = False
+) -> Figure:
     """One labelled row per entry; `captions` puts a line of text over each image of a row."""
     columns = max(len(images) for images in rows.values())
     figure = Figure(figsize=(1.05 * columns + 0.4, 1.25 * len(rows)), layout="constrained")
     for axes, (name, images) in zip(figure.subplots(len(rows), columns, squeeze=False), rows.items(), strict=True):
         for axis, image in zip(axes, images, strict=True):
-            axis.imshow(np.asarray(picture(image)), cmap="gray", vmin=0, vmax=255, interpolation="nearest")
+            if as_curves:
+                axis.plot(image, linewidth=0.6)
+            else:
+                axis.imshow(np.asarray(picture(image)), cmap="gray", vmin=0, vmax=255, interpolation="nearest")
             axis.set(xticks=[], yticks=[])
         for axis, text in zip(axes, (captions or {}).get(name, ()), strict=False):
             axis.set_title(text, fontsize=8)

@@ -1,6 +1,6 @@
 """Which columns of a table are inputs and which are labels, for a model of a matrix, of named columns or of text."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import pandas as pd
 from kerascov._src.core.errors import InputError
 from kerascov._src.io import tables
 from kerascov._src.io.tables import LABEL_COLUMNS, CsvFile
+from kerascov._src.problem.threats.base import Signal
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class Request:
     targets: int | None = None  # if labels are no classes, how many numbers each has; 0 if that is not known
     masks: tuple[int, ...] | None = None  # if labels are masks, their height and width; empty for the images' own
     needs_labels: bool = True  # whether a table must have the label column that was named
+    window: int | None = None  # this and the next four are for a table of readings
+    stride: int | None = None
+    forecast: list[str] | None = None
+    for_training: bool = False
+    normal: str | None = None  # a detector's first class, which a window has only if all its readings do
+    sample_rate: int | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,9 @@ class Dataset:
     files: list[Path] = field(default_factory=list)  # those that the data consists of
     notes: list[str] = field(default_factory=list)
     label_names: list[str] | None = None  # of the columns that hold targets
+    signal: Signal | None = None  # if the inputs are windows of readings, or sound
+    predicted: Sequence[int] = ()  # the channels whose next readings are the labels
+    spacing: tuple[int, int] | None = None  # how many windows apart two share no reading, and two are independent
 
 
 _INDEX_COLUMNS = ("", "id", "index", "unnamed0", "row", "no")
@@ -70,15 +80,16 @@ def features(table: CsvFile, request: Request) -> tuple[list[int], list[int], li
     labelled = [] if request.labels else label_columns(table, request, every)
     columns = [at for at in every if at not in labelled]
     if request.columns and table.header:
-        columns = [_column(table, name, request) for name in request.columns]
+        columns = [column(table, name, request) for name in request.columns]
     wanted = None if request.shape is None or None in request.shape else int(np.prod(request.shape))  # type: ignore[arg-type]
-    if wanted is not None and len(columns) > wanted and _is_index(table, columns[0]):
+    if wanted is not None and len(columns) > wanted and is_index(table, columns[0]):
         notes.append(f"Took the column {table.names[columns.pop(0)]!r} for row numbers.")
     if wanted not in (None, len(columns)):
         advice = "Choose them with --columns" if labelled else "Name the label's column with --label-column"
         raise InputError(
             f"{table.path} has {len(columns):,} columns of features, but the model takes {wanted:,}. {advice}. "
             f"It has {_listing(table, request)}."
+            + (f" A table of readings needs {request.shape[1]} columns." if len(request.shape or ()) == 2 else "")  # type: ignore[index]
         )
     if not columns:
         raise InputError(f"{table.path} has no columns of features. It has {_listing(table, request)}.")
@@ -94,7 +105,7 @@ def as_frame(table: CsvFile, request: Request, fields: dict[str, bool]) -> Datas
             f"{table.path} has no column {', '.join(map(repr, missing[:12]))}, which the model takes. "
             f"It has {_listing(table, request)}."
         )
-    named = dict(sorted((_column(table, name, request), name) for name in fields))
+    named = dict(sorted((column(table, name, request), name) for name in fields))
     others = [at for at in range(len(table.names)) if at not in named]
     frame, footers = table.frame(list(named), [at for at, name in named.items() if fields[name]])
     frame.columns = list(named.values())
@@ -108,11 +119,11 @@ def as_frame(table: CsvFile, request: Request, fields: dict[str, bool]) -> Datas
 
 
 def as_text(table: CsvFile, request: Request) -> Dataset:
-    among = [at for at in range(len(table.names)) if not _is_index(table, at)]
+    among = [at for at in range(len(table.names)) if not is_index(table, at)]
     labelled = [] if request.labels else label_columns(table, request, among)
     among = [at for at in among if at not in labelled]
     if request.columns:
-        found = [_column(table, name, request) for name in request.columns]
+        found = [column(table, name, request) for name in request.columns]
     else:
         found = [at for at in table.find(*_TEXT_COLUMNS) if at in among] or [at for at in among if table.is_text(at)]
     if len(found) != 1:
@@ -156,7 +167,7 @@ def label_columns(table: CsvFile, request: Request, among: list[int], only: bool
     usual = [name for name in LABEL_COLUMNS if name != "y" or not table.find("x")]
     found, count = [at for at in table.find(*usual) if at in among], request.targets or 1
     if only and len(found) != count:
-        found = found if len(found) > count else [at for at in among if not _is_index(table, at)]
+        found = found if len(found) > count else [at for at in among if not is_index(table, at)]
     if len(found) != count and (found or only):
         question = (
             f"Which column of {table.path} holds the labels? Name it"
@@ -181,7 +192,7 @@ def _named_labels(table: CsvFile, text: str, request: Request, only: bool) -> li
         )
     if not (only or request.needs_labels):
         names = [name for name in names if _matches(table, name)]
-    return [_column(table, name, request) for name in names]
+    return [column(table, name, request) for name in names]
 
 
 def _matches(table: CsvFile, wanted: str) -> list[int]:
@@ -190,7 +201,7 @@ def _matches(table: CsvFile, wanted: str) -> list[int]:
     return exact or table.find(wanted) or numbered
 
 
-def _column(table: CsvFile, wanted: str, request: Request) -> int:
+def column(table: CsvFile, wanted: str, request: Request) -> int:
     if len(found := _matches(table, wanted)) != 1:
         raise InputError(
             f"{table.path} has {len(found) or 'no'} columns named {wanted!r}. It has {_listing(table, request)}."
@@ -198,7 +209,7 @@ def _column(table: CsvFile, wanted: str, request: Request) -> int:
     return found[0]
 
 
-def _is_index(table: CsvFile, position: int) -> bool:
+def is_index(table: CsvFile, position: int) -> bool:
     return tables.key(table.names[position]) in _INDEX_COLUMNS
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kerascov._src.core.errors import InputError
-from kerascov._src.io import arrays, columns, images, tables
+from kerascov._src.io import arrays, columns, images, signals, tables
 from kerascov._src.io.columns import Dataset, Request
 
 _TEXT = (".csv", ".tsv", ".txt", ".data")
@@ -36,11 +36,20 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in _TEXT and path.is_file() and not arrays.kind_of(path)
 
 
+def kind_of_signal(path: Path, request: Request) -> str | None:
+    """The threat that suits the data, if that is a table of readings or a folder of WAV files."""
+    if request.text or request.fields or len(request.shape or ()) not in (1, 2):
+        return None
+    if is_table(path):
+        return "sensor_faults" if signals.channels_in(tables.read(path), request) else None
+    return "audio" if path.is_dir() and signals.has_sounds(path) else None
+
+
 def feature_names(path: Path, request: Request) -> list[str] | None:
     """In the order of a table's header. None if the path is no table of features with one."""
     if not is_table(path) or not (table := tables.read(path)).header:
         return None
-    return [table.names[at] for at in columns.features(table, request)[0]]
+    return [table.names[at] for at in signals.channels_in(table, request) or columns.features(table, request)[0]]
 
 
 def _split(path: Path, request: Request, split: str) -> Dataset | None:
@@ -137,6 +146,8 @@ def _class_folders(folder: Path) -> list[str]:
 
 
 def _images(folder: Path, sheets: list[Path], request: Request) -> Dataset:
+    if not request.labels and len(request.shape or ()) < 3 and signals.has_sounds(folder):
+        return signals.as_sounds(folder, request)
     files = _image_files(folder)
     parts = [file.relative_to(folder).parts for file in files]
     classes = sorted({part[0] for part in parts if len(part) > 1})
@@ -269,4 +280,13 @@ def _of_table(path: Path, request: Request) -> Dataset:
         return columns.as_frame(table, request, request.fields)
     if any(cell.lower().endswith(images.SUFFIXES) for cell in table.head[0]):
         return _images(path.parent, [path], dataclasses.replace(request, labels=path))
+    if channels := signals.channels_in(table, request):
+        if request.labels:
+            raise InputError("The labels of readings are a column beside them. Name it with --label-column.")
+        return signals.as_windows(table, channels, request)
+    if request.forecast or request.stride or request.window:
+        raise InputError(
+            f"--forecast, --stride and --window are for a table with a column for each channel, and {path} is none for "
+            f"inputs of shape {request.shape}. Choose its columns with --columns."
+        )
     return columns.as_matrix(table, request)

@@ -28,7 +28,7 @@ def is_stray(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
-def find(folder: Path) -> list[Path]:
+def find(folder: Path, suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:
     """The images under a folder, in a fixed order."""
     found, visited = [], set()
     for parent, folders, files in os.walk(folder, followlinks=True):
@@ -38,7 +38,7 @@ def find(folder: Path) -> list[Path]:
         found += [
             Path(parent, name)
             for name in sorted(files)
-            if fresh and name.lower().endswith(SUFFIXES) and not is_stray(name)
+            if fresh and name.lower().endswith(suffixes) and not is_stray(name)
         ]
     return found
 

@@ -14,7 +14,7 @@ from kerascov._src.problem.objective import Objective
 #: Before the name of a metric that has a value for each class, label or output.
 EACH = "each "
 #: Those that are better when lower.
-ERRORS = ("mae", "rmse", "calibration_error", "alerts_per_1000")
+ERRORS = ("mae", "rmse", "calibration_error", "alerts_per_1000", "miss_rate", "false_alarm_rate")
 _BINS = 15
 
 Values = dict[str, np.ndarray]
@@ -169,6 +169,18 @@ class _TwoClasses(_Classes):
         return np.column_stack([rows[:, 0], rows[:, 0], rows[:, 0], np.zeros(len(rows))])
 
 
+class _Alarms(_TwoClasses):
+    """A score is no probability, so it has no calibration."""
+
+    names = ("miss_rate", "false_alarm_rate", *_TwoClasses.names[:-1])  # type: ignore[assignment]
+
+    def values(self, sums: np.ndarray) -> Values:
+        (hits, positives, said, _, inputs), found = sums.T[:5], super().values(sums)
+        negatives = np.where(inputs - positives > 1e-9 * inputs, inputs - positives, 0)
+        found |= {"miss_rate": 1 - found["recall"], "false_alarm_rate": _ratio(said - hits, negatives)}
+        return {name: found[name] for name in self.names}
+
+
 def _ranking(label: np.ndarray, chance: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
     """Each input's part in the ROC AUC, as a positive and as a negative (DeLong et al.), and in the average precision.
 
@@ -264,7 +276,14 @@ class _Masks(_Objects):
         return found | {"foreground_iou": _mean_of_known(found[f"{EACH}iou"][:, 1:])}
 
 
-_SCORERS = {"classes": _Classes, "errors": _Errors, "labels": _Labels, "masks": _Masks, "objects": _Objects}
+_SCORERS = {
+    "classes": _Classes,
+    "alarms": _Alarms,
+    "errors": _Errors,
+    "labels": _Labels,
+    "masks": _Masks,
+    "objects": _Objects,
+}
 
 
 def scorer(kind: str, parts: int, limit: float) -> Scorer:

@@ -52,7 +52,8 @@ def inspect(spec: Wrapper, layout: Layout, sample: Any, in_fit: bool, method: st
     if is_black_box(model) and isinstance(spec.output, int) and len(heads) > 1 and type(outputs) is dict:
         raise InputError(f"The black box's heads have names and no order. Choose output= among {names}.")
     head = position("output", spec.output, names)
-    shape, source = (None, *heads[head].shape[1:]), spec.logit_source(heads[head], applied, calls, method)
+    judged = spec.head(as_tensors(sample), heads[head])
+    shape, source = (None, *judged.shape[1:]), spec.logit_source(judged, applied, calls, method)
     if isinstance(spec, Classifier) and is_black_box(model):
         source = model.logit_source(heads[head], head, spec.from_logits, source)
     if isinstance(spec, Classifier) and spec.from_logits is None:

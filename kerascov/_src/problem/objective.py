@@ -59,6 +59,10 @@ class Objective(abc.ABC):
     ignores_missing = False
     #: Whether each column of `statistics` serves one metric alone, so that it may come from a point of its own.
     columns_apart = False
+    #: What the classes are called, if the task says so.
+    class_names: Sequence[str] | None = None
+    #: The label of training inputs that come without any, if there is an obvious one.
+    usual_label: int | None = None
 
     def __init__(self, head: Head) -> None:
         self._head, self._shape = head, head.shape
@@ -141,6 +145,10 @@ class Objective(abc.ABC):
     def training_loss(self, logits: Tensor, given: Tensor) -> Tensor:
         """For labels as they were given, which may be smoothed."""
         return self.loss(logits, self.checked_tensor(given))
+
+    def stand_ins(self, values: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, int] | None:
+        """(made-up values, their label) for a class that the data lacks, and that training must not forget."""
+        return None
 
     def first_order(self, logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """(a function, a factor): the factor times that function's gradient is the training loss's."""

@@ -17,7 +17,7 @@ from kerascov._src.core.errors import First, InputError, NotFinite, Remedy, row_
 from kerascov._src.problem import data, fidelity, logits, padding
 from kerascov._src.problem.checks import Trainer, as_tensors, is_black_box, keras_model
 from kerascov._src.problem.data import Batch
-from kerascov._src.problem.inputs import GAP, WIDE, Encoding, InputLayout, Layout, as_values
+from kerascov._src.problem.inputs import EMPTY, GAP, WIDE, Encoding, InputLayout, Layout, as_values
 from kerascov._src.problem.inspection import LOOKUPS, Inspection, holds_ids, inspect
 from kerascov._src.problem.logits import OutputActivations
 from kerascov._src.problem.objective import Head
@@ -84,6 +84,7 @@ class Problem:
             self.inputs: Layout = InputLayout(self.model, self.sample, self.spec.inputs, perturbed=False)
         else:
             self.inputs = self._encoding.layout(self.model, self.sample, self.spec.inputs)
+            self.inputs.met |= {EMPTY} if threat.makes_gaps else set()
         self.split, self.join, self.shape = self.inputs.split, self.inputs.join, self.inputs.shape
         settings = settings_of({k: v for k, v in vars(self.spec).items() if k not in ("model", "inputs")})
         self._key = type(self.spec).__name__, settings, self.inputs.key, self._in_fit
@@ -177,6 +178,7 @@ class Problem:
         theirs, files = self.source.class_names, self.source.files
         if classes is None and theirs and len(theirs) == self.classes and self.source.first.y is not None:
             classes = theirs
+        classes = self.objective.class_names if classes is None else classes
         return classes, files.tolist() if inputs is None and files is not None else inputs
 
     def checked(self, batch: Batch, skipped: int = 0) -> Batch:
@@ -189,7 +191,11 @@ class Problem:
             self.threat.check_inputs(self.movable_values(batch.x, batch.free), batch.indices)
             if WIDE in self.inputs.met:
                 self._check_precision(batch)
-        return batch if batch.y is None else batch._replace(y=self.objective.labels(batch.y, batch.indices))
+        batch = batch if batch.y is None else batch._replace(y=self.objective.labels(batch.y, batch.indices))
+        if self.threat is None or (attacked := self.threat.attacked_classes(self.classes)) is None:
+            return batch
+        free = np.ones((batch.size, *self.shape), bool) if batch.free is None else batch.free
+        return batch._replace(free=(free.T & attacked[self.labels(batch)]).T)
 
     def _check_precision(self, batch: Batch) -> None:
         radius, gaps = self.region().radius, np.spacing(np.abs(self.split(batch.x)[0]))
@@ -238,7 +244,7 @@ class Problem:
 
     def region(self, threat: Any = None) -> Region:
         """The threat as tensors for this model's inputs, or else a like one, such as that of another budget."""
-        threat = threat or self.threat
+        threat = threat.like(self.threat) if threat else self.threat
         region = threat.region(self.shape)
         arrays = dict(region.arrays)
         if self.inputs.unused is not None:
@@ -269,7 +275,10 @@ class Problem:
         if self.has_gradients and self.inputs.chosen:
             self._check_continuous()
         self._find_padding(x)
-        check_own_threat(threat, self.split(x)[0])
+        values = self.split(x)[0]
+        if threat.for_data(values) is not threat:  # padding may be all that lies outside the usual bounds
+            self.threat = threat.for_data(self.movable_values(x, self.free_values(x, np.arange(len(values)))))
+        check_own_threat(threat, values)
 
     def check_labels_stay(self, what: str, remedy: str) -> None:
         if self.objective.overlays_input:
@@ -336,12 +345,14 @@ class Problem:
         """(all of the model's outputs, the head's logits) from one pass."""
         with backend.output_activations_recorded() as applied:
             outputs = self._call(x, training)
-        return outputs, self.logits_in(outputs, applied)
+        return outputs, self.logits_in(x, outputs, applied)
 
-    def logits_in(self, outputs: Any, applied: OutputActivations) -> Tensor:
+    def logits_in(self, x: Any, outputs: Any, applied: OutputActivations) -> Tensor:
         """The head's logits, from a pass made under `backend.output_activations_recorded`."""
-        head = tree.flatten(outputs)[self.inspection.head]
-        return self.inspection.logit_source.logits(head, applied)
+        return self.inspection.logit_source.logits(self._head(x, outputs), applied)
+
+    def _head(self, x: Any, outputs: Any) -> Tensor:
+        return self.spec.head(x, tree.flatten(outputs)[self.inspection.head])
 
     def real_features(self, values: Tensor, other_inputs: list[Tensor]) -> Tensor:
         """False at the padding in `values`."""
@@ -380,9 +391,10 @@ class Problem:
 
         def step(rows: Any, _: Any) -> dict[str, Any]:
             with backend.output_activations_recorded() as applied:
-                heads = tree.flatten(self._call(self.join(*rows)))
-            seen = {"logits": self.logits_in(heads, applied)}
-            if (unchanged := source.checked(heads[head], applied)[1]) is not True:
+                heads = tree.flatten(self._call(x := self.join(*rows)))
+            found, unchanged = source.checked(self._head(x, heads), applied)
+            seen = {"logits": found}
+            if unchanged is not True:
                 seen["unchanged"] = unchanged
             return seen | ({"heads": heads} if own_predict or guessed else {})
 
@@ -406,7 +418,7 @@ class Problem:
         """The judged output as `predict` gives it."""
 
         def step(rows: Any, _: Any) -> Tensor:
-            return ops.cast(tree.flatten(self._call(self.join(*rows)))[self.inspection.head], "float32")
+            return ops.cast(self._head(x := self.join(*rows), self._call(x)), "float32")
 
         run, rows, size = backend.compile(step, self.model, key=("head", self.key)), self.split(x), self.batch_size
         return np.concatenate([run(data.take(rows, slice(i, i + size))) for i in range(0, data.count(x), size)])

@@ -23,6 +23,10 @@ class Wrapper:
     #: That of its objective, for a caller that has no data yet.
     metric: ClassVar[str] = ""
 
+    def head(self, x: Any, output: Tensor) -> Tensor:
+        """What is judged, from the model's inputs and its chosen output."""
+        return output
+
     def logit_source(self, output: Tensor, applied: OutputActivations, calls: list[Call], method: str) -> LogitSource:
         """How to read the head, from one eager pass. `method` names the caller, if it needs classes."""
         return PlainOutput()

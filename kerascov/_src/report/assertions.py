@@ -140,7 +140,7 @@ def check_threat(threat: ThreatModel, x: Any) -> None:
     if base.check_threat(threat).encoding is not None:
         raise InputError(f"check_threat takes threats on arrays of numbers. To try {threat!r}, look at its sample(x).")
     x0 = np.asarray(x, np.float32)
-    threat.check_inputs(x0)
+    (threat := threat.for_data(x0)).check_inputs(x0)
     if fault := broken_promise(threat, x0):
         raise AssertionError(f"{threat!r} {fault}")
 

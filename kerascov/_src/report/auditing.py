@@ -1,5 +1,6 @@
 """`audit`: every measurement of a model, sized to a time budget."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from kerascov._src.problem.checks import keras_model
 from kerascov._src.problem.cluster import connected
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
-from kerascov._src.problem.threats.base import ThreatModel, is_averaged, named_threats
+from kerascov._src.problem.threats.base import ThreatModel, check_threat, is_averaged, named_threats
 from kerascov._src.report import clean_pass, conditions
 from kerascov._src.report.audit import Audit
 from kerascov._src.report.gallery import Names
@@ -156,6 +157,7 @@ class _Head:
     def __init__(
         self, name: str, problems: dict[str, Problem], asked: _Asked, run: RunContext, names: Any, reference: Any
     ) -> None:
+        asked = dataclasses.replace(asked, threats={key: check_threat(one.threat) for key, one in problems.items()})
         self._name, self._problems, self._asked, self._run, self._reference = name, problems, asked, run, reference
         self._problem = problem = next(iter(problems.values()))
         # A first threat that has a mean accuracy is swept too.

@@ -14,6 +14,7 @@ from kerascov._src.measure.coverage.prioritization import apfd, ctm
 from kerascov._src.problem.checks import is_black_box
 from kerascov._src.problem.identity import declaration_of, weights_checksum, wrapper_settings
 from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.wrappers import Classifier
 from kerascov._src.report import gallery, weak_classes
 from kerascov._src.report.gallery import Case
 from kerascov._src.report.sections import Columns, Section, without_labels
@@ -72,13 +73,13 @@ class Model(Section):
             getattr(problem.spec, "threshold", None),
             dataclasses.asdict(recipe) if recipe else None,
             problem.objective.name,
-            None if problem.classes else f"{type(problem.spec).__name__}(model, {stated})",
+            None if isinstance(problem.spec, Classifier) else f"{type(problem.spec).__name__}(model, {stated})",
             problem.objective.scoring,
         )
 
     @property
     def classifies(self) -> bool:
-        return self.task == "classification"
+        return bool(self.classes)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 from matplotlib import colormaps
+from scipy.io import wavfile
 
 from kerascov._src import backend
 from kerascov._src.core.context import Cost
@@ -16,13 +17,14 @@ from kerascov._src.core.errors import InputError
 from kerascov._src.core.plots import picture
 from kerascov._src.problem import data
 from kerascov._src.problem.problem import Problem
-from kerascov._src.problem.threats.base import variation_names
+from kerascov._src.problem.tasks.regression import Regression
+from kerascov._src.problem.threats.base import Signal, variation_names
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.problem.threats.text import as_text
 from kerascov._src.search.evaluation.cascade import CascadeState
 
 _LARGEST_SIDE, _CHANGED_FEATURES, _CURVES, _POINTS = 224, 4, 3, 200
-_LARGEST_LOSSLESS, _CELLS, _LETTERS = 64, 8, 300
+_LARGEST_LOSSLESS, _CELLS, _LETTERS, _PLAYED_SAMPLES = 64, 8, 300, 100_000
 _SEQUENCE_LAYERS = keras.layers.RNN, keras.layers.Conv1D
 #: One input as the gallery shows it: a caption, and pictures, curves, cells or text.
 Case = dict[str, Any]
@@ -66,6 +68,9 @@ def gallery(state: CascadeState, threat: Any, names: Names, broken: np.ndarray, 
     else:
         masks = (y, answers) if problem.objective.overlays_input and y.dtype.kind == "i" else None
         shown = pictured(problem, threat.space, state.batch.x0[rows], state.record.x[rows], masks)
+    if "curves" in shown[0] and isinstance(problem.spec, Regression) and y[0].size > 1:
+        forecasts = zip(y, state.batch.outputs[rows], answers, strict=True)
+        shown = [one | _forecast(*three) for one, three in zip(shown, forecasts, strict=True)]
     words, variations = problem.objective.in_words, variation_names(threat, state.record.variation[rows])
     return [
         {
@@ -111,7 +116,7 @@ def _as_they_are(problem: Problem, space: InputSpace | None, x: Any) -> list[Cas
         return [{"images": [_encoded(image)]} for image in space.to_images(values)]
     values = space.to_pixels(values)
     if _is_series(problem, space, values.shape[1:]):
-        return [_curves(one, one) for one in values.reshape(*values.shape[:2], -1)]
+        return [_curves(problem, one) for one in values]
     return [{"values": [(f"Feature {i}", f"{v:.4g}") for i, v in enumerate(row.ravel()[:_CELLS])]} for row in values]
 
 
@@ -132,7 +137,7 @@ def pictured(
 ) -> list[Case]:
     """Each change as curves, as three pictures, or as the features that moved most."""
     if _is_series(problem, space, problem.shape):
-        return list(map(_curves, *(space.to_pixels(x).reshape(*x.shape[:2], -1) for x in (clean, found))))
+        return [_curves(problem, *pair) for pair in zip(space.to_pixels(clean), space.to_pixels(found), strict=True)]
     with contextlib.suppress(InputError):
         before, after = (space.to_images(x) for x in (clean, found))
         if before.shape[3] in (1, 3):
@@ -146,19 +151,46 @@ def pictured(
 
 def _is_series(problem: Problem, space: InputSpace, shape: tuple[int, ...]) -> bool:
     """Steps and features, as against a grey image, whose sides are alike, or the columns of a table."""
+    if problem.threat and problem.threat.signal:
+        return True
     if len(shape) == 2:
         return shape[0] >= 4 and (shape[0] >= 3 * shape[1] or not np.isfinite(space.bounds).all())
     return len(shape) == 1 and any(isinstance(layer, _SEQUENCE_LAYERS) for layer in backend.layers_of(problem.model))
 
 
-def _curves(before: np.ndarray, after: np.ndarray) -> Case:
-    steps = np.unique(np.linspace(0, len(before) - 1, _POINTS).round().astype(int))
+def _curves(problem: Problem, *series: np.ndarray) -> Case:
+    """Of a clean input, or of one before and after a change: the channels that moved most, and its sound."""
+    names, rate = (problem.threat and problem.threat.signal) or Signal()
+    before, after = (np.nan_to_num(one).reshape(len(one), -1) for one in (series[0], series[-1]))
     moved = np.argsort(-np.abs(after - before).sum(axis=0) / (np.ptp(before, axis=0) + 1e-12), kind="stable")[:_CURVES]
+    case: Case = {
+        "curves": [(names[i] if names else i, _line(before[:, i]), _line(after[:, i])) for i in np.sort(moved)]
+    }
+    if rate:
+        peak = max(np.abs(before).max(), np.abs(after).max(), 1e-12)
+        case["sounds"] = [_sound(one / peak, rate) for one in (before, after)[: len(series)]]
+    return case
 
-    def rounded(values: np.ndarray) -> list[float]:
-        return [float(f"{value:.5g}") for value in values]
 
-    return {"curves": [(i, rounded(before[steps, i]), rounded(after[steps, i])) for i in np.sort(moved)]}
+def _forecast(*three: np.ndarray) -> Case:
+    """The truth and the two forecasts, of the output that the change harmed most."""
+    truth, clean, changed = (one.reshape(len(one) if len(one) > 1 else one.size, -1) for one in three)
+    worst = np.argmax((np.abs(changed - truth) - np.abs(clean - truth)).sum(axis=0))
+    return {"forecast": [_line(one[:, worst]) for one in (clean, changed, truth)]}
+
+
+def _line(values: np.ndarray) -> list[float]:
+    """A long one keeps the lowest and the highest value of each stretch, so that no spike is lost."""
+    if len(values) > _POINTS:
+        starts = np.linspace(0, len(values), _POINTS // 2, endpoint=False).astype(int)
+        values = np.column_stack([ends.reduceat(values, starts) for ends in (np.minimum, np.maximum)]).ravel()
+    return [float(f"{value:.5g}") for value in values]
+
+
+def _sound(waveform: np.ndarray, rate: int) -> str:
+    file = io.BytesIO()
+    wavfile.write(file, rate, (32767 * waveform[:_PLAYED_SAMPLES].mean(axis=1)).astype(np.int16))
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _features(before: np.ndarray, after: np.ndarray) -> Case:

@@ -9,6 +9,8 @@ _SHARES = {
     "accuracy": "accuracy",
     "precision": "precision",
     "recall": "recall",
+    "miss_rate": "share of anomalies missed",
+    "false_alarm_rate": "false-alarm rate",
     "f1": "F1",
     "auc": "AUC",
     "pr_auc": "PR AUC",

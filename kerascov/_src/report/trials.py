@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from keras import ops
 
 from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.statistics import FEWEST, weighted_share
@@ -265,8 +264,7 @@ class OtherThreats:
         firsts = np.unique([kind_of(table.variations[at]) for at in order], return_index=True)[1]
         worst = [table.variations[at] for at in order[np.sort(firsts)[:_SHOWN]]]
         clean = np.repeat(tally.example.x0[None], len(worst), axis=0)
-        positions = np.array([list(threat.variations).index(one) for one in worst], "int32")
-        changed = ops.convert_to_numpy(threat.apply(ops.convert_to_tensor(clean), positions))
+        changed = tally.example.under(threat, [list(threat.variations).index(one) for one in worst])
         pictures = gallery.pictured(batch.problem, threat.space, clean, changed)
         trial, held = self._at_worst(name, evaluator, batch, tally), np.concatenate(tally.held)
         return dataclasses.replace(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kerascov import threats as built_in
 from kerascov._src.core import judgement
 from kerascov._src.core.judgement import FAILED, PASSED
 from kerascov._src.problem.threats.base import STANDARD
@@ -85,7 +86,7 @@ def attack(text: str) -> str:
 
 def task(record: Record) -> str:
     about = record.model
-    if about.classifies:
+    if not about.judged and about.classifies:
         return f"{about.classes:,} classes" + (f", threshold {about.threshold:g}" if about.threshold else "")
     settings = re.findall(r"(\w+)=(\[.*?\]|\(.*?\)|[^,)]+)", about.judged or "")
     stated = (f"{name.replace('_', ' ')} {value}" for name, value in settings if value != "None" and "<" not in value)
@@ -116,7 +117,7 @@ def threats_as_code(record: Record) -> str:
     texts = settings.threats
     code = "{" + ", ".join(f"{name!r}: {text}" for name, text in texts.items()) + "}"
     code = re.sub(
-        r"\b(Corruptions|Spatial|Occlusion|Table|Text)\(",
+        rf"\b({'|'.join(built_in.__all__)})\(",
         r"kc.threats.\1(",
         code if len(texts) > 1 else settings.threat["text"],
     )
@@ -125,9 +126,9 @@ def threats_as_code(record: Record) -> str:
 
 def model_as_code(record: Record) -> str:
     about = record.model
-    if record.model.classifies and about.threshold:
-        return f"kc.Classifier(model, threshold={about.threshold})"
-    return "model" if record.model.classifies else f"kc.{'' if about.task == 'task' else 'tasks.'}{about.judged}"
+    if about.judged:
+        return f"kc.{'' if about.task == 'task' else 'tasks.'}{about.judged}"
+    return f"kc.Classifier(model, threshold={about.threshold})" if about.threshold else "model"
 
 
 def _asked(record: Record) -> str:

@@ -19,7 +19,7 @@ from kerascov._src.problem.checks import keras_model
 from kerascov._src.problem.data import is_frame
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
-from kerascov._src.serve import fixes
+from kerascov._src.serve import channels, fixes
 from kerascov._src.serve.fixes import Fix, Yardstick, planes_of, pooled
 from kerascov._src.serve.layers.guarded import Guarded, columns_in, in_guards_order, task_of, vocabularies
 
@@ -162,12 +162,12 @@ class Diagnosis(Result):
     """How requests differ from training inputs, and why.
 
     Attributes:
-        cause: None, "scale", "channel_order", "normalisation", "inverted", "layout", "resize", "vocabulary", or "drift"
-            if none of those explains the difference.
+        cause: None, "scale", "channel_order", "normalisation", "inverted", "layout", "resize", "vocabulary", for
+            channels of a series "stuck", "resampled" or "shifted", or "drift" if none of those explains the difference.
         fix: What to do to the requests.
         effect: The size of the difference in standard deviations; infinite if the shapes differ. Unseen categories
             do not add to it, so it may be 0 for "vocabulary".
-        remaining: The effect once the fix is applied. NaN for "vocabulary", whose fix cannot be tried here.
+        remaining: The effect once the fix is applied. NaN where the fix cannot be tried here, as for "vocabulary".
         p_value: How often chance alone gives this effect. None where nothing was left to chance.
         detectable: The least effect that this many rows could have shown.
         changed: The share of predictions that the fix changes; for a task, the share that would fail if the fixed
@@ -272,12 +272,21 @@ def diagnose(
         sent, mended = (x if table is None else table.with_numbers(x) for x in (theirs, fixed))
         return _changed(model, sent, mended, batch_size, notes)
 
+    fix = None
+    if effect > detectable and not ids:
+        fix = _best(view.of(ours), view.of(theirs), measure, effect, detectable, paired, names)
+    may_be_a_sensor = channels.is_series(view.shape) and not (ids or paired) and (fix is None or fix.freedom)
+    if may_be_a_sensor and (faulty := channels.faulty_channels(ours, theirs, least)):
+        (cause, advice, undo, _), effect = faulty[0], max(effect, faulty[1])
+        found = dataclasses.replace(found, cause=cause, fix=advice, effect=effect, remaining=math.nan, p_value=None)
+        if cause != "shifted":  # what a sensor did not record cannot be put back
+            return found
+        return dataclasses.replace(found, remaining=measure(view.of(undo(theirs))), changed=changed(undo(theirs)))
     if effect <= detectable:
         if table and (shifts := table.category_shifts(detectable)):
             effect, advice = max(shifts.values()), _NO_FIX + most_shifted(shifts)
             return dataclasses.replace(found, cause="drift", fix=advice, effect=effect, remaining=effect, p_value=None)
         return dataclasses.replace(found, changed=changed(ours if paired else theirs))
-    fix = None if ids else _best(view.of(ours), view.of(theirs), measure, effect, detectable, paired, names)
     fixed = ours if paired else fix and view.back(fix.apply(view.of(theirs)))
     return dataclasses.replace(
         found,

@@ -21,6 +21,7 @@ from kerascov._src.problem.identity import architecture, wrapper_settings
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.recipe import declare
 from kerascov._src.problem.threats.base import ThreatModel, is_averaged
+from kerascov._src.problem.wrappers import Classifier
 from kerascov._src.report.audit import Audit
 from kerascov._src.report.changes import Judgement
 from kerascov._src.report.gallery import Names
@@ -35,7 +36,7 @@ from kerascov._src.train.cases import CaseGenerator, usual_seeds
 from kerascov._src.train.checkpoint import Checkpointer, stored_at
 from kerascov._src.train.history import Hardened
 from kerascov._src.train.judging import Judge
-from kerascov._src.train.preparation import Prepared, batch_norms, frozen, overlap, prepared, safe_fine_tuning
+from kerascov._src.train.preparation import MADE_UP, Prepared, batch_norms, frozen, overlap, prepared, safe_fine_tuning
 from kerascov._src.train.repair import Repair, repair_of
 from kerascov._src.train.retraining import Retrainer, RoundDataset
 from kerascov._src.train.rounds import (
@@ -188,7 +189,8 @@ def harden(
     closing = sum([spent] * (2 * _TESTED if tester else 0), before.cost if before else Cost())
 
     alerts = None
-    if objective.classes == 2 and tunes and not (retraining == "certified" or optimizer or given.stated_weights):
+    is_binary = objective.classes == 2 and isinstance(working.spec, Classifier)
+    if is_binary and tunes and not (retraining == "certified" or optimizer or given.stated_weights):
         some = train.take(np.random.default_rng(run.seed).permutation(train.size)[:_ALERT_INPUTS])
         x, y = batching.concatenate([some[:2], validation[:2]])
         alerts = AlertRate(working, x, y, repair.weak, run)
@@ -217,6 +219,7 @@ def harden(
     warnings = [*telling.overlaps(shared, validation.size), *trainer.doubts, *repair.doubts]
     for message in warnings:
         warn(message)
+    warnings += (made_up := [one for one in given.problem.warnings if one.startswith(MADE_UP)])
     halvings = {name: judge.halvings[name] for name in repair.trained if batches.attacked and name in judge.halvings}
     log = RoundLog(run, target, terms, rounds, passes, trainer.update_cost, spent, halvings, closing=closing)
     call = checkpoint and _identity(repair, given, cases_of, trainer, terms, retraining, attacks)
@@ -290,7 +293,10 @@ def harden(
         **(tuning._asdict() if tuning else {}),
         class_weight=None if given.class_weights is None else dict(enumerate(given.class_weights.tolist())),
         verdict=telling.verdict(log, names, tested, trade),
-        status=outcome(not trade.admissible, tested is not None and not trade.objection),
+        status=outcome(
+            not trade.admissible,
+            tested is not None and not trade.objection and not any("test" in one for one in made_up),
+        ),
         changes=tested and tested.frame(metrics=False),
         changed_metrics=tested and tested.frame(metrics=True),
     )

@@ -61,7 +61,7 @@ class InnerAttack:
     def _worst_draw(self, steps: int) -> Tensor:
         def variation(worst: Tensor, number: Tensor) -> Tensor:
             draws = random.Draws(random.fold(self.keys, number))
-            return self.region.clip(self.region.threat.redraw(worst, self.x0, draws, number), self.x0)
+            return self.region.clip(self.region.varying.redraw(worst, self.x0, draws, number), self.x0)
 
         if steps == 1:  # there is nothing to choose, so the model is not asked
             return ops.stop_gradient(variation(self.x0, 0))

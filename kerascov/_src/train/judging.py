@@ -87,7 +87,7 @@ class Judge:
                 count = max(_FEWEST_ATTACKED, round(most / len(threats) / price))
             self.rows[name] = sampled_rows(self.groups, count, run.seed)
             own, sample = problem, self.every.take(self.rows[name]).renumbered()
-            if threat is not problem.threat:
+            if self.samples:  # the first threat is the problem's own
                 own = problem.under(threat)
                 sample = own.checked(sample)
             self.samples[name] = own, sample

@@ -25,6 +25,7 @@ from kerascov._src.train.repair import Repair
 from kerascov._src.train.retraining import Retrainer, RoundDataset, TrainingRows
 from kerascov._src.train.step import RateSchedule
 
+MADE_UP = "The figures count made-up anomalies"
 _LOOKED_AT = 5000
 _HARDEST_SHARE, _HARDEST_WEIGHT = 0.1, 3.0
 
@@ -53,14 +54,14 @@ def prepared(repair: Repair, train: Any, validation: Any, test: Any, class_weigh
     objective, mask = problem.objective, problem.mask
     _check_together(repair.threats, problem)
     # A mask may have a row for each input, which only rows that keep their places can be matched with.
-    held, total = retraining.held("data", problem.source, run.seed, mask is not None)
+    held, total = retraining.held("data", problem.source, run.seed, mask is not None, objective.usual_label)
     parts = {}
     for name, part in (("validation_data", validation), ("test_data", test))[: 1 if test is None else 2]:
         own_x, own_y = data.unpack(part)
         source = problem.read(
             own_x if threat.encoding else in_order_for(problem.model, x, own_x), in_order_of(y, own_y)
         )
-        parts[name] = retraining.held(name, source, run.seed, mask is not None)[0]
+        parts[name] = retraining.held(name, source, run.seed, mask is not None, objective.usual_label)[0]
         for one in () if mask is None else (problem.source, source):
             one.check_joinable("mask=")
     sizes = [held.size, *(one.size for one in parts.values())]
@@ -70,6 +71,10 @@ def prepared(repair: Repair, train: Any, validation: Any, test: Any, class_weigh
         HeldOut(problem.checked(one, sum(sizes[: at + 1])).renumbered(), one.y) for at, one in enumerate(parts.values())
     ]
     tested = None if test is None else _unseen(held_out[1], held, held_out[0].rows)
+    if mask is None and held.size == total:
+        held = _completed(problem, HeldOut(held, None), "training", run).rows
+        total, held_out[0] = held.size, _completed(problem, held_out[0], "validation", run)
+        tested = tested and _completed(problem, tested, "test", run)
     for other in list(repair.threats.values())[1:]:
         problem.under(other).checked(held)
     by_class = None if class_weight is None else balance.stated_weights(class_weight, held.y, problem.classes)
@@ -94,6 +99,26 @@ def prepared(repair: Repair, train: Any, validation: Any, test: Any, class_weigh
     )
     rows = TrainingRows(held.x, held.y, weights, mask, rest)
     return Prepared(problem, held, total, rows, held_out[0], tested, by_class, stated, learnt)
+
+
+def _completed(problem: Problem, part: HeldOut, name: str, run: RunContext) -> HeldOut:
+    """With those of the objective's stand-ins that the given model gets right."""
+    rng, rows = np.random.default_rng([run.seed, *name.encode()]), part.rows
+    some = rows.take(rng.permutation(rows.size)[: max(rows.size // 4, 200)])
+    values, other_inputs = problem.split(some.x)
+    if (found := problem.objective.stand_ins(values, rows.y, rng)) is None:
+        return part
+    region = problem.region().only(some.free)
+    values = keras.ops.convert_to_numpy(region.clip(*map(keras.ops.convert_to_tensor, (found[0], values))))
+    made = some._replace(x=problem.join(values, other_inputs), y=np.full_like(some.y, found[1]))
+    made = made.take(np.flatnonzero(problem.is_right(made)))
+    run.spend(Cost(some.size))
+    if not made.size:
+        raise InputError(f"The {name} data has no anomaly, and the model sees none that is made up. Give real ones.")
+    if part.given is not None:
+        problem.doubt(f"{MADE_UP} in the {name} data, which has none. Check the result on real ones.")
+    rows = data.concatenate([rows, made]).renumbered()
+    return HeldOut(rows, rows.y)
 
 
 def overlap(train: Any, validation: Any) -> np.ndarray:

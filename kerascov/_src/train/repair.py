@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kerascov import threats as built_in
 from kerascov._src.core.errors import InputError, Remedy
 from kerascov._src.core.statistics import ALPHA, fisher_test
 from kerascov._src.problem.checks import keras_model
@@ -16,7 +17,6 @@ from kerascov._src.problem.identity import declaration_of, weights_checksum
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.recipe import Declaration
 from kerascov._src.problem.threats.base import ThreatModel, named_threats
-from kerascov._src.problem.threats.images import Corruptions, Occlusion, Spatial
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.problem.wrappers import Classifier, Wrapper
@@ -159,7 +159,7 @@ def check_same_model(audit: Audit, model: Any) -> None:
 def _as_audited(model: Any, about: Model) -> Any:
     """With the audit's head and threshold."""
     spec = model if isinstance(model, Wrapper) else Classifier(model)
-    if not (about.classifies and isinstance(spec, Classifier)):
+    if about.judged or not isinstance(spec, Classifier):
         return model
     if spec is model and spec.threshold is not None and spec.threshold != (about.threshold or 0.5):
         raise InputError(
@@ -171,7 +171,8 @@ def _as_audited(model: Any, about: Model) -> Any:
     )
 
 
-_KINDS: dict[str, Any] = {one.__name__: one for one in (Threat, Corruptions, Spatial, Occlusion, InputSpace)}
+_KINDS: dict[str, Any] = {name: getattr(built_in, name) for name in built_in.__all__}
+_KINDS |= {"Threat": Threat, "InputSpace": InputSpace}
 
 
 def _rebuilt(record: Record, name: str) -> ThreatModel:
@@ -190,6 +191,8 @@ def _rebuilt(record: Record, name: str) -> ThreatModel:
         if name == record.settings.first and first["eps"] is not None:
             return Threat(first["eps"], first["norm"], mask=first["mask"], space=space, levels=first["levels"])
         call: Any = ast.parse(re.sub(r"\binf\b", "1e999", text.replace(repr(space), "None")), mode="eval").body
+        if call.args or ast.unparse(call.func) == "Text":  # its words are abbreviated
+            raise ValueError
         stated = {str(one.arg): value(one.value) for one in call.keywords}
         return _KINDS[ast.unparse(call.func)](**stated | ({"space": space} if repr(space) in text else {}))
     except (InputError, SyntaxError, ValueError, LookupError, TypeError, AttributeError):

@@ -29,7 +29,7 @@ MOST_VALUES = 250_000_000
 _BUFFER_SHARE = 0.25
 
 
-def held(name: str, source: Source, seed: int, whole: bool) -> tuple[Batch, int]:
+def held(name: str, source: Source, seed: int, whole: bool, usual_label: int | None = None) -> tuple[Batch, int]:
     """(all rows in their order, or a random part of data that is too large; the number of all rows).
 
     With `whole`, the data is held whatever its size.
@@ -40,6 +40,8 @@ def held(name: str, source: Source, seed: int, whole: bool) -> tuple[Batch, int]
     else:
         rows, totals = source.sample(MOST_VALUES, seed, MOST_VALUES)
         rows, total = rows.take(np.argsort(rows.indices)), int(totals.sum())
+    if rows.y is None and usual_label is not None and rows.size == total:
+        rows = rows._replace(y=np.full(total, usual_label))
     if rows.y is None:
         raise InputError(f"{name} needs labels. Pass (x, y), or a dataset of such pairs.")
     return rows._replace(weights=_sample_weights(rows)), total

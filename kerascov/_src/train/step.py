@@ -163,6 +163,8 @@ class AdversarialStep(Trainer, keras.Model):
         real = problem.real_features(x0, other_inputs) if problem.padding else None
         filled = ops.not_equal(x0, GAP) if problem.inputs.has_gaps else None
         region = self._region.only(free).only(real).only(filled)
+        if (chosen := self.threat.attacked_classes(problem.classes)) is not None:
+            region = region.only(rows.per_row(ops.take(chosen.astype("float32"), labels), x0))
         inner = InnerAttack(problem, region, x0, other_inputs, labels, clean, keys)
         ramped = ops.minimum(self._schedule.progress(self.optimizer.iterations) / max(self.warmup, 1e-9), 1.0)
         if self._program is not None:

@@ -20,7 +20,7 @@ from kerascov._src.core import random, rows
 from kerascov._src.core.errors import First, InputError, Remedy
 from kerascov._src.core.identity import digest_of_state
 from kerascov._src.core.random import Draws
-from kerascov._src.problem.inputs import Encoding
+from kerascov._src.problem.inputs import GAP, Encoding
 from kerascov._src.problem.threats.space import InputSpace, array_bounds, check_bounds, check_series, spread
 
 #: The efforts of `default_attacks` that `evaluate` calls "quick" and "standard". An audit uses those between too.
@@ -33,6 +33,13 @@ class AttackSpec(NamedTuple):
     name: str
     options: dict[str, Any]
     fallback: bool = False
+
+
+class Signal(NamedTuple):
+    """What a report needs to draw a series or to play a sound."""
+
+    channels: Sequence[str] = ()
+    sample_rate: int | None = None
 
 
 class ThreatModel(abc.ABC):
@@ -96,6 +103,32 @@ class ThreatModel(abc.ABC):
     @property
     def encoding(self) -> Encoding | None:
         """How data becomes the values that the other methods take, if those are not the model's own numbers."""
+        return None
+
+    @property
+    def signal(self) -> Signal | None:
+        """Not None if the inputs are series or sound."""
+        return None
+
+    @property
+    def makes_gaps(self) -> bool:
+        """Whether it writes `GAP`, which reaches the model as NaN."""
+        return False
+
+    def confined_to(self, free: Any) -> "ThreatModel":
+        """The threat to vary inputs with, if that depends on which values are `free` and not padding or empty."""
+        return self
+
+    def for_data(self, values: np.ndarray) -> "ThreatModel":
+        """With what was left unstated settled by the first inputs."""
+        return self
+
+    def like(self, other: Any) -> "ThreatModel":
+        """With what was left unstated as `for_data` has settled it for the other."""
+        return self
+
+    def attacked_classes(self, classes: int) -> np.ndarray | None:
+        """A flag for each class, if the inputs of some are left alone."""
         return None
 
     def features(self) -> dict[str, np.ndarray]:
@@ -334,6 +367,10 @@ class Region:
     def high(self) -> Tensor:
         return self.arrays["high"]
 
+    @property
+    def varying(self) -> Any:
+        return self.threat.confined_to(self.arrays["free"])
+
     def with_arrays(self, arrays: dict[str, Tensor]) -> Any:
         return dataclasses.replace(self, arrays=arrays)
 
@@ -359,7 +396,11 @@ class Region:
 
     def draw(self, x0: Tensor, key: Tensor) -> Tensor:
         """A random variation of each input, not yet clipped."""
-        return self.threat.draw(x0, random.Draws(key))
+        return self.varying.draw(x0, random.Draws(key))
+
+    def apply(self, x0: Tensor, variation: Tensor) -> Tensor:
+        """A finite threat's variation of each input, not yet clipped."""
+        return self.varying.apply(x0, variation)
 
     def variation_drawn(self, x0: Tensor, key: Tensor) -> Tensor:
         """The position in a finite threat's list of what `draw` gives for this key, or -1 if that is not known."""
@@ -373,7 +414,7 @@ class Region:
 
     def extent(self, x: Tensor, x0: Tensor) -> Tensor:
         """At most 1 for the allowed points."""
-        return ops.where(self.threat.contains(x, x0), 1.0, math.inf)
+        return ops.where(self.varying.contains(x, x0), 1.0, math.inf)
 
     def project(self, x: Tensor, x0: Tensor) -> Tensor:
         """An allowed point: the nearest, or x0 if the threat cannot tell which that is."""
@@ -383,7 +424,7 @@ class Region:
         """`project` around x0, with what a loop need not repeat worked out once."""
         if isinstance(self.threat, ContinuousThreat):
             return lambda x: self.clip(self.threat.project(x, x0), x0)
-        return lambda x: rows.where(self.threat.contains(self.clip(x, x0), x0), self.clip(x, x0), x0)
+        return lambda x: rows.where(self.varying.contains(self.clip(x, x0), x0), self.clip(x, x0), x0)
 
     def ascent(self, gradient: Tensor) -> Tensor:
         """The step of one whole budget that raises a linear function most."""
@@ -417,11 +458,13 @@ def box(space: InputSpace, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
 
 
 def sample(threat: ThreatModel, x: np.ndarray, seed: int) -> np.ndarray:
+    threat = threat.for_data(x)
     threat.check_shape(x.shape[1:])
     check_bounds(threat.space, x)
     region, x0 = threat.region(x.shape[1:]).only(mask_by_input(threat, x.shape[1:])), ops.convert_to_tensor(x)
     drawn = region.draw(x0, random.keys(seed, np.arange(len(x)), "sample"))
-    return ops.convert_to_numpy(region.snap(region.clip(drawn, x0), x0))
+    made = ops.convert_to_numpy(region.snap(region.clip(drawn, x0), x0))
+    return np.where((made == GAP) | np.isnan(x), np.float32("nan"), made)
 
 
 def mask_by_input(threat: ThreatModel, shape: tuple[int, ...]) -> np.ndarray | None:

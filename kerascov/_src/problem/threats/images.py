@@ -5,16 +5,16 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
 
 from kerascov._src import backend
-from kerascov._src.core import random
 from kerascov._src.core.errors import InputError, one_of, real_number, whole_number
 from kerascov._src.core.random import Draws, key_of
+from kerascov._src.problem.threats import graded
 from kerascov._src.problem.threats.base import FiniteThreat, drawn_variation
 from kerascov._src.problem.threats.space import InputSpace, array_bounds, is_image
 from kerascov._src.problem.transforms import corruptions, spatial
@@ -84,8 +84,6 @@ class ImageThreat(FiniteThreat):
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in (arguments | space).items())})"
 
 
-Function = Callable[[np.ndarray, int], Any]
-
 #: The kinds under which a mask would no longer fit.
 MOVING = ("elastic", "zoom_blur")
 
@@ -126,7 +124,7 @@ class Corruptions(ImageThreat):
 
     def __init__(
         self,
-        names: str | Function | Iterable[str | Function] | Mapping[str, Function] | None = None,
+        names: graded.Names = None,
         severities: int | Iterable[int] = (1, 2, 3, 4, 5),
         space: InputSpace | None = None,
         *,
@@ -136,12 +134,10 @@ class Corruptions(ImageThreat):
         super().__init__(space)
         if side is not None:
             self.side = whole_number("side", side)
-        self._all, self._kinds = names is None, _named(self.NAMES if names is None else names)
+        self._all = names is None
+        self._kinds = graded.named(self.NAMES if names is None else names, SEVERITIES, "corruption")
         self.names, self.seed = tuple(self._kinds), whole_number("seed", seed, 0)
-        listed = list(severities) if isinstance(severities, Iterable) else [severities]
-        if not listed or any(isinstance(one, bool) or one not in (1, 2, 3, 4, 5) for one in listed):
-            raise InputError(f"severities must be whole numbers from 1 to 5; got {severities!r}.")
-        self.severities = tuple(sorted(set(map(int, listed))))
+        self.severities = graded.graded(severities, 5)
         self.variations = [Corruption(name, severity) for name in self.names for severity in self.severities]
         self.calls_python = any(callable(kind) or kind == "jpeg" for kind in self._kinds.values())
 
@@ -164,10 +160,7 @@ class Corruptions(ImageThreat):
             raise InputError(f"Corruptions needs grey or RGB images, but these have {channels} channels.")
         if channels == 1 and "saturate" in self._kinds.values() and not self._all:
             raise InputError("'saturate' changes colours, and these images are grey. Leave it out of names.")
-        for name, kind in self._kinds.items():
-            if callable(kind):
-                attempt = _try_out if isinstance(kind, Hashable) else _try_out.__wrapped__
-                attempt(name, kind, (*self.sides(shape), channels), self.severities)
+        graded.try_out(self._kinds, (*self.sides(shape), channels), self.severities, of_images=True)
 
     def search_order(self, shape: tuple[int, ...]) -> list[int]:
         grey = self.channels(shape) == 1
@@ -182,18 +175,14 @@ class Corruptions(ImageThreat):
         def corrupted(name: str, images: Any, severity: Any, key: Any) -> Any:
             kind = self._kinds[name]
             if callable(kind):
-                return backend.on_host(functools.partial(_by_severity, kind), images, severity)
+                return graded.in_python(kind, images, severity)
             if kind == "saturate" and images.shape[3] == 1:
                 return images
             return corrupt(kind, images, severity, key, self.side)
 
         case = variation // len(self.severities)
         severity = ops.take(np.array(self.severities, "int32"), variation % len(self.severities))
-        # By name and not by position, so that a corruption is the same in every list that has it.
-        salts = [
-            random.keys(self.seed, np.arange(1), "" if callable(kind) else kind)[0] for kind in self._kinds.values()
-        ]
-        key = random.fold(key, ops.take(np.array(salts), case))  # one draw for all severities, so that it only grows
+        key = graded.salted(key, self.seed, ("" if callable(kind) else kind for kind in self._kinds.values()), case)
         return backend.by_case(case, [functools.partial(corrupted, name) for name in self.names], images, severity, key)
 
     def describe(self) -> str:
@@ -204,45 +193,7 @@ class Corruptions(ImageThreat):
         )
 
     def __str__(self) -> str:
-        kinds = ", ".join(self.names).replace("_", " ") if len(self.names) < 5 else f"{len(self.names)} kinds"
-        return f"image corruptions ({kinds}) at severity {', '.join(map(str, self.severities))}"
-
-
-def _named(names: Any) -> dict[str, Any]:
-    if isinstance(names, Mapping):
-        pairs = list(names.items())
-    else:
-        listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-        pairs = [(one if isinstance(one, str) else getattr(one, "__name__", "own"), one) for one in listed]
-    kinds = {str(name): one if callable(one) else one_of("Each corruption", one, SEVERITIES) for name, one in pairs}
-    if not kinds:
-        raise InputError("names is empty. Name at least one corruption, or leave it out for all.")
-    if len(kinds) < len(pairs):
-        raise InputError("Two corruptions have the same name. List each once, or name your functions in a dict.")
-    return kinds
-
-
-def _by_severity(function: Function, images: np.ndarray, severity: np.ndarray) -> np.ndarray:
-    changed = np.empty_like(images)
-    for own in np.unique(severity).tolist():
-        changed[severity == own] = function(images[severity == own], own)
-    return changed
-
-
-@functools.lru_cache(maxsize=64)
-def _try_out(name: str, function: Function, shape: tuple[int, ...], severities: tuple[int, ...]) -> None:
-    """An error inside a compiled step would come back without its traceback."""
-    ramp = np.linspace(0, 1, 2 * math.prod(shape), dtype="float32").reshape(2, *shape)
-    for severity in severities:
-        try:
-            made = np.asarray(function(ramp.copy(), severity))
-        except TypeError as error:
-            raise InputError(f"The corruption {name!r} is called as function(images, severity): {error}") from error
-        if made.shape != ramp.shape or made.dtype.kind != "f" or not np.abs(made).max() < 32:
-            raise InputError(
-                f"The corruption {name!r} must return finite floats from 0 to 1 in the shape that it is given, "
-                f"{ramp.shape}. It returned {made.dtype} of shape {made.shape}."
-            )
+        return f"image corruptions {graded.in_words(self.names, self.severities)}"
 
 
 _ANGLES, _SHIFTS = 31, 5

@@ -1,5 +1,6 @@
 """The Lp ball: any change up to a budget."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -43,7 +44,8 @@ class Threat(ContinuousThreat):
     Args:
         eps: The budget, in the units of the bounds: a number, or one for each channel or feature.
         norm: "linf" limits the change of each value, and "l2" the Euclidean length of the whole change.
-        bounds: The lowest and highest valid value; (0, 1) unless `space` gives them. Either may be infinite.
+        bounds: The lowest and highest valid value, either of which may be infinite. Unless `space` gives them, they are
+            (0, 1), or none for a table or a series with values below 0, such as a standardised one.
         mask: True for the features that may change. The others stay bit for bit. With one more axis in front, it has a
             row for each input.
         space: A `kc.InputSpace`, for a model that takes scaled pixels. `eps` is then in pixels.
@@ -77,7 +79,7 @@ class Threat(ContinuousThreat):
         if space is not None and bounds is not None:
             raise InputError("Give bounds= or space=, not both: an InputSpace has bounds of its own.")
         self.space = space or (InputSpace() if bounds is None else InputSpace(bounds))
-        self.mask = None
+        self._is_assumed, self.mask = space is None and bounds is None and levels is None, None
         if mask is not None:
             values = numbers("mask", mask)
             if not np.isin(values, (0, 1)).all():
@@ -93,7 +95,23 @@ class Threat(ContinuousThreat):
 
     def with_eps(self, eps: ArrayLike) -> "Threat":
         """The same threat with another budget."""
-        return Threat(eps, self.norm, mask=self.mask, space=self.space, levels=self.levels)
+        return self._with(eps, self.mask, self.space)
+
+    def for_data(self, values: np.ndarray) -> "Threat":
+        """Images keep their bounds, since one outside them is no image, and the scaling is then to be stated."""
+        if not self._is_assumed or values.ndim > 3 or not (values < -1e-3).any():
+            return self
+        return self._with(self.eps, self.mask, InputSpace((-np.inf, np.inf)))
+
+    def like(self, other: Any) -> "Threat":
+        is_shared = self._is_assumed and isinstance(other, Threat) and other._is_assumed
+        return self._with(self.eps, self.mask, other.space) if is_shared and other.bounds != self.bounds else self
+
+    def _with(self, eps: ArrayLike, mask: Any, space: InputSpace) -> "Threat":
+        other = copy.copy(self)
+        vars(other).update(vars(Threat(eps, self.norm, mask=mask, space=space, levels=self.levels)))
+        other._is_assumed, other._series = self._is_assumed, self._series | other._series
+        return other
 
     @property
     def budget(self) -> float:
@@ -176,7 +194,7 @@ def for_inputs(threat: Any, shape: tuple[int, ...], rows: Any) -> Any:
     """The threat for some of the inputs, which differs only if its mask has a row for each."""
     if (mask := mask_by_input(threat, shape)) is None:
         return threat
-    return Threat(threat.eps, threat.norm, mask=mask[rows], space=threat.space, levels=threat.levels)
+    return threat._with(threat.eps, mask[rows], threat.space)
 
 
 def threat_config(threat: Any) -> dict[str, Any] | None:

@@ -11,12 +11,13 @@ from keras import ops
 
 from kerascov._src.backend import Tensor
 from kerascov._src.core import random
-from kerascov._src.core.errors import InputError, Remedy, real_number, warn, whole_number
+from kerascov._src.core.errors import InputError, Remedy, real_number, whole_number
 from kerascov._src.problem.threats import table_layout
 from kerascov._src.problem.threats.base import QUICK, AttackSpec, ContinuousThreat, box
+from kerascov._src.problem.threats.columns import Column, Missing, budgeted, may_be_missing
 from kerascov._src.problem.threats.lp import LpBall
 from kerascov._src.problem.threats.space import InputSpace
-from kerascov._src.problem.threats.table_layout import Column, TableEncoding, sampled_records
+from kerascov._src.problem.threats.table_layout import TableEncoding, sampled_records
 
 _QUERIES = 1000, 2000, 10_000, 30_000, 120_000
 
@@ -30,13 +31,17 @@ class Table(ContinuousThreat):
     Args:
         reference_frame: Typical records, such as the training inputs. For a model that takes a matrix, it has exactly
             the model's columns, in the model's order.
-        eps: The budget of each column in its own units; the others stay fixed. One number is that many standard
-            deviations for every numeric column.
+        eps: The budget of each column; the others stay fixed. A budget is an amount in the column's units, a share of
+            each value such as "10%", a span of time such as "3 days" for dates, or the lowest and the highest change,
+            such as `(0, 2)`. One number alone is that many standard deviations for every numeric column.
         categories: The columns that may take another of their values in the reference.
         changes: How many of those may do so at once.
         one_hot: Groups of 0/1 columns that stand for one category each, as `{"purpose": ["purpose_car", ...]}`. A group
             stays one-hot, and changes only if its name is in `categories`. Add `None` to the list if one category has
             no column and is all zeros, as with `pd.get_dummies(drop_first=True)`.
+        missing: The columns of numbers that may lose their value and hold NaN. Each loss counts as one of `changes`.
+        classes: The numbers of the classes whose records may change, such as `[1]` for fraud that is to pass as honest.
+            By default all may.
 
     Example:
         ```python
@@ -52,11 +57,13 @@ class Table(ContinuousThreat):
     def __init__(
         self,
         reference_frame: Any,
-        eps: Mapping[Any, float] | float | None = None,
+        eps: Mapping[Any, Any] | float | str | None = None,
         categories: Iterable[Any] = (),
         changes: int = 1,
         *,
         one_hot: Mapping[Any, Iterable[Any]] | None = None,
+        missing: Iterable[Any] = (),
+        classes: int | Iterable[int] | None = None,
     ) -> None:
         import pandas as pd
 
@@ -75,11 +82,14 @@ class Table(ContinuousThreat):
             name: tuple(sorted(_names(columns), key=lambda one: one is None))
             for name, columns in (one_hot or {}).items()
         }
-        self.categories = _names(categories)
+        self.categories, missing = _names(categories), _names(missing)
+        if classes is not None:  # set only if given, which keeps the identity that stored files hold
+            listed = _names(classes) if isinstance(classes, Iterable) else [classes]
+            self.classes = sorted(whole_number("Each of classes", one, 0) for one in listed or [None])
         self.changes = whole_number("changes", changes, 0)
         self.eps = dict(eps) if isinstance(eps, Mapping | pd.Series) else eps
         grouped = [column for columns in self._one_hot.values() for column in columns if column is not None]
-        named = [*(self.eps if isinstance(self.eps, dict) else ()), *grouped]
+        named = [*(self.eps if isinstance(self.eps, dict) else ()), *grouped, *missing]
         for name in (*named, *(name for name in self.categories if name not in self._one_hot)):
             if name not in self._order:
                 group = table_layout.dummies(frame, name)
@@ -90,13 +100,16 @@ class Table(ContinuousThreat):
         for name, columns in self._one_hot.items():
             table_layout.check_group(frame, name, columns)
         budgets = self._budgets(frame, {*self.categories, *grouped})
-        numbers = [_number(frame[name], budgets[name]) for name in self._order if name in budgets]
+        numbers = [budgeted(frame[name], budgets[name]) for name in self._order if name in budgets]
         choices = [self._category(frame, name) for name in self.categories]
+        choices += [may_be_missing(frame[name], self.changes) for name in missing]
         self._columns = tuple(column for column in numbers + choices if column.low <= column.high)
         moving = [one for one in self._columns if one.budget and one.low < one.high]
         if not moving:
             self._refuse_unless_zero(frame, budgets)
-        table_layout.warn_of_loose_columns(frame, [one.name for one in moving if not one.one_hot])
+        table_layout.warn_of_loose_columns(
+            frame, [one.name for one in moving if not one.one_hot and not isinstance(one, Missing)]
+        )
         if choices:
             self.training_starts = 5
 
@@ -113,18 +126,20 @@ class Table(ContinuousThreat):
             return
         raise InputError(f"This Table lets no column change, so every model would seem robust. {remedy}")
 
-    def _budgets(self, frame: Any, taken: set[Any]) -> dict[Any, float]:
+    def _budgets(self, frame: Any, taken: set[Any]) -> dict[Any, Any]:
         numeric = [name for name in self._order if frame[name].dtype.kind in "iuf" and name not in taken]
         if self.eps is None:
             return {}
+        if isinstance(self.eps, str) and self.eps.endswith("%"):
+            return dict.fromkeys(numeric, self.eps)
         if not isinstance(self.eps, dict):
             if np.ndim(self.eps):
                 raise InputError(
                     "eps goes by column name. Give a dict such as {'age': 2}, or one number of deviations."
                 )
             deviations = real_number("eps", self.eps, 0)
-            return {name: deviations * float(frame[name].astype(float).std(ddof=0)) for name in numeric}
-        if others := [name for name in self.eps if name not in numeric]:
+            return {name: deviations * float(np.nan_to_num(frame[name].astype(float).std(ddof=0))) for name in numeric}
+        if others := [name for name in self.eps if name in taken or frame[name].dtype.kind not in "iufM"]:
             raise InputError(
                 f"The column {others[0]!r} holds categories, not amounts, so it can have no budget in",
                 Remedy(
@@ -132,7 +147,7 @@ class Table(ContinuousThreat):
                     "--eps. Name it in --categories alone.",
                 ),
             )
-        return {name: real_number(f"eps[{name!r}]", budget, 0) for name, budget in self.eps.items()}
+        return self.eps
 
     def _category(self, frame: Any, name: Any) -> Column:
         choices = self._one_hot.get(name) or tuple(sorted(frame[name].dropna().unique().tolist(), key=str))
@@ -146,12 +161,17 @@ class Table(ContinuousThreat):
         return self._columns
 
     @property
+    def missing(self) -> list[Any]:
+        return [one.name for one in self._columns if isinstance(one, Missing)]
+
+    @property
     def encoding(self) -> Any:
-        named = [*(self.eps if isinstance(self.eps, dict) else ()), *self.categories]
+        named = [*(self.eps if isinstance(self.eps, dict) else ()), *self.categories, *self.missing]
         return TableEncoding(self._order, self._columns, tuple(named))
 
     def features(self) -> dict[str, np.ndarray]:
-        return {str(one.name): np.arange(len(self._columns)) == i for i, one in enumerate(self._columns) if one.budget}
+        names = np.array([str(one.name) for one in self._columns])
+        return {str(one.name): names == str(one.name) for one in self._columns if one.budget}
 
     @property
     def budget(self) -> float:
@@ -182,47 +202,31 @@ class Table(ContinuousThreat):
         numbers = any(column.budget and not column.whole for column in self._columns)
         return [search, *([AttackSpec("APGD", {"steps": (20, 30, 50, 100, 100)[effort]})] if numbers else [])]
 
+    def attacked_classes(self, classes: int) -> np.ndarray | None:
+        if (chosen := vars(self).get("classes")) is None:
+            return None
+        if max(chosen) >= classes:
+            has = f"has {classes:,}, numbered from 0" if classes else "gives no single class. Leave that out"
+            raise InputError(f"The Table attacks only the classes {chosen}, but the model {has}.")
+        return np.isin(np.arange(classes), chosen)
+
     def describe(self) -> str:
-        eps = (
-            {name: float(f"{budget:g}") for name, budget in self.eps.items()}
-            if isinstance(self.eps, dict)
-            else self.eps
-        )
-        stated = {"eps": eps, "categories": self.categories, "one_hot": list(self._one_hot)}
-        stated["changes"] = self.changes if self.categories else None
+        def brief(budget: Any) -> Any:
+            return float(f"{budget:g}") if isinstance(budget, int | float | np.floating) else budget
+
+        eps = {name: brief(budget) for name, budget in self.eps.items()} if isinstance(self.eps, dict) else self.eps
+        stated = {"eps": eps, "categories": self.categories, "one_hot": list(self._one_hot), "missing": self.missing}
+        stated |= {"changes": (self.categories or self.missing) and self.changes, "classes": vars(self).get("classes")}
         return f"Table(reference, {', '.join(f'{name}={value!r}' for name, value in stated.items() if value)})"
 
     def __str__(self) -> str:
-        moving = [f"{one.name} ±{one.budget:.3g}" for one in self._columns if one.budget and not one.choices]
-        if self.categories and self.changes:
-            names = ", ".join(map(str, self.categories))
-            moving.append(f"{min(self.changes, len(self.categories))} of {names} to another of its values")
-        return f"changes to a record ({'; '.join(moving) or 'none'})"
-
-
-def _number(values: Any, budget: float) -> Column:
-    known = values.dropna().to_numpy(float)
-    if not len(known):
-        raise InputError(f"The reference's column {values.name!r} has no values. Drop it, or fill it.")
-    whole = bool((known == np.round(known)).all())
-    column = Column(values.name, math.floor(budget + 1e-9) if whole else budget, known.min(), known.max(), whole)
-    if column.budget and column.low < column.high and not column.is_countable:
-        _check_precision(column, np.abs(known))
-    return column
-
-
-def _check_precision(column: Column, sizes: np.ndarray) -> None:
-    usual, widest = np.spacing(np.array([np.median(sizes), sizes.max()], np.float32))
-    if widest <= column.budget / 100:
-        return
-    message = (
-        f"Numbers are searched in float32, where the values of {column.name!r} lie up to {widest:g} apart. That is too "
-        f"coarse for a budget of {column.budget:g}, so changes would be missed or go beyond it. Let the model take "
-        f"it less an offset, such as the start of the period, or give it a budget of at least {100 * widest:g}."
-    )
-    if usual > column.budget:
-        raise InputError(message)
-    warn(message)
+        moving = [str(one) for one in self._columns if one.budget and not one.choices]
+        ways = {"to another of its values": self.categories, "left empty": self.missing}
+        if self.changes and (count := len(self.categories + self.missing)):
+            listed = (f"{', '.join(map(str, names))} {way}" for way, names in ways.items() if names)
+            moving.append(f"{min(self.changes, count)} of {', or '.join(listed)}")
+        whose = f" of the classes {', '.join(map(str, self.classes))}" if "classes" in vars(self) else ""
+        return f"changes to a record{whose} ({'; '.join(moving) or 'none'})"
 
 
 def _names(given: Any) -> list[Any]:
@@ -238,7 +242,7 @@ def category_sets(columns: Iterable[Column], changes: int) -> list[tuple[int, ..
 def count_records(columns: tuple[Column, ...], changes: int) -> float:
     """How many variations an exhaustive search tries. It is infinite if a number cannot be counted through."""
     numbers = math.prod(
-        min(2 * one.budget, one.high - one.low) + 1 if one.is_countable else math.inf
+        math.floor(one.span + 1e-6) + 1 if one.is_countable else math.inf
         for one in columns
         if one.budget and not one.choices
     )
@@ -255,8 +259,10 @@ class TableRegion(LpBall):
 
     @classmethod
     def of(cls, threat: Any, shape: tuple[int, ...]) -> "TableRegion":
-        fields = {"radius": "budget", "least": "low", "most": "high", "whole": "whole"}
+        fields = {"radius": "budget", "least": "low", "most": "high", "whole": "whole", "full": "budget"}
         arrays = {name: [getattr(column, field) for column in threat.columns] for name, field in fields.items()}
+        ways = np.reshape([column.reach for column in threat.columns], (-1, 4)).T
+        arrays |= dict(zip(("down", "up", "share down", "share up"), ways, strict=True))
         arrays |= {"category": [bool(column.choices) for column in threat.columns], "changes": threat.changes}
         return cls(
             threat, box(threat.space, shape) | {name: np.array(a, "float32") for name, a in arrays.items()}, "linf"
@@ -269,8 +275,11 @@ class TableRegion(LpBall):
     def ends(self, x0: Any) -> tuple[Any, Any]:
         """The lowest and highest allowed values. A record outside the reference's range may only move towards it."""
         maths: Any = np if isinstance(x0, np.ndarray) else ops
-        down = maths.minimum(maths.maximum(x0 - self.arrays["least"], 0.0), self.radius)
-        up = maths.minimum(maths.maximum(self.arrays["most"] - x0, 0.0), self.radius)
+        arrays, size = self.arrays, maths.abs(x0) * (1 + 2**-22)  # or 10% of 50 might fall short of 5
+        share = maths.where(self.radius == arrays["full"], 1.0, self.radius / maths.maximum(arrays["full"], 1e-30))
+        down, up = (share * (arrays[way] + arrays[f"share {way}"] * size) for way in ("down", "up"))
+        down = maths.minimum(maths.maximum(x0 - arrays["least"], 0.0), down)
+        up = maths.minimum(maths.maximum(arrays["most"] - x0, 0.0), up)
         down, up = (maths.where(self.arrays["whole"] > 0, maths.floor(way), way) for way in (down, up))
         # x0 + (most − x0) may round to beyond it.
         least, most = maths.minimum(self.arrays["least"], x0), maths.maximum(self.arrays["most"], x0)
@@ -293,7 +302,7 @@ class TableRegion(LpBall):
         return self.project(x, x0)
 
     def extent(self, x: Tensor, x0: Tensor) -> Tensor:
-        return ops.where(self.contains(x, x0), self.size(x - x0), math.inf)
+        return ops.where(self.contains(x, x0), ops.minimum(self.size(x - x0), 1.0), math.inf)
 
     def ascent(self, gradient: Tensor) -> Tensor:
         return super().ascent(gradient) * (1 - self.arrays["category"])

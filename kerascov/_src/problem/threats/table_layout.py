@@ -13,8 +13,9 @@ from kerascov._src.backend import Tensor
 from kerascov._src.core import random
 from kerascov._src.core.errors import InputError, Remedy, warn
 from kerascov._src.problem import data, frames
-from kerascov._src.problem.checks import declared_inputs, input_names, position
-from kerascov._src.problem.inputs import Encoding, Layout, stepped, type_of
+from kerascov._src.problem.checks import conform, declared_inputs, input_names, position
+from kerascov._src.problem.inputs import GAP, Encoding, Layout, stepped, type_of
+from kerascov._src.problem.threats.columns import Column, Date, Missing
 
 
 def dummies(frame: Any, prefix: Any) -> list[str | None]:
@@ -81,30 +82,6 @@ def one_hot_positions(name: Any, block: np.ndarray, dropped: bool, row: str = "I
     return whole.argmax(axis=1)
 
 
-_EXACT = 2**24  # the search works in float32, which holds every whole number up to here
-
-
-@dataclass(frozen=True)
-class Column:
-    """One value that may change: a number, or the position of a category among `choices`.
-
-    The choices of a one-hot group are the names of its columns, and then None if one category has no column.
-    """
-
-    name: Any
-    budget: float
-    low: float
-    high: float
-    whole: bool = True
-    choices: tuple[Any, ...] = ()
-    one_hot: bool = False
-
-    @property
-    def is_countable(self) -> bool:
-        """Whether a search can try each of its values."""
-        return bool(self.whole and max(-self.low, self.high) <= _EXACT)
-
-
 @dataclass(frozen=True)
 class TableEncoding(Encoding):
     order: tuple[Any, ...]  # of all the reference's columns
@@ -119,6 +96,15 @@ class TableEncoding(Encoding):
             return tree.map_structure(lambda part: self._matrix(None, part) if data.is_frame(part) else part, x)
         if not data.is_frame(x):
             return x
+        for column in self.columns:
+            if (
+                isinstance(column, Date)
+                and column.name in x
+                and getattr(x[column.name].array, "unit", "") != column.ticks
+            ):
+                raise InputError(
+                    f"The column {column.name!r} must be datetime64[{column.ticks}], as the reference's is."
+                )
         if frames.takes_columns(model, x):
             return frames.for_model(model, x)
         known = self._known(x, by_name=True)
@@ -155,7 +141,7 @@ class TableEncoding(Encoding):
         taken = [name for name in frames.named_inputs(model) if name not in self.order and name in source.columns]
         frame = source[[*(name for name in self.order if name in source.columns), *taken]].iloc[rows].copy()
         cells = x if isinstance(x, dict) else dict(zip(self.order, x.T, strict=True))
-        changed = {name: column for column in self.columns for name in _cells(column) if name in cells}
+        changed = {name: column for column in self.columns[::-1] for name in _cells(column) if name in cells}
         # Setting a wide frame's columns one by one takes quadratic time.
         new = {
             name: _updated(old, cells[name].ravel(), changed[name]) if name in changed else old
@@ -167,11 +153,16 @@ class TableEncoding(Encoding):
 def _updated(old: Any, new: np.ndarray, column: Column) -> Any:
     import pandas as pd
 
+    if isinstance(column, Date):
+        steps = column.value_of(new) - column.value_of(np.asarray(old, old.dtype.base).astype(new.dtype))
+        return old + (steps.astype(np.int64) * column.unit).astype(f"timedelta64[{column.ticks}]")
+    if (lost := pd.isna(new) & ~old.isna().to_numpy()).any():
+        return _updated(old.mask(lost), new, column)
     values = np.asarray(old).astype(object)
     kept = ~pd.isna(values)
     changed = np.zeros(len(new), bool)
     changed[kept] = _as_taken(values[kept], new.dtype) != new[kept]
-    if not changed.any():
+    if not changed.any() or isinstance(column, Missing):
         return old
     if column.choices and not column.one_hot:
         values[changed] = np.array(column.choices, object)[_positions(column, new[changed])]
@@ -278,10 +269,25 @@ class TableLayout(Layout):
         self.key = encoding, repr(self.template), tuple(self._places.values()), *self.shapes, *self.types
         # The cells of one kind in one array are handled together, or a wide table would take minutes to trace.
         blocks: dict[tuple[int, bool, bool], list[tuple[int, int, int]]] = {}
-        for i, column in self._used():
+        self._apart = {i: column for i, column in self._used() if isinstance(column, Date | Missing)}
+        for i, column in (one for one in self._used() if one[0] not in self._apart):
             for number, (which, at) in enumerate(map(self._places.__getitem__, _cells(column))):
                 blocks.setdefault((which, bool(column.choices), column.one_hot), []).append((i, at or 0, number))
         self._blocks = [_Block(*kind, *np.array(cells, np.int32).T) for kind, cells in sorted(blocks.items())]
+        for i, column in self._apart.items():
+            if isinstance(column, Missing):
+                self._check_can_be_missing(model, sample, i)
+
+    def _check_can_be_missing(self, model: Any, sample: Any, at: int) -> None:
+        name, (values, arrays) = self._columns[at].name, self.split(data.take(sample, slice(1)))
+        values[:, at], why = 1, f"The Table lets {name!r} go missing, but the model"
+        if self.types[self._places[name][0]].kind != "f":
+            raise InputError(f"{why} takes it as {self.types[self._places[name][0]]}, which has no NaN. Leave it out.")
+        try:
+            if model is not None:
+                conform(model, self.join(values, arrays))
+        except InputError:
+            raise InputError(f"{why} then gives NaN. Have the model fill the value in, or leave it out.") from None
 
     def _used(self) -> list[tuple[int, Column]]:
         return [(i, column) for i, column in enumerate(self._columns) if not self.unused[i]]  # type: ignore[index]
@@ -297,14 +303,16 @@ class TableLayout(Layout):
 
     def split(self, x: Any) -> tuple[Any, list[Any]]:
         arrays, numbers = tree.flatten(x), [block for block in self._blocks if not block.category]
-        on_host, categories = isinstance(arrays[0], np.ndarray), [one for one in self._used() if one[1].choices]
+        on_host = isinstance(arrays[0], np.ndarray)
+        categories = [(i, column) for i, column in self._used() if column.choices and i not in self._apart]
         maths: Any = np if on_host else ops
         parts = [_picked(arrays[block.which], block.at) for block in numbers]
         for _, column in categories:
             cells = [self._cell(arrays, name) for name in _cells(column)]
             parts.append((_position_of if on_host else self._value_of)(column, cells)[:, None])
+        parts += [column.value_of(self._cell(arrays, column.name))[:, None] for column in self._apart.values()]
         parts = [part.astype(np.float32) if on_host else ops.cast(part, "float32") for part in parts]
-        places = [*(block.values for block in numbers), *([i] for i, _ in categories)]
+        places = [*(block.values for block in numbers), *([i] for i, _ in categories), *([i] for i in self._apart)]
         blank = maths.zeros((maths.shape(arrays[0])[0], *self.shape), "float32")
         return self._with_gaps_marked(_replaced(blank, places, parts)), arrays
 
@@ -328,6 +336,10 @@ class TableLayout(Layout):
                     maths.where(maths.isnan(old), old, new) if self.has_gaps and "float" in type_of(old) else new
                 )
             arrays[which] = _replaced(arrays[which], places, parts)
+        for i, column in self._apart.items():
+            which, at = self._places[column.name]
+            cell = column.cell_of(values[:, i], self._cell(arrays, column.name))
+            arrays[which] = _replaced(arrays[which], [[at or 0]], [cell[:, None]])
         return tree.pack_sequence_as(self.template, arrays)
 
     def _cells_of(self, block: _Block, value: Any, old: Any) -> Any:
@@ -354,16 +366,11 @@ class TableLayout(Layout):
         return list(map(list, zip(*columns, strict=True)))
 
     def changes(self, x: Any, x0: Any) -> list[list[tuple[str, str, str]]]:
-        def shown(column: Column, value: np.float32) -> str:
-            if not column.choices:
-                return np.format_float_positional(value, trim="-")
-            return "(all zeros)" if (choice := column.choices[int(value)]) is None else str(choice)
-
         return [
             [
-                (str(column.name), shown(column, was), shown(column, now))
+                (str(column.name), column.shown(was), column.shown(now))
                 for column, was, now in zip(self._columns, before, after, strict=True)
-                if was != now
+                if was != now != GAP  # a lost value has a column of its own
             ]
             for before, after in zip(self.split(x0)[0], self.split(x)[0], strict=True)
         ]
@@ -380,9 +387,13 @@ def _constant(choices: np.ndarray, like: Tensor) -> Tensor:
 def sampled_records(threat: Any, frame: Any, seed: int) -> Any:
     encoding = threat.encoding
     if data.is_frame(frame):
-        needed = [name for column in threat.columns for name in _cells(column)]
+        needed = dict.fromkeys(name for column in threat.columns for name in _cells(column))
         x: Any = frames.as_columns(frames.with_columns(frame, needed, "the Table may change"))
-        x = {name: cells.astype(np.float32) if cells.dtype.kind == "f" else cells for name, cells in x.items()}
+        types = {"f": np.float32, "M": np.int64}
+        x = {
+            name: cells.astype(types.get("f" if name in threat.missing else cells.dtype.kind, cells.dtype))
+            for name, cells in x.items()
+        }
     else:
         x = frame if isinstance(frame, dict) else np.asarray(frame, np.float32)
     layout, region = encoding.layout(None, x, None), threat.region(())

@@ -306,7 +306,7 @@ class _RecordSearch:
         """A record is a step up from each number's lowest value, and a position or −1 for each category."""
         columns, numbers = self._columns, self._numbers
         widths = np.rint(self._highest - self._lowest).max(axis=0)  # wider for a record outside the reference's range
-        spans = [int(max(min(2 * columns[i].budget, columns[i].high - columns[i].low), widths[i])) + 1 for i in numbers]
+        spans = [int(max(columns[i].span, widths[i])) + 1 for i in numbers]
         settings = []
         for group in category_sets(columns, self._changes):
             for values in itertools.product(*(range(len(columns[i].choices)) for i in group)):

@@ -94,7 +94,7 @@ class Exhaustive(StepAttack):
 
     def _nth(self, context: StepContext, number: Tensor) -> tuple[Tensor, MethodState]:
         variation = ops.take(context.settings["order"], number)
-        return context.region.threat.apply(context.x0, variation), {VARIATION: variation}
+        return context.region.apply(context.x0, variation), {VARIATION: variation}
 
 
 def sides(height: int, width: int, norm: str) -> np.ndarray:

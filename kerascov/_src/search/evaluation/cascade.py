@@ -49,7 +49,7 @@ def planned(attacks: Any, threat: ThreatModel, batch: AttackBatch) -> list[Plann
     if isinstance(attacks, list):
         for attack in attacks:
             attack.check(batch)
-            if attack.threat is None or not _same(attack.threat, threat, batch.problem.shape):
+            if attack.threat is None or not _same(attack.threat.like(threat), threat, batch.problem.shape):
                 alike = repr(attack.threat) == repr(threat)
                 raise InputError(
                     f"{attack!r} has the threat {attack.threat!r}, but the evaluation is for {threat!r}. "

@@ -411,7 +411,9 @@ def cascaded(
 def with_users_rows(result: Evaluation, source: Source) -> Evaluation:
     """With its examples in the form of the user's data, and that data's names."""
     shown = {name: source.presented(getattr(result, name), result.indices) for name in ("x", "x0")}
-    return dataclasses.replace(result, **shown, files=source.files, class_names=source.class_names)
+    return dataclasses.replace(
+        result, **shown, files=source.files, class_names=source.class_names or result.class_names
+    )
 
 
 def proving_method(certify: bool | str, model: Any, threat: ThreatModel) -> str | None:
@@ -469,6 +471,7 @@ def summary(evaluator: Evaluator, outcome: Outcome, examples: tuple[Any, ...], l
         threat=evaluator.threat,
         per_class=robust_per_class,
         clean_per_class=clean_per_class,
+        class_names=list(objective.class_names) if objective.class_names else None,
         **dict(zip(("x", "x0", "y", "indices"), examples, strict=True)),
         correct=outcome.correct,
         robust=outcome.robust,

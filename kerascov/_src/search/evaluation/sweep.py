@@ -40,6 +40,13 @@ class Example(NamedTuple):
     x0: np.ndarray
     correct: bool
     right: np.ndarray  # under each variation
+    free: np.ndarray
+
+    def under(self, threat: Any, positions: Any) -> np.ndarray:
+        """The input under each of these variations."""
+        x0 = np.repeat(self.x0[None], len(positions), axis=0)
+        made = threat.confined_to(self.free).apply(ops.convert_to_tensor(x0), np.array(positions, "int32"))
+        return np.where(self.free, ops.convert_to_numpy(made), x0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +81,8 @@ class Tally:
         full[positions], shown = right, np.argmin(block.wrong)
         classes = block.y.tolist() if block.problem.classes else []
         by_class = Counter(np.repeat(classes, right.sum(axis=0)).tolist() if classes else [])
-        example = Example(block.x0[shown].copy(), not block.wrong[shown], full[:, shown].copy())
+        free = np.array(True if block.free is None else block.free[shown])
+        example = Example(block.x0[shown].copy(), not block.wrong[shown], full[:, shown].copy(), free)
         robust = int((right.all(axis=0) & ~block.wrong).sum())
         objective, statistics = block.problem.objective, np.split(found["statistics"], len(positions))
         pool, clean = performance.scorer_of(objective).pooled, objective.measured(block.outputs, block.y)
@@ -167,7 +175,15 @@ class Sweep(Result):
         kinds = list(map(kind_of, self.variations))
         severity = [getattr(one, "severity", None) for one in self.variations]
         seen = {} if self._seen is None else {"seen": [kind in self._seen for kind in kinds]}
-        columns = {"variation": kinds, "severity": severity, "accuracy": self.accuracy, "low": low, "high": high}
+        ways = {"way": [one.way for one in self.variations]} if hasattr(self.variations[0], "way") else {}
+        columns = {
+            "variation": kinds,
+            **ways,
+            "severity": severity,
+            "accuracy": self.accuracy,
+            "low": low,
+            "high": high,
+        }
         return frame_of(columns | seen | {name: [one[name] for one in self._each] for name in self.metrics}, None)
 
     def grid(self) -> tuple[list[str], list[Any], np.ndarray]:
@@ -190,19 +206,19 @@ class Sweep(Result):
 
         if self._example is None:
             raise InputError("The sweep finished no input, so there is none to show. Allow more time.")
-        (x0, correct, right), threat = self._example, self.threat
+        (x0, correct, right, _), threat = self._example, self.threat
         position = {cell_of(one): i for i, one in enumerate(threat.variations)}
         rows, columns, _ = self.grid()
         rows, columns = _spread(rows, _EXAMPLE_ROWS), _spread(columns, _EXAMPLE_COLUMNS)
         images, captions = {}, {}
         for row in rows:
             chosen = np.array([position[row, column] for column in columns], "int32")
-            made = threat.apply(ops.convert_to_tensor(np.repeat(x0[None], len(chosen), axis=0)), chosen)
+            made = np.concatenate([x0[None], self._example.under(threat, chosen)])
             label = row.replace(", ", "\n").replace("_", "\n")
-            images[label] = threat.space.to_images(np.concatenate([x0[None], ops.convert_to_numpy(made)]))
+            images[label] = made if threat.signal else threat.space.to_images(made)
             marks = zip(["clean", *columns], [correct, *right[chosen]], strict=True)
             captions[label] = [f"{name}{'' if held else ': wrong'}" for name, held in marks]
-        return gallery(images, captions)
+        return gallery(images, captions, as_curves=bool(threat.signal))
 
 
 def _spread(items: list[Any], most: int) -> list[Any]:
@@ -285,7 +301,7 @@ def _tally_of(batch: AttackBatch, advance: Advance = ignore) -> Tally:
 
     def judged(given: dict[str, Any], arrays: Any) -> dict[str, Any]:
         own, x0 = region.with_arrays(arrays).only(given.get("free")), given["x0"]
-        x = own.snap(own.clip(threat.apply(x0, given["variation"]), x0), x0)
+        x = own.snap(own.clip(own.apply(x0, given["variation"]), x0), x0)
         with backend.fast_kernels():
             outputs = problem.outputs(x, given["other_inputs"])
         fails, finite = problem.objective.verdict(outputs, given["y"])

@@ -29,12 +29,13 @@ from kerascov._src.problem.wrappers import Classifier, Task, Wrapper
 from kerascov._src.serve.layers.decoding import usual_space
 from kerascov._src.serve.layers.guard import HIGHEST_SCORE, Guard, verdict, verdict_spec
 
-_KINDS = {kind.__name__: kind for kind in (tasks.Regression, tasks.MultiLabel, tasks.Segmentation)}
+_KINDS = {kind.__name__: kind for kind in (getattr(tasks, name) for name in tasks.__all__)}
 
 
 def head_of(spec: Any) -> dict[str, Any]:
     """A classifier's has no "task". Of a user's own task only the output is kept, since the rest is code."""
-    if not isinstance(spec, Classifier) and type(spec) not in _KINDS.values():
+    is_known = isinstance(spec, Classifier) or type(spec) in _KINDS.values()
+    if not is_known or any(callable(value) for name, value in vars(spec).items() if name != "model"):
         return {"task": "Task", "output": spec.output}
     names = [field.name for field in dataclasses.fields(spec) if field.name not in ("model", "inputs")]
     settings = {name: getattr(spec, name) for name in names}
@@ -181,7 +182,7 @@ class _Reader:
         """(the model's outputs, its neurons, its logits)."""
         with backend.output_activations_recorded() as applied:
             outputs, reading = self.probe.watch(lambda: as_predict(self.spec.model, x), [self.view])
-        return outputs, reading["values0"], self.problem.logits_in(outputs, applied)
+        return outputs, reading["values0"], self.problem.logits_in(x, outputs, applied)
 
 
 class _AfterLoading(keras.Layer):
@@ -230,7 +231,7 @@ class Guarded(keras.Model):
             self._after_loading = _AfterLoading(self._reader)  # the model cannot run until its vocabularies are read
         else:
             self._reader.examine()
-        if "threshold" in head:  # for a wrapper around the guard's own "prediction"
+        if "threshold" in head and "score" not in head:  # for a wrapper around the guard's own "prediction"
             output = None if head["output"] is None else f"prediction/{head['output']}"
             declare(self, Declaration(head["threshold"], output))
         take_inputs_unconverted(self)

@@ -212,7 +212,7 @@ class Robustness(Periodic):
             # Padding may lie outside the bounds, and only a built model shows where it is.
             padded = any(isinstance(layer, keras.layers.Masking) for layer in backend.layers_of(unwrapped(model)))
             if isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and not padded and threat.encoding is None:
-                threat.check_inputs(x)
+                threat.for_data(x).check_inputs(x)
             return
         problem.checked(problem.source.first)
 
