@@ -51,6 +51,7 @@ nav:
       - A pretrained image model: pretrained.md
       - A table: tables.md
       - Text: text.md
+      - Series, sound and anomalies: signals.md
       - A regressor or segmenter: tasks.md
       - A function or a LiteRT file: black-boxes.md
       - A CI gate: ci.md

@@ -68,7 +68,9 @@ def forecaster() -> Work:
     parts = table[:11520], table[11520:14400]
     train, test = ((one[:, :96], one[:, 96:]) for one in (windows(part.to_numpy(), 120) for part in parts))
     hidden = [layers.Permute((2, 1)), layers.Dense(256, "gelu"), layers.Dense(128, "gelu")]
-    folder = trained("forecaster", [*hidden, layers.Dense(24), layers.Permute((2, 1))], "mse", *train, 4)
+    folder = trained(
+        "forecaster", [*hidden, layers.Dense(24), layers.Permute((2, 1))], "mse", *(one[:8521] for one in train), 6
+    )
     for name, part in zip(("train.csv", "test.csv"), parts, strict=True):
         part.to_csv(folder / name)
     flags = ["--tolerance=3", f"--forecast={','.join(table.columns)}"]
@@ -91,8 +93,9 @@ def autoencoder() -> Work:
     normal = (table.index >= "2013-12-18") & (table.index < "2014-01-20")
     table = ((table - table[normal].mean()) / table[normal].std()).assign(label=odd.astype(int))
     x = windows(table[normal].to_numpy()[:, :1], 48)
-    stack = [layers.Flatten(), *(layers.Dense(units, "tanh") for units in (64, 8, 64)), layers.Dense(48)]
-    folder = trained("autoencoder", [*stack, layers.Reshape((48, 1))], "mse", x, x, 10)
+    stack = [layers.Conv1D(filters, 7, 2, "same", activation="relu") for filters in (32, 16)]
+    stack += [layers.Conv1DTranspose(filters, 7, 2, "same", activation="relu") for filters in (16, 32)]
+    folder = trained("autoencoder", [*stack, layers.Conv1D(1, 7, padding="same")], "mse", x[:7500], x[:7500], 5)
     table[normal][["value"]].to_csv(folder / "train.csv")
     table[~normal].to_csv(folder / "test.csv")
     errors = np.square(kc.load_model(folder / "model.keras").predict(x, 4096, verbose=0) - x).mean(axis=(1, 2))

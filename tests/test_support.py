@@ -49,6 +49,10 @@ def images(threat=None):
     return classifier(gallery.uniform(*IMAGE), threat)
 
 
+def series():
+    return classifier(x := gallery.uniform(6, 2), kc.threats.SensorFaults(x, ["stuck", "noise"], 5))
+
+
 def table():
     frame = pd.DataFrame(gallery.uniform(2), columns=["a", "b"])
     return classifier(frame, kc.threats.Table(frame, eps=2.0))
@@ -79,6 +83,12 @@ def segmentation():
     return task(kc.tasks.Segmentation, "sparse_categorical_crossentropy", masks, layers.Dense(2, "softmax"))
 
 
+def anomaly():
+    job = task(functools.partial(kc.tasks.Anomaly, threshold=0.5), "mse", np.array, layers.Flatten(), layers.Dense(1))
+    limit = float(np.mean(np.sort(job.y[:, 0])[17:19]))
+    return job._replace(y=1.0 * (job.y[:, 0] > limit), wrapper=kc.tasks.Anomaly(job.model, limit))
+
+
 def black_box():
     job = images()
     return job._replace(model=kc.BlackBox(job.model.predict_on_batch))
@@ -87,11 +97,13 @@ def black_box():
 COLUMNS = {
     "Threat": lambda: images(BALL),
     "Image threats": lambda: images(PATCH),
+    "Signal threats": series,
     "Table": table,
     "Text": text,
     "Regression": regression,
     "MultiLabel": multi_label,
     "Segmentation": segmentation,
+    "Anomaly": anomaly,
     "BlackBox": black_box,
     "JAX": images,
 }

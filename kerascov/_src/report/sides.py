@@ -158,10 +158,11 @@ def _check_alike(old: Problem, new: Problem) -> None:
     if kinds[0] != kinds[1]:
         raise InputError(f"The old model has {kinds[0]} and the new one {kinds[1]}. Compare two models of one task.")
     rules = [Model.named(one, None).judged for one in (old, new)]
-    if rules[0] != rules[1]:
+    # Two detectors' scores have units of their own, and so their thresholds differ.
+    if rules[0] != rules[1] and not (old.classes and all(rules)):
         raise InputError(f"The old model is judged as {rules[0]} and the new one as {rules[1]}. Judge both alike.")
     was, now = (getattr(one.spec, "threshold", None) if one.classes else None for one in (old, new))
-    if (was or 0.5) == (now or 0.5):
+    if rules[0] or (was or 0.5) == (now or 0.5):
         return
     if was is None or now is None:
         raise InputError(

@@ -211,7 +211,8 @@ class Stages:
         rows, masks = np.flatnonzero(~state.batch.wrong)[:_FEATURES_INPUTS], threat.features()
         end = run.seconds + _FEATURES_SHARE * run.limit
         for name, mask in masks.items() if len(rows) else ():
-            alone = CascadeState(state.batch.take(rows, free=np.tile(mask, (len(rows), 1))))
+            free = np.tile(mask, (len(rows), 1)) & (True if state.batch.free is None else state.batch.free[rows])
+            alone = CascadeState(state.batch.take(rows, free=free))
             stage = alone.attack(planned(QUICK, threat, alone.batch)[0].attack, np.arange(len(rows)), _FEATURES_SALT)
             new = alone.record.broken & ~state.record.broken[rows]
             state.record.x[rows[new]], state.record.broken[rows[new]] = alone.record.x[new], True

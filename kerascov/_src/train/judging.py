@@ -23,7 +23,7 @@ from kerascov._src.search.attacks.base import attack_batch
 from kerascov._src.search.evaluation.answers import CLEAN, Answers, Metrics, weights_of
 from kerascov._src.search.evaluation.cascade import Attacks
 from kerascov._src.search.evaluation.evaluate import Evaluation, Evaluator, cascaded, summary
-from kerascov._src.search.evaluation.sweep import tallied
+from kerascov._src.search.evaluation.sweep import Tally, tallied
 
 PROVED = "interval bounds"
 _MOST_HALVINGS = 6
@@ -105,8 +105,11 @@ class Judge:
             if evaluator.has_proofs:
                 answers[name], curve = curve[name], {PROVED: Answers(outcome.proved)}
             elif is_averaged(evaluator.threat):
-                held = (one for part in sample.split() for one in tallied(attack_batch(problem, part, own)).held)
-                answers[name], curve = curve[name], {changes.on_average(name): Answers(np.concatenate(list(held)))}
+                tallies = (tallied(attack_batch(problem, part, own)) for part in sample.split())
+                tally = sum(tallies, Tally.empty(evaluator.threat))
+                rows = np.concatenate(tally.mean, dtype=float) if problem.objective.metric else None
+                average = Answers(np.concatenate(tally.held), rows=rows)
+                answers[name], curve = curve[name], {changes.on_average(name): average}
             elif isinstance(evaluator.threat, Threat):
                 curve |= self._smaller_budgets(name, outcome.correct, curve[name], own)
             answers |= curve

@@ -1,6 +1,7 @@
 """Whether what a round has gained is beyond chance, and worth what it has lost."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -9,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kerascov._src.core.statistics import ALPHA, class_means, fisher_test, holm
-from kerascov._src.report import changes
+from kerascov._src.report import changes, terms
 from kerascov._src.report.changes import Change, Judgement
 from kerascov._src.report.weak_classes import ClassRow
-from kerascov._src.search.evaluation.answers import CLEAN, Answers
+from kerascov._src.search.evaluation.answers import CLEAN, Answers, Metrics
 from kerascov._src.train.balance import fallen_classes
 from kerascov._src.train.judging import Judge, Standing
 from kerascov._src.train.monitors import is_one_answer
@@ -79,8 +80,8 @@ class Terms:
         worse = [rows[0]] if clean_loss > self.max_clean_drop + 1e-9 else [by_class[c] for c in fallen] + worse
 
         gains = [list(self._gains(judge, aim, old, new)) for aim in self.aims]
-        gain = fmean(balanced.old - balanced.new for balanced, _ in gains)
-        chance = holm([row.p_value for pair in gains for row in pair]).min() * tries
+        gain = fmean(max(_worth(row) for row in (own[0], *own[2:])) for own in gains)
+        chance = holm([row.p_value for own in gains for row in own]).min() * tries
         loss = max(0, *_losses(rows, excused), float(np.mean([row.old - row.new for row in of_classes] or 0)))
         stated = {judge.curves[aim][0] if aim != CLEAN else CLEAN for aim in self.aims}
         at_full = fmean(row.new - row.old for row in rows if row.kind == "overall" and row.under in stated)
@@ -101,7 +102,10 @@ class Terms:
         return Trade(gain, loss, clean_loss, collapsed, not (collapsed or worse), fallen, objection)
 
     def _gains(self, judge: Judge, aim: str, old: Standing, new: Standing) -> Iterator[Change]:
-        """With all classes alike, and as the data has them. The models change places, since the test is of a loss."""
+        """With all classes alike, as the data has them, and in a task's own metric.
+
+        The models change places, since the test is of a loss.
+        """
         if aim == CLEAN:
             rows = np.isin(judge.groups, self.weak) if np.isin(judge.groups, self.weak).any() else slice(None)
             was, now = old.clean[""].held[rows], new.clean[""].held[rows]
@@ -111,6 +115,11 @@ class Terms:
             now = np.mean([new.answers[under].held for under in curve], axis=0)
         for balanced in (True, False):
             yield changes.paired(aim, Answers(now), Answers(was), None, (), judge.weights(aim, balanced)[rows])[0]
+        if (metric := judge.problem.objective.metric) and aim != CLEAN:
+            after, before = (one.answers[judge.curves[aim][0]] for one in (new, old))
+            for found in Metrics(judge.problem, [metric]).differences(after, before, None, judge.weights(aim)):
+                if (found.metric, found.part) == (metric, None) and not math.isnan(found.new - found.old):
+                    yield changes.of_metric(aim, found, (), 0)
 
     def _learnt(self, judge: Judge, right: np.ndarray) -> np.ndarray:
         """For each class, the share of its right answers that will be lost only because the model was trained on them.
@@ -128,15 +137,27 @@ class Terms:
         return np.maximum(shares - audited, 0) / 2 / np.maximum(shares, 1e-9)
 
 
+def _worth(reversed_: Change) -> float:
+    """A metric counts half, as it does in a loss."""
+    gain = reversed_.loss(reversed_.new - reversed_.old)
+    return (
+        gain if reversed_.kind == "overall" else gain / (1 if terms.is_share(reversed_.metric) else 1 + abs(gain)) / 2
+    )
+
+
 def _is_among(row: Change, judged: list[Change]) -> bool:
     return any(one.subject == row.subject for one in judged)
 
 
 def _losses(rows: list[Change], excused: float) -> Iterator[float]:
-    """A metric counts half, as the recall of one of two classes does. Under a threat, only a sure loss counts."""
+    """A metric counts half, as the recall of one of two classes does. Under a threat, only a sure loss counts.
+
+    So it is with a regression's share within the tolerance, since its errors show a loss with far less noise.
+    """
+    has_errors = any(row.metric == "mae" and not row.head for row in rows)
     for row in rows:
         if row.kind == "overall":
-            yield row.old - row.new if row.under == CLEAN else -row.high
+            yield row.old - row.new if row.under == CLEAN and (row.head or not has_errors) else -row.high
         elif row.kind == "metric" and row.under == CLEAN and row.metric not in ("calibration_error", "alerts_per_1000"):
             yield (row.loss(row.new - row.old) - excused) / 2
 

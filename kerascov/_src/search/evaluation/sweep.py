@@ -64,9 +64,9 @@ class Tally:
     statistics: np.ndarray | None = None
     pooled: Callable[[np.ndarray], np.ndarray] | None = None
     held: tuple[np.ndarray, ...] = ()  # for each block, the share of the variations under which each input is right
-    worst: tuple[
-        np.ndarray, ...
-    ] = ()  # for each block, each input's statistics under the variation that is worst for it
+    # For each block, each input's statistics under the variation that is worst for it, and a task's mean over all.
+    worst: tuple[np.ndarray, ...] = ()
+    mean: tuple[np.ndarray, ...] = ()
 
     @classmethod
     def empty(cls, threat: Any) -> "Tally":
@@ -90,7 +90,7 @@ class Tally:
         outputs = found["outputs"][np.lexsort((harm, ~right), axis=0)[-1] * len(block) + np.arange(len(block))]
         worst = np.where(block.wrong[:, None], clean, objective.measured(outputs, block.y))
         counts = full.sum(axis=1), len(block), block.right.sum(), robust, Counter(classes), by_class
-        return cls(*counts, example, pooled, pool, (right.mean(axis=0).round(6),), (worst,))
+        return cls(*counts, example, pooled, pool, (right.mean(axis=0).round(6),), (worst,), (np.mean(statistics, 0),))
 
     def __add__(self, other: "Tally") -> "Tally":
         if self.pooled is None or other.pooled is None:
