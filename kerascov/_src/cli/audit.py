@@ -105,7 +105,7 @@ def audit(
         flag = "--fail-if-worse" if fail_if_worse else "--least-loss"
         raise InputError(f"{flag} needs an earlier audit. Give its .json file with --compare.")
     minima = {"robust_accuracy": min_robust_accuracy, "clean_worst_class_accuracy": min_class_accuracy}
-    limits = {key: least for key, least in minima.items() if least is not None} | _limits(require or ())
+    limits = {key: least for key, least in minima.items() if least is not None} | limits_in(require or ())
     accepted = _accepted(least_loss)
     sizes, named = _plan(plan), changing.named(threat, eps)
     before = kc.Audit.load(compare) if compare else None
@@ -191,7 +191,7 @@ def audit(
         output.gate(judged.status, judged.reasons)
 
 
-def _limits(given: Iterable[str]) -> dict[str, float]:
+def limits_in(given: Iterable[str]) -> dict[str, float]:
     from kerascov._src.report.conditions import is_an_error
 
     limits = {}

@@ -114,6 +114,7 @@ class Inputs:
         gives_masks: Whether the model's output lies over its input, so that pixels must not move.
         files: The data's image files.
         signal: Its channels or its sample rate, if the files show that it is readings or sound.
+        columns: Those of a table that the model takes by position.
         spacing: As in `Dataset`, for windows of readings.
     """
 
@@ -130,6 +131,7 @@ class Inputs:
     files: list[Path]
     signal: Signal | None
     spacing: tuple[int, int] | None
+    columns: list[str] | None
 
     def label_columns(self, y: np.ndarray, title: str = "label") -> dict[str, list[Any]]:
         """Labels or answers for a CSV file: a class by its name, a column for each output, and nothing for a mask."""
@@ -193,7 +195,25 @@ def open_inputs(
     files = [one.path for one in first.files.files] if first.files else []
     masks = subject.targets is not None and first.problem(recipe).objective.overlays_input
     about = first.shape(recipe), names, is_pixels, open_bounds, masks, files, first.found.signal, first.found.spacing
-    return Inputs(subject, data, other, recipe, space, *about)
+    return Inputs(subject, data, other, recipe, space, *about, None if subject.records else first.found.columns)
+
+
+def as_sent(inputs: Inputs, path: Path) -> Data:
+    """Requests, by the recipe of `inputs` to the letter. Adapting it to their range would hide a client's mistake.
+
+    Beside image files, an array of floats is what the model got.
+    """
+    subject, recipe = inputs.subject, inputs.recipe
+    request = dataclasses.replace(_request(subject, False), labels=None, label_column=None)
+    request = dataclasses.replace(request, columns=request.columns or inputs.columns)
+    if (source := _source(subject, path, TEST_FIRST, request, False)) is None:
+        raise InputError(f"{path} has no requests.")
+    if source.files:
+        recipe = source.settled(recipe, False)
+    else:
+        source = dataclasses.replace(source, is_literal=True)
+        recipe = Recipe() if inputs.files and source.found.x.dtype.kind == "f" else recipe
+    return source.data(recipe, InputSpace((-math.inf, math.inf)), False)[0]
 
 
 def usual_threat(subject: Subject, path: Path, eps: str | None, norm: str) -> str:
@@ -322,6 +342,7 @@ class _Source:
     needs_labels: bool
     rounded: bool = False
     cases: Findings | None = None
+    is_literal: bool = False  # whether its values are scaled as they are, whatever their range
 
     @property
     def files(self) -> Images | None:
@@ -346,7 +367,7 @@ class _Source:
     @functools.cached_property
     def white(self) -> int | None:
         """None unless the values are pixels of one of the usual ranges."""
-        if not self.is_image or self.extremes[0] < 0:
+        if self.is_literal or not self.is_image or self.extremes[0] < 0:
             return None
         x, high = self.found.x, self.extremes[1]
         if 32 < high <= 255 or (x.dtype == np.uint8 and high > 1 and len(x.shape) > 2):

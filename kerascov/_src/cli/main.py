@@ -15,7 +15,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 import kerascov
-from kerascov._src.cli import audit, demo, fuzz, hardening, measuring, output, shipping
+from kerascov._src.cli import audit, demo, fuzz, hardening, measuring, monitoring, output, shipping
 from kerascov._src.core.errors import InputError, KerascovWarning, ServingError, in_command, need_tensorflow
 
 app = typer.Typer(
@@ -110,6 +110,7 @@ for _command in (
     fuzz.train_aeg,
     shipping.export,
     shipping.check_serving,
+    monitoring.monitor,
     measuring.study,
     demo.demo,
 ):

@@ -133,7 +133,8 @@ def select(
         Literal["deep_gini", "fol", "zol", "entropy", "margin", "dsa", "lsa", "mdsa"], typer.Option(help="The score.")
     ] = "deep_gini",
     strategy: Annotated[
-        Literal["top", "be_st", "km_st", "random"] | None, typer.Option(help="By default be_st for fol, else top.")
+        Literal["top", "be_st", "km_st", "diverse", "random"] | None,
+        typer.Option(help="By default be_st for fol, else top. diverse passes over near-duplicates."),
     ] = None,
     clipped: Annotated[bool, typer.Option("--clipped", help="Clip fol or zol as RobOT's experiments did.")] = False,
     eps: options.Eps = None,
@@ -161,6 +162,7 @@ def select(
     )
     by = chosen.by  # type: ignore[assignment]
     columns = {"input": inputs.data.part(chosen.indices).names, by: chosen.scores.tolist()}
+    columns |= {} if chosen.predicted is None else inputs.label_columns(chosen.predicted, "predicted")
     labels = {} if chosen.y is None else inputs.label_columns(chosen.y)
     if (out := output.destination(out)).suffix.lower() == ".csv":
         save_table(out, columns | labels)

@@ -29,10 +29,13 @@ def note(text: str) -> None:
 
 def finish(figures: Mapping[str, Any], text: str, stop_reason: str | None = None) -> None:
     """The result is all that goes to stdout."""
-    plain = json.loads(json.dumps(figures, default=str), parse_constant=lambda _: None)  # JSON has no NaN
-    typer.echo(json.dumps(plain) if as_json else text)
+    typer.echo(json.dumps(as_plain(figures)) if as_json else text)
     if stop_reason == "interrupted":
         raise typer.Exit(INTERRUPTED)
+
+
+def as_plain(figures: Mapping[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(figures, default=str), parse_constant=lambda _: None)  # JSON has no NaN
 
 
 def picked(result: Any, *names: str) -> dict[str, Any]:

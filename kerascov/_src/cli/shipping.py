@@ -22,7 +22,7 @@ def export(
         Path | None, typer.Option(help="Clean data that the model was not trained on, to add guards.")
     ] = None,
     false_alarm_rate: Annotated[float, typer.Option(help="The share of clean rows that the guards reject.")] = 0.01,
-    per_class: Annotated[bool, typer.Option("--per-class", help="Hold each predicted class to that share.")] = False,
+    per_class: Annotated[bool, typer.Option(help="Hold each predicted class to that share.")] = True,
     batching: Annotated[bool, typer.Option("--batching", help="The server runs with --enable_batching.")] = False,
     seed: options.Seed = 0,
 ) -> None:
@@ -45,10 +45,8 @@ def export(
     text = f"Wrote {version}, with the signatures {', '.join(signatures)}."
     if guard is not None:
         alarms = exported.false_alarms.dropna()
-        worst = alarms.rate.idxmax()
         summary["false_alarms"] = alarms.reset_index().to_dict("records")
-        which = f"Class {worst} has the most false alarms" if judging.name() == "classification" else "False alarms"
-        text += f" {which}: {alarms.rejected[worst]} of {alarms.rows[worst]:,} rows."
+        text += f" The limits for {false_alarm_rate:.2%} false alarms were set on {alarms.rows.sum():,} rows."
     output.finish(summary, text)
 
 
@@ -57,6 +55,8 @@ def _as_declared(path: Path, reading: options.DataOptions, judging: options.Task
     from kerascov._src.problem.front import input_shape
     from kerascov._src.problem.recipe import declare, declared
 
+    if judging.name() == "anomaly":
+        return cli.subject.open_model(path, reading, judging).judged
     loaded = kc.load_model(path)
     own = declared(loaded)
     if reading.threshold is not None:

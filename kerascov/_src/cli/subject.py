@@ -22,7 +22,7 @@ from kerascov._src.problem import front
 from kerascov._src.problem.checks import declared_inputs, declared_structure
 from kerascov._src.problem.recipe import Declaration, Recipe, declared
 from kerascov._src.problem.wrappers import Classifier
-from kerascov._src.serve.layers.guarded import Guarded, task_of
+from kerascov._src.serve.layers.guarded import Guarded, declaration_in, task_of
 
 _LOOKUPS = keras.layers.StringLookup, keras.layers.IntegerLookup
 _OF_CATEGORIES = (*_LOOKUPS, keras.layers.Hashing, keras.layers.CategoryEncoding, keras.layers.Embedding)
@@ -165,7 +165,9 @@ def open_model(
     threshold = own.threshold_for(reading.output)
     if isinstance(loaded, Guarded):
         threshold = getattr(task_of(loaded), "threshold", None)
-    threshold = threshold or earlier.threshold
+    threshold, alarm = threshold or earlier.threshold, declaration_in(loaded).alarm
+    if judging and judging.name() == "anomaly":
+        threshold = earlier.alarm if alarm is None else alarm
     judged = _judged(model, reading, judging or TaskOptions(), threshold)
     return Subject(reading, front.input_shape(model), loaded, judged, _records_of(model), own.recipe, earlier.recipe)
 
@@ -184,7 +186,7 @@ def _judged(model: Any, reading: DataOptions, judging: TaskOptions, carried: Any
     if name == "multi-label":
         return tasks.MultiLabel(model, _one_or_all(given or np.ravel(carried or 0.5).tolist()), **head)
     if name == "anomaly":
-        if len(given := given or (carried if isinstance(carried, list) else [])) != 1:
+        if len(given := given or ([] if carried is None else [carried])) != 1:
             raise InputError("--task anomaly needs one --threshold: the highest score that is still normal.")
         return tasks.Anomaly(model, given[0], output=reading.output)
     if given:

@@ -11,7 +11,9 @@ from kerascov._src.core.context import Cost, RunContext
 from kerascov._src.core.errors import InputError, one_of, whole_number
 from kerascov._src.core.random import keys
 from kerascov._src.core.results import Result, frame_of
+from kerascov._src.core.statistics import sampler
 from kerascov._src.measure import scores as scoring
+from kerascov._src.measure.diversity import diverse
 from kerascov._src.measure.surprise import Scorer
 from kerascov._src.problem import data, frames
 from kerascov._src.problem.checks import keras_model
@@ -22,7 +24,8 @@ from kerascov._src.problem.threats.space import InputSpace
 
 SURPRISE = ("dsa", "lsa", "mdsa")
 SCORES = ("fol", "zol", *scoring.UNCERTAINTY, *SURPRISE)
-STRATEGIES = ("top", "be_st", "km_st", "random")
+STRATEGIES = ("top", "be_st", "km_st", "diverse", "random")
+_CANDIDATES, _FEWEST_CANDIDATES = 10, 2000  # for each case of a diverse choice, and in all
 
 
 def _checked(scores: Any, n: int) -> np.ndarray:
@@ -155,6 +158,7 @@ class Selected(Result):
         indices: Their positions in the data, or in its `file_paths`. For any other dataset that shuffles, they are
             those of the pass that was made.
         files: Their files, if the data names them as Keras's folder loaders do.
+        predicted: For a classifier, the class that it gives each.
         threat: The one that the cases were made under, if the pool says.
         pool_size: How many cases were scored.
         by: The name of the score.
@@ -177,12 +181,14 @@ class Selected(Result):
     filled: int | None
     cost: Cost
     files: np.ndarray | None = field(default=None, repr=False)
+    predicted: np.ndarray | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def to_frame(self) -> Any:
-        return frame_of({"index": self.indices, self.by: self.scores}, self.files)
+        predicted = {} if self.predicted is None else {"predicted": self.predicted}
+        return frame_of({"index": self.indices, **predicted, self.by: self.scores}, self.files)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -227,8 +233,8 @@ def select(
         by: The score: "fol", "zol", "deep_gini", "entropy", "margin", or the surprise "dsa", "lsa" or "mdsa". Of a
             multi-label model or a segmenter, the three uncertainties are means over labels or pixels. A regression has
             none, and is chosen by "zol" in place of the default.
-        strategy: How scores become a choice: "top", "be_st", "km_st" or "random". By default "be_st" for "fol" and
-            "top" for the rest.
+        strategy: How scores become a choice: "top", "be_st", "km_st", "diverse" or "random". By default "be_st" for
+            "fol" and "top" for the rest. "diverse" is for a classifier, and passes over near-duplicates.
         threat: For "fol"; by default the one that the cases were made under.
         reference: For the surprise scores, the training inputs.
         sections: For "km_st", how many equal parts the range of scores has.
@@ -261,6 +267,8 @@ def select(
     if made_under and len(roots := getattr(cases, "seed_index", ())):  # a fuzzer's mask has a row per seed
         same, made_under = stated is made_under, for_inputs(made_under, problem.shape, roots)
         problem = problem.under(made_under, by == "fol") if same else problem
+    if strategy == "diverse":
+        problem.check_classes("A diverse choice")
     if problem.source.length is not None:
         check_size(n, problem.source.length)
     given, x0 = x0, scoring.clean_forms(problem, x0)
@@ -279,7 +287,8 @@ def select(
             return scoring.zol_of(problem, chunk._replace(y=labels), clipped)
         return surprise(chunk.x) if surprise else scoring.uncertainty_of(by, problem, chunk)
 
-    parts, size = _contenders(problem.source.chunks(), score, n, strategy, seed)
+    kept = max(_CANDIDATES * n, _FEWEST_CANDIDATES) if strategy == "diverse" else n
+    parts, size = _contenders(problem.source.chunks(), score, kept, strategy, seed)
     scores, indices = _scores(parts)
     check_size(n, size)
     per_section = filled = None
@@ -289,11 +298,18 @@ def select(
         per_section, filled = tuple(counts.tolist()), n - int(np.minimum(counts, n // sections).sum())
     elif strategy == "random":
         chosen = top(lots(indices, seed), n)
+    elif strategy == "diverse":
+        chosen = top(_ranks(scores, indices, strategy, seed), min(kept, len(scores)))
+        chosen = chosen[diverse(problem, _rows(parts, chosen)["x"], n, sampler(seed))]
+        run.spend(Cost(2 * min(kept, len(scores))))
     else:
         order = tie_order(indices, seed)
         chosen = order[{"top": top, "be_st": be_st}[strategy](scores[order], n, seed=None)]
     taken = _rows(parts, chosen)
-    cost = Cost(size + (surprise.references if surprise else 0), size if by == "fol" else 0, run.seconds)
+    predicted = problem.predict(taken["x"]) if problem.classes and n else None
+    cost = Cost(
+        run.cost.forward + size + (surprise.references if surprise else 0), size if by == "fol" else 0, run.seconds
+    )
     rows = taken["indices"]
     return Selected(
         **taken | {"x": problem.source.presented(taken["x"], rows)},
@@ -301,6 +317,7 @@ def select(
         files=problem.source.files_at(rows),
         threat=for_inputs(made_under, problem.shape, rows) if made_under and n else made_under,
         space=getattr(made_under or cases, "space", None) if isinstance(cases, Result) else None,
+        predicted=predicted,
         pool_size=size,
         by=by,
         strategy=strategy,
@@ -325,11 +342,18 @@ def _contenders(
         parts.append({"x": chunk.x, "y": chunk.y, "scores": scores, "indices": chunk.indices})
         if strategy != "km_st" and sum(len(part["scores"]) for part in parts) > 4 * n:
             scores, indices = _scores(parts)
-            ranks = lots(indices, seed).astype(float) if strategy == "random" else scores
+            ranks = _ranks(scores, indices, strategy, seed)
             order = tie_order(indices, None if strategy == "random" else seed)
             kept = np.union1d(*(order[top(side * ranks[order], n)] for side in (1, -1)))
             parts = [_rows(parts, kept)]
     return parts, int(chunk.indices[-1]) + 1
+
+
+def _ranks(scores: np.ndarray, indices: np.ndarray, strategy: str, seed: int) -> np.ndarray:
+    """A diverse choice is among a sample weighted by the score, since the very highest may all be copies of a few."""
+    if strategy != "diverse":
+        return lots(indices, seed).astype(float) if strategy == "random" else scores
+    return np.maximum(scores, 1e-300) / -np.log((lots(indices, seed) + 2.0**31 + 0.5) / 2**32)
 
 
 def _scores(parts: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:

@@ -11,6 +11,7 @@ from kerascov._src.core.identity import checksum, described
 from kerascov._src.problem import data, fidelity
 from kerascov._src.problem.checks import as_tensors, keras_model
 from kerascov._src.problem.recipe import Declaration, declared
+from kerascov._src.problem.tasks.anomaly import Anomaly
 from kerascov._src.problem.wrappers import Classifier, Wrapper
 
 _ROWS, _OUTPUTS = 4, 64
@@ -34,6 +35,8 @@ def declaration_of(spec: Any) -> Declaration:
     carried, threshold = declared(keras_model(spec)), getattr(spec, "threshold", None)
     if not isinstance(spec, Wrapper) or threshold is None:
         return carried
+    if isinstance(spec, Anomaly):
+        return Declaration(None, spec.output, carried.recipe, None if spec.score else threshold)
     threshold = float(threshold) if isinstance(spec, Classifier) else np.ravel(threshold).tolist()
     return Declaration(threshold, spec.output, carried.recipe)
 

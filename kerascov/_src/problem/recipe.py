@@ -82,11 +82,13 @@ class Declaration:
     Attributes:
         threshold: That of a classifier with two classes, or a list of those of a multi-label model.
         output: The head that the threshold is for.
+        alarm: The threshold of an anomaly detector that has the usual score.
     """
 
     threshold: float | list[float] | None = None
     output: str | int | None = None
     recipe: Recipe | None = None
+    alarm: float | None = None
 
     def threshold_for(self, output: str | int | None) -> Any:
         return self.threshold if None in (output, self.output) or output == self.output else None
@@ -128,7 +130,7 @@ def stored_in(path: Path) -> Declaration:
             stored = json.loads(file.read(_MOST_BYTES))
         if stored["version"] <= _VERSION:
             recipe = stored["recipe"] and Recipe.from_dict(stored["recipe"])
-            return Declaration(stored["threshold"], stored["output"], recipe)
+            return Declaration(stored["threshold"], stored["output"], recipe, stored.get("alarm"))
     except (ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile) as error:
         raise InputError(f"The {_IN_ARCHIVE} in {path} is damaged. Remove it, and state its settings anew.") from error
     raise InputError(f"The {_IN_ARCHIVE} in {path} has format version {stored['version']}. Upgrade kerascov.")

@@ -25,6 +25,7 @@ from kerascov._src.io.models import load_model
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import conform, explained, keras_model, refuse_black_box, shape_fits
 from kerascov._src.problem.front import own_resizing
+from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.recipe import Recipe, declared, store
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.space import InputSpace
@@ -38,11 +39,14 @@ from kerascov._src.serve.layers.guarded import (
     Guarded,
     blank,
     columns_in,
+    decider_of,
     declaration_in,
     describe,
     example_of,
+    head_of,
     in_guards_order,
     space_of,
+    wrapper_from,
 )
 
 _SAMPLE = 8
@@ -55,6 +59,7 @@ def export(
 
     The signature "serving_default" takes and returns what `model.export` would, in inference mode. A guarded model adds
     "guarded", and "strict", which fails a request if any row is rejected. A decoder adds "bytes" and "guarded_bytes".
+    A model with a threshold adds "decision", and an output of that name to the guarded signatures.
 
     Args:
         path: The folder that holds the numbered versions.
@@ -97,7 +102,7 @@ def export(
     try:
         with server_process() as server:
             write = _write if backend.NAME == "tensorflow" else _write_in_tensorflow
-            write(model, made_up, list(inputs.forms), decoder, bool(batching), draft)
+            write(model, made_up, list(inputs.forms), decoder, bool(batching), draft, decider_of(spec))
             check_operations(draft)
             served = Folder(draft, cpu_only=True)
             _verify(spec, made_up if sample is None else sample, served)
@@ -159,26 +164,27 @@ def _writing(draft: Path) -> Iterator[None]:
 
 
 def _write(
-    model: Any, sample: Any, names: list[str], decoder: DecodeImage | None, batching: bool, folder: Path
+    model: Any, sample: Any, names: list[str], decoder: DecodeImage | None, batching: bool, folder: Path, decider: Any
 ) -> None:
     from kerascov._src.serve import signatures
 
     structure, forms = inputs_of(model, sample)  # saving and loading can rename an unnamed input
     with explained(sample):
         inputs = Inputs(structure, dict(zip(names, forms.values(), strict=True)))
-        archive = signatures.traced(model, inputs, decoder, batching)
+        archive = signatures.traced(model, inputs, decoder, batching, decider and Problem(decider, sample))
     with _writing(folder):
         archive.write_out(str(folder), verbose=False)
         signatures.restore_names(folder, names)
 
 
 def _write_in_tensorflow(
-    model: Any, sample: Any, names: list[str], decoder: DecodeImage | None, batching: bool, folder: Path
+    model: Any, sample: Any, names: list[str], decoder: DecodeImage | None, batching: bool, folder: Path, decider: Any
 ) -> None:
     """From JAX, by way of a .keras file and a second process, which leaves only ordinary operations in the graph."""
     with tempfile.TemporaryDirectory() as scratch:
         model.save(Path(scratch, "model.keras"))
-        job = json.dumps([scratch, describe(sample), names, decoder and decoder.get_config(), batching, str(folder)])
+        settings: Any = decoder and decoder.get_config(), batching, str(folder), decider and head_of(decider)
+        job = json.dumps([scratch, describe(sample), names, *settings])
         program = "import sys; from kerascov._src.serve.exporting import _write_job; _write_job(sys.argv[1])"
         settings = {
             "KERAS_BACKEND": "tensorflow",
@@ -199,15 +205,17 @@ def _write_in_tensorflow(
 
 
 def _write_job(job: str) -> None:
-    scratch, forms, names, decoder, batching, folder = json.loads(job)
+    scratch, forms, names, decoder, batching, folder, head = json.loads(job)
     model = load_model(Path(scratch, "model.keras"))
+    plain = model.model if isinstance(model, Guarded) else model
     _write(
         model,
-        blank(model.model if isinstance(model, Guarded) else model, forms),
+        blank(plain, forms),
         names,
         decoder and DecodeImage.from_config(decoder),
         batching,
         Path(folder),
+        head and wrapper_from(head, plain),
     )
 
 

@@ -55,8 +55,11 @@ def fit_guards(
     by_class_checks = np.concatenate([is_by_class(layer) for layer in guards.values()])
     invalid = (scores[:, ~by_class_checks] > 1).any(axis=1)
     score, count = scores[:, by_class_checks].max(axis=1), guards["activations"].classes
+    per_class = per_class and count > 1
     members = [unseen_classes == number for number in range(count)]
-    limits = [_limit(score[rows & ~invalid], rows.sum(), rate) if per_class else 1.0 for rows in members]
+    limits = [
+        _limit(score[rows & ~invalid], rows.sum(), rate, invalid.mean()) if per_class else 1.0 for rows in members
+    ]
     rejected = invalid | (score > np.array(limits)[unseen_classes])
     guarded._reader.by_class = by_class = ByClass(
         [int(rows.sum()) for rows in members],
@@ -66,9 +69,9 @@ def fit_guards(
     (_warn_of_few_rows if per_class else _warn_if_uneven)(by_class, rate)
 
 
-def _limit(scores: np.ndarray, rows: int, rate: float) -> float:
-    """The score that `rate` of a class's new rows would exceed. Its other rows were rejected as invalid."""
-    allowed = math.floor(rate * (rows + 1)) - (rows - len(scores))
+def _limit(scores: np.ndarray, rows: int, rate: float, invalid: float) -> float:
+    """The score that `rate` of a class's new rows would exceed. Its others, or the `invalid` share, are rejected too."""
+    allowed = math.floor(rate * (rows + 1) - max(rows - len(scores), invalid * rows))
     if allowed < 1:  # too few rows to tighten a limit by
         return max(1.0, float(scores.max(initial=0)) * ROUNDING)
     return max(float(np.sort(scores)[-allowed]) * ROUNDING, 1e-3)
@@ -90,7 +93,7 @@ def _warn_if_uneven(by_class: ByClass, rate: float) -> None:
     if beyond_chance[worst] and shares[worst] > _UNEVEN * rate:
         warn(
             f"The guard rejects {rejected[worst]} of the {rows[worst]:,} clean rows predicted as class {worst} "
-            f"({shares[worst]:.1%}), against {rate:.1%} overall. See false_alarms, or calibrate with per_class=True."
+            f"({shares[worst]:.1%}), against {rate:.1%} overall. See false_alarms, or leave out per_class=False."
         )
 
 
@@ -122,7 +125,7 @@ def guard(
     false_alarm_rate: float = 0.01,
     *,
     held_out: Any = None,
-    per_class: bool = False,
+    per_class: bool = True,
     space: InputSpace | None = None,
     layers: Layers = None,
     batch_size: int | None = None,
@@ -138,8 +141,8 @@ def guard(
         false_alarm_rate: The share of clean rows to reject, over all the guards together.
         held_out: Clean inputs that the model was not trained on, to set the limits. A model is surer of its training
             inputs, so limits set on those reject more than was asked for.
-        per_class: Hold each predicted class to that rate. Otherwise a rare class may get most of the false alarms, as
-            the result's `false_alarms` shows. Each class needs 1 / rate rows to set its limit.
+        per_class: Hold each predicted class to that rate. Each needs 1 / rate rows for that. Without it, a rare class
+            may get most of the false alarms, as the result's `false_alarms` shows.
         space: Gives the input's exact bounds, and lets an export decode images. With several inputs, it is that of
             `kc.Classifier(model, inputs=...)`.
         layers: The neurons to watch; by default the input of the final dense layer, or of a U-Net's last convolution.

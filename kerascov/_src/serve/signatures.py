@@ -14,6 +14,7 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from kerascov._src import backend
 from kerascov._src.backend.calling import as_fit
 from kerascov._src.backend.portable import portable
+from kerascov._src.problem.problem import Problem
 from kerascov._src.serve.forms import BYTES_INPUT, Inputs, named_outputs
 from kerascov._src.serve.layers.decoding import DecodeImage
 from kerascov._src.serve.layers.guard import REASONS
@@ -21,8 +22,10 @@ from kerascov._src.serve.layers.guarded import Guarded, served_type
 from kerascov._src.serve.layers.tap import CoverageTap, read_taps
 
 
-def traced(model: Any, inputs: Inputs, decoder: DecodeImage | None, batching: bool) -> keras.export.ExportArchive:
-    """With `batching`, no signature fails a request for the sake of one row."""
+def traced(
+    model: Any, inputs: Inputs, decoder: DecodeImage | None, batching: bool, problem: Problem | None
+) -> keras.export.ExportArchive:
+    """With `batching`, no signature fails a request for the sake of one row. `problem` has the threshold, if any."""
     plain = model.model if isinstance(model, Guarded) else model
     aliases = _aliases(list(inputs.forms))
     specs = [tf.TensorSpec(form.shape, form.dtype, aliases.get(name, name)) for name, form in inputs.forms.items()]
@@ -48,13 +51,24 @@ def traced(model: Any, inputs: Inputs, decoder: DecodeImage | None, batching: bo
         outputs = as_fit(plain, x, training=False)
         return tree.map_structure(lambda output: ops.cast(output, served_type(output.dtype)), outputs)
 
-    serve = add("serve", serve, structure)
+    def decided(x: Any, guarded: bool) -> dict[str, Any]:
+        with backend.output_activations_recorded() as applied:
+            outputs = model(x, training=False) if guarded else serve(x)
+        named = named_outputs(outputs, guarded)
+        if problem is None:
+            return named
+        lead = problem.objective.decision(problem.logits_in(x, outputs["prediction"] if guarded else outputs, applied))
+        return named | {"decision": ops.cast(lead[:, 1] > lead[:, 0] if problem.classes else lead > 0, "int32")}
+
+    served = add("serve", serve, structure)
+    if problem is not None:
+        add("decision", lambda x: decided(x, False), structure)
     if decoder is not None:
         lenient = batching or decoder.invalid == "nan"
         decode = decoded("nan" if lenient else "raise")
-        add("bytes", lambda data: _nan_if_unread(serve, decode(data)) if lenient else serve(decode(data)), files)
+        add("bytes", lambda data: _nan_if_unread(served, decode(data)) if lenient else served(decode(data)), files)
     if isinstance(model, Guarded):
-        guarded = add("guarded", lambda x: named_outputs(model(x, training=False), guarded=True), structure)
+        guarded = add("guarded", lambda x: decided(x, True), structure)
         if not batching:
             add("strict", lambda x: _all_accepted(guarded(x)), structure)
         if decoder is not None:

@@ -163,11 +163,14 @@ def limits_for(statistics: np.ndarray, floors: np.ndarray, shares: np.ndarray, r
     count, checks = statistics.shape
     order = np.argsort(-statistics, axis=0, kind="stable")
     limits, alarmed = np.maximum(statistics.max(axis=0), floors), np.zeros(count, bool)
-    allowed, alarms = math.floor(rate * (count + 1)), 0
+    allowed = math.floor(rate * (count + 1))
     # A check whose highest value is common, such as an unknown postcode, could spend turns and reject nothing.
     stuck = (statistics == limits).sum(axis=0) > max(allowed, 1)
-    for turn in np.argsort((np.arange(1, allowed + 2)[:, None] / shares).ravel(), kind="stable"):
-        rank, check = divmod(turn, checks)
+    alarmed[order[0, ~stuck & (limits > floors)]] = True
+    if (alarms := int(alarmed.sum())) > allowed:
+        return _joint_limits(statistics, floors, allowed, stuck) * ROUNDING
+    for turn in np.argsort((np.arange(2, allowed + 2)[:, None] / shares).ravel(), kind="stable"):
+        rank, check = divmod(turn + checks, checks)
         row = order[rank, check]
         if stuck[check] or limits[check] == floors[check]:
             continue
@@ -178,6 +181,18 @@ def limits_for(statistics: np.ndarray, floors: np.ndarray, shares: np.ndarray, r
         limits[check] = max(statistics[row, check], floors[check])
         alarmed[row] |= above
     return limits * ROUNDING
+
+
+def _joint_limits(statistics: np.ndarray, floors: np.ndarray, allowed: int, stuck: np.ndarray) -> np.ndarray:
+    """For rows too few to let each check have one alarm: a conformal limit on one joint score.
+
+    That is the most that any check lies above its median, in lengths of its upper tail.
+    """
+    middle, upper = np.quantile(statistics, (0.5, 0.9), axis=0)
+    varies = (upper > middle) & ~stuck
+    scores = np.where(varies & (statistics > floors), (statistics - middle) / np.where(varies, upper - middle, 1), 0)
+    limits = middle + np.sort(scores.max(axis=1))[-max(allowed, 1)] * (upper - middle)
+    return np.maximum(np.where(varies, limits, statistics.max(axis=0)), floors)
 
 
 class Guard(Adapting):

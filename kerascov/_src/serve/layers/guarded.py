@@ -340,9 +340,14 @@ class Guarded(keras.Model):
 
 def task_of(guarded: Guarded) -> Wrapper | None:
     """The wrapper that was guarded, such as a `Classifier`. None for a user's own task, which is not kept."""
-    settings = dict(guarded._reader.head)
+    return wrapper_from(guarded._reader.head, guarded.model)
+
+
+def wrapper_from(head: dict[str, Any], model: Any) -> Wrapper | None:
+    """The inverse of `head_of`."""
+    settings = dict(head)
     task = settings.pop("task", None)
-    return None if task == "Task" else (Classifier if task is None else _KINDS[task])(guarded.model, **settings)
+    return None if task == "Task" else (Classifier if task is None else _KINDS[task])(model, **settings)
 
 
 def declaration_in(spec: Any) -> Declaration:
@@ -352,6 +357,21 @@ def declaration_in(spec: Any) -> Declaration:
         stated = own if own.threshold not in (None, inner.threshold) else inner
         return dataclasses.replace(stated, recipe=own.recipe or inner.recipe)
     return declaration_of(spec)
+
+
+def decider_of(spec: Any) -> Wrapper | None:
+    """What turns the model's outputs into decisions, if it has a threshold of its own."""
+    model, stated = keras_model(spec), declaration_in(spec)
+    if isinstance(model, Guarded):
+        spec, model = task_of(model), model.model
+    if isinstance(spec, Wrapper) and declaration_of(spec).threshold == stated.threshold:
+        return spec if getattr(spec, "threshold", None) is not None else None
+    output = stated.output.removeprefix("prediction/") if isinstance(stated.output, str) else stated.output
+    if stated.threshold is None:
+        return None if stated.alarm is None else tasks.Anomaly(model, stated.alarm, output=output)
+    if isinstance(stated.threshold, list):
+        return tasks.MultiLabel(model, stated.threshold, output=output)
+    return Classifier(model, output=output, threshold=stated.threshold)
 
 
 def classifies(guarded: Guarded) -> bool:
