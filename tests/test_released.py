@@ -23,6 +23,7 @@ BETTER_DEFAULTS = (
     "threshold: ArrayLike = 0.5",
     "audit: Parameter default was changed [keyword-only] time_limit: float | None = 120",
     "least_loss: float = changes.LEAST_LOSS",
+    "per_class: bool = False",
     "first_share: float = FIRST_SHARE",  # the same number
 )
 FLAGS = """

@@ -152,7 +152,7 @@ ROWS = {
     "callbacks.Robustness": watch,
     "callbacks.Coverage()": lambda job: fit(job, kc.callbacks.Coverage(criteria="nc")),
     "coverage.measure": lambda job: kc.coverage.measure(job.wrapper or job.model, job.x, criteria="nc"),
-    "serving.guard": lambda job: kc.serving.guard(job.wrapper or job.model, job.x, 0.1),
+    "serving.guard": lambda job: kc.serving.guard(job.wrapper or job.model, job.x, 0.1)(tensor(job.x)),
 }
 
 

@@ -126,9 +126,19 @@ def test_bad_input_is_named(run, shape, flags, words):
     assert code == 2 and words in err
 
 
+def test_a_forecast_may_have_its_columns_first_and_labels_of_minus_one_are_refused(run):
+    READINGS.assign(flow=1.0, **{"<heat>": 5.0 + 1e-3 * READINGS.flow}).to_csv("level.csv", index=False)
+    saved((12, 2), layers.Cropping1D((9, 0)), layers.Permute((2, 1)))
+    flags = "--forecast=flow,<heat>", "--tolerance=0.1", "--faults=lag"
+    assert figures(run, "sweep", "model.keras", "level.csv", *flags)["clean_accuracy"] == 1
+    READINGS.assign(label=np.where(READINGS.flow > 0.99, -1, 1)).to_csv("signed.csv", index=False)
+    saved((12, 2), layers.Dense(2))
+    assert "--classes" in run("sweep", "model.keras", "signed.csv", "--task=anomaly", "--threshold=1")[2]
+
+
 def test_readings_in_reverse_are_refused(run):
     saved((12, 2), layers.GlobalAveragePooling1D(), layers.Dense(2, "softmax"))
-    READINGS[::-1].to_csv("readings.csv", index_label="time")
+    READINGS[::-1].to_csv("readings.csv", index_label="time", date_format="%m/%d/%Y %H:%M")
     assert "newest reading first" in run("sweep", "model.keras", "readings.csv")[2]
 
 
@@ -144,4 +154,7 @@ def test_diagnose_names_a_shifted_stuck_or_resampled_channel():
         found = kc.serving.diagnose(windows(0), requests)
         assert (found.cause, re.findall(r"Channel (\d)", found.fix)) == (cause, [str(channel)])
     assert [kc.serving.diagnose(windows(0), windows(seed)).cause for seed in range(2, 8)] == [None] * 6
+    walk = np.sin(np.arange(9000)[:, None] / [300, 7]) + np.random.default_rng(0).normal(0, 0.1, (9000, 2))
+    every = np.stack([walk[start : start + 24] for start in range(8900)])
+    assert kc.serving.diagnose(every, every[400:500]).cause not in ("stuck", "resampled", "shifted")
     assert kc.serving.diagnose(windows(0), 255 * windows(1)).cause == "scale"

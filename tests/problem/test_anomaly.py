@@ -71,6 +71,15 @@ def test_what_does_not_fit_is_refused(call, words):
         call(kc.tasks.Anomaly(projector(), 0.06))
 
 
+def test_a_guard_keeps_its_rate_and_an_audit_without_labels_does_not_pass():
+    task, rng = kc.tasks.Anomaly(projector(), 1e6), np.random.default_rng(1)
+    guarded = kc.serving.guard(task, rng.normal(size=(2000, 6)), 0.05)
+    assert 0.9 < guarded.predict_on_batch(np.float32(rng.normal(size=(1000, 6))))["accepted"].mean() < 0.99
+    with pytest.warns(kc.KerascovWarning, match="Without labels"):
+        report = kc.audit(task, X, None, kc.threats.SensorFaults(X, "offset", 1), time_limit=None)
+    assert report.status == "inconclusive"
+
+
 @pytest.mark.long
 @pytest.mark.slow_on_jax
 def test_normal_data_alone_repairs_false_alarms_and_does_not_buy_them_with_silence():

@@ -61,6 +61,7 @@ def test_only_the_named_classes_are_attacked_or_trained_on():
     assert (found.robust == (holds(age=(AGE - 8, AGE + 8)) | ~Y)).all() and not found.undecided
     pd.testing.assert_frame_equal(found.x[~Y], FRAME[~Y])
     assert kc.audit(linear(), FRAME, Y, threat, time_limit=None).robust_accuracy == pytest.approx(found.robust_accuracy)
+    assert "nothing was changed" in kc.evaluate(linear(), FRAME[~Y], Y[~Y], threat).warnings[0]
     trainer = kc.AdversarialTraining(linear(), threat)
     trainer.compile()
     logs = trainer.evaluate(FRAME, Y * 1, batch_size=150, verbose=0, return_dict=True)

@@ -88,13 +88,13 @@ def test_the_harshest_runs_reach_every_step_and_channel():
 
 
 @pytest.mark.parametrize("padding", [0.0, -99.0])
-@pytest.mark.parametrize("shown_by", ["the model", "the reference"])
+@pytest.mark.parametrize("shown_by", ["the model", "the user"])
 def test_padding_stays_and_faults_keep_to_the_real_steps(padding, shown_by):
     lengths = np.random.default_rng(0).integers(12, STEPS, len(X))
     real = np.arange(STEPS)[:, None] < lengths[:, None, None]
     x, seen = np.where(real, X, np.float32(padding)), []
-    threat = SensorFaults(X if shown_by == "the model" else x, ["stuck", "lag", "stretch"], 5)
-    if shown_by == "the reference":
+    threat = SensorFaults(x, ["stuck", "lag", "stretch"], 5, padding=None if shown_by == "the model" else padding)
+    if shown_by == "the user":
         for (kind, _, way), made in each(threat, x):
             seen.append(np.array_equal(made[~real[..., 0]], x[~real[..., 0]]))
             for one, own, length in zip(made, X, lengths, strict=True):
@@ -110,7 +110,16 @@ def test_padding_stays_and_faults_keep_to_the_real_steps(padding, shown_by):
     assert table.accuracy.tolist() == [1, 1, 0, 0, 1, 1]
     found = kc.evaluate(task, x, y, threat)
     assert found.robust_accuracy == 0 and (found.x[~real[..., 0]] == padding).all()
-    assert np.abs(found.x - x).max((0, 1))[0] < 8
+    moved = kc.sweep(task, x, y, SensorFaults(x, "offset", 5)).metrics["mae"][1]
+    assert moved == pytest.approx(0.5 * X[real[..., 0], 0].std(), rel=1e-3)
+
+
+def test_real_zeros_are_no_padding_and_a_stuck_sensor_repeats_its_last_good_reading():
+    dawn = np.float32(np.arange(STEPS) >= 10)[:, None] * X
+    assert (next(each(SensorFaults(dawn, "offset", 5), dawn))[1][:, :10] > 0).all()
+    gapped = np.where(np.arange(STEPS)[:, None] == 25, np.float32("nan"), X)
+    *_, (_, made) = each(SensorFaults(X, "stuck", 5), gapped)
+    assert (made[:, 26:] == X[:, 24:25]).all() and np.isnan(made[:, 25]).all()
 
 
 def test_a_gap_of_nan_reaches_a_model_that_fills_it():
@@ -207,6 +216,9 @@ def test_standardised_data_needs_no_bounds_and_padding_does_not_lift_them():
     assert np.abs(threat.sample(x) - x).max() <= 0.3001 and threat.bounds == (0, 1)
     with pytest.raises(kc.InputError, match="outside the bounds"):
         kc.evaluate(model, x, threat=kc.Threat(0.3, bounds=(0, 1)))
-    padded = np.where(np.arange(STEPS)[:, None] < 30, np.clip(x, 0, 1), np.float32(-1))
-    masked = keras.Sequential([keras.Input((STEPS, 4)), layers.Masking(-1.0), layers.SimpleRNN(2)])
+    with pytest.raises(kc.InputError, match="outside the bounds"):
+        kc.evaluate(model, np.tanh(x), threat=threat)
+    assert kc.robustness_curve(model, x, None, threat, [0.3], "quick").threat.bounds == (-np.inf, np.inf)
+    padded = np.where(np.arange(STEPS)[:, None] < 30, np.clip(x, 0, 1), np.float32(-9))
+    masked = keras.Sequential([keras.Input((STEPS, 4)), layers.Masking(-9.0), layers.SimpleRNN(2)])
     assert kc.evaluate(masked, padded, threat=threat, attacks="quick").x[:, :30].min() == 0

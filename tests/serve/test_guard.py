@@ -161,11 +161,11 @@ def test_a_rare_class_is_reported_and_can_be_calibrated_apart(tmp_path):
         alarms = ~guarded.predict_on_batch(new)["accepted"]
         return [alarms[~rare].mean(), alarms[rare].mean()]
 
-    with pytest.warns(kc.KerascovWarning, match="predicted as class 1.*per_class=True"):
-        guarded = kc.serving.guard(model, x, 0.02)
+    with pytest.warns(kc.KerascovWarning, match="predicted as class 1.*per_class=False"):
+        guarded = kc.serving.guard(model, x, 0.02, per_class=False)
     assert rejected(guarded)[1] > 0.045
     np.testing.assert_allclose(guarded.false_alarms.rate, rejected(guarded), rtol=0.3)
-    kc.serving.guard(model, x, 0.02, per_class=True).save(tmp_path / "guarded.keras")
+    kc.serving.guard(model, x, 0.02).save(tmp_path / "guarded.keras")
     guarded = kc.load_model(tmp_path / "guarded.keras")
     np.testing.assert_allclose(rejected(guarded), 0.02, atol=0.012)
     assert guarded.predict_on_batch(np.array([[np.nan, 0, 0], [90, 0, 0]], "float32"))["reason"].tolist() == [1, 2]

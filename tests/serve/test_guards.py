@@ -31,6 +31,13 @@ def test_limits_give_the_asked_rate_however_the_checks_overlap(overlap):
     assert np.mean(rates) == pytest.approx(0.02, rel=0.1)
 
 
+@pytest.mark.parametrize("rows", [100, 125, 250, 500])
+def test_few_rows_keep_the_rate_of_many_checks(rows):
+    unseen, shares = np.exp(RNG.normal(size=(20_000, 5))), np.array([1, 4, 1, 3, 1])
+    limits = (limits_for(np.exp(RNG.normal(size=(rows, 5))), np.zeros(5), shares, 0.01) for _ in range(400))
+    assert 0.006 < np.mean([(unseen > one).any(1).mean() for one in limits]) < 0.0115
+
+
 def test_input_guard_names_each_rows_fault(fashion):
     (x, _), (x_test, _) = fashion
     guard = kc.layers.InputGuard(0.02).adapt(x)

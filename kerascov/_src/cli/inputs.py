@@ -291,7 +291,7 @@ def _request(subject: Subject, needs_labels: bool) -> Request:
         window=options.window,
         stride=options.stride,
         forecast=listed(options.forecast),
-        normal=classes[0] if classes and isinstance(subject.judged, Anomaly) else None,
+        states=classes if len(classes or ()) == 2 and isinstance(subject.judged, Anomaly) else None,
         sample_rate=options.sample_rate,
     )
 
@@ -472,7 +472,7 @@ class _Source:
             mean, std = (
                 np.broadcast_to(one, self.found.x.shape[2])[self.found.predicted] for one in (recipe.mean, recipe.std)
             )
-            y = (y * recipe.scale - mean) / std
+            y = _as_forecast((y * recipe.scale - mean) / std, self.subject.output_sides)
         if isinstance(judged, Segmentation) and problem.objective.parts == 2 and judged.ignore_class != 255:
             y = y // 255 if self._mask_values <= {0, 255} else y
         return problem.objective.labels(y, rows)
@@ -517,6 +517,14 @@ class _Source:
         if meanings[0].note:
             output.note(meanings[0].note)
         return meanings[0].y.__getitem__, meanings[0].names
+
+
+def _as_forecast(y: np.ndarray, sides: tuple[int, ...]) -> np.ndarray:
+    """From (inputs, steps, columns), in the layout of the model's output. A flat one goes step by step."""
+    given, wanted = ([side for side in one if side != 1] for one in (y.shape[1:], sides))
+    if len(wanted) > 1 and sorted(given) != sorted(wanted):
+        raise InputError(f"The model's output has shape {sides}, which is not that of {y.shape[2]} --forecast columns.")
+    return y.swapaxes(1, 2) if len(wanted) > 1 and given != wanted else y
 
 
 def declared_recipe(subject: Subject, white: int | None) -> tuple[Recipe, bool]:
@@ -575,7 +583,8 @@ def _space(sources: list[_Source], recipe: Recipe) -> tuple[InputSpace, bool]:
         formula += f" / {1 / recipe.scale:g}" if recipe.scale < 1 else f" × {recipe.scale:g}"
     if (recipe.mean, recipe.std) != ((0,), (1,)):
         formula = f"({formula} − {show(space.mean)}) / {show(space.std)}"
-    output.note(f"The model gets {formula}. Scaled values are valid from {bounds[0]:g} to {bounds[1]:g}.")
+    if formula != "value" or np.isfinite(bounds).any():
+        output.note(f"The model gets {formula}. Scaled values are valid from {bounds[0]:g} to {bounds[1]:g}.")
     return space, bool(is_open)
 
 

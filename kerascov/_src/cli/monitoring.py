@@ -9,7 +9,7 @@ import typer
 
 import kerascov as kc
 from kerascov._src import cli
-from kerascov._src.cli import options, output
+from kerascov._src.cli import audit, options, output
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.judgement import FAILED, INCONCLUSIVE, PASSED
 from kerascov._src.core.storage import save_table
@@ -31,7 +31,7 @@ def monitor(
     outputs: Annotated[
         bool, typer.Option("--outputs", help="REQUESTS is an .npy or CSV file of the model's logged outputs.")
     ] = False,
-    window: Annotated[
+    every: Annotated[
         str | None, typer.Option(help="Judge each run of this many rows, or with --times each span such as 1D.")
     ] = None,
     times: Annotated[
@@ -58,7 +58,7 @@ def monitor(
     from kerascov._src.problem.checks import keras_model
     from kerascov._src.report import page
 
-    paths, limits = out or [Path("monitor.html"), Path("monitor.json")], cli.audit.limits_in(require or ())
+    paths, limits = out or [Path("monitor.html"), Path("monitor.json")], audit.limits_in(require or ())
     for path in () if out else paths:
         output.writes(path, [path.suffix])
     subject = cli.subject.open_model(model, reading)
@@ -70,15 +70,15 @@ def monitor(
     given |= {"y": labelled and _labels(labelled, new, inputs.class_names), "times": times and _times(times, new)}
     output.note("Measuring the monitor's own error on shifted copies of the validation data.")
     watcher = kc.serving.Monitor(subject.judged, *inputs.data.fed(), seed=seed)
-    found = shown = watcher.estimate(**given, window=int(window) if window and window.isdecimal() else window)
-    if window is None and not new.values and len(new) >= 2 * _IN_A_WINDOW:  # these are only drawn, and decide nothing
+    found = shown = watcher.estimate(**given, window=int(every) if every and every.isdecimal() else every)
+    if every is None and not new.values and len(new) >= 2 * _IN_A_WINDOW:  # these are only drawn, and decide nothing
         shown = watcher.estimate(**given, window=max(-(-len(new) // _WINDOWS), _IN_A_WINDOW))
     summary = output.picked(found, "status", "reasons", "accuracy", "interval", "metrics", "required")
     summary |= output.picked(found, "inputs", "unusable", "labelled") | {"validation": watcher.validation}
     summary |= {"windows": [] if shown.windows is None else shown.windows.to_dict("records"), "cause": None, "fix": ""}
     if not (outputs or subject.records.text):
-        pair = (one.sample(_DIAGNOSED, seed).x for one in (inputs.data, new))
-        summary |= _diagnosis(*pair, keras_model(subject.judged), seed)
+        ours, theirs = (one.sample(_DIAGNOSED, seed).x for one in (inputs.data, new))
+        summary |= _diagnosis(ours, theirs, keras_model(subject.judged), seed)
     if found.status == PASSED and summary["cause"] not in (None, "drift") and found.labelled < found.inputs:
         doubt = "The requests seem to be preprocessed otherwise, which the outputs need not show."
         summary |= {"status": INCONCLUSIVE, "reasons": [doubt]}

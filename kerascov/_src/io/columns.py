@@ -34,7 +34,7 @@ class Request:
     stride: int | None = None
     forecast: list[str] | None = None
     for_training: bool = False
-    normal: str | None = None  # a detector's first class, which a window has only if all its readings do
+    states: list[str] | None = None  # a detector's classes; a window is normal only if all its readings are
     sample_rate: int | None = None
 
 

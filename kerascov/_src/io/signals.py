@@ -67,8 +67,7 @@ def as_windows(table: CsvFile, channels: list[int], request: Request) -> Dataset
         y = windows(values[:, predicted], horizon, steps)
     elif labelled:
         y = windows(columns.labels(table, labelled, request)[0], steps)
-        odd = np.isin(y, ("0", "0.0", request.normal), invert=True) if request.normal else np.zeros(y.shape[:2], bool)
-        y = y[np.arange(len(y)), np.where(odd.any(axis=1), odd.argmax(axis=1), -1)]
+        y = y[np.arange(len(y)), _first_anomalies(y, request.states, table.path)] if request.states else y[:, -1]
     x = windows(values, steps)
     notes = [f"Cut {', '.join(names[:12])} into windows of {steps:,} readings, one at every {stride:,}."]
     notes += _uneven_times(table)
@@ -79,10 +78,23 @@ def as_windows(table: CsvFile, channels: list[int], request: Request) -> Dataset
     return Dataset(x, y, str(table.path), rows, notes=notes, signal=Signal(names), predicted=predicted, spacing=spacing)
 
 
+def _first_anomalies(y: np.ndarray, states: list[str], path: Path) -> np.ndarray:
+    """In each window of labels, the place of the first anomalous one, or else of any."""
+    normal, odd = (np.isin(y, (str(at), f"{at}.0", name)) for at, name in enumerate(states[:2]))
+    if not (normal | odd).all():
+        raise InputError(
+            f"The labels in {path} must be 0 or {states[0]!r} for normal, and 1 or {states[1]!r} for anomalous. Name "
+            "others with --classes, the normal one first."
+        )
+    return odd.argmax(axis=1)
+
+
 def _uneven_times(table: CsvFile) -> list[str]:
     for at in table.find(*_TIME_COLUMNS)[:1]:
         column = table.frame([at])[0].iloc[:, 0]
-        times = pd.to_datetime(column, errors="coerce", format="ISO8601", utc=True) if table.is_text(at) else column
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about the format, which pandas takes from the first cell
+            times = pd.to_datetime(column, errors="coerce", utc=True) if table.is_text(at) else column
         if times.isna().any():
             continue
         steps = times.diff().dropna()

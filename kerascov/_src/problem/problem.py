@@ -242,9 +242,14 @@ class Problem:
             if self.source.length not in (None, len(mask)):
                 raise wrong_mask_length(len(mask), f"{self.source.length:,}")
 
+    def settled(self, threat: Any) -> Any:
+        """A threat with what this model and data have shown of its bounds and of the padding."""
+        values = [rule.value for rule in self.padding.values() if rule.value is not None]
+        return threat.like(self.threat).padded_with(values[0]) if values else threat.like(self.threat)
+
     def region(self, threat: Any = None) -> Region:
         """The threat as tensors for this model's inputs, or else a like one, such as that of another budget."""
-        threat = threat.like(self.threat) if threat else self.threat
+        threat = self.settled(threat or self.threat)
         region = threat.region(self.shape)
         arrays = dict(region.arrays)
         if self.inputs.unused is not None:
@@ -278,6 +283,7 @@ class Problem:
         values = self.split(x)[0]
         if threat.for_data(values) is not threat:  # padding may be all that lies outside the usual bounds
             self.threat = threat.for_data(self.movable_values(x, self.free_values(x, np.arange(len(values)))))
+        self.threat = self.settled(self.threat)
         check_own_threat(threat, values)
 
     def check_labels_stay(self, what: str, remedy: str) -> None:

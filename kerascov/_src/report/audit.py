@@ -306,7 +306,8 @@ def _number(stored: float | None) -> float:
 def declared_in(audit: Audit) -> Declaration:
     """The threshold and the recipe of its model."""
     about = audit._record.model
-    return Declaration(about.threshold, None, Recipe.from_dict(about.recipe) if about.recipe else None)
+    recipe, is_score = Recipe.from_dict(about.recipe) if about.recipe else None, about.classifies and about.judged
+    return Declaration(None, None, recipe, about.threshold) if is_score else Declaration(about.threshold, None, recipe)
 
 
 def not_compared(audit: Audit) -> str | None:

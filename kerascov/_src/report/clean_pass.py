@@ -141,6 +141,8 @@ _NEAR = 0.3  # of the way from chance to perfect
 
 def check_classifies(problem: Problem) -> None:
     """Without labels, only its final activation or its loss shows that a model is a classifier."""
+    if problem.objective.usual_label is not None:
+        problem.doubt("Without labels, a detector that always or never raises an alarm holds up. Label normal data 0.")
     loss = str(getattr(problem.model, "loss", None)).lower()
     stated = getattr(problem.spec, "from_logits", True) is not None or getattr(problem.spec, "threshold", None)
     if not problem.classes or stated or problem.inspection.logit_source.source != "output" or "entropy" in loss:

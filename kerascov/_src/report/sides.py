@@ -58,7 +58,11 @@ class Side:
     def names(self, indices: np.ndarray) -> Names:
         total = 0 if self.input_names is None else max(len(self.input_names), int(indices.max(initial=-1)) + 1)
         return Names(
-            self.class_names, self.problem.classes or self.problem.objective.parts, self.input_names, total, indices
+            self.problem.objective.class_names if self.class_names is None else self.class_names,
+            self.problem.classes or self.problem.objective.parts,
+            self.input_names,
+            total,
+            indices,
         )
 
     def answer(self, given: data.Batch, done: int) -> data.Batch:

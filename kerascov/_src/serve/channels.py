@@ -22,7 +22,7 @@ class _Statistics(NamedTuple):
 
 
 def is_series(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 2 and shape[0] >= max(8, 2 * shape[1])
+    return len(shape) == 2 and shape[0] >= 8 and shape[1] < max(8, shape[0] / 2)
 
 
 def _statistics(x: np.ndarray) -> _Statistics:
@@ -33,6 +33,13 @@ def _statistics(x: np.ndarray) -> _Statistics:
     return _Statistics(x.mean(axis=1), spread, (np.diff(x, axis=1) == 0).mean(axis=1), *ratios)
 
 
+def _count(values: np.ndarray) -> np.ndarray:
+    """How many independent windows these are worth. Consecutive ones overlap, or share the weather."""
+    centred = values - values.mean(axis=0)
+    alike = np.clip((centred[1:] * centred[:-1]).sum(axis=0) / (np.square(centred).sum(axis=0) + 1e-30), 0, 1)
+    return np.maximum(len(values) * (1 - alike) / (1 + alike), 1)
+
+
 def faulty_channels(reference: np.ndarray, requests: np.ndarray, least: float) -> tuple[Fix, float] | None:
     """With the largest effect, in deviations between windows. The fix is only of a shift."""
     ours, theirs = _statistics(reference), _statistics(requests)
@@ -40,7 +47,7 @@ def faulty_channels(reference: np.ndarray, requests: np.ndarray, least: float) -
     def effect(name: str, floor: float | np.ndarray) -> np.ndarray:
         own, other = getattr(ours, name), getattr(theirs, name)
         change, deviation = other.mean(axis=0) - own.mean(axis=0), np.maximum(own.std(axis=0), floor)
-        error = np.sqrt(deviation**2 / len(own) + np.maximum(other.var(axis=0), deviation**2) / len(other))
+        error = np.sqrt(deviation**2 / _count(own) + np.maximum(other.var(axis=0), deviation**2) / _count(other))
         return np.where(np.abs(change) > np.maximum(least * deviation, _SURE * error), change / deviation, 0)
 
     usual, offset = ours.spread.mean(axis=0) + 1e-30, theirs.level.mean(axis=0) - ours.level.mean(axis=0)
@@ -66,6 +73,8 @@ def faulty_channels(reference: np.ndarray, requests: np.ndarray, least: float) -
     told = [f"Channel {at} {words[cause](at)}." for cause, effects in found.items() for at in np.flatnonzero(effects)]
     if not told:
         return None
+    for at in np.flatnonzero(is_scaled & (stuck == 0)):
+        told.append(f"Channel {at} moves {theirs.spread[:, at].mean() / usual[at]:.3g} times as far as in training.")
     cause = next(cause for cause, effects in found.items() if effects.any())
     fix = Fix(cause, " ".join(told[:_MOST_NAMED]), lambda x: x - np.where(shifted, offset, 0).astype(np.float32))
     return fix, float(np.abs(list(found.values())).max())

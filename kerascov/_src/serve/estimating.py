@@ -11,7 +11,8 @@ from kerascov._src.core.errors import InputError
 _TINY = 1e-7  # below it, a probability that was logged in float32 says no more
 _FITTED_ROWS = 5000
 _ASSUMED = 2.0  # inputs of each class, which pull the figures of a rare one towards those of all
-_NEIGHBOURS, _FEWEST_NEIGHBOURS = 0.12, 12
+_NEIGHBOURS = 0.08  # by weight
+_OF_ALERTS, _OF_EXCESS = 0.03, 0.4  # the weights of the last two signs in a distance
 _TAIL = 0.03
 
 
@@ -72,7 +73,9 @@ class Reader:
             return mean + ((at[0] - 2) ** 2 + at[1] ** 2 / 10) / len(y)  # which keeps a perfect model's finite
 
         slope, bias = optimize.minimize(loss, [2.0, 0.0]).x
-        return Reader(self.width, self.are_logits, self.sum_to_one, self.threshold, np.exp(slope) / scale, bias)
+        return Reader(
+            self.width, self.are_logits, self.sum_to_one, self.threshold, float(np.exp(slope) / scale), float(bias)
+        )
 
 
 class Sums(NamedTuple):
@@ -135,15 +138,19 @@ class Baseline:
 
         The signs are the fall in sure answers and in the mean chance that new shares of the classes do not explain, and
         the sure answers beyond their class's share in the validation data. COTT (Lu et al.) counts those as wrong.
+        Two classes add how far the share of class 1 has moved.
         """
         inputs, counts = sums.said.sum(), self.by_class[0]
-        accuracy, sure, chance = self.by_class[1:] @ self.shares(sums.said)
+        accuracy, sure, chance = self.by_class[1:] @ (shares := self.shares(sums.said))
         usual = (counts + 0.5) / (counts + 0.5).sum()
         room = usual + np.sqrt(usual * (1 - usual) * (1 / inputs + 1 / counts.sum()))
         falls = sure - sums.sure.sum() / inputs, chance - sums.chances.sum() / inputs
-        guesses = figures_of(sums.said, sums.chances)  # CBPE, as in NannyML
-        guesses[0] = accuracy - falls[0]
-        return guesses, np.array([*falls, np.maximum(sums.sure / inputs - room, 0).sum()])
+        guesses, signs = [accuracy - falls[0]], [*falls, np.maximum(sums.sure / inputs - room, 0).sum()]
+        if len(counts) == 2:  # a rare class's trouble hardly shows in the others
+            alerts, recall = (sums.said[1] + 1) / (inputs + 2), self.by_class[1, 1]
+            guesses += [min(shares[1] * recall / alerts, 1), recall]
+            signs.append(_OF_ALERTS * (special.logit(alerts) - special.logit((self.said[1] + 1) / (counts.sum() + 2))))
+        return np.array(guesses), np.array(signs)
 
 
 class Figures(NamedTuple):
@@ -162,22 +169,24 @@ class Trials:
     weights: np.ndarray
     caution: float  # widens the intervals
 
-    def corrected(self, guesses: np.ndarray, signs: np.ndarray) -> Figures:
-        """By a local linear fit to the errors of the nearest trials. What that leaves of them is the interval."""
-        offsets = self.signs - signs
+    def corrected(self, guesses: np.ndarray, signs: np.ndarray, noise: float) -> Figures:
+        """By a local linear fit to the errors of the nearest trials. What that leaves of them is the interval.
+
+        `noise` is how far chance alone moves the signs.
+        """
+        offsets = (self.signs - signs) * np.where(np.arange(len(signs)) == 2, _OF_EXCESS, 1)
         distances = np.linalg.norm(offsets, axis=1)
-        nearest = max(round(_NEIGHBOURS * len(distances)), _FEWEST_NEIGHBOURS)
-        reach = max(np.sort(distances)[:nearest][-1], 0.01)
+        reach = max(_quantiles(distances, self.weights, _NEIGHBOURS), noise)
         weights = self.weights * np.exp(-np.square(distances / reach))
         design = np.column_stack([np.ones(len(offsets)), offsets / reach])
         weighted = design.T * weights / weights.sum()
         fit = np.linalg.solve(weighted @ design + np.diag([0, *[0.02] * len(signs)]), weighted @ self.errors)
         left = self.errors - design @ fit
-        ends = self.caution * np.array([_quantiles(column, weights) for column in left.T]).T
+        ends = self.caution * np.array([_quantiles(column, weights, [_TAIL, 1 - _TAIL]) for column in left.T]).T
         value = guesses + fit[0]
         return Figures(value, value + np.minimum(ends[0], 0), value + np.maximum(ends[1], 0), distances.min())
 
 
-def _quantiles(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _quantiles(values: np.ndarray, weights: np.ndarray, shares: Any) -> Any:
     order = np.argsort(values)
-    return values[order][np.searchsorted(np.cumsum(weights[order]) / weights.sum(), [_TAIL, 1 - _TAIL])]
+    return values[order][np.searchsorted(np.cumsum(weights[order]) / weights.sum(), shares)]

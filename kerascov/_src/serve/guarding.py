@@ -70,7 +70,7 @@ def fit_guards(
 
 
 def _limit(scores: np.ndarray, rows: int, rate: float, invalid: float) -> float:
-    """The score that `rate` of a class's new rows would exceed. Its others, or the `invalid` share, are rejected too."""
+    """The score that leaves `rate` of a class's new rows rejected, with those that are `invalid` among them."""
     allowed = math.floor(rate * (rows + 1) - max(rows - len(scores), invalid * rows))
     if allowed < 1:  # too few rows to tighten a limit by
         return max(1.0, float(scores.max(initial=0)) * ROUNDING)
@@ -171,7 +171,7 @@ def guard(
         check_enough(data.count(held_out), rate)
     problem = Problem(spec, fitting)
     described = Problem(spec, fitting, None, Threat(0, space=space)).inputs.chosen[0] if space else None
-    arrays = tree.flatten(fitting)
+    arrays, classes = tree.flatten(fitting), problem.classes if isinstance(spec, Classifier) else 0
     guards: dict[str, Guard] = {
         f"input{i}": InputGuard(
             rate, space=space if i == described else None, data_format=_format(problem, array, space)
@@ -179,8 +179,8 @@ def guard(
         for i, (array, ids) in enumerate(zip(arrays, vocabularies(problem.model, len(arrays)), strict=True))
         if array.dtype.kind in "fu" and not ids
     }
-    guards["activations"] = ActivationGuard(rate, classes=problem.classes or 1)
-    if problem.classes:
+    guards["activations"] = ActivationGuard(rate, classes=classes or 1)
+    if classes:
         guards["confidence"] = ConfidenceGuard(rate, from_logits=True)
     if (vocabulary := vocabulary_guard(problem.model, fitting, rate)) is not None:
         guards["vocabulary"] = vocabulary

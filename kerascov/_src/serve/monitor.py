@@ -94,7 +94,7 @@ class Monitor:
             outputs for them, as probabilities or logits.
         y: Their labels.
         threat: One or a list of those that new inputs may suffer. By default corruptions for images, sensor faults for
-            series and typos for text. Mixed and moved values are tried in any case.
+            series and typos for text. The values of any other data are moved at random.
         threshold: Without a model, the probability above which class 1 of two is predicted.
 
     Attributes:
@@ -143,7 +143,7 @@ class Monitor:
 
     def _tried(self, clean: Read, y: Any, shifted: list[Read], labels: Any, weights: Any, rng: Any) -> Trials:
         classes, rows = self._reader.classes, []
-        cases = [(clean, y, np.ones(len(y)), 5.0)]
+        cases = [(clean, y, np.ones(len(y)), 10.0)]
         cases += [(clean, y, skew, 0.5) for skew in shifts.reweighted(y, classes, rng, 60)]
         for read in shifted:
             cases.append((read, labels, weights, 1.0))

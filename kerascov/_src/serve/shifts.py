@@ -1,5 +1,6 @@
 """The shifts under which a monitor measures its own error: damaged inputs, blurred outputs, and other class shares."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ from kerascov._src.problem.threats.text import Text
 from kerascov._src.serve.channels import is_series
 
 _MOST_VARIATIONS = 48
-_SHARES = (0.1, 0.25, 0.5, 0.75)
+_MOVES = (0.2, 0.4, 0.6, 0.9, 1.3, 2)
 _SKEWS, _MOST_SKEW = 4, 8.0
 
 
@@ -43,25 +44,21 @@ def usual_threats(x: Any) -> list[ThreatModel]:
 
 
 def damaged(problem: Problem, x: Any, threats: Any, rng: np.random.Generator) -> Iterator[Any]:
-    """The inputs under variations of each threat, and then with ever more of their values from other inputs."""
-    for threat in usual_threats(x) if threats is None else named_threats(threats).values():
+    """The inputs under variations of each threat. Data that has no usual threat is moved by up to two deviations."""
+    usual = usual_threats(x)
+    for threat in usual if threats is None else named_threats(threats).values():
         yield from _varied(Problem(problem.spec, x, None, threat, gradients=False, batch_size=problem.batch_size), rng)
-    for share in _SHARES:
-        yield tree.map_structure(lambda part, share=share: _mixed(part, share, rng), x)
-    if not all(part.dtype.kind == "f" and part.ndim <= 2 for part in tree.flatten(x)):
-        return
-    for size in (0.3, 0.6, 1, 2):  # a table's columns, moved together or each by itself
-        for rows in (1, 1, 1, data.count(x)):
-            moves = tree.map_structure(lambda part, rows=rows: rng.normal(size=(rows, *part.shape[1:])), x)
-            yield tree.map_structure(lambda part, move, size=size: _moved(part, size * move), x, moves)
+    for size in () if usual else _MOVES:
+        for rows in (1, 1, 1, data.count(x)):  # all inputs alike, or each by itself
+            yield tree.map_structure(functools.partial(_moved, size=size, rows=rows, rng=rng), x)
 
 
-def _mixed(part: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
-    return np.where(rng.random(part.shape) < share, rng.permutation(part), part)
-
-
-def _moved(part: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-    return part + (deviations * np.nan_to_num(np.nanstd(part, axis=0))).astype(part.dtype)
+def _moved(part: np.ndarray, size: float, rows: int, rng: np.random.Generator) -> np.ndarray:
+    """Categories and ids cannot move, so a few take another input's value."""
+    if part.dtype.kind != "f":
+        return np.where(rng.random(part.shape) < size / 10, rng.permutation(part), part)
+    deviations = np.ma.masked_invalid(part).std(axis=0, keepdims=True).filled(0)
+    return part + (size * deviations * rng.normal(size=(rows, *part.shape[1:]))).astype(part.dtype)
 
 
 def _varied(problem: Problem, rng: np.random.Generator) -> Iterator[Any]:

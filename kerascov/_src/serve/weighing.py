@@ -55,10 +55,13 @@ class Weighed(NamedTuple):
 def weigh(period: Period, baseline: Baseline, trials: Trials, required: dict[str, float]) -> Weighed:
     sums, usable = period.sums, period.inputs - period.unusable
     guesses, signs = baseline.signs(sums)
-    found, positives = trials.corrected(guesses, signs), usable * baseline.shares(sums.said)[-1]
+    known = baseline.by_class[0]
+    noise = 2 * math.sqrt(
+        max(np.average(1 - baseline.by_class[2], weights=known), 0.02) * (1 / usable + 1 / known.sum())
+    )
+    found, positives = trials.corrected(guesses, signs, noise), usable * baseline.shares(sums.said)[-1]
     doubts = dict(_doubts(period, baseline, found.distance))
     below, above = np.max([(0, 0), *doubts.values()], axis=0)
-    known = baseline.by_class[0]
     sizes = (usable, known.sum()), (sums.said[-1], baseline.said[-1]), (positives, known[-1])
     figures, is_settled = {}, True
     for name, value, low, high, size in zip(NAMES, *found[:3], sizes, strict=False):

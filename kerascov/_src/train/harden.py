@@ -158,7 +158,11 @@ def harden(
     passes = math.inf if max_passes is None else whole_number("max_passes", max_passes)
     given = prepared(repair, data, validation_data, test_data, class_weight, run)
     train, validation, objective = given.train, given.validation.rows, given.problem.objective
-    names = given.problem.names(class_names)[0]
+    names, first, threats = (
+        given.problem.names(class_names)[0],
+        given.problem.settled(first),
+        list(map(given.problem.settled, threats)),
+    )
     repair.check_fits(given.problem, names, given.learnt)
     names = Names(names or repair.class_names, objective.classes or objective.parts, None, 0, np.arange(0)).classes
 

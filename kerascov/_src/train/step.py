@@ -171,7 +171,7 @@ class AdversarialStep(Trainer, keras.Model):
             attacked, ramped = x0, _ramp(ramped)
             radius = region.radius * (self.overshoot * ramped if training else 1.0)
         elif training:
-            region = dataclasses.replace(region, threat=self.threat.for_training())
+            region = dataclasses.replace(region, threat=problem.settled(self.threat.for_training()))
             inner = dataclasses.replace(inner, region=region, keys=random.fold(keys, self.optimizer.iterations))
             attacked = self._trained_on(inner, given, ramped, lambda other: other.only(real).only(filled))
         else:

@@ -127,6 +127,10 @@ class ThreatModel(abc.ABC):
         """With what was left unstated as `for_data` has settled it for the other."""
         return self
 
+    def padded_with(self, value: float) -> "ThreatModel":
+        """For a model that takes a step of this value for padding."""
+        return self
+
     def attacked_classes(self, classes: int) -> np.ndarray | None:
         """A flag for each class, if the inputs of some are left alone."""
         return None

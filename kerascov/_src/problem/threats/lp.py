@@ -45,7 +45,7 @@ class Threat(ContinuousThreat):
         eps: The budget, in the units of the bounds: a number, or one for each channel or feature.
         norm: "linf" limits the change of each value, and "l2" the Euclidean length of the whole change.
         bounds: The lowest and highest valid value, either of which may be infinite. Unless `space` gives them, they are
-            (0, 1), or none for a table or a series with values below 0, such as a standardised one.
+            (0, 1), or none for a table or a series that looks standardised: it has values below 0, and beyond ±1.
         mask: True for the features that may change. The others stay bit for bit. With one more axis in front, it has a
             row for each input.
         space: A `kc.InputSpace`, for a model that takes scaled pixels. `eps` is then in pixels.
@@ -98,8 +98,8 @@ class Threat(ContinuousThreat):
         return self._with(eps, self.mask, self.space)
 
     def for_data(self, values: np.ndarray) -> "Threat":
-        """Images keep their bounds, since one outside them is no image, and the scaling is then to be stated."""
-        if not self._is_assumed or values.ndim > 3 or not (values < -1e-3).any():
+        """Images and data from -1 to 1 have bounds, which are then to be stated."""
+        if not self._is_assumed or values.ndim > 3 or not ((values < -1e-3).any() and (np.abs(values) > 1.001).any()):
             return self
         return self._with(self.eps, self.mask, InputSpace((-np.inf, np.inf)))
 

@@ -1,5 +1,6 @@
 """The faults of sensors, in series of readings."""
 
+import copy
 import math
 import numbers
 from collections.abc import Iterable
@@ -9,8 +10,8 @@ import numpy as np
 from keras import ops
 
 from kerascov._src.core import random
-from kerascov._src.core.errors import InputError
-from kerascov._src.problem import data, padding
+from kerascov._src.core.errors import InputError, real_number
+from kerascov._src.problem import data
 from kerascov._src.problem.inputs import GAP
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats import graded
@@ -51,6 +52,7 @@ class SensorFaults(SignalThreat):
         severities: Those to try, from 1, the mildest, to 5.
         fill: What your pipeline puts in the place of a "gap": the channel's "mean", a "linear" bridge, or a number,
             which may be NaN.
+        padding: The value that fills every channel of a padded step, if the model does not mask it.
         seed: Noise, and which channels fail, follow this and the input, so they are the same in every run.
 
     Example:
@@ -81,6 +83,7 @@ class SensorFaults(SignalThreat):
         severities: int | Iterable[int] = (1, 2, 3, 4, 5),
         *,
         fill: str | float = "mean",
+        padding: float | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__(names, severities, seed)
@@ -90,13 +93,20 @@ class SensorFaults(SignalThreat):
         self.fill = fill if isinstance(fill, str) else "nan" if math.isnan(fill) else float(fill)
         self._channels = tuple(map(str, reference.columns)) if data.is_frame(reference) else ()
         values = _readings(reference)
-        self._shape, self._padding = values.shape[1:], _padding(values)
-        if self._padding is not None:
-            values = np.where((values == self._padding).all(axis=2, keepdims=True), np.nan, values)
-        # A matrix may be readings by channel or windows of one channel, which only the inputs show.
-        self._each, self._pooled = (_moments(values.reshape(-1, n)) for n in (math.prod(self._shape[-1:]), 1))
-        if not self._each[1].any():
+        self._shape = values.shape[1:]
+        self.padding = self._padding = None if padding is None else float(real_number("padding", padding))
+        # Which value is padding may only be learnt from the model, and the reference is not kept.
+        fills = (self._padding,) if padding is not None else (None, *_fills(values))
+        self._moments = {fill: _moments(values, fill) for fill in fills}
+        if not self._moments[self._padding][0][1].any():
             raise InputError("The reference never varies, so most faults would have the size 0. Give typical data.")
+
+    def padded_with(self, value: float) -> "SensorFaults":
+        if self._padding is not None or value not in self._moments:
+            return self
+        padded = copy.copy(self)
+        padded._padding = value
+        return padded
 
     @property
     def signal(self) -> Signal:
@@ -112,18 +122,18 @@ class SensorFaults(SignalThreat):
                 f"SensorFaults needs series shaped (steps, channels) with {_FEWEST_STEPS} steps or more, but each "
                 f"input has shape {shape}. For other data, use kc.Threat."
             )
-        channels = math.prod(shape[1:])
+        channels, known = math.prod(shape[1:]), math.prod(self._shape[-1:])
         is_windows = channels == 1 and self._shape == shape[:1] and not self._channels
-        if channels != self._each.shape[1] and not is_windows:
+        if channels != known and not is_windows:
             raise InputError(
-                f"The reference of SensorFaults has {self._each.shape[1]} channels, but inputs of shape {shape} have "
+                f"The reference of SensorFaults has {known} channels, but inputs of shape {shape} have "
                 f"{channels}. Give it an array of inputs as the model takes them, with the channels last."
             )
         super().check_shape(shape)
 
     def _scale(self, x: Any) -> np.ndarray:
         """(means, deviations)."""
-        return self._pooled if x.shape[2] == 1 else self._each
+        return self._moments[self._padding][x.shape[2] == 1]
 
     def readings(self, x: Any, free: Any) -> Any:
         return free if self._padding is None else free & ops.any(x != self._padding, axis=2, keepdims=True)
@@ -175,7 +185,7 @@ class SensorFaults(SignalThreat):
     def _run(self, kind: str, steps: "_Steps", start: Any, stop: Any) -> Any:
         """What stands in the place of a run of readings."""
         if kind == "stuck":
-            return steps.read(start - 1)
+            return steps.last_before(start)
         if self.fill != "linear":
             return {"mean": self._scale(steps.x)[0], "nan": GAP}.get(self.fill, self.fill)  # type: ignore[arg-type]
         at, last = steps.at, steps.last
@@ -184,7 +194,7 @@ class SensorFaults(SignalThreat):
 
     def describe(self) -> str:
         fill = None if self.fill == "mean" else math.nan if self.makes_gaps else self.fill
-        return self.stated("reference", fill=fill)
+        return self.stated("reference", fill=fill, padding=self.padding)
 
     def __str__(self) -> str:
         return f"sensor faults {graded.in_words(self.names, self.severities)}"
@@ -199,6 +209,12 @@ class _Steps:
         self._first = ops.amin(ops.where(real, steps, x.shape[1] - 1.0), axis=1, keepdims=True)
         self.at = steps - self._first
         self.last = ops.amax(ops.where(real, steps, 0.0), axis=1, keepdims=True) - self._first
+
+    def last_before(self, stop: Any) -> Any:
+        """Each channel's last reading before this position. Where there is none, each step keeps its own."""
+        places = ops.where(self._free & (self.at < stop), self.at, -1.0)
+        last = ops.amax(places, axis=1, keepdims=True)
+        return ops.where(last >= 0, ops.sum(ops.where(places == last, self.x, 0.0), axis=1, keepdims=True), self.x)
 
     def read(self, at: Any) -> Any:
         """The readings at these positions. Where there is none, each step keeps its own."""
@@ -230,14 +246,25 @@ def _readings(reference: Any) -> np.ndarray:
     return values
 
 
-def _padding(values: np.ndarray) -> float | None:
-    """A value that fills whole steps at one end of several windows, and is found nowhere else."""
-    if (suspect := padding.suspected(values)) is None or len(suspect[1]) < 2:
-        return None
-    turns = np.diff((values == suspect[0]).all(axis=2).astype(np.int8), axis=1)
-    return suspect[0] if turns.any() and not turns.min() < 0 < turns.max() else None
+def _steps(values: np.ndarray) -> np.ndarray:
+    return values.reshape(-1, math.prod(values.shape[2:]) if values.ndim > 2 else 1)
 
 
-def _moments(readings: np.ndarray) -> np.ndarray:
-    known = np.ma.masked_invalid(readings)
-    return np.array([one.filled(0) for one in (known.mean(0, np.float64), known.std(0, np.float64))], np.float32)
+def _fills(values: np.ndarray) -> list[float]:
+    """The values that could be padding: of those that fill a whole step, the commonest and the two extremes."""
+    steps = _steps(values)
+    found, counts = np.unique(steps[(steps == steps[:, :1]).all(axis=1), 0], return_counts=True)
+    return found[[int(counts.argmax()), 0, -1]].tolist() if len(found) else []
+
+
+def _moments(values: np.ndarray, padding: float | None) -> list[np.ndarray]:
+    """The means and the deviations: of each column, and of all together.
+
+    A matrix may be readings by channel, or windows of one channel, which only the inputs show.
+    """
+    found = []
+    for readings in (values.reshape(-1, math.prod(values.shape[1:][-1:])), values.reshape(-1, 1)):
+        unknown = np.isnan(readings) | (padding is not None and (readings == padding).all(axis=1, keepdims=True))
+        known = np.ma.masked_array(readings, unknown)
+        found.append(np.array([one(0, np.float64).filled(0) for one in (known.mean, known.std)], np.float32))
+    return found

@@ -487,7 +487,7 @@ def certify(
         certified_accuracy=float(certified.mean()),
         inputs=len(correct),
         unknown=int((correct & ~certified).sum()),
-        threat=threat,
+        threat=problem.settled(threat),
         method=method,
         per_class={c: float(certified[classes == c].mean()) for c in present},
         proved_by={name: int((proofs.stage == i).sum()) for i, name in enumerate(STAGES)},

@@ -11,7 +11,7 @@ from kerascov import attacks as methods
 from kerascov._src.core.context import Advance, Cost, ignore
 from kerascov._src.core.errors import InputError
 from kerascov._src.problem import data
-from kerascov._src.problem.problem import FRESH_PASSES
+from kerascov._src.problem.problem import FRESH_PASSES, Problem
 from kerascov._src.problem.threats.base import QUICK, STANDARD, AttackSpec, ContinuousThreat, ThreatModel, mask_by_input
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.search.attacks.base import Attack, AttackBatch
@@ -49,7 +49,7 @@ def planned(attacks: Any, threat: ThreatModel, batch: AttackBatch) -> list[Plann
     if isinstance(attacks, list):
         for attack in attacks:
             attack.check(batch)
-            if attack.threat is None or not _same(attack.threat.like(threat), threat, batch.problem.shape):
+            if attack.threat is None or not _same(attack.threat, threat, batch.problem):
                 alike = repr(attack.threat) == repr(threat)
                 raise InputError(
                     f"{attack!r} has the threat {attack.threat!r}, but the evaluation is for {threat!r}. "
@@ -86,7 +86,8 @@ def most_passes(threat: ThreatModel, effort: int, batch: AttackBatch) -> tuple[i
     return gradients * batch.samples, queries + len(getattr(threat, "variations", ()))
 
 
-def _same(one: ThreatModel, other: ThreatModel, shape: tuple[int, ...]) -> bool:
+def _same(one: ThreatModel, other: ThreatModel, problem: Problem) -> bool:
+    one, other, shape = problem.settled(one), problem.settled(other), problem.shape
     if not (isinstance(one, Threat) and isinstance(other, Threat)):
         return one is other or one.identity() == other.identity()
     # Equal arrays in the model's units are the same threat, however each was stated.

@@ -104,6 +104,7 @@ def robustness_curve(
     if budgets[0] < 0 or threat.budget == 0:
         raise InputError("The budgets cannot be negative, and the threat's own must be above 0.")
     problem = Problem(model, x, y, threat, batch_size=batch_size)
+    threat = problem.settled(threat)
     with run.progress("Attacking", problem.source.length) as advance:
         batches = (attack_batch(problem, chunk, run) for chunk in problem.chunks())
         if attacks != "fmn":

@@ -448,6 +448,10 @@ def summary(evaluator: Evaluator, outcome: Outcome, examples: tuple[Any, ...], l
         )
     objective = evaluator.problem.objective
     objective.check_labels_seen()
+    if (chosen := evaluator.threat.attacked_classes(objective.classes)) is not None and not chosen[
+        outcome.classes
+    ].any():
+        warnings.append("No input is of a class that the threat attacks, so nothing was changed. Give such inputs.")
     classes = np.unique(outcome.classes).tolist() if objective.classes else []
     by, is_known = (
         performance.scorer_of(objective),
