@@ -56,6 +56,7 @@ nav:
       - A function or a LiteRT file: black-boxes.md
       - A CI gate: ci.md
       - TF Serving and guards: serving.md
+      - Accuracy without labels: monitoring.md
       - Your own threat or attack: extending.md
   - Find where it breaks:
       - The audit: audit.md

@@ -19,7 +19,7 @@ from tests import gallery
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # These define every name that they use, so that a reader can run them as they stand.
-GUIDES = ("tutorial", "pretrained", "tables", "text", "signals", "tasks", "serving", "extending")
+GUIDES = ("tutorial", "pretrained", "tables", "text", "signals", "tasks", "serving", "monitoring", "extending")
 # Capitals that a programmer knows, or that are part of a name or a placeholder.
 NO_TERMS = {
     *(

@@ -83,6 +83,15 @@ def test_two_classes_have_precision_and_recall_at_the_threshold():
         assert watcher.estimate(outputs=scores(new - [0, 3])[:, 1]).status != "passed"
 
 
+def test_a_model_of_text_is_tried_under_typos():
+    y = np.arange(200) % 2
+    texts = np.array(["see you at lunch", "claim your prize"], object)[y]
+    model = kc.BlackBox(lambda rows: np.array([[0.9 if "prize" in text else 0.1] for text in rows]))
+    watcher = Monitor(model, texts, y)
+    assert watcher.validation["recall"] == 1 and watcher.estimate(texts).accuracy > 0.95
+    assert watcher.estimate(np.char.replace(texts.astype(str), "z", "s")).status != "passed"
+
+
 def test_labels_narrow_the_interval_and_overrule_it(monitor):
     x, y = blobs(4000, 7, signal=2.3)
     lots = np.random.default_rng(0).random(4000)

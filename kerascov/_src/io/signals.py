@@ -28,8 +28,8 @@ def channels_in(table: CsvFile, request: Request) -> list[int] | None:
     if request.text or request.fields or len(shape) not in (1, 2) or shape[0] == 1:
         return None
     labelled, times = _label_columns(table, request), table.find(*_TIME_COLUMNS)
-    found = [at for at in range(len(table.names)) if at not in labelled + times and not table.is_text(at)]
-    found = [at for at in found if not columns.is_index(table, at)]
+    times = times or ([0] if len(shape) == 2 and table.is_text(0) else [])
+    found = [at for at in range(len(table.names)) if at not in labelled + times and not columns.is_index(table, at)]
     if request.columns:
         found = [columns.column(table, name, request) for name in request.columns]
     return found if len(found) == (*shape, 1)[1] else None

@@ -30,7 +30,7 @@ _MOST_VALIDATION, _SHIFTED, _OF_A_CLASS = 50_000, 1000, 100
 _CHUNK_VALUES = 1_000_000
 #: By default, how far each figure may fall below the validation data's.
 _LOSSES = {"accuracy": 0.05, "precision": 0.2, "recall": 0.2}
-_LABELS = 50, 1000
+_LABELS = 100, 1000
 _WITHOUT_A_MODEL = 1.6  # damage is then only imitated, and real damage leaves larger errors
 _MOST_WINDOWS = 2000
 
@@ -388,7 +388,9 @@ def _estimate(whole: Weighed, part: Period, each: dict[Any, Weighed], required: 
     status, to_label = judgement.status_of(rulings), np.zeros(0, int)
     if status == INCONCLUSIVE:
         value, least = whole.figures["accuracy"][0], required.get("accuracy", 0)
-        wanted = int(np.clip(4 * max(value * (1 - value), 0.05) / max(abs(value - least), 0.01) ** 2, *_LABELS))
+        wanted = int(
+            np.clip(4 * max(value * (1 - value), 0.05) / np.clip(abs(value - least), 0.01, 0.04) ** 2, *_LABELS)
+        )
         open_ = np.setdiff1d(np.arange(part.inputs), np.concatenate(part.closed))
         to_label = np.sort(sampler(seed).permutation(open_)[:wanted])
     rows = [

@@ -28,7 +28,7 @@ def usual_threats(x: Any) -> list[ThreatModel]:
     if not isinstance(x, np.ndarray):
         return []
     if x.dtype.hasobject:
-        return [Text(edits) for edits in (1, 3, 6, 12)] if x[0].size == 1 else []
+        return [Text(edits) for edits in (1, 3, 6, 12)] if x[:1].size == 1 else []
     if x.dtype.kind not in "fu" or not np.isfinite(x).all() or not np.ptp(x):
         return []
     if is_series(x.shape[1:]):

@@ -120,7 +120,7 @@ def _filtered(name: str, rate: int, x: np.ndarray, severity: int) -> np.ndarray:
     if name in ("echo", "shift"):
         delayed = np.pad(x, [(0, 0), (round(size * rate), 0), (0, 0)])[:, :count]
         return x + _ECHO * delayed if name == "echo" else delayed
-    if name.endswith("_pass"):
+    if name in ("low_pass", "high_pass"):
         return signal.sosfilt(_butterworth(name, min(size / rate, _HIGHEST_CUTOFF)).copy(), x, axis=1)
     if name == "resample":
         return signal.resample(signal.resample(x, round(count * size), axis=1), count, axis=1)

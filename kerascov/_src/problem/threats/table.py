@@ -82,7 +82,8 @@ class Table(ContinuousThreat):
             name: tuple(sorted(_names(columns), key=lambda one: one is None))
             for name, columns in (one_hot or {}).items()
         }
-        self.categories, missing = _names(categories), _names(missing)
+        self.categories = _names(categories)
+        missing = _names(missing)
         if classes is not None:  # set only if given, which keeps the identity that stored files hold
             listed = _names(classes) if isinstance(classes, Iterable) else [classes]
             self.classes = sorted(whole_number("Each of classes", one, 0) for one in listed or [None])
