@@ -38,6 +38,13 @@ def test_few_rows_keep_the_rate_of_many_checks(rows):
     assert 0.006 < np.mean([(unseen > one).any(1).mean() for one in limits]) < 0.0115
 
 
+def test_one_check_with_a_long_tail_does_not_blind_the_others():
+    statistics = np.abs(np.random.default_rng(0).normal(size=(250, 5)))
+    statistics[:3, 0] = 1000
+    statistics[:3, 0] += [0, 1, 2]
+    assert (limits_for(statistics, np.zeros(5), np.ones(5), 0.01)[1:] < 8).all()
+
+
 def test_input_guard_names_each_rows_fault(fashion):
     (x, _), (x_test, _) = fashion
     guard = kc.layers.InputGuard(0.02).adapt(x)

@@ -70,6 +70,24 @@ def test_no_planted_fault_passes(monitor, spoil):
     assert monitor.estimate(spoil(blobs(3000, 1)[0])).status != "passed"
 
 
+def test_neither_decisions_nor_a_doubled_column_nor_a_day_of_nan_passes(monitor):
+    x = blobs(3000, 1)[0]
+    assert monitor.estimate(outputs=np.eye(4)[x.argmax(axis=1)]).status == "inconclusive"
+    assert monitor.estimate(outputs=np.split(scores(x), 3)).status == "passed"
+    lost = monitor.estimate(outputs=np.r_[scores(x), np.full((40, 4), np.nan)], window=3000)
+    assert lost.status == "failed" and "40 of 40 rows" in lost.reasons[0]
+    scales = np.float32([1, 1, 1, 0.01])
+    small = Monitor(kc.BlackBox(lambda x: scores(x / scales)), x * scales, blobs(3000, 1)[1])
+    assert "outside the validation data's range" in str(small.estimate(x * scales * [1, 1, 1, 2]).reasons)
+
+
+def test_probabilities_for_logits_are_refused_in_batches_of_any_size():
+    x, y = blobs(1000, 0, (1, 1))
+    watcher = Monitor(None, x[:, 1] - x[:, 0], y)
+    with pytest.raises(kc.InputError, match="gives logits"):
+        watcher.estimate(outputs=iter(np.split(scores(x)[:, 1], 50)))
+
+
 def test_two_classes_have_precision_and_recall_at_the_threshold():
     (x, y), (new, labels) = (blobs(6000, seed, (9, 1), 2.0) for seed in (0, 1))
     black_box = kc.Classifier(kc.BlackBox(lambda x: scores(x)[:, 1:]), threshold=0.9)
@@ -160,8 +178,17 @@ def test_recalibration_undoes_an_offset_and_declines_new_shares():
     before, after = (np.mean(one.predict_on_batch(moved).argmax(axis=1) == y) for one in (model, copy))
     assert before < 0.5 and after > 0.9 and all(map(np.array_equal, weights, model.get_weights()))
     for given in (blobs(1000, 1, (30, 1, 1, 1))[:1], blobs(1000, 1, (30, 1, 1, 1))):
-        with pytest.warns(kc.KerascovWarning, match="would do harm"):
+        with pytest.warns(kc.KerascovWarning, match="may do harm"):
             assert all(map(np.array_equal, weights, kc.serving.recalibrate(model, *given).get_weights()))
+
+
+def test_recalibration_needs_labels_to_move_the_share_of_one_of_two_classes():
+    model, x = (
+        keras.Sequential([keras.Input((2,)), layers.BatchNormalization(), layers.Softmax()]),
+        blobs(500, 0, (1, 9))[0],
+    )
+    with pytest.warns(kc.KerascovWarning, match="only labels can show"):
+        kc.serving.recalibrate(model, x)
 
 
 @pytest.mark.numerical
@@ -196,10 +223,17 @@ def test_the_command_gates_names_the_cause_and_takes_labels_back(run, tmp_path, 
     code, found = monitored("scaled.npy", "--fail-if-worse")
     assert (code, found["cause"]) == (2, "scale") and "Divide" in found["next_step"]
     assert monitored("logged.npy", "--outputs", "--fail-if-worse")[0] == 1
+    assert monitored("logged.npy", "--outputs", "--fail-if-worse", "--require", "accuracy>=0")[0] == 1
+    pd.DataFrame(np.where(np.arange(3000)[:, None] % 2, scores(x), np.nan), columns=list("abcd")).to_csv(
+        "nan.csv", index=False
+    )
+    pd.DataFrame({"time": pd.date_range("2025-03-01", periods=3000, freq="min")}).to_csv("times.csv", index=False)
+    code, found = monitored("nan.csv", "--outputs", "--fail-if-worse", "--times=times.csv", "--every=1D")
+    assert (code, found["unusable"], [one["inputs"] for one in found["windows"]]) == (1, 1500, [1440, 1440, 120])
     gate = "--require", f"accuracy>={monitored('weak.npy')[1]['interval'][1] - 0.001}"
     assert monitored("weak.npy", *gate, "--to-label=ask.csv")[0] == 2
     asked = pd.read_csv("ask.csv")
-    asked.assign(label=weak[1][asked.input.str[1:].astype(int)]).to_csv("told.csv", index=False)
+    asked.assign(label=weak[1][asked.input.str[1:].astype(int)] * 1.0).to_csv("told.csv", index=False)
     code, found = monitored("weak.npy", *gate, "--labelled=told.csv")
     assert (code, found["labelled"]) == (1, len(asked))
     assert run("select", "model.keras", "weak.npy", "--strategy=diverse", "-n", 5)[0] == 0

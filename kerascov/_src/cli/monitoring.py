@@ -66,10 +66,12 @@ def monitor(
     if inputs.data.labels_at is None:
         raise InputError(f"{validation} has no labels, which calibrate the monitor. Give them with --labels.")
     new = _logged(requests) if outputs else cli.inputs.as_sent(inputs, requests)
-    given: dict[str, Any] = {"outputs" if outputs else "x": new.fed()[0], "require": limits or None, "seed": seed}
+    given: dict[str, Any] = {"outputs" if outputs else "x": new.fed()[0], "seed": seed}
     given |= {"y": labelled and _labels(labelled, new, inputs.class_names), "times": times and _times(times, new)}
     output.note("Measuring the monitor's own error on shifted copies of the validation data.")
     watcher = kc.serving.Monitor(subject.judged, *inputs.data.fed(), seed=seed)
+    usual = watcher.required if fail_if_worse else {}
+    given["require"] = usual | {name: max(least, usual.get(name, least)) for name, least in limits.items()} or None
     found = shown = watcher.estimate(**given, window=int(every) if every and every.isdecimal() else every)
     if every is None and not new.values and len(new) >= 2 * _IN_A_WINDOW:  # these are only drawn, and decide nothing
         shown = watcher.estimate(**given, window=max(-(-len(new) // _WINDOWS), _IN_A_WINDOW))
@@ -129,11 +131,17 @@ def _next_step(found: dict[str, Any], to_label: int, model: Any) -> str:
 
 
 def _logged(path: Path) -> Any:
-    from kerascov._src.io import datasets
+    from kerascov._src.io import datasets, tables
 
     if (found := datasets.read(path, datasets.Request(needs_labels=False))) is None or found.names:
         raise InputError(f"With --outputs, {path} must be an .npy or CSV file with the model's outputs in each row.")
-    return cli.inputs.Data(np.arange(len(found.x)), found.x.__getitem__, None)
+    logged = found.x
+    if path.suffix.lower() not in (".npy", ".npz"):
+        # pandas writes a row of NaN as empty cells, which in other files is a blank row to skip.
+        table = tables.read(path)
+        is_kept = np.array([any(row) for _, row in table.records() if table.is_data(row) or (row and not any(row))])
+        logged = np.insert(logged.astype(float), np.minimum(is_kept.cumsum()[~is_kept], len(logged)), np.nan, axis=0)
+    return cli.inputs.Data(np.arange(len(logged)), logged.__getitem__, None)
 
 
 def _times(path: Path, new: Any) -> Any:
@@ -151,7 +159,8 @@ def _labels(path: Path, new: Any, classes: list[str] | None) -> np.ndarray:
     if any(len(table.find(name)) != 1 for name in ("input", "label")):
         raise InputError(f"{path} needs the columns 'input' and 'label', as --to-label writes them.")
     rows, labels = {name: row for row, name in enumerate(new.names)}, np.full(len(new), -1)
-    for name, label in zip(*table.cells(text=table.find("input") + table.find("label")).text, strict=True):
+    for name, cell in zip(*table.cells(text=table.find("input") + table.find("label")).text, strict=True):
+        label = cell if cell in (classes or ()) else cell.removesuffix(".0")  # as pandas writes a column with gaps
         if name not in rows:
             raise InputError(f"{path} names the input {name!r}, which is not among the requests.")
         if label and label not in (classes or ()) and (classes or not label.isdecimal()):

@@ -15,7 +15,7 @@ _MISSING = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "-", "?")
 
 def read(path: Path, count: int, names: list[str] | None) -> pd.DataFrame:
     """For `count` inputs, which are matched by name if they are files."""
-    table = tables.read(path)
+    table = tables.read(path, prose=True)
     frame = table.frame(text=range(len(table.names)))[0]
     if names is not None:
         frame = _by_name(frame, names, path)

@@ -49,7 +49,7 @@ class Reader:
         if check and not fits:
             kinds = ("logits", "probabilities") if self.are_logits else ("probabilities", "other numbers")
             raise InputError(
-                f"The model gives {kinds[0]}, but these outputs are {kinds[1]}. Log them as it gives them."
+                f"The model gives {kinds[0]}, but these outputs are {kinds[1]}. Log them as it gives them, unrounded."
             )
         if self.width == 1:
             outputs = np.hstack([0 * outputs if self.are_logits else 1 - outputs, outputs])

@@ -33,6 +33,7 @@ _LOSSES = {"accuracy": 0.05, "precision": 0.2, "recall": 0.2}
 _LABELS = 100, 1000
 _WITHOUT_A_MODEL = 1.6  # damage is then only imitated, and real damage leaves larger errors
 _MOST_WINDOWS = 2000
+_BEYOND = 0.25  # of the validation data's range, outside which a value is strange
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,7 +47,7 @@ class Estimate(Result):
         required: The least that each may be.
         status: "passed" if every interval is above that, "failed" if one is below it, and otherwise "inconclusive".
         reasons: Why it has not passed.
-        unusable: How many rows held NaN or infinity. They count as wrong.
+        unusable: How many rows of outputs held NaN or infinity. They count as wrong.
         labelled: How many rows had a label.
         to_label: If it is inconclusive, the positions of random rows whose labels should settle it.
         windows: With `window=`, a data frame with the figures and the status of each. Otherwise None.
@@ -219,13 +220,21 @@ class Monitor:
         return _estimate(self._weighed(whole, required), whole, each, required, seed)
 
     def _weighed(self, part: Period, required: dict[str, float]) -> Weighed:
-        if part.inputs - part.unusable < _FEWEST_NEW:
-            return Weighed({}, [], part.inputs)
+        if (usable := part.inputs - part.unusable) < _FEWEST_NEW:
+            has_failed = part.inputs >= _FEWEST_NEW and usable < required.get("accuracy", 0) * part.inputs
+            reason = f"{part.unusable:,} of {part.inputs:,} rows hold NaN or infinity."
+            rulings = [Ruling(FAILED if has_failed else INCONCLUSIVE, reason)] if part.unusable else []
+            return Weighed({}, rulings, part.inputs)
         return weigh(part, self._baseline, self._trials, required)
+
+    @property
+    def required(self) -> dict[str, float]:
+        """The least that each figure may be, unless `estimate` is given other limits."""
+        return {name: max(value - _LOSSES[name], 0) for name, value in self.validation.items()}
 
     def _required(self, require: Mapping[str, float] | None) -> dict[str, float]:
         if require is None:
-            return {name: max(value - _LOSSES[name], 0) for name, value in self.validation.items()}
+            return self.required
         if not require or not set(require) <= set(self.validation):
             raise InputError(f"require gives the least of any of {', '.join(self.validation)}; got {require!r}.")
         return {name: real_number(f"The limit of {name}", least, 0, 1) for name, least in require.items()}
@@ -252,12 +261,12 @@ class Monitor:
         if x is not None and self._ranges:
             raise InputError("This monitor was loaded without its model. Pass outputs=, or the model to Monitor.load.")
         logged, size = x if outputs is None else outputs, max(_CHUNK_VALUES // self._reader.width, 1)
-        for part in logged if data.is_stream(logged) else [logged]:
-            for found in np.split(matrix := _matrix(part, self._reader.width), range(size, len(matrix), size)):
+        for matrix in _gathered(logged, self._reader.width):
+            for found in np.split(matrix, range(size, len(matrix), size)):
                 yield found.astype(np.float32), np.zeros(len(found), bool), None
 
     def save(self, path: storage.PathLike) -> None:
-        """Write an `.npz` file. It holds no input, but has the lowest and the highest value of each of the model's."""
+        """Write an `.npz` file. It holds no input, but has the lowest and highest value of each array or column."""
         parts = {"reader": self._reader, "baseline": self._baseline, "trials": self._trials}
         nest: dict[str, Any] = {name: vars(part) for name, part in parts.items()}
         storage.save_nest(
@@ -343,8 +352,11 @@ def _validation(problem: Any, x: Any, y: Any, threshold: Any, seed: int) -> tupl
 
 
 def _ranges(x: Any) -> list[Any]:
+    """The ends of each array, or of each column of a table. Its signed integers may be ids or dates, which grow."""
     return [
-        [float(np.nanmin(part)), float(np.nanmax(part))] if part.dtype.kind in "fu" else None
+        [end(part, 0 if part.ndim == 2 else None).astype(float).tolist() for end in (np.fmin.reduce, np.fmax.reduce)]
+        if part.dtype.kind in ("fu" if part.ndim <= 2 else "fui")
+        else None
         for part in tree.flatten(x)
     ]
 
@@ -354,8 +366,22 @@ def _is_strange(x: Any, ranges: list[Any]) -> np.ndarray:
     strange = np.zeros(data.count(x), bool)
     for part, ends in zip(tree.flatten(x), ranges, strict=False):
         if ends is not None:
-            strange |= (np.abs(part - np.mean(ends)) > 1.5 * np.ptp(ends)).reshape(len(part), -1).any(axis=1)
+            beyond = np.abs(part - np.mean(ends, axis=0)) > (0.5 + _BEYOND) * np.ptp(ends, axis=0)
+            strange |= beyond.reshape(len(part), -1).any(axis=1)
     return strange
+
+
+def _gathered(logged: Any, width: int) -> Iterator[np.ndarray]:
+    """Matrices with enough rows to show what kind of outputs they hold."""
+    is_listed = isinstance(logged, list) and all(isinstance(part, np.ndarray) and part.ndim == 2 for part in logged)
+    parts, rows = [], 0
+    for part in logged if is_listed or data.is_stream(logged) else [logged]:
+        parts.append(_matrix(part, width))
+        if (rows := rows + len(parts[-1])) >= _SHIFTED:
+            yield data.concatenate(parts)
+            parts, rows = [], 0
+    if parts:
+        yield data.concatenate(parts)
 
 
 def _windows(times: Any, window: Any) -> tuple[Any, np.ndarray | None]:
@@ -381,7 +407,7 @@ def _windows(times: Any, window: Any) -> tuple[Any, np.ndarray | None]:
 def _estimate(whole: Weighed, part: Period, each: dict[Any, Weighed], required: Any, seed: int) -> Estimate:
     import pandas as pd
 
-    rulings, judged = list(whole.rulings), [name for name, one in each.items() if one.figures]
+    rulings, judged = list(whole.rulings), [name for name, one in each.items() if one.rulings]
     for name in judged:
         own = (one for one in each[name].rulings if one.status == FAILED or name == judged[-1])
         rulings += [Ruling(one.status, f"In the window from {name}: {one.reason}") for one in own]

@@ -21,6 +21,7 @@ from kerascov._src.problem.recipe import declare
 
 _OLD_ROWS = 16  # the weight of the old statistics
 _FEWEST, _MOST, _BATCHES = 32, 2048, 8
+_MOVED_SHARE = 0.05  # with two classes, a shift and new shares of the classes look alike
 _DOUBT = 0.002  # where it helps, the model grows surer
 
 
@@ -59,7 +60,7 @@ def recalibrate(model: Any, x: Any, y: Any = None, *, batch_size: int | None = N
     _move(network, rows, max(_BATCHES * problem.batch_size, _FEWEST))
     after = Problem(copy, rows.x, batch_size=batch_size).usual_outputs(rows.x)
     if objection := _objection(before, after, rows.y):
-        warn(f"The copy is as the model was, since recalibration would do harm: {objection}")
+        warn(f"The copy is as the model was, since recalibration may do harm: {objection}")
         network.set_weights(weights)
     return network
 
@@ -106,6 +107,9 @@ def _objection(before: np.ndarray, after: np.ndarray, labels: np.ndarray | None)
     if labels is not None:
         was, now = (outputs.argmax(axis=1) == labels for outputs in (before, after))
         return f"accuracy would fall from {was.mean():.1%} to {now.mean():.1%}." if now.sum() < was.sum() else ""
+    was, now = (np.mean(outputs.argmax(axis=1) == 1) for outputs in (before, after))
+    if before.shape[1] == 2 and abs(now - was) > _MOVED_SHARE:
+        return f"class 1 would go from {was:.1%} of the answers to {now:.1%}, and only labels can show which is right."
     was, now = (special.softmax(outputs, axis=1).max(axis=1) for outputs in (before, after))
     if now.mean() < was.mean() - _DOUBT:
         return f"its mean confidence would fall from {was.mean():.1%} to {now.mean():.1%}."

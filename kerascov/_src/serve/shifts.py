@@ -20,6 +20,7 @@ from kerascov._src.serve.channels import is_series
 
 _MOST_VARIATIONS = 48
 _MOVES = (0.2, 0.4, 0.6, 0.9, 1.3, 2)
+_SCALES = (1.4, 2, 3, 5)  # at which a model grows surer, and may be wrong
 _SKEWS, _MOST_SKEW = 4, 8.0
 
 
@@ -44,13 +45,15 @@ def usual_threats(x: Any) -> list[ThreatModel]:
 
 
 def damaged(problem: Problem, x: Any, threats: Any, rng: np.random.Generator) -> Iterator[Any]:
-    """The inputs under variations of each threat. Data that has no usual threat is moved by up to two deviations."""
+    """The inputs under variations of each threat. Data that has no usual threat is moved and enlarged."""
     usual = usual_threats(x)
     for threat in usual if threats is None else named_threats(threats).values():
         yield from _varied(Problem(problem.spec, x, None, threat, gradients=False, batch_size=problem.batch_size), rng)
     for size in () if usual else _MOVES:
         for rows in (1, 1, 1, data.count(x)):  # all inputs alike, or each by itself
             yield tree.map_structure(functools.partial(_moved, size=size, rows=rows, rng=rng), x)
+    for scale in () if usual else _SCALES:
+        yield tree.map_structure(lambda part, scale=scale: part * scale if part.dtype.kind == "f" else part, x)
 
 
 def _moved(part: np.ndarray, size: float, rows: int, rng: np.random.Generator) -> np.ndarray:

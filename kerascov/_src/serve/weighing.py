@@ -13,9 +13,9 @@ from kerascov._src.core.statistics import clopper_pearson
 from kerascov._src.serve.estimating import Baseline, Read, Sums, Trials
 
 NAMES = ("accuracy", "precision", "recall")
-_STRANGE, _VANISHED, _DISAGREEING = 0.02, 0.1, 0.1
+_STRANGE, _VANISHED, _DISAGREEING = 0.01, 0.1, 0.1
 _FAR = 0.1  # from the nearest trial, in the units of the signs
-_CHANCE = 0.001
+_CHANCE, _SURE_BY_CHANCE = 0.001, 0.05
 Figure = tuple[float, float, float]
 
 
@@ -60,7 +60,7 @@ def weigh(period: Period, baseline: Baseline, trials: Trials, required: dict[str
         max(np.average(1 - baseline.by_class[2], weights=known), 0.02) * (1 / usable + 1 / known.sum())
     )
     found, positives = trials.corrected(guesses, signs, noise), usable * baseline.shares(sums.said)[-1]
-    doubts = dict(_doubts(period, baseline, found.distance))
+    doubts = dict(_doubts(period, baseline, found.distance, signs[0]))
     below, above = np.max([(0, 0), *doubts.values()], axis=0)
     sizes = (usable, known.sum()), (sums.said[-1], baseline.said[-1]), (positives, known[-1])
     figures, is_settled = {}, True
@@ -68,9 +68,9 @@ def weigh(period: Period, baseline: Baseline, trials: Trials, required: dict[str
         guess = _with_chance(value, low - below, high + above, *size)
         figures[name], are_random = _with_labels(name, guess, period, bool(doubts))
         is_settled &= are_random or name not in required
-    for name, share in (("accuracy", usable / period.inputs), ("recall", positives / (positives + period.unusable))):
+    for name, total in (("accuracy", usable), ("recall", positives)):
         if name in figures and period.unusable:  # each of those is wrong, and may have been a positive
-            value, low, high = figures[name]
+            (value, low, high), share = figures[name], total / (total + period.unusable)
             figures[name] = value * usable / period.inputs, low * share, high * (share if name == "accuracy" else 1)
     rulings = [_ruling(name, figures[name], least) for name, least in required.items()]
     if not is_settled:
@@ -83,7 +83,9 @@ def weigh(period: Period, baseline: Baseline, trials: Trials, required: dict[str
     )
 
 
-def _doubts(period: Period, baseline: Baseline, distance: float) -> Iterator[tuple[str, tuple[float, float]]]:
+def _doubts(
+    period: Period, baseline: Baseline, distance: float, fall: float
+) -> Iterator[tuple[str, tuple[float, float]]]:
     """What no trial covers, each with how far it widens the intervals downwards and upwards."""
     if distance > _FAR:
         yield "The outputs are unlike those of any shift that the monitor has tried.", (2 * distance, distance)
@@ -92,6 +94,10 @@ def _doubts(period: Period, baseline: Baseline, distance: float) -> Iterator[tup
             f"{period.strange:,} inputs lie far outside the validation data's range. Check their scale.",
             (share, share),
         )
+    unsure = period.sums.said.sum() - period.sums.sure.sum()
+    expected = unsure - fall * period.sums.said.sum()
+    if unsure < _VANISHED * expected and special.pdtr(unsure, expected / 2) < _SURE_BY_CHANCE:
+        yield "Hardly any output shows doubt. Are these decisions, or were the inputs on another scale?", (1, 0)
     said, usual = period.sums.said, baseline.said / baseline.said.sum()
     expected = usual * said.sum()
     if (gone := (said < _VANISHED * expected) & (special.pdtr(said, expected / 2) < _CHANCE / len(said))).any():

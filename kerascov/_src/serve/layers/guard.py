@@ -191,8 +191,12 @@ def _joint_limits(statistics: np.ndarray, floors: np.ndarray, allowed: int, stuc
     middle, upper = np.quantile(statistics, (0.5, 0.9), axis=0)
     varies = (upper > middle) & ~stuck
     scores = np.where(varies & (statistics > floors), (statistics - middle) / np.where(varies, upper - middle, 1), 0)
+    top = statistics.max(axis=0)
+    allowed -= int((~varies & ~stuck & (top > floors)).sum())  # such a check keeps an alarm of its own
     limits = middle + np.sort(scores.max(axis=1))[-max(allowed, 1)] * (upper - middle)
-    return np.maximum(np.where(varies, limits, statistics.max(axis=0)), floors)
+    # One check with a long tail must not blind the others. With one alarm in all, none can be spared for that.
+    loosest = top + (top - middle) if allowed > 1 else np.inf
+    return np.maximum(np.where(varies, np.minimum(limits, loosest), top), floors)
 
 
 class Guard(Adapting):
