@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
 
 import kerascov as kc
 from benchmarks import plain_crown, shared
@@ -109,3 +110,24 @@ def long_certified_evaluation(path, images):
             flush=True,
         )
     report("evaluate, CPU time without / with proofs", seconds[1] / seconds[0], at_least=5)
+
+
+def small_network(name: str) -> tuple[keras.Model, np.ndarray, np.ndarray, Any]:
+    """(three hidden layers of 64, trained plainly on "mammography" or "digits"; 500 test rows; their labels; the threat)."""
+    keras.utils.set_random_seed(0)
+    if name == "digits":
+        from sklearn.datasets import load_digits
+
+        x, y = load_digits(return_X_y=True)
+        x, threat = x / 16, kc.Threat(0.06)
+    else:
+        table = pd.read_csv(shared.DATA / "tables" / "mammography.csv").to_numpy()
+        x, y, threat = table[:, :-1], (table[:, -1] > 0).astype(int), kc.Threat(0.25, bounds=(-np.inf, np.inf))
+    order = np.random.default_rng(0).permutation(len(y))
+    x, y, counts = x[order].astype("float32"), y[order], np.bincount(y)
+    hidden = [keras.layers.Dense(64, "relu") for _ in range(3)]
+    model = keras.Sequential([keras.Input(x.shape[1:]), *hidden, keras.layers.Dense(len(counts), "softmax")])
+    model.compile("adam", "sparse_categorical_crossentropy")
+    weights = dict(enumerate(counts.mean() / counts))
+    model.fit(x[500:], y[500:], batch_size=len(y) // 50, epochs=30, class_weight=weights, verbose=0)
+    return model, x[:500], y[:500], threat

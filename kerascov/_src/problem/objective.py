@@ -38,6 +38,14 @@ class Conditions(NamedTuple):
     offset: Tensor
 
 
+def squashed_clearance(conditions: Conditions) -> np.ndarray:
+    """A probability near 0 or 1 may be off by as much as one near a half, which is far more in logits."""
+    start = special.expit(-conditions.offset.astype(np.float64))  # where the true class's probability begins to win
+    return (
+        special.logit(np.minimum(start + rounding(8), 1)) + conditions.offset + rounding(8) * np.abs(conditions.offset)
+    )
+
+
 class Objective(abc.ABC):
     """Judges one head of a model.
 
@@ -176,7 +184,7 @@ class Objective(abc.ABC):
     def check_provable(self) -> None:
         if type(self).conditions is Objective.conditions:
             raise InputError(
-                f"Bounds are for classifiers and for regressions, and there are none for this {self.name}.",
+                f"Bounds are for classes, labels, alarms and regressions, and there are none for this {self.name}.",
                 Remedy("Attack it with kc.evaluate.", "Attack it with kerascov audit."),
             )
 
@@ -382,13 +390,7 @@ class Classification(Objective):
         return Conditions(own - first, rivals - first, threshold * ops.cast(rivals - own, "float32"))
 
     def clearance(self, conditions: Conditions) -> np.ndarray:
-        """A probability near 0 or 1 may be off by as much as one near a half, which is far more in logits."""
-        start = special.expit(-conditions.offset.astype(np.float64))  # where the true class's probability begins to win
-        return (
-            special.logit(np.minimum(start + rounding(8), 1))
-            + conditions.offset
-            + rounding(8) * np.abs(conditions.offset)
-        )
+        return squashed_clearance(conditions)
 
     def _units(self, outputs: np.ndarray) -> np.ndarray:
         return (outputs if self._offset is None else outputs + self._offset)[:, -math.prod(self._shape[1:]) :]

@@ -99,7 +99,7 @@ class AdversarialTraining(AdversarialStep):
             self._adversarial_accuracy = keras.metrics.Mean(name=f"{held_as(method)}_accuracy")
         self.method = one_of("method", method, ("pgd", "trades", "fast", "certified"))
         if method == "certified":
-            check_provable(model, threat, "Certified training")
+            check_provable(model, threat, "Certified training", training=True)
         self._program = None
         self.threat = check_threat(threat, ThreatModel if method == "pgd" else ContinuousThreat, f"method={method!r}")
         if method == "fast" and steps not in (None, 1):

@@ -149,7 +149,7 @@ def harden(
     if one_of("retraining", retraining, ("adversarial", "append", "certified")) == "certified":
         if len(threats) > 1 or not repair.trained:
             raise InputError("Certified retraining is against one threat. Give that one alone.")
-        check_provable(model, first, "Certified retraining")
+        check_provable(model, first, "Certified retraining", training=True)
     tunes, has_cases = retraining != "append", retraining != "certified" and bool(repair.trained)
     retraining = retraining if repair.trained else "append"  # a weak class or slice needs no attack
     target = math.inf if target is None else real_number("target", target, 0, 1)

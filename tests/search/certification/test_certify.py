@@ -192,7 +192,7 @@ def test_the_audit_and_the_command_give_the_range(deep, run, tmp_path, monkeypat
     assert report.certified_accuracy == proof.certified_accuracy <= report.robust_accuracy
     assert f"between {proof.certified_accuracy:.1%} and {report.robust_accuracy:.1%}" in report.to_html()
     monkeypatch.setattr(
-        "kerascov._src.search.certification.certify.rounding", lambda count: -100
+        "kerascov._src.search.certification.prover.rounding", lambda count: -100
     )  # every bound now seems unsound
     plan = {"curve": 0, "fuzz": 0, "effort": 0, "certified": 5}
     assert kc.audit(model, X, y, threat, plan=plan).certified_accuracy is None

@@ -14,7 +14,7 @@ from kerascov._src.backend.calling import Call
 from kerascov._src.core import rows
 from kerascov._src.core.errors import First, InputError, Remedy, real_number
 from kerascov._src.problem.logits import LogitSource, OutputActivations
-from kerascov._src.problem.objective import Classification, Head, Objective
+from kerascov._src.problem.objective import Classification, Conditions, Head, Objective
 from kerascov._src.problem.wrappers import Wrapper
 
 _STEEPNESS = 4.0
@@ -67,17 +67,20 @@ class Anomaly(Wrapper):
         return _Excess("score", threshold=self.threshold)
 
     def objective(self, head: Head, source: LogitSource, method: str) -> Objective:
-        return _Alarms(head, None, method)
+        return _Alarms(head, method, self.threshold)
+
+
+def reconstructs(inputs: list[tuple[int, ...]], output: tuple[int, ...]) -> bool:
+    """Whether an output has the shape of the one input, or of that flattened. The shapes are those of one row."""
+    first, own = ([side for side in shape if side != 1] for shape in (inputs[0], output))
+    return len(inputs) == 1 and own in (first, [math.prod(first)])
 
 
 def _usual_score(inputs: list[Tensor], output: Tensor) -> Tensor:
-    def sides(tensor: Tensor) -> list[int]:
-        return [side for side in tensor.shape[1:] if side != 1]
-
-    if len(inputs) == 1 and (sides(inputs[0]) == sides(output) or sides(output) == [math.prod(sides(inputs[0]))]):
+    if reconstructs([one.shape[1:] for one in inputs], output.shape[1:]):
         flat = (-1, math.prod(output.shape[1:]))
         return rows.mean(ops.square(ops.reshape(output, flat) - ops.reshape(ops.cast(inputs[0], "float32"), flat)))
-    if sides(output):
+    if math.prod(output.shape[1:]) > 1:
         raise InputError(
             f"Anomaly needs a reconstruction of one input, or one score. The model takes "
             f"{', '.join(str(tuple(one.shape[1:])) for one in inputs)} and gives {tuple(output.shape[1:])}.",
@@ -100,6 +103,10 @@ class _Excess(LogitSource):
 class _Alarms(Classification):
     name, class_names, usual_label = "anomaly detection", ("normal", "anomalous"), 0
 
+    def __init__(self, head: Head, method: str, alarm: float) -> None:
+        super().__init__(head, None, method)
+        self._alarm = alarm
+
     @property
     def scoring(self) -> tuple[str, int, float]:
         return "alarms", 2, 0.0
@@ -118,11 +125,16 @@ class _Alarms(Classification):
         ways = rng.choice([-1, 1], each) * deviation, values - mean, rng.normal(size=values.shape) * deviation / 2
         return (values + far * np.choose(rng.integers(len(ways), size=each), ways)).astype(np.float32), 1
 
-    def check_provable(self) -> None:
-        raise InputError(
-            "There are no bounds for the score of an anomaly detector.",
-            Remedy("Attack it with kc.evaluate.", "Attack it with kerascov audit."),
-        )
+    def conditions(self, y: Tensor) -> Conditions:
+        """On the score, in its own units."""
+        y = ops.cast(y, "int32")[:, None]
+        return Conditions(y - 1, -y, self._alarm * ops.cast(1 - 2 * y, "float32"))
+
+    def clearance(self, conditions: Conditions) -> np.ndarray:
+        return rows.rounding(4) * np.abs(conditions.offset) + rows.TINY
+
+    def _units(self, outputs: np.ndarray) -> np.ndarray:
+        return self._alarm + (abs(self._alarm) or 1.0) * np.sinh(outputs[:, 1:].astype(np.float64) / _STEEPNESS)
 
     def _checked(self, y: np.ndarray, first: First) -> np.ndarray:
         if y.size != len(y) or not np.isin(y, (0, 1)).all():

@@ -15,9 +15,11 @@ from kerascov._src.core import losses, rows
 from kerascov._src.core.errors import First, InputError, Remedy, row_number
 from kerascov._src.problem.frames import refuse_named
 from kerascov._src.problem.logits import LogitSource, OutputActivations, Probabilities, find_scores
-from kerascov._src.problem.objective import MOST_PARTS, Head, Objective
+from kerascov._src.problem.objective import MOST_PARTS, Conditions, Head, Objective, squashed_clearance
 from kerascov._src.problem.recipe import declared
 from kerascov._src.problem.wrappers import Wrapper
+
+_ALWAYS = 1e6  # the margin of a label that is not known
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +139,21 @@ class _Labels(Objective):
     def divergence(self, logits: Tensor, other: Tensor) -> Tensor:
         pairs = (ops.stack([ops.zeros_like(z), z], axis=-1) for z in map(self._flat, (logits, other)))
         return rows.mean(losses.divergence(*pairs))
+
+    def conditions(self, y: Tensor) -> Conditions:
+        """Each label is on its side of the threshold. One that is not known always holds."""
+        y, units = self._flat(y), np.arange(1, self.parts + 1, dtype=np.int32)
+        plus, minus = (ops.cast(side, "int32") * units - 1 for side in (y > 0.5, y <= 0.5))
+        return Conditions(plus, minus, ops.where(ops.isnan(y), _ALWAYS, (1 - 2 * ops.nan_to_num(y)) * self._offset))
+
+    def clearance(self, conditions: Conditions) -> np.ndarray:
+        return squashed_clearance(conditions)
+
+    def _units(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs + self._offset
+
+    def bounded_loss(self, margins: Tensor) -> Tensor:
+        return rows.mean(ops.softplus(-margins))
 
     def choices(self, logits: np.ndarray) -> np.ndarray:
         z = self.decision(logits)

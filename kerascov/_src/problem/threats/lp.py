@@ -244,6 +244,14 @@ class LpBall(Region):
         """‖δ / radius‖ per input: at most 1 inside the ball."""
         return (rows.largest if self.norm == "linf" else rows.length)(self.relative(delta))
 
+    def ends(self, x0: Any) -> tuple[Any, Any]:
+        """The lowest and highest allowed values."""
+        return ops.maximum(x0 - self.radius, self.low), ops.minimum(x0 + self.radius, self.high)
+
+    def farthest(self, x0: Tensor) -> Tensor:
+        """At least as far as each value may move."""
+        return self.radius
+
     def extent(self, x: Tensor, x0: Tensor) -> Tensor:
         return self.size(x - x0)
 

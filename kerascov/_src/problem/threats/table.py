@@ -166,6 +166,23 @@ class Table(ContinuousThreat):
         return [one.name for one in self._columns if isinstance(one, Missing)]
 
     @property
+    def variations(self) -> int:
+        """How many rows `varied` gives for each record."""
+        return int(count_records(tuple(one for one in self._columns if one.choices), self.changes))
+
+    def varied(self, values: np.ndarray) -> np.ndarray:
+        """Each record's values with every allowed choice of categories, its own among them."""
+        choices = np.full((self.variations, len(self._columns)), np.nan, np.float32)
+        rows = (
+            (list(chosen), picks)
+            for chosen in category_sets(self._columns, self.changes)
+            for picks in itertools.product(*(range(len(self._columns[i].choices)) for i in chosen))
+        )
+        for row, (chosen, picks) in zip(choices, rows, strict=True):
+            row[chosen] = picks
+        return np.where(np.isnan(choices), values[:, None], choices).reshape(-1, len(self._columns))
+
+    @property
     def encoding(self) -> Any:
         named = [*(self.eps if isinstance(self.eps, dict) else ()), *self.categories, *self.missing]
         return TableEncoding(self._order, self._columns, tuple(named))
@@ -285,6 +302,10 @@ class TableRegion(LpBall):
         # x0 + (most − x0) may round to beyond it.
         least, most = maths.minimum(self.arrays["least"], x0), maths.maximum(self.arrays["most"], x0)
         return maths.maximum(x0 - down, least), maths.minimum(x0 + up, most)
+
+    def farthest(self, x0: Tensor) -> Tensor:
+        lowest, highest = self.ends(x0)
+        return highest - lowest
 
     def projector(self, x0: Tensor) -> Callable[[Tensor], Tensor]:
         (lowest, highest), category = self.ends(ops.convert_to_tensor(x0)), self.arrays["category"] > 0

@@ -289,6 +289,13 @@ class TableLayout(Layout):
         except InputError:
             raise InputError(f"{why} then gives NaN. Have the model fill the value in, or leave it out.") from None
 
+    def numbers_in(self, which: int) -> tuple[np.ndarray, np.ndarray]:
+        """(the values that are amounts in one of the model's arrays, their columns there)."""
+        found = [(block.values, block.at) for block in self._blocks if block.which == which and not block.category]
+        values, at = found[0] if found else np.zeros((2, 0), int)
+        moves = np.array([bool(self._columns[i].budget) for i in values], bool)
+        return values[moves], at[moves]
+
     def _used(self) -> list[tuple[int, Column]]:
         return [(i, column) for i, column in enumerate(self._columns) if not self.unused[i]]  # type: ignore[index]
 

@@ -59,9 +59,10 @@ class Boxes:
         layout, radius = program.problem.inputs, ball.radius
         # Each point near the data is rounded to float32, and the data was too unless the model does the same.
         is_rounded = 1.0 if program.takes_float64 or layout.integer_type else ops.sign(radius)
-        error = is_rounded * (rounding(4) * (ops.abs(x0) + radius) + TINY)
-        radius = ops.ceil(radius) if layout.integer_type else radius  # such an input cuts fractions off
-        lower, upper = ops.maximum(x0 - radius, ball.low), ops.minimum(x0 + radius, ball.high)
+        # An integer input cuts fractions off.
+        outer = ball.with_arrays(ball.arrays | {"radius": ops.ceil(radius)}) if layout.integer_type else ball
+        lower, upper = outer.ends(x0)
+        error = is_rounded * (rounding(4) * (ops.abs(x0) + ball.farthest(x0)) + TINY)
         box = Box(lower=ops.minimum(lower, x0), upper=ops.maximum(upper, x0))  # padding lies outside the bounds
         self._boxes = {i: Box(lower=ends[0], upper=ends[1]) for i, ends in (known or {}).items()}
         self._boxes[VALUES] = box if estimates else box.widened(error)

@@ -1,414 +1,42 @@
 """`certify`: the share of inputs that provably withstand a threat."""
 
-import contextlib
-import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from keras import ops, tree
 
-from kerascov._src import backend
-from kerascov._src.backend import Tensor, running
-from kerascov._src.core.context import Advance, Cost, RunContext, ignore
-from kerascov._src.core.errors import InputError, Remedy, one_of, real_number
+from kerascov._src.core.context import Cost, RunContext
+from kerascov._src.core.errors import Remedy, one_of, real_number
 from kerascov._src.core.results import Result, frame_of
-from kerascov._src.core.rows import rounding, where
 from kerascov._src.problem import data
 from kerascov._src.problem.cluster import connected
-from kerascov._src.problem.objective import Conditions, Objective
 from kerascov._src.problem.problem import Problem
-from kerascov._src.problem.threats.base import ThreatModel
-from kerascov._src.problem.threats.lp import LpBall
-from kerascov._src.search.attacks.base import AttackBatch, attack_batch
-from kerascov._src.search.certification.boxes import Boxes
-from kerascov._src.search.certification.linear import LinearBounds, Prepared, interval_margins
-from kerascov._src.search.certification.reading import check_provable, check_trace, read
-from kerascov._src.search.certification.steps import Affine, MaxPool, Program, Relu, Weighted, ancestors
-
-Rows = dict[str, Any]  # "x0", "other_inputs", perhaps "free", and with inner bounds "known" and "prepared"
-
-_FUNCTIONS_PER_INPUT = 32  # that share one input's lines in a backward pass
-_CACHED_VALUES, _GPU_VALUES = 1 << 20, 1 << 26  # in the widest tensor of a pass
-_LIVE_TENSORS = 8
-_MOST_INTERVAL_ROWS = 512  # more are slower on a dense network, since they leave the cache
-_SLOPE_STEPS, _SLOPE_RATE = 30, 0.3
-_PROBE_STEPS = 10
-METHODS = ("auto", "ibp", "crown")
-STAGES = ("ibp", "crown", "slopes")
-MEMORY_LIMIT = 2e9
-_INTERVAL_INPUTS, _SHARD = 1024, 128
-
-
-class OutOfTime(Exception):
-    pass
-
-
-class Verifier:
-    """The methods of proof on arrays: compiled, in pieces of bounded memory, and only where something is open."""
-
-    def __init__(self, program: Program, ball: LpBall, memory_limit: float) -> None:
-        self._program, self._ball, self._memory = program, ball, memory_limit
-        self.run = RunContext()  # that of the batch at hand
-        nodes = self._nodes = program.nodes
-        self._curved = [i for i, node in nodes.items() if not (node.fixed or isinstance(node.step, Affine | None))]
-        self._inner = sorted({j for i in self._curved for j in nodes[i].sources if not nodes[j].fixed})
-        self._widest = max(node.size * (1 + 3 * isinstance(node.step, MaxPool)) for node in nodes.values())
-        self._compiled: dict[Any, backend.Compiled] = {}
-        self._known_bytes = 32 * sum(nodes[i].size for i in self._inner)  # two ends, and a relaxation of six numbers
-        if (needed := 4 * _LIVE_TENSORS * self._widest + 2 * self._known_bytes) > memory_limit:
-            raise InputError(
-                f"The bounds of one input take {needed / 1e6:,.3g} MB, which is over the memory_limit of "
-                f"{memory_limit / 1e6:,.3g} MB. Raise memory_limit, which is in bytes."
-            )
-
-    def inputs_at_once(self) -> int:
-        """For the methods that keep inner bounds."""
-        return int(np.clip(self._memory / 2 // max(self._known_bytes, 1), 1, 64))
-
-    def _rows_at_once(self, width: int) -> int:
-        values = min(_GPU_VALUES if backend.accelerators() else _CACHED_VALUES, self._memory / 8 / _LIVE_TENSORS)
-        return max(1, int(values // width))
-
-    def _in_pieces(
-        self,
-        name: Any,
-        function: Callable[[Boxes, Rows], Any],
-        rows: Rows,
-        size: int,
-        owners: Any = None,
-        extra: Any = None,
-    ) -> Any:
-        """`function` on so many rows at a time. With `owners`, those rows of `rows` go beside the rows of `extra`."""
-        program, ball = self._program, self._ball
-
-        def traced(given: Rows, arrays: Any) -> Any:
-            own = ball.with_arrays(arrays).only(given.get("free"))
-            return function(Boxes(program, own, given["x0"], given["other_inputs"], given.get("known")), given)
-
-        if name not in self._compiled:  # finding an earlier trace examines the whole model
-            key = "bounds", program.key, ball.key, name
-            self._compiled[name] = backend.compile(traced, program.problem.model, key=key)
-        compiled, parts = self._compiled[name], []
-        for start in range(0, len(rows["x0"] if owners is None else owners), size):
-            if self.run.stopped():
-                raise OutOfTime
-            part = slice(start, start + size)
-            given = data.take(rows, part if owners is None else owners[part]) | (data.take(extra, part) or {})
-            parts.append(compiled(given, ball.arrays))
-        return data.concatenate(parts)
-
-    def intervals(self, rows: Rows, y: np.ndarray, count: int) -> np.ndarray:
-        """IBP's margins, as (inputs, conditions). Each input has `count` conditions."""
-        conditions = self._program.problem.objective.conditions
-
-        def margins(boxes: Boxes, given: Rows) -> Tensor:
-            return interval_margins(boxes, conditions(given["y"]))
-
-        width = max(self._widest, count * self._nodes[self._program.head].size)
-        found = self._in_pieces("ibp", margins, rows | {"y": y}, min(self._rows_at_once(width), _MOST_INTERVAL_ROWS))
-        self.run.spend(Cost(2 * len(y)))
-        return found
-
-    def inner_bounds(self, rows: Rows) -> Rows:
-        """The rows, with CROWN's bounds on the input of every step that is not linear, as far as that step needs."""
-        known: dict[int, Any] = {}
-        relaxations: dict[int, Any] = {}
-        for position in self._inner:
-            *ends, prepared = self._prepared(position, rows | {"known": known}, relaxations)
-            lower, upper = (np.array(end).reshape(len(end), -1) for end in ends)
-            # The end that may settle a neuron comes first, and most then need no other.
-            raising = lower + upper > 0
-            for side in (raising, ~raising) if self._intervals_are_loose(position) else ():
-                at = owners, units = np.nonzero(self._is_open(position, lower, upper))
-                up = side[at]
-                chosen = np.where(up, units, -1), np.where(up, -1, units), np.zeros(len(units), np.float32)
-                least, most = self._ends(position, rows | {"prepared": prepared}, owners, Conditions(*chosen))
-                lower[at] = np.maximum(lower[at], np.where(up, least, -most))
-                upper[at] = np.minimum(upper[at], np.where(up, most, -least))
-            known[position] = lower.reshape(ends[0].shape), upper.reshape(ends[0].shape)
-        rows = rows | {"known": known}
-        return rows | {"prepared": self._prepared(self._program.head, rows, relaxations)[2]}
-
-    def _prepared(self, position: int, rows: Rows, relaxations: dict[int, Any]) -> tuple[Any, Any, Prepared]:
-        """A tensor's ends by intervals, and what backward passes from it need. `relaxations` gains the new ones."""
-        done = set(relaxations)
-
-        def prepare(boxes: Boxes, _: Rows) -> Any:
-            box = boxes[position]
-            # NaN spreads to every later bound of that input.
-            ends = [where(boxes.in_range()[:, 0], end, ops.full_like(end, math.nan)) for end in (box.lower, box.upper)]
-            return *ends, LinearBounds(boxes).prepared(position, done)
-
-        lower, upper, prepared = self._in_pieces(("ends", position), prepare, rows, self._rows_at_once(self._widest))
-        relaxations.update(prepared.relaxations)
-        return lower, upper, prepared._replace(relaxations=dict(relaxations))
-
-    def _intervals_are_loose(self, position: int) -> bool:
-        """They are not just after a step that is not linear, nor after one layer of weights on the inputs."""
-        before = [self._nodes[i] for i in ancestors(self._nodes, [position]) if not self._nodes[i].fixed]
-        mixing = [n for n in before if n.step is not None and not (isinstance(n.step, Affine) and n.step.one_to_one)]
-        first_layer = len(mixing) < 2 and (
-            self._ball.norm == "linf" or all(isinstance(n.step, Weighted) for n in mixing)
-        )
-        return isinstance(self._nodes[position].step, Affine) and not first_layer
-
-    def _is_open(self, position: int, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-        is_open = np.zeros(lower.shape, bool)
-        for i in (i for i in self._curved if position in self._nodes[i].sources):
-            step: Any = self._nodes[i].step
-            is_open |= step.is_open(lower, upper)
-            if any(i in self._nodes[j].sources for j in self._curved):  # as a pool does, which needs active ones too
-                is_open |= (upper > lower) & ((upper > 0) | (not isinstance(step, Relu)))
-        return is_open
-
-    def crown(self, rows: Rows, owners: np.ndarray, conditions: Conditions) -> np.ndarray:
-        """The margin of each condition, whose input is named by the sorted `owners`."""
-        return self._ends(self._program.head, rows, owners, conditions)[0]
-
-    def _ends(self, position: int, rows: Rows, owners: np.ndarray, conditions: Conditions) -> list[np.ndarray]:
-        if not len(owners):
-            return [np.zeros(0, np.float32)] * 2
-        widest = max(self._nodes[i].size for i in ancestors(self._nodes, [position]))
-        width = min(_FUNCTIONS_PER_INPUT, self._rows_at_once(widest), 2 * self._nodes[position].size)
-        turn = np.arange(len(owners)) - np.searchsorted(owners, owners)
-        block, place = np.cumsum(turn % width == 0) - 1, turn % width
-        padded = Conditions(*(np.zeros((block[-1] + 1, width), kind) for kind in (np.int32, np.int32, np.float32)))
-        data.put(padded, (block, place), conditions)
-
-        def ends(boxes: Boxes, given: Rows) -> list[Tensor]:
-            return LinearBounds(boxes).ends(position, given["conditions"], given["prepared"])
-
-        size = self._rows_at_once(widest * width)
-        found = self._in_pieces(("crown", position), ends, rows, size, owners[place == 0], {"conditions": padded})
-        self.run.spend(Cost(0, len(owners)))
-        return [end[block, place] for end in found]
-
-    def optimised(self, rows: Rows, owners: np.ndarray, conditions: Conditions) -> np.ndarray:
-        """Like `crown`, at the best lower slopes that Adam finds for each condition (Xu et al., α-CROWN)."""
-        relus = [i for i in rows["prepared"].relaxations if isinstance(self._nodes[i].step, Relu)]
-        if not (relus and len(owners)):
-            return np.full(len(owners), -np.inf, np.float32)
-        head, ends = self._program.head, np.cumsum([0, *(self._nodes[i].size for i in relus)]).tolist()
-
-        def best(boxes: Boxes, given: Rows) -> Tensor:
-            bounds = LinearBounds(boxes)
-            prepared = bounds.prepared(head)  # anew, since the lines must have the very centres that `with_slope` has
-            usual = ops.concatenate([prepared.relaxations[i].slope for i in relus], axis=1)
-            unstable = ops.concatenate([ops.abs(prepared.relaxations[i].steeper) > 0 for i in relus], axis=1)
-            changes = {i: bounds.with_slope(i, prepared.relaxations[i]) for i in relus}
-
-            def margin(slopes: Tensor) -> tuple[Tensor, tuple[()]]:
-                changed = {i: changes[i](slopes[:, a:b]) for i, a, b in zip(relus, ends, ends[1:], strict=False)}
-                own = prepared._replace(relaxations=prepared.relaxations | changed)
-                return bounds.ends(head, given["conditions"], own)[0][:, 0], ()
-
-            def step(state: Any) -> Any:
-                count, slopes, mean, square, highest = state
-                value, _, gradient = backend.value_and_grad(margin, slopes)
-                mean, square = 0.5 * (mean + gradient), 0.9 * square + 0.1 * gradient * gradient
-                move = _SLOPE_RATE * (1 - count / _SLOPE_STEPS) * mean / (ops.sqrt(square) + 1e-20)
-                slopes = ops.where(unstable & ops.isfinite(move), ops.clip(slopes + move, 0.0, 1.0), slopes)
-                return count + 1, slopes, mean, square, ops.where(value > highest, value, highest)
-
-            start = ops.zeros((), "float32"), usual, 0 * usual, 0 * usual, ops.full_like(usual[:, 0], -math.inf)
-            return backend.while_loop(lambda state: state[0] < _SLOPE_STEPS, step, start)[-1]
-
-        single = {"conditions": tree.map_structure(lambda one: one[:, None], conditions)}
-        size = self._rows_at_once(sum(node.size for node in self._nodes.values()))
-        found = self._in_pieces("slopes", best, rows | {"prepared": ()}, size, owners, single)
-        self.run.spend(Cost(_SLOPE_STEPS * len(owners), _SLOPE_STEPS * len(owners)))
-        return found
-
-    def at_corners(self, rows: Rows, conditions: Conditions) -> list[np.ndarray]:
-        """The real model's outputs at the corner that each input's bound calls worst, and at two random ones."""
-        problem = self._program.problem
-        signs = np.random.default_rng(0).choice([-1, 1], (1, *problem.shape)).astype(np.float32)
-
-        def corners(boxes: Boxes, given: Rows) -> list[Tensor]:
-            x0, ball = given["x0"], boxes.ball
-            bounds, head = LinearBounds(boxes, ()), self._program.head
-            worst = -bounds.gradient(
-                head, given["conditions"], (given.get("prepared") or bounds.prepared(head)).relaxations
-            )
-            ways = ops.where(ops.isfinite(worst), worst, 0 * x0), 0 * x0 + signs, 0 * x0 - signs
-            points = [ball.project(x0 + ball.ascent(way), x0) for way in ways]
-            return [x0 + ops.trunc(x - x0) for x in points] if problem.inputs.integer_type else points
-
-        single = {"conditions": tree.map_structure(lambda one: one[:, None], conditions)}
-        found = self._in_pieces("corners", corners, rows | single, self._rows_at_once(self._widest))
-        self.run.spend(Cost(len(found) * len(rows["x0"]), len(rows["x0"])))
-        return [
-            problem.objective.decision(problem.unchecked_logits(problem.join(x, rows["other_inputs"]))) for x in found
-        ]
-
-    def gives_way(self, rows: Rows, y: np.ndarray) -> np.ndarray:
-        """Whether a few gradient steps find a failure, in which case no bound can help."""
-        problem = self._program.problem
-
-        def probe(boxes: Boxes, given: Rows) -> Tensor:
-            region, x0, labels = boxes.ball, given["x0"], given["y"]
-            project = region.projector(x0)
-
-            def loss(x: Tensor) -> tuple[Tensor, Tensor]:
-                outputs = problem.outputs(x, given["other_inputs"])
-                return problem.objective.loss(outputs, labels), problem.objective.fails(outputs, labels)
-
-            def step(state: Any) -> Any:
-                with backend.fast_kernels():
-                    _, fails, gradient = backend.value_and_grad(loss, state[1])
-                return state[0] + 1, project(state[1] + 0.25 * region.ascent(gradient)), state[2] | fails
-
-            start = ops.zeros((), "int32"), x0, ops.zeros((ops.shape(x0)[0],), "bool")
-            return backend.while_loop(lambda state: state[0] < _PROBE_STEPS, step, start)[2]
-
-        found = self._in_pieces("gives way", probe, rows | {"y": y}, data.default_batch_size(rows["x0"]))
-        self.run.spend(Cost(_PROBE_STEPS * len(y), _PROBE_STEPS * len(y)))
-        return found
-
-
-class Proofs(NamedTuple):
-    """A row for each input."""
-
-    margin: np.ndarray
-    stage: np.ndarray  # the position in `STAGES` of the method that proved it, or -1
-    finished: np.ndarray
-
-
-class Prover:
-    """Making one refuses whatever has no bound.
-
-    Args:
-        bits: How many bits of an operand's mantissa `predict` multiplies. By default, as on this device now.
-    """
-
-    def __init__(
-        self, problem: Problem, method: str, memory_limit: float = MEMORY_LIMIT, bits: int | None = None
-    ) -> None:
-        bits = bits or running.operand_bits()
-        self.program, self._method, self._settings = read(problem, bits), method, (method, memory_limit, bits)
-        check_trace(problem.model, problem.source.first.x)
-        ball: Any = problem.region()
-        if problem.inputs.integer_type:  # a fraction within the bounds is cut off, and may then lie outside them
-            given = ball.threat.region(problem.shape)
-            low, high = np.minimum(ball.low, np.trunc(given.low)), np.maximum(ball.high, np.trunc(given.high))
-            ball = ball.with_arrays(ball.arrays | {"low": low, "high": high})
-        self._verifier = Verifier(self.program, ball, memory_limit)
-
-    def prove(self, batch: AttackBatch, advance: Advance = ignore) -> Proofs:
-        """Every bound is held against the model's own outputs on the clean inputs."""
-        if batch.run.cluster is not None:
-            parts = []
-            for _, proofs in batch.in_shards(_prove_shard, _SHARD, *self._settings):
-                parts.append(proofs)
-                advance(len(proofs.stage))
-            return data.concatenate(parts)
-        rows = {"x0": batch.x0, "other_inputs": batch.problem.inputs.models_own(batch.other_inputs)}
-        y, outputs = batch.y, batch.outputs
-        # Padding that was only inferred is no part of the threat, so a proof lets it change.
-        if not any(rule.inferred for rule in batch.problem.padding.values()):
-            rows |= batch.freedom
-        self._verifier.run = batch.run
-        objective = self.program.problem.objective
-        state = _State(objective, y, outputs)
-        with batch.run.interruptible(), contextlib.suppress(OutOfTime):
-            for part in _parts(np.arange(len(y)), _INTERVAL_INPUTS):
-                some = data.take(rows, part)
-                state.note(part, slice(None), self._verifier.intervals(some, y[part], state.clean.shape[1]))
-                self._confirm("ibp", state, part, some)
-                state.finished[part] = self._method == "ibp"
-            hopeful = ~objective.failed(outputs, y) & (self._method != "ibp")
-            if self._method == "auto":
-                hopeful &= state.stage < 0
-            if self._method == "auto" and hopeful.any():
-                hopeful[hopeful] = ~self._verifier.gives_way(data.take(rows, hopeful), y[hopeful])
-            state.finished[~hopeful] = True
-            advance(int((~hopeful).sum()))
-            # The nearest to a proof come first, in case time runs out.
-            order = np.flatnonzero(hopeful)[np.argsort(-state.clean[hopeful].min(axis=1), kind="stable")]
-            for part in _parts(order, self._verifier.inputs_at_once()):
-                self._tighten(state, part, self._verifier.inner_bounds(data.take(rows, part)))
-                state.finished[part] = True
-                advance(len(part))
-        return Proofs(state.margins.min(axis=1), state.stage, state.finished | (state.stage >= 0))
-
-    def _tighten(self, state: "_State", part: np.ndarray, rows: Rows) -> None:
-        def attempt(stage: str, method: Any, wanted: np.ndarray) -> None:
-            owners, which = np.nonzero(wanted)
-            state.note(part[owners], which, method(rows, owners, data.take(state.conditions, (part[owners], which))))
-            self._confirm(stage, state, part, rows)
-
-        attempt("crown", self._verifier.crown, state.is_open(part) | (self._method == "crown"))
-        if self._method == "auto":
-            # An input's other conditions are worth the effort only once its worst has been proved.
-            worst = np.arange(len(state.margins.T)) == state.margins[part].argmin(axis=1)[:, None]
-            attempt("slopes", self._verifier.optimised, state.is_open(part) & worst)
-            is_open = state.is_open(part)
-            attempt("slopes", self._verifier.optimised, is_open & ~(is_open & worst).any(axis=1, keepdims=True))
-
-    def _confirm(self, stage: str, state: "_State", part: np.ndarray, rows: Rows) -> None:
-        """An input counts as proved only once the real model has kept to its bounds at the edge of the threat."""
-        new = ~state.is_open(part).any(axis=1) & (state.stage[part] < 0)
-        if new.any():
-            part = part[new]
-            worst = data.take(state.conditions, (part, state.margins[part].argmin(axis=1)))
-            for outputs in self._verifier.at_corners(data.take(rows, new), worst):
-                state.check(part, outputs)
-            state.stage[part] = STAGES.index(stage)
-
-
-def _prove_shard(batch: AttackBatch, *settings: Any) -> Proofs:
-    return Prover(batch.problem, *settings).prove(batch)
-
-
-class _State:
-    def __init__(self, objective: Objective, y: np.ndarray, outputs: np.ndarray) -> None:
-        self._objective, self._outputs = objective, outputs
-        self.conditions = tree.map_structure(ops.convert_to_numpy, objective.conditions(y))
-        self._clearance = objective.clearance(self.conditions)
-        self.clean = objective.margins_at(outputs, self.conditions)
-        self.margins = np.full(self.clean.shape, -np.inf, np.float32)
-        self.stage, self.finished = np.full(len(y), -1), np.zeros(len(y), bool)
-
-    def is_open(self, rows: np.ndarray) -> np.ndarray:
-        return ~(np.minimum(self.margins[rows], self.clean[rows]) > self._clearance[rows])
-
-    def note(self, rows: np.ndarray, which: Any, margins: np.ndarray) -> None:
-        self.margins[rows, which] = np.fmax(self.margins[rows, which], margins)
-        self.check(rows, self._outputs[rows])
-
-    def check(self, rows: np.ndarray, outputs: np.ndarray) -> None:
-        """No output of the model within the threat may lie below a bound, but for the rounding of this comparison."""
-        conditions = data.take(self.conditions, rows)
-        sizes = 1 + np.abs(outputs).max(axis=tuple(range(1, outputs.ndim)))[:, None] + np.abs(conditions.offset)
-        if not (self.margins[rows] <= self._objective.margins_at(outputs, conditions) + rounding(16) * sizes).all():
-            raise InputError(
-                "The rules for bounds do not reproduce the model's outputs, so nothing can be proved. Check any rule "
-                "of your own, and look for code that changes what a layer does. Or attack it with",
-                Remedy("kc.evaluate.", "kerascov audit."),
-            )
-
-
-def _parts(rows: np.ndarray, size: int) -> Iterator[np.ndarray]:
-    return (rows[start : start + size] for start in range(0, len(rows), size))
+from kerascov._src.problem.threats.base import QUICK, ThreatModel
+from kerascov._src.search.attacks.base import attack_batch
+from kerascov._src.search.certification.prover import MEMORY_LIMIT, METHODS, STAGES, Proofs, Prover
+from kerascov._src.search.certification.reading import check_provable
+from kerascov._src.search.evaluation.cascade import CascadeState, planned
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Certificate(Result):
-    """What bounds have proved of a model. An input that is not proved is unknown, and may be robust all the same.
+    """What bounds have proved of a model. An input that is neither proved nor broken may be robust or not.
 
     Attributes:
         certified_accuracy: The share of all inputs that are proved right under every change that the threat allows.
             True robust accuracy is at least this.
-        unknown: How many inputs are right when clean, but not proved.
+        unknown: How many inputs are right when clean, but neither proved nor broken.
         method: The method that was asked for.
         per_class: Certified accuracy by true class, for the classes present.
-        proved_by: How many inputs each method proved first: "ibp", "crown" or "slopes".
+        proved_by: How many inputs each method proved first: "ibp", "crown", "slopes" or "branching".
         certified: For every input, whether it is proved.
         correct: For every input, whether it is right when clean.
         margin: For every input, the highest lower bound found on its margin: the true class's logit less the best
             other, or for a regression the tolerance less the error. It is −inf if time ran out before any.
+            Branching stops once it has shown a margin to be positive, and then gives 0.
+        broken: For every input, whether it is known to fail: when clean, or under "complete" on a counterexample.
+        x: The counterexamples, in the form of the data. Only "complete" looks for any.
+        indices: The input that each counterexample comes from.
     """
 
     clean_accuracy: float
@@ -422,15 +50,24 @@ class Certificate(Result):
     certified: np.ndarray = field(repr=False)
     correct: np.ndarray = field(repr=False)
     margin: np.ndarray = field(repr=False)
+    broken: np.ndarray = field(repr=False)
+    x: Any = field(repr=False)
+    indices: np.ndarray = field(repr=False)
     warnings: list[str]
     labels: str
     stop_reason: str | None
     cost: Cost
     files: np.ndarray | None = field(default=None, repr=False)
 
+    @property
+    def verdicts(self) -> dict[str, int]:
+        """How many inputs are "proved", "broken" and "unknown". With none unknown, `certified_accuracy` is exact."""
+        return {"proved": int(self.certified.sum()), "broken": int(self.broken.sum()), "unknown": self.unknown}
+
     def to_frame(self) -> Any:
         """One row per input."""
-        return frame_of({"correct": self.correct, "certified": self.certified, "margin": self.margin}, self.files)
+        names = "correct", "certified", "margin", *["broken"] * (self.method == "complete")
+        return frame_of({name: getattr(self, name) for name in names}, self.files)
 
     def plot(self) -> Any:
         """Draw the proved margins of the inputs that are right, and return the figure."""
@@ -456,11 +93,13 @@ def certify(
     A proof is about `predict` on the data as given. It allows for all rounding, the model's and its own.
 
     Args:
-        model: A Sequential or Functional classifier, a `kc.Classifier`, or a `kc.tasks.Regression`.
-        threat: A `kc.Threat`.
+        model: A Sequential or Functional classifier, a `kc.Classifier`, or a `Regression`, `MultiLabel` or `Anomaly`.
+        threat: A `kc.Threat` or a `kc.threats.Table`.
         method: "ibp" is interval bounds, at the cost of two forward passes. "crown" adds linear bounds, which are far
             tighter and cost a backward pass for each undecided neuron. "auto" runs both and then optimises CROWN's
-            slopes, each only on the inputs that are neither proved nor broken by a few gradient steps.
+            slopes, each only on the inputs that are neither proved nor broken by a few gradient steps. "complete"
+            goes on to attack what is left, and then splits it into cases until each input is proved or broken.
+        time_limit: In seconds. Without one, "complete" leaves an input unknown after some twenty seconds' work on it.
         memory_limit: The bytes that bounds may take at a time.
 
     Returns:
@@ -477,24 +116,34 @@ def certify(
     run, parts = RunContext(time_limit, 0, verbose, connected(ray)), []
     problem = Problem(model, x, y, threat)
     prover = Prover(problem, method, memory_limit)
-    with run.progress("Certifying", problem.source.length) as advance:
+    length, done = problem.source.length, 0
+    with run.progress("Certifying", length) as advance:
         for batch in (attack_batch(problem, chunk, run) for chunk in problem.chunks()):
-            parts.append((prover.prove(batch, advance), ~batch.wrong, problem.objective.groups(batch.y)))
-    proofs, correct, classes = data.concatenate(parts)
+            proofs, state, done = prover.prove(batch, advance), CascadeState(batch), done + len(batch)
+            if method == "complete":
+                with run.within(min(done / (length or 2 * done), 1)):  # later pieces of the data need time too
+                    proofs = _decided(prover, state, proofs)
+            x, _, _, indices = state.examples(np.flatnonzero(state.record.broken & ~batch.wrong))
+            parts.append((proofs, ~batch.wrong, problem.objective.groups(batch.y), state.record.broken, x, indices))
+    proofs, correct, classes, broken, x, indices = data.concatenate(parts)
     certified, present = proofs.stage >= 0, np.unique(classes).tolist() if problem.classes else []
+    stages = STAGES if method == "complete" else STAGES[:-1]
     return Certificate(
         clean_accuracy=float(correct.mean()),
         certified_accuracy=float(certified.mean()),
         inputs=len(correct),
-        unknown=int((correct & ~certified).sum()),
+        unknown=int((~broken & ~certified).sum()),
         threat=problem.settled(threat),
         method=method,
         per_class={c: float(certified[classes == c].mean()) for c in present},
-        proved_by={name: int((proofs.stage == i).sum()) for i, name in enumerate(STAGES)},
+        proved_by={name: int((proofs.stage == i).sum()) for i, name in enumerate(stages)},
         certified=certified,
         correct=correct,
         margin=proofs.margin,
-        warnings=[*problem.warnings, *_doubts(proofs, correct, run)],
+        broken=broken,
+        x=problem.source.presented(x, indices),
+        indices=indices,
+        warnings=[*problem.warnings, *_doubts(proofs, ~broken, run), *_limits(prover, method, ~broken & ~certified)],
         labels="given" if batch.labelled else "predicted",
         stop_reason=run.stop_reason,
         cost=run.cost,
@@ -502,10 +151,32 @@ def certify(
     )
 
 
+def _decided(prover: Prover, state: CascadeState, proofs: Proofs) -> Proofs:
+    """Attacks come before branching, since they find most counterexamples sooner."""
+    batch, bounded = state.batch, proofs.stage >= 0
+    state.record.proved[:] = bounded
+    with batch.run.interruptible():
+        for stage in state.cascade(planned(QUICK, batch.problem.threat, batch), state.open, 0, False):
+            batch.run.spend(stage.cost)
+    prover.branch(state)
+    new = state.record.proved & ~bounded
+    margin, stage = (
+        np.where(new, np.maximum(proofs.margin, 0), proofs.margin),
+        np.where(new, len(STAGES) - 1, proofs.stage),
+    )
+    return Proofs(margin, stage, ~state.open | (proofs.finished & (batch.run.stop_reason is None)))
+
+
+def _limits(prover: Prover, method: str, unknown: np.ndarray) -> list[str]:
+    if method == "complete" and prover.obstacle and unknown.any():
+        return [f"Only plain bounds and attacks were tried. Branching cannot be used here: {prover.obstacle}."]
+    return []
+
+
 def _doubts(proofs: Proofs, correct: np.ndarray, run: RunContext) -> list[str]:
     if unfinished := int((correct & ~proofs.finished).sum()):
         return [
-            f"The bounds stopped early ({run.stop_reason}), so {unfinished:,} inputs are unknown for lack of time. "
+            f"The bounds stopped early ({run.stop_reason or 'time_limit'}), so {unfinished:,} inputs are unknown for lack of time. "
             "Allow more, or certify fewer inputs."
         ]
     if correct.any() and not (proofs.stage >= 0).any():

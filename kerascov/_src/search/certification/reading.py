@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -21,8 +21,12 @@ from kerascov._src.problem import fidelity
 from kerascov._src.problem.checks import as_tensors, refuse_black_box
 from kerascov._src.problem.graph import NoRule, check_call, check_inference, readable_graph, walk
 from kerascov._src.problem.problem import Problem
+from kerascov._src.problem.tasks.anomaly import Anomaly, reconstructs
 from kerascov._src.problem.threats.base import ThreatModel, check_threat
+from kerascov._src.problem.threats.columns import Date, Missing
 from kerascov._src.problem.threats.lp import Threat
+from kerascov._src.problem.threats.table import Table
+from kerascov._src.problem.threats.table_layout import TableLayout
 from kerascov._src.search.certification import rules
 from kerascov._src.search.certification.steps import (
     VALUES,
@@ -35,18 +39,32 @@ from kerascov._src.search.certification.steps import (
     Unbounded,
     Weighted,
     ancestors,
+    flat,
 )
 
 _INSTEAD = Remedy("attack it with kc.evaluate", "attack it with kerascov audit")
 _AGREEMENT = 1e-3
+_MOST_VARIATIONS = 20_000
 _FULL_FLOATS = ("float32", "float64")
 
 
-def check_provable(model: Any, threat: Any, method: str = "kc.certify") -> ThreatModel:
+def check_provable(model: Any, threat: Any, method: str = "kc.certify", training: bool = False) -> ThreatModel:
     """What can be refused without any data."""
-    if not isinstance(check_threat(threat), Threat) or type(threat).region is not Threat.region:
+    if type(check_threat(threat)) is Table and not training:
+        if odd := [one.name for one in threat.columns if isinstance(one, Date | Missing)]:
+            raise InputError(f"{method} has no bounds for dates or lost values. Leave {odd[0]!r} out, or {_INSTEAD}.")
+        if threat.variations > _MOST_VARIATIONS:
+            raise InputError(
+                f"{method} bounds each choice of categories in turn, and a record has {threat.variations:,}, which is "
+                f"over {_MOST_VARIATIONS:,}. Allow fewer changes or fewer categories, or {_INSTEAD}."
+            )
+    elif not isinstance(threat, Threat) or type(threat).region is not Threat.region:
         exact = " kc.evaluate is exact already where it tries every variation." if not threat.follows_gradients else ""
-        raise InputError(f"{method} has bounds for a kc.Threat in L∞ or L2, and none for {threat!r}.{exact}")
+        kinds = "a kc.Threat in L∞ or L2" + ("" if training else " and for a Table")
+        raise InputError(f"{method} has bounds for {kinds}, and none for {threat!r}.{exact}")
+    if isinstance(model, Anomaly) and (training or model.score):
+        what = "an anomaly detector" if training else "a score= of your own"
+        raise InputError(f"{method} has no bounds for {what}. You can still {_INSTEAD}.")
     refuse_black_box(model, method, "weights")
     return threat
 
@@ -63,7 +81,9 @@ def read(problem: Problem, bits: int) -> Program:
         )
     with backend.full_precision():
         reader = _Reader(problem, sample, bits)
-        head = reader.logits_of(walk(graph, reader.inputs(graph), reader.visit)[problem.inspection.head])
+        inputs = reader.inputs(graph)
+        output = walk(graph, inputs, reader.visit)[problem.inspection.head]
+        head = reader.score_of(inputs, output) if isinstance(problem.spec, Anomaly) else reader.logits_of(output)
     nodes = {i: reader.nodes[i] for i in ancestors(dict(enumerate(reader.nodes)), [VALUES, head])}
     if refused := [(node.path, node.step) for node in nodes.values() if isinstance(node.step, Unbounded)]:
         # A softmax would have been the last step, but for a later layer that has a fault of its own.
@@ -132,17 +152,34 @@ class _Reader:
             else:
                 source = VALUES + 1 + others.index(i)
                 position = self._add(Fixed(typed, 1, computes=False), [source], "")
-            path = f"{one.name!r} (Input)"
+            path, is_changed = f"{one.name!r} (Input)", i in parts
             try:
+                if isinstance(layout, TableLayout) and (is_changed := len(layout.numbers_in(i)[0]) > 0):
+                    position = self._with_numbers(position, one.dtype, *layout.numbers_in(i))
                 _check_floats(self._problem.model, [one])
             except NoRule as reason:
                 position = self._add(Unbounded(str(reason)), [position], path)
-            if i in parts and "int" in one.dtype:
+            if is_changed and "int" in one.dtype:
                 self._integers.add(position)
-            if i not in parts and one.dtype == "float64":
+            if not is_changed and one.dtype == "float64":
                 self._narrowed.add(position)
             found.append(position)
         return found
+
+    def _with_numbers(self, given: int, dtype: str, values: np.ndarray, at: np.ndarray) -> int:
+        """One of a table's arrays, with the perturbed values in these columns."""
+        node, threat = self.nodes[given], cast(Table, self._problem.threat)
+        for column in (threat.columns[i] for i in values if "float" not in dtype):
+            ends = np.iinfo(dtype if "int" in dtype else "uint8")
+            if not ("int" in dtype and column.whole and ends.min <= column.low <= column.high <= ends.max):
+                raise NoRule(f"it takes {dtype}, which cannot hold every value of {column.name!r}")
+        order = len(threat.columns) + np.arange(node.size)
+        order[at] = values
+
+        def joined(x: Tensor, cells: Tensor) -> Tensor:
+            return ops.reshape(ops.take(ops.concatenate([x, flat(cells)], 1), order, 1), (-1, *node.shape))
+
+        return self._add(Affine(joined, 0, one_to_one=True), [VALUES, given], "")
 
     def visit(self, node: Any, sources: list[int], path: str) -> list[int] | None:
         path = f"{path!r} ({type(node.operation).__name__})"
@@ -238,7 +275,8 @@ class _Reader:
             return node.sources[0] if shifted else output
         while isinstance(node.step, Affine) and not node.step.terms and node.size == 1 and len(node.sources) == 1:
             node = self.nodes[node.sources[0]]
-        if isinstance(node.step, Curve) and node.step.function is keras.activations.sigmoid and node.size == 1:
+        is_sigmoid = isinstance(node.step, Curve) and node.step.function is keras.activations.sigmoid
+        if is_sigmoid and (node.size == 1 or not self._problem.classes):
             return node.sources[0]
         if isinstance(node.step, Unbounded):
             return node.sources[0] if node.step.squash else output
@@ -246,6 +284,17 @@ class _Reader:
             "A proof needs a classifier that ends in its logits, in one softmax, or in a sigmoid on one unit, and this "
             f"one ends in {node.path}. Certify a model that stops before that, or {_INSTEAD}."
         )
+
+    def score_of(self, inputs: list[int], output: int) -> int:
+        """An anomaly detector's: its output, or the mean squared error of its reconstruction."""
+        output = self._twins.get(output, output)
+        node = self.nodes[output]
+        if self.values[output] is None or not reconstructs([self.nodes[i].shape for i in inputs], node.shape):
+            return output
+        errors = Affine(lambda a, b: flat(a) - flat(b), 1, absolute=lambda a, b: flat(a) + flat(b))
+        output = self._add(errors, [output, inputs[0]], "")
+        output = self._add(Curve(ops.square, (0.0,), 2.0, rises=False), [output], "that squares the errors")
+        return self._add(Affine(lambda x: ops.mean(x, 1, keepdims=True), node.size + 2), [output], "")
 
     def _add(self, step: BoundStep, sources: list[int], path: str) -> int:
         fixed, inputs, position = isinstance(step, Fixed), [self.values[i] for i in sources], len(self.nodes)

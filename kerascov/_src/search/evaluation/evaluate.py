@@ -26,7 +26,7 @@ from kerascov._src.problem.threats.base import QUICK, ThreatModel, check_threat,
 from kerascov._src.search.attacks.base import Attack, AttackBatch, attack_batch
 from kerascov._src.search.attacks.loop import can_be_judged
 from kerascov._src.search.attacks.pgd import PGD
-from kerascov._src.search.certification.certify import METHODS, Prover
+from kerascov._src.search.certification.prover import METHODS, Prover
 from kerascov._src.search.certification.reading import check_provable
 from kerascov._src.search.evaluation import checks as checking
 from kerascov._src.search.evaluation.cascade import (
@@ -137,6 +137,11 @@ class Evaluator:
         self.has_proofs = True
         if len(rows):
             state.record.proved[rows] = prover.prove(state.batch.take(rows)).stage >= 0
+
+    def branch(self, state: CascadeState, prover: Prover) -> None:
+        """Have branch and bound decide the open inputs, as far as the prover's method goes."""
+        self.add(prover.branch(state))
+        self.has_proofs |= bool(state.record.proved.any())
 
     def add(self, stage: Stage, key: Any = None, optional: bool = True) -> None:
         """Count a stage. An optional one is listed only if it did something."""
@@ -400,6 +405,8 @@ def cascaded(
                     evaluator.prove(state, prover, np.flatnonzero(state.open))
             evaluator.attack(state, attacks, advance=advance, metrics=metrics)
             evaluator.check(state, slopes, probes)
+            if prover:
+                evaluator.branch(state, prover)
             outcomes.append(state.outcome(metrics))
             if room is None:
                 examples.append(state.examples(slice(None)))
