@@ -113,7 +113,7 @@ def long_certified_evaluation(path, images):
 
 
 def small_network(name: str) -> tuple[keras.Model, np.ndarray, np.ndarray, Any]:
-    """(three hidden layers of 64, trained plainly on "mammography" or "digits"; 500 test rows; their labels; the threat)."""
+    """(three hidden layers of 64, trained plainly on "mammography" or "digits"; 500 test rows; labels; a threat)."""
     keras.utils.set_random_seed(0)
     if name == "digits":
         from sklearn.datasets import load_digits
@@ -131,3 +131,33 @@ def small_network(name: str) -> tuple[keras.Model, np.ndarray, np.ndarray, Any]:
     weights = dict(enumerate(counts.mean() / counts))
     model.fit(x[500:], y[500:], batch_size=len(y) // 50, epochs=30, class_weight=weights, verbose=0)
     return model, x[:500], y[:500], threat
+
+
+def bench_complete() -> None:
+    """Exact verdicts on small networks for tables."""
+    from benchmarks import tables
+
+    model, train, loans, y = tables.credit(binned=False)
+    words, budgets = list(train.select_dtypes(exclude="number")), {"amount": "10%", "months_loan_duration": 3, "age": 2}
+    cases = {name: small_network(name) for name in ("mammography", "digits")}
+    cases["credit"] = model, loans, y, kc.threats.Table(train, budgets, words)
+    for (name, case), most in zip(cases.items(), (1, 4, 2), strict=True):
+        proof = kc.certify(*case, "complete", time_limit=120)
+        note = f"{proof.verdicts}, {proof.proved_by}, {proof.cost.seconds:.0f} s"
+        report(f"{name}, % unknown", 100 * proof.unknown / proof.inputs, at_most=most, note=note)
+
+
+def long_complete(name, seconds=20):
+    """The first 100 test images of "eran" or "resnet", with so many seconds for each that CROWN and PGD leave open."""
+    if name == "eran":
+        file, (x, y), threat = "mnist_mlp9x200_eran", shared.mnist(n=100), kc.Threat(0.015)
+    else:
+        with np.load(shared.DATA / "cifar10.npz") as stored:
+            x, y = stored["x_test"][:100] / np.float32(255), stored["y_test"][:100]
+        file, threat = "cifar10_resnet2b_vnncomp", kc.Threat(2 / 255)
+    model = kc.load_model(shared.DATA / "models" / f"{file}.keras")
+    x = x.reshape(-1, *model.input_shape[1:])
+    crown = kc.certify(model, x, y, threat, "crown").certified
+    left = int((kc.evaluate(model, x, y, threat, "quick").robust & ~crown).sum())
+    proof = kc.certify(model, x, y, threat, "complete", time_limit=seconds * left)
+    print(f"CROWN proves {crown.sum()} and leaves {left} open. In {proof.cost.seconds:.0f} s: {proof.verdicts}")

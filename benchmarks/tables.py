@@ -14,14 +14,16 @@ from benchmarks import common, shared
 from benchmarks.shared import DATA
 
 
-def credit(epochs: int = 15) -> tuple[keras.Model, pd.DataFrame, pd.DataFrame, np.ndarray]:
+def credit(epochs: int = 15, binned: bool = True) -> tuple[keras.Model, pd.DataFrame, pd.DataFrame, np.ndarray]:
     """(a FeatureSpace model of 700 loans, those loans, 300 others, whether these defaulted)."""
     keras.utils.set_random_seed(0)
     frame = pd.read_csv(DATA / "tables" / "german_credit.csv")
     y = (frame.pop("default") == 2).to_numpy(int)
     kinds = {name: "float_normalized" if frame[name].dtype.kind == "i" else "string_categorical" for name in frame}
     train = {name: tf.constant(np.asarray(column)) for name, column in frame[:700].items()}
-    space = keras.utils.FeatureSpace(kinds | {"age": "float_discretized"}, num_discretization_bins=12)
+    space = keras.utils.FeatureSpace(
+        kinds | ({"age": "float_discretized"} if binned else {}), num_discretization_bins=12
+    )
     space.adapt(tf.data.Dataset.from_tensor_slices(train).batch(700))
     hidden = layers.Dropout(0.3)(layers.Dense(32, "relu")(space.get_encoded_features()))
     model = keras.Model(space.get_inputs(), layers.Dense(1, "sigmoid")(hidden))

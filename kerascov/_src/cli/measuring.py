@@ -24,11 +24,17 @@ def certify(
     data: options.DataPath,
     reading: options.DataOptions,
     judging: options.TaskOptions,
+    changing: options.RecordOptions,
     eps: options.Eps = None,
     norm: options.Norm = "linf",
-    method: Annotated[Literal["auto", "ibp", "crown"], typer.Option(help="The bounds to use.")] = "auto",
+    method: Annotated[
+        Literal["auto", "ibp", "crown", "complete"], typer.Option(help="complete goes on to prove or break each input.")
+    ] = "auto",
     inputs: options.MostInputs = 1000,
     out: Annotated[Path | None, typer.Option(help="A .csv with a row for each input."), output.Output(".csv")] = None,
+    examples: Annotated[
+        Path | None, typer.Option(help="For complete: an .npz of the counterexamples."), output.Output(".npz")
+    ] = None,
     time_limit: options.TimeLimit = None,
     ray: options.Ray = None,
     seed: options.Seed = 0,
@@ -38,9 +44,13 @@ def certify(
 
     subject = cli.subject.open_model(model, reading, judging)
     refuse_black_box(subject.judged, "certify", "weights")
-    cli.threats.check_apply([norm], subject)
-    opened = cli.inputs.open_inputs(subject, data)
-    used, threat = opened.data.sample(inputs, seed), cli.threats.within_norm(opened, eps, norm)
+    if examples and method != "complete":
+        raise InputError("--examples needs --method complete, since bounds alone find no counterexamples.")
+    name = "table" if subject.records.fields or "table" in changing.asked_for(eps) else norm
+    changing.check_used([name], eps)
+    cli.threats.check_apply([name], subject)
+    opened = cli.inputs.open_inputs(subject, data, under=[name] if name == "table" else ())
+    used, threat = opened.data.sample(inputs, seed), cli.threats.threat_named(name, opened, changing, eps)
     proof = kc.certify(
         subject.judged, *used.fed(), threat, method, time_limit=time_limit or None, ray=ray, verbose=True
     )
@@ -50,13 +60,29 @@ def certify(
     lines = [
         f"{threat!r} on {proof.inputs:,} inputs, with {clean}:",
         f"  {proof.certified_accuracy:.1%} are proved to hold, and {proof.unknown:,} are unknown.",
+        *[f"  {len(proof.indices):,} break on a counterexample."] * (method == "complete"),
+        *["  So the figure is exact."] * (not proof.unknown),
         *proof.warnings,
     ]
+    if examples is not None:
+        examples = output.destination(examples, proof.stop_reason)
+        sources = np.asarray(used.names if used.all_names else used.rows)[proof.indices]
+        _save_parts(examples, {"x": proof.x, "input": sources})
+        lines.append(f"Wrote {examples}.")
     if out is not None:
         out = output.destination(out, proof.stop_reason)
         save_table(out, {"input": used.names if used.all_names else used.rows, **proof.to_frame().to_dict("list")})
         lines.append(f"Wrote {out}.")
-    names = ("clean_accuracy", "certified_accuracy", "inputs", "unknown", "proved_by", "labels", "stop_reason")
+    names = (
+        "clean_accuracy",
+        "certified_accuracy",
+        "inputs",
+        "unknown",
+        "verdicts",
+        "proved_by",
+        "labels",
+        "stop_reason",
+    )
     figures = output.picked(proof, *names)
     figures |= {"threat": repr(threat), "warnings": proof.warnings}
     output.finish(figures, "\n".join(lines), proof.stop_reason)
@@ -167,21 +193,27 @@ def select(
     if (out := output.destination(out)).suffix.lower() == ".csv":
         save_table(out, columns | labels)
     else:
-        parts = output.picked(chosen, "x", "y", "x0", "scores", "indices")
-        arrays: dict[str, Any] = {}
-        for name, part in parts.items():
-            if isinstance(part, dict) or hasattr(part, "columns"):
-                arrays |= {f"{name}.{column}": np.asarray(values) for column, values in part.items()}
-            elif part is not None:
-                arrays[name] = part
-        # NumPy would pickle Python's strings.
-        arrays = {name: array.astype(str) if array.dtype.hasobject else array for name, array in arrays.items()}
-        with atomic(out) as draft, draft.open("wb") as file:
-            np.savez_compressed(file, **arrays)
+        _save_parts(out, output.picked(chosen, "x", "y", "x0", "scores", "indices"))
     text = f"Chose {len(chosen):,} of {chosen.pool_size:,} by {by} ({chosen.strategy}). Wrote {out}."
     if judging.name() == "classification":  # other labels are values of the user's records
         columns |= labels
     output.finish({"pool": chosen.pool_size, "strategy": chosen.strategy, "out": out, **columns}, text)
+
+
+def _save_parts(path: Path, parts: dict[str, Any]) -> None:
+    """An .npz file, with an array for each column or input of a part that has several."""
+    arrays: dict[str, Any] = {}
+    for name, part in parts.items():
+        if isinstance(part, dict) or hasattr(part, "columns"):
+            arrays |= {f"{name}.{column}": np.asarray(values) for column, values in part.items()}
+        elif isinstance(part, list | tuple):
+            arrays |= {f"{name}.{at}": values for at, values in enumerate(part)}
+        elif part is not None:
+            arrays[name] = part
+    # NumPy would pickle Python's strings.
+    arrays = {name: array.astype(str) if array.dtype.hasobject else array for name, array in arrays.items()}
+    with atomic(path) as draft, draft.open("wb") as file:
+        np.savez_compressed(file, **arrays)
 
 
 def study(

@@ -15,6 +15,7 @@ from kerascov._src.measure.scores import fol_of
 from kerascov._src.problem import data
 from kerascov._src.problem.threats.base import QUICK, STANDARD, ThreatModel
 from kerascov._src.problem.threats.lp import Threat
+from kerascov._src.problem.threats.table import Table
 from kerascov._src.report import gallery, slices
 from kerascov._src.report.clean_pass import clean_pass, explain
 from kerascov._src.report.planner import FORWARD, Planner
@@ -235,12 +236,13 @@ class Stages:
         fixed, rows = schedule.fixed("certified"), np.flatnonzero(state.open)
         schedule.chosen["certified"] = 0
         affordable = schedule.fixed("effort") != 0 and schedule.fits(_TRIAL_SHARE, _TRIAL_GRADIENTS)
-        if not ((affordable if fixed is None else fixed) and len(rows) and isinstance(self._threat, Threat)):
+        if not ((affordable if fixed is None else fixed) and len(rows) and isinstance(self._threat, Threat | Table)):
             return
 
         def prove(some: np.ndarray, share: float) -> None:
             with run.within(min(run.seconds / run.limit + share, 1)):
                 evaluator.prove(state, prover, some)
+                evaluator.add(prover.branch(state, some))
 
         try:
             prover = Prover(self.problem, "auto")

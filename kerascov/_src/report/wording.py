@@ -307,7 +307,8 @@ def verdict(record: Record) -> str:
     if found.certified is not None:
         between = f", so on these inputs the true figure lies between {found.certified:.1%} and {found.value:.1%}"
         has_gap = not found.undecided and found.certified < found.value - 1e-9
-        text += f" Bounds prove it for {found.certified:.1%}{between if has_gap else ''}."
+        exact = "" if found.undecided else ", so on these inputs the figure is exact"
+        text += f" Bounds prove it for {found.certified:.1%}{between if has_gap else exact}."
     text += _metric(record, found.metrics, "Under attack")
     for row in weak_classes.fallen(record.classes)[:1]:
         text += (

@@ -158,7 +158,7 @@ def _decided(prover: Prover, state: CascadeState, proofs: Proofs) -> Proofs:
     with batch.run.interruptible():
         for stage in state.cascade(planned(QUICK, batch.problem.threat, batch), state.open, 0, False):
             batch.run.spend(stage.cost)
-    prover.branch(state)
+    prover.branch(state, np.arange(len(batch)))
     new = state.record.proved & ~bounded
     margin, stage = (
         np.where(new, np.maximum(proofs.margin, 0), proofs.margin),
@@ -176,8 +176,8 @@ def _limits(prover: Prover, method: str, unknown: np.ndarray) -> list[str]:
 def _doubts(proofs: Proofs, correct: np.ndarray, run: RunContext) -> list[str]:
     if unfinished := int((correct & ~proofs.finished).sum()):
         return [
-            f"The bounds stopped early ({run.stop_reason or 'time_limit'}), so {unfinished:,} inputs are unknown for lack of time. "
-            "Allow more, or certify fewer inputs."
+            f"The bounds stopped early ({run.stop_reason or 'time_limit'}), so {unfinished:,} inputs are unknown for "
+            "lack of time. Allow more, or certify fewer inputs."
         ]
     if correct.any() and not (proofs.stage >= 0).any():
         training = Remedy(

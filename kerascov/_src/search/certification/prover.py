@@ -143,13 +143,13 @@ class Prover:
                 state.check(part, outputs)
             state.stage[part] = STAGES.index(stage)
 
-    def branch(self, state: CascadeState) -> Stage:
-        """Prove or break the open inputs. Each round gives those that are left more effort, the nearest first.
+    def branch(self, state: CascadeState, rows: np.ndarray) -> Stage:
+        """Prove or break those of these inputs that are open. Each round has more effort, and the nearest go first.
 
         Unless the method is "complete", only a small network is tried, and only for as long as that pays.
         """
         run, is_asked = state.batch.run, self._method == "complete"
-        stage, rows = Stage("Branch and bound", False), np.flatnonzero(state.open)
+        stage, rows = Stage("Branch and bound", False), rows[state.open[rows]]
         is_small = sum(node.size for node in self.program.nodes.values()) <= _SMALL_NETWORK
         if self.obstacle or not (is_asked or (self._method == "auto" and is_small)):
             return stage
@@ -205,11 +205,12 @@ class Prover:
         state.note(*at, self._verifier.crown(rows, at[0], data.take(state.conditions, at)))
         enclosures, progress = self._verifier.enclosures(rows), np.full(len(cases), -1.0)
         whole = [column.whole for column in self._table.columns] if self._table else False
+        is_category = [bool(column.choices) for column in self._table.columns] if self._table else False
 
         def fails(i: int, free: np.ndarray, values: np.ndarray) -> bool:
             one, x = cases.take([i]), cases.x0[[i]]
             x.reshape(-1)[free] = values
-            x = one.confined(problem.threat, x)
+            x = one.confined(problem.threat, np.where(is_category, one.x0, x))
             if failed := bool(one.reached(one.outputs_at(x))[0]):
                 found.broken[owners[i]], found.x[owners[i]] = True, x[0]
             return failed

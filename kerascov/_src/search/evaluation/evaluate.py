@@ -138,11 +138,6 @@ class Evaluator:
         if len(rows):
             state.record.proved[rows] = prover.prove(state.batch.take(rows)).stage >= 0
 
-    def branch(self, state: CascadeState, prover: Prover) -> None:
-        """Have branch and bound decide the open inputs, as far as the prover's method goes."""
-        self.add(prover.branch(state))
-        self.has_proofs |= bool(state.record.proved.any())
-
     def add(self, stage: Stage, key: Any = None, optional: bool = True) -> None:
         """Count a stage. An optional one is listed only if it did something."""
         key = stage.attack if key is None else key
@@ -406,7 +401,7 @@ def cascaded(
             evaluator.attack(state, attacks, advance=advance, metrics=metrics)
             evaluator.check(state, slopes, probes)
             if prover:
-                evaluator.branch(state, prover)
+                evaluator.add(prover.branch(state, np.arange(len(state.batch))))
             outcomes.append(state.outcome(metrics))
             if room is None:
                 examples.append(state.examples(slice(None)))

@@ -1,0 +1,211 @@
+"""Exact verdicts, against an integer program and against trying every record."""
+
+import itertools
+import json
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from keras import layers
+from scipy import optimize
+
+import kerascov as kc
+
+OPEN = (-np.inf, np.inf)
+
+
+def network(rng, *sizes, ending=None):
+    hidden = [layers.Dense(size, "relu") for size in sizes[1:-1]]
+    return drawn(rng, keras.Sequential([keras.Input(sizes[:1]), *hidden, layers.Dense(sizes[-1], ending)]))
+
+
+def drawn(rng, model):
+    model.set_weights(
+        [rng.normal(size=w.shape) * (1.5 / np.sqrt(w.shape[0]) if w.ndim > 1 else 0.2) for w in model.weights]
+    )
+    return model
+
+
+def least(weights, low, high, combination):
+    """The exact minimum of a combination of a dense ReLU network's outputs, with a binary variable for each neuron."""
+    pairs = list(zip(weights[::2], weights[1::2], strict=True))
+    count = len(low) + 2 * sum(len(bias) for _, bias in pairs[:-1])
+    unit, rows, tops, ends, at = np.eye(count), [], [], [(low, high)], len(low)
+    values, is_binary = unit[:at], np.zeros(count)
+    for kernel, bias in pairs[:-1]:
+        middle, radius = (low + high) / 2 @ kernel + bias, (high - low) / 2 @ np.abs(kernel)
+        z, big, size = kernel.T @ values, np.abs(middle) + radius, len(bias)
+        values, on, at = unit[at : at + size], unit[at + size : at + 2 * size], at + 2 * size
+        rows += [z - values, values - z + big[:, None] * on, values - big[:, None] * on]
+        tops += [-bias, bias + big, 0 * bias]
+        low, high = np.maximum(middle - radius, 0), np.maximum(middle + radius, 0)
+        ends += [(low, high), (0 * low, 0 * low + 1)]
+        is_binary[at - size : at] = 1
+    limits = optimize.LinearConstraint(np.vstack(rows), ub=np.concatenate(tops))
+    cost, bounds = pairs[-1][0] @ combination @ values, optimize.Bounds(*np.hstack(ends))
+    found = optimize.milp(cost, constraints=limits, integrality=is_binary, bounds=bounds, options={"mip_rel_gap": 1e-3})
+    return found.fun + pairs[-1][1] @ combination
+
+
+def held_against_the_integer_program(sizes, eps, networks):
+    rng, verdicts, branched = np.random.default_rng(0), [], 0
+    model, classes = network(rng, *sizes), np.eye(sizes[-1])
+    for _ in range(networks):
+        weights, x = [w.astype(float) for w in drawn(rng, model).get_weights()], rng.normal(size=(4, sizes[0]))
+        x = x.astype("float32")
+        y = model.predict_on_batch(x).argmax(axis=1)
+        proof = kc.certify(model, x, y, kc.Threat(eps, bounds=OPEN), "complete")
+        for one, label, proved, broken in zip(x.astype(float), y, proof.certified, proof.broken, strict=True):
+            rivals = np.delete(classes, label, axis=0)
+            truth = min(least(weights, one - eps, one + eps, classes[label] - rival) for rival in rivals)
+            assert not (proved and truth <= 0) and not (broken and truth > 1e-5)
+        if len(proof.indices):
+            assert (model.predict_on_batch(proof.x).argmax(axis=1) != y[proof.indices]).all()
+            assert np.abs(proof.x - x[proof.indices]).max() <= eps + 1e-6
+        verdicts.append(list(proof.verdicts.values()))
+        branched += proof.proved_by["branching"]
+    proved, broken, unknown = np.sum(verdicts, axis=0)
+    assert proved and broken and branched and unknown <= 0.01 * (proved + broken)
+
+
+@pytest.mark.numerical
+@pytest.mark.long
+@pytest.mark.parametrize(("sizes", "eps"), [((3, 8, 8, 3), 0.5), ((16, 8, 8, 2), 0.2)])
+@pytest.mark.parametrize("attacks", [True, False])
+def test_200_random_networks_get_the_verdicts_of_an_integer_program(sizes, eps, attacks, monkeypatch):
+    if not attacks:  # so that branching must find each failure, and a false proof would show
+        monkeypatch.setattr("kerascov._src.search.certification.certify.planned", lambda *_: [])
+    held_against_the_integer_program(sizes, eps, 50)
+
+
+@pytest.mark.numerical
+@pytest.mark.parametrize("inputs", [2, 20])
+def test_a_needle_that_no_gradient_points_to_is_found_and_one_too_short_is_not(inputs):
+    model = keras.Sequential([keras.Input((inputs,)), layers.Dense(3, "relu"), layers.Dense(1)])
+    x, threat = np.zeros((1, inputs), "float32"), kc.Threat(1.0, bounds=OPEN)
+    for height, verdict in ((1.1, "broken"), (0.9, "proved")):
+        tent = height * np.array([[1.0], [-2], [1]])
+        model.set_weights([np.full((inputs, 3), 100 / inputs), -np.array([69.0, 70, 71]), tent, -np.ones(1)])
+        proof = kc.certify(kc.Classifier(model, from_logits=True), x, [0], threat, "complete")
+        assert proof.verdicts[verdict] == 1 and len(proof.x) == (verdict == "broken")
+        assert verdict == "proved" or model.predict_on_batch(proof.x) > 0
+
+
+@pytest.mark.long
+def test_a_residual_convolutional_network_is_decided_and_evaluate_agrees():
+    rng, image = np.random.default_rng(0), keras.Input((5, 5, 1))
+    first = layers.Conv2D(2, 3, activation="relu")(layers.Rescaling(2, -1)(image))
+    joined = layers.Add()([first, layers.Conv2D(2, 3, padding="same", activation="relu")(first)])
+    model = drawn(rng, keras.Model(image, layers.Dense(3, "softmax")(layers.Flatten()(layers.ReLU()(joined)))))
+    x, threat = rng.random((40, 5, 5, 1), "float32"), kc.Threat(0.04)
+    y = model.predict_on_batch(x).argmax(axis=1)
+    proof = kc.certify(model, x, y, threat, "complete")
+    assert proof.unknown == 0 and proof.proved_by["branching"] and len(proof.x)
+    np.testing.assert_array_equal(proof.certified, kc.evaluate(model, x, y, threat).robust)
+    assert kc.evaluate(model, x, y, threat, "quick", certify=True).verdicts == proof.verdicts
+
+
+def test_a_model_that_cannot_be_branched_gets_plain_bounds_and_is_told_why():
+    model = drawn(
+        rng := np.random.default_rng(0),
+        keras.Sequential([keras.Input((4,)), layers.Dense(16, "tanh"), layers.Dense(2)]),
+    )
+    x, threat = rng.normal(size=(30, 4)).astype("float32"), kc.Threat(0.4, bounds=OPEN)
+    proof = kc.certify(model, x, None, threat, "complete")
+    assert (
+        proof.unknown and not proof.proved_by["branching"] and "neither linear nor a plain ReLU" in str(proof.warnings)
+    )
+
+
+def records(rng, count):
+    numbers = {"age": rng.integers(20, 30, count), "loans": rng.integers(0, 6, count), "rate": rng.normal(size=count)}
+    return pd.DataFrame(numbers | {"job": rng.choice(list("abc"), count), "home": rng.choice(list("xy"), count)})
+
+
+def every_variation(frame):
+    """(the record that each comes from, the variations) for age ± 2, up to 2 more loans, and one other category."""
+    rows = []
+    for (at, one), years, more in itertools.product(frame.iterrows(), range(-2, 3), range(3)):
+        moved = dict(one) | {"age": min(max(one.age + years, 20), 29), "loans": min(one.loans + more, 5), "from": at}
+        rows += [moved | {name: value} for name, values in (("job", "abc"), ("home", "xy")) for value in values]
+    varied = pd.DataFrame(rows)
+    return varied.pop("from").to_numpy(), varied
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("form", ["lookups", "one-hot"])
+def test_a_table_gets_the_verdicts_of_trying_every_record(form, monkeypatch):
+    monkeypatch.setattr("kerascov._src.search.certification.certify.planned", lambda *_: [])
+    tf = pytest.importorskip("tensorflow")
+    frame = records(rng := np.random.default_rng(1), 80)
+    owners, varied = every_variation(frame)
+    scaled, groups = layers.Normalization(mean=[25, 3, *[0] * 6], variance=[30, 10, *[1, 9, 9, 9, 9, 9]]), None
+    if form == "one-hot":
+        frame, varied = (pd.get_dummies(one, dtype=float) for one in (frame, varied))
+        groups = {name: [one for one in frame if one.startswith(name)] for name in ("job", "home")}
+        inputs = joined = keras.Input((8,))
+    else:
+        types = {"age": "int64", "job": "string", "home": "string"}
+        inputs = {name: keras.Input((1,), dtype=types.get(name), name=name) for name in frame}
+        lookups = {"job": list("abc"), "home": list("xy")}
+        parts = [layers.Rescaling(1)(inputs[name]) for name in ("age", "loans", "rate")]
+        for name, values in lookups.items():
+            parts.append(layers.StringLookup(vocabulary=values, num_oov_indices=0, output_mode="one_hot")(inputs[name]))
+        joined = layers.Concatenate()(parts)
+    model = keras.Model(inputs, network(rng, 8, 12, 12, 2)(scaled(joined)))
+
+    def outputs(rows):
+        columns = {name: rows[[name]].to_numpy(str if name in ("job", "home") else None) for name in rows}
+        return np.asarray(model(keras.tree.map_structure(tf.constant, rows.to_numpy("float32") if groups else columns)))
+
+    last = model.layers[-1].layers[-1].bias
+    last.assign(last - np.median(outputs(frame), axis=0))
+    y = outputs(frame).argmax(axis=1)
+    holds = np.bincount(owners, outputs(varied).argmax(axis=1) != y[owners]) == 0
+    threat = kc.threats.Table(frame, {"age": 2, "loans": (0, 2)}, ["job", "home"], one_hot=groups)
+    proof = kc.certify(model, frame, y, threat, "complete")
+    assert 0.1 < holds.mean() < 0.9 and proof.unknown == 0
+    np.testing.assert_array_equal(proof.certified, holds)
+    assert (outputs(proof.x).argmax(axis=1) != y[proof.indices]).all()
+    assert len(proof.x.merge(varied.drop_duplicates())) == len(proof.x)
+    assert not (kc.certify(model, frame, y, threat, "ibp").certified & ~holds).any()
+
+
+@pytest.mark.numerical
+@pytest.mark.long
+@pytest.mark.parametrize("task", ["labels", "score", "autoencoder"])
+def test_labels_and_alarms_are_proved_only_where_a_fine_grid_holds(task):
+    rng = np.random.default_rng(3)
+    model = network(rng, 2, 8, 1 if task == "score" else 2, ending="sigmoid" if task == "labels" else None)
+    x, steps = rng.normal(size=(60, 2)).astype("float32"), np.linspace(-0.3, 0.3, 61, dtype="float32")
+    grid = x[:, None] + np.array(list(itertools.product(steps, steps)))
+    found = model.predict_on_batch(grid.reshape(-1, 2)).reshape(*grid.shape[:2], -1)
+    found = np.square(found - grid).mean(axis=2, keepdims=True) if task == "autoencoder" else found
+    threshold = np.quantile(found, 0.6, axis=(0, 1)).astype(float)
+    y = (found[:, found.shape[1] // 2] > threshold).astype(float)
+    y[::3, 1:] = np.nan
+    holds = (((found > threshold) == y[:, None]) | np.isnan(y[:, None])).all(axis=(1, 2))
+    judged = kc.tasks.MultiLabel(model, threshold) if task == "labels" else kc.tasks.Anomaly(model, threshold[0])
+    proof = kc.certify(judged, x, y if task == "labels" else y[:, 0], kc.Threat(0.3, bounds=OPEN), "complete")
+    assert not (proof.certified & ~holds).any() and 0 < holds.mean() < 1
+    assert proof.certified.sum() >= (0.6 if task == "autoencoder" else 0.97) * holds.sum()
+
+
+@pytest.mark.long
+def test_the_command_writes_the_counterexamples_and_an_audit_says_exact(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = network(rng := np.random.default_rng(2), 4, 16, 16, 3, ending="softmax")
+    x = rng.normal(size=(200, 4)).astype("float32")
+    y = model.predict_on_batch(x).argmax(axis=1)
+    model.save("model.keras")
+    np.savez("data.npz", x=x, y=y)
+    code, out, err = run(
+        "certify", "model.keras", "data.npz", "--eps=0.2", "--method=complete", "--examples=e.npz", "--json"
+    )
+    assert code == 0, err
+    verdicts, examples = json.loads(out)["verdicts"], np.load("e.npz")
+    assert verdicts == {"proved": 200 - len(examples["x"]), "broken": len(examples["x"]), "unknown": 0}
+    assert (model.predict_on_batch(examples["x"]).argmax(axis=1) != y[examples["input"]]).all()
+    audit = kc.audit(model, x, y, kc.Threat(0.2), plan={"attacked": 200, "certified": 200, "fuzz": 0}, verbose=False)
+    assert audit.certified_accuracy == pytest.approx(verdicts["proved"] / 200) and "the figure is exact" in str(audit)
