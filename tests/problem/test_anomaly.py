@@ -53,7 +53,7 @@ def test_a_model_that_gives_the_score_itself_and_a_black_box():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda task: kc.certify(task, X, Y, kc.Threat(0.1)), "no bounds"),
+        (lambda task: kc.certify(kc.tasks.Anomaly(task.model, 1, np.add), X, Y, kc.Threat(0.1)), "no bounds"),
         (lambda task: kc.evaluate(task, X, X, kc.Threat(0.1)), "0 for normal"),
         (lambda task: kc.evaluate(task, X, 1 - 2 * Y, kc.Threat(0.1)), "from -1 to 1"),
         (lambda task: kc.tasks.Anomaly(task.model, np.nan), "threshold"),

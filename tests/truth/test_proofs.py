@@ -11,7 +11,7 @@ import kerascov as kc
 from tests.truth import networks
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore")]
-METHODS = st.sampled_from(["ibp", "crown", "auto", "evaluate"])
+METHODS = st.sampled_from(["ibp", "crown", "auto", "complete", "evaluate"])
 
 
 def proved(network, method):
@@ -26,7 +26,7 @@ def proved(network, method):
     arguments = model, network.inputs(network.x), network.y, kc.Threat(network.eps, design.norm, network.bounds)
     if method == "evaluate":
         return kc.evaluate(*arguments, [kc.attacks.FGSM(arguments[-1])], certify=True).certified, None
-    proof = kc.certify(*arguments, method)
+    proof = kc.certify(*arguments, method, time_limit=20 if method == "complete" else None)
     return proof.certified, proof.margin
 
 

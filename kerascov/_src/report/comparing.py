@@ -20,8 +20,8 @@ from kerascov._src.report.changes import Change, Judgement, LeastLoss
 from kerascov._src.report.clean_sections import Model
 from kerascov._src.report.sides import Pair, Side
 from kerascov._src.report.trials import doubts_of
+from kerascov._src.search.attacks.cascade import Attacks, check_attacks
 from kerascov._src.search.evaluation.answers import CLEAN, first_of, has_rows, heads_of, of_head, weights_of
-from kerascov._src.search.evaluation.cascade import Attacks, check_attacks
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -21,7 +21,7 @@ from kerascov._src.problem.tasks.regression import Regression
 from kerascov._src.problem.threats.base import Signal, variation_names
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.problem.threats.text import as_text
-from kerascov._src.search.evaluation.cascade import CascadeState
+from kerascov._src.search.attacks.cascade import CascadeState
 
 _LARGEST_SIDE, _CHANGED_FEATURES, _CURVES, _POINTS = 224, 4, 3, 200
 _LARGEST_LOSSLESS, _CELLS, _LETTERS, _PLAYED_SAMPLES = 64, 8, 300, 100_000

@@ -17,9 +17,9 @@ from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.report import gallery
 from kerascov._src.report.clean_sections import Model
 from kerascov._src.report.gallery import Case, Names
+from kerascov._src.search.attacks.cascade import CascadeState, planned
 from kerascov._src.search.attacks.pgd import PGD
 from kerascov._src.search.evaluation.answers import Answers, Metrics
-from kerascov._src.search.evaluation.cascade import CascadeState, planned
 from kerascov._src.search.evaluation.evaluate import Evaluator
 from kerascov._src.search.evaluation.sweep import tallied
 

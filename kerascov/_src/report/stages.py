@@ -21,9 +21,9 @@ from kerascov._src.report.clean_pass import clean_pass, explain
 from kerascov._src.report.planner import FORWARD, Planner
 from kerascov._src.report.trials import Requirement, Sample, Trial, attacked, doubts_of
 from kerascov._src.search.attacks import fmn
+from kerascov._src.search.attacks.cascade import CascadeState, Stage, most_passes, planned
 from kerascov._src.search.certification.prover import Prover
 from kerascov._src.search.evaluation.answers import CLEAN
-from kerascov._src.search.evaluation.cascade import CascadeState, Stage, most_passes, planned
 from kerascov._src.search.evaluation.curve import RobustnessCurve, curve_from, curve_of, nearest_failures
 from kerascov._src.search.evaluation.evaluate import Evaluator, accuracy
 from kerascov._src.search.fuzzing.findings import Findings

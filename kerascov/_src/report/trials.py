@@ -18,8 +18,8 @@ from kerascov._src.report.gallery import Case, Names
 from kerascov._src.report.planner import FORWARD, Planner
 from kerascov._src.report.weak_classes import ClassRow
 from kerascov._src.search.attacks.base import AttackBatch
+from kerascov._src.search.attacks.cascade import CascadeState, most_passes
 from kerascov._src.search.evaluation.answers import CLEAN, Answers, Metrics, has_rows, is_shown, weights_of
-from kerascov._src.search.evaluation.cascade import CascadeState, most_passes
 from kerascov._src.search.evaluation.evaluate import Evaluation, Evaluator, summary
 from kerascov._src.search.evaluation.sweep import Sweep, Tally, kind_of, tallied
 

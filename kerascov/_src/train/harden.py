@@ -26,9 +26,9 @@ from kerascov._src.report.audit import Audit
 from kerascov._src.report.changes import Judgement
 from kerascov._src.report.gallery import Names
 from kerascov._src.search.attacks.base import Attack
+from kerascov._src.search.attacks.cascade import Attacks, check_attacks
 from kerascov._src.search.certification.reading import check_provable
 from kerascov._src.search.evaluation.answers import CLEAN
-from kerascov._src.search.evaluation.cascade import Attacks, check_attacks
 from kerascov._src.search.fuzzing.base import Fuzzer
 from kerascov._src.train import telling
 from kerascov._src.train.balance import AlertRate, ClassLift, accuracies_to_keep

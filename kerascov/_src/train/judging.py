@@ -20,8 +20,8 @@ from kerascov._src.problem.wrappers import Classifier
 from kerascov._src.report import changes
 from kerascov._src.report.changes import Change
 from kerascov._src.search.attacks.base import attack_batch
+from kerascov._src.search.attacks.cascade import Attacks
 from kerascov._src.search.evaluation.answers import CLEAN, Answers, Metrics, weights_of
-from kerascov._src.search.evaluation.cascade import Attacks
 from kerascov._src.search.evaluation.evaluate import Evaluation, Evaluator, cascaded, summary
 from kerascov._src.search.evaluation.sweep import Tally, tallied
 

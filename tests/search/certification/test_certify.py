@@ -170,7 +170,11 @@ def always_dropping():
         (lambda: gallery.sequential((5,), layers.Dense(3, dtype="mixed_float16")), None, "mixed_float16"),
         (lambda: typed("float16", layers.Flatten()), None, "rounds to float16"),
         pytest.param(always_dropping, None, "random in inference", marks=gallery.KEPT_IN_TRAINING),
-        (lambda: kc.tasks.MultiLabel(linear(W, "sigmoid")), None, "none for this multi-label"),
+        (
+            lambda: kc.Task(linear(W), loss=lambda y, z: z[:, 0], failure=lambda y, z: z[:, 0] > 9),
+            None,
+            "none for this",
+        ),
         (lambda: kc.BlackBox(np.sin), None, "black box"),
         (lambda: linear(W), kc.threats.Occlusion(), "none for Occlusion"),
     ],

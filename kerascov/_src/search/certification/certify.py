@@ -13,9 +13,9 @@ from kerascov._src.problem.cluster import connected
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import QUICK, ThreatModel
 from kerascov._src.search.attacks.base import attack_batch
+from kerascov._src.search.attacks.cascade import CascadeState, planned
 from kerascov._src.search.certification.prover import MEMORY_LIMIT, METHODS, STAGES, Proofs, Prover
 from kerascov._src.search.certification.reading import check_provable
-from kerascov._src.search.evaluation.cascade import CascadeState, planned
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -156,8 +156,8 @@ def _decided(prover: Prover, state: CascadeState, proofs: Proofs) -> Proofs:
     batch, bounded = state.batch, proofs.stage >= 0
     state.record.proved[:] = bounded
     with batch.run.interruptible():
-        for stage in state.cascade(planned(QUICK, batch.problem.threat, batch), state.open, 0, False):
-            batch.run.spend(stage.cost)
+        for attacked in state.cascade(planned(QUICK, prover.threat, batch), state.open, 0, False):
+            batch.run.spend(attacked.cost)
     prover.branch(state, np.arange(len(batch)))
     new = state.record.proved & ~bounded
     margin, stage = (

@@ -19,11 +19,11 @@ from kerascov._src.problem.objective import Objective
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.table import Table
 from kerascov._src.search.attacks.base import AttackBatch
+from kerascov._src.search.attacks.cascade import CascadeState, Stage
 from kerascov._src.search.certification.branching import OutOfEffort, Search
 from kerascov._src.search.certification.piecewise import Network, obstacle
 from kerascov._src.search.certification.reading import check_trace, read
 from kerascov._src.search.certification.verifier import OutOfTime, Rows, Verifier
-from kerascov._src.search.evaluation.cascade import CascadeState, Stage
 
 METHODS = ("auto", "ibp", "crown", "complete")
 STAGES = ("ibp", "crown", "slopes", "branching")
@@ -62,6 +62,7 @@ class Prover:
             low, high = np.minimum(ball.low, np.trunc(given.low)), np.maximum(ball.high, np.trunc(given.high))
             ball = ball.with_arrays(ball.arrays | {"low": low, "high": high})
         self._verifier, self._memory = Verifier(self.program, ball, memory_limit), memory_limit
+        self.threat: Any = problem.threat
         self._table = problem.threat if isinstance(problem.threat, Table) else None
         self.obstacle = obstacle(self.program, ball.norm)
 
@@ -80,7 +81,7 @@ class Prover:
             found = self._bounded(self._varied(batch.take(part)), ignore)
             margin, stage, finished = (one.reshape(len(part), -1) for one in found)
             stage = np.where((stage >= 0).all(axis=1), stage.max(axis=1), -1)
-            parts.append(Proofs(margin.min(axis=1), stage, finished.all(axis=1)))
+            parts.append(Proofs(margin.min(axis=1), stage, np.min(finished, axis=1)))
             advance(len(part))
         return data.concatenate(parts)
 
@@ -163,7 +164,7 @@ class Prover:
                 shards = batch.in_shards(_search_shard, _BRANCHING_SHARD, effort, *self._settings)
                 found = data.concatenate([one for _, one in shards])
             state.record.proved[some], progress[some] = found.proved, found.progress
-            state.try_points(batch.problem.threat, some[found.broken], found.x[found.broken])
+            state.try_points(self.threat, some[found.broken], found.x[found.broken])
 
         with run.interruptible():
             if not is_asked and len(rows):
@@ -180,7 +181,7 @@ class Prover:
 
     def searched(self, batch: AttackBatch, effort: float) -> "Searched":
         """One round of branching."""
-        found = Searched(*np.zeros((2, len(batch)), bool), batch.x0.copy(), np.zeros(len(batch)))
+        found = Searched(np.zeros(len(batch), bool), np.zeros(len(batch), bool), batch.x0.copy(), np.zeros(len(batch)))
         self._verifier.run, count = batch.run, 1 if self._table is None else self._table.variations
         with batch.run.interruptible(), contextlib.suppress(OutOfTime):
             for part in _parts(np.arange(len(batch)), max(1, self._verifier.inputs_at_once() // count)):
@@ -202,7 +203,7 @@ class Prover:
         problem, rows = cases.problem, self._verifier.inner_bounds(_rows(cases))
         state, every = _State(problem.objective, cases.y, cases.outputs), np.arange(len(cases))
         at = np.nonzero(state.is_open(every))
-        state.note(*at, self._verifier.crown(rows, at[0], data.take(state.conditions, at)))
+        state.note(at[0], at[1], self._verifier.crown(rows, at[0], data.take(state.conditions, at)))
         enclosures, progress = self._verifier.enclosures(rows), np.full(len(cases), -1.0)
         whole = [column.whole for column in self._table.columns] if self._table else False
         is_category = [bool(column.choices) for column in self._table.columns] if self._table else False
@@ -210,7 +211,7 @@ class Prover:
         def fails(i: int, free: np.ndarray, values: np.ndarray) -> bool:
             one, x = cases.take([i]), cases.x0[[i]]
             x.reshape(-1)[free] = values
-            x = one.confined(problem.threat, np.where(is_category, one.x0, x))
+            x = one.confined(self.threat, np.where(is_category, one.x0, x))
             if failed := bool(one.reached(one.outputs_at(x))[0]):
                 found.broken[owners[i]], found.x[owners[i]] = True, x[0]
             return failed

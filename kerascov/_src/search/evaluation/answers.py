@@ -16,7 +16,7 @@ from kerascov._src.problem.checks import SeveralHeads
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.wrappers import Classifier, Wrapper
-from kerascov._src.search.evaluation.cascade import CascadeState, Outcome
+from kerascov._src.search.attacks.cascade import CascadeState, Outcome
 
 CLEAN = "clean"
 #: Before the name of a built-in metric, if a Keras metric has taken that name.

@@ -13,9 +13,9 @@ from kerascov._src.problem import data, fidelity
 from kerascov._src.problem.threats.base import QUICK, Region
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.search.attacks.base import SAMPLES_OF_A_RANDOM_MODEL, Attack, AttackBatch
+from kerascov._src.search.attacks.cascade import CascadeState, Stage, planned
 from kerascov._src.search.attacks.pgd import PGD
 from kerascov._src.search.attacks.searches import RandomDraws
-from kerascov._src.search.evaluation.cascade import CascadeState, Stage, planned
 
 _SAMPLE = 50
 # A search outdoes sound gradients on a few inputs near the boundary. They mislead if it does on so many, and so often.

@@ -20,7 +20,7 @@ from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.threats.space import numbers
 from kerascov._src.search.attacks import fmn
 from kerascov._src.search.attacks.base import AttackBatch, attack_batch
-from kerascov._src.search.evaluation.cascade import CascadeState, Outcome
+from kerascov._src.search.attacks.cascade import CascadeState, Outcome
 from kerascov._src.search.evaluation.checks import SURVIVORS
 from kerascov._src.search.evaluation.evaluate import Evaluator, accuracy, interval
 

@@ -24,12 +24,7 @@ from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import QUICK, ThreatModel, check_threat, variation_names
 from kerascov._src.search.attacks.base import Attack, AttackBatch, attack_batch
-from kerascov._src.search.attacks.loop import can_be_judged
-from kerascov._src.search.attacks.pgd import PGD
-from kerascov._src.search.certification.prover import METHODS, Prover
-from kerascov._src.search.certification.reading import check_provable
-from kerascov._src.search.evaluation import checks as checking
-from kerascov._src.search.evaluation.cascade import (
+from kerascov._src.search.attacks.cascade import (
     Attacks,
     CascadeState,
     Outcome,
@@ -40,6 +35,11 @@ from kerascov._src.search.evaluation.cascade import (
     needs_gradients,
     planned,
 )
+from kerascov._src.search.attacks.loop import can_be_judged
+from kerascov._src.search.attacks.pgd import PGD
+from kerascov._src.search.certification.prover import METHODS, Prover
+from kerascov._src.search.certification.reading import check_provable
+from kerascov._src.search.evaluation import checks as checking
 
 _PROVING_SHARE = 0.5  # of a time limit
 _MEASURING, _NEEDED = 50, 2000  # added to a salt

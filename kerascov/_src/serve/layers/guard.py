@@ -193,7 +193,8 @@ def _joint_limits(statistics: np.ndarray, floors: np.ndarray, allowed: int, stuc
     scores = np.where(varies & (statistics > floors), (statistics - middle) / np.where(varies, upper - middle, 1), 0)
     top = statistics.max(axis=0)
     allowed -= int((~varies & ~stuck & (top > floors)).sum())  # such a check keeps an alarm of its own
-    limits = middle + np.sort(scores.max(axis=1))[-max(allowed, 1)] * (upper - middle)
+    # The tails were measured on these same rows, so new ones score a little higher.
+    limits = middle + np.sort(scores.max(axis=1))[-max(allowed, 1)] * (1 + 10 / len(scores)) * (upper - middle)
     # One check with a long tail must not blind the others. With one alarm in all, none can be spared for that.
     loosest = top + (top - middle) if allowed > 1 else np.inf
     return np.maximum(np.where(varies, np.minimum(limits, loosest), top), floors)

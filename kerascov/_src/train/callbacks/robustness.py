@@ -25,8 +25,8 @@ from kerascov._src.problem.source import Source
 from kerascov._src.problem.threats.base import ThreatModel, is_averaged, is_several, named_threats
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.problem.wrappers import Wrapper
+from kerascov._src.search.attacks.cascade import Attacks, check_attacks, needs_gradients
 from kerascov._src.search.evaluation.answers import Metrics, names_of
-from kerascov._src.search.evaluation.cascade import Attacks, check_attacks, needs_gradients
 from kerascov._src.search.evaluation.evaluate import (
     FOL_INPUTS,
     Evaluation,
