@@ -422,9 +422,11 @@ def _estimate(whole: Weighed, part: Period, each: dict[Any, Weighed], required: 
     rows = [
         {"window": name, "inputs": one.inputs, "status": judgement.status_of(one.rulings)}
         | {
-            metric + end: figure
+            column: figure
             for metric in whole.figures
-            for end, figure in zip(("", "_low", "_high"), one.figures.get(metric, [math.nan] * 3), strict=True)
+            for column, figure in zip(
+                (metric, f"{metric}_low", f"{metric}_high"), one.figures.get(metric, [math.nan] * 3), strict=True
+            )
         }
         for name, one in each.items()
     ]
