@@ -147,7 +147,7 @@ def bench_complete() -> None:
         report(f"{name}, % unknown", 100 * proof.unknown / proof.inputs, at_most=most, note=note)
 
 
-def long_complete(name, seconds=20):
+def long_complete_images(name, seconds=20):
     """The first 100 test images of "eran" or "resnet", with so many seconds for each that CROWN and PGD leave open."""
     if name == "eran":
         file, (x, y), threat = "mnist_mlp9x200_eran", shared.mnist(n=100), kc.Threat(0.015)
