@@ -11,6 +11,9 @@ from keras import layers
 from scipy import optimize
 
 import kerascov as kc
+from kerascov._src.core.context import RunContext
+from kerascov._src.problem.data import Batch
+from kerascov._src.search.certification.prover import with_time_shares
 
 OPEN = (-np.inf, np.inf)
 
@@ -118,6 +121,45 @@ def test_a_model_that_cannot_be_branched_gets_plain_bounds_and_is_told_why():
     )
 
 
+def test_a_share_of_a_value_beyond_the_reference_is_bounded_too():
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(1, "sigmoid")])
+    model.set_weights([np.array([[1.0], [0.01]]), np.array([-95.0])])
+    threat = kc.threats.Table(pd.DataFrame({"n": [0, 3, 9], "r": [0, 0.5, 1]}), {"n": "10%", "r": 0.1})
+    proof = kc.certify(model, pd.DataFrame({"n": [100, 200], "r": 0.5}), [1, 1], threat, "ibp")
+    assert proof.certified.tolist() == [False, True]
+
+
+def test_an_empty_cell_is_not_bounded_as_if_it_were_zero(monkeypatch):
+    class Filled(keras.Layer):
+        def call(self, x):
+            return keras.ops.where(keras.ops.isnan(x), 5.0, x)
+
+    monkeypatch.setattr("kerascov._src.search.certification.rules.OWN_RULES", {})
+    kc.certification.register_rule(Filled, lambda layer, lower, upper: (layer(lower), layer(upper)))
+    model = keras.Sequential([keras.Input((2,)), Filled(), layers.Dense(3, "relu"), layers.Dense(1, "sigmoid")])
+    model.set_weights(
+        [np.array([[4.0] * 3, [10] * 3]), -np.arange(21.0, 24), np.array([[-3.0], [6], [-3]]), np.ones(1)]
+    )
+    x = np.array([[np.nan, 0], [0, 0]], "float32")
+    assert model.predict_on_batch(x + np.float32([0, 0.2]))[0] < 0.5
+    assert kc.certify(model, x, [1, 1], kc.Threat(0.5, bounds=OPEN), "ibp").certified.tolist() == [False, True]
+
+
+def test_a_point_that_rounding_put_outside_the_budget_is_no_counterexample():
+    model = keras.Sequential([keras.Input((1,)), layers.Rescaling(1.0, -1e6), layers.Dense(1, "sigmoid")])
+    model.set_weights([np.array([[-100.0]]), np.array([11.0])])
+    proof = kc.certify(model, np.float32([[1e6]]), [1], kc.Threat(0.1, bounds=OPEN), "complete")
+    assert proof.verdicts == {"proved": 0, "broken": 0, "unknown": 1}
+
+
+def test_only_the_last_piece_of_a_dataset_may_branch_until_the_time_limit():
+    run, limits = RunContext(1000), []
+    for _, own_time in with_time_shares([Batch(np.zeros((5, 1)), None, np.arange(5), None)] * 2, 10, run):
+        with own_time():
+            limits.append(run.limit)
+    assert limits == pytest.approx([250, 1000], abs=5)
+
+
 def records(rng, count):
     numbers = {"age": rng.integers(20, 30, count), "loans": rng.integers(0, 6, count), "rate": rng.normal(size=count)}
     return pd.DataFrame(numbers | {"job": rng.choice(list("abc"), count), "home": rng.choice(list("xy"), count)})
@@ -134,7 +176,7 @@ def every_variation(frame):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("form", ["lookups", "one-hot"])
+@pytest.mark.parametrize("form", ["lookups", "one-hot", "FeatureSpace"])
 def test_a_table_gets_the_verdicts_of_trying_every_record(form, monkeypatch):
     monkeypatch.setattr("kerascov._src.search.certification.certify.planned", lambda *_: [])
     tf = pytest.importorskip("tensorflow")
@@ -145,6 +187,14 @@ def test_a_table_gets_the_verdicts_of_trying_every_record(form, monkeypatch):
         frame, varied = (pd.get_dummies(one, dtype=float) for one in (frame, varied))
         groups = {name: [one for one in frame if one.startswith(name)] for name in ("job", "home")}
         inputs = joined = keras.Input((8,))
+    elif form == "FeatureSpace":
+        kinds = {name: "string_categorical" if name in ("job", "home") else "float_normalized" for name in frame}
+        space, scaled = (
+            keras.utils.FeatureSpace(kinds),
+            layers.Dense(8, kernel_initializer=keras.initializers.Orthogonal(seed=0)),
+        )
+        space.adapt(tf.data.Dataset.from_tensors({name: tf.constant(frame[name].tolist()) for name in frame}))
+        inputs, joined = space.get_inputs(), space.get_encoded_features()
     else:
         types = {"age": "int64", "job": "string", "home": "string"}
         inputs = {name: keras.Input((1,), dtype=types.get(name), name=name) for name in frame}

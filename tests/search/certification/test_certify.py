@@ -86,8 +86,8 @@ def test_the_bounds_are_those_of_plain_numpy_in_any_amount_of_memory(deep):
 
     plain, proved = (kc.evaluate(model, X, y, threat, "quick", certify=certify) for certify in (False, True))
     assert plain.robust.tolist() == proved.robust.tolist() and plain.certified_accuracy is None
-    assert proved.certified.tolist() == ours["auto"].certified.tolist() and plain.robust[proved.certified].all()
-    assert proved.stages[0].attacked == 60 - proved.verdicts["proved"] and sum(proved.verdicts.values()) == 60
+    assert proved.certified[ours["auto"].certified].all() and plain.robust[proved.certified].all()
+    assert proved.stages[0].attacked == 60 - ours["auto"].certified.sum() and sum(proved.verdicts.values()) == 60
     late = kc.certify(model, X, y, threat, time_limit=0)
     assert (late.certified_accuracy, late.stop_reason, late.unknown) == (
         0,
@@ -193,7 +193,10 @@ def test_the_audit_and_the_command_give_the_range(deep, run, tmp_path, monkeypat
     (model, y), threat = deep, kc.Threat(0.1)
     proof = kc.certify(model, X, y, threat)
     report = kc.audit(model, X, y, threat, plan={"curve": 0, "fuzz": 0, "effort": 1, "checks": 0}, time_limit=None)
-    assert report.certified_accuracy == proof.certified_accuracy <= report.robust_accuracy
+    assert proof.certified_accuracy < report.certified_accuracy == report.robust_accuracy
+    assert "the figure is exact" in report.to_html()
+    monkeypatch.setattr("kerascov._src.search.certification.prover._SMALL_NETWORK", 0)
+    report = kc.audit(model, X, y, threat, plan={"curve": 0, "fuzz": 0, "effort": 1, "checks": 0}, time_limit=None)
     assert f"between {proof.certified_accuracy:.1%} and {report.robust_accuracy:.1%}" in report.to_html()
     monkeypatch.setattr(
         "kerascov._src.search.certification.prover.rounding", lambda count: -100

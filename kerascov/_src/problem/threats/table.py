@@ -166,13 +166,13 @@ class Table(ContinuousThreat):
         return [one.name for one in self._columns if isinstance(one, Missing)]
 
     @property
-    def variations(self) -> int:
+    def choices_per_record(self) -> int:
         """How many rows `varied` gives for each record."""
         return int(count_records(tuple(one for one in self._columns if one.choices), self.changes))
 
     def varied(self, values: np.ndarray) -> np.ndarray:
         """Each record's values with every allowed choice of categories, its own among them."""
-        choices = np.full((self.variations, len(self._columns)), np.nan, np.float32)
+        choices = np.full((self.choices_per_record, len(self._columns)), np.nan, np.float32)
         rows = (
             (list(chosen), picks)
             for chosen in category_sets(self._columns, self.changes)

@@ -293,7 +293,7 @@ class TableLayout(Layout):
         """(the values that are amounts in one of the model's arrays, their columns there)."""
         found = [(block.values, block.at) for block in self._blocks if block.which == which and not block.category]
         values, at = found[0] if found else np.zeros((2, 0), int)
-        moves = np.array([bool(self._columns[i].budget) for i in values], bool)
+        moves = np.array([any(self._columns[i].reach) for i in values], bool)  # a share may exceed the budget
         return values[moves], at[moves]
 
     def _used(self) -> list[tuple[int, Column]]:

@@ -10,6 +10,7 @@ from keras import ops
 from kerascov._src.backend import Tensor
 from kerascov._src.core import rows
 from kerascov._src.core.rows import TINY, rounding
+from kerascov._src.problem.inputs import GAP
 from kerascov._src.problem.threats.lp import LpBall
 from kerascov._src.search.certification.steps import (
     VALUES,
@@ -66,6 +67,8 @@ class Boxes:
         box = Box(lower=ops.minimum(lower, x0), upper=ops.maximum(upper, x0))  # padding lies outside the bounds
         self._boxes = {i: Box(lower=ends[0], upper=ends[1]) for i, ends in (known or {}).items()}
         self._boxes[VALUES] = box if estimates else box.widened(error)
+        if not estimates:  # the model sees NaN there, which no box holds
+            self._radii.append(_WIDEST * ops.cast(ops.equal(x0, GAP), "float32"))
         if layout.integer_type:
             ends = np.iinfo(layout.integer_type)
             wraps = (box.lower < float(ends.min)) | (box.upper >= float(ends.max + 1))

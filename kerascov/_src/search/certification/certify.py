@@ -14,7 +14,15 @@ from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import QUICK, ThreatModel
 from kerascov._src.search.attacks.base import attack_batch
 from kerascov._src.search.attacks.cascade import CascadeState, planned
-from kerascov._src.search.certification.prover import MEMORY_LIMIT, METHODS, STAGES, Proofs, Prover
+from kerascov._src.search.certification.prover import (
+    MEMORY_LIMIT,
+    METHODS,
+    STAGES,
+    Proofs,
+    Prover,
+    is_within_budget,
+    with_time_shares,
+)
 from kerascov._src.search.certification.reading import check_provable
 
 
@@ -116,16 +124,18 @@ def certify(
     run, parts = RunContext(time_limit, 0, verbose, connected(ray)), []
     problem = Problem(model, x, y, threat)
     prover = Prover(problem, method, memory_limit)
-    length, done = problem.source.length, 0
-    with run.progress("Certifying", length) as advance:
-        for batch in (attack_batch(problem, chunk, run) for chunk in problem.chunks()):
-            proofs, state, done = prover.prove(batch, advance), CascadeState(batch), done + len(batch)
+    with run.progress("Certifying", problem.source.length) as advance:
+        for chunk, own_time in with_time_shares(problem.chunks(), problem.source.length, run):
+            batch = attack_batch(problem, chunk, run)
+            proofs, state = prover.prove(batch, advance), CascadeState(batch)
             if method == "complete":
-                with run.within(min(done / (length or 2 * done), 1)):  # later pieces of the data need time too
+                with own_time():
                     proofs = _decided(prover, state, proofs)
             x, _, _, indices = state.examples(np.flatnonzero(state.record.broken & ~batch.wrong))
             parts.append((proofs, ~batch.wrong, problem.objective.groups(batch.y), state.record.broken, x, indices))
     proofs, correct, classes, broken, x, indices = data.concatenate(parts)
+    if not (proofs.finished | broken).all():  # an earlier piece may have used up its share
+        run.stop_reason = run.stop_reason or "time_limit"
     certified, present = proofs.stage >= 0, np.unique(classes).tolist() if problem.classes else []
     stages = STAGES if method == "complete" else STAGES[:-1]
     return Certificate(
@@ -158,6 +168,7 @@ def _decided(prover: Prover, state: CascadeState, proofs: Proofs) -> Proofs:
     with batch.run.interruptible():
         for attacked in state.cascade(planned(QUICK, prover.threat, batch), state.open, 0, False):
             batch.run.spend(attacked.cost)
+    state.record.broken[:] &= batch.wrong | is_within_budget(batch, state.record.x)
     prover.branch(state, np.arange(len(batch)))
     new = state.record.proved & ~bounded
     margin, stage = (
@@ -176,7 +187,7 @@ def _limits(prover: Prover, method: str, unknown: np.ndarray) -> list[str]:
 def _doubts(proofs: Proofs, correct: np.ndarray, run: RunContext) -> list[str]:
     if unfinished := int((correct & ~proofs.finished).sum()):
         return [
-            f"The bounds stopped early ({run.stop_reason or 'time_limit'}), so {unfinished:,} inputs are unknown for "
+            f"The bounds stopped early ({run.stop_reason}), so {unfinished:,} inputs are unknown for "
             "lack of time. Allow more, or certify fewer inputs."
         ]
     if correct.any() and not (proofs.stage >= 0).any():

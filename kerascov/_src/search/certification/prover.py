@@ -3,18 +3,20 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from keras import ops, tree
 
 from kerascov._src.backend import running
-from kerascov._src.core.context import Advance, ignore
+from kerascov._src.core.context import Advance, RunContext, ignore
 from kerascov._src.core.errors import InputError, Remedy
 from kerascov._src.core.rows import rounding
 from kerascov._src.problem import data
+from kerascov._src.problem.data import Batch
 from kerascov._src.problem.objective import Objective
 from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.table import Table
@@ -77,7 +79,12 @@ class Prover:
         if self._table is None or not self._table.categories:
             return self._bounded(batch, advance)
         parts = []
-        for part in _parts(np.arange(len(batch)), max(1, _MOST_VARIATIONS // self._table.variations)):
+        for part in _parts(np.arange(len(batch)), max(1, _MOST_VARIATIONS // self._table.choices_per_record)):
+            if batch.run.stopped():
+                parts.append(
+                    Proofs(np.full(len(part), -np.inf, np.float32), np.full(len(part), -1), np.zeros(len(part), bool))
+                )
+                continue
             found = self._bounded(self._varied(batch.take(part)), ignore)
             margin, stage, finished = (one.reshape(len(part), -1) for one in found)
             stage = np.where((stage >= 0).all(axis=1), stage.max(axis=1), -1)
@@ -89,7 +96,7 @@ class Prover:
         """Each record with every choice of categories that the threat allows. Its numbers are left to the bounds."""
         if self._table is None or not self._table.categories:
             return batch
-        varied = batch.take(np.repeat(np.arange(len(batch)), self._table.variations))
+        varied = batch.take(np.repeat(np.arange(len(batch)), self._table.choices_per_record))
         x0 = varied.confined(self._table, self._table.varied(batch.x0))
         other_inputs = batch.problem.split(batch.problem.join(x0, varied.other_inputs))[1]
         return dataclasses.replace(varied, x0=x0, other_inputs=other_inputs, outputs=varied.outputs_at(x0))
@@ -182,9 +189,11 @@ class Prover:
     def searched(self, batch: AttackBatch, effort: float) -> "Searched":
         """One round of branching."""
         found = Searched(np.zeros(len(batch), bool), np.zeros(len(batch), bool), batch.x0.copy(), np.zeros(len(batch)))
-        self._verifier.run, count = batch.run, 1 if self._table is None else self._table.variations
+        self._verifier.run, count = batch.run, 1 if self._table is None else self._table.choices_per_record
         with batch.run.interruptible(), contextlib.suppress(OutOfTime):
             for part in _parts(np.arange(len(batch)), max(1, self._verifier.inputs_at_once() // count)):
+                if batch.run.stopped():
+                    break
                 cases = self._varied(batch.take(part))
                 own = [
                     self._search(cases.take(some), effort, found, np.repeat(part, count)[some])
@@ -212,7 +221,7 @@ class Prover:
             one, x = cases.take([i]), cases.x0[[i]]
             x.reshape(-1)[free] = values
             x = one.confined(self.threat, np.where(is_category, one.x0, x))
-            if failed := bool(one.reached(one.outputs_at(x))[0]):
+            if failed := bool(one.reached(one.outputs_at(x))[0] and is_within_budget(one, x)[0]):
                 found.broken[owners[i]], found.x[owners[i]] = True, x[0]
             return failed
 
@@ -245,6 +254,28 @@ class Searched(NamedTuple):
     broken: np.ndarray
     x: np.ndarray  # where it fails, if it is broken
     progress: np.ndarray  # from 0 to 1, or −1 if no effort would help
+
+
+def is_within_budget(batch: AttackBatch, x: np.ndarray) -> np.ndarray:
+    """Where float32 is coarse beside the budget, the point that stands for the edge of a ball may lie outside it."""
+    if isinstance(batch.problem.threat, Table):  # which refuses such budgets
+        return np.ones(len(batch), bool)
+    ball: Any = batch.problem.region()
+    return ops.convert_to_numpy(ball.size(ops.convert_to_tensor(x - batch.x0))) <= 1.001
+
+
+def with_time_shares(pieces: Iterable[Batch], length: int | None, run: RunContext) -> Iterator[tuple[Batch, Any]]:
+    """Each piece of the data, with a context that keeps branching from taking the time of later pieces."""
+
+    def held_to(share: float) -> Any:
+        used = min(run.seconds / run.limit, 1) if run.limit else 1
+        return run.within(1 if share == 1 else used + share * (1 - used))
+
+    done, ended = 0, cast(Any, itertools.chain(pieces, [None]))
+    for piece, following in itertools.pairwise(ended):
+        share = 1 if following is None else min(piece.size / max(length - done, 1), 1) / 2 if length else 1 / 8
+        yield piece, functools.partial(held_to, share)
+        done += piece.size
 
 
 def _rows(batch: AttackBatch) -> Rows:

@@ -53,10 +53,10 @@ def check_provable(model: Any, threat: Any, method: str = "kc.certify", training
     if type(check_threat(threat)) is Table and not training:
         if odd := [one.name for one in threat.columns if isinstance(one, Date | Missing)]:
             raise InputError(f"{method} has no bounds for dates or lost values. Leave {odd[0]!r} out, or {_INSTEAD}.")
-        if threat.variations > _MOST_VARIATIONS:
+        if threat.choices_per_record > _MOST_VARIATIONS:
             raise InputError(
-                f"{method} bounds each choice of categories in turn, and a record has {threat.variations:,}, which is "
-                f"over {_MOST_VARIATIONS:,}. Allow fewer changes or fewer categories, or {_INSTEAD}."
+                f"{method} bounds each choice of categories in turn, and a record has {threat.choices_per_record:,}, "
+                f"which is over {_MOST_VARIATIONS:,}. Allow fewer changes or categories, or {_INSTEAD}."
             )
     elif not isinstance(threat, Threat) or type(threat).region is not Threat.region:
         exact = " kc.evaluate is exact already where it tries every variation." if not threat.follows_gradients else ""
@@ -278,6 +278,12 @@ class _Reader:
         is_sigmoid = isinstance(node.step, Curve) and node.step.function is keras.activations.sigmoid
         if is_sigmoid and (node.size == 1 or not self._problem.classes):
             return node.sources[0]
+        if node.fixed:
+            raise InputError(
+                "The threat changes no number that this output depends on, so there is nothing to bound.",
+                Remedy("kc.evaluate", "kerascov audit"),
+                "tries every choice of categories, and is exact where it says so.",
+            )
         if isinstance(node.step, Unbounded):
             return node.sources[0] if node.step.squash else output
         raise InputError(

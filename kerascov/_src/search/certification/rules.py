@@ -99,6 +99,7 @@ def reads_masks(layer: Any) -> bool:
 def steps_of(node: Any, shapes: list[tuple[int, ...]]) -> list[BoundStep]:
     """The first step takes the call's inputs, which have these shapes, and each later one the step before it."""
     layer, kind = node.operation, type(node.operation).__name__
+    kind = "Concatenate" if kind == "TFDConcat" else kind  # with which a FeatureSpace joins its features
     given = [*node.arguments.args, *(one for name, one in node.arguments.kwargs.items() if name != "training")]
     constants = [one for one in keras.tree.flatten(given) if not isinstance(one, keras.KerasTensor | None)]
     has_options = isinstance(layer, keras.Layer) and any(one is not None for one in keras.tree.flatten(given[1:]))

@@ -37,7 +37,7 @@ from kerascov._src.search.attacks.cascade import (
 )
 from kerascov._src.search.attacks.loop import can_be_judged
 from kerascov._src.search.attacks.pgd import PGD
-from kerascov._src.search.certification.prover import METHODS, Prover
+from kerascov._src.search.certification.prover import METHODS, Prover, with_time_shares
 from kerascov._src.search.certification.reading import check_provable
 from kerascov._src.search.evaluation import checks as checking
 
@@ -394,14 +394,17 @@ def cascaded(
     probes = attacks in (None, "standard") if checks is None else checks
     outcomes, examples = [], []
     with run.progress("Attacking", problem.source.length) as advance:
-        for state in map(evaluator.predict, batches):
+        pieces = with_time_shares(batches, problem.source.length, run) if prover else ((one, None) for one in batches)
+        for piece, own_time in pieces:
+            state = evaluator.predict(piece)
             if prover:
                 with run.within(_PROVING_SHARE):
                     evaluator.prove(state, prover, np.flatnonzero(state.open))
             evaluator.attack(state, attacks, advance=advance, metrics=metrics)
             evaluator.check(state, slopes, probes)
-            if prover:
-                evaluator.add(prover.branch(state, np.arange(len(state.batch))))
+            if prover and own_time:
+                with own_time():
+                    evaluator.add(prover.branch(state, np.arange(len(state.batch))))
             outcomes.append(state.outcome(metrics))
             if room is None:
                 examples.append(state.examples(slice(None)))
