@@ -166,6 +166,16 @@ def test_certify(nodes, classifier, task):
         job = model, X, y, THREAT, "crown"
         found = same(lambda ray, job=job: kc.certify(*job, ray=ray), nodes, "certified", close=["margin"])
         assert 0 < found.certified_accuracy < 1
+    keras.utils.set_random_seed(0)
+    dense = [keras.layers.Dense(16, "relu") for _ in range(2)]
+    model, x = (
+        keras.Sequential([keras.Input((4,)), *dense, keras.layers.Dense(2)]),
+        np.random.default_rng(0).random((60, 4)),
+    )
+    found = same(
+        lambda ray: kc.certify(model, x, None, kc.Threat(0.2), "complete", ray=ray), nodes, "certified", "broken"
+    )
+    assert found.proved_by["branching"] and not found.unknown
 
 
 def test_fuzzers(nodes, table, task):
