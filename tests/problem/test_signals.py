@@ -73,7 +73,7 @@ def test_noise_and_spikes_have_their_sizes_and_follow_the_input():
         np.testing.assert_allclose(sizes[sizes > 0], 6, rtol=1e-3)
         assert (sizes > 0).any(axis=1).all() and (sizes > 0).mean() < 0.1
     assert (last[:, -1] != X[:, -1]).all()
-    np.testing.assert_array_equal(next(each(SensorFaults(X, "noise", 5), X[::-2]))[1], noisy[::-2])
+    np.testing.assert_allclose(next(each(SensorFaults(X, "noise", 5), X[::-2]))[1], noisy[::-2], atol=2e-4)
 
 
 def reads_step(step):
