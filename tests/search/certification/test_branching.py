@@ -51,8 +51,8 @@ def least(weights, low, high, combination):
     return found.fun + pairs[-1][1] @ combination
 
 
-def held_against_the_integer_program(sizes, eps, networks):
-    rng, verdicts, branched = np.random.default_rng(0), [], 0
+def held_against_the_integer_program(sizes, eps, networks, seed):
+    rng, verdicts, branched = np.random.default_rng(seed), [], 0
     model, classes = network(rng, *sizes), np.eye(sizes[-1])
     for _ in range(networks):
         weights, x = [w.astype(float) for w in drawn(rng, model).get_weights()], rng.normal(size=(4, sizes[0]))
@@ -79,7 +79,7 @@ def held_against_the_integer_program(sizes, eps, networks):
 def test_200_random_networks_get_the_verdicts_of_an_integer_program(sizes, eps, attacks, monkeypatch):
     if not attacks:  # so that branching must find each failure, and a false proof would show
         monkeypatch.setattr("kerascov._src.search.certification.certify.planned", lambda *_: [])
-    held_against_the_integer_program(sizes, eps, 50)
+    held_against_the_integer_program(sizes, eps, 50, seed=int(attacks))
 
 
 @pytest.mark.numerical
