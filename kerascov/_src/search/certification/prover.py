@@ -258,7 +258,7 @@ class Searched(NamedTuple):
 
 def is_within_budget(batch: AttackBatch, x: np.ndarray) -> np.ndarray:
     """Where float32 is coarse beside the budget, the point that stands for the edge of a ball may lie outside it."""
-    if isinstance(batch.problem.threat, Table):  # which refuses such budgets
+    if isinstance(batch.problem.threat, Table):  # which refuses the coarsest budgets, and warns of the rest
         return np.ones(len(batch), bool)
     ball: Any = batch.problem.region()
     return ops.convert_to_numpy(ball.size(ops.convert_to_tensor(x - batch.x0))) <= 1.001
