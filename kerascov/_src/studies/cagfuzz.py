@@ -1,14 +1,18 @@
 """CAGFuzz's three experiments, with distortion reported and noise of the same size as a control."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import pandas as pd
 from keras import ops
 
 from kerascov import attacks, fuzzing
 from kerascov._src.core.context import completed
+from kerascov._src.problem import data
 from kerascov._src.problem.checks import keras_model
 from kerascov._src.problem.threats.lp import Threat
 from kerascov._src.search.generative.aeg import AEG
@@ -29,8 +33,9 @@ _UNTRACEABLE = "The paper's count cannot be traced to any released loop, weights
 def units(study: StudyContext, seed: int) -> list[Unit]:
     trained = {name: Unit(steps.trained, name, seed) for name in study.models}
     twins = {name: Unit(steps.twin, name, seed) for name in study.models}
-    # One generator serves all seeds, as in the paper. It is most of the study's cost.
-    shared = {"generator": Unit(generator, "", 0), "extractor": twins[list(study.models)[-1]]}
+    # The generator is most of the study's cost, so without checkpoints one serves all seeds.
+    shared = {"generator": Unit(generator, "", seed if study.size.checkpoints else 0)}
+    shared["extractor"] = twins[list(study.models)[-1]]
     found = [*trained.values(), *twins.values(), shared["generator"]]
     for name in study.models:
         sources = {f"source {other}": unit for other, unit in trained.items()}
@@ -43,28 +48,47 @@ def units(study: StudyContext, seed: int) -> list[Unit]:
     return found
 
 
-def _new_aeg(study: StudyContext) -> AEG:
-    return AEG(study.train[0].shape[1:], study.size.generator_size, domains="class_pairs", space=study.threat.space)
+def _new_aeg(study: StudyContext, seed: int = 0) -> AEG:
+    shape, space = study.train[0].shape[1:], study.threat.space
+    return AEG(shape, study.size.generator_size, domains="class_pairs", space=space, seed=seed)
 
 
 def generator(trial: Trial) -> None:
-    aeg = _new_aeg(trial.study)
+    """The authors saved mutants from the first step of training on, so the checkpoints are spread evenly over it."""
+    aeg, size, steps_done = _new_aeg(trial.study, trial.unit.seed), trial.size, itertools.count()
+
+    def keep(batch: int, logs: Any) -> None:
+        turn = next(steps_done) * size.checkpoints // (keeper.params["steps"] * size.generator_epochs)
+        if size.checkpoints and f"checkpoint {turn}.0" not in trial.arrays:
+            trial.keep(f"checkpoint {turn}", *keeper.model.get_weights())
+
+    keeper = keras.callbacks.LambdaCallback(on_train_batch_end=keep)
     aeg.compile()
-    aeg.fit(*trial.study.train, epochs=trial.size.generator_epochs, shuffle=False, verbose=0)
+    aeg.fit(*trial.study.train, epochs=size.generator_epochs, shuffle=False, verbose=0, callbacks=[keeper])
     trial.keep("weights", *aeg.get_weights())
 
 
-def _aeg(trial: Trial) -> AEG:
+def _aeg(trial: Trial, state: str = "weights") -> AEG:
     aeg = trial.study.kept("aeg", lambda: _new_aeg(trial.study))
-    aeg.set_weights(trial.got("generator"))
+    aeg.set_weights(trial.got("generator", state))
     return aeg
+
+
+def _in_turns(trial: Trial, count: int) -> Iterator[tuple[AEG, np.ndarray]]:
+    """The generator at each checkpoint, with the rows that it mutates."""
+    kept = (f"checkpoint {turn}" for turn in range(trial.size.checkpoints))
+    states = [state for state in kept if trial.got("generator", state)] or ["weights"]
+    for turn, state in enumerate(states[:count]):
+        yield _aeg(trial, state), np.arange(turn, count, len(states))
 
 
 def _reconstructed(trial: Trial, examples: Pair) -> np.ndarray:
     """Each image, translated to its class's partner and back."""
-    aeg, (x, y) = _aeg(trial), examples
-    parts = (slice(start, start + _IMAGES_AT_ONCE) for start in range(0, len(y), _IMAGES_AT_ONCE))
-    return np.concatenate([x[:0], *(ops.convert_to_numpy(aeg(x[part], labels=y[part])) for part in parts)])
+    (x, y), made = examples, examples[0].copy()
+    for aeg, rows in _in_turns(trial, len(y)):
+        for part in np.array_split(rows, math.ceil(len(rows) / _IMAGES_AT_ONCE)):
+            made[part] = ops.convert_to_numpy(aeg(x[part], labels=y[part]))
+    return made
 
 
 def _filter(trial: Trial) -> DeepFeatureFilter:
@@ -108,35 +132,38 @@ def errors(trial: Trial) -> None:
     study, model, space = trial.study, trial.original(), trial.threat.space
     seeds = steps.correct(model, _halves(trial)[0])
     count, width = len(seeds[1]), steps.pixel_range(study)
-    fuzzer = fuzzing.CAGFuzz(_aeg(trial), filter=_filter(trial), criterion=steps.EveryMutant(), mutants=1)
-    found = {
-        "cagfuzz": steps.fuzzed(trial, fuzzer, model, seeds, budget=count),
-        "deephunter": steps.one_transform_each(trial, model, seeds),
-    }
-    for name, cases in found.items():
-        trial.keep(name, *steps.all_mutants(cases, "x", "y", "seed_index"))
+    judge, runs, mutants = _filter(trial), [], []
+    for aeg, rows in _in_turns(trial, count):
+        fuzzer = fuzzing.CAGFuzz(aeg, filter=judge, criterion=steps.EveryMutant(), mutants=1)
+        runs.append(steps.fuzzed(trial, fuzzer, model, data.take(seeds, rows), budget=len(rows)))
+        x, y, index = steps.all_mutants(runs[-1], "x", "y", "seed_index")
+        mutants.append((x, y, rows[index]))
+    trial.keep("cagfuzz", *data.concatenate(mutants))
+    found = {"deephunter": steps.one_transform_each(trial, model, seeds)}
+    trial.keep("deephunter", *steps.all_mutants(found["deephunter"], "x", "y", "seed_index"))
     # Fuzzers skip misclassified seeds. Without mutants of those, a mixed set would be easier than a clean one.
     x, y = (part[round(_TRAINED_ON * len(part)) :] for part in _halves(trial)[0])
     wrong = ~steps.holds(model, (x, y))
     trial.keep("of_misclassified", _reconstructed(trial, (x[wrong], y[wrong])), y[wrong])
     some = steps.first(seeds, _IMAGES_AT_ONCE)
     size = np.median(steps.distances(study, _reconstructed(trial, some), some[0])[0])
-    kept = len(found["cagfuzz"]) + len(found["cagfuzz"].pool or ())
+    kept = sum(len(y) for _, y, _ in mutants)
     trial.record("generator", {"l2": size / width, "share_past_filter": kept / count})
     noise = fuzzing.RandomNoise(Threat(float(size), "l2", space=space))
     found["noise"] = steps.fuzzed(trial, noise, model, seeds, budget=count)
     rival = fuzzing.DeepXplore(study.model(trial.unit.model, trial.got("twin"), "twin"), space=space)
     found["deepxplore"] = steps.fuzzed(trial, rival, model, steps.first(seeds, trial.size.attacked))
-    failures: dict[str, tuple[Any, ...]] = {name: (cases.l2, cases.linf, cases.cost) for name, cases in found.items()}
+    failures = {"cagfuzz": (*data.concatenate([(one.l2, one.linf) for one in runs]), sum(r.cost.passes for r in runs))}
+    failures |= {name: (cases.l2, cases.linf, cases.cost.passes) for name, cases in found.items()}
     fgsm = _fgsm(trial, model, seeds)
-    failures["fgsm"] = (*(norm[fgsm.success] for norm in steps.distances(study, fgsm.x, fgsm.x0)), fgsm.cost)
+    failures["fgsm"] = (*(norm[fgsm.success] for norm in steps.distances(study, fgsm.x, fgsm.x0)), fgsm.cost.passes)
     trial.keep("fgsm", fgsm.x, fgsm.y, np.arange(count))
     trial.keep("seeds", *seeds, np.arange(count))
-    for name, (l2, linf, cost) in failures.items():
+    for name, (l2, linf, passes) in failures.items():
         l2_median, linf_median = (np.median(norm) / width if len(norm) else math.nan for norm in (l2, linf))
         tried = min(count, trial.size.attacked) if name == "deepxplore" else count
         figures = {"errors_per_2000": 2000 * len(l2) / tried, "l2": l2_median, "linf": linf_median}
-        trial.record("errors", figures | {"passes": cost.passes, "seeds": tried}, name)
+        trial.record("errors", figures | {"passes": passes, "seeds": tried}, name)
 
 
 def steered(trial: Trial) -> None:
@@ -168,11 +195,15 @@ def _accuracies(trial: Trial, model: Any) -> dict[str, float]:
     return figures | {"on_mutants": mutants.mean() if len(mutants) else math.nan}
 
 
-def _unmutated_accuracy(trial: Trial, original: Any) -> float:
-    """On the mixed set with each mutant's seed in its place. Other clean inputs would differ by chance alone."""
-    right, wrong = len(_split(trial, "cagfuzz")[1][1]), len(trial.got("errors", "of_misclassified")[1])
-    clean = steps.holds(original, _halves(trial)[1])
-    return float(clean.sum() + right) / (len(clean) + right + wrong)
+def _cost_of_mutants(trial: Trial, original: Any) -> dict[str, float]:
+    """Accuracy on the mixed set with each mutant's seed in its place, and with the mutants.
+
+    A misclassified seed stays as it is in both, since the generator is told its true class and would repair it.
+    """
+    clean, mutants = (steps.holds(original, part) for part in (_halves(trial)[1], _split(trial, "cagfuzz")[1]))
+    count = len(clean) + len(mutants) + len(trial.got("errors", "of_misclassified")[1])
+    right = {"on_mixed_unmutated": len(mutants), "on_mixed_mutated": mutants.sum()}
+    return {name: float(clean.sum() + more) / count for name, more in right.items()}
 
 
 def relearning(trial: Trial) -> None:
@@ -198,14 +229,16 @@ def retraining(trial: Trial) -> None:
             trial.record("fine_tuning", _accuracies(trial, model), amount=epoch)
     scores = steps.scores(trial, model, third=how in ("before", "cagfuzz"), test=_halves(trial)[1])
     if how == "before":
-        scores["on_mixed_unmutated"] = _unmutated_accuracy(trial, model)
+        scores |= _cost_of_mutants(trial, model)
     trial.record("retraining", scores | _accuracies(trial, model))
 
 
 def analyse(out: Analysis, table: pd.DataFrame, study: StudyContext) -> None:
-    _transfer(out, table, list(study.models))
-    _errors(out, table)
-    _retraining(out, table, study.size.epochs)
+    # Over several generators, the models that share one are one observation.
+    by_generator = table.assign(model="") if study.size.checkpoints else table
+    _transfer(out, by_generator, list(study.models))
+    _errors(out, by_generator)
+    _retraining(out, by_generator, study.size.epochs)
     shown = ["on_mixed", "clean_accuracy", "on_mutants"]
     out.draw("Training from new weights (Figure 8)", wide(table, "relearning"), shown, "epoch")
     out.draw("Fine-tuning on each method's mutants (Figure 9)", wide(table, "fine_tuning"), shown, "epoch")
@@ -254,7 +287,8 @@ def _retraining(out: Analysis, table: pd.DataFrame, epochs: int) -> None:
         return values(table, "relearning", "on_mixed", variant, amount=epochs)
 
     claim = "Accuracy is higher on clean inputs than on a set mixed with mutants"
-    out.rank(claim, {"mnist": "LeNet-5: 98.6% against 93.0%"}, tuned("before", "on_mixed_unmutated"), tuned("before"))
+    sides = tuned("before", "on_mixed_unmutated"), tuned("before", "on_mixed_mutated")
+    out.rank(claim, {"mnist": "LeNet-5: 98.6% against 93.0%"}, *sides)
     claim = "Training with 65% of the mutants raises the mixed figure"
     out.rank(claim, "Figure 8", relearned("cagfuzz"), relearned("none"))
     question = "Does training with the mutants raise the mixed figure more than with their unchanged seeds?"

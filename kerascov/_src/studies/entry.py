@@ -44,7 +44,7 @@ from kerascov._src.studies import yan as yan_paper
 from kerascov._src.studies.claims import Analysis, Claim, Control, wide
 from kerascov._src.studies.correlation import Correlation
 from kerascov._src.studies.steps import COLUMNS, Pair, StudyContext
-from kerascov._src.studies.zoo.architectures import BY_NAME
+from kerascov._src.studies.zoo.architectures import BY_NAME, TINY
 
 _FORMAT_1_CAVEAT = "The folder is of format 1, whose protocol was not the paper's"
 _TRAINING_INPUTS = {"smoke": 640, "small": 6000, "paper": 10**9}  # a folder does not name its size, but these tell it
@@ -72,7 +72,8 @@ _ARGUMENTS = """
         data: `(x_train, y_train), (x_test, y_test)`, or "mnist", "fashion_mnist", "cifar10" or "svhn", which are
             downloaded. By default MNIST, and at the smoke size the packaged sample.
         threat: Needed with data of your own. By default the paper's, for a named data set.
-        size: "smoke" (about a minute), "small" (about 20 minutes of one core) or "paper".
+        size: "smoke" (about a minute), "small" (about 20 minutes of one core), "medium" (an hour or two, which
+            decides most claims) or "paper".
         dataset: The name of the data set that `data` holds as arrays. Verdicts on a paper need one that it used.
         beside: For Dong's study, its result or its CSV file from another data set, to compare the two.
         criteria: Coverage criteria, yours included. Yan's and Dong's studies read them.
@@ -117,7 +118,7 @@ class _Format1:
     def sized(self, size: str, amounts: sizes.Size, given: set[str], first_seed: int) -> Any:
         """The folder's settings in place of today's preset, unless the call asks for others."""
         stored = self.settings
-        asked = {"train": _TRAINING_INPUTS[size]} | {name: getattr(amounts, name) for name in given - {"seeds"}}
+        asked = {"train": _TRAINING_INPUTS.get(size)} | {name: getattr(amounts, name) for name in given - {"seeds"}}
         if any(stored.get(name) != value for name, value in asked.items()):
             raise another_call(self.folder, ["settings"])
         held = {row[2] for header in self.headers.values() for row in header["rows"]}
@@ -408,11 +409,11 @@ def _name(model: Any) -> str:
 
 
 def _from_zoo(name: str, study: StudyContext, padding: str) -> Any:
-    (builder, version), (x, y) = BY_NAME[one_of("A model's name", name, BY_NAME)], study.train
+    (builder, version), (x, y) = TINY.get(name) or BY_NAME[one_of("A model's name", name, BY_NAME)], study.train
     if y.dtype.kind not in "biuf":
         raise InputError("Labels must be class numbers or one-hot rows, not names.")
     classes = y.shape[1] if y.ndim > 1 and y.shape[1] > 1 else int(max(y.max(), study.test[1].max())) + 1
-    options = {"padding": padding} if builder is zoo.lenet else {"width": study.size.width}
+    options = {"padding": padding} if builder is zoo.lenet else {} if name in TINY else {"width": study.size.width}
     return functools.partial(builder, version, input_shape=x.shape[1:], classes=classes, **options)
 
 
@@ -428,8 +429,9 @@ def _identity(study: StudyContext) -> dict[str, Any]:
     ]
     models = {name: model if study.is_trained(name) else study.model(name) for name, model in study.models.items()}
     stated = [f" {name}: {settings}" for name, model in study.models.items() if (settings := wrapper_settings(model))]
+    checkpoints = getattr(study.size, "checkpoints", 0)
     return {
-        "settings": repr(dataclasses.replace(study.size, seeds=0)),
+        "settings": repr(dataclasses.replace(study.size, seeds=0)) + (f" {checkpoints=}" if checkpoints else ""),
         "data": fingerprint([study.train, study.test]),
         "models": f"{list(study.models)} {fingerprint(weights)}{''.join(stated)}",
         **{f"architecture of {name}": architecture(model, study.test[0]) for name, model in models.items()},

@@ -43,7 +43,7 @@ def units(study: StudyContext, seed: int) -> list[Unit]:
         base = {"trained": Unit(steps.trained, name, seed)}
         scored = {**base, "frozen": Unit(frozen, name, seed, needs=base)}
         found += scored.values()
-        for source in ("attacks", *POOLS):
+        for source in ("attacks", *POOLS) if size.fuzzer_percents else ("attacks",):
             needs = {**scored, "pool": Unit(pool, name, seed, source, needs=base)}
             percents = size.percents if source == "attacks" else size.fuzzer_percents
             strategies = STRATEGIES + OUR_STRATEGIES if source == "attacks" else STRATEGIES
@@ -85,7 +85,7 @@ def frozen(trial: Trial) -> None:
 def pool(trial: Trial) -> None:
     source, model = trial.unit.variant, trial.original()
     x, y, x0 = _failures(trial, source, trial.study.train, _replayed(trial), trial.size.fuzzed)
-    scores, figures = [np.zeros(0)] * 4, {"cases": len(y), "failing_seeds": len(np.unique(x0, axis=0))}
+    scores, figures = [np.zeros(0)] * 4, {"cases": len(y), "failing_seeds": len({one.tobytes() for one in x0})}
     if len(y):
         # The fuzzers have an L2 limit, under which the paper's FOL is the gradient's norm alone.
         threat = trial.threat if source == "attacks" else _unit_ball(trial)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kerascov._src.core.errors import InputError, one_of, real_number, whole_number
+from kerascov._src.studies.zoo.architectures import TINY
 
 _ALL = 10**9
-_SIZES = ("smoke", "small", "paper")
+_SIZES = ("smoke", "small", "medium", "paper")
 _PERCENTS = (1, 2, 3, 4, 5, 6, 8, 10)
 _NORMS = ("l1", "l2", "linf")
 _CHOICES = {"attacks": ("quick", "standard"), "generator_size": ("small", "paper"), "clever_norms": _NORMS}
@@ -17,6 +18,13 @@ _BY_DATA: dict[tuple[str, str, str | None], dict[str, Any]] = {
     ("dong", "paper", "mnist"): {"least_accuracy": 0.98},
     ("dong", "small", "cifar10"): {"least_accuracy": 0.35},
     ("dong", "paper", "cifar10"): {"least_accuracy": 0.8},
+}
+#: The small size, with what it lacks to decide a paper's claims.
+_MEDIUM: dict[str, dict[str, Any]] = {
+    "yan": {},
+    "dong": {"seeds": 1, "clever_inputs": 50},
+    "robot": {"seeds": 6, "replayed": 60_000, "retraining_epochs": 2, "fuzzer_percents": ()},
+    "cagfuzz": {"seeds": 6, "generator_epochs": 1, "checkpoints": 8},
 }
 _LENETS = ("lenet1", "lenet4", "lenet5")
 _DEEP = (
@@ -100,14 +108,18 @@ class Cagfuzz(Size):
     per_class: int = _by_size(3, 0, 0)  # training inputs for the transfer; 0 is the paper's 10, or 100 in colour
     transfer_epochs: int = _by_size(4, 50, 50)
     steered_l2: float = 2.0  # the threat of our steered variant, with pixels from 0 to 1
+    # If any, each seed trains a generator of its own, and so many of its states in training take turns to mutate.
+    checkpoints: int = dataclasses.field(default=0, repr=False)
 
 
 def default_models(study: str, size: str, data: str | None, colour: bool) -> tuple[str, ...]:
     if size == "smoke":
         return ("lenet4", "lenet5") if study == "cagfuzz" else ("lenet5",)
+    if size == "medium" and study in ("dong", "cagfuzz"):
+        return ("lenet4", "lenet5") if study == "cagfuzz" else tuple(TINY)[:: 3 if colour else 1]
     if study == "dong":
         return (*_LENETS, *_NARROW) if size == "small" else _DEEP if colour else (*_LENETS, *_DEEP)
-    if size == "small" or not colour or (study, data) == ("robot", "svhn"):
+    if size != "paper" or not colour or (study, data) == ("robot", "svhn"):
         return ("lenet5",) if study == "robot" else _LENETS
     if (study, data) == ("yan", "svhn"):
         return "sadl1", "sadl2", "sadl3"
@@ -116,6 +128,7 @@ def default_models(study: str, size: str, data: str | None, colour: bool) -> tup
 
 def sized(study: str, size: str, settings: dict[str, Any], data: str | None = None) -> Any:
     kind, size = {"yan": Yan, "dong": Dong, "robot": Robot, "cagfuzz": Cagfuzz}[study], one_of("size", size, _SIZES)
+    changes, size = (dict(_MEDIUM[study]), "small") if size == "medium" else ({}, size)
     preset = kind(**{one.name: one.metadata[size] for one in dataclasses.fields(kind) if size in one.metadata})
 
     def checked(name: str, value: Any) -> Any:
@@ -125,9 +138,9 @@ def sized(study: str, size: str, settings: dict[str, Any], data: str | None = No
             return real_number(name, value, 0, 1)
         if name in ("width", "steered_l2") or name.endswith("percents"):
             return real_number(name, value, 1e-3, 100)
-        return whole_number(name, value, 0 if name == "per_class" else 1)
+        return whole_number(name, value, 0 if name in ("per_class", "checkpoints") else 1)
 
-    changes = dict(_BY_DATA.get((study, size, data), {}))
+    changes |= _BY_DATA.get((study, size, data), {})
     for name, value in settings.items():
         if name not in vars(preset):
             raise InputError(f"The {study} study has no setting {name!r}. It has {', '.join(vars(preset))}.")

@@ -1,6 +1,7 @@
 """The networks of the four papers, and one for certified training. `width` scales every layer but the last."""
 
 import collections
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -261,6 +262,30 @@ def googlenet(version: int = 22, *, input_shape: Shape = _COLOUR, classes: int =
     return stack.classifier(x, classes, f"googlenet{version}")
 
 
+def tiny(version: tuple[str, int, int], *, input_shape: Shape, classes: int) -> keras.Model:
+    """A few blocks of one family, as (family, blocks, filters). Correlations over architectures need dozens."""
+    (family, blocks, filters), stack = version, Stack(input_shape, 1)
+
+    def conv(x: Any, size: int, count: int = filters, **options: Any) -> Any:
+        return stack.conv(x, count, size, activation="relu", **options)
+
+    x = conv(stack.input, 5, strides=2)
+    for block in range(blocks):
+        x = stack.pool(x) if block == 0 else x
+        if family == "vgg":
+            x = conv(x, 3)
+        elif family == "resnet":
+            x = stack.relu(layers.Add(name=stack.name("add"))([x, stack.conv(conv(x, 3), filters, 3)]))
+        else:
+            x = layers.Concatenate(name=stack.name("join"))([conv(x, size, filters // 2) for size in (1, 3, 5)])
+    return stack.classifier(stack.dense(x, 4 * filters), classes, f"{family}{blocks}x{filters}")
+
+
+#: By name, such as "resnet2x12" for two blocks of 12 filters.
+TINY = {
+    f"{family}{blocks}x{filters}": (tiny, (family, blocks, filters))
+    for family, blocks, filters in itertools.product(("vgg", "resnet", "googlenet"), (1, 2, 3), (8, 10, 12, 16, 20))
+}
 #: Each architecture by its model's name, as (builder, version).
 BY_NAME: dict[str, tuple[Any, int]] = {
     f"{builder.__name__}{version}": (builder, version)
