@@ -22,6 +22,7 @@ from kerascov._src.report.planner import FORWARD, Planner
 from kerascov._src.report.trials import Requirement, Sample, Trial, attacked, doubts_of
 from kerascov._src.search.attacks import fmn
 from kerascov._src.search.attacks.cascade import CascadeState, Stage, most_passes, planned
+from kerascov._src.search.certification.exact import branch
 from kerascov._src.search.certification.prover import Prover
 from kerascov._src.search.evaluation.answers import CLEAN
 from kerascov._src.search.evaluation.curve import RobustnessCurve, curve_from, curve_of, nearest_failures
@@ -242,7 +243,7 @@ class Stages:
         def prove(some: np.ndarray, share: float) -> None:
             with run.within(min(run.seconds / run.limit + share, 1)):
                 evaluator.prove(state, prover, some)
-                evaluator.add(prover.branch(state, some))
+                evaluator.add(branch(prover, state, some))
 
         try:
             prover = Prover(self.problem, "auto")

@@ -13,7 +13,7 @@ from scipy import optimize
 import kerascov as kc
 from kerascov._src.core.context import RunContext
 from kerascov._src.problem.data import Batch
-from kerascov._src.search.certification.prover import with_time_shares
+from kerascov._src.search.certification.exact import with_time_shares
 
 OPEN = (-np.inf, np.inf)
 
@@ -145,11 +145,30 @@ def test_an_empty_cell_is_not_bounded_as_if_it_were_zero(monkeypatch):
     assert kc.certify(model, x, [1, 1], kc.Threat(0.5, bounds=OPEN), "ibp").certified.tolist() == [False, True]
 
 
-def test_a_point_that_rounding_put_outside_the_budget_is_no_counterexample():
+@pytest.mark.numerical
+@pytest.mark.filterwarnings("ignore:Numbers are searched in float32")
+@pytest.mark.parametrize("kind", ["linf", "l2", "table"])
+def test_rounding_puts_no_failure_outside_the_budget(kind):
+    """Near a million, float32's values lie 0.0625 apart, so the nearest to a move of 0.1 is one of 0.125."""
     model = keras.Sequential([keras.Input((1,)), layers.Rescaling(1.0, -1e6), layers.Dense(1, "sigmoid")])
-    model.set_weights([np.array([[-100.0]]), np.array([11.0])])
-    proof = kc.certify(model, np.float32([[1e6]]), [1], kc.Threat(0.1, bounds=OPEN), "complete")
-    assert proof.verdicts == {"proved": 0, "broken": 0, "unknown": 1}
+    x, reference = np.float32([[1e6]]), pd.DataFrame({"a": [0.5, 2e6]})
+    threat = kc.threats.Table(reference, {"a": 0.1}) if kind == "table" else kc.Threat(0.1, kind, OPEN)
+    for bias, breaks in ((11.0, False), (6.0, True)):
+        model.set_weights([np.array([[-100.0]]), np.array([bias])])
+        assert kc.certify(model, x, [1], threat, "complete").verdicts["broken"] == breaks
+        assert kc.attacks.PGD(threat)(model, x, [1]).success[0] == breaks
+
+
+def test_a_table_whose_categories_alone_may_change_is_decided():
+    frame = pd.get_dummies(records(rng := np.random.default_rng(1), 60), dtype="float32") / np.r_[25, 3, [1] * 6]
+    model, groups = network(rng, 8, 12, 2, ending="softmax"), {"job": ["job_a", "job_b", "job_c"]}
+    others = [frame.assign(**dict(zip(groups["job"], job, strict=True))) for job in np.eye(3)]
+    last = model.layers[-1].bias
+    last.assign(last - np.median(np.log(model.predict_on_batch(frame.to_numpy())), axis=0))
+    y, *answers = (model.predict_on_batch(one.to_numpy()).argmax(axis=1) for one in (frame, *others))
+    proof = kc.certify(model, frame, y, kc.threats.Table(frame, 0, ["job"], one_hot=groups), "complete")
+    assert 0 < proof.certified_accuracy < 1 and not proof.unknown
+    np.testing.assert_array_equal(proof.certified, (answers == y).all(axis=0))
 
 
 def test_only_the_last_piece_of_a_dataset_may_branch_until_the_time_limit():

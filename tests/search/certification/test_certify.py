@@ -195,7 +195,7 @@ def test_the_audit_and_the_command_give_the_range(deep, run, tmp_path, monkeypat
     report = kc.audit(model, X, y, threat, plan={"curve": 0, "fuzz": 0, "effort": 1, "checks": 0}, time_limit=None)
     assert proof.certified_accuracy < report.certified_accuracy == report.robust_accuracy
     assert "the figure is exact" in report.to_html()
-    monkeypatch.setattr("kerascov._src.search.certification.prover._SMALL_NETWORK", 0)
+    monkeypatch.setattr("kerascov._src.search.certification.exact._SMALL_NETWORK", 0)
     report = kc.audit(model, X, y, threat, plan={"curve": 0, "fuzz": 0, "effort": 1, "checks": 0}, time_limit=None)
     assert f"between {proof.certified_accuracy:.1%} and {report.robust_accuracy:.1%}" in report.to_html()
     monkeypatch.setattr(

@@ -214,8 +214,8 @@ def _check_precision(column: Column, sizes: np.ndarray) -> None:
         return
     message = (
         f"Numbers are searched in float32, where the values of {column.name!r} lie up to {widest:g} apart. That is too "
-        f"coarse for a budget of {column.budget:g}, so changes would be missed or go beyond it. Let the model take "
-        f"it less an offset, such as the start of the period, or give it a budget of at least {100 * widest:g}."
+        f"coarse for a budget of {column.budget:g}, so changes would be missed. Let the model take it less an offset, "
+        f"such as the start of the period, or give it a budget of at least {100 * widest:g}."
     )
     if usual > column.budget:
         raise InputError(message)

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from keras import ops
@@ -204,6 +204,14 @@ def threat_config(threat: Any) -> dict[str, Any] | None:
     return {"eps": threat.eps, "norm": threat.norm, "mask": threat.mask, "levels": threat.levels}
 
 
+def moved(x0: Tensor, move: Tensor) -> Tensor:
+    """x0 + move. Where float32 is coarse beside the move, it rounds towards x0, so that a budget holds."""
+    x, maths = x0 + move, cast(Any, np if isinstance(x0, np.ndarray) and isinstance(move, np.ndarray) else ops)
+    # Over half a spacing, so it rounds to a whole one.
+    nearer = x - maths.sign(move) * maths.minimum(maths.abs(x), 1e38) * rows.rounding(1.01)
+    return maths.where(maths.abs(x - x0) > 1.001 * maths.abs(move), nearer, x)
+
+
 GRID_TOLERANCE = 1e-3  # of one level: far above float32 rounding, far below a real difference
 
 
@@ -261,7 +269,7 @@ class LpBall(Region):
     def projector(self, x0: Tensor) -> Callable[[Tensor], Tensor]:
         """The box comes first, so that no L2 budget is spent outside it."""
         if self.norm == "linf":
-            below, above = x0 - self.radius, x0 + self.radius
+            below, above = moved(x0, -self.radius), moved(x0, self.radius)
             lowest, highest = (ops.minimum(ops.maximum(end, below), above) for end in (self.low, self.high))
             if len(self.arrays["free"].shape) < len(x0.shape):
                 return lambda x: ops.minimum(ops.maximum(x, lowest), highest)
@@ -270,7 +278,7 @@ class LpBall(Region):
         def onto_ball(x: Tensor) -> Tensor:
             x = ops.minimum(ops.maximum(x, self.low), self.high)
             excess = rows.per_row(self.size(x - x0), x)
-            x = ops.where(excess > 1, x0 + (x - x0) / ops.maximum(excess, 1.0), x)
+            x = ops.where(excess > 1, moved(x0, (x - x0) / ops.maximum(excess, 1.0)), x)
             return ops.where(self.radius > 0, x, x0)
 
         return onto_ball

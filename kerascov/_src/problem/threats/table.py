@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from kerascov._src.core.errors import InputError, Remedy, real_number, whole_num
 from kerascov._src.problem.threats import table_layout
 from kerascov._src.problem.threats.base import QUICK, AttackSpec, ContinuousThreat, box
 from kerascov._src.problem.threats.columns import Column, Missing, budgeted, may_be_missing
-from kerascov._src.problem.threats.lp import LpBall
+from kerascov._src.problem.threats.lp import LpBall, moved
 from kerascov._src.problem.threats.space import InputSpace
 from kerascov._src.problem.threats.table_layout import TableEncoding, sampled_records
 
@@ -290,25 +291,31 @@ class TableRegion(LpBall):
     def key(self) -> Hashable:
         return "table"
 
-    def ends(self, x0: Any) -> tuple[Any, Any]:
-        """The lowest and highest allowed values. A record outside the reference's range may only move towards it."""
+    def _reach(self, x0: Tensor) -> tuple[Tensor, Tensor]:
+        """How far each value may fall and rise. A record outside the reference's range may only move towards it."""
         maths: Any = np if isinstance(x0, np.ndarray) else ops
         arrays, size = self.arrays, maths.abs(x0) * (1 + 2**-22)  # or 10% of 50 might fall short of 5
         share = maths.where(self.radius == arrays["full"], 1.0, self.radius / maths.maximum(arrays["full"], 1e-30))
         down, up = (share * (arrays[way] + arrays[f"share {way}"] * size) for way in ("down", "up"))
         down = maths.minimum(maths.maximum(x0 - arrays["least"], 0.0), down)
         up = maths.minimum(maths.maximum(arrays["most"] - x0, 0.0), up)
-        down, up = (maths.where(self.arrays["whole"] > 0, maths.floor(way), way) for way in (down, up))
+        down, up = (maths.where(arrays["whole"] > 0, maths.floor(way), way) for way in (down, up))
+        return down, up
+
+    def ends(self, x0: Any, add: Callable[[Any, Any], Any] = operator.add) -> tuple[Any, Any]:
+        """The lowest and highest allowed values. A search, which must keep within them, adds with `moved`."""
+        maths: Any = np if isinstance(x0, np.ndarray) else ops
+        down, up = self._reach(x0)
         # x0 + (most − x0) may round to beyond it.
         least, most = maths.minimum(self.arrays["least"], x0), maths.maximum(self.arrays["most"], x0)
-        return maths.maximum(x0 - down, least), maths.minimum(x0 + up, most)
+        return maths.maximum(add(x0, -down), least), maths.minimum(add(x0, up), most)
 
     def farthest(self, x0: Tensor) -> Tensor:
         lowest, highest = self.ends(x0)
         return highest - lowest
 
     def projector(self, x0: Tensor) -> Callable[[Tensor], Tensor]:
-        (lowest, highest), category = self.ends(ops.convert_to_tensor(x0)), self.arrays["category"] > 0
+        (lowest, highest), category = self.ends(ops.convert_to_tensor(x0), moved), self.arrays["category"] > 0
 
         def project(x: Tensor) -> Tensor:
             x = ops.minimum(ops.maximum(ops.where(category, ops.round(x), x), lowest), highest)
@@ -331,7 +338,7 @@ class TableRegion(LpBall):
 
     def draw(self, x0: Tensor, key: Tensor) -> Tensor:
         count, category = x0.shape[1], (self.arrays["category"] > 0) & (self.radius > 0)
-        lowest, highest = self.ends(ops.convert_to_tensor(x0))
+        lowest, highest = self.ends(ops.convert_to_tensor(x0), moved)
         whole = self.arrays["whole"]
         step = random.uniform(key, (count,)) * (highest - lowest + whole)
         x = ops.minimum(lowest + ops.where(whole > 0, ops.floor(step), step), highest)

@@ -15,6 +15,7 @@ from kerascov._src.core.context import Advance, Cost
 from kerascov._src.core.errors import NotFinite, whole_number
 from kerascov._src.core.statistics import in_turns
 from kerascov._src.problem import data
+from kerascov._src.problem.threats.lp import moved
 from kerascov._src.problem.threats.table import Table, TableRegion, category_sets, count_records
 from kerascov._src.problem.threats.text import Span, Text, codes_of, spliced
 from kerascov._src.search.attacks.base import Attack, AttackBatch, BestSoFar
@@ -163,7 +164,7 @@ class _RecordSearch:
     def __init__(self, batch: AttackBatch, threat: Any, queries: int) -> None:
         problem, region = batch.problem, cast(TableRegion, batch.problem.region(threat))
         self._batch, self._queries, self._changes = batch, queries, threat.changes
-        lowest, highest = region.ends(batch.x0)
+        lowest, highest = region.ends(batch.x0, moved)
         free = np.ones(batch.x0.shape, bool) if batch.free is None else batch.free
         self._lowest, self._highest = np.where(free, lowest, batch.x0), np.where(free, highest, batch.x0)
         movable = (free & (region.radius > 0)).any(axis=0)

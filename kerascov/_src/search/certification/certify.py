@@ -14,15 +14,8 @@ from kerascov._src.problem.problem import Problem
 from kerascov._src.problem.threats.base import QUICK, ThreatModel
 from kerascov._src.search.attacks.base import attack_batch
 from kerascov._src.search.attacks.cascade import CascadeState, planned
-from kerascov._src.search.certification.prover import (
-    MEMORY_LIMIT,
-    METHODS,
-    STAGES,
-    Proofs,
-    Prover,
-    is_within_budget,
-    with_time_shares,
-)
+from kerascov._src.search.certification.exact import branch, with_time_shares
+from kerascov._src.search.certification.prover import MEMORY_LIMIT, METHODS, STAGES, Proofs, Prover
 from kerascov._src.search.certification.reading import check_provable
 
 
@@ -168,8 +161,7 @@ def _decided(prover: Prover, state: CascadeState, proofs: Proofs) -> Proofs:
     with batch.run.interruptible():
         for attacked in state.cascade(planned(QUICK, prover.threat, batch), state.open, 0, False):
             batch.run.spend(attacked.cost)
-    state.record.broken[:] &= batch.wrong | is_within_budget(batch, state.record.x)
-    prover.branch(state, np.arange(len(batch)))
+    branch(prover, state, np.arange(len(batch)))
     new = state.record.proved & ~bounded
     margin, stage = (
         np.where(new, np.maximum(proofs.margin, 0), proofs.margin),

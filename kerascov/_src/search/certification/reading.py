@@ -44,7 +44,7 @@ from kerascov._src.search.certification.steps import (
 
 _INSTEAD = Remedy("attack it with kc.evaluate", "attack it with kerascov audit")
 _AGREEMENT = 1e-3
-_MOST_VARIATIONS = 20_000
+MOST_VARIATIONS = 20_000  # of a record, and of all that are bounded at a time
 _FULL_FLOATS = ("float32", "float64")
 
 
@@ -53,10 +53,10 @@ def check_provable(model: Any, threat: Any, method: str = "kc.certify", training
     if type(check_threat(threat)) is Table and not training:
         if odd := [one.name for one in threat.columns if isinstance(one, Date | Missing)]:
             raise InputError(f"{method} has no bounds for dates or lost values. Leave {odd[0]!r} out, or {_INSTEAD}.")
-        if threat.choices_per_record > _MOST_VARIATIONS:
+        if threat.choices_per_record > MOST_VARIATIONS:
             raise InputError(
                 f"{method} bounds each choice of categories in turn, and a record has {threat.choices_per_record:,}, "
-                f"which is over {_MOST_VARIATIONS:,}. Allow fewer changes or categories, or {_INSTEAD}."
+                f"which is over {MOST_VARIATIONS:,}. Allow fewer changes or categories, or {_INSTEAD}."
             )
     elif not isinstance(threat, Threat) or type(threat).region is not Threat.region:
         exact = " kc.evaluate is exact already where it tries every variation." if not threat.follows_gradients else ""
@@ -126,6 +126,7 @@ class _Reader:
         self.values: list[Any] = [ops.cast(values, "float32"), *problem.inputs.models_own(other_inputs)]
         self.nodes = [Node(None, (), tuple(v.shape[1:]), "", i != VALUES) for i, v in enumerate(self.values)]
         self._twins: dict[int, int] = {}
+        self._softmaxes: dict[int, int] = {}  # twins that end in one, which serve only as the head
         # The tensors that hold integers, that may carry a Keras mask, and that come from a fixed input of 64 bits.
         self._integers: set[int] = set()
         self._masked: set[int] = set()
@@ -251,7 +252,8 @@ class _Reader:
         if graph_of(node.operation) is None and all(one.dtype != "string" for one in node.input_tensors):
             with contextlib.suppress(NoRule):
                 twin = self._by_rule(node, sources, path)
-        if twin is None or self.values[twin] is None:
+        unbounded = twin if twin is not None and self.values[twin] is None else None
+        if twin is None or unbounded is not None:
             twin = None
             if self._narrowed.intersection(sources):
                 raise NoRule("it reads float64 data, which only layers with a rule may do")
@@ -262,13 +264,15 @@ class _Reader:
         found = [self._add(call, [*sources, *bounded], path) for call in calls]
         if twin is not None:
             self._twins[found[0]] = twin
+        if unbounded is not None and cast(Unbounded, self.nodes[unbounded].step).squash:
+            self._softmaxes[found[0]] = unbounded
         if self._narrowed.intersection(sources):
             self._narrowed.update(found)
         return found
 
     def logits_of(self, output: int) -> int:
         """The tensor before the last softmax or sigmoid, unless the objective judges the output itself."""
-        output = self._twins.get(output, output)
+        output = (self._twins | self._softmaxes).get(output, output)
         node = self.nodes[output]
         if self._problem.inspection.logit_source.source == "output":
             shifted = self._problem.classes and getattr(node.step, "squash", "") == "log_softmax"

@@ -37,7 +37,8 @@ from kerascov._src.search.attacks.cascade import (
 )
 from kerascov._src.search.attacks.loop import can_be_judged
 from kerascov._src.search.attacks.pgd import PGD
-from kerascov._src.search.certification.prover import METHODS, Prover, with_time_shares
+from kerascov._src.search.certification.exact import branch, with_time_shares
+from kerascov._src.search.certification.prover import METHODS, Prover
 from kerascov._src.search.certification.reading import check_provable
 from kerascov._src.search.evaluation import checks as checking
 
@@ -404,7 +405,7 @@ def cascaded(
             evaluator.check(state, slopes, probes)
             if prover and own_time:
                 with own_time():
-                    evaluator.add(prover.branch(state, np.arange(len(state.batch))))
+                    evaluator.add(branch(prover, state, np.arange(len(state.batch))))
             outcomes.append(state.outcome(metrics))
             if room is None:
                 examples.append(state.examples(slice(None)))

@@ -282,7 +282,7 @@ def tiny(version: tuple[str, int, int], *, input_shape: Shape, classes: int) -> 
 
 
 #: By name, such as "resnet2x12" for two blocks of 12 filters.
-TINY = {
+TINY: dict[str, tuple[Any, Any]] = {
     f"{family}{blocks}x{filters}": (tiny, (family, blocks, filters))
     for family, blocks, filters in itertools.product(("vgg", "resnet", "googlenet"), (1, 2, 3), (8, 10, 12, 16, 20))
 }
