@@ -78,8 +78,10 @@ def test_robot(data):
     assert not study.claims["claim"].str.contains("random").any()
 
 
-def test_cagfuzz(data):
-    study = kc.studies.cagfuzz({"a": dense}, data, THREAT, **OPTIONS | {"epochs": 5})
+def test_cagfuzz(data, tmp_path):
+    study = kc.studies.cagfuzz({"a": dense}, data, THREAT, out=tmp_path, **OPTIONS | {"epochs": 5, "checkpoints": 2})
+    states = load_arrays(next(tmp_path.glob("*/generator-*")), "study unit", 2)[1]
+    assert len({states[f"{name}.0"].tobytes() for name in ("checkpoint 0", "checkpoint 1", "weights")}) == 3
     errors = figures(study, "errors").droplevel("amount")
     assert set(errors.index) == {"cagfuzz", "deephunter", "deepxplore", "fgsm", "noise"}
     assert errors.loc["fgsm", "linf"] == pytest.approx(THREAT.eps / 3, abs=1e-5)
@@ -87,7 +89,8 @@ def test_cagfuzz(data):
     before, curves = figures(study, "retraining").loc[("before", 0), "on_mixed"], figures(study, "relearning")
     assert before > 0.3
     # The same inputs before they were mutated. Mutants are under a quarter of the mixed set.
-    assert figures(study, "retraining").loc[("before", 0), "on_mixed_unmutated"] == pytest.approx(before, abs=0.25)
+    unmutated, mutated = figures(study, "retraining").loc[("before", 0), ["on_mixed_unmutated", "on_mixed_mutated"]]
+    assert before - 0.25 < mutated <= min(before, unmutated) and unmutated < before + 0.25
     # Training anew with nothing added is the same run that made the model, and fine-tuning starts from it.
     assert (
         curves.loc["none", "on_mixed"].iloc[-1] == before == figures(study, "fine_tuning").loc[("fgsm", 0), "on_mixed"]
@@ -197,7 +200,7 @@ def test_bad_input_is_refused_before_any_training(data, monkeypatch):
         "training and a test part": {"data": data[0][0]},
         "Threat": {"threat": None},
         "dataset= is for naming arrays": {"data": "mnist", "dataset": "svhn"},
-        "Only the dong study": {"beside": "dong.csv"},
+        "Only the dong and yan studies": {"beside": "dong.csv"},
         "bounds": {"data": [(255 * x, y) for x, y in data]},
     }.items():
         with pytest.raises(kc.InputError, match=message):

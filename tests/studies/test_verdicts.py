@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from kerascov._src.studies import claims
+from kerascov._src.studies import claims, yan
 from kerascov._src.studies.claims import Analysis
 from kerascov._src.studies.dong import admitted
 
@@ -122,3 +122,23 @@ def test_the_gate_drops_a_model_and_all_that_came_from_it():
     rows = [("models", model, 0, variant, 0, "passes_gate", value) for (model, variant), value in passes.items()]
     table = pd.DataFrame(rows, columns=["part", "model", "seed", "variant", "amount", "metric", "value"])
     assert set(admitted(table).index.droplevel(["seed", "amount"])) == {("a", "none"), ("a", "fgsm")}
+
+
+def test_yans_text_on_the_criteria_is_judged_only_over_pooled_data_sets():
+    rng, names = np.random.default_rng(0), ["nc", "kmnc", "tknc", "lsc", "dsc", "nbc", "snac"]
+    index = pd.MultiIndex.from_product([list("abcdefghi"), range(6)], names=["model", "seed"])
+    shared = rng.normal(size=(54, 2))[:, [0] * 5 + [1] * 2]
+    settings = pd.DataFrame(shared + 0.5 * rng.normal(size=(54, 7)), index, names)
+    for frame, data_sets, verdicts in (
+        (settings, 1, ["not comparable"] * 2),
+        (settings, 3, ["reproduced"] * 2),
+        (settings.assign(nbc=settings["nc"], snac=settings["kmnc"]), 3, ["contradicted", "reproduced"]),
+    ):
+        yan._correlations(out := Analysis("mnist"), frame, names, data_sets)
+        assert [one.verdict for one in out.claims[-2:]] == verdicts
+    assert len(claims.distinct_runs([settings, settings + 1, settings[:9]])) == 2
+
+
+def test_a_series_that_trends_is_not_yet_monotone():
+    series = [1, 2, 2, 4], [4, 3, 2, 1], [1, 3, 2, 4], [1, 1, 1, 1]
+    assert [yan._is_monotone(pd.Series(one)) for one in series] == [True, True, False, False]

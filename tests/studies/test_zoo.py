@@ -7,7 +7,7 @@ import pytest
 from scipy.io import savemat
 
 import kerascov as kc
-from kerascov._src.studies.zoo.architectures import BY_NAME
+from kerascov._src.studies.zoo.architectures import BY_NAME, TINY
 
 RNG = np.random.default_rng(0)
 IMAGES, LABELS = RNG.integers(0, 256, (10, 32, 32, 3), "uint8"), np.arange(10, dtype="uint8")
@@ -33,6 +33,12 @@ def test_deep_networks_are_as_deep_as_their_names(name):
     # Dong et al.'s GoogLeNets count more than the layers on one path.
     assert depth(model) == {"googlenet12": 10, "googlenet16": 14, "googlenet22": 20}.get(name, version)
     assert (model.name, model.output_shape) == (name, (None, 7))
+
+
+def test_the_tiny_networks_are_45_of_three_families_and_three_depths():
+    models = [builder(version, input_shape=(28, 28, 1), classes=7) for builder, version in list(TINY.values())[::5]]
+    assert len(TINY) == 45 and [model.name for model in models] == list(TINY)[::5]
+    assert [depth(model) for model in models] == [4, 5, 6, 5, 7, 9, 4, 5, 6]
 
 
 def test_sizes_equal_the_published_ones():

@@ -1,14 +1,19 @@
 """No input that is proved may break under `predict`, whatever the model computes and however it rounds."""
 
 import dataclasses
+import itertools
 
+import keras
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import assume, event, given, settings
 from hypothesis import strategies as st
+from keras import layers
 
 import kerascov as kc
 from tests.truth import networks
+from tests.truth.cases import draws, seeds
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore")]
 METHODS = st.sampled_from(["ibp", "crown", "auto", "complete", "evaluate"])
@@ -71,3 +76,37 @@ def test_a_linear_model_is_proved_to_near_its_edge_in_any_unit(design, unit, met
     network = networks.Network(dataclasses.replace(design, scaling="Normalization"))
     least, (certified, _) = network.least_margins(), proved(network, method)
     assert certified[least > 0.01].all() and not certified[least <= 0].any()
+
+
+@draws(4)
+@given(seeds(), st.sampled_from(["classifier", "labels", "anomaly"]), st.sampled_from([1, 1e-3, 1e4]))
+def test_records_get_the_verdicts_of_predict_on_every_variation(seed, task, unit):
+    rng, columns = np.random.default_rng(seed), ["count", "size", "a", "b", "c"]
+    rows = np.column_stack([rng.integers(0, 9, (20, 2)), np.eye(3)[rng.integers(3, size=20)]]).astype("float32")
+    rows[:2, :2], rows[:3, 2:], width = [[0], [8]], np.eye(3), {"classifier": 3, "labels": 2, "anomaly": 1}[task]
+    ending = {"classifier": "softmax", "labels": "sigmoid"}.get(task)
+    stack = (
+        layers.Rescaling(unit, -unit),
+        layers.Dense(10, "relu"),
+        layers.Dense(6, "relu"),
+        layers.Dense(width, ending),
+    )
+    model = keras.Sequential([keras.Input((5,)), *stack])
+    weights = [0.4 * rng.normal(size=weight.shape) for weight in model.weights]
+    model.set_weights([weights[0] / unit, *weights[1:]])
+    moves = itertools.product(range(-1, 2), range(3), np.eye(3))
+    varied = np.float32([np.c_[np.clip(rows[:, :2] + step, 0, 8), np.tile(one, (20, 1))] for *step, one in moves])
+    clean, outputs = model.predict_on_batch(rows), model.predict_on_batch(varied.reshape(-1, 5)).reshape(27, 20, -1)
+    limit = np.clip(clean.mean(axis=0, dtype=float), *((0.01, 0.99) if ending else (-np.inf, np.inf)))
+
+    def answers(found):
+        return found.argmax(axis=-1)[..., None] if task == "classifier" else 1 * (found > limit)
+
+    y, frame = answers(clean), pd.DataFrame(rows, columns=columns)
+    assume(np.abs(outputs - limit).min() > 1e-6)
+    if task != "classifier":
+        model = kc.tasks.MultiLabel(model, limit) if task == "labels" else kc.tasks.Anomaly(model, limit[0])
+    threat = kc.threats.Table(frame, {"count": 1, "size": (0, 2)}, ["kind"], one_hot={"kind": columns[2:]})
+    proof = kc.certify(model, frame, y if task == "labels" else y[:, 0], threat, "complete", time_limit=30)
+    holds = (answers(outputs) == y).all(axis=(0, 2))
+    assert not (proof.certified & ~holds).any() and not (proof.broken & holds).any() and proof.unknown <= 2

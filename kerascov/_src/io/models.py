@@ -15,6 +15,7 @@ from typing import Any
 
 import h5py
 import keras
+import numpy as np
 
 from kerascov._src import backend
 from kerascov._src.backend import adapted
@@ -52,15 +53,27 @@ def load_preset(folder: Path, custom_objects: Config) -> keras.Model:
         return kind.from_preset(str(folder.resolve()))  # a bare name could be taken for one of KerasHub's own presets
 
 
-def pooled_backbone(name: str) -> keras.Model:
-    """A pretrained image backbone, from RGB pixels of 0 to 255 to one vector. "owner/name" is on Hugging Face."""
+def image_features(name: str) -> keras.Model:
+    """A pretrained network, from RGB pixels of 0 to 255 to one vector. "owner/name" is on Hugging Face.
+
+    The vector is the backbone's pooled output, or a VGG's fc7 as in CAGFuzz.
+    """
     hub = _keras_hub(name)
     preset = f"hf://{name}" if name.count("/") == 1 and "://" not in name and not Path(name).is_dir() else name
     try:
         backbone, converter = hub.models.Backbone.from_preset(preset), hub.layers.ImageConverter.from_preset(preset)
         pixels = keras.Input((*(converter.image_size or (224, 224)), 3))
         features = backbone(converter(pixels))
-        return keras.Model(pixels, keras.ops.mean(features, axis=tuple(range(1, len(features.shape) - 1))))
+        if isinstance(backbone, hub.models.VGGBackbone):
+            head = hub.models.ImageClassifier.from_preset(preset).head
+            fc7 = head.get_layer("fc2")
+            if not np.any(fc7.bias.numpy()):  # KerasHub leaves a head untrained if the preset has no weights for it
+                raise ValueError("it has no weights for its dense layers")
+            for layer in head.layers[: head.layers.index(fc7) + 1]:
+                features = layer(features)
+        if len(features.shape) > 2:
+            features = keras.ops.mean(features, axis=tuple(range(1, len(features.shape) - 1)))
+        return keras.Model(pixels, features)
     except Exception as error:  # KerasHub, the hubs' clients and the network each have errors of their own
         raise InputError(
             f"KerasHub could not load {name!r} as an image backbone ({type(error).__name__}: {str(error)[:300]}). "

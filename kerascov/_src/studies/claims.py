@@ -53,6 +53,16 @@ def values(table: pd.DataFrame, part: str, metric: str, variant: Any = None, **l
     return only(rows, **levels, **({} if variant is None else {"variant": variant}))["value"]
 
 
+def distinct_runs(frames: Sequence[pd.DataFrame]) -> list[pd.DataFrame]:
+    """Without repeats. A CSV file does not name its data set, but figures that agree give it away."""
+
+    def is_same(one: pd.DataFrame, other: pd.DataFrame) -> bool:
+        ours, theirs = one.align(other, join="inner")
+        return not ours.empty and np.allclose(ours, theirs, equal_nan=True)
+
+    return [one for at, one in enumerate(frames) if not any(is_same(one, other) for other in frames[:at])]
+
+
 def spread(figures: pd.Series, form: str = ".1%") -> str:
     """The mean over seeds, and its standard deviation if there are several."""
     seeds = figures.groupby("seed").mean().dropna()
@@ -100,11 +110,11 @@ def linked(frame: pd.DataFrame, signs: dict[Cell, int]) -> bool | None:
     return _decided(np.mean(shown > 0) > 0.5, np.mean(shown < 0) > 0.5)
 
 
-def all_weak(frame: pd.DataFrame, cells: Sequence[Cell], limit: float = WEAK) -> bool | None:
-    """Whether every cell is shown to lie within ±limit, or one beyond it. Constant columns are left out."""
+def all_weak(frame: pd.DataFrame, cells: Sequence[Cell]) -> bool | None:
+    """Whether every cell is shown to lie within ±WEAK, or one beyond it. Constant columns are left out."""
     each, joint = (intervals(frame, cells, jointly).dropna() for jointly in (False, True))
-    inside = len(each) > 0 and ((each["low"] > -limit) & (each["high"] < limit)).all()
-    return _decided(inside, ((joint["low"] > limit) | (joint["high"] < -limit)).any())
+    inside = len(each) > 0 and ((each["low"] > -WEAK) & (each["high"] < WEAK)).all()
+    return _decided(inside, ((joint["low"] > WEAK) | (joint["high"] < -WEAK)).any())
 
 
 def mostly_weak(frame: pd.DataFrame, cells: Sequence[Cell]) -> bool | None:
@@ -246,11 +256,18 @@ class Analysis:
         if self.can_relate(claim, paper, frame, list(signs)):
             self.state(claim, paper, taus(frame, list(signs)), linked(frame, signs))
 
-    def no_link(
-        self, claim: str, paper: Paper, frame: pd.DataFrame, cells: Sequence[Cell], limit: float = WEAK
-    ) -> None:
+    def no_link(self, claim: str, paper: Paper, frame: pd.DataFrame, cells: Sequence[Cell]) -> None:
+        """The papers' own rule is a p-value for each cell, as if all models were independent. It is given beside."""
         if self.can_relate(claim, paper, frame, cells):
-            self.state(claim, paper, taus(frame, cells), all_weak(frame, cells, limit))
+            significant = sum(correlate(frame, *cell).p.iloc[0, 0] <= _ALPHA for cell in cells)
+            ours = f"{taus(frame, cells)}; p ≤ 0.05 in {significant} of {len(cells)}"
+            self.state(claim, paper, ours, all_weak(frame, cells))
+
+    def little_link(self, claim: str, paper: Paper, frame: pd.DataFrame, cells: Sequence[Cell]) -> None:
+        if self.can_relate(claim, paper, frame, cells):
+            sizes = intervals(frame, cells)["tau"].dropna().abs()
+            ours = f"{(sizes > WEAK).sum()} of {len(sizes)} cells above 0.4, n = {len(frame)}"
+            self.state(claim, paper, ours, mostly_weak(frame, cells))
 
     def can_relate(self, claim: str, paper: Paper, frame: pd.DataFrame, cells: Sequence[Cell]) -> bool:
         """If not, the claim is entered as not run."""

@@ -148,12 +148,6 @@ def admitted(table: pd.DataFrame) -> pd.DataFrame:
     return passing[passing.index.droplevel(["variant", "amount"]).isin(parents)]
 
 
-def _is_same_run(one: pd.DataFrame, other: pd.DataFrame) -> bool:
-    """A CSV file does not name its data set, but figures that agree give it away."""
-    ours, theirs = one.align(other, join="inner")
-    return not ours.empty and np.allclose(ours, theirs, equal_nan=True)
-
-
 def _changes(table: pd.DataFrame, robustness: pd.DataFrame) -> pd.DataFrame:
     """What each retraining was given, beside its robustness less its parent's."""
     parents = only(robustness, variant="none").groupby(PARENT).mean()
@@ -161,7 +155,7 @@ def _changes(table: pd.DataFrame, robustness: pd.DataFrame) -> pd.DataFrame:
     return wide(table, "retraining").join(gains, how="inner")
 
 
-def _agreement(out: Analysis, models: pd.DataFrame, cells: list[Cell], beside: pd.DataFrame | None) -> None:
+def _agreement(out: Analysis, models: pd.DataFrame, cells: list[Cell], beside: list[pd.DataFrame]) -> None:
     claim, paper = "Kendall, Spearman and Pearson agree", "They agree"
     if out.can_relate(claim, paper, models, cells):
         found = claims.intervals(models, cells, jointly=True)
@@ -181,7 +175,7 @@ def _agreement(out: Analysis, models: pd.DataFrame, cells: list[Cell], beside: p
     else:
         out.skip(claim, paper, "Needs GoogLeNets and another family")
     claim, paper = "Data sets disagree", "MNIST and CIFAR-10 do"
-    if beside is None or _is_same_run(models, admitted(beside)):
+    if len(runs := claims.distinct_runs([models, *map(admitted, beside)])) < 2:
         out.skip(claim, paper, "Needs a run on the other data set, given as `beside`")
     else:
-        compare(claim, paper, models, admitted(beside))
+        compare(claim, paper, *runs)

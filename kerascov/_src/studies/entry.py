@@ -9,7 +9,7 @@ import io
 import math
 import tempfile
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -75,7 +75,8 @@ _ARGUMENTS = """
         size: "smoke" (about a minute), "small" (about 20 minutes of one core), "medium" (an hour or two, which
             decides most claims) or "paper".
         dataset: The name of the data set that `data` holds as arrays. Verdicts on a paper need one that it used.
-        beside: For Dong's study, its result or its CSV file from another data set, to compare the two.
+        beside: The result or the CSV file of the same study on another data set. Dong's study compares the two. Yan's
+            pools them, and takes a list too.
         criteria: Coverage criteria, yours included. Yan's and Dong's studies read them.
         filter: For CAGFuzz's study, a `DeepFeatureFilter`.
         out: A folder for the table, the page and each finished unit. The same call resumes from it.
@@ -204,6 +205,20 @@ class Study:
         return "\n".join([f"{self.settings['paper']}, at the {self.settings['size']} size", *lines])
 
 
+def _beside(name: str, given: Any, dataset: str | None, out: PathLike | None) -> list[pd.DataFrame]:
+    runs = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if runs and name not in ("dong", "yan"):
+        raise InputError("Only the dong and yan studies compare data sets. Leave out beside=.")
+    if len(runs) > 1 and name == "dong":
+        raise InputError("The dong study compares two data sets. Give one run as beside=.")
+    for run in runs:
+        if isinstance(run, Study) and run.settings["data"] == dataset:
+            raise InputError(f"beside= is a run on {dataset} too. Give a run on another data set, or leave it out.")
+        if out and isinstance(run, str | Path) and Path(run).resolve() == Path(out, f"{name}.csv").resolve():
+            raise InputError(f"This run would replace {run}, which it reads. Name another folder as out.")
+    return [_table_of(run, "models" if name == "dong" else "settings") for run in runs]
+
+
 def _table_of(study: Study | PathLike, part: str) -> pd.DataFrame:
     """The tidy table of a study, or of the CSV file that it saved. It must have the given part."""
     advice = "Give the result of the same study on another data set, or the CSV file that it wrote."
@@ -245,7 +260,7 @@ def _study(name: str, paper: Any) -> Any:
         dataset: str | None = None,
         criteria: Any = None,
         filter: DeepFeatureFilter | None = None,
-        beside: Study | PathLike | None = None,
+        beside: Study | PathLike | Sequence[Study | PathLike] | None = None,
         out: PathLike | None = None,
         seed: int = 0,
         ray: str | None = None,
@@ -256,13 +271,7 @@ def _study(name: str, paper: Any) -> Any:
         amounts, seed, ray = sizes.sized(name, size, settings, dataset), whole_number("seed", seed, 0), check_ray(ray)
         if filter is not None and (name != "cagfuzz" or not isinstance(filter, DeepFeatureFilter)):
             raise InputError("filter= is a kc.generative.DeepFeatureFilter, and only the cagfuzz study takes one.")
-        if beside is not None and name != "dong":
-            raise InputError("Only the dong study compares data sets. Leave out beside=.")
-        if isinstance(beside, Study) and beside.settings["data"] == dataset:
-            raise InputError(f"beside= is a run on {dataset} too. Give a run on another data set, or leave it out.")
-        if out and isinstance(beside, str | Path) and Path(beside).resolve() == Path(out, "dong.csv").resolve():
-            raise InputError(f"This run would replace {beside}, which it reads. Name another folder as out.")
-        other = None if beside is None else _table_of(beside, "models")
+        others = _beside(name, beside, dataset, out)
         earlier = None if out is None else _last_saved(out, name)
         old = None if out is None else _format_1(Path(out, f"{name}-units"))
         if old:
@@ -272,7 +281,7 @@ def _study(name: str, paper: Any) -> Any:
         as_yan = name == "yan" and not old
         chosen = resolve(criteria if criteria is not None else yan_paper.default_criteria() if as_yan else _CRITERIA)
         splits = _splits(DATA_SETS[data][0]() if isinstance(data, str) else data, amounts)
-        study = StudyContext(*splits, check_threat(threat, Threat, "A study"), {}, chosen, amounts, filter, other)
+        study = StudyContext(*splits, check_threat(threat, Threat, "A study"), {}, chosen, amounts, filter, others)
         models = _by_name(sizes.default_models(name, size, dataset, study.colour) if models is None else models)
         _add_models(study, models, "valid" if as_yan else "same")
 

@@ -60,11 +60,11 @@ class StudyContext:
     criteria: list[Criterion]
     size: Any
     filter: Any = None
-    beside: Any = None  # the table of the same study on another data set
+    beside: list[Any] = field(default_factory=list)  # the tables of the same study on other data sets
     _kept: dict[Any, Any] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "beside": None, "_kept": {}}
+        return {**vars(self), "beside": [], "_kept": {}}
 
     @property
     def colour(self) -> bool:

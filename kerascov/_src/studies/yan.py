@@ -1,6 +1,7 @@
 """Yan et al.'s four questions: does coverage track robustness, find faults, guide retraining, or agree with itself?"""
 
 import copy
+import dataclasses
 import itertools
 from typing import Any
 
@@ -14,7 +15,7 @@ from kerascov._src.measure.coverage.criterion import State
 from kerascov._src.measure.neurons import NeuronLayout, Neurons
 from kerascov._src.measure.probe import Probe
 from kerascov._src.studies import claims, steps
-from kerascov._src.studies.claims import PARENT, Analysis, only, spread, taus, values, wide
+from kerascov._src.studies.claims import PARENT, Analysis, only, spread, values, wide
 from kerascov._src.studies.steps import ATTACK_METRICS, StudyContext, Trial, Unit, reseed
 from kerascov._src.train.adversarial import AdversarialTraining
 
@@ -28,9 +29,7 @@ _GUIDES = {
 }
 _THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.9)
 DATA_SETS = ("mnist", "cifar10", "svhn")
-_HIGH = 0.7  # on Guilford's scale. A monotone series has τ = ±1
-# (as published for three data sets together, as recomputed from the authors' MNIST settings alone)
-_POOLED = {("kmnc", "nbc"): (0.79, 0.25), ("kmnc", "snac"): (0.77, 0.23), ("lsc", "dsc"): (-0.2, 0.44)}
+_RELEASED = "The authors' released table has τ = "  # which disagrees with their text
 
 
 def units(study: StudyContext, seed: int) -> list[Unit]:
@@ -207,14 +206,10 @@ def analyse(out: Analysis, table: pd.DataFrame, study: StudyContext) -> None:
     _faults(out, table)
     _growth(out, table, criteria)
     _retraining(out, table)
-    settings = wide(table, "settings")
-    paper = {"mnist": "τ = 0.84 on MNIST; 0.94 over three data sets"}
-    out.link("NBC and SNAC agree", paper, settings, {("nbc", "snac"): 1})
-    for pair, (pooled, mnist) in _POOLED.items():
-        claim = f"{' and '.join(map(str.upper, pair))} {'agree' if pooled > 0 else 'disagree'}"
-        quoted = f"τ = {pooled} over three data sets, but {mnist} on MNIST"
-        if out.can_relate(claim, quoted, settings, [pair]):
-            out.incomparable(claim, quoted, taus(settings, [pair]), "The claim rests on pooling the data sets")
+    runs = claims.distinct_runs([wide(one, "settings") for one in (table, *study.beside)])
+    # An architecture on another data set is another model, as in the paper.
+    settings = pd.concat([one.rename(f"{{}} {at}".format, level="model") for at, one in enumerate(runs)])
+    _correlations(out, settings, criteria, len(runs))
     out.relate("Coverage against attack metrics", settings, criteria, ATTACK_METRICS)
     out.relate("Criteria against each other", settings, criteria, criteria)
     out.relate("Criteria as a suite grows", only(wide(table, "growth"), variant="pgd"), criteria, criteria)
@@ -229,22 +224,33 @@ def _coverage_and_robustness(out: Analysis, table: pd.DataFrame, criteria: list[
     ours = f"{spread(rising, '.0%')} of the criteria"
     out.above("Coverage rises along the nested suites", "Plots", rising, 0.5, ours)
 
-    # Ranked within each parent, so that a difference between models cannot hide a trend.
-    ranked = only(wide(table, "nested"), variant="guided").groupby(PARENT).rank()
-    ranked["step"] = ranked.index.get_level_values("amount")
-    cells = [("step", name) for name in ATTACK_METRICS]
-    out.no_link("No attack metric follows it closely (|τ| < 0.7)", "None is monotone", ranked, cells, _HIGH)
+    series = only(wide(table, "nested"), variant="guided").sort_index()[list(ATTACK_METRICS)].groupby(PARENT)
+    monotone = series.agg(_is_monotone).sum(axis=1)
+    ours = f"{spread(monotone, '.1f')} of {len(ATTACK_METRICS)} are monotone"
+    out.above("No attack metric is monotone along them", "None is monotone", 1.0 * (monotone == 0), 0.5, ours)
     guided, chance = (values(table, "nested", "robust_at_third", how, amount=last) for how in ("guided", "random"))
     question = "Do inputs chosen for coverage harden more than random ones?"
     out.rank(question, None, guided, chance, beside=" robust at ε/3")
 
-    settings, cells = wide(table, "settings"), list(itertools.product(criteria, ATTACK_METRICS))
-    claim = "Most correlations of coverage with attack metrics are weak"
+
+def _is_monotone(series: pd.Series) -> bool:
+    return series.nunique() > 1 and (series.is_monotonic_increasing or series.is_monotonic_decreasing)
+
+
+def _correlations(out: Analysis, settings: pd.DataFrame, criteria: list[str], data_sets: int) -> None:
     paper = {"mnist": "16 of 88 cells above 0.4 on MNIST; none over three data sets"}
-    if out.can_relate(claim, paper, settings, cells):
-        sizes = claims.intervals(settings, cells)["tau"].dropna().abs()
-        ours = f"{(sizes > claims.WEAK).sum()} of {len(sizes)} cells above 0.4, n = {len(settings)}"
-        out.state(claim, paper, ours, claims.mostly_weak(settings, cells))
+    cells = list(itertools.product(criteria, ATTACK_METRICS))
+    out.little_link("Most correlations of coverage with attack metrics are weak", paper, settings, cells)
+    paper = {"mnist": "τ = 0.84 on MNIST; 0.94 over three data sets"}
+    out.link("NBC and SNAC agree", paper, settings, {("nbc", "snac"): 1})
+
+    others = "nc_0.5" if "nc_0.5" in criteria else "nc", "kmnc", "tknc", "lsc", "dsc"
+    caveat = out.caveat or ("" if data_sets > 1 else "The claim pools data sets. Give runs on others as `beside`")
+    pooled = dataclasses.replace(out, caveat=caveat)  # which writes to the same lists
+    claim, cells = "NBC and SNAC hardly correlate with the others", list(itertools.product(("nbc", "snac"), others))
+    pooled.little_link(claim, f"The text says so. {_RELEASED}0.79 and 0.77 with KMNC", settings, cells)
+    claim, signs = "NC, KMNC, TKNC, LSC and DSC correlate somewhat", dict.fromkeys(itertools.combinations(others, 2), 1)
+    pooled.link(claim, f"The text says so. {_RELEASED}-0.2 for LSC with DSC", settings, signs)
 
 
 def _faults(out: Analysis, table: pd.DataFrame) -> None:

@@ -1,3 +1,5 @@
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -22,6 +24,45 @@ def test_vgg19_from_a_file_matches_keras_preprocessing(tmp_path, fashion):
     pixels = np.float32([picture.resize((224, 224), Image.Resampling.NEAREST) for picture in pictures])
     fc7 = keras.Model(vgg.inputs[0], vgg.get_layer("fc2").output)(keras.applications.vgg19.preprocess_input(pixels))
     np.testing.assert_allclose(judge.features(x), unit(np.asarray(fc7)), atol=1e-5)
+
+
+@pytest.mark.long
+def test_vgg19_by_its_name_on_timm_is_read_at_fc7(tmp_path):
+    """The real architecture with random weights, stored as timm stores it, against keras.applications."""
+    pytest.importorskip("keras_hub")
+    vgg, stored = keras.applications.VGG19(weights=None), {}
+    vgg.get_layer("fc2").bias.assign(np.full(4096, 1e-3))
+    places = [f"features.{at}" for at in (0, 2, 5, 7, 10, 12, 14, 16, 19, 21, 23, 25, 28, 30, 32, 34)]
+    shapes = {"pre_logits.fc1": (7, 7, 512, 4096), "pre_logits.fc2": (1, 1, 4096, 4096)}
+    for name, layer in zip([*places, *shapes, "head.fc"], (one for one in vgg.layers if one.weights), strict=True):
+        kernel, stored[f"{name}.bias"] = layer.get_weights()
+        kernel = kernel.reshape(shapes.get(name, kernel.shape))
+        stored[f"{name}.weight"] = np.ascontiguousarray(kernel.transpose(3, 2, 0, 1) if kernel.ndim > 2 else kernel.T)
+    pytest.importorskip("safetensors.numpy").save_file(stored, tmp_path / "model.safetensors")
+    scaling = {"input_size": [3, 224, 224], "mean": [0.5] * 3, "std": [0.25] * 3, "interpolation": "bilinear"}
+    config = {"architecture": "vgg19", "num_classes": 1000, "pretrained_cfg": scaling}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    x = np.random.default_rng(0).random((1, 224, 224, 3), "float32")
+    features = DeepFeatureFilter(str(tmp_path)).features(x)
+    (tmp_path / "model.safetensors").unlink()
+    fc7 = keras.Model(vgg.inputs[0], vgg.get_layer("fc2").output)((x - 0.5) / 0.25)
+    np.testing.assert_allclose(features, unit(np.asarray(fc7)), atol=1e-5)
+
+
+@pytest.mark.long
+def test_a_vgg_of_keras_hub_is_read_at_fc7_or_refused_without_its_dense_weights(tmp_path):
+    hub, x = pytest.importorskip("keras_hub"), np.random.default_rng(0).random((2, 8, 8, 3), "float32")
+    backbone = hub.models.VGGBackbone([1, 1], [4, 4], image_shape=(8, 8, 3))
+    converter = hub.layers.VGGImageConverter(image_size=(8, 8), scale=1 / 255)
+    preprocessor = hub.models.VGGImageClassifierPreprocessor(converter)
+    task = hub.models.VGGImageClassifier(backbone, 3, preprocessor, "flatten", 16)
+    task.head.get_layer("fc2").bias.assign(np.full(16, 0.1))
+    task.save_to_preset(str(tmp_path))
+    fc7 = keras.Sequential(task.head.layers[:-1])(backbone(x))
+    np.testing.assert_allclose(DeepFeatureFilter(str(tmp_path)).features(x), unit(np.asarray(fc7)), atol=1e-5)
+    (tmp_path / "task.weights.h5").unlink()
+    with pytest.raises(kc.InputError, match="no weights for its dense layers"):
+        DeepFeatureFilter(str(tmp_path))
 
 
 def test_vgg19_never_falls_back_to_random_weights(tmp_path, monkeypatch, capsys):

@@ -13,7 +13,7 @@ from keras import ops, tree
 from kerascov._src import backend
 from kerascov._src.core.errors import InputError, Remedy, real_number, whole_number
 from kerascov._src.core.storage import PathLike
-from kerascov._src.io.models import pooled_backbone
+from kerascov._src.io.models import image_features
 from kerascov._src.measure.probe import Probe, View
 from kerascov._src.problem import data
 from kerascov._src.problem.checks import conform, declared_inputs, explained, keras_model
@@ -33,12 +33,13 @@ class DeepFeatureFilter:
 
     Args:
         extractor: A Keras model with one input, or the name of a KerasHub image backbone, such as
-            "timm/resnet18.a1_in1k", whose pooled features are read. By default, ImageNet's VGG-19 (550 MB).
+            "timm/resnet18.a1_in1k", whose pooled features are read. Of "keras/vgg_19_imagenet" and
+            "timm/vgg19.tv_in1k", fc7 is read. By default, the VGG-19 of `keras.applications` (550 MB).
         layer: The name or path of the layer to read. By default VGG-19's "fc2" (the paper's fc7), or the extractor's
             output; if that is a softmax or one number, the input of its last dense layer.
         weights: A file with VGG-19's weights, dense layers included, in place of the download.
         threshold: A mutant passes if the cosine between its features and the seed's is above this. The default of 0.9
-            belongs to VGG-19. For another extractor, call `calibrate`.
+            belongs to the default VGG-19. For any other extractor or weights, call `calibrate`.
         top_k: The most candidates of one seed to keep, the most similar first.
         extractor_space: How the extractor's inputs relate to pixels. By default, as the data's do. Images are resized
             to fit it, by nearest neighbour, and grey is repeated to colour.
@@ -71,7 +72,7 @@ class DeepFeatureFilter:
         elif isinstance(extractor, str):
             if Path(extractor).is_file():
                 raise InputError(f"{extractor} is a file. Pass the model in it: kc.load_model({extractor!r}).")
-            extractor, extractor_space = pooled_backbone(extractor), extractor_space or InputSpace((0, 255))
+            extractor, extractor_space = image_features(extractor), extractor_space or InputSpace((0, 255))
         self.extractor, self.layer, self.extractor_space = keras_model(extractor), layer, extractor_space
         if len(declared_inputs(self.extractor)) > 1:
             raise InputError("The extractor must take one input, the image.")
