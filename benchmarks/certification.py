@@ -1,7 +1,12 @@
 """Bounds and certified training."""
 
+import functools
+import json
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -161,3 +166,23 @@ def long_complete_images(name, seconds=20):
     left = int((kc.evaluate(model, x, y, threat, "quick").robust & ~crown).sum())
     proof = kc.certify(model, x, y, threat, "complete", time_limit=seconds * left)
     print(f"CROWN proves {crown.sum()} and leaves {left} open. In {proof.cost.seconds:.0f} s: {proof.verdicts}")
+
+
+def long_certify_peer(python):
+    """Beside auto_LiRPA, in CPU time. `python` is that of an environment which has it."""
+    eran, (x, y) = kc.load_model(shared.DATA / "models" / "mnist_mlp9x200_eran.keras"), shared.mnist(n=50)
+    cases = {
+        "digits": small_network("digits"),
+        "ERAN": (eran, x.reshape(-1, *eran.input_shape[1:]), y, kc.Threat(0.015)),
+    }
+    for name, (model, x, y, threat) in cases.items():
+        kc.certify(model, x[:20], y[:20], threat)
+        rows = x.reshape(len(x), -1)
+        ends = {"low": (rows - threat.eps).clip(0, 1), "high": (rows + threat.eps).clip(0, 1)}
+        with tempfile.TemporaryDirectory() as folder:
+            np.savez(path := Path(folder, "case.npz"), *model.get_weights(), x=rows, y=y.astype(int), **ends)
+            peer = subprocess.check_output([python, Path(__file__).with_name("lirpa_peer.py"), path], text=True)
+        for method, (proved, seconds) in zip(("crown", "auto"), json.loads(peer).values(), strict=True):
+            ours, proof = timed(functools.partial(kc.certify, model, x, y, threat, method))
+            note = f"{proof.certified.sum()} proved of {len(y)} in {ours:.1f} s, against {proved} in {seconds:.1f} s"
+            report(f"{name}, {method}, speed / auto_LiRPA", seconds / ours, at_least=3, note=note)
