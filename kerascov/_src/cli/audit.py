@@ -18,10 +18,10 @@ from kerascov._src.core.errors import InputError
 from kerascov._src.core.judgement import PASSED
 
 _REPORT = output.Output(".html", ".md", ".json", ".csv")
-_REPORT_FORMS = "An .html, .md, .json or .csv file; may be repeated."
+_REPORT_FORMS = "The page as .html, its summary as .md, every figure as .json, or a .csv of inputs; may be repeated."
 _COMPARED_VALUES = 30_000_000
 _Metrics = Annotated[
-    str | None, typer.Option(help="Names with commas, such as recall,auc.", show_default="all that fit the task")
+    str | None, typer.Option(help="The metrics to judge, such as recall,auc.", show_default="all that fit the task")
 ]
 _LeastLoss = Annotated[
     str | None,
@@ -42,8 +42,8 @@ def audit(
         list[str] | None,
         typer.Option(
             help="linf, l2, corruptions, spatial, occlusion, sensor_faults, audio, table or text; may be repeated. "
-            "The first is audited in full.",
-            show_default="the one that suits the data, else that of --norm and for images their three",
+            "The first is audited in full. Images get linf, corruptions, spatial and occlusion by default.",
+            show_default="what suits the data",
         ),
     ] = None,
     eps: options.Eps = None,
@@ -75,7 +75,10 @@ def audit(
     ] = False,
     least_loss: _LeastLoss = None,
     slices: Annotated[
-        Path | None, typer.Option(help="A CSV file of metadata, with a row for each input or a column of file names.")
+        Path | None,
+        typer.Option(
+            help="A CSV file of metadata to find weak slices in, with a row for each input or a column of file names."
+        ),
     ] = None,
     slices_out: Annotated[Path | None, typer.Option(help="A .csv of the weak slices."), output.Output(".csv")] = None,
     suspects_out: Annotated[
@@ -87,7 +90,12 @@ def audit(
         typer.Option(min=0, help="Seconds, once the data is read. 0 is no limit.", show_default="120, or 0 for a gate"),
     ] = None,
     plan: Annotated[
-        str, typer.Option(help="Fixed sizes, such as effort=4 or attacked=1000, with commas.", show_default=False)
+        str,
+        typer.Option(
+            help="Fixed sizes, such as attacked=1000,effort=4: the inputs measured, attacked, certified, on the curve "
+            "or of the reference, the candidates to fuzz, the attacks' effort (0 to 4), and masking checks (0 or 1).",
+            show_default=False,
+        ),
     ] = "",
     ray: options.Ray = None,
     seed: options.Seed = 0,
@@ -278,7 +286,7 @@ def compare(
     ] = None,
     eps: options.Eps = None,
     norm: options.Norm = "linf",
-    attacks: Annotated[Literal["quick", "standard"], typer.Option(help="Under the threat.")] = "quick",
+    attacks: Annotated[Literal["quick", "standard"], typer.Option(help="How hard each model is attacked.")] = "quick",
     fail_if_worse: Annotated[
         bool,
         typer.Option(

@@ -28,7 +28,7 @@ def fuzz(
     changing: options.RecordOptions,
     method: Annotated[
         Literal["fol", "dlfuzz", "adapt", "deephunter", "cagfuzz", "deepxplore", "noise"] | None,
-        typer.Option(help="The fuzzer.", show_default="fol; noise for a table, text or a black box"),
+        typer.Option(help="The fuzzer to run.", show_default="fol; noise for a table, text or a black box"),
     ] = None,
     threat: Annotated[
         Literal["linf", "l2", "table", "text"] | None,
@@ -38,8 +38,8 @@ def fuzz(
     ] = None,
     eps: options.Eps = None,
     norm: options.Norm = "linf",
-    budget: Annotated[int, typer.Option(min=1, help="Candidates to try.")] = 10_000,
-    seeds: Annotated[int, typer.Option(min=1, help="Random inputs to start from.")] = 500,
+    budget: Annotated[int, typer.Option(min=1, help="How many candidates to try.")] = 10_000,
+    seeds: Annotated[int, typer.Option(min=1, help="How many random inputs to start from.")] = 500,
     out: Annotated[
         Path,
         typer.Option(help="An .npz file, a new folder for PNG files, or a .csv file for records or texts."),
@@ -274,7 +274,7 @@ def train_aeg(
         Path, typer.Option(help="Where to save the generator, after each epoch."), output.Output(".keras")
     ] = Path("aeg.keras"),
     epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 3,
-    size: Annotated[Literal["small", "paper"], typer.Option(help="Of the networks.")] = "small",
+    size: Annotated[Literal["small", "paper"], typer.Option(help="The size of the networks.")] = "small",
     domains: Annotated[
         Literal["halves", "class_pairs"], typer.Option(help="What to translate between. Class pairs need labels.")
     ] = "halves",

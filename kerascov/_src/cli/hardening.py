@@ -58,28 +58,39 @@ def harden(
     ] = None,
     eps: options.Eps = None,
     norm: options.Norm = "linf",
-    out: Annotated[Path, typer.Option(help="For the hardened copy."), output.Output(".keras")] = Path("hardened.keras"),
+    out: Annotated[Path, typer.Option(help="Where to save the hardened copy."), output.Output(".keras")] = Path(
+        "hardened.keras"
+    ),
     validation: Annotated[
-        Path | None, typer.Option(help="It chooses the round.", show_default="a tenth of DATA, 1,000 at most")
+        Path | None,
+        typer.Option(help="Labelled data that chooses the best round.", show_default="a tenth of DATA, 1,000 at most"),
     ] = None,
     test: Annotated[
         Path | None,
         typer.Option(
-            help="For the comparison at the end.", show_default="DATA's test part, the audited data, or another tenth"
+            help="Labelled data on which the two models are compared at the end.",
+            show_default="DATA's test part, the audited data, or another tenth",
         ),
     ] = None,
     target: Annotated[float | None, typer.Option(min=0, max=1, help="Stop at this robust accuracy.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Of generating, selecting and retraining.")] = 4,
-    updates: Annotated[int | None, typer.Option(min=1, help="Batches of 50 per round.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="The most rounds of generating, selecting and retraining.")] = 4,
+    updates: Annotated[
+        int | None,
+        typer.Option(min=1, help="Batches of 50 per round.", show_default="about three passes over the data"),
+    ] = None,
     clipped: Annotated[bool, typer.Option("--clipped", help="Select by the clipped FOL of RobOT's paper.")] = False,
     max_clean_drop: Annotated[
         float | None,
         typer.Option(
-            min=0, max=1, help="The loss of clean accuracy that you accept.", show_default="what the gain is worth"
+            min=0,
+            max=1,
+            help="The loss of clean accuracy that you accept, such as 0.02.",
+            show_default="what the gain is worth",
         ),
     ] = None,
     max_class_drop: Annotated[
-        float | None, typer.Option(min=0, max=1, help="What any class may lose of it.", show_default="0.1")
+        float | None,
+        typer.Option(min=0, max=1, help="The clean accuracy that any one class may lose.", show_default="0.1"),
     ] = None,
     balanced: Annotated[bool, typer.Option("--balanced", help="Weigh all classes alike, however rare.")] = False,
     certified: Annotated[bool, typer.Option("--certified", help="Train on bounds, for kerascov certify.")] = False,
@@ -89,7 +100,10 @@ def harden(
     time_limit: options.TimeLimit = None,
     seed: options.Seed = 0,
 ) -> None:
-    """Retrain a copy of the model, to repair what an audit found. Of split DATA, only the training part is used."""
+    """Retrain a copy of the model, to repair what an audit found.
+
+    Of split DATA, only the training part is learnt from.
+    """
     from kerascov._src.problem.checks import refuse_black_box
     from kerascov._src.problem.recipe import declared, store
     from kerascov._src.report.audit import declared_in, record_of, with_threats

@@ -15,14 +15,15 @@ from typing import Annotated, Any, get_args
 import typer
 
 import kerascov
-from kerascov._src.cli import audit, demo, fuzz, hardening, measuring, monitoring, output, shipping
+from kerascov._src.cli import audit, demo, fuzz, hardening, help, measuring, monitoring, output, shipping
 from kerascov._src.core.errors import InputError, KerascovWarning, ServingError, in_command, need_tensorflow
 
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    rich_markup_mode=None,  # Rich's tables squeeze the text into a third of the width
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     epilog="Exit codes: 0 done, 1 a failed gate or check, 2 bad input or no verdict, 3 any other failure, 130 Ctrl-C.",
 )
 
@@ -40,11 +41,14 @@ def _kerascov(
     """Find where a Keras model breaks, repair it, and prove the repair with a fresh attack."""
 
 
-_AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+_OF_EVERY_COMMAND = {
+    "as_json": Annotated[bool, typer.Option("--json", help="Print the result as JSON.")],
+    "help_all": help.HelpAll,
+}
 
 
 def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show the fields of `DataOptions` and the like as options, in place of parameters of those types, and --json.
+    """Show the fields of `DataOptions` and the like as options, in place of parameters of those types.
 
     The command's outputs are checked against all its other arguments before it runs.
     """
@@ -55,7 +59,7 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)
-    def expanded(as_json: bool, **given: Any) -> None:
+    def expanded(as_json: bool, help_all: bool, **given: Any) -> None:
         listed = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
         built = {name: group(**{field: given.pop(field) for field in fields[name]}) for name, group in groups.items()}
         with output.of_command((one for name in listed if name not in outputs for one in listed[name]), as_json):
@@ -66,7 +70,8 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
             command(**built, **given)
 
     parameters = [p for p in signature.parameters.values() if p.name not in groups]
-    parameters.append(inspect.Parameter("as_json", parameters[0].kind, default=False, annotation=_AsJson))
+    for name, annotation in _OF_EVERY_COMMAND.items():
+        parameters.append(inspect.Parameter(name, parameters[0].kind, default=False, annotation=annotation))
     parameters += [parameter for group in fields.values() for parameter in group.values()]
     expanded.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -114,7 +119,9 @@ for _command in (
     measuring.study,
     demo.demo,
 ):
-    app.command()(_with_shared_options(_command))
+    # Left to itself, the list of commands cuts each summary short.
+    _summary = str(_command.__doc__).partition("\n")[0]
+    app.command(cls=help.Command, short_help=_summary)(_with_shared_options(_command))
 
 
 def _show_warning(message: Any, category: Any, *_: Any, **__: Any) -> None:

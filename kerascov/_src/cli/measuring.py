@@ -28,7 +28,11 @@ def certify(
     eps: options.Eps = None,
     norm: options.Norm = "linf",
     method: Annotated[
-        Literal["auto", "ibp", "crown", "complete"], typer.Option(help="complete goes on to prove or break each input.")
+        Literal["auto", "ibp", "crown", "complete"],
+        typer.Option(
+            help="ibp is the cheapest bound, and crown is tighter. auto runs both and refines them, and complete goes "
+            "on until each input is proved or broken."
+        ),
     ] = "auto",
     inputs: options.MostInputs = 1000,
     out: Annotated[Path | None, typer.Option(help="A .csv with a row for each input."), output.Output(".csv")] = None,
@@ -96,7 +100,7 @@ def sweep(
     changing: options.ImageOptions,
     threat: Annotated[
         Literal["corruptions", "spatial", "occlusion", "sensor_faults", "audio"] | None,
-        typer.Option(help="What to try.", show_default="the one that suits the data"),
+        typer.Option(help="The family of variations to try.", show_default="the one that suits the data"),
     ] = None,
     inputs: options.MostInputs = 1000,
     out: Annotated[
@@ -156,11 +160,15 @@ def select(
     judging: options.TaskOptions,
     n: Annotated[int, typer.Option("-n", "--count", min=1, help="How many to choose.")] = 100,
     by: Annotated[
-        Literal["deep_gini", "fol", "zol", "entropy", "margin", "dsa", "lsa", "mdsa"], typer.Option(help="The score.")
+        Literal["deep_gini", "fol", "zol", "entropy", "margin", "dsa", "lsa", "mdsa"],
+        typer.Option(help="The score: uncertainty, a loss (fol, zol), or surprise (dsa, lsa, mdsa)."),
     ] = "deep_gini",
     strategy: Annotated[
         Literal["top", "be_st", "km_st", "diverse", "random"] | None,
-        typer.Option(help="By default be_st for fol, else top. diverse passes over near-duplicates."),
+        typer.Option(
+            help="top takes the highest scores, be_st both ends, and km_st some of each range. diverse passes over "
+            "near-duplicates. By default be_st for fol, else top."
+        ),
     ] = None,
     clipped: Annotated[bool, typer.Option("--clipped", help="Clip fol or zol as RobOT's experiments did.")] = False,
     eps: options.Eps = None,

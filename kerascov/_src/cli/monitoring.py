@@ -35,12 +35,15 @@ def monitor(
         str | None, typer.Option(help="Judge each run of this many rows, or with --times each span such as 1D.")
     ] = None,
     times: Annotated[
-        Path | None, typer.Option(help="A CSV file with a column 'time', as for audit's --slices.")
+        Path | None,
+        typer.Option(help="A CSV file with a column 'time', and a row for each request or a column of file names."),
     ] = None,
     to_label: Annotated[
-        Path | None, typer.Option(help="A .csv of the requests whose labels would decide."), output.Output(".csv")
+        Path | None, typer.Option(help="Write a .csv of the requests whose labels would decide."), output.Output(".csv")
     ] = None,
-    labelled: Annotated[Path | None, typer.Option(help="That file, with its column 'label' filled in.")] = None,
+    labelled: Annotated[
+        Path | None, typer.Option(help="The file of --to-label, with its column 'label' filled in.")
+    ] = None,
     require: Annotated[
         list[str] | None, typer.Option(help='A gate such as "accuracy>=0.9" or "recall>=0.8"; may be repeated.')
     ] = None,

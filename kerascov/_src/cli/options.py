@@ -23,11 +23,12 @@ DataPath = Annotated[Path, argument(_DATA_FORMS, "DATA")]
 Eps = Annotated[
     str | None,
     typer.Option(
-        help="The budget, in scaled pixel units, such as 0.03. N/255 always means N grey levels. Images: 8/255. "
-        "For a table, amount=100,income=10%,age=0:2 by column, or one number of standard deviations."
+        help="How far an input may change, in the units after scaling, such as 0.03. N/255 always means N grey "
+        "levels, and for images 8/255 is the default. For a table, give amount=100,income=10%,age=0:2 (an amount, a "
+        "share, or the lowest and highest change), or one number of standard deviations for all columns."
     ),
 ]
-Norm = Annotated[Literal["linf", "l2"], typer.Option(help="How a change is measured.")]
+Norm = Annotated[Literal["linf", "l2"], typer.Option(help="How --eps is measured: for each value, or as a length.")]
 #: Each with the flags that belong to it.
 IMAGE_THREATS = {
     "corruptions": ("corruptions", "severities"),
@@ -50,9 +51,11 @@ WithExamples = Annotated[
 Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Share the work over Ray: local, or a cluster's HOST:PORT.")
 ]
-Reference = Annotated[Path | None, typer.Option(help="Training data. By default DATA's training part, if it has one.")]
+Reference = Annotated[
+    Path | None, typer.Option(help="Training data, for surprise and a table's ranges. By default DATA's training part.")
+]
 MostInputs = Annotated[int, typer.Option(min=1, help="The most inputs to use, chosen at random.")]
-TimeLimit = Annotated[float | None, typer.Option(min=0, help="Seconds. 0 is no limit.")]
+TimeLimit = Annotated[float | None, typer.Option(min=0, help="Stop after this many seconds. 0 is no limit.")]
 
 
 def _option(panel: str, help: str, default: str | bool = False, **limits: Any) -> Any:
@@ -67,9 +70,14 @@ _of_records = functools.partial(_option, "Threats on tables and text")
 
 @dataclasses.dataclass(frozen=True)
 class DataOptions:
-    scale: Annotated[str | None, _of_data("Such as 1/255. For images it is found out, or asked for.")] = None
-    mean: Annotated[str | None, _of_data("One number, or one per channel or column, with commas.")] = None
-    std: Annotated[str | None, _of_data("Likewise.")] = None
+    scale: Annotated[
+        str | None,
+        _of_data("What each value is multiplied by, such as 1/255. For images it is found out, or asked for."),
+    ] = None
+    mean: Annotated[
+        str | None, _of_data("Subtracted after --scale: one number, or one per channel or column, with commas.")
+    ] = None
+    std: Annotated[str | None, _of_data("What the result is divided by, in the same form as --mean.")] = None
     bounds: Annotated[
         str | None, _of_data("LOW,HIGH of valid values after scaling, if the data does not show them.")
     ] = None
@@ -77,15 +85,28 @@ class DataOptions:
     resize: Annotated[
         Literal["auto", "keras", "bilinear", "nearest", "bicubic", "lanczos"],
         _of_data(
-            "For image files: the model's own way if it has one, else Keras's folder loader's; or a Pillow filter."
+            "How image files are resized. keras is as image_dataset_from_directory does it, and auto is that unless "
+            "the model resizes by itself. The others are Pillow's filters."
         ),
     ] = "auto"
     fit: Annotated[
-        str | None, _of_data("For files of other proportions: stretch, crop, pad, or center (resize, then crop).")
+        str | None,
+        _of_data(
+            "For images of other proportions than the model's: stretch, crop, pad, or center, which resizes and then "
+            "keeps the middle 87.5%. center:0.95 keeps another share."
+        ),
     ] = None
     upright: Annotated[bool | None, _of_data("Turn images by their EXIF tag, which Keras's loaders ignore.")] = None
-    labels: Annotated[Path | None, _of_data("A file of labels: CSV, .npy or IDX.")] = None
-    label_column: Annotated[str | None, _of_data("The name or number (from 1) of a CSV's label column.")] = None
+    labels: Annotated[
+        Path | None, _of_data("Labels that DATA lacks: a CSV, .npy or IDX file, or a folder of masks.")
+    ] = None
+    label_column: Annotated[
+        str | None,
+        _of_data(
+            "A CSV's column of labels, by name or by number from 1; several with commas. By default the one named "
+            "label, class, target or y."
+        ),
+    ] = None
     columns: Annotated[str | None, _of_data("A CSV's feature columns in the model's order, with commas.")] = None
     classes: Annotated[str | None, _of_data("Class names in the model's order: with commas, or a file of lines.")] = (
         None
@@ -97,7 +118,9 @@ class DataOptions:
     output: Annotated[str | None, _of_data("The head to judge, if the model has several.")] = None
     threshold: Annotated[
         str | None,
-        _of_data("That of a binary model or of an anomaly score. For multi-label: one, or one for each label."),
+        _of_data(
+            "Where a binary model or an anomaly score says yes. For multi-label: one number, or one for each label."
+        ),
     ] = None
     from_logits: Annotated[
         bool | None, _of_data("Whether the head gives logits or probabilities. By default that is found out.")
@@ -174,13 +197,21 @@ class _ThreatFlags:
 
 @dataclasses.dataclass(frozen=True)
 class ImageOptions(_ThreatFlags):
-    corruptions: Annotated[str | None, _of_images("Kinds with commas, such as gaussian_blur,darkness.", "all")] = None
-    severities: Annotated[str | None, _of_images("Of the corruptions or faults, with commas.", "all")] = None
+    corruptions: Annotated[str | None, _of_images("For corruptions: kinds such as gaussian_blur,darkness.", "all")] = (
+        None
+    )
+    severities: Annotated[
+        str | None, _of_images("The strengths of the corruptions or faults, such as 1,3,5.", "all")
+    ] = None
     faults: Annotated[str | None, _of_images("For sensor_faults or audio: kinds such as noise,stuck.", "all")] = None
-    fill: Annotated[str | None, _of_images("What fills a sensor's gap: mean, linear or a number.", "mean")] = None
+    fill: Annotated[
+        str | None, _of_images("For sensor_faults: what fills a gap, which is mean, linear or a number.", "mean")
+    ] = None
     rotation: Annotated[float | None, _of_images("For spatial: the largest angle, in degrees.", "30")] = None
     shift: Annotated[float | None, _of_images("For spatial: the largest shift, in pixels.", "3")] = None
-    occlusion: Annotated[float | None, _of_images("The patch's side, as a share of the image's.", "0.25")] = None
+    occlusion: Annotated[
+        float | None, _of_images("For occlusion: the patch's side, as a share of the image's.", "0.25")
+    ] = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,12 +219,19 @@ class RecordOptions(_ThreatFlags):
     categories: Annotated[
         str | None, _of_records("For table: the columns that may take another of their values, with commas.")
     ] = None
-    changes: Annotated[int | None, _of_records("For table: how many of those may change at once.", "1", min=0)] = None
+    changes: Annotated[
+        int | None, _of_records("For table: how many of --categories and --missing may change at once.", "1", min=0)
+    ] = None
     missing: Annotated[str | None, _of_records("For table: the columns that may lose their value.")] = None
-    attacked_classes: Annotated[str | None, _of_records("For table: those whose records may change.", "all")] = None
-    edits: Annotated[int | None, _of_records("For text: how many words may change.", "2", min=1)] = None
+    attacked_classes: Annotated[str | None, _of_records("For table: the classes whose records may change.", "all")] = (
+        None
+    )
+    edits: Annotated[int | None, _of_records("For text: how many words may get a typo or a synonym.", "2", min=1)] = (
+        None
+    )
     synonyms: Annotated[
-        Path | None, _of_records("For text: a JSON file, or one with a word and its synonyms on each line.")
+        Path | None,
+        _of_records('For text: a file of lines such as "free, gratis", or JSON such as {"free": ["gratis"]}.'),
     ] = None
     lookalikes: Annotated[bool | None, _of_records("For text: let typos use letters that are drawn alike.")] = None
     sentences: Annotated[Path | None, _of_records("For text: a file of harmless sentences to add, one a line.")] = None

@@ -15,7 +15,7 @@ from kerascov._src.core.judgement import FAILED, PASSED
 
 def export(
     model: options.ModelFile,
-    folder: Annotated[Path, options.argument("It holds the numbered versions."), output.Output()],
+    folder: Annotated[Path, options.argument("The folder that holds the numbered versions."), output.Output()],
     reading: options.DataOptions,
     judging: options.TaskOptions,
     guard: Annotated[
@@ -104,16 +104,22 @@ class _Checking:
     """The flags that go to `kc.serving.check` as they are."""
 
     signature: Annotated[
-        str | None, typer.Option(help="By default serving_default, or guarded for a guarded model.")
+        str | None,
+        typer.Option(help="The signature to call. By default serving_default, or guarded for a guarded model."),
     ] = None
     tolerance: Annotated[
-        float | None, typer.Option(min=0, help="As a share of each output's spread; by default 0.001.")
+        float | None,
+        typer.Option(
+            min=0, help="The difference that passes, as a share of each output's spread.", show_default="0.001"
+        ),
     ] = None
     timeout: Annotated[float, typer.Option(help="Seconds that each request may take.")] = 30
-    retries: Annotated[int, typer.Option(min=0, help="After a passing failure.")] = 3
+    retries: Annotated[int, typer.Option(min=0, help="How often to try again after a passing failure.")] = 3
     ca: Annotated[Path | None, typer.Option(help="For https:// or grpcs://: a PEM file of the CAs to trust.")] = None
     client_cert: Annotated[Path | None, typer.Option(help="A PEM file of the certificate to show.")] = None
-    client_key: Annotated[Path | None, typer.Option(help="Its key, if that is in a file of its own.")] = None
+    client_key: Annotated[Path | None, typer.Option(help="The certificate's key, if that is in a file of its own.")] = (
+        None
+    )
 
 
 def check_serving(
@@ -124,10 +130,13 @@ def check_serving(
     ],
     reading: options.DataOptions,
     checking: _Checking,
-    inputs: Annotated[int, typer.Option(min=1, help="Random rows to compare.")] = 500,
+    inputs: Annotated[int, typer.Option(min=1, help="How many random rows to compare.")] = 500,
     seed: options.Seed = 0,
 ) -> None:
-    """Compare a served model with the local one. Exits with 1 if they differ, and with 2 if DATA cannot tell."""
+    """Compare a served model with the local one.
+
+    It exits with 1 if they differ, and with 2 if DATA cannot tell.
+    """
     from kerascov._src.io.exported import saved_model_in
     from kerascov._src.problem.recipe import Declaration, declare, declared, stored_in
 
