@@ -11,7 +11,7 @@ from keras import applications, layers, ops
 from PIL import Image
 
 import kerascov as kc
-from kerascov._src.cli import evidence, inputs
+from kerascov._src.cli import evidence, sources
 from kerascov._src.cli.evidence import RAW, UNIT, Question
 from kerascov._src.cli.threats import within_norm
 from kerascov._src.problem.recipe import stored_in
@@ -429,14 +429,14 @@ def test_a_folder_that_is_streamed_gives_the_same_figures(line, accuracy, run, m
         ]
 
     whole = figures()
-    monkeypatch.setattr(inputs, "_HELD_VALUES", 0)
-    monkeypatch.setattr(inputs, "_BLOCK_VALUES", 7 * 192)
+    monkeypatch.setattr(sources, "_HELD_VALUES", 0)
+    monkeypatch.setattr(sources, "_BLOCK_VALUES", 7 * 192)
     monkeypatch.setattr("kerascov._src.cli.audit._COMPARED_VALUES", 7 * 192)
     assert figures() == whole
 
 
 def test_a_streamed_folder_is_hardened_on_and_guarded(accuracy, run, monkeypatch):
-    monkeypatch.setattr(inputs, "_HELD_VALUES", 0)
+    monkeypatch.setattr(sources, "_HELD_VALUES", 0)
     code, out, err = run(
         "harden", "model.keras", "photos", *STATED, "--validation=photos", "--rounds=1", "--updates=1", "--json"
     )

@@ -9,25 +9,23 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import typer
 
 import kerascov as kc
 from kerascov._src import cli
 from kerascov._src.cli import options, output
+from kerascov._src.cli.options import option
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.judgement import PASSED
 
 _REPORT = output.Output(".html", ".md", ".json", ".csv")
 _REPORT_FORMS = "The page as .html, its summary as .md, every figure as .json, or a .csv of inputs; may be repeated."
 _COMPARED_VALUES = 30_000_000
-_Metrics = Annotated[
-    str | None, typer.Option(help="The metrics to judge, such as recall,auc.", show_default="all that fit the task")
-]
+_Metrics = Annotated[str | None, option("The metrics to judge, such as recall,auc.", default="all that fit the task")]
 _LeastLoss = Annotated[
     str | None,
-    typer.Option(
-        help="The loss that you accept: a share such as 0.02, or accuracy=0.04,recall=0.1.",
-        show_default="half a point, or a quarter of the error",
+    option(
+        "The loss that you accept: a share such as 0.02, or accuracy=0.04,recall=0.1.",
+        default="half a point, or a quarter of the error",
     ),
 ]
 
@@ -40,61 +38,57 @@ def audit(
     changing: options.ThreatOptions,
     threat: Annotated[
         list[str] | None,
-        typer.Option(
-            help="linf, l2, corruptions, spatial, occlusion, sensor_faults, audio, table or text; may be repeated. "
+        option(
+            "linf, l2, corruptions, spatial, occlusion, sensor_faults, audio, table or text; may be repeated. "
             "The first is audited in full. Images get linf, corruptions, spatial and occlusion by default.",
-            show_default="what suits the data",
+            default="what suits the data",
         ),
     ] = None,
     eps: options.Eps = None,
     norm: options.Norm = "linf",
-    out: Annotated[list[Path] | None, typer.Option(help=_REPORT_FORMS, show_default="report.html"), _REPORT] = None,
+    out: Annotated[list[Path] | None, option(_REPORT_FORMS, default="report.html"), _REPORT] = None,
     with_examples: options.WithExamples = False,
     metrics: _Metrics = None,
     require: Annotated[
         list[str] | None,
-        typer.Option(
-            help='A gate such as "recall>=0.8" or "clean_mae<=3"; may be repeated. '
+        option(
+            'A gate such as "recall>=0.8" or "clean_mae<=3"; may be repeated. '
             "Exit with 1 if it fails, and with 2 if it is not shown to hold."
         ),
     ] = None,
     min_robust_accuracy: Annotated[
-        float | None, typer.Option(min=0, max=1, help="The gate robust_accuracy>=SHARE, under the first threat.")
+        float | None, option("The gate robust_accuracy>=SHARE, under the first threat.", min=0, max=1)
     ] = None,
     min_class_accuracy: Annotated[
         float | None,
-        typer.Option(min=0, max=1, help="The gate clean_worst_class_accuracy>=SHARE."),
+        option("The gate clean_worst_class_accuracy>=SHARE.", min=0, max=1),
     ] = None,
-    compare: Annotated[Path | None, typer.Option(help="An earlier audit's .json, to show beside this one.")] = None,
+    compare: Annotated[Path | None, option("An earlier audit's .json, to show beside this one.")] = None,
     fail_if_worse: Annotated[
         bool,
-        typer.Option(
-            "--fail-if-worse",
-            help="A gate: no figure is worse than in --compare, whose sizes and seed replace the time limit.",
+        option(
+            "A gate: no figure is worse than in --compare, whose sizes and seed replace the time limit.",
+            flags="--fail-if-worse",
         ),
     ] = False,
     least_loss: _LeastLoss = None,
     slices: Annotated[
         Path | None,
-        typer.Option(
-            help="A CSV file of metadata to find weak slices in, with a row for each input or a column of file names."
-        ),
+        option("A CSV file of metadata to find weak slices in, with a row for each input or a column of file names."),
     ] = None,
-    slices_out: Annotated[Path | None, typer.Option(help="A .csv of the weak slices."), output.Output(".csv")] = None,
-    suspects_out: Annotated[
-        Path | None, typer.Option(help="A .csv of the suspect labels."), output.Output(".csv")
-    ] = None,
+    slices_out: Annotated[Path | None, option("A .csv of the weak slices."), output.Output(".csv")] = None,
+    suspects_out: Annotated[Path | None, option("A .csv of the suspect labels."), output.Output(".csv")] = None,
     reference: options.Reference = None,
     time_limit: Annotated[
         float | None,
-        typer.Option(min=0, help="Seconds, once the data is read. 0 is no limit.", show_default="120, or 0 for a gate"),
+        option("Seconds, once the data is read. 0 is no limit.", min=0, default="120, or 0 for a gate"),
     ] = None,
     plan: Annotated[
         str,
-        typer.Option(
-            help="Fixed sizes, such as attacked=1000,effort=4: the inputs measured, attacked, certified, on the curve "
+        option(
+            "Fixed sizes, such as attacked=1000,effort=4: the inputs measured, attacked, certified, on the curve "
             "or of the reference, the candidates to fuzz, the attacks' effort (0 to 4), and masking checks (0 or 1).",
-            show_default=False,
+            default=False,
         ),
     ] = "",
     ray: options.Ray = None,
@@ -129,10 +123,8 @@ def audit(
     second = cli.inputs.training_part(data, reference)
     inputs = cli.inputs.open_inputs(subject, data, reference=second, under=first)
     gated = fail_if_worse or bool(limits)
-    if inputs.data.labels_at is None and gated:
-        raise InputError(
-            f"{data} has no labels, so even a constant model would pass the gate. Give them with --labels."
-        )
+    if gated:
+        inputs.data.need_labels(data, "so even a constant model would pass the gate")
     others = [] if named or first != [norm] else cli.threats.suiting(inputs, changing)
     if "measured" in sizes:  # a whole plan repeats a run, which had only the threats that it names
         others = [name for name in others if name in sizes or name in asked]
@@ -282,23 +274,19 @@ def compare(
     changing: options.ThreatOptions,
     threat: Annotated[
         options.AnyThreat | None,
-        typer.Option(help="Attack both models under it too.", show_default="none, or the one that the flags ask for"),
+        option("Attack both models under it too.", default="none, or the one that the flags ask for"),
     ] = None,
     eps: options.Eps = None,
     norm: options.Norm = "linf",
-    attacks: Annotated[Literal["quick", "standard"], typer.Option(help="How hard each model is attacked.")] = "quick",
+    attacks: Annotated[Literal["quick", "standard"], option("How hard each model is attacked.")] = "quick",
     fail_if_worse: Annotated[
         bool,
-        typer.Option(
-            "--fail-if-worse", help="Exit with 1 if NEW is worse, and with 2 if a large loss is not ruled out."
-        ),
+        option("Exit with 1 if NEW is worse, and with 2 if a large loss is not ruled out.", flags="--fail-if-worse"),
     ] = False,
     metrics: _Metrics = None,
     least_loss: _LeastLoss = None,
-    inputs: Annotated[
-        int | None, typer.Option(min=1, help="The most inputs to use, drawn by class.", show_default="all")
-    ] = None,
-    out: Annotated[list[Path] | None, typer.Option(help=_REPORT_FORMS), _REPORT] = None,
+    inputs: Annotated[int | None, option("The most inputs to use, drawn by class.", min=1, default="all")] = None,
+    out: Annotated[list[Path] | None, option(_REPORT_FORMS), _REPORT] = None,
     with_examples: options.WithExamples = False,
     seed: options.Seed = 0,
 ) -> None:
@@ -315,10 +303,9 @@ def compare(
         for subject in subjects:
             cli.threats.check_apply([name], subject)
     # Each model gets the data at its own size and scale. Flags that cannot fit both are for the one that needs them.
-    unlike = cli.inputs.graph_scaling(subjects[0]) != cli.inputs.graph_scaling(subjects[1])
+    unlike = cli.sources.graph_scaling(subjects[0]) != cli.sources.graph_scaling(subjects[1])
     both = [cli.inputs.open_inputs(one, data, under=[name], scaled_by_graph=unlike) for one in subjects]
-    if both[1].data.labels_at is None:
-        raise InputError(f"{data} has no labels, which tell which model is right. Give them with --labels.")
+    both[1].data.need_labels(data, "which tell which model is right")
     threats: Any = [name and cli.threats.threat_named(name, one, changing, eps) for one in both]
     threats = cli.threats.alike(threats, both)
     if name in ("linf", "l2"):

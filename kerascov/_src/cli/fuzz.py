@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import typer
 
 import kerascov as kc
 from kerascov._src import cli
 from kerascov._src.cli import options, output
+from kerascov._src.cli.options import option
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.storage import atomic, publish, save_table, unmarked
 
@@ -28,36 +28,34 @@ def fuzz(
     changing: options.RecordOptions,
     method: Annotated[
         Literal["fol", "dlfuzz", "adapt", "deephunter", "cagfuzz", "deepxplore", "noise"] | None,
-        typer.Option(help="The fuzzer to run.", show_default="fol; noise for a table, text or a black box"),
+        option("The fuzzer to run.", default="fol; noise for a table, text or a black box"),
     ] = None,
     threat: Annotated[
         Literal["linf", "l2", "table", "text"] | None,
-        typer.Option(
-            help="What may change.", show_default="table or text if the model takes those, else that of --norm"
-        ),
+        option("What may change.", default="table or text if the model takes those, else that of --norm"),
     ] = None,
     eps: options.Eps = None,
     norm: options.Norm = "linf",
-    budget: Annotated[int, typer.Option(min=1, help="How many candidates to try.")] = 10_000,
-    seeds: Annotated[int, typer.Option(min=1, help="How many random inputs to start from.")] = 500,
+    budget: Annotated[int, option("How many candidates to try.", min=1)] = 10_000,
+    seeds: Annotated[int, option("How many random inputs to start from.", min=1)] = 500,
     out: Annotated[
         Path,
-        typer.Option(help="An .npz file, a new folder for PNG files, or a .csv file for records or texts."),
+        option("An .npz file, a new folder for PNG files, or a .csv file for records or texts."),
         output.Output(".npz", ".csv", ""),
     ] = Path("findings.npz"),
     reference: Annotated[
-        Path | None, typer.Option(help="For table: the data whose ranges and categories hold.", show_default="DATA")
+        Path | None, option("For table: the data whose ranges and categories hold.", default="DATA")
     ] = None,
-    aeg: Annotated[Path | None, typer.Option(help="For cagfuzz: a generator from train-aeg.")] = None,
+    aeg: Annotated[Path | None, option("For cagfuzz: a generator from train-aeg.")] = None,
     filter: Annotated[
-        str | None, typer.Option(help="For cagfuzz, in place of VGG-19: a model file, or a KerasHub backbone's name.")
+        str | None, option("For cagfuzz, in place of VGG-19: a model file, or a KerasHub backbone's name.")
     ] = None,
     filter_range: Annotated[
-        str | None, typer.Option(help="The filter's values for black and white, such as 0,255. By default found out.")
+        str | None, option("The filter's values for black and white, such as 0,255. By default found out.")
     ] = None,
-    filter_layer: Annotated[str | None, typer.Option(help="The layer of the filter whose features are read.")] = None,
-    steer: Annotated[bool, typer.Option("--steer", help="For cagfuzz: search the generator by the gradient.")] = False,
-    other: Annotated[list[Path] | None, typer.Option(help="For deepxplore: another model; may be repeated.")] = None,
+    filter_layer: Annotated[str | None, option("The layer of the filter whose features are read.")] = None,
+    steer: Annotated[bool, option("For cagfuzz: search the generator by the gradient.", flags="--steer")] = False,
+    other: Annotated[list[Path] | None, option("For deepxplore: another model; may be repeated.")] = None,
     time_limit: options.TimeLimit = None,
     ray: options.Ray = None,
     seed: options.Seed = 0,
@@ -67,9 +65,9 @@ def fuzz(
 
     if out.is_dir() and any(out.iterdir()):
         raise InputError(f"The folder {out} is not empty. Name a new one.")
-    for needs, option, given in (("cagfuzz", "--aeg", aeg), ("deepxplore", "--other", other)):
+    for needs, flag, given in (("cagfuzz", "--aeg", aeg), ("deepxplore", "--other", other)):
         if (method == needs) != bool(given):
-            raise InputError(f"--method {needs} and {option} go together.")
+            raise InputError(f"--method {needs} and {flag} go together.")
     if (steer or filter) and not aeg:
         raise InputError("--steer and --filter are for --method cagfuzz, which also needs --aeg.")
     if (filter_range or filter_layer) and not filter:
@@ -126,7 +124,6 @@ def fuzz(
 
 
 def _fuzzer(method: str, threat: Any, others: list[Path], inputs: "cli.inputs.Inputs") -> Any:
-
     keywords: dict[str, Any] = {"threat": threat} if threat else {"space": inputs.space}
     if method == "deepxplore":
         rivals = [kc.load_model(path) for path in others]
@@ -224,7 +221,7 @@ def _filter_space(extractor: Any, inputs: "cli.inputs.Inputs") -> Any:
             "0,1 or 0,255. If it takes a mean for each channel, save it behind a Normalization layer."
         )
     output.note(f"The filter gets the images as with {cli.evidence.flags_of(left[0])}.")
-    return cli.inputs.space_of(left[0], (0, left[0].scale * (left[0].white or 1)), inputs.subject.channels_first)
+    return cli.sources.space_of(left[0], inputs.subject)
 
 
 def _save_images(cases: Any, folder: Path, inputs: "cli.inputs.Inputs") -> Path:
@@ -270,18 +267,16 @@ def _cells(values: np.ndarray) -> list[Any]:
 def train_aeg(
     data: options.DataPath,
     reading: options.DataOptions,
-    out: Annotated[
-        Path, typer.Option(help="Where to save the generator, after each epoch."), output.Output(".keras")
-    ] = Path("aeg.keras"),
-    epochs: Annotated[int, typer.Option(min=1, help="Passes over the data.")] = 3,
-    size: Annotated[Literal["small", "paper"], typer.Option(help="The size of the networks.")] = "small",
+    out: Annotated[Path, option("Where to save the generator, after each epoch."), output.Output(".keras")] = Path(
+        "aeg.keras"
+    ),
+    epochs: Annotated[int, option("Passes over the data.", min=1)] = 3,
+    size: Annotated[Literal["small", "paper"], option("The size of the networks.")] = "small",
     domains: Annotated[
-        Literal["halves", "class_pairs"], typer.Option(help="What to translate between. Class pairs need labels.")
+        Literal["halves", "class_pairs"], option("What to translate between. Class pairs need labels.")
     ] = "halves",
-    shape: Annotated[
-        str | None, typer.Option(help="HEIGHT,WIDTH,CHANNELS of the model's input, for image files.")
-    ] = None,
-    grids: Annotated[Path | None, typer.Option(help="A folder for each epoch's samples."), output.Output()] = None,
+    shape: Annotated[str | None, option("HEIGHT,WIDTH,CHANNELS of the model's input, for image files.")] = None,
+    grids: Annotated[Path | None, option("A folder for each epoch's samples."), output.Output()] = None,
     seed: options.Seed = 0,
 ) -> None:
     """Train CAGFuzz's CycleGAN generator on images."""

@@ -13,6 +13,7 @@ import typer
 import kerascov as kc
 from kerascov._src import cli
 from kerascov._src.cli import options, output
+from kerascov._src.cli.options import option
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.judgement import FAILED
 from kerascov._src.core.storage import atomic
@@ -45,57 +46,50 @@ def harden(
     changing: options.ThreatOptions,
     audit: Annotated[
         Path | None,
-        typer.Option(
-            "--from", help="An audit's .json. All its findings are repaired.", callback=_take_flags, is_eager=True
-        ),
+        option("An audit's .json. All its findings are repaired.", flags="--from", callback=_take_flags, is_eager=True),
     ] = None,
     threat: Annotated[
         list[str] | None,
-        typer.Option(
-            help="Without --from: any of those of kerascov audit; may be repeated.",
-            show_default="the one that suits the data, else that of --norm",
+        option(
+            "Without --from: any of those of kerascov audit; may be repeated.",
+            default="the one that suits the data, else that of --norm",
         ),
     ] = None,
     eps: options.Eps = None,
     norm: options.Norm = "linf",
-    out: Annotated[Path, typer.Option(help="Where to save the hardened copy."), output.Output(".keras")] = Path(
-        "hardened.keras"
-    ),
+    out: Annotated[Path, option("Where to save the hardened copy."), output.Output(".keras")] = Path("hardened.keras"),
     validation: Annotated[
         Path | None,
-        typer.Option(help="Labelled data that chooses the best round.", show_default="a tenth of DATA, 1,000 at most"),
+        option("Labelled data that chooses the best round.", default="a tenth of DATA, 1,000 at most"),
     ] = None,
     test: Annotated[
         Path | None,
-        typer.Option(
-            help="Labelled data on which the two models are compared at the end.",
-            show_default="DATA's test part, the audited data, or another tenth",
+        option(
+            "Labelled data on which the two models are compared at the end.",
+            default="DATA's test part, the audited data, or another tenth",
         ),
     ] = None,
-    target: Annotated[float | None, typer.Option(min=0, max=1, help="Stop at this robust accuracy.")] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="The most rounds of generating, selecting and retraining.")] = 4,
+    target: Annotated[float | None, option("Stop at this robust accuracy.", min=0, max=1)] = None,
+    rounds: Annotated[int, option("The most rounds of generating, selecting and retraining.", min=1)] = 4,
     updates: Annotated[
         int | None,
-        typer.Option(min=1, help="Batches of 50 per round.", show_default="about three passes over the data"),
+        option("Batches of 50 per round.", min=1, default="about three passes over the data"),
     ] = None,
-    clipped: Annotated[bool, typer.Option("--clipped", help="Select by the clipped FOL of RobOT's paper.")] = False,
+    clipped: Annotated[bool, option("Select by the clipped FOL of RobOT's paper.", flags="--clipped")] = False,
     max_clean_drop: Annotated[
         float | None,
-        typer.Option(
-            min=0,
-            max=1,
-            help="The loss of clean accuracy that you accept, such as 0.02.",
-            show_default="what the gain is worth",
+        option(
+            "The loss of clean accuracy that you accept, such as 0.02.", min=0, max=1, default="what the gain is worth"
         ),
     ] = None,
     max_class_drop: Annotated[
         float | None,
-        typer.Option(min=0, max=1, help="The clean accuracy that any one class may lose.", show_default="0.1"),
+        option("The clean accuracy that any one class may lose.", min=0, max=1, default="0.1"),
     ] = None,
-    balanced: Annotated[bool, typer.Option("--balanced", help="Weigh all classes alike, however rare.")] = False,
-    certified: Annotated[bool, typer.Option("--certified", help="Train on bounds, for kerascov certify.")] = False,
+    balanced: Annotated[bool, option("Weigh all classes alike, however rare.", flags="--balanced")] = False,
+    certified: Annotated[bool, option("Train on bounds, for kerascov certify.", flags="--certified")] = False,
     checkpoint: Annotated[
-        Path | None, typer.Option(help="An .npz written each round, to resume from."), output.Output(".npz")
+        Path | None, option("An .npz written each round, to resume from."), output.Output(".npz")
     ] = None,
     time_limit: options.TimeLimit = None,
     seed: options.Seed = 0,

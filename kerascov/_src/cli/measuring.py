@@ -13,6 +13,7 @@ import typer
 import kerascov as kc
 from kerascov._src import cli
 from kerascov._src.cli import options, output
+from kerascov._src.cli.options import option
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.storage import atomic, save_table
 
@@ -29,15 +30,15 @@ def certify(
     norm: options.Norm = "linf",
     method: Annotated[
         Literal["auto", "ibp", "crown", "complete"],
-        typer.Option(
-            help="ibp is the cheapest bound, and crown is tighter. auto runs both and refines them, and complete goes "
+        option(
+            "ibp is the cheapest bound, and crown is tighter. auto runs both and refines them, and complete goes "
             "on until each input is proved or broken."
         ),
     ] = "auto",
     inputs: options.MostInputs = 1000,
-    out: Annotated[Path | None, typer.Option(help="A .csv with a row for each input."), output.Output(".csv")] = None,
+    out: Annotated[Path | None, option("A .csv with a row for each input."), output.Output(".csv")] = None,
     examples: Annotated[
-        Path | None, typer.Option(help="For complete: an .npz of the counterexamples."), output.Output(".npz")
+        Path | None, option("For complete: an .npz of the counterexamples."), output.Output(".npz")
     ] = None,
     time_limit: options.TimeLimit = None,
     ray: options.Ray = None,
@@ -77,18 +78,8 @@ def certify(
         out = output.destination(out, proof.stop_reason)
         save_table(out, {"input": used.names if used.all_names else used.rows, **proof.to_frame().to_dict("list")})
         lines.append(f"Wrote {out}.")
-    names = (
-        "clean_accuracy",
-        "certified_accuracy",
-        "inputs",
-        "unknown",
-        "verdicts",
-        "proved_by",
-        "labels",
-        "stop_reason",
-    )
-    figures = output.picked(proof, *names)
-    figures |= {"threat": repr(threat), "warnings": proof.warnings}
+    figures = output.picked(proof, "clean_accuracy", "certified_accuracy", "inputs", "unknown", "verdicts", "proved_by")
+    figures |= output.picked(proof, "labels", "stop_reason", "warnings") | {"threat": repr(threat)}
     output.finish(figures, "\n".join(lines), proof.stop_reason)
 
 
@@ -100,17 +91,15 @@ def sweep(
     changing: options.ImageOptions,
     threat: Annotated[
         Literal["corruptions", "spatial", "occlusion", "sensor_faults", "audio"] | None,
-        typer.Option(help="The family of variations to try.", show_default="the one that suits the data"),
+        option("The family of variations to try.", default="the one that suits the data"),
     ] = None,
     inputs: options.MostInputs = 1000,
     out: Annotated[
         list[Path] | None,
-        typer.Option(help="A .csv table or a .png heat map; may be repeated.", show_default=False),
+        option("A .csv table or a .png heat map; may be repeated.", default=False),
         output.Output(".csv", ".png"),
     ] = None,
-    examples: Annotated[
-        Path | None, typer.Option(help="A .png of one input's variations."), output.Output(".png")
-    ] = None,
+    examples: Annotated[Path | None, option("A .png of one input's variations."), output.Output(".png")] = None,
     time_limit: options.TimeLimit = None,
     ray: options.Ray = None,
     seed: options.Seed = 0,
@@ -141,7 +130,7 @@ def sweep(
         f"{chosen!r} on {table.inputs:,} inputs, with {clean}:",
         f"  {table.mean_accuracy:.1%} right on average (95% interval: {low:.1%} to {high:.1%})",
         f"  {table.robust_accuracy:.1%} right under all {len(table.variations)} variations",
-        *(f"  {text}" for text in output.metrics_in_words(table.metrics, "over all variations")),
+        *(f"  {name} {was:.4g} clean and {now:.4g} over all variations" for name, (was, now) in table.metrics.items()),
         "Worst:",
         *(f"  {table.accuracy[i]:6.1%}  {table.variations[i]}" for i in np.argsort(table.accuracy)[:_WORST]),
     ]
@@ -158,31 +147,31 @@ def select(
     data: Annotated[Path, options.argument("Findings of fuzz, or data in any form.", "POOL")],
     reading: options.DataOptions,
     judging: options.TaskOptions,
-    n: Annotated[int, typer.Option("-n", "--count", min=1, help="How many to choose.")] = 100,
+    n: Annotated[int, option("How many to choose.", flags="-n --count", min=1)] = 100,
     by: Annotated[
         Literal["deep_gini", "fol", "zol", "entropy", "margin", "dsa", "lsa", "mdsa"],
-        typer.Option(help="The score: uncertainty, a loss (fol, zol), or surprise (dsa, lsa, mdsa)."),
+        option("The score: uncertainty, a loss (fol, zol), or surprise (dsa, lsa, mdsa)."),
     ] = "deep_gini",
     strategy: Annotated[
         Literal["top", "be_st", "km_st", "diverse", "random"] | None,
-        typer.Option(
-            help="top takes the highest scores, be_st both ends, and km_st some of each range. diverse passes over "
+        option(
+            "top takes the highest scores, be_st both ends, and km_st some of each range. diverse passes over "
             "near-duplicates. By default be_st for fol, else top."
         ),
     ] = None,
-    clipped: Annotated[bool, typer.Option("--clipped", help="Clip fol or zol as RobOT's experiments did.")] = False,
+    clipped: Annotated[bool, option("Clip fol or zol as RobOT's experiments did.", flags="--clipped")] = False,
     eps: options.Eps = None,
     norm: options.Norm = "linf",
     reference: options.Reference = None,
     out: Annotated[
         Path,
-        typer.Option(help="A .csv list, or an .npz of the inputs as the model takes them."),
+        option("A .csv list, or an .npz of the inputs as the model takes them."),
         output.Output(".csv", ".npz"),
     ] = Path("selected.csv"),
     seed: options.Seed = 0,
 ) -> None:
     """Choose the inputs most worth labelling or retraining on."""
-    subject, cases = cli.subject.open_model(model, reading, judging), cli.inputs.findings_in(data)
+    subject, cases = cli.subject.open_model(model, reading, judging), cli.sources.findings_in(data)
     if by == "fol" and subject.records:
         raise InputError("--by fol needs one array of numbers, and the model takes columns or text. Use --by zol.")
     second = cli.inputs.training_part(data, reference) if by.endswith("sa") else None

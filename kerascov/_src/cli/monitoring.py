@@ -1,15 +1,16 @@
 """`kerascov monitor`."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import typer
 
 import kerascov as kc
 from kerascov._src import cli
 from kerascov._src.cli import audit, options, output
+from kerascov._src.cli.options import option
 from kerascov._src.core.errors import InputError
 from kerascov._src.core.judgement import FAILED, INCONCLUSIVE, PASSED
 from kerascov._src.core.storage import save_table
@@ -29,30 +30,28 @@ def monitor(
     requests: Annotated[Path, options.argument("New inputs in the same form, oldest first. They need no labels.")],
     reading: options.DataOptions,
     outputs: Annotated[
-        bool, typer.Option("--outputs", help="REQUESTS is an .npy or CSV file of the model's logged outputs.")
+        bool, option("REQUESTS is an .npy or CSV file of the model's logged outputs.", flags="--outputs")
     ] = False,
     every: Annotated[
-        str | None, typer.Option(help="Judge each run of this many rows, or with --times each span such as 1D.")
+        str | None, option("Judge each run of this many rows, or with --times each span such as 1D.")
     ] = None,
     times: Annotated[
         Path | None,
-        typer.Option(help="A CSV file with a column 'time', and a row for each request or a column of file names."),
+        option("A CSV file with a column 'time', and a row for each request or a column of file names."),
     ] = None,
     to_label: Annotated[
-        Path | None, typer.Option(help="Write a .csv of the requests whose labels would decide."), output.Output(".csv")
+        Path | None, option("Write a .csv of the requests whose labels would decide."), output.Output(".csv")
     ] = None,
-    labelled: Annotated[
-        Path | None, typer.Option(help="The file of --to-label, with its column 'label' filled in.")
-    ] = None,
+    labelled: Annotated[Path | None, option("The file of --to-label, with its column 'label' filled in.")] = None,
     require: Annotated[
-        list[str] | None, typer.Option(help='A gate such as "accuracy>=0.9" or "recall>=0.8"; may be repeated.')
+        list[str] | None, option('A gate such as "accuracy>=0.9" or "recall>=0.8"; may be repeated.')
     ] = None,
     fail_if_worse: Annotated[
-        bool, typer.Option("--fail-if-worse", help="A gate: accuracy is within 5 points of the validation data's.")
+        bool, option("A gate: accuracy is within 5 points of the validation data's.", flags="--fail-if-worse")
     ] = False,
     out: Annotated[
         list[Path] | None,
-        typer.Option(help="An .html or .json file; may be repeated.", show_default="monitor.html and monitor.json"),
+        option("An .html or .json file; may be repeated.", default="monitor.html and monitor.json"),
         output.Output(".html", ".json"),
     ] = None,
     seed: options.Seed = 0,
@@ -66,9 +65,8 @@ def monitor(
         output.writes(path, [path.suffix])
     subject = cli.subject.open_model(model, reading)
     inputs = cli.inputs.open_inputs(subject, validation)
-    if inputs.data.labels_at is None:
-        raise InputError(f"{validation} has no labels, which calibrate the monitor. Give them with --labels.")
-    new = _logged(requests) if outputs else cli.inputs.as_sent(inputs, requests)
+    inputs.data.need_labels(validation, "which calibrate the monitor")
+    new = _logged(requests) if outputs else _as_sent(inputs, requests)
     given: dict[str, Any] = {"outputs" if outputs else "x": new.fed()[0], "seed": seed}
     given |= {"y": labelled and _labels(labelled, new, inputs.class_names), "times": times and _times(times, new)}
     output.note("Measuring the monitor's own error on shifted copies of the validation data.")
@@ -133,6 +131,26 @@ def _next_step(found: dict[str, Any], to_label: int, model: Any) -> str:
     return f"{first}Choose requests to label with kerascov select, and train on them."
 
 
+def _as_sent(inputs: "cli.inputs.Inputs", path: Path) -> "cli.sources.Data":
+    """Requests, by the recipe of `inputs` to the letter. Adapting it to their range would hide a client's mistake.
+
+    Beside image files, an array of floats is what the model got.
+    """
+    from kerascov._src.problem.recipe import Recipe
+
+    subject, recipe = inputs.subject, inputs.recipe
+    request = dataclasses.replace(cli.sources.request_of(subject, False), labels=None, label_column=None)
+    request = dataclasses.replace(request, columns=request.columns or inputs.columns)
+    if (source := cli.sources.source_at(subject, path, cli.inputs.TEST_FIRST, request, False)) is None:
+        raise InputError(f"{path} has no requests.")
+    if source.files:
+        recipe = source.settled(recipe, False)
+    else:
+        source = dataclasses.replace(source, is_literal=True)
+        recipe = Recipe() if inputs.files and source.found.x.dtype.kind == "f" else recipe
+    return source.data(recipe, kc.InputSpace((-np.inf, np.inf)), False)[0]
+
+
 def _logged(path: Path) -> Any:
     from kerascov._src.io import datasets, tables
 
@@ -144,7 +162,7 @@ def _logged(path: Path) -> Any:
         table = tables.read(path)
         is_kept = np.array([any(row) for _, row in table.records() if table.is_data(row) or (row and not any(row))])
         logged = np.insert(logged.astype(float), np.minimum(is_kept.cumsum()[~is_kept], len(logged)), np.nan, axis=0)
-    return cli.inputs.Data(np.arange(len(logged)), logged.__getitem__, None)
+    return cli.sources.Data(np.arange(len(logged)), logged.__getitem__, None)
 
 
 def _times(path: Path, new: Any) -> Any:

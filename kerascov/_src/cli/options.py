@@ -16,19 +16,24 @@ def argument(help: str, name: str | None = None) -> Any:
     return typer.Argument(metavar=name, help=help, show_default=False)
 
 
+def option(help: str, default: str | bool = True, flags: str = "", **settings: Any) -> Any:
+    """`default` is what the help says of it: the value itself if True, nothing if False, or else these words."""
+    return typer.Option(*flags.split(), help=help, show_default=default, **settings)
+
+
 MODEL_FORMS = "A .keras, .h5 or .tflite file."
 _DATA_FORMS = "An .npz, .npy, IDX or CSV file, a folder per class of images or WAV files, or images with a labels CSV."
 ModelFile = Annotated[Path, argument(MODEL_FORMS, "MODEL")]
 DataPath = Annotated[Path, argument(_DATA_FORMS, "DATA")]
 Eps = Annotated[
     str | None,
-    typer.Option(
-        help="How far an input may change, in the units after scaling, such as 0.03. N/255 always means N grey "
+    option(
+        "How far an input may change, in the units after scaling, such as 0.03. N/255 always means N grey "
         "levels, and for images 8/255 is the default. For a table, give amount=100,income=10%,age=0:2 (an amount, a "
         "share, or the lowest and highest change), or one number of standard deviations for all columns."
     ),
 ]
-Norm = Annotated[Literal["linf", "l2"], typer.Option(help="How --eps is measured: for each value, or as a length.")]
+Norm = Annotated[Literal["linf", "l2"], option("How --eps is measured: for each value, or as a length.")]
 #: Each with the flags that belong to it.
 IMAGE_THREATS = {
     "corruptions": ("corruptions", "severities"),
@@ -44,28 +49,21 @@ FLAGS_OF = {
 }
 BUDGETED = {"linf", "l2", "table"}
 AnyThreat = Literal["linf", "l2", "corruptions", "spatial", "occlusion", "sensor_faults", "audio", "table", "text"]
-Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
+Seed = Annotated[int, option("Seeds everything random.", min=0)]
 WithExamples = Annotated[
-    bool, typer.Option("--with-examples", help="Keep the page's examples in the JSON too. They are your records.")
+    bool, option("Keep the page's examples in the JSON too. They are your records.", flags="--with-examples")
 ]
-Ray = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Share the work over Ray: local, or a cluster's HOST:PORT.")
-]
+Ray = Annotated[str | None, option("Share the work over Ray: local, or a cluster's HOST:PORT.", metavar="ADDRESS")]
 Reference = Annotated[
-    Path | None, typer.Option(help="Training data, for surprise and a table's ranges. By default DATA's training part.")
+    Path | None, option("Training data, for surprise and a table's ranges. By default DATA's training part.")
 ]
-MostInputs = Annotated[int, typer.Option(min=1, help="The most inputs to use, chosen at random.")]
-TimeLimit = Annotated[float | None, typer.Option(min=0, help="Stop after this many seconds. 0 is no limit.")]
+MostInputs = Annotated[int, option("The most inputs to use, chosen at random.", min=1)]
+TimeLimit = Annotated[float | None, option("Stop after this many seconds. 0 is no limit.", min=0)]
 
-
-def _option(panel: str, help: str, default: str | bool = False, **limits: Any) -> Any:
-    return typer.Option(help=help, show_default=default, rich_help_panel=panel, **limits)
-
-
-_of_data = functools.partial(_option, "Data and preprocessing: input = (value × scale − mean) / std", default=True)
-_of_tasks = functools.partial(_option, "Tasks other than classification")
-_of_images = functools.partial(_option, "Threats on images, series and sound")
-_of_records = functools.partial(_option, "Threats on tables and text")
+_of_data = functools.partial(option, rich_help_panel="Data and preprocessing: input = (value × scale − mean) / std")
+_of_tasks = functools.partial(option, rich_help_panel="Tasks other than classification")
+_of_images = functools.partial(option, rich_help_panel="Threats on images, series and sound")
+_of_records = functools.partial(option, rich_help_panel="Threats on tables and text")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -242,7 +240,7 @@ class ThreatOptions(RecordOptions, ImageOptions):
     """The flags of all threats."""
 
 
-def numbers(option: str, text: str) -> list[float]:
+def numbers(flag: str, text: str) -> list[float]:
     """From "0.03", "8/255" or "1,2,3"."""
     try:
         parts = [[float(term) for term in item.split("/", 1)] for item in text.strip("()[] ").split(",")]
@@ -250,5 +248,5 @@ def numbers(option: str, text: str) -> list[float]:
     except (ValueError, ZeroDivisionError):
         values = [math.nan]
     if any(map(math.isnan, values)):
-        raise InputError(f"{option} takes numbers such as 0.03 or 8/255, with commas between several; got {text!r}.")
+        raise InputError(f"{flag} takes numbers such as 0.03 or 8/255, with commas between several; got {text!r}.")
     return values

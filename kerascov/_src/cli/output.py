@@ -42,10 +42,6 @@ def picked(result: Any, *names: str) -> dict[str, Any]:
     return {name: getattr(result, name) for name in names}
 
 
-def metrics_in_words(metrics: dict[str, tuple[float, float]], second: str) -> list[str]:
-    return [f"{name} {clean:.4g} clean and {other:.4g} {second}" for name, (clean, other) in metrics.items()]
-
-
 def gate(status: str, reasons: Iterable[str]) -> None:
     """Exit with 1 if the gate has failed, and with 2 if it is inconclusive."""
     if status != PASSED:

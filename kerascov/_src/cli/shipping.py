@@ -4,11 +4,10 @@ import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import kerascov as kc
 from kerascov._src import cli
 from kerascov._src.cli import options, output
+from kerascov._src.cli.options import option
 from kerascov._src.core.errors import warn
 from kerascov._src.core.judgement import FAILED, PASSED
 
@@ -18,12 +17,10 @@ def export(
     folder: Annotated[Path, options.argument("The folder that holds the numbered versions."), output.Output()],
     reading: options.DataOptions,
     judging: options.TaskOptions,
-    guard: Annotated[
-        Path | None, typer.Option(help="Clean data that the model was not trained on, to add guards.")
-    ] = None,
-    false_alarm_rate: Annotated[float, typer.Option(help="The share of clean rows that the guards reject.")] = 0.01,
-    per_class: Annotated[bool, typer.Option(help="Hold each predicted class to that share.")] = True,
-    batching: Annotated[bool, typer.Option("--batching", help="The server runs with --enable_batching.")] = False,
+    guard: Annotated[Path | None, option("Clean data that the model was not trained on, to add guards.")] = None,
+    false_alarm_rate: Annotated[float, option("The share of clean rows that the guards reject.")] = 0.01,
+    per_class: Annotated[bool, option("Hold each predicted class to that share.")] = True,
+    batching: Annotated[bool, option("The server runs with --enable_batching.", flags="--batching")] = False,
     seed: options.Seed = 0,
 ) -> None:
     """Write the next version of a model for TF Serving, checked against predict."""
@@ -66,7 +63,7 @@ def _as_declared(path: Path, reading: options.DataOptions, judging: options.Task
     if reading.states_scaling:
         white = 255 if len(input_shape(loaded) or ()) == 3 else None
         subject = cli.subject.Subject(reading, carried=own.recipe)
-        own = dataclasses.replace(own, recipe=cli.inputs.declared_recipe(subject, white)[0])
+        own = dataclasses.replace(own, recipe=cli.sources.declared_recipe(subject, white)[0])
     declare(loaded, own)
     return loaded
 
@@ -105,21 +102,17 @@ class _Checking:
 
     signature: Annotated[
         str | None,
-        typer.Option(help="The signature to call. By default serving_default, or guarded for a guarded model."),
+        option("The signature to call. By default serving_default, or guarded for a guarded model."),
     ] = None
     tolerance: Annotated[
         float | None,
-        typer.Option(
-            min=0, help="The difference that passes, as a share of each output's spread.", show_default="0.001"
-        ),
+        option("The difference that passes, as a share of each output's spread.", min=0, default="0.001"),
     ] = None
-    timeout: Annotated[float, typer.Option(help="Seconds that each request may take.")] = 30
-    retries: Annotated[int, typer.Option(min=0, help="How often to try again after a passing failure.")] = 3
-    ca: Annotated[Path | None, typer.Option(help="For https:// or grpcs://: a PEM file of the CAs to trust.")] = None
-    client_cert: Annotated[Path | None, typer.Option(help="A PEM file of the certificate to show.")] = None
-    client_key: Annotated[Path | None, typer.Option(help="The certificate's key, if that is in a file of its own.")] = (
-        None
-    )
+    timeout: Annotated[float, option("Seconds that each request may take.")] = 30
+    retries: Annotated[int, option("How often to try again after a passing failure.", min=0)] = 3
+    ca: Annotated[Path | None, option("For https:// or grpcs://: a PEM file of the CAs to trust.")] = None
+    client_cert: Annotated[Path | None, option("A PEM file of the certificate to show.")] = None
+    client_key: Annotated[Path | None, option("The certificate's key, if that is in a file of its own.")] = None
 
 
 def check_serving(
@@ -130,7 +123,7 @@ def check_serving(
     ],
     reading: options.DataOptions,
     checking: _Checking,
-    inputs: Annotated[int, typer.Option(min=1, help="How many random rows to compare.")] = 500,
+    inputs: Annotated[int, option("How many random rows to compare.", min=1)] = 500,
     seed: options.Seed = 0,
 ) -> None:
     """Compare a served model with the local one.
