@@ -242,10 +242,9 @@ def test_the_demo_keeps_what_another_run_wrote(run, monkeypatch):
         for name in ("hardened.keras", "report.html"):
             Path(name).write_text("theirs")
 
-    steps, figures = mock.Mock(train=train), [{}, {}]
-    steps.mend_natural_failure.return_value = steps.prove.return_value = figures
-    steps.mend_attack.return_value = SimpleNamespace(save=Path.touch), figures
-    steps.report.return_value.save = lambda path: path
+    steps = mock.Mock(train=train, figures={})
+    steps.repair.return_value = SimpleNamespace(save=Path.touch)
+    steps.compare.return_value.save = lambda path: path
     monkeypatch.setattr("kerascov._src.cli.demo._Demo", lambda *_: steps)
     code, printed, _ = run("demo", "--out=.")
     assert code == 0 and Path("hardened.keras").read_text() == "theirs" and "report.new.html" in printed

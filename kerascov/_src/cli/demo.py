@@ -1,124 +1,132 @@
 """`kerascov demo`: the whole loop, written against the public API."""
 
-import functools
 import time
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+import numpy as np
 from rich.console import Console
-from rich.table import Table
 
 import kerascov as kc
 from kerascov._src.cli import options, output
+from kerascov._src.cli.options import option
 from kerascov._src.core.storage import atomic
 
 _CLASSES = ("T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot")
 _TRAINING_IMAGES = 6500  # the other 500 validate
+_BATCH, _EPOCHS = 50, 6
 
 
 def demo(
-    out: Annotated[Path, typer.Option(help="A folder for the model and report."), output.Output()] = Path(
-        "demo-output"
-    ),
-    quick: Annotated[bool, typer.Option("--quick", help="Check the installation on a tenth of the data.")] = False,
+    out: Annotated[Path, option("A folder for the model and report."), output.Output()] = Path("demo-output"),
+    quick: Annotated[bool, option("Check the installation on a tenth of the data.", flags="--quick")] = False,
     seed: options.Seed = 0,
 ) -> None:
-    """Train a LeNet on the packaged Fashion-MNIST sample, break it, repair it and prove the repair. Offline."""
+    """Train, audit, repair, compare, prove and monitor a LeNet, offline on a Fashion-MNIST sample."""
     for path in (out / "hardened.keras", out / "report.html"):
         output.writes(path, [path.suffix])
     started = time.perf_counter()
-    steps = _Demo(Console(highlight=False, stderr=output.as_json), seed, 0.1 if quick else 1.0)
+    steps = _Demo(Console(highlight=False, markup=False, stderr=output.as_json), seed, 0.1 if quick else 1.0)
     model = steps.train()
-    natural = steps.mend_natural_failure(model)
-    hardened, attacked = steps.mend_attack(model)
+    audit = steps.audit(model)
+    hardened = steps.repair(model, audit)
     with atomic(saved := output.destination(out / "hardened.keras")) as draft:
         hardened.save(draft)
-    parts = zip(("before", "after"), natural, attacked, steps.prove(model, hardened), strict=True)
-    figures = {when: first | second | third for when, first, second, third in parts}
-    report = steps.report(model, hardened).save(output.destination(out / "report.html"))
+    report = steps.compare(model, hardened, audit).save(output.destination(out / "report.html"))
+    steps.prove(model, hardened)
+    steps.monitor(hardened)
     seconds = time.perf_counter() - started
     text = f"Wrote {saved} and {report} after {seconds:.0f} s."
-    output.finish({**figures, "model": saved, "report": report, "seconds": seconds}, text)
+    output.finish({**steps.figures, "model": saved, "report": report, "seconds": seconds}, text)
 
 
 class _Demo:
-    """Each step prints what it finds. Its figures are for the model before and after."""
+    """Each step prints what it finds, and adds it to `figures`."""
 
     def __init__(self, console: Any, seed: int, size: float) -> None:
         self._console, self._seed, self._size = console, seed, size
-        self._threat, self._proved = kc.Threat(eps=0.1), kc.Threat(eps=0.02)
+        self._threat = kc.threats.Corruptions(["darkness", "contrast"], severities=[3, 5])
         (x, y), test = kc.zoo.fashion_mnist_sample()
         self._validation = x[_TRAINING_IMAGES:], y[_TRAINING_IMAGES:]  # with fewer, no gain is beyond chance
         parts = (x[:_TRAINING_IMAGES], y[:_TRAINING_IMAGES]), test
         self._train, self._test = ((x[: self._some(len(x))], y[: self._some(len(y))]) for x, y in parts)
+        self.figures: dict[str, Any] = {"before": {}, "after": {}}
 
     def _some(self, count: int) -> int:
         return round(self._size * count)
 
-    def _table(self, inputs: int, rows: dict[str, list[Any]]) -> None:
-        table = Table("", "Before", "After", title=f"On {inputs:,} unseen images")
-        for name, cells in rows.items():
-            table.add_row(name, *(cell if isinstance(cell, str) else f"{cell:.1%}" for cell in cells))
-        self._console.print(table)
+    def _change(self, name: str, before: float, after: float) -> None:
+        self.figures["before"][name], self.figures["after"][name] = before, after
+        self._console.print(f"{name.replace('_', ' ').capitalize()}: {before:.1%} before, and {after:.1%} after.")
 
-    def _hardened(self, model: Any, threat: Any, **effort: Any) -> Any:
-        # A shirt under this much noise is a T-shirt or a coat, and the quick model's classes swing by themselves.
-        effort["max_class_drop"] = 0.3 if self._size == 1 else 1.0
-        effort["class_names"] = _CLASSES
-        return kc.harden(model, self._train, self._validation, threat, seed=self._seed, **effort).model
+    def _audited(self, model: Any, name: str) -> Any:
+        plan = {
+            "attacked": self._some(200),
+            "curve": self._some(100),
+            "fuzz": 0,
+            "effort": 0,
+            "checks": 0,
+            "certified": 0,
+        }
+        settings: dict[str, Any] = {"plan": plan, "class_names": _CLASSES, "time_limit": None, "seed": self._seed}
+        return kc.audit(model, *self._test, self._threat, name=name, **settings)
 
     def train(self) -> Any:
         import keras
 
-        self._console.rule(f"1. Train LeNet-5 on {len(self._train[0]):,} Fashion-MNIST images")
+        self._console.rule(f"1. Train LeNet-5 on {len(self._train[0]):,} Fashion-MNIST images, and watch coverage")
         keras.utils.set_random_seed(self._seed)
         model = kc.zoo.lenet(5)
-        model.compile(keras.optimizers.Adam(2e-3), "sparse_categorical_crossentropy")
-        model.fit(*self._train, batch_size=50, epochs=4, verbose=0)
+        # At a constant rate, the last few batches decide which of the similar classes the model favours.
+        rate = keras.optimizers.schedules.CosineDecay(4e-3, _EPOCHS * len(self._train[0]) // _BATCH)
+        model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
+        callbacks = [kc.callbacks.Coverage()]
+        logs = model.fit(*self._train, batch_size=_BATCH, epochs=_EPOCHS, callbacks=callbacks, verbose=0).history
+        for epoch, (accuracy, coverage) in enumerate(zip(logs["accuracy"], logs["nc"], strict=True), 1):
+            self._console.print(f"Epoch {epoch}: accuracy {accuracy:.1%}, neuron coverage {coverage:.1%}.")
+        self.figures["neuron_coverage"] = logs["nc"]
         return model
 
-    def mend_natural_failure(self, model: Any) -> list[dict[str, float]]:
-        self._console.rule("2. Find a failure that needs no attacker, and repair it in a copy")
-        fading = kc.threats.Corruptions(["darkness", "contrast"], severities=[3, 5])
-        steady = self._hardened(model, fading, rounds=1, updates=self._some(100), seeds=self._some(100))
-        swept = [kc.sweep(one, *self._test, fading) for one in (model, steady)]
-        rows = {"Clean": [one.clean_accuracy for one in swept]}
-        rows |= {str(name): [one.accuracy[at] for one in swept] for at, name in enumerate(swept[0].variations)}
-        self._table(swept[0].inputs, rows)
-        return [{"corrupted_accuracy": one.mean_accuracy} for one in swept]
+    def audit(self, model: Any) -> Any:
+        self._console.rule("2. Audit it on dark and faded images")
+        audit = self._audited(model, "LeNet-5")
+        self._console.print(audit.verdict)
+        return audit
 
-    def mend_attack(self, model: Any) -> tuple[Any, list[dict[str, float]]]:
-        self._console.rule(f"3. Harden against an attacker within L∞ {self._threat.eps:g}")
-        effort: dict[str, Any] = {"updates": max(self._some(300), 40), "seeds": self._some(250), "cases": 100}
-        hardened = self._hardened(model, self._threat, rounds=3, generator=kc.fuzzing.FOLFuzz(self._threat), **effort)
-        self._console.rule("4. Verify with a fresh attack: PGD, 40 steps")
-        found = [
-            kc.evaluate(one, *self._test, self._threat, kc.attacks.PGD(self._threat), seed=self._seed)
-            for one in (model, hardened)
-        ]
-        worst = (min(one.clean_per_class.items(), key=lambda pair: pair[1]) for one in found)
-        rows: dict[str, list[Any]] = {
-            "Clean accuracy": [one.clean_accuracy for one in found],
-            "Robust accuracy": [one.robust_accuracy for one in found],
-            "Worst class, clean": [f"{share:.0%} ({_CLASSES[label]})" for label, share in worst],
-        }
-        self._table(found[0].inputs, rows)
-        for message in found[1].warnings:
-            self._console.print(f"Warning: {message}", markup=False)
-        return hardened, [output.picked(one, "clean_accuracy", "robust_accuracy") for one in found]
+    def repair(self, model: Any, audit: Any) -> Any:
+        self._console.rule("3. Repair what the audit found, in a copy")
+        effort: dict[str, Any] = {"rounds": 1, "updates": max(self._some(300), 40), "seeds": self._some(250)}
+        done = kc.harden(model, self._train, self._validation, audit, seed=self._seed, **effort)
+        self._console.print(done.verdict)
+        return done.model
 
-    def prove(self, *models: Any) -> list[dict[str, float]]:
-        self._console.rule(f"5. Prove, by bounds, that no change within L∞ {self._proved.eps:g} can break an input")
-        x, y = (part[: self._some(20)] for part in self._test)
-        shares = [kc.certify(one, x, y, self._proved, "crown").certified_accuracy for one in models]
-        self._table(len(x), {"Certified accuracy": shares})
-        return [{"certified_accuracy": share} for share in shares]
+    def compare(self, model: Any, hardened: Any, audit: Any) -> Any:
+        """Returns the report, which has the audits of both."""
+        self._console.rule(f"4. Compare the two class by class, on {len(self._test[0]):,} unseen images")
+        change = kc.compare(model, hardened, *self._test, self._threat, class_names=_CLASSES, seed=self._seed)
+        overall = change.to_frame().set_index(["class", "under"]).loc["all"]
+        for name, under in (("clean_accuracy", "clean"), ("robust_accuracy", "corruptions")):
+            self._change(name, overall.old[under], overall.new[under])
+        self._console.print(f"{change.verdict}\nThe comparison's status is {change.status!r}.")
+        self.figures["comparison"] = change.status
+        return audit.compare(self._audited(hardened, "hardened LeNet-5"))
 
-    def report(self, *models: Any) -> Any:
-        self._console.rule("6. Audit both models briefly, for the report")
-        plan = {"attacked": self._some(200), "curve": self._some(100), "fuzz": 0, "effort": 0, "checks": 0}
-        audit = functools.partial(kc.audit, plan=plan, class_names=_CLASSES, time_limit=None, seed=self._seed)
-        named = zip(models, ("LeNet-5", "hardened LeNet-5"), strict=True)
-        before, after = (audit(one, *self._test, self._threat, name=name) for one, name in named)
-        return before.compare(after)
+    def prove(self, *models: Any) -> None:
+        threat, (x, y) = kc.Threat(eps=2 / 255), (part[: self._some(20)] for part in self._test)
+        self._console.rule(f"5. Prove, for {len(x)} images, that no change of 2 grey levels breaks them")
+        self._change(
+            "certified_accuracy", *(kc.certify(one, x, y, threat, "crown").certified_accuracy for one in models)
+        )
+
+    def monitor(self, model: Any) -> None:
+        self._console.rule("6. Estimate the accuracy on requests that have no labels")
+        monitor, (x, y) = kc.serving.Monitor(model, *self._validation, seed=self._seed), self._test
+        noise = np.random.default_rng(self._seed).normal(0, 0.4, x.shape).astype(x.dtype)
+        for name, requests in (("clean", x), ("noisy", np.clip(x + noise, 0, 1))):
+            found, truth = monitor.estimate(requests), np.mean(model.predict(requests, verbose=0).argmax(axis=1) == y)
+            low, high = found.interval
+            self._console.print(
+                f"On {name} requests it estimates {found.accuracy:.1%} ({low:.1%} to {high:.1%}): {found.status}. "
+                f"Their labels give {truth:.1%}."
+            )
+            self.figures[f"{name}_requests"] = output.picked(found, "accuracy", "interval", "status") | {"truth": truth}
