@@ -96,6 +96,8 @@ class _Demo:
     def repair(self, model: Any, audit: Any) -> Any:
         self._console.rule("3. Repair what the audit found, in a copy")
         effort: dict[str, Any] = {"rounds": 1, "updates": max(self._some(300), 40), "seeds": self._some(250)}
+        if self._size < 1:  # the quick model's classes swing by themselves
+            effort["max_class_drop"] = 1.0
         done = kc.harden(model, self._train, self._validation, audit, seed=self._seed, **effort)
         self._console.print(done.verdict)
         return done.model
