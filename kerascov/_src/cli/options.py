@@ -16,18 +16,24 @@ def argument(help: str, name: str | None = None) -> Any:
     return typer.Argument(metavar=name, help=help, show_default=False)
 
 
+def option(help: str, default: str | bool = True, flags: str = "", **settings: Any) -> Any:
+    """`default` is what the help says of it: the value itself if True, nothing if False, or else these words."""
+    return typer.Option(*flags.split(), help=help, show_default=default, **settings)
+
+
 MODEL_FORMS = "A .keras, .h5 or .tflite file."
 _DATA_FORMS = "An .npz, .npy, IDX or CSV file, a folder per class of images or WAV files, or images with a labels CSV."
 ModelFile = Annotated[Path, argument(MODEL_FORMS, "MODEL")]
 DataPath = Annotated[Path, argument(_DATA_FORMS, "DATA")]
 Eps = Annotated[
     str | None,
-    typer.Option(
-        help="The budget, in scaled pixel units, such as 0.03. N/255 always means N grey levels. Images: 8/255. "
-        "For a table, amount=100,income=10%,age=0:2 by column, or one number of standard deviations."
+    option(
+        "How far an input may change, in the units after scaling, such as 0.03. N/255 always means N grey "
+        "levels, and for images 8/255 is the default. For a table, give amount=100,income=10%,age=0:2 (an amount, a "
+        "share, or the lowest and highest change), or one number of standard deviations for all columns."
     ),
 ]
-Norm = Annotated[Literal["linf", "l2"], typer.Option(help="How a change is measured.")]
+Norm = Annotated[Literal["linf", "l2"], option("How --eps is measured: for each value, or as a length.")]
 #: Each with the flags that belong to it.
 IMAGE_THREATS = {
     "corruptions": ("corruptions", "severities"),
@@ -43,33 +49,33 @@ FLAGS_OF = {
 }
 BUDGETED = {"linf", "l2", "table"}
 AnyThreat = Literal["linf", "l2", "corruptions", "spatial", "occlusion", "sensor_faults", "audio", "table", "text"]
-Seed = Annotated[int, typer.Option(min=0, help="Seeds everything random.")]
+Seed = Annotated[int, option("Seeds everything random.", min=0)]
 WithExamples = Annotated[
-    bool, typer.Option("--with-examples", help="Keep the page's examples in the JSON too. They are your records.")
+    bool, option("Keep the page's examples in the JSON too. They are your records.", flags="--with-examples")
 ]
-Ray = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Share the work over Ray: local, or a cluster's HOST:PORT.")
+Ray = Annotated[str | None, option("Share the work over Ray: local, or a cluster's HOST:PORT.", metavar="ADDRESS")]
+Reference = Annotated[
+    Path | None, option("Training data, for surprise and a table's ranges. By default DATA's training part.")
 ]
-Reference = Annotated[Path | None, typer.Option(help="Training data. By default DATA's training part, if it has one.")]
-MostInputs = Annotated[int, typer.Option(min=1, help="The most inputs to use, chosen at random.")]
-TimeLimit = Annotated[float | None, typer.Option(min=0, help="Seconds. 0 is no limit.")]
+MostInputs = Annotated[int, option("The most inputs to use, chosen at random.", min=1)]
+TimeLimit = Annotated[float | None, option("Stop after this many seconds. 0 is no limit.", min=0)]
 
-
-def _option(panel: str, help: str, default: str | bool = False, **limits: Any) -> Any:
-    return typer.Option(help=help, show_default=default, rich_help_panel=panel, **limits)
-
-
-_of_data = functools.partial(_option, "Data and preprocessing: input = (value × scale − mean) / std", default=True)
-_of_tasks = functools.partial(_option, "Tasks other than classification")
-_of_images = functools.partial(_option, "Threats on images, series and sound")
-_of_records = functools.partial(_option, "Threats on tables and text")
+_of_data = functools.partial(option, rich_help_panel="Data and preprocessing: input = (value × scale − mean) / std")
+_of_tasks = functools.partial(option, rich_help_panel="Tasks other than classification")
+_of_images = functools.partial(option, rich_help_panel="Threats on images, series and sound")
+_of_records = functools.partial(option, rich_help_panel="Threats on tables and text")
 
 
 @dataclasses.dataclass(frozen=True)
 class DataOptions:
-    scale: Annotated[str | None, _of_data("Such as 1/255. For images it is found out, or asked for.")] = None
-    mean: Annotated[str | None, _of_data("One number, or one per channel or column, with commas.")] = None
-    std: Annotated[str | None, _of_data("Likewise.")] = None
+    scale: Annotated[
+        str | None,
+        _of_data("What each value is multiplied by, such as 1/255. For images it is found out, or asked for."),
+    ] = None
+    mean: Annotated[
+        str | None, _of_data("Subtracted after --scale: one number, or one per channel or column, with commas.")
+    ] = None
+    std: Annotated[str | None, _of_data("What the result is divided by, in the same form as --mean.")] = None
     bounds: Annotated[
         str | None, _of_data("LOW,HIGH of valid values after scaling, if the data does not show them.")
     ] = None
@@ -77,15 +83,28 @@ class DataOptions:
     resize: Annotated[
         Literal["auto", "keras", "bilinear", "nearest", "bicubic", "lanczos"],
         _of_data(
-            "For image files: the model's own way if it has one, else Keras's folder loader's; or a Pillow filter."
+            "How image files are resized. keras is as image_dataset_from_directory does it, and auto is that unless "
+            "the model resizes by itself. The others are Pillow's filters."
         ),
     ] = "auto"
     fit: Annotated[
-        str | None, _of_data("For files of other proportions: stretch, crop, pad, or center (resize, then crop).")
+        str | None,
+        _of_data(
+            "For images of other proportions than the model's: stretch, crop, pad, or center, which resizes and then "
+            "keeps the middle 87.5%. center:0.95 keeps another share."
+        ),
     ] = None
     upright: Annotated[bool | None, _of_data("Turn images by their EXIF tag, which Keras's loaders ignore.")] = None
-    labels: Annotated[Path | None, _of_data("A file of labels: CSV, .npy or IDX.")] = None
-    label_column: Annotated[str | None, _of_data("The name or number (from 1) of a CSV's label column.")] = None
+    labels: Annotated[
+        Path | None, _of_data("Labels that DATA lacks: a CSV, .npy or IDX file, or a folder of masks.")
+    ] = None
+    label_column: Annotated[
+        str | None,
+        _of_data(
+            "A CSV's column of labels, by name or by number from 1; several with commas. By default the one named "
+            "label, class, target or y."
+        ),
+    ] = None
     columns: Annotated[str | None, _of_data("A CSV's feature columns in the model's order, with commas.")] = None
     classes: Annotated[str | None, _of_data("Class names in the model's order: with commas, or a file of lines.")] = (
         None
@@ -97,7 +116,9 @@ class DataOptions:
     output: Annotated[str | None, _of_data("The head to judge, if the model has several.")] = None
     threshold: Annotated[
         str | None,
-        _of_data("That of a binary model or of an anomaly score. For multi-label: one, or one for each label."),
+        _of_data(
+            "Where a binary model or an anomaly score says yes. For multi-label: one number, or one for each label."
+        ),
     ] = None
     from_logits: Annotated[
         bool | None, _of_data("Whether the head gives logits or probabilities. By default that is found out.")
@@ -174,13 +195,21 @@ class _ThreatFlags:
 
 @dataclasses.dataclass(frozen=True)
 class ImageOptions(_ThreatFlags):
-    corruptions: Annotated[str | None, _of_images("Kinds with commas, such as gaussian_blur,darkness.", "all")] = None
-    severities: Annotated[str | None, _of_images("Of the corruptions or faults, with commas.", "all")] = None
+    corruptions: Annotated[str | None, _of_images("For corruptions: kinds such as gaussian_blur,darkness.", "all")] = (
+        None
+    )
+    severities: Annotated[
+        str | None, _of_images("The strengths of the corruptions or faults, such as 1,3,5.", "all")
+    ] = None
     faults: Annotated[str | None, _of_images("For sensor_faults or audio: kinds such as noise,stuck.", "all")] = None
-    fill: Annotated[str | None, _of_images("What fills a sensor's gap: mean, linear or a number.", "mean")] = None
+    fill: Annotated[
+        str | None, _of_images("For sensor_faults: what fills a gap, which is mean, linear or a number.", "mean")
+    ] = None
     rotation: Annotated[float | None, _of_images("For spatial: the largest angle, in degrees.", "30")] = None
     shift: Annotated[float | None, _of_images("For spatial: the largest shift, in pixels.", "3")] = None
-    occlusion: Annotated[float | None, _of_images("The patch's side, as a share of the image's.", "0.25")] = None
+    occlusion: Annotated[
+        float | None, _of_images("For occlusion: the patch's side, as a share of the image's.", "0.25")
+    ] = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,12 +217,19 @@ class RecordOptions(_ThreatFlags):
     categories: Annotated[
         str | None, _of_records("For table: the columns that may take another of their values, with commas.")
     ] = None
-    changes: Annotated[int | None, _of_records("For table: how many of those may change at once.", "1", min=0)] = None
+    changes: Annotated[
+        int | None, _of_records("For table: how many of --categories and --missing may change at once.", "1", min=0)
+    ] = None
     missing: Annotated[str | None, _of_records("For table: the columns that may lose their value.")] = None
-    attacked_classes: Annotated[str | None, _of_records("For table: those whose records may change.", "all")] = None
-    edits: Annotated[int | None, _of_records("For text: how many words may change.", "2", min=1)] = None
+    attacked_classes: Annotated[str | None, _of_records("For table: the classes whose records may change.", "all")] = (
+        None
+    )
+    edits: Annotated[int | None, _of_records("For text: how many words may get a typo or a synonym.", "2", min=1)] = (
+        None
+    )
     synonyms: Annotated[
-        Path | None, _of_records("For text: a JSON file, or one with a word and its synonyms on each line.")
+        Path | None,
+        _of_records('For text: a file of lines such as "free, gratis", or JSON such as {"free": ["gratis"]}.'),
     ] = None
     lookalikes: Annotated[bool | None, _of_records("For text: let typos use letters that are drawn alike.")] = None
     sentences: Annotated[Path | None, _of_records("For text: a file of harmless sentences to add, one a line.")] = None
@@ -204,7 +240,7 @@ class ThreatOptions(RecordOptions, ImageOptions):
     """The flags of all threats."""
 
 
-def numbers(option: str, text: str) -> list[float]:
+def numbers(flag: str, text: str) -> list[float]:
     """From "0.03", "8/255" or "1,2,3"."""
     try:
         parts = [[float(term) for term in item.split("/", 1)] for item in text.strip("()[] ").split(",")]
@@ -212,5 +248,5 @@ def numbers(option: str, text: str) -> list[float]:
     except (ValueError, ZeroDivisionError):
         values = [math.nan]
     if any(map(math.isnan, values)):
-        raise InputError(f"{option} takes numbers such as 0.03 or 8/255, with commas between several; got {text!r}.")
+        raise InputError(f"{flag} takes numbers such as 0.03 or 8/255, with commas between several; got {text!r}.")
     return values
