@@ -217,7 +217,7 @@ def study(
     name: Annotated[Literal["yan", "dong", "robot", "cagfuzz"], options.argument("The paper.")],
     reading: options.DataOptions,
     size: Annotated[
-        Literal["smoke", "small", "paper"], typer.Option(help="A minute, half an hour, or days.")
+        Literal["smoke", "small", "medium", "paper"], typer.Option(help="A minute, 20 minutes, an hour, or days.")
     ] = "small",
     out: Annotated[Path, typer.Option(help="A folder, to resume from too."), output.Output()] = Path("results"),
     dataset: Annotated[
@@ -231,7 +231,9 @@ def study(
     eps: Annotated[str | None, typer.Option(help="By default the paper's: 0.3 for MNIST.")] = None,
     norm: options.Norm = "linf",
     criteria: Annotated[str | None, typer.Option(help="Names such as nc,kmnc,nlc.")] = None,
-    beside: Annotated[Path | None, typer.Option(help="For dong, its .csv from another data set.")] = None,
+    beside: Annotated[
+        list[Path] | None, typer.Option(help="For dong and yan, the .csv from another data set; yan takes several.")
+    ] = None,
     setting: Annotated[
         list[str] | None, typer.Option("--set", help="Such as seeds=5 or percents=1,10; may be repeated.")
     ] = None,
@@ -239,13 +241,13 @@ def study(
     seed: options.Seed = 0,
 ) -> None:
     """Run one of the four papers' studies, and set its claims beside the result."""
-    from kerascov._src.studies.entry import BY_NAME
+    from kerascov._src.studies.zoo.architectures import BY_NAME, TINY
 
     page, table = (out / f"{name}.{suffix}" for suffix in ("html", "csv"))
     for path in (page, table):
         output.writes(path, [path.suffix])
     settings = dict(map(_setting, setting or []))
-    files = {text: cli.subject.open_model(Path(text), reading) for text in model or [] if text not in BY_NAME}
+    files = {text: cli.subject.open_model(Path(text), reading) for text in model or [] if text not in BY_NAME | TINY}
     named = {text: Path(text).stem if len({Path(t).stem for t in files}) == len(files) else text for text in files}
     models = {named.get(text, text): files[text].judged if text in files else text for text in model or []}
     splits: Any = None

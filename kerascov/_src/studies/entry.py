@@ -72,8 +72,8 @@ _ARGUMENTS = """
         data: `(x_train, y_train), (x_test, y_test)`, or "mnist", "fashion_mnist", "cifar10" or "svhn", which are
             downloaded. By default MNIST, and at the smoke size the packaged sample.
         threat: Needed with data of your own. By default the paper's, for a named data set.
-        size: "smoke" (about a minute), "small" (about 20 minutes of one core), "medium" (an hour or two, which
-            decides most claims) or "paper".
+        size: "smoke" (about a minute), "small" (about 20 minutes of one core), "medium" (about an hour, which
+            decides more claims) or "paper".
         dataset: The name of the data set that `data` holds as arrays. Verdicts on a paper need one that it used.
         beside: The result or the CSV file of the same study on another data set. Dong's study compares the two. Yan's
             pools them, and takes a list too.
