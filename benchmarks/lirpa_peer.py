@@ -16,19 +16,22 @@ def main(path: str) -> None:
     for kernel, bias in zip(weights[::2], weights[1::2], strict=True):
         layers += [torch.nn.Linear(*kernel.shape), torch.nn.ReLU()]
         layers[-2].load_state_dict({"weight": kernel.T, "bias": bias})
-    model, classes = BoundedModule(torch.nn.Sequential(*layers[:-1]), x[:1]), torch.eye(len(weights[-1]))
+    classes, seconds = torch.eye(len(weights[-1])), []
     margins = torch.stack([(classes[label] - classes)[classes[label] == 0] for label in y])
 
     def proved(rows: torch.Tensor, method: str) -> torch.Tensor:
-        box = BoundedTensor(x[rows], PerturbationLpNorm(x_L=low[rows], x_U=high[rows]))
-        return (model.compute_bounds(x=(box,), C=margins[rows], method=method, bound_upper=False)[0] > 0).all(dim=1)
+        model = BoundedModule(torch.nn.Sequential(*layers[:-1]), x[:1])  # it keeps the last batch's slopes
+        box, start = BoundedTensor(x[rows], PerturbationLpNorm(x_L=low[rows], x_U=high[rows])), time.process_time()
+        least = model.compute_bounds(x=(box,), C=margins[rows], method=method, bound_upper=False)[0]
+        seconds.append(time.process_time() - start)
+        return (least > 0).all(dim=1)
 
     # As in kerascov, the dearer method gets only what the cheaper one leaves.
-    left, found, start = torch.arange(len(y)), {}, time.process_time()
+    left, found = torch.arange(len(y)), {}
     for method in ("CROWN", "CROWN-Optimized"):
         with torch.set_grad_enabled(method != "CROWN"):
             left = left[~torch.cat([proved(rows, method) for rows in left.split(25)])]
-        found[method] = len(y) - len(left), time.process_time() - start
+        found[method] = len(y) - len(left), sum(seconds)
     print(json.dumps(found))
 
 

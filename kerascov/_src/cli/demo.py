@@ -45,7 +45,7 @@ class _Demo:
 
     def __init__(self, console: Any, seed: int, size: float) -> None:
         self._console, self._seed, self._size = console, seed, size
-        self._threat = kc.threats.Corruptions(["darkness", "contrast"], severities=[3, 5])
+        self._threat = kc.threats.Corruptions("darkness", severities=[4, 5])
         (x, y), test = kc.zoo.fashion_mnist_sample()
         self._validation = x[_TRAINING_IMAGES:], y[_TRAINING_IMAGES:]  # with fewer, no gain is beyond chance
         parts = (x[:_TRAINING_IMAGES], y[:_TRAINING_IMAGES]), test
@@ -88,7 +88,7 @@ class _Demo:
         return model
 
     def audit(self, model: Any) -> Any:
-        self._console.rule("2. Audit it on dark and faded images")
+        self._console.rule("2. Audit it on dark images")
         audit = self._audited(model, "LeNet-5")
         self._console.print(audit.verdict)
         return audit
