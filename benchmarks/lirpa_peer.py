@@ -20,7 +20,8 @@ def main(path: str) -> None:
     margins = torch.stack([(classes[label] - classes)[classes[label] == 0] for label in y])
 
     def proved(rows: torch.Tensor, method: str) -> torch.Tensor:
-        model = BoundedModule(torch.nn.Sequential(*layers[:-1]), x[:1])  # it keeps the last batch's slopes
+        options = {"sparse_features_alpha": False, "sparse_spec_alpha": False}  # which fail on batches in 0.3
+        model = BoundedModule(torch.nn.Sequential(*layers[:-1]), x[:1], bound_opts=options)
         box, start = BoundedTensor(x[rows], PerturbationLpNorm(x_L=low[rows], x_U=high[rows])), time.process_time()
         least = model.compute_bounds(x=(box,), C=margins[rows], method=method, bound_upper=False)[0]
         seconds.append(time.process_time() - start)

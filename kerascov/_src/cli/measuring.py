@@ -272,7 +272,13 @@ def study(
         known = dataset or ("fashion_mnist_sample" if size == "smoke" else "mnist")
         splits = known if data is None else getattr(kc.zoo, known)(data)
         threat = None if eps is None else kc.Threat(options.numbers("--eps", eps)[0], norm)
-    keywords = {"size": size, "criteria": criteria and criteria.split(","), "out": out, "seed": seed, "ray": ray}
+    keywords: dict[str, Any] = {
+        "size": size,
+        "criteria": criteria and criteria.split(","),
+        "out": out,
+        "seed": seed,
+        "ray": ray,
+    }
     keywords |= {"dataset": known, "beside": beside}
     with contextlib.redirect_stdout(sys.stderr):  # Keras reports a download on stdout
         result = getattr(kc.studies, name)(models or None, splits, threat, **keywords, **settings)

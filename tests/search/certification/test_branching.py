@@ -159,16 +159,50 @@ def test_rounding_puts_no_failure_outside_the_budget(kind):
         assert kc.attacks.PGD(threat)(model, x, [1]).success[0] == breaks
 
 
-def test_a_table_whose_categories_alone_may_change_is_decided():
+@pytest.mark.parametrize("form", ["plain", "nested", "idle ending", "float64"])
+def test_a_table_whose_categories_alone_may_change_is_decided(form):
     frame = pd.get_dummies(records(rng := np.random.default_rng(1), 60), dtype="float32") / np.r_[25, 3, [1] * 6]
-    model, groups = network(rng, 8, 12, 2, ending="softmax"), {"job": ["job_a", "job_b", "job_c"]}
+    plain, groups = network(rng, 8, 12, 2, ending="softmax"), {"job": ["job_a", "job_b", "job_c"]}
     others = [frame.assign(**dict(zip(groups["job"], job, strict=True))) for job in np.eye(3)]
-    last = model.layers[-1].bias
-    last.assign(last - np.median(np.log(model.predict_on_batch(frame.to_numpy())), axis=0))
-    y, *answers = (model.predict_on_batch(one.to_numpy()).argmax(axis=1) for one in (frame, *others))
+    last = plain.layers[-1].bias
+    last.assign(last - np.median(np.log(plain.predict_on_batch(frame.to_numpy())), axis=0))
+    y, *answers = (plain.predict_on_batch(one.to_numpy()).argmax(axis=1) for one in (frame, *others))
+    stack = {"nested": [plain], "idle ending": [*plain.layers, layers.Dropout(0.5), layers.Flatten()]}
+    source = keras.Input((8,), dtype="float64" if form == "float64" else None)
+    model = keras.Sequential([source, *stack.get(form, plain.layers)])
     proof = kc.certify(model, frame, y, kc.threats.Table(frame, 0, ["job"], one_hot=groups), "complete")
     assert 0 < proof.certified_accuracy < 1 and not proof.unknown
     np.testing.assert_array_equal(proof.certified, (answers == y).all(axis=0))
+
+
+def test_the_rounding_within_a_nested_model_is_bounded_when_only_categories_change():
+    """Debits and credits that cancel, so that the sign of the sum depends on the order of its terms."""
+    rng, source, dense = np.random.default_rng(0), keras.Input((65,)), layers.Dense(1)
+    amounts, weights = np.float32(rng.uniform(1e3, 2e3, (40, 32))), rng.uniform(0.5, 1, 32)
+    frame = pd.DataFrame(np.c_[amounts, amounts[:, ::-1], np.arange(40) % 2].astype("float32")).rename(columns=str)
+    frame.iloc[:8, 0] += 1e3
+    model = keras.Model(source, layers.Activation("sigmoid")(keras.Sequential([keras.Input((65,)), dense])(source)))
+    dense.set_weights([np.r_[weights, -weights[::-1], 1e-5][:, None], np.zeros(1)])
+    proof = kc.certify(model, frame, None, kc.threats.Table(frame, 0, ["64"]), "ibp")
+    assert np.flatnonzero(proof.certified).tolist() == list(range(8))
+
+
+def test_a_tie_that_the_sigmoid_rounds_away_is_no_counterexample():
+    model, frame = keras.Sequential([keras.Input((1,)), layers.Dense(1, "sigmoid")]), pd.DataFrame({"k": [0, 1]})
+    model.set_weights([np.array([[2e-8]]), np.array([-1e-8])])
+    assert (model.predict_on_batch(frame.to_numpy()) <= 0.5).all()
+    assert not kc.certify(model, frame[:1], [0], kc.threats.Table(frame, 0, ["k"]), "complete").broken.any()
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_an_earlier_predict_on_columns_of_either_shape_does_no_harm(shape):
+    tf, frame = pytest.importorskip("tensorflow"), pd.DataFrame({"s": ["car", "tv"], "n": [0.1, 0.2]})
+    inputs = {"s": keras.Input((1,), dtype="string", name="s"), "n": keras.Input((1,), name="n")}
+    words = layers.StringLookup(vocabulary=["car", "tv"], output_mode="one_hot")(inputs["s"])
+    model = keras.Model(inputs, layers.Dense(1, "sigmoid")(layers.Concatenate()([words, inputs["n"]])))
+    model.set_weights([np.ones((4, 1)), np.ones(1)])
+    model.predict({name: tf.reshape(tf.constant(frame[name].tolist()), shape) for name in frame}, verbose=0)
+    assert kc.certify(model, frame, [1, 1], kc.threats.Table(frame, {"n": 0.05}, ["s"]), "ibp").certified.all()
 
 
 def test_only_the_last_piece_of_a_dataset_may_branch_until_the_time_limit():

@@ -209,7 +209,7 @@ def moved(x0: Tensor, move: Tensor) -> Tensor:
     x, maths = x0 + move, cast(Any, np if isinstance(x0, np.ndarray) and isinstance(move, np.ndarray) else ops)
     # Over half a spacing, so it rounds to a whole one.
     nearer = x - maths.sign(move) * maths.minimum(maths.abs(x), 1e38) * rows.rounding(1.01)
-    return maths.where(maths.abs(x - x0) > 1.001 * maths.abs(move), nearer, x)
+    return maths.where(maths.abs(x - x0) > (1 + 1e-5) * maths.abs(move), nearer, x)
 
 
 GRID_TOLERANCE = 1e-3  # of one level: far above float32 rounding, far below a real difference

@@ -15,7 +15,7 @@ from kerascov._src.problem.threats.base import QUICK, ThreatModel
 from kerascov._src.search.attacks.base import attack_batch
 from kerascov._src.search.attacks.cascade import CascadeState, planned
 from kerascov._src.search.certification.exact import branch, with_time_shares
-from kerascov._src.search.certification.prover import MEMORY_LIMIT, METHODS, STAGES, Proofs, Prover
+from kerascov._src.search.certification.prover import MEMORY_LIMIT, METHODS, STAGES, Margins, Proofs, Prover
 from kerascov._src.search.certification.reading import check_provable
 
 
@@ -162,6 +162,10 @@ def _decided(prover: Prover, state: CascadeState, proofs: Proofs) -> Proofs:
         for attacked in state.cascade(planned(QUICK, prover.threat, batch), state.open, 0, False):
             batch.run.spend(attacked.cost)
     branch(prover, state, np.arange(len(batch)))
+    # Within the last activation's rounding of a tie, `predict` may give either answer.
+    if len(rows := np.flatnonzero(state.record.broken & ~batch.wrong)):
+        there = Margins(batch.problem.objective, batch.y[rows], batch.take(rows).outputs_at(state.record.x[rows]))
+        state.record.broken[rows] = ~(there.clean >= -there.clearance).all(axis=1)
     new = state.record.proved & ~bounded
     margin, stage = (
         np.where(new, np.maximum(proofs.margin, 0), proofs.margin),

@@ -101,15 +101,21 @@ def check_trace(model: Any, x: Any) -> None:
     """Keras keeps the trace of an earlier `predict`, even once a layer has been adapted again or edited."""
     if model.predict_function is None or backend.memo(model, ("current", id(model.predict_function))):
         return
-    with backend.full_precision():
-        kept = fidelity.as_arrays(model.predict(x, verbose=0))
-        with shadowed(model, predict_function=None):
-            fresh = fidelity.as_arrays(model.predict(x, verbose=0))
-    if not fidelity.same(model, fresh, kept):
-        raise InputError(
-            "The model's predict still runs a trace from before its layers were changed, as by adapt, and a proof "
-            "would be about the layers as they are now. Renew it with model.make_predict_function(force=True)."
-        )
+    # The trace is for the form that the user gave: columns with a last axis of 1, or without.
+    forms = [x, tree.map_structure(lambda one: one[:, None] if len(one.shape) == 1 else one, x)]
+    for form in forms[: 1 + any(len(one.shape) == 1 for one in tree.flatten(x))]:
+        with backend.full_precision():
+            try:
+                kept = fidelity.as_arrays(model.predict(form, verbose=0))
+            except ValueError:  # TensorFlow tries to serve both forms with one trace
+                continue
+            with shadowed(model, predict_function=None):
+                fresh = fidelity.as_arrays(model.predict(form, verbose=0))
+        if not fidelity.same(model, fresh, kept):
+            raise InputError(
+                "The model's predict still runs a trace from before its layers were changed, as by adapt, and a proof "
+                "would be about the layers as they are now. Renew it with model.make_predict_function(force=True)."
+            )
     backend.memo(model, ("current", id(model.predict_function)))["checked"] = True
 
 
@@ -247,15 +253,23 @@ class _Reader:
         if not _agree(inputs[0], theirs):
             raise NoRule("it does not compute what its rule does")
 
-    def _unreached(self, node: Any, sources: list[int], path: str) -> list[int]:
-        inputs, twin = [self.values[i] for i in sources], None
-        if graph_of(node.operation) is None and all(one.dtype != "string" for one in node.input_tensors):
-            with contextlib.suppress(NoRule):
+    def _unreached(self, node: Any, sources: list[int], path: str) -> list[int] | None:
+        """None for a nested model that can be read layer by layer, so that its layers get their twins."""
+        inputs, twin, graph = [self.values[i] for i in sources], None, graph_of(node.operation)
+        with contextlib.suppress(NoRule):
+            if graph is None and all(one.dtype != "string" for one in node.input_tensors):
                 twin = self._by_rule(node, sources, path)
-        unbounded = twin if twin is not None and self.values[twin] is None else None
-        if twin is None or unbounded is not None:
-            twin = None
+            elif graph is not None and [one.dtype for one in graph.inputs] == [one.dtype for one in node.input_tensors]:
+                check_call(node)
+                self._check_nested(node, graph)
+                return None
+        softmax = self._softmaxes.get(sources[0]) if rules.only_rearranges(node.operation) else None
+        if twin is not None and self.values[twin] is None:
+            softmax, twin = twin if cast(Unbounded, self.nodes[twin].step).squash else None, None
+        if twin is None:
             if self._narrowed.intersection(sources):
+                if softmax is not None:
+                    return [softmax]
                 raise NoRule("it reads float64 data, which only layers with a rule may do")
             _check_repeatable(node, inputs)
         # Without a twin of its own, it inherits the rounding that its inputs' twins have bounded.
@@ -264,8 +278,8 @@ class _Reader:
         found = [self._add(call, [*sources, *bounded], path) for call in calls]
         if twin is not None:
             self._twins[found[0]] = twin
-        if unbounded is not None and cast(Unbounded, self.nodes[unbounded].step).squash:
-            self._softmaxes[found[0]] = unbounded
+        if softmax is not None:
+            self._softmaxes[found[0]] = softmax
         if self._narrowed.intersection(sources):
             self._narrowed.update(found)
         return found
@@ -284,8 +298,8 @@ class _Reader:
             return node.sources[0]
         if node.fixed:
             raise InputError(
-                "The threat changes no number that this output depends on, so there is nothing to bound.",
-                Remedy("kc.evaluate", "kerascov audit"),
+                f"The threat changes no number that this output depends on, and there is no rule for {node.path}.",
+                Remedy("kc.evaluate without certify=", "kerascov audit"),
                 "tries every choice of categories, and is exact where it says so.",
             )
         if isinstance(node.step, Unbounded):
