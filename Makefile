@@ -69,9 +69,9 @@ lint: $(VENV)/.with-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Writes site/. A broken link or a page outside the navigation fails it.
+# Writes site/. A broken link or anchor fails it.
 docs: $(VENV)/.with-docs
-	$(BIN)/mkdocs build
+	$(BIN)/zensical build --strict --clean
 
 # make bench ONLY="pgd coverage" runs some of them.
 bench: $(VENV)/.with-dev $(VENV)/.with-bench
