@@ -1,11 +1,10 @@
+# Zensical reads this file.
 site_name: kerascov
 site_description: Find where a Keras model breaks, repair it, and prove the repair
-strict: true
 # So that the built pages can be opened from a folder, without a server.
 use_directory_urls: false
 
 theme:
-  name: material
   font: false
   features:
     - content.code.copy
@@ -14,12 +13,6 @@ theme:
 
 extra_css:
   - style.css
-
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
 
 # Only syntax that also reads well as plain Markdown.
 markdown_extensions:
@@ -42,44 +35,27 @@ plugins:
             show_source: false
 
 nav:
-  - Start:
-      - Overview: index.md
-      - Tutorial: tutorial.md
-      - What works with what: support.md
-      - Glossary: glossary.md
+  - Overview: index.md
   - Guides:
-      - A pretrained image model: pretrained.md
+      - An image model: images.md
       - A table: tables.md
       - Text: text.md
       - Series, sound and anomalies: signals.md
-      - A regressor or segmenter: tasks.md
-      - A function or a LiteRT file: black-boxes.md
-      - A CI gate: ci.md
-      - TF Serving and guards: serving.md
-      - Accuracy without labels: monitoring.md
-      - Your own threat or attack: extending.md
-  - Find where it breaks:
-      - The audit: audit.md
-      - Comparing two models: comparing.md
-      - Verdicts and metrics: verdicts.md
-      - Robust accuracy: evaluation.md
-      - Corruptions and movements: corruptions.md
-      - Attacks: attacks.md
-      - Fuzzing: fuzzing.md
-      - CAGFuzz's generator: generative.md
-      - Coverage: coverage.md
-      - Surprise: surprise.md
-  - Repair it and prove it:
+  - Other jobs:
+      - Audits, comparisons and gates: verdicts.md
+      - Robust accuracy and attacks: evaluation.md
+      - Coverage and fuzzing: coverage.md
       - Hardening: hardening.md
-      - Selecting cases: selection.md
       - Certified accuracy: certification.md
-      - Metrics: metrics.md
+      - Serving and monitoring: serving.md
+      - Your own threat or attack: extending.md
+      - Contributing: development.md
   - Look up:
-      - Models, data and threats: models.md
-      - Loading files: loading.md
-      - Command line: command-line.md
-      - GPUs and clusters: scaling.md
+      - Models, data and files: models.md
+      - What works with what: support.md
       - Performance: performance.md
+      - The papers' claims: papers.md
+      - Glossary: glossary.md
   - API reference:
       - Public names: reference.md
       - Main functions: api/kerascov.md
@@ -100,9 +76,3 @@ nav:
       - kc.serving: api/serving.md
       - kc.studies: api/studies.md
       - kc.zoo: api/zoo.md
-  - Research:
-      - Studies: studies.md
-      - The papers' claims: papers.md
-  - Contribute:
-      - Architecture: architecture.md
-      - Development: development.md

@@ -10,6 +10,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import typer
 from PIL import Image
 
 import kerascov as kc
@@ -19,7 +20,9 @@ from tests import gallery
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # These define every name that they use, so that a reader can run them as they stand.
-GUIDES = ("tutorial", "pretrained", "tables", "text", "signals", "tasks", "serving", "monitoring", "extending")
+GUIDES = ("images", "tables", "text", "signals")
+# Added to a guide's commands, whose full sizes take minutes.
+BRIEF = {"audit": ["--plan=effort=0,curve=0,fuzz=0,certified=0,checks=0"], "harden": ["--rounds=1"]}
 # Capitals that a programmer knows, or that are part of a name or a placeholder.
 NO_TERMS = {
     *(
@@ -74,28 +77,16 @@ def reader(weights_and_data, tmp_path, monkeypatch):
     model, weights, x, y = weights_and_data
     model.set_weights(weights)
     monkeypatch.chdir(tmp_path)
-    for name in ("model.keras", "mine.keras", "lenet5.h5"):
-        model.save(name)
+    model.save("model.keras")
     pixels = np.rint(255 * x[..., 0]).astype("uint8")
     np.savez("data.npz", x_train=pixels[:200], y_train=y[:200], x_test=pixels[-200:], y_test=y[-200:])
     for row in range(200):  # enough for the labels to show the scale
         Path(f"images/{y[row]}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels[row]).save(f"images/{y[row]}/{row}.png")
-    for row in range(200, 260):
-        Path(f"train/{y[row]}").mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels[row]).save(f"train/{y[row]}/{row}.png")
     parts = {"": slice(300), "_train": slice(64), "_pool": slice(600), "_held_out": slice(-220, None)}
     parts |= {"_val": slice(600, 660), "_test": slice(660, None)}
     names = {f"{letter}{part}": array[rows] for part, rows in parts.items() for letter, array in (("x", x), ("y", y))}
-    names |= dict.fromkeys(["small_cnn", "hardened"], model)
-    return names | {
-        "kc": kc,
-        "keras": keras,
-        "np": np,
-        "model": model,
-        "threat": kc.Threat(0.1),
-        "Block": gallery.Block,
-    }
+    return names | {"kc": kc, "keras": keras, "model": model, "hardened": model, "threat": kc.Threat(0.1)}
 
 
 def run_examples(page, names):
@@ -106,44 +97,46 @@ def run_examples(page, names):
     return names
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page not in GUIDES])
-def test_python_examples_run(page, reader):
-    run_examples(page, reader)
+def commands(page, language):
+    lines = re.findall(r"^kerascov .*", "".join(blocks(page, language)), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
 
 
 @pytest.fixture
-def photos(monkeypatch, tmp_path):
-    """An empty working folder but for some photos, and a small network in place of the one to download."""
+def run(monkeypatch, capsys):
+    def command(words):
+        monkeypatch.setattr("sys.argv", words)
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        printed = "".join(capsys.readouterr())
+        assert stop.value.code == 0, (words, printed)
+        return printed
+
+    return command
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page not in GUIDES])
+def test_python_examples_run(page, reader):
+    run_examples(page, {} if page in ("extending", "reference") else reader)
+
+
+@pytest.mark.parametrize("page", GUIDES)
+def test_a_guide_goes_from_an_empty_folder_to_a_passing_gate(page, run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("photos").mkdir()
-    for row, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (4, 30, 40, 3), "uint8")):
-        Image.fromarray(pixels).save(f"photos/{row}.jpg")
-    stack = keras.layers.Flatten(), keras.layers.Dense(3, "softmax")
-    monkeypatch.setattr(keras.applications, "MobileNetV2", lambda weights: gallery.sequential((224, 224, 3), *stack))
-
-
-@pytest.mark.parametrize("page", [page for page in GUIDES if page != "tutorial"])
-def test_a_guide_runs_as_it_stands(page, photos):
     run_examples(page, {})
-
-
-def test_the_tutorial_gives_the_figures_that_it_quotes(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = run_examples("tutorial", {})
-    for figure, sentence in [
-        (names["swept"].clean_accuracy, r"gets (\d+)% of the clean"),
-        (names["swept"].mean_accuracy, r"(\d+)% of the corrupted"),
-        (names["before"].robust_accuracy, r"rises from (\d+)%"),
-        (names["after"].robust_accuracy, r"rises from \d+% to (\d+)%"),
-        (names["proof"].certified_accuracy, r"accuracy\*\* is (\d+)%"),
-    ]:
-        assert 100 * figure == pytest.approx(int(re.search(sentence, PAGES["tutorial"])[1]), abs=5), sentence
+    lines = commands(page, "sh")
+    assert [words[1] for words in lines[:4]] == ["audit", "harden", "compare", "audit"]
+    assert "--fail-if-worse" in lines[2] and "--require" in lines[3]
+    printed = [run([*words, *BRIEF.get(words[1], [])]) for words in lines]
+    assert kc.Audit.load("audit.json").status == "failed"
+    assert "--from audit.json" in Path("report.html").read_text(encoding="utf-8")
+    assert "The test data bears the trade out" in printed[1]
 
 
 @pytest.mark.parametrize("family", ["mobilenet_v2", "resnet50"])
 def test_the_spaces_of_pretrained_models_match_their_preprocessing(family):
     row = {"mobilenet_v2": "MobileNetV2", "resnet50": "ResNet50 or VGG"}[family]
-    space = eval(re.search(rf"`preprocess_input` for {row}.*`(kc.*)`", PAGES["pretrained"])[1])
+    space = eval(re.search(rf"`preprocess_input` for {row}.*`(kc.*)`", PAGES["images"])[1])
     preprocess, pixels = getattr(keras.applications, family).preprocess_input, 255 * gallery.uniform(4, 4, 3)
     darkened = kc.threats.Corruptions("darkness", 1, space).sample(preprocess(pixels.copy()))
     np.testing.assert_allclose(darkened, preprocess(0.8 * pixels), atol=1e-3)
@@ -157,23 +150,29 @@ def test_examples_that_cannot_run_here_fit_the_signatures(page):
             inspect.signature(function).bind(*call.args, **{given.arg: given.value for given in call.keywords})
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "\nkerascov " in "\n" + "".join(blocks(page, "sh"))])
-def test_commands_run(page, reader, monkeypatch, capsys):
-    for line in re.findall(r"^kerascov .*", "".join(blocks(page, "sh")), re.MULTILINE):
-        monkeypatch.setattr("sys.argv", shlex.split(line, comments=True))
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        assert stop.value.code == ("robust-accuracy" in line or "robust_accuracy" in line), (
-            line,
-            capsys.readouterr().err,
-        )
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page, "sh") and page not in GUIDES])
+def test_commands_run(page, reader, run):
+    for words in commands(page, "sh"):
+        run(words)
+
+
+def test_every_flag_that_the_manual_names_exists():
+    known = {
+        name: {flag for one in command.params for flag in (*one.opts, *one.secondary_opts)}
+        for name, command in typer.main.get_command(cli.app).commands.items()
+    }
+    others = {"--help", "--help-all", "--enable_batching"}
+    for page, text in PAGES.items():
+        for _, name, *words in commands(page, "console"):
+            assert {word for word in words if word.startswith("--")} <= known[name], (page, words)
+        assert set(re.findall(r"`(--[\w-]+)", text)) - others.union(*known.values()) == set(), page
 
 
 def test_the_reference_has_every_public_name():
     packages = {name: getattr(getattr(kc, name), "__all__", None) for name in kc.__all__}
     for name, inner in packages.items():
-        section = PAGES["reference"].split(f"## `kc.{name}`" if inner else "## `kc`")[1].split("\n## ")[0]
-        assert [one for one in inner or [name] if not re.search(rf"`{one}\b", section)] == []
+        row = PAGES["reference"].split(f"| [`kc.{name}`]" if inner else "| [`kc`]")[1].split("\n")[0]
+        assert [one for one in inner or [name] if f"`{one}`" not in row] == []
 
 
 def test_the_readmes_figures_are_on_the_pages_that_it_links():
@@ -194,7 +193,17 @@ def test_the_readme_links_every_page():
     assert [page for page in PAGES if page != "README" and f"(docs/{page}.md" not in PAGES["README"]] == []
 
 
+def test_the_navigation_has_every_page():
+    listed = re.findall(r": (\S+\.md)$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(page.relative_to(ROOT / "docs").as_posix() for page in ROOT.glob("docs/**/*.md"))
+
+
 def test_links_lead_somewhere():
-    for page, text in PAGES.items():
-        for target in re.findall(r"\]\(([^)#:]+)[#)]", text):
-            assert (ROOT / ("" if page == "README" else "docs") / target).exists(), (page, target)
+    """With the anchors of the README and the changelog, which `make docs` does not read."""
+    for page, text in (PAGES | {"CHANGELOG": (ROOT / "CHANGELOG.md").read_text()}).items():
+        for target, anchor in re.findall(r"\]\(([^)#:]+)#?([^):]*)\)", text):
+            file = ROOT / ("" if page.isupper() else "docs") / target
+            assert file.exists(), (page, target)
+            if anchor and page.isupper():
+                headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings], (page, anchor)
