@@ -127,7 +127,8 @@ def test_a_guide_goes_from_an_empty_folder_to_a_passing_gate(page, run, tmp_path
     lines = commands(page, "sh")
     assert [words[1] for words in lines[:4]] == ["audit", "harden", "compare", "audit"]
     assert "--fail-if-worse" in lines[2] and "--require" in lines[3]
-    printed = [run([*words, *BRIEF.get(words[1], [])]) for words in lines]
+    brief = BRIEF | ({"harden": []} if page == "images" else {})  # real images need all the rounds
+    printed = [run([*words, *brief.get(words[1], [])]) for words in lines]
     assert kc.Audit.load("audit.json").status == "failed"
     assert "--from audit.json" in Path("report.html").read_text(encoding="utf-8")
     assert "The test data bears the trade out" in printed[1]
