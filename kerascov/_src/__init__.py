@@ -1,1 +1,1 @@
-"""The implementation, in eleven rooms. docs/architecture.md describes them; none of their names is public."""
+"""The implementation, in eleven rooms. docs/development.md describes them; none of their names is public."""

@@ -72,7 +72,7 @@ class Rule:
 
 
 def doubt(outputs, task, by):
-    """The scores of docs/selection.md."""
+    """The scores that the docstrings of kc.selection define."""
     p = special.softmax(outputs, 1) if task == "logits" else outputs
     p = np.sort(np.hstack([1 - p, p]) if task == "binary" else p)
     return {"deep_gini": 1 - (p**2).sum(1), "entropy": special.entr(p).sum(1), "margin": 1 - p[:, -1] + p[:, -2]}[by]
