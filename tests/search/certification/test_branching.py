@@ -13,7 +13,7 @@ from scipy import optimize
 import kerascov as kc
 from kerascov._src.core.context import RunContext
 from kerascov._src.problem.data import Batch
-from kerascov._src.search.certification.exact import with_time_shares
+from kerascov._src.search.certification import exact
 
 OPEN = (-np.inf, np.inf)
 
@@ -205,9 +205,24 @@ def test_an_earlier_predict_on_columns_of_either_shape_does_no_harm(shape):
     assert kc.certify(model, frame, [1, 1], kc.threats.Table(frame, {"n": 0.05}, ["s"]), "ibp").certified.all()
 
 
+def test_inputs_that_made_no_progress_take_their_next_turn_by_their_bounds(monkeypatch):
+    model, turns = network(rng := np.random.default_rng(0), 20, 24, 24, 2), []
+    x, threat, one_round = np.float32(rng.normal(size=(12, 20))), kc.Threat(0.6, bounds=OPEN), exact._one_round
+
+    def watched(prover, batch, effort):
+        turns.append(batch.indices)
+        return one_round(prover, batch, 0)
+
+    monkeypatch.setattr(exact, "_one_round", watched)
+    monkeypatch.setattr("kerascov._src.search.certification.certify.planned", lambda *_: [])
+    kc.certify(model, x, None, threat, "complete")
+    bounds = kc.certify(model, x, None, threat, "crown").margin
+    assert len(turns[1]) > 3 and (np.diff(bounds[turns[1]]) < 0).all()
+
+
 def test_only_the_last_piece_of_a_dataset_may_branch_until_the_time_limit():
     run, limits = RunContext(1000), []
-    for _, own_time in with_time_shares([Batch(np.zeros((5, 1)), None, np.arange(5), None)] * 2, 10, run):
+    for _, own_time in exact.with_time_shares([Batch(np.zeros((5, 1)), None, np.arange(5), None)] * 2, 10, run):
         with own_time():
             limits.append(run.limit)
     assert limits == pytest.approx([250, 1000], abs=5)

@@ -32,11 +32,12 @@ class Searched(NamedTuple):
     x: np.ndarray  # where it fails, if it is broken
     progress: np.ndarray  # the share of its branches that are proved, or NaN if its turn did not come
     stuck: np.ndarray  # no more effort would help
+    margin: np.ndarray  # the bound before any branching
 
     @classmethod
     def nothing(cls, batch: AttackBatch) -> "Searched":
         proved, broken, stuck = np.zeros((3, len(batch)), bool)
-        return cls(proved, broken, batch.x0.copy(), np.full(len(batch), np.nan), stuck)
+        return cls(proved, broken, batch.x0.copy(), np.full(len(batch), np.nan), stuck, np.full(len(batch), -np.inf))
 
 
 def branch(prover: Prover, state: CascadeState, rows: np.ndarray) -> Stage:
@@ -71,7 +72,7 @@ def branch(prover: Prover, state: CascadeState, rows: np.ndarray) -> Stage:
         for effort in _FIRST_EFFORT * _GROWTH ** np.arange(rounds):
             rows = rows[state.open[rows] & ~latest.stuck[rows]]
             if len(rows) and not run.stopped():
-                attempt(rows[np.argsort(-latest.progress[rows], kind="stable")], effort)
+                attempt(rows[np.lexsort((-latest.margin[rows], -latest.progress[rows]))], effort)
     attacked = standing & (~np.isnan(latest.progress) | ~state.open)
     return Stage(stage.attack, False, int(attacked.sum()), int((standing & state.record.broken).sum()))
 
@@ -93,16 +94,16 @@ def _one_round(prover: Prover, batch: AttackBatch, effort: float) -> Searched:
                 _search(prover, cases.take(some), effort, found, owners[some])
                 for some in parts_of(np.arange(len(cases)), at_once)
             ]
-            proved, progress, stuck = (one.reshape(len(part), count) for one in data.concatenate(each))
+            proved, progress, stuck, margin = (one.reshape(len(part), count) for one in data.concatenate(each))
             found.proved[part], found.stuck[part] = proved.all(axis=1), stuck.any(axis=1)
-            found.progress[part] = progress.min(axis=1)
+            found.progress[part], found.margin[part] = progress.min(axis=1), margin.min(axis=1)
     return found
 
 
 def _search(
     prover: Prover, cases: AttackBatch, effort: float, found: Searched, owners: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(proved, progress, stuck) for each case. Failures go into `found`, at the input that owns the case."""
+) -> tuple[np.ndarray, ...]:
+    """(proved, progress, stuck, margin) for each case. Failures go into `found`, at the input that owns the case."""
     verifier, every = prover.verifier, np.arange(len(cases))
     rows, margins = verifier.inner_bounds(rows_of(cases)), Margins(cases.problem.objective, cases.y, cases.outputs)
     at = np.nonzero(margins.is_open(every))
@@ -138,7 +139,7 @@ def _search(
         except OutOfEffort:
             progress[i] = search.progress
     prover.confirm("branching", margins, every, rows)
-    return margins.stage >= 0, progress, stuck
+    return margins.stage >= 0, progress, stuck, margins.margins.min(axis=1)
 
 
 def with_time_shares(pieces: Iterable[Batch], length: int | None, run: RunContext) -> Iterator[tuple[Batch, Any]]:
