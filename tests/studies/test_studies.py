@@ -49,12 +49,14 @@ def test_yan(data, tmp_path):
     assert suites["tknp"].is_monotonic_increasing and suites["tknp"].iloc[-1] > suites["tknp"].iloc[0]
     assert figures(study, "nested").loc["guided", "cases"].tolist() == [5, 10, 15]
     assert faults.loc["pgd", "linf_255"] == pytest.approx(25.5, abs=0.1)
+    retrained = figures(study, "crossed")["on_mutants"].droplevel("amount")
     assert "positive" in study.correlations["Coverage against attack metrics"].r.index
     verdicts = study.claims.set_index("claim")["verdict"]
     assert verdicts["NBC and SNAC agree"] == "not run"
     assert set(verdicts) == {"not run", "not comparable"}
     ours = study.claims.set_index("claim")["ours"]
     assert "It is undecided here" in ours["PGD fails more seeds than DeepHunter"]  # one seed ranks nothing
+    assert f"against {retrained['no mutants']:.1%}" in ours["Retraining on mutants helps against mutants"]
     assert faults.loc[faults.index != "deephunter", "passes"].tolist() == pytest.approx(
         [faults.loc["pgd", "passes"]] * 4, rel=0.1
     )

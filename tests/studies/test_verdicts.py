@@ -126,13 +126,13 @@ def test_the_gate_drops_a_model_and_all_that_came_from_it():
 
 def test_yans_text_on_the_criteria_is_judged_only_over_pooled_data_sets():
     rng, names = np.random.default_rng(0), ["nc", "kmnc", "tknc", "lsc", "dsc", "nbc", "snac"]
-    index = pd.MultiIndex.from_product([list("abcdefghi"), range(6)], names=["model", "seed"])
-    shared = rng.normal(size=(54, 2))[:, [0] * 5 + [1] * 2]
-    settings = pd.DataFrame(shared + 0.5 * rng.normal(size=(54, 7)), index, names)
+    index = pd.MultiIndex.from_product([list("abcdefghi"), range(12)], names=["model", "seed"])
+    shared = rng.normal(size=(108, 2))[:, [0] * 5 + [1] * 2]
+    settings = pd.DataFrame(shared + 0.5 * rng.normal(size=(108, 7)), index, names)
     for frame, data_sets, verdicts in (
         (settings, 1, ["not comparable"] * 2),
         (settings, 3, ["reproduced"] * 2),
-        (settings.assign(nbc=settings["nc"], snac=settings["kmnc"]), 3, ["contradicted", "reproduced"]),
+        (settings.assign(snac=settings["kmnc"]), 3, ["contradicted", "reproduced"]),
     ):
         yan._correlations(out := Analysis("mnist"), frame, names, data_sets)
         assert [one.verdict for one in out.claims[-2:]] == verdicts

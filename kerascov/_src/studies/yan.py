@@ -41,7 +41,7 @@ def units(study: StudyContext, seed: int) -> list[Unit]:
         found += [*mutated.values(), ordered["suites"], Unit(growth, name, seed, needs=base)]
         found += [Unit(nested, name, seed, "guided", step, ordered) for step in range(1, last + 1)]
         found.append(Unit(nested, name, seed, "random", last, ordered))
-        found += [Unit(crossed, name, seed, how, needs=mutated) for how in ("none", "mutants", "pgd")]
+        found += [Unit(crossed, name, seed, how, needs=mutated) for how in ("none", "mutants", "no mutants", "pgd")]
     return found
 
 
@@ -125,7 +125,8 @@ def nested(trial: Trial) -> None:
 
 def crossed(trial: Trial) -> None:
     study, how = trial.study, trial.unit.variant
-    model = trial.retrained(trial.got("faults", "train")) if how == "mutants" else trial.original()
+    added = trial.got("faults", "train") if how == "mutants" else steps.first(study.train, 0)
+    model = trial.original() if how in ("none", "pgd") else trial.retrained(added)
     if how == "pgd":
         rng = np.random.default_rng(trial.seed)
         reseed(model, rng)
@@ -135,7 +136,7 @@ def crossed(trial: Trial) -> None:
         trainer.fit(*(part[rows] for part in study.train), batch_size=trial.size.batch_size, **options)
     on_mutants = steps.accuracy(model, trial.got("faults", "test"))
     trial.record("crossed", {"on_mutants": on_mutants, **steps.scores(trial, model, third=False)})
-    if how != "mutants":
+    if how in ("none", "pgd"):
         suite = _tracker(study, model)
         nearest = attacks.CW(None, 50, rounds=1, learning_rate=0.1, initial_constant=10, space=trial.threat.space)
         for name, attack in (("pgd", None), ("cw", nearest)):
@@ -248,7 +249,7 @@ def _correlations(out: Analysis, settings: pd.DataFrame, criteria: list[str], da
     caveat = out.caveat or ("" if data_sets > 1 else "The claim pools data sets. Give runs on others as `beside`")
     pooled = dataclasses.replace(out, caveat=caveat)  # which writes to the same lists
     claim, cells = "NBC and SNAC hardly correlate with the others", list(itertools.product(("nbc", "snac"), others))
-    pooled.little_link(claim, f"The text says so. {_RELEASED}0.79 and 0.77 with KMNC", settings, cells)
+    pooled.no_link(claim, f"The text says so. {_RELEASED}0.79 and 0.77 with KMNC", settings, cells)
     claim, signs = "NC, KMNC, TKNC, LSC and DSC correlate somewhat", dict.fromkeys(itertools.combinations(others, 2), 1)
     pooled.link(claim, f"The text says so. {_RELEASED}-0.2 for LSC with DSC", settings, signs)
 
@@ -300,8 +301,9 @@ def _growth(out: Analysis, table: pd.DataFrame, criteria: list[str]) -> None:
 
 
 def _retraining(out: Analysis, table: pd.DataFrame) -> None:
-    none, mutants, pgd = (values(table, "crossed", "on_mutants", how) for how in ("none", "mutants", "pgd"))
-    out.rank("Retraining on mutants helps against mutants", "It helps", mutants, none)
+    # The mutants are of seeds that the original gets right, so it would have a head start on any other model.
+    plain, mutants, pgd = (values(table, "crossed", "on_mutants", how) for how in ("no mutants", "mutants", "pgd"))
+    out.rank("Retraining on mutants helps against mutants", "It helps", mutants, plain, beside=" if retrained without")
     paper = {"mnist": "9.6% to 30.5% against 0%", "svhn": "44.6% to 50.6% against at most 1.1%"}
     sides = [values(table, "crossed", "robust_accuracy", how) for how in ("pgd", "mutants")]
     out.rank("Against PGD, PGD training beats retraining on mutants", paper, sides[0], sides[1])
