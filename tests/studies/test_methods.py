@@ -69,11 +69,12 @@ def test_cagfuzzs_mixed_set_is_held_against_its_own_seeds():
         "of_misclassified": [x[:1], [0]],
     }
     study, size = types.SimpleNamespace(test=(x, np.zeros(8, int))), types.SimpleNamespace(mutated=4)
-    trial = types.SimpleNamespace(study=study, size=size, got=lambda _, name: kept[name])
+    trial = types.SimpleNamespace(study=study, size=size, got=lambda _, name: kept[name], original=lambda: model)
+    trial.record = (recorded := {}).__setitem__
     # Three of the four clean inputs, the one correct seed that is kept out of training, and one misclassified seed.
     # That seed's mutant fails, and the misclassified seed is repaired on neither side.
-    expected = {"on_mixed_unmutated": (3 + 1) / (4 + 1 + 1), "on_mixed_mutated": 3 / (4 + 1 + 1)}
-    assert cagfuzz._cost_of_mutants(trial, model) == expected
+    cagfuzz.mixed(trial)
+    assert recorded == {"mixed": {"with_seeds": (3 + 1) / (4 + 1 + 1), "with_mutants": 3 / (4 + 1 + 1)}}
 
 
 def test_yans_neurons_are_elements_of_two_layers_scaled_over_the_suite():

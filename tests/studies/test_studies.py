@@ -61,6 +61,8 @@ def test_yan(data, tmp_path):
         [faults.loc["pgd", "passes"]] * 4, rel=0.1
     )
     pd.testing.assert_series_equal(pd.read_csv(tmp_path / "yan.csv")["value"], study.table["value"])
+    with pytest.raises(kc.InputError, match="no figures for 'nbc'"):
+        kc.studies.yan(dense, data, THREAT, criteria=["tknp", "nbc"], beside=[tmp_path / "yan.csv"], **OPTIONS)
     claims, controls = (tmp_path / "yan.html").read_text().split("Our own controls")
     assert "On mnist: 243 to 249 against 77" in claims
     assert "queueing every mutant" in controls and "queueing" not in claims
@@ -91,7 +93,7 @@ def test_cagfuzz(data, tmp_path):
     before, curves = figures(study, "retraining").loc[("before", 0), "on_mixed"], figures(study, "relearning")
     assert before > 0.3
     # The same inputs before they were mutated. Mutants are under a quarter of the mixed set.
-    unmutated, mutated = figures(study, "retraining").loc[("before", 0), ["on_mixed_unmutated", "on_mixed_mutated"]]
+    unmutated, mutated = figures(study, "mixed")[["with_seeds", "with_mutants"]].iloc[0]
     assert before - 0.25 < mutated <= min(before, unmutated) and unmutated < before + 0.25
     # Training anew with nothing added is the same run that made the model, and fine-tuning starts from it.
     assert (

@@ -43,6 +43,7 @@ def units(study: StudyContext, seed: int) -> list[Unit]:
         found += [Unit(transfer, name, seed, needs={"generator": shared["generator"], **sources}), mutated]
         found.append(Unit(steered, name, seed, needs={**shared, "trained": trained[name]}))
         needs = {"trained": trained[name], "errors": mutated}
+        found.append(Unit(mixed, name, seed, needs=needs))
         found += [Unit(relearning, name, seed, how, needs=needs) for how in ("none", "seeds", "cagfuzz")]
         found += [Unit(retraining, name, seed, how, needs=needs) for how in _RETRAININGS]
     return found
@@ -195,15 +196,15 @@ def _accuracies(trial: Trial, model: Any) -> dict[str, float]:
     return figures | {"on_mutants": mutants.mean() if len(mutants) else math.nan}
 
 
-def _cost_of_mutants(trial: Trial, original: Any) -> dict[str, float]:
+def mixed(trial: Trial) -> None:
     """Accuracy on the mixed set with each mutant's seed in its place, and with the mutants.
 
     A misclassified seed stays as it is in both, since the generator is told its true class and would repair it.
     """
-    clean, mutants = (steps.holds(original, part) for part in (_halves(trial)[1], _split(trial, "cagfuzz")[1]))
+    clean, mutants = (steps.holds(trial.original(), part) for part in (_halves(trial)[1], _split(trial, "cagfuzz")[1]))
     count = len(clean) + len(mutants) + len(trial.got("errors", "of_misclassified")[1])
-    right = {"on_mixed_unmutated": len(mutants), "on_mixed_mutated": mutants.sum()}
-    return {name: float(clean.sum() + more) / count for name, more in right.items()}
+    right = {"with_seeds": len(mutants), "with_mutants": mutants.sum()}
+    trial.record("mixed", {name: float(clean.sum() + more) / count for name, more in right.items()})
 
 
 def relearning(trial: Trial) -> None:
@@ -228,8 +229,6 @@ def retraining(trial: Trial) -> None:
         for epoch, model in enumerate(models, 1):
             trial.record("fine_tuning", _accuracies(trial, model), amount=epoch)
     scores = steps.scores(trial, model, third=how in ("before", "cagfuzz"), test=_halves(trial)[1])
-    if how == "before":
-        scores |= _cost_of_mutants(trial, model)
     trial.record("retraining", scores | _accuracies(trial, model))
 
 
@@ -287,7 +286,7 @@ def _retraining(out: Analysis, table: pd.DataFrame, epochs: int) -> None:
         return values(table, "relearning", "on_mixed", variant, amount=epochs)
 
     claim = "Accuracy is higher on clean inputs than on a set mixed with mutants"
-    sides = tuned("before", "on_mixed_unmutated"), tuned("before", "on_mixed_mutated")
+    sides = values(table, "mixed", "with_seeds"), values(table, "mixed", "with_mutants")
     out.rank(claim, {"mnist": "LeNet-5: 98.6% against 93.0%"}, *sides)
     claim = "Training with 65% of the mutants raises the mixed figure"
     out.rank(claim, "Figure 8", relearned("cagfuzz"), relearned("none"))

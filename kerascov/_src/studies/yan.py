@@ -15,7 +15,7 @@ from kerascov._src.measure.coverage.criterion import State
 from kerascov._src.measure.neurons import NeuronLayout, Neurons
 from kerascov._src.measure.probe import Probe
 from kerascov._src.studies import claims, steps
-from kerascov._src.studies.claims import PARENT, Analysis, only, spread, values, wide
+from kerascov._src.studies.claims import PARENT, Analysis, only, spread, taus, values, wide
 from kerascov._src.studies.steps import ATTACK_METRICS, StudyContext, Trial, Unit, reseed
 from kerascov._src.train.adversarial import AdversarialTraining
 
@@ -125,7 +125,8 @@ def nested(trial: Trial) -> None:
 
 def crossed(trial: Trial) -> None:
     study, how = trial.study, trial.unit.variant
-    added = trial.got("faults", "train") if how == "mutants" else steps.first(study.train, 0)
+    mutants = trial.got("faults", "train")
+    added = mutants if how == "mutants" else steps.first(study.train, len(mutants[1]))  # for as many updates
     model = trial.original() if how in ("none", "pgd") else trial.retrained(added)
     if how == "pgd":
         rng = np.random.default_rng(trial.seed)
@@ -227,7 +228,10 @@ def _coverage_and_robustness(out: Analysis, table: pd.DataFrame, criteria: list[
 
     series = only(wide(table, "nested"), variant="guided").sort_index()[list(ATTACK_METRICS)].groupby(PARENT)
     monotone = series.agg(_is_monotone).sum(axis=1)
-    ours = f"{spread(monotone, '.1f')} of {len(ATTACK_METRICS)} are monotone"
+    # Noise alone keeps a series from being monotone, so its trend is given too.
+    ranked = series.rank().assign(step=lambda frame: frame.index.get_level_values("amount"))
+    trends = taus(ranked, [("step", name) for name in ATTACK_METRICS])
+    ours = f"{spread(monotone, '.1f')} of {len(ATTACK_METRICS)} are monotone; {trends}"
     out.above("No attack metric is monotone along them", "None is monotone", 1.0 * (monotone == 0), 0.5, ours)
     guided, chance = (values(table, "nested", "robust_at_third", how, amount=last) for how in ("guided", "random"))
     question = "Do inputs chosen for coverage harden more than random ones?"
