@@ -280,7 +280,8 @@ def _study(name: str, paper: Any) -> Any:
             threat = Threat(DATA_SETS[dataset][1]) if old else _papers_threat(name, dataset)
         as_yan = name == "yan" and not old
         chosen = resolve(criteria if criteria is not None else yan_paper.default_criteria() if as_yan else _CRITERIA)
-        if lacking := [one.name for table in others for one in chosen if one.name not in set(table["metric"])]:
+        pooled = others if name == "yan" else []
+        if lacking := [one.name for table in pooled for one in chosen if one.name not in set(table["metric"])]:
             raise InputError(f"A run of beside= has no figures for {lacking[0]!r}. Give runs with the same criteria.")
         splits = _splits(DATA_SETS[data][0]() if isinstance(data, str) else data, amounts)
         study = StudyContext(*splits, check_threat(threat, Threat, "A study"), {}, chosen, amounts, filter, others)

@@ -201,8 +201,16 @@ def test_an_earlier_predict_on_columns_of_either_shape_does_no_harm(shape):
     words = layers.StringLookup(vocabulary=["car", "tv"], output_mode="one_hot")(inputs["s"])
     model = keras.Model(inputs, layers.Dense(1, "sigmoid")(layers.Concatenate()([words, inputs["n"]])))
     model.set_weights([np.ones((4, 1)), np.ones(1)])
-    model.predict({name: tf.reshape(tf.constant(frame[name].tolist()), shape) for name in frame}, verbose=0)
-    assert kc.certify(model, frame, [1, 1], kc.threats.Table(frame, {"n": 0.05}, ["s"]), "ibp").certified.all()
+    columns = {name: tf.reshape(tf.constant(frame[name].tolist()), shape) for name in frame}
+    model.predict(columns, verbose=0)
+    threat = kc.threats.Table(frame, {"n": 0.05}, ["s"])
+    assert kc.certify(model, frame, [1, 1], threat, "ibp").certified.all()
+    model.make_predict_function(force=True)
+    model.predict(columns, verbose=0)
+    kc.clear_cache()
+    model.layers[-1].activation = keras.activations.linear
+    with pytest.raises(kc.InputError, match="make_predict_function"):
+        kc.certify(model, frame, [1, 1], threat, "ibp")
 
 
 def test_inputs_that_made_no_progress_take_their_next_turn_by_their_bounds(monkeypatch):

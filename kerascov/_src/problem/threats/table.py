@@ -291,8 +291,11 @@ class TableRegion(LpBall):
     def key(self) -> Hashable:
         return "table"
 
-    def _reach(self, x0: Tensor) -> tuple[Tensor, Tensor]:
-        """How far each value may fall and rise. A record outside the reference's range may only move towards it."""
+    def ends(self, x0: Any, add: Callable[[Any, Any], Any] = operator.add) -> tuple[Any, Any]:
+        """The lowest and highest allowed values. A record outside the reference's range may only move towards it.
+
+        A search, which must keep within them, adds with `moved`.
+        """
         maths: Any = np if isinstance(x0, np.ndarray) else ops
         arrays, size = self.arrays, maths.abs(x0) * (1 + 2**-22)  # or 10% of 50 might fall short of 5
         share = maths.where(self.radius == arrays["full"], 1.0, self.radius / maths.maximum(arrays["full"], 1e-30))
@@ -300,12 +303,6 @@ class TableRegion(LpBall):
         down = maths.minimum(maths.maximum(x0 - arrays["least"], 0.0), down)
         up = maths.minimum(maths.maximum(arrays["most"] - x0, 0.0), up)
         down, up = (maths.where(arrays["whole"] > 0, maths.floor(way), way) for way in (down, up))
-        return down, up
-
-    def ends(self, x0: Any, add: Callable[[Any, Any], Any] = operator.add) -> tuple[Any, Any]:
-        """The lowest and highest allowed values. A search, which must keep within them, adds with `moved`."""
-        maths: Any = np if isinstance(x0, np.ndarray) else ops
-        down, up = self._reach(x0)
         # x0 + (most − x0) may round to beyond it.
         least, most = maths.minimum(self.arrays["least"], x0), maths.maximum(self.arrays["most"], x0)
         return maths.maximum(add(x0, -down), least), maths.minimum(add(x0, up), most)

@@ -101,13 +101,17 @@ def check_trace(model: Any, x: Any) -> None:
     """Keras keeps the trace of an earlier `predict`, even once a layer has been adapted again or edited."""
     if model.predict_function is None or backend.memo(model, ("current", id(model.predict_function))):
         return
+    x = tree.map_structure(lambda one: as_tensors(one) if one.dtype == object else one, x)  # as predict takes strings
     # The trace is for the form that the user gave: columns with a last axis of 1, or without.
     forms = [x, tree.map_structure(lambda one: one[:, None] if len(one.shape) == 1 else one, x)]
-    for form in forms[: 1 + any(len(one.shape) == 1 for one in tree.flatten(x))]:
+    forms, failures = forms if any(len(one.shape) == 1 for one in tree.flatten(x)) else [x], 0
+    for form in forms:
         with backend.full_precision():
             try:
                 kept = fidelity.as_arrays(model.predict(form, verbose=0))
             except ValueError:  # TensorFlow tries to serve both forms with one trace
+                if (failures := failures + 1) == len(forms):
+                    raise
                 continue
             with shadowed(model, predict_function=None):
                 fresh = fidelity.as_arrays(model.predict(form, verbose=0))

@@ -269,9 +269,8 @@ def tiny(version: tuple[str, int, int], *, input_shape: Shape, classes: int) -> 
     def conv(x: Any, size: int, count: int = filters, **options: Any) -> Any:
         return stack.conv(x, count, size, activation="relu", **options)
 
-    x = conv(stack.input, 5, strides=2)
-    for block in range(blocks):
-        x = stack.pool(x) if block == 0 else x
+    x = stack.pool(conv(stack.input, 5, strides=2))
+    for _ in range(blocks):
         if family == "vgg":
             x = conv(x, 3)
         elif family == "resnet":
